@@ -1,0 +1,1 @@
+"""What lies beneath every layer: the default thread pool, and continuations without recursion."""

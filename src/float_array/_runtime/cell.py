@@ -1,0 +1,309 @@
+"""The write-once result beneath everything that is pending.
+
+A cell takes no lock. Each step that must happen once is a single atomic operation, so a finalizer
+may settle a cell at any point, and a fork cannot catch one locked.
+"""
+
+import os
+import sys
+import threading
+import time
+import weakref
+from collections import deque
+from collections.abc import Callable, Generator, Iterable
+from concurrent.futures import CancelledError
+from contextlib import suppress
+from math import inf
+from typing import Any, Generic, TypeVar
+
+from float_array._runtime.failure import Failure, log
+from float_array._runtime.pool import pool
+from float_array.errors import PendingError
+
+T = TypeVar("T")
+U = TypeVar("U")
+Callback = Callable[["Cell[Any]"], object]
+
+
+class _Continuations(threading.local):
+    """This thread's callbacks that are due. They run in a loop, so a long chain needs no stack."""
+
+    def __init__(self) -> None:
+        self.due: deque[tuple[Callback, Cell[Any]]] = deque()
+        self.running = False
+
+
+_continuations = _Continuations()
+_process = object()  # replaced in a forked child
+
+# Pending cells that an event loop will settle. The loop may be blocked or closed, so waits poll.
+on_loops: "weakref.WeakSet[Cell[Any]]" = weakref.WeakSet()
+
+
+def _after_fork() -> None:
+    global _process, _continuations
+    _process = object()
+    _continuations = _Continuations()
+    on_loops.clear()
+
+
+os.register_at_fork(after_in_child=_after_fork)
+
+
+def _run_due() -> None:
+    state = _continuations
+    due, outer = state.due, state.running
+    state.running = True
+    try:
+        while due:
+            callback, cell = due.popleft()
+            try:
+                callback(cell)
+            except Exception:
+                log.exception("A callback of a pending result failed.")
+    except BaseException:
+        while due:  # an interrupt must not strand the rest
+            callback, cell = due.popleft()
+            pool.post(lambda c=cell, f=callback: c.subscribe(f))  # type: ignore[misc]
+        raise
+    finally:
+        state.running = outer
+
+
+class Cell(Generic[T]):
+    """A value or a failure that arrives once."""
+
+    done = False
+    value: T
+    failure: Failure | None = None
+    inputs: "tuple[Cell[Any], ...]" = ()  # what it waits for, while it does
+    loop: object = None  # the event loop that must run for it to end
+    backlog = inf  # the length of the chain of our own copying that it ends; inf for other work
+
+    def __init__(self) -> None:
+        self._open = True
+        self._process = _process
+        self._callbacks: dict[Callback, bool] = {}
+
+    def resolve(self, value: T) -> bool:
+        """Deliver the value. False if the cell had already ended."""
+        try:
+            del self._open
+        except AttributeError:
+            return False
+        self.value = value
+        self._end()
+        return True
+
+    def fail(self, error: BaseException | Failure) -> bool:
+        """Deliver an error, or pass on the failure of an input. False if it had already ended."""
+        try:
+            del self._open
+        except AttributeError:
+            return False
+        self.failure = error if isinstance(error, Failure) else Failure(error)
+        self._end()
+        return True
+
+    def cancel(self) -> bool:
+        """Stop the producer if it has not started. True if the cell is now cancelled."""
+        if not self.done and self.stop():
+            self.fail(CancelledError("The work was cancelled before it gave a result."))
+        return self.failure is not None and isinstance(self.failure.error, CancelledError)
+
+    def stop(self) -> bool:
+        """Keep the producer from starting, and say whether that worked."""
+        return True
+
+    def poll(self) -> bool:
+        """Whether it has ended, after asking a producer that cannot always tell us."""
+        return self.done
+
+    def subscribe(self, callback: Callback, *, urgent: bool = False) -> None:
+        """Call `callback(cell)` once it ends. An urgent one only wakes a thread, and goes first."""
+        self._callbacks[callback] = urgent
+        if self.done:
+            self._notify()
+        elif self._process is not _process:
+            self.fail(
+                PendingError(
+                    "This result was still pending when the process forked, and its producer "
+                    "stayed in the parent. Wait for it before the fork, or pass it to submit()."
+                )
+            )
+
+    def unsubscribe(self, callback: Callback) -> None:
+        self._callbacks.pop(callback, None)
+
+    def then(self, fn: Callable[[T], U]) -> "Cell[U]":
+        """A cell of `fn(value)`. `fn` must be quick: it runs on the thread that ends this one."""
+        return _Derived(self, fn)
+
+    def result(self, timeout: float | None = None) -> T:
+        """Wait, then return the value or raise the error."""
+        if not self.done:
+            self.block(timeout)
+        if self.failure is not None:
+            raise self.failure.read()
+        return self.value
+
+    def block(self, timeout: float | None = None) -> None:
+        """Wait for the end, good or bad. Raises TimeoutError, which affects nobody else."""
+        if _continuations.due:  # we are inside a callback, and may be waiting for the next one
+            _run_due()
+        if on_loops:
+            self._refuse_to_block_own_loop()
+        if self.done:
+            return
+        gate = threading.Lock()
+        gate.acquire()
+
+        def wake(_: object) -> None:
+            gate.release()
+
+        self.subscribe(wake, urgent=True)
+        try:
+            with pool.blocking():
+                _pass(gate, timeout)
+        finally:
+            self.unsubscribe(wake)
+        if not self.done:
+            raise TimeoutError(
+                f"The result did not arrive within {timeout} s. It is still pending."
+            )
+
+    def __await__(self) -> Generator[Any, None, T]:
+        if not self.poll():
+            loop = sys.modules["asyncio"].get_running_loop()
+            arrived = loop.create_future()  # our own, so that cancelling it affects nobody else
+
+            def wake(_: object) -> None:
+                with suppress(RuntimeError):  # the loop has closed
+                    loop.call_soon_threadsafe(lambda: arrived.done() or arrived.set_result(None))
+
+            self.subscribe(wake, urgent=True)
+            pool.step_aside()
+            try:
+                yield from arrived
+            finally:
+                self.unsubscribe(wake)
+        return self.result()
+
+    def _end(self) -> None:
+        self.done = True
+        self.inputs = ()
+        if self._callbacks:
+            self._notify()
+
+    def _notify(self) -> None:
+        callbacks, state = self._callbacks, _continuations
+        for callback in list(callbacks):
+            urgent = callbacks.pop(callback, None)  # None: another thread took it
+            if urgent:
+                callback(self)
+            elif urgent is not None:
+                state.due.append((callback, self))
+        if state.due and not state.running:
+            _run_due()
+
+    def _refuse_to_block_own_loop(self) -> None:
+        loop = sys.modules["asyncio"]._get_running_loop()
+        _poll_loops()
+        if loop is None:
+            return
+        stack: list[Cell[Any]] = [self]
+        visited = set(stack)
+        while stack:
+            cell = stack.pop()
+            if cell.loop is loop and not cell.done:
+                raise PendingError(
+                    "This result needs the running event loop, so blocking on it here would "
+                    "hang. Use `await` on it first."
+                )
+            unvisited = set(cell.inputs) - visited
+            visited |= unvisited
+            stack += unvisited
+
+
+def _poll_loops() -> None:
+    with suppress(RuntimeError):  # another thread changed the set; the next poll will do
+        for cell in list(on_loops):
+            cell.poll()
+
+
+def _pass(gate: threading.Lock, timeout: float | None) -> None:
+    deadline = time.monotonic() + (threading.TIMEOUT_MAX if timeout is None else timeout)
+    while True:
+        left = min(max(deadline - time.monotonic(), 0), 0.1 if on_loops else 3600)
+        if gate.acquire(timeout=left) or not left:
+            return
+        _poll_loops()
+
+
+class _Derived(Cell[U]):
+    def __init__(self, source: Cell[T], fn: Callable[[T], U]) -> None:
+        super().__init__()
+        self.inputs = (source,)
+        self._fn: Callable[[Any], U] = fn
+        if source.done:
+            self._derive(source)
+        else:
+            source.subscribe(self._derive)
+
+    def stop(self) -> bool:
+        return any(source.cancel() for source in self.inputs)
+
+    def poll(self) -> bool:
+        for source in self.inputs:
+            source.poll()
+        return self.done
+
+    def _derive(self, source: Cell[Any]) -> None:
+        fn = self.__dict__.pop("_fn")
+        if source.failure is not None:
+            self.fail(source.failure)
+            return
+        try:
+            value = fn(source.value)
+        except BaseException as error:
+            del fn, source  # the traceback keeps this frame
+            self.fail(error)
+        else:
+            self.resolve(value)
+
+
+class _Joined(Cell[None]):
+    def __init__(self, cells: set[Cell[Any]]) -> None:
+        super().__init__()
+        self.inputs = tuple(cells)
+        self.backlog = max(cell.backlog for cell in cells)
+        self._left = cells
+        for cell in self.inputs:
+            cell.subscribe(self._arrived)
+
+    def _arrived(self, cell: Cell[Any]) -> None:
+        if cell.failure is None:
+            self._left.discard(cell)
+            if not self._left:
+                self.resolve(None)
+            return
+        others = self.inputs
+        self.fail(cell.failure)
+        self._left.clear()
+        for other in others:
+            other.unsubscribe(self._arrived)
+
+
+def join(cells: Iterable[Cell[Any] | None]) -> Cell[Any] | None:
+    """A cell that ends when all have, or with the first failure. None if all are ready."""
+    left = {cell for cell in cells if cell is not None and (not cell.done or cell.failure)}
+    if len(left) > 1:
+        return _Joined(left)
+    return left.pop() if left else None
+
+
+def ready(value: T) -> Cell[T]:
+    """A cell that already holds `value`."""
+    cell: Cell[T] = Cell()
+    cell.resolve(value)
+    return cell

@@ -1,0 +1,74 @@
+"""An error on its way to the readers of a pending result."""
+
+import atexit
+import logging
+import os
+import weakref
+from concurrent.futures import CancelledError
+from contextlib import suppress
+from inspect import CO_ASYNC_GENERATOR, CO_COROUTINE, CO_GENERATOR
+from traceback import walk_tb
+
+log = logging.getLogger("float_array")
+
+
+class Failure:
+    """One error, shared by everything downstream of it, and logged if nobody reads it."""
+
+    __slots__ = ("__weakref__", "error", "seen", "traceback")
+
+    def __init__(self, error: BaseException) -> None:
+        self.error = error
+        self.traceback = error.__traceback__
+        self.seen = isinstance(error, CancelledError)
+        _drop_locals(error)
+        _failures.add(self)
+
+    def read(self) -> BaseException:
+        """The error, with its traceback as it first was: each raise would lengthen it."""
+        self.seen = True
+        return self.error.with_traceback(self.traceback)
+
+    def report(self) -> None:
+        if not self.seen:
+            log.error("Background work failed, and nobody read its result.", exc_info=self.read())
+
+    __del__ = report
+
+
+def _drop_locals(first: BaseException) -> None:
+    """Keep a traceback's lines but not its variables, which hold the inputs of the failed work."""
+    errors: list[BaseException | None] = [first]
+    visited = set()
+    while errors:
+        error = errors.pop()
+        if error is None or id(error) in visited:
+            continue
+        visited.add(id(error))
+        errors += [error.__cause__, error.__context__]
+        if isinstance(error, BaseExceptionGroup):
+            errors += error.exceptions
+        if isinstance(error, AttributeError):
+            error.obj = None
+        for frame, _ in walk_tb(error.__traceback__):
+            # Clearing the frame of a suspended generator would close the generator.
+            if not frame.f_code.co_flags & (CO_GENERATOR | CO_COROUTINE | CO_ASYNC_GENERATOR):
+                with suppress(RuntimeError):  # still running
+                    frame.clear()
+
+
+_failures: weakref.WeakSet[Failure] = weakref.WeakSet()
+
+
+@atexit.register
+def _report_at_exit() -> None:
+    for failure in list(_failures):
+        failure.report()
+
+
+def _leave_to_parent() -> None:
+    for failure in list(_failures):
+        failure.seen = True
+
+
+os.register_at_fork(after_in_child=_leave_to_parent)

@@ -1,0 +1,136 @@
+"""Calls that start when their inputs have arrived, and hold no worker until then."""
+
+from collections.abc import Callable
+from concurrent.futures import Executor, Future
+from typing import Any, Self, TypeVar
+
+from float_array._runtime.cell import Cell
+from float_array._runtime.futures import settle
+from float_array._runtime.pool import pool
+
+T = TypeVar("T")
+Call = tuple[Callable[..., Any], tuple[Any, ...]]
+
+
+class Job(Cell[T]):
+    """`fn(*args)` on the default pool. It lets go of both before its result appears."""
+
+    def __init__(self, fn: Callable[..., T], args: tuple[Any, ...]) -> None:
+        super().__init__()
+        self._call: list[Call] = [(fn, args)]
+
+    def after(self, inputs: Cell[Any] | None) -> Self:
+        """Start once `inputs` has ended well, or end with its failure."""
+        if inputs is None or (inputs.done and inputs.failure is None):
+            self.start()
+        else:
+            self.inputs = (inputs,)
+            inputs.subscribe(self._inputs_ended)
+        return self
+
+    def claim(self) -> Call | None:
+        """Take the call. Of those who would run it or cancel it, only the first gets it."""
+        try:
+            return self._call.pop()
+        except IndexError:
+            return None
+
+    def stop(self) -> bool:
+        if self.claim() is None:
+            return False
+        for cell in self.inputs:
+            cell.unsubscribe(self._inputs_ended)
+        return True
+
+    def start(self) -> None:
+        pool.post(self._run)
+
+    def _start_from_callback(self) -> None:
+        self.start()
+
+    def _inputs_ended(self, inputs: Cell[Any]) -> None:
+        self.inputs = ()
+        if inputs.failure is None:
+            self._start_from_callback()
+        elif self.claim() is not None:
+            self.fail(inputs.failure)
+
+    def _run(self) -> None:
+        call = self.claim()
+        if call is None:
+            return
+        try:
+            value = call[0](*call[1])
+        except BaseException as error:
+            del call
+            self.fail(error)
+        else:
+            del call
+            self.resolve(value)
+
+
+_executor_kinds: set[type] = set()
+
+
+class ExecutorJob(Job[T]):
+    """`fn(*args)` on an executor of the user's."""
+
+    _future: Future[Any] | None = None
+
+    def __init__(self, fn: Callable[..., T], args: tuple[Any, ...], executor: Executor) -> None:
+        super().__init__(fn, args)
+        self.executor = executor
+        if type(executor) not in _executor_kinds:
+            _executor_kinds.add(type(executor))
+            pool.finish_first_at_exit()
+
+    def stop(self) -> bool:
+        future = self._future
+        return super().stop() or (future is not None and future.cancel())
+
+    def start(self) -> None:
+        try:
+            future = self._future = self.send()
+        except Exception as error:
+            self.claim()
+            self.fail(error)
+            return
+        if future is not None:
+            pool.count_elsewhere(+1)
+            future.add_done_callback(self._finished)
+
+    def send(self) -> Future[Any] | None:
+        """Hand the call to the executor."""
+        call = self.claim()
+        return call and self.executor.submit(call[0], *call[1])
+
+    def receive(self, future: Future[Any]) -> None:
+        """Take in what the executor gave back."""
+        settle(self, future)
+
+    def _start_from_callback(self) -> None:
+        # A callback may be running under the executor's own lock, as during its shutdown.
+        pool.post(self.start)
+
+    def _finished(self, future: Future[Any]) -> None:
+        self._future = None
+        try:
+            self.receive(future)
+        except BaseException as error:
+            self.fail(error)
+        finally:
+            pool.count_elsewhere(-1)
+
+
+def spawn(
+    fn: Callable[..., T],
+    *args: Any,
+    after: Cell[Any] | None = None,
+    executor: Executor | None = None,
+) -> Cell[T]:
+    """Run `fn(*args)` in the background, once `after` has ended well.
+
+    Pass arrays in `args`, not in a closure: a kept traceback would keep the closure.
+    """
+    job = Job(fn, args) if executor is None else ExecutorJob(fn, args, executor)
+    return job.after(after)

@@ -1,0 +1,42 @@
+"""Spans of work, recorded while `trace()` is open."""
+
+import os
+import threading
+import time
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
+
+T = TypeVar("T")
+
+
+class Span(NamedTuple):
+    name: str
+    kind: str
+    start: int  # nanoseconds on the monotonic clock, which one machine's processes share
+    end: int
+    process: int
+    thread: int
+
+    @classmethod
+    def since(cls, start: int, name: str, kind: str) -> "Span":
+        return cls(name, kind, start, time.monotonic_ns(), os.getpid(), threading.get_native_id())
+
+
+# One list for each open trace. A hot path tests this before it builds a name.
+recordings: list[list[Span]] = []
+
+os.register_at_fork(after_in_child=recordings.clear)
+
+
+def record(span: Span) -> None:
+    for spans in tuple(recordings):
+        spans.append(span)
+
+
+def timed(name: str, kind: str, fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
+    """Call `fn`, and record how long it took."""
+    start = time.monotonic_ns()
+    try:
+        return fn(*args, **kwargs)
+    finally:
+        record(Span.since(start, name, kind))
