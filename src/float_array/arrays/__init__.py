@@ -1,0 +1,1 @@
+"""The protocol, its implementations, dtypes, DLPack and weight maps."""

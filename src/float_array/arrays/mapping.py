@@ -1,0 +1,96 @@
+"""Open descriptors, and their contents mapped as sealed arrays."""
+
+import ctypes
+import mmap
+import os
+import sys
+import weakref
+from functools import cache, cached_property
+from typing import Any, Protocol
+
+import numpy as np
+
+from float_array.arrays.dtypes import NDArray
+from float_array.arrays.memory import Memory
+
+# Without it, Linux refuses a private mapping that is larger than memory.
+_NO_RESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000 if sys.platform == "linux" else 0)
+
+
+class Descriptor:
+    """A file descriptor that closes when it is dropped."""
+
+    def __init__(self, fd: int) -> None:
+        self.fd = fd
+
+    @cached_property
+    def status(self) -> os.stat_result:
+        """As it was when first asked for."""
+        return os.fstat(self.fd)
+
+    def descriptor(self) -> "Descriptor | None":
+        return self if self.fd >= 0 else None
+
+    def close_in_children(self, close: bool = True) -> "Descriptor":
+        """Keep a forked child from pinning what only this process uses."""
+        (_ours_alone.add if close else _ours_alone.discard)(self)
+        return self
+
+    def close(self, _close: Any = os.close) -> None:  # bound early, to work during exit
+        fd, self.fd = self.fd, -1
+        if fd >= 0:
+            _close(fd)
+
+    __del__ = close
+
+
+_ours_alone: weakref.WeakSet[Descriptor] = weakref.WeakSet()
+
+
+def _close_in_child() -> None:
+    for descriptor in list(_ours_alone):
+        descriptor.close()
+
+
+os.register_at_fork(after_in_child=_close_in_child)
+
+
+class Origin(Protocol):
+    """What a mapping was made from."""
+
+    def descriptor(self) -> Descriptor | None:
+        """A descriptor through which another process could map it too, if one is still open."""
+
+
+class Mapped(Memory):
+    """Memory that is a whole file or shared segment."""
+
+    __slots__ = ("origin",)
+    origin: Origin | None
+
+
+@cache
+def _libc() -> ctypes.CDLL:
+    libc = ctypes.CDLL(None, use_errno=True)
+    libc.mmap.restype = ctypes.c_void_p
+    libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_long]
+    libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
+    return libc
+
+
+def map_bytes(fd: int, size: int, origin: Origin | None, *, writable: bool = False) -> NDArray:
+    """The first `size` bytes, mapped until the last view of them is gone.
+
+    The mapping is copy-on-write, so a consumer that ignores the read-only flag neither crashes nor
+    reaches the file. It is made through libc because `mmap.mmap` keeps a descriptor open.
+    """
+    libc = _libc()
+    access, flags = mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_PRIVATE | _NO_RESERVE
+    address = libc.mmap(None, size, access, flags, fd, 0)
+    if address == ctypes.c_void_p(-1).value:
+        code = ctypes.get_errno()
+        raise OSError(code, f"{os.strerror(code)} while mapping {size} bytes")
+    memory = Mapped(address, None, frozen=not writable)
+    memory.origin = None if writable else origin
+    weakref.finalize(memory, libc.munmap, address, size).atexit = False
+    return memory.array((size,), np.dtype(np.uint8), writable=writable)

@@ -1,0 +1,65 @@
+"""An array that the caller fills, from a thread or a C callback."""
+
+from concurrent.futures import CancelledError
+from typing import Any
+
+import numpy as np
+
+from float_array._runtime.cell import Cell
+from float_array.arrays.base import BaseFloatArray
+from float_array.arrays.deferred import DeferredFloatArray, deferred
+from float_array.arrays.dtypes import NDArray
+from float_array.arrays.owned import own
+from float_array.arrays.spec import as_spec
+from float_array.errors import DTypeError, PendingError
+
+
+class Writer:
+    """The producer's end of a promise. Dropping it unfinished fails the array."""
+
+    def __init__(self, cell: Cell[BaseFloatArray], buffer: NDArray) -> None:
+        self._cell = cell
+        self._buffer = buffer
+
+    @property
+    def buffer(self) -> NDArray:
+        """The zeroed, C-ordered ndarray to fill. It turns read-only at `finish()`."""
+        return self._buffer
+
+    @buffer.setter
+    def buffer(self, values: NDArray) -> None:
+        if values is not self._buffer:  # `writer.buffer += x` assigns it to itself
+            raise AttributeError("Fill the buffer in place: writer.buffer[...] = values.")
+
+    def finish(self) -> None:
+        """Hand the buffer to the readers, with no copy. Raises PendingError the second time."""
+        self._buffer.flags.writeable = False
+        self._check(self._cell.resolve(own(self._buffer.view())))
+
+    def fail(self, error: BaseException) -> None:
+        """Give every reader `error`."""
+        if not isinstance(error, BaseException):
+            raise DTypeError(f"fail() takes an exception, such as RuntimeError({error!r}).")
+        self._check(self._cell.fail(error))
+
+    def _check(self, first: bool) -> None:
+        failure = self._cell.failure
+        # The writer cannot know of a cancellation, so ending after one is no mistake.
+        if not first and not (failure and isinstance(failure.error, CancelledError)):
+            raise PendingError("This promise has already ended. Call finish() or fail() once.")
+
+    def __del__(self) -> None:
+        if not self._cell.done:
+            self._cell.fail(
+                PendingError(
+                    "The writer of this promise was dropped unfinished. "
+                    "Keep it until you have called finish() or fail()."
+                )
+            )
+
+
+def promise(spec: Any) -> tuple[DeferredFloatArray, Writer]:
+    """A pending array, and the writer that fills it. `spec` is a Spec, or an array to be like."""
+    spec = as_spec(spec)
+    cell: Cell[BaseFloatArray] = Cell()
+    return deferred(cell, spec.shape, spec.dtype), Writer(cell, np.zeros(spec.shape, spec.dtype))

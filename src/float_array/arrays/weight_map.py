@@ -1,0 +1,260 @@
+"""A dict of name to array."""
+
+from collections.abc import (
+    Callable,
+    Generator,
+    Hashable,
+    ItemsView,
+    Iterable,
+    Iterator,
+    Mapping,
+    MutableMapping,
+    ValuesView,
+)
+from fnmatch import fnmatchcase
+from queue import SimpleQueue
+from typing import Any, Self
+
+from float_array._runtime.cell import Cell, join
+from float_array._runtime.text import listed, quoted
+from float_array.arrays import display
+from float_array.arrays.base import BaseFloatArray
+from float_array.arrays.convert import asarray
+from float_array.arrays.dtypes import NDArray
+from float_array.arrays.nested import TREE_KEY, build_tree, flatten_tree
+from float_array.errors import DTypeError, ShapeError
+
+
+class WeightMap(MutableMapping[str, BaseFloatArray]):
+    """A dict of name to array, in insertion order. Values go through `asarray`.
+
+    Building one never waits and reads no data. Maps compare and hash by identity.
+    """
+
+    __eq__ = object.__eq__
+    __hash__ = object.__hash__
+
+    def __init__(
+        self,
+        mapping: Mapping[str, Any] | Iterable[tuple[str, Any]] = (),
+        metadata: Mapping[str, str] | None = None,
+    ) -> None:
+        self._arrays: dict[str, BaseFloatArray] = {}
+        self._replaced: Callable[[], bool] | None = None
+        if isinstance(mapping, WeightMap):
+            self._replaced = mapping._replaced
+            metadata = mapping.metadata if metadata is None else metadata
+        self.metadata: dict[str, str] = dict(metadata or {})
+        self.update(mapping)
+
+    def __getitem__(self, name: str) -> BaseFloatArray:
+        return self._arrays[name]
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        if not isinstance(name, str):
+            raise DTypeError(
+                f"A name is a string, not {name!r}. For a tree, use WeightMap.from_nested()."
+            )
+        if isinstance(value, BaseFloatArray):
+            self._arrays[name] = value
+            return
+        if isinstance(value, Mapping):
+            raise DTypeError(
+                f"{quoted(name)} is a mapping. For a tree, use WeightMap.from_nested()."
+            )
+        try:
+            self._arrays[name] = asarray(value)
+        except (DTypeError, ShapeError) as error:
+            raise type(error)(f"{quoted(name)}: {error}") from None
+
+    def __delitem__(self, name: str) -> None:
+        del self._arrays[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._arrays)
+
+    def __reversed__(self) -> Iterator[str]:
+        return reversed(self._arrays)
+
+    def __len__(self) -> int:
+        return len(self._arrays)
+
+    def items(self) -> ItemsView[str, BaseFloatArray]:
+        return self._arrays.items()
+
+    def values(self) -> ValuesView[BaseFloatArray]:
+        return self._arrays.values()
+
+    @property
+    def nbytes(self) -> int:
+        return sum(array.nbytes for array in self.values())
+
+    def done(self) -> bool:
+        """Whether every array has ended, with a value or with an error. Never waits."""
+        return all(array.done() for array in self.values())
+
+    def wait(self, timeout: float | None = None) -> Self:
+        """Wait for every array, `timeout` seconds in all. Raises the first error to arrive."""
+        cell = self._pending()
+        if cell is not None:
+            cell.result(timeout)
+        return self
+
+    def __await__(self) -> Generator[Any, None, Self]:
+        cell = self._pending()
+        if cell is not None:
+            yield from cell.__await__()
+        return self
+
+    def data(self) -> dict[str, NDArray]:
+        """Every array's `data()`, by name. Waits."""
+        return {name: array.data() for name, array in self.wait().items()}
+
+    def as_completed(self) -> Iterator[tuple[str, BaseFloatArray]]:
+        """Each name and array as it ends. One that failed raises when it is read."""
+        waiting: dict[Cell[Any] | None, list[tuple[str, BaseFloatArray]]] = {}
+        for name, array in self.items():
+            waiting.setdefault(array._pending(), []).append((name, array))
+        ready = waiting.pop(None, [])
+        ended: SimpleQueue[Cell[Any]] = SimpleQueue()
+        news: list[Cell[None]] = [Cell()]
+
+        def note(cell: Cell[Any]) -> None:
+            ended.put(cell)
+            news[0].resolve(None)
+
+        for cell in waiting:
+            assert cell is not None
+            cell.subscribe(note)
+        yield from ready
+        while waiting:
+            news[0] = signal = Cell[None]()
+            if ended.empty():
+                # Naming one input lets the wait refuse to block the loop that would end it.
+                signal.inputs = tuple(filter(None, [next(iter(waiting))]))
+                signal.block()
+            while not ended.empty():
+                yield from waiting.pop(ended.get())
+
+    def snapshot(self) -> "WeightMap":
+        """A frozen map of the values of now. Copies only what is not frozen; ties stay tied."""
+        return self._each_once(lambda array: array.snapshot())
+
+    def materialize(self) -> "WeightMap":
+        """A pending map in memory that we own, read in order on all cores. Never waits."""
+        return self._each_once(lambda array: array.materialize())
+
+    def select(self, *globs: str) -> "WeightMap":
+        """A new map of the names that match any of the globs, or are one of them."""
+        return self._derive(
+            (name, array)
+            for name, array in self.items()
+            if any(name == glob or fnmatchcase(name, glob) for glob in globs)
+        )
+
+    def rename(self, fn_or_mapping: Callable[[str], str] | Mapping[str, str]) -> "WeightMap":
+        """A new map under other names. Raises ShapeError if two would be the same."""
+        if isinstance(fn_or_mapping, Mapping):
+            names = [fn_or_mapping.get(name, name) for name in self]
+        else:
+            names = [fn_or_mapping(name) for name in self]
+        old_names: dict[str, str] = {}
+        for old, new in zip(self, names, strict=True):
+            if old_names.setdefault(new, old) != old:
+                raise ShapeError(
+                    f"{quoted(old_names[new])} and {quoted(old)} would both be renamed to "
+                    f"{quoted(new)}. Give them different names, or drop one with select()."
+                )
+        return self._derive(zip(names, self.values(), strict=True))
+
+    def map(self, fn: Callable[[str, BaseFloatArray], Any]) -> "WeightMap":
+        """A new map of `fn(name, array)`."""
+        return self._derive((name, fn(name, array)) for name, array in self.items())
+
+    def update_checked(self, other: Mapping[str, Any], strict: bool = True) -> None:
+        """Replace arrays by those of `other`, all or none. Never waits.
+
+        Shapes and dtypes must agree. So must the names, unless `strict` is False: then only the
+        names that both have are replaced. One ShapeError or DTypeError lists every mismatch.
+        """
+        new = WeightMap(other)
+        check_alike(self, new, "The new weights do not fit, so nothing was changed", names=strict)
+        self._arrays.update({name: array for name, array in new.items() if name in self._arrays})
+
+    @classmethod
+    def from_nested(cls, tree: Any) -> Self:
+        """The arrays in nested dicts, lists and tuples, under dotted names.
+
+        The structure, its keys, and its numbers, strings and Nones are kept in the metadata.
+        """
+        if isinstance(tree, WeightMap):
+            return cls(tree)
+        arrays, structure = flatten_tree(tree)
+        return cls(arrays, {TREE_KEY: structure})
+
+    def to_nested(self) -> Any:
+        """The tree that `from_nested` was given; for any other map, dicts nested by the dots."""
+        return build_tree(self._arrays, self.metadata.get(TREE_KEY))
+
+    def is_stale(self) -> bool:
+        """Whether the checkpoint that this came from has since been replaced or removed."""
+        return self._replaced is not None and self._replaced()
+
+    def __repr__(self) -> str:
+        return display.as_text(self)
+
+    def _repr_html_(self) -> str:
+        return display.as_html(self)
+
+    def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
+        printer.text(repr(self))
+
+    def __copy__(self) -> "WeightMap":
+        return WeightMap(self)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return WeightMap, (self._arrays, self.metadata)
+
+    def _pending(self) -> Cell[Any] | None:
+        return join(array._pending() for array in self.values())
+
+    def _derive(self, items: Iterable[tuple[str, Any]]) -> "WeightMap":
+        """A map of `items` that has this one's metadata and origin."""
+        derived = WeightMap(items, self.metadata)
+        derived._replaced = self._replaced
+        return derived
+
+    def _each_once(self, fn: Callable[[BaseFloatArray], BaseFloatArray]) -> "WeightMap":
+        """A map of `fn(array)`, called once for arrays that are tied."""
+        results: dict[Hashable, BaseFloatArray] = {}
+
+        def once(_: str, array: BaseFloatArray) -> BaseFloatArray:
+            key = array._identity()
+            if key not in results:
+                results[key] = fn(array)
+            return results[key]
+
+        return self.map(once)
+
+
+def check_alike(expected: WeightMap, given: WeightMap, subject: str, *, names: bool = True) -> None:
+    """Raise one error that lists each name, shape and dtype in which the maps differ."""
+    problems = []
+    if names and (missing := [name for name in expected if name not in given]):
+        problems.append(f"missing: {listed(missing, len(missing))}")
+    if names and (unexpected := [name for name in given if name not in expected]):
+        problems.append(f"unexpected: {listed(unexpected, len(unexpected))}")
+    pairs = [(name, given[name], old) for name, old in expected.items() if name in given]
+    problems += [
+        f"{quoted(name)} has shape {new.shape}, not {old.shape}"
+        for name, new, old in pairs
+        if new.shape != old.shape
+    ]
+    kind = ShapeError if problems else DTypeError
+    problems += [
+        f"{quoted(name)} has dtype {new.dtype}, not {old.dtype}"
+        for name, new, old in pairs
+        if new.dtype != old.dtype
+    ]
+    if problems:
+        raise kind("\n  ".join([f"{subject}:", *problems]))
