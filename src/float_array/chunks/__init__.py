@@ -1,0 +1,1 @@
+"""Arrays that are read or computed piece by piece."""

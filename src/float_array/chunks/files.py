@@ -1,0 +1,121 @@
+"""Tensors that lie in a file."""
+
+import os
+from functools import reduce
+from math import prod
+
+import numpy as np
+
+from float_array._runtime.text import printable, quoted
+from float_array.arrays.dtypes import DType, NDArray, Shape
+from float_array.arrays.mapping import Descriptor, map_bytes
+from float_array.arrays.memory import bytes_of
+from float_array.chunks.layout import Region, extent, flat_position, split, whole, within
+from float_array.chunks.source import BLOCK, Source
+from float_array.errors import FormatError
+
+# Reading past a gap of this many bytes costs about as much as one more system call.
+_SMALL_GAP = 4096
+
+
+class OpenFile:
+    """One version of a file: it stays open, whatever later happens to its name."""
+
+    def __init__(self, descriptor: Descriptor, path: str, mmap: bool) -> None:
+        self.descriptor = descriptor
+        self.path = path
+        self.name = printable(path)  # for messages
+        self.size = descriptor.status.st_size
+        self.mmap = mmap
+        self._mapped: NDArray | None = None
+
+    @classmethod
+    def open(cls, path: str | os.PathLike[str], mmap: bool = True) -> "OpenFile":
+        # Not blocking, since opening a named pipe would wait for a writer.
+        return cls(Descriptor(os.open(path, os.O_RDONLY | os.O_NONBLOCK)), os.fspath(path), mmap)
+
+    def mapped(self) -> NDArray:
+        """The whole file as sealed bytes."""
+        if self._mapped is None:
+            if os.fstat(self.descriptor.fd).st_size < self.size:
+                raise self._shrunk("its end")
+            self._mapped = map_bytes(self.descriptor.fd, self.size, self.descriptor)
+        return self._mapped
+
+    def read(self, offset: int, count: int) -> bytearray:
+        """Exactly `count` bytes."""
+        buffer = bytearray(count)
+        self.read_into(memoryview(buffer), offset, f"byte {offset + count}")
+        return buffer
+
+    def read_into(self, buffer: memoryview, offset: int, what: str) -> None:
+        while buffer:
+            count = os.preadv(self.descriptor.fd, [buffer], offset)
+            if not count:
+                raise self._shrunk(what)
+            buffer, offset = buffer[count:], offset + count
+
+    def _shrunk(self, what: str) -> FormatError:
+        return FormatError(
+            f"{self.name} was cut short in place after it was opened, so {what} is gone. "
+            "Load it again; materialize() guards against programs that rewrite files in place."
+        )
+
+
+class FileTensor(Source):
+    """Little-endian values in C order at `offset`.
+
+    Streaming uses plain reads even where the file is mapped, so that no page stays resident.
+    """
+
+    stored = True
+
+    def __init__(self, file: OpenFile, offset: int, shape: Shape, dtype: DType, name: str) -> None:
+        super().__init__(shape, dtype)
+        self.file = file
+        self.offset = offset
+        self.name = name
+        self._view: NDArray | None = None
+
+    def resident(self) -> NDArray | None:
+        if not self.file.mmap or self.offset % self.dtype.alignment or 0 in self.shape:
+            return self.kept
+        if self._view is None:
+            self._view = np.ndarray(self.shape, self.dtype, self.file.mapped(), self.offset)
+        return self._view
+
+    def read(self, region: Region) -> NDArray:
+        out = np.empty(extent(region), self.dtype)
+        self.read_into(region, out)
+        return out
+
+    def read_into(self, region: Region, out: NDArray) -> None:
+        if self.kept is not None or not out.flags.c_contiguous:
+            super().read_into(region, out)
+            return
+        shape, itemsize = self.shape, self.dtype.itemsize
+        start = self.offset + flat_position([part.start for part in region], shape) * itemsize
+        # The box is a set of equal runs, each of which spans this axis and those after it.
+        axis = max((i for i in range(len(shape)) if out.shape[i] != shape[i]), default=0)
+        run = prod(out.shape[axis:]) * itemsize
+        if run == out.nbytes:
+            self.file.read_into(bytes_of(out).data, start, quoted(self.name))
+        elif prod(shape[axis:]) * itemsize - run < _SMALL_GAP:
+            self._read_across_gaps(region, axis, out)
+        else:
+            steps = [np.arange(out.shape[i]) * prod(shape[i + 1 :]) for i in range(axis)]
+            offsets = reduce(np.add.outer, steps).ravel() * itemsize + start
+            self._read_runs(offsets.tolist(), run, bytes_of(out).data)
+
+    def _read_across_gaps(self, region: Region, axis: int, out: NDArray) -> None:
+        row = self.shape[axis:]
+        for rows in split(region[:axis], max(1, BLOCK // prod(row))):
+            values = self.read((*rows, *[slice(0, size) for size in row]))
+            out[within(rows, region[:axis])] = values[(*whole(values.shape[:axis]), *region[axis:])]
+
+    def _read_runs(self, offsets: list[int], run: int, buffer: memoryview) -> None:
+        fd, preadv = self.file.descriptor.fd, os.preadv
+        for at, offset in zip(range(0, len(buffer), run), offsets, strict=True):
+            part = buffer[at : at + run]
+            if preadv(fd, (part,), offset) != run:
+                self.file.read_into(part, offset, quoted(self.name))

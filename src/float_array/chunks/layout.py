@@ -1,0 +1,124 @@
+"""How a shape is cut into chunks."""
+
+import operator
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from math import prod
+from typing import Any, TypeAlias
+
+from float_array.arrays.dtypes import Shape
+from float_array.arrays.spec import as_shape
+from float_array.errors import ShapeError
+
+# A box in an array: one slice for each axis, with a start, a stop and no step.
+Region: TypeAlias = tuple[slice, ...]
+
+DEFAULT_BUDGET = 65536 * 1024
+
+
+@dataclass(frozen=True, init=False)
+class ChunkLayout:
+    """A shape cut into chunks of at most `max_chunk_size` elements.
+
+    Whole dimensions are taken from the last one backwards while the budget allows. So a chunk is
+    both a box and one contiguous run in C order.
+    """
+
+    shape: Shape
+    chunk_shape: Shape
+
+    def __init__(self, shape: Any, max_chunk_size: int = DEFAULT_BUDGET) -> None:
+        budget = operator.index(max_chunk_size)
+        if budget < 1:
+            raise ShapeError(f"max_chunk_size counts elements and is at least 1, not {budget}.")
+        object.__setattr__(self, "shape", as_shape(shape))
+        object.__setattr__(self, "chunk_shape", _chunk_shape(self.shape, budget))
+
+    @property
+    def chunk_grid(self) -> Shape:
+        """The number of chunks along each axis."""
+        return _grid(self.shape, self.chunk_shape)
+
+    @property
+    def chunk_size(self) -> int:
+        return prod(self.chunk_shape)
+
+    @property
+    def num_chunks(self) -> int:
+        return prod(self.chunk_grid)
+
+    def flat_index(self, *index: int) -> int:
+        """An element's position in C order. Raises IndexError."""
+        return flat_position(self._checked(index), self.shape)
+
+    def flat_chunk_index(self, *index: int) -> int:
+        """The position, in C order, of the chunk that holds an element. Raises IndexError."""
+        cell = [i // size for i, size in zip(self._checked(index), self.chunk_shape, strict=True)]
+        return flat_position(cell, self.chunk_grid)
+
+    def regions(self) -> Iterator[Region]:
+        """Each chunk as a tuple of slices, in C order."""
+        return tiles(whole(self.shape), self.chunk_shape)
+
+    def _checked(self, index: Sequence[int]) -> list[int]:
+        if len(index) != len(self.shape):
+            raise IndexError(
+                f"Shape {self.shape} takes {len(self.shape)} indices, not {len(index)}."
+            )
+        if not all(0 <= i < size for i, size in zip(index, self.shape, strict=True)):
+            raise IndexError(f"Index {tuple(index)} is outside shape {self.shape}.")
+        return [operator.index(i) for i in index]
+
+
+def _chunk_shape(shape: Shape, budget: int) -> Shape:
+    sizes = []
+    for size in reversed(shape):
+        sizes.append(min(size, budget))
+        budget = max(1, budget // max(1, size))
+    return tuple(reversed(sizes))
+
+
+def _grid(shape: Shape, tile: Shape) -> Shape:
+    return tuple(-(-size // max(1, step)) for size, step in zip(shape, tile, strict=True))
+
+
+def flat_position(index: Sequence[int], shape: Shape) -> int:
+    position = 0
+    for i, size in zip(index, shape, strict=True):
+        position = position * size + i
+    return position
+
+
+def whole(shape: Shape) -> Region:
+    return tuple([slice(0, size) for size in shape])
+
+
+def extent(region: Region) -> Shape:
+    return tuple([part.stop - part.start for part in region])
+
+
+def within(region: Region, outer: Region) -> tuple[Any, ...]:
+    """The key that picks `region` out of the values of `outer`, as a view even if it is 0-d."""
+    parts = zip(region, outer, strict=True)
+    return (*[slice(r.start - o.start, r.stop - o.start) for r, o in parts], ...)
+
+
+def tiles(region: Region, tile: Shape) -> Iterator[Region]:
+    """`region` cut into boxes of shape `tile`, smaller at the far edges, in C order."""
+    grid = _grid(extent(region), tile)
+    axes = list(zip(region, tile, grid, strict=True))[::-1]
+    for number in range(prod(grid)):
+        box = []
+        for part, step, count in axes:
+            number, i = divmod(number, count)
+            start = part.start + i * step
+            box.append(slice(start, min(start + step, part.stop)))
+        yield tuple(box[::-1])
+
+
+def split(region: Region, budget: int) -> Iterator[Region]:
+    """`region` cut by the chunk rule into boxes of at most `budget` elements."""
+    shape = extent(region)
+    if 0 < prod(shape) <= budget:
+        return iter((region,))
+    return tiles(region, _chunk_shape(shape, budget))
