@@ -1,0 +1,120 @@
+"""The arrays among a call's arguments: found, held as they are now, and put back as ndarrays."""
+
+import copy
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from float_array.arrays.base import BaseFloatArray
+from float_array.arrays.convert import asarray
+from float_array.arrays.dtypes import NDArray, is_supported
+from float_array.arrays.protocol import is_float_array
+from float_array.arrays.weight_map import WeightMap
+from float_array.errors import ShapeError
+
+MAX_DEPTH = 100
+
+_PLAIN = frozenset({int, float, str, bool, bytes, type(None)})
+
+
+class Slot(int):
+    """Stands for the array with this number."""
+
+
+class Slots(dict[str, int]):
+    """Stands for a weight map: the number of each name's array."""
+
+
+class Nest(tuple[Any, list[tuple[Any, Any]]]):
+    """Stands for a list, tuple or dict with arrays in it: its shell, and what goes at each key."""
+
+
+class Arguments:
+    """The arguments of one call, with snapshots in place of their arrays."""
+
+    def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self.arrays: list[BaseFloatArray] = []
+        self.ends: list[int] = []  # how many arrays had been found by the end of each argument
+        self._slots: dict[int, Slot] = {}
+        self._inside: set[int] = set()
+        self.args = [self._argument(value) for value in args]
+        self.kwargs = {name: self._argument(value) for name, value in kwargs.items()}
+
+    def _argument(self, value: Any) -> Any:
+        if type(value) in _PLAIN:
+            return value
+        held = self._hold(value)
+        self.ends.append(len(self.arrays))
+        return held
+
+    def _hold(self, value: Any) -> Any:
+        if isinstance(value, list | tuple | dict):
+            return self._hold_container(value)
+        if isinstance(value, WeightMap):
+            return Slots({name: int(self._slot(array)) for name, array in value.items()})
+        if type(value) in (np.ndarray, np.memmap):
+            return self._slot(value) if is_supported(value.dtype) else value
+        is_ours = isinstance(value, BaseFloatArray) or is_float_array(value)
+        return self._slot(value) if is_ours else value
+
+    def _slot(self, array: Any) -> Slot:
+        slot = self._slots.get(id(array))
+        if slot is None:
+            slot = self._slots[id(array)] = Slot(len(self.arrays))
+            self.arrays.append(asarray(array).snapshot())
+        return slot
+
+    def _hold_container(self, value: list[Any] | tuple[Any, ...] | dict[Any, Any]) -> Any:
+        if id(value) in self._inside:  # it contains itself
+            return value
+        if len(self._inside) >= MAX_DEPTH:
+            raise ShapeError(
+                f"An argument is nested more than {MAX_DEPTH} deep. "
+                "Put it inside an object of your own, which submit() does not search."
+            )
+        self._inside.add(id(value))
+        found = [
+            (key, held)
+            for key, item in (value.items() if isinstance(value, dict) else enumerate(value))
+            if type(item) not in _PLAIN and (held := self._hold(item)) is not item
+        ]
+        self._inside.remove(id(value))
+        return (
+            Nest((_replaced(value, [(key, None) for key, _ in found]), found)) if found else value
+        )
+
+
+def _replaced(container: Any, items: list[tuple[Any, Any]]) -> Any:
+    """A container of the same type, with other items at some keys."""
+    new = list(container) if isinstance(container, tuple) else copy.copy(container)
+    for key, item in items:
+        new[key] = item
+    if isinstance(container, tuple):
+        return getattr(container, "_make", type(container))(new)
+    return new
+
+
+def fill(held: Any, values: list[NDArray]) -> Any:
+    """An argument as the function sees it."""
+    kind = type(held)
+    if kind is Slot:
+        return values[held]
+    if kind is Slots:
+        return {name: values[number] for name, number in held.items()}
+    if kind is Nest:
+        return _replaced(held[0], [(key, fill(item, values)) for key, item in held[1]])
+    return held
+
+
+def name_of(fn: Any) -> str:
+    return getattr(fn, "__name__", None) or getattr(getattr(fn, "func", fn), "__name__", "fn")
+
+
+def call_with(
+    fn: Callable[..., Any], args: list[Any], kwargs: dict[str, Any], values: list[NDArray]
+) -> Any:
+    return fn(
+        *[fill(held, values) for held in args],
+        **{name: fill(held, values) for name, held in kwargs.items()},
+    )

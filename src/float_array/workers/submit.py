@@ -1,0 +1,70 @@
+"""Run a NumPy function in the background."""
+
+import sys
+from collections.abc import Callable
+from concurrent.futures import Executor
+from functools import partial
+from typing import Any
+
+from float_array._runtime.cell import Cell, join
+from float_array._runtime.futures import CellFuture
+from float_array._runtime.tasks import spawn
+from float_array._runtime.tracing import recordings, timed
+from float_array.arrays.base import BaseFloatArray
+from float_array.errors import DTypeError
+from float_array.workers.arguments import Arguments, call_with, name_of
+from float_array.workers.results import accept, pending_results, promised_by
+
+Check = Callable[[Any], Any]
+
+
+def submit(
+    fn: Callable[..., Any],
+    /,
+    *args: Any,
+    returns: Any = None,
+    executor: Executor | None = None,
+    **kwargs: Any,
+) -> Any:
+    """Run `fn(*args, **kwargs)` once its array arguments are ready. Never waits.
+
+    Ndarrays and FloatArrays among the arguments, inside lists, tuples and dicts too, reach `fn` as
+    read-only ndarrays, and weight maps as dicts of them. Those that are not frozen are copied now.
+
+    `returns` is a Spec, an array to be like, or a tuple or mapping of those; the result is a
+    DeferredFloatArray, a tuple or a WeightMap to match, and takes over what `fn` returns. Without
+    it, the result is an awaitable Future. An error of `fn`, or of an argument, reaches each reader.
+    """
+    if not callable(fn):
+        raise DTypeError(f"submit() takes a function first, not {type(fn).__name__}.")
+    promised = None if returns is None else promised_by(returns)
+    check = None if promised is None else partial(accept, promised, name_of(fn))
+    held = Arguments(args, kwargs)
+    inputs = join([array._pending() for array in held.arrays]) if held.arrays else None
+    cell: Cell[Any]
+    if executor is not None and _is_process_pool(executor):
+        from float_array.workers.processes import ProcessJob
+
+        cell = ProcessJob(fn, held, check, executor).after(inputs)
+    else:
+        call = (fn, held.args, held.kwargs, held.arrays, check)
+        cell = spawn(run, *call, after=inputs, executor=executor)
+    return CellFuture(cell) if promised is None else pending_results(promised, cell)
+
+
+def run(
+    fn: Callable[..., Any],
+    args: list[Any],
+    kwargs: dict[str, Any],
+    arrays: list[BaseFloatArray],
+    check: Check | None,
+) -> Any:
+    if recordings:
+        fn = partial(timed, name_of(fn), "submit", fn)
+    result = call_with(fn, args, kwargs, [array.data() for array in arrays])
+    return result if check is None else check(result)
+
+
+def _is_process_pool(executor: Executor) -> bool:
+    module = sys.modules.get("concurrent.futures.process")  # slow to import, and in use if so
+    return module is not None and isinstance(executor, module.ProcessPoolExecutor)
