@@ -1,0 +1,1 @@
+"""File formats, loading and saving, and work on whole checkpoints."""

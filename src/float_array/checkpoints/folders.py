@@ -1,0 +1,39 @@
+"""Which file of a model folder is its checkpoint."""
+
+import re
+from collections.abc import Collection
+
+from float_array._runtime.text import listed, printable
+from float_array.checkpoints.index import INDEX_SUFFIX
+from float_array.errors import FormatError
+
+MODEL_FILE = "model.safetensors"
+
+# While a save replaces shards, the new ones have a tag in their names.
+SHARD_NAME = re.compile(r"(?P<stem>.*)-\d{5,}-of-\d{5,}(\.new-[0-9a-f]{8})?(?P<suffix>\.\w+)")
+
+# In order of preference. A single file goes before an index, as in transformers.
+USUAL_NAMES = (MODEL_FILE, MODEL_FILE + INDEX_SUFFIX)
+_SUFFIXES = (".safetensors" + INDEX_SUFFIX, ".safetensors")
+
+
+def choose_entry(names: Collection[str], folder: str) -> str | None:
+    """The file to load among a folder's `names`. Raises FormatError if several would do."""
+    for name in USUAL_NAMES:
+        if name in names:
+            return name
+    for suffix in _SUFFIXES:
+        found = sorted(name for name in names if name.endswith(suffix) and not name.startswith("."))
+        shards = [name for name in found if SHARD_NAME.fullmatch(name)]
+        if shards and len(shards) == len(found):
+            raise FormatError(
+                f"{printable(folder)} has shards ({listed(shards, 3)}) but no index. "
+                f"Download the *{INDEX_SUFFIX} file too, or name one shard to load just that."
+            )
+        if len(found) > 1:
+            raise FormatError(
+                f"{printable(folder)} has several checkpoints: {listed(found)}. Name just one."
+            )
+        if found:
+            return found[0]
+    return None

@@ -1,0 +1,226 @@
+"""The safetensors format: 8 bytes of length, a JSON header, then the tensors with no gaps."""
+
+import json
+import re
+from collections.abc import Mapping
+from math import prod
+from typing import Any, NamedTuple
+
+from float_array._runtime.text import quoted
+from float_array.arrays.base import BaseFloatArray
+from float_array.arrays.dtypes import Shape, as_dtype
+from float_array.arrays.memory import ALIGNMENT
+from float_array.arrays.spec import as_shape
+from float_array.arrays.weight_map import WeightMap
+from float_array.checkpoints.packed import PackedArray
+from float_array.chunks.array import ChunkedFloatArray
+from float_array.chunks.files import FileTensor, OpenFile
+from float_array.errors import DTypeError, FormatError, ShapeError
+
+MAX_HEADER_BYTES = 100_000_000  # the format's own limit
+
+# The format's name for each dtype: ours, and the bits of one value.
+_DTYPES = {
+    "BOOL": ("bool", 8),
+    "U8": ("uint8", 8),
+    "I8": ("int8", 8),
+    "U16": ("uint16", 16),
+    "I16": ("int16", 16),
+    "U32": ("uint32", 32),
+    "I32": ("int32", 32),
+    "U64": ("uint64", 64),
+    "I64": ("int64", 64),
+    "F16": ("float16", 16),
+    "BF16": ("bfloat16", 16),
+    "F32": ("float32", 32),
+    "F64": ("float64", 64),
+    "C64": ("complex64", 64),
+    "F8_E4M3": ("float8_e4m3fn", 8),
+    "F8_E4M3FNUZ": ("float8_e4m3fnuz", 8),
+    "F8_E5M2": ("float8_e5m2", 8),
+    "F8_E5M2FNUZ": ("float8_e5m2fnuz", 8),
+    "F8_E8M0": ("float8_e8m0fnu", 8),
+    "F4": ("float4_e2m1fn", 4),
+    "F6_E2M3": ("float6_e2m3fn", 6),
+    "F6_E3M2": ("float6_e3m2fn", 6),
+}
+_CODES = {name: code for code, (name, _) in _DTYPES.items()}
+_METADATA = "__metadata__"
+
+
+class _Entry(NamedTuple):
+    begin: int
+    end: int
+    name: str
+    code: str
+    shape: Shape
+
+
+def read(file: OpenFile) -> WeightMap:
+    """The file's tensors, in the natural order of their names. Reads only the header."""
+    header, start = _read_header(file)
+    metadata = header.pop(_METADATA, None)
+    if metadata is not None and not (
+        isinstance(metadata, dict) and all(isinstance(text, str) for text in metadata.values())
+    ):
+        raise _corrupt(file, "its metadata is not a map of strings to strings")
+    entries = [_entry(file, name, fields) for name, fields in header.items()]
+    _check_coverage(file, entries, start)
+    entries.sort(key=lambda entry: natural_order(entry.name))
+    return WeightMap({entry.name: _tensor(file, entry, start) for entry in entries}, metadata)
+
+
+def _corrupt(file: OpenFile, cause: str) -> FormatError:
+    return FormatError(
+        f"{file.name} is not a valid safetensors file: {cause}. Download or save it again."
+    )
+
+
+def _cut_short(file: OpenFile, what: str, end: int) -> FormatError:
+    return FormatError(
+        f"{file.name} is cut short: {what} ends at byte {end}, the file at {file.size}. "
+        "Download it again."
+    )
+
+
+def _read_header(file: OpenFile) -> tuple[dict[str, Any], int]:
+    if file.size < 8:
+        raise _cut_short(file, "the length of its header", 8)
+    length = int.from_bytes(file.read(0, 8), "little")
+    if length > MAX_HEADER_BYTES:
+        raise _corrupt(
+            file, f"its header claims {length} bytes, and the limit is {MAX_HEADER_BYTES}"
+        )
+    if 8 + length > file.size:
+        raise _cut_short(file, "its header", 8 + length)
+    try:
+        header = json.loads(file.read(8, length).decode(), object_pairs_hook=unique_keys)
+    except (ValueError, RecursionError) as error:
+        raise _corrupt(file, f"its header is not valid JSON ({error})") from None
+    if not isinstance(header, dict):
+        raise _corrupt(file, "its header is not a JSON object")
+    return header, 8 + length
+
+
+def unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    """A JSON object, unless it gives one key two different values."""
+    found = dict(pairs)
+    if len(found) != len(pairs):
+        for key, value in pairs:
+            if found[key] != value:
+                raise ValueError(f"{quoted(key)} appears twice")
+    return found
+
+
+def _entry(file: OpenFile, name: str, fields: Any) -> _Entry:
+    try:
+        code, shape, (begin, end) = fields["dtype"], fields["shape"], fields["data_offsets"]
+        known = code in _DTYPES
+    except (TypeError, KeyError, ValueError):
+        raise _corrupt(file, f"{quoted(name)} lacks a dtype, a shape or two offsets") from None
+    if not known:
+        raise _corrupt(file, f"{quoted(name)} has the unknown dtype {quoted(code)}")
+    if type(shape) is not list or any(type(n) is not int or n < 0 for n in (*shape, begin, end)):
+        raise _corrupt(file, f"the shape and offsets of {quoted(name)} are not all whole numbers")
+    try:
+        sizes = as_shape(shape)
+    except ShapeError as error:
+        raise _corrupt(file, f"{quoted(name)}: {str(error)[:300].rstrip('.')}") from None
+    bits = prod(sizes) * _DTYPES[code][1]
+    if bits != 8 * (end - begin):
+        raise _corrupt(
+            file,
+            f"{quoted(name)} is {code} of shape {sizes}, which takes {bits / 8:.15g} bytes, "
+            f"but its offsets span {end - begin}",
+        )
+    return _Entry(begin, end, name, code, sizes)
+
+
+def _check_coverage(file: OpenFile, entries: list[_Entry], start: int) -> None:
+    position, previous = 0, ""
+    for begin, end, name, _, _ in sorted(entries):
+        if begin < position:
+            raise _corrupt(file, f"{quoted(name)} overlaps {quoted(previous)}")
+        if begin > position:
+            raise _corrupt(
+                file, f"there is a hole of {begin - position} bytes before {quoted(name)}"
+            )
+        if start + end > file.size:
+            raise _cut_short(file, quoted(name), start + end)
+        position, previous = end, name
+    if start + position < file.size:
+        raise _corrupt(file, f"{file.size - start - position} trailing bytes belong to no tensor")
+
+
+def _tensor(file: OpenFile, entry: _Entry, start: int) -> BaseFloatArray:
+    begin, end, name, code, shape = entry
+    dtype, bits = _DTYPES[code]
+    if bits >= 8:
+        return ChunkedFloatArray(FileTensor(file, start + begin, shape, as_dtype(dtype), name))
+    packed = FileTensor(file, start + begin, (end - begin,), as_dtype("uint8"), name)
+    return PackedArray(ChunkedFloatArray(packed), shape, as_dtype(dtype), name)
+
+
+class Plan(NamedTuple):
+    """All that goes in one file."""
+
+    header: bytes
+    tensors: list[tuple[str, BaseFloatArray, int]]  # name, array, offset in the file
+    size: int
+
+
+def natural_order(name: str) -> tuple[list[Any], str]:
+    """Sorts "h.2" before "h.10", so that a model's layers are listed, and read, in their order."""
+    parts = re.split(r"([0-9]+)", name)
+    return [(len(part), part) if i % 2 else part for i, part in enumerate(parts)], name
+
+
+def plan(arrays: Mapping[str, BaseFloatArray], metadata: Mapping[str, str]) -> Plan:
+    """Lay out a file. It depends on the content alone, not on the order of the map."""
+    names = sorted(arrays, key=natural_order)
+    sizes = {name: arrays[name].nbytes for name in names}
+    # The format allows no padding between tensors. With the roundest sizes first, each is aligned
+    # to its own item size, and nearly all to a cache line.
+    spans, end = {}, 0
+    for name in sorted(names, key=lambda n: -min(sizes[n] & -sizes[n] or ALIGNMENT, ALIGNMENT)):
+        spans[name] = (end, end := end + sizes[name])
+    header: dict[str, Any] = {_METADATA: dict(sorted(metadata.items()))} if metadata else {}
+    for name in names:
+        array = arrays[name]
+        header[name] = {
+            "dtype": _code(name, array),
+            "shape": array.shape,
+            "data_offsets": spans[name],
+        }
+    try:
+        text = json.dumps(header, separators=(",", ":"), ensure_ascii=False).encode()
+    except UnicodeEncodeError as error:
+        near = quoted(error.object[max(0, error.start - 30) : error.end + 30])
+        raise FormatError(f"A name or some metadata is not valid Unicode, near {near}.") from None
+    text += b" " * (-(8 + len(text)) % ALIGNMENT)
+    if len(text) > MAX_HEADER_BYTES:
+        raise FormatError(
+            f"The header would take {len(text)} bytes, and safetensors allows {MAX_HEADER_BYTES}. "
+            "Save with max_shard_size, or with less metadata."
+        )
+    start = 8 + len(text)
+    tensors = [(name, _stored(arrays[name]), start + begin) for name, (begin, _) in spans.items()]
+    return Plan(len(text).to_bytes(8, "little") + text, tensors, start + end)
+
+
+def _stored(array: BaseFloatArray) -> BaseFloatArray:
+    return array.packed if isinstance(array, PackedArray) else array
+
+
+def _code(name: str, array: BaseFloatArray) -> str:
+    if name == _METADATA:
+        raise FormatError(
+            f'safetensors keeps the name "{_METADATA}" for itself. Rename that tensor.'
+        )
+    code = _CODES.get(as_dtype(array.dtype).name)
+    if code is None or (_DTYPES[code][1] < 8 and not isinstance(array, PackedArray)):
+        raise DTypeError(
+            f"{quoted(name)} has dtype {array.dtype}, which safetensors cannot hold value for "
+            "value. Convert it, or view it as bytes."
+        )
+    return code
