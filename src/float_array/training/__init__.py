@@ -1,0 +1,18 @@
+"""Models that take and give weight maps, and the graph of tasks beneath a training step."""
+
+from float_array.training.backend import ModelBackend
+from float_array.training.schedule import Schedule
+from float_array.training.solvers import SGD, Adam
+from float_array.training.task import CUSTOM_TASK_START, Task, TaskKind
+from float_array.training.torch_backend import TorchBackend
+
+__all__ = [
+    "CUSTOM_TASK_START",
+    "SGD",
+    "Adam",
+    "ModelBackend",
+    "Schedule",
+    "Task",
+    "TaskKind",
+    "TorchBackend",
+]

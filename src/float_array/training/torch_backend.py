@@ -1,0 +1,171 @@
+"""A torch module behind the protocol of a model."""
+
+import copy
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from itertools import chain
+from typing import Any
+
+from float_array._runtime.extras import require
+from float_array.arrays.base import BaseFloatArray
+from float_array.arrays.convert import asarray
+from float_array.arrays.external import ExternalFloatArray
+from float_array.arrays.spec import Spec, as_spec
+from float_array.arrays.weight_map import WeightMap
+from float_array.errors import DTypeError
+from float_array.training.backend import OrderedBackend, check_losses
+
+
+class TorchBackend(OrderedBackend):
+    """Trains `module` on a background thread. Its weights are the tensors of its `state_dict()`.
+
+    `loss(output, labels)` gives one value for each example. The module and the optimizer now belong
+    to the backend: write to neither, and read them only while no call is unfinished. Each step
+    works on a copy of the weights and of the optimizer's state, so that a failure can be undone.
+    """
+
+    def __init__(self, module: Any, loss: Callable[[Any, Any], Any], optimizer: Any) -> None:
+        self._torch = torch = require("torch", "torch", "TorchBackend")
+        if not (
+            isinstance(module, torch.nn.Module)
+            and callable(loss)
+            and isinstance(optimizer, torch.optim.Optimizer)
+        ):
+            given = ", ".join(type(part).__name__ for part in (module, loss, optimizer))
+            raise DTypeError(
+                f"TorchBackend takes a torch module, a loss function and an optimizer, not {given}."
+            )
+        self._module, self._loss, self._optimizer = module, loss, optimizer
+        if not module.training:  # otherwise, parts that were put in eval mode stay so
+            module.train()
+        super().__init__({name: as_spec(tensor) for name, tensor in self._state().items()})
+        self._device = next((tensor.device for tensor in self._tensors()), None)
+        self._outline = self._without_values()
+        self._exported = False  # someone else may hold the memory that the module has now
+
+    def _infer(self, given: Spec) -> Spec | None:
+        torch = self._torch
+        try:
+            x = torch.empty(given.shape, dtype=getattr(torch, given.dtype.name), device="meta")
+            with torch.no_grad():
+                return as_spec(self._outline(x))
+        except Exception:  # a real fault shows again when the module runs with values
+            return None
+
+    def _train(self, x: BaseFloatArray, labels: BaseFloatArray) -> BaseFloatArray:
+        torch, optimizer = self._torch, self._optimizer
+        results = []
+
+        def evaluate() -> Any:
+            optimizer.zero_grad()
+            losses = self._loss(self._module(self._tensor(x)), self._tensor(labels))
+            way_out = 'Pass reduction="none", and take the mean over every axis but the first.'
+            check_losses(tuple(losses.shape), len(x), way_out)
+            results.append(_host_array(losses.detach().double()))
+            mean = losses.mean()
+            mean.backward()
+            return mean
+
+        with self._all_or_nothing(), torch.enable_grad():
+            try:
+                if isinstance(optimizer, torch.optim.LBFGS):  # it evaluates several times a step
+                    optimizer.step(evaluate)
+                else:
+                    evaluate()
+                    optimizer.step()
+            finally:
+                optimizer.zero_grad()
+        return results[0]
+
+    def _predict(self, x: BaseFloatArray) -> BaseFloatArray:
+        if self._exported:  # some modules write to their weights even now
+            self._move_to_new_memory()
+        modes = [(part, part.training) for part in self._module.modules()]
+        try:
+            self._module.eval()
+            with self._torch.no_grad():
+                output = self._module(self._tensor(x))
+        finally:
+            for part, training in modes:
+                part.training = training
+        if not isinstance(output, self._torch.Tensor):
+            raise DTypeError(
+                f"The module gave {type(output).__name__}, but the output is one tensor. "
+                "Wrap it in a module that picks the one you want."
+            )
+        return _host_array(output.detach().clone())  # it may be a view of a weight
+
+    def _export(self) -> dict[str, BaseFloatArray]:
+        self._exported = True
+        return {name: _host_array(tensor) for name, tensor in self._state().items()}
+
+    def _import(self, weights: WeightMap) -> None:
+        from float_array.frameworks.torch import to_torch
+
+        with self._all_or_nothing():
+            self._module.load_state_dict({**self._module.state_dict(), **to_torch(weights)})
+
+    def _set_rate(self, rate: float) -> None:
+        for group in self._optimizer.param_groups:
+            is_tensor = isinstance(group.get("lr"), self._torch.Tensor)
+            group["lr"] = self._torch.full_like(group["lr"], rate) if is_tensor else rate
+
+    def _tensor(self, array: BaseFloatArray) -> Any:
+        from float_array.frameworks.torch import to_torch
+
+        return to_torch(array, device=self._device)
+
+    def _state(self) -> dict[str, Any]:
+        state = self._module.state_dict()
+        return {name: x for name, x in state.items() if isinstance(x, self._torch.Tensor)}
+
+    def _tensors(self) -> list[Any]:
+        """All that a step may write to, once each."""
+        trained = (group["params"] for group in self._optimizer.param_groups)
+        tensors = chain(self._module.parameters(), self._module.buffers(), *trained)
+        return list({id(tensor): tensor for tensor in tensors}.values())
+
+    def _without_values(self) -> Any:
+        """A twin of the module on the meta device, which gives shapes and does no work."""
+        try:
+            twins = {id(tensor): self._meta_twin(tensor) for tensor in self._tensors()}
+            return copy.deepcopy(self._module, twins).eval()
+        except Exception:  # not every module can be copied; `predict` then waits
+            return None
+
+    def _meta_twin(self, tensor: Any) -> Any:
+        twin, parameter = tensor.detach().to("meta"), self._torch.nn.Parameter
+        return parameter(twin, requires_grad=False) if isinstance(tensor, parameter) else twin
+
+    def _move_to_new_memory(self) -> list[tuple[Any, Any]]:
+        """Give every tensor a copy of its memory. Returns each with the memory that it had."""
+        tensors = self._tensors()
+        old = [tensor.data for tensor in tensors]
+        # Unlike `clone`, one `deepcopy` keeps tensors that share memory sharing it.
+        for tensor, new in zip(tensors, copy.deepcopy(old), strict=True):
+            tensor.data = new
+        self._exported = False
+        return list(zip(tensors, old, strict=True))
+
+    @contextmanager
+    def _all_or_nothing(self) -> Iterator[None]:
+        optimizer, exported = self._optimizer, self._exported
+        state = dict(zip(optimizer.state, copy.deepcopy([*optimizer.state.values()]), strict=True))
+        tables = [*optimizer.param_groups, *(part._buffers for part in self._module.modules())]
+        saved = [(optimizer.state, state), *((table, dict(table)) for table in tables)]
+        memories = self._move_to_new_memory()
+        try:
+            yield
+        except BaseException:
+            for tensor, memory in memories:
+                tensor.data = memory
+            for table, entries in saved:
+                table.clear()
+                table.update(entries)
+            self._exported = exported
+            raise
+
+
+def _host_array(tensor: Any) -> BaseFloatArray:
+    """A tensor that nobody will write to again, as a frozen array. Copies only from a GPU."""
+    return ExternalFloatArray(asarray(tensor.cpu()).data(), frozen=True)
