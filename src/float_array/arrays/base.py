@@ -10,17 +10,21 @@ import numpy as np
 
 from float_array._runtime.cell import Cell, join
 from float_array._runtime.tasks import spawn
+from float_array._upward import ops
 from float_array.arrays import dlpack
 from float_array.arrays.dtypes import DType, NDArray, Shape, as_dtype
 from float_array.arrays.memory import copy_of, is_usable, seal
+from float_array.arrays.operators import Operators
 from float_array.arrays.views import INDEX, RESHAPE, TRANSPOSE, Step, basic_key, outline
 from float_array.errors import DTypeError, ShapeError
 
 _MOST_BACKLOG = 3
 
 
-class BaseFloatArray:
+class BaseFloatArray(Operators):
     """Gives a subclass that has `shape`, `dtype` and `data()` everything else."""
+
+    _node: Any = None  # where it came from, if it requires a gradient; no alias inherits it
 
     if TYPE_CHECKING:  # at run time a subclass may use attributes or properties
 
@@ -52,13 +56,20 @@ class BaseFloatArray:
         """Whether the values can never change."""
         return False
 
+    @property
+    def requires_grad(self) -> bool:
+        """Whether it is an `ops.variable`, or was computed from one."""
+        return self._node is not None
+
     def data(self, *, timeout: float | None = None, contiguous: bool = False) -> NDArray:
         """The values, as a read-only ndarray that stays valid as long as anyone holds it.
 
         Waits for a pending array, and raises its error or TimeoutError. With `contiguous`, copies
         values that do not lie in C order.
         """
-        values = self.wait(timeout)._read()
+        cell = self._pending()
+        array = self if cell is None or cell.done else self._alias()  # it may be donated meanwhile
+        values = array.wait(timeout)._read()
         if contiguous and not values.flags.c_contiguous:
             return seal(copy_of(values), True)
         return values.view()  # the caller's own, since an ndarray's shape can be assigned to
@@ -82,14 +93,17 @@ class BaseFloatArray:
         return self
 
     def snapshot(self) -> "BaseFloatArray":
-        """A new, frozen handle on the values of now. Copies only what is not frozen."""
+        """A new, frozen handle on the values of now. Copies only what is not frozen.
+
+        It requires no gradient.
+        """
+        frozen = self.frozen
+        if frozen and (alias := self._alias()) is not self:
+            return alias
         from float_array.arrays.owned import own
         from float_array.arrays.shared import SharedFloatArray
 
-        if not self.frozen:
-            return own(copy_of(self.data()))
-        alias = self._alias()
-        return SharedFloatArray(self) if alias is self else alias
+        return SharedFloatArray(self) if frozen else own(copy_of(self.data()))
 
     def materialize(self) -> "BaseFloatArray":
         """A pending copy in memory that we own, free of any file, recipe or foreign owner.
@@ -113,14 +127,16 @@ class BaseFloatArray:
 
     def __getitem__(self, key: Any) -> "BaseFloatArray":
         """A view. Never waits or copies; a bad index raises IndexError at once."""
-        return self._view(INDEX, basic_key(key))
+        if self._node is None:
+            return self._view(INDEX, basic_key(key))
+        return self._tracked_view(INDEX, basic_key(key))
 
     def reshape(self, *shape: Any) -> "BaseFloatArray":
         """A view of another shape. If the strides allow none, it copies when it is read."""
         if len(shape) == 1 and hasattr(shape[0], "__len__"):
             shape = tuple(shape[0])
         try:
-            return self._view(RESHAPE, shape)
+            return (self._view if self._node is None else self._tracked_view)(RESHAPE, shape)
         except ValueError:
             raise ShapeError(
                 f"An array of shape {self.shape} has {self.size} elements, "
@@ -133,7 +149,7 @@ class BaseFloatArray:
         if len(axes) == 1 and not hasattr(axes[0], "__index__"):
             order = axes[0] and tuple(axes[0])
         try:
-            return self._view(TRANSPOSE, order)
+            return (self._view if self._node is None else self._tracked_view)(TRANSPOSE, order)
         except ValueError:
             raise ShapeError(
                 f"Axes {order} do not name each axis of shape {self.shape} once."
@@ -170,13 +186,26 @@ class BaseFloatArray:
         return bool(self.item())
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray:
-        return np.array(self.data(), dtype=dtype, copy=copy)
+        return np.array(self._implicit_data(), dtype=dtype, copy=copy)
 
     def __dlpack__(self, **options: Any) -> Any:
-        return dlpack.export(self.data(), **options)
+        return dlpack.export(self._implicit_data(), **options)
 
     def __dlpack_device__(self) -> tuple[int, int]:
         return (1, 0)
+
+    def _implicit_data(self) -> NDArray:
+        if self._node is not None:
+            raise DTypeError(
+                "This array requires a gradient, which converting it would drop. "
+                "Use x.data() for its values, or ops.stop_gradient(x)."
+            )
+        return self.data()
+
+    def _tracked_view(self, step: Step, argument: Any) -> "BaseFloatArray":
+        view = self._view(step, argument)
+        ops().track_view(view, self, step, argument)
+        return view
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
         from float_array.arrays.pickling import by_value
@@ -261,6 +290,7 @@ class Handle(BaseFloatArray):
     def _alias(self) -> BaseFloatArray:
         alias = object.__new__(type(self))
         alias.__dict__.update(self.__dict__)
+        alias.__dict__.pop("_node", None)
         return alias
 
 

@@ -32,6 +32,9 @@ class DeferredFloatArray(Handle):
     _cell: Cell[BaseFloatArray]  # of a frozen array that is not itself pending
     _trail: Trail[BaseFloatArray] | None = None
     _future: Future[BaseFloatArray] | None = None
+    # On an op's result, an object that all its aliases and views share. Its reference count says
+    # who may yet read the cell; the cell's own cannot, since the runtime refers to that too.
+    _ticket: object = None
 
     def __init__(self, future: Any, shape: Any = None, dtype: Any = None) -> None:
         if hasattr(future, "add_done_callback"):
@@ -59,7 +62,7 @@ class DeferredFloatArray(Handle):
     def future(self) -> Future[BaseFloatArray]:
         """A future of the ready array. Its holders can neither cancel it nor resolve it."""
         if self._future is None:
-            cell = self._cell.then(partial(_viewed, self._trail))
+            cell = self._cell.then(partial(_viewed, self._trail, self._ticket))
             self.__dict__.setdefault("_future", CellFuture(cell, cancellable=False))
         assert self._future is not None
         return self._future
@@ -75,9 +78,12 @@ class DeferredFloatArray(Handle):
         return self._cell
 
     def _concrete(self) -> BaseFloatArray:
-        array = self._cell.result()
-        if self._trail is not None:
-            array = self._trail.follow(array, _take_step, remember=True)
+        ticket, trail, cell = self._ticket, self._trail, self._cell
+        array = cell.result()
+        if trail is not None:
+            array = trail.follow(array, _take_step, remember=True)
+        elif ticket is not None:
+            array = array._alias()  # the cell's own handle ends if its memory is reused
         return array._concrete()
 
     def _read(self) -> NDArray:
@@ -89,7 +95,7 @@ class DeferredFloatArray(Handle):
 
     def _alias(self) -> BaseFloatArray:
         alias = deferred(self._cell, self._shape, self._dtype)
-        alias._trail = self._trail
+        alias._trail, alias._ticket = self._trail, self._ticket
         return alias
 
     def _identity(self) -> Hashable:
@@ -97,6 +103,7 @@ class DeferredFloatArray(Handle):
 
     def _view(self, step: Step, argument: Any) -> BaseFloatArray:
         view = _new(DeferredFloatArray)
+        view._ticket = self._ticket
         view._cell = self._cell
         view._shape = step(outline(self._shape), argument).shape
         view._dtype = self._dtype
@@ -108,7 +115,10 @@ def _take_step(array: BaseFloatArray, step: Step, argument: Any) -> BaseFloatArr
     return array._view(step, argument)
 
 
-def _viewed(trail: Trail[BaseFloatArray] | None, array: BaseFloatArray) -> BaseFloatArray:
+def _viewed(
+    trail: Trail[BaseFloatArray] | None, ticket: object, array: BaseFloatArray
+) -> BaseFloatArray:
+    """Takes `ticket` only to hold it until now."""
     return (array if trail is None else trail.follow(array, _take_step, remember=True))._alias()
 
 

@@ -25,6 +25,7 @@ class SharedFloatArray(Handle):
 
         source = FloatScalar() if array is None else asarray(array)
         self._shape, self._dtype = tuple(source.shape), as_dtype(source.dtype)
+        self._node = source._node
         if isinstance(source, SharedFloatArray):
             self._source, self._trail = source._source, source._trail
         else:

@@ -1,0 +1,48 @@
+"""Ops on arrays that need not be ready, and their gradients."""
+
+from float_array.ops.elementwise import (
+    add,
+    astype,
+    divide,
+    exp,
+    log,
+    maximum,
+    mod,
+    multiply,
+    negative,
+    power,
+    sqrt,
+    subtract,
+    tanh,
+    where,
+)
+from float_array.ops.gradients import grad, stop_gradient, variable
+from float_array.ops.op import Op, dispatch
+from float_array.ops.products import matmul
+from float_array.ops.reductions import max, mean, sum
+
+__all__ = [
+    "Op",
+    "add",
+    "astype",
+    "dispatch",
+    "divide",
+    "exp",
+    "grad",
+    "log",
+    "matmul",
+    "max",
+    "maximum",
+    "mean",
+    "mod",
+    "multiply",
+    "negative",
+    "power",
+    "sqrt",
+    "stop_gradient",
+    "subtract",
+    "sum",
+    "tanh",
+    "variable",
+    "where",
+]

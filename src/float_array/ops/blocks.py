@@ -1,0 +1,53 @@
+"""An elementwise function over ndarrays, in cache-sized blocks on all cores."""
+
+from collections.abc import Callable
+from math import prod
+from typing import Any
+
+import numpy as np
+
+from float_array._runtime.parallel import parallel_for
+from float_array.arrays.dtypes import DType, NDArray, Shape
+from float_array.arrays.memory import allocate
+from float_array.chunks.layout import Region, split, whole
+from float_array.ops.promotion import broadcast
+from float_array.ops.quiet import quietly
+
+# Much smaller blocks fight over the GIL.
+BLOCK = 1 << 18
+
+# One pass of a ufunc has no temporaries to keep in cache. Threads that write to the same huge
+# page wait for each other's page faults, so its blocks span several.
+_UFUNC_BLOCK = 1 << 21
+
+
+def in_blocks(
+    fn: Callable[..., Any], dtypes: tuple[DType, ...], *values: NDArray, out: NDArray | None = None
+) -> Any:
+    """What `fn(*blocks, out=block)` writes, in arrays of `dtypes`. No input is expanded."""
+    shapes = {x.shape for x in values}
+    shape = shapes.pop() if len(shapes) == 1 else broadcast("An op", list(shapes))
+    size = prod(shape)
+    empty = np.empty if size <= BLOCK else allocate
+    outs = [empty(shape, dtype) for dtype in dtypes] if out is None else [out]
+    result = outs[0] if len(outs) == 1 else tuple(outs)
+    if size <= BLOCK:
+        fn(*values, out=result)
+        return result
+    if all(not x.ndim or (x.shape == shape and x.flags.c_contiguous) for x in values):
+        values = tuple([x.reshape(-1) if x.ndim else x for x in values])
+        outs, shape = [x.reshape(-1) for x in outs], (size,)
+
+    def block(box: Region) -> None:
+        parts = [x[part_of(box, x.shape)] if x.ndim else x for x in values]
+        quietly(fn, *parts, out=outs[0][box] if len(outs) == 1 else tuple(x[box] for x in outs))
+
+    long = isinstance(fn, np.ufunc) and size >= 8 * _UFUNC_BLOCK
+    parallel_for(block, split(whole(shape), _UFUNC_BLOCK if long else BLOCK))
+    return result
+
+
+def part_of(box: Region, shape: Shape) -> Region:
+    """The part of an input of `shape` that is broadcast to `box`."""
+    parts = zip(box[len(box) - len(shape) :], shape, strict=True)
+    return tuple([slice(0, 1) if size == 1 else part for part, size in parts])

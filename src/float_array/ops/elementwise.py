@@ -1,0 +1,210 @@
+"""The ops that work element by element: every such ufunc, `where`, `astype` and `mod`."""
+
+from collections.abc import Container, Sequence
+from concurrent.futures import Executor
+from functools import cache, partial
+from math import prod
+from typing import Any
+
+import numpy as np
+
+from float_array.arrays.base import BaseFloatArray
+from float_array.arrays.convert import asarray
+from float_array.arrays.dtypes import DType, NDArray, as_dtype
+from float_array.arrays.owned import own
+from float_array.arrays.spec import Spec
+from float_array.chunks.blockwise import blockwise
+from float_array.errors import DTypeError
+from float_array.ops.blocks import BLOCK, in_blocks
+from float_array.ops.derivatives import RULES, reads, same
+from float_array.ops.lazy import ELEMENTWISE_DEPTH, at_depth, depth_after, is_chunked
+from float_array.ops.modulo import remainder
+from float_array.ops.op import Builtin, Function
+from float_array.ops.promotion import Kind, accumulator, broadcast, number_as, promote, resolve
+from float_array.ops.quiet import quietly
+from float_array.ops.running import Flags, Plan, run
+
+_COMPARISONS = (np.equal, np.not_equal, np.less, np.less_equal, np.greater, np.greater_equal)
+
+
+class Elementwise(Builtin):
+    """`forward(*blocks, out=block)` fills a block. `dtypes(*dtypes)` gives those of the results."""
+
+    _reuses = True
+
+    def __init__(self, name: str, forward: Function, dtypes: Function, arity: int) -> None:
+        def infer(*specs: Spec, **attributes: Any) -> Any:
+            shape = broadcast(name, [spec.shape for spec in specs])
+            found = [Spec(shape, d) for d in dtypes(*[spec.dtype for spec in specs], **attributes)]
+            return found[0] if len(found) == 1 else tuple(found)
+
+        backward = partial(_backward, name) if name in RULES else None
+        super().__init__(name, forward, infer, backward, arity)
+
+    def _own_kernel(
+        self, kernel: Function, specs: list[Spec], results: tuple[Spec, ...], attributes: Any
+    ) -> Function | None:
+        if kernel is not self.forward:
+            return None
+        if isinstance(kernel, np.ufunc) and prod(results[0].shape) <= BLOCK:
+            return kernel
+        bound = partial(kernel, **attributes) if attributes else kernel
+        return partial(in_blocks, bound, tuple(spec.dtype for spec in results))
+
+    def _lazy(self, plan: Plan, arrays: list[BaseFloatArray]) -> list[BaseFloatArray] | None:
+        shape = plan.results[0].shape
+        full = [is_chunked(x) for x in arrays if x.shape == shape]
+        if full and not any(full):  # as in `x + bias`: nothing larger than `x` needs memory
+            return None
+        depth = depth_after(arrays, ELEMENTWISE_DEPTH, shape)
+        if depth is None:
+            return None
+        kernels = [partial(_nth, i, plan.kernel) for i in range(len(plan.results))]
+        return [
+            at_depth(blockwise(partial(quietly, kernel), *arrays, dtype=spec.dtype), depth)
+            for kernel, spec in zip(
+                [plan.kernel] if plan.single else kernels, plan.results, strict=True
+            )
+        ]
+
+    def _saves(self, needs: tuple[bool, ...]) -> Container[int]:
+        rules = zip(RULES[self.name], needs, strict=True)
+        return [position for rule, needed in rules if needed for position in reads(rule)]
+
+
+def _nth(position: int, kernel: Function, *values: NDArray) -> Any:
+    return kernel(*values)[position]
+
+
+class Ufunc(Elementwise):
+    """A NumPy ufunc as an op."""
+
+    def __init__(self, ufunc: np.ufunc, name: str = "", forward: Function | None = None) -> None:
+        self._ufunc = ufunc
+        super().__init__(name or ufunc.__name__, forward or ufunc, self._dtypes, ufunc.nin)
+
+    def _dtypes(self, *dtypes: DType) -> Sequence[DType]:
+        return resolve(self._ufunc, *dtypes)[self._arity :]
+
+    def _number(self, number: Any, position: int, kinds: list[Kind]) -> BaseFloatArray:
+        if all(isinstance(kind, type) for kind in kinds):
+            return super()._number(number, position, kinds)
+        dtype = resolve(self._ufunc, *kinds)[position]
+        try:
+            return own(quietly(number_as, number, dtype))
+        except OverflowError:
+            if self._ufunc not in _COMPARISONS:
+                raise
+        # It is beyond every value that it is compared with, as an infinity would be.
+        return asarray(np.float64(np.inf if number > 0 else -np.inf))
+
+
+class _Mod(Ufunc):
+    def __init__(self) -> None:
+        super().__init__(np.mod, "mod", remainder)
+        self.backward = lambda *args, fmod=False: _backward("fmod" if fmod else "mod", *args)
+
+    def _dtypes(self, *dtypes: DType, fmod: bool = False) -> Sequence[DType]:
+        return resolve(np.fmod if fmod else np.mod, *dtypes)[2:]
+
+    def __call__(  # type: ignore[override]
+        self,
+        a: Any,
+        b: Any,
+        fmod: bool = False,
+        *,
+        allow_inplace: Flags = None,
+        executor: Executor | None = None,
+    ) -> Any:
+        """The remainder of `a / b`, with the sign of `b`, or with `fmod` that of `a`.
+
+        Never waits. An integer divisor of zero is a ZeroDivisionError for each reader.
+        """
+        return run(self, (a, b), {"fmod": bool(fmod)}, allow_inplace, executor)
+
+
+class _Where(Elementwise):
+    def __init__(self) -> None:
+        super().__init__("where", _select, lambda _, x, y: [promote([x, y])], 3)
+
+    def _number(self, number: Any, position: int, kinds: list[Kind]) -> BaseFloatArray:
+        return super()._number(number, position, kinds[1:]) if position else asarray(bool(number))
+
+
+def _select(condition: NDArray, x: NDArray, y: NDArray, out: NDArray) -> None:
+    out[...] = np.where(condition, x.astype(out.dtype, copy=False), y.astype(out.dtype, copy=False))
+
+
+class _Astype(Elementwise):
+    def __init__(self) -> None:
+        super().__init__("astype", _convert, _converted, 1)
+
+    def __call__(  # type: ignore[override]
+        self, x: Any, dtype: Any, *, allow_inplace: Flags = None, executor: Executor | None = None
+    ) -> Any:
+        """`x` in another dtype, cast as NumPy does. Never waits."""
+        return run(self, (x,), {"dtype": as_dtype(dtype)}, allow_inplace, executor)
+
+
+def _converted(source: DType, dtype: Any) -> list[DType]:
+    if source.kind == "c" and as_dtype(dtype).kind not in "cb":
+        raise DTypeError(f"astype() from {source} to {dtype} would drop the imaginary parts.")
+    return [as_dtype(dtype)]
+
+
+def _convert(x: NDArray, out: NDArray, dtype: Any) -> None:
+    if not np.can_cast(x.dtype, out.dtype, "unsafe"):  # between some of ml_dtypes' own
+        x = x.astype(np.float32)
+    np.copyto(out, x, casting="unsafe")
+
+
+def _backward(name: str, grads: Any, inputs: Any, outputs: Any, needs: Any, **_: Any) -> list[Any]:
+    saved = (*inputs, outputs[0])
+    found = []
+    for position, rule in enumerate(RULES[name]):
+        if rule is None or not needs[position]:
+            found.append(None)
+        elif rule is same:
+            found.append(grads[0])
+        else:
+            found.append(_rule_op(name, position)(grads[0], *[saved[i] for i in reads(rule)]))
+    return found
+
+
+@cache
+def _rule_op(name: str, position: int) -> Elementwise:
+    """A rule as one fused op. It is found by name, since a lambda cannot be pickled."""
+    arity = 1 + len(reads(RULES[name][position]))
+    kernel = partial(_follow_rule, name, position)
+    return Elementwise(f"{name}_gradient", kernel, lambda g, *_: [g], arity)
+
+
+def _follow_rule(name: str, position: int, *values: NDArray, out: NDArray) -> None:
+    rule, dtype = RULES[name][position], accumulator(out.dtype)
+    assert rule is not None
+    out[...] = rule(*[x if x.dtype.kind == "b" else x.astype(dtype, copy=False) for x in values])
+
+
+@cache
+def op_for(ufunc: np.ufunc) -> Ufunc:
+    """The one op of an elementwise ufunc, NumPy's or another library's."""
+    op = Ufunc(ufunc)
+    if getattr(np, ufunc.__name__, None) is not ufunc:  # a namesake has no claim to our rule
+        op.backward = None
+    return op
+
+
+add = op_for(np.add)
+subtract = op_for(np.subtract)
+multiply = op_for(np.multiply)
+divide = op_for(np.divide)
+negative = op_for(np.negative)
+power = op_for(np.power)
+exp = op_for(np.exp)
+log = op_for(np.log)
+sqrt = op_for(np.sqrt)
+tanh = op_for(np.tanh)
+maximum = op_for(np.maximum)
+mod = _Mod()
+where = _Where()
+astype = _Astype()

@@ -1,0 +1,34 @@
+"""What arrays call for their operators, their methods and the gradients of their views."""
+
+from typing import Any
+
+import numpy as np
+
+from float_array.arrays.base import BaseFloatArray
+from float_array.arrays.convert import is_array, is_python_value
+from float_array.ops.elementwise import astype, mod, op_for
+from float_array.ops.products import matmul
+from float_array.ops.reductions import max, mean, sum
+from float_array.ops.running import run
+from float_array.ops.views import track_view
+
+__all__ = ["apply_ufunc", "astype", "max", "mean", "sum", "track_view"]
+
+_SPECIAL: dict[np.ufunc, Any] = {
+    np.matmul: (matmul, {}),
+    np.mod: (mod, {"fmod": False}),
+    np.fmod: (mod, {"fmod": True}),
+}
+
+
+def apply_ufunc(ufunc: np.ufunc, *inputs: Any) -> Any:
+    """The op of `ufunc`, or NotImplemented if an input is no array or would rather do it itself."""
+    for x in inputs:
+        if not isinstance(x, BaseFloatArray) and not _is_operand(x):
+            return NotImplemented
+    op, attributes = _SPECIAL.get(ufunc) or (op_for(ufunc), {})
+    return run(op, inputs, attributes)
+
+
+def _is_operand(x: Any) -> bool:
+    return is_python_value(x) or (getattr(x, "__array_ufunc__", True) is not None and is_array(x))

@@ -1,0 +1,244 @@
+"""An op: a name, the shapes and dtypes of its results, its kernels and its gradient."""
+
+import inspect
+from collections.abc import Callable, Container, Sequence
+from concurrent.futures import Executor
+from functools import partial
+from math import prod
+from typing import Any, NamedTuple, TypeAlias, TypeVar
+
+from float_array._runtime.text import printable
+from float_array.arrays.base import BaseFloatArray
+from float_array.arrays.convert import asarray
+from float_array.arrays.dtypes import DType, as_dtype
+from float_array.arrays.owned import own
+from float_array.arrays.spec import Spec
+from float_array.errors import DTypeError
+from float_array.ops.promotion import Kind, number_as, promote
+from float_array.ops.quiet import quietly
+from float_array.ops.running import Flags, Plan, run
+
+Function: TypeAlias = Callable[..., Any]
+F = TypeVar("F", bound=Function)
+
+# Up to this many elements, an op takes about as long as handing it to another thread would.
+SMALL = 1 << 15
+
+NUMBERS = (int, float, complex)
+
+_MOST_PLANS = 1024
+
+
+class _Kernel(NamedTuple):
+    fn: Function
+    dtypes: frozenset[DType] | None
+    when: Function | None
+
+    def rank(self) -> tuple[Any, ...]:
+        """Greater for the more specific."""
+        typed = self.dtypes is not None
+        return typed, self.when is not None, -len(self.dtypes or ())
+
+    def describe(self) -> str:
+        dtypes = "any dtype" if self.dtypes is None else ", ".join(sorted(map(str, self.dtypes)))
+        return dtypes + (f" when {_name_of(self.when)}" if self.when else "")
+
+
+class Op:
+    """A function of arrays that `dispatch` can run before its inputs are ready.
+
+    `forward(*ndarrays, **attributes)` is the kernel of last resort, or None. It returns an ndarray
+    or a tuple of them, which are taken over with no copy. If it has a parameter `out`, that is
+    None or, with `allow_inplace`, a buffer for its one result, which an input shares.
+
+    `infer(*specs, **attributes)` gives the Spec of the result, or a tuple of them, or raises.
+
+    `backward(grads, inputs, outputs, needs, **attributes)` gets four tuples, and gives one
+    gradient or None for each input. It is written with ops, and skips what `needs` marks False.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        forward: Function | None,
+        infer: Function,
+        backward: Function | None = None,
+    ) -> None:
+        if not isinstance(name, str) or not callable(infer):
+            raise DTypeError("An op takes a name and two functions: Op(name, forward, infer).")
+        self.name = printable(name)
+        self.forward, self.infer, self.backward = forward, infer, backward
+        self._kernels: list[_Kernel] = []
+        if forward is not None:
+            self.register(forward)
+
+    def register(self, kernel: F, dtypes: Any = None, when: Function | None = None) -> F:
+        """Add a kernel, for calls whose inputs all have one of `dtypes`, and that `when` accepts.
+
+        `when(*specs, **attributes)` is asked at the call. A kernel with `dtypes` beats one without,
+        then one with `when`, then the one with fewer dtypes, then the latest. Returns `kernel`.
+        """
+        if not callable(kernel) or not (when is None or callable(when)):
+            raise DTypeError(f"A kernel of {self.name}, and its when=, must be functions.")
+        if dtypes is not None:
+            several = isinstance(dtypes, list | tuple | set | frozenset)
+            dtypes = frozenset(map(as_dtype, dtypes if several else [dtypes]))
+        added = _Kernel(kernel, dtypes, when)
+        self._kernels = sorted([added, *self._kernels], key=_Kernel.rank, reverse=True)
+        return kernel
+
+    def __call__(
+        self,
+        /,
+        *inputs: Any,
+        allow_inplace: Flags = None,
+        executor: Executor | None = None,
+        **attributes: Any,
+    ) -> Any:
+        """The same as `dispatch(op, ...)`."""
+        return run(self, inputs, attributes, allow_inplace, executor)
+
+    def __repr__(self) -> str:
+        return f"Op({self.name!r})"
+
+    # What `run` asks of an op, and the built-in ones override.
+
+    def _arrays(self, inputs: Sequence[Any]) -> list[BaseFloatArray]:
+        """The inputs as arrays. A Python number takes the dtype of the others."""
+        found = [x if type(x) in NUMBERS else asarray(x) for x in inputs]
+        kinds = [type(x) if type(x) in NUMBERS else as_dtype(x.dtype) for x in found]
+        for i, x in enumerate(found):
+            if type(x) in NUMBERS:
+                found[i] = self._number(x, i, kinds)
+        return found
+
+    def _number(self, number: Any, position: int, kinds: list[Kind]) -> BaseFloatArray:
+        dtypes = [kind for kind in kinds if not isinstance(kind, type)]
+        if not dtypes:  # as asarray() would take the widest of them
+            dtypes = [asarray(max(NUMBERS, key=lambda k: (k in kinds, NUMBERS.index(k)))()).dtype]
+        return own(quietly(number_as, number, promote([*dtypes, type(number)])))
+
+    def _plan(self, arrays: list[BaseFloatArray], attributes: dict[str, Any]) -> Plan:
+        specs = [Spec(array.shape, array.dtype) for array in arrays]
+        inferred = self.infer(*specs, **attributes)
+        single = not isinstance(inferred, tuple | list)
+        results = (inferred,) if single else tuple(inferred)
+        if not results or not all(isinstance(spec, Spec) for spec in results):
+            raise DTypeError(
+                f"The infer() of {self.name} gave {inferred!r}, not a Spec or a tuple of them."
+            )
+        kernel = self._choose(specs, attributes)
+        small = self._work(specs, results) <= SMALL
+        ours = self._own_kernel(kernel, specs, results, attributes)
+        if ours is not None:
+            return Plan(self.name, ours, results, single, small, True, self._reuses)
+        bound = partial(kernel, **attributes) if attributes else kernel
+        return Plan(self.name, bound, results, single, small, False, _takes_out(kernel))
+
+    def _choose(self, specs: list[Spec], attributes: dict[str, Any]) -> Function:
+        dtypes = {spec.dtype for spec in specs}
+        for fn, accepted, when in self._kernels:
+            if (accepted is None or dtypes <= accepted) and (
+                when is None or when(*specs, **attributes)
+            ):
+                return fn
+        known = "; ".join(kernel.describe() for kernel in self._kernels) or "none"
+        raise DTypeError(
+            f"{self.name}() has no kernel for {', '.join(map(str, specs))}. "
+            f"It has: {known}. Add one with register(), or convert with astype()."
+        )
+
+    _reuses = False  # whether its own kernel can write over an input
+    _streams = False  # whether its own kernel takes a Source in place of a chunked input
+
+    def _own_kernel(
+        self, kernel: Function, specs: list[Spec], results: tuple[Spec, ...], attributes: Any
+    ) -> Function | None:
+        """`kernel` with all but its arrays bound, if it is ours and so needs no checks."""
+        return None
+
+    def _work(self, specs: list[Spec], results: tuple[Spec, ...]) -> int:
+        return max(prod(spec.shape) for spec in (*specs, *results))
+
+    def _lazy(self, plan: Plan, arrays: list[BaseFloatArray]) -> list[BaseFloatArray] | None:
+        """Chunked results, if these inputs, of which one is chunked, call for them."""
+        return None
+
+    def _saves(self, needs: tuple[bool, ...]) -> Container[int]:
+        """The positions of the inputs whose values `backward` reads; -1 for the outputs."""
+        return range(-1, len(needs))
+
+
+class Builtin(Op):
+    """An op of ours. Its `infer` is pure and its attributes are plain, so plans can be kept."""
+
+    def __init__(
+        self, name: str, forward: Function, infer: Function, backward: Function | None, arity: int
+    ) -> None:
+        self._plans: dict[tuple[Any, ...], Plan] = {}
+        self._arity = arity
+        super().__init__(name, forward, infer, backward)
+
+    def register(self, kernel: F, dtypes: Any = None, when: Function | None = None) -> F:
+        super().register(kernel, dtypes, when)
+        self._plans = {}
+        return kernel
+
+    def _arrays(self, inputs: Sequence[Any]) -> list[BaseFloatArray]:
+        if len(inputs) != self._arity:
+            count = f"{self._arity} input{'s' * (self._arity != 1)}"
+            raise DTypeError(f"{self.name}() takes {count}, not {len(inputs)}.")
+        for x in inputs:
+            if not isinstance(x, BaseFloatArray):
+                return super()._arrays(inputs)
+        return list(inputs)
+
+    def _plan(self, arrays: list[BaseFloatArray], attributes: dict[str, Any]) -> Plan:
+        plans = self._plans
+        key = (*[(array.shape, array.dtype) for array in arrays], *attributes.items())
+        try:
+            plan = plans.get(key)
+        except TypeError:  # such as a list of axes
+            return super()._plan(arrays, attributes)
+        if plan is None:
+            plan = super()._plan(arrays, attributes)
+            if len(plans) >= _MOST_PLANS:
+                plans.clear()
+            if not any(kernel.when for kernel in self._kernels):
+                plans[key] = plan
+        return plan
+
+
+def dispatch(
+    op: Op,
+    /,
+    *inputs: Any,
+    allow_inplace: Flags = None,
+    executor: Executor | None = None,
+    **attributes: Any,
+) -> Any:
+    """The result of `op`, or a tuple of them. It runs once, when all the inputs have arrived.
+
+    Never waits for an input, and copies those that are not frozen. Raises ShapeError or DTypeError
+    now; an error of the kernel, or of an input, reaches each reader of a result.
+
+    `allow_inplace` has one flag for each input, or one for all. A flagged array is given up:
+    reading it afterwards raises DonatedError, and the op reuses its memory if nobody else sees it.
+    """
+    if not isinstance(op, Op):
+        raise DTypeError(
+            f"dispatch() takes an Op first, not {type(op).__name__}. "
+            "Make one with Op(name, forward, infer)."
+        )
+    return run(op, inputs, attributes, allow_inplace, executor)
+
+
+def _name_of(fn: Function) -> str:
+    return printable(getattr(fn, "__name__", type(fn).__name__))
+
+
+def _takes_out(kernel: Function) -> bool:
+    try:
+        return "out" in inspect.signature(kernel).parameters
+    except (TypeError, ValueError):
+        return False

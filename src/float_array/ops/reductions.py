@@ -1,0 +1,165 @@
+"""`sum`, `mean` and `max`: a box at a time, so that a chunked input is never whole in memory."""
+
+import builtins
+import operator
+from collections.abc import Container
+from concurrent.futures import Executor
+from functools import partial
+from itertools import islice
+from math import prod
+from typing import Any
+
+import numpy as np
+
+from float_array._runtime.parallel import parallel_for
+from float_array._runtime.pool import CORES
+from float_array.arrays.dtypes import DType, NDArray, Shape, is_extended, is_floating
+from float_array.arrays.spec import Spec
+from float_array.chunks.layout import Region, split, whole
+from float_array.chunks.source import Source, box_of, fetch
+from float_array.errors import DTypeError, ShapeError
+from float_array.ops.blocks import part_of
+from float_array.ops.elementwise import where
+from float_array.ops.op import Builtin, Function
+from float_array.ops.promotion import accumulator
+from float_array.ops.quiet import quietly
+from float_array.ops.running import Flags, run
+from float_array.ops.views import broadcast_to
+
+_BOX = 1 << 20  # elements of an array in memory that one thread reduces at a time
+_WAVE = builtins.min(8 * CORES, 32)  # boxes whose results are held, to be combined in order
+
+
+class Reduction(Builtin):
+    _streams = True
+
+    def __init__(self, name: str, backward: Function) -> None:
+        super().__init__(name, partial(_reduce, name), partial(_infer, name), backward, 1)
+
+    def __call__(  # type: ignore[override]
+        self,
+        x: Any,
+        axis: Any = None,
+        keepdims: bool = False,
+        *,
+        allow_inplace: Flags = None,
+        executor: Executor | None = None,
+    ) -> Any:
+        """Reduce over an axis, a tuple of them, or all. Never waits."""
+        attributes = {"axis": None if axis is None else _listed(axis), "keepdims": bool(keepdims)}
+        return run(self, (x,), attributes, allow_inplace, executor)
+
+    def _own_kernel(
+        self, kernel: Function, specs: list[Spec], results: tuple[Spec, ...], attributes: Any
+    ) -> Function | None:
+        return partial(kernel, **attributes) if kernel is self.forward else None
+
+    def _saves(self, needs: tuple[bool, ...]) -> Container[int]:
+        return (0, -1) if self.name == "max" else ()
+
+
+def _listed(axis: Any) -> Shape:
+    try:
+        return tuple(map(operator.index, axis if isinstance(axis, tuple | list) else [axis]))
+    except TypeError:
+        raise DTypeError(f"An axis is an integer, or a tuple of them, not {axis!r}.") from None
+
+
+def _axes(shape: Shape, axis: Any) -> Shape:
+    ndim = len(shape)
+    if axis is None:
+        return tuple(range(ndim))
+    given = _listed(axis)
+    axes = {i % ndim for i in given if -ndim <= i < ndim}
+    if len(axes) != len(given):
+        raise ShapeError(f"Axes {given} are not distinct axes of shape {shape}.")
+    return tuple(sorted(axes))
+
+
+def _reduced(shape: Shape, axes: Shape, keepdims: bool) -> Shape:
+    return tuple(1 if i in axes else n for i, n in enumerate(shape) if keepdims or i not in axes)
+
+
+def _result_dtype(name: str, dtype: DType) -> DType:
+    if name == "max" or is_floating(dtype) or dtype.kind == "c":
+        return dtype
+    unsigned = dtype.kind == "u" or (is_extended(dtype) and dtype.name.startswith("u"))
+    return np.dtype(np.float64 if name == "mean" else np.uint64 if unsigned else np.int64)
+
+
+def _infer(name: str, x: Spec, axis: Any = None, keepdims: bool = False) -> Spec:
+    axes = _axes(x.shape, axis)
+    if name == "max" and not all(x.shape[i] for i in axes):
+        raise ShapeError(f"max() over axes {axes} of shape {x.shape} has no values to choose from.")
+    return Spec(_reduced(x.shape, axes, keepdims), _result_dtype(name, x.dtype))
+
+
+def _reduce(name: str, x: NDArray | Source, axis: Any = None, keepdims: bool = False) -> NDArray:
+    axes, dtype = _axes(x.shape, axis), _result_dtype(name, x.dtype)
+    ufunc = np.maximum if name == "max" else np.add
+    reduce = partial(ufunc.reduce, axis=axes, dtype=accumulator(dtype), keepdims=True)
+    if isinstance(x, Source) and 0 in x.shape:
+        x = np.empty(x.shape, x.dtype)
+    if isinstance(x, Source) or x.size > _BOX:
+        total = _in_boxes(x, reduce, ufunc, _reduced(x.shape, axes, True), accumulator(dtype))
+    else:
+        total = np.asarray(reduce(x))
+    if name == "mean":
+        total /= prod(x.shape[i] for i in axes)
+    return total.astype(dtype, copy=False).reshape(_reduced(x.shape, axes, keepdims))
+
+
+def _in_boxes(
+    x: NDArray | Source, reduce: Function, ufunc: np.ufunc, shape: Shape, dtype: DType
+) -> NDArray:
+    """The order of combining is fixed, so every run rounds in the same way."""
+    read = partial(fetch, x) if isinstance(x, Source) else partial(box_of, x)
+    boxes = split(whole(x.shape), x.piece if isinstance(x, Source) else _BOX)
+    total = np.empty(shape, dtype)
+    parts: dict[int, NDArray] = {}
+
+    def reduce_box(job: tuple[int, Region]) -> None:
+        parts[job[0]] = quietly(reduce, read(job[1]))
+
+    while wave := list(enumerate(islice(boxes, _WAVE))):
+        parallel_for(reduce_box, wave)
+        for i, box in wave:
+            place = part_of(box, shape)
+            target = box_of(total, place)
+            if all(a.start == b.start for a, b in zip(box, place, strict=True)):
+                target[...] = parts.pop(i)
+            else:
+                ufunc(target, parts.pop(i), out=target)
+    return total
+
+
+def _kept(x: Any, like: Any, axis: Any) -> Any:
+    """A reduction of `like`, with the reduced axes back in place."""
+    return x.reshape(_reduced(like.shape, _axes(like.shape, axis), True))
+
+
+def _sum_gradient(grads: Any, inputs: Any, *_: Any, axis: Any = None, **__: Any) -> list[Any]:
+    return [broadcast_to(_kept(grads[0], inputs[0], axis), shape=inputs[0].shape)]
+
+
+def _mean_gradient(grads: Any, inputs: Any, *_: Any, axis: Any = None, **__: Any) -> list[Any]:
+    count = prod(inputs[0].shape[i] for i in _axes(inputs[0].shape, axis))
+    return _sum_gradient([_shared(grads[0], np.int64(count))], inputs, axis=axis)
+
+
+def _max_gradient(
+    grads: Any, inputs: Any, outputs: Any, _: Any, axis: Any = None, **__: Any
+) -> list[Any]:
+    x = inputs[0]
+    winners = x == _kept(outputs[0], x, axis)
+    return [where(winners, _shared(_kept(grads[0], x, axis), sum(winners, axis, True)), 0)]
+
+
+def _shared(gradient: Any, count: Any) -> Any:
+    """Divided in float64, since a count may not fit the gradient's dtype."""
+    return (gradient / count).astype(gradient.dtype)
+
+
+sum = Reduction("sum", _sum_gradient)
+mean = Reduction("mean", _mean_gradient)
+max = Reduction("max", _max_gradient)
