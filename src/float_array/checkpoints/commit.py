@@ -5,10 +5,11 @@ current index names are never touched while it is current.
 """
 
 import os
+import re
 from collections.abc import Mapping
 from contextlib import suppress
 
-from float_array.checkpoints.folders import SHARD_NAME
+from float_array.checkpoints.folders import SHARD_MARK
 from float_array.checkpoints.index import INDEX_SUFFIX, index_bytes
 from float_array.checkpoints.staging import Stage, locked, sync_folder
 
@@ -90,8 +91,8 @@ def _remove_single(folder: str, name: str) -> None:
 
 
 def _remove_shards(folder: str, name: str, keep: set[str]) -> None:
+    shard = re.compile(SHARD_MARK.join(map(re.escape, os.path.splitext(name))))
     for found in os.listdir(folder):
-        match = SHARD_NAME.fullmatch(found)
-        if match and match["stem"] + match["suffix"] == name and found not in keep:
+        if shard.fullmatch(found) and found not in keep:
             with suppress(FileNotFoundError):
                 os.unlink(os.path.join(folder, found))

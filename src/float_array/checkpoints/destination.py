@@ -11,7 +11,7 @@ from float_array.checkpoints.folders import MODEL_FILE
 from float_array.checkpoints.index import INDEX_SUFFIX
 from float_array.errors import FormatError
 
-_READ_ONLY = (".pt", ".pth", ".bin", ".ckpt", ".gguf", ".npy", ".npz", ".h5", ".onnx", ".pkl")
+_READ_ONLY = (".pt", ".pth", ".bin", ".ckpt", ".gguf", ".npy", ".h5", ".onnx", ".pkl")
 _UNITS = {"": 0, "K": 1, "M": 2, "G": 3, "T": 4}
 
 
@@ -25,6 +25,10 @@ class Destination(NamedTuple):
     def path(self) -> str:
         return os.path.join(self.folder, self.name)
 
+    @property
+    def is_npz(self) -> bool:
+        return self.name.lower().endswith(".npz")
+
     @classmethod
     def of(cls, path: str | os.PathLike[str]) -> "Destination":
         if hub.is_hub(path):
@@ -34,15 +38,17 @@ class Destination(NamedTuple):
             raise FileNotFoundError("The path to save to is empty. Name a file or a folder.")
         folder, name = os.path.split(text)
         if name and not os.path.isdir(text):
-            if name.lower().endswith(_READ_ONLY):
+            single = name.removesuffix(INDEX_SUFFIX)
+            if single.lower().endswith(_READ_ONLY):
                 raise FormatError(
                     f"{printable(text)} names a format that cannot be written. "
-                    "End the name in .safetensors, or name a folder."
+                    "End the name in .safetensors or .npz, or name a folder."
                 )
-            if name.endswith(INDEX_SUFFIX):
-                return cls(os.path.realpath(folder), name.removesuffix(INDEX_SUFFIX), False, True)
-            if ".safetensors" in name.lower() or os.path.exists(text):
-                return cls(os.path.realpath(folder), name)
+            file = cls(os.path.realpath(folder), single, needs_index=single != name)
+            if file.needs_index or file.is_npz or ".safetensors" in name.lower():
+                return file
+            if os.path.exists(text):
+                return file
         return cls(os.path.realpath(text), MODEL_FILE, is_model_folder=True)
 
 

@@ -9,12 +9,23 @@ from float_array.errors import FormatError
 
 MODEL_FILE = "model.safetensors"
 
-# While a save replaces shards, the new ones have a tag in their names.
-SHARD_NAME = re.compile(r"(?P<stem>.*)-\d{5,}-of-\d{5,}(\.new-[0-9a-f]{8})?(?P<suffix>\.\w+)")
+# What a shard adds to its checkpoint's name. While a save replaces shards, the new ones have a tag.
+SHARD_MARK = r"-\d{5,}-of-\d{5,}(\.new-[0-9a-f]{8})?"
+_SHARD_NAME = re.compile(rf".*{SHARD_MARK}\.(safetensors|bin)")
 
 # In order of preference. A single file goes before an index, as in transformers.
-USUAL_NAMES = (MODEL_FILE, MODEL_FILE + INDEX_SUFFIX)
-_SUFFIXES = (".safetensors" + INDEX_SUFFIX, ".safetensors")
+USUAL_NAMES = tuple(
+    name + suffix for name in (MODEL_FILE, "pytorch_model.bin") for suffix in ("", INDEX_SUFFIX)
+)
+_SUFFIXES = (
+    ".safetensors" + INDEX_SUFFIX,
+    ".safetensors",
+    ".bin" + INDEX_SUFFIX,
+    (".bin", ".pt", ".pth", ".ckpt", ".gguf", ".npz"),
+)
+
+# What a trainer leaves beside the weights, and must not be taken for them.
+_NOT_WEIGHTS = re.compile(r"\.|(training_args|optimizer|scheduler|scaler|rng_state)(_\d+)?\.")
 
 
 def choose_entry(names: Collection[str], folder: str) -> str | None:
@@ -23,8 +34,8 @@ def choose_entry(names: Collection[str], folder: str) -> str | None:
         if name in names:
             return name
     for suffix in _SUFFIXES:
-        found = sorted(name for name in names if name.endswith(suffix) and not name.startswith("."))
-        shards = [name for name in found if SHARD_NAME.fullmatch(name)]
+        found = sorted(n for n in names if n.endswith(suffix) and not _NOT_WEIGHTS.match(n))
+        shards = [name for name in found if _SHARD_NAME.fullmatch(name)]
         if shards and len(shards) == len(found):
             raise FormatError(
                 f"{printable(folder)} has shards ({listed(shards, 3)}) but no index. "

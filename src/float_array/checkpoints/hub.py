@@ -40,6 +40,13 @@ class HubPath(NamedTuple):
             return str(hub.hf_hub_download(self.repo, name, revision=self.revision))
         except hub.errors.EntryNotFoundError:
             return None
+        except hub.errors.GatedRepoError:
+            raise  # it says how to get access
+        except (hub.errors.RepositoryNotFoundError, hub.errors.RevisionNotFoundError) as error:
+            raise FileNotFoundError(
+                f"There is no such model or revision as {printable(self.url)}. "
+                "Check the name, and log in if it is private."
+            ) from error
 
     def names(self, folder: str) -> list[str]:
         """The files directly in a folder of the repository."""
@@ -67,7 +74,9 @@ def download(url: str) -> str:
 def _entry(hub: HubPath) -> tuple[str, str]:
     # Asked for by name first, which works offline from the cache, as a listing does not.
     guesses = [os.path.join(hub.inside, name) for name in USUAL_NAMES]
-    for name in [hub.inside, *guesses] if "." in os.path.basename(hub.inside) else guesses:
+    if "." in os.path.basename(hub.inside):
+        guesses = [hub.inside, hub.inside + INDEX_SUFFIX, *guesses]
+    for name in guesses:
         if path := hub.get(name):
             return name, path
     if (found := choose_entry(hub.names(hub.inside), hub.url)) and (

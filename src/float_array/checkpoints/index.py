@@ -2,15 +2,25 @@
 
 import json
 import os
+import re
 from collections.abc import Mapping
 
 from float_array._runtime.text import quoted
-from float_array.checkpoints.formats.detect import first_bytes
-from float_array.checkpoints.formats.safetensors import MAX_HEADER_BYTES, unique_keys
+from float_array.checkpoints.formats.detect import reader_of
+from float_array.checkpoints.formats.limits import MAX_HEADER_BYTES
+from float_array.checkpoints.formats.safetensors import unique_keys
 from float_array.chunks.files import OpenFile
 from float_array.errors import FormatError
 
 INDEX_SUFFIX = ".index.json"
+
+
+def is_index(file: OpenFile) -> bool:
+    """Whether the file is JSON, or is meant to be, as against a file of tensors."""
+    if reader_of(file) is not None:
+        return False
+    start = file.read(0, min(file.size, 64))
+    return file.path.endswith(".json") or re.match(rb'\s*\{\s*"', start) is not None
 
 
 def read_index(file: OpenFile) -> dict[str, str]:
@@ -19,7 +29,7 @@ def read_index(file: OpenFile) -> dict[str, str]:
     def invalid(cause: str) -> FormatError:
         return FormatError(f"{file.name} is not a valid shard index: {cause}. Download it again.")
 
-    first_bytes(file)
+    reader_of(file)  # refuses a Git LFS pointer and the like by name
     if file.size > MAX_HEADER_BYTES:
         raise invalid(f"it has {file.size} bytes, and the limit is {MAX_HEADER_BYTES}")
     try:

@@ -3,14 +3,15 @@
 import errno
 import os
 from functools import partial
+from pathlib import Path
 
 from float_array._runtime.text import printable, quoted
 from float_array.arrays.weight_map import WeightMap
 from float_array.checkpoints import hub
-from float_array.checkpoints.folders import USUAL_NAMES, choose_entry
+from float_array.checkpoints.folders import MODEL_FILE, choose_entry
 from float_array.checkpoints.formats.detect import read_file
 from float_array.checkpoints.formats.safetensors import natural_order
-from float_array.checkpoints.index import INDEX_SUFFIX, read_index
+from float_array.checkpoints.index import INDEX_SUFFIX, is_index, read_index
 from float_array.chunks.files import OpenFile
 from float_array.errors import FormatError
 
@@ -20,6 +21,9 @@ _LOOKS = 3
 
 def load(path: str | os.PathLike[str], *, mmap: bool = True) -> WeightMap:
     """The tensors of a file, a shard index, a model folder, or `hf://owner/name[/file]`.
+
+    A file may be safetensors, torch, npz, npy or GGUF, whatever its name. No code in it is run:
+    what is neither an array nor a plain value is skipped, with a warning.
 
     Reads only headers. The map holds on to one whole version, whoever replaces the checkpoint
     later. `mmap=False` uses plain reads, for network disks. Raises FileNotFoundError, or
@@ -35,10 +39,8 @@ def load(path: str | os.PathLike[str], *, mmap: bool = True) -> WeightMap:
                 raise
             continue
         # The open entry keeps its inode from being reused, so the comparison can be trusted.
-        replaced = partial(_is_replaced, os.path.join(os.getcwd(), path), entry)
-        weights = (
-            _read_shards(entry, replaced) if entry.path.endswith(".json") else read_file(entry)
-        )
+        replaced = partial(_is_replaced, str(Path(path).absolute()), entry)
+        weights = _read_shards(entry, replaced) if is_index(entry) else read_file(entry)
         if weights is not None:
             weights._replaced = replaced
             return weights
@@ -49,12 +51,13 @@ def _find_entry(path: str) -> str:
     if not os.path.isdir(path):
         sharded = not os.path.exists(path) and os.path.exists(path + INDEX_SUFFIX)
         return path + INDEX_SUFFIX if sharded else path
-    for usual in USUAL_NAMES:
+    # Only a listing, which is one look, may show that neither is there and an older file counts.
+    for usual in MODEL_FILE, MODEL_FILE + INDEX_SUFFIX:
         if os.path.exists(os.path.join(path, usual)):
             return os.path.join(path, usual)
     name = choose_entry(os.listdir(path), path)
     if name is None:
-        raise FileNotFoundError(errno.ENOENT, f"No {USUAL_NAMES[0]} or other checkpoint in", path)
+        raise FileNotFoundError(errno.ENOENT, f"No {MODEL_FILE} or other checkpoint in", path)
     return os.path.join(path, name)
 
 
@@ -78,7 +81,7 @@ def _read_shards(index: OpenFile, replaced: partial[bool]) -> WeightMap | None:
                 os.path.join(os.path.dirname(index.path), shard), index.mmap
             )
         except OSError as error:
-            if error.errno not in (errno.ENOENT, errno.ENOTDIR, errno.ENAMETOOLONG):
+            if error.errno not in (errno.ENOENT, errno.ENOTDIR, errno.ENAMETOOLONG, errno.ELOOP):
                 raise
             if replaced():
                 return None

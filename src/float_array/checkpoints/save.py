@@ -72,7 +72,7 @@ def save(
     executor: Executor | None = None,
     progress: bool = False,
 ) -> None:
-    """Write a weight map or a nested tree to a `.safetensors` file or a model folder.
+    """Write a weight map or a nested tree to a `.safetensors` or `.npz` file or a model folder.
 
     Waits for pending arrays, and streams lazy ones. When it returns, the checkpoint is on the
     disk; until then, and after any error or crash, a reader finds the old one whole.

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from float_array._runtime.text import quoted
+from float_array._runtime.text import printable, quoted
 from float_array.arrays.base import BaseFloatArray
 from float_array.arrays.convert import is_array
 from float_array.arrays.weight_map import WeightMap
@@ -20,7 +20,7 @@ from float_array.checkpoints.remote import write_remotely
 from float_array.checkpoints.side_files import find_side_files
 from float_array.checkpoints.staging import Stage, check_replaceable, locked
 from float_array.checkpoints.writing import write_file
-from float_array.errors import DTypeError
+from float_array.errors import DTypeError, FormatError
 
 Advance = Callable[[int], object] | None
 
@@ -62,11 +62,27 @@ class Saving:
                     f"{type(key).__name__} to {type(value).__name__}. "
                     "Use str(), or put the value in a nested tree."
                 )
+        if destination.needs_index and not weights:
+            raise FormatError("An index needs at least one array. Save to a single file.")
         groups = _groups(weights, None if max_shard_size is None else parse_size(max_shard_size))
-        self._sharded = len(groups) > 1 or (destination.needs_index and bool(weights))
+        self._sharded = len(groups) > 1 or destination.needs_index
         names = shard_names(destination.name, len(groups)) if self._sharded else [destination.name]
-        self._plans = {n: safetensors.plan(g, notes) for n, g in zip(names, groups, strict=True)}
         self._shard_of = {key: n for n, g in zip(names, groups, strict=True) for key in g}
+        self._plans: dict[str, safetensors.Plan] = {}
+        self._write_npz: Callable[[int, Advance], None] | None = None
+        if not destination.is_npz:
+            self._plans = {
+                n: safetensors.plan(g, notes) for n, g in zip(names, groups, strict=True)
+            }
+        elif self._sharded or max_shard_size is not None or executor is not None:
+            raise FormatError(
+                f"{printable(destination.name)} is an npz file, which is written as one stream. "
+                "For shards or an executor, save as safetensors."
+            )
+        else:
+            from float_array.checkpoints.formats import npz  # zipfile is slow to import
+
+            self._write_npz = npz.Writer(weights, notes).write
         self._side_files = {} if side_files_from is None else find_side_files(side_files_from)
 
     def run(self) -> None:
@@ -89,7 +105,12 @@ class Saving:
                 if self._replaces_shards
                 else None
             )
-            self._write(stage, {name: self._plans[destination.name]}, like, advance)
+            if self._write_npz is None:
+                self._write(stage, {name: self._plans[destination.name]}, like, advance)
+            else:
+                file = stage.create(name)
+                self._write_npz(file.fd, advance)
+                file.close()
             self._copy_side_files()
             with locked(folder):
                 stage.publish(name)

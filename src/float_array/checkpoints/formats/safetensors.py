@@ -10,14 +10,19 @@ from float_array._runtime.text import quoted
 from float_array.arrays.base import BaseFloatArray
 from float_array.arrays.dtypes import Shape, as_dtype
 from float_array.arrays.memory import ALIGNMENT
-from float_array.arrays.spec import as_shape
 from float_array.arrays.weight_map import WeightMap
+from float_array.checkpoints.formats.limits import MAX_HEADER_BYTES, MAX_TENSORS
+from float_array.checkpoints.formats.problems import (
+    checked_shape,
+    corrupt,
+    cut_short,
+    is_count,
+    over_limit,
+)
 from float_array.checkpoints.packed import PackedArray
 from float_array.chunks.array import ChunkedFloatArray
 from float_array.chunks.files import FileTensor, OpenFile
-from float_array.errors import DTypeError, FormatError, ShapeError
-
-MAX_HEADER_BYTES = 100_000_000  # the format's own limit
+from float_array.errors import DTypeError, FormatError
 
 # The format's name for each dtype: ours, and the bits of one value.
 _DTYPES = {
@@ -63,42 +68,31 @@ def read(file: OpenFile) -> WeightMap:
     if metadata is not None and not (
         isinstance(metadata, dict) and all(isinstance(text, str) for text in metadata.values())
     ):
-        raise _corrupt(file, "its metadata is not a map of strings to strings")
+        raise corrupt(file, "its metadata is not a map of strings to strings")
+    if len(header) > MAX_TENSORS:
+        raise over_limit(file, "tensors", MAX_TENSORS)
     entries = [_entry(file, name, fields) for name, fields in header.items()]
     _check_coverage(file, entries, start)
     entries.sort(key=lambda entry: natural_order(entry.name))
     return WeightMap({entry.name: _tensor(file, entry, start) for entry in entries}, metadata)
 
 
-def _corrupt(file: OpenFile, cause: str) -> FormatError:
-    return FormatError(
-        f"{file.name} is not a valid safetensors file: {cause}. Download or save it again."
-    )
-
-
-def _cut_short(file: OpenFile, what: str, end: int) -> FormatError:
-    return FormatError(
-        f"{file.name} is cut short: {what} ends at byte {end}, the file at {file.size}. "
-        "Download it again."
-    )
-
-
 def _read_header(file: OpenFile) -> tuple[dict[str, Any], int]:
     if file.size < 8:
-        raise _cut_short(file, "the length of its header", 8)
+        raise cut_short(file, "the length of its header", 8)
     length = int.from_bytes(file.read(0, 8), "little")
     if length > MAX_HEADER_BYTES:
-        raise _corrupt(
+        raise corrupt(
             file, f"its header claims {length} bytes, and the limit is {MAX_HEADER_BYTES}"
         )
     if 8 + length > file.size:
-        raise _cut_short(file, "its header", 8 + length)
+        raise cut_short(file, "its header", 8 + length)
     try:
         header = json.loads(file.read(8, length).decode(), object_pairs_hook=unique_keys)
     except (ValueError, RecursionError) as error:
-        raise _corrupt(file, f"its header is not valid JSON ({error})") from None
+        raise corrupt(file, f"its header is not valid JSON ({error})") from None
     if not isinstance(header, dict):
-        raise _corrupt(file, "its header is not a JSON object")
+        raise corrupt(file, "its header is not a JSON object")
     return header, 8 + length
 
 
@@ -117,18 +111,15 @@ def _entry(file: OpenFile, name: str, fields: Any) -> _Entry:
         code, shape, (begin, end) = fields["dtype"], fields["shape"], fields["data_offsets"]
         known = code in _DTYPES
     except (TypeError, KeyError, ValueError):
-        raise _corrupt(file, f"{quoted(name)} lacks a dtype, a shape or two offsets") from None
+        raise corrupt(file, f"{quoted(name)} lacks a dtype, a shape or two offsets") from None
     if not known:
-        raise _corrupt(file, f"{quoted(name)} has the unknown dtype {quoted(code)}")
-    if type(shape) is not list or any(type(n) is not int or n < 0 for n in (*shape, begin, end)):
-        raise _corrupt(file, f"the shape and offsets of {quoted(name)} are not all whole numbers")
-    try:
-        sizes = as_shape(shape)
-    except ShapeError as error:
-        raise _corrupt(file, f"{quoted(name)}: {str(error)[:300].rstrip('.')}") from None
+        raise corrupt(file, f"{quoted(name)} has the unknown dtype {quoted(code)}")
+    if not (is_count(begin) and is_count(end)):
+        raise corrupt(file, f"the offsets of {quoted(name)} are not whole numbers")
+    sizes = checked_shape(file, name, shape)
     bits = prod(sizes) * _DTYPES[code][1]
     if bits != 8 * (end - begin):
-        raise _corrupt(
+        raise corrupt(
             file,
             f"{quoted(name)} is {code} of shape {sizes}, which takes {bits / 8:.15g} bytes, "
             f"but its offsets span {end - begin}",
@@ -140,16 +131,16 @@ def _check_coverage(file: OpenFile, entries: list[_Entry], start: int) -> None:
     position, previous = 0, ""
     for begin, end, name, _, _ in sorted(entries):
         if begin < position:
-            raise _corrupt(file, f"{quoted(name)} overlaps {quoted(previous)}")
+            raise corrupt(file, f"{quoted(name)} overlaps {quoted(previous)}")
         if begin > position:
-            raise _corrupt(
+            raise corrupt(
                 file, f"there is a hole of {begin - position} bytes before {quoted(name)}"
             )
         if start + end > file.size:
-            raise _cut_short(file, quoted(name), start + end)
+            raise cut_short(file, quoted(name), start + end)
         position, previous = end, name
     if start + position < file.size:
-        raise _corrupt(file, f"{file.size - start - position} trailing bytes belong to no tensor")
+        raise corrupt(file, f"{file.size - start - position} trailing bytes belong to no tensor")
 
 
 def _tensor(file: OpenFile, entry: _Entry, start: int) -> BaseFloatArray:
@@ -177,6 +168,8 @@ def natural_order(name: str) -> tuple[list[Any], str]:
 
 def plan(arrays: Mapping[str, BaseFloatArray], metadata: Mapping[str, str]) -> Plan:
     """Lay out a file. It depends on the content alone, not on the order of the map."""
+    if len(arrays) > MAX_TENSORS:
+        raise FormatError(f"One file holds at most {MAX_TENSORS:,} tensors. Use max_shard_size.")
     names = sorted(arrays, key=natural_order)
     sizes = {name: arrays[name].nbytes for name in names}
     # The format allows no padding between tensors. With the roundest sizes first, each is aligned

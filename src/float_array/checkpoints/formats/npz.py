@@ -1,0 +1,133 @@
+"""NumPy's npz format: a zip archive of npy files.
+
+Metadata is JSON in the archive's comment, where `np.load` does not see it. If it is too long for
+that, it is a member.
+"""
+
+import io
+import json
+import struct
+import zipfile
+from collections.abc import Callable, Mapping
+
+import numpy as np
+
+from float_array._runtime.text import quoted
+from float_array.arrays.base import BaseFloatArray
+from float_array.arrays.dtypes import as_dtype, is_extended
+from float_array.arrays.memory import ALIGNMENT
+from float_array.arrays.weight_map import WeightMap
+from float_array.checkpoints.formats import npy
+from float_array.checkpoints.formats.limits import MAX_HEADER_BYTES, MAX_TENSORS
+from float_array.checkpoints.formats.problems import corrupt, over_limit, warn_skipped
+from float_array.checkpoints.formats.safetensors import natural_order
+from float_array.checkpoints.formats.zips import LOCAL_HEADER, Archive
+from float_array.checkpoints.staging import sync_file
+from float_array.chunks.array import source_of
+from float_array.chunks.source import fetch
+from float_array.chunks.streaming import contiguous_bytes, pieces
+from float_array.errors import DTypeError, FormatError
+
+_SUFFIX = ".npy"
+_METADATA_MARK = b"float_array.metadata:"
+_METADATA_MEMBER = "__metadata__.json"
+_LONGEST_FIELD = 0xFFFF  # of a name or a comment
+_ZIP64_FIELD_BYTES = 20
+_PADDING_FIELD = 0xD935  # the number under which zip tools know padding
+
+
+def read(archive: Archive) -> WeightMap:
+    """The arrays, in the archive's order. Reads only their headers."""
+    file, weights, skipped = archive.file, WeightMap(metadata=_read_metadata(archive)), []
+    for member in archive.members:
+        name = member.removesuffix(_SUFFIX)
+        if member == _METADATA_MEMBER or member.endswith("/") or member.startswith("__MACOSX/"):
+            continue
+        found = (
+            "not an npy file"
+            if name == member
+            else npy.read_array(file, archive.span(member), name)
+        )
+        if isinstance(found, str):
+            skipped.append((name, found))
+        else:
+            weights[name] = found
+    if skipped and not any(member.endswith(_SUFFIX) for member in archive.members):
+        raise FormatError(
+            f"{file.name} is a zip archive, but neither an npz nor a torch file. "
+            "Unzip it, and load the checkpoint inside."
+        )
+    warn_skipped(file, skipped)
+    return weights
+
+
+def _read_metadata(archive: Archive) -> dict[str, str]:
+    if _METADATA_MEMBER in archive.members:
+        span = archive.span(_METADATA_MEMBER)
+        if span.size > (limit := min(MAX_HEADER_BYTES, 100 * archive.file.size)):
+            raise over_limit(archive.file, "bytes of metadata", limit)
+        text = span.head(span.size)
+    elif archive.comment.startswith(_METADATA_MARK):
+        text = archive.comment.removeprefix(_METADATA_MARK)
+    else:
+        return {}
+    try:
+        metadata = json.loads(text)
+    except (ValueError, RecursionError):
+        metadata = None
+    if not isinstance(metadata, dict) or not all(type(v) is str for v in metadata.values()):
+        raise corrupt(archive.file, "its metadata is not a map of strings to strings")
+    return metadata
+
+
+class Writer:
+    """One npz file, checked now and written later. Its bytes depend on the content alone."""
+
+    def __init__(self, arrays: Mapping[str, BaseFloatArray], metadata: Mapping[str, str]) -> None:
+        self._arrays = {name: arrays[name] for name in sorted(arrays, key=natural_order)}
+        self._metadata = json.dumps(metadata, sort_keys=True).encode() if metadata else b""
+        if len(arrays) >= MAX_TENSORS or len(self._metadata) > MAX_HEADER_BYTES:
+            raise FormatError("That is too much for one npz file. Save to a folder, in shards.")
+        for name, array in arrays.items():
+            if is_extended(as_dtype(array.dtype)):
+                raise DTypeError(
+                    f"{quoted(name)} has dtype {array.dtype}, which npz cannot name, so it would "
+                    'come back as raw bytes. Save as safetensors, or cast it to "float32".'
+                )
+            encoded = (name + _SUFFIX).encode(errors="replace")
+            if "\0" in name or len(encoded) > _LONGEST_FIELD or encoded.decode() != name + _SUFFIX:
+                raise FormatError(f"A zip archive cannot hold the name {quoted(name)}. Rename it.")
+
+    def write(self, fd: int, advance: Callable[[int], object] | None) -> None:
+        """Stream the arrays to an empty file, durably. `advance(count)` hears of the bytes."""
+        with open(fd, "wb", closefd=False) as stream, zipfile.ZipFile(stream, "w") as archive:
+            for name, array in self._arrays.items():
+                info = _aligned(name + _SUFFIX, stream.tell())
+                with archive.open(info, "w", force_zip64=True) as member:
+                    member.write(_header(array))
+                    source = source_of(array)
+                    for box in pieces(source):
+                        for part in contiguous_bytes(fetch(source, box)):
+                            member.write(part.data)
+                            if advance is not None:
+                                advance(part.size)
+            if len(_METADATA_MARK + self._metadata) > _LONGEST_FIELD:
+                archive.writestr(zipfile.ZipInfo(_METADATA_MEMBER), self._metadata)
+            elif self._metadata:
+                archive.comment = _METADATA_MARK + self._metadata
+        sync_file(fd)
+
+
+def _aligned(name: str, position: int) -> zipfile.ZipInfo:
+    """A member whose values can be mapped, with the fixed date that ZipInfo has by default."""
+    info = zipfile.ZipInfo(name)
+    start = position + LOCAL_HEADER.size + len(name.encode()) + _ZIP64_FIELD_BYTES + 6
+    padding = -start % ALIGNMENT
+    info.extra = struct.pack("<3H", _PADDING_FIELD, 2 + padding, ALIGNMENT) + bytes(padding)
+    return info
+
+
+def _header(array: BaseFloatArray) -> bytes:
+    fields = {"descr": as_dtype(array.dtype).str, "fortran_order": False, "shape": array.shape}
+    np.lib.format.write_array_header_1_0(header := io.BytesIO(), fields)
+    return header.getvalue()

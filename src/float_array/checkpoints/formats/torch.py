@@ -1,0 +1,74 @@
+"""What `torch.save` writes, read without torch: a pickle, and the storages that it refers to."""
+
+import io
+
+from float_array._runtime.text import quoted
+from float_array.arrays.weight_map import WeightMap
+from float_array.checkpoints.formats.cursor import Cursor
+from float_array.checkpoints.formats.limits import MAX_PICKLE_BYTES
+from float_array.checkpoints.formats.pickled_arrays import Arrays, storage_of
+from float_array.checkpoints.formats.pickled_trees import weights_of
+from float_array.checkpoints.formats.pickles import Persistent, read_pickle
+from float_array.checkpoints.formats.problems import corrupt, cut_short, over_limit
+from float_array.checkpoints.formats.spans import Span, Stored
+from float_array.checkpoints.formats.zips import Archive
+from float_array.chunks.files import OpenFile
+
+_LEGACY_VERSION = 1001
+
+
+def read_zip(archive: Archive, folder: str) -> WeightMap:
+    """The format since torch 1.6: `folder` holds the pickle, and a member for each storage."""
+    file, pickle = archive.file, archive.span(f"{folder}/data.pkl")
+    # torch compresses nothing, and another tool gains far less than this on a real pickle.
+    if pickle.size > (limit := min(MAX_PICKLE_BYTES, 100 * file.size)):
+        raise over_limit(file, "bytes in its pickle", limit)
+    root, _ = read_pickle(file, io.BytesIO(pickle.head(pickle.size)))
+    note = f"{folder}/byteorder"
+    order = archive.span(note).head(8) if note in archive.members else b"little"
+    if order not in (b"little", b"big"):
+        raise corrupt(file, "its byte order is neither little nor big")
+    arrays = Arrays(file, lambda key: archive.span(f"{folder}/data/{key[:200]}"), order == b"big")
+    return weights_of(file, root, arrays, pickle.size)
+
+
+def read_legacy(file: OpenFile) -> WeightMap:
+    """Five pickles, the fourth the checkpoint and the fifth its storages' keys, then those."""
+    cursor = Cursor(file, "its pickles", MAX_PICKLE_BYTES)
+    _, version, _ = (read_pickle(file, cursor)[0] for _ in range(3))
+    if version != _LEGACY_VERSION:
+        raise corrupt(file, f"it does not have version {_LEGACY_VERSION} of torch's format")
+    root, references = read_pickle(file, cursor)
+    keys, _ = read_pickle(file, cursor)
+    spans = _find_storages(file, references, keys, cursor.tell())
+
+    def span_of(key: str) -> Span:
+        if key not in spans:
+            raise corrupt(file, f"the storage {quoted(key)} is missing")
+        return spans[key]
+
+    # Whatever the machine, this format's storages are little-endian.
+    return weights_of(file, root, Arrays(file, span_of, big_endian=False), cursor.tell())
+
+
+def _find_storages(
+    file: OpenFile, references: list[Persistent], keys: object, position: int
+) -> dict[str, Span]:
+    """Each is a count of elements, then the elements, whose size only the pickle says."""
+    itemsizes: dict[str, int] = {}
+    for reference in references:
+        match reference.id:
+            case ("storage", *_):  # the others are the source code of modules
+                storage = storage_of(file, reference)
+                itemsizes.setdefault(storage.key, storage.dtype.itemsize)
+    if type(keys) is not list or not all(type(key) is str and key in itemsizes for key in keys):
+        raise corrupt(file, "its list of storages does not match its tensors")
+    spans: dict[str, Span] = {}
+    for key in keys:
+        start, size = position + 8, 0
+        if start <= file.size:
+            size = int.from_bytes(file.read(position, 8), "little") * itemsizes[key]
+        if (position := start + size) > file.size:
+            raise cut_short(file, f"the storage {quoted(key)}", position)
+        spans[key] = Stored(file, start, size)
+    return spans
