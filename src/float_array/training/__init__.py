@@ -1,6 +1,9 @@
 """Models that take and give weight maps, and the graph of tasks beneath a training step."""
 
 from float_array.training.backend import ModelBackend
+from float_array.training.layers import Layer, activation, dense, layer_norm
+from float_array.training.losses import cross_entropy, squared_error
+from float_array.training.network import Network
 from float_array.training.schedule import Schedule
 from float_array.training.solvers import SGD, Adam
 from float_array.training.task import CUSTOM_TASK_START, Task, TaskKind
@@ -10,9 +13,16 @@ __all__ = [
     "CUSTOM_TASK_START",
     "SGD",
     "Adam",
+    "Layer",
     "ModelBackend",
+    "Network",
     "Schedule",
     "Task",
     "TaskKind",
     "TorchBackend",
+    "activation",
+    "cross_entropy",
+    "dense",
+    "layer_norm",
+    "squared_error",
 ]

@@ -76,7 +76,7 @@ class OrderedBackend(ABC):
                 f'"input" has shape {x.shape} and "labels" has shape {labels.shape}. Their first '
                 "axis counts the examples, so it must be the same, and at least 1."
             )
-        wide = any(like.dtype == np.float64 for like in (x, labels, *self._specs.values()))
+        wide = np.float64 in (x.dtype, labels.dtype, *(spec.dtype for spec in self._specs.values()))
         dtype = as_dtype("float64" if wide else "float32")
         self._line.wait_for_room()
         batch = WeightMap({"input": x, "labels": labels}).snapshot()

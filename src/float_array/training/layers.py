@@ -1,0 +1,135 @@
+"""A layer, and the few that we ship."""
+
+from collections.abc import Callable, Mapping
+from operator import index
+from typing import Any
+
+import numpy as np
+
+from float_array import ops
+from float_array._runtime.text import listed, quoted
+from float_array.arrays.base import BaseFloatArray
+from float_array.arrays.dtypes import DType, NDArray, as_dtype, is_floating
+from float_array.arrays.owned import FloatBuffer
+from float_array.arrays.spec import Spec
+from float_array.arrays.weight_map import WeightMap
+from float_array.errors import DTypeError, ShapeError
+from float_array.training.solvers import at_least_zero
+
+
+class Layer:
+    """`fn(weights, x) -> y`, written with ops, and the weights that it starts from.
+
+    Copies the weights that are not frozen. The floating ones are trained, and the rest are kept.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        fn: Callable[[WeightMap, BaseFloatArray], Any],
+        weights: Mapping[str, Any] | None = None,
+    ) -> None:
+        if not isinstance(name, str) or not callable(fn):
+            raise DTypeError(
+                f"A Layer takes a name and a function, not {type(name).__name__} and "
+                f"{type(fn).__name__}."
+            )
+        self.name = name
+        self.fn = fn
+        self.weights = WeightMap(() if weights is None else weights).snapshot()
+
+    def __repr__(self) -> str:
+        return f"Layer({quoted(self.name)}, weights=[{listed(self.weights)}])"
+
+
+def dense(
+    name: str, inputs: int, outputs: int, *, rng: Any = None, dtype: Any = "float32"
+) -> Layer:
+    """`x @ weight.T + bias`, laid out and started like `torch.nn.Linear`.
+
+    `rng` is a seed or a NumPy generator.
+    """
+    dtype, rng = _checked(name, dtype, inputs, outputs), np.random.default_rng(rng)
+
+    def draw(*shape: int) -> FloatBuffer:
+        return FloatBuffer(rng.uniform(-(inputs**-0.5), inputs**-0.5, shape), dtype=dtype)
+
+    def apply(weights: WeightMap, x: BaseFloatArray) -> Any:
+        _require_width(name, x, inputs)
+        return _LINEAR(x, weights["weight"]) + weights["bias"]
+
+    return Layer(name, apply, {"weight": draw(outputs, inputs), "bias": draw(outputs)})
+
+
+def layer_norm(name: str, size: int, *, eps: float = 1e-5, dtype: Any = "float32") -> Layer:
+    """Gives the last axis mean 0 and variance 1, then applies `weight` and `bias`."""
+    dtype, eps = _checked(name, dtype, size), at_least_zero("eps", eps)
+
+    def apply(weights: WeightMap, x: BaseFloatArray) -> Any:
+        _require_width(name, x, size)
+        centred = x - ops.mean(x, axis=-1, keepdims=True)
+        variance = ops.mean(centred * centred, axis=-1, keepdims=True)
+        return centred / ops.sqrt(variance + eps) * weights["weight"] + weights["bias"]
+
+    return Layer(name, apply, {"weight": np.ones(size, dtype), "bias": np.zeros(size, dtype)})
+
+
+def _linear_gradient(grads: Any, inputs: Any, outputs: Any, needs: Any) -> list[Any]:
+    (g,), (x, weight) = grads, inputs
+    rows, columns = g.reshape(-1, weight.shape[0]).T, x.reshape(-1, weight.shape[1])
+    return [g @ weight if needs[0] else None, rows @ columns if needs[1] else None]
+
+
+# As `x @ weight.T`, whose weight gradient would come transposed, and cost the solver a slow copy.
+_LINEAR = ops.Op(
+    "linear",
+    lambda x, weight: ops.matmul.forward(x, weight.T),  # type: ignore[misc]
+    lambda x, weight: ops.matmul.infer(x, Spec(weight.shape[::-1], weight.dtype)),
+    _linear_gradient,
+)
+
+
+def _where_active(g: NDArray, y: NDArray) -> NDArray:
+    kept: NDArray = g * (y != 0)  # far faster than `where`, but it makes NaN of an infinity
+    return np.where(y != 0, g, kept.dtype.type(0)) if np.isnan(kept).any() else kept
+
+
+_RELU_GRADIENT = ops.Op("relu_gradient", _where_active, lambda g, y: g)
+
+# As `maximum(x, 0)`, whose gradient at 0 would be a half, where torch's is 0.
+_RELU = ops.Op(
+    "relu",
+    lambda x: np.maximum(x, x.dtype.type(0)),
+    lambda x: x,
+    lambda grads, inputs, outputs, needs: [_RELU_GRADIENT(*grads, *outputs)],
+)
+
+_ACTIVATIONS: dict[str, Callable[[BaseFloatArray], BaseFloatArray]] = {
+    "relu": _RELU,
+    "sigmoid": lambda x: ops.tanh(x * 0.5) * 0.5 + 0.5,  # which cannot overflow, as exp would
+    "tanh": ops.tanh,
+}
+
+
+def activation(name: str) -> Layer:
+    """The function "relu", "sigmoid" or "tanh", as a layer of that name."""
+    if name not in _ACTIVATIONS:
+        raise ValueError(
+            f"No activation is called {quoted(name)}. There are {listed(_ACTIVATIONS)}; "
+            "for another, write Layer(name, lambda weights, x: ...)."
+        )
+    return Layer(name, lambda _, x: _ACTIVATIONS[name](x))
+
+
+def _checked(name: str, dtype: Any, *sizes: int) -> DType:
+    if min(map(index, sizes)) < 1:
+        raise ShapeError(f"The sizes of {quoted(name)} are at least 1, not {min(sizes)}.")
+    checked = as_dtype(dtype)
+    if not is_floating(checked):
+        raise DTypeError(f"{quoted(name)} needs a floating dtype to be trained, not {checked}.")
+    return checked
+
+
+def _require_width(name: str, x: BaseFloatArray, size: int) -> None:
+    if x.shape[-1:] != (size,):
+        raise ShapeError(f"{quoted(name)} takes a last axis of size {size}, not shape {x.shape}.")
