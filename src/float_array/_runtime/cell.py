@@ -109,6 +109,10 @@ class Cell(Generic[T]):
         """Stop the producer if it has not started. True if the cell is now cancelled."""
         if not self.done and self.stop():
             self.fail(CancelledError("The work was cancelled before it gave a result."))
+        return self.cancelled
+
+    @property
+    def cancelled(self) -> bool:
         return self.failure is not None and isinstance(self.failure.error, CancelledError)
 
     def stop(self) -> bool:
@@ -162,11 +166,16 @@ class Cell(Generic[T]):
             gate.release()
 
         self.subscribe(wake, urgent=True)
+        stepped = pool.step_aside()
         try:
-            with pool.blocking():
+            if timeout is None and not on_loops:
+                gate.acquire()
+            else:
                 _pass(gate, timeout)
         finally:
-            self.unsubscribe(wake)
+            if stepped:
+                pool.step_back()
+            self._callbacks.pop(wake, None)
         if not self.done:
             raise TimeoutError(
                 f"The result did not arrive within {timeout} s. It is still pending."

@@ -87,37 +87,53 @@ class _Waiters(list[Any]):
 
 
 class CellFuture(Future[T]):
-    """A cell as a standard future that can also be awaited. Its holders cannot resolve it."""
+    """A cell as a standard future that can also be awaited. Its holders cannot resolve it.
+
+    The common calls ask the cell. A `Future`'s own state, which costs a third of a round trip,
+    is built and kept up only once something else asks for it.
+    """
 
     def __init__(self, cell: Cell[T], *, cancellable: bool = True) -> None:
-        super().__init__()
-        self._waiters = _Waiters()
         self._cell = cell
         self._cancellable = cancellable
-        if cell.done:
-            self._mirror(cell)
+
+    def __getattr__(self, name: str) -> Any:
+        if name not in _FUTURE_STATE:
+            raise AttributeError(f"A future has no attribute {name!r}.", name=name)
+        for key, value in (vars(Future()) | {"_waiters": _Waiters()}).items():
+            self.__dict__.setdefault(key, value)  # another thread may be doing the same
+        if self._cell.done:
+            self._mirror(self._cell)
         else:
-            cell.subscribe(self._mirror)
+            self._cell.subscribe(self._mirror)
+        return self.__dict__[name]
 
     def cancel(self) -> bool:
-        return self._cell.cancel() if self._cancellable else self.cancelled()
+        if self._cancellable:
+            self._cell.cancel()
+        return self.cancelled()
+
+    def cancelled(self) -> bool:
+        return self.done() and self._cell.cancelled
 
     def done(self) -> bool:
-        self._mirror(self._cell)
-        return super().done()
+        if not self._cell.poll():
+            return False
+        if "_state" in self.__dict__:  # this reader may have woken before the callback has run
+            self._mirror(self._cell)
+        return True
 
     def result(self, timeout: float | None = None) -> T:
         try:
             return self._cell.result(timeout)
         finally:
-            self._mirror(self._cell)
+            self.done()
 
     def exception(self, timeout: float | None = None) -> BaseException | None:
         self._cell.block(timeout)
-        self._mirror(self._cell)
         failure = self._cell.failure
-        if failure is not None and isinstance(failure.error, CancelledError):
-            raise failure.read()
+        if self.cancelled():
+            self._cell.result()
         return None if failure is None else failure.read()
 
     def set_result(self, result: object) -> NoReturn:
@@ -129,18 +145,18 @@ class CellFuture(Future[T]):
         try:
             return (yield from self._cell.__await__())
         finally:
-            self._mirror(self._cell)
+            self.done()
 
     def _mirror(self, cell: Cell[T]) -> None:
-        """Copy the cell's end. A reader that wakes before the callback has run does it itself."""
-        if not cell.done or super().done():
-            return
-        with suppress(InvalidStateError):  # the other of the two came first
+        with suppress(InvalidStateError):  # done already
             if cell.failure is None:
                 super().set_result(cell.value)
-            elif not isinstance(cell.failure.error, CancelledError):
+            elif not cell.cancelled:
                 super().set_exception(cell.failure.error)
             elif super().cancel():
                 with self._condition:
                     if self._state == "CANCELLED":  # `wait` hears of it only through this call
                         self.set_running_or_notify_cancel()
+
+
+_FUTURE_STATE = frozenset(vars(Future()))

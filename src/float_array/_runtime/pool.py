@@ -8,8 +8,8 @@ interpreter exit, so that a chain in flight runs to its end.
 import atexit
 import os
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import suppress
 from queue import Empty, SimpleQueue
 
 CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
@@ -52,16 +52,10 @@ class Pool:
             self._grow()
         return True
 
-    @contextmanager
-    def blocking(self) -> Iterator[None]:
-        """Step aside for the length of a wait."""
-        stepped = self.step_aside()
-        try:
-            yield
-        finally:
-            if stepped:
-                with self._lock:
-                    self._count_place(+1)
+    def step_back(self) -> None:
+        """Take a place again, after a `step_aside` that returned True."""
+        with self._lock:
+            self._count_place(+1)
 
     def count_elsewhere(self, change: int) -> None:
         """Count work on another executor, whose end the interpreter's exit must wait for."""

@@ -1,6 +1,7 @@
 """An array that the caller fills, from a thread or a C callback."""
 
-from concurrent.futures import CancelledError
+import sys
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -43,13 +44,12 @@ class Writer:
         self._check(self._cell.fail(error))
 
     def _check(self, first: bool) -> None:
-        failure = self._cell.failure
         # The writer cannot know of a cancellation, so ending after one is no mistake.
-        if not first and not (failure and isinstance(failure.error, CancelledError)):
+        if not first and not self._cell.cancelled:
             raise PendingError("This promise has already ended. Call finish() or fail() once.")
 
-    def __del__(self) -> None:
-        if not self._cell.done:
+    def __del__(self, _exiting: Callable[[], bool] = sys.is_finalizing) -> None:
+        if not self._cell.done and not _exiting():
             self._cell.fail(
                 PendingError(
                     "The writer of this promise was dropped unfinished. "
