@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable
+from itertools import pairwise, repeat
 from typing import Any
 
 import numpy as np
@@ -14,7 +15,9 @@ from float_array.arrays.weight_map import WeightMap
 from float_array.errors import ShapeError
 
 MAX_DEPTH = 100
+_MOST_GROUPS = 8
 
+_CONTAINERS = (list, tuple, dict)
 _PLAIN = frozenset({int, float, str, bool, bytes, type(None)})
 
 
@@ -35,28 +38,34 @@ class Arguments:
 
     def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self.arrays: list[BaseFloatArray] = []
-        self.ends: list[int] = []  # how many arrays had been found by the end of each argument
+        self._ends: list[int] = []  # how many arrays had been found by the end of each argument
         self._slots: dict[int, Slot] = {}
         self._inside: set[int] = set()
-        self.args = [self._argument(value) for value in args]
-        self.kwargs = {name: self._argument(value) for name, value in kwargs.items()}
+        self.args = list(map(self._argument, args))
+        self.kwargs = kwargs and {name: self._argument(value) for name, value in kwargs.items()}
+
+    def groups(self) -> list[slice]:
+        """The arrays of each argument, to be stored apart: weights outlive a batch."""
+        bounds = [*sorted({0, *self._ends})[:_MOST_GROUPS], len(self.arrays)]
+        return [slice(start, stop) for start, stop in pairwise(bounds)]
 
     def _argument(self, value: Any) -> Any:
         if type(value) in _PLAIN:
             return value
         held = self._hold(value)
-        self.ends.append(len(self.arrays))
+        self._ends.append(len(self.arrays))
         return held
 
     def _hold(self, value: Any) -> Any:
-        if isinstance(value, list | tuple | dict):
+        if isinstance(value, BaseFloatArray):
+            return self._slot(value)
+        if isinstance(value, _CONTAINERS):
             return self._hold_container(value)
         if isinstance(value, WeightMap):
             return Slots({name: int(self._slot(array)) for name, array in value.items()})
         if type(value) in (np.ndarray, np.memmap):
             return self._slot(value) if is_supported(value.dtype) else value
-        is_ours = isinstance(value, BaseFloatArray) or is_float_array(value)
-        return self._slot(value) if is_ours else value
+        return self._slot(value) if is_float_array(value) else value
 
     def _slot(self, array: Any) -> Slot:
         slot = self._slots.get(id(array))
@@ -114,7 +123,5 @@ def name_of(fn: Any) -> str:
 def call_with(
     fn: Callable[..., Any], args: list[Any], kwargs: dict[str, Any], values: list[NDArray]
 ) -> Any:
-    return fn(
-        *[fill(held, values) for held in args],
-        **{name: fill(held, values) for name, held in kwargs.items()},
-    )
+    named = kwargs and {name: fill(held, values) for name, held in kwargs.items()}
+    return fn(*map(fill, args, repeat(values)), **named)

@@ -1,7 +1,9 @@
 """Where another process can find an array's values: in a file, or in shared memory."""
 
+import mmap
 import weakref
 from collections.abc import Sequence
+from math import prod
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,6 +14,7 @@ from float_array.arrays.mapping import Descriptor, Mapped, Origin
 from float_array.arrays.memory import address_of, memory_of
 from float_array.chunks.array import source_of
 from float_array.chunks.source import InMemory, Source
+from float_array.chunks.views import View
 from float_array.workers.segments import LARGE, Segment, new_descriptor, write_sources
 
 
@@ -37,14 +40,52 @@ def _recall(key: object) -> Place | None:
     return None if entry is None else entry[1]
 
 
-def _root(values: NDArray) -> NDArray | None:
-    """The sealed block of which `values` is a view, if it has no gaps."""
-    base = values.base
+Key = NDArray | Source
+
+
+def key_of(array: BaseFloatArray) -> Key:
+    """What stays the same object for as long as the array's values live."""
+    values = array._resident()
+    if values is not None and (id(values) in _places or isinstance(memory_of(values), Mapped)):
+        return values
+    source = source_of(array)
+    return values if values is not None and isinstance(source, InMemory) else source
+
+
+def _views_down(source: Source) -> list[View]:
+    views = []
+    while isinstance(source, View):
+        views.append(source)
+        source = source.source
+    return views
+
+
+def _root(key: Key) -> Key | None:
+    """The block without gaps, or the source, of which `key` is a view."""
+    if isinstance(key, Source):
+        return views[-1].source if (views := _views_down(key)) else None
+    base = key.base
     return base if type(base) is np.ndarray and base.flags.forc else None
 
 
-def _inside(values: NDArray, root: NDArray, place: Place) -> Place:
-    return Place(place.origin, place.offset + address_of(values) - address_of(root), values.strides)
+def _strided(key: Key, root: Key) -> tuple[int, Shape] | None:
+    """A view's offset and strides within its root, if strides can express it."""
+    if not isinstance(key, Source):
+        assert not isinstance(root, Source)
+        return address_of(key) - address_of(root), key.strides
+    # Address space that is never touched, on which NumPy can work them out.
+    space = mmap.mmap(-1, _nbytes(root), mmap.MAP_PRIVATE, mmap.PROT_READ)
+    start = values = np.ndarray(root.shape, root.dtype, space)
+    try:
+        for view in reversed(_views_down(key)):
+            values = view.of(values)
+    except ValueError:
+        return None
+    return _strided(values, start)
+
+
+def _nbytes(key: Key) -> int:
+    return prod(key.shape) * key.dtype.itemsize
 
 
 def mapped_place(values: NDArray) -> Place | None:
@@ -63,7 +104,7 @@ class Placer:
 
     def place(self, arrays: Sequence[BaseFloatArray]) -> list[Place | None]:
         """Copies those that have no place to one new segment, unless all of them are small."""
-        keys = [self._key(array) for array in arrays]
+        keys = [key_of(array) for array in arrays]
         places = [self._find(key) for key in keys]
         missing = [i for i, place in enumerate(places) if place is None and arrays[i].size]
         if sum(arrays[i].nbytes for i in missing) >= LARGE:
@@ -71,15 +112,6 @@ class Placer:
             for i in missing:
                 places[i] = self._find(keys[i])
         return places
-
-    @staticmethod
-    def _key(array: BaseFloatArray) -> NDArray | Source:
-        values = array._resident()
-        if values is not None and _recall(values) is not None:
-            return values
-        source = source_of(array)
-        # A misaligned tensor that has been read since it was copied is still the same tensor.
-        return source if values is None or _recall(source) is not None else values
 
     def _usable(self, place: Place | None) -> bool:
         if place is None:
@@ -91,28 +123,33 @@ class Placer:
             self.descriptors[place.origin] = descriptor
         return True
 
-    def _find(self, key: NDArray | Source) -> Place | None:
+    def _find(self, key: Key) -> Place | None:
         if self._usable(place := _recall(key)):
             return place
-        if isinstance(key, Source) or not key.size:
+        if 0 in key.shape:
             return None
-        if (place := mapped_place(key)) and self._usable(place):
-            return _remember(key, place)
-        root = _root(key)
-        if root is not None and (place := _recall(root)) and self._usable(place):
-            return _remember(key, _inside(key, root, place))
-        return None
+        place = None if isinstance(key, Source) else mapped_place(key)
+        if not self._usable(place):
+            root = _root(key)
+            place = _recall(root)
+            if root is None or place is None or not self._usable(place):
+                return None
+            inside = _strided(key, root)
+            place = (
+                None if inside is None else Place(place.origin, place.offset + inside[0], inside[1])
+            )
+        return place and _remember(key, place)
 
-    def _copy(self, keys: list[NDArray | Source]) -> None:
-        copies: dict[int, tuple[object, Source]] = {}
+    def _copy(self, keys: list[Key]) -> None:
+        copies: dict[int, tuple[Key, Source]] = {}
         for key in keys:
-            if isinstance(key, Source):
-                copies[id(key)] = (key, key)
-            elif (root := _root(key)) is not None and 2 * key.nbytes >= root.nbytes:
-                # The whole block, in memory order, serves every other view of it too.
-                copies[id(root)] = (root, InMemory(root.ravel("K")))
+            root = _root(key)
+            # A copy of the whole, in memory order, serves every other view of it too.
+            if root is not None and 2 * _nbytes(key) >= _nbytes(root) and _strided(key, root):
+                whole = root if isinstance(root, Source) else InMemory(root.ravel("K"))
+                copies[id(root)] = (root, whole)
             else:
-                copies[id(key)] = (key, InMemory(key))
+                copies[id(key)] = (key, key if isinstance(key, Source) else InMemory(key))
         descriptor = new_descriptor()
         offsets = write_sources(descriptor.fd, [source for _, source in copies.values()])
         segment = Segment(descriptor)

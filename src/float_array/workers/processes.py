@@ -10,7 +10,6 @@ import time
 import weakref
 from collections.abc import Callable
 from concurrent.futures import Executor, Future
-from itertools import pairwise
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
@@ -31,8 +30,7 @@ from float_array.workers.placement import Placer
 from float_array.workers.replies import Reply, read_reply, write_error, write_result
 from float_array.workers.segments import new_descriptor
 
-# Each argument gets its own segment, so that weights and a batch are freed apart; up to this many.
-_MOST_SEGMENTS = 8
+HAS_PROC = os.path.isdir("/proc/self/fd")
 
 _by_value_only: weakref.WeakSet[Executor] = weakref.WeakSet()
 
@@ -69,7 +67,7 @@ class ProcessJob(ExecutorJob[Any]):
         fn, (held,) = call
         addresses: list[Address] = []
         output = None
-        if self.executor in _by_value_only or not os.path.isdir("/proc/self/fd"):
+        if self.executor in _by_value_only or not HAS_PROC:
             arrays = [_inline(array) for array in held.arrays]
         else:
             addresses, arrays = self._share(held)
@@ -80,8 +78,7 @@ class ProcessJob(ExecutorJob[Any]):
 
     def _share(self, held: Arguments) -> tuple[list[Address], list[tuple[Any, ...]]]:
         placer = Placer()
-        bounds = [*sorted({0, *held.ends})[:_MOST_SEGMENTS], len(held.arrays)]
-        places = [place for a, b in pairwise(bounds) for place in placer.place(held.arrays[a:b])]
+        places = [place for group in held.groups() for place in placer.place(held.arrays[group])]
         self._descriptors = list(placer.descriptors.values())
         numbers = {origin: i for i, origin in enumerate(placer.descriptors)}
         arrays = [

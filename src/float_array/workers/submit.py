@@ -8,11 +8,12 @@ from typing import Any
 
 from float_array._runtime.cell import Cell, join
 from float_array._runtime.futures import CellFuture
-from float_array._runtime.tasks import spawn
+from float_array._runtime.tasks import ExecutorJob, Job
 from float_array._runtime.tracing import recordings, timed
 from float_array.arrays.base import BaseFloatArray
 from float_array.errors import DTypeError
 from float_array.workers.arguments import Arguments, call_with, name_of
+from float_array.workers.dask import DaskExecutor, DaskJob
 from float_array.workers.results import accept, pending_results, promised_by
 
 Check = Callable[[Any], Any]
@@ -42,13 +43,17 @@ def submit(
     held = Arguments(args, kwargs)
     inputs = join([array._pending() for array in held.arrays]) if held.arrays else None
     cell: Cell[Any]
-    if executor is not None and _is_process_pool(executor):
+    call = (fn, held.args, held.kwargs, held.arrays, check)
+    if executor is None:
+        cell = Job(run, call).after(inputs)
+    elif isinstance(executor, DaskExecutor):
+        cell = DaskJob(fn, held, promised, executor).after(inputs)
+    elif _is_process_pool(executor):
         from float_array.workers.processes import ProcessJob
 
         cell = ProcessJob(fn, held, check, executor).after(inputs)
     else:
-        call = (fn, held.args, held.kwargs, held.arrays, check)
-        cell = spawn(run, *call, after=inputs, executor=executor)
+        cell = ExecutorJob(run, call, executor).after(inputs)
     return CellFuture(cell) if promised is None else pending_results(promised, cell)
 
 
@@ -61,7 +66,7 @@ def run(
 ) -> Any:
     if recordings:
         fn = partial(timed, name_of(fn), "submit", fn)
-    result = call_with(fn, args, kwargs, [array.data() for array in arrays])
+    result = call_with(fn, args, kwargs, [array._read().view() for array in arrays])
     return result if check is None else check(result)
 
 

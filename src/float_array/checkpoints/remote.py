@@ -1,0 +1,44 @@
+"""Files of a save, computed and written by an executor's workers on a shared file system."""
+
+import os
+from collections.abc import Callable, Mapping
+from concurrent.futures import Executor
+
+from float_array._runtime.cell import join
+from float_array._runtime.tasks import spawn
+from float_array.arrays.mapping import Descriptor
+from float_array.checkpoints.formats.safetensors import Plan
+from float_array.checkpoints.writing import write_file
+from float_array.workers.recipes import Recipe
+
+
+def write_remotely(
+    executor: Executor, plans: Mapping[str, Plan], advance: Callable[[int], object] | None
+) -> None:
+    """Fill the staged, empty files whose paths are the keys of `plans`, and wait for all."""
+    cells = []
+    try:
+        for path, plan in plans.items():
+            cells.append(cell := spawn(_write, path, Recipe(plan), executor=executor))
+            if advance is not None:
+                count = plan.size - len(plan.header)
+                cell.subscribe(lambda ended, n=count: ended.failure or advance(n))  # type: ignore[misc]
+        if (everything := join(cells)) is not None:
+            everything.result()
+    except BaseException:
+        for cell in cells:
+            cell.cancel()
+            # One that is running will fail as its file goes, and that is no news.
+            cell.subscribe(lambda ended: ended.failure and ended.failure.read())
+        raise
+
+
+def _write(path: str, recipe: Recipe) -> None:
+    """Runs on a worker. A second try, after a worker was killed, writes the same bytes again."""
+    try:
+        file = Descriptor(os.open(path, os.O_WRONLY))  # never creates: the save may have given up
+    except FileNotFoundError as error:
+        error.add_note(f"The worker on {os.uname().nodename} must see the folder at the same path.")
+        raise
+    write_file(file.fd, recipe.open())
+    file.close()

@@ -1,0 +1,102 @@
+"""Functions for worker processes, in a module that is quick to import."""
+
+import os
+import signal
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+kept = []
+
+
+def backing(values, pid="self"):
+    """The name and inode of what is mapped at the array's address, and where that starts."""
+    address = values.__array_interface__["data"][0]
+    with open(f"/proc/{pid}/maps") as maps:
+        for line in maps:
+            span, _, _, _, inode, *name = line.split()
+            start, end = (int(bound, 16) for bound in span.split("-"))
+            if start <= address < end:
+                return " ".join(name), int(inode), start
+
+
+def segments(pid="self"):
+    """The inodes of our shared memory that a process maps or holds open."""
+    with open(f"/proc/{pid}/maps") as maps:
+        found = {int(line.split()[4]) for line in maps if "memfd:float-array" in line}
+    return found | {inode for name, inode in open_files(pid) if "memfd:float-array" in name}
+
+
+def open_files(pid):
+    """The name and inode behind each of a process's descriptors."""
+    found = []
+    for link in Path(f"/proc/{pid}/fd").iterdir():
+        with suppress(FileNotFoundError):
+            found.append((os.readlink(link), link.stat().st_ino))
+    return found
+
+
+def inspect(weights):
+    return {name: (*backing(values), float(values.sum())) for name, values in weights.items()}
+
+
+def inspect_handles(weights):
+    return inspect(weights.data())
+
+
+def identity(value):
+    return value
+
+
+def keep(values):
+    kept.append(values)
+
+
+def kept_total():
+    return float(kept.pop().sum())
+
+
+def scribble(values):
+    np.add.at(values.reshape(-1), [0], np.float32(1))
+    return values[0, 0]
+
+
+def die(*_):
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+def total(weights):
+    return sum(float(values.sum()) for values in weights.values())
+
+
+class Picky(Exception):
+    def __init__(self, name, code):
+        super().__init__(f"{name} has code {code}")
+        self.code = code
+
+
+def raise_picky():
+    raise Picky("x", 3)
+
+
+class Unreadable:
+    def __reduce__(self):
+        return int, ("not a number",)
+
+
+@dataclass
+class Report:
+    label: str
+    values: np.ndarray
+
+
+def report():
+    return Report("big", np.ones(1 << 18))
+
+
+def relay(inbox, outbox):
+    weights = inbox.get()
+    outbox.put((inspect(weights.data()), weights))
+    inbox.get()
