@@ -1,8 +1,9 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+OLDEST := numpy==2.1.0 ml-dtypes==0.5.0 tqdm==4.66.3
 
-.PHONY: test demo bench
+.PHONY: test test-oldest demo bench stress
 
 test: $(VENV)/.dev
 	$(BIN)/ruff check .
@@ -10,11 +11,21 @@ test: $(VENV)/.dev
 	$(BIN)/mypy
 	$(BIN)/python -m pytest -q
 
+# The same tests with the oldest versions of the required dependencies that pyproject.toml allows.
+test-oldest: VENV = .venv-oldest
+test-oldest:
+	$(PYTHON) -m venv $(VENV)
+	$(VENV)/bin/python -m pip install --quiet --editable ".[dev]" $(OLDEST)
+	$(VENV)/bin/python -m pytest -q
+
 demo: $(VENV)/.demo
 	$(BIN)/python examples/embed.py $(ARGS)
 
 bench: $(VENV)/.dev
 	$(BIN)/python -m benchmarks $(ARGS)
+
+stress: $(VENV)/.dev
+	$(BIN)/python -m stress $(ARGS)
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
