@@ -3,6 +3,7 @@
 import enum
 import os
 import tempfile
+import threading
 from collections.abc import Hashable, Iterator
 from typing import Any
 
@@ -11,11 +12,11 @@ from float_array._runtime.text import size_text
 from float_array.arrays.base import BaseFloatArray, Handle
 from float_array.arrays.dtypes import NDArray, as_dtype
 from float_array.arrays.mapping import Descriptor
-from float_array.arrays.memory import allocate, seal
+from float_array.arrays.memory import seal
 from float_array.arrays.owned import own
 from float_array.arrays.views import Step, Trail, outline
 from float_array.chunks.files import FileTensor, OpenFile
-from float_array.chunks.layout import DEFAULT_BUDGET, ChunkLayout, Region, extent
+from float_array.chunks.layout import DEFAULT_BUDGET, ChunkLayout, Region
 from float_array.chunks.source import InMemory, Reading, Source
 from float_array.chunks.streaming import Placement, read_all, write_all
 from float_array.chunks.views import take_step
@@ -66,9 +67,7 @@ class ChunkedFloatArray(Handle):
         """Each region of the layout with its read-only values, one at a time. Waits."""
         source = self.wait()._source()
         for region in self.layout.regions():
-            values = allocate(extent(region), self._dtype)
-            source.read_into(region, values)
-            yield region, seal(values, True)
+            yield region, seal(read_all(source, region), True)
 
     def describe(self) -> str:
         """The shape, chunk shape, grid and storage, as text. Reads nothing."""
@@ -77,7 +76,7 @@ class ChunkedFloatArray(Handle):
             f"shape        {self._shape}, {self._dtype}, {size_text(self.nbytes)}\n"
             f"chunk shape  {layout.chunk_shape}\n"
             f"chunk grid   {layout.chunk_grid}, {layout.num_chunks:,} in all\n"
-            f"storage      {self.storage_level.name}"
+            f"storage      {self.storage_level.name} ({self._state()})"
         )
 
     def persist(
@@ -165,15 +164,25 @@ class _Awaited(Source):
         self.frozen = array.frozen
         self._array = array._alias()
         self._source: Source | None = None
+        if not self.frozen:  # nothing can be kept, and each read may build the whole array
+            self.piece = max(self.piece, array.size)
 
     def read(self, region: Region) -> Reading:
         source = self._source
-        if source is None:
-            array = self._array._concrete()
-            lazy = isinstance(array, ChunkedFloatArray)
-            source = source_of(array) if lazy else InMemory(array._read())
-            self._source = source if self.frozen else None
+        if source is None and not self.frozen:
+            source = self._arrived()
+        elif source is None:
+            # One thread builds the values, not each. The lock then goes, since it does not pickle.
+            with self.__dict__.setdefault("_building", threading.Lock()):
+                try:
+                    source = self._source = self._source or self._arrived()
+                finally:
+                    self.__dict__.pop("_building", None)
         return (yield source, region)
+
+    def _arrived(self) -> Source:
+        array = self._array._concrete()
+        return array._source() if isinstance(array, ChunkedFloatArray) else InMemory(array._read())
 
 
 def _known(array: BaseFloatArray) -> BaseFloatArray:

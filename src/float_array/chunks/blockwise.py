@@ -1,19 +1,24 @@
 """Elementwise functions, fused, and run a cache-sized block at a time."""
 
-from collections.abc import Callable, Generator, Hashable
+from collections.abc import Callable, Generator
 from math import prod
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from float_array._runtime.pool import CORES
 from float_array.arrays.convert import asarray
 from float_array.arrays.dtypes import DType, NDArray, Shape, as_dtype
 from float_array.chunks.array import ChunkedFloatArray, source_of
+from float_array.chunks.casts import converted
 from float_array.chunks.layout import Region, extent, split, within
-from float_array.chunks.source import BLOCK, Reading, Source
+from float_array.chunks.source import BLOCK, WIDE_BYTES, Reading, Source, copy_into
 from float_array.errors import ShapeError
 
 Operand = Source | int | float | complex  # a Python number stays one, so that it widens no dtype
+
+# An expression that holds more blocks than this at once works in smaller ones.
+_MOST_BLOCKS = 6
 
 
 class _Step(NamedTuple):
@@ -28,58 +33,83 @@ class Blockwise(Source):
     def __init__(
         self, fn: Callable[..., Any], operands: tuple[Operand, ...], shape: Shape, dtype: DType
     ) -> None:
-        super().__init__(shape, dtype, [x for x in operands if isinstance(x, Source)])
+        inputs = [x for x in operands if isinstance(x, Source)]
+        super().__init__(shape, dtype, inputs)
         self.fn, self.operands = fn, operands
-        self._program: list[_Step] | None = None
+        if self.piece > BLOCK:
+            self.tile = next((x.tile for x in inputs if x.tile and x.shape == shape), None)
+            # However large the chunks of its inputs are, there is a piece for each core.
+            self.piece = max(BLOCK, min(self.piece, -(-prod(shape) // CORES)))
 
     def read(self, region: Region) -> Reading:
-        if self._program is None:
-            self._program = _fuse(self)
-        if prod(extent(region)) <= BLOCK:
-            return (yield from _run(self._program, region, {}, region))
-        # An input that is slow to read in small boxes is read once for the whole region.
-        wide = {}
-        for slot, (source, arguments, _) in enumerate(self._program):
-            if arguments is None and isinstance(source, Source) and source.piece > BLOCK:
-                wide[slot] = yield source, _broadcast_from(region, source.shape)
+        # Fused anew each time, which costs less than one block. A program that was kept would refer
+        # to this source, and the cycle would hold its inputs until the collector ran.
+        program, width = _fuse(self)
+        block_size = max(BLOCK // 64, BLOCK * _MOST_BLOCKS // max(width, _MOST_BLOCKS))
+        if prod(extent(region)) <= block_size:
+            return (yield from _run(program, region, {}, region))
+        # Inputs that are slow to read in small boxes are read for many blocks at once.
+        slow = {
+            slot: source
+            for slot, (source, arguments, _) in enumerate(program)
+            if arguments is None and isinstance(source, Source) and source.piece > BLOCK
+        }
+        itemsizes = sum(source.dtype.itemsize for source in slow.values())
         out = np.empty(extent(region), self.dtype)
-        for block in split(region, BLOCK):
-            out[within(block, region)] = yield from _run(self._program, block, wide, region)
+        for part in split(region, max(block_size, WIDE_BYTES // max(1, itemsizes))):
+            wide = {}
+            if prod(extent(part)) > block_size:
+                for slot, source in slow.items():
+                    wide[slot] = yield source, _broadcast_from(part, source.shape)
+            for block in split(part, block_size):
+                values = yield from _run(program, block, wide, part)
+                copy_into(out[within(block, region)], values)
         return out
 
     def compute(self, arguments: list[Any], region: Region) -> NDArray:
-        values = np.asarray(self.fn(*arguments))
         shape = extent(_broadcast_from(region, self.shape))
-        if values.shape != shape:
-            raise ShapeError(
-                f"{getattr(self.fn, '__name__', 'The function')}() gave shape {values.shape} for "
-                f"a block of shape {shape}. blockwise() is for elementwise functions."
-            )
-        return values.astype(self.dtype, copy=False)
+        if not shape:  # arithmetic on 0-d arrays gives scalars, which much NumPy code cannot take
+            arguments = [x[None] if isinstance(x, np.ndarray) else x for x in arguments]
+        values = _elementwise(self.fn, arguments, shape or (1,))
+        return converted(values, self.dtype).reshape(shape)
 
 
-def _fuse(root: Blockwise) -> list[_Step]:
-    """The expression beneath `root` as a list, in which a shared input appears once."""
+def _elementwise(fn: Callable[..., Any], arguments: list[Any], shape: Shape) -> NDArray:
+    values = np.asarray(fn(*arguments))
+    if values.shape != shape:
+        raise ShapeError(
+            f"{getattr(fn, '__name__', 'The function')}() gave shape {values.shape} for "
+            f"a block of shape {shape}. blockwise() is for elementwise functions."
+        )
+    return values
+
+
+def _fuse(root: Blockwise) -> tuple[list[_Step], int]:
+    """The expression as a list, in which a shared input appears once, and the most slots in use."""
     steps: list[_Step] = []
-    slots: dict[Hashable, int] = {}
+    slots: dict[int, int] = {}
     last_use: dict[int, int] = {}
     stack: list[Operand] = [root]
     while stack:
         node = stack[-1]
         arguments = None
         if isinstance(node, Blockwise) and id(node) not in slots:
-            # Computed inputs go first, so that plain ones are not held all the way down a chain.
             unmet = [x for x in node.operands if id(x) not in slots]
             if unmet:
-                stack += sorted(unmet, key=lambda x: isinstance(x, Blockwise))
+                # The deepest goes first, so that the others are not held all the way down a chain.
+                stack += sorted(unmet, key=lambda x: getattr(x, "depth", 0))
                 continue
-            arguments = tuple(slots[id(x)] for x in node.operands)
+            arguments = tuple([slots[id(x)] for x in node.operands])
             last_use.update(dict.fromkeys(arguments, len(steps)))
         if slots.setdefault(id(stack.pop()), len(steps)) == len(steps):
             steps.append(_Step(node, arguments, []))
     for slot, position in last_use.items():
         steps[position].finished.append(slot)
-    return steps
+    width = held = 0
+    for step in steps:
+        width = max(width, held + 1)
+        held += 1 - len(step.finished)
+    return steps, width
 
 
 def _run(
@@ -100,9 +130,10 @@ def _run(
             ]
         else:
             values = yield operand, _broadcast_from(block, operand.shape)
-        # A function that wrote to its argument would change what the next one sees.
-        values = values.view()
-        values.flags.writeable = False
+        if values.flags.writeable:
+            # A function that wrote to its argument would change what the next one sees.
+            values = values.view()
+            values.flags.writeable = False
         slots.append(values)
         for i in finished:
             slots[i] = None
@@ -143,7 +174,7 @@ def blockwise(fn: Callable[..., Any], *arrays: Any, dtype: Any = None) -> Chunke
     if dtype is None:
         samples = [np.ones((1,), x.dtype) if isinstance(x, Source) else x for x in operands]
         with np.errstate(all="ignore"):
-            dtype = np.asarray(fn(*samples)).dtype
+            dtype = _elementwise(fn, samples, (1,)).dtype
     budgets = [x._budget for x in arrays if isinstance(x, ChunkedFloatArray) and x.shape == shape]
     source = Blockwise(fn, tuple(operands), shape, as_dtype(dtype))
     return ChunkedFloatArray(source, min(budgets, default=None))

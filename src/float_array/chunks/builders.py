@@ -14,21 +14,22 @@ from float_array.arrays.memory import copy_of, is_usable, seal
 from float_array.arrays.protocol import is_float_array
 from float_array.arrays.spec import Spec, as_spec
 from float_array.chunks.array import DEFAULT_CHUNK_BYTES, ChunkedFloatArray, source_of
-from float_array.chunks.layout import ChunkLayout, Region, extent, within
-from float_array.chunks.source import InMemory, Source
+from float_array.chunks.layout import ChunkLayout, Region, chunk_shape_of, extent, grid_of, within
+from float_array.chunks.memmaps import Memmapped, shared_map_of
+from float_array.chunks.source import WIDE_BYTES, InMemory, Source
 from float_array.errors import DTypeError, ShapeError
-
-_MOST_PIECE_BYTES = 32 << 20
 
 
 class _Produced(Source):
     """The values that `fn(region)` gives. No region crosses the edge of a chunk."""
 
-    def __init__(self, fn: Callable[[Region], Any], spec: Spec, budget: int, name: str) -> None:
+    def __init__(self, fn: Callable[[Region], Any], spec: Spec, chunk: Shape, name: str) -> None:
         super().__init__(spec.shape, spec.dtype)
-        self._fn, self._name = fn, name
-        self._chunk: Shape = ChunkLayout(spec.shape, budget).chunk_shape
-        self.piece = min(budget, _MOST_PIECE_BYTES // spec.dtype.itemsize)
+        self._fn, self._chunk, self._name = fn, chunk, name
+        size, widest = max(1, prod(chunk)), WIDE_BYTES // spec.dtype.itemsize
+        self.piece = min(size, widest)
+        if chunk != chunk_shape_of(spec.shape, size):
+            self.tile, self.piece = chunk, widest
 
     def read(self, region: Region) -> NDArray:
         cuts = [
@@ -46,7 +47,11 @@ class _Produced(Source):
         return out
 
     def _produce(self, region: Region) -> NDArray:
-        values = np.asarray(self._fn(region))
+        values: NDArray = self._fn(region)
+        _refuse_mask(values)
+        # By way of our own arrays, since NumPy cannot take a tensor of bfloat16.
+        foreign = hasattr(values, "__dlpack__") and not isinstance(values, np.ndarray)
+        values = asarray(values).data() if foreign else np.asarray(values)
         if not is_usable(values):
             values = copy_of(values)
         if values.shape != extent(region):
@@ -59,6 +64,11 @@ class _Produced(Source):
                 "Nothing is converted: change the one or the other."
             )
         return values
+
+
+def _refuse_mask(values: object) -> None:
+    if isinstance(values, np.ndarray) and hasattr(values, "mask"):
+        raise DTypeError("A masked array has no faithful form here. Pass x.filled(value).")
 
 
 class _Sliced:
@@ -86,7 +96,8 @@ def from_chunks(
     if max_chunk_size is None:
         max_chunk_size = DEFAULT_CHUNK_BYTES // spec.dtype.itemsize
     name = f"{getattr(fn, '__name__', 'The function')}()"
-    return ChunkedFloatArray(_Produced(fn, spec, max_chunk_size, name), max_chunk_size)
+    chunk = ChunkLayout(spec.shape, max_chunk_size).chunk_shape
+    return ChunkedFloatArray(_Produced(fn, spec, chunk, name), max_chunk_size)
 
 
 def chunked(
@@ -101,22 +112,27 @@ def chunked(
         array = asarray(source)
         return ChunkedFloatArray(source_of(array.snapshot() if frozen else array), max_chunk_size)
     spec = as_spec(source)
-    if hasattr(source, "mask") and isinstance(source, np.ndarray):
-        raise DTypeError("A masked array has no faithful form here. Pass x.filled(value).")
+    _refuse_mask(source)
     if isinstance(source, np.ndarray) and is_usable(source):
+        if (shared := shared_map_of(source)) is not None:
+            return ChunkedFloatArray(Memmapped(source, shared, frozen), max_chunk_size)
         return ChunkedFloatArray(InMemory(seal(source, frozen), frozen), max_chunk_size)
     if max_chunk_size is None:
-        max_chunk_size = _natural_size(source, spec)
-    sliced = _Produced(_Sliced(source), spec, max_chunk_size, f"The {type(source).__name__}")
+        chunk = _natural_chunk(source, spec)
+        max_chunk_size = max(1, prod(chunk))
+    else:
+        chunk = ChunkLayout(spec.shape, max_chunk_size).chunk_shape
+    sliced = _Produced(_Sliced(source), spec, chunk, f"The {type(source).__name__}")
     sliced.frozen = frozen
     return ChunkedFloatArray(sliced, max_chunk_size)
 
 
-def _natural_size(source: Any, spec: Spec) -> int:
-    """A few MiB, in whole rows of the source's own chunks, so that none is unpacked twice."""
-    budget = DEFAULT_CHUNK_BYTES // spec.dtype.itemsize
-    own = getattr(source, "chunksize", None) or getattr(source, "chunks", None)
-    if not own or not isinstance(own[0], int):
-        return budget
-    band = max(1, own[0] * prod(spec.shape[1:]))
-    return min(max(1, budget // band) * band, _MOST_PIECE_BYTES // spec.dtype.itemsize)
+def _natural_chunk(source: Any, spec: Spec) -> Shape:
+    """A box of a few MiB, made of the source's own chunks, so that none is unpacked twice."""
+    own: Any = getattr(source, "chunksize", None) or getattr(source, "chunks", None)
+    ranked = isinstance(own, tuple) and len(own) == len(spec.shape)
+    if not ranked or not all(isinstance(size, int) and size > 0 for size in own):
+        own = (1,) * len(spec.shape)
+    count = max(1, DEFAULT_CHUNK_BYTES // spec.dtype.itemsize // prod(own))
+    counts = chunk_shape_of(grid_of(spec.shape, own), count)
+    return tuple(min(n * size, most) for n, size, most in zip(counts, own, spec.shape, strict=True))

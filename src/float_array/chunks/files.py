@@ -1,7 +1,6 @@
 """Tensors that lie in a file."""
 
 import os
-from functools import reduce
 from math import prod
 
 import numpy as np
@@ -10,12 +9,12 @@ from float_array._runtime.text import printable, quoted
 from float_array.arrays.dtypes import DType, NDArray, Shape
 from float_array.arrays.mapping import Descriptor, map_bytes
 from float_array.arrays.memory import bytes_of
-from float_array.chunks.layout import Region, extent, flat_position, split, whole, within
-from float_array.chunks.source import BLOCK, Source
+from float_array.chunks.layout import Region, extent, run_axis, runs
+from float_array.chunks.source import Source, rows_around
 from float_array.errors import FormatError
 
 # Reading past a gap of this many bytes costs about as much as one more system call.
-_SMALL_GAP = 4096
+_SMALL_GAP = 8192
 
 
 class OpenFile:
@@ -94,28 +93,14 @@ class FileTensor(Source):
             super().read_into(region, out)
             return
         shape, itemsize = self.shape, self.dtype.itemsize
-        start = self.offset + flat_position([part.start for part in region], shape) * itemsize
-        # The box is a set of equal runs, each of which spans this axis and those after it.
-        axis = max((i for i in range(len(shape)) if out.shape[i] != shape[i]), default=0)
-        run = prod(out.shape[axis:]) * itemsize
-        if run == out.nbytes:
-            self.file.read_into(bytes_of(out).data, start, quoted(self.name))
-        elif prod(shape[axis:]) * itemsize - run < _SMALL_GAP:
-            self._read_across_gaps(region, axis, out)
-        else:
-            steps = [np.arange(out.shape[i]) * prod(shape[i + 1 :]) for i in range(axis)]
-            offsets = reduce(np.add.outer, steps).ravel() * itemsize + start
-            self._read_runs(offsets.tolist(), run, bytes_of(out).data)
-
-    def _read_across_gaps(self, region: Region, axis: int, out: NDArray) -> None:
-        row = self.shape[axis:]
-        for rows in split(region[:axis], max(1, BLOCK // prod(row))):
-            values = self.read((*rows, *[slice(0, size) for size in row]))
-            out[within(rows, region[:axis])] = values[(*whole(values.shape[:axis]), *region[axis:])]
-
-    def _read_runs(self, offsets: list[int], run: int, buffer: memoryview) -> None:
-        fd, preadv = self.file.descriptor.fd, os.preadv
-        for at, offset in zip(range(0, len(buffer), run), offsets, strict=True):
+        starts, run = runs(region, shape, itemsize)
+        axis = run_axis(region, shape)
+        if run < out.nbytes and prod(shape[axis:]) * itemsize - run < _SMALL_GAP:
+            for place, box, wanted in rows_around(region, shape, axis):
+                out[place] = self.read(box)[wanted]
+            return
+        fd, preadv, buffer = self.file.descriptor.fd, os.preadv, bytes_of(out).data
+        for at, start in zip(range(0, len(buffer), run), starts, strict=True):
             part = buffer[at : at + run]
-            if preadv(fd, (part,), offset) != run:
-                self.file.read_into(part, offset, quoted(self.name))
+            if (count := preadv(fd, (part,), self.offset + start)) != run:
+                self.file.read_into(part[count:], self.offset + start + count, quoted(self.name))

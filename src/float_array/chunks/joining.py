@@ -23,6 +23,7 @@ class _Concatenated(Source):
         super().__init__(
             (*first[:axis], self._starts[-1], *first[axis + 1 :]), parts[0].dtype, parts
         )
+        self.tile = max(parts, key=lambda part: part.shape[axis]).tile
 
     def read(self, region: Region) -> Reading:
         axis, starts = self._axis, self._starts

@@ -3,6 +3,7 @@
 import operator
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import product
 from math import prod
 from typing import Any, TypeAlias
 
@@ -32,12 +33,12 @@ class ChunkLayout:
         if budget < 1:
             raise ShapeError(f"max_chunk_size counts elements and is at least 1, not {budget}.")
         object.__setattr__(self, "shape", as_shape(shape))
-        object.__setattr__(self, "chunk_shape", _chunk_shape(self.shape, budget))
+        object.__setattr__(self, "chunk_shape", chunk_shape_of(self.shape, budget))
 
     @property
     def chunk_grid(self) -> Shape:
         """The number of chunks along each axis."""
-        return _grid(self.shape, self.chunk_shape)
+        return grid_of(self.shape, self.chunk_shape)
 
     @property
     def chunk_size(self) -> int:
@@ -70,7 +71,7 @@ class ChunkLayout:
         return [operator.index(i) for i in index]
 
 
-def _chunk_shape(shape: Shape, budget: int) -> Shape:
+def chunk_shape_of(shape: Shape, budget: int) -> Shape:
     sizes = []
     for size in reversed(shape):
         sizes.append(min(size, budget))
@@ -78,7 +79,7 @@ def _chunk_shape(shape: Shape, budget: int) -> Shape:
     return tuple(reversed(sizes))
 
 
-def _grid(shape: Shape, tile: Shape) -> Shape:
+def grid_of(shape: Shape, tile: Shape) -> Shape:
     return tuple(-(-size // max(1, step)) for size, step in zip(shape, tile, strict=True))
 
 
@@ -105,7 +106,7 @@ def within(region: Region, outer: Region) -> tuple[Any, ...]:
 
 def tiles(region: Region, tile: Shape) -> Iterator[Region]:
     """`region` cut into boxes of shape `tile`, smaller at the far edges, in C order."""
-    grid = _grid(extent(region), tile)
+    grid = grid_of(extent(region), tile)
     axes = list(zip(region, tile, grid, strict=True))[::-1]
     for number in range(prod(grid)):
         box = []
@@ -121,4 +122,26 @@ def split(region: Region, budget: int) -> Iterator[Region]:
     shape = extent(region)
     if 0 < prod(shape) <= budget:
         return iter((region,))
-    return tiles(region, _chunk_shape(shape, budget))
+    return tiles(region, chunk_shape_of(shape, budget))
+
+
+def run_axis(region: Region, shape: Shape) -> int:
+    """In C order a box is a set of equal runs, each of which spans this axis and those after it."""
+    for axis in range(len(shape) - 1, 0, -1):
+        if region[axis].stop - region[axis].start != shape[axis]:
+            return axis
+    return 0
+
+
+def runs(region: Region, shape: Shape, itemsize: int = 1) -> tuple[Iterator[int], int]:
+    """Where each run of a box starts in C order, and how long they all are, times `itemsize`."""
+    axis = run_axis(region, shape)
+    first = flat_position([part.start for part in region], shape) * itemsize
+    sizes = extent(region)
+    length = prod(sizes[axis:]) * itemsize
+    if not axis:
+        return iter((first,)), length
+    strides = [prod(shape[i + 1 :]) * itemsize for i in range(axis)]
+    *outer, last = (range(0, n * step, step) for n, step in zip(sizes, strides, strict=False))
+    bases = (first + sum(steps) for steps in product(*outer))
+    return (base + step for base in bases for step in last), length

@@ -1,9 +1,12 @@
 """Whole sources, moved a piece at a time on all cores."""
 
 import os
+import threading
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, nullcontext
 from math import prod
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 
@@ -12,14 +15,17 @@ from float_array._runtime.pool import CORES
 from float_array.arrays.dtypes import NDArray
 from float_array.arrays.memory import allocate, bytes_of
 from float_array.chunks.files import FileTensor
-from float_array.chunks.layout import Region, extent, flat_position, split, whole
-from float_array.chunks.source import BLOCK, Source, box_of, copy_into, fetch
+from float_array.chunks.layout import Region, extent, runs, split, tiles, whole, within
+from float_array.chunks.source import BLOCK, WIDE_BYTES, Source, copy_into, fetch
+
+T = TypeVar("T")
 
 # The most that one system call moves, where no piece has to be held for it.
 _TRANSFER_BYTES = 4 << 20
 
-# Each thread holds a piece, so this bounds the memory of a write on a machine of any size.
-_MOST_WRITERS = 8
+# Each thread holds a piece, so these bound the memory of a stream on a machine of any size.
+MOST_THREADS = 8
+_MOST_WIDE_PIECES = 3
 
 
 def pieces(source: Source) -> Iterator[Region]:
@@ -27,17 +33,43 @@ def pieces(source: Source) -> Iterator[Region]:
     return split(whole(source.shape), source.piece)
 
 
-def read_all(source: Source) -> NDArray:
-    """All the values in new memory."""
-    out = allocate(source.shape, source.dtype)
-    direct = isinstance(source, FileTensor)
-    boxes = _transfers(source) if direct else pieces(source)
-    parallel_for(lambda box: source.read_into(box, box_of(out, box)), boxes)
+def _boxes(source: Source, region: Region) -> Iterator[Region]:
+    """`region` in the boxes that suit the source best, for a reader that takes any order."""
+    if source.tile is None or source.kept is not None:
+        return split(region, source.piece)
+    return tiles(region, source.tile)
+
+
+def _transfers(source: Source, region: Region) -> Iterator[Region]:
+    return split(region, _TRANSFER_BYTES // source.dtype.itemsize)
+
+
+def read_all(source: Source, region: Region | None = None) -> NDArray:
+    """All the values, or all those of a box, in new memory."""
+    outer = whole(source.shape) if region is None else region
+    out = allocate(extent(outer), source.dtype)
+    cut = _transfers if isinstance(source, FileTensor) else _boxes
+    parallel_for(lambda box: source.read_into(box, out[within(box, outer)]), cut(source, outer))
     return out
 
 
-def _transfers(source: Source) -> Iterator[Region]:
-    return split(whole(source.shape), _TRANSFER_BYTES // source.dtype.itemsize)
+def stream(fn: Callable[[T, Region], object], jobs: Iterable[tuple[T, Source]]) -> None:
+    """Call `fn(job, box)` on several threads, for boxes that cover each job's source once."""
+    wide, narrow = threading.Semaphore(_MOST_WIDE_PIECES), nullcontext()
+
+    def steps() -> Iterator[tuple[T, Region, AbstractContextManager[object]]]:
+        for job, source in jobs:
+            cut = _boxes if source.kept is None else _transfers
+            turn = wide if source.piece * source.dtype.itemsize > WIDE_BYTES // 4 else narrow
+            for box in cut(source, whole(source.shape)):
+                yield job, box, turn
+
+    def take(step: tuple[T, Region, AbstractContextManager[object]]) -> None:
+        job, box, turn = step
+        with turn:
+            fn(job, box)
+
+    parallel_for(take, steps(), min(CORES, MOST_THREADS))
 
 
 class Placement(NamedTuple):
@@ -50,36 +82,59 @@ class Placement(NamedTuple):
 def write_all(
     fd: int, placements: Iterable[Placement], wrote: Callable[[int, int], object] | None = None
 ) -> None:
-    """Write each source in C order at its offset. `wrote(offset, count)` hears of each piece."""
+    """Write each source in C order at its offset.
 
-    def write(job: tuple[Placement, Region]) -> None:
-        (source, offset), box = job
-        offset += flat_position([part.start for part in box], source.shape) * source.dtype.itemsize
-        for buffer in contiguous_bytes(fetch(source, box)):
-            write_bytes(fd, buffer.data, offset)
-            if wrote is not None:
-                wrote(offset, buffer.size)
-            offset += buffer.size
+    `wrote(offset, count)` hears of each stretch of the file once there is no hole in it.
+    """
+    filled: Counter[int] = Counter()  # the bytes written of each stretch, by its offset
+    lock = threading.Lock()
 
-    jobs = (
-        (placement, box)
-        for placement in placements
-        for box in (pieces if placement.source.kept is None else _transfers)(placement.source)
-    )
-    parallel_for(write, jobs, min(CORES, _MOST_WRITERS))
+    def write(placement: Placement, box: Region) -> None:
+        source, offset = placement
+        itemsize = source.dtype.itemsize
+        values = fetch(source, box)
+        for part, buffer in _contiguous_parts(values, box):
+            starts, run = runs(part, source.shape, itemsize)
+            for at, start in zip(range(0, len(buffer), run), starts, strict=True):
+                write_bytes(fd, buffer[at : at + run], offset + start)
+        if wrote is not None:
+            starts, count = runs(_stretch_around(box, source), source.shape, itemsize)
+            start = offset + next(starts)
+            with lock:
+                filled[start] += values.nbytes
+                if filled[start] < count:
+                    return
+                del filled[start]
+            wrote(start, count)
+
+    stream(write, ((placement, placement.source) for placement in placements))
+
+
+def _stretch_around(box: Region, source: Source) -> Region:
+    """The shortest run in C order that is made of whole boxes, this one among them."""
+    if source.tile is None or source.kept is not None:
+        return box
+    axis = next((i for i, size in enumerate(source.tile) if size > 1), len(box))
+    return (*box[: axis + 1], *whole(source.shape[axis + 1 :]))
+
+
+def _contiguous_parts(values: NDArray, box: Region) -> Iterator[tuple[Region, memoryview]]:
+    """Parts of `box` in order, each with the bytes of its `values`, valid until the next."""
+    if values.flags.c_contiguous or values.size <= BLOCK:
+        yield box, bytes_of(values).data
+        return
+    budget = _TRANSFER_BYTES // values.itemsize
+    scratch = np.empty(min(budget, values.size), values.dtype)
+    for part in split(box, budget):
+        copy = scratch[: prod(extent(part))].reshape(extent(part))
+        copy_into(copy, values[within(part, box)])
+        yield part, bytes_of(copy).data
 
 
 def contiguous_bytes(values: NDArray) -> Iterator[NDArray]:
     """The bytes of `values` in C order, a little at a time. Each part is valid until the next."""
-    if values.flags.c_contiguous or values.size <= BLOCK:
-        yield bytes_of(values)
-        return
-    budget = _TRANSFER_BYTES // values.itemsize
-    scratch = np.empty(min(budget, values.size), values.dtype)
-    for box in split(whole(values.shape), budget):
-        part = scratch[: prod(extent(box))].reshape(extent(box))
-        copy_into(part, values[box])
-        yield bytes_of(part)
+    for _, buffer in _contiguous_parts(values, whole(values.shape)):
+        yield np.asarray(buffer)
 
 
 def write_bytes(fd: int, buffer: memoryview, offset: int) -> None:

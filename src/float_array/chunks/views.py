@@ -1,8 +1,8 @@
 """Views of a source. Indexing and transposing merge into one selection, reshapes into one."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import product
-from math import prod
+from math import isqrt, prod
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -10,11 +10,18 @@ import numpy as np
 from float_array.arrays.dtypes import NDArray, Shape
 from float_array.arrays.memory import seal
 from float_array.arrays.views import INDEX, RESHAPE, Step, outline
-from float_array.chunks.layout import Region, extent, flat_position, split, whole
-from float_array.chunks.source import BLOCK, InMemory, Reading, Source, box_of, copy_into
-
-# A piece of a transpose touches every row of its source, so it must be wide to be worth the reads.
-_BAND_BYTES = 32 << 20
+from float_array.chunks.files import FileTensor
+from float_array.chunks.layout import Region, extent, run_axis, runs, whole
+from float_array.chunks.source import (
+    BLOCK,
+    WIDE_BYTES,
+    InMemory,
+    Reading,
+    Source,
+    box_of,
+    copy_into,
+    rows_around,
+)
 
 # A step that skips fewer elements than this reads them and drops them.
 _SMALL_SKIP = 1024
@@ -62,8 +69,14 @@ class Selected(View):
         named = [axis for axis in axes if axis is not None]
         self._order = named + [axis for axis in range(len(picks)) if axis not in named]
         long = [axis for axis in named if len(picks[axis]) > 1]
-        if long != sorted(long) and source.kept is None:
-            self.piece = max(self.piece, _BAND_BYTES // self.dtype.itemsize)
+        if source.tile is not None:
+            self.tile = tuple(1 if axis is None else source.tile[axis] for axis in axes)
+        elif long != sorted(long) and source.kept is None:
+            # A run of a transpose touches every row of its source, and must be wide to be worth it.
+            budget = WIDE_BYTES // self.dtype.itemsize
+            self.piece = max(self.piece, budget)
+            fastest_first = [axes.index(axis) for axis in sorted(long, reverse=True)]
+            self.tile = _crosswise_tile(self.shape, fastest_first, budget)
 
     def of(self, values: NDArray) -> NDArray:
         key = [slice(p.start, p.stop if p.stop >= 0 else None, p.step) for p in self.picks]
@@ -92,6 +105,24 @@ class Selected(View):
         return box_of(values, tuple(slice(None, None, pick.step) for pick in picks))
 
 
+def _crosswise_tile(shape: Shape, fastest_first: list[int], budget: int) -> Shape:
+    """A box with long runs both in C order and in the source's, whose axes are listed."""
+    tile = [1] * len(shape)
+
+    def lengthen(axes: Iterable[int], run: int) -> None:
+        for axis in axes:
+            room = budget // (prod(tile) // tile[axis])
+            tile[axis] = max(tile[axis], min(shape[axis], run, room))
+            if tile[axis] < shape[axis]:
+                return
+            run //= shape[axis]
+
+    lengthen(fastest_first, isqrt(budget // 2))  # a short read costs less than a short write
+    lengthen(reversed(range(len(shape))), budget)
+    lengthen(fastest_first, budget)
+    return tuple(tile)
+
+
 def _dense_boxes(picks: list[range]) -> Iterator[Region]:
     """Boxes of `picks` whose spans in the source are small, and skip little."""
     tile, inner = [], 1
@@ -117,15 +148,39 @@ class Reshaped(View):
     def of(self, values: NDArray) -> NDArray:
         return values.reshape(self.shape, copy=False)
 
-    def read(self, region: Region) -> Reading:
+    def read(self, region: Region) -> NDArray | Reading:
+        source = self.source
+        if source.kept is not None and source.kept.flags.c_contiguous:
+            return box_of(self.of(source.kept), region)
+        if source.kept is None and type(source) is FileTensor:
+            twin = FileTensor(source.file, source.offset, self.shape, self.dtype, source.name)
+            return twin.read(region)
+        for ours, _ in self._groups:
+            shape, sizes = self.shape[ours], extent(region[ours])
+            axis = run_axis(region[ours], shape)
+            gap = prod(shape[axis:]) - prod(sizes[axis:])
+            if prod(sizes[:axis]) > 1 and gap * prod(extent(region[ours.stop :])) < _SMALL_SKIP:
+                return self._read_across_gaps(region, ours.start + axis, ours.stop)
+        return self._read_runs(region)
+
+    def _read_across_gaps(self, region: Region, axis: int, stop: int) -> Reading:
+        """Reads the axes from `axis` to `stop` in full."""
+        out = np.empty(extent(region), self.dtype)
+        rest = region[stop:]
+        shape = (*self.shape[:stop], *extent(rest))
+        for place, box, wanted in rows_around(region[:stop], shape, axis):
+            out[place] = (yield self, (*box[:stop], *rest))[wanted]
+        return out
+
+    def _read_runs(self, region: Region) -> Reading:
         # Within each group of axes, the region is a sequence of boxes of the source.
-        runs = [
+        boxes = [
             list(_boxes(region[ours], self.shape[ours], self.source.shape[theirs]))
             for ours, theirs in self._groups
         ]
         sizes = tuple(prod(extent(region[ours])) for ours, _ in self._groups)
-        out = None if all(len(run) == 1 for run in runs) else np.empty(sizes, self.dtype)
-        for parts in product(*runs):
+        out = None if all(len(run) == 1 for run in boxes) else np.empty(sizes, self.dtype)
+        for parts in product(*boxes):
             values = yield self.source, tuple(part for _, box in parts for part in box)
             if out is None:
                 if values.flags.c_contiguous or values.size <= BLOCK:
@@ -150,11 +205,8 @@ def _groups(ours: Shape, theirs: Shape) -> Iterator[tuple[slice, slice]]:
 
 def _boxes(region: Region, shape: Shape, target: Shape) -> Iterator[tuple[slice, Region]]:
     """Boxes of `target` that cover a region of `shape` in C order, each with its place in it."""
-    sizes = extent(region)
-    axis = max((i for i in range(len(shape)) if sizes[i] != shape[i]), default=0)
-    run, done = prod(sizes[axis:]), 0
-    for row in split(region, run):
-        start = flat_position([part.start for part in row], shape)
+    (starts, run), done = runs(region, shape), 0
+    for start in starts:
         for box in _run_as_boxes(start, start + run, target):
             count = prod(extent(box))
             yield slice(done, done + count), box
