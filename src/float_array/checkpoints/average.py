@@ -1,0 +1,128 @@
+"""Weighted sums of checkpoints."""
+
+from collections.abc import Hashable, Iterable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from math import isfinite
+from typing import Any
+
+import numpy as np
+
+from float_array._runtime.text import listed, quoted
+from float_array.arrays.base import BaseFloatArray
+from float_array.arrays.dtypes import DType, NDArray, is_floating
+from float_array.arrays.weight_map import WeightMap
+from float_array.checkpoints.packed import PackedArray
+from float_array.checkpoints.rounding import floating_dtype, out_of_range, rounded, widened
+from float_array.checkpoints.saving import as_weights
+from float_array.chunks.blockwise import blockwise
+from float_array.errors import DTypeError, ShapeError
+
+
+@dataclass(slots=True)
+class _WeightedSum:
+    name: str
+    coefficients: tuple[float, ...] | None  # None for the mean
+    dtype: DType
+
+    def __call__(self, *blocks: NDArray) -> NDArray:
+        dtypes = {self.dtype, *[block.dtype for block in blocks]}
+        usual = np.result_type(np.float32, *[dtype for dtype in dtypes if dtype.itemsize > 4])
+        # A sum can overflow on the way to a result that does not, as the mean of three masks does.
+        for kind in (usual, np.promote_types(usual, "f8" if usual.char in "fF" else "g")):
+            with suppress(FloatingPointError), np.errstate(all="ignore", over="raise"):
+                return rounded(self._sum(blocks, kind), self.dtype, self.name)
+        raise out_of_range(self.name, "has a sum", self.dtype)
+
+    def _sum(self, blocks: tuple[NDArray, ...], kind: DType) -> NDArray:
+        terms = map(widened, blocks)
+        total: NDArray
+        if self.coefficients is None:
+            if len(blocks) == 1:
+                return next(terms)
+            total = np.add(next(terms), next(terms), dtype=kind)
+            for term in terms:
+                total += term
+            total /= len(blocks)
+            return total
+        total = np.multiply(next(terms), self.coefficients[0], dtype=kind)
+        for term, coefficient in zip(terms, self.coefficients[1:], strict=True):
+            total += np.multiply(term, coefficient, dtype=kind)
+        return total
+
+
+def average(
+    maps: Iterable[Any], coefficients: Iterable[float] | None = None, *, dtype: Any = None
+) -> WeightMap:
+    """The lazy sum of `maps` times `coefficients`, which are used as given; or else their mean.
+
+    It sums in at least float32, and rounds once: to `dtype`, or to the dtype in the first map.
+    Integers, booleans and metadata come from the first map. It snapshots what is not frozen, and
+    never waits. One ShapeError or DTypeError lists all that does not match; whatever reads a
+    tensor raises OverflowError at a result that its dtype cannot hold.
+    """
+    if isinstance(maps, Mapping):
+        raise DTypeError("average() takes a list of weight maps: write average([a, b]).")
+    given = [as_weights(weights) for weights in maps]
+    if not given:
+        raise ShapeError("There are no weight maps to average.")
+    factors = None if coefficients is None else _checked(coefficients, len(given))
+    target = None if dtype is None else floating_dtype(dtype, "average()")
+    _check_match(given)
+    done: dict[Hashable, BaseFloatArray] = {}
+
+    def one(name: str, first: BaseFloatArray) -> BaseFloatArray:
+        kind = _kind(first)
+        arrays = [first] if kind == "integer" else [weights[name] for weights in given]
+        key = tuple([array._identity() for array in arrays])  # tied weights stay tied
+        if key not in done and kind == "integer":
+            done[key] = first.snapshot()
+        elif key not in done:
+            result = first.dtype if target is None or kind == "complex" else target
+            done[key] = blockwise(_WeightedSum(name, factors, result), *arrays, dtype=result)
+        return done[key]
+
+    return given[0].map(one)
+
+
+def _checked(coefficients: Iterable[float], count: int) -> tuple[float, ...]:
+    factors = tuple(map(float, coefficients))
+    if len(factors) != count:
+        raise ShapeError(
+            f"There are {count} checkpoints and {len(factors)} coefficients. Give one for each."
+        )
+    if not all(map(isfinite, factors)):
+        raise ValueError(f"Coefficients are finite numbers, and {list(factors)} are not all so.")
+    return factors
+
+
+def _kind(array: BaseFloatArray) -> str:
+    if isinstance(array, PackedArray):
+        return "packed"
+    if is_floating(array.dtype):
+        return "floating-point"
+    return "complex" if array.dtype.kind == "c" else "integer"
+
+
+def _check_match(maps: list[WeightMap]) -> None:
+    first = maps[0]
+    shapes, dtypes = [], []
+    for i, other in enumerate(maps):
+        which = f"number {i + 1}"
+        if missing := [name for name in first if name not in other]:
+            shapes.append(f"{which} lacks {listed(missing, len(missing))}")
+        if extra := [name for name in other if name not in first]:
+            shapes.append(f"{which} also has {listed(extra, len(extra))}")
+        for name, array in other.items():
+            like = first.get(name, array)
+            if array.shape != like.shape:
+                shapes.append(
+                    f"{quoted(name)} has shape {array.shape} in {which}, not {like.shape}"
+                )
+            if isinstance(array, PackedArray):
+                dtypes.append(f"{quoted(name)} is packed {array.dtype} in {which}: leave it out")
+            elif array.dtype != like.dtype and _kind(array) != _kind(like):
+                dtypes.append(f"{quoted(name)} is {array.dtype} in {which}, not {_kind(like)}")
+    if shapes or dtypes:
+        subject = "The checkpoints cannot be averaged. Against the first:"
+        raise (ShapeError if shapes else DTypeError)("\n  ".join([subject, *shapes, *dtypes]))

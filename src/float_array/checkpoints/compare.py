@@ -1,0 +1,124 @@
+"""Two checkpoints, set against each other."""
+
+import threading
+from collections.abc import Iterator
+from dataclasses import dataclass
+from math import inf, prod
+from typing import Any
+
+import numpy as np
+
+from float_array._runtime.text import listed, table
+from float_array.arrays.base import BaseFloatArray
+from float_array.checkpoints.difference import Difference, Tally, tally
+from float_array.checkpoints.packed import PackedArray
+from float_array.checkpoints.progress import progress_bar
+from float_array.checkpoints.saving import as_weights
+from float_array.chunks.array import source_of
+from float_array.chunks.layout import Region, extent, split, whole
+from float_array.chunks.source import BLOCK, Source, fetch
+from float_array.chunks.streaming import stream
+
+_MOST_ROWS = 20
+
+
+@dataclass(frozen=True, repr=False)
+class Comparison:
+    """What `compare(a, b)` found. It is true if `ok`, and prints as a table."""
+
+    missing: tuple[str, ...]  # in a, but not in b
+    unexpected: tuple[str, ...]  # in b, but not in a
+    tensors: dict[str, Difference]  # of every name that both have
+
+    @property
+    def different(self) -> dict[str, Difference]:
+        """The tensors that are outside the tolerance, or cannot be compared."""
+        return {name: d for name, d in self.tensors.items() if d.count or d.mismatch}
+
+    @property
+    def ok(self) -> bool:
+        return not (self.missing or self.unexpected or self.different)
+
+    def __bool__(self) -> bool:
+        return self.ok
+
+    def __repr__(self) -> str:
+        different = self.different
+        lines = [f"Comparison: {len(different):,} of {len(self.tensors):,} tensors differ"]
+        if self.missing:
+            lines.append(f"missing: {listed(self.missing)}")
+        if self.unexpected:
+            lines.append(f"unexpected: {listed(self.unexpected)}")
+        if different:
+            lines.append(as_table(dict(list(different.items())[:_MOST_ROWS])))
+        if len(different) > _MOST_ROWS:
+            lines.append(f"... {len(different) - _MOST_ROWS:,} more")
+        return "\n".join(lines)
+
+
+def as_table(differences: dict[str, Difference]) -> str:
+    rows = [("name", "differ", "max abs", "max rel", "drift", "")]
+    for name, d in differences.items():
+        figures = (f"{d.count:,}", f"{d.absolute:.3g}", f"{d.relative:.3g}", f"{d.drift:.3g}")
+        rows.append((name, "", "", "", "", d.mismatch) if d.mismatch else (name, *figures, ""))
+    return table(rows, right={1, 2, 3, 4})
+
+
+def compare(a: Any, b: Any, *, rtol: float = 0, atol: float = 0) -> Comparison:
+    """Where two weight maps differ by more than `atol + rtol * |b|`. Waits, and streams.
+
+    It compares values, whatever their dtypes. NaN equals NaN in the same place.
+    """
+    return compare_with_progress(a, b, rtol, atol, shown=False)
+
+
+def compare_with_progress(a: Any, b: Any, rtol: float, atol: float, shown: bool) -> Comparison:
+    if not (0 <= rtol < inf and 0 <= atol < inf):
+        raise ValueError(f"rtol and atol are finite and at least 0, not {rtol} and {atol}.")
+    left, right = as_weights(a).wait(), as_weights(b).wait()
+    mismatches = {name: _mismatch(left[name], right[name]) for name in left if name in right}
+    tallies = {name: Tally() for name, mismatch in mismatches.items() if mismatch is None}
+    lock = threading.Lock()
+
+    def jobs() -> Iterator[tuple[tuple[str, Source, Source], Source]]:
+        for name in tallies:
+            x, y = stored_source(left[name]), stored_source(right[name])
+            yield (name, x, y), max(x, y, key=lambda source: (source.kept is None, source.piece))
+
+    def measure(job: tuple[str, Source, Source], box: Region) -> None:
+        name, *sources = job
+        x, y = (np.atleast_1d(fetch(source, box)) for source in sources)
+        tolerances = (0, 0) if isinstance(left[name], PackedArray) else (rtol, atol)
+        # Smaller blocks than usual, since the work is in float64.
+        for block in split(whole(x.shape), BLOCK // 2):
+            found = tally(x[block], y[block], *tolerances)
+            with lock:
+                tallies[name] = tallies[name].merged(found)
+        if advance is not None:
+            advance(prod(extent(box)) * x.itemsize)
+
+    with progress_bar(shown, sum(left[name].nbytes for name in tallies), "comparing") as advance:
+        stream(measure, jobs())
+    tensors = {}
+    for name, mismatch in mismatches.items():
+        if mismatch is None and isinstance(left[name], PackedArray) and tallies[name].outside:
+            mismatch = f"{tallies[name].outside:,} of the packed bytes differ"
+        incomparable = Difference(left[name].size, inf, inf, inf, mismatch)
+        tensors[name] = incomparable if mismatch else tallies[name].difference()
+    return Comparison(
+        tuple(name for name in left if name not in right),
+        tuple(name for name in right if name not in left),
+        tensors,
+    )
+
+
+def _mismatch(a: BaseFloatArray, b: BaseFloatArray) -> str | None:
+    if a.shape != b.shape:
+        return f"shape {a.shape} against {b.shape}"
+    x, y = (f"packed {t.dtype}" if isinstance(t, PackedArray) else None for t in (a, b))
+    return None if x == y else f"{x or a.dtype} against {y or b.dtype}"
+
+
+def stored_source(array: BaseFloatArray) -> Source:
+    """The values of an array, or the bytes of a packed one."""
+    return source_of(array.packed if isinstance(array, PackedArray) else array)

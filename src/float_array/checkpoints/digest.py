@@ -1,0 +1,51 @@
+"""A fingerprint of a checkpoint's content.
+
+People store these, so the definition in docs/merging.md can never change.
+"""
+
+import struct
+from typing import Any
+
+from float_array._runtime.parallel import parallel_for
+from float_array._runtime.pool import CORES
+from float_array._runtime.text import quoted
+from float_array.checkpoints.compare import stored_source
+from float_array.checkpoints.saving import as_weights
+from float_array.chunks.source import fetch
+from float_array.chunks.streaming import MOST_THREADS, contiguous_bytes, pieces
+from float_array.errors import DTypeError
+
+
+def digest(weights: Any) -> str:
+    """64 hex digits, from SHA-256 of the names, shapes, dtypes and bits of the tensors.
+
+    Their order, the metadata and the file format play no part. Waits, and streams.
+    """
+    from hashlib import sha256  # loads OpenSSL
+
+    arrays = as_weights(weights)
+    for name, array in arrays.items():
+        if array.dtype.kind in "fc" and array.dtype.char in "gG":
+            raise DTypeError(
+                f"{quoted(name)} is {array.dtype}, whose bits differ from machine to machine. "
+                "Convert it first."
+            )
+    records: dict[bytes, bytes] = {}
+
+    def record(name: str) -> None:
+        array = arrays[name]
+        source = stored_source(array)
+        values = sha256()
+        for box in pieces(source):
+            for part in contiguous_bytes(fetch(source, box)):
+                values.update(part.data)
+        key = name.encode(errors="surrogatepass")
+        shape = struct.pack(f"<{array.ndim + 1}Q", array.ndim, *array.shape)
+        records[key] = _counted(key) + _counted(array.dtype.name.encode()) + shape + values.digest()
+
+    parallel_for(record, arrays.wait(), min(CORES, MOST_THREADS))
+    return sha256(b"".join(records[key] for key in sorted(records))).hexdigest()
+
+
+def _counted(text: bytes) -> bytes:
+    return struct.pack("<Q", len(text)) + text
