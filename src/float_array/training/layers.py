@@ -9,11 +9,11 @@ import numpy as np
 from float_array import ops
 from float_array._runtime.text import listed, quoted
 from float_array.arrays.base import BaseFloatArray
-from float_array.arrays.dtypes import DType, NDArray, as_dtype, is_floating
+from float_array.arrays.dtypes import DType, as_dtype, is_floating
 from float_array.arrays.owned import FloatBuffer
-from float_array.arrays.spec import Spec
 from float_array.arrays.weight_map import WeightMap
 from float_array.errors import DTypeError, ShapeError
+from float_array.training.fused import linear, relu
 from float_array.training.solvers import at_least_zero
 
 
@@ -56,7 +56,7 @@ def dense(
 
     def apply(weights: WeightMap, x: BaseFloatArray) -> Any:
         _require_width(name, x, inputs)
-        return _LINEAR(x, weights["weight"]) + weights["bias"]
+        return linear(x, weights["weight"], weights["bias"])
 
     return Layer(name, apply, {"weight": draw(outputs, inputs), "bias": draw(outputs)})
 
@@ -74,38 +74,8 @@ def layer_norm(name: str, size: int, *, eps: float = 1e-5, dtype: Any = "float32
     return Layer(name, apply, {"weight": np.ones(size, dtype), "bias": np.zeros(size, dtype)})
 
 
-def _linear_gradient(grads: Any, inputs: Any, outputs: Any, needs: Any) -> list[Any]:
-    (g,), (x, weight) = grads, inputs
-    rows, columns = g.reshape(-1, weight.shape[0]).T, x.reshape(-1, weight.shape[1])
-    return [g @ weight if needs[0] else None, rows @ columns if needs[1] else None]
-
-
-# As `x @ weight.T`, whose weight gradient would come transposed, and cost the solver a slow copy.
-_LINEAR = ops.Op(
-    "linear",
-    lambda x, weight: ops.matmul.forward(x, weight.T),  # type: ignore[misc]
-    lambda x, weight: ops.matmul.infer(x, Spec(weight.shape[::-1], weight.dtype)),
-    _linear_gradient,
-)
-
-
-def _where_active(g: NDArray, y: NDArray) -> NDArray:
-    kept: NDArray = g * (y != 0)  # far faster than `where`, but it makes NaN of an infinity
-    return np.where(y != 0, g, kept.dtype.type(0)) if np.isnan(kept).any() else kept
-
-
-_RELU_GRADIENT = ops.Op("relu_gradient", _where_active, lambda g, y: g)
-
-# As `maximum(x, 0)`, whose gradient at 0 would be a half, where torch's is 0.
-_RELU = ops.Op(
-    "relu",
-    lambda x: np.maximum(x, x.dtype.type(0)),
-    lambda x: x,
-    lambda grads, inputs, outputs, needs: [_RELU_GRADIENT(*grads, *outputs)],
-)
-
 _ACTIVATIONS: dict[str, Callable[[BaseFloatArray], BaseFloatArray]] = {
-    "relu": _RELU,
+    "relu": relu,
     "sigmoid": lambda x: ops.tanh(x * 0.5) * 0.5 + 0.5,  # which cannot overflow, as exp would
     "tanh": ops.tanh,
 }

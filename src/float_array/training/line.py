@@ -47,7 +47,7 @@ class Line:
 
     def _enter(self, job: Job[Any], inputs: Cell[Any] | None) -> Cell[None]:
         turn: Cell[None] = Cell()
-        before = self._last
+        before = self._last  # read again under the lock, unless an interrupt comes first
         # A call can end early, cancelled or with a failed input. The next must not follow it out.
         job.subscribe(lambda _: before.subscribe(lambda _: turn.resolve(None)))
         try:

@@ -12,7 +12,7 @@ from float_array.training.backend import NoValuesError, OrderedBackend, placehol
 from float_array.training.layers import Layer
 from float_array.training.schedule import Schedule
 from float_array.training.solvers import Parameter, Solver
-from float_array.training.stages import FORWARD, Call, LossStage, Stage, lend
+from float_array.training.stages import FORWARD, Call, LossStage, Stage
 
 
 class Network(OrderedBackend):
@@ -74,7 +74,7 @@ class Network(OrderedBackend):
         return output
 
     def _export(self) -> dict[str, BaseFloatArray]:
-        return {name: lend(parameter) for name, parameter in self._parameters.items()}
+        return {name: parameter.array() for name, parameter in self._parameters.items()}
 
     def _import(self, weights: WeightMap) -> None:
         new = weights.data()

@@ -11,18 +11,25 @@ from typing import NamedTuple
 
 import numpy as np
 
+from float_array.arrays.base import BaseFloatArray
 from float_array.arrays.dtypes import NDArray
-from float_array.arrays.memory import allocate
+from float_array.arrays.memory import allocate, seal
+from float_array.arrays.resident import view_of
+from float_array.ops.promotion import accumulator
 
-_BLOCK = 1 << 15  # elements; a block of each array stays in the cache through all its passes
+_BLOCK = 1 << 16  # elements; a block of each array stays in the cache through all its passes
 
 
 class Parameter(NamedTuple):
     """One weight, and the solver's state for it."""
 
-    values: NDArray
+    values: NDArray  # sealed
     moments: tuple[NDArray, ...] = ()  # flat, and at least float32
     steps: int = 0
+
+    def array(self) -> BaseFloatArray:
+        """A new handle on the values, whose memory no op will reuse."""
+        return view_of(self.values, True)
 
 
 def at_least_zero(name: str, value: float, below: float = inf) -> float:
@@ -51,23 +58,21 @@ class Solver(ABC):
     def _update(self, parameter: Parameter, gradient: NDArray, rate: float) -> Parameter:
         values, steps = parameter.values, parameter.steps + 1
         weights, gradient = values.reshape(-1), gradient.reshape(-1)
-        dtype = np.promote_types(values.dtype, np.float32)
+        dtype = accumulator(values.dtype)
         old = parameter.moments or [np.zeros(values.size, dtype) for _ in range(self._moments)]
-        new = tuple(allocate(weights.shape, dtype) for _ in old)
-        result = allocate(weights.shape, values.dtype)
-        scratch = allocate((min(_BLOCK, values.size),), dtype)
+        new = [np.empty(values.size, dtype) for _ in old]
+        result = allocate(weights.shape, dtype)
         with np.errstate(all="ignore"):  # a step that diverges gives inf or NaN, as an op does
             for start in range(0, values.size, _BLOCK):
                 block = slice(start, start + _BLOCK)
-                w, g = (array[block].astype(dtype, copy=False) for array in (weights, gradient))
+                w, g = weights[block].astype(dtype, copy=False), gradient[block]
+                g, out = g.astype(dtype, copy=False), result[block]
                 if self.weight_decay:
                     g = g + self.weight_decay * w
-                change = scratch[: w.size]
-                self._change(
-                    change, g, [m[block] for m in old], [m[block] for m in new], rate, steps
-                )
-                np.subtract(w, change, out=result[block], casting="unsafe")
-        return Parameter(result.reshape(values.shape), new, steps)
+                self._change(out, g, [m[block] for m in old], [m[block] for m in new], rate, steps)
+                np.subtract(w, out, out=out)
+            result = result.astype(values.dtype, copy=False)
+        return Parameter(seal(result.reshape(values.shape), True), tuple(new), steps)
 
     def _check(self, *names: str) -> None:
         for name in names:

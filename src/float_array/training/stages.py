@@ -11,7 +11,6 @@ from float_array._runtime.text import quoted
 from float_array.arrays.base import BaseFloatArray
 from float_array.arrays.convert import asarray, is_array
 from float_array.arrays.dtypes import is_floating
-from float_array.arrays.memory import seal
 from float_array.arrays.owned import own
 from float_array.arrays.resident import view_of
 from float_array.arrays.weight_map import WeightMap
@@ -77,7 +76,7 @@ class Stage:
 
     def _forward(self, x: BaseFloatArray) -> BaseFloatArray:
         call = self.call
-        weights = {name: lend(call.parameters[full]) for name, full in self.weight_names.items()}
+        weights = {name: call.parameters[full].array() for name, full in self.weight_names.items()}
         if call.labels is None:
             return _settled(self.apply(weights, x))
         trained = {name: ops.variable(weights[name]) for name in self._trained}
@@ -133,14 +132,11 @@ class LossStage(Stage):
         return own(np.full(losses.shape, 1 / losses.size, losses.dtype))
 
 
-def lend(parameter: Parameter) -> BaseFloatArray:
-    """A handle whose memory no op will reuse."""
-    return view_of(seal(parameter.values, True), True)
-
-
 def _handle(array: BaseFloatArray) -> BaseFloatArray:
-    """A view for a user's function, which may give it up with `allow_inplace`."""
-    return array.reshape(array.shape)
+    """Another handle, for a user's function, which may give it up with `allow_inplace`."""
+    handle = array.snapshot()
+    handle._node = array._node
+    return handle
 
 
 def _settled(array: BaseFloatArray) -> BaseFloatArray:

@@ -13,6 +13,7 @@ from float_array.arrays.external import ExternalFloatArray
 from float_array.arrays.spec import Spec, as_spec
 from float_array.arrays.weight_map import WeightMap
 from float_array.errors import DTypeError
+from float_array.frameworks.torch import to_torch
 from float_array.training.backend import OrderedBackend, check_losses
 
 
@@ -59,9 +60,10 @@ class TorchBackend(OrderedBackend):
         def evaluate() -> Any:
             optimizer.zero_grad()
             losses = self._loss(self._module(self._tensor(x)), self._tensor(labels))
+            self._require_tensor(losses, "loss function")
             way_out = 'Pass reduction="none", and take the mean over every axis but the first.'
             check_losses(tuple(losses.shape), len(x), way_out)
-            results.append(_host_array(losses.detach().double()))
+            results.append(_host_array(losses.detach().cpu().double()))
             mean = losses.mean()
             mean.backward()
             return mean
@@ -88,11 +90,7 @@ class TorchBackend(OrderedBackend):
         finally:
             for part, training in modes:
                 part.training = training
-        if not isinstance(output, self._torch.Tensor):
-            raise DTypeError(
-                f"The module gave {type(output).__name__}, but the output is one tensor. "
-                "Wrap it in a module that picks the one you want."
-            )
+        self._require_tensor(output, "module")
         return _host_array(output.detach().clone())  # it may be a view of a weight
 
     def _export(self) -> dict[str, BaseFloatArray]:
@@ -100,8 +98,6 @@ class TorchBackend(OrderedBackend):
         return {name: _host_array(tensor) for name, tensor in self._state().items()}
 
     def _import(self, weights: WeightMap) -> None:
-        from float_array.frameworks.torch import to_torch
-
         with self._all_or_nothing():
             self._module.load_state_dict({**self._module.state_dict(), **to_torch(weights)})
 
@@ -111,9 +107,14 @@ class TorchBackend(OrderedBackend):
             group["lr"] = self._torch.full_like(group["lr"], rate) if is_tensor else rate
 
     def _tensor(self, array: BaseFloatArray) -> Any:
-        from float_array.frameworks.torch import to_torch
-
         return to_torch(array, device=self._device)
+
+    def _require_tensor(self, result: object, giver: str) -> None:
+        if not isinstance(result, self._torch.Tensor):
+            raise DTypeError(
+                f"The {giver} gave {type(result).__name__}, not one tensor. "
+                "Wrap it in one that picks the tensor you want."
+            )
 
     def _state(self) -> dict[str, Any]:
         state = self._module.state_dict()
