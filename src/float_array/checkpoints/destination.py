@@ -1,5 +1,6 @@
 """What a path given to `save` means."""
 
+import math
 import operator
 import os
 import re
@@ -47,20 +48,18 @@ class Destination(NamedTuple):
             file = cls(os.path.realpath(folder), single, needs_index=single != name)
             if file.needs_index or file.is_npz or ".safetensors" in name.lower():
                 return file
-            if os.path.exists(text):
+            if os.path.exists(text) or os.path.exists(text + INDEX_SUFFIX):
                 return file
         return cls(os.path.realpath(text), MODEL_FILE, is_model_folder=True)
 
 
 def parse_size(size: int | float | str) -> int:
     """Bytes, from a number or from text such as "5GB" (powers of 1000) or "2GiB" (of 1024)."""
-    if isinstance(size, str):
-        match = re.fullmatch(r"\s*(\d+\.?\d*|\.\d+)\s*(?:([KMGT])(I?))?B?\s*", size.upper())
-        count = match and int(
-            float(match[1]) * (1024 if match[3] else 1000) ** _UNITS[match[2] or ""]
-        )
-    else:
-        count = int(size) if isinstance(size, float) else operator.index(size)
-    if not count or count < 1:
+    count: float = 0
+    if not isinstance(size, str):
+        count = size if isinstance(size, float) else operator.index(size)
+    elif match := re.fullmatch(r"\s*(\d+\.?\d*|\.\d+)\s*(?:([KMGT])(I?))?B?\s*", size.upper()):
+        count = float(match[1]) * (1024 if match[3] else 1000) ** _UNITS[match[2] or ""]
+    if not 1 <= count < math.inf:
         raise ValueError(f'{size!r} is not a size. Give a number of bytes, or text such as "5GB".')
-    return count
+    return round(count)

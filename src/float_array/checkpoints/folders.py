@@ -46,5 +46,6 @@ def choose_entry(names: Collection[str], folder: str) -> str | None:
                 f"{printable(folder)} has several checkpoints: {listed(found)}. Name just one."
             )
         if found:
-            return found[0]
+            single = found[0].removesuffix(INDEX_SUFFIX)
+            return single if single in names else found[0]
     return None

@@ -27,9 +27,13 @@ def read_index(file: OpenFile) -> dict[str, str]:
     """The shard of each tensor, as a path inside the index's folder."""
 
     def invalid(cause: str) -> FormatError:
-        return FormatError(f"{file.name} is not a valid shard index: {cause}. Download it again.")
+        return FormatError(
+            f"{file.name} is not a valid shard index: {cause}. Mend it, or download it again."
+        )
 
     reader_of(file)  # refuses a Git LFS pointer and the like by name
+    if not file.size:
+        raise invalid("it is empty")
     if file.size > MAX_HEADER_BYTES:
         raise invalid(f"it has {file.size} bytes, and the limit is {MAX_HEADER_BYTES}")
     try:

@@ -46,7 +46,7 @@ _IMPOSTORS = {
     rb"(?i)\s*<(!doctype|html|\?xml)": "a web page, not the weights. Download the raw file instead",
     rb"\x89HDF\r\n": "an HDF5 file. Open it with h5py, and pass its datasets to chunked()",
     rb"\x1f\x8b\x08|\x28\xb5\x2f\xfd|\xfd7zXZ|BZh.1AY": "compressed as a whole. Unpack it first",
-    rb"\x80[\x02-\x05](?!.{2}\0{4})": "a plain pickle. Save its arrays with torch.save or np.savez",
+    rb"\x80[\x02-\x05](\x95|(?!..\0{4}))": "a plain pickle. Save its arrays with np.savez",
 }
 
 

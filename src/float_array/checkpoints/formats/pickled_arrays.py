@@ -68,6 +68,7 @@ class Arrays:
     def __init__(self, file: OpenFile, span_of: Callable[[str], Span], big_endian: bool) -> None:
         self._file, self._span_of, self._big_endian = file, span_of, big_endian
         self._tensors: dict[Hashable, BaseFloatArray] = {}
+        self._ndarrays: dict[Call, BaseFloatArray | str | None] = {}
         self._contents: dict[int, Held] = {}  # by the id of a string that outlives this
 
     def make(self, call: Call, name: str) -> BaseFloatArray | str | None:
@@ -78,7 +79,9 @@ class Arrays:
             case Global("torch._utils._rebuild_tensor_v3"):
                 return self._tensor(call.arguments, name, typed=False)
             case Global(function) if function.startswith(("numpy.core.", "numpy._core.")):
-                return self._numpy(function.rpartition(".")[2], call, name)
+                if call not in self._ndarrays:
+                    self._ndarrays[call] = self._numpy(function.rpartition(".")[2], call, name)
+                return self._ndarrays[call]
         return None
 
     def _tensor(self, arguments: Any, name: str, *, typed: bool) -> BaseFloatArray | str:

@@ -10,7 +10,7 @@ from float_array.arrays.weight_map import WeightMap
 from float_array.checkpoints.formats.limits import MAX_HEADER_BYTES
 from float_array.checkpoints.formats.npy import UNNAMED
 from float_array.checkpoints.formats.pickled_arrays import Arrays
-from float_array.checkpoints.formats.pickles import Call, Global
+from float_array.checkpoints.formats.pickles import Call, Global, Persistent
 from float_array.checkpoints.formats.problems import corrupt, over_limit, warn_skipped
 from float_array.chunks.files import OpenFile
 from float_array.errors import FormatError, ShapeError
@@ -161,7 +161,9 @@ def _inside(name: str, key: object) -> str:
 
 
 def _kind_of(node: Any) -> str:
-    node = node.function if isinstance(node, Call) else node
+    match node:
+        case Call(kind) | Persistent(("module", kind, *_)):  # a module's class, in a legacy file
+            node = kind
     if isinstance(node, Global):
         return "bytes" if node.name == "_codecs.encode" else node.name.removeprefix("builtins.")
     return {"Persistent": "storage", "Call": "object"}.get(kind := type(node).__name__, kind)

@@ -21,7 +21,7 @@ def read_zip(archive: Archive, folder: str) -> WeightMap:
     """The format since torch 1.6: `folder` holds the pickle, and a member for each storage."""
     file, pickle = archive.file, archive.span(f"{folder}/data.pkl")
     # torch compresses nothing, and another tool gains far less than this on a real pickle.
-    if pickle.size > (limit := min(MAX_PICKLE_BYTES, 100 * file.size)):
+    if pickle.size > (limit := min(MAX_PICKLE_BYTES, 16 * file.size)):
         raise over_limit(file, "bytes in its pickle", limit)
     root, _ = read_pickle(file, io.BytesIO(pickle.head(pickle.size)))
     note = f"{folder}/byteorder"

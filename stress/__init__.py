@@ -1,0 +1,1 @@
+"""Long runs that look for faults. Each module has `run(count, seed)` and `FULL_COUNT`."""

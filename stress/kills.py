@@ -1,0 +1,153 @@
+"""Kill savers at random points while a reader loops. It must see only whole versions."""
+
+import multiprocessing
+import os
+import random
+import signal
+import sys
+import tempfile
+import time
+from collections import Counter
+from pathlib import Path
+from types import FrameType
+from typing import Any
+
+import numpy as np
+
+import float_array as fa
+
+FULL_COUNT = 1000
+
+_NAMES = [f"layer.{i}.weight" for i in range(6)]
+_SIZE = 2048
+_FILES = (1, 1, 2, 3, 3)  # how many a save writes; a repeat makes shards replace their namesakes
+_PATIENCE = 60
+
+_fork = multiprocessing.get_context("fork")
+
+
+def _weights(version: int) -> dict[str, np.ndarray]:
+    return {name: np.full(_SIZE, version * 10 + i, np.int64) for i, name in enumerate(_NAMES)}
+
+
+def _save(folder: Path, version: int, files: int) -> None:
+    limit = len(_NAMES) // files * _SIZE * 8
+    fa.save(_weights(version), folder, metadata={"version": str(version)}, max_shard_size=limit)
+
+
+def _whole_version(folder: Path, mmap: bool = True) -> int:
+    """The version in the folder. Raises unless all of it is there, and nothing else is."""
+    weights = fa.load(folder, mmap=mmap)
+    version = int(weights.metadata["version"])
+    expected = _weights(version)
+    if list(weights) != _NAMES or not all(np.array_equal(weights[n], expected[n]) for n in _NAMES):
+        raise AssertionError(f"Version {version} is mixed with another.")
+    return version
+
+
+def _read_on(folder: Path, reads: Any, stop: Any) -> None:
+    latest, parent = 0, os.getppid()
+    while not stop.value and os.getppid() == parent:
+        version = _whole_version(folder, mmap=reads.value % 2 == 0)
+        if version < latest:
+            raise AssertionError(f"Version {version} came back after version {latest}.")
+        latest = version
+        reads.value += 1
+
+
+def _save_until(call: int, folder: Path, version: int, files: int, calls: Any) -> None:
+    """Save, but die just before the given call to the system, counted from 1."""
+
+    def watch(_: FrameType, event: str, function: Any) -> None:
+        ours = event == "c_call" and function is not os.fspath
+        if ours and function.__module__ in ("posix", "fcntl"):
+            calls.value += 1
+            if calls.value == call:
+                os.kill(os.getpid(), signal.SIGKILL)
+
+    calls.value = 0
+    sys.setprofile(watch)
+    _save(folder, version, files)
+
+
+class _Savers:
+    def __init__(self, folder: Path, rng: random.Random) -> None:
+        self._folder, self._rng = folder, rng
+        self._calls = _fork.RawValue("q")
+        # Of the latest whole save with each number of files: its system calls, and its seconds.
+        self._lengths: dict[int, tuple[int, float]] = {}
+
+    def killed(self, version: int, files: int) -> bool:
+        """Start a save and try to kill it: between two system calls, or by the clock inside one."""
+        spared = files not in self._lengths or self._rng.random() < 0.1
+        calls, seconds = (0, 0.0) if spared else self._lengths[files]
+        by_clock = calls and self._rng.random() < 0.25
+        # The commit comes last, and is where a fault would be.
+        call = 0 if by_clock else int(self._rng.random() ** 0.5 * 1.15 * calls)
+        saver = _fork.Process(
+            target=_save_until, args=(call, self._folder, version, files, self._calls)
+        )
+        self._calls.value = 0
+        saver.start()
+        while not self._calls.value and saver.is_alive():
+            time.sleep(0.0002)
+        start = time.monotonic()
+        saver.join(self._rng.random() * seconds if by_clock else _PATIENCE)
+        hung = saver.is_alive() and not by_clock
+        saver.kill()
+        saver.join()
+        if hung or saver.exitcode not in (0, -signal.SIGKILL):
+            raise AssertionError(f"The save of version {version} failed or hung.")
+        if saver.exitcode == 0:
+            self._lengths[files] = (self._calls.value, time.monotonic() - start)
+        return saver.exitcode != 0
+
+
+def _check_no_debris(folder: Path, files: int) -> None:
+    shards = [f"model-{i + 1:05}-of-{files:05}.safetensors" for i in range(files)]
+    expected = ["model.safetensors"] if files == 1 else [*shards, "model.safetensors.index.json"]
+    if (found := sorted(os.listdir(folder))) != [*expected, "older.npz"]:
+        raise AssertionError(f"A whole save left {found}.")
+
+
+def run(count: int, seed: int) -> str:
+    """Kill `count` saves. Raises AssertionError on a fault."""
+    rng, seen = random.Random(seed), Counter[str]()
+    reads, stop = _fork.RawValue("q"), _fork.RawValue("b")
+    with tempfile.TemporaryDirectory() as scratch:
+        folder = Path(scratch)
+        # What a reader would fall back on if it ever missed both the single file and the index.
+        fa.save(_weights(-1), folder / "older.npz", metadata={"version": "-1"})
+        _save(folder, version := 0, live_files := 1)
+        reader = _fork.Process(target=_read_on, args=(folder, reads, stop))
+        reader.start()
+        try:
+            savers, live = _Savers(folder, rng), 0
+            while seen["old"] + seen["new"] < count and reader.is_alive():
+                version, files = version + 1, rng.choice(_FILES)
+                killed = savers.killed(version, files)
+                found = _whole_version(folder)
+                if found != version and not (killed and found == live):
+                    raise AssertionError(f"Saving {version} over {live} left version {found}.")
+                if killed:
+                    seen["new" if found == version else "old"] += 1
+                    seen["switching"] += (files == 1) != (live_files == 1)
+                else:
+                    _check_no_debris(folder, files)
+                    seen["whole"] += 1
+                if found == version:
+                    live, live_files = version, files
+            _save(folder, version + 1, files := rng.choice(_FILES))
+            _check_no_debris(folder, files)
+            seen["whole"] += 1
+        finally:
+            stop.value = True
+            reader.join(_PATIENCE)
+            reader.kill()
+    if reader.exitcode != 0 or not reads.value:
+        raise AssertionError("The reader failed, as it has printed, or never read.")
+    return (
+        f"{count:,} saves killed ({seen['switching']:,} going between one file and shards): "
+        f"{seen['old']:,} left the old version and {seen['new']:,} the new; "
+        f"{reads.value:,} reads saw whole versions; {seen['whole']:,} whole saves left no debris"
+    )

@@ -1,0 +1,294 @@
+"""Feed each parser mutated files. Each must load and then read, or raise FormatError."""
+
+import argparse
+import collections
+import io
+import json
+import multiprocessing
+import os
+import pickle
+import pickletools
+import random
+import re
+import resource
+import signal
+import tempfile
+import warnings
+import zipfile
+from collections.abc import Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import suppress
+from functools import cache
+from itertools import pairwise
+from pathlib import Path
+from typing import NoReturn
+
+import gguf
+import ml_dtypes
+import numpy as np
+import torch
+
+import float_array as fa
+from float_array.checkpoints.packed import PackedArray
+
+FULL_COUNT = 100_000
+
+# What one file may take, beyond what the process had before.
+_MOST_BYTES = 512 << 20
+_MOST_CPU_SECONDS = 5
+
+_BATCH = 2000
+_VALUES = np.arange(6, dtype=np.float32).reshape(2, 3)
+
+_EDGES = [0, 1, 2, 7, 8, 31, 32, 64, 65, 127, 128, 255, 256]
+_EDGES += [(1 << bits) + step for bits in (15, 16, 31, 32, 40, 63) for step in (-1, 0)] + [-1]
+_WORDS = b'null true -1 1.5 1e400 NaN "" [] {} [[]] () "\\ud800" "../x" "\\u0000" "F4" L'.split()
+_ODD_VALUES = [
+    None,
+    True,
+    1.5,
+    "",
+    "K",
+    b"x",
+    (),
+    (0,),
+    (1, 1),
+    ((),),
+    [],
+    {},
+    {"neg": True},
+    1 << 70,
+]
+_TOKEN = re.compile(rb"""[0-9]+|"[^"]*"|'[^']*'|\[[^][]*\]|\{[^{}]*\}|\([^()]*\)""")
+
+
+def _safetensors(path: Path) -> Iterator[None]:
+    yield fa.save({"a": _VALUES, "b": np.int8(1), "c": np.zeros((0, 2))}, path / "x.safetensors")
+    tree = {"w": [_VALUES.astype(ml_dtypes.bfloat16), (1, None)], 2: "text"}
+    yield fa.save(tree, path / "x.safetensors")
+    packed = PackedArray(fa.asarray(np.ones(3, np.uint8)), (6,), np.dtype("float4_e2m1fn"), "p")
+    yield fa.save({"p": packed}, path / "x.safetensors")
+
+
+def _index(path: Path) -> Iterator[None]:
+    shards = {"a": "1.safetensors", "b": "./1.safetensors", "c": "2.safetensors"}
+    for names in ("a", "abc"):
+        index = {"metadata": {"total_size": 72}, "weight_map": {n: shards[n] for n in names}}
+        (path / "x").write_text(json.dumps(index))
+        yield
+
+
+def _npy(path: Path) -> Iterator[None]:
+    for values in (_VALUES, _VALUES.T.astype(">f8"), np.True_, np.zeros((0, 3), np.complex64)):
+        yield np.save(path / "x.npy", values)
+
+
+def _npz(path: Path) -> Iterator[None]:
+    yield np.savez(path / "x.npz", a=_VALUES.T, b=np.array("text"))
+    yield np.savez_compressed(path / "x.npz", a=_VALUES, b=_VALUES.astype(">i2").T)
+    yield fa.save({"a": [_VALUES, 1]}, path / "x.npz")
+
+
+def _gguf(path: Path) -> Iterator[None]:
+    for kind in ("F32", "BF16", "Q8_0", "Q4_0"):
+        order = gguf.GGUFEndian.BIG if kind == "F32" else gguf.GGUFEndian.LITTLE
+        writer, code = gguf.GGUFWriter(path / "x", "a", endianess=order), gguf.GGMLQuantizationType
+        writer.add_custom_alignment(32)
+        writer.add_array("k", {"F32": [1.5, 2.5], "BF16": [[1], [2]]}.get(kind, ["a", "bc"]))
+        values = gguf.quantize(np.arange(64, dtype=np.float32).reshape(2, 32), code[kind])
+        writer.add_tensor("w", values, raw_dtype=code[kind])
+        writer.add_tensor("b", _VALUES)
+        writer.write_header_to_file()
+        writer.write_kv_data_to_file()
+        writer.write_tensors_to_file()
+        yield writer.close()
+
+
+def _torch(path: Path, zipped: bool) -> Iterator[None]:
+    x = torch.arange(6.0).reshape(2, 3)
+    trees = [
+        (collections.OrderedDict(a=x.T, b=x[:, ::2]), 2),
+        ({"p": torch.nn.Parameter(x), 1: [1.5, "s", None, x.shape, argparse.Namespace(a=1)]}, 2),
+        ([x.to(torch.uint16).expand(2, 2, 3), torch.tensor(1j).conj()], 4),
+        ({"n": _VALUES.T, "s": np.float64(2), "b": {1, b"x"}}, 2),
+        ({"n": _VALUES[None].transpose(1, 0, 2), "c": collections.Counter("ab")}, 5),
+    ]
+    for tree, protocol in trees:
+        torch.save(
+            tree, path / "x", pickle_protocol=protocol, _use_new_zipfile_serialization=zipped
+        )
+        if zipped:  # without the members that no reader needs, so that mutations hit the others
+            with zipfile.ZipFile(path / "x") as archive:
+                members = {name: archive.read(name) for name in archive.namelist()}
+            with zipfile.ZipFile(path / "x", "w") as archive:
+                for name in filter(re.compile("x/(data[./]|byteorder)").match, members):
+                    archive.writestr(zipfile.ZipInfo(name), members[name])
+        yield
+
+
+# Each writes one valid file into an empty folder, and yields, several times.
+_SAMPLERS: dict[str, Callable[[Path], Iterator[None]]] = {
+    "safetensors": _safetensors,
+    "index": _index,
+    "npy": _npy,
+    "npz": _npz,
+    "GGUF": _gguf,
+    "torch zip": lambda path: _torch(path, True),
+    "torch legacy": lambda path: _torch(path, False),
+}
+
+
+def _samples(parser: str, scratch: Path) -> list[bytes]:
+    folder, samples = Path(tempfile.mkdtemp(dir=scratch)), []
+    for _ in _SAMPLERS[parser](folder):
+        (file,) = folder.iterdir()
+        samples.append(file.read_bytes())
+        file.unlink()
+    return samples
+
+
+def _mutate_bytes(content: bytearray, rng: random.Random) -> None:
+    at, kind = rng.randrange(len(content) or 1), rng.randrange(10)
+    other, length = rng.randrange(len(content) or 1), rng.choice([1, 1, 2, 4, 8, 30])
+    if kind < 2 and content:
+        content[at] ^= 1 << rng.randrange(8)
+    elif kind < 4:
+        content[at : at + 1] = rng.randbytes(1)
+    elif kind < 6:
+        width = rng.choice([1, 2, 4, 8])
+        content[at : at + width] = (rng.choice(_EDGES) % 256**width).to_bytes(width, "little")
+    elif kind < 8:  # another part of the file, which is likely to mean something
+        content[at : at + length] = content[other : other + length]
+    elif kind == 8:
+        content[at:at] = content[other : other + length] * rng.choice([1, 1, 2, 200])
+    else:
+        del content[at : at + length if rng.random() < 0.7 else None]
+
+
+def _mutate_text(content: bytearray, rng: random.Random, start: int, end: int) -> int:
+    """Replace one token of a textual header. Returns how much longer that made it."""
+    tokens = list(
+        _TOKEN.finditer(bytes(content), rng.choice([start, rng.randint(start, end)]), end)
+    )
+    if not tokens:
+        return 0
+    token = rng.choice(tokens)
+    words = [rng.choice(_WORDS), b"%d" % rng.choice(_EDGES), rng.choice(tokens)[0]]
+    content[token.start() : token.end()] = word = rng.choice(words)
+    return len(word) - len(token[0])
+
+
+@cache
+def _pickle_steps(sample: bytes) -> list[slice]:
+    """Where each step of the checkpoint lies in a legacy torch file."""
+    stream = io.BytesIO(sample)
+    pickles = [[at for _, _, at in pickletools.genops(stream)] for _ in range(4)]
+    return [slice(*pair) for pair in pairwise(pickles[-1])]
+
+
+def _mutate_pickle(sample: bytes, rng: random.Random) -> bytearray:
+    """Change whole steps, which mostly leaves a valid pickle with a wrong value somewhere."""
+    content, steps = bytearray(sample), _pickle_steps(sample)
+    for i in sorted(rng.sample(range(len(steps)), rng.choice([1, 1, 2])), reverse=True):
+        value = pickle.dumps(rng.choice([*_EDGES, *_ODD_VALUES]), 3)[2:-1]
+        recall = pickle.BINGET + bytes([rng.randrange(30)])
+        replace = sample[steps[i]] + pickle.POP
+        choices = [value, sample[rng.choice(steps)], replace + value, replace + recall]
+        content[steps[i]] = rng.choice(choices)
+    return content
+
+
+def _mutant(parser: str, sample: bytes, rng: random.Random) -> bytearray:
+    if parser == "torch legacy" and rng.random() < 0.5:  # a zip holds the same kind of pickle
+        return _mutate_pickle(sample, rng)
+    content = bytearray(sample)
+    # Where a textual header's length is kept. It is put right, or the text would go unread.
+    length = {"safetensors": slice(0, 8), "npy": slice(8, 10), "index": slice(0, 0)}.get(parser)
+    textual = length is not None and rng.random() < 0.6
+    for _ in range(rng.choice([1, 1, 1, 2, 3, 6])):
+        if length is None or not textual:
+            _mutate_bytes(content, rng)
+            continue
+        size = int.from_bytes(content[length], "little") if length.stop else len(content)
+        size += _mutate_text(content, rng, length.stop, length.stop + size)
+        if length.stop:
+            content[length] = size.to_bytes(length.stop - length.start, "little")
+    return content
+
+
+def _load_and_read(path: Path, mmap: bool) -> None:
+    weights = fa.load(path, mmap=mmap)
+    for array in weights.values():
+        array = array.packed if isinstance(array, PackedArray) else array
+        if array.nbytes < 1 << 20:
+            assert array.data().shape == array.shape and array.data().dtype == array.dtype
+        else:
+            collections.deque(array.chunks(), maxlen=0)
+    with suppress(fa.ShapeError):  # valid names may have no tree, as "a" and "a.b" have none
+        weights.to_nested()
+
+
+def _too_slow(*_: object) -> NoReturn:
+    raise SystemExit(f"It took more than {_MOST_CPU_SECONDS} s.")  # which no parser catches
+
+
+def _set_caps() -> None:
+    warnings.simplefilter("ignore")
+    signal.signal(signal.SIGPROF, _too_slow)
+    with suppress(FileNotFoundError), open("/proc/self/statm") as sizes:
+        most = int(sizes.read().split()[5]) * resource.getpagesize() + _MOST_BYTES
+        resource.setrlimit(resource.RLIMIT_DATA, (most, most))
+
+
+def _try_batch(parser: str, samples: list[bytes], count: int, seed: str, scratch: Path) -> int:
+    """The number of mutants that loaded."""
+    rng, path, loaded = random.Random(seed), scratch / f"mutant-{os.getpid()}", 0
+    with open(path, "wb", buffering=0) as file:
+        for number in range(count):
+            content = _mutant(parser, rng.choice(samples), rng)
+            os.pwrite(file.fileno(), content, 0)
+            file.truncate(len(content))
+            signal.setitimer(signal.ITIMER_PROF, _MOST_CPU_SECONDS)
+            try:
+                _load_and_read(path, mmap=number % 2 == 0)
+                loaded += 1
+            except fa.FormatError:
+                pass
+            except (Exception, SystemExit) as error:
+                raise AssertionError(f"{parser}: {error!r} from {bytes(content)!r}") from error
+    signal.setitimer(signal.ITIMER_PROF, 0)
+    return loaded
+
+
+def run(count: int, seed: int) -> str:
+    """Try `count` mutated files on each parser. A fault raises AssertionError, with the file."""
+    in_memory = "/dev/shm" if os.access("/dev/shm", os.W_OK) else None
+    with tempfile.TemporaryDirectory(dir=in_memory) as folder:
+        scratch = Path(folder)
+        fa.save({"a": _VALUES, "b": _VALUES}, scratch / "1.safetensors")
+        fa.save({"c": _VALUES}, scratch / "2.safetensors")
+        samples = {parser: _samples(parser, scratch) for parser in _SAMPLERS}
+        for sample in [sample for some in samples.values() for sample in some]:
+            (scratch / "sample").write_bytes(sample)
+            with warnings.catch_warnings(action="ignore"):
+                _load_and_read(scratch / "sample", mmap=False)
+        fork = multiprocessing.get_context("fork")
+        pool = ProcessPoolExecutor(mp_context=fork, initializer=_set_caps)
+        try:
+            batches = {
+                parser: [
+                    pool.submit(
+                        _try_batch, parser, some, min(_BATCH, count - i), f"{seed} {i}", scratch
+                    )
+                    for i in range(0, count, _BATCH)
+                ]
+                for parser, some in samples.items()
+            }
+            loaded = {parser: sum(b.result() for b in some) for parser, some in batches.items()}
+        finally:
+            pool.shutdown(cancel_futures=True)
+    counts = ", ".join(f"{parser} {number:,}" for parser, number in loaded.items())
+    return (
+        f"{count:,} mutated files for each of {len(loaded)} parsers; "
+        f"loaded and read: {counts}; the rest raised FormatError"
+    )

@@ -1,0 +1,130 @@
+"""`hf://` through the real client, against a small hub of our own on loopback."""
+
+import hashlib
+import json
+import os
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import unquote, urlsplit
+
+import numpy as np
+import pytest
+import safetensors.numpy
+import torch
+
+import float_array as fa
+from tests.checkpoints.samples import version
+from tests.support import model_folder, run_python, same_weights
+
+COMMITS = {"main": "a" * 40, "v1": "b" * 40}
+
+
+class Hub(BaseHTTPRequestHandler):
+    """Serves `root/NAME/COMMIT/FILE` as the model "us/NAME"."""
+
+    def do_GET(self):
+        path = unquote(urlsplit(self.path).path).removeprefix("/api/models")
+        _, _, repo, verb, revision, *inside = path.split("/")
+        commit = COMMITS.get(revision, revision)
+        folder = self.server.root / repo / commit
+        file, headers = folder.joinpath(*inside), {"X-Repo-Commit": commit}
+        if not folder.is_dir():
+            code = "RevisionNotFound" if folder.parent.is_dir() else "RepoNotFound"
+            return self.reply(404, b"", {"X-Error-Code": code})
+        if verb == "tree":
+            names = [str(p.relative_to(folder)) for p in folder.rglob("*") if p.is_file()]
+            listing = [{"type": "file", "path": name, "size": 1, "oid": "0"} for name in names]
+            return self.reply(200, json.dumps(listing).encode(), headers)
+        if not file.is_file():
+            return self.reply(404, b"", headers | {"X-Error-Code": "EntryNotFound"})
+        if self.command == "GET":
+            self.server.sent.append(f"{repo}/{'/'.join(inside)}")
+        content = file.read_bytes()
+        return self.reply(200, content, headers | {"ETag": hashlib.sha1(content).hexdigest()})
+
+    do_HEAD = do_GET
+
+    def reply(self, status, content, headers):
+        self.send_response(status)
+        for key, value in (headers | {"Content-Length": len(content)}).items():
+            self.send_header(key, value)
+        self.end_headers()
+        self.wfile.write(content if self.command == "GET" else b"")
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture
+def hub(tmp_path):
+    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
+        server.root, server.sent = tmp_path / "hub", []
+        threading.Thread(target=server.serve_forever, args=(0.01,)).start()
+        yield server
+        server.shutdown()
+
+
+def test_hub_paths_fetch_the_checkpoint_and_nothing_else_and_then_work_offline(hub, tmp_path):
+    main, root = COMMITS["main"], hub.root
+    fa.save(version(1), root / "shards" / main, max_shard_size=128)
+    fa.save(version(2), root / "shards" / COMMITS["v1"])
+    fa.save(version(3), root / "shards" / main / "unet" / "other.safetensors")
+    (root / "shards" / main / "config.json").write_text("{}")
+    (root / "shards" / main / "pytorch_model.bin").write_text("never needed")
+    (folder := root / "torch" / main).mkdir(parents=True)
+    shard_of = {
+        name: f"pytorch_model-0000{i + 1}-of-00004.bin" for i, name in enumerate(version(4))
+    }
+    for name, values in version(4).items():
+        torch.save({name: torch.from_numpy(values)}, folder / shard_of[name])
+    (folder / "pytorch_model.bin.index.json").write_text(json.dumps({"weight_map": shard_of}))
+    fa.save(version(5), root / "broken" / main, max_shard_size=128)
+    (root / "broken" / main / "model-00002-of-00002.safetensors").unlink()
+    loading = """
+        import os, pytest
+        for path, number in [
+            ("shards", 1), ("shards/model.safetensors", 1), ("shards@v1", 2),
+            ("shards/unet/other.safetensors", 3), ("torch/", 4),
+        ]:
+            assert [int(x[0]) for x in fa.load("hf://us/" + path).values()] == [
+                100 * number + i for i in range(4)
+            ], path
+    """
+    online = """
+        assert int(fa.load("hf://us/shards/unet")["h.0.w"][0]) == 300
+        fa.save({}, sys.argv[1], side_files_from="hf://us/shards")
+        assert sorted(os.listdir(sys.argv[1])) == ["config.json", "model.safetensors"]
+        for path in ("absent", "shards@absent", "shards/absent.pt"):
+            with pytest.raises(FileNotFoundError, match="hf://us/" + path):
+                fa.load("hf://us/" + path)
+        with pytest.raises(fa.FormatError, match="00002-of-00002.safetensors.*missing"):
+            fa.load("hf://us/broken")
+    """
+    env = {
+        k: v for k, v in os.environ.items() if not k.startswith("HF_") and "proxy" not in k.lower()
+    }
+    env |= {
+        "HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}",
+        "HF_HOME": str(tmp_path / "cache"),
+    }
+    run_python(loading + online, tmp_path / "out", env=env)
+    assert "shards/pytorch_model.bin" not in hub.sent
+    assert len(hub.sent) == len(set(hub.sent))
+    run_python(loading, env=env | {"HF_HUB_OFFLINE": "1"})
+
+
+@pytest.mark.parametrize("path", ["hf://", "hf://gpt2", "hf://a/b/../c", "hf://a//b"])
+def test_a_hub_path_that_names_no_model_says_how_to_write_one(path):
+    with pytest.raises(fa.FormatError, match="Write hf://owner/name"):
+        fa.load(path)
+
+
+def test_the_hub_cannot_be_saved_to():
+    with pytest.raises(fa.FormatError, match="can only be read"):
+        fa.save({"a": np.ones(1)}, "hf://us/model")
+
+
+def test_a_real_model_loads_as_the_safetensors_package_loads_it():
+    repo = "sentence-transformers/all-MiniLM-L6-v2"
+    expected = safetensors.numpy.load_file(model_folder(repo) / "model.safetensors")
+    same_weights(fa.load(f"hf://{repo}"), expected)

@@ -1,0 +1,23 @@
+from tests.support import ROOT, run_python
+
+
+def test_killed_saves_leave_whole_versions_and_later_saves_clear_the_debris():
+    done = run_python("from stress import kills; print(kills.run(40, 1))", cwd=ROOT)
+    assert done.stdout.startswith("40 saves killed")
+
+
+def test_the_run_catches_a_save_that_removes_the_old_version_first():
+    code = """
+        from float_array.checkpoints import commit, saving
+        from stress import kills
+
+        def careless(stage, name, *rest):
+            commit._remove_single(stage.folder, name)
+            commit._remove_shards(stage.folder, name, keep=set())
+            commit.commit_shards(stage, name, *rest)
+
+        saving.commit_shards = careless
+        kills.run(1000, 1)
+    """
+    done = run_python(code, cwd=ROOT, check=False)
+    assert "AssertionError" in done.stderr or "FormatError" in done.stderr
