@@ -1,0 +1,1 @@
+"""The `float-array` command."""

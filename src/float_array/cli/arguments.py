@@ -1,0 +1,107 @@
+"""The commands and their options."""
+
+import argparse
+import re
+from typing import Any, NoReturn
+
+from float_array.cli import diff, inspect, write
+
+PROGRAM = "float-array"
+
+_SOURCE = "a checkpoint file, a shard index, a model folder, or hf://owner/name"
+_TARGET = "a model folder, or a file that ends in .safetensors or .npz"
+
+
+class _Parser(argparse.ArgumentParser):
+    def __init__(self, **options: Any) -> None:
+        # An abbreviation in someone's script would break as soon as a like option was added.
+        super().__init__(allow_abbrev=False, **options)
+        self._negative_number_matcher = re.compile(r"-\.?\d")  # or -1e-3 would pass for an option
+
+    def error(self, message: str) -> NoReturn:
+        raise ValueError(f"{message}. See `{self.prog} --help`.")
+
+
+def _numbers(text: str) -> list[float]:
+    try:
+        return [float(part) for part in text.split(",")]
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a number") from None
+
+
+def build_parser() -> argparse.ArgumentParser:
+    """The options that it gives have a `run(options)`, which returns the exit status."""
+    parser = _Parser(
+        prog=PROGRAM,
+        description="Inspect, compare, convert and merge checkpoints, in little memory.",
+    )
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+
+    def command(name: str, run: Any, summary: str, more: str = "") -> argparse.ArgumentParser:
+        added = commands.add_parser(name, help=summary, description=f"{summary}. {more}".strip())
+        added.set_defaults(run=run)
+        return added
+
+    listing = command("inspect", inspect.run, "List the tensors of a checkpoint")
+    listing.add_argument("path", metavar="PATH", help=_SOURCE)
+    listing.add_argument(
+        "--stats", action="store_true", help="read the values: min, max, mean, NaN and infinities"
+    )
+
+    comparing = command(
+        "diff",
+        diff.run,
+        "Compare two checkpoints",
+        "Values are equal if |a - b| <= atol + rtol * |b|. Exits with 0 if all are, 1 if not, "
+        "and 2 on an error.",
+    )
+    comparing.add_argument("a", metavar="A", help=_SOURCE)
+    comparing.add_argument("b", metavar="B", help="another")
+    comparing.add_argument("--rtol", type=float, default=0.0, help="relative tolerance (0)")
+    comparing.add_argument("--atol", type=float, default=0.0, help="absolute tolerance (0)")
+    comparing.add_argument(
+        "--plot", metavar="FILE", help="draw each tensor's drift, as .png, .svg or .pdf"
+    )
+    for report in (listing, comparing):
+        report.add_argument("--json", action="store_true", help="print JSON, not a table")
+
+    sides = "From a model folder to a folder, the config and tokenizer come along."
+    converting = command("convert", write.convert, "Write a checkpoint anew", sides)
+    converting.add_argument("source", metavar="SRC", help=_SOURCE)
+    converting.add_argument("output", metavar="DST", help=_TARGET)
+    converting.add_argument(
+        "--select",
+        metavar="GLOB",
+        action="append",
+        default=[],
+        help="keep only the names that match; may be repeated",
+    )
+    converting.add_argument(
+        "--rename",
+        metavar=("REGEX", "NEW"),
+        nargs=2,
+        action="append",
+        default=[],
+        help="substitute in each name, after --select; may be repeated",
+    )
+
+    merging = command("merge", write.merge, "Average checkpoints, or add them up", sides)
+    merging.add_argument("sources", metavar="SRC", nargs="+", help=_SOURCE)
+    merging.add_argument("-o", "--output", metavar="DST", required=True, help=_TARGET)
+    merging.add_argument(
+        "--coefficients",
+        metavar="C",
+        nargs="+",
+        type=_numbers,
+        help="one for each source, used as given; without them, the mean",
+    )
+
+    for writing in (converting, merging):
+        writing.add_argument("--dtype", help="of the floating-point tensors, such as bfloat16")
+        writing.add_argument("--max-shard-size", metavar="SIZE", help="such as 5GB or 500MiB")
+        writing.add_argument(
+            "--scheduler", metavar="ADDRESS", help="have a Dask cluster compute and write"
+        )
+    for writing in (comparing, converting, merging):
+        writing.add_argument("--force", action="store_true", help="overwrite what is there")
+    return parser

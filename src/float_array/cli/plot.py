@@ -1,0 +1,91 @@
+"""The picture of a comparison: a row for each tensor, in the checkpoint's order."""
+
+import errno
+import io
+import os
+from math import inf
+from pathlib import Path
+from typing import Any
+
+from float_array._runtime.extras import require
+from float_array._runtime.text import printable
+from float_array.checkpoints.compare import Comparison
+from float_array.checkpoints.difference import Difference
+
+_FORMATS = ("png", "svg", "pdf")
+_MOST_ROWS = 400
+_ROW_INCHES = 0.15
+_OUTSIDE, _WITHIN = "#d55e00", "#0072b2"  # told apart with any colour vision
+
+
+class Plot:
+    """Checks, when it is made, that it can be drawn."""
+
+    def __init__(self, path: str) -> None:
+        self.path = os.path.expanduser(path)
+        self._format = os.path.splitext(path)[1][1:].lower()
+        if self._format not in _FORMATS:
+            raise ValueError(f"{path} names no kind of picture. End it in .png, .svg or .pdf.")
+        if not os.path.isdir(folder := os.path.dirname(self.path) or "."):
+            raise FileNotFoundError(errno.ENOENT, "No such folder for the plot", folder)
+        self._figures = require("matplotlib.figure", "plot", "--plot")
+
+    def draw(self, found: Comparison, a: str, b: str) -> None:
+        worst = sorted(found.tensors, key=lambda name: -found.tensors[name].drift)
+        chosen = set(worst[:_MOST_ROWS])
+        shown = {name: d for name, d in found.tensors.items() if name in chosen}
+        labels = [_shortened(name, 70) for name in shown]
+        size = (8 + 0.06 * max(map(len, labels), default=0), 2.2 + _ROW_INCHES * len(shown))
+        figure = self._figures.Figure(figsize=size, layout="constrained")
+        left, right = figure.subplots(1, 2, sharey=True)
+        _panel(left, "drift: norm(a - b) / norm(b)", shown, "drift")
+        _panel(right, "largest |a - b|", shown, "absolute")
+        # Without parse_math, a name with two dollar signs would be taken for a formula.
+        left.set_yticks(range(len(shown)), labels, fontsize=7, parse_math=False)
+        left.set_ylim(max(len(shown), 1) - 0.3, -0.7)
+        notes = [f"{len(found.different):,} of {len(worst):,} tensors differ"]
+        if len(worst) > len(shown):
+            notes.append(f"the {len(shown)} that drift most are shown")
+        if alone := len(found.missing) + len(found.unexpected):
+            notes.append(f"{alone:,} more are on one side only")
+        title = f"a: {_shortened(a, 80)}\nb: {_shortened(b, 80)}\n{'; '.join(notes)}"
+        figure.suptitle(title, fontsize=10, parse_math=False, y=1 - 0.08 / size[1])
+        figure.get_layout_engine().set(rect=(0, 0, 1, 1 - 0.7 / size[1]))
+        if left.get_legend_handles_labels()[0]:
+            figure.legend(*left.get_legend_handles_labels(), loc="outside lower center", ncols=2)
+        picture = io.BytesIO()  # so that a failure leaves no half of a file
+        figure.savefig(picture, format=self._format, dpi=110)
+        Path(self.path).write_bytes(picture.getvalue())
+
+
+def _panel(axes: Any, title: str, shown: dict[str, Difference], field: str) -> None:
+    dots: dict[bool, list[tuple[float, int]]] = {True: [], False: []}
+    for row, difference in enumerate(shown.values()):
+        value, outside = getattr(difference, field), bool(difference.count or difference.mismatch)
+        if 0 < value < inf:
+            dots[outside].append((value, row))
+            continue
+        # A log scale has no place for these, so they are words at its ends.
+        text = difference.mismatch or ("infinite" if value else "0")
+        place, side = (0.99, "right") if value else (0.01, "left")
+        style = {"color": _OUTSIDE if outside else "gray", "fontsize": 7, "va": "center"}
+        axes.text(place, row, text, transform=axes.get_yaxis_transform(), ha=side, **style)
+    for outside, points in dots.items():
+        if points:
+            label = f"{'outside' if outside else 'within'} the tolerance"
+            color = _OUTSIDE if outside else _WITHIN
+            axes.scatter(*zip(*points, strict=True), s=14, color=color, label=label, zorder=3)
+    if values := [value for points in dots.values() for value, _ in points]:
+        axes.set_xlim(max(min(values) / 4, 1e-300), min(max(values) * 4, 1e300))
+        axes.set_xscale("log")
+        axes.tick_params(axis="x", which="both", top=True, labelsize=8)
+        axes.tick_params(axis="x", labeltop=len(shown) > 30)
+    else:
+        axes.set_xticks([])
+    axes.set_title(title, fontsize=10)
+    axes.grid(color="0.92")
+
+
+def _shortened(text: str, most: int) -> str:
+    text = printable(text)
+    return text if len(text) <= most else f"...{text[3 - most :]}"
