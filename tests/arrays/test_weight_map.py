@@ -76,6 +76,17 @@ def test_it_waits_for_all_and_gives_each_as_it_ends():
     assert asyncio.run(main())[0] is weights
 
 
+def test_polling_a_pending_map_leaves_nothing_behind():
+    pairs = [fa.promise(fa.Spec(1)) for _ in range(2)]
+    weights = fa.WeightMap({str(i): x for i, (x, _) in enumerate(pairs)})
+    for _ in range(3):
+        with pytest.raises(TimeoutError):
+            weights.wait(0)
+    assert not any(x._pending()._callbacks for x in weights.values())
+    for _, writer in pairs:
+        writer.finish()
+
+
 def test_a_failure_ends_the_wait_without_the_other_arrays():
     (a, _writer), (b, failing) = fa.promise(fa.Spec(1)), fa.promise(fa.Spec(1))
     fa.submit(failing.fail, KeyError("b"))

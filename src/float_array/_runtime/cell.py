@@ -10,9 +10,9 @@ import threading
 import time
 import weakref
 from collections import deque
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import CancelledError
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from math import inf
 from typing import Any, Generic, TypeVar
 
@@ -87,23 +87,17 @@ class Cell(Generic[T]):
 
     def resolve(self, value: T) -> bool:
         """Deliver the value. False if the cell had already ended."""
-        try:
-            del self._open
-        except AttributeError:
-            return False
-        self.value = value
-        self._end()
-        return True
+        return self._end(value, None)
 
     def fail(self, error: BaseException | Failure) -> bool:
         """Deliver an error, or pass on the failure of an input. False if it had already ended."""
-        try:
-            del self._open
-        except AttributeError:
-            return False
-        self.failure = error if isinstance(error, Failure) else Failure(error)
-        self._end()
-        return True
+        if isinstance(error, Failure):
+            return self._end(None, error)
+        failure = Failure(error)
+        first = self._end(None, failure)
+        if not first:
+            failure.seen = True  # the readers have been told of another end
+        return first
 
     def cancel(self) -> bool:
         """Stop the producer if it has not started. True if the cell is now cancelled."""
@@ -198,11 +192,19 @@ class Cell(Generic[T]):
                 self.unsubscribe(wake)
         return self.result()
 
-    def _end(self) -> None:
+    def _end(self, value: Any, failure: Failure | None) -> bool:
+        try:
+            del self._open
+        except AttributeError:
+            return False
+        # Threads switch only at calls and loops, so whoever lost the race finds all this set.
+        self.value = value
+        self.failure = failure
         self.done = True
         self.inputs = ()
         if self._callbacks:
             self._notify()
+        return True
 
     def _notify(self) -> None:
         callbacks, state = self._callbacks, _continuations
@@ -298,9 +300,13 @@ class _Joined(Cell[None]):
             return
         others = self.inputs
         self.fail(cell.failure)
-        self._left.clear()
-        for other in others:
-            other.unsubscribe(self._arrived)
+        self.leave(others)
+
+    def leave(self, cells: Iterable[Cell[Any]]) -> None:
+        """Stop listening, so that they no longer keep it."""
+        for cell in cells:
+            cell.unsubscribe(self._arrived)
+        self._left = set(self.inputs)
 
 
 def join(cells: Iterable[Cell[Any] | None]) -> Cell[Any] | None:
@@ -309,6 +315,16 @@ def join(cells: Iterable[Cell[Any] | None]) -> Cell[Any] | None:
     if len(left) > 1:
         return _Joined(left)
     return left.pop() if left else None
+
+
+@contextmanager
+def joined(cells: Iterable[Cell[Any] | None]) -> Iterator[Cell[Any]]:
+    """A `join` for one reader, which leaves nothing behind if that reader gives up."""
+    own = _Joined({cell for cell in cells if cell is not None} or {ready(None)})
+    try:
+        yield own
+    finally:
+        own.leave(own.inputs)
 
 
 def ready(value: T) -> Cell[T]:

@@ -92,6 +92,11 @@ class ExecutorJob(Job[T]):
         try:
             future = self._future = self.send()
         except Exception as error:
+            if "after shutdown" in str(error):
+                error.add_note(
+                    "A call goes to its executor only once its arguments are ready. "
+                    "Wait for the results before the executor shuts down, inside its `with` block."
+                )
             self.claim()
             self.fail(error)
             return

@@ -7,10 +7,11 @@ from float_array.arrays.dtypes import DType, NDArray, Shape
 
 def is_float_array(value: object) -> bool:
     """Whether `value` follows the protocol. Ndarrays and tensors do not: `data` is no method."""
-    # Asked of the class, since reading `data` from an ndarray or a tensor does work, or raises.
-    return callable(getattr(type(value), "data", None)) and all(
-        hasattr(value, name) for name in ("shape", "dtype", "size", "ndim")
-    )
+    # Not `value.data`, which on an ndarray or a tensor does work, or raises.
+    data = getattr(type(value), "data", None)
+    if data is None and not isinstance(value, type):
+        data = getattr(value, "__dict__", {}).get("data")
+    return callable(data) and all(hasattr(value, n) for n in ("shape", "dtype", "size", "ndim"))
 
 
 class _Checked(type(Protocol)):  # type: ignore[misc]

@@ -15,7 +15,7 @@ from fnmatch import fnmatchcase
 from queue import SimpleQueue
 from typing import Any, Self
 
-from float_array._runtime.cell import Cell, join
+from float_array._runtime.cell import Cell, join, joined
 from float_array._runtime.text import listed, quoted
 from float_array.arrays import display
 from float_array.arrays.base import BaseFloatArray
@@ -95,14 +95,12 @@ class WeightMap(MutableMapping[str, BaseFloatArray]):
 
     def wait(self, timeout: float | None = None) -> Self:
         """Wait for every array, `timeout` seconds in all. Raises the first error to arrive."""
-        cell = self._pending()
-        if cell is not None:
+        with joined(array._pending() for array in self.values()) as cell:
             cell.result(timeout)
         return self
 
     def __await__(self) -> Generator[Any, None, Self]:
-        cell = self._pending()
-        if cell is not None:
+        with joined(array._pending() for array in self.values()) as cell:
             yield from cell.__await__()
         return self
 
