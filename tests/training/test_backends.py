@@ -178,13 +178,14 @@ def test_a_caller_that_runs_far_ahead_is_held_back_but_never_for_an_export(make)
     same_weights(weights, after(make, *[0] * MOST_AHEAD))
 
 
-def test_a_batch_is_let_go_after_its_step_though_the_loss_is_kept(make):
+@pytest.mark.parametrize("label", [0, 3], ids=["good", "failed"])
+def test_a_batch_is_let_go_after_its_step_though_the_loss_is_kept(make, label):
     model, x = make(), batch()["input"]
     gone = weakref.ref(x)
-    loss = model.train({**batch(), "input": fa.FloatBuffer.adopt(x)})["loss"].wait(PATIENCE)
+    loss = model.train({"input": fa.FloatBuffer.adopt(x), "labels": np.full(6, label)})["loss"]
     del x
+    assert (loss.future.exception(PATIENCE) is None) == (label == 0)
     eventually(lambda: gone() is None)
-    assert loss.done()
 
 
 def test_a_dropped_model_frees_its_weights_without_the_collector(make):
@@ -270,8 +271,12 @@ def test_a_step_that_ends_early_does_not_let_the_next_overtake(make):
 
 
 def test_a_failed_step_that_nobody_reads_is_logged(make, caplog):
-    make().train({**batch(), "labels": np.full(6, 3)})
-    eventually(lambda: "nobody read" in caplog.text and "IndexError" in caplog.text)
+    def logged():
+        gc.collect()
+        return "nobody read" in caplog.text and "77" in str(caplog.records[-1].exc_info[1])
+
+    make().train({**batch(), "labels": np.full(6, 77)})
+    eventually(logged)
 
 
 @pytest.mark.parametrize(

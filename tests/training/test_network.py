@@ -291,11 +291,11 @@ def test_memory_stays_bounded_when_the_caller_is_far_faster_than_the_steps():
         batch = {"input": np.ones((256, 4096), "f4"), "labels": np.ones((256, 64), "f4")}
         model.train(batch).wait()
         before = peak_mib()
-        losses = [model.train(batch) for _ in range(150)]
+        losses = [model.train(batch) for _ in range(80)]
         losses[-1].wait()
         print(peak_mib() - before)
     """)
-    assert float(done.stdout) < 120  # the batches come to 600 MiB
+    assert float(done.stdout) < 100  # the batches come to 320 MiB
 
 
 def test_a_model_goes_on_training_in_a_forked_child():

@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from itertools import chain
 from typing import Any
 
@@ -55,19 +56,9 @@ class TorchBackend(OrderedBackend):
 
     def _train(self, x: BaseFloatArray, labels: BaseFloatArray) -> BaseFloatArray:
         torch, optimizer = self._torch, self._optimizer
-        results = []
-
-        def evaluate() -> Any:
-            optimizer.zero_grad()
-            losses = self._loss(self._module(self._tensor(x)), self._tensor(labels))
-            self._require_tensor(losses, "loss function")
-            way_out = 'Pass reduction="none", and take the mean over every axis but the first.'
-            check_losses(tuple(losses.shape), len(x), way_out)
-            results.append(_host_array(losses.detach().cpu().double()))
-            mean = losses.mean()
-            mean.backward()
-            return mean
-
+        results: list[BaseFloatArray] = []
+        # Not a closure, which the traceback of a failed step would keep, and the batch with it.
+        evaluate = partial(self._evaluate, x, labels, results)
         with self._all_or_nothing(), torch.enable_grad():
             try:
                 if isinstance(optimizer, torch.optim.LBFGS):  # it evaluates several times a step
@@ -78,6 +69,20 @@ class TorchBackend(OrderedBackend):
             finally:
                 optimizer.zero_grad()
         return results[0]
+
+    def _evaluate(
+        self, x: BaseFloatArray, labels: BaseFloatArray, results: list[BaseFloatArray]
+    ) -> Any:
+        """Compute the gradients, add the losses to `results`, and return their mean."""
+        self._optimizer.zero_grad()
+        losses = self._loss(self._module(self._tensor(x)), self._tensor(labels))
+        self._require_tensor(losses, "loss function")
+        way_out = 'Pass reduction="none", and take the mean over every axis but the first.'
+        check_losses(tuple(losses.shape), len(x), way_out)
+        results.append(_host_array(losses.detach().cpu().double()))
+        mean = losses.mean()
+        mean.backward()
+        return mean
 
     def _predict(self, x: BaseFloatArray) -> BaseFloatArray:
         if self._exported:  # some modules write to their weights even now
