@@ -28,8 +28,10 @@ class ProtocolArray(Handle):
 def asarray(x: Any) -> BaseFloatArray:
     """`x` as one of our arrays. Never waits.
 
-    Borrows memory where it can; copies Python values, and memory that is misaligned or
-    byte-swapped. Python floats become float32. Raises DTypeError for what has no faithful form.
+    Borrows the memory of ndarrays, buffers, torch tensors (on a GPU too), JAX and Arrow arrays,
+    and whatever has DLPack or the array interface. Copies Python values, and memory that is
+    misaligned or byte-swapped. Python floats become float32. Raises DTypeError for what has no
+    faithful form: sparse, meta, quantized, masked, with nulls, or of objects.
     """
     if isinstance(x, BaseFloatArray):
         return x
@@ -40,15 +42,31 @@ def asarray(x: Any) -> BaseFloatArray:
         return own(from_python(x, None, keep_integers=True))
     if is_float_array(x):
         return ProtocolArray(x)
-    values, frozen = borrow(x, None, None)
+    if isinstance(x, np.ndarray):
+        return from_buffer(x)
+    from float_array.arrays.foreign import from_foreign  # which builds on this module
+
+    return from_foreign(x)
+
+
+def from_buffer(source: Any) -> BaseFloatArray:
+    """An ndarray or a buffer, borrowed if it is aligned and native-endian, and else copied."""
+    values, frozen = borrow(source, None, None)
+    return from_memory(values, frozen=frozen)
+
+
+def from_memory(values: NDArray, *, frozen: bool) -> BaseFloatArray:
+    """The same, for an ndarray whose owner has said whether it can change."""
     return ExternalFloatArray(values, frozen=frozen) if is_usable(values) else own(copy_of(values))
 
 
 def is_array(x: object) -> bool:
     """Whether `x` is an array of some library, as against a container or a plain value."""
     kind = type(x)
-    return is_float_array(x) or any(
-        hasattr(kind, name) for name in ("__array__", "__dlpack__", "__array_interface__")
+    return (
+        any(hasattr(kind, name) for name in ("__array__", "__dlpack__", "__array_interface__"))
+        or is_float_array(x)
+        or "__array_interface__" in getattr(x, "__dict__", ())
     )
 
 

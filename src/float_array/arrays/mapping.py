@@ -11,10 +11,13 @@ from typing import Any, Protocol
 import numpy as np
 
 from float_array.arrays.dtypes import NDArray
-from float_array.arrays.memory import Memory
+from float_array.arrays.memory import Memory, address_of
 
 # Without it, Linux refuses a private mapping that is larger than memory.
 _NO_RESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000 if sys.platform == "linux" else 0)
+
+# Linux's advice to make pages ready for a write. It fails where a write would, and changes nothing.
+_POPULATE_WRITE = 23
 
 
 class Descriptor:
@@ -75,6 +78,7 @@ def _libc() -> ctypes.CDLL:
     libc.mmap.restype = ctypes.c_void_p
     libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_long]
     libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
+    libc.madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
     return libc
 
 
@@ -94,3 +98,28 @@ def map_bytes(fd: int, size: int, origin: Origin | None, *, writable: bool = Fal
     memory.origin = None if writable else origin
     weakref.finalize(memory, libc.munmap, address, size).atexit = False
     return memory.array((size,), np.dtype(np.uint8), writable=writable)
+
+
+def is_write_protected(values: NDArray) -> bool:
+    """Whether a write that ignored the read-only flag would be a segmentation fault."""
+    owner: Any = values
+    while isinstance(owner, np.ndarray | memoryview | Memory):
+        if isinstance(owner, Mapped):
+            return False
+        if isinstance(owner, Memory):
+            owner = owner.owner
+        elif owner.flags.writeable if isinstance(owner, np.ndarray) else not owner.readonly:
+            return False
+        else:
+            owner = owner.base if isinstance(owner, np.ndarray) else owner.obj
+    return not _takes_writes(values) if _system_can_tell() else isinstance(owner, mmap.mmap)
+
+
+def _takes_writes(values: NDArray) -> bool:
+    page = address_of(values) // mmap.PAGESIZE * mmap.PAGESIZE
+    return not _libc().madvise(page, 1, _POPULATE_WRITE)
+
+
+@cache
+def _system_can_tell() -> bool:
+    return sys.platform == "linux" and _takes_writes(np.zeros(1))

@@ -5,12 +5,14 @@ a number, string, boolean or null, or an object with one key: {"array": name}, {
 {"tuple": [node]} or {"dict": [[key, node]]}.
 """
 
+import copy
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
+import numpy as np
+
 from float_array._runtime.text import quoted
-from float_array.arrays.convert import is_array
 from float_array.errors import DTypeError, FormatError, ShapeError
 
 TREE_KEY = "float_array.tree"
@@ -20,19 +22,49 @@ _PLAIN = (str, int, float, type(None))
 _GONE: Any = object()
 
 
+def _is_plain(node: Any) -> bool:
+    # NumPy's float64 is a float too, and keeps its dtype only as an array.
+    return isinstance(node, _PLAIN) and not isinstance(node, np.number)
+
+
+def _dotted(path: tuple[str, ...]) -> str:
+    name = ".".join(path)
+    if len(path) > MAX_DEPTH:
+        raise ShapeError(
+            f"The tree is nested more than {MAX_DEPTH} deep at {quoted(name)}. "
+            "Does it contain itself?"
+        )
+    return name
+
+
+def map_arrays(node: Any, fn: Callable[[str, Any], Any], path: tuple[str, ...] = ()) -> Any:
+    """A tree like `node`, with `fn(dotted name, leaf)` for each leaf that is not a plain value.
+
+    Dicts, lists and tuples keep their classes. Any other mapping becomes a dict.
+    """
+    if _is_plain(node):
+        return node
+    name = _dotted(path)
+    if isinstance(node, Mapping):
+        # A copy keeps attributes too, such as the versions that torch notes on a state dict.
+        mapped = copy.copy(node) if isinstance(node, dict) else {}
+        for key, value in node.items():
+            mapped[key] = map_arrays(value, fn, (*path, str(key)))
+        return mapped
+    if isinstance(node, list | tuple):
+        items = [map_arrays(item, fn, (*path, str(i))) for i, item in enumerate(node)]
+        return getattr(node, "_make", type(node))(items)
+    return fn(name, node)
+
+
 def flatten_tree(tree: Any) -> tuple[dict[str, Any], str]:
     """The tree's arrays by dotted name, and the JSON that holds all the rest."""
     arrays: dict[str, Any] = {}
 
     def encode(node: Any, path: tuple[str, ...]) -> Any:
-        if isinstance(node, _PLAIN) and not is_array(node):
+        if _is_plain(node):
             return node
-        name = ".".join(path)
-        if len(path) > MAX_DEPTH:
-            raise ShapeError(
-                f"The tree is nested more than {MAX_DEPTH} deep at {quoted(name)}. "
-                "Does it contain itself?"
-            )
+        name = _dotted(path)
         if isinstance(node, Mapping):
             for key in node:
                 if not isinstance(key, _PLAIN):

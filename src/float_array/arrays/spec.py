@@ -29,13 +29,15 @@ def as_shape(shape: Any) -> Shape:
 
 @dataclass(frozen=True, init=False, repr=False, slots=True)
 class Spec:
-    """A shape and a dtype."""
+    """A shape and a dtype, which may be given as torch's or JAX's."""
 
     shape: Shape
     dtype: DType
 
     def __init__(self, shape: Any, dtype: Any = "float32") -> None:
         object.__setattr__(self, "shape", as_shape(shape))
+        if type(dtype).__module__ == "torch":
+            dtype = str(dtype).removeprefix("torch.")
         object.__setattr__(self, "dtype", as_dtype(dtype))
 
     def __repr__(self) -> str:
@@ -48,7 +50,4 @@ def as_spec(like: Any) -> Spec:
         return like
     if not (hasattr(like, "shape") and hasattr(like, "dtype")):
         raise ShapeError(f"Expected a Spec or an array, not {like!r}. Write Spec(shape, dtype).")
-    dtype = like.dtype
-    return Spec(
-        like.shape, str(dtype).removeprefix("torch.") if not hasattr(dtype, "kind") else dtype
-    )
+    return Spec(like.shape, like.dtype)

@@ -1,0 +1,107 @@
+"""`to_torch(out=)`: every check, and only then the writes."""
+
+from bisect import bisect_left
+from collections.abc import Hashable
+from itertools import accumulate
+from typing import Any
+
+import numpy as np
+import torch
+
+from float_array._runtime.text import quoted
+from float_array.arrays.base import BaseFloatArray
+from float_array.arrays.convert import asarray
+from float_array.arrays.memory import bytes_of
+from float_array.arrays.nested import flatten_tree
+from float_array.arrays.spec import Spec
+from float_array.arrays.strides import may_overlap_itself
+from float_array.arrays.torch_tensors import TensorArray, byte_range, place_of, require_plain
+from float_array.arrays.weight_map import check_alike
+from float_array.chunks.array import source_of
+from float_array.chunks.source import fetch
+from float_array.chunks.streaming import pieces
+from float_array.errors import DTypeError, ShapeError
+from float_array.frameworks.tensors import fill
+from float_array.frameworks.trees import as_tree, naming, wait_for
+
+_REFUSAL = "The weights do not fit out=, so nothing was written"
+
+
+def fill_out(tree: Any, out: Any) -> None:
+    """Write the arrays of `tree` into the tensors of `out` that have the same dotted names."""
+    arrays: Any = flatten_tree(as_tree(tree))[0]
+    for name, leaf in arrays.items():
+        with naming(name):
+            arrays[name] = asarray(leaf)
+    tensors = flatten_tree(out)[0]
+    ties: dict[Hashable, list[str]] = {}
+    for name, tensor in tensors.items():
+        with naming(name):
+            _require_writable(tensor)
+        ties.setdefault(place_of(tensor) if tensor.numel() else name, []).append(name)
+    # A checkpoint may hold a tied weight under just one of its names.
+    groups = [[name for name in names if name in arrays] or names for names in ties.values()]
+    specs: Any = {n: Spec(tensors[n].shape, tensors[n].dtype) for names in groups for n in names}
+    check_alike(specs, arrays, _REFUSAL)
+    wait_for(arrays.values())
+    for first, *others in groups:
+        for other in others:
+            if not _same_bits(arrays[first], arrays[other]):
+                raise ShapeError(
+                    f"{_REFUSAL}: {quoted(first)} and {quoted(other)} are tied there, but their "
+                    "new values differ. Untie them, or drop one."
+                )
+    targets = {names[0]: tensors[names[0]].detach() for names in groups}
+    written = _Ranges([byte_range(tensor) for tensor in targets.values() if tensor.numel()])
+    sources = [_out_of_the_way(arrays[name]._concrete(), written) for name in targets]
+    try:
+        fill(zip(sources, targets.values(), strict=True))
+    finally:  # so that autograd refuses a backward pass through the old values
+        for tensor in tensors.values():
+            torch.autograd.graph.increment_version(tensor)
+
+
+def _require_writable(tensor: Any) -> None:
+    if not isinstance(tensor, torch.Tensor):
+        kind = type(tensor).__name__
+        raise DTypeError(f"out= takes torch tensors, such as a module's state_dict(), not {kind}.")
+    require_plain(tensor)
+    if tensor.is_conj() or tensor.is_neg():
+        raise DTypeError("out= cannot fill a conjugated or negated view. Pass a plain tensor.")
+    if tensor.numel() and may_overlap_itself(tensor.shape, tensor.stride(), 1):
+        raise ShapeError("out= cannot fill a tensor whose elements overlap, as after expand().")
+
+
+def _same_bits(a: BaseFloatArray, b: BaseFloatArray) -> bool:
+    if a._identity() == b._identity():
+        return True
+    left, right = source_of(a), source_of(b)
+    return all(
+        np.array_equal(bytes_of(fetch(left, box)), bytes_of(fetch(right, box)))
+        for box in pieces(left if left.piece >= right.piece else right)
+    )
+
+
+class _Ranges:
+    """Ranges of addresses."""
+
+    def __init__(self, ranges: list[tuple[int, int]]) -> None:
+        ranges = sorted(ranges)
+        self._starts = [start for start, _ in ranges]
+        self._reach = list(accumulate((stop for _, stop in ranges), max))
+
+    def touch(self, start: int, stop: int) -> bool:
+        before = bisect_left(self._starts, stop)
+        return before > 0 and self._reach[before - 1] > start
+
+
+def _out_of_the_way(array: BaseFloatArray, written: _Ranges) -> BaseFloatArray:
+    """The array, or a snapshot if the writes might change it before it has been read."""
+    if array.frozen or not array.size:
+        return array
+    if isinstance(array, TensorArray):
+        safe = not written.touch(*byte_range(array.tensor))
+    else:
+        values = array._resident()
+        safe = values is not None and not written.touch(*np.lib.array_utils.byte_bounds(values))
+    return array if safe else array.snapshot()._concrete()

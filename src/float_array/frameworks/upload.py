@@ -1,0 +1,74 @@
+"""From the host to a GPU, through pinned buffers on several threads and streams."""
+
+from collections.abc import Callable, Iterable
+from functools import partial
+from math import prod
+from typing import Any
+
+import torch
+
+from float_array.arrays.base import BaseFloatArray
+from float_array.arrays.dtypes import DType, NDArray
+from float_array.arrays.torch_tensors import bits_of
+from float_array.chunks.layout import Region, extent, split, within
+from float_array.chunks.source import Source, copy_into, fetch
+from float_array.frameworks.pieces import PIECE_BYTES, for_each_piece, read_box
+from float_array.frameworks.streams import Pinned, mark, wait_for_mark, working_on
+
+
+class _Lane:
+    """A stream and two buffers, of which a thread fills one while the GPU takes the other."""
+
+    def __init__(self, device: Any, start: Any) -> None:
+        self._stream = torch.cuda.Stream(device)
+        with working_on(self._stream):
+            self._stream.wait_event(start)
+            self._buffers: list[tuple[Pinned, Any]] = [(Pinned(PIECE_BYTES), None) for _ in "ab"]
+
+    def send(self, target: Any, dtype: DType, fill: Callable[[NDArray], object]) -> None:
+        """Have `fill` write the values of `target`, and start them on their way."""
+        (buffer, taken), other = self._buffers
+        if taken is not None:
+            wait_for_mark(taken, self._stream.device)
+        shape = tuple(target.shape)
+        fill(buffer.values(shape, dtype))
+        with working_on(self._stream):
+            target.copy_(buffer.bits(shape, dtype), non_blocking=True)
+            self._buffers = [other, (buffer, mark(self._stream))]
+
+    def finish(self) -> None:
+        with working_on(self._stream):
+            self._stream.synchronize()
+
+
+def upload(pairs: Iterable[tuple[BaseFloatArray, Any]], device: Any) -> None:
+    """Fill detached tensors on `device`, each from its concrete array. Waits for the last byte."""
+    # The caller's stream may still be using the tensors, or what had their memory before them.
+    start = mark(torch.cuda.current_stream(device))
+    idle: list[_Lane] = []
+
+    def send(source: Source, box: Region, target: Any) -> None:
+        try:
+            lane = idle.pop()
+        except IndexError:
+            lane = _Lane(device, start)
+        try:
+            _send(lane, source, box, target)
+        finally:
+            idle.append(lane)
+
+    try:
+        for_each_piece(send, ((array, bits_of(tensor)) for array, tensor in pairs))
+    finally:  # after an error too, since the tensors are about to be freed
+        for lane in idle:
+            lane.finish()
+
+
+def _send(lane: _Lane, source: Source, box: Region, target: Any) -> None:
+    budget = PIECE_BYTES // source.dtype.itemsize
+    if prod(extent(box)) <= budget:
+        lane.send(target[box], source.dtype, partial(read_box, source, box))
+        return
+    values = fetch(source, box)  # a source that is slow in smaller pieces, such as a transpose
+    for part in split(box, budget):
+        lane.send(target[part], source.dtype, partial(copy_into, values=values[within(part, box)]))
