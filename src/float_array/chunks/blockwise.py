@@ -12,7 +12,7 @@ from float_array.arrays.dtypes import DType, NDArray, Shape, as_dtype
 from float_array.chunks.array import ChunkedFloatArray, source_of
 from float_array.chunks.casts import converted
 from float_array.chunks.layout import Region, extent, split, within
-from float_array.chunks.source import BLOCK, WIDE_BYTES, Reading, Source, copy_into
+from float_array.chunks.source import BLOCK, WIDE_BYTES, Reading, Source, copy_into, finish
 from float_array.errors import ShapeError
 
 Operand = Source | int | float | complex  # a Python number stays one, so that it widens no dtype
@@ -41,12 +41,15 @@ class Blockwise(Source):
             # However large the chunks of its inputs are, there is a piece for each core.
             self.piece = max(BLOCK, min(self.piece, -(-prod(shape) // CORES)))
 
-    def read(self, region: Region) -> Reading:
+    def read_into(self, region: Region, out: NDArray) -> None:
+        finish(self.read(region, out))
+
+    def read(self, region: Region, out: NDArray | None = None) -> Reading:
         # Fused anew each time, which costs less than one block. A program that was kept would refer
         # to this source, and the cycle would hold its inputs until the collector ran.
         program, width = _fuse(self)
         block_size = max(BLOCK // 64, BLOCK * _MOST_BLOCKS // max(width, _MOST_BLOCKS))
-        if prod(extent(region)) <= block_size:
+        if out is None and prod(extent(region)) <= block_size:
             return (yield from _run(program, region, {}, region))
         # Inputs that are slow to read in small boxes are read for many blocks at once.
         slow = {
@@ -55,7 +58,8 @@ class Blockwise(Source):
             if arguments is None and isinstance(source, Source) and source.piece > BLOCK
         }
         itemsizes = sum(source.dtype.itemsize for source in slow.values())
-        out = np.empty(extent(region), self.dtype)
+        if out is None:
+            out = np.empty(extent(region), self.dtype)
         for part in split(region, max(block_size, WIDE_BYTES // max(1, itemsizes))):
             wide = {}
             if prod(extent(part)) > block_size:
@@ -64,6 +68,7 @@ class Blockwise(Source):
             for block in split(part, block_size):
                 values = yield from _run(program, block, wide, part)
                 copy_into(out[within(block, region)], values)
+                del values  # so that the next block reuses its memory, which is in the cache
         return out
 
     def compute(self, arguments: list[Any], region: Region) -> NDArray:

@@ -55,7 +55,8 @@ class Source:
         raise NotImplementedError
 
     def read_into(self, region: Region, out: NDArray) -> None:
-        copy_into(out, fetch(self, region))
+        for box in split(region, max(BLOCK, self.piece)) if self.tile is None else (region,):
+            copy_into(out[within(box, region)], fetch(self, box))
 
     def resident(self) -> NDArray | None:
         """All the values, sealed, if they are mapped or in memory."""
@@ -69,22 +70,31 @@ def box_of(values: NDArray, region: Region) -> NDArray:
 
 def fetch(source: Source, region: Region) -> NDArray:
     """The values of a box of `source`."""
+    return finish(_start(source, region))
+
+
+def _start(source: Source, region: Region) -> NDArray | Reading:
+    return source.read(region) if source.kept is None else box_of(source.kept, region)
+
+
+def finish(reading: NDArray | Reading) -> NDArray:
+    """What a reading returns, once it has been sent all that it asks for."""
     stack: list[Reading] = []
+    got: Any = reading
     while True:
-        got: Any = source.read(region) if source.kept is None else box_of(source.kept, region)
         if isinstance(got, GeneratorType):
             stack.append(got)
             got = None
-        while stack:
-            try:
-                source, region = stack[-1].send(got)
-                break
-            except StopIteration as end:
-                stack.pop()
-                got = end.value
-        else:
+        elif not stack:
             values: NDArray = got
             return values
+        try:
+            request = stack[-1].send(got)
+        except StopIteration as end:
+            stack.pop()
+            got = end.value
+        else:
+            got = _start(*request)
 
 
 def rows_around(region: Region, shape: Shape, axis: int) -> Iterator[tuple[Any, Region, Region]]:

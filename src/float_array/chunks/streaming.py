@@ -14,7 +14,6 @@ from float_array._runtime.parallel import parallel_for
 from float_array._runtime.pool import CORES
 from float_array.arrays.dtypes import NDArray
 from float_array.arrays.memory import allocate, bytes_of
-from float_array.chunks.files import FileTensor
 from float_array.chunks.layout import Region, extent, runs, split, tiles, whole, within
 from float_array.chunks.source import BLOCK, WIDE_BYTES, Source, copy_into, fetch
 
@@ -35,21 +34,21 @@ def pieces(source: Source) -> Iterator[Region]:
 
 def _boxes(source: Source, region: Region) -> Iterator[Region]:
     """`region` in the boxes that suit the source best, for a reader that takes any order."""
-    if source.tile is None or source.kept is not None:
-        return split(region, source.piece)
-    return tiles(region, source.tile)
-
-
-def _transfers(source: Source, region: Region) -> Iterator[Region]:
-    return split(region, _TRANSFER_BYTES // source.dtype.itemsize)
+    if source.kept is not None:
+        return split(region, _TRANSFER_BYTES // source.dtype.itemsize)
+    return split(region, source.piece) if source.tile is None else tiles(region, source.tile)
 
 
 def read_all(source: Source, region: Region | None = None) -> NDArray:
     """All the values, or all those of a box, in new memory."""
     outer = whole(source.shape) if region is None else region
     out = allocate(extent(outer), source.dtype)
-    cut = _transfers if isinstance(source, FileTensor) else _boxes
-    parallel_for(lambda box: source.read_into(box, out[within(box, outer)]), cut(source, outer))
+    boxes = _boxes(source, outer)
+    if source.piece == BLOCK and source.tile is None:
+        # Adjacent blocks share a huge page, and threads that fault on it at once each clear one.
+        blocks = min(2 * _TRANSFER_BYTES // out.itemsize, out.size // (4 * CORES)) // BLOCK
+        boxes = split(outer, max(1, blocks) * BLOCK)
+    parallel_for(lambda box: source.read_into(box, out[within(box, outer)]), boxes)
     return out
 
 
@@ -59,9 +58,8 @@ def stream(fn: Callable[[T, Region], object], jobs: Iterable[tuple[T, Source]]) 
 
     def steps() -> Iterator[tuple[T, Region, AbstractContextManager[object]]]:
         for job, source in jobs:
-            cut = _boxes if source.kept is None else _transfers
             turn = wide if source.piece * source.dtype.itemsize > WIDE_BYTES // 4 else narrow
-            for box in cut(source, whole(source.shape)):
+            for box in _boxes(source, whole(source.shape)):
                 yield job, box, turn
 
     def take(step: tuple[T, Region, AbstractContextManager[object]]) -> None:
