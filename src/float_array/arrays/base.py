@@ -127,16 +127,18 @@ class BaseFloatArray(Operators):
 
     def __getitem__(self, key: Any) -> "BaseFloatArray":
         """A view. Never waits or copies; a bad index raises IndexError at once."""
-        if self._node is None:
-            return self._view(INDEX, basic_key(key))
-        return self._tracked_view(INDEX, basic_key(key))
+        if type(key) is not slice:
+            key = (key, ...) if type(key) is int else basic_key(key)
+        return self._view(INDEX, key) if self._node is None else self._tracked_view(INDEX, key)
 
     def reshape(self, *shape: Any) -> "BaseFloatArray":
         """A view of another shape. If the strides allow none, it copies when it is read."""
         if len(shape) == 1 and hasattr(shape[0], "__len__"):
             shape = tuple(shape[0])
         try:
-            return (self._view if self._node is None else self._tracked_view)(RESHAPE, shape)
+            if self._node is None:
+                return self._view(RESHAPE, shape)
+            return self._tracked_view(RESHAPE, shape)
         except ValueError:
             raise ShapeError(
                 f"An array of shape {self.shape} has {self.size} elements, "
@@ -149,7 +151,9 @@ class BaseFloatArray(Operators):
         if len(axes) == 1 and not hasattr(axes[0], "__index__"):
             order = axes[0] and tuple(axes[0])
         try:
-            return (self._view if self._node is None else self._tracked_view)(TRANSPOSE, order)
+            if self._node is None:
+                return self._view(TRANSPOSE, order)
+            return self._tracked_view(TRANSPOSE, order)
         except ValueError:
             raise ShapeError(
                 f"Axes {order} do not name each axis of shape {self.shape} once."
@@ -157,7 +161,7 @@ class BaseFloatArray(Operators):
 
     @property
     def T(self) -> "BaseFloatArray":
-        return self.transpose()
+        return self._view(TRANSPOSE, None) if self._node is None else self.transpose()
 
     def __len__(self) -> int:
         if not self.shape:

@@ -107,7 +107,8 @@ class DeferredFloatArray(Handle):
         view._cell = self._cell
         view._shape = step(outline(self._shape), argument).shape
         view._dtype = self._dtype
-        view._trail = Trail(self._trail, step, argument)
+        view._trail = trail = _new(Trail)  # Trail(), written out: the call is a fifth of the cost
+        trail.link = (self._trail, step, argument)
         return view
 
 

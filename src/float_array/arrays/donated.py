@@ -16,6 +16,7 @@ class DonatedFloatArray(Handle):
     """What an array turns into when it is given up. Only its shape and dtype are left."""
 
     _taker: str
+    _former: tuple[type, tuple[str, ...]]  # its class, and the names of its attributes
 
     def _refuse(self, *_: Any) -> NoReturn:
         raise DonatedError(
@@ -26,7 +27,8 @@ class DonatedFloatArray(Handle):
     snapshot = _pending = _read = _resident = _alias = _view = _refuse
 
     def __getattr__(self, name: str) -> NoReturn:
-        if name in self.__dict__.get("_lost", ()):  # what its former kind had, such as `future`
+        kind, names = self._former
+        if name in names or hasattr(kind, name):  # such as `future` or `chunks`
             self._refuse()
         raise AttributeError(f"A donated array has no attribute {name!r}.")
 
@@ -38,9 +40,8 @@ def give_up(array: BaseFloatArray, taker: str) -> None:
     """Make this one handle unreadable. Its views and snapshots hold aliases, and go on."""
     if not isinstance(array, Handle) or isinstance(array, DonatedFloatArray):
         return
-    lost = {*vars(array), *vars(type(array))}
     state = {"_shape": array.shape, "_dtype": array.dtype, "_node": array._node}
-    state |= {"_taker": taker, "_lost": {name for name in lost if not name.startswith("__")}}
+    state |= {"_taker": taker, "_former": (type(array), tuple(vars(array)))}
     # In this order, another thread finds at each step either the values or the refusal.
     vars(array).update(state)
     array.__class__ = DonatedFloatArray
@@ -70,7 +71,7 @@ def reclaim(array: BaseFloatArray) -> NDArray | None:
     if type(array) is not FloatBuffer:
         return None
     array._sealed = None
-    if getrefcount(array._raw) > _ALONE or not array._raw.flags.c_contiguous:
+    if getrefcount(array._raw) > _ALONE or not array._raw.flags.forc:
         return None
     chain = [array._raw]
     while chain[-1].base is not None:

@@ -21,10 +21,7 @@ _BASIC = frozenset({int, slice, type(None), type(...)})
 
 def basic_key(key: Any) -> Any:
     """`key` in a form for which NumPy gives a view, never a scalar or a copy."""
-    kind = type(key)
-    if kind is slice:
-        return key
-    parts = key if kind is tuple else (key,)
+    parts = key if type(key) is tuple else (key,)
     for part in parts:
         if type(part) not in _BASIC:
             parts = tuple(p if type(p) in _BASIC else _position(p) for p in parts)

@@ -16,10 +16,6 @@ from float_array.ops.quiet import quietly
 # Much smaller blocks fight over the GIL.
 BLOCK = 1 << 18
 
-# One pass of a ufunc has no temporaries to keep in cache. Threads that write to the same huge
-# page wait for each other's page faults, so its blocks span several.
-_UFUNC_BLOCK = 1 << 21
-
 
 def in_blocks(
     fn: Callable[..., Any], dtypes: tuple[DType, ...], *values: NDArray, out: NDArray | None = None
@@ -28,13 +24,17 @@ def in_blocks(
     shapes = {x.shape for x in values}
     shape = shapes.pop() if len(shapes) == 1 else broadcast("An op", list(shapes))
     size = prod(shape)
+    if size > BLOCK and all(not x.ndim or _is_flipped(x, shape) for x in values):
+        # Work in the order in which they lie.
+        flipped = in_blocks(fn, dtypes, *[x.T for x in values], out=None if out is None else out.T)
+        return flipped.T if len(dtypes) == 1 else tuple(x.T for x in flipped)
     empty = np.empty if size <= BLOCK else allocate
     outs = [empty(shape, dtype) for dtype in dtypes] if out is None else [out]
     result = outs[0] if len(outs) == 1 else tuple(outs)
     if size <= BLOCK:
         fn(*values, out=result)
         return result
-    if all(not x.ndim or (x.shape == shape and x.flags.c_contiguous) for x in values):
+    if all(not x.ndim or (x.shape == shape and x.flags.c_contiguous) for x in (*values, *outs)):
         values = tuple([x.reshape(-1) if x.ndim else x for x in values])
         outs, shape = [x.reshape(-1) for x in outs], (size,)
 
@@ -42,9 +42,12 @@ def in_blocks(
         parts = [x[part_of(box, x.shape)] if x.ndim else x for x in values]
         quietly(fn, *parts, out=outs[0][box] if len(outs) == 1 else tuple(x[box] for x in outs))
 
-    long = isinstance(fn, np.ufunc) and size >= 8 * _UFUNC_BLOCK
-    parallel_for(block, split(whole(shape), _UFUNC_BLOCK if long else BLOCK))
+    parallel_for(block, split(whole(shape), BLOCK))
     return result
+
+
+def _is_flipped(x: NDArray, shape: Shape) -> bool:
+    return x.shape == shape and x.flags.fnc
 
 
 def part_of(box: Region, shape: Shape) -> Region:

@@ -14,10 +14,11 @@ from float_array.arrays.dtypes import DType, NDArray, as_dtype
 from float_array.arrays.owned import own
 from float_array.arrays.spec import Spec
 from float_array.chunks.blockwise import blockwise
+from float_array.chunks.casts import converted
 from float_array.errors import DTypeError
 from float_array.ops.blocks import BLOCK, in_blocks
 from float_array.ops.derivatives import RULES, reads, same
-from float_array.ops.lazy import ELEMENTWISE_DEPTH, at_depth, depth_after, is_chunked
+from float_array.ops.lazy import is_chunked, is_due
 from float_array.ops.modulo import remainder
 from float_array.ops.op import Builtin, Function
 from float_array.ops.promotion import Kind, accumulator, broadcast, number_as, promote, resolve
@@ -54,17 +55,12 @@ class Elementwise(Builtin):
     def _lazy(self, plan: Plan, arrays: list[BaseFloatArray]) -> list[BaseFloatArray] | None:
         shape = plan.results[0].shape
         full = [is_chunked(x) for x in arrays if x.shape == shape]
-        if full and not any(full):  # as in `x + bias`: nothing larger than `x` needs memory
+        # If only broadcast inputs are chunked, as in `x + bias`, the result fits where `x` does.
+        if (full and not any(full)) or is_due(arrays, shape):
             return None
-        depth = depth_after(arrays, ELEMENTWISE_DEPTH, shape)
-        if depth is None:
-            return None
-        kernels = [partial(_nth, i, plan.kernel) for i in range(len(plan.results))]
         return [
-            at_depth(blockwise(partial(quietly, kernel), *arrays, dtype=spec.dtype), depth)
-            for kernel, spec in zip(
-                [plan.kernel] if plan.single else kernels, plan.results, strict=True
-            )
+            blockwise(partial(_lazy_block, plan, position), *arrays, dtype=spec.dtype)
+            for position, spec in enumerate(plan.results)
         ]
 
     def _saves(self, needs: tuple[bool, ...]) -> Container[int]:
@@ -72,8 +68,9 @@ class Elementwise(Builtin):
         return [position for rule, needed in rules if needed for position in reads(rule)]
 
 
-def _nth(position: int, kernel: Function, *values: NDArray) -> Any:
-    return kernel(*values)[position]
+def _lazy_block(plan: Plan, position: int, *values: NDArray) -> Any:
+    result = quietly(plan.kernel, *values)
+    return result if plan.single else result[position]
 
 
 class Ufunc(Elementwise):
@@ -87,7 +84,7 @@ class Ufunc(Elementwise):
         return resolve(self._ufunc, *dtypes)[self._arity :]
 
     def _number(self, number: Any, position: int, kinds: list[Kind]) -> BaseFloatArray:
-        if all(isinstance(kind, type) for kind in kinds):
+        if isinstance(kinds[0], type) and all(isinstance(kind, type) for kind in kinds):
             return super()._number(number, position, kinds)
         dtype = resolve(self._ufunc, *kinds)[position]
         try:
@@ -100,6 +97,8 @@ class Ufunc(Elementwise):
 
 
 class _Mod(Ufunc):
+    _attributes = ("fmod",)
+
     def __init__(self) -> None:
         super().__init__(np.mod, "mod", remainder)
         self.backward = lambda *args, fmod=False: _backward("fmod" if fmod else "mod", *args)
@@ -136,8 +135,10 @@ def _select(condition: NDArray, x: NDArray, y: NDArray, out: NDArray) -> None:
 
 
 class _Astype(Elementwise):
+    _attributes = ("dtype",)
+
     def __init__(self) -> None:
-        super().__init__("astype", _convert, _converted, 1)
+        super().__init__("astype", _convert, _target, 1)
 
     def __call__(  # type: ignore[override]
         self, x: Any, dtype: Any, *, allow_inplace: Flags = None, executor: Executor | None = None
@@ -146,21 +147,19 @@ class _Astype(Elementwise):
         return run(self, (x,), {"dtype": as_dtype(dtype)}, allow_inplace, executor)
 
 
-def _converted(source: DType, dtype: Any) -> list[DType]:
+def _target(source: DType, dtype: Any) -> list[DType]:
     if source.kind == "c" and as_dtype(dtype).kind not in "cb":
         raise DTypeError(f"astype() from {source} to {dtype} would drop the imaginary parts.")
     return [as_dtype(dtype)]
 
 
 def _convert(x: NDArray, out: NDArray, dtype: Any) -> None:
-    if not np.can_cast(x.dtype, out.dtype, "unsafe"):  # between some of ml_dtypes' own
-        x = x.astype(np.float32)
-    np.copyto(out, x, casting="unsafe")
+    out[...] = converted(x, out.dtype)
 
 
 def _backward(name: str, grads: Any, inputs: Any, outputs: Any, needs: Any, **_: Any) -> list[Any]:
     saved = (*inputs, outputs[0])
-    found = []
+    found: list[Any] = []
     for position, rule in enumerate(RULES[name]):
         if rule is None or not needs[position]:
             found.append(None)

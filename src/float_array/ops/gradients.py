@@ -133,8 +133,8 @@ def _step_back(
             f"{call.name}() has no gradient rule. Give its Op a backward function, "
             "or pass its input through ops.stop_gradient()."
         )
-    if any(x.dtype.kind == "c" for x in call.outputs):
-        raise NoGradientError(f"{call.name}() gave complex numbers, which have no gradient here.")
+    if any(x.dtype.kind == "c" for x in (*call.inputs, *call.outputs)):
+        raise NoGradientError(f"{call.name}() worked on complex numbers, which have no gradient.")
     filled = [_filled(x, 0) if g is None else g for g, x in zip(grads, call.outputs, strict=True)]
     # A rule gets handles of its own, which it may give up.
     arguments = [tuple(map(_lent, xs)) for xs in (filled, call.inputs, call.outputs)]

@@ -66,6 +66,7 @@ class Call:
             return None
         saves = () if op.backward is None else op._saves(needs)
         inputs = [x._alias() if i in saves else _Unsaved.of(x) for i, x in enumerate(snapshots)]
+        attributes = attributes | op._hints(parents)
         return cls(op.name, op.backward, parents, inputs, attributes, -1 in saves)
 
     def gave(self, results: Sequence[BaseFloatArray]) -> None:

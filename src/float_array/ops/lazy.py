@@ -13,8 +13,7 @@ from float_array.chunks.source import Source
 # A chunked result is computed anew by each reader. So a loop that fed it back would take quadratic
 # time, and a stack of residual layers exponential. Past this depth, one that fits is computed.
 _DEEPEST = 1000
-ELEMENTWISE_DEPTH = 1
-PRODUCT_DEPTH = 400
+PRODUCT_DEPTH = 500  # what a matrix product counts as
 
 
 def is_chunked(array: BaseFloatArray) -> bool:
@@ -22,7 +21,7 @@ def is_chunked(array: BaseFloatArray) -> bool:
 
 
 def _root(array: BaseFloatArray) -> Source | None:
-    """That of the chunked array which this is or stands for, as far as is known without waiting."""
+    """That of the chunked array which this is or stands for, if that is known without waiting."""
     if isinstance(array, ArrayView):
         return None
     if not isinstance(array, ChunkedFloatArray):
@@ -32,12 +31,7 @@ def _root(array: BaseFloatArray) -> Source | None:
     return array._root if isinstance(array, ChunkedFloatArray) else None
 
 
-def depth_after(arrays: Sequence[BaseFloatArray], step: int, shape: Shape) -> int | None:
-    """The depth of a recipe that is one step beyond these, or None if it is time to compute."""
-    depth: int = step + max(getattr(_root(array), "op_depth", 0) for array in arrays)
-    return None if depth > _DEEPEST and prod(shape) <= DEFAULT_BUDGET else depth
-
-
-def at_depth(array: ChunkedFloatArray, depth: int) -> BaseFloatArray:
-    vars(array._root)["op_depth"] = depth
-    return array
+def is_due(inputs: Sequence[BaseFloatArray], shape: Shape) -> bool:
+    """Whether a result of `shape` should be computed now, rather than lengthen these recipes."""
+    roots = [root for root in map(_root, inputs) if root is not None]
+    return prod(shape) <= DEFAULT_BUDGET and any(root.depth >= _DEEPEST for root in roots)

@@ -7,13 +7,16 @@ from functools import partial
 from math import prod
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
-from float_array._runtime.text import printable
+import numpy as np
+
+from float_array._runtime.text import listed, printable
 from float_array.arrays.base import BaseFloatArray
 from float_array.arrays.convert import asarray
 from float_array.arrays.dtypes import DType, as_dtype
 from float_array.arrays.owned import own
 from float_array.arrays.spec import Spec
 from float_array.errors import DTypeError
+from float_array.ops.graph import Node
 from float_array.ops.promotion import Kind, number_as, promote
 from float_array.ops.quiet import quietly
 from float_array.ops.running import Flags, Plan, run
@@ -105,17 +108,21 @@ class Op:
 
     def _arrays(self, inputs: Sequence[Any]) -> list[BaseFloatArray]:
         """The inputs as arrays. A Python number takes the dtype of the others."""
-        found = [x if type(x) in NUMBERS else asarray(x) for x in inputs]
-        kinds = [type(x) if type(x) in NUMBERS else as_dtype(x.dtype) for x in found]
-        for i, x in enumerate(found):
-            if type(x) in NUMBERS:
-                found[i] = self._number(x, i, kinds)
+        found: list[Any] = []
+        kinds: list[Kind] = []
+        for x in inputs:
+            number = type(x) in NUMBERS
+            found.append(x if number else asarray(x))
+            kinds.append(type(x) if number else np.dtype(found[-1].dtype))
+        for i, kind in enumerate(kinds):
+            if type(kind) is type:
+                found[i] = self._number(found[i], i, kinds)
         return found
 
     def _number(self, number: Any, position: int, kinds: list[Kind]) -> BaseFloatArray:
         dtypes = [kind for kind in kinds if not isinstance(kind, type)]
-        if not dtypes:  # as asarray() would take the widest of them
-            dtypes = [asarray(max(NUMBERS, key=lambda k: (k in kinds, NUMBERS.index(k)))()).dtype]
+        if not dtypes:  # numbers alone get the dtype that a list of them would
+            dtypes = [asarray([kind() for kind in kinds]).dtype]  # type: ignore[operator]
         return own(quietly(number_as, number, promote([*dtypes, type(number)])))
 
     def _plan(self, arrays: list[BaseFloatArray], attributes: dict[str, Any]) -> Plan:
@@ -168,9 +175,15 @@ class Op:
         """The positions of the inputs whose values `backward` reads; -1 for the outputs."""
         return range(-1, len(needs))
 
+    def _hints(self, parents: list[Node | None]) -> dict[str, Any]:
+        """More attributes for `backward`, from where the inputs came from."""
+        return {}
+
 
 class Builtin(Op):
     """An op of ours. Its `infer` is pure and its attributes are plain, so plans can be kept."""
+
+    _attributes: tuple[str, ...] = ()
 
     def __init__(
         self, name: str, forward: Function, infer: Function, backward: Function | None, arity: int
@@ -195,17 +208,20 @@ class Builtin(Op):
 
     def _plan(self, arrays: list[BaseFloatArray], attributes: dict[str, Any]) -> Plan:
         plans = self._plans
-        key = (*[(array.shape, array.dtype) for array in arrays], *attributes.items())
+        key: tuple[Any, ...] = tuple(attributes.items()) if attributes else ()
+        for array in arrays:
+            key += (array.shape, array.dtype)
         try:
-            plan = plans.get(key)
-        except TypeError:  # such as a list of axes
-            return super()._plan(arrays, attributes)
-        if plan is None:
-            plan = super()._plan(arrays, attributes)
-            if len(plans) >= _MOST_PLANS:
-                plans.clear()
-            if not any(kernel.when for kernel in self._kernels):
-                plans[key] = plan
+            return plans[key]
+        except (KeyError, TypeError) as miss:
+            hashable = isinstance(miss, KeyError)  # a list of axes is not
+        if unknown := attributes.keys() - self._attributes:
+            raise DTypeError(f"{self.name}() has no attribute {listed(sorted(unknown))}.")
+        plan = super()._plan(arrays, attributes)
+        if len(plans) >= _MOST_PLANS:
+            plans.clear()
+        if hashable and not any(kernel.when for kernel in self._kernels):
+            plans[key] = plan
         return plan
 
 

@@ -9,12 +9,14 @@ import numpy as np
 from float_array.arrays.base import BaseFloatArray
 from float_array.arrays.dtypes import DType, NDArray, Shape
 from float_array.arrays.spec import Spec
+from float_array.arrays.views import TRANSPOSE
 from float_array.chunks.array import ChunkedFloatArray, source_of
 from float_array.chunks.layout import Region, extent, split, within
 from float_array.chunks.source import Reading, Source
 from float_array.errors import ShapeError
 from float_array.ops.blocks import part_of
-from float_array.ops.lazy import PRODUCT_DEPTH, at_depth, depth_after, is_chunked
+from float_array.ops.graph import Node
+from float_array.ops.lazy import PRODUCT_DEPTH, is_chunked, is_due
 from float_array.ops.op import Builtin, Function
 from float_array.ops.promotion import accumulator, broadcast, promote
 from float_array.ops.quiet import quietly
@@ -71,6 +73,7 @@ class Product(Source):
     def __init__(self, left: Source, right: Source, shape: Shape, dtype: DType) -> None:
         super().__init__(shape, dtype, [left, right])
         self.left, self.right = left, right
+        self.depth += PRODUCT_DEPTH
         # Each piece reads the right side anew, so it should be no smaller than that.
         self.piece = max(self.piece, min(prod(right.shape[-2:]), _WIDEST_PIECE))
 
@@ -100,36 +103,38 @@ class _Matmul(Builtin):
 
     def _lazy(self, plan: Plan, arrays: list[BaseFloatArray]) -> list[BaseFloatArray] | None:
         (a, b), spec = arrays, plan.results[0]
-        if not plan.ours or not is_chunked(a):
-            return None
-        depth = depth_after(arrays, PRODUCT_DEPTH, spec.shape)
-        if depth is None:
+        if not plan.ours or not is_chunked(a) or is_due(arrays, spec.shape):
             return None
         left, right, shape = _as_matrices(a.shape, b.shape)
         sides = source_of(a.reshape(left)), source_of(b.reshape(right))
-        product = at_depth(ChunkedFloatArray(Product(*sides, shape, spec.dtype)), depth)
+        product = ChunkedFloatArray(Product(*sides, shape, spec.dtype))
         return [product if shape == spec.shape else product.reshape(spec.shape)]
 
     def _saves(self, needs: tuple[bool, ...]) -> Container[int]:
         return [1 - i for i, needed in enumerate(needs) if needed]
+
+    def _hints(self, parents: list[Node | None]) -> dict[str, Any]:
+        return {"flip": parents[1] is not None and parents[1].call.name == TRANSPOSE.__name__}
 
 
 def _flipped(x: Any) -> Any:
     return x.transpose(*range(x.ndim - 2), -1, -2)
 
 
-def _gradient(grads: Any, inputs: Any, _: Any, needs: Any) -> list[Any]:
+def _gradient(grads: Any, inputs: Any, _: Any, needs: Any, flip: bool = False) -> list[Any]:
     (g,), (a, b) = grads, inputs
     left, right, shape = _as_matrices(a.shape, b.shape)
     g = _shaped(g, shape)
-    found = [None, None]
+    found: list[Any] = [None, None]
     if needs[0]:  # an axis that a vector on the left has gained is summed away like any other
         found[0] = matmul(g, _flipped(_shaped(b, right)))
     if needs[1]:
         if len(right) == 2:  # the batch joins the rows, so no gradient is made for each example
             left = (prod(left[:-1]), left[-1])
             g = _shaped(g, (left[0], shape[-1]))
-        found[1] = matmul(_flipped(_shaped(a, left)), g)
+        a = _shaped(a, left)
+        # For `x @ w.T`, make the gradient in the order in which `w` lies, so that none is copied.
+        found[1] = _flipped(matmul(_flipped(g), a)) if flip else matmul(_flipped(a), g)
         if len(b.shape) == 1:
             found[1] = found[1][..., 0]
     return found

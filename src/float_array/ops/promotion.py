@@ -44,8 +44,9 @@ def resolve(ufunc: np.ufunc, *kinds: Kind) -> tuple[DType, ...]:
 
 def promote(kinds: Iterable[Kind]) -> DType:
     """The dtype that holds them all. The first is a dtype."""
-    found: Any = reduce(lambda a, b: resolve(np.multiply, a, b)[-1], kinds)
-    return np.dtype(found)
+    found = reduce(lambda a, b: resolve(np.multiply, a, b)[-1], kinds)
+    assert isinstance(found, np.dtype)
+    return found
 
 
 def accumulator(dtype: DType) -> DType:

@@ -31,6 +31,7 @@ _WAVE = builtins.min(8 * CORES, 32)  # boxes whose results are held, to be combi
 
 
 class Reduction(Builtin):
+    _attributes = ("axis", "keepdims")
     _streams = True
 
     def __init__(self, name: str, backward: Function) -> None:

@@ -17,12 +17,13 @@ from float_array.arrays.deferred import accept_result, deferred
 from float_array.arrays.donated import give_up, reclaim
 from float_array.arrays.dtypes import NDArray
 from float_array.arrays.owned import own
+from float_array.arrays.resident import ArrayView
 from float_array.arrays.spec import Spec
 from float_array.chunks.array import source_of
 from float_array.errors import DTypeError, ShapeError
 from float_array.ops.graph import Call
 from float_array.ops.lazy import is_chunked
-from float_array.ops.quiet import quietly
+from float_array.ops.quiet import QUIET, quietly
 from float_array.workers.submit import submit
 
 if TYPE_CHECKING:
@@ -52,13 +53,21 @@ def run(
 ) -> Any:
     arrays = op._arrays(inputs)
     plan = op._plan(arrays, attributes)
+    if plan.small and plan.ours and allow_inplace is None and executor is None:
+        ready = _at_once(plan, arrays)
+        if ready is not None:
+            return ready
+    if executor is not None and not hasattr(executor, "submit"):
+        raise DTypeError(f"executor= takes a concurrent.futures.Executor, not {executor!r}.")
     given = () if allow_inplace is None else _flagged(allow_inplace, plan.name, len(arrays))
     held = [array.snapshot() for array in arrays]
     call = Call.of(op, arrays, held, attributes)
     spare = []
     for i in given:
         give_up(arrays[i], plan.name)
-        if plan.takes_out and plan.results == (Spec(held[i].shape, held[i].dtype),):
+        result = plan.results[0]
+        fits = (result.shape, result.dtype) == (held[i].shape, held[i].dtype)
+        if fits and plan.takes_out and plan.single:
             spare.append(i)
 
     if executor is not None:
@@ -70,6 +79,21 @@ def run(
     if call is not None:
         call.gave(results)
     return results[0] if plan.single else tuple(results)
+
+
+def _at_once(plan: Plan, arrays: list[BaseFloatArray]) -> BaseFloatArray | None:
+    """The short way, for plain inputs in memory: they are read now, so they need no snapshot."""
+    values = []
+    for array in arrays:
+        if not isinstance(array, ArrayView) or array._node is not None:
+            return None
+        values.append(array._raw)
+    if recordings or not plan.single:
+        return None
+    try:
+        return own(np.asarray(QUIET.copy().run(plan.kernel, *values)))
+    except Exception:
+        return None  # it will fail again on the long way, which knows how to tell the readers
 
 
 def _flagged(flags: Any, name: str, count: int) -> list[int]:
@@ -88,7 +112,8 @@ def _start(
     cell: Cell[Any]
     inputs = join([array._pending() for array in held])
     # One of our own workers is in the background already, so it has nothing to gain from a hop.
-    if inputs is None and (plan.small or pool._place.taken) and _resident(held):
+    here = inputs is None and (plan.small or pool._place.taken)
+    if here and all(array._resident() is not None for array in held):
         try:
             results = _compute(plan, held, spare, streams)
         except Exception as error:  # for the readers, as if the inputs had come later
@@ -107,10 +132,6 @@ def _start(
     return pending
 
 
-def _resident(arrays: list[BaseFloatArray]) -> bool:
-    return all(array._resident() is not None for array in arrays)
-
-
 class _OpJob(Job[Any]):
     def __init__(
         self, plan: Plan, held: list[BaseFloatArray], spare: list[int], streams: bool
@@ -120,10 +141,14 @@ class _OpJob(Job[Any]):
 
     def _start_from_callback(self) -> None:
         # A chain of small ops stays on one worker, but never holds up a thread of the user's.
-        if self._quick and pool._place.taken and all(_resident(c[1][1]) for c in self._call[:]):
+        if self._quick and pool._place.taken and self._in_memory():
             self._run()
         else:
             self.start()
+
+    def _in_memory(self) -> bool:
+        inputs = [x for _, (_, held, *_) in self._call[:] for x in held]  # none, if cancelled
+        return all(isinstance(x._concrete(), ArrayView) for x in inputs)
 
 
 def _compute(plan: Plan, held: list[BaseFloatArray], spare: list[int], streams: bool) -> Any:

@@ -15,7 +15,7 @@ from float_array.ops.op import Op
 def track_view(view: BaseFloatArray, source: BaseFloatArray, step: Step, argument: Any) -> None:
     """Let the gradient of `view`, a new handle, reach `source`."""
     attributes = {"shape": source.shape, "step": step, "argument": argument}
-    Call("view", _view_gradient, [source._node], [], attributes).gave([view])
+    Call(step.__name__, _view_gradient, [source._node], [], attributes).gave([view])
 
 
 def _view_gradient(grads: Any, *_: Any, shape: Shape, step: Step, argument: Any) -> list[Any]:

@@ -1,0 +1,120 @@
+import pickle
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+import float_array as fa
+from float_array import ops
+from float_array.workers.recipes import Recipe
+from tests.ops.feeding import pending
+from tests.support import ROOT, file_tensor, run_python, same_bits
+
+VALUES = np.arange(12, dtype=np.float32).reshape(3, 4)
+
+
+def test_elementwise_ops_and_products_stay_chunked_and_read_nothing():
+    reads = []
+    x = fa.from_chunks(lambda box: (reads.append(box), VALUES[box])[1], (3, 4))
+    late, feed = pending(VALUES)
+
+    def results(x, y):
+        return [x + y, np.exp(x.T) * 2, x[:, :1] - y[0], x.astype("int8") % 3, x @ y.T, x @ y[0]]
+
+    lazy = results(x, late)
+    assert all(isinstance(result, fa.ChunkedFloatArray) for result in lazy) and not reads
+    assert isinstance(fa.SharedFloatArray(x) + 1, fa.ChunkedFloatArray)
+    feed()
+    for result, expected in zip(lazy, results(VALUES, VALUES), strict=True):
+        same_bits(result, expected)
+
+
+@pytest.mark.parametrize("options", [{}, {"misalign": 1}, {"mmap": False}], ids=str)
+def test_loaded_weights_applied_to_an_array_in_memory_give_one_in_memory(tmp_path, options):
+    weight = file_tensor(tmp_path / "weight", VALUES, **options)
+    x = fa.FloatBuffer(VALUES)
+    result = x @ weight.T + weight[0, :3]
+    assert not isinstance(result, fa.ChunkedFloatArray)
+    same_bits(result, VALUES @ VALUES.T + VALUES[0, :3])
+    v = ops.variable(weight)
+    same_bits(ops.grad((v * v).sum() + (x @ v.T).sum(), v), 2 * VALUES + VALUES.sum(0))
+
+
+def test_a_result_that_is_fed_back_does_not_grow_its_recipe_for_ever():
+    reads = []
+    weight = np.eye(4, dtype=np.float32)
+    h = start = fa.from_chunks(lambda box: (reads.append(box), VALUES[box])[1], (3, 4))
+    for _ in range(12):
+        h = (h + h @ weight) / 2
+    same_bits(h, VALUES)
+    assert len(reads) < 100
+    for _ in range(1100):
+        start = start + 1
+    assert not isinstance(start, fa.ChunkedFloatArray)
+    same_bits(start, VALUES + 1100)
+
+
+def test_the_recipes_of_built_in_ops_travel_by_plain_pickle(tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "cloudpickle", None)
+    v = ops.variable(file_tensor(tmp_path / "x", VALUES))
+    y = ops.where(v > 3, np.modf(ops.stop_gradient(v))[1], ops.tanh(v % 5)).astype("float64") @ v.T
+    for result in (y, ops.grad(ops.tanh(v), v)):
+        copy = pickle.loads(pickle.dumps(Recipe(result))).open()
+        assert isinstance(copy, fa.ChunkedFloatArray)
+        same_bits(copy, result)
+
+
+def test_reductions_and_products_stream():
+    code = """
+        def ones(box):
+            return np.ones([part.stop - part.start for part in box], np.float32)
+        x = fa.from_chunks(ones, (1 << 14, 1 << 13))
+        (x[:9] + 1).sum().wait()
+        before = peak_mib()
+        flat = x.reshape(-1)
+        results = [(x * 2).mean(), x.sum(0)[0], (x @ x[0])[5], (flat @ flat) / x.size]
+        print(*[result.item() for result in results], peak_mib() - before)
+    """
+    *results, grown = map(float, run_python(code).stdout.split())
+    assert results == [2, 1 << 14, 1 << 13, 1] and grown < 256  # of 512
+
+
+def lora(folder, count, size, prefix="base_model.model."):
+    rng = np.random.default_rng(0)
+    base = {f"h.{i}.weight": rng.random((size, size + 1), np.float32) for i in range(count)}
+    adapter = {}
+    for i in range(count):
+        adapter[f"{prefix}h.{i}.lora_A.weight"] = rng.random((4, size + 1), np.float32)
+        adapter[f"{prefix}h.{i}.lora_B.weight"] = rng.random((size, 4), np.float32)
+    fa.save({**base, "norm": np.ones(3)}, folder / "base")
+    (folder / "adapter").mkdir()
+    fa.save(adapter, folder / "adapter" / "adapter_model.safetensors")
+    (folder / "adapter" / "adapter_config.json").write_text('{"r": 4, "lora_alpha": 8}')
+    return base, adapter, [folder / name for name in ("base", "adapter", "merged")]
+
+
+def test_the_example_merges_a_lora_adapter_in_bounded_memory(tmp_path):
+    base, adapter, paths = lora(tmp_path, 2, 4096)
+    code = f"""
+        import runpy
+        from float_array import ops
+        before = peak_mib()
+        runpy.run_path({str(ROOT / "examples" / "lora.py")!r}, run_name="__main__")
+        print(peak_mib() - before)
+    """
+    assert float(run_python(code, *paths).stdout.split()[-1]) < 60  # one tensor is 64
+    merged = fa.load(paths[2])
+    a, b = (adapter[f"base_model.model.h.1.lora_{side}.weight"] for side in "AB")
+    expected = base["h.1.weight"][::64] + 2 * (b[::64] @ a)
+    np.testing.assert_allclose(merged["h.1.weight"][::64].data(), expected, rtol=1e-5)
+    same_bits(merged["norm"], np.ones(3))
+
+
+def test_the_example_refuses_an_adapter_of_another_model(tmp_path):
+    *_, paths = lora(tmp_path, 1, 8, prefix="base_model.model.other.")
+    command = [sys.executable, ROOT / "examples" / "lora.py", *paths]
+    (paths[0] / "model.safetensors").unlink()
+    fa.save({"unrelated": np.ones(2)}, paths[0])
+    done = subprocess.run(command, capture_output=True, text=True)
+    assert done.returncode and "other.h.0.weight" in done.stderr and not paths[2].exists()
