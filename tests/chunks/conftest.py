@@ -7,6 +7,8 @@ _SMALL = {
     "WIDE_BYTES": 400,
     "DEFAULT_CHUNK_BYTES": 200,
     "_TRANSFER_BYTES": 120,
+    "_GOOD_RUN_BYTES": 32,
+    "_SHORTEST_RUN_BYTES": 12,
     "_SMALL_GAP": 24,
     "_SMALL_SKIP": 6,
 }

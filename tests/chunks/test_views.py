@@ -1,5 +1,7 @@
 """Random expressions of views, joins and arithmetic, against NumPy."""
 
+import os
+
 import numpy as np
 import pytest
 
@@ -14,8 +16,8 @@ from tests.support import file_tensor, random_view, same_bits
 class Gridded:
     """Stored in boxes, as Zarr and HDF5 are."""
 
-    def __init__(self, values):
-        self.shape, self.dtype, self.chunks = values.shape, values.dtype, (4, 3, 5)
+    def __init__(self, values, chunks=(4, 3, 5)):
+        self.shape, self.dtype, self.chunks = values.shape, values.dtype, chunks
         self._values = values
 
     def __getitem__(self, region):
@@ -92,6 +94,23 @@ def test_a_transpose_larger_than_a_block_is_saved_and_read_right(shape, tmp_path
     same_bits(fa.load(tmp_path)["t"], values.T)
     same_bits(fa.load(tmp_path)["flat"], values.T.ravel())
     same_bits(x.T, values.T)
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        lambda x: x.T,
+        lambda x: fa.stack([x.T, x.T], axis=-1),
+        lambda x: fa.concatenate([x[i : i + 8].T for i in range(0, 64, 8)], axis=1),
+        lambda x: fa.chunked(Gridded(x.data().reshape(-1, 4, 2), (1 << 20, 1, 1))),
+    ],
+)
+def test_tiles_are_not_written_a_few_bytes_at_a_time(build, tmp_path, monkeypatch):
+    x, writes, pwrite = build(recorded(counting(64, 1 << 16))[0]), [], os.pwrite
+    monkeypatch.setattr(os, "pwrite", lambda *call: writes.append(1) or pwrite(*call))
+    kept = x.persist(directory=tmp_path)
+    assert len(writes) <= x.nbytes // (16 << 10)
+    same_bits(kept, x)
 
 
 def test_a_qkv_matrix_is_split_and_fused_again(tmp_path):

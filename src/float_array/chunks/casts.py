@@ -27,7 +27,7 @@ def converted(values: NDArray, dtype: DType) -> NDArray:
     elif source.itemsize == 2:
         values = values.astype(_SINGLE)
     elif source.itemsize > 4 and dtype.itemsize < 4 and (is_extended(dtype) or source.itemsize > 8):
-        values = _rounded_to_odd(values)  # ml_dtypes before 0.6 would round to float32 on the way
+        values = _rounded_to_odd(values)  # ml_dtypes 0.5 would round to float32 on the way
     if dtype == _HALF and values.dtype == _SINGLE and values.size >= _FEW:
         return _to_half(values)
     return values.astype(dtype, copy=False)

@@ -12,7 +12,7 @@ import numpy as np
 
 from float_array._runtime.parallel import parallel_for
 from float_array._runtime.pool import CORES
-from float_array.arrays.dtypes import NDArray
+from float_array.arrays.dtypes import NDArray, Shape
 from float_array.arrays.memory import allocate, bytes_of
 from float_array.chunks.layout import Region, extent, runs, split, tiles, whole, within
 from float_array.chunks.source import BLOCK, WIDE_BYTES, Source, copy_into, fetch
@@ -21,6 +21,11 @@ T = TypeVar("T")
 
 # The most that one system call moves, where no piece has to be held for it.
 _TRANSFER_BYTES = 4 << 20
+
+# Each run of a tile is one write. Tiles are joined to make runs this long, if memory allows; and
+# if they stay shorter than the second figure, it is quicker to read the source in C order.
+_GOOD_RUN_BYTES = 16 << 10
+_SHORTEST_RUN_BYTES = 512
 
 # Each thread holds a piece, so these bound the memory of a stream on a machine of any size.
 MOST_THREADS = 8
@@ -32,18 +37,32 @@ def pieces(source: Source) -> Iterator[Region]:
     return split(whole(source.shape), source.piece)
 
 
-def _boxes(source: Source, region: Region) -> Iterator[Region]:
-    """`region` in the boxes that suit the source best, for a reader that takes any order."""
+def _boxes(source: Source, region: Region, tile: Shape | None) -> Iterator[Region]:
     if source.kept is not None:
         return split(region, _TRANSFER_BYTES // source.dtype.itemsize)
-    return split(region, source.piece) if source.tile is None else tiles(region, source.tile)
+    return split(region, source.piece) if tile is None else tiles(region, tile)
+
+
+def _streamed_tile(source: Source) -> Shape | None:
+    """A box of the source's tiles that is worth writing run by run, if there is one."""
+    if source.tile is None or source.kept is not None or 0 in source.shape:
+        return None
+    tile, run = list(map(min, source.tile, source.shape)), source.dtype.itemsize
+    for axis, size in reversed(list(enumerate(source.shape))):
+        wanted = -(-_GOOD_RUN_BYTES // (run * tile[axis]))
+        room = WIDE_BYTES // source.dtype.itemsize // prod(tile)
+        tile[axis] = min(size, tile[axis] * max(1, min(wanted, room)))
+        run *= tile[axis]
+        if tile[axis] < size:
+            break
+    return tuple(tile) if run >= _SHORTEST_RUN_BYTES else None
 
 
 def read_all(source: Source, region: Region | None = None) -> NDArray:
     """All the values, or all those of a box, in new memory."""
     outer = whole(source.shape) if region is None else region
     out = allocate(extent(outer), source.dtype)
-    boxes = _boxes(source, outer)
+    boxes = _boxes(source, outer, source.tile)
     if source.piece == BLOCK and source.tile is None:
         # Adjacent blocks share a huge page, and threads that fault on it at once each clear one.
         blocks = min(2 * _TRANSFER_BYTES // out.itemsize, out.size // (4 * CORES)) // BLOCK
@@ -59,7 +78,7 @@ def stream(fn: Callable[[T, Region], object], jobs: Iterable[tuple[T, Source]]) 
     def steps() -> Iterator[tuple[T, Region, AbstractContextManager[object]]]:
         for job, source in jobs:
             turn = wide if source.piece * source.dtype.itemsize > WIDE_BYTES // 4 else narrow
-            for box in _boxes(source, whole(source.shape)):
+            for box in _boxes(source, whole(source.shape), _streamed_tile(source)):
                 yield job, box, turn
 
     def take(step: tuple[T, Region, AbstractContextManager[object]]) -> None:
@@ -110,9 +129,9 @@ def write_all(
 
 def _stretch_around(box: Region, source: Source) -> Region:
     """The shortest run in C order that is made of whole boxes, this one among them."""
-    if source.tile is None or source.kept is not None:
+    if (tile := _streamed_tile(source)) is None:
         return box
-    axis = next((i for i, size in enumerate(source.tile) if size > 1), len(box))
+    axis = next((i for i, size in enumerate(tile) if size > 1), len(box))
     return (*box[: axis + 1], *whole(source.shape[axis + 1 :]))
 
 

@@ -47,7 +47,7 @@ class Plot:
         if len(worst) > len(shown):
             notes.append(f"the {len(shown)} that drift most are shown")
         if alone := len(found.missing) + len(found.unexpected):
-            notes.append(f"{alone:,} more are on one side only")
+            notes.append(f"{alone:,} on one side only")
         title = f"a: {_shortened(a, 80)}\nb: {_shortened(b, 80)}\n{'; '.join(notes)}"
         figure.suptitle(title, fontsize=10, parse_math=False, y=1 - 0.08 / size[1])
         figure.get_layout_engine().set(rect=(0, 0, 1, 1 - 0.7 / size[1]))
