@@ -1,4 +1,4 @@
-"""Hand-offs to and from torch, against safetensors' own. The GPU rows need a GPU and 9 GB of disk."""
+"""Hand-offs to and from torch, against safetensors' own. The GPU rows need 9 GB of disk."""
 
 import statistics
 import sys

@@ -55,6 +55,11 @@ def test_views_of_a_tensor_agree_with_numpy_and_stay_borrowed():
         same_bits(snapshot, values)
 
 
+def test_a_list_of_tensors_that_numpy_refuses_keeps_their_dtype():
+    for tensor in (torch.ones(2).bfloat16(), nn.Parameter(torch.ones(2))):
+        same_bits(fa.asarray([[tensor], [tensor]]), np.ones((2, 1, 2), fa.asarray(tensor).dtype))
+
+
 def test_the_lazy_sign_of_a_tensor_is_applied():
     z = torch.tensor([1 + 2j])
     assert fa.asarray(z.conj()).item() == 1 - 2j

@@ -169,6 +169,15 @@ def test_views_of_a_tensor_on_the_gpu_agree_with_numpy(gpu, small_pieces):
         holds(fa.to_torch(x, device="cuda"), values)
 
 
+def test_lazy_work_on_a_borrowed_tensor_sees_the_values_of_now(gpu):
+    tensor = gpu.put(tensor_of(ramp(3, 4)))
+    x = fa.asarray(tensor)
+    results = [fa.blockwise(np.negative, x), -x, fa.submit(np.negative, x, returns=x)]
+    tensor.add_(1)
+    for result in results:
+        same_bits(result, -ramp(3, 4))
+
+
 def test_a_tensor_stays_on_its_device_unless_told_otherwise(gpu):
     tensor = gpu.put(tensor_of(ramp(3, 4)))
     array = fa.asarray(tensor)

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import float_array as fa
+from float_array.arrays.memory import copy_of
 from tests.frameworks.tensors import DTYPES, address, random_bits
 from tests.support import file_tensor, same_bits
 
@@ -28,7 +29,7 @@ def test_it_shares_owned_memory_and_mapped_files(tmp_path):
 
 
 def test_it_copies_memory_that_can_change():
-    owner = fa.FloatBuffer(VALUES).data().base.base.owner  # aligned, so JAX would share it
+    owner = copy_of(VALUES)  # aligned, so JAX would share it
     x = fa.to_jax(owner)
     owner[...] = 0
     same_bits(x, VALUES)

@@ -80,7 +80,10 @@ def is_python_value(x: object) -> bool:
 def from_python(x: Any, dtype: DType | None, *, keep_integers: bool) -> NDArray:
     """A new ndarray of Python values. A sequence of arrays keeps their dtype."""
     try:
-        values: NDArray = np.array(x)
+        try:
+            values: NDArray = np.array(x)
+        except (TypeError, RuntimeError):  # torch gives NumPy no bfloat16 and no parameter
+            values = np.array(x := _as_ndarrays(x))
     except ValueError:
         raise ShapeError("The nested sequences differ in length, so they form no array.") from None
     if values.dtype.kind == "O" and isinstance(x, int):
@@ -94,3 +97,10 @@ def from_python(x: Any, dtype: DType | None, *, keep_integers: bool) -> NDArray:
     if not is_python_value(first) or (keep_integers and found.kind in "iub"):
         return values
     return values.astype(np.complex64 if found.kind == "c" else np.float32)
+
+
+def _as_ndarrays(x: Any) -> Any:
+    if isinstance(x, list | tuple):
+        return [_as_ndarrays(item) for item in x]
+    # Not data(), which would drop a gradient of ours without a word.
+    return x if is_python_value(x) else np.asarray(asarray(x))

@@ -67,8 +67,9 @@ def brief_view(tensor: Any) -> NDArray:
 
 def byte_range(tensor: Any) -> tuple[int, int]:
     """The addresses between which a tensor that is not empty lies."""
+    count = tensor.numel() if tensor.is_contiguous() else span(tensor.shape, tensor.stride(), 1)
     start = tensor.data_ptr()
-    return start, start + span(tensor.shape, tensor.stride(), 1) * tensor.element_size()
+    return start, start + count * tensor.element_size()
 
 
 def place_of(tensor: Any) -> Hashable:
@@ -120,7 +121,9 @@ def require_storage(tensor: Any) -> None:
 class TensorArray(Handle):
     """An array that holds a tensor, and not its address, since torch may move a storage."""
 
-    tensor: Any  # detached, so nobody else can change its shape or strides
+    def __init__(self, tensor: Any) -> None:
+        self.tensor = tensor  # detached, so nobody else can change its shape or strides
+        self._shape, self._dtype = tuple(tensor.shape), numpy_dtype(tensor.dtype)
 
     def _like(self, tensor: Any) -> BaseFloatArray:
         """An array like this one, of a view of its tensor."""
@@ -147,10 +150,6 @@ class CpuTensor(TensorArray):
     """Borrows a tensor on the CPU."""
 
     _values: tuple[int, NDArray] | None = None  # and the address at which they were found
-
-    def __init__(self, tensor: Any) -> None:
-        self.tensor = tensor
-        self._shape, self._dtype = tuple(tensor.shape), numpy_dtype(tensor.dtype)
 
     def snapshot(self) -> BaseFloatArray:
         require_storage(self.tensor)

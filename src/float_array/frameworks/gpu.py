@@ -1,7 +1,7 @@
 """A CUDA tensor as an array that is read piece by piece, so that saving it streams."""
 
 import threading
-from functools import partial
+from functools import cached_property, partial
 from math import prod
 from typing import Any
 
@@ -39,13 +39,13 @@ _streams = _Streams()
 class _Download:
     """Gives a box of a CUDA tensor in pinned memory."""
 
-    def __init__(self, tensor: Any, frozen: bool) -> None:
-        self._tensor, self._frozen = tensor, frozen
+    def __init__(self, tensor: Any, taken: Cell[None] | None) -> None:
+        self._tensor, self._taken = tensor, taken
 
     def __call__(self, region: Region) -> NDArray:
         tensor, shape, dtype = self._tensor, extent(region), numpy_dtype(self._tensor.dtype)
         with working_on(_streams.on(tensor.device)):
-            if not self._frozen:
+            if self._taken is None:
                 require_storage(tensor)
                 # This may be a pool thread, which cannot know the stream that writes the tensor.
                 torch.cuda.synchronize(tensor.device)
@@ -56,18 +56,7 @@ class _Download:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """The values travel, since a worker may have no GPU."""
-        values = read_all(_source_on(self._tensor, self._frozen))
-        return partial, (box_of, values)
-
-
-def _source_on(tensor: Any, frozen: bool) -> Source:
-    dtype = numpy_dtype(tensor.dtype)
-    pieces = from_chunks(
-        _Download(tensor, frozen), tensor.shape, dtype, PIECE_BYTES // dtype.itemsize
-    )
-    source = pieces._source()
-    source.frozen = frozen
-    return source
+        return partial, (box_of, read_all(GpuTensor(self._tensor, self._taken)._source()))
 
 
 class GpuTensor(TensorArray, ChunkedFloatArray):
@@ -75,9 +64,24 @@ class GpuTensor(TensorArray, ChunkedFloatArray):
 
     def __init__(self, tensor: Any, taken: Cell[None] | None = None) -> None:
         """`taken` makes it a snapshot, and ends when the tensor holds its values."""
-        super().__init__(_source_on(tensor, frozen=taken is not None))
-        self._root.pending = taken
-        self.tensor = tensor
+        TensorArray.__init__(self, tensor)
+        self._taken = taken
+        self._budget = PIECE_BYTES // self._dtype.itemsize
+
+    @property
+    def frozen(self) -> bool:
+        return self._taken is not None
+
+    @cached_property
+    def _root(self) -> Source:  # type: ignore[override]
+        """Made on first use, and so not while training waits for `save_async`."""
+        download = _Download(self.tensor, self._taken)
+        source = from_chunks(download, self._shape, self._dtype, self._budget)._source()
+        source.frozen, source.pending = self.frozen, self._taken
+        return source
+
+    def _pending(self) -> Cell[None] | None:
+        return self._taken
 
     def snapshot(self) -> BaseFloatArray:
         """A pending copy on the device, of the values as of the caller's current stream.
@@ -102,7 +106,7 @@ class GpuTensor(TensorArray, ChunkedFloatArray):
         return self._alias() if self.frozen else self._owned()
 
     def _like(self, tensor: Any) -> BaseFloatArray:
-        return GpuTensor(tensor, self._pending())
+        return GpuTensor(tensor, self._taken)
 
     def _state(self) -> str:
         state = super()._state()
