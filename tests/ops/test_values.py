@@ -71,7 +71,10 @@ def test_every_ufunc_agrees_with_numpy_over_shapes_dtypes_views_and_arrivals(ufu
             shape = [n if rng.random() < 0.7 else 1 for n in pairs[0][1].shape[rng.integers(2) :]]
             other = draw(rng, tuple(shape), rng.choice(DTYPES[1:]))
             number = [2, 1.5, True][rng.integers(3)]
-            pair = (number, number) if rng.random() < 0.3 else (some_kind(rng, other, feeds), other)
+            # Older versions of ml_dtypes let a number widen bfloat16.
+            narrow = pairs[0][1].dtype == DTYPES[-1] and ufunc is not np.ldexp
+            plain = ml_dtypes.bfloat16(number) if narrow and number is not True else number
+            pair = (number, plain) if rng.random() < 0.3 else (some_kind(rng, other, feeds), other)
             pairs.insert(rng.integers(2), pair)
         arrays, values = zip(*pairs, strict=True)
         if ufunc in (np.mod, np.fmod) and not np.all(values[1]):
