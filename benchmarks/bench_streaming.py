@@ -12,6 +12,12 @@ from benchmarks.harness import Row, checkpoint, in_fresh_process, race
 
 OURS = "import float_array as fa, ml_dtypes; from float_array.cli.main import main"
 TORCH = "import torch; from safetensors.torch import load_file, save_file"
+# Or the small files would be read from the page cache, and the large ones only if they fitted it.
+COLD = """
+import os
+for path in paths:
+    os.posix_fadvise(os.open(path, os.O_RDONLY), 0, 0, os.POSIX_FADV_DONTNEED)
+"""
 WIDTH = 4096
 
 
@@ -52,7 +58,7 @@ def commands(scratch: Path) -> Iterator[Row]:
             layers = {f"layer.{i}": noise(rows // 100, seed) for i in range(40)}
             path.unlink(missing_ok=True)
             fa.save({"huge": noise(rows * 6 // 10, seed), **layers}, path)
-        scripts = [(OURS, line) for line in lines.values()]
+        scripts = [(OURS + COLD, line) for line in lines.values()]
         results = contest(
             scripts, scratch / "out.safetensors", *paths, rounds=3 if gigabytes < 1 else 1
         )
@@ -62,7 +68,11 @@ def commands(scratch: Path) -> Iterator[Row]:
     for name in lines:
         # Linear time gives a ratio of 1; the target leaves a third for a disk's moods.
         yield Row(
-            f"`{name}`, 5 GB", seconds[name, 5], "10 times 0.5 GB", 10 * seconds[name, 0.5], 2 / 3
+            f"`{name}`, 5 GB, from the disk",
+            seconds[name, 5],
+            "10 times 0.5 GB",
+            10 * seconds[name, 0.5],
+            2 / 3,
         )
 
 
