@@ -18,7 +18,7 @@ class DonatedFloatArray(Handle):
     _taker: str
     _former: tuple[type, tuple[str, ...]]  # its class, and the names of its attributes
 
-    def _refuse(self, *_: Any) -> NoReturn:
+    def _refuse(self, *_: Any, **__: Any) -> NoReturn:
         raise DonatedError(
             f"This array of shape {self._shape} was given up to {self._taker}() by allow_inplace. "
             "Use the result, or take a snapshot() before the call."

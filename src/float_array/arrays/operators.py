@@ -74,8 +74,8 @@ class Operators:
 
     def __contains__(self, value: Any) -> bool:
         """Whether any element equals `value`. Waits."""
-        equal = self == value
-        return bool(equal.size and equal.max()) if isinstance(equal, Operators) else False
+        equal: Any = self == value
+        return hasattr(equal, "max") and bool(equal.size and equal.max())
 
     def astype(self, dtype: Any) -> Result:
         """The values in another dtype. Never waits."""
