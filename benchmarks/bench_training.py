@@ -67,8 +67,9 @@ def step_row(name: str, solver: SGD | Adam, optimize: Callable[..., torch.optim.
     return Row(work, mine, "torch", peer, 1)
 
 
-def overlap_row() -> Row:
-    model, values = network(SGD(1e-4)), rng.random(1 << 17)
+def overlap_row(name: str, model: Network, target: float | None) -> Row:
+    """The step's products take half the cores, and preparing a batch takes one."""
+    values = rng.random(1 << 17)
 
     def prepare(sorts: int) -> dict[str, np.ndarray]:
         for _ in range(sorts):
@@ -86,8 +87,8 @@ def overlap_row() -> Row:
         step, ten_sorts = race(lambda: model.train(BATCH).wait(), partial(prepare, 10), calls=5)
         sorts = round(10 * step / ten_sorts)
         ahead, waiting = race(partial(loop, sorts, False), partial(loop, sorts, True), rounds=5)
-    work = "a loop whose batch takes as long to prepare as its step, a step"
-    return Row(work, ahead / STEPS, "waiting at each step", waiting / STEPS, 1.7)
+    work = f"a step of a loop whose batch takes as long to prepare, {name}"
+    return Row(work, ahead / STEPS, "waiting at each step", waiting / STEPS, target)
 
 
 class Idle:
@@ -120,6 +121,9 @@ def rows(scratch: Path) -> Iterator[Row]:
     yield step_row("SGD", SGD(1e-3), torch.optim.SGD)
     yield step_row("momentum", SGD(1e-3, 0.9), partial(torch.optim.SGD, momentum=0.9))
     yield step_row("Adam", Adam(1e-5), torch.optim.Adam)
-    yield overlap_row()
+    # The target is for a step that leaves a core free. With several layers, weight gradients run
+    # beside the backward pass, so on two cores the step takes both.
+    yield overlap_row("one layer", Network([dense("0", 784, 2048)], cross_entropy, SGD(1e-4)), 1.7)
+    yield overlap_row("three layers", network(SGD(1e-4)), 1.7 if CORES > 2 else None)
     yield task_row("in a chain", [[i - 1] if i else [] for i in range(TASKS)])
     yield task_row("in a tree", [[(i - 1) // 2] if i else [] for i in range(TASKS)])

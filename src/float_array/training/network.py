@@ -88,7 +88,7 @@ class Network(OrderedBackend):
         for stage in self._stages:
             stage.call = call
         try:
-            schedule.run().result()
+            schedule._run_here()
         finally:
             for stage in self._stages:  # they and their tasks form cycles, which must hold no array
                 del stage.call

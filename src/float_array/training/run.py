@@ -46,6 +46,11 @@ class Run:
             self._end.resolve(None)
         return self._end
 
+    def take_part(self) -> None:
+        """Be the first worker, then wait for the end. Raises the first error."""
+        self._work()
+        self._end.result()
+
     def __reduce__(self) -> NoReturn:
         raise DTypeError(
             "Tasks share their nodes, so they cannot run in another process. "

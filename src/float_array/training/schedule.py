@@ -55,6 +55,13 @@ class Schedule:
         """
         return CellFuture(Run(self._graph, executor).start(), cancellable=False)
 
+    def _run_here(self) -> None:
+        """`run().result()` of a schedule that has tasks, with this thread as the first worker.
+
+        A thread that wakes while BLAS's own are spinning often lands on the core of one of them.
+        """
+        Run(self._graph, None).take_part()
+
     def to_dot(self) -> str:
         """The graph in Graphviz's language. A dashed edge leads to a subtask."""
         number = {task: i for i, task in enumerate(self._tasks)}
