@@ -12,7 +12,7 @@ from float_array.arrays.dtypes import DType, NDArray, Shape, as_dtype
 from float_array.chunks.array import ChunkedFloatArray, source_of
 from float_array.chunks.casts import converted
 from float_array.chunks.layout import Region, extent, split, within
-from float_array.chunks.source import BLOCK, WIDE_BYTES, Reading, Source, copy_into, finish
+from float_array.chunks.source import BLOCK, WIDE_BYTES, Reading, Source, box_of, copy_into, finish
 from float_array.errors import ShapeError
 
 Operand = Source | int | float | complex  # a Python number stays one, so that it widens no dtype
@@ -75,8 +75,8 @@ class Blockwise(Source):
         shape = extent(_broadcast_from(region, self.shape))
         if not shape:  # arithmetic on 0-d arrays gives scalars, which much NumPy code cannot take
             arguments = [x[None] if isinstance(x, np.ndarray) else x for x in arguments]
-        values = _elementwise(self.fn, arguments, shape or (1,))
-        return converted(values, self.dtype).reshape(shape)
+            return converted(_elementwise(self.fn, arguments, (1,)), self.dtype).reshape(())
+        return converted(_elementwise(self.fn, arguments, shape), self.dtype)
 
 
 def _elementwise(fn: Callable[..., Any], arguments: list[Any], shape: Shape) -> NDArray:
@@ -128,6 +128,10 @@ def _run(
         if arguments is not None:
             assert isinstance(operand, Blockwise)
             values = operand.compute([slots[i] for i in arguments], block)
+        elif (
+            operand.kept is not None
+        ):  # a block leaves the interpreter's own code cold, so be brief
+            values = box_of(operand.kept, _broadcast_from(block, operand.shape))
         elif slot in wide:
             shape = operand.shape
             values = wide[slot][
