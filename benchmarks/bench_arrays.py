@@ -1,5 +1,6 @@
 """Views, submit, and the import."""
 
+import compileall
 import subprocess
 import sys
 from collections.abc import Iterator
@@ -49,14 +50,17 @@ def round_trips() -> Iterator[Row]:
     yield Row("the same, an array in and out", arrays, "`ThreadPoolExecutor`", arrays_peer, 1 / 1.5)
 
 
-def import_seconds(module: str) -> float:
-    code = f"import time; t = time.perf_counter(); import {module}; print(time.perf_counter() - t)"
+def import_seconds(statement: str) -> float:
+    code = f"import time; t = time.perf_counter(); {statement}; print(time.perf_counter() - t)"
     return float(subprocess.check_output([sys.executable, "-c", code]))
 
 
 def rows(scratch: Path) -> Iterator[Row]:
     yield from views(scratch)
     yield from round_trips()
-    pairs = [(import_seconds("float_array"), import_seconds("numpy")) for _ in range(15)]
-    ours, numpy = np.median(pairs, axis=0)
+    compileall.compile_dir(Path(fa.__file__).parent, quiet=1)  # as pip did for NumPy
+    statements = ("import float_array", "from float_array import *", "import numpy")
+    times = [[import_seconds(statement) for statement in statements] for _ in range(15)]
+    ours, everything, numpy = np.median(times, axis=0)
     yield Row("`import float_array`", ours, "`import numpy`", numpy, 1 / 1.5)
+    yield Row("the same, and every name in it", everything, "`import numpy`", numpy)

@@ -1,5 +1,8 @@
 """Arrays that you can hand around before they are ready, without copying them."""
 
+import importlib as _importlib
+from typing import TYPE_CHECKING
+
 from float_array.arrays.base import BaseFloatArray
 from float_array.arrays.convert import asarray
 from float_array.arrays.deferred import DeferredFloatArray
@@ -10,23 +13,78 @@ from float_array.arrays.protocol import FloatArray
 from float_array.arrays.shared import SharedFloatArray
 from float_array.arrays.spec import Spec
 from float_array.arrays.weight_map import WeightMap
-from float_array.checkpoints.load import load
-from float_array.checkpoints.save import save, save_async
-from float_array.chunks.array import ChunkedFloatArray, StorageLevel
-from float_array.chunks.blockwise import blockwise
-from float_array.chunks.builders import chunked, from_chunks
-from float_array.chunks.joining import concatenate, stack
-from float_array.chunks.layout import ChunkLayout
 from float_array.errors import DonatedError, DTypeError, FloatArrayError, FormatError, ShapeError
-from float_array.workers.prefetch import prefetch
-from float_array.workers.sharing import to_shared_memory
-from float_array.workers.submit import submit
+
+# The layers above `arrays` are imported on first use, so a worker pays only for what it calls.
+_HOMES = {
+    "average": "checkpoints.average",
+    "cast": "checkpoints.cast",
+    "compare": "checkpoints.compare",
+    "digest": "checkpoints.digest",
+    "load": "checkpoints.load",
+    "save": "checkpoints.save",
+    "save_async": "checkpoints.save",
+    "ChunkedFloatArray": "chunks.array",
+    "StorageLevel": "chunks.array",
+    "blockwise": "chunks.blockwise",
+    "chunked": "chunks.builders",
+    "from_chunks": "chunks.builders",
+    "concatenate": "chunks.joining",
+    "stack": "chunks.joining",
+    "ChunkLayout": "chunks.layout",
+    "to_jax": "frameworks.jax",
+    "to_torch": "frameworks.torch",
+    "DaskExecutor": "workers.dask",
+    "to_dask": "workers.dask_arrays",
+    "prefetch": "workers.prefetch",
+    "to_shared_memory": "workers.sharing",
+    "submit": "workers.submit",
+    "trace": "workers.trace",
+}
+
+if TYPE_CHECKING:
+    from float_array import ops as ops
+    from float_array import training as training
+    from float_array.checkpoints.average import average
+    from float_array.checkpoints.cast import cast
+    from float_array.checkpoints.compare import compare
+    from float_array.checkpoints.digest import digest
+    from float_array.checkpoints.load import load
+    from float_array.checkpoints.save import save, save_async
+    from float_array.chunks.array import ChunkedFloatArray, StorageLevel
+    from float_array.chunks.blockwise import blockwise
+    from float_array.chunks.builders import chunked, from_chunks
+    from float_array.chunks.joining import concatenate, stack
+    from float_array.chunks.layout import ChunkLayout
+    from float_array.frameworks.jax import to_jax
+    from float_array.frameworks.torch import to_torch
+    from float_array.workers.dask import DaskExecutor
+    from float_array.workers.dask_arrays import to_dask
+    from float_array.workers.prefetch import prefetch
+    from float_array.workers.sharing import to_shared_memory
+    from float_array.workers.submit import submit
+    from float_array.workers.trace import trace
+else:
+
+    def __getattr__(name: str) -> object:
+        if name in ("ops", "training"):
+            return _importlib.import_module(f"float_array.{name}")
+        if name not in _HOMES:
+            raise AttributeError(f"module 'float_array' has no attribute {name!r}")
+        found = getattr(_importlib.import_module(f"float_array.{_HOMES[name]}"), name)
+        globals()[name] = found
+        return found
+
+    def __dir__() -> list[str]:
+        return [*__all__, "ops", "training"]
+
 
 __all__ = [
     "BaseFloatArray",
     "ChunkLayout",
     "ChunkedFloatArray",
     "DTypeError",
+    "DaskExecutor",
     "DeferredFloatArray",
     "DonatedError",
     "ExternalFloatArray",
@@ -41,9 +99,13 @@ __all__ = [
     "StorageLevel",
     "WeightMap",
     "asarray",
+    "average",
     "blockwise",
+    "cast",
     "chunked",
+    "compare",
     "concatenate",
+    "digest",
     "from_chunks",
     "load",
     "prefetch",
@@ -52,5 +114,9 @@ __all__ = [
     "save_async",
     "stack",
     "submit",
+    "to_dask",
+    "to_jax",
     "to_shared_memory",
+    "to_torch",
+    "trace",
 ]

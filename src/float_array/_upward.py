@@ -13,5 +13,5 @@ def ops() -> Any:
 
 @cache
 def frameworks() -> Any:
-    """What takes in a tensor that lives on a GPU."""
+    """What takes in foreign arrays that are read piece by piece, as those on a GPU are."""
     return importlib.import_module("float_array.frameworks.hooks")

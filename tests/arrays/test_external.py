@@ -7,6 +7,7 @@ import weakref
 import cffi
 import ml_dtypes
 import numpy as np
+import pyarrow as pa
 import pytest
 
 import float_array as fa
@@ -80,6 +81,12 @@ def test_typed_buffers_keep_their_dtype_and_shape():
     assert fa.asarray(ffi.new("unsigned int[2]")).dtype == np.uint32
     block = ffi.new("double[]", [1, 2, 3])
     assert fa.ExternalFloatArray(block + 1, shape=(2,)).data().tolist() == [2, 3]
+
+
+def test_an_arrow_buffer_is_raw_bytes():
+    x = fa.ExternalFloatArray(pa.py_buffer(VALUES.tobytes()), dtype="float32")
+    assert x.frozen
+    same_bits(x, VALUES)
 
 
 def test_dtype_interprets_raw_bytes_and_converts_nothing():

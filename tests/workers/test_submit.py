@@ -188,7 +188,11 @@ def test_a_failure_that_nobody_reads_is_logged_once(caplog):
     eventually(unread.done)
     assert not logged()
     del read, unread
-    eventually(lambda: gc.collect() is None or logged())
+    gc.disable()  # dropping it is enough
+    try:
+        eventually(logged)
+    finally:
+        gc.enable()
     assert len(logged()) == 1
 
 

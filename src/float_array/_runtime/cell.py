@@ -279,6 +279,7 @@ class _Derived(Cell[U]):
         except BaseException as error:
             del fn, source  # the traceback keeps this frame
             self.fail(error)
+            del self
         else:
             self.resolve(value)
 

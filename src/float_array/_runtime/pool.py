@@ -43,6 +43,10 @@ class Pool:
             if self._threads < self._load:
                 self._grow()
 
+    def is_worker(self) -> bool:
+        """Whether this thread is running one of the pool's jobs, and has not stepped aside."""
+        return self._place.taken
+
     def step_aside(self) -> bool:
         """If this is a worker, let another take its place until the present job ends."""
         if not self._place.taken:

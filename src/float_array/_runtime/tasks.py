@@ -64,6 +64,7 @@ class Job(Cell[T]):
         except BaseException as error:
             del call
             self.fail(error)
+            del self  # the traceback keeps this frame, and a cycle would delay the report
         else:
             del call
             self.resolve(value)
@@ -124,6 +125,7 @@ class ExecutorJob(Job[T]):
         except BaseException as error:
             self.fail(error)
         finally:
+            del self, future
             pool.count_elsewhere(-1)
 
 

@@ -105,7 +105,8 @@ class DeferredFloatArray(Handle):
         view = _new(DeferredFloatArray)
         view._ticket = self._ticket
         view._cell = self._cell
-        view._shape = step(outline(self._shape), argument).shape
+        shape = self._shape  # only `T` has no argument
+        view._shape = shape[::-1] if argument is None else step(outline(shape), argument).shape
         view._dtype = self._dtype
         view._trail = trail = _new(Trail)  # Trail(), written out: the call is a fifth of the cost
         trail.link = (self._trail, step, argument)

@@ -82,6 +82,9 @@ def borrow(source: Any, shape: Any, dtype: DType | None) -> tuple[NDArray, bool]
     elif (cffi := sys.modules.get("_cffi_backend")) and isinstance(source, cffi.FFI.CData):
         values, raw = _from_cffi(cffi.FFI(), source, shape, dtype)
         immutable = False
+    elif (arrow := sys.modules.get("pyarrow")) and isinstance(source, arrow.Buffer):
+        # Arrow labels its raw bytes int8.
+        values, immutable, raw = np.frombuffer(source, np.uint8), not source.is_mutable, True
     else:
         values, raw = _from_buffer(source)
         immutable = type(getattr(source, "obj", source)) is bytes

@@ -5,7 +5,7 @@ import mmap
 import os
 import sys
 import weakref
-from functools import cache, cached_property
+from functools import cache
 from typing import Any, Protocol
 
 import numpy as np
@@ -25,11 +25,14 @@ class Descriptor:
 
     def __init__(self, fd: int) -> None:
         self.fd = fd
+        self._status: os.stat_result | None = None
 
-    @cached_property
+    @property
     def status(self) -> os.stat_result:
         """As it was when first asked for."""
-        return os.fstat(self.fd)
+        if self._status is None:  # not a cached_property, whose lock a fork could catch held
+            self._status = os.fstat(self.fd)
+        return self._status
 
     def descriptor(self) -> "Descriptor | None":
         return self if self.fd >= 0 else None

@@ -112,7 +112,7 @@ def _start(
     cell: Cell[Any]
     inputs = join([array._pending() for array in held])
     # One of our own workers is in the background already, so it has nothing to gain from a hop.
-    here = inputs is None and (plan.small or pool._place.taken)
+    here = inputs is None and (plan.small or pool.is_worker())
     if here and all(array._resident() is not None for array in held):
         try:
             results = _compute(plan, held, spare, streams)
@@ -141,7 +141,7 @@ class _OpJob(Job[Any]):
 
     def _start_from_callback(self) -> None:
         # A chain of small ops stays on one worker, but never holds up a thread of the user's.
-        if self._quick and pool._place.taken and self._in_memory():
+        if self._quick and pool.is_worker() and self._in_memory():
             self._run()
         else:
             self.start()

@@ -10,6 +10,8 @@ import numpy as np
 from float_array.arrays.base import BaseFloatArray
 from float_array.arrays.convert import asarray
 from float_array.arrays.dtypes import NDArray, is_supported
+from float_array.arrays.memory import copy_of, is_frozen
+from float_array.arrays.owned import own
 from float_array.arrays.protocol import is_float_array
 from float_array.arrays.weight_map import WeightMap
 from float_array.errors import ShapeError
@@ -71,7 +73,8 @@ class Arguments:
         slot = self._slots.get(id(array))
         if slot is None:
             slot = self._slots[id(array)] = Slot(len(self.arrays))
-            self.arrays.append(asarray(array).snapshot())
+            plain = type(array) is np.ndarray and not is_frozen(array)  # a wrapper would be wasted
+            self.arrays.append(own(copy_of(array)) if plain else asarray(array).snapshot())
         return slot
 
     def _hold_container(self, value: list[Any] | tuple[Any, ...] | dict[Any, Any]) -> Any:
