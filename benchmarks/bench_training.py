@@ -121,9 +121,9 @@ def rows(scratch: Path) -> Iterator[Row]:
     yield step_row("SGD", SGD(1e-3), torch.optim.SGD)
     yield step_row("momentum", SGD(1e-3, 0.9), partial(torch.optim.SGD, momentum=0.9))
     yield step_row("Adam", Adam(1e-5), torch.optim.Adam)
-    # The target is for a step that leaves a core free. With several layers, weight gradients run
-    # beside the backward pass, so on two cores the step takes both.
+    # With several layers, weight gradients run beside the backward pass: on two cores, the step
+    # then takes both, and leaves less for the preparation.
     yield overlap_row("one layer", Network([dense("0", 784, 2048)], cross_entropy, SGD(1e-4)), 1.7)
-    yield overlap_row("three layers", network(SGD(1e-4)), 1.7 if CORES > 2 else None)
+    yield overlap_row("three layers", network(SGD(1e-4)), 1.7)
     yield task_row("in a chain", [[i - 1] if i else [] for i in range(TASKS)])
     yield task_row("in a tree", [[(i - 1) // 2] if i else [] for i in range(TASKS)])

@@ -88,6 +88,11 @@ def test_any_other_frozen_array_is_copied_once_and_mapped_once(pool, tmp_path, k
         same_bits(call(pool, probes.identity, view(x)), view(BIG))
 
 
+def test_a_worker_maps_an_array_that_is_persisted_on_disk(pool, tmp_path):
+    x = fa.chunked(BIG).persist(directory=tmp_path)
+    assert call(pool, probes.backing, x)[0].startswith(str(tmp_path))
+
+
 def test_what_is_not_frozen_is_sent_as_it_is_at_each_call(pool):
     live = np.zeros(1 << 18)
     x, totals = fa.asarray(live), []

@@ -13,7 +13,6 @@ from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import CancelledError
 from contextlib import contextmanager, suppress
-from math import inf
 from typing import Any, Generic, TypeVar
 
 from float_array._runtime.failure import Failure, log
@@ -78,7 +77,6 @@ class Cell(Generic[T]):
     failure: Failure | None = None
     inputs: "tuple[Cell[Any], ...]" = ()  # what it waits for, while it does
     loop: object = None  # the event loop that must run for it to end
-    backlog = inf  # the length of the chain of our own copying that it ends; inf for other work
 
     def __init__(self) -> None:
         self._open = True
@@ -284,11 +282,10 @@ class _Derived(Cell[U]):
             self.resolve(value)
 
 
-class _Joined(Cell[None]):
+class Joined(Cell[None]):
     def __init__(self, cells: set[Cell[Any]]) -> None:
         super().__init__()
         self.inputs = tuple(cells)
-        self.backlog = max(cell.backlog for cell in cells)
         self._left = cells
         for cell in self.inputs:
             cell.subscribe(self._arrived)
@@ -314,14 +311,14 @@ def join(cells: Iterable[Cell[Any] | None]) -> Cell[Any] | None:
     """A cell that ends when all have, or with the first failure. None if all are ready."""
     left = {cell for cell in cells if cell is not None and (not cell.done or cell.failure)}
     if len(left) > 1:
-        return _Joined(left)
+        return Joined(left)
     return left.pop() if left else None
 
 
 @contextmanager
 def joined(cells: Iterable[Cell[Any] | None]) -> Iterator[Cell[Any]]:
     """A `join` for one reader, which leaves nothing behind if that reader gives up."""
-    own = _Joined({cell for cell in cells if cell is not None} or {ready(None)})
+    own = Joined({cell for cell in cells if cell is not None} or {ready(None)})
     try:
         yield own
     finally:

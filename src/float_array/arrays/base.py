@@ -3,13 +3,13 @@
 import functools
 import inspect
 from collections.abc import Callable, Generator, Hashable, Iterator
-from math import inf, prod
+from math import prod
 from typing import TYPE_CHECKING, Any, Self, SupportsIndex
 
 import numpy as np
 
+from float_array._runtime.backlog import spawn_paced
 from float_array._runtime.cell import Cell, join
-from float_array._runtime.tasks import spawn
 from float_array._upward import ops
 from float_array.arrays import dlpack
 from float_array.arrays.dtypes import DType, NDArray, Shape, as_dtype
@@ -17,8 +17,6 @@ from float_array.arrays.memory import copy_of, is_usable, seal
 from float_array.arrays.operators import Operators
 from float_array.arrays.views import INDEX, RESHAPE, TRANSPOSE, Step, basic_key, outline
 from float_array.errors import DTypeError, ShapeError
-
-_MOST_BACKLOG = 3
 
 
 class BaseFloatArray(Operators):
@@ -117,12 +115,7 @@ class BaseFloatArray(Operators):
         inputs = join([array._pending()])
         if not self.frozen and inputs is None and array._resident() is not None:
             return array
-        backlog = 0 if inputs is None else inputs.backlog
-        if inputs is not None and _MOST_BACKLOG <= backlog < inf:
-            inputs.block()
-            backlog = 0
-        cell = spawn(lambda ready: ready._concrete()._owned(), array, after=inputs)
-        cell.backlog = backlog + 1
+        cell = spawn_paced(lambda ready: ready._concrete()._owned(), array, after=inputs)
         return deferred(cell, tuple(self.shape), as_dtype(self.dtype))
 
     def __getitem__(self, key: Any) -> "BaseFloatArray":

@@ -1,20 +1,19 @@
 """Files of a save, computed and written by an executor's workers on a shared file system."""
 
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from concurrent.futures import Executor
 
 from float_array._runtime.cell import join
 from float_array._runtime.tasks import spawn
 from float_array.arrays.mapping import Descriptor
 from float_array.checkpoints.formats.safetensors import Plan
+from float_array.checkpoints.progress import Advance
 from float_array.checkpoints.writing import write_file
 from float_array.workers.recipes import Recipe
 
 
-def write_remotely(
-    executor: Executor, plans: Mapping[str, Plan], advance: Callable[[int], object] | None
-) -> None:
+def write_remotely(executor: Executor, plans: Mapping[str, Plan], advance: Advance) -> None:
     """Fill the staged, empty files whose paths are the keys of `plans`, and wait for all."""
     cells = []
     try:

@@ -1,10 +1,8 @@
 """One save: checked and laid out at the call, then written and committed."""
 
 import os
-import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from concurrent.futures import Executor
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -16,13 +14,12 @@ from float_array.checkpoints.commit import commit_shards, retire_shards, shard_n
 from float_array.checkpoints.destination import Destination, parse_size
 from float_array.checkpoints.formats import safetensors
 from float_array.checkpoints.index import INDEX_SUFFIX
+from float_array.checkpoints.progress import Advance, progress_bar
 from float_array.checkpoints.remote import write_remotely
 from float_array.checkpoints.side_files import find_side_files
 from float_array.checkpoints.staging import Stage, check_replaceable, locked
 from float_array.checkpoints.writing import write_file
 from float_array.errors import DTypeError, FormatError
-
-Advance = Callable[[int], object] | None
 
 
 def as_weights(weights: Any) -> WeightMap:
@@ -89,7 +86,7 @@ class Saving:
         """Waits for the arrays."""
         self._weights.wait()
         try:
-            with _progress_bar(self._progress, self._weights.nbytes) as advance:
+            with progress_bar(self._progress, self._weights.nbytes, "saving") as advance:
                 (self._save_shards if self._sharded else self._save_single)(advance)
         except OSError as error:
             if error.errno is not None and error.filename is None:
@@ -162,20 +159,3 @@ def _groups(weights: WeightMap, limit: int | None) -> list[dict[str, BaseFloatAr
         groups[-1][name] = array
         size += array.nbytes
     return groups
-
-
-@contextmanager
-def _progress_bar(shown: bool, total: int) -> Iterator[Advance]:
-    if not shown:
-        yield None
-        return
-    from tqdm import tqdm
-
-    with tqdm(total=total, unit="B", unit_scale=True, unit_divisor=1024, desc="saving") as bar:
-        lock = threading.Lock()
-
-        def advance(count: int) -> None:
-            with lock:
-                bar.update(count)
-
-        yield advance

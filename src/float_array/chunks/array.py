@@ -2,7 +2,6 @@
 
 import enum
 import os
-import tempfile
 import threading
 from collections.abc import Hashable, Iterator
 from typing import Any
@@ -128,10 +127,12 @@ class ChunkedFloatArray(Handle):
     def _view(self, step: Step, argument: Any) -> BaseFloatArray:
         view = _new(ChunkedFloatArray)
         view._root = self._root
-        view._shape = step(outline(self._shape), argument).shape
+        shape = self._shape  # only `T` has no argument
+        view._shape = shape[::-1] if argument is None else step(outline(shape), argument).shape
         view._dtype = self._dtype
         view._budget = self._budget
-        view._trail = Trail(self._trail, step, argument)
+        view._trail = trail = _new(Trail)  # Trail(), written out: the call is a fifth of the cost
+        trail.link = (self._trail, step, argument)
         return view
 
     def _state(self) -> str:
@@ -142,17 +143,16 @@ class ChunkedFloatArray(Handle):
 
 
 def _spill(source: Source, directory: str | os.PathLike[str] | None) -> Source:
-    if directory is None and "TMPDIR" not in os.environ and os.access("/var/tmp", os.W_OK):
-        directory = "/var/tmp"  # /tmp is often memory
-    with tempfile.TemporaryFile(dir=directory) as file:
-        try:
-            # Written, not mapped: a full disk is then an error, not a bus error.
-            write_all(file.fileno(), [Placement(source, 0)])
-        except OSError as error:
-            error.add_note(f"persist() was writing in {directory or tempfile.gettempdir()}.")
-            raise
-        kept = OpenFile(Descriptor(os.dup(file.fileno())), "a temporary file", mmap=True)
-    return FileTensor(kept, 0, source.shape, source.dtype, "a persisted array")
+    file = OpenFile.temporary(directory)
+    try:
+        # Written, not mapped: a full disk is then an error, not a bus error.
+        write_all(file.descriptor.fd, [Placement(source, 0)])
+    except OSError as error:
+        file.descriptor.close()  # the traceback would keep the disk full
+        error.add_note(f"persist() was writing {file.name}.")
+        raise
+    filled = OpenFile(Descriptor(os.dup(file.descriptor.fd)), file.path, mmap=True)
+    return FileTensor(filled, 0, source.shape, source.dtype, "a persisted array")
 
 
 class _Awaited(Source):

@@ -33,6 +33,18 @@ class OpenFile:
         # Not blocking, since opening a named pipe would wait for a writer.
         return cls(Descriptor(os.open(path, os.O_RDONLY | os.O_NONBLOCK)), os.fspath(path), mmap)
 
+    @classmethod
+    def temporary(cls, folder: str | os.PathLike[str] | None) -> "OpenFile":
+        """An empty file with no name, which goes with its last user however the process ends."""
+        import tempfile  # slow to import
+
+        if folder is None:  # /tmp is often memory
+            on_disk = "TMPDIR" not in os.environ and os.access("/var/tmp", os.W_OK)
+            folder = "/var/tmp" if on_disk else tempfile.gettempdir()
+        with tempfile.TemporaryFile(dir=folder) as file:
+            descriptor = Descriptor(os.dup(file.fileno()))
+        return cls(descriptor, f"a temporary file in {folder} (set TMPDIR to move it)", False)
+
     def mapped(self) -> NDArray:
         """The whole file as sealed bytes."""
         if self._mapped is None:

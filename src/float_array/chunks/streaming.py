@@ -58,15 +58,22 @@ def _streamed_tile(source: Source) -> Shape | None:
     return tuple(tile) if run >= _SHORTEST_RUN_BYTES else None
 
 
+def shares(region: Region, itemsize: int) -> Iterator[Region]:
+    """Runs of several blocks, for the threads that fill new memory.
+
+    Adjacent blocks share a huge page, and threads that fault on it at once each clear one.
+    """
+    blocks = min(2 * _TRANSFER_BYTES // itemsize, prod(extent(region)) // (4 * CORES)) // BLOCK
+    return split(region, max(1, blocks) * BLOCK)
+
+
 def read_all(source: Source, region: Region | None = None) -> NDArray:
     """All the values, or all those of a box, in new memory."""
     outer = whole(source.shape) if region is None else region
     out = allocate(extent(outer), source.dtype)
     boxes = _boxes(source, outer, source.tile)
     if source.piece == BLOCK and source.tile is None:
-        # Adjacent blocks share a huge page, and threads that fault on it at once each clear one.
-        blocks = min(2 * _TRANSFER_BYTES // out.itemsize, out.size // (4 * CORES)) // BLOCK
-        boxes = split(outer, max(1, blocks) * BLOCK)
+        boxes = shares(outer, out.itemsize)
     parallel_for(lambda box: source.read_into(box, out[within(box, outer)]), boxes)
     return out
 

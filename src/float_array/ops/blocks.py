@@ -10,6 +10,7 @@ from float_array._runtime.parallel import parallel_for
 from float_array.arrays.dtypes import DType, NDArray, Shape
 from float_array.arrays.memory import allocate
 from float_array.chunks.layout import Region, split, whole
+from float_array.chunks.streaming import shares
 from float_array.ops.promotion import broadcast
 from float_array.ops.quiet import quietly
 
@@ -38,11 +39,12 @@ def in_blocks(
         values = tuple([x.reshape(-1) if x.ndim else x for x in values])
         outs, shape = [x.reshape(-1) for x in outs], (size,)
 
-    def block(box: Region) -> None:
-        parts = [x[part_of(box, x.shape)] if x.ndim else x for x in values]
-        quietly(fn, *parts, out=outs[0][box] if len(outs) == 1 else tuple(x[box] for x in outs))
+    def work(share: Region) -> None:
+        for box in split(share, BLOCK):
+            parts = [x[part_of(box, x.shape)] if x.ndim else x for x in values]
+            quietly(fn, *parts, out=outs[0][box] if len(outs) == 1 else tuple(x[box] for x in outs))
 
-    parallel_for(block, split(whole(shape), BLOCK))
+    parallel_for(work, shares(whole(shape), outs[0].itemsize))
     return result
 
 

@@ -7,7 +7,6 @@ without one is still mapped; to be passed on, it is copied again.
 
 import os
 import resource
-import tempfile
 import weakref
 from collections import OrderedDict
 from collections.abc import Sequence
@@ -18,6 +17,7 @@ from math import prod
 from float_array.arrays.dtypes import NDArray
 from float_array.arrays.mapping import Descriptor, map_bytes
 from float_array.arrays.memory import ALIGNMENT
+from float_array.chunks.files import OpenFile
 from float_array.chunks.source import Source
 from float_array.chunks.streaming import Placement, write_all
 
@@ -31,11 +31,9 @@ _open: OrderedDict[int, Descriptor] = OrderedDict()
 def new_descriptor() -> Descriptor:
     """Of an empty file with no name."""
     if hasattr(os, "memfd_create"):
-        fd = os.memfd_create("float-array")
-    else:
-        with tempfile.TemporaryFile() as file:
-            fd = os.dup(file.fileno())
-    return Descriptor(fd).close_in_children()
+        return Descriptor(os.memfd_create("float-array")).close_in_children()
+    empty = OpenFile.temporary(None)  # not its own descriptor, which has noted its size as 0
+    return Descriptor(os.dup(empty.descriptor.fd)).close_in_children()
 
 
 def write_sources(fd: int, sources: Sequence[Source]) -> list[int]:

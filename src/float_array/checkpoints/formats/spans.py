@@ -1,7 +1,6 @@
 """Stretches of bytes that hold values: plain in a file, deflated in one, or in memory."""
 
 import os
-import tempfile
 import threading
 import zlib
 from collections.abc import Iterator
@@ -12,7 +11,6 @@ import numpy as np
 
 from float_array._runtime.text import quoted
 from float_array.arrays.dtypes import DType, Shape
-from float_array.arrays.mapping import Descriptor
 from float_array.arrays.memory import seal
 from float_array.checkpoints.formats.problems import corrupt
 from float_array.chunks.files import FileTensor, OpenFile
@@ -112,7 +110,7 @@ class Scratch:
     def holding(self, member: Deflated) -> OpenFile:
         """The file, with `member` at its place."""
         with self._lock(None):
-            file = self._file = self._file or _temporary_file()
+            file = self._file = self._file or OpenFile.temporary(None)
         with self._lock(member.place):
             if member.place not in self._filled:
                 position = member.place
@@ -129,14 +127,6 @@ class Scratch:
     def _lock(self, place: int | None) -> threading.Lock:
         # A fork may copy a lock while it is held. The child takes its own, and writes the same.
         return self._locks.setdefault((os.getpid(), place), threading.Lock())
-
-
-def _temporary_file() -> OpenFile:
-    on_disk = "TMPDIR" not in os.environ and os.access("/var/tmp", os.W_OK)  # /tmp is often memory
-    folder = "/var/tmp" if on_disk else tempfile.gettempdir()
-    with tempfile.TemporaryFile(dir=folder) as file:
-        descriptor = Descriptor(os.dup(file.fileno()))
-    return OpenFile(descriptor, f"a temporary file in {folder} (set TMPDIR to move it)", False)
 
 
 class _Inflated(Source):

@@ -1,0 +1,37 @@
+import errno
+import os
+import threading
+
+import numpy as np
+import pytest
+
+import float_array as fa
+from tests.support import PATIENCE, same_bits
+
+
+def test_a_lost_write_that_only_a_background_sync_hears_of_fails_the_save(tmp_path, monkeypatch):
+    fa.save({"x": np.ones(3)}, tmp_path)
+    reported, fsync = threading.Event(), os.fsync
+
+    def report_once(fd):
+        if not reported.is_set():
+            reported.set()
+            raise OSError(errno.EIO, "Input/output error")
+        fsync(fd)
+
+    def produce(region):
+        if region[0].stop == 1 << 23:
+            assert reported.wait(PATIENCE)
+        return np.zeros(region[0].stop - region[0].start, np.float32)
+
+    monkeypatch.setattr(os, "fsync", report_once)
+    with pytest.raises(OSError, match="Input/output error"):
+        fa.save({"x": fa.from_chunks(produce, 1 << 23)}, tmp_path)
+    same_bits(fa.load(tmp_path)["x"], np.ones(3))
+
+
+def test_a_system_without_fadvise_saves_the_same_values(tmp_path, monkeypatch):
+    monkeypatch.delattr(os, "posix_fadvise")
+    values = np.arange(1 << 22)
+    fa.save({"x": values}, tmp_path)
+    same_bits(fa.load(tmp_path)["x"], values)
