@@ -84,6 +84,19 @@ def test_an_optimizer_that_fails_after_writing_leaves_weights_buffers_and_state(
     same_weights(trained.export_weights(), expected)
 
 
+def test_the_work_uses_as_many_threads_as_the_caller_has_set():
+    seen, before = [], torch.get_num_threads()
+    trained = backend(model(), lambda *args: seen.append(torch.get_num_threads()) or LOSS(*args))
+    counts = [2] * 12 + [3] * 12  # enough to meet the same pool thread on both sides
+    try:
+        for count in counts:
+            torch.set_num_threads(count)
+            trained.train(batch(0)).wait(PATIENCE)
+    finally:
+        torch.set_num_threads(before)
+    assert seen == counts
+
+
 def test_the_work_runs_on_another_thread():
     threads = []
 

@@ -1,7 +1,7 @@
 """A torch module behind the protocol of a model."""
 
 import copy
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 from itertools import chain
@@ -45,6 +45,19 @@ class TorchBackend(OrderedBackend):
         self._outline = self._without_values()
         self._exported = False  # someone else may hold the memory that the module has now
 
+    def train(self, inputs: Mapping[str, Any]) -> WeightMap:
+        self._threads = self._torch.get_num_threads()
+        return super().train(inputs)
+
+    def predict(self, inputs: Mapping[str, Any]) -> WeightMap:
+        self._threads = self._torch.get_num_threads()
+        return super().predict(inputs)
+
+    def _use_callers_threads(self) -> None:
+        """A thread that has used torch keeps its own count, whatever another sets later."""
+        if self._torch.get_num_threads() != self._threads:
+            self._torch.set_num_threads(self._threads)
+
     def _infer(self, given: Spec) -> Spec | None:
         torch = self._torch
         try:
@@ -55,6 +68,7 @@ class TorchBackend(OrderedBackend):
             return None
 
     def _train(self, x: BaseFloatArray, labels: BaseFloatArray) -> BaseFloatArray:
+        self._use_callers_threads()
         torch, optimizer = self._torch, self._optimizer
         results: list[BaseFloatArray] = []
         # Not a closure, which the traceback of a failed step would keep, and the batch with it.
@@ -85,6 +99,7 @@ class TorchBackend(OrderedBackend):
         return mean
 
     def _predict(self, x: BaseFloatArray) -> BaseFloatArray:
+        self._use_callers_threads()
         if self._exported:  # some modules write to their weights even now
             self._move_to_new_memory()
         modes = [(part, part.training) for part in self._module.modules()]
