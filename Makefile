@@ -1,7 +1,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-OLDEST := numpy==2.1.0 ml-dtypes==0.5.0 tqdm==4.66.3
+OLDEST := numpy==2.1.3 ml-dtypes==0.5.0 tqdm==4.66.3
 
 .PHONY: test test-oldest demo bench stress
 

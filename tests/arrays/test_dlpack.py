@@ -71,6 +71,13 @@ def test_jax_shares_frozen_memory_through_the_unversioned_capsule():
     assert jax.dlpack.from_dlpack(x).unsafe_buffer_pointer() == address(x)
 
 
+def test_an_array_with_gaps_is_shared_with_torch_and_copied_for_a_newer_jax():
+    x = fa.FloatBuffer(VALUES)[:, ::2]
+    assert torch.from_dlpack(x).data_ptr() == address(x)
+    as_jax_asks = x.__dlpack__(stream=None, max_version=(1, 0))
+    assert torch.from_dlpack(as_jax_asks).is_contiguous()
+
+
 def test_the_copy_keyword_is_obeyed():
     x = fa.FloatBuffer(VALUES)
     alias, copy = np.from_dlpack(x[:, ::2], copy=False), np.from_dlpack(x, copy=True)

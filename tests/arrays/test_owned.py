@@ -59,6 +59,7 @@ def test_views_share_memory():
         assert np.shares_memory(view.data(), x.data())
 
 
+@pytest.mark.filterwarnings("ignore:Setting the shape")
 def test_changing_the_shape_of_what_data_gave_changes_nothing_else():
     x = fa.FloatBuffer(range(4))
     x.data().shape = (2, 2)

@@ -1,5 +1,6 @@
 """Functions for worker processes, in a module that is quick to import."""
 
+import ctypes
 import os
 import signal
 from contextlib import suppress
@@ -59,7 +60,7 @@ def kept_total():
 
 
 def scribble(values):
-    np.add.at(values.reshape(-1), [0], np.float32(1))
+    ctypes.c_float.from_address(values.ctypes.data).value += 1  # as torch would
     return values[0, 0]
 
 

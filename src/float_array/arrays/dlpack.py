@@ -16,6 +16,7 @@ from float_array.errors import DTypeError
 
 CPU = (1, 0)
 
+_NOT_GIVEN = object()
 _UNSIGNED = 1
 _IS_COPIED = 2
 _CODES = {
@@ -80,7 +81,7 @@ def _tensor(capsule: Any) -> Any:
 def export(
     values: NDArray,
     *,
-    stream: Any = None,
+    stream: Any = _NOT_GIVEN,
     max_version: tuple[int, int] | None = None,
     dl_device: tuple[int, int] | None = None,
     copy: bool | None = None,
@@ -89,7 +90,7 @@ def export(
 
     Raises BufferError for such values if `copy` is False, and for a dtype that DLPack lacks.
     """
-    if stream not in (None, -1) or (dl_device is not None and tuple(dl_device) != CPU):
+    if stream not in (_NOT_GIVEN, None, -1) or (dl_device is not None and tuple(dl_device) != CPU):
         raise BufferError("The values are on the CPU. For a GPU, use to_torch(x, device=...).")
     carrier, code = values.dtype, None
     if is_extended(carrier):
@@ -100,8 +101,9 @@ def export(
     obstacle = obstacle_to_sharing(values) if values.size else None
     if obstacle and copy is False:
         raise BufferError(f"The array cannot be shared, since {obstacle}. Allow a copy.")
-    # JAX, which asks for the unversioned capsule, takes nothing with gaps.
-    gaps = copy is None and not versioned and not is_dense(values)
+    # JAX takes nothing with gaps. Unlike NumPy and torch, it names a stream even on the CPU.
+    strict = stream is not _NOT_GIVEN or not versioned
+    gaps = copy is None and strict and not is_dense(values)
     copied = bool(copy or obstacle or gaps)
     if copied or not values.size:
         values = copy_of(values)

@@ -28,14 +28,12 @@ class Memory:
         self, shape: Shape, dtype: DType, strides: Shape | None = None, *, writable: bool = False
     ) -> NDArray:
         """An ndarray that starts at the address. Keep no reference to it here: that is a cycle."""
-        kind = f"|V{dtype.itemsize}"  # the interface has no name for bfloat16 or float8
         self.__array_interface__ = {
             "version": 3,
             "data": (self.address, not writable),
             "shape": shape,
             "strides": strides,
-            "typestr": kind,
-            "descr": [("", kind)],  # optional, but NumPy 2.1.0 crashes without it
+            "typestr": f"|V{dtype.itemsize}",  # the interface has no name for bfloat16 or float8
         }
         return np.asarray(self).view(dtype)
 
