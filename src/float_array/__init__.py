@@ -19,6 +19,7 @@ from float_array.errors import DonatedError, DTypeError, FloatArrayError, Format
 _HOMES = {
     "average": "checkpoints.average",
     "cast": "checkpoints.cast",
+    "Comparison": "checkpoints.compare",
     "compare": "checkpoints.compare",
     "digest": "checkpoints.digest",
     "load": "checkpoints.load",
@@ -47,7 +48,7 @@ if TYPE_CHECKING:
     from float_array import training as training
     from float_array.checkpoints.average import average
     from float_array.checkpoints.cast import cast
-    from float_array.checkpoints.compare import compare
+    from float_array.checkpoints.compare import Comparison, compare
     from float_array.checkpoints.digest import digest
     from float_array.checkpoints.load import load
     from float_array.checkpoints.save import save, save_async
@@ -83,6 +84,7 @@ __all__ = [
     "BaseFloatArray",
     "ChunkLayout",
     "ChunkedFloatArray",
+    "Comparison",
     "DTypeError",
     "DaskExecutor",
     "DeferredFloatArray",

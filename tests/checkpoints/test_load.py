@@ -12,7 +12,8 @@ import safetensors.numpy
 import float_array as fa
 from float_array.chunks.files import OpenFile
 from tests.checkpoints.samples import version
-from tests.support import PATIENCE, run_python, same_weights
+from tests.support import PATIENCE, eventually, run_python, same_weights
+from tests.workers.probes import open_files
 
 INDEX = "model.safetensors.index.json"
 
@@ -234,3 +235,12 @@ def test_safetensors_needs_none_of_the_other_readers(tmp_path):
         assert not {"zipfile", "pickletools", "gguf", "ml_dtypes"} & set(sys.modules)
     """
     run_python(code, tmp_path)
+
+
+def test_a_materialized_map_holds_no_file_and_still_knows_when_it_is_stale(tmp_path):
+    fa.save({"x": np.ones(3)}, tmp_path)
+    weights = fa.load(tmp_path).materialize().wait()
+    eventually(lambda: not any(str(tmp_path) in name for name, _ in open_files("self")))
+    assert not weights.is_stale()
+    fa.save({"x": np.zeros(3)}, tmp_path)
+    assert weights.is_stale()

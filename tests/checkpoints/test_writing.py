@@ -1,12 +1,14 @@
 import errno
 import os
 import threading
+from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
 
 import numpy as np
 import pytest
 
 import float_array as fa
 from tests.support import PATIENCE, same_bits
+from tests.workers import probes
 
 
 def test_a_lost_write_that_only_a_background_sync_hears_of_fails_the_save(tmp_path, monkeypatch):
@@ -35,3 +37,11 @@ def test_a_system_without_fadvise_saves_the_same_values(tmp_path, monkeypatch):
     values = np.arange(1 << 22)
     fa.save({"x": values}, tmp_path)
     same_bits(fa.load(tmp_path)["x"], values)
+
+
+def test_a_worker_that_is_killed_fails_the_save_and_leaves_the_old_checkpoint(tmp_path):
+    fa.save({"x": np.ones(3)}, tmp_path)
+    weights = {str(i): fa.from_chunks(probes.die, 3) for i in range(50)}
+    with ProcessPoolExecutor(1) as pool, pytest.raises(BrokenExecutor):
+        fa.save(weights, tmp_path, max_shard_size=1, executor=pool)
+    assert os.listdir(tmp_path) == ["model.safetensors"]

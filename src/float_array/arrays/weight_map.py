@@ -79,6 +79,9 @@ class WeightMap(MutableMapping[str, BaseFloatArray]):
     def __len__(self) -> int:
         return len(self._arrays)
 
+    def clear(self) -> None:
+        self._arrays.clear()
+
     def items(self) -> ItemsView[str, BaseFloatArray]:
         return self._arrays.items()
 

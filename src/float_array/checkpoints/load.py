@@ -38,8 +38,8 @@ def load(path: str | os.PathLike[str], *, mmap: bool = True) -> WeightMap:
             if (looks := looks + 1) == _LOOKS:
                 raise
             continue
-        # The open entry keeps its inode from being reused, so the comparison can be trusted.
-        replaced = partial(_is_replaced, str(Path(path).absolute()), entry)
+        # Its status alone, so that a materialized map does not keep a replaced file on the disk.
+        replaced = partial(_is_replaced, str(Path(path).absolute()), entry.descriptor.status)
         weights = _read_shards(entry, replaced) if is_index(entry) else read_file(entry)
         if weights is not None:
             weights._replaced = replaced
@@ -61,12 +61,11 @@ def _find_entry(path: str) -> str:
     return os.path.join(path, name)
 
 
-def _is_replaced(path: str, entry: OpenFile) -> bool:
+def _is_replaced(path: str, then: os.stat_result) -> bool:
     try:
         now = os.stat(_find_entry(path))
     except (OSError, FormatError):
         return True
-    then = entry.descriptor.status
     same = (now.st_size, now.st_mtime_ns) == (then.st_size, then.st_mtime_ns)
     return not (same and os.path.samestat(now, then))
 

@@ -5,12 +5,13 @@ from collections.abc import Mapping
 from concurrent.futures import Executor
 
 from float_array._runtime.cell import join
-from float_array._runtime.tasks import spawn
+from float_array._runtime.futures import follow
 from float_array.arrays.mapping import Descriptor
 from float_array.checkpoints.formats.safetensors import Plan
 from float_array.checkpoints.progress import Advance
 from float_array.checkpoints.writing import write_file
 from float_array.workers.recipes import Recipe
+from float_array.workers.submit import submit
 
 
 def write_remotely(executor: Executor, plans: Mapping[str, Plan], advance: Advance) -> None:
@@ -18,7 +19,7 @@ def write_remotely(executor: Executor, plans: Mapping[str, Plan], advance: Advan
     cells = []
     try:
         for path, plan in plans.items():
-            cells.append(cell := spawn(_write, path, Recipe(plan), executor=executor))
+            cells.append(cell := follow(submit(_write, path, Recipe(plan), executor=executor)))
             if advance is not None:
                 count = plan.size - len(plan.header)
                 cell.subscribe(lambda ended, n=count: ended.failure or advance(n))  # type: ignore[misc]

@@ -14,6 +14,7 @@ from float_array._runtime.parallel import parallel_for
 from float_array._runtime.pool import CORES
 from float_array.arrays.dtypes import NDArray, Shape
 from float_array.arrays.memory import allocate, bytes_of
+from float_array.chunks.files import FileTensor
 from float_array.chunks.layout import Region, extent, runs, split, tiles, whole, within
 from float_array.chunks.source import BLOCK, WIDE_BYTES, Source, copy_into, fetch
 
@@ -72,7 +73,9 @@ def read_all(source: Source, region: Region | None = None) -> NDArray:
     outer = whole(source.shape) if region is None else region
     out = allocate(extent(outer), source.dtype)
     boxes = _boxes(source, outer, source.tile)
-    if source.piece == BLOCK and source.tile is None:
+    if isinstance(source, FileTensor):  # read in place, so the cache is no reason to cut it small
+        boxes = split(outer, 4 * _TRANSFER_BYTES // out.itemsize)
+    elif source.piece == BLOCK and source.tile is None:
         boxes = shares(outer, out.itemsize)
     parallel_for(lambda box: source.read_into(box, out[within(box, outer)]), boxes)
     return out

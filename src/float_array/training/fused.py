@@ -1,5 +1,8 @@
 """Ops for the hot parts of a step. Each stands for several of the general ones."""
 
+import os
+import threading
+from contextlib import nullcontext
 from typing import Any
 
 import numpy as np
@@ -9,6 +12,26 @@ from float_array.arrays.dtypes import NDArray
 from float_array.arrays.spec import Spec
 from float_array.ops.op import Builtin
 from float_array.ops.promotion import accumulator, promote
+
+# From this many multiplications on, BLAS spreads a product over all its threads.
+_LARGE_PRODUCT = 1 << 24
+
+# By process, since a fork may copy a lock while it is held.
+_turns: dict[int, threading.Lock] = {}
+
+
+def _product(a: NDArray, b: NDArray) -> NDArray:
+    """`a @ b`, for a matrix `b`. Large ones take turns: two at once fight over BLAS's threads."""
+    dtype = promote([a.dtype, b.dtype])
+    rows, b = (x.astype(accumulator(dtype), copy=False) for x in (a.reshape(-1, len(b)), b))
+    large = rows.size * b.shape[1] >= _LARGE_PRODUCT
+    with _turns.setdefault(os.getpid(), threading.Lock()) if large else nullcontext():
+        product: NDArray = rows @ b
+    return product.astype(dtype, copy=False).reshape(*a.shape[:-1], b.shape[1])
+
+
+def _product_result(a: Spec, b: Spec) -> Spec:
+    return Spec((*a.shape[:-1], b.shape[1]), promote([a.dtype, b.dtype]))
 
 
 def _linear(x: NDArray, weight: NDArray, bias: NDArray) -> NDArray:
@@ -33,8 +56,8 @@ def _linear_gradient(grads: Any, inputs: Any, outputs: Any, needs: Any) -> list[
     else:
         rows = g, x
     # That of `x @ weight.T` would come transposed, and cost the solver a slow copy.
-    of_weight = ops.matmul(rows[0].T, rows[1]) if needs[1] else None
-    return [ops.matmul(g, weight) if needs[0] else None, of_weight, g]
+    of_weight = _times(rows[0].T, rows[1]) if needs[1] else None
+    return [_times(g, weight) if needs[0] else None, of_weight, g]
 
 
 def _relu(x: NDArray) -> Any:
@@ -77,6 +100,7 @@ def _class_entropy_gradient(grads: Any, inputs: Any, outputs: Any, needs: Any) -
     return [ops.multiply(grads[0][..., None], outputs[1]), None]
 
 
+_times = Builtin("matmul", _product, _product_result, None, 2)
 _active = Builtin("relu_gradient", _where_active, lambda g, y: g, None, 2)
 
 linear = Builtin("linear", _linear, _linear_result, _linear_gradient, 3)
