@@ -185,7 +185,7 @@ class _Awaited(Source):
         return array._source() if isinstance(array, ChunkedFloatArray) else InMemory(array._read())
 
 
-def _known(array: BaseFloatArray) -> BaseFloatArray:
+def known(array: BaseFloatArray) -> BaseFloatArray:
     """What the array stands for, as far as that is known without waiting."""
     cell = array._pending()
     return array._concrete() if cell is None or (cell.done and cell.failure is None) else array
@@ -193,7 +193,7 @@ def _known(array: BaseFloatArray) -> BaseFloatArray:
 
 def source_of(array: BaseFloatArray) -> Source:
     """Any array as a source. Never waits or reads, and takes no snapshot."""
-    array = _known(array)
+    array = known(array)
     if isinstance(array, ChunkedFloatArray):
         return array._source()
     values = array._resident()

@@ -11,7 +11,7 @@ from float_array.arrays.convert import asarray
 from float_array.arrays.dtypes import DType, NDArray, Shape, as_dtype
 from float_array.chunks.array import ChunkedFloatArray, source_of
 from float_array.chunks.casts import converted
-from float_array.chunks.layout import Region, extent, split, within
+from float_array.chunks.layout import Region, extent, part_of, split, within
 from float_array.chunks.source import BLOCK, WIDE_BYTES, Reading, Source, box_of, copy_into, finish
 from float_array.errors import ShapeError
 
@@ -64,7 +64,7 @@ class Blockwise(Source):
             wide = {}
             if prod(extent(part)) > block_size:
                 for slot, source in slow.items():
-                    wide[slot] = yield source, _broadcast_from(part, source.shape)
+                    wide[slot] = yield source, part_of(part, source.shape)
             for block in split(part, block_size):
                 values = yield from _run(program, block, wide, part)
                 copy_into(out[within(block, region)], values)
@@ -72,7 +72,7 @@ class Blockwise(Source):
         return out
 
     def compute(self, arguments: list[Any], region: Region) -> NDArray:
-        shape = extent(_broadcast_from(region, self.shape))
+        shape = extent(part_of(region, self.shape))
         if not shape:  # arithmetic on 0-d arrays gives scalars, which much NumPy code cannot take
             arguments = [x[None] if isinstance(x, np.ndarray) else x for x in arguments]
             return converted(_elementwise(self.fn, arguments, (1,)), self.dtype).reshape(())
@@ -131,14 +131,12 @@ def _run(
         elif (
             operand.kept is not None
         ):  # a block leaves the interpreter's own code cold, so be brief
-            values = box_of(operand.kept, _broadcast_from(block, operand.shape))
+            values = box_of(operand.kept, part_of(block, operand.shape))
         elif slot in wide:
             shape = operand.shape
-            values = wide[slot][
-                within(_broadcast_from(block, shape), _broadcast_from(outer, shape))
-            ]
+            values = wide[slot][within(part_of(block, shape), part_of(outer, shape))]
         else:
-            values = yield operand, _broadcast_from(block, operand.shape)
+            values = yield operand, part_of(block, operand.shape)
         if values.flags.writeable:
             # A function that wrote to its argument would change what the next one sees.
             values = values.view()
@@ -147,14 +145,6 @@ def _run(
         for i in finished:
             slots[i] = None
     return values
-
-
-def _broadcast_from(region: Region, shape: Shape) -> Region:
-    """The part of an input of `shape` that is broadcast to `region`."""
-    region = region[len(region) - len(shape) :]
-    if 1 not in shape:
-        return region
-    return tuple([slice(0, 1) if n == 1 else part for part, n in zip(region, shape, strict=True)])
 
 
 def blockwise(fn: Callable[..., Any], *arrays: Any, dtype: Any = None) -> ChunkedFloatArray:

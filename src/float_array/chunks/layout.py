@@ -104,6 +104,14 @@ def within(region: Region, outer: Region) -> tuple[Any, ...]:
     return (*[slice(r.start - o.start, r.stop - o.start) for r, o in parts], ...)
 
 
+def part_of(region: Region, shape: Shape) -> Region:
+    """The part of an input of `shape` that is broadcast to `region`."""
+    region = region[len(region) - len(shape) :]
+    if 1 not in shape:
+        return region
+    return tuple([slice(0, 1) if n == 1 else part for part, n in zip(region, shape, strict=True)])
+
+
 def tiles(region: Region, tile: Shape) -> Iterator[Region]:
     """`region` cut into boxes of shape `tile`, smaller at the far edges, in C order."""
     grid = grid_of(extent(region), tile)

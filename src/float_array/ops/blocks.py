@@ -9,7 +9,7 @@ import numpy as np
 from float_array._runtime.parallel import parallel_for
 from float_array.arrays.dtypes import DType, NDArray, Shape
 from float_array.arrays.memory import allocate
-from float_array.chunks.layout import Region, split, whole
+from float_array.chunks.layout import Region, part_of, split, whole
 from float_array.chunks.streaming import shares
 from float_array.ops.promotion import broadcast
 from float_array.ops.quiet import quietly
@@ -50,9 +50,3 @@ def in_blocks(
 
 def _is_flipped(x: NDArray, shape: Shape) -> bool:
     return x.shape == shape and x.flags.fnc
-
-
-def part_of(box: Region, shape: Shape) -> Region:
-    """The part of an input of `shape` that is broadcast to `box`."""
-    parts = zip(box[len(box) - len(shape) :], shape, strict=True)
-    return tuple([slice(0, 1) if size == 1 else part for part, size in parts])

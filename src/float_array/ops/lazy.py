@@ -6,7 +6,7 @@ from math import prod
 from float_array.arrays.base import BaseFloatArray
 from float_array.arrays.dtypes import Shape
 from float_array.arrays.resident import ArrayView
-from float_array.chunks.array import ChunkedFloatArray
+from float_array.chunks.array import ChunkedFloatArray, known
 from float_array.chunks.layout import DEFAULT_BUDGET
 from float_array.chunks.source import Source
 
@@ -25,9 +25,7 @@ def _root(array: BaseFloatArray) -> Source | None:
     if isinstance(array, ArrayView):
         return None
     if not isinstance(array, ChunkedFloatArray):
-        cell = array._pending()
-        if cell is None or (cell.done and cell.failure is None):
-            array = array._concrete()
+        array = known(array)
     return array._root if isinstance(array, ChunkedFloatArray) else None
 
 
