@@ -9,11 +9,13 @@ LAYERS = [
     "errors",
     "_runtime",
     "_upward",
+    "kernels",
     "arrays",
     "chunks",
     "workers",
     "ops",
     "checkpoints",
+    "models",
     "frameworks",
     "training",
     "cli",
@@ -32,7 +34,7 @@ def imported(path):
 def test_imports_go_down_the_layers_only():
     for path in SOURCE.rglob("*.py"):
         layer = path.relative_to(SOURCE).parts[0].removesuffix(".py")
-        if layer in ("__init__", "__main__"):
+        if layer in ("__init__", "__main__", "_former"):
             continue
         below = LAYERS[: LAYERS.index(layer) + 1]
         for name in imported(path):

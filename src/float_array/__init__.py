@@ -3,6 +3,7 @@
 import importlib as _importlib
 from typing import TYPE_CHECKING
 
+from float_array import _former as _former
 from float_array.arrays.base import BaseFloatArray
 from float_array.arrays.convert import asarray
 from float_array.arrays.deferred import DeferredFloatArray
@@ -17,11 +18,11 @@ from float_array.errors import DonatedError, DTypeError, FloatArrayError, Format
 
 # The layers above `arrays` are imported on first use, so a worker pays only for what it calls.
 _HOMES = {
-    "average": "checkpoints.average",
-    "cast": "checkpoints.cast",
-    "Comparison": "checkpoints.compare",
-    "compare": "checkpoints.compare",
-    "digest": "checkpoints.digest",
+    "average": "models.average",
+    "cast": "models.cast",
+    "Comparison": "models.compare",
+    "compare": "models.compare",
+    "digest": "models.digest",
     "load": "checkpoints.load",
     "save": "checkpoints.save",
     "save_async": "checkpoints.save",
@@ -46,10 +47,6 @@ _HOMES = {
 if TYPE_CHECKING:
     from float_array import ops as ops
     from float_array import training as training
-    from float_array.checkpoints.average import average
-    from float_array.checkpoints.cast import cast
-    from float_array.checkpoints.compare import Comparison, compare
-    from float_array.checkpoints.digest import digest
     from float_array.checkpoints.load import load
     from float_array.checkpoints.save import save, save_async
     from float_array.chunks.array import ChunkedFloatArray, StorageLevel
@@ -59,6 +56,10 @@ if TYPE_CHECKING:
     from float_array.chunks.layout import ChunkLayout
     from float_array.frameworks.jax import to_jax
     from float_array.frameworks.torch import to_torch
+    from float_array.models.average import average
+    from float_array.models.cast import cast
+    from float_array.models.compare import Comparison, compare
+    from float_array.models.digest import digest
     from float_array.workers.dask import DaskExecutor
     from float_array.workers.dask_arrays import to_dask
     from float_array.workers.prefetch import prefetch

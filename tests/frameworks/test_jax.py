@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import float_array as fa
-from float_array.arrays.memory import copy_of
+from float_array.kernels.memory import copy_of
 from tests.frameworks.tensors import DTYPES, address, random_bits
 from tests.support import file_tensor, same_bits
 

@@ -9,10 +9,10 @@ from float_array import _upward
 from float_array._runtime.text import printable
 from float_array.arrays.base import BaseFloatArray
 from float_array.arrays.convert import from_memory
-from float_array.arrays.dtypes import as_dtype
 from float_array.arrays.external import borrow
 from float_array.arrays.owned import own
 from float_array.errors import DTypeError
+from float_array.kernels.dtypes import as_dtype
 
 
 def from_arrow(x: Any) -> BaseFloatArray:

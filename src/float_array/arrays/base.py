@@ -12,11 +12,11 @@ from float_array._runtime.backlog import spawn_paced
 from float_array._runtime.cell import Cell, join
 from float_array._upward import ops
 from float_array.arrays import dlpack
-from float_array.arrays.dtypes import DType, NDArray, Shape, as_dtype
-from float_array.arrays.memory import copy_of, is_usable, seal
 from float_array.arrays.operators import Operators
 from float_array.arrays.views import INDEX, RESHAPE, TRANSPOSE, Step, basic_key, outline
 from float_array.errors import DTypeError, ShapeError
+from float_array.kernels.dtypes import DType, NDArray, Shape, as_dtype
+from float_array.kernels.memory import copy_of, is_usable, seal
 
 
 class BaseFloatArray(Operators):

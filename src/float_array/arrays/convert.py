@@ -5,13 +5,13 @@ from typing import Any
 import numpy as np
 
 from float_array.arrays.base import BaseFloatArray, Handle, checked_values
-from float_array.arrays.dtypes import DType, NDArray, as_dtype
 from float_array.arrays.external import ExternalFloatArray, borrow
-from float_array.arrays.memory import copy_of, is_usable
 from float_array.arrays.owned import own
 from float_array.arrays.protocol import FloatArray, is_float_array
 from float_array.arrays.spec import as_shape
 from float_array.errors import DTypeError, ShapeError
+from float_array.kernels.dtypes import DType, NDArray, as_dtype
+from float_array.kernels.memory import copy_of, is_usable
 
 
 class ProtocolArray(Handle):

@@ -11,12 +11,12 @@ from float_array._runtime.cell import Cell, ready
 from float_array._runtime.futures import CellFuture, follow
 from float_array.arrays.base import BaseFloatArray, Handle
 from float_array.arrays.convert import asarray, from_python, is_python_value
-from float_array.arrays.dtypes import DType, NDArray, Shape, as_dtype, is_supported
-from float_array.arrays.memory import copy_of, is_usable
 from float_array.arrays.owned import own
 from float_array.arrays.spec import Spec
 from float_array.arrays.views import Step, Trail, outline
 from float_array.errors import DTypeError, ShapeError
+from float_array.kernels.dtypes import DType, NDArray, Shape, as_dtype, is_supported
+from float_array.kernels.memory import copy_of, is_usable
 
 _new = object.__new__
 

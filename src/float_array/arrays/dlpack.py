@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from float_array.arrays.dtypes import NDArray, as_dtype, is_extended
-from float_array.arrays.memory import copy_of
 from float_array.arrays.strides import is_dense, obstacle_to_sharing, relabelled
 from float_array.errors import DTypeError
+from float_array.kernels.dtypes import NDArray, as_dtype, is_extended
+from float_array.kernels.memory import copy_of
 
 CPU = (1, 0)
 

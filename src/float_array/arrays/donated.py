@@ -7,9 +7,9 @@ import numpy as np
 
 from float_array.arrays.base import BaseFloatArray, Handle
 from float_array.arrays.deferred import DeferredFloatArray
-from float_array.arrays.dtypes import NDArray
 from float_array.arrays.owned import FloatBuffer
 from float_array.errors import DonatedError
+from float_array.kernels.dtypes import NDArray
 
 
 class DonatedFloatArray(Handle):

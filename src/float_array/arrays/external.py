@@ -10,11 +10,11 @@ from typing import Any, Self
 
 import numpy as np
 
-from float_array.arrays.dtypes import DType, NDArray, as_dtype
-from float_array.arrays.memory import Memory, is_frozen, seal
 from float_array.arrays.resident import ArrayView
 from float_array.arrays.spec import as_shape
 from float_array.errors import DTypeError, ShapeError
+from float_array.kernels.dtypes import DType, NDArray, as_dtype
+from float_array.kernels.memory import Memory, is_frozen, seal
 
 
 class ExternalFloatArray(ArrayView):

@@ -8,9 +8,9 @@ import numpy as np
 from float_array.arrays.base import BaseFloatArray
 from float_array.arrays.convert import from_memory
 from float_array.arrays.deferred import deferred
-from float_array.arrays.dtypes import as_dtype
 from float_array.arrays.watching import watch
 from float_array.errors import DTypeError
+from float_array.kernels.dtypes import as_dtype
 
 
 def from_jax(x: Any) -> BaseFloatArray:

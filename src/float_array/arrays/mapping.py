@@ -10,8 +10,8 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from float_array.arrays.dtypes import NDArray
-from float_array.arrays.memory import Memory, address_of
+from float_array.kernels.dtypes import NDArray
+from float_array.kernels.memory import Memory, address_of
 
 # Without it, Linux refuses a private mapping that is larger than memory.
 _NO_RESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000 if sys.platform == "linux" else 0)

@@ -5,11 +5,11 @@ from typing import Any, Self
 import numpy as np
 
 from float_array.arrays.base import BaseFloatArray
-from float_array.arrays.dtypes import NDArray, as_dtype
 from float_array.arrays.external import require_usable, reshaped
-from float_array.arrays.memory import allocate, copy_of
 from float_array.arrays.resident import ArrayView
 from float_array.errors import DTypeError, ShapeError
+from float_array.kernels.dtypes import NDArray, as_dtype
+from float_array.kernels.memory import allocate, copy_of
 
 
 class FloatBuffer(ArrayView):

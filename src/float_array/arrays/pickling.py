@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 
 from float_array.arrays.base import BaseFloatArray
-from float_array.arrays.dtypes import Shape, as_dtype
-from float_array.arrays.memory import bytes_of, copy_of
 from float_array.arrays.owned import FloatBuffer, own
+from float_array.kernels.dtypes import Shape, as_dtype
+from float_array.kernels.memory import bytes_of, copy_of
 
 
 def by_value(array: BaseFloatArray, protocol: int) -> tuple[Any, ...]:

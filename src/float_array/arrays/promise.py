@@ -9,10 +9,10 @@ import numpy as np
 from float_array._runtime.cell import Cell
 from float_array.arrays.base import BaseFloatArray
 from float_array.arrays.deferred import DeferredFloatArray, deferred
-from float_array.arrays.dtypes import NDArray
 from float_array.arrays.owned import own
 from float_array.arrays.spec import as_spec
 from float_array.errors import DTypeError, PendingError
+from float_array.kernels.dtypes import NDArray
 
 
 class Writer:

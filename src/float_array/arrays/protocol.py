@@ -2,7 +2,7 @@
 
 from typing import Protocol, runtime_checkable
 
-from float_array.arrays.dtypes import DType, NDArray, Shape
+from float_array.kernels.dtypes import DType, NDArray, Shape
 
 
 def is_float_array(value: object) -> bool:

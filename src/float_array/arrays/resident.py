@@ -4,9 +4,9 @@ from collections.abc import Hashable
 from typing import Any
 
 from float_array.arrays.base import BaseFloatArray, Handle
-from float_array.arrays.dtypes import DType, NDArray, Shape
-from float_array.arrays.memory import address_of, seal
 from float_array.arrays.views import RESHAPE, Step
+from float_array.kernels.dtypes import DType, NDArray, Shape
+from float_array.kernels.memory import address_of, seal
 
 _new = object.__new__
 

@@ -5,11 +5,11 @@ from typing import Any, Self
 
 from float_array._runtime.cell import Cell
 from float_array.arrays.base import BaseFloatArray, Handle
-from float_array.arrays.dtypes import NDArray, as_dtype
 from float_array.arrays.external import ExternalFloatArray
-from float_array.arrays.memory import seal
 from float_array.arrays.owned import FloatBuffer, FloatScalar
 from float_array.arrays.views import Step, Trail, outline
+from float_array.kernels.dtypes import NDArray, as_dtype
+from float_array.kernels.memory import seal
 
 
 class SharedFloatArray(Handle):

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from math import prod
 from typing import Any
 
-from float_array.arrays.dtypes import DType, Shape, as_dtype
 from float_array.errors import ShapeError
+from float_array.kernels.dtypes import DType, Shape, as_dtype
 
 MAX_RANK = 64  # NumPy's own limit
 

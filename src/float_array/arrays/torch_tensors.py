@@ -9,12 +9,12 @@ import numpy as np
 
 from float_array import _upward
 from float_array.arrays.base import BaseFloatArray, Handle
-from float_array.arrays.dtypes import DType, NDArray, as_dtype
-from float_array.arrays.memory import Memory, copy_of, seal
 from float_array.arrays.owned import own
 from float_array.arrays.strides import span
 from float_array.arrays.views import INDEX, RESHAPE, Step, outline
 from float_array.errors import DTypeError
+from float_array.kernels.dtypes import DType, NDArray, as_dtype
+from float_array.kernels.memory import Memory, copy_of, seal
 
 # The dtypes that NumPy and torch both have, under the same name and with the same bits.
 _COMMON = frozenset(

@@ -7,7 +7,7 @@ from typing import Any, Generic, TypeAlias, TypeVar
 
 import numpy as np
 
-from float_array.arrays.dtypes import NDArray, Shape
+from float_array.kernels.dtypes import NDArray, Shape
 
 T = TypeVar("T")
 

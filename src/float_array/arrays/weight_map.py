@@ -19,10 +19,10 @@ from float_array._runtime.cell import Cell, join, joined
 from float_array._runtime.text import listed, quoted
 from float_array.arrays import display
 from float_array.arrays.base import BaseFloatArray
-from float_array.arrays.convert import asarray
-from float_array.arrays.dtypes import NDArray
+from float_array.arrays.convert import asarray, is_array
 from float_array.arrays.nested import TREE_KEY, build_tree, flatten_tree
 from float_array.errors import DTypeError, ShapeError
+from float_array.kernels.dtypes import NDArray
 
 
 class WeightMap(MutableMapping[str, BaseFloatArray]):
@@ -236,6 +236,19 @@ class WeightMap(MutableMapping[str, BaseFloatArray]):
             return results[key]
 
         return self.map(once)
+
+
+def as_weights(weights: Any) -> WeightMap:
+    """A map of arrays as it is, and any other tree through `from_nested`."""
+    if not isinstance(weights, Mapping | list | tuple):
+        raise DTypeError(
+            f"Expected a map of name to array, or a nested tree, not {type(weights).__name__}. "
+            'For one array, write {"name": array}; for a torch module, pass its state_dict().'
+        )
+    flat = isinstance(weights, Mapping) and all(
+        isinstance(name, str) and is_array(value) for name, value in weights.items()
+    )
+    return WeightMap(weights) if flat else WeightMap.from_nested(weights)
 
 
 def check_alike(expected: WeightMap, given: WeightMap, subject: str, *, names: bool = True) -> None:

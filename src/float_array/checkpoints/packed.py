@@ -5,8 +5,8 @@ from typing import Any
 from float_array._runtime.cell import Cell
 from float_array._runtime.text import quoted
 from float_array.arrays.base import BaseFloatArray, Handle
-from float_array.arrays.dtypes import DType, NDArray, Shape
 from float_array.errors import DTypeError
+from float_array.kernels.dtypes import DType, NDArray, Shape
 
 
 class PackedArray(Handle):

@@ -10,8 +10,9 @@ from typing import Any, Literal
 from float_array._runtime.cell import Cell, join
 from float_array._runtime.futures import CellFuture
 from float_array._runtime.tasks import spawn
+from float_array.arrays.weight_map import as_weights
 from float_array.checkpoints.destination import Destination
-from float_array.checkpoints.saving import Saving, as_weights
+from float_array.checkpoints.saving import Saving
 
 
 class _Line:

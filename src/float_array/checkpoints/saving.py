@@ -4,11 +4,9 @@ import os
 from collections.abc import Callable, Mapping
 from concurrent.futures import Executor
 from pathlib import Path
-from typing import Any
 
 from float_array._runtime.text import printable, quoted
 from float_array.arrays.base import BaseFloatArray
-from float_array.arrays.convert import is_array
 from float_array.arrays.weight_map import WeightMap
 from float_array.checkpoints.commit import commit_shards, retire_shards, shard_names
 from float_array.checkpoints.destination import Destination, parse_size
@@ -20,19 +18,6 @@ from float_array.checkpoints.side_files import find_side_files
 from float_array.checkpoints.staging import Stage, check_replaceable, locked
 from float_array.checkpoints.writing import write_file
 from float_array.errors import DTypeError, FormatError
-
-
-def as_weights(weights: Any) -> WeightMap:
-    """A map of arrays as it is, and any other tree through `from_nested`."""
-    if not isinstance(weights, Mapping | list | tuple):
-        raise DTypeError(
-            f"Expected a map of name to array, or a nested tree, not {type(weights).__name__}. "
-            'For one array, write {"name": array}; for a torch module, pass its state_dict().'
-        )
-    flat = isinstance(weights, Mapping) and all(
-        isinstance(name, str) and is_array(value) for name, value in weights.items()
-    )
-    return WeightMap(weights) if flat else WeightMap.from_nested(weights)
 
 
 class Saving:

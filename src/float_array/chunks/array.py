@@ -9,9 +9,7 @@ from typing import Any
 from float_array._runtime.cell import Cell
 from float_array._runtime.text import size_text
 from float_array.arrays.base import BaseFloatArray, Handle
-from float_array.arrays.dtypes import NDArray, as_dtype
 from float_array.arrays.mapping import Descriptor
-from float_array.arrays.memory import seal
 from float_array.arrays.owned import own
 from float_array.arrays.views import Step, Trail, outline
 from float_array.chunks.files import FileTensor, OpenFile
@@ -19,6 +17,8 @@ from float_array.chunks.layout import DEFAULT_BUDGET, ChunkLayout, Region
 from float_array.chunks.source import InMemory, Reading, Source
 from float_array.chunks.streaming import Placement, read_all, write_all
 from float_array.chunks.views import take_step
+from float_array.kernels.dtypes import NDArray, as_dtype
+from float_array.kernels.memory import seal
 
 DEFAULT_CHUNK_BYTES = 4 << 20
 

@@ -8,12 +8,12 @@ import numpy as np
 
 from float_array._runtime.pool import CORES
 from float_array.arrays.convert import asarray
-from float_array.arrays.dtypes import DType, NDArray, Shape, as_dtype
 from float_array.chunks.array import ChunkedFloatArray, source_of
-from float_array.chunks.casts import converted
 from float_array.chunks.layout import Region, extent, part_of, split, within
 from float_array.chunks.source import BLOCK, WIDE_BYTES, Reading, Source, box_of, copy_into, finish
 from float_array.errors import ShapeError
+from float_array.kernels.casts import converted
+from float_array.kernels.dtypes import DType, NDArray, Shape, as_dtype
 
 Operand = Source | int | float | complex  # a Python number stays one, so that it widens no dtype
 

@@ -9,8 +9,6 @@ import numpy as np
 
 from float_array.arrays.base import BaseFloatArray
 from float_array.arrays.convert import asarray
-from float_array.arrays.dtypes import NDArray, Shape
-from float_array.arrays.memory import copy_of, is_usable, seal
 from float_array.arrays.protocol import is_float_array
 from float_array.arrays.spec import Spec, as_spec
 from float_array.chunks.array import DEFAULT_CHUNK_BYTES, ChunkedFloatArray, source_of
@@ -18,6 +16,8 @@ from float_array.chunks.layout import ChunkLayout, Region, chunk_shape_of, exten
 from float_array.chunks.memmaps import Memmapped, shared_map_of
 from float_array.chunks.source import WIDE_BYTES, InMemory, Source
 from float_array.errors import DTypeError, ShapeError
+from float_array.kernels.dtypes import NDArray, Shape
+from float_array.kernels.memory import copy_of, is_usable, seal
 
 
 class _Produced(Source):

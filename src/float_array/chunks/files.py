@@ -6,12 +6,12 @@ from math import prod
 import numpy as np
 
 from float_array._runtime.text import printable, quoted
-from float_array.arrays.dtypes import DType, NDArray, Shape
 from float_array.arrays.mapping import Descriptor, map_bytes
-from float_array.arrays.memory import bytes_of
 from float_array.chunks.layout import Region, extent, run_axis, runs
 from float_array.chunks.source import Source, rows_around
 from float_array.errors import FormatError
+from float_array.kernels.dtypes import DType, NDArray, Shape
+from float_array.kernels.memory import bytes_of
 
 # Reading past a gap of this many bytes costs about as much as one more system call.
 _SMALL_GAP = 8192

@@ -7,9 +7,9 @@ from itertools import product
 from math import prod
 from typing import Any, TypeAlias
 
-from float_array.arrays.dtypes import Shape
 from float_array.arrays.spec import as_shape
 from float_array.errors import ShapeError
+from float_array.kernels.dtypes import Shape
 
 # A box in an array: one slice for each axis, with a start, a stop and no step.
 Region: TypeAlias = tuple[slice, ...]

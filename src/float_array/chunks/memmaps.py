@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
-from float_array.arrays.dtypes import NDArray
-from float_array.arrays.memory import address_of, seal
 from float_array.chunks.layout import Region, extent, split, within
 from float_array.chunks.source import BLOCK, Source, box_of, copy_into
+from float_array.kernels.dtypes import NDArray
+from float_array.kernels.memory import address_of, seal
 
 # One fault can map the pages around it too, up to this many bytes.
 _NEIGHBOURHOOD = 2 << 20

@@ -8,8 +8,8 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from float_array._runtime.cell import Cell, join
-from float_array.arrays.dtypes import DType, NDArray, Shape
 from float_array.chunks.layout import Region, extent, split, tiles, whole, within
+from float_array.kernels.dtypes import DType, NDArray, Shape
 
 # Elements worked on at a time: few enough to stay in cache, enough to leave the GIL mostly free.
 BLOCK = 1 << 18

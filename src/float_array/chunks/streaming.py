@@ -12,11 +12,11 @@ import numpy as np
 
 from float_array._runtime.parallel import parallel_for
 from float_array._runtime.pool import CORES
-from float_array.arrays.dtypes import NDArray, Shape
-from float_array.arrays.memory import allocate, bytes_of
 from float_array.chunks.files import FileTensor
 from float_array.chunks.layout import Region, extent, runs, split, tiles, whole, within
 from float_array.chunks.source import BLOCK, WIDE_BYTES, Source, copy_into, fetch
+from float_array.kernels.dtypes import NDArray, Shape
+from float_array.kernels.memory import allocate, bytes_of
 
 T = TypeVar("T")
 

@@ -7,8 +7,6 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from float_array.arrays.dtypes import NDArray, Shape
-from float_array.arrays.memory import seal
 from float_array.arrays.views import INDEX, RESHAPE, Step, outline
 from float_array.chunks.files import FileTensor
 from float_array.chunks.layout import Region, extent, run_axis, runs, whole
@@ -22,6 +20,8 @@ from float_array.chunks.source import (
     copy_into,
     rows_around,
 )
+from float_array.kernels.dtypes import NDArray, Shape
+from float_array.kernels.memory import seal
 
 # A step that skips fewer elements than this reads them and drops them.
 _SMALL_SKIP = 1024

@@ -5,8 +5,8 @@ import os
 from pathlib import Path
 from typing import Any
 
-from float_array.arrays.dtypes import DType
 from float_array.errors import FormatError
+from float_array.kernels.dtypes import DType
 
 _CONFIG = "config.json"
 _KEYS = ("dtype", "torch_dtype")  # transformers renamed it, and reads both

@@ -5,10 +5,10 @@ from collections import Counter
 from dataclasses import asdict
 
 from float_array._runtime.text import listed, printable
-from float_array.checkpoints.compare import Comparison, as_table, compare_with_progress
 from float_array.checkpoints.load import load
 from float_array.cli.output import counted, on_terminal, print_json, refuse_to_overwrite
 from float_array.cli.plot import Plot
+from float_array.models.compare import Comparison, as_table, compare_with_progress
 
 
 def run(options: Namespace) -> int:

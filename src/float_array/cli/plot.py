@@ -9,8 +9,8 @@ from typing import Any
 
 from float_array._runtime.extras import require
 from float_array._runtime.text import printable
-from float_array.checkpoints.compare import Comparison
-from float_array.checkpoints.difference import Difference
+from float_array.kernels.differences import Difference
+from float_array.models.compare import Comparison
 
 _FORMATS = ("png", "svg", "pdf")
 _MOST_ROWS = 400

@@ -6,15 +6,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from float_array.arrays.dtypes import NDArray
 from float_array.arrays.weight_map import WeightMap
 from float_array.checkpoints.packed import PackedArray
 from float_array.checkpoints.progress import progress_bar
-from float_array.checkpoints.rounding import widened
 from float_array.chunks.array import source_of
 from float_array.chunks.layout import Region, extent, split, whole
 from float_array.chunks.source import BLOCK, Source, fetch
 from float_array.chunks.streaming import stream
+from float_array.kernels.dtypes import NDArray
+from float_array.kernels.rounding import widened
 
 FIELDS = ("min", "max", "mean", "nan", "inf")
 

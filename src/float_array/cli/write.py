@@ -13,19 +13,19 @@ from pathlib import Path
 
 from float_array._runtime.extras import require
 from float_array._runtime.text import listed, printable, quoted
-from float_array.arrays.dtypes import DType
 from float_array.arrays.weight_map import WeightMap
 from float_array.checkpoints import hub
-from float_array.checkpoints.average import average
-from float_array.checkpoints.cast import cast
 from float_array.checkpoints.destination import Destination, parse_size
 from float_array.checkpoints.index import INDEX_SUFFIX
 from float_array.checkpoints.load import load
-from float_array.checkpoints.rounding import floating_dtype
 from float_array.checkpoints.save import save
 from float_array.checkpoints.side_files import find_side_files
 from float_array.cli.config import gather_side_files
 from float_array.cli.output import on_terminal, refuse_to_overwrite, summary
+from float_array.kernels.dtypes import DType
+from float_array.kernels.rounding import floating_dtype
+from float_array.models.average import average
+from float_array.models.cast import cast
 
 
 def convert(options: Namespace) -> int:

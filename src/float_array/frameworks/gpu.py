@@ -9,7 +9,6 @@ import torch
 
 from float_array._runtime.cell import Cell
 from float_array.arrays.base import BaseFloatArray
-from float_array.arrays.dtypes import NDArray
 from float_array.arrays.torch_tensors import TensorArray, bits_of, numpy_dtype, require_storage
 from float_array.arrays.watching import watch
 from float_array.chunks.array import ChunkedFloatArray
@@ -19,6 +18,7 @@ from float_array.chunks.source import Source, box_of
 from float_array.chunks.streaming import read_all
 from float_array.frameworks.pieces import PIECE_BYTES
 from float_array.frameworks.streams import Pinned, mark, wait_for_mark, working_on
+from float_array.kernels.dtypes import NDArray
 
 
 class _Streams(threading.local):

@@ -4,12 +4,12 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from float_array.arrays.base import BaseFloatArray
-from float_array.arrays.dtypes import NDArray
 from float_array.chunks.array import source_of
 from float_array.chunks.files import FileTensor
 from float_array.chunks.layout import Region, split, within
 from float_array.chunks.source import Source
 from float_array.chunks.streaming import stream
+from float_array.kernels.dtypes import NDArray
 
 # Enough to fill the bus and to make the calls around a piece cheap; little enough to pin.
 PIECE_BYTES = 4 << 20

@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from float_array.arrays.dtypes import NDArray
 from float_array.arrays.mapping import Mapped, Origin, map_bytes
-from float_array.arrays.memory import address_of, memory_of
 from float_array.arrays.strides import may_overlap_itself, obstacle_to_sharing, span
+from float_array.kernels.dtypes import NDArray
+from float_array.kernels.memory import address_of, memory_of
 
 # Views that overlap need a mapping each, and a process may have only so many.
 _MOST_MAPPINGS = 16

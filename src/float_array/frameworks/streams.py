@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-from float_array.arrays.dtypes import DType, NDArray, Shape
 from float_array.arrays.torch_tensors import carrier, torch_dtype
+from float_array.kernels.dtypes import DType, NDArray, Shape
 
 
 @contextmanager

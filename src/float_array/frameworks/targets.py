@@ -11,7 +11,6 @@ import torch
 from float_array._runtime.text import quoted
 from float_array.arrays.base import BaseFloatArray
 from float_array.arrays.convert import asarray
-from float_array.arrays.memory import bytes_of
 from float_array.arrays.nested import flatten_tree
 from float_array.arrays.spec import Spec
 from float_array.arrays.strides import may_overlap_itself
@@ -23,6 +22,7 @@ from float_array.chunks.streaming import pieces
 from float_array.errors import DTypeError, ShapeError
 from float_array.frameworks.tensors import fill
 from float_array.frameworks.trees import as_tree, naming, wait_for
+from float_array.kernels.memory import bytes_of
 
 _REFUSAL = "The weights do not fit out=, so nothing was written"
 

@@ -6,8 +6,6 @@ from typing import Any
 import torch
 
 from float_array.arrays.base import BaseFloatArray
-from float_array.arrays.dtypes import NDArray, as_dtype
-from float_array.arrays.memory import address_of
 from float_array.arrays.strides import obstacle_to_sharing, relabelled
 from float_array.arrays.torch_tensors import (
     CpuTensor,
@@ -26,6 +24,8 @@ from float_array.frameworks.pieces import for_each_piece, read_box
 from float_array.frameworks.remapping import remap
 from float_array.frameworks.trees import Leaf, naming
 from float_array.frameworks.upload import upload
+from float_array.kernels.dtypes import NDArray, as_dtype
+from float_array.kernels.memory import address_of
 
 _CPU = torch.device("cpu")
 

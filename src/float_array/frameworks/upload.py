@@ -8,12 +8,12 @@ from typing import Any
 import torch
 
 from float_array.arrays.base import BaseFloatArray
-from float_array.arrays.dtypes import DType, NDArray
 from float_array.arrays.torch_tensors import bits_of
 from float_array.chunks.layout import Region, extent, split, within
 from float_array.chunks.source import Source, copy_into, fetch
 from float_array.frameworks.pieces import PIECE_BYTES, for_each_piece, read_box
 from float_array.frameworks.streams import Pinned, mark, wait_for_mark, working_on
+from float_array.kernels.dtypes import DType, NDArray
 
 
 class _Lane:

@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 
 from float_array._runtime.parallel import parallel_for
-from float_array.arrays.dtypes import DType, NDArray, Shape
-from float_array.arrays.memory import allocate
 from float_array.chunks.layout import Region, part_of, split, whole
 from float_array.chunks.streaming import shares
+from float_array.kernels.dtypes import DType, NDArray, Shape
+from float_array.kernels.memory import allocate
 from float_array.ops.promotion import broadcast
 from float_array.ops.quiet import quietly
 

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from float_array.arrays.dtypes import NDArray
+from float_array.kernels.dtypes import NDArray
 
 Rule = Callable[..., Any]
 

@@ -10,12 +10,12 @@ import numpy as np
 
 from float_array.arrays.base import BaseFloatArray
 from float_array.arrays.convert import asarray
-from float_array.arrays.dtypes import DType, NDArray, as_dtype
 from float_array.arrays.owned import own
 from float_array.arrays.spec import Spec
 from float_array.chunks.blockwise import blockwise
-from float_array.chunks.casts import converted
 from float_array.errors import DTypeError
+from float_array.kernels.casts import converted
+from float_array.kernels.dtypes import DType, NDArray, as_dtype
 from float_array.ops.blocks import BLOCK, in_blocks
 from float_array.ops.derivatives import RULES, reads, same
 from float_array.ops.lazy import is_chunked, is_due

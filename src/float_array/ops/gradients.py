@@ -8,10 +8,10 @@ import numpy as np
 from float_array._runtime.text import quoted
 from float_array.arrays.base import BaseFloatArray
 from float_array.arrays.convert import asarray
-from float_array.arrays.dtypes import is_floating
 from float_array.arrays.owned import own
 from float_array.arrays.weight_map import WeightMap
 from float_array.errors import DTypeError, FloatArrayError, ShapeError
+from float_array.kernels.dtypes import is_floating
 from float_array.ops.graph import Call, Node
 
 _Key = tuple[int, int]  # a call's serial number, and a position among its results

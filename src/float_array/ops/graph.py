@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from float_array.arrays.base import BaseFloatArray
-from float_array.arrays.dtypes import DType, Shape, is_floating
+from float_array.kernels.dtypes import DType, Shape, is_floating
 
 if TYPE_CHECKING:
     from float_array.ops.op import Op

@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from math import prod
 
 from float_array.arrays.base import BaseFloatArray
-from float_array.arrays.dtypes import Shape
 from float_array.arrays.resident import ArrayView
 from float_array.chunks.array import ChunkedFloatArray, known
 from float_array.chunks.layout import DEFAULT_BUDGET
 from float_array.chunks.source import Source
+from float_array.kernels.dtypes import Shape
 
 # A chunked result is computed anew by each reader. So a loop that fed it back would take quadratic
 # time, and a stack of residual layers exponential. Past this depth, one that fits is computed.

@@ -12,10 +12,10 @@ import numpy as np
 from float_array._runtime.text import listed, printable
 from float_array.arrays.base import BaseFloatArray
 from float_array.arrays.convert import asarray
-from float_array.arrays.dtypes import DType, as_dtype
 from float_array.arrays.owned import own
 from float_array.arrays.spec import Spec
 from float_array.errors import DTypeError
+from float_array.kernels.dtypes import DType, as_dtype
 from float_array.ops.graph import Node
 from float_array.ops.promotion import Kind, number_as, promote
 from float_array.ops.quiet import quietly

@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 
 from float_array.arrays.base import BaseFloatArray
-from float_array.arrays.dtypes import DType, NDArray, Shape
 from float_array.arrays.spec import Spec
 from float_array.arrays.views import TRANSPOSE
 from float_array.chunks.array import ChunkedFloatArray, source_of
 from float_array.chunks.layout import Region, extent, part_of, split, within
 from float_array.chunks.source import Reading, Source
 from float_array.errors import ShapeError
+from float_array.kernels.dtypes import DType, NDArray, Shape
 from float_array.ops.graph import Node
 from float_array.ops.lazy import PRODUCT_DEPTH, is_chunked, is_due
 from float_array.ops.op import Builtin, Function

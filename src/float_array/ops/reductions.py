@@ -13,11 +13,11 @@ import numpy as np
 
 from float_array._runtime.parallel import parallel_for
 from float_array._runtime.pool import CORES
-from float_array.arrays.dtypes import DType, NDArray, Shape, is_extended, is_floating
 from float_array.arrays.spec import Spec
 from float_array.chunks.layout import Region, part_of, split, whole
 from float_array.chunks.source import Source, box_of, fetch
 from float_array.errors import DTypeError, ShapeError
+from float_array.kernels.dtypes import DType, NDArray, Shape, is_extended, is_floating
 from float_array.ops.elementwise import where
 from float_array.ops.op import Builtin, Function
 from float_array.ops.promotion import accumulator

@@ -15,12 +15,12 @@ from float_array._runtime.tracing import recordings, timed
 from float_array.arrays.base import BaseFloatArray
 from float_array.arrays.deferred import accept_result, deferred
 from float_array.arrays.donated import give_up, reclaim
-from float_array.arrays.dtypes import NDArray
 from float_array.arrays.owned import own
 from float_array.arrays.resident import ArrayView
 from float_array.arrays.spec import Spec
 from float_array.chunks.array import source_of
 from float_array.errors import DTypeError, ShapeError
+from float_array.kernels.dtypes import NDArray
 from float_array.ops.graph import Call
 from float_array.ops.lazy import is_chunked
 from float_array.ops.quiet import QUIET, quietly

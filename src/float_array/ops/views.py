@@ -5,9 +5,9 @@ from typing import Any
 import numpy as np
 
 from float_array.arrays.base import BaseFloatArray
-from float_array.arrays.dtypes import NDArray, Shape
 from float_array.arrays.spec import Spec
 from float_array.arrays.views import INDEX, RESHAPE, Step
+from float_array.kernels.dtypes import NDArray, Shape
 from float_array.ops.graph import Call
 from float_array.ops.op import Op
 

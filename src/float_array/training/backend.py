@@ -10,11 +10,11 @@ from float_array._runtime.cell import Cell
 from float_array._runtime.text import listed
 from float_array.arrays.base import BaseFloatArray
 from float_array.arrays.deferred import deferred
-from float_array.arrays.dtypes import DType, Shape, as_dtype
 from float_array.arrays.owned import own
 from float_array.arrays.spec import Spec, as_spec
 from float_array.arrays.weight_map import WeightMap, check_alike
 from float_array.errors import DTypeError, PendingError, ShapeError
+from float_array.kernels.dtypes import DType, Shape, as_dtype
 from float_array.training.line import Line
 from float_array.training.solvers import at_least_zero
 from float_array.workers.results import pending_results

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from float_array import ops
-from float_array.arrays.dtypes import NDArray
 from float_array.arrays.spec import Spec
+from float_array.kernels.dtypes import NDArray
 from float_array.ops.op import Builtin
 from float_array.ops.promotion import accumulator, promote
 

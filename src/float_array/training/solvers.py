@@ -12,9 +12,9 @@ from typing import NamedTuple
 import numpy as np
 
 from float_array.arrays.base import BaseFloatArray
-from float_array.arrays.dtypes import NDArray
-from float_array.arrays.memory import allocate, seal
 from float_array.arrays.resident import view_of
+from float_array.kernels.dtypes import NDArray
+from float_array.kernels.memory import allocate, seal
 from float_array.ops.promotion import accumulator
 
 _BLOCK = 1 << 16  # elements; a block of each array stays in the cache through all its passes

@@ -10,11 +10,11 @@ from float_array import ops
 from float_array._runtime.text import quoted
 from float_array.arrays.base import BaseFloatArray
 from float_array.arrays.convert import asarray, is_array
-from float_array.arrays.dtypes import is_floating
 from float_array.arrays.owned import own
 from float_array.arrays.resident import view_of
 from float_array.arrays.weight_map import WeightMap
 from float_array.errors import DTypeError
+from float_array.kernels.dtypes import is_floating
 from float_array.training.backend import check_losses
 from float_array.training.layers import Layer
 from float_array.training.solvers import Parameter, Solver

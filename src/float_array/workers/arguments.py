@@ -9,12 +9,12 @@ import numpy as np
 
 from float_array.arrays.base import BaseFloatArray
 from float_array.arrays.convert import asarray
-from float_array.arrays.dtypes import NDArray, is_supported
-from float_array.arrays.memory import copy_of, is_frozen
 from float_array.arrays.owned import own
 from float_array.arrays.protocol import is_float_array
 from float_array.arrays.weight_map import WeightMap
 from float_array.errors import ShapeError
+from float_array.kernels.dtypes import NDArray, is_supported
+from float_array.kernels.memory import copy_of, is_frozen
 
 MAX_DEPTH = 100
 _MOST_GROUPS = 8

@@ -5,8 +5,8 @@ import threading
 import time
 from typing import NamedTuple
 
-from float_array.arrays.dtypes import NDArray
 from float_array.arrays.mapping import Descriptor, map_bytes
+from float_array.kernels.dtypes import NDArray
 
 # How often a worker looks for what its parent has let go of.
 _SWEEP_SECONDS = 0.2

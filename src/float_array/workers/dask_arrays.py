@@ -8,8 +8,8 @@ import numpy as np
 from float_array._runtime.extras import require
 from float_array.arrays.base import BaseFloatArray
 from float_array.arrays.convert import asarray
-from float_array.arrays.dtypes import NDArray
 from float_array.chunks.array import ChunkedFloatArray, source_of
+from float_array.kernels.dtypes import NDArray
 from float_array.workers.recipes import Recipe
 
 

@@ -13,7 +13,6 @@ import numpy as np
 from float_array._runtime.cell import Cell
 from float_array.arrays.base import BaseFloatArray
 from float_array.arrays.deferred import DeferredFloatArray, deferred
-from float_array.arrays.dtypes import DType, NDArray, Shape
 from float_array.arrays.external import ExternalFloatArray
 from float_array.arrays.mapping import Descriptor
 from float_array.arrays.owned import FloatBuffer, own
@@ -21,6 +20,7 @@ from float_array.arrays.pickling import by_value
 from float_array.arrays.resident import ArrayView
 from float_array.arrays.shared import SharedFloatArray
 from float_array.errors import PendingError
+from float_array.kernels.dtypes import DType, NDArray, Shape
 from float_array.workers.courier import courier
 from float_array.workers.placement import mapped_place
 from float_array.workers.segments import Segment, map_segment

@@ -6,9 +6,9 @@ from operator import getitem
 from typing import Any, NamedTuple
 
 from float_array.arrays.base import BaseFloatArray, Handle
-from float_array.arrays.dtypes import NDArray
 from float_array.arrays.spec import Spec
 from float_array.arrays.views import Step, outline
+from float_array.kernels.dtypes import NDArray
 from float_array.workers.results import Promised
 
 Steps = list[tuple[Callable[[Any, Any], Any], Any]]

@@ -9,12 +9,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from float_array.arrays.base import BaseFloatArray
-from float_array.arrays.dtypes import NDArray, Shape
 from float_array.arrays.mapping import Descriptor, Mapped, Origin
-from float_array.arrays.memory import address_of, memory_of
 from float_array.chunks.array import source_of
 from float_array.chunks.source import InMemory, Source
 from float_array.chunks.views import View
+from float_array.kernels.dtypes import NDArray, Shape
+from float_array.kernels.memory import address_of, memory_of
 from float_array.workers.segments import LARGE, Segment, new_descriptor, write_sources
 
 

@@ -20,9 +20,9 @@ from float_array._runtime.pool import pool
 from float_array._runtime.tasks import Call, ExecutorJob
 from float_array._runtime.tracing import Span, record
 from float_array.arrays.base import BaseFloatArray
-from float_array.arrays.dtypes import NDArray
 from float_array.arrays.mapping import Descriptor
 from float_array.arrays.pickling import by_value, restore
+from float_array.kernels.dtypes import NDArray
 from float_array.workers import handles
 from float_array.workers.arguments import Arguments, call_with, name_of
 from float_array.workers.attachments import Address, attachments

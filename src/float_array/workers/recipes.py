@@ -13,7 +13,6 @@ from typing import Any
 from float_array._runtime.cell import Cell
 from float_array._runtime.text import printable
 from float_array.arrays.base import BaseFloatArray
-from float_array.arrays.dtypes import NDArray
 from float_array.arrays.owned import own
 from float_array.arrays.pickling import by_value
 from float_array.chunks.array import ChunkedFloatArray, source_of
@@ -21,6 +20,7 @@ from float_array.chunks.files import OpenFile
 from float_array.chunks.source import InMemory, Source
 from float_array.chunks.streaming import read_all
 from float_array.errors import FormatError
+from float_array.kernels.dtypes import NDArray
 
 
 class Recipe:

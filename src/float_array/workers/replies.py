@@ -14,14 +14,14 @@ import numpy as np
 
 from float_array._runtime.tracing import Span
 from float_array.arrays.base import BaseFloatArray
-from float_array.arrays.dtypes import NDArray, Shape, as_dtype, is_supported
 from float_array.arrays.mapping import Descriptor, map_bytes
-from float_array.arrays.memory import bytes_of
 from float_array.arrays.owned import own
 from float_array.chunks.array import source_of
 from float_array.chunks.source import InMemory, Source
 from float_array.chunks.streaming import read_all
 from float_array.errors import FloatArrayError
+from float_array.kernels.dtypes import NDArray, Shape, as_dtype, is_supported
+from float_array.kernels.memory import bytes_of
 from float_array.workers.segments import LARGE, map_segment, write_sources
 
 # An array is worth a slot from this size on, if together they are LARGE.

@@ -14,12 +14,12 @@ from contextlib import suppress
 from itertools import count
 from math import prod
 
-from float_array.arrays.dtypes import NDArray
 from float_array.arrays.mapping import Descriptor, map_bytes
-from float_array.arrays.memory import ALIGNMENT
 from float_array.chunks.files import OpenFile
 from float_array.chunks.source import Source
 from float_array.chunks.streaming import Placement, write_all
+from float_array.kernels.dtypes import NDArray
+from float_array.kernels.memory import ALIGNMENT
 
 # Below this many bytes, the pipe is as fast.
 LARGE = 256 << 10

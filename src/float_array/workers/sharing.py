@@ -11,10 +11,10 @@ from float_array._runtime.tasks import spawn
 from float_array.arrays.base import BaseFloatArray
 from float_array.arrays.convert import asarray
 from float_array.arrays.deferred import deferred
-from float_array.arrays.dtypes import as_dtype
 from float_array.arrays.owned import own
 from float_array.arrays.weight_map import WeightMap
 from float_array.chunks.array import source_of
+from float_array.kernels.dtypes import as_dtype
 from float_array.workers.placement import mapped_place
 from float_array.workers.segments import Segment, map_segment, new_descriptor, write_sources
 

@@ -14,7 +14,6 @@ import numpy as np
 
 from float_array._runtime.extras import require
 from float_array._runtime.text import quoted
-from float_array.arrays.dtypes import NDArray, Shape, as_dtype
 from float_array.arrays.nested import MAX_DEPTH
 from float_array.arrays.spec import MAX_RANK
 from float_array.arrays.weight_map import WeightMap
@@ -34,6 +33,7 @@ from float_array.chunks.files import FileTensor, OpenFile
 from float_array.chunks.layout import Region, extent
 from float_array.chunks.source import BLOCK, Reading, Source
 from float_array.errors import FormatError
+from float_array.kernels.dtypes import NDArray, Shape, as_dtype
 
 # By the format's numbers: the tensors that are not quantized, and the values of keys.
 _PLAIN = {

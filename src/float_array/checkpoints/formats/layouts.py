@@ -6,13 +6,13 @@ from typing import TypeAlias
 
 import numpy as np
 
-from float_array.arrays.dtypes import DType, NDArray, Shape, is_extended
-from float_array.arrays.memory import bytes_of
 from float_array.checkpoints.formats.spans import Held, Span
 from float_array.chunks.array import ChunkedFloatArray
 from float_array.chunks.layout import Region, extent, within
 from float_array.chunks.source import BLOCK, Reading, Source
 from float_array.chunks.views import View
+from float_array.kernels.dtypes import DType, NDArray, Shape, is_extended
+from float_array.kernels.memory import bytes_of
 
 # Turns stored values into true ones. It has a name in its module, so that a recipe pickles.
 Decoder: TypeAlias = Callable[[NDArray], NDArray]

@@ -6,7 +6,6 @@ from math import prod
 import numpy as np
 
 from float_array._runtime.text import quoted
-from float_array.arrays.dtypes import DType, Shape
 from float_array.arrays.weight_map import WeightMap
 from float_array.checkpoints.formats.layouts import dense_strides, laid_out, swapped
 from float_array.checkpoints.formats.problems import checked_shape, corrupt
@@ -14,6 +13,7 @@ from float_array.checkpoints.formats.spans import Span, Stored
 from float_array.chunks.array import ChunkedFloatArray
 from float_array.chunks.files import OpenFile
 from float_array.errors import FormatError
+from float_array.kernels.dtypes import DType, Shape
 
 MAGIC = b"\x93NUMPY"
 MAX_HEADER_BYTES = 10_000  # NumPy's own limit

@@ -14,8 +14,6 @@ import numpy as np
 
 from float_array._runtime.text import quoted
 from float_array.arrays.base import BaseFloatArray
-from float_array.arrays.dtypes import as_dtype, is_extended
-from float_array.arrays.memory import ALIGNMENT
 from float_array.arrays.weight_map import WeightMap
 from float_array.checkpoints.formats import npy
 from float_array.checkpoints.formats.limits import MAX_HEADER_BYTES, MAX_TENSORS
@@ -27,6 +25,8 @@ from float_array.chunks.array import source_of
 from float_array.chunks.source import fetch
 from float_array.chunks.streaming import contiguous_bytes, pieces
 from float_array.errors import DTypeError, FormatError
+from float_array.kernels.dtypes import as_dtype, is_extended
+from float_array.kernels.memory import ALIGNMENT
 
 _SUFFIX = ".npy"
 _METADATA_MARK = b"float_array.metadata:"

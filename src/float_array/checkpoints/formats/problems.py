@@ -6,10 +6,10 @@ from collections.abc import Sequence
 from types import FrameType
 
 from float_array._runtime.text import printable, quoted
-from float_array.arrays.dtypes import Shape
 from float_array.arrays.spec import MAX_RANK, as_shape
 from float_array.chunks.files import OpenFile
 from float_array.errors import FormatError, ShapeError
+from float_array.kernels.dtypes import Shape
 
 _MOST_NAMED = 50
 

@@ -8,8 +8,6 @@ from typing import Any, NamedTuple
 
 from float_array._runtime.text import quoted
 from float_array.arrays.base import BaseFloatArray
-from float_array.arrays.dtypes import Shape, as_dtype
-from float_array.arrays.memory import ALIGNMENT
 from float_array.arrays.weight_map import WeightMap
 from float_array.checkpoints.formats.limits import MAX_HEADER_BYTES, MAX_TENSORS
 from float_array.checkpoints.formats.problems import (
@@ -23,6 +21,8 @@ from float_array.checkpoints.packed import PackedArray
 from float_array.chunks.array import ChunkedFloatArray
 from float_array.chunks.files import FileTensor, OpenFile
 from float_array.errors import DTypeError, FormatError
+from float_array.kernels.dtypes import Shape, as_dtype
+from float_array.kernels.memory import ALIGNMENT
 
 # The format's name for each dtype: ours, and the bits of one value.
 _DTYPES = {

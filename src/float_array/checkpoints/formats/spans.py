@@ -10,13 +10,13 @@ from typing import Any, Protocol
 import numpy as np
 
 from float_array._runtime.text import quoted
-from float_array.arrays.dtypes import DType, Shape
-from float_array.arrays.memory import seal
 from float_array.checkpoints.formats.problems import corrupt
 from float_array.chunks.files import FileTensor, OpenFile
 from float_array.chunks.layout import Region
 from float_array.chunks.source import InMemory, Reading, Source
 from float_array.chunks.streaming import write_bytes
+from float_array.kernels.dtypes import DType, Shape
+from float_array.kernels.memory import seal
 
 _STEP_BYTES = 1 << 20
 

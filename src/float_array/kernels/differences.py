@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from float_array.arrays.dtypes import NDArray, is_floating
-from float_array.checkpoints.rounding import widened
+from float_array.kernels.dtypes import NDArray, is_floating
+from float_array.kernels.rounding import widened
 
 
 @dataclass(frozen=True, slots=True)

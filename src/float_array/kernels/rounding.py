@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from float_array._runtime.text import quoted
-from float_array.arrays.dtypes import DType, NDArray, as_dtype, is_extended, is_floating
-from float_array.chunks.casts import converted
 from float_array.errors import DTypeError, FloatArrayError
+from float_array.kernels.casts import converted
+from float_array.kernels.dtypes import DType, NDArray, as_dtype, is_extended, is_floating
 
 
 class RangeError(FloatArrayError, OverflowError):

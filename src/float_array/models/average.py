@@ -10,13 +10,12 @@ import numpy as np
 
 from float_array._runtime.text import listed, quoted
 from float_array.arrays.base import BaseFloatArray
-from float_array.arrays.dtypes import DType, NDArray, is_floating
-from float_array.arrays.weight_map import WeightMap
+from float_array.arrays.weight_map import WeightMap, as_weights
 from float_array.checkpoints.packed import PackedArray
-from float_array.checkpoints.rounding import floating_dtype, out_of_range, rounded, widened
-from float_array.checkpoints.saving import as_weights
 from float_array.chunks.blockwise import blockwise
 from float_array.errors import DTypeError, ShapeError
+from float_array.kernels.dtypes import DType, NDArray, is_floating
+from float_array.kernels.rounding import floating_dtype, out_of_range, rounded, widened
 
 
 @dataclass(slots=True)

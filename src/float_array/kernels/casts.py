@@ -4,7 +4,7 @@ from functools import cache
 
 import numpy as np
 
-from float_array.arrays.dtypes import DType, NDArray, is_extended, is_floating
+from float_array.kernels.dtypes import DType, NDArray, is_extended, is_floating
 
 _HALF, _SINGLE = np.dtype(np.float16), np.dtype(np.float32)
 

@@ -10,14 +10,14 @@ import numpy as np
 
 from float_array._runtime.text import listed, table
 from float_array.arrays.base import BaseFloatArray
-from float_array.checkpoints.difference import Difference, Tally, tally
+from float_array.arrays.weight_map import as_weights
 from float_array.checkpoints.packed import PackedArray
 from float_array.checkpoints.progress import progress_bar
-from float_array.checkpoints.saving import as_weights
 from float_array.chunks.array import source_of
 from float_array.chunks.layout import Region, extent, split, whole
 from float_array.chunks.source import BLOCK, Source, fetch
 from float_array.chunks.streaming import stream
+from float_array.kernels.differences import Difference, Tally, tally
 
 _MOST_ROWS = 20
 

@@ -9,11 +9,11 @@ from typing import Any
 from float_array._runtime.parallel import parallel_for
 from float_array._runtime.pool import CORES
 from float_array._runtime.text import quoted
-from float_array.checkpoints.compare import stored_source
-from float_array.checkpoints.saving import as_weights
+from float_array.arrays.weight_map import as_weights
 from float_array.chunks.source import fetch
 from float_array.chunks.streaming import MOST_THREADS, contiguous_bytes, pieces
 from float_array.errors import DTypeError
+from float_array.models.compare import stored_source
 
 
 def digest(weights: Any) -> str:

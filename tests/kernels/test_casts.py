@@ -2,7 +2,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from float_array.chunks.casts import converted
+from float_array.kernels.casts import converted
 from tests.support import same_bits
 
 HALF, SINGLE = np.dtype(np.float16), np.dtype(np.float32)

@@ -5,12 +5,11 @@ from functools import partial
 from typing import Any
 
 from float_array.arrays.base import BaseFloatArray
-from float_array.arrays.dtypes import is_floating
-from float_array.arrays.weight_map import WeightMap
+from float_array.arrays.weight_map import WeightMap, as_weights
 from float_array.checkpoints.packed import PackedArray
-from float_array.checkpoints.rounding import floating_dtype, rounded
-from float_array.checkpoints.saving import as_weights
 from float_array.chunks.blockwise import blockwise
+from float_array.kernels.dtypes import is_floating
+from float_array.kernels.rounding import floating_dtype, rounded
 
 
 def cast(weights: Any, dtype: Any) -> WeightMap:

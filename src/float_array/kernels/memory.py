@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from float_array.arrays.dtypes import DType, NDArray, Shape
+from float_array.kernels.dtypes import DType, NDArray, Shape
 
 ALIGNMENT = 64  # a cache line, and what JAX needs in order to share memory
 
