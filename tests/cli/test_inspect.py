@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 
 import float_array as fa
-from tests.checkpoints.test_cast import packed_file
+from tests.models.test_cast import packed_file
 
 
 def test_it_lists_tensors_and_totals(run):

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import float_array as fa
-from tests.checkpoints.test_cast import packed_file
+from tests.models.test_cast import packed_file
 from tests.support import model_folder, run_python, same_bits, same_weights
 
 

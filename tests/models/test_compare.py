@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import float_array as fa
-from tests.checkpoints.test_cast import packed_file
+from tests.models.test_cast import packed_file
 from tests.support import file_tensor
 
 pytestmark = pytest.mark.filterwarnings("error")

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import float_array as fa
-from tests.checkpoints.test_cast import packed_file
+from tests.models.test_cast import packed_file
 
 WEIGHTS = {
     "é": np.arange(6, dtype=np.float32).reshape(2, 3),
