@@ -1,141 +1,101 @@
-"""Nested trees to and from dotted names.
-
-The structure is stored as JSON under `TREE_KEY` in the metadata, and so in users' files. A node is
-a number, string, boolean or null, or an object with one key: {"array": name}, {"list": [node]},
-{"tuple": [node]} or {"dict": [[key, node]]}.
-"""
+"""Trees of dicts, lists and tuples: their leaves, and the way back."""
 
 import copy
-import json
-from collections.abc import Callable, Mapping
-from typing import Any
+from collections import OrderedDict
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from float_array._runtime.text import quoted
-from float_array.errors import DTypeError, FormatError, ShapeError
+from float_array.errors import ShapeError
 
-TREE_KEY = "float_array.tree"
 MAX_DEPTH = 100
 
-_PLAIN = (str, int, float, type(None))
-_GONE: Any = object()
+Keys: TypeAlias = tuple[Any, ...]  # the way from the root to a node
+Join: TypeAlias = Callable[[Any, list[tuple[Any, Any]]], Any]
+
+_SCALARS = (str, int, float, bytes, bytearray, type(None))
 
 
-def _is_plain(node: Any) -> bool:
+def is_scalar(node: Any) -> bool:
     # NumPy's float64 is a float too, and keeps its dtype only as an array.
-    return isinstance(node, _PLAIN) and not isinstance(node, np.number)
+    return isinstance(node, _SCALARS) and not isinstance(node, np.number)
 
 
-def _dotted(path: tuple[str, ...]) -> str:
-    name = ".".join(path)
-    if len(path) > MAX_DEPTH:
-        raise ShapeError(
-            f"The tree is nested more than {MAX_DEPTH} deep at {quoted(name)}. "
-            "Does it contain itself?"
-        )
-    return name
-
-
-def map_arrays(node: Any, fn: Callable[[str, Any], Any], path: tuple[str, ...] = ()) -> Any:
-    """A tree like `node`, with `fn(dotted name, leaf)` for each leaf that is not a plain value.
-
-    Dicts, lists and tuples keep their classes. Any other mapping becomes a dict.
-    """
-    if _is_plain(node):
-        return node
-    name = _dotted(path)
-    if isinstance(node, Mapping):
-        # A copy keeps attributes too, such as the versions that torch notes on a state dict.
-        mapped = copy.copy(node) if isinstance(node, dict) else {}
-        for key, value in node.items():
-            mapped[key] = map_arrays(value, fn, (*path, str(key)))
-        return mapped
+def is_plain(node: Any) -> bool:
+    """Whether it is a number, text, bytes or None, a list or tuple of those, or an empty dict."""
     if isinstance(node, list | tuple):
-        items = [map_arrays(item, fn, (*path, str(i))) for i, item in enumerate(node)]
-        return getattr(node, "_make", type(node))(items)
-    return fn(name, node)
+        return all(map(is_scalar, node))
+    return not node if isinstance(node, Mapping) else is_scalar(node)
 
 
-def flatten_tree(tree: Any) -> tuple[dict[str, Any], str]:
-    """The tree's arrays by dotted name, and the JSON that holds all the rest."""
-    arrays: dict[str, Any] = {}
+def dotted(keys: Keys) -> str:
+    return ".".join(map(str, keys))
 
-    def encode(node: Any, path: tuple[str, ...]) -> Any:
-        if _is_plain(node):
-            return node
-        name = _dotted(path)
-        if isinstance(node, Mapping):
-            for key in node:
-                if not isinstance(key, _PLAIN):
-                    raise DTypeError(
-                        f"The key {key!r} in {quoted(name)} is a {type(key).__name__}. "
-                        "Keys must be strings or numbers."
+
+def like(container: Any, items: list[tuple[Any, Any]]) -> Any:
+    """Dicts, lists and tuples keep their classes. Any other mapping becomes a dict."""
+    if not isinstance(container, Mapping):
+        return getattr(container, "_make", type(container))([item for _, item in items])
+    if not isinstance(container, dict):
+        return with_versions(dict(items), getattr(container, "_metadata", None))
+    new = copy.copy(container)  # which keeps attributes too
+    for key, item in items:
+        new[key] = item
+    return new
+
+
+def with_versions(state: dict[Any, Any], versions: Any) -> dict[Any, Any]:
+    """A state dict with its modules' versions, if it has any, where torch looks for them."""
+    if not isinstance(versions, dict):
+        return state
+    noted = OrderedDict(state)
+    vars(noted)["_metadata"] = versions
+    return noted
+
+
+class Flattened:
+    """The leaves of a tree, in order: its plain values, and all else that is no container."""
+
+    def __init__(self, tree: Any, opened: Callable[[Any, Keys], Any] | None = None) -> None:
+        """`opened(node, keys)` may put something else in a node's place."""
+        self.leaves: list[tuple[Keys, Any]] = []
+        self._opened = opened
+        self._outline = self._walk(tree, ())
+
+    def _walk(self, node: Any, keys: Keys) -> Any:
+        if self._opened is not None:
+            node = self._opened(node, keys)
+        if not isinstance(node, Mapping | list | tuple) or is_plain(node):
+            self.leaves.append((keys, node))
+            return None
+        if len(keys) > MAX_DEPTH:
+            raise ShapeError(
+                f"The tree is nested more than {MAX_DEPTH} deep at {quoted(dotted(keys))}. "
+                "Does it contain itself?"
+            )
+        items = node.items() if isinstance(node, Mapping) else enumerate(node)
+        return node, [(key, self._walk(item, (*keys, key))) for key, item in items]
+
+    def arrays(self) -> dict[str, Any]:
+        """The leaves that are not plain, by dotted name."""
+        found = {}
+        for keys, leaf in self.leaves:
+            if not is_plain(leaf):
+                if (name := dotted(keys)) in found:
+                    raise ShapeError(
+                        f"Two arrays of the tree would both be {quoted(name)}. Rename one."
                     )
-            return {"dict": [[k, encode(v, (*path, str(k)))] for k, v in node.items()]}
-        if isinstance(node, list | tuple):
-            items = [encode(item, (*path, str(i))) for i, item in enumerate(node)]
-            return {"list" if isinstance(node, list) else "tuple": items}
-        if name in arrays:
-            raise ShapeError(f"Two arrays of the tree would both be {quoted(name)}. Rename one.")
-        arrays[name] = node
-        return {"array": name}
+                found[name] = leaf
+        return found
 
-    return arrays, json.dumps(encode(tree, ()), separators=(",", ":"))
+    def rebuild(self, leaves: Iterable[Any], join: Join = like) -> Any:
+        """The tree with other leaves. `join(container, items)` makes each container."""
+        return _rebuilt(self._outline, iter(leaves).__next__, join)
 
 
-def build_tree(arrays: Mapping[str, Any], structure: str | None) -> Any:
-    """The inverse of `flatten_tree`.
-
-    An array that the structure does not name is placed by its dots. One that it names, but that
-    is gone, is left out of its dict, or leaves None in its list.
-    """
-    unplaced = dict(arrays)
-
-    def decode(node: Any, depth: int) -> Any:
-        if isinstance(node, _PLAIN):
-            return node
-        if depth > MAX_DEPTH:
-            raise ValueError(f"it is nested more than {MAX_DEPTH} deep")
-        ((kind, content),) = node.items()
-        if kind == "array":
-            unplaced.pop(content, None)
-            return arrays.get(content, _GONE)
-        if kind == "dict":
-            pairs = [(key, decode(value, depth + 1)) for key, value in content]
-            kept = {key: value for key, value in pairs if value is not _GONE}
-            return _GONE if pairs and not kept else kept
-        items = [decode(item, depth + 1) for item in content]
-        if items and all(item is _GONE for item in items):
-            return _GONE
-        return {"list": list, "tuple": tuple}[kind](None if i is _GONE else i for i in items)
-
-    try:
-        tree = _GONE if structure is None else decode(json.loads(structure), 0)
-    except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
-        raise FormatError(
-            f'The metadata "{TREE_KEY}" does not describe a tree ({error}). '
-            "Delete that entry to nest the arrays by their dots."
-        ) from None
-    if tree is _GONE:
-        tree = {}
-    for name, array in unplaced.items():
-        _place(tree, name, array)
-    return tree
-
-
-def _place(tree: Any, name: str, array: Any) -> None:
-    *parents, last = name.split(".", MAX_DEPTH - 1)
-    for part in parents:
-        if isinstance(tree, dict):
-            tree = tree.setdefault(part, {})
-        elif isinstance(tree, list | tuple) and part.isdecimal() and int(part) < len(tree):
-            tree = tree[int(part)]
-        else:
-            tree = None
-    if not isinstance(tree, dict) or last in tree:
-        raise ShapeError(
-            f"{quoted(name)} has no place in the tree: its name, or the start of it, is taken by "
-            "something else. Rename it."
-        )
-    tree[last] = array
+def _rebuilt(outline: Any, take: Callable[[], Any], join: Join) -> Any:
+    if outline is None:
+        return take()
+    return join(outline[0], [(key, _rebuilt(inner, take, join)) for key, inner in outline[1]])

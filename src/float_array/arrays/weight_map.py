@@ -1,5 +1,6 @@
 """A dict of name to array."""
 
+import re
 from collections.abc import (
     Callable,
     Generator,
@@ -20,7 +21,16 @@ from float_array._runtime.text import listed, quoted
 from float_array.arrays import display
 from float_array.arrays.base import BaseFloatArray
 from float_array.arrays.convert import asarray, is_array
-from float_array.arrays.nested import TREE_KEY, build_tree, flatten_tree
+from float_array.arrays.nested import Keys, dotted
+from float_array.arrays.origin import Origin
+from float_array.arrays.renaming import renamed_entries
+from float_array.arrays.structure import (
+    build_tree,
+    split_tree,
+    values_in,
+    versions_entry,
+    versions_in,
+)
 from float_array.errors import DTypeError, ShapeError
 from float_array.kernels.dtypes import NDArray
 
@@ -40,11 +50,13 @@ class WeightMap(MutableMapping[str, BaseFloatArray]):
         metadata: Mapping[str, str] | None = None,
     ) -> None:
         self._arrays: dict[str, BaseFloatArray] = {}
-        self._replaced: Callable[[], bool] | None = None
-        if isinstance(mapping, WeightMap):
-            self._replaced = mapping._replaced
-            metadata = mapping.metadata if metadata is None else metadata
+        self._origin = Origin()
         self.metadata: dict[str, str] = dict(metadata or {})
+        if isinstance(mapping, WeightMap):
+            self._origin = mapping._origin
+            self.metadata.update(mapping.metadata if metadata is None else {})
+        else:
+            self.metadata.update(versions_entry({(): mapping}))
         self.update(mapping)
 
     def __getitem__(self, name: str) -> BaseFloatArray:
@@ -147,14 +159,28 @@ class WeightMap(MutableMapping[str, BaseFloatArray]):
 
     def select(self, *globs: str) -> "WeightMap":
         """A new map of the names that match any of the globs, or are one of them."""
-        return self._derive(
-            (name, array)
-            for name, array in self.items()
-            if any(name == glob or fnmatchcase(name, glob) for glob in globs)
+
+        def wanted(name: str) -> bool:
+            return any(name == glob or fnmatchcase(name, glob) for glob in globs)
+
+        def may_hold_some(name: str) -> bool:
+            starts = (re.split(r"[*?[]", glob)[0] for glob in globs)
+            inside = f"{name}." if name else ""
+            return any(start.startswith(inside) or inside.startswith(start) for start in starts)
+
+        chosen = self._derive((name, array) for name, array in self.items() if wanted(name))
+        origin = self._origin
+        chosen._origin = origin._replace(
+            skipped=tuple(s for s in origin.skipped if wanted(s[0]) or may_hold_some(s[0])),
+            unselected=origin.unselected | {n for n in plain_values(self) if not wanted(n)},
         )
+        return chosen
 
     def rename(self, fn_or_mapping: Callable[[str], str] | Mapping[str, str]) -> "WeightMap":
-        """A new map under other names. Raises ShapeError if two would be the same."""
+        """A new map under other names. Raises ShapeError if two would be the same.
+
+        The structure and the plain values of a tree move with its arrays.
+        """
         if isinstance(fn_or_mapping, Mapping):
             names = [fn_or_mapping.get(name, name) for name in self]
         else:
@@ -166,7 +192,13 @@ class WeightMap(MutableMapping[str, BaseFloatArray]):
                     f"{quoted(old_names[new])} and {quoted(old)} would both be renamed to "
                     f"{quoted(new)}. Give them different names, or drop one with select()."
                 )
-        return self._derive(zip(names, self.values(), strict=True))
+        renamed = self._derive(zip(names, self.values(), strict=True))
+        if names != list(self):
+            new_names = dict(zip(self, names, strict=True))
+            entries, unselected = renamed_entries(self.metadata, new_names, self._origin.unselected)
+            renamed.metadata.update(entries)
+            renamed._origin = self._origin._replace(unselected=unselected)
+        return renamed
 
     def map(self, fn: Callable[[str, BaseFloatArray], Any]) -> "WeightMap":
         """A new map of `fn(name, array)`."""
@@ -186,20 +218,29 @@ class WeightMap(MutableMapping[str, BaseFloatArray]):
     def from_nested(cls, tree: Any) -> Self:
         """The arrays in nested dicts, lists and tuples, under dotted names.
 
-        The structure, its keys, and its numbers, strings and Nones are kept in the metadata.
+        The structure, its keys, and its plain values and settings are kept in the metadata.
         """
         if isinstance(tree, WeightMap):
             return cls(tree)
-        arrays, structure = flatten_tree(tree)
-        return cls(arrays, {TREE_KEY: structure})
+        skipped: list[tuple[str, str]] = []
+
+        def opened(node: Any, keys: Keys) -> Any:
+            if not isinstance(node, WeightMap):
+                return node
+            skipped.extend((dotted((*keys, name)), kind) for name, kind in node._origin.skipped)
+            return node.to_nested() if plain_values(node) else node
+
+        weights = cls(*split_tree(tree, opened))
+        weights._origin = Origin(skipped=tuple(skipped))
+        return weights
 
     def to_nested(self) -> Any:
         """The tree that `from_nested` was given; for any other map, dicts nested by the dots."""
-        return build_tree(self._arrays, self.metadata.get(TREE_KEY))
+        return build_tree(self._arrays, self.metadata)
 
     def is_stale(self) -> bool:
         """Whether the checkpoint that this came from has since been replaced or removed."""
-        return self._replaced is not None and self._replaced()
+        return self._origin.replaced is not None and self._origin.replaced()
 
     def __repr__(self) -> str:
         return display.as_text(self)
@@ -216,13 +257,18 @@ class WeightMap(MutableMapping[str, BaseFloatArray]):
     def __reduce__(self) -> tuple[Any, ...]:
         return WeightMap, (self._arrays, self.metadata)
 
+    @property
+    def _metadata(self) -> dict[str, Any] | None:
+        """The versions of its modules, under the name that torch's state dicts have for them."""
+        return versions_in(self.metadata)
+
     def _pending(self) -> Cell[Any] | None:
         return join(array._pending() for array in self.values())
 
     def _derive(self, items: Iterable[tuple[str, Any]]) -> "WeightMap":
         """A map of `items` that has this one's metadata and origin."""
         derived = WeightMap(items, self.metadata)
-        derived._replaced = self._replaced
+        derived._origin = self._origin
         return derived
 
     def _each_once(self, fn: Callable[[BaseFloatArray], BaseFloatArray]) -> "WeightMap":
@@ -249,6 +295,12 @@ def as_weights(weights: Any) -> WeightMap:
         isinstance(name, str) and is_array(value) for name, value in weights.items()
     )
     return WeightMap(weights) if flat else WeightMap.from_nested(weights)
+
+
+def plain_values(weights: WeightMap) -> dict[str, Any]:
+    """What a tree holds beside its arrays, by dotted name, less what `select` left out."""
+    values = values_in(weights.metadata)
+    return {name: x for name, x in values.items() if name not in weights._origin.unselected}
 
 
 def check_alike(expected: WeightMap, given: WeightMap, subject: str, *, names: bool = True) -> None:

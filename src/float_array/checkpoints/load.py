@@ -42,7 +42,7 @@ def load(path: str | os.PathLike[str], *, mmap: bool = True) -> WeightMap:
         replaced = partial(_is_replaced, str(Path(path).absolute()), entry.descriptor.status)
         weights = _read_shards(entry, replaced) if is_index(entry) else read_file(entry)
         if weights is not None:
-            weights._replaced = replaced
+            weights._origin = weights._origin._replace(replaced=replaced)
             return weights
 
 

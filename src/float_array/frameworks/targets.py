@@ -11,9 +11,10 @@ import torch
 from float_array._runtime.text import quoted
 from float_array.arrays.base import BaseFloatArray
 from float_array.arrays.convert import asarray
-from float_array.arrays.nested import flatten_tree
+from float_array.arrays.nested import Flattened
 from float_array.arrays.spec import Spec
 from float_array.arrays.strides import may_overlap_itself
+from float_array.arrays.structure import simplified
 from float_array.arrays.torch_tensors import TensorArray, byte_range, place_of, require_plain
 from float_array.arrays.weight_map import check_alike
 from float_array.chunks.array import source_of
@@ -29,11 +30,11 @@ _REFUSAL = "The weights do not fit out=, so nothing was written"
 
 def fill_out(tree: Any, out: Any) -> None:
     """Write the arrays of `tree` into the tensors of `out` that have the same dotted names."""
-    arrays: Any = flatten_tree(as_tree(tree))[0]
+    arrays: Any = Flattened(as_tree(tree), simplified).arrays()
     for name, leaf in arrays.items():
         with naming(name):
             arrays[name] = asarray(leaf)
-    tensors = flatten_tree(out)[0]
+    tensors = Flattened(out, simplified).arrays()
     ties: dict[Hashable, list[str]] = {}
     for name, tensor in tensors.items():
         with naming(name):

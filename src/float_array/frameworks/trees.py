@@ -1,6 +1,7 @@
 """The arrays of a tree, converted all at once, with tied ones converted once."""
 
-from collections.abc import Callable, Hashable, Iterable, Iterator
+import copy
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
@@ -8,7 +9,8 @@ from float_array._runtime.cell import join
 from float_array._runtime.text import quoted
 from float_array.arrays.base import BaseFloatArray
 from float_array.arrays.convert import asarray
-from float_array.arrays.nested import map_arrays
+from float_array.arrays.nested import Flattened, dotted, is_plain
+from float_array.arrays.structure import simplified
 from float_array.errors import DTypeError, ShapeError
 
 
@@ -30,7 +32,7 @@ def naming(name: str) -> Iterator[None]:
 
 def as_tree(x: Any) -> Any:
     """`x`, unless it is a lone plain value, which stands for an array as it does elsewhere."""
-    return asarray(x) if x is None or isinstance(x, int | float | str) else x
+    return asarray(x) if x is None or isinstance(x, int | float | str | bytes | bytearray) else x
 
 
 def wait_for(arrays: Iterable[BaseFloatArray]) -> None:
@@ -46,28 +48,30 @@ def convert_tree(
     keep: Callable[[Any], bool] = lambda _: False,
 ) -> Any:
     """A tree like `tree`, of what `convert` gives for its distinct arrays once they are ready."""
-    tree = as_tree(tree)
-    arrays: dict[int, tuple[Any, BaseFloatArray]] = {}  # holds each leaf, so that its id stays its
+    flat = Flattened(as_tree(tree))
+    ties: dict[int, Hashable] = {}  # by the id of a leaf, which `flat` holds
+    arrays = []  # held, since an identity may be an address
     leaves: dict[Hashable, Leaf] = {}
-
-    def note(name: str, leaf: Any) -> Any:
-        if keep(leaf):
-            return leaf
-        if id(leaf) not in arrays:
-            with naming(name):
-                arrays[id(leaf)] = leaf, asarray(leaf)
-        array = arrays[id(leaf)][1]
-        key = array._identity()
-        leaves.setdefault(key, Leaf(name, array))
-        return _Slot(key)
-
-    slots = map_arrays(tree, note)
+    for keys, leaf in flat.leaves:
+        if id(leaf) not in ties and not keep(leaf) and not _is_setting(leaf):
+            with naming(name := dotted(keys)):
+                arrays.append(array := asarray(leaf))
+            ties[id(leaf)] = array._identity()
+            leaves.setdefault(ties[id(leaf)], Leaf(name, array))
     wait_for(leaf.array for leaf in leaves.values())
     concrete = [Leaf(name, array._concrete()) for name, array in leaves.values()]
     results = dict(zip(leaves, convert(concrete), strict=True))
-    return map_arrays(slots, lambda _, x: results[x.key] if isinstance(x, _Slot) else x)
+    return flat.rebuild(
+        results[ties[id(leaf)]] if id(leaf) in ties else _passed(leaf) for _, leaf in flat.leaves
+    )
 
 
-class _Slot:
-    def __init__(self, key: Hashable) -> None:
-        self.key = key
+def _is_setting(leaf: Any) -> bool:
+    return all(is_plain(part) for _, part in Flattened(leaf, simplified).leaves)
+
+
+def _passed(leaf: Any) -> Any:
+    """The new tree shares no container with the old."""
+    if isinstance(leaf, Mapping) and not isinstance(leaf, dict):
+        return {}
+    return copy.copy(leaf) if isinstance(leaf, list | dict) else leaf

@@ -24,8 +24,8 @@ from float_array.checkpoints.formats.problems import (
     checked_shape,
     corrupt,
     cut_short,
+    lacking,
     over_limit,
-    warn_skipped,
 )
 from float_array.checkpoints.formats.spans import Stored
 from float_array.chunks.array import ChunkedFloatArray
@@ -135,8 +135,7 @@ def read(file: OpenFile) -> WeightMap:
             skipped.append((name, found))
         else:
             weights[name] = found
-    warn_skipped(file, skipped)
-    return weights
+    return lacking(weights, file, skipped)
 
 
 def _tensor(

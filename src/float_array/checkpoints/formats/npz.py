@@ -17,7 +17,7 @@ from float_array.arrays.base import BaseFloatArray
 from float_array.arrays.weight_map import WeightMap
 from float_array.checkpoints.formats import npy
 from float_array.checkpoints.formats.limits import MAX_HEADER_BYTES, MAX_TENSORS
-from float_array.checkpoints.formats.problems import corrupt, over_limit, warn_skipped
+from float_array.checkpoints.formats.problems import corrupt, lacking, over_limit
 from float_array.checkpoints.formats.safetensors import natural_order
 from float_array.checkpoints.formats.zips import LOCAL_HEADER, Archive
 from float_array.checkpoints.staging import sync_file
@@ -57,8 +57,7 @@ def read(archive: Archive) -> WeightMap:
             f"{file.name} is a zip archive, but neither an npz nor a torch file. "
             "Unzip it, and load the checkpoint inside."
         )
-    warn_skipped(file, skipped)
-    return weights
+    return lacking(weights, file, skipped)
 
 
 def _read_metadata(archive: Archive) -> dict[str, str]:

@@ -11,7 +11,7 @@ from float_array.checkpoints.formats.limits import MAX_HEADER_BYTES
 from float_array.checkpoints.formats.npy import UNNAMED
 from float_array.checkpoints.formats.pickled_arrays import Arrays
 from float_array.checkpoints.formats.pickles import Call, Global, Persistent
-from float_array.checkpoints.formats.problems import corrupt, over_limit, warn_skipped
+from float_array.checkpoints.formats.problems import corrupt, lacking, over_limit
 from float_array.chunks.files import OpenFile
 from float_array.errors import FormatError, ShapeError
 
@@ -56,8 +56,7 @@ def weights_of(file: OpenFile, root: Any, arrays: Arrays, pickle_bytes: int) -> 
         weights = WeightMap(tree) if flat else WeightMap.from_nested(tree)
     except ShapeError as error:
         raise FormatError(f"{file.name} cannot be given dotted names. {error}") from None
-    warn_skipped(file, builder.skipped)
-    return weights
+    return lacking(weights, file, builder.skipped)
 
 
 class _Builder:

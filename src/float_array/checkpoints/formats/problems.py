@@ -6,12 +6,12 @@ from collections.abc import Sequence
 from types import FrameType
 
 from float_array._runtime.text import printable, quoted
+from float_array.arrays.origin import described
 from float_array.arrays.spec import MAX_RANK, as_shape
+from float_array.arrays.weight_map import WeightMap
 from float_array.chunks.files import OpenFile
 from float_array.errors import FormatError, ShapeError
 from float_array.kernels.dtypes import Shape
-
-_MOST_NAMED = 50
 
 
 def corrupt(file: OpenFile, cause: str) -> FormatError:
@@ -50,19 +50,18 @@ def is_count(value: object) -> bool:
     return type(value) is int and 0 <= value < 1 << 63
 
 
-def warn_skipped(file: OpenFile, skipped: Sequence[tuple[str, str]]) -> None:
-    """One warning, at the user's call, with the name and kind of each thing that is left out."""
+def lacking(weights: WeightMap, file: OpenFile, skipped: Sequence[tuple[str, str]]) -> WeightMap:
+    """`weights`, which now knows the name and kind of what it lacks. Warns at the user's call."""
     if not skipped:
-        return
-    named = [f"{quoted(name)} ({printable(kind[:200])})" for name, kind in skipped[:_MOST_NAMED]]
-    if len(skipped) > _MOST_NAMED:
-        named.append(f"and {len(skipped) - _MOST_NAMED:,} more")
+        return weights
+    weights._origin = weights._origin._replace(skipped=(*weights._origin.skipped, *skipped))
     level = 1
     frame: FrameType | None = sys._getframe()
     while frame is not None and frame.f_globals.get("__name__", "").startswith("float_array."):
         level, frame = level + 1, frame.f_back
     warnings.warn(
         f"{file.name} holds things that cannot be read as arrays or plain values, so they were "
-        f"skipped: {', '.join(named)}.",
+        f"skipped: {described(tuple(skipped))}.",
         stacklevel=level,
     )
+    return weights
