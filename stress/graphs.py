@@ -236,7 +236,7 @@ class Usage(NamedTuple):
         ours = sum(thread.name == "float-array" for thread in threading.enumerate())
         return cls(
             sum(len(os.listdir(f"/proc/{pid}/fd")) for pid in pids),
-            threading.active_count() - min(ours, SIZE),
+            threading.active_count() - min(ours, 2 * SIZE + 1),
             sum(Path(f"/proc/{pid}/maps").read_text().count("memfd:float-array") for pid in pids),
             heap_mib(),
             len(gc.get_objects()),

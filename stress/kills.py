@@ -8,6 +8,7 @@ import sys
 import tempfile
 import time
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from types import FrameType
 from typing import Any
@@ -66,8 +67,8 @@ def _save_until(call: int, folder: Path, version: int, files: int, calls: Any) -
                 os.kill(os.getpid(), signal.SIGKILL)
 
     calls.value = 0
-    sys.setprofile(watch)
-    _save(folder, version, files)
+    with ThreadPoolExecutor(1, initializer=sys.setprofile, initargs=(watch,)) as thread:
+        thread.submit(_save, folder, version, files).result()  # the main one would hand it on
 
 
 class _Savers:

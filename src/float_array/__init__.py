@@ -1,9 +1,9 @@
 """Arrays that you can hand around before they are ready, without copying them."""
 
-import importlib as _importlib
 from typing import TYPE_CHECKING
 
 from float_array import _former as _former
+from float_array._runtime.extras import imported as _imported
 from float_array.arrays.base import BaseFloatArray
 from float_array.arrays.convert import asarray
 from float_array.arrays.deferred import DeferredFloatArray
@@ -70,10 +70,10 @@ else:
 
     def __getattr__(name: str) -> object:
         if name in ("ops", "training"):
-            return _importlib.import_module(f"float_array.{name}")
+            return _imported(f"float_array.{name}")
         if name not in _HOMES:
             raise AttributeError(f"module 'float_array' has no attribute {name!r}")
-        found = getattr(_importlib.import_module(f"float_array.{_HOMES[name]}"), name)
+        found = getattr(_imported(f"float_array.{_HOMES[name]}"), name)
         globals()[name] = found
         return found
 

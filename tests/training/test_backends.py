@@ -20,7 +20,7 @@ from float_array.training import (
     cross_entropy,
     dense,
 )
-from float_array.training.line import MOST_AHEAD
+from float_array.training.backend import MOST_AHEAD
 from tests.support import PATIENCE, ROOT, eventually, run_python, same_bits, same_weights
 from tests.training.twins import per_example, torch_twin
 

@@ -4,7 +4,6 @@ A cell takes no lock. Each step that must happen once is a single atomic operati
 may settle a cell at any point, and a fork cannot catch one locked.
 """
 
-import os
 import sys
 import threading
 import time
@@ -15,8 +14,9 @@ from concurrent.futures import CancelledError
 from contextlib import contextmanager, suppress
 from typing import Any, Generic, TypeVar
 
+from float_array._runtime import lifetime
 from float_array._runtime.failure import Failure, log
-from float_array._runtime.pool import pool
+from float_array._runtime.pool import here, pool
 from float_array.errors import PendingError
 
 T = TypeVar("T")
@@ -33,20 +33,16 @@ class _Continuations(threading.local):
 
 
 _continuations = _Continuations()
-_process = object()  # replaced in a forked child
 
 # Pending cells that an event loop will settle. The loop may be blocked or closed, so waits poll.
 on_loops: "weakref.WeakSet[Cell[Any]]" = weakref.WeakSet()
 
 
+@lifetime.after_fork
 def _after_fork() -> None:
-    global _process, _continuations
-    _process = object()
+    global _continuations
     _continuations = _Continuations()
     on_loops.clear()
-
-
-os.register_at_fork(after_in_child=_after_fork)
 
 
 def _run_due() -> None:
@@ -80,7 +76,7 @@ class Cell(Generic[T]):
 
     def __init__(self) -> None:
         self._open = True
-        self._process = _process
+        self._process = lifetime.process
         self._callbacks: dict[Callback, bool] = {}
 
     def resolve(self, value: T) -> bool:
@@ -118,9 +114,9 @@ class Cell(Generic[T]):
     def subscribe(self, callback: Callback, *, urgent: bool = False) -> None:
         """Call `callback(cell)` once it ends. An urgent one only wakes a thread, and goes first."""
         self._callbacks[callback] = urgent
-        if self.done:
-            self._notify()
-        elif self._process is not _process:
+        if self.done:  # only its own: an interrupt here must not lose the callbacks of others
+            self._notify([callback])
+        elif self._process is not lifetime.process:
             self.fail(
                 PendingError(
                     "This result was still pending when the process forked, and its producer "
@@ -160,7 +156,7 @@ class Cell(Generic[T]):
         self.subscribe(wake, urgent=True)
         stepped = pool.step_aside()
         try:
-            if timeout is None and not on_loops:
+            if timeout is None and not on_loops and here.check is None:
                 gate.acquire()
             else:
                 _pass(gate, timeout)
@@ -201,12 +197,12 @@ class Cell(Generic[T]):
         self.done = True
         self.inputs = ()
         if self._callbacks:
-            self._notify()
+            self._notify(list(self._callbacks))
         return True
 
-    def _notify(self) -> None:
+    def _notify(self, which: list[Callback]) -> None:
         callbacks, state = self._callbacks, _continuations
-        for callback in list(callbacks):
+        for callback in which:
             urgent = callbacks.pop(callback, None)  # None: another thread took it
             if urgent:
                 callback(self)
@@ -242,10 +238,13 @@ def _poll_loops() -> None:
 
 def _pass(gate: threading.Lock, timeout: float | None) -> None:
     deadline = time.monotonic() + (threading.TIMEOUT_MAX if timeout is None else timeout)
+    check = here.check
     while True:
-        left = min(max(deadline - time.monotonic(), 0), 0.1 if on_loops else 3600)
+        left = min(max(deadline - time.monotonic(), 0), 0.05 if on_loops or check else 3600)
         if gate.acquire(timeout=left) or not left:
             return
+        if check is not None:
+            check()
         _poll_loops()
 
 

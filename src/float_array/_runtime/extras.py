@@ -1,7 +1,18 @@
-"""Optional dependencies, imported on first use."""
+"""What is imported on first use: optional dependencies, and the upper layers."""
 
+import _imp
 import importlib
+import sys
 from typing import Any
+
+from float_array._runtime.scope import sheltered
+
+
+def imported(module: str) -> Any:
+    """One of our modules. A signal handler that needs it too never finds it half made."""
+    if module in sys.modules or _imp.lock_held():  # another thread might wait for this one
+        return importlib.import_module(module)
+    return sheltered(importlib.import_module, module)
 
 
 def require(module: str, extra: str, purpose: str) -> Any:

@@ -1,13 +1,14 @@
 """An error on its way to the readers of a pending result."""
 
-import atexit
 import logging
-import os
 import weakref
 from concurrent.futures import CancelledError
 from contextlib import suppress
 from inspect import CO_ASYNC_GENERATOR, CO_COROUTINE, CO_GENERATOR
 from traceback import walk_tb
+
+from float_array._runtime.lifetime import after_fork, at_exit
+from float_array._runtime.pool import finish
 
 log = logging.getLogger("float_array")
 
@@ -60,15 +61,14 @@ def _drop_locals(first: BaseException) -> None:
 _failures: weakref.WeakSet[Failure] = weakref.WeakSet()
 
 
-@atexit.register
+@at_exit
 def _report_at_exit() -> None:
+    finish()
     for failure in list(_failures):
         failure.report()
 
 
+@after_fork
 def _leave_to_parent() -> None:
     for failure in list(_failures):
         failure.seen = True
-
-
-os.register_at_fork(after_in_child=_leave_to_parent)

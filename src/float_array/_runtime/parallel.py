@@ -1,11 +1,12 @@
 """One loop spread over all cores."""
 
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from itertools import chain, islice
 from typing import Any, TypeVar
 
-from float_array._runtime.pool import CORES, pool
+from float_array._runtime.pool import CORES
+from float_array._runtime.scope import Scope, stop_if_asked
 
 T = TypeVar("T")
 _END: Any = object()
@@ -18,61 +19,45 @@ class _Nesting(threading.local):
 _nesting = _Nesting()
 
 
-class _Loop:
-    def __init__(self, fn: Callable[[Any], object], items: Iterable[Any]) -> None:
-        self._fn: Callable[[Any], object] | None = fn
-        self._items = iter(items)
-        self._changed = threading.Condition(threading.Lock())
-        self._running = 0
-        self.errors: list[BaseException] = []
-
-    def work(self) -> None:
-        with self._changed:
-            fn = self._fn
-            if fn is None:  # a helper that started after the end
-                return
-            self._running += 1
-        _nesting.inside = True
-        try:
-            while not self.errors:
-                with self._changed:
-                    item = next(self._items, _END)
-                if item is _END:
-                    break
-                fn(item)
-        except BaseException as error:
-            self.errors.append(error)
-        finally:
-            _nesting.inside = False
-            fn = item = None
-            with self._changed:
-                self._running -= 1
-                self._changed.notify()
-
-    def close(self) -> None:
-        with self._changed:
-            self._fn, self._items = None, iter(())
-            self._changed.wait_for(lambda: not self._running)
-
-
 def parallel_for(fn: Callable[[T], object], items: Iterable[T], threads: int = CORES) -> None:
-    """Call `fn` on each item, taken in order, on up to `threads` threads. Raises the first error.
+    """Call `fn` on each item, taken in order, on up to `threads` threads.
 
-    The caller works too, so a busy pool slows the loop but cannot stall it. A loop inside a loop
-    runs on one thread, which keeps the number of items in memory at `threads`.
+    After an error or Ctrl-C it takes no more items, and raises once no call is running. The caller
+    works too, so a busy pool slows the loop but cannot stall it. A loop inside a loop runs on one
+    thread, which keeps the number of items in memory at `threads`.
     """
     items = iter(items)
     first = list(islice(items, 1 if _nesting.inside else threads))
-    if len(first) < 2:
-        for item in chain(first, items):
-            fn(item)
+    if len(first) > 1:
+        _spread(fn, chain(first, items), len(first) - 1)
         return
-    loop = _Loop(fn, chain(first, items))
+    for item in chain(first, items):
+        stop_if_asked()
+        fn(item)
+
+
+def _spread(fn: Callable[[T], object], items: Iterator[T], helpers: int) -> None:
+    scope, taking = Scope(), threading.Lock()
+
+    def work() -> None:
+        try:
+            _nesting.inside = True
+            while not scope.stopped:
+                stop_if_asked()
+                with taking:
+                    item = next(items, _END)
+                if item is _END:
+                    break
+                fn(item)
+        finally:
+            _nesting.inside = False
+
+    def body() -> None:
+        for _ in range(helpers):
+            scope.start(work)
+        work()
+
     try:
-        for _ in first[1:]:
-            pool.post(loop.work)
-        loop.work()
+        scope.run(body)
     finally:
-        loop.close()
-    if loop.errors:
-        raise loop.errors[0]
+        fn, items = id, iter(())  # a kept traceback keeps the closures

@@ -6,17 +6,20 @@ from typing import Any, Self, TypeVar
 
 from float_array._runtime.cell import Cell
 from float_array._runtime.futures import settle
-from float_array._runtime.pool import pool
+from float_array._runtime.pool import elsewhere, finish_first_at_exit, here, pool, user_pool
 
 T = TypeVar("T")
 Call = tuple[Callable[..., Any], tuple[Any, ...]]
 
 
 class Job(Cell[T]):
-    """`fn(*args)` on the default pool. It lets go of both before its result appears."""
+    """`fn(*args)` on the library's pool. It lets go of both before its result appears."""
+
+    _pool = pool
 
     def __init__(self, fn: Callable[..., T], args: tuple[Any, ...]) -> None:
         super().__init__()
+        self._nested = here.pool is not None
         self._call: list[Call] = [(fn, args)]
 
     def after(self, inputs: Cell[Any] | None) -> Self:
@@ -43,7 +46,7 @@ class Job(Cell[T]):
         return True
 
     def start(self) -> None:
-        pool.post(self._run)
+        self._pool.post(self._run, self._nested)
 
     def _start_from_callback(self) -> None:
         self.start()
@@ -70,6 +73,12 @@ class Job(Cell[T]):
             self.resolve(value)
 
 
+class UserJob(Job[T]):
+    """A job that runs a user's function. However long it sleeps, the library's work goes on."""
+
+    _pool = user_pool
+
+
 _executor_kinds: set[type] = set()
 
 
@@ -82,8 +91,8 @@ class ExecutorJob(Job[T]):
         super().__init__(fn, args)
         self.executor = executor
         if type(executor) not in _executor_kinds:
+            finish_first_at_exit()
             _executor_kinds.add(type(executor))
-            pool.finish_first_at_exit()
 
     def stop(self) -> bool:
         future = self._future
@@ -102,8 +111,12 @@ class ExecutorJob(Job[T]):
             self.fail(error)
             return
         if future is not None:
-            pool.count_elsewhere(+1)
-            future.add_done_callback(self._finished)
+            try:
+                elsewhere.add(future)
+                future.add_done_callback(self._finished)
+            except BaseException:  # an interrupt: the exit must not wait for a callback
+                elsewhere.discard(future)
+                raise
 
     def send(self) -> Future[Any] | None:
         """Hand the call to the executor."""
@@ -125,8 +138,8 @@ class ExecutorJob(Job[T]):
         except BaseException as error:
             self.fail(error)
         finally:
+            elsewhere.discard(future)
             del self, future
-            pool.count_elsewhere(-1)
 
 
 def spawn(

@@ -6,6 +6,8 @@ import time
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
+from float_array._runtime.lifetime import after_fork
+
 T = TypeVar("T")
 
 
@@ -25,7 +27,7 @@ class Span(NamedTuple):
 # One list for each open trace. A hot path tests this before it builds a name.
 recordings: list[list[Span]] = []
 
-os.register_at_fork(after_in_child=recordings.clear)
+after_fork(recordings.clear)
 
 
 def record(span: Span) -> None:

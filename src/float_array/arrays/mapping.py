@@ -10,6 +10,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from float_array._runtime.lifetime import after_fork
 from float_array.kernels.dtypes import NDArray
 from float_array.kernels.memory import Memory, address_of
 
@@ -53,12 +54,10 @@ class Descriptor:
 _ours_alone: weakref.WeakSet[Descriptor] = weakref.WeakSet()
 
 
+@after_fork
 def _close_in_child() -> None:
     for descriptor in list(_ours_alone):
         descriptor.close()
-
-
-os.register_at_fork(after_in_child=_close_in_child)
 
 
 class Origin(Protocol):

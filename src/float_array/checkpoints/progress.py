@@ -4,20 +4,23 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
+from float_array._runtime.scope import stop_if_asked
+
 Advance = Callable[[int], object] | None
 
 
 @contextmanager
 def progress_bar(shown: bool, total: int, label: str) -> Iterator[Advance]:
-    """Gives a function that any thread calls with a number of bytes, or None if it is not shown."""
+    """Gives a function that any thread calls with a number of bytes, and where Ctrl-C acts."""
     if not shown:
-        yield None
+        yield lambda _: stop_if_asked()
         return
     from tqdm import tqdm
 
     lock = threading.Lock()
 
     def advance(count: int) -> None:
+        stop_if_asked()
         with lock:
             bar.update(count)
 

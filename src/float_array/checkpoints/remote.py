@@ -40,5 +40,5 @@ def _write(path: str, recipe: Recipe) -> None:
     except FileNotFoundError as error:
         error.add_note(f"The worker on {os.uname().nodename} must see the folder at the same path.")
         raise
-    write_file(file.fd, recipe.open())
+    write_file(file.fd, recipe.open(), lambda _: os.stat(path))  # and stops if it does so later
     file.close()

@@ -4,63 +4,29 @@ import os
 import threading
 from collections.abc import Mapping
 from concurrent.futures import Executor
+from contextlib import suppress
 from operator import index, methodcaller
 from typing import Any, Literal
 
-from float_array._runtime.cell import Cell, join
+from float_array._runtime.cell import join
 from float_array._runtime.futures import CellFuture
-from float_array._runtime.tasks import spawn
+from float_array._runtime.lifetime import after_fork
+from float_array._runtime.scope import sheltered
+from float_array._runtime.turns import Turns
 from float_array.arrays.weight_map import as_weights
 from float_array.checkpoints.destination import Destination
 from float_array.checkpoints.saving import Saving
 
+_saves = Turns()  # a line for each path
 
-class _Line:
-    """The saves in flight. A save's turn ends when it and all before it on its path have."""
-
-    def __init__(self) -> None:
-        self.reset()
-
-    def reset(self) -> None:
-        self._lock = threading.RLock()
-        self._last: dict[str, Cell[Any]] = {}
-        self._background: set[Cell[None]] = set()
-        self._room: Cell[None] = Cell()
-
-    def enter(self, path: str, most: int | None) -> tuple[Cell[Any] | None, Cell[None]]:
-        """The turn to wait for, and a cell to resolve once this save is over, well or not.
-
-        A background save first waits until fewer than `most` are in flight.
-        """
-        over: Cell[None] = Cell()
-        while True:
-            with self._lock:
-                if most is None or len(self._background) < most:
-                    if most is not None:
-                        self._background.add(over)
-                    before = self._last.get(path)
-                    turn = self._last[path] = join([before, over]) or over
-                    break
-                room = self._room
-            room.block()
-        over.subscribe(self._leave)
-        turn.subscribe(lambda _: self._forget(path, turn))
-        return before, over
-
-    def _leave(self, over: Cell[None]) -> None:
-        with self._lock:
-            self._background.discard(over)
-            room, self._room = self._room, Cell()
-        room.resolve(None)
-
-    def _forget(self, path: str, turn: Cell[Any]) -> None:
-        with self._lock:
-            if self._last.get(path) is turn:
-                del self._last[path]
+# Held while a background save takes its copy. A signal handler's save may take it again.
+_copying = threading.RLock()
 
 
-_line = _Line()
-os.register_at_fork(after_in_child=_line.reset)
+@after_fork
+def _unlock() -> None:
+    global _copying
+    _copying = threading.RLock()
 
 
 def save(
@@ -82,23 +48,19 @@ def save(
     `side_files_from` names a model whose config and tokenizer come along. With an `executor`,
     its workers compute and write the shards.
     """
-    destination = Destination.of(path)
-    saving = Saving(
-        as_weights(weights),
-        destination,
-        metadata,
-        max_shard_size,
-        side_files_from,
-        executor,
-        progress,
-    )
-    before, over = _line.enter(os.path.realpath(destination.path), None)
-    try:
-        if before is not None:
-            before.block()
-        saving.run()
-    finally:
-        over.resolve(None)
+    destination, live = Destination.of(path), as_weights(weights)
+    inputs = join([live._pending()])
+    if inputs is not None:
+        with suppress(TimeoutError):
+            inputs.block(0)  # raises if they need this thread's event loop
+
+    def in_turn() -> None:
+        saving = Saving(
+            live, destination, metadata, max_shard_size, side_files_from, executor, progress
+        )
+        _saves.run_here(saving.run, inputs, os.path.realpath(destination.path))
+
+    sheltered(in_turn)
 
 
 def save_async(
@@ -124,17 +86,14 @@ def save_async(
     if staging not in ("device", "host"):
         raise ValueError(f'staging is "device" or "host", not {staging!r}.')
     destination, live = Destination.of(path), as_weights(weights)
-    before, over = _line.enter(os.path.realpath(destination.path), max_pending)
-    try:
-        frozen = live._each_once(
-            methodcaller("_host_snapshot" if staging == "host" else "snapshot")
-        )
-        saving = Saving(
-            frozen, destination, metadata, max_shard_size, side_files_from, executor, progress
-        )
-        cell = spawn(Saving.run, saving, after=join([before, frozen._pending()]))
-    except BaseException:
-        over.resolve(None)
-        raise
-    cell.subscribe(lambda _: over.resolve(None))
-    return CellFuture(cell)
+    key = os.path.realpath(destination.path)
+    options = (destination, metadata, max_shard_size, side_files_from, executor, progress)
+    while True:
+        _saves.wait_for_room(max_pending)
+        with _copying:
+            if _saves.has_room(max_pending):
+                frozen = live._each_once(
+                    methodcaller("_host_snapshot" if staging == "host" else "snapshot")
+                )
+                saving = sheltered(Saving, frozen, *options)
+                return CellFuture(_saves.run(Saving.run, saving, after=frozen._pending(), key=key))

@@ -6,10 +6,12 @@ import os
 import re
 import shutil
 import stat
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Self
 
+from float_array._runtime.scope import stop_if_asked
 from float_array.arrays.mapping import Descriptor
 
 _STAGE_NAME = re.compile(r"\.float-array-[0-9a-f]{8}\.partial")
@@ -49,12 +51,23 @@ def make_folder(path: str) -> None:
 def locked(folder: str) -> Iterator[None]:
     """Keep other savers, in any process, from changing the names in a folder."""
     descriptor = _open_folder(folder)
-    with suppress(OSError):  # a file system without locks still serves one saver at a time
-        fcntl.flock(descriptor.fd, fcntl.LOCK_EX)
     try:
+        while not _try_lock(descriptor):  # a blocking flock would be deaf to Ctrl-C
+            stop_if_asked()
+            time.sleep(0.002)
         yield
     finally:
+        with suppress(OSError):  # closing is not enough: a child forked just now may have a copy
+            fcntl.flock(descriptor.fd, fcntl.LOCK_UN)
         descriptor.close()
+
+
+def _try_lock(descriptor: Descriptor) -> bool:
+    try:
+        fcntl.flock(descriptor.fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError as error:  # a file system without locks still serves one saver at a time
+        return not isinstance(error, BlockingIOError)
+    return True
 
 
 def check_replaceable(path: str) -> os.stat_result | None:
@@ -96,12 +109,12 @@ class Stage:
             except OSError as error:
                 raise OSError(error.errno, error.strerror, self.folder) from None
             self._lock = _open_folder(self.path)
-            with suppress(OSError):
-                fcntl.flock(self._lock.fd, fcntl.LOCK_EX)
+            _try_lock(self._lock)
         return self
 
     def __exit__(self, *_: object) -> None:
-        shutil.rmtree(self.path, ignore_errors=True)
+        if self._lock.fd >= 0:  # or this is a forked child, and the stage is its parent's
+            shutil.rmtree(self.path, ignore_errors=True)
         self._lock.close()
 
     def staged(self, name: str) -> str:

@@ -2,12 +2,13 @@
 
 import enum
 import os
-import threading
 from collections.abc import Hashable, Iterator
 from typing import Any
 
 from float_array._runtime.cell import Cell
+from float_array._runtime.scope import sheltered
 from float_array._runtime.text import size_text
+from float_array._runtime.turns import Turns
 from float_array.arrays.base import BaseFloatArray, Handle
 from float_array.arrays.mapping import Descriptor
 from float_array.arrays.owned import own
@@ -23,6 +24,7 @@ from float_array.kernels.memory import seal
 DEFAULT_CHUNK_BYTES = 4 << 20
 
 _new = object.__new__
+_builds = Turns()
 
 
 class StorageLevel(enum.Enum):
@@ -93,7 +95,7 @@ class ChunkedFloatArray(Handle):
             storage = StorageLevel.MEMORY if small else StorageLevel.MEMORY_AND_DISK
         if StorageLevel(storage) is StorageLevel.MEMORY:
             return ChunkedFloatArray(InMemory(seal(read_all(source), True)), self._budget)
-        return ChunkedFloatArray(_spill(source, directory), self._budget)
+        return ChunkedFloatArray(sheltered(_spill, source, directory), self._budget)
 
     def snapshot(self) -> BaseFloatArray:
         return self._alias() if self.frozen else self.persist()
@@ -171,14 +173,15 @@ class _Awaited(Source):
         source = self._source
         if source is None and not self.frozen:
             source = self._arrived()
-        elif source is None:
-            # One thread builds the values, not each. The lock then goes, since it does not pickle.
-            with self.__dict__.setdefault("_building", threading.Lock()):
-                try:
-                    source = self._source = self._source or self._arrived()
-                finally:
-                    self.__dict__.pop("_building", None)
+        elif source is None and self.pending is not None:
+            source = self._build()
+        elif source is None:  # one thread builds the values, not each
+            source = _builds.run(self._build, key=id(self)).result()
         return (yield source, region)
+
+    def _build(self) -> Source:
+        self._source = self._source or self._arrived()
+        return self._source
 
     def _arrived(self) -> Source:
         array = self._array._concrete()

@@ -4,8 +4,8 @@ import os
 import threading
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, nullcontext
 from math import prod
+from queue import SimpleQueue
 from typing import NamedTuple, TypeVar
 
 import numpy as np
@@ -83,18 +83,25 @@ def read_all(source: Source, region: Region | None = None) -> NDArray:
 
 def stream(fn: Callable[[T, Region], object], jobs: Iterable[tuple[T, Source]]) -> None:
     """Call `fn(job, box)` on several threads, for boxes that cover each job's source once."""
-    wide, narrow = threading.Semaphore(_MOST_WIDE_PIECES), nullcontext()
+    places: SimpleQueue[None] = SimpleQueue()  # Ctrl-C can leave a Semaphore locked
+    for _ in range(_MOST_WIDE_PIECES):
+        places.put(None)
 
-    def steps() -> Iterator[tuple[T, Region, AbstractContextManager[object]]]:
+    def steps() -> Iterator[tuple[T, Region, bool]]:
         for job, source in jobs:
-            turn = wide if source.piece * source.dtype.itemsize > WIDE_BYTES // 4 else narrow
+            wide = source.piece * source.dtype.itemsize > WIDE_BYTES // 4
             for box in _boxes(source, whole(source.shape), _streamed_tile(source)):
-                yield job, box, turn
+                yield job, box, wide
 
-    def take(step: tuple[T, Region, AbstractContextManager[object]]) -> None:
-        job, box, turn = step
-        with turn:
+    def take(step: tuple[T, Region, bool]) -> None:
+        job, box, wide = step
+        if wide:
+            places.get()
+        try:
             fn(job, box)
+        finally:
+            if wide:
+                places.put(None)
 
     parallel_for(take, steps(), min(CORES, MOST_THREADS))
 

@@ -8,6 +8,7 @@ import numpy as np
 
 from float_array._runtime.cell import Cell
 from float_array._runtime.text import listed
+from float_array._runtime.turns import Turns
 from float_array.arrays.base import BaseFloatArray
 from float_array.arrays.deferred import deferred
 from float_array.arrays.owned import own
@@ -15,10 +16,10 @@ from float_array.arrays.spec import Spec, as_spec
 from float_array.arrays.weight_map import WeightMap, check_alike
 from float_array.errors import DTypeError, PendingError, ShapeError
 from float_array.kernels.dtypes import DType, Shape, as_dtype
-from float_array.training.line import Line
 from float_array.training.solvers import at_least_zero
 from float_array.workers.results import pending_results
 
+MOST_AHEAD = 8  # unfinished calls that hold a batch, or new weights
 _MOST_SPECS = 256  # input shapes whose output shape is remembered
 
 
@@ -60,7 +61,7 @@ class OrderedBackend(ABC):
 
     def __init__(self, weights: Mapping[str, Spec]) -> None:
         self._specs = dict(weights)
-        self._line = Line()
+        self._line = Turns()
         self._outputs: dict[Spec, Spec | None] = {}
 
     def train(self, inputs: Mapping[str, Any]) -> WeightMap:
@@ -78,7 +79,7 @@ class OrderedBackend(ABC):
             )
         wide = np.float64 in (x.dtype, labels.dtype, *(spec.dtype for spec in self._specs.values()))
         dtype = as_dtype("float64" if wide else "float32")
-        self._line.wait_for_room()
+        self._line.wait_for_room(MOST_AHEAD)
         batch = WeightMap({"input": x, "labels": labels}).snapshot()
         cell = self._line.run(self._losses, *batch.values(), dtype, after=batch._pending())
         return WeightMap({"loss": deferred(cell, x.shape[:1], dtype)})
@@ -91,7 +92,7 @@ class OrderedBackend(ABC):
         """
         (x,) = _pick(inputs, "predict", "input")
         spec = self._output_for(as_spec(x))
-        self._line.wait_for_room()
+        self._line.wait_for_room(MOST_AHEAD)
         x = x.snapshot()
         cell = self._line.run(self._output, x, spec, after=x._pending())
         output = cell.result() if spec is None else deferred(cell, spec.shape, spec.dtype)
@@ -114,7 +115,7 @@ class OrderedBackend(ABC):
         new = WeightMap(weights)
         expected = WeightMap({name: placeholder(spec) for name, spec in self._specs.items()})
         check_alike(expected, new, "The new weights do not fit, so nothing was changed")
-        self._line.wait_for_room()
+        self._line.wait_for_room(MOST_AHEAD)
         for array in new.values():
             if array.done():
                 array.wait()  # raises the error of one that has failed already

@@ -56,6 +56,8 @@ def dense(
 
     def apply(weights: WeightMap, x: BaseFloatArray) -> Any:
         _require_width(name, x, inputs)
+        if len(ops.matmul._kernels) > 1 or len(ops.add._kernels) > 1:  # a user has added one
+            return ops.matmul(x, weights["weight"].T) + weights["bias"]
         return linear(x, weights["weight"], weights["bias"])
 
     return Layer(name, apply, {"weight": draw(outputs, inputs), "bias": draw(outputs)})

@@ -11,7 +11,7 @@ from typing import NamedTuple, NoReturn
 
 from float_array._runtime import tracing
 from float_array._runtime.cell import Cell
-from float_array._runtime.tasks import spawn
+from float_array._runtime.tasks import ExecutorJob, Job, UserJob
 from float_array._runtime.text import quoted
 from float_array.errors import DTypeError
 from float_array.training.task import Task
@@ -31,6 +31,7 @@ class Run:
     def __init__(self, graph: Graph, executor: Executor | None) -> None:
         self._graph = graph
         self._executor = executor
+        self._job: type[Job[None]] = UserJob
         self._lock = threading.Lock()
         self._missing = list(graph.input_counts)
         self._ready = [vertex for vertex, count in enumerate(self._missing) if not count]  # a heap
@@ -41,13 +42,14 @@ class Run:
 
     def start(self) -> Cell[None]:
         if self._ready:
-            spawn(self._work, executor=self._executor).subscribe(self._first_worker_ended)
+            self._call_worker().subscribe(self._first_worker_ended)
         else:
             self._end.resolve(None)
         return self._end
 
     def take_part(self) -> None:
         """Be the first worker, then wait for the end. Raises the first error."""
+        self._job = Job  # a network's step is the library's own work
         self._work()
         self._end.result()
 
@@ -56,6 +58,11 @@ class Run:
             "Tasks share their nodes, so they cannot run in another process. "
             "Give run() a thread pool, and let a task call submit() for work that can."
         )
+
+    def _call_worker(self) -> Cell[None]:
+        if self._executor is None:
+            return self._job(self._work, ()).after(None)
+        return ExecutorJob(self._work, (), self._executor).after(None)
 
     def _first_worker_ended(self, job: Cell[None]) -> None:
         if job.failure is not None:
@@ -84,7 +91,7 @@ class Run:
                 call = bool(ready) and not self._called
                 self._called |= call
             if call:
-                spawn(self._work, executor=self._executor).subscribe(_do_without)
+                self._call_worker().subscribe(_do_without)
             task = self._graph.tasks[vertex]
             freed = self._graph.followers[vertex] if task is None or self._invoke(task) else []
         if last:

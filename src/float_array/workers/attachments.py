@@ -5,6 +5,8 @@ import threading
 import time
 from typing import NamedTuple
 
+from float_array._runtime.lifetime import after_fork
+from float_array._runtime.pool import start_thread
 from float_array.arrays.mapping import Descriptor, map_bytes
 from float_array.kernels.dtypes import NDArray
 
@@ -62,7 +64,7 @@ class _Attachments:
                     raise OSError(f"{address.path} has been cut short.")
                 mapped = self._mapped[address] = map_bytes(descriptor.fd, address.size, None)
                 if not self._sweeping:
-                    threading.Thread(target=self._watch, name="float-array", daemon=True).start()
+                    start_thread(self._watch)
                     self._sweeping = True
             return mapped
 
@@ -81,4 +83,4 @@ class _Attachments:
 
 
 attachments = _Attachments()
-os.register_at_fork(after_in_child=attachments.reset)
+after_fork(attachments.reset)

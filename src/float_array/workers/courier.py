@@ -13,6 +13,9 @@ from contextlib import suppress
 from multiprocessing.reduction import DupFd
 from typing import Any
 
+from float_array._runtime.lifetime import after_fork
+from float_array._runtime.pool import start_thread
+from float_array._runtime.scope import sheltered
 from float_array.arrays.mapping import Descriptor
 
 _SECRET_BYTES = 16
@@ -54,18 +57,20 @@ class _Courier:
         """A picklable object whose `detach()` gives a duplicate of the descriptor."""
         if not HAS_ABSTRACT_SOCKETS:
             return DupFd(descriptor.fd)
+        listener = self._listener or sheltered(self._listen)
+        secret = os.urandom(_SECRET_BYTES)
+        self._promised[secret] = descriptor
+        return Ticket(listener.getsockname(), secret)
+
+    def _listen(self) -> socket.socket:
         with self._lock:
             if self._listener is None:
                 listener = socket.socket(socket.AF_UNIX)
                 listener.bind(b"\0float-array-" + os.urandom(8).hex().encode())
                 listener.listen(socket.SOMAXCONN)
-                threading.Thread(
-                    target=self._serve, args=(listener,), name="float-array", daemon=True
-                ).start()
+                start_thread(lambda: self._serve(listener))
                 self._listener = listener
-            secret = os.urandom(_SECRET_BYTES)
-            self._promised[secret] = descriptor
-            return Ticket(self._listener.getsockname(), secret)
+            return self._listener
 
     def _serve(self, listener: socket.socket) -> None:
         while True:
@@ -81,4 +86,4 @@ class _Courier:
 
 
 courier = _Courier()
-os.register_at_fork(after_in_child=courier.reset)
+after_fork(courier.reset)

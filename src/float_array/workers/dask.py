@@ -11,7 +11,8 @@ from typing import Any
 
 from float_array._runtime.extras import require
 from float_array._runtime.futures import CellFuture
-from float_array._runtime.pool import pool
+from float_array._runtime.lifetime import after_fork
+from float_array._runtime.pool import elsewhere, finish_first_at_exit, pool, start_thread
 from float_array._runtime.tasks import Job
 from float_array.arrays.base import BaseFloatArray
 from float_array.errors import DTypeError, PendingError
@@ -42,7 +43,7 @@ class DaskExecutor(Executor):
         self._running: set[DaskJob] = set()
         # By the id of what was sent, for as long as that lives.
         self._sent: dict[int, tuple[weakref.ref[Any], Any, int]] = {}
-        pool.finish_first_at_exit()
+        finish_first_at_exit()
 
     def submit(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Future[Any]:
         """Run any function, as a stock executor would: its result comes back when it ends."""
@@ -205,22 +206,24 @@ class _Watcher:
     """Counts jobs as in flight, and ends those whose client has closed without calling back."""
 
     def __init__(self) -> None:
+        after_fork(self._reset)()
+
+    def _reset(self) -> None:
         self._lock = threading.Lock()
         self._jobs: set[DaskJob] = set()
         self._watching = False
 
     def add(self, job: DaskJob) -> None:
-        pool.count_elsewhere(+1)
+        elsewhere.add(job)
         with self._lock:
             self._jobs.add(job)
             if not self._watching:
                 self._watching = True
-                threading.Thread(target=self._watch, name="float-array", daemon=True).start()
+                start_thread(self._watch)
 
     def discard(self, job: DaskJob) -> None:
-        with self._lock:
-            self._jobs.discard(job)
-        pool.count_elsewhere(-1)
+        self._jobs.discard(job)
+        elsewhere.discard(job)
 
     def _watch(self) -> None:
         while True:
@@ -229,7 +232,7 @@ class _Watcher:
                 if not self._jobs:
                     self._watching = False
                     return
-                jobs = [job for job in self._jobs if job._executor._client.status == "closed"]
+                jobs = [x for x in list(self._jobs) if x._executor._client.status == "closed"]
             while jobs:
                 jobs.pop().collect()
 

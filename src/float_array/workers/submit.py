@@ -8,7 +8,7 @@ from typing import Any
 
 from float_array._runtime.cell import Cell, join
 from float_array._runtime.futures import CellFuture
-from float_array._runtime.tasks import ExecutorJob, Job
+from float_array._runtime.tasks import ExecutorJob, UserJob
 from float_array._runtime.tracing import recordings, timed
 from float_array.arrays.base import BaseFloatArray
 from float_array.errors import DTypeError
@@ -45,7 +45,7 @@ def submit(
     cell: Cell[Any]
     call = (fn, held.args, held.kwargs, held.arrays, check)
     if executor is None:
-        cell = Job(run, call).after(inputs)
+        cell = UserJob(run, call).after(inputs)
     elif isinstance(executor, DaskExecutor):
         cell = DaskJob(fn, held, promised, executor).after(inputs)
     elif _is_process_pool(executor):

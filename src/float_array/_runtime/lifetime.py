@@ -1,0 +1,72 @@
+"""What the library does when its process forks, and when it exits."""
+
+import atexit
+import os
+import sys
+import threading
+import time
+from collections.abc import Callable
+from traceback import walk_stack
+from types import FrameType
+from typing import TypeVar
+
+if os.name != "posix":
+    raise ImportError("float-array needs a POSIX system, such as Linux. On Windows, use WSL.")
+
+Hook = TypeVar("Hook", bound=Callable[[], object])
+
+_IMPORT_SECONDS = 10  # the longest that a fork waits for another thread's import
+
+process = object()  # replaced in a forked child
+_resets: list[Callable[[], object]] = []
+
+
+def after_fork(reset: Hook) -> Hook:
+    """Call `reset` in each forked child, where the other threads are gone but not their locks."""
+    _resets.append(reset)
+    return reset
+
+
+def _reset() -> None:
+    global process
+    process = object()
+    for reset in _resets:
+        reset()
+
+
+def _imports_for_us(innermost: FrameType) -> bool:
+    importing = False
+    for frame, _ in walk_stack(innermost):
+        code = frame.f_code
+        importing |= code.co_name == "<module>" or "importlib._bootstrap" in code.co_filename
+        if importing and str(frame.f_globals.get("__name__")).startswith("float_array."):
+            return True
+    return False
+
+
+def _let_imports_end() -> None:
+    """A child would wait for ever for a module that a thread of its parent was importing."""
+    me, deadline = threading.get_ident(), time.monotonic() + _IMPORT_SECONDS
+    while time.monotonic() < deadline and any(
+        thread != me and _imports_for_us(frame) for thread, frame in sys._current_frames().items()
+    ):
+        time.sleep(0.005)
+
+
+os.register_at_fork(before=_let_imports_end, after_in_child=_reset)
+
+
+class _ExitHook:
+    def __init__(self, hook: Callable[[], object]) -> None:
+        self._hook = hook
+
+    def __call__(self) -> None:
+        self._hook()
+
+    __del__ = __call__  # `atexit` drops its handlers when all have run, and threads still live
+
+
+def at_exit(hook: Hook) -> Hook:
+    """Call `hook` among the exit handlers, and again after the last, which may have made work."""
+    atexit.register(_ExitHook(hook))
+    return hook

@@ -1,0 +1,133 @@
+"""The work that one blocking call has on other threads, and shelter from signals.
+
+Python runs signal handlers on the main thread alone, at any call or loop. No `with` or `finally`
+that calls Python code is proof against one that raises, and one that saves would wait for ever for
+a lock of the frame beneath it. So what holds descriptors, locks or a turn runs `sheltered`.
+"""
+
+import inspect
+import sys
+import threading
+from collections.abc import Callable
+from concurrent.futures import CancelledError
+from contextlib import suppress
+from contextvars import copy_context
+from queue import Empty, SimpleQueue
+from traceback import walk_stack
+from typing import Any, TypeVar
+
+from float_array._runtime import lifetime
+from float_array._runtime.pool import Pool, here, pool, stand_ins
+from float_array.errors import PendingError
+
+T = TypeVar("T")
+
+
+class Scope:
+    """However `run` ends, it starts no more helpers, waits for those at work, and then raises.
+
+    It has a method and no `__exit__`, since an interrupt can come before the first line of that.
+    """
+
+    stopped = False  # by an error or an interrupt
+
+    def __init__(self) -> None:
+        self._process = lifetime.process
+        self._check_outer = here.check
+        self._unstarted: list[Callable[[], object]] = []
+        self._running = 0
+        self._left: SimpleQueue[None] = SimpleQueue()
+        self._errors: list[BaseException] = []
+
+    def run(self, body: Callable[[], object]) -> None:
+        """Call `body`, which may `start` helpers. Raises its error, or else their first."""
+        try:
+            body()
+        except BaseException:
+            self.stopped = True
+            raise
+        finally:
+            del self._unstarted[:]
+            interrupt = None
+            while self._running and self._process is lifetime.process:
+                try:
+                    self.wait()
+                except BaseException as error:
+                    self.stopped, interrupt = True, error
+            if interrupt is not None:
+                raise interrupt
+        if self._errors:
+            try:
+                raise self._errors[0]
+            finally:
+                self._errors.clear()  # the traceback keeps this frame
+        self.check()
+
+    def start(self, work: Callable[[], object], on: Pool = pool) -> None:
+        """Call `work` on another thread, if one is free before the end."""
+        self._unstarted.append(work)
+        on.post(self._help)
+
+    @property
+    def busy(self) -> bool:
+        return bool(self._unstarted or self._running)
+
+    def wait(self) -> None:
+        """Wait until every helper has come and gone."""
+        while self.busy and self._process is lifetime.process:
+            with suppress(Empty):
+                self._left.get(timeout=0.1)
+
+    def check(self) -> None:
+        """Raise if the call, or one that it is a part of, has been given up."""
+        if self._process is not lifetime.process:
+            raise PendingError("The process forked during this call, which stayed in the parent.")
+        if self.stopped:
+            raise CancelledError("The call was given up.")
+        if self._check_outer is not None:
+            self._check_outer()
+
+    def _help(self) -> None:
+        self._running += 1  # first, so that `run` either sees this or leaves nothing to take
+        outer, here.check = here.check, self.check
+        try:
+            if self._unstarted:
+                self._unstarted.pop()()
+        except BaseException as error:
+            self._errors.append(error)
+            self.stopped = True
+        here.check = outer
+        self._running -= 1
+        self._left.put(None)
+
+
+def stop_if_asked() -> None:
+    """Raise if the call that this thread helps has been given up. Waits for cells do so too."""
+    if here.check is not None:
+        here.check()
+
+
+def sheltered(fn: Callable[..., T], *args: Any) -> T:
+    """`fn(*args)`, on a thread that no signal interrupts. Ctrl-C asks it to stop, and waits."""
+    if threading.get_ident() != threading.main_thread().ident or sys.is_finalizing():
+        return fn(*args)
+    scope, context, results = Scope(), copy_context(), list[T]()
+
+    def body() -> None:
+        scope.start(lambda: results.append(context.run(fn, *args)), stand_ins)
+        scope.wait()
+
+    scope.run(body)
+    return results.pop()
+
+
+def in_signal_handler() -> bool:
+    """Whether a signal handler waits for this thread: a function given the frame beneath it."""
+    if here.pool is not stand_ins:
+        return False
+    for frame, _ in walk_stack(sys._current_frames()[threading.main_thread().ident or 0]):
+        names, rest, _, values = inspect.getargvalues(frame)
+        given = [*map(values.get, names), *((rest and values.get(rest)) or ())]
+        if frame.f_back is not None and any(value is frame.f_back for value in given):
+            return True
+    return False
