@@ -120,7 +120,13 @@ class Pool:
             if time.monotonic() > self._moved + _STALL_SECONDS:
                 break
             time.sleep(0.002)
-        (self._ahead.pop() if self._ahead else self._jobs.popleft())()
+        while True:
+            try:
+                job = self._ahead.pop() if self._ahead else self._jobs.popleft()
+            except IndexError:  # under a debugger, threads switch anywhere
+                continue
+            job()
+            return
 
     def _work(self) -> None:
         here.pool, here.placed = self, True

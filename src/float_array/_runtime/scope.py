@@ -87,12 +87,17 @@ class Scope:
         if self._check_outer is not None:
             self._check_outer()
 
+    def _take(self) -> Callable[[], object]:
+        try:
+            return self._unstarted.pop()
+        except IndexError:
+            return int  # nothing to do: this helper came after the end
+
     def _help(self) -> None:
         self._running += 1  # first, so that `run` either sees this or leaves nothing to take
         outer, here.check = here.check, self.check
         try:
-            if self._unstarted:
-                self._unstarted.pop()()
+            self._take()()
         except BaseException as error:
             self._errors.append(error)
             self.stopped = True

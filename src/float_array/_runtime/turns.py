@@ -1,6 +1,5 @@
 """Calls that take effect one at a time, in the order in which they were made."""
 
-from collections import deque
 from collections.abc import Callable, Hashable
 from contextlib import suppress
 from typing import Any, TypeVar
@@ -42,7 +41,7 @@ class Turns:
 
     def _reset(self) -> None:
         self._process = lifetime.process
-        self._lines: dict[Hashable, deque[_Turn[Any]]] = {}
+        self._lines: dict[Hashable, list[_Turn[Any]]] = {}
         self._background: dict[Cell[Any], None] = {}  # unfinished calls of `run`, in order
         self._room: Cell[None] = Cell()
 
@@ -95,19 +94,18 @@ class Turns:
         turn.subscribe(self._leave)
         if after is not None:
             turn.after(after)
-        lines, new = self._lines, deque[_Turn[Any]]()
+        lines, new = self._lines, [turn]
         if turn.done:
             return turn
-        try:  # no call comes before the `append`, and so no other thread and no signal
+        try:  # these steps make no call, so no other thread and no signal comes between them
             if begin is None:
                 self._background[turn] = None
-            if key not in lines:
+            if key in lines:
+                first, last = lines[key][0], lines[key][-1]
+                lines[key] += new
+                turn.inputs += (first, last)
+            else:
                 lines[key] = new
-            line = lines[key]
-            line.append(turn)
-            if len(line) > 1:
-                with suppress(IndexError):  # they have just ended
-                    turn.inputs += (line[0], line[-2])
             self._advance(key)
         except BaseException:
             self._advance(key)

@@ -12,6 +12,7 @@ import numpy as np
 
 from float_array._runtime.parallel import parallel_for
 from float_array._runtime.pool import CORES
+from float_array._runtime.scope import stop_if_asked
 from float_array.chunks.files import FileTensor
 from float_array.chunks.layout import Region, extent, runs, split, tiles, whole, within
 from float_array.chunks.source import BLOCK, WIDE_BYTES, Source, copy_into, fetch
@@ -168,6 +169,7 @@ def _contiguous_parts(values: NDArray, box: Region) -> Iterator[tuple[Region, me
 def contiguous_bytes(values: NDArray) -> Iterator[NDArray]:
     """The bytes of `values` in C order, a little at a time. Each part is valid until the next."""
     for _, buffer in _contiguous_parts(values, whole(values.shape)):
+        stop_if_asked()
         yield np.asarray(buffer)
 
 

@@ -1,0 +1,285 @@
+"""Send Ctrl-C, a handler that saves, or a fork to each blocking call, at each of its points.
+
+A point is where Python can run a handler: the start of a function, or the return of a built-in one.
+The main thread's are taken in turn. The other trials pick a point of another thread, which pauses
+there, or leave the moment to a timer, which also finds loops and waits.
+"""
+
+import faulthandler
+import itertools
+import json
+import os
+import random
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from collections import Counter
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+import float_array as fa
+from float_array._runtime.pool import finish
+from float_array.training import SGD, Network, Schedule, Task, TaskKind, dense, squared_error
+
+FULL_COUNT = 10_000  # of interrupted calls; a tenth as many forks come on top
+
+_PATIENCE = 60
+_MAIN = threading.main_thread().ident or 0
+_LENGTH = 3 << 10  # several pieces, so that other threads help
+
+
+class _Calls:
+    """Each public method makes one blocking call, and raises unless its result is right."""
+
+    def __init__(self) -> None:
+        self.computing: set[int] = set()  # the threads that are making a piece
+        self.stamps = itertools.count()
+        self.lazy = fa.from_chunks(self._piece, (_LENGTH,), max_chunk_size=_LENGTH // 3)
+        self.values = np.arange(_LENGTH, dtype=np.float32)
+        self.weights = fa.WeightMap({"lazy": self.lazy, "small": np.ones(2, np.int8)})
+        self.sum = fa.digest(self.weights)
+        self.model = Network([dense("out", 2, 1, rng=0)], squared_error, SGD(0))
+        self.batch = {"input": np.ones((2, 2), np.float32), "labels": np.ones((2, 1), np.float32)}
+        self.loss = self.model.train(self.batch)["loss"].data()
+        self.tasks = Schedule([Task(self, TaskKind.FORWARD) for _ in range(3)])
+
+    def _piece(self, region: tuple[slice, ...]) -> np.ndarray:
+        try:
+            self.computing.add(threading.get_ident())
+            time.sleep(0)
+            return self.values[region]
+        finally:
+            self.computing -= {threading.get_ident()}
+
+    def _check(self, values: Any) -> None:
+        if not np.array_equal(values, self.values):
+            raise AssertionError("The values are wrong.")
+
+    def save(self, path: str = "model", **options: Any) -> int:
+        stamp = next(self.stamps)
+        fa.save(self.weights, path, metadata={"stamp": str(stamp)}, **options)
+        return stamp
+
+    def save_shards(self) -> None:
+        self.save(max_shard_size=2)
+
+    def save_npz(self) -> None:
+        self.save("model/all.npz")
+
+    def save_async(self) -> None:
+        stamp = {"stamp": str(next(self.stamps))}
+        fa.save_async(self.weights, "model", metadata=stamp, max_pending=1).result()
+
+    def persist(self) -> None:
+        self._check(self.lazy.persist(directory="model").data())
+
+    def compare(self) -> None:
+        if not fa.compare({"w": self.lazy}, {"w": self.values}).ok:
+            raise AssertionError("Equal weights differ.")
+
+    def digest(self) -> None:
+        if fa.digest(self.weights) != self.sum:
+            raise AssertionError("The digest has changed.")
+
+    def data(self) -> None:
+        self._check(self.lazy.data())
+
+    def materialize(self) -> None:
+        self._check(self.lazy.materialize().data())
+
+    def submit(self) -> None:
+        negative = fa.submit(np.negative, self.values, returns=self.lazy)
+        self._check(fa.submit(np.negative, negative).result())
+
+    def train(self) -> None:
+        self.model.set_learning_rate(0)
+        if not np.array_equal(self.model.train(self.batch)["loss"].data(), self.loss):
+            raise AssertionError("The loss has changed.")
+
+    def schedule(self) -> None:
+        self.tasks.run().result()
+
+    def execute_task(self, _: Task) -> None:
+        time.sleep(0)
+
+
+_WAITING = ("save", "save_shards", "save_npz", "persist", "compare", "digest", "data")
+_BACKGROUND = ("save_async", "materialize", "submit", "train", "schedule")  # these go on
+CALLS = _WAITING + _BACKGROUND
+
+
+class _Trials:
+    """Those of one call, in a process of their own."""
+
+    def __init__(self, name: str, seed: int) -> None:
+        self._name, self._rng, self._pid = name, random.Random(f"{name} {seed}"), os.getpid()
+        self._events: list[Callable[[], None]] = []  # still to happen in this trial
+        self._faults: list[BaseException] = []
+        self._inside = False
+        self._moment: tuple[bool, int] | None = None  # on the main thread or not, and which
+        self._counts = {True: itertools.count(), False: itertools.count()}
+        signal.signal(signal.SIGALRM, self._handle)
+        threading.setprofile(self._at_point)
+        self._dropped: list[Any] = []  # Python drops what is raised inside a finalizer
+        sys.unraisablehook = self._dropped.append
+        self._calls = _Calls()
+        self._call = getattr(self._calls, name)
+        self._calls.save_npz()
+        self._calls.save()
+        self._call()
+        start = time.monotonic()
+        self._trial([], None)
+        self._seconds = time.monotonic() - start
+        self.points = {main: next(count) for main, count in self._counts.items()}
+
+    def _at_point(self, frame: Any, event: str, _: Any) -> None:
+        if self._inside and event in ("call", "c_return"):
+            main = threading.get_ident() == _MAIN
+            if (main, next(self._counts[main])) == self._moment:
+                self._moment = None
+                signal.pthread_kill(_MAIN, signal.SIGALRM)
+                time.sleep(0 if main else 0.002)
+
+    def _handle(self, signum: int, frame: Any) -> None:
+        if self._inside and self._events:
+            self._events.pop(0)()
+
+    def ctrl_c(self) -> None:
+        if self._events:  # a second one follows
+            signal.setitimer(signal.ITIMER_REAL, self._rng.uniform(1e-5, 4e-4))
+        raise KeyboardInterrupt
+
+    def handler(self) -> None:
+        try:
+            path = self._rng.choice(["model", "model/beside.safetensors"])
+            stamp = self._calls.save(path)
+            # The interrupted save has the stamp before, and may not have been in line yet.
+            if int(fa.load(path).metadata["stamp"]) < stamp - (path == "model"):
+                raise AssertionError("The handler's save did not land.")
+        except BaseException as fault:
+            self._faults.append(fault)
+
+    def fork(self) -> None:
+        if child := os.fork():
+            if os.waitpid(child, 0)[1]:
+                self._faults.append(AssertionError("A forked child failed or hung."))
+            return
+        self._inside = False
+        signal.signal(signal.SIGALRM, signal.SIG_DFL)
+        signal.alarm(_PATIENCE // 2)
+        try:
+            os.chdir("child")
+            self._call()
+            self._calls.save()
+        except BaseException:
+            sys.excepthook(*sys.exc_info())
+            os._exit(1)
+        sys.exit()  # through the frames of the interrupted call
+
+    def _trial(self, events: list[Callable[[], None]], moment: tuple[bool, int] | None) -> bool:
+        """Whether the first event happened during the call."""
+        faulthandler.dump_traceback_later(_PATIENCE, exit=True)
+        self._events, self._moment = events[:], moment
+        self._counts = {True: itertools.count(), False: itertools.count()}
+        try:
+            try:
+                self._inside = True
+                if events and moment is None:
+                    signal.setitimer(signal.ITIMER_REAL, self._rng.uniform(1e-6, self._seconds))
+                sys.setprofile(self._at_point)
+                self._call()
+            finally:
+                self._inside = False
+        except KeyboardInterrupt:
+            pass
+        finally:
+            sys.setprofile(None)
+            signal.setitimer(signal.ITIMER_REAL, 0)
+            if os.getpid() != self._pid:
+                signal.alarm(_PATIENCE // 2)
+                finish()
+                os._exit(0)
+        self._check_aftermath()
+        return len(self._events) < len(events)
+
+    def _check_aftermath(self) -> None:
+        while self._dropped:
+            if not isinstance(error := self._dropped.pop().exc_value, KeyboardInterrupt):
+                raise error
+        if self._faults:
+            raise self._faults[0]
+        if self._name in _WAITING and self._calls.computing - {_MAIN}:
+            raise AssertionError("The call has ended, and its threads still compute.")
+        with ExitStack() as stack:  # these get the descriptors that the call has closed
+            others = [stack.enter_context(open(f"other-{i}", "wb")) for i in range(6)]
+            if self._name in _BACKGROUND:
+                finish()  # all that the exit would wait for
+            if debris := [name for name in os.listdir("model") if name.startswith(".")]:
+                raise AssertionError(f"The call left {debris}.")
+            for path in ("model", "model/all.npz"):
+                self._calls._check(fa.load(path)["lazy"].data())
+            self._call()
+            if any(os.fstat(file.fileno()).st_size for file in others):
+                raise AssertionError("Bytes landed in another file.")
+
+    def run(self, event: str, count: int, every_point: bool) -> int:
+        """Make `count` trials, or more if `every_point` needs it. Gives how many there were."""
+        rng, act, made = self._rng, getattr(self, event), 0
+        points = range(self.points[True])
+        chosen = list(points if every_point else rng.sample(points, min(count // 2, len(points))))
+        while chosen or made < count:
+            moment: tuple[bool, int] | None = None
+            if chosen:
+                moment = True, chosen.pop()
+            elif self.points[False] and rng.random() < 0.7:
+                moment = False, rng.randrange(self.points[False])
+            events = [act] * (2 if event == "ctrl_c" and rng.random() < 0.3 else 1)
+            try:
+                made += self._trial(events, moment)
+            except BaseException as error:
+                error.add_note(f"{event} in {self._name}, at (main thread, point) {moment}.")
+                raise
+        return made
+
+
+def try_call(name: str, count: int, seed: int) -> Counter[str]:
+    """One call's share of a run of `count`. It takes over the process and its working folder."""
+    os.fsync = lambda _: None  # no power fails here, and the disk would set the pace
+    os.mkdir("child")
+    os.mkdir("child/model")
+    trials, made = _Trials(name, seed), Counter[str]()
+    for event, part in (("ctrl_c", 2), ("handler", 2), ("fork", 10)):
+        share = -(-count // (part * len(CALLS)))
+        made[event] = trials.run(event, share, count >= FULL_COUNT)
+    made["points"] = trials.points[True]
+    return made
+
+
+def _in_new_process(name: str, count: int, seed: int) -> Counter[str]:
+    call = f"try_call({name!r}, {count}, {seed})"
+    code = f"import sys; sys.path.insert(0, sys.argv[1]); from {__name__} import *; "
+    command = [sys.executable, "-c", f"{code} print(json.dumps({call}))", Path(__file__).parents[1]]
+    with tempfile.TemporaryDirectory() as scratch:
+        done = subprocess.run(command, cwd=scratch, capture_output=True, text=True)
+    if done.returncode or done.stderr:
+        raise AssertionError(f"{name} failed, or did not exit:\n{done.stderr}")
+    return Counter(json.loads(done.stdout))
+
+
+def run(count: int, seed: int) -> str:
+    """Interrupt at least `count` calls. Raises AssertionError on a fault."""
+    with ThreadPoolExecutor(2) as threads:
+        made = sum(threads.map(lambda name: _in_new_process(name, count, seed), CALLS), Counter())
+    return (
+        f"{made['ctrl_c'] + made['handler']:,} calls interrupted ({made['ctrl_c']:,} by Ctrl-C, "
+        f"{made['handler']:,} by a handler that saves) and {made['fork']:,} forks, in {len(CALLS)} "
+        f"calls with {made['points']:,} points on the main thread: no hang and no stray byte"
+    )
