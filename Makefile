@@ -3,13 +3,19 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 OLDEST := numpy==2.1.3 ml-dtypes==0.5.0 tqdm==4.66.3
 
-.PHONY: test test-oldest demo bench stress
+.PHONY: check lint test test-oldest demo bench stress
 
-test: $(VENV)/.dev
+test: lint
+	$(BIN)/python -m pytest -q
+
+# The quick part, for use while you work.
+check: lint
+	$(BIN)/python -m pytest -q -m "not slow"
+
+lint: $(VENV)/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/python -m pytest -q
 
 # The same tests with the oldest versions of the required dependencies that pyproject.toml allows.
 test-oldest: VENV = .venv-oldest

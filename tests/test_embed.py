@@ -5,9 +5,12 @@ import sys
 from concurrent.futures import ProcessPoolExecutor
 
 import numpy as np
+import pytest
 
 from examples import embed
 from tests.support import ROOT, model_folder
+
+pytestmark = pytest.mark.slow
 
 
 def run(*args):

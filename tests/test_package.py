@@ -9,6 +9,8 @@ import pytest
 from tests.support import ROOT
 from tests.test_docs import examples
 
+pytestmark = pytest.mark.slow
+
 
 def run(*command, **options):
     return subprocess.run(

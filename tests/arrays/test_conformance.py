@@ -111,6 +111,7 @@ def test_it_knows_its_shape_and_gives_its_values(pair):
     assert {x: 1}[x] == 1
 
 
+@pytest.mark.slow
 def test_its_data_is_read_only_for_good_and_outlives_it(make):
     x, values = make((5, 4))
     data = x.data()

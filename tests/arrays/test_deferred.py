@@ -48,6 +48,7 @@ def test_views_taken_before_arrival_agree_with_numpy():
         same_bits(x.future.result(), values)
 
 
+@pytest.mark.slow
 def test_a_long_chain_of_views_needs_no_stack(future):
     x = fa.DeferredFloatArray(future, (100_001,), "int64")
     for _ in range(100_000):

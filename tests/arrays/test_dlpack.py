@@ -109,6 +109,7 @@ def test_the_owner_lives_as_long_as_the_consumer_or_the_unused_capsule():
         assert alive() is None
 
 
+@pytest.mark.slow
 def test_torch_writing_through_an_alias_neither_crashes_nor_changes_a_file(tmp_path):
     file_tensor(tmp_path / "x.safetensors", VALUES)
     np.save(tmp_path / "x.npy", VALUES)

@@ -135,6 +135,7 @@ REFUSED = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("word", REFUSED)
 def test_what_has_no_faithful_form_is_refused_by_name(word):
     with warnings.catch_warnings(action="ignore"):
@@ -192,6 +193,7 @@ def test_each_step_of_a_loop_that_donates_is_kept(on_the_cpu):
     assert [(x.data().min(), x.data().max()) for x in kept] == [(i, i) for i in range(100)]
 
 
+@pytest.mark.slow
 def test_a_jax_array_on_several_devices_is_gathered():
     run_python(
         """

@@ -102,6 +102,7 @@ def test_only_quantized_tensors_need_the_package_and_the_error_names_the_extra(t
     run_python(code, plain, write(tmp_path / "b", {"w": blocks(Kind.Q4_0, 1)}))
 
 
+@pytest.mark.slow
 def test_a_huge_tensor_is_dequantized_in_bounded_memory(tmp_path):
     row, kind = blocks(Kind.Q4_K, 1, 16)
     path = write(tmp_path / "a", {"w": (row.repeat(10_000, axis=0), kind)})  # 156 MiB as float32

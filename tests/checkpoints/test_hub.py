@@ -16,6 +16,8 @@ import float_array as fa
 from tests.checkpoints.samples import version
 from tests.support import model_folder, run_python, same_weights
 
+pytestmark = pytest.mark.slow
+
 COMMITS = {"main": "a" * 40, "v1": "b" * 40}
 
 

@@ -41,6 +41,7 @@ def zipped(path, members, method=zipfile.ZIP_STORED):
     return path
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("savez", SAVERS)
 @pytest.mark.parametrize("order", "<>")
 def test_what_numpy_saves_loads_equal(savez, order, tmp_path):
@@ -176,6 +177,7 @@ def test_what_npz_would_mangle_is_refused(tmp_path):
     assert not os.listdir(tmp_path)
 
 
+@pytest.mark.slow
 def test_a_huge_member_streams_in_and_out_in_bounded_memory(tmp_path):
     values = np.broadcast_to(np.arange(1024, dtype=">i8"), (16384, 1024))  # 128 MiB
     with zipfile.ZipFile(tmp_path / "a.npz", "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive:

@@ -61,6 +61,7 @@ BOMBS = {
 }
 
 
+@pytest.mark.slow
 def test_no_pickle_can_blow_up_time_or_memory(tmp_path):
     code = """
         import resource, warnings

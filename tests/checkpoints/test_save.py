@@ -205,6 +205,7 @@ def test_a_disk_that_fills_at_any_step_leaves_a_whole_version(before, after, tmp
     assert outcomes == sorted(outcomes) and outcomes.count(1) > 5
 
 
+@pytest.mark.slow
 def test_a_write_that_the_system_cuts_off_is_an_error_that_names_the_file(tmp_path):
     code = """
         import os, pytest, resource
@@ -260,6 +261,7 @@ def test_shards_are_replaced_on_a_file_system_without_hard_links(tmp_path, monke
         assert len(contents(tmp_path)) == 3
 
 
+@pytest.mark.slow
 def test_savers_in_several_processes_take_turns(tmp_path):
     code = """
         for i in range(15):
@@ -287,6 +289,7 @@ def test_new_files_follow_the_umask_and_replaced_ones_keep_their_mode(before, af
     assert {mode(file) for file in folder.iterdir()} == {0o606}
 
 
+@pytest.mark.slow
 def test_a_read_only_file_or_folder_is_refused_as_by_a_plain_write():
     code = """
         import os, pytest

@@ -125,6 +125,7 @@ def test_a_relative_path_means_what_it_did_at_the_call(held, tmp_path, monkeypat
     assert fa.load(tmp_path / "a")["n"].item() == 1
 
 
+@pytest.mark.slow
 def test_saves_finish_at_exit_and_a_failure_that_nobody_reads_is_logged(tmp_path):
     code = """
         import threading
@@ -155,6 +156,7 @@ def test_a_forked_child_does_not_wait_for_its_parents_saves(tmp_path):
     assert list(fa.load(tmp_path)) == ["a"]
 
 
+@pytest.mark.slow
 def test_memory_holds_max_pending_copies_of_tied_weights_however_many_are_saved(tmp_path):
     code = """
         live = np.ones(16 << 20, np.uint8)

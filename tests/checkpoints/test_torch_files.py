@@ -107,6 +107,7 @@ def test_tied_weights_stay_tied_and_parameters_and_subclasses_are_tensors(saved)
         assert [identities.index(one) for one in identities] == [0, 0, 0, 0, 0, 5, 5, 7, 8]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("protocol", [2, 3, 4, 5])
 def test_a_training_checkpoint_has_dotted_names_and_gives_its_plain_values_back(saved, protocol):
     model = torch.nn.Sequential(torch.nn.Linear(3, 2), torch.nn.BatchNorm1d(2))
@@ -227,6 +228,7 @@ def test_a_file_from_a_big_endian_machine_or_zipped_again_loads(method, tmp_path
     same_bits(torch.load(tmp_path / "b")["complex64"].numpy(), expected["complex64"])
 
 
+@pytest.mark.slow
 def test_huge_tensors_stream_in_bounded_memory_without_torch(tmp_path):
     x = torch.arange(1 << 25, dtype=torch.int32).reshape(-1, 4096)  # 128 MiB
     tensors = {"neg": x[:5000]._neg_view(), "gaps": x[:, 100:1000], "column": x[:, 7]}

@@ -5,6 +5,8 @@ import transformers
 import float_array as fa
 from tests.support import same_weights
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def model():

@@ -113,6 +113,7 @@ def test_running_out_of_room_is_an_exception_that_names_the_folder(tmp_path):
     assert "File too large" in printed and str(tmp_path) in printed and printed.endswith(" 0\n")
 
 
+@pytest.mark.slow
 def test_memory_follows_the_chunk_and_not_the_array(tmp_path):
     code = """
         import os

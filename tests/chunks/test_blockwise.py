@@ -74,6 +74,7 @@ def test_blocks_fit_the_cache_and_use_all_cores_whatever_the_chunk(chunk):
     assert max(sizes) <= BLOCK and len(sizes) <= 16
 
 
+@pytest.mark.slow
 def test_a_chain_of_thousands_of_steps_works():
     x = fa.chunked(counting(10))
     for _ in range(5000):

@@ -69,6 +69,7 @@ def written(x, path):
     return content
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("leaf", LEAVES)
 def test_any_expression_read_piece_by_piece_agrees_with_numpy(leaf, tmp_path, small_budgets):
     rng = np.random.default_rng(list(LEAVES).index(leaf))

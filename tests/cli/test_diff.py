@@ -3,6 +3,7 @@ from pathlib import Path
 from xml.etree import ElementTree
 
 import numpy as np
+import pytest
 
 import float_array as fa
 
@@ -37,6 +38,7 @@ def test_the_json_is_strict_and_complete(run):
     assert 'only in a: "ids"\nonly in c: "new"' in run("diff a c").out
 
 
+@pytest.mark.slow
 def test_the_plot_has_a_row_for_each_tensor_whatever_its_name_and_difference(run):
     one = np.ones(1)
     fa.save({r"$\bad{$ <x>": one, "same": one, "nan": one, "bent": one}, "c")

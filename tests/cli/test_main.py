@@ -20,6 +20,7 @@ from tests.support import PATIENCE, eventually, write_safetensors
 MODULE = [sys.executable, "-m", "float_array"]
 
 
+@pytest.mark.slow
 def test_it_runs_as_a_script_and_as_a_module_in_any_locale(run):
     fa.save({"é": np.ones(1)}, "c")
     ascii_only = os.environ | {"PYTHONIOENCODING": "ascii"}
@@ -60,6 +61,7 @@ def test_a_full_disk_beneath_the_report_is_an_error(run):
     assert done.returncode == 2 and done.stderr.count(b"\n") == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("line", ["convert a out", "diff a a", "inspect a --stats"])
 def test_a_terminal_gets_a_progress_bar(run, line):
     ours, theirs = pty.openpty()
@@ -74,6 +76,7 @@ def test_a_terminal_gets_a_progress_bar(run, line):
     assert b"100%" in shown
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("number", "word"), [(signal.SIGINT, "interrupted"), (signal.SIGTERM, "terminated")]
 )

@@ -117,6 +117,7 @@ def test_a_long_list_of_mismatches_is_cut_to_a_line(run):
     assert outcome.is_error('lacks "h.0.w"', 'also has "other.0"') and len(outcome.err) < 1100
 
 
+@pytest.mark.slow
 def test_one_huge_tensor_is_converted_merged_and_compared_in_little_memory(tmp_path):
     fa.save({"x": fa.chunked(np.broadcast_to(np.float32(1.1), (40 << 20,)))}, tmp_path / "a")
     code = """
@@ -134,6 +135,7 @@ def test_one_huge_tensor_is_converted_merged_and_compared_in_little_memory(tmp_p
     assert float(run_python(code, tmp_path).stdout.split()[-1]) < 100
 
 
+@pytest.mark.slow
 def test_transformers_loads_a_converted_model_in_the_new_dtype_with_torchs_own_bits(run):
     import torch
     from transformers import AutoModel, AutoTokenizer

@@ -203,6 +203,7 @@ def test_a_tensor_whose_storage_was_freed_is_refused_and_not_read(gpu):
             use()
 
 
+@pytest.mark.slow
 def test_the_values_reach_other_processes_without_the_gpu(gpu, tmp_path):
     values = random_bits("bfloat16")
     array = fa.asarray(gpu.put(tensor_of(values)))

@@ -81,6 +81,7 @@ def test_views_that_overlap_in_one_file_do_not_share_writes(path):
         holds(tensor, view(VALUES) + i)
 
 
+@pytest.mark.slow
 def test_a_mapped_checkpoint_costs_no_memory_and_a_streamed_one_only_its_own(path):
     fa.save({f"w{i}": np.ones((1024, 4096), np.float32) for i in range(8)}, path)
     run_python(

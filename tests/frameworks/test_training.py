@@ -13,6 +13,8 @@ from float_array.checkpoints.saving import Saving
 from tests.frameworks.test_gpu import needs_gpu
 from tests.support import PATIENCE, model_folder, same_weights
 
+pytestmark = pytest.mark.slow
+
 DEVICES = ["cpu", pytest.param("cuda", marks=needs_gpu)]
 
 

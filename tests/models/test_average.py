@@ -110,6 +110,7 @@ def test_a_moving_average_follows_weights_that_change_in_place():
     same_weights(ema, {"w": expected, "step": np.array(0)})
 
 
+@pytest.mark.slow
 def test_a_moving_average_runs_in_constant_memory_without_the_collector():
     code = """
         import gc

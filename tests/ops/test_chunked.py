@@ -65,6 +65,7 @@ def test_the_recipes_of_built_in_ops_travel_by_plain_pickle(tmp_path, monkeypatc
         same_bits(copy, result)
 
 
+@pytest.mark.slow
 def test_reductions_and_products_stream():
     code = """
         def ones(box):
@@ -94,6 +95,7 @@ def lora(folder, count, size, prefix="base_model.model."):
     return base, adapter, [folder / name for name in ("base", "adapter", "merged")]
 
 
+@pytest.mark.slow
 def test_the_example_merges_a_lora_adapter_in_bounded_memory(tmp_path):
     base, adapter, paths = lora(tmp_path, 2, 4096)
     code = f"""

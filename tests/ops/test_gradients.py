@@ -201,6 +201,7 @@ def test_a_users_rule_is_told_what_is_needed_and_gets_zeros_for_an_unused_result
     assert told == [(True, False), (True, True)]
 
 
+@pytest.mark.slow
 def test_a_graph_100000_deep_needs_no_recursion():
     x = start = ops.variable(np.ones(1))
     for i in range(100_000):

@@ -95,6 +95,7 @@ def test_every_ufunc_agrees_with_numpy_over_shapes_dtypes_views_and_arrivals(ufu
             agree(*pair)
 
 
+@pytest.mark.slow
 def test_reductions_agree_with_numpy():
     rng = np.random.default_rng(1)
     for _ in range(900):

@@ -1,4 +1,8 @@
+import pytest
+
 from tests.support import ROOT, run_python
+
+pytestmark = pytest.mark.slow
 
 
 def test_killed_saves_leave_whole_versions_and_later_saves_clear_the_debris():

@@ -1,4 +1,8 @@
+import pytest
+
 from tests.support import ROOT, run_python
+
+pytestmark = pytest.mark.slow
 
 
 def test_mutated_files_load_and_read_or_raise_format_error_and_a_fault_is_caught():

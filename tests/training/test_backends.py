@@ -270,6 +270,7 @@ def test_a_step_that_ends_early_does_not_let_the_next_overtake(make):
     same_weights(model.export_weights(), after(make, 0, 1))
 
 
+@pytest.mark.slow
 def test_a_failed_step_that_nobody_reads_is_logged(make, caplog):
     def logged():
         gc.collect()
@@ -328,6 +329,7 @@ def test_results_can_be_awaited_and_being_held_back_never_blocks_the_loop_that_w
     same_weights(asyncio.run(main()), after(make, *[0] * MOST_AHEAD))
 
 
+@pytest.mark.slow
 def test_steps_in_flight_at_exit_all_run_and_the_process_ends(tmp_path):
     run_python(
         """

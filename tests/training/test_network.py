@@ -22,6 +22,8 @@ from tests.support import PATIENCE, ROOT, run_python, same_bits, same_weights
 from tests.training.test_backends import batch
 from tests.training.twins import per_example, torch_twin
 
+pytestmark = pytest.mark.slow
+
 SOLVERS = [
     (SGD, {}),
     (SGD, {"momentum": 0.9}),

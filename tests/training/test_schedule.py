@@ -215,6 +215,7 @@ def test_a_run_can_be_awaited():
     assert log == ["a", "b"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shape", ["chain", "fan"])
 def test_100000_tasks_need_no_recursion_and_no_search_of_the_edges(shape):
     log = []
@@ -228,6 +229,7 @@ def test_100000_tasks_need_no_recursion_and_no_search_of_the_edges(shape):
     assert len(schedule.bins) == (100_000 if shape == "chain" else 2)
 
 
+@pytest.mark.slow
 def test_a_run_in_flight_at_exit_goes_on_to_its_end():
     done = run_python("""
         import threading

@@ -58,6 +58,7 @@ def plain_steps(module, optimizer, seeds):
     return fa.WeightMap(module.state_dict())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("optimizer", [torch.optim.AdamW, torch.optim.RMSprop, torch.optim.LBFGS])
 def test_it_gives_the_bits_of_a_plain_torch_loop(optimizer):
     ours, theirs = model(), model()

@@ -21,6 +21,8 @@ from tests.support import PATIENCE, eventually, model_folder, same_bits, same_we
 from tests.workers import probes
 from tests.workers.cluster import local_cluster
 
+pytestmark = pytest.mark.slow
+
 BIG = np.arange(1 << 20, dtype=np.float32).reshape(1024, 1024)
 
 

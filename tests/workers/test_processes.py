@@ -17,6 +17,8 @@ from float_array.workers import courier
 from tests.support import PATIENCE, ROOT, eventually, file_tensor, run_python, same_bits
 from tests.workers import probes
 
+pytestmark = pytest.mark.slow
+
 SHARED = "/memfd:float-array (deleted)"
 BIG = np.arange(1 << 18, dtype=np.float32).reshape(512, 512)
 

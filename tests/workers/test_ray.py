@@ -2,7 +2,11 @@ import os
 import tempfile
 from pathlib import Path
 
+import pytest
+
 from tests.support import run_python
+
+pytestmark = pytest.mark.slow
 
 SCRIPT = """
     import ml_dtypes, ray

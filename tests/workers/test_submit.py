@@ -118,6 +118,7 @@ def test_waiting_work_holds_no_worker_and_can_be_cancelled():
     assert len(ran) == 1
 
 
+@pytest.mark.slow
 def test_a_chain_of_100_000_steps_finishes_and_frees_each_step():
     run_python("""
         x, writer = fa.promise(fa.Spec(25_000))  # 100 kB a step, 10 GB in all
@@ -232,6 +233,7 @@ def test_it_works_after_a_fork_and_what_stayed_in_the_parent_is_an_error():
     """)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("pool", ["None", "cf.ThreadPoolExecutor(1)", "cf.ProcessPoolExecutor(1)"])
 def test_work_in_flight_finishes_at_exit_and_an_unread_failure_is_reported(pool, tmp_path):
     code = f"""
