@@ -14,6 +14,7 @@ import torch
 
 import float_array as fa
 from tests.checkpoints.samples import version
+from tests.checkpoints.test_folders import UNET, files_in, fill
 from tests.support import model_folder, run_python, same_weights
 
 pytestmark = pytest.mark.slow
@@ -22,10 +23,11 @@ COMMITS = {"main": "a" * 40, "v1": "b" * 40}
 
 
 class Hub(BaseHTTPRequestHandler):
-    """Serves `root/NAME/COMMIT/FILE` as the model "us/NAME"."""
+    """Serves `root/NAME/COMMIT/FILE` as the model "us/NAME". A file of digits is a status."""
 
     def do_GET(self):
-        path = unquote(urlsplit(self.path).path).removeprefix("/api/models")
+        path = unquote(urlsplit(self.path).path).removeprefix("/api").removeprefix("/models")
+        path = path.replace("/datasets/us/", "/us/data-").replace("refs/pr/1", "v1")
         _, _, repo, verb, revision, *inside = path.split("/")
         commit = COMMITS.get(revision, revision)
         folder = self.server.root / repo / commit
@@ -39,6 +41,8 @@ class Hub(BaseHTTPRequestHandler):
             return self.reply(200, json.dumps(listing).encode(), headers)
         if not file.is_file():
             return self.reply(404, b"", headers | {"X-Error-Code": "EntryNotFound"})
+        if file.read_bytes().isdigit():
+            return self.reply(int(file.read_text()), b"", headers)
         if self.command == "GET":
             self.server.sent.append(f"{repo}/{'/'.join(inside)}")
         content = file.read_bytes()
@@ -66,7 +70,18 @@ def hub(tmp_path):
         server.shutdown()
 
 
-def test_hub_paths_fetch_the_checkpoint_and_nothing_else_and_then_work_offline(hub, tmp_path):
+def environment(hub):
+    env = {
+        k: v for k, v in os.environ.items() if not k.startswith("HF_") and "proxy" not in k.lower()
+    }
+    env |= {
+        "HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}",
+        "HF_HOME": str(hub.root.parent / "cache"),
+    }
+    return env
+
+
+def test_hub_paths_fetch_no_other_weights_and_then_work_offline(hub, tmp_path):
     main, root = COMMITS["main"], hub.root
     fa.save(version(1), root / "shards" / main, max_shard_size=128)
     fa.save(version(2), root / "shards" / COMMITS["v1"])
@@ -102,20 +117,45 @@ def test_hub_paths_fetch_the_checkpoint_and_nothing_else_and_then_work_offline(h
         with pytest.raises(fa.FormatError, match="00002-of-00002.safetensors.*missing"):
             fa.load("hf://us/broken")
     """
-    env = {
-        k: v for k, v in os.environ.items() if not k.startswith("HF_") and "proxy" not in k.lower()
-    }
-    env |= {
-        "HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}",
-        "HF_HOME": str(tmp_path / "cache"),
-    }
+    env = environment(hub)
     run_python(loading + online, tmp_path / "out", env=env)
     assert "shards/pytorch_model.bin" not in hub.sent
     assert len(hub.sent) == len(set(hub.sent))
     run_python(loading, env=env | {"HF_HUB_OFFLINE": "1"})
 
 
-@pytest.mark.parametrize("path", ["hf://", "hf://gpt2", "hf://a/b/../c", "hf://a//b"])
+@pytest.mark.slow
+def test_names_are_the_hubs_own_and_only_not_found_means_not_found(hub, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    main, model = COMMITS["main"], {"model.safetensors": 1, "config.json": {}}
+    pipeline = {"model_index.json": {"unet": ["a", "b"]}, f"unet/{UNET}": 1, "LICENSE": ""}
+    for folder in (f"pull/{COMMITS['v1']}", f"data-set/{main}", f"dot/{main}/v1.5"):
+        fill(hub.root / folder, model)
+    fill(hub.root / "pipe" / main, pipeline)
+    for repo, name in ("weights", "model.safetensors"), ("words", "tokenizer.json"):
+        fill(hub.root / repo / main, model | {"pytorch_model.bin": 2})
+        (hub.root / repo / main / name).write_text("403")
+    code = """
+        import pytest
+        from float_array.cli.main import main
+        names = ["us/pull@refs/pr/1", "datasets/us/set", "models/us/dot/v1.5", "us/pipe"]
+        for i, name in enumerate(names):
+            assert main(["convert", f"hf://{name}", str(i)]) == 0
+        with pytest.raises(ConnectionError, match="model.safetensors.*403"):
+            fa.load("hf://us/weights")
+        with pytest.raises(ConnectionError, match="tokenizer.json.*403"):
+            fa.save({}, "out", side_files_from="hf://us/words")
+        with pytest.raises(FileNotFoundError, match='pipeline.*"unet"'):
+            fa.load("hf://us/pipe")
+    """
+    run_python(code, env=environment(hub))
+    assert [files_in(tmp_path / str(i)) for i in range(4)] == [{*model}] * 3 + [{*pipeline}]
+    assert "weights/pytorch_model.bin" not in hub.sent
+
+
+@pytest.mark.parametrize(
+    "path", ["hf://", "hf://datasets/us", "hf://gpt2", "hf://a/b/../c", "hf://a//b"]
+)
 def test_a_hub_path_that_names_no_model_says_how_to_write_one(path):
     with pytest.raises(fa.FormatError, match="Write hf://owner/name"):
         fa.load(path)

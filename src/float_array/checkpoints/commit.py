@@ -9,9 +9,11 @@ import re
 from collections.abc import Mapping
 from contextlib import suppress
 
-from float_array.checkpoints.folders import SHARD_MARK
-from float_array.checkpoints.index import INDEX_SUFFIX, index_bytes
+from float_array.checkpoints.folders import SHARD_MARK, index_names
+from float_array.checkpoints.index import index_bytes
 from float_array.checkpoints.staging import Stage, locked, sync_folder
+
+SPARE_BYTES = len(".new-01234567")  # what a spare name adds to a shard's
 
 
 def shard_names(name: str, count: int) -> list[str]:
@@ -23,38 +25,38 @@ def retire_shards(folder: str, name: str) -> None:
     """Remove the shards and index that the single file `name` has replaced."""
     with locked(folder):
         if os.path.exists(os.path.join(folder, name)):  # or another save has gone back to shards
-            with suppress(FileNotFoundError):
-                os.unlink(os.path.join(folder, name + INDEX_SUFFIX))
-                sync_folder(folder)
+            remove(folder, *index_names(name))
             _remove_shards(folder, name, keep=set())
 
 
 def commit_shards(
     stage: Stage,
     name: str,
+    index: str,
     shard_of: Mapping[str, str],
     total_size: int,
     like: os.stat_result | None,
 ) -> None:
     """Publish the staged shards and their index, in place of the checkpoint called `name`."""
-    index, shards = name + INDEX_SUFFIX, list(dict.fromkeys(shard_of.values()))
+    shards = list(dict.fromkeys(shard_of.values()))
     stage.write(index, index_bytes(shard_of, total_size), like)
     with locked(stage.folder):
         if any(os.path.lexists(stage.final(shard)) for shard in shards):
             # The old version may need these names, so the new one goes live under others first.
-            spare = _commit_under_spare_names(stage, name, shard_of, total_size)
+            spare = _commit_under_spare_names(stage, name, index, shard_of, total_size)
             if spare is not None:
                 _remove_shards(stage.folder, name, keep=spare)
                 return
         stage.publish(*shards)
         stage.publish(index)
-        _remove_single(stage.folder, name)
+        _remove_rivals(stage.folder, name, index)
         _remove_shards(stage.folder, name, keep=set(shards))
 
 
 def _commit_under_spare_names(
     stage: Stage,
     name: str,
+    index: str,
     shard_of: Mapping[str, str],
     total_size: int,
 ) -> set[str] | None:
@@ -63,7 +65,7 @@ def _commit_under_spare_names(
         shard: f".new-{stage.tag}".join(os.path.splitext(shard)) for shard in shard_of.values()
     }
     interim = index_bytes({key: spare[shard] for key, shard in shard_of.items()}, total_size)
-    stage.write("interim", interim, os.stat(stage.staged(name + INDEX_SUFFIX)))
+    stage.write("interim", interim, os.stat(stage.staged(index)))
     linked = True
     try:
         for shard, other in spare.items():
@@ -73,21 +75,28 @@ def _commit_under_spare_names(
                 linked = False
                 os.replace(stage.staged(shard), stage.final(other))
         sync_folder(stage.folder)
-        os.replace(stage.staged("interim"), stage.final(name + INDEX_SUFFIX))
+        os.replace(stage.staged("interim"), stage.final(index))
     except OSError:
         for other in spare.values():
             with suppress(OSError):
                 os.unlink(stage.final(other))
         raise
     sync_folder(stage.folder)
-    _remove_single(stage.folder, name)
+    _remove_rivals(stage.folder, name, index)
     return None if linked else set(spare.values())
 
 
-def _remove_single(folder: str, name: str) -> None:
-    with suppress(FileNotFoundError):
-        os.unlink(os.path.join(folder, name))
-        sync_folder(folder)
+def remove(folder: str, *names: str) -> None:
+    """Remove those of the files that are there, in order, and durably."""
+    for name in names:
+        with suppress(FileNotFoundError):
+            os.unlink(os.path.join(folder, name))
+            sync_folder(folder)
+
+
+def _remove_rivals(folder: str, name: str, index: str) -> None:
+    """Remove whatever else a reader might take for the checkpoint, its first choice last."""
+    remove(folder, *[other for other in index_names(name) if other != index], name)
 
 
 def _remove_shards(folder: str, name: str, keep: set[str]) -> None:

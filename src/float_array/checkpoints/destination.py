@@ -5,26 +5,54 @@ import operator
 import os
 import re
 from typing import NamedTuple
+from urllib.parse import unquote
 
 from float_array._runtime.text import printable
 from float_array.checkpoints import hub
-from float_array.checkpoints.folders import MODEL_FILE
-from float_array.checkpoints.index import INDEX_SUFFIX
+from float_array.checkpoints.folders import MODEL_FILE, index_names, single_name
 from float_array.errors import FormatError
 
-_READ_ONLY = (".pt", ".pth", ".bin", ".ckpt", ".gguf", ".npy", ".h5", ".onnx", ".pkl")
+# The suffixes of other formats. Nobody means a folder, or safetensors, by one of them.
+FOREIGN = re.compile(
+    r"\.(pt[hle2]?|bin|ckpt|jit|distcp|gguf|ggml|npy|h5|hdf5?|keras|pb|tflite|onnx|ort|msgpack|flax"
+    r"|pkl|pickle|joblib|ot|mlmodel|mlpackage|engine|pdparams|nemo|dduf|zarr|mat|parquet|arrow"
+    r"|json|csv|txt|zip|tar|tgz|gz|bz2|xz|zst)$",
+    re.IGNORECASE,
+)
 _UNITS = {"": 0, "K": 1, "M": 2, "G": 3, "T": 4}
+
+
+def local_path(path: str | os.PathLike[str]) -> str:
+    """`path` on this machine. Raises FormatError for the URL of any other place."""
+    text = os.path.expanduser(path)
+    if match := re.match(r"file://(localhost)?(?=/)", text):
+        return unquote(text[match.end() :])
+    # pathlib makes one slash of the two.
+    match = re.match(r"([a-zA-Z][\w+.:-]+):/(/?)", text)
+    if match and (match[2] or not os.path.isdir(f"{match[1]}:")):
+        # The rest of a URL may hold a password or a signature.
+        raise FormatError(
+            f"{match[1]}:// is no place that can be read or saved to. Use a local path, and copy "
+            "the files. The hub can be read, by a string: hf://owner/name."
+        )
+    return text
 
 
 class Destination(NamedTuple):
     folder: str  # absolute, since the save may outlive the working directory
     name: str  # of the single file, after which any shards and index are named
     is_model_folder: bool = False
-    needs_index: bool = False
+    index_name: str | None = None  # if there must be one even for a single shard
 
     @property
     def path(self) -> str:
         return os.path.join(self.folder, self.name)
+
+    @property
+    def target(self) -> str:
+        """The file to replace: through any symlink, but not through one into the hub's cache."""
+        real = os.path.realpath(self.path)
+        return self.path if hub.in_cache(real) else real
 
     @property
     def is_npz(self) -> bool:
@@ -33,22 +61,32 @@ class Destination(NamedTuple):
     @classmethod
     def of(cls, path: str | os.PathLike[str]) -> "Destination":
         if hub.is_hub(path):
-            raise FormatError(f"{printable(str(path))} can only be read. Save to a local folder.")
-        text = os.path.expanduser(path)
+            raise FormatError(
+                f"{printable(str(path))} can only be read. Save to a local folder, and send that "
+                "with `hf upload`."
+            )
+        destination = cls._named(local_path(path))
+        hub.refuse_cache(destination.path)
+        return destination
+
+    @classmethod
+    def _named(cls, text: str) -> "Destination":
         if not text:
             raise FileNotFoundError("The path to save to is empty. Name a file or a folder.")
         folder, name = os.path.split(text)
         if name and not os.path.isdir(text):
-            single = name.removesuffix(INDEX_SUFFIX)
-            if single.lower().endswith(_READ_ONLY):
+            single = single_name(name)
+            if FOREIGN.search(single):
                 raise FormatError(
                     f"{printable(text)} names a format that cannot be written. "
-                    "End the name in .safetensors or .npz, or name a folder."
+                    "End the name in .safetensors or .npz, or in / for a folder."
                 )
-            file = cls(os.path.realpath(folder), single, needs_index=single != name)
-            if file.needs_index or file.is_npz or ".safetensors" in name.lower():
+            file = cls(
+                os.path.realpath(folder), single, index_name=None if single == name else name
+            )
+            if file.index_name or file.is_npz or ".safetensors" in name.lower():
                 return file
-            if os.path.exists(text) or os.path.exists(text + INDEX_SUFFIX):
+            if any(map(os.path.exists, [text, *index_names(text)])):
                 return file
         return cls(os.path.realpath(text), MODEL_FILE, is_model_folder=True)
 

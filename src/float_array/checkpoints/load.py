@@ -4,14 +4,17 @@ import errno
 import os
 from functools import partial
 from pathlib import Path
+from typing import Any
 
+from float_array._runtime.caller import warn
 from float_array._runtime.text import printable, quoted
+from float_array.arrays.origin import Omissions, described
 from float_array.arrays.weight_map import WeightMap
-from float_array.checkpoints import hub
-from float_array.checkpoints.folders import MODEL_FILE, choose_entry
+from float_array.checkpoints import folders, hub
+from float_array.checkpoints.destination import local_path
 from float_array.checkpoints.formats.detect import read_file
 from float_array.checkpoints.formats.safetensors import natural_order
-from float_array.checkpoints.index import INDEX_SUFFIX, is_index, read_index
+from float_array.checkpoints.index import is_index, read_index
 from float_array.chunks.files import OpenFile
 from float_array.errors import FormatError
 
@@ -29,7 +32,11 @@ def load(path: str | os.PathLike[str], *, mmap: bool = True) -> WeightMap:
     later. `mmap=False` uses plain reads, for network disks. Raises FileNotFoundError, or
     FormatError for a file that is damaged or is no checkpoint.
     """
-    path = hub.download(str(path)) if hub.is_hub(path) else os.path.expanduser(path)
+    if hub.is_hub(path):
+        path, folder = hub.download(str(path))
+    else:
+        path = local_path(path)
+        folder = path if os.path.isdir(path) else None
     looks = 0
     while True:
         try:
@@ -42,23 +49,44 @@ def load(path: str | os.PathLike[str], *, mmap: bool = True) -> WeightMap:
         replaced = partial(_is_replaced, str(Path(path).absolute()), entry.descriptor.status)
         weights = _read_shards(entry, replaced) if is_index(entry) else read_file(entry)
         if weights is not None:
-            weights._origin = weights._origin._replace(replaced=replaced)
-            return weights
+            break
+    beside, name = os.path.split(entry.path)
+    config = _config(folder or beside) if folder or folders.library_name(name) else None
+    weights._origin = weights._origin._replace(replaced=replaced, config=config)
+    if folder:
+        modules = folders.read_json(os.path.join(folder, folders.MODULES))
+        _lacks(weights, entry, tuple((at, "a module") for at in folders.weighted_modules(modules)))
+    return weights
+
+
+def _config(folder: str) -> Any:
+    return folders.read_json(os.path.join(folder, folders.CONFIG))
+
+
+def _lacks(weights: WeightMap, entry: OpenFile, things: Omissions) -> None:
+    if things:
+        weights._origin = weights._origin._replace(skipped=weights._origin.skipped + things)
+        warn(
+            f"The model has weights that {entry.name} does not name, so they were skipped: "
+            f"{described(things)}. Load them by their own path."
+        )
 
 
 def _find_entry(path: str) -> str:
     """The single file or the index that `path` stands for now."""
     if not os.path.isdir(path):
-        sharded = not os.path.exists(path) and os.path.exists(path + INDEX_SUFFIX)
-        return path + INDEX_SUFFIX if sharded else path
+        beside, name = os.path.split(path)
+        # An index is found under either of a variant's names, but does not stand for a single file.
+        single = os.path.join(beside, folders.single_name(name))
+        return next(filter(os.path.exists, [path, *folders.index_names(single)]), path)
     # Only a listing, which is one look, may show that neither is there and an older file counts.
-    for usual in MODEL_FILE, MODEL_FILE + INDEX_SUFFIX:
-        if os.path.exists(os.path.join(path, usual)):
-            return os.path.join(path, usual)
-    name = choose_entry(os.listdir(path), path)
-    if name is None:
-        raise FileNotFoundError(errno.ENOENT, f"No {MODEL_FILE} or other checkpoint in", path)
-    return os.path.join(path, name)
+    for usual in filter(None, [folders.named_entry(_config(path)), folders.MODEL_FILE]):
+        single = os.path.join(path, usual)
+        if found := next(filter(os.path.exists, [single, *folders.index_names(single)]), None):
+            return found
+    if (chosen := folders.choose_entry(os.listdir(path), path)) is None:
+        raise folders.no_checkpoint(path, os.path.join(path, folders.PIPELINE))
+    return os.path.join(path, chosen)
 
 
 def _is_replaced(path: str, then: os.stat_result) -> bool:
@@ -101,4 +129,8 @@ def _read_shards(index: OpenFile, replaced: partial[bool]) -> WeightMap | None:
                 "They are from different versions: download both again."
             )
         weights[name] = shards[shard][name]
+    skipped = [thing for contents in shards.values() for thing in contents._origin.skipped]
+    weights._origin = weights._origin._replace(skipped=tuple(skipped))
+    stray = [(n, f"in {shard}") for shard, held in shards.items() for n in held if n not in weights]
+    _lacks(weights, index, tuple(stray))
     return weights

@@ -1,20 +1,26 @@
 """One save: checked and laid out at the call, then written and committed."""
 
+import errno
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Executor
-from pathlib import Path
+from contextlib import ExitStack, contextmanager
 
-from float_array._runtime.text import printable, quoted
+from float_array._runtime.caller import warn
+from float_array._runtime.scope import stop_if_asked
+from float_array._runtime.text import printable, quoted, size_text
 from float_array.arrays.base import BaseFloatArray
 from float_array.arrays.weight_map import WeightMap
-from float_array.checkpoints.commit import commit_shards, retire_shards, shard_names
+from float_array.checkpoints.commit import SPARE_BYTES, commit_shards, retire_shards, shard_names
 from float_array.checkpoints.destination import Destination, parse_size
+from float_array.checkpoints.folders import ADAPTER_FILE, index_names
 from float_array.checkpoints.formats import safetensors
-from float_array.checkpoints.index import INDEX_SUFFIX
+from float_array.checkpoints.formats.limits import MAX_HEADER_BYTES
+from float_array.checkpoints.index import index_bytes
+from float_array.checkpoints.placing import naming, place, remove_stale, stage_side_files
 from float_array.checkpoints.progress import Advance, progress_bar
 from float_array.checkpoints.remote import write_remotely
-from float_array.checkpoints.side_files import find_side_files
+from float_array.checkpoints.side_files import SideFiles
 from float_array.checkpoints.staging import Stage, check_replaceable, locked
 from float_array.checkpoints.writing import write_file
 from float_array.errors import DTypeError, FormatError
@@ -27,10 +33,13 @@ class Saving:
         destination: Destination,
         metadata: Mapping[str, str] | None,
         max_shard_size: int | str | None,
-        side_files_from: str | os.PathLike[str] | None,
+        side_files: str | os.PathLike[str] | SideFiles | None,
         executor: Executor | None,
         progress: bool,
     ) -> None:
+        """`side_files` names a model to take them from. Or it is them, and the name is final."""
+        if not isinstance(side_files, dict):
+            destination, side_files = place(destination, side_files)
         self._weights, self._destination = weights, destination
         self._executor, self._progress = executor, progress
         self._replaces_shards = destination.is_model_folder or max_shard_size is not None
@@ -44,10 +53,14 @@ class Saving:
                     f"{type(key).__name__} to {type(value).__name__}. "
                     "Use str(), or put the value in a nested tree."
                 )
-        if destination.needs_index and not weights:
+        if destination.index_name and not weights:
             raise FormatError("An index needs at least one array. Save to a single file.")
         groups = _groups(weights, None if max_shard_size is None else parse_size(max_shard_size))
-        self._sharded = len(groups) > 1 or destination.needs_index
+        if len(groups) > 1 and destination.is_model_folder and destination.name == ADAPTER_FILE:
+            warn("PEFT reads no shards, so the adapter is saved as one file.")
+            groups = _groups(weights, None)
+        self._sharded = len(groups) > 1 or destination.index_name is not None
+        self._index = destination.index_name or index_names(destination.name)[0]
         names = shard_names(destination.name, len(groups)) if self._sharded else [destination.name]
         self._shard_of = {key: n for n, g in zip(names, groups, strict=True) for key in g}
         self._plans: dict[str, safetensors.Plan] = {}
@@ -65,48 +78,69 @@ class Saving:
             from float_array.checkpoints.formats import npz  # zipfile is slow to import
 
             self._write_npz = npz.Writer(weights, notes).write
-        self._side_files = {} if side_files_from is None else find_side_files(side_files_from)
-
-    def run(self) -> None:
-        """Waits for the arrays."""
-        self._weights.wait()
-        try:
-            with progress_bar(self._progress, self._weights.nbytes, "saving") as advance:
-                (self._save_shards if self._sharded else self._save_single)(advance)
-        except OSError as error:
-            if error.errno is not None and error.filename is None:
-                error.filename = self._destination.path
-            raise
-
-    def _save_single(self, advance: Advance) -> None:
-        destination = self._destination
-        folder, name = os.path.split(os.path.realpath(destination.path))  # through any symlink
-        with Stage(folder) as stage:
-            like = (
-                check_replaceable(destination.path + INDEX_SUFFIX)
-                if self._replaces_shards
-                else None
+        # With room for the spare names that shards go under while they replace others.
+        size = len(index_bytes(self._shard_of, weights.nbytes)) if self._sharded else 0
+        if self._sharded and size + SPARE_BYTES * len(weights) > MAX_HEADER_BYTES:
+            raise FormatError(
+                f"The index would take {size} bytes, and load() reads one of {MAX_HEADER_BYTES} "
+                "at most. Use shorter names, or save the tensors as several checkpoints."
             )
-            if self._write_npz is None:
-                self._write(stage, {name: self._plans[destination.name]}, like, advance)
-            else:
-                file = stage.create(name)
-                self._write_npz(file.fd, advance)
-                file.close()
-            self._copy_side_files()
+        self._size = size + (sum(plan.size for plan in self._plans.values()) or weights.nbytes)
+        self._side_files = side_files
+        if destination.is_model_folder:
+            entry = self._index if self._sharded else destination.name
+            side_files |= naming(side_files, destination.folder, entry)
+
+    def run(self, *others: "Saving") -> None:
+        """Waits for the arrays. With `others`, it writes them all before it commits any.
+
+        They have one set of side files between them.
+        """
+        savings = [self, *others]
+        for saving in savings:
+            saving._weights.wait()
+        total = sum(saving._weights.nbytes for saving in savings)
+        with (
+            _explained(self._destination.path, sum(saving._size for saving in savings)),
+            progress_bar(self._progress, total, "saving") as advance,
+            ExitStack() as stack,
+        ):
+            commits = [saving._stage(stack, advance) for saving in savings]
+            commits.insert(0, stage_side_files(stack, self._side_files))
+            stop_if_asked()
+            for commit in commits:
+                commit()
+            remove_stale(self._side_files)
+
+    def _stage(self, stack: ExitStack, advance: Advance) -> Callable[[], None]:
+        """Write the weights out of sight, and return the call that commits them."""
+        destination = self._destination
+        index = os.path.join(destination.folder, self._index)
+        if self._sharded:
+            stage = stack.enter_context(Stage(destination.folder))
+            single = check_replaceable(destination.path)
+            like = check_replaceable(index) or single
+            self._write(stage, self._plans, like, advance)
+            return lambda: commit_shards(
+                stage, destination.name, self._index, self._shard_of, self._weights.nbytes, like
+            )
+        folder, name = os.path.split(destination.target)
+        stage = stack.enter_context(Stage(folder))
+        like = check_replaceable(index) if self._replaces_shards else None
+        if self._write_npz is None:
+            self._write(stage, {name: self._plans[destination.name]}, like, advance)
+        else:
+            file = stage.create(name)
+            self._write_npz(file.fd, advance)
+            file.close()
+
+        def commit() -> None:
             with locked(folder):
                 stage.publish(name)
-        if self._replaces_shards:
-            retire_shards(destination.folder, destination.name)
+            if self._replaces_shards:
+                retire_shards(destination.folder, destination.name)
 
-    def _save_shards(self, advance: Advance) -> None:
-        destination = self._destination
-        with Stage(destination.folder) as stage:
-            single = check_replaceable(destination.path)
-            like = check_replaceable(destination.path + INDEX_SUFFIX) or single
-            self._write(stage, self._plans, like, advance)
-            self._copy_side_files()
-            commit_shards(stage, destination.name, self._shard_of, self._weights.nbytes, like)
+        return commit
 
     def _write(
         self,
@@ -124,12 +158,21 @@ class Saving:
             staged = {stage.staged(name): plan for name, plan in plans.items()}
             write_remotely(self._executor, staged, advance)
 
-    def _copy_side_files(self) -> None:
-        if self._side_files:
-            with Stage(self._destination.folder) as stage:
-                for name, path in self._side_files.items():
-                    stage.write(name, Path(path).read_bytes())
-                stage.publish(*self._side_files)
+
+@contextmanager
+def _explained(path: str, size: int) -> Iterator[None]:
+    """Have the system's errors name the file, and a lack of space the bytes that it takes."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno is not None and error.filename is None:
+            error.filename = path
+        if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            error.strerror = (
+                f"{error.strerror}. The save needs {size} bytes ({size_text(size)}), beside any "
+                "version that it replaces. Make room, or choose another place than this"
+            )
+        raise
 
 
 def _groups(weights: WeightMap, limit: int | None) -> list[dict[str, BaseFloatArray]]:

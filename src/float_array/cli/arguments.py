@@ -65,7 +65,7 @@ def build_parser() -> argparse.ArgumentParser:
     for report in (listing, comparing):
         report.add_argument("--json", action="store_true", help="print JSON, not a table")
 
-    sides = "From a model folder to a folder, the config and tokenizer come along."
+    sides = "From a folder to a folder, the config, tokenizer, licence and parts come along."
     converting = command("convert", write.convert, "Write a checkpoint anew", sides)
     converting.add_argument("source", metavar="SRC", help=_SOURCE)
     converting.add_argument("output", metavar="DST", help=_TARGET)

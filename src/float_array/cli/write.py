@@ -2,52 +2,73 @@
 
 import os
 import re
-import tempfile
 from argparse import Namespace
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Executor
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
-from itertools import chain, takewhile
+from itertools import chain
 from pathlib import Path
 
+from float_array._runtime.caller import warn
 from float_array._runtime.extras import require
+from float_array._runtime.scope import sheltered
 from float_array._runtime.text import listed, printable, quoted
 from float_array.arrays.weight_map import WeightMap
-from float_array.checkpoints import hub
 from float_array.checkpoints.destination import Destination, parse_size
-from float_array.checkpoints.index import INDEX_SUFFIX
-from float_array.checkpoints.load import load
-from float_array.checkpoints.save import save
-from float_array.checkpoints.side_files import find_side_files
-from float_array.cli.config import gather_side_files
+from float_array.checkpoints.folders import index_names
+from float_array.checkpoints.saving import Saving
 from float_array.cli.output import on_terminal, refuse_to_overwrite, summary
 from float_array.kernels.dtypes import DType
 from float_array.kernels.rounding import floating_dtype
 from float_array.models.average import average
 from float_array.models.cast import cast
+from float_array.models.leftovers import with_first_integers
+from float_array.models.parts import Make, rewrite
+from float_array.models.quantization import refuse_quantized
 
 
 def convert(options: Namespace) -> int:
     output = _Output(options)
-    weights = load(options.source, mmap=False)
-    for glob in options.select:
-        if not weights.select(glob):
-            raise _matches_nothing("--select", glob, weights)
-    if options.select:
-        weights = weights.select(*options.select)
-    for pattern, replacement in options.rename:
-        weights = _renamed(weights, pattern, replacement)
-    output.write(weights if output.dtype is None else cast(weights, output.dtype), options.source)
+    has_top = False
+
+    def converted(at: str, maps: list[WeightMap]) -> WeightMap:
+        nonlocal has_top
+        has_top |= not at
+        if (options.select or options.rename) and not has_top:
+            raise ValueError(
+                f"--select and --rename take one part of a pipeline. Name one, as {quoted(at)}."
+            )
+        whole = weights = maps[0]
+        if options.select and not at:
+            weights = _selected(weights, options.select)
+        if output.dtype is not None:
+            refuse_quantized(whole, "cast", among=weights)  # while it has all its names
+            weights = cast(weights, output.dtype)
+        for pattern, replacement in () if at else options.rename:
+            weights = _renamed(weights, pattern, replacement)
+        return weights
+
+    output.write([options.source], converted)
     return 0
 
 
 def merge(options: Namespace) -> int:
     output = _Output(options)
-    maps = [load(source, mmap=False) for source in options.sources]
-    coefficients = options.coefficients and chain.from_iterable(options.coefficients)
-    output.write(average(maps, coefficients, dtype=output.dtype), options.sources[0])
+    coefficients = options.coefficients and list(chain.from_iterable(options.coefficients))
+
+    def merged(_: str, maps: list[WeightMap]) -> WeightMap:
+        return with_first_integers(average(maps, coefficients, dtype=output.dtype), maps)
+
+    output.write(options.sources, merged)
     return 0
+
+
+def _selected(weights: WeightMap, globs: list[str]) -> WeightMap:
+    for glob in globs:
+        if not weights.select(glob):
+            raise _matches_nothing("--select", glob, weights)
+    return weights.select(*globs)
 
 
 def _renamed(weights: WeightMap, pattern: str, replacement: str) -> WeightMap:
@@ -75,53 +96,61 @@ class _Output:
         self.dtype: DType | None = None
         if options.dtype is not None:
             self.dtype = floating_dtype(options.dtype, "--dtype")
-        self._check_free(self._destination.name, self._destination.name + INDEX_SUFFIX)
+        self._check_free([self._destination])
 
-    def write(self, weights: WeightMap, source: str) -> None:
-        options, destination = self._options, self._destination
+    def write(self, sources: Sequence[str], make: Make) -> None:
+        options = self._options
+        parts, side_files, strangers = rewrite(sources, self._destination, make, self.dtype)
+        self._check_free([part.destination for part in parts], *side_files)
         with ExitStack() as stack:
-            side_files = None
-            if destination.is_model_folder and _is_model_folder(source):
-                paths = find_side_files(source)
-                self._check_free(*paths)
-                side_files = stack.enter_context(tempfile.TemporaryDirectory(prefix="float-array-"))
-                gather_side_files(paths, self.dtype, side_files)
-            stack.enter_context(_no_empty_folders_left(destination.folder))
+            paths = [*side_files, *[part.destination.path for part in parts]]
+            stack.enter_context(_no_empty_folders_left(paths))
             executor = None
             if options.scheduler is not None:
                 executor = stack.enter_context(_cluster(options.scheduler))
-            save(
-                weights,
-                options.output,
-                max_shard_size=self._shard_size,
-                side_files_from=side_files,
-                executor=executor,
-                progress=on_terminal(),
+            first, *others = [
+                Saving(
+                    part.weights,
+                    part.destination,
+                    None,
+                    self._shard_size if part.shardable else None,
+                    side_files,
+                    executor,
+                    on_terminal(),
+                )
+                for part in parts
+            ]
+            sheltered(first.run, *others)
+        folder = self._destination.folder
+        if gone := [
+            os.path.relpath(path, folder) for path, new in side_files.items() if new is None
+        ]:
+            warn(f"Removed with the model that was in {printable(options.output)}: {listed(gone)}.")
+        if strangers:
+            warn(
+                f"Still in {printable(options.output)}, but not of this model: {listed(strangers)}."
             )
-        print(f"wrote {printable(options.output)}: {summary(weights)}")
+        for part in parts:
+            where = os.path.join(options.output, part.at) if part.at else options.output
+            print(f"wrote {printable(where)}: {summary(part.weights)}")
 
-    def _check_free(self, *names: str) -> None:
+    def _check_free(self, destinations: list[Destination], *paths: str) -> None:
         if not self._options.force:
-            refuse_to_overwrite(*[os.path.join(self._destination.folder, name) for name in names])
-
-
-def _is_model_folder(source: str) -> bool:
-    if hub.is_hub(source):
-        return "." not in os.path.basename(hub.HubPath.parse(source).inside)
-    return os.path.isdir(os.path.expanduser(source))
+            for destination in destinations:
+                refuse_to_overwrite(destination.path, *index_names(destination.path))
+            refuse_to_overwrite(*paths)
 
 
 @contextmanager
-def _no_empty_folders_left(folder: str) -> Iterator[None]:
-    """After a failure, remove the folders that the save made."""
-    lineage = (Path(folder), *Path(folder).parents)
-    absent = list(takewhile(lambda path: not path.exists(), lineage))
+def _no_empty_folders_left(paths: Iterable[str]) -> Iterator[None]:
+    """After a failure, remove the folders that the save made for those files."""
+    absent = {folder for path in paths for folder in Path(path).parents if not folder.exists()}
     try:
         yield
     except BaseException:
-        for path in absent:
+        for folder in sorted(absent, reverse=True):
             with suppress(OSError):
-                path.rmdir()
+                folder.rmdir()
         raise
 
 

@@ -16,6 +16,9 @@ from float_array.chunks.blockwise import blockwise
 from float_array.errors import DTypeError, ShapeError
 from float_array.kernels.dtypes import DType, NDArray, is_floating
 from float_array.kernels.rounding import floating_dtype, out_of_range, rounded, widened
+from float_array.models.cast import dtype_for
+from float_array.models.leftovers import FromFirst, warn_leftovers
+from float_array.models.quantization import refuse_quantized
 
 
 @dataclass(slots=True)
@@ -56,9 +59,10 @@ def average(
     """The lazy sum of `maps` times `coefficients`, which are used as given; or else their mean.
 
     It sums in at least float32, and rounds once: to `dtype`, or to the dtype in the first map.
-    Integers, booleans and metadata come from the first map. It snapshots what is not frozen, and
-    never waits. One ShapeError or DTypeError lists all that does not match; whatever reads a
-    tensor raises OverflowError at a result that its dtype cannot hold.
+    Integers, booleans, plain values and metadata come from the first map, with a warning where
+    another differs. It snapshots what is not frozen, and never waits. One ShapeError or DTypeError
+    lists all that does not match, and quantized weights raise DTypeError. Whatever reads a tensor
+    raises OverflowError at a result that its dtype cannot hold.
     """
     if isinstance(maps, Mapping):
         raise DTypeError("average() takes a list of weight maps: write average([a, b]).")
@@ -67,21 +71,33 @@ def average(
         raise ShapeError("There are no weight maps to average.")
     factors = None if coefficients is None else _checked(coefficients, len(given))
     target = None if dtype is None else floating_dtype(dtype, "average()")
+    for weights in given:
+        refuse_quantized(weights, "averaged")
     _check_match(given)
+    if len(given) > 1:
+        warn_leftovers(given)
     done: dict[Hashable, BaseFloatArray] = {}
 
     def one(name: str, first: BaseFloatArray) -> BaseFloatArray:
         kind = _kind(first)
-        arrays = [first] if kind == "integer" else [weights[name] for weights in given]
+        arrays = [weights[name] for weights in given]
         key = tuple([array._identity() for array in arrays])  # tied weights stay tied
         if key not in done and kind == "integer":
-            done[key] = first.snapshot()
+            same = len(set(key)) == 1
+            done[key] = (
+                first.snapshot() if same else blockwise(FromFirst(name), *arrays, dtype=first.dtype)
+            )
         elif key not in done:
-            result = first.dtype if target is None or kind == "complex" else target
+            result = first.dtype
+            if target is not None and kind != "complex":
+                result = dtype_for(name, first, target)
             done[key] = blockwise(_WeightedSum(name, factors, result), *arrays, dtype=result)
         return done[key]
 
-    return given[0].map(one)
+    mean = given[0].map(one)
+    skipped = dict.fromkeys(thing for weights in given for thing in weights._origin.skipped)
+    mean._origin = mean._origin._replace(skipped=tuple(skipped))
+    return mean
 
 
 def _checked(coefficients: Iterable[float], count: int) -> tuple[float, ...]:

@@ -1,0 +1,104 @@
+"""A model's config and vocabulary, kept true to its weights."""
+
+import filecmp
+import json
+from pathlib import Path
+from typing import Any
+
+from float_array._runtime.caller import warn
+from float_array._runtime.text import listed, printable, quoted
+from float_array.checkpoints.folders import json_bytes, read_json
+from float_array.checkpoints.side_files import Folder
+from float_array.errors import FormatError, ShapeError
+from float_array.kernels.dtypes import DType
+
+_KEYS = ("dtype", "torch_dtype")  # transformers renamed it, and reads both
+
+# What a model can be built in. With float8 weights, the config's dtype is the one to compute in.
+_MODEL_DTYPES = ("float16", "bfloat16", "float32", "float64")
+
+# Entries that say how a model was saved, not what it is.
+_INCIDENTAL = {*_KEYS, "_name_or_path", "transformers_version", "_diffusers_version", "__version__"}
+
+
+def retyped(path: str, dtype: DType) -> str | bytes:
+    """A config that names `dtype`, or its path if it needs no change.
+
+    transformers casts what it loads to the config's dtype, which would undo a conversion.
+    """
+    if dtype.name not in _MODEL_DTYPES:
+        return path
+    changed = False
+
+    def retype(section: Any) -> None:
+        nonlocal changed
+        for key, value in section.items() if isinstance(section, dict) else ():
+            if key in _KEYS and value in _MODEL_DTYPES and value != dtype.name:
+                section[key], changed = dtype.name, True
+            elif key != "quantization_config":  # a model of several parts has a config for each
+                retype(value)
+
+    try:
+        config = json.loads(Path(path).read_bytes())
+        retype(config)
+    except (ValueError, RecursionError) as error:
+        raise FormatError(
+            f"{path} is not valid JSON ({error}), so its dtype cannot be changed. "
+            "Mend it, or convert the weights file alone."
+        ) from None
+    return json_bytes(config) if changed else path
+
+
+def differing_keys(a: Any, b: Any) -> list[str]:
+    """The entries in which two configs describe different models."""
+    if not isinstance(a, dict) or not isinstance(b, dict):
+        return []
+    keys = [key for key in a | b if key not in _INCIDENTAL]
+    return [key for key in keys if _setting(key, a) != _setting(key, b)]
+
+
+def _setting(key: str, config: dict[str, Any]) -> Any:
+    value = config.get(key)
+    # PEFT writes this set in any order.
+    return sorted(map(str, value)) if key == "target_modules" and isinstance(value, list) else value
+
+
+def check_side_files(first: Folder, other: Folder) -> None:
+    """Before a merge: refuse vocabularies that clash, and name all else that differs."""
+    ours, theirs = (folder.survey(folder.entry)[0] for folder in (first, other))
+    found = [f"{quoted(name)} (in only one)" for name in sorted({*ours} ^ {*theirs})]
+    for name in filter(theirs.__contains__, ours):
+        paths = first.get(name), other.get(name)
+        if filecmp.cmp(*paths, shallow=False):
+            continue
+        a, b = map(read_json, paths)
+        if not isinstance(a, dict) or not isinstance(b, dict):
+            found += [quoted(name)] if a is None or a != b else []
+        elif keys := differing_keys(a, b):
+            found.append(f"{quoted(name)} ({listed(keys, 5)})")
+    if not found:
+        return
+    a, b = _vocabulary(first), _vocabulary(other)
+    if moved := [token for token in a if b.get(token, a[token]) != a[token]]:
+        raise ShapeError(
+            f"{printable(first.label)} and {printable(other.label)} have different vocabularies: "
+            f"{listed(moved, 3)} stand at other numbers, so a merge would mix the embeddings of "
+            "different tokens. Merge models of one tokenizer, or name their weights files alone."
+        )
+    warn(
+        f"The files beside the weights are those of {printable(first.label)}. "
+        f"{printable(other.label)} differs in {', '.join(found)}."
+    )
+
+
+def _vocabulary(folder: Folder) -> dict[str, Any]:
+    """The number of each token, as far as a format that is text shows it."""
+    tokens = folder.json("tokenizer.json")
+    for key in ("model", "vocab"):
+        tokens = tokens.get(key) if isinstance(tokens, dict) else None
+    tokens = tokens or folder.json("vocab.json")
+    if not tokens and "vocab.txt" in folder.files:
+        tokens = Path(folder.get("vocab.txt")).read_text("utf-8-sig", "replace").split("\n")
+    if isinstance(tokens, list):  # of tokens, or of tokens and their scores
+        return {str(x[0] if isinstance(x, list) else x): i for i, x in enumerate(tokens) if x}
+    return tokens if isinstance(tokens, dict) else {}

@@ -1,0 +1,147 @@
+"""Models made from models: part by part, with the files that their library needs."""
+
+import os
+import re
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from float_array._runtime.caller import warn
+from float_array._runtime.text import listed, printable
+from float_array.arrays.origin import described
+from float_array.arrays.weight_map import WeightMap
+from float_array.checkpoints import folders, hub
+from float_array.checkpoints.destination import Destination
+from float_array.checkpoints.load import load
+from float_array.checkpoints.placing import place
+from float_array.checkpoints.side_files import WEIGHTS, Folder, SideFiles, warn_left_out
+from float_array.errors import FormatError, ShapeError
+from float_array.kernels.dtypes import DType
+from float_array.models.configs import check_side_files, retyped
+
+_VARIANT_DTYPES = {"fp16": "float16", "bf16": "bfloat16", "fp32": "float32"}
+
+# Files that a library acts on if it finds them, so that another model's must not stay.
+_TOKENIZER = re.compile(
+    r"(tokenizer|vocab|merges|added_tokens|special_tokens_map|spiece|sentencepiece|tekken"
+    r"|chat_template|additional_chat_templates)([._/].*)?(?<!\.py)"
+)
+_SETTINGS = re.compile(r"((adapter|generation|quantize)_config|modules|model_index)\.json")
+
+
+class Part(NamedTuple):
+    at: str  # its folder in the model, which is empty for the top
+    weights: WeightMap
+    destination: Destination
+    shardable: bool = True
+
+
+class Rewrite(NamedTuple):
+    parts: list[Part]
+    side_files: SideFiles
+    strangers: list[str]  # files at the destination that stay, but are not of this model
+
+
+Make = Callable[[str, list[WeightMap]], WeightMap]
+
+
+def rewrite(
+    sources: Sequence[str], destination: Destination, make: Make, dtype: DType | None
+) -> Rewrite:
+    """What to write, with `make(where the part is, each source's map)` as each part's weights."""
+    models = [Folder.of(source) for source in sources]
+    first = models[0]
+    checkpoints = [part.at for part in first.parts if part.entry] if first else []
+    if first is None or not destination.is_model_folder or not checkpoints:
+        weights = make("", [_opened(source) for source in sources])
+        for model in filter(None, models):
+            warn_left_out(model, [name for name in _left_out(model) if name.endswith(WEIGHTS)])
+        destination, files = place(destination, None)
+        return Rewrite([Part("", weights, destination)], files, [])
+    for source, found in zip(sources, models, strict=True):
+        theirs = [part.at for part in found.parts if part.entry] if found else [""]
+        if odd := sorted({*theirs} ^ {*checkpoints}):
+            raise ShapeError(
+                f"Only one of {printable(sources[0])} and {printable(source)} has weights in "
+                f"{listed([at or '.' for at in odd])}. Merge the parts that both have, one by one."
+            )
+    result = Rewrite([], {}, [])
+    for part in first.parts:
+        alike = [model and {p.at: p for p in model.parts}.get(part.at) for model in models]
+        target = destination._replace(folder=os.path.normpath(f"{destination.folder}/{part.at}"))
+        wanted = part.survey(part.entry)[0]
+        files = part.copies(wanted, destination.folder)
+        there = Folder.of(target.folder)
+        in_place = there is not None and there.is_same(part)
+        if part.entry:
+            target = target._replace(name=_weights_name(part, in_place, dtype))
+            hub.refuse_cache(os.path.join(os.path.realpath(target.folder), target.name))
+            maps = [_opened(like or s) for like, s in zip(alike, sources, strict=True)]
+            # sentence-transformers reads the weights of its own modules from one file.
+            own = folders.MODULES in first.files and "tokenizer_config.json" not in part.files
+            result.parts.append(Part(part.at, make(part.at, maps), target, not (part.at and own)))
+            if dtype is not None and folders.CONFIG in wanted:
+                config = retyped(part.get(folders.CONFIG), dtype)
+                if isinstance(config, bytes):
+                    files[os.path.join(target.folder, folders.CONFIG)] = config
+        for other in filter(None, alike[1:]):
+            check_side_files(part, other)
+        if there is not None:
+            stale, strangers = _outdated(there, part, target.name, wanted)
+            files |= dict.fromkeys(map(there.get, stale))
+            result.strangers.extend(os.path.join(part.at, name) for name in strangers)
+        result.side_files.update(files)
+    for model in filter(None, models):
+        gone = {path for path, content in result.side_files.items() if content is None}
+        left = [name for name in _left_out(model) if os.path.join(model.path, name) not in gone]
+        warn_left_out(model, left)
+    return result
+
+
+def _opened(source: Folder | str) -> WeightMap:
+    if isinstance(source, str):
+        label, weights = source, load(source, mmap=False)
+    else:
+        label, weights = source.label, load(source.checkpoint(), mmap=False)
+        weights._origin = weights._origin._replace(config=source.json(folders.CONFIG))
+    if not weights and weights._origin.skipped:
+        raise FormatError(
+            f"{printable(label)} has no tensors but in what was skipped: "
+            f"{described(weights._origin.skipped)}. Save the model's state_dict() instead."
+        )
+    if long := weights._origin.long_metadata:
+        warn(f"{printable(label)} has metadata that is too long to come along: {described(long)}.")
+    return weights
+
+
+def _left_out(model: Folder) -> list[str]:
+    return [os.path.join(p.at, name) for p in model.parts for name in p.survey(p.entry)[1]]
+
+
+def _weights_name(part: Folder, in_place: bool, dtype: DType | None) -> str:
+    entry = folders.checkpoint_of(os.path.basename(part.entry or ""))
+    named = folders.named_entry(part.json(folders.CONFIG))
+    if (named or in_place) and entry.endswith(".safetensors") and not folders.library_name(entry):
+        return entry
+    promised = _VARIANT_DTYPES.get(folders.split_variant(entry)[1] or "")
+    still_true = dtype is None or promised in (None, dtype.name)
+    return folders.library_name(entry, variant=still_true) or folders.MODEL_FILE
+
+
+def _outdated(
+    there: Folder, part: Folder, name: str, wanted: list[str]
+) -> tuple[list[str], list[str]]:
+    """What must go from a folder that `part` is written to as `name`, and what else is not its."""
+    others = [file for file in there.files if folders.checkpoint_of(file) != name]
+    if there.is_same(part):
+        old = part.entry and folders.library_name(part.entry, variant=True)
+        return [
+            file for file in others if old and folders.library_name(file, variant=True) == old
+        ], []
+    stale = [file for file in others if folders.library_name(file)]
+    beside = [file for file in there.survey(None)[0] if file not in wanted]
+    has_tokenizer = any(map(_TOKENIZER.fullmatch, wanted))
+    for file in beside:
+        if _SETTINGS.fullmatch(file) or (has_tokenizer and _TOKENIZER.fullmatch(file)):
+            stale.append(file)
+    beside += [file for file in others if file.endswith(WEIGHTS)]
+    return stale, [file for file in beside if file not in stale]
