@@ -140,3 +140,34 @@ def test_a_damaged_file_is_refused_with_the_cause(content, cause, tmp_path):
     (tmp_path / "a").write_bytes(content)
     with pytest.raises(fa.FormatError, match=cause):
         fa.load(tmp_path / "a")
+
+
+def test_any_part_of_a_split_model_loads_all_of_it_or_names_the_missing_one(tmp_path):
+    weights = {name: np.full(8, i, np.float32) for i, name in enumerate("abc")}
+    writer = gguf.GGUFWriter(tmp_path / "m.gguf", "llama", split_max_tensors=1)
+    for name, values in weights.items():
+        writer.add_tensor(name, values)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    first, second, third = sorted(tmp_path.iterdir())
+    for part in (first, third):
+        loads_as(part, weights)
+        assert fa.load(part).metadata["general.architecture"] == "llama"
+    second.rename(tmp_path / "lone.gguf")
+    with pytest.raises(fa.FormatError, match=f"{second.name} is missing"):
+        fa.load(first)
+    with pytest.raises(fa.FormatError, match="does not lead to the others"):
+        fa.load(tmp_path / "lone.gguf")
+    second.write_bytes(third.read_bytes())
+    with pytest.raises(fa.FormatError, match="is not part 2"):
+        fa.load(first)
+
+
+def test_a_second_file_joined_to_the_first_is_named(tmp_path):
+    path = write(tmp_path / "a", {"w": blocks(Kind.Q8_0, 3, 64)})
+    assert not fa.load(path)._origin.skipped
+    path.write_bytes(path.read_bytes() * 2)
+    with pytest.warns(UserWarning, match="another checkpoint"):
+        fa.load(path)

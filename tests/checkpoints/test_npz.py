@@ -200,3 +200,15 @@ def test_unpacking_leaves_no_file_and_says_where_the_disk_filled(tmp_path):
         assert array.data().all() and os.listdir(os.environ["TMPDIR"]) == ["a.npz"]
     """
     run_python(code, tmp_path / "a.npz", env=os.environ | {"TMPDIR": str(tmp_path)})
+
+
+def test_arrays_saved_one_after_another_to_an_npy_file_all_load(tmp_path):
+    weights = {"arr_0": np.arange(3, dtype=np.int8), "arr_1": np.eye(2)}
+    with open(path := tmp_path / "a.npy", "wb") as file:
+        for values in weights.values():
+            np.save(file, values)
+    loads_as(path, weights)
+    with open(path, "ab") as file:
+        np.save(file, np.array(["words"]))
+    with pytest.warns(UserWarning, match="bytes after its end"):
+        assert list(fa.load(path)) == list(weights)

@@ -56,6 +56,10 @@ BOMBS = {
     "keys with one hash": b"}("
     + b"".join(value(i * (2**61 - 1)) + b"N" for i in range(30_000))
     + b"u",
+    "one wide string many times": value([[["\U0001f600" * 40_000] * 8] * 8] * 5),
+    "one dict many times": b"(" + value(dict.fromkeys(range(20_000))) + b"2" * 100_000 + b"l",
+    "one path of many parts": b"cpathlib\nPath\n(" + text(100_000) + b"2" * 50_000 + b"tR",
+    "bytes many times": b"(" + value(bytes(100_000)) + b"2" * 50_000 + b"l",
     "a number too long to print": b"(" + value(1 << 100_000) + b"l",
     "a huge expansion": tensor(shape=(1 << 20, 1 << 20), strides=(0, 0)),
 }

@@ -1,9 +1,11 @@
 import argparse
 import collections
+import io
 import json
 import os
 import sys
 import zipfile
+from pathlib import Path
 
 import ml_dtypes
 import numpy as np
@@ -154,8 +156,8 @@ def test_other_objects_are_skipped_by_name_and_their_code_never_runs(saved, tmp_
         def __reduce__(self):
             return os.mkdir, (str(tmp_path / "ran"),)
 
-    tree = {"trap": Trap(), "args": argparse.Namespace(w=torch.ones(5)), "in": [{1}, 2]}
-    tree |= {"q": torch.quantize_per_tensor(torch.ones(3), 0.1, 0, torch.qint32), (1, 2): 3}
+    tree = {"trap": Trap(), "args": argparse.FileType(), "in": [range(1), 2]}
+    tree |= {"q": torch.quantize_per_tensor(torch.ones(3), 0.1, 0, torch.qint32)}
     tree |= {"sparse": torch.eye(2).to_sparse(), "meta": torch.ones(1, device="meta")}
     tree |= {"net": torch.nn.Linear(1, 1), "words": np.array(["a"]), "w": torch.arange(3)}
     tree["self"] = tree
@@ -163,13 +165,82 @@ def test_other_objects_are_skipped_by_name_and_their_code_never_runs(saved, tmp_
     with pytest.warns(UserWarning, match="skipped") as caught:
         weights = fa.load(path)
     (warning,) = caught
-    for part in ('"trap" (posix.mkdir)', '"args" (argparse.Namespace)', '"in.0" (set)', "tuple"):
+    for part in ('"trap" (posix.mkdir)', '"args" (argparse.FileType)', '"in.0" ('):
         assert part in str(warning.message)
     for name in ("q", "sparse", "meta", "net", "words", "self"):
         assert f'"{name}" (' in str(warning.message)
     assert warning.filename == __file__ and not (tmp_path / "ran").exists()
     assert list(weights.to_nested()) == ["in", "w"] and weights.to_nested()["in"] == [None, 2]
     same_bits(weights["w"], np.arange(3))
+
+
+@pytest.mark.parametrize("protocol", [2, 4, 5])
+def test_settings_and_bytes_load_as_a_saved_tree_has_them(saved, protocol):
+    tree = {"args": argparse.Namespace(out=Path("runs/a"), w=torch.ones(2)), "ids": {10, 9, "a"}}
+    tree |= {"types": [torch.bfloat16, np.dtype("f2"), torch.device("cuda", 1), frozenset([1])]}
+    tree |= {"raw": [b"", b"\xff\0", bytearray(b"ab")], "last": collections.deque([1.5], 3)}
+    weights = fa.load(saved(tree, pickle_protocol=protocol))
+    assert list(weights) == ["args.w"]
+    assert weights.metadata == fa.WeightMap.from_nested(tree).metadata
+
+
+def test_a_tensor_loads_under_any_key(saved):
+    keys = [np.int64(3), (0, ("a", np.int8(1))), b"k", 1 << 70, torch.float16]
+    weights = fa.load(saved({key: torch.ones(1) for key in keys}))
+    assert list(weights.to_nested()) == [*keys[:-1], "torch.float16"]
+    with pytest.warns(UserWarning, match="only its key"):
+        by_tensor = fa.load(saved({torch.ones(2): {"m": torch.arange(2)}}))
+    same_bits(by_tensor["<key 0>.m"], np.arange(2))
+
+
+def test_tensors_that_hang_on_a_tensor_or_a_dict_are_named(saved):
+    weight, settings = torch.nn.Parameter(torch.ones(1)), Settings(a=1)
+    weight.scale = settings.extra = torch.ones(1)
+    with pytest.warns(UserWarning, match=r'"w\.scale" .*"s\.extra" '):
+        fa.load(saved({"w": weight, "s": settings}))
+
+
+def test_a_file_in_pickle_protocol_1_loads(saved):
+    loads_as(saved({"w": torch.arange(3)}, pickle_protocol=1), {"w": np.arange(3)})
+
+
+@pytest.mark.parametrize("through", ["numpy", "cpu_tensor"])
+def test_a_tensor_that_left_its_device_in_a_wider_dtype_gets_its_own_back(saved, through):
+    class Remote:
+        def __reduce__(self):
+            wide = torch.tensor([1.5, -3.0])
+            rebuild = getattr(torch._utils, f"_rebuild_device_tensor_from_{through}")
+            return rebuild, (wide.numpy() if through == "numpy" else wide, torch.bfloat16, "cpu", 0)
+
+    same_bits(fa.load(saved(Remote()))["arr_0"], np.array([1.5, -3], ml_dtypes.bfloat16))
+
+
+def test_a_second_checkpoint_in_the_file_is_refused_or_named(saved):
+    content = (path := saved({"a": torch.ones(1)})).read_bytes()
+    path.write_bytes(content * 2)
+    with (
+        pytest.raises(fa.FormatError, match="several archives")
+        if content.startswith(b"PK")
+        else pytest.warns(UserWarning, match="another checkpoint")
+    ):
+        fa.load(path)
+
+
+def test_what_is_added_to_a_zip_file_is_named(tmp_path):
+    torch.save({"a": torch.ones(1)}, path := tmp_path / "a.pt")
+    with zipfile.ZipFile(path, "a") as archive:
+        archive.writestr("b/data.pkl", "")
+    torch.save({"b": 1}, more := io.BytesIO(), _use_new_zipfile_serialization=False)
+    path.write_bytes(path.read_bytes() + more.getvalue())
+    with pytest.warns(UserWarning, match=rf'"b/data\.pkl", {more.tell()} bytes after its end'):
+        fa.load(path)
+
+
+def test_a_changed_name_in_the_pickle_fails_its_checksum(tmp_path):
+    torch.save({f"name{i}": torch.ones(9000) for i in range(99)}, path := tmp_path / "a.pt")
+    path.write_bytes(path.read_bytes().replace(b"name77", b"mane77"))
+    with pytest.raises(fa.FormatError, match="fails its checksum"):
+        fa.load(path)
 
 
 def test_a_whole_module_is_refused_with_the_way_out(saved):

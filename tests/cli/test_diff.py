@@ -59,3 +59,31 @@ def test_a_plot_that_cannot_be_made_is_refused_before_the_work(run, monkeypatch)
     assert run("diff a a --plot old.png --force").status == 0
     monkeypatch.setitem(sys.modules, "matplotlib.figure", None)
     assert run("diff absent a --plot new.png").is_error('"plot" extra')
+
+
+def test_plain_values_count_and_metadata_is_only_named(run):
+    for step in (1, 2):
+        fa.save({"w": np.ones(1), "step": step}, f"s{step}", metadata={"by": str(step)})
+    status, out, _ = run("diff s1 s2")
+    assert status == 1 and 'value "step": 1 against 2' in out and 'differs in "by"' in out
+    report = run("diff s1 s2 --json").json()
+    assert (report["values"], report["metadata"]) == ({"step": "1 against 2"}, ["by"])
+    assert run("diff s1 s1").out == "equal: 1 tensor and 1 plain value\n"
+
+
+@pytest.mark.filterwarnings("ignore:.*skipped")
+def test_files_with_something_skipped_are_not_called_equal(run):
+    np.savez("words.npz", w=np.ones(1), text=np.array(["a"]))
+    status, out, _ = run("diff words.npz words.npz")
+    assert status == 1 and 'not compared: "text"' in out and "equal" not in out
+    for command in ("diff words.npz words.npz", "inspect words.npz"):
+        assert run(f"{command} --json").json()["skipped"] == [{"name": "text", "kind": "dtype <U1"}]
+
+
+@pytest.mark.parametrize("size", [10, 200_000])
+def test_a_flipped_bit_in_an_npz_file_fails_its_checksum(run, size):
+    np.savez("bent.npz", w=np.append(np.zeros(size), 0.1))
+    content = Path("bent.npz").read_bytes()
+    Path("bent.npz").write_bytes(content.replace(np.float64(0.1).tobytes(), bytes(8)))
+    for command in ("diff bent.npz bent.npz", "inspect bent.npz --stats"):
+        assert run(command).is_error('"w.npy" fails its checksum')

@@ -1,3 +1,4 @@
+import pickle
 from math import inf
 
 import ml_dtypes
@@ -96,3 +97,33 @@ def test_a_tolerance_is_finite_and_not_negative(bad):
     for name in ("rtol", "atol"):
         with pytest.raises(ValueError, match="at least 0"):
             fa.compare({}, {}, **{name: bad})
+
+
+def test_the_plain_values_of_trees_are_compared_with_the_same_tolerance():
+    a = {"gains": [1.0, 2.0], "run": {"name": "a", "best": float("nan")}, "old": None}
+    b = {"gains": [1.0, 2.5], "run": {"name": "b", "best": float("nan")}}
+    found = fa.compare(a, b)
+    assert not found.ok and dict(found.values) == {
+        "gains": "2.0 against 2.5 at 1; 1 of 2 items differ",
+        "run.name": "'a' against 'b'",
+        "old": "None against nothing",
+    }
+    assert "run.name" in repr(found) and pickle.loads(pickle.dumps(found)) == found
+    assert fa.compare({"gains": a["gains"]}, {"gains": b["gains"]}, atol=0.5).ok
+    assert not fa.compare({0: 1, "0": 2}, {0: 9, "0": 2}).ok
+
+
+def test_what_load_skipped_is_never_equal_unless_select_leaves_it_out(tmp_path):
+    np.savez(tmp_path / "a.npz", w=np.ones(1), words=np.array(["a"]))
+    with pytest.warns(UserWarning, match="words"):
+        weights = fa.load(tmp_path / "a.npz")
+    for derived in (weights.snapshot(), weights.select("*"), {"in": weights}):
+        found = fa.compare(derived, derived)
+        assert not found.ok and found.skipped[0][0].endswith("words")
+    assert fa.compare(weights.select("w"), {"w": np.ones(1)}).ok
+
+
+def test_plain_values_that_select_leaves_out_are_not_compared():
+    a, b = (fa.WeightMap.from_nested({"net": {"w": np.ones(1)}, "step": i}) for i in (1, 2))
+    assert fa.compare(a.select("net.*"), b.select("net.*")).ok
+    assert not fa.compare(a.select("net.*", "step"), b.select("net.*", "step")).ok

@@ -18,6 +18,7 @@ class Origin(NamedTuple):
     skipped: Omissions = ()  # what the file holds, and the map lacks
     long_metadata: Omissions = ()  # entries that were too long to keep, such as a vocabulary
     unselected: frozenset[str] = frozenset()  # plain values that select() did not ask for
+    unverified: str | None = None  # an npz file whose checksums were too costly to test
     config: Any = None  # of the model folder
 
 

@@ -4,7 +4,8 @@ A container moves if all the arrays in it do so alike, and takes its plain value
 """
 
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping
+from contextlib import suppress
 from functools import reduce
 from operator import getitem
 from typing import Any
@@ -18,6 +19,7 @@ from float_array.arrays.structure import (
     split_tree,
     versions_in,
 )
+from float_array.errors import ShapeError
 
 
 class Moves:
@@ -69,9 +71,9 @@ def _rekeyed(old: Keys, name: str) -> tuple[Keys, int, int]:
 
 
 def renamed_entries(
-    metadata: Mapping[str, str], names: Mapping[str, str], values: Iterable[str]
+    metadata: Mapping[str, str], names: Mapping[str, str], selected: Container[str]
 ) -> tuple[dict[str, str], frozenset[str]]:
-    """The metadata that changes with the arrays' `names`, and the new names of some `values`."""
+    """The metadata for the arrays' new `names`, and those of the plain values not `selected`."""
     entries = {}
     if versions := versions_in(metadata):
         moves = Moves((_parts(old), new) for old, new in names.items())
@@ -84,18 +86,26 @@ def renamed_entries(
     leaves = Flattened(tree).leaves
     named = {keys: dotted(keys) for keys, leaf in leaves if not is_plain(leaf)}
     moves = Moves((keys, names.get(name, name)) for keys, name in named.items())
-    root = _Branch()
+    root, others = _Branch(), {}
     for keys, leaf in leaves:
-        if keys or leaf:
+        # A list of values and arrays is one value, once its arrays are gone.
+        items = ((*keys, i) for i in range(len(leaf) if isinstance(leaf, list | tuple) else 0))
+        if keys in named or dotted(keys) in selected or any(dotted(k) in selected for k in items):
             root.put(moves.of(keys), leaf)
+        elif keys:
+            others[moves.of(keys)] = leaf
+    unselected = set()
+    for keys, leaf in others.items():
+        with suppress(ShapeError):  # what was not asked for makes way
+            root.put(keys, leaf)
+            unselected.add(dotted(keys))
     kinds = {}
     for keys, _ in leaves:
         for i in range(len(keys)):
             if (kind := type(reduce(getitem, keys[:i], tree))) is not dict:
                 kinds[moves.of(keys[:i])] = kind
     entries[TREE_KEY] = split_tree(root.built((), kinds))[1][TREE_KEY]
-    wanted = set(values)
-    return entries, frozenset(dotted(moves.of(k)) for k, _ in leaves if dotted(k) in wanted)
+    return entries, frozenset(unselected)
 
 
 class _Branch(dict[Any, Any]):

@@ -195,7 +195,7 @@ class WeightMap(MutableMapping[str, BaseFloatArray]):
         renamed = self._derive(zip(names, self.values(), strict=True))
         if names != list(self):
             new_names = dict(zip(self, names, strict=True))
-            entries, unselected = renamed_entries(self.metadata, new_names, self._origin.unselected)
+            entries, unselected = renamed_entries(self.metadata, new_names, plain_values(self))
             renamed.metadata.update(entries)
             renamed._origin = self._origin._replace(unselected=unselected)
         return renamed

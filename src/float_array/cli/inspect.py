@@ -5,7 +5,9 @@ from collections import Counter
 from typing import Any
 
 from float_array._runtime.text import quoted, size_text, table
+from float_array.arrays.origin import described
 from float_array.arrays.weight_map import WeightMap
+from float_array.checkpoints.formats.zips import verified
 from float_array.checkpoints.load import load
 from float_array.cli.output import on_terminal, print_json, summary
 from float_array.cli.statistics import FIELDS, statistics
@@ -13,7 +15,7 @@ from float_array.cli.statistics import FIELDS, statistics
 
 def run(options: Namespace) -> int:
     weights = load(options.path, mmap=False)
-    stats = statistics(weights, on_terminal()) if options.stats else {}
+    stats = statistics(verified(weights), on_terminal()) if options.stats else {}
     if options.json:
         print_json(_report(weights, stats))
     else:
@@ -28,7 +30,10 @@ def _report(weights: WeightMap, stats: dict[str, dict[str, Any]]) -> dict[str, A
     }
     values = sum(array.size for array in weights.values())
     totals = {"tensors": len(weights), "values": values, "bytes": weights.nbytes}
-    return {"tensors": tensors, "totals": totals | _oddities(stats), "metadata": weights.metadata}
+    report = {"tensors": tensors, "totals": totals | _oddities(stats), "metadata": weights.metadata}
+    if omitted := weights._origin.skipped + weights._origin.long_metadata:
+        return report | {"skipped": [{"name": name, "kind": kind} for name, kind in omitted]}
+    return report
 
 
 def _oddities(stats: dict[str, dict[str, Any]]) -> dict[str, int]:
@@ -50,6 +55,8 @@ def _text(weights: WeightMap, stats: dict[str, dict[str, Any]]) -> str:
     if odd := _oddities(stats):
         lines.append(f"{odd['nan']:,} NaN, {odd['inf']:,} infinite")
     lines += [f"metadata {quoted(key)}: {quoted(text)}" for key, text in weights.metadata.items()]
+    if omitted := weights._origin.skipped + weights._origin.long_metadata:
+        lines.append(f"skipped: {described(omitted)}")
     return "\n".join(lines)
 
 

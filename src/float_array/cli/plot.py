@@ -48,6 +48,10 @@ class Plot:
             notes.append(f"the {len(shown)} that drift most are shown")
         if alone := len(found.missing) + len(found.unexpected):
             notes.append(f"{alone:,} on one side only")
+        if found.values:
+            notes.append(f"plain values that differ: {len(found.values):,}")
+        if found.skipped:
+            notes.append(f"{len(found.skipped):,} skipped, so not compared")
         title = f"a: {_shortened(a, 80)}\nb: {_shortened(b, 80)}\n{'; '.join(notes)}"
         figure.suptitle(title, fontsize=10, parse_math=False, y=1 - 0.08 / size[1])
         figure.get_layout_engine().set(rect=(0, 0, 1, 1 - 0.7 / size[1]))

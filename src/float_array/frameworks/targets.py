@@ -1,5 +1,6 @@
 """`to_torch(out=)`: every check, and only then the writes."""
 
+import warnings
 from bisect import bisect_left
 from collections.abc import Hashable
 from itertools import accumulate
@@ -8,15 +9,15 @@ from typing import Any
 import numpy as np
 import torch
 
-from float_array._runtime.text import quoted
+from float_array._runtime.text import listed, quoted
 from float_array.arrays.base import BaseFloatArray
 from float_array.arrays.convert import asarray
-from float_array.arrays.nested import Flattened
+from float_array.arrays.nested import Flattened, dotted, is_plain
 from float_array.arrays.spec import Spec
 from float_array.arrays.strides import may_overlap_itself
 from float_array.arrays.structure import simplified
 from float_array.arrays.torch_tensors import TensorArray, byte_range, place_of, require_plain
-from float_array.arrays.weight_map import check_alike
+from float_array.arrays.weight_map import WeightMap, check_alike, plain_values
 from float_array.chunks.array import source_of
 from float_array.chunks.source import fetch
 from float_array.chunks.streaming import pieces
@@ -30,11 +31,12 @@ _REFUSAL = "The weights do not fit out=, so nothing was written"
 
 def fill_out(tree: Any, out: Any) -> None:
     """Write the arrays of `tree` into the tensors of `out` that have the same dotted names."""
-    arrays: Any = Flattened(as_tree(tree), simplified).arrays()
+    given, wanted = Flattened(as_tree(tree), simplified), Flattened(out, simplified)
+    arrays: Any = given.arrays()
     for name, leaf in arrays.items():
         with naming(name):
             arrays[name] = asarray(leaf)
-    tensors = Flattened(out, simplified).arrays()
+    tensors = wanted.arrays()
     ties: dict[Hashable, list[str]] = {}
     for name, tensor in tensors.items():
         with naming(name):
@@ -44,6 +46,16 @@ def fill_out(tree: Any, out: Any) -> None:
     groups = [[name for name in names if name in arrays] or names for names in ties.values()]
     specs: Any = {n: Spec(tensors[n].shape, tensors[n].dtype) for names in groups for n in names}
     check_alike(specs, arrays, _REFUSAL)
+    new, old = (
+        plain_values(tree) if isinstance(tree, WeightMap) else _values(given),
+        _values(wanted),
+    )
+    if lost := [name for name in new if name not in old or repr(new[name]) != repr(old[name])]:
+        warnings.warn(
+            f"out= fills only tensors, so it did not get the plain values {listed(lost)}. "
+            "Take those from the tree, which a map gives by to_nested().",
+            stacklevel=3,
+        )
     wait_for(arrays.values())
     for first, *others in groups:
         for other in others:
@@ -60,6 +72,10 @@ def fill_out(tree: Any, out: Any) -> None:
     finally:  # so that autograd refuses a backward pass through the old values
         for tensor in tensors.values():
             torch.autograd.graph.increment_version(tensor)
+
+
+def _values(tree: Flattened) -> dict[str, Any]:
+    return {dotted(keys): leaf for keys, leaf in tree.leaves if keys and is_plain(leaf)}
 
 
 def _require_writable(tensor: Any) -> None:

@@ -1,5 +1,6 @@
 """Two checkpoints, set against each other."""
 
+import reprlib
 import threading
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -8,9 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from float_array._runtime.text import listed, table
+from float_array._runtime.text import listed, printable, quoted, table
 from float_array.arrays.base import BaseFloatArray
-from float_array.arrays.weight_map import as_weights
+from float_array.arrays.origin import Omissions, described
+from float_array.arrays.weight_map import WeightMap, as_weights, plain_values
 from float_array.checkpoints.packed import PackedArray
 from float_array.checkpoints.progress import progress_bar
 from float_array.chunks.array import source_of
@@ -20,6 +22,7 @@ from float_array.chunks.streaming import stream
 from float_array.kernels.differences import Difference, Tally, tally
 
 _MOST_ROWS = 20
+_shown = reprlib.repr
 
 
 @dataclass(frozen=True, repr=False)
@@ -29,6 +32,8 @@ class Comparison:
     missing: tuple[str, ...]  # in a, but not in b
     unexpected: tuple[str, ...]  # in b, but not in a
     tensors: dict[str, Difference]  # of every name that both have
+    values: tuple[tuple[str, str], ...] = ()  # the plain values that differ: name, and how
+    skipped: Omissions = ()  # what either file holds that was not read: name, and what it is
 
     @property
     def different(self) -> dict[str, Difference]:
@@ -37,10 +42,16 @@ class Comparison:
 
     @property
     def ok(self) -> bool:
-        return not (self.missing or self.unexpected or self.different)
+        return not (
+            self.missing or self.unexpected or self.different or self.values or self.skipped
+        )
 
     def __bool__(self) -> bool:
         return self.ok
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Pickles of a comparison of tensors alone have only the first three fields."""
+        return {k: v for k, v in vars(self).items() if v or k not in ("values", "skipped")}
 
     def __repr__(self) -> str:
         different = self.different
@@ -53,7 +64,17 @@ class Comparison:
             lines.append(as_table(dict(list(different.items())[:_MOST_ROWS])))
         if len(different) > _MOST_ROWS:
             lines.append(f"... {len(different) - _MOST_ROWS:,} more")
-        return "\n".join(lines)
+        return "\n".join(lines + beside_tensors(self, _MOST_ROWS))
+
+
+def beside_tensors(found: Comparison, most: int) -> list[str]:
+    """Lines on the first `most` plain values that differ, and on what was not compared."""
+    lines = [f"value {quoted(name)}: {printable(how)}" for name, how in found.values[:most]]
+    if len(found.values) > most:
+        lines.append(f"... {len(found.values) - most:,} more values")
+    if found.skipped:
+        lines.append(f"skipped, so not compared: {described(found.skipped)}")
+    return lines
 
 
 def as_table(differences: dict[str, Difference]) -> str:
@@ -67,7 +88,8 @@ def as_table(differences: dict[str, Difference]) -> str:
 def compare(a: Any, b: Any, *, rtol: float = 0, atol: float = 0) -> Comparison:
     """Where two weight maps differ by more than `atol + rtol * |b|`. Waits, and streams.
 
-    It compares values, whatever their dtypes. NaN equals NaN in the same place.
+    It compares values, whatever their dtypes. NaN equals NaN in the same place. The plain values
+    of trees count too, and it is never `ok` if `load` skipped something in either file.
     """
     return compare_with_progress(a, b, rtol, atol, shown=False)
 
@@ -109,7 +131,38 @@ def compare_with_progress(a: Any, b: Any, rtol: float, atol: float, shown: bool)
         tuple(name for name in left if name not in right),
         tuple(name for name in right if name not in left),
         tensors,
+        tuple(_different_values(left, right, rtol, atol)),
+        tuple(dict.fromkeys(left._origin.skipped + right._origin.skipped)),
     )
+
+
+def _different_values(
+    left: WeightMap, right: WeightMap, rtol: float, atol: float
+) -> Iterator[tuple[str, str]]:
+    def same(x: Any, y: Any) -> bool:
+        if not (isinstance(x, int | float) and isinstance(y, int | float)):
+            return bool(x == y)
+        if x == y or (x != x and y != y):
+            return True
+        try:  # an int may be too large for a float
+            return bool(rtol or atol) and abs(x - y) <= atol + rtol * abs(y) < inf
+        except OverflowError:
+            return False
+
+    a, b = plain_values(left), plain_values(right)
+    for name in a | b:
+        x, y = a.get(name), b.get(name)
+        if name not in a or name not in b:
+            yield (
+                name,
+                " against ".join(_shown(v[name]) if name in v else "nothing" for v in (a, b)),
+            )
+        elif isinstance(x, list | tuple) and isinstance(y, list | tuple) and len(x) == len(y):
+            if at := [i for i in range(len(x)) if not same(x[i], y[i])]:
+                first = f"{_shown(x[at[0]])} against {_shown(y[at[0]])} at {at[0]}"
+                yield name, f"{first}; {len(at):,} of {len(x):,} items differ"
+        elif not same(x, y):
+            yield name, f"{_shown(x)} against {_shown(y)}"
 
 
 def _mismatch(a: BaseFloatArray, b: BaseFloatArray) -> str | None:

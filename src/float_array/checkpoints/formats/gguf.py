@@ -5,16 +5,19 @@ several ndarrays of each word in a vocabulary, and trusts every count.
 """
 
 import json
+import re
 import struct
+import zlib
 from functools import cache
 from math import prod
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from float_array._runtime.extras import require
-from float_array._runtime.text import quoted
+from float_array._runtime.text import printable, quoted
 from float_array.arrays.nested import MAX_DEPTH
+from float_array.arrays.origin import Origin
 from float_array.arrays.spec import MAX_RANK
 from float_array.arrays.weight_map import WeightMap
 from float_array.checkpoints.formats import npy
@@ -26,6 +29,7 @@ from float_array.checkpoints.formats.problems import (
     cut_short,
     lacking,
     over_limit,
+    trailing,
 )
 from float_array.checkpoints.formats.spans import Stored
 from float_array.chunks.array import ChunkedFloatArray
@@ -53,13 +57,22 @@ _STRING, _ARRAY = 8, 9
 _LONGEST_LIST = 1024
 
 
+class _Long(NamedTuple):
+    """Enough of a long list to tell it from another."""
+
+    length: int
+    crc: int
+
+
 class _Header:
     """The values of a header, one after another."""
 
     def __init__(self, file: OpenFile) -> None:
         self.file = file
         self.cursor = Cursor(file, "its header", MAX_HEADER_BYTES)
-        version = self.cursor.take(8)[4:]
+        if self.cursor.take(4) != b"GGUF":
+            raise corrupt(file, "it does not start as a GGUF file does")
+        version = self.cursor.take(4)
         self.big_endian = not any(version[:2])
         self._order = ">" if self.big_endian else "<"
         (number,) = struct.unpack(self._order + "I", version)
@@ -77,7 +90,6 @@ class _Header:
         return self.cursor.take(*self.numbers("Q")).decode(errors="backslashreplace")
 
     def value(self, kind: int, depth: int = 0) -> Any:
-        """None for a list that is too long to keep."""
         if kind == _STRING:
             return self.text()
         if kind in _SCALARS:
@@ -89,12 +101,15 @@ class _Header:
         kind, count = self.numbers("IQ")
         if count <= _LONGEST_LIST:
             return [self.value(kind, depth + 1) for _ in range(count)]
+        start = self.cursor.tell()
         if kind in _SCALARS:
             self.cursor.take(count * struct.calcsize(self._order + _SCALARS[kind]))
         else:
             for _ in range(self.count(count)):
                 self.value(kind, depth + 1)
-        return None
+        if depth:
+            return None
+        return _Long(count, zlib.crc32(self.file.read(start, self.cursor.tell() - start)))
 
     def count(self, count: int) -> int:
         """A number of things of 8 bytes or more, if the header has room for them."""
@@ -114,19 +129,66 @@ class _Header:
 
 
 def read(file: OpenFile) -> WeightMap:
-    """The tensors, in the file's order, with quantized ones as float32. Reads only the header."""
+    """The tensors, in the file's order, with quantized ones as float32. Reads only headers.
+
+    Any part of a split model stands for all of them.
+    """
+    weights = _read_part(file)
+    if (count := weights.metadata.get("split.count", "1")) in ("0", "1"):
+        return weights
+    named = re.fullmatch(r"(.*-)(\d{5})(-of-(\d{5})\.gguf)", file.path, re.DOTALL)
+    if named is None or str(int(named[4])) != count or not 1 <= int(named[2]) <= int(count):
+        raise FormatError(
+            f"{file.name} is one of {quoted(count)} parts of a split model, but its name does not "
+            "lead to the others. Name the parts as in model-00001-of-00002.gguf."
+        )
+    whole = WeightMap()
+    for number in range(int(count)):
+        path = f"{named[1]}{number + 1:05}{named[3]}"
+        try:
+            part = weights if path == file.path else _read_part(OpenFile.open(path, file.mmap))
+        except FileNotFoundError:
+            raise FormatError(
+                f"{file.name} is part of a split model, and {printable(path)} is missing. "
+                "Download it too."
+            ) from None
+        place = part.metadata.get("split.no"), part.metadata.get("split.count")
+        if place != (str(number), count) or not whole.keys().isdisjoint(part):
+            raise corrupt(file, f"{path} is not part {number + 1} of the same split model")
+        whole.update(part)
+        whole.metadata |= {k: v for k, v in part.metadata.items() if k not in whole.metadata}
+        whole._origin = Origin(
+            skipped=whole._origin.skipped + part._origin.skipped,
+            long_metadata=whole._origin.long_metadata + part._origin.long_metadata,
+        )
+    found = str(len(whole) + sum(1 for name, _ in whole._origin.skipped if name))
+    if (promised := whole.metadata.get("split.tensors.count", found)) != found:
+        raise corrupt(file, f"the parts of its split model hold {found} tensors, not {promised}")
+    return whole
+
+
+def _read_part(file: OpenFile) -> WeightMap:
     header = _Header(file)
     tensor_count, key_count = map(header.count, header.numbers("QQ"))
     if tensor_count > MAX_TENSORS:
         raise over_limit(file, "tensors", MAX_TENSORS)
-    keys = {header.text(): header.value(*header.numbers("I")) for _ in range(key_count)}
+    keys: dict[str, Any] = {}
+    for _ in range(key_count):
+        key, value = header.text(), header.value(*header.numbers("I"))
+        if keys.setdefault(key, value) is not value and keys[key] != value:
+            raise corrupt(file, f"it gives the key {quoted(key)} two values")
     tensors = [header.tensor() for _ in range(tensor_count)]
     alignment = keys.get("general.alignment", 32)
     if type(alignment) is not int or alignment < 1 or alignment.bit_count() != 1:
         raise corrupt(file, "its alignment is not a power of two")
     start = header.cursor.tell() + -header.cursor.tell() % alignment
-    notes = {k: v if type(v) is str else json.dumps(v) for k, v in keys.items() if v is not None}
-    weights, skipped = WeightMap(metadata=notes), []
+    weights, skipped, long = WeightMap(), [], []
+    for key, value in keys.items():
+        if isinstance(value, _Long):
+            long.append((key, f"a list of {value.length:,} items, with CRC {value.crc:08x}"))
+        else:
+            weights.metadata[key] = value if type(value) is str else json.dumps(value)
+    weights._origin, end = Origin(long_metadata=tuple(long)), start
     for name, shape, kind, offset in tensors:
         if name in weights:
             raise corrupt(file, f"it has two tensors called {quoted(name)}")
@@ -135,7 +197,11 @@ def read(file: OpenFile) -> WeightMap:
             skipped.append((name, found))
         else:
             weights[name] = found
-    return lacking(weights, file, skipped)
+            block = None if kind in _PLAIN else _block_of(kind)
+            count, nbytes = block or (1, found.dtype.itemsize)
+            end = max(end, start + offset + found.size // count * nbytes)
+    # The size of what was skipped is not known, and so neither is the end.
+    return lacking(weights, file, skipped or trailing(file, end + -end % alignment))
 
 
 def _tensor(

@@ -8,7 +8,14 @@ import numpy as np
 from float_array._runtime.text import quoted
 from float_array.arrays.weight_map import WeightMap
 from float_array.checkpoints.formats.layouts import dense_strides, laid_out, swapped
-from float_array.checkpoints.formats.problems import checked_shape, corrupt
+from float_array.checkpoints.formats.limits import MAX_TENSORS
+from float_array.checkpoints.formats.problems import (
+    checked_shape,
+    corrupt,
+    lacking,
+    over_limit,
+    trailing,
+)
 from float_array.checkpoints.formats.spans import Span, Stored
 from float_array.chunks.array import ChunkedFloatArray
 from float_array.chunks.files import OpenFile
@@ -29,13 +36,21 @@ _NUMBERS = {f"{dtype.kind}{dtype.itemsize}": dtype for dtype in map(np.dtype, "?
 
 
 def read(file: OpenFile) -> WeightMap:
-    array = read_array(file, Stored(file, 0, file.size), UNNAMED)
-    if isinstance(array, str):
-        raise FormatError(
-            f"{file.name} holds {quoted(array)}, not numbers of a type that it can name. "
-            "Save numbers, or use safetensors for bfloat16 and float8."
-        )
-    return WeightMap({UNNAMED: array})
+    """One array, or several if `np.save` was called again on the open file."""
+    weights, position = WeightMap(), 0
+    while (rest := Stored(file, position, file.size - position)).head(len(MAGIC)) == MAGIC:
+        if len(weights) == MAX_TENSORS:
+            raise over_limit(file, "tensors", MAX_TENSORS)
+        found = read_array(file, rest, name := f"arr_{len(weights)}")
+        if isinstance(found, str) and weights:
+            break
+        if isinstance(found, str):
+            raise FormatError(
+                f"{file.name} holds {quoted(found)}, not numbers of a type that it can name. "
+                "Save numbers, or use safetensors for bfloat16 and float8."
+            )
+        weights[name], position = found[0], position + found[1]
+    return lacking(weights, file, trailing(file, position))
 
 
 def number_type(code: str) -> DType | None:
@@ -51,8 +66,8 @@ def dense(
     return laid_out(span, skip, shape, strides, dtype, name, [swapped] * swap)
 
 
-def read_array(file: OpenFile, span: Span, name: str) -> ChunkedFloatArray | str:
-    """The array, or what it holds if that is not numbers. Reads only its header."""
+def read_array(file: OpenFile, span: Span, name: str) -> tuple[ChunkedFloatArray, int] | str:
+    """The array and where it ends, or what it holds if that is not numbers. Reads the header."""
     start = span.head(256)
     if not start.startswith(MAGIC) or start[6:8] not in (b"\1\0", b"\2\0", b"\3\0"):
         raise corrupt(file, f"{quoted(name)} does not start as a known version of npy does")
@@ -74,6 +89,5 @@ def read_array(file: OpenFile, span: Span, name: str) -> ChunkedFloatArray | str
     shape = checked_shape(file, name, list(map(int, re.findall("[0-9]+", sizes[1]))))
     if (needed := end + prod(shape) * dtype.itemsize) > span.size:
         raise corrupt(file, f"{quoted(name)} is cut short, to {span.size} bytes of {needed}")
-    return dense(
-        span, end, shape, dtype, name, fortran=fortran[1] == "True", swap=descr[1][0] == ">"
-    )
+    order, swap = fortran[1] == "True", descr[1][0] == ">"
+    return dense(span, end, shape, dtype, name, fortran=order, swap=swap), needed

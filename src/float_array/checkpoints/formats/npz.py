@@ -14,6 +14,7 @@ import numpy as np
 
 from float_array._runtime.text import quoted
 from float_array.arrays.base import BaseFloatArray
+from float_array.arrays.origin import Origin
 from float_array.arrays.weight_map import WeightMap
 from float_array.checkpoints.formats import npy
 from float_array.checkpoints.formats.limits import MAX_HEADER_BYTES, MAX_TENSORS
@@ -35,6 +36,13 @@ _LONGEST_FIELD = 0xFFFF  # of a name or a comment
 _ZIP64_FIELD_BYTES = 20
 _PADDING_FIELD = 0xD935  # the number under which zip tools know padding
 
+# By a member that gives them away.
+_OTHER_ARCHIVES = {
+    ".weights.h5": "a Keras model. Load it with Keras, and save its get_weights() as a tree",
+    "/archive_format": "a torch.export program. Load it with torch, and save its state_dict",
+    ".data/extern_modules": "a torch package. Load it with torch, and save its state_dict()",
+}
+
 
 def read(archive: Archive) -> WeightMap:
     """The arrays, in the archive's order. Reads only their headers."""
@@ -51,13 +59,17 @@ def read(archive: Archive) -> WeightMap:
         if isinstance(found, str):
             skipped.append((name, found))
         else:
-            weights[name] = found
+            weights[name] = found[0]
     if skipped and not any(member.endswith(_SUFFIX) for member in archive.members):
+        for ending, what in _OTHER_ARCHIVES.items():
+            if any(member.endswith(ending) for member in archive.members):
+                raise FormatError(f"{file.name} is {what}.")
         raise FormatError(
             f"{file.name} is a zip archive, but neither an npz nor a torch file. "
             "Unzip it, and load the checkpoint inside."
         )
-    return lacking(weights, file, skipped)
+    weights._origin = Origin(unverified=None if archive.all_tested else file.path)
+    return lacking(weights, file, skipped + archive.trailing)
 
 
 def _read_metadata(archive: Archive) -> dict[str, str]:
@@ -65,7 +77,7 @@ def _read_metadata(archive: Archive) -> dict[str, str]:
         span = archive.span(_METADATA_MEMBER)
         if span.size > (limit := min(MAX_HEADER_BYTES, 100 * archive.file.size)):
             raise over_limit(archive.file, "bytes of metadata", limit)
-        text = span.head(span.size)
+        text = archive.content(_METADATA_MEMBER)
     elif archive.comment.startswith(_METADATA_MARK):
         text = archive.comment.removeprefix(_METADATA_MARK)
     else:

@@ -1,6 +1,7 @@
 """The torch tensors and NumPy arrays that a pickle describes."""
 
 from collections.abc import Callable, Hashable
+from functools import partial
 from math import prod
 from typing import Any, NamedTuple
 
@@ -14,6 +15,7 @@ from float_array.checkpoints.formats.pickles import Call, Global, Persistent
 from float_array.checkpoints.formats.problems import checked_shape, corrupt, is_count
 from float_array.checkpoints.formats.spans import Held, Span
 from float_array.checkpoints.packed import PackedArray
+from float_array.chunks.blockwise import blockwise
 from float_array.chunks.files import OpenFile
 from float_array.errors import DTypeError
 from float_array.kernels.dtypes import DType, as_dtype
@@ -84,6 +86,15 @@ class Arrays:
                 return self._ndarrays[call]
         return None
 
+    def converted(self, array: BaseFloatArray, kind: Any) -> BaseFloatArray | str:
+        """A tensor that left its device in another dtype, in the one that it had there."""
+        name = _name_in("torch.", kind)
+        if name == array.dtype.name:
+            return array
+        if (dtype := _named_dtype(name)) is None:
+            return f"a tensor of dtype {name}"
+        return blockwise(partial(np.asarray, dtype=dtype), array, dtype=dtype)
+
     def _tensor(self, arguments: Any, name: str, *, typed: bool) -> BaseFloatArray | str:
         file = self._file
         if type(arguments) is not tuple or not 4 <= len(arguments) <= 8:
@@ -133,7 +144,7 @@ class Arrays:
         dtype, swap = _numpy_dtype(kind)
         if dtype is None:
             return "NumPy values that are not numbers"
-        shape, span = checked_shape(self._file, name, sizes), self._bytes(content)
+        shape, span = checked_shape(self._file, name, sizes), self.bytes_in(content)
         if span is None or span.size != prod(shape) * dtype.itemsize:
             raise corrupt(self._file, f"the bytes of {quoted(name)} do not fill its shape")
         array = npy.dense(span, 0, shape, dtype, name, fortran=bool(fortran), swap=swap)
@@ -143,11 +154,11 @@ class Arrays:
             raise corrupt(self._file, f"the axes of {quoted(name)} do not fit its shape")
         return array.transpose(axes)
 
-    def _bytes(self, content: Any) -> Held | None:
+    def bytes_in(self, content: Any) -> Held | None:
         match content:  # before protocol 3, bytes are pickled as text
             case Call(Global("_codecs.encode"), (str(text), "latin1")):
                 content = text
-            case Call(Global("builtins.bytes"), ()):
+            case Call(Global("builtins.bytes" | "builtins.bytearray"), ()):
                 content = b""
         if not isinstance(content, str | bytes | bytearray):
             return None
@@ -158,6 +169,14 @@ class Arrays:
                 return None
             self._contents[id(content)] = Held(held)
         return self._contents[id(content)]
+
+
+def dtype_named_by(node: Any) -> str | None:
+    """What `str` gives for a dtype of torch or NumPy."""
+    if (name := _name_in("torch.", node)) != "unknown":
+        return node.name if name == "bool" or _named_dtype(name) is not None else None
+    dtype, swap = _numpy_dtype(node)
+    return None if dtype is None else str(dtype.newbyteorder(">") if swap else dtype)
 
 
 def _tuple(sizes: Any) -> tuple[Any, ...]:

@@ -1,46 +1,51 @@
 """From what a pickle describes to a weight map: arrays and plain values, in their nesting."""
 
+import json
+from collections import Counter
 from collections.abc import Iterable
+from pathlib import PurePosixPath, PureWindowsPath
 from typing import Any
 
 from float_array._runtime.text import quoted
 from float_array.arrays.base import BaseFloatArray
-from float_array.arrays.nested import MAX_DEPTH
+from float_array.arrays.nested import MAX_DEPTH, with_versions
+from float_array.arrays.structure import in_order
 from float_array.arrays.weight_map import WeightMap
 from float_array.checkpoints.formats.limits import MAX_HEADER_BYTES
 from float_array.checkpoints.formats.npy import UNNAMED
-from float_array.checkpoints.formats.pickled_arrays import Arrays
+from float_array.checkpoints.formats.pickled_arrays import Arrays, dtype_named_by
 from float_array.checkpoints.formats.pickles import Call, Global, Persistent
-from float_array.checkpoints.formats.problems import corrupt, lacking, over_limit
+from float_array.checkpoints.formats.problems import corrupt, is_count, lacking, over_limit
 from float_array.chunks.files import OpenFile
 from float_array.errors import FormatError, ShapeError
 
 _DICTS = {f"collections.{name}" for name in ("OrderedDict", "defaultdict", "Counter")}
 _DICTS.add("builtins.dict")
 
-# Each of these gives its first argument, with something added that is no concern of ours.
-_WRAPPERS = {
+_NAMESPACES = {"argparse.Namespace", "types.SimpleNamespace"}
+_SETS = {"builtins.set", "builtins.frozenset"}
+
+# Each of these stands for its first argument.
+_WRAPPERS = {"torch.Size", "torch._utils._rebuild_parameter", "builtins.bytearray"}
+_FROM_DEVICES = {
     f"torch._utils._rebuild_{name}"
-    for name in (
-        "parameter",
-        "parameter_with_state",
-        "device_tensor_from_cpu_tensor",
-        "device_tensor_from_numpy",
-        "xla_tensor",
-    )
+    for name in ("device_tensor_from_cpu_tensor", "device_tensor_from_numpy", "xla_tensor")
 }
 _SUBCLASSES = {"torch._tensor._rebuild_from_type", "torch._tensor._rebuild_from_type_v2"}
 
 # A pickle may name one part many times, so the tree that it stands for is measured as it is
-# built: the text in it, and about this many bytes for each value and for each object.
-_VALUE_BYTES, _OBJECT_BYTES = 16, 128
+# built: the text in it as JSON has it, and about this many bytes for each value, entry and object.
+_VALUE_BYTES, _ENTRY_BYTES, _OBJECT_BYTES = 16, 32, 128
+_LONGEST_BYTES = 16 << 20  # they go into the metadata
+_MOST_ALIKE = 64  # keys can be chosen to have one hash, which makes a dict quadratic
 
 _SKIPPED: Any = object()
 
 
 def weights_of(file: OpenFile, root: Any, arrays: Arrays, pickle_bytes: int) -> WeightMap:
     """Warns of what it leaves out."""
-    builder = _Builder(file, arrays, min(64 * pickle_bytes + (4 << 20), 2 * MAX_HEADER_BYTES))
+    budget = 64 * min(pickle_bytes, file.size) + (4 << 20)
+    builder = _Builder(file, arrays, min(budget, 2 * MAX_HEADER_BYTES))
     tree = builder.build(root, "", 0)
     if tree is _SKIPPED:
         raise FormatError(
@@ -71,7 +76,7 @@ class _Builder:
         if _is_plain(node):
             self._spend(_VALUE_BYTES + _text_bytes(node))
             return node
-        self._spend(_OBJECT_BYTES + len(name))
+        self._spend(_OBJECT_BYTES + _text_bytes(name) + 8 * depth)
         if depth > MAX_DEPTH:
             raise over_limit(self._file, "levels of nesting", MAX_DEPTH)
         if id(node) in self._open:
@@ -83,30 +88,80 @@ class _Builder:
             self._open.remove(id(node))
 
     def _build_object(self, node: Any, name: str, depth: int) -> Any:
+        if (setting := self._setting(node)) is not None:
+            self._spend(_text_bytes(setting))
+            return setting
         match node:
             case list() | tuple():
-                # A plain value needs no name, and a list may hold millions of them.
-                items = [
-                    self.build(item, "" if _is_plain(item) else _inside(name, i), depth)
-                    for i, item in enumerate(node)
-                ]
-                return type(node)([None if item is _SKIPPED else item for item in items])
-            case Call(Global(function), (inner, *_)) if function in _WRAPPERS or (
-                function == "torch.Size"
-            ):
+                return type(node)(self._build_items(node, name, depth))
+            case Call(Global(function), ([*members],) | (*members,)) if function in _SETS:
+                return in_order(self._build_items([*members, *(node.members or ())], name, depth))
+            case Call(Global("collections.deque"), () | ((), _)) | Call(members=list()):
+                return self._build_items(node.members or [], name, depth)
+            case Call(Global(function), (inner, *_)) if function in _WRAPPERS:
                 return self.build(inner, name, depth)
-            case Call(Global(function), (inner, _, arguments, _)) if function in _SUBCLASSES:
+            case Call(Global("torch._utils._rebuild_parameter_with_state"), (inner, *_, state)):
+                self._skip_attributes(state, name, None)
+                return self.build(inner, name, depth)
+            case Call(Global(function), (inner, _, arguments, state)) if function in _SUBCLASSES:
+                self._skip_attributes(state, name, None)
                 return self.build(Call(inner, arguments), name, depth)
-            case Call(Global(function)) if function in _DICTS or node.items:
-                return self._build_dict(self._pairs(node), name, depth)
+            case Call(Global(function), (inner, dtype, *_)) if function in _FROM_DEVICES:
+                if not isinstance(array := self.build(inner, name, depth), BaseFloatArray):
+                    return array
+                return self._or_skip(self._arrays.converted(array, dtype), name)
+            case Call(Global(function), _, state) if function in _NAMESPACES:
+                return {} if state is None else self.build(state, name, depth - 1)
+            case Call(Global(function), _, state) if function in _DICTS or node.items:
+                built = self._build_dict(self._pairs(node), name, depth)
+                self._skip_attributes(state, name, built)
+                versions = _attributes(state).get("_metadata")
+                return with_versions(built, self.build(versions, _inside(name, "_metadata"), depth))
             case Call(Global("copyreg._reconstructor" | "copy_reg._reconstructor"), (kind, *_)):
                 return self._skip(name, _kind_of(kind))
             case Call(function):
                 found = self._arrays.make(node, name or UNNAMED)
-                if isinstance(found, BaseFloatArray):
-                    return found
-                return self._skip(name, found or _kind_of(function))
+                return self._or_skip(_kind_of(function) if found is None else found, name)
         return self._skip(name, _kind_of(node))
+
+    def _setting(self, node: Any) -> str | bytes | None:
+        """What a tree stores for bytes, a path, a device or a dtype."""
+        match node:
+            case Call(Global(kind), tuple(parts)) if kind.startswith("pathlib."):
+                if not all(type(part) is str for part in parts):
+                    return None
+                self._spend(sum(_VALUE_BYTES + 8 * len(part) for part in parts))
+                return str((PureWindowsPath if "Windows" in kind else PurePosixPath)(*parts))
+            case Call(Global("torch.device"), (str(kind),)):
+                return kind
+            case Call(Global("torch.device"), (str(kind), int(index))) if is_count(index):
+                return f"{kind}:{index}"
+        if (held := self._arrays.bytes_in(node)) is not None and held.size <= _LONGEST_BYTES:
+            return held.head(held.size)
+        return dtype_named_by(node)
+
+    def _build_items(self, nodes: Any, name: str, depth: int) -> list[Any]:
+        if all(map(_is_plain, nodes)):  # they need no names, and there may be millions
+            return [self.build(node, "", depth) for node in nodes]
+        items = [self._build_entry(node, name, i, depth) for i, node in enumerate(nodes)]
+        return [None if item is _SKIPPED else item for item in items]
+
+    def _build_entry(self, node: Any, name: str, key: Any, depth: int) -> Any:
+        name = _inside(name, key)
+        self._spend(_ENTRY_BYTES + _text_bytes(name) + 8 * depth)
+        return self.build(node, name, depth)
+
+    def _skip_attributes(self, state: Any, name: str, entries: dict[Any, Any] | None) -> None:
+        """Those of a dict that are not its `entries` again; those of a tensor that are tensors."""
+        self._spend(_VALUE_BYTES * len(getattr(state, "items", ())))
+        for key, value in _attributes(state).items():
+            if entries is None:
+                lost = _kind_of(value).startswith(("torch._utils._rebuild", *_SUBCLASSES))
+            else:
+                lost = value is not None and key != "_metadata" and key not in entries
+            if lost:
+                self._spend(_OBJECT_BYTES + _text_bytes(name) + _text_bytes(key))
+                self._skip(_inside(name, key), "an attribute")
 
     def _pairs(self, node: Call) -> Iterable[Any]:
         match node.function, node.arguments:
@@ -117,21 +172,32 @@ class _Builder:
         yield from zip(node.items[::2], node.items[1::2], strict=True)
 
     def _build_dict(self, pairs: Iterable[Any], name: str, depth: int) -> dict[Any, Any]:
-        built = {}
-        for pair in pairs:
+        built: dict[Any, Any] = {}
+        hashes: Counter[int] = Counter()
+        for i, pair in enumerate(pairs):
             if not isinstance(pair, list | tuple) or len(pair) != 2:
                 raise corrupt(self._file, f"{quoted(name)} is not made of keys and values")
-            key, node = pair
-            self._spend(_VALUE_BYTES + _text_bytes(key))
-            # Longer numbers can be chosen to have one hash, which makes a dict quadratic.
-            if not _is_plain(key) or (type(key) is int and key.bit_length() > 64):
-                self._spend(_OBJECT_BYTES)
-                self._skip(name, f"an entry whose key is a {_kind_of(key)}")
-                continue
-            value = self.build(node, "" if _is_plain(node) else _inside(name, key), depth)
-            if value is not _SKIPPED:
+            if type(key := pair[0]) is not str:
+                key = self._build_key(key, name, depth)
+                hashes[hash(key)] += 1
+                if key is not _SKIPPED and hashes[hash(key)] > _MOST_ALIKE:
+                    raise over_limit(self._file, "keys with one hash", _MOST_ALIKE)
+            if key is _SKIPPED or key in built:  # its value is kept all the same
+                key = f"<key {i}>"
+                self._skip(_inside(name, key), f"only its key, a {_kind_of(pair[0])}")
+            if (value := self._build_entry(pair[1], name, key, depth)) is not _SKIPPED:
                 built[key] = value
         return built
+
+    def _build_key(self, node: Any, name: str, depth: int) -> Any:
+        count = len(self.skipped)
+        key = _hashable(self.build(node, name, depth))
+        whole = len(self.skipped) == count
+        del self.skipped[count:]
+        return key if whole else _SKIPPED
+
+    def _or_skip(self, found: BaseFloatArray | str, name: str) -> Any:
+        return self._skip(name, found) if isinstance(found, str) else found
 
     def _skip(self, name: str, kind: str) -> Any:
         self.skipped.append((name, kind))
@@ -151,8 +217,25 @@ def _is_plain(node: Any) -> bool:
 
 def _text_bytes(node: Any) -> int:
     if type(node) is str:
-        return len(node)
+        return len(json.dumps(node))  # up to 12 for a character
+    if type(node) is bytes:
+        return 2 * len(node)
     return node.bit_length() // 3 if type(node) is int else 0
+
+
+def _hashable(key: Any) -> Any:
+    """The key with Python's numbers in place of NumPy's, or _SKIPPED."""
+    if type(key) is tuple:
+        parts = tuple(map(_hashable, key))
+        return _SKIPPED if any(part is _SKIPPED for part in parts) else parts
+    if isinstance(key, BaseFloatArray) and not key.shape and key.dtype.kind in "iubf":
+        key = key.item()
+    return key if _is_plain(key) or type(key) is bytes else _SKIPPED
+
+
+def _attributes(state: Any) -> dict[str, Any]:
+    items = state.items if isinstance(state, Call) else []
+    return {k: v for k, v in zip(items[::2], items[1::2], strict=True) if type(k) is str}
 
 
 def _inside(name: str, key: object) -> str:

@@ -30,6 +30,7 @@ class Call:
     arguments: Any
     state: Any = None
     items: list[Any] = field(default_factory=list)  # keys and values in turn
+    members: list[Any] | None = None  # of a set, a deque or a subclass of list
 
 
 @dataclass(slots=True, eq=False, repr=False)
@@ -151,7 +152,7 @@ class _Machine:
                     stack.append(Call(_DICT, ()))
                 self._set_items(marked)
             case "FROZENSET":
-                stack.append(Call(_SET, ()))
+                stack.append(Call(_SET, (marked,)))
             case "OBJ":
                 stack.append(Call(marked[0], tuple(marked[1:])))
             case "INST":
@@ -166,8 +167,10 @@ class _Machine:
     def _append(self, values: list[Any]) -> None:
         if type(self.stack[-1]) is list:
             self.stack[-1] += values
+        elif (target := self._object()).members is None:
+            target.members = values
         else:
-            self._object()  # a set, a deque or the like, which is of no use to us
+            target.members += values
 
     def _set_items(self, items: list[Any]) -> None:
         if len(items) % 2:

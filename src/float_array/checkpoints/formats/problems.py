@@ -13,6 +13,8 @@ from float_array.chunks.files import OpenFile
 from float_array.errors import FormatError, ShapeError
 from float_array.kernels.dtypes import Shape
 
+_MOST_PADDING = 1 << 16
+
 
 def corrupt(file: OpenFile, cause: str) -> FormatError:
     return FormatError(
@@ -32,6 +34,14 @@ def over_limit(file: OpenFile, what: str, limit: int) -> FormatError:
         f"{file.name} is over the limit of {limit:,} {what}. "
         "If it is not damaged, save it again in smaller parts."
     )
+
+
+def trailing(file: OpenFile, end: int) -> list[tuple[str, str]]:
+    """What is skipped if the content ends at `end`. A few zeros are only padding."""
+    count = file.size - end
+    if count <= 0 or (count <= _MOST_PADDING and not any(file.read(end, count))):
+        return []
+    return [("", f"{count:,} bytes after its end at byte {end:,}, which may be another checkpoint")]
 
 
 def checked_shape(file: OpenFile, name: str, sizes: object) -> Shape:

@@ -1,6 +1,7 @@
 """What `torch.save` writes, read without torch: a pickle, and the storages that it refers to."""
 
 import io
+import re
 
 from float_array._runtime.text import quoted
 from float_array.arrays.weight_map import WeightMap
@@ -9,12 +10,19 @@ from float_array.checkpoints.formats.limits import MAX_PICKLE_BYTES
 from float_array.checkpoints.formats.pickled_arrays import Arrays, storage_of
 from float_array.checkpoints.formats.pickled_trees import weights_of
 from float_array.checkpoints.formats.pickles import Persistent, read_pickle
-from float_array.checkpoints.formats.problems import corrupt, cut_short, over_limit
+from float_array.checkpoints.formats.problems import (
+    corrupt,
+    cut_short,
+    lacking,
+    over_limit,
+    trailing,
+)
 from float_array.checkpoints.formats.spans import Span, Stored
 from float_array.checkpoints.formats.zips import Archive
 from float_array.chunks.files import OpenFile
 
 _LEGACY_VERSION = 1001
+_USUAL_MEMBER = r"(data\.pkl|data/.*|version|byteorder|\..*)"
 
 
 def read_zip(archive: Archive, folder: str) -> WeightMap:
@@ -23,13 +31,15 @@ def read_zip(archive: Archive, folder: str) -> WeightMap:
     # torch compresses nothing, and another tool gains far less than this on a real pickle.
     if pickle.size > (limit := min(MAX_PICKLE_BYTES, 16 * file.size)):
         raise over_limit(file, "bytes in its pickle", limit)
-    root, _ = read_pickle(file, io.BytesIO(pickle.head(pickle.size)))
+    root, _ = read_pickle(file, io.BytesIO(archive.content(f"{folder}/data.pkl")))
     note = f"{folder}/byteorder"
     order = archive.span(note).head(8) if note in archive.members else b"little"
     if order not in (b"little", b"big"):
         raise corrupt(file, "its byte order is neither little nor big")
     arrays = Arrays(file, lambda key: archive.span(f"{folder}/data/{key[:200]}"), order == b"big")
-    return weights_of(file, root, arrays, pickle.size)
+    usual = re.compile(rf"{re.escape(folder)}/{_USUAL_MEMBER}|.*/|__MACOSX/.*")
+    others = [("", f"the member {quoted(m)}") for m in archive.members if not usual.fullmatch(m)]
+    return lacking(weights_of(file, root, arrays, pickle.size), file, others + archive.trailing)
 
 
 def read_legacy(file: OpenFile) -> WeightMap:
@@ -40,7 +50,7 @@ def read_legacy(file: OpenFile) -> WeightMap:
         raise corrupt(file, f"it does not have version {_LEGACY_VERSION} of torch's format")
     root, references = read_pickle(file, cursor)
     keys, _ = read_pickle(file, cursor)
-    spans = _find_storages(file, references, keys, cursor.tell())
+    spans, end = _find_storages(file, references, keys, cursor.tell())
 
     def span_of(key: str) -> Span:
         if key not in spans:
@@ -48,13 +58,14 @@ def read_legacy(file: OpenFile) -> WeightMap:
         return spans[key]
 
     # Whatever the machine, this format's storages are little-endian.
-    return weights_of(file, root, Arrays(file, span_of, big_endian=False), cursor.tell())
+    weights = weights_of(file, root, Arrays(file, span_of, big_endian=False), cursor.tell())
+    return lacking(weights, file, trailing(file, end))
 
 
 def _find_storages(
     file: OpenFile, references: list[Persistent], keys: object, position: int
-) -> dict[str, Span]:
-    """Each is a count of elements, then the elements, whose size only the pickle says."""
+) -> tuple[dict[str, Span], int]:
+    """And where the last ends. Each is a count, then elements whose size only the pickle says."""
     itemsizes: dict[str, int] = {}
     for reference in references:
         match reference.id:
@@ -71,4 +82,4 @@ def _find_storages(
         if (position := start + size) > file.size:
             raise cut_short(file, f"the storage {quoted(key)}", position)
         spans[key] = Stored(file, start, size)
-    return spans
+    return spans, position

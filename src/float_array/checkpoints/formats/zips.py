@@ -2,13 +2,15 @@
 
 import struct
 import zipfile
+import zlib
 from itertools import pairwise
 from typing import Any
 
 from float_array._runtime.text import quoted
+from float_array.arrays.weight_map import WeightMap
 from float_array.checkpoints.formats.cursor import Cursor
 from float_array.checkpoints.formats.limits import MAX_HEADER_BYTES, MAX_TENSORS
-from float_array.checkpoints.formats.problems import corrupt, cut_short, over_limit
+from float_array.checkpoints.formats.problems import corrupt, cut_short, over_limit, trailing
 from float_array.checkpoints.formats.spans import Deflated, Scratch, Span, Stored
 from float_array.chunks.files import OpenFile
 from float_array.errors import FormatError
@@ -16,8 +18,21 @@ from float_array.errors import FormatError
 # What stands before each member: a signature, and at its end the lengths of two more fields.
 LOCAL_HEADER = struct.Struct("<4s22xHH")
 
+_END, _END_BYTES = b"PK\x05\x06", 22  # the last record, before the comment
+_TAIL_BYTES = _END_BYTES + (1 << 16)  # in which zipfile looks for it
+# Checksums are tested on opening where that costs about as much as finding the members.
+_SMALL_MEMBER, _SMALL_FILE = 4096, 1 << 20
 _ENCRYPTED = 1
 _BEST_RATIO = 1032  # of deflate
+
+
+def verified(weights: WeightMap) -> WeightMap:
+    """`weights`, once its file has passed the checksums that `load` left out. Reads it all."""
+    if (path := weights._origin.unverified) is not None:
+        with zipfile.ZipFile(path) as archive:
+            if (member := archive.testzip()) is not None:
+                raise corrupt(OpenFile.open(path), f"{quoted(member)} fails its checksum")
+    return weights
 
 
 class Archive:
@@ -35,7 +50,18 @@ class Archive:
         members = archive.infolist()
         if len(members) > MAX_TENSORS:
             raise over_limit(file, "members", MAX_TENSORS)
+        if min((member.header_offset for member in members), default=0) > 0:
+            raise FormatError(
+                f"{file.name} holds several archives, one after another, as a shard of a torch "
+                "distributed checkpoint does. Join that with torch.distributed.checkpoint."
+                "format_utils.dcp_to_torch_save, or save each part to a file of its own."
+            )
         self.comment = archive.comment
+        end = file.size
+        if file.read(end - len(self.comment) - _END_BYTES, 4) != _END:
+            start = max(0, end - _TAIL_BYTES)
+            end = start + file.read(start, end - start).rfind(_END) + _END_BYTES + len(self.comment)
+        self.trailing = trailing(file, end)
         self.members: dict[str, zipfile.ZipInfo] = {}
         for member in members:
             if self.members.setdefault(member.filename, member) is not member:
@@ -45,13 +71,27 @@ class Archive:
                 raise corrupt(file, f"{quoted(one.filename)} overlaps {quoted(other.filename)}")
         self._scratch, self._scratch_size = Scratch(), 0
         self._spans: dict[str, Span] = {}
+        self.all_tested = True
 
     def span(self, name: str) -> Span:
         if name not in self._spans:
             if name not in self.members:
                 raise corrupt(self.file, f"its member {quoted(name)} is missing")
-            self._spans[name] = self._locate(self.members[name])
+            span = self._spans[name] = self._locate(self.members[name])
+            if isinstance(span, Stored):  # the others are tested as they are unpacked
+                if span.size <= _SMALL_MEMBER or self.file.size <= _SMALL_FILE:
+                    self.content(name)
+                else:
+                    self.all_tested = False
         return self._spans[name]
+
+    def content(self, name: str) -> bytes:
+        """A whole member, once it has passed its checksum."""
+        span = self.span(name)
+        content, crc = span.head(span.size), self.members[name].CRC
+        if crc and zlib.crc32(content) != crc:  # torch can be told to leave them 0
+            raise corrupt(self.file, f"{quoted(name)} fails its checksum")
+        return content
 
     def _locate(self, member: zipfile.ZipInfo) -> Span:
         file, name, size = self.file, quoted(member.filename), member.file_size
