@@ -20,6 +20,13 @@ from tests.support import run_python, same_bits
 QUANTIZED = [kind for kind in gguf.quants._type_traits if kind != Kind.BF16]
 
 
+def written(writer):
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+
+
 def write(path, tensors, add=lambda writer: None, **options):
     """`tensors` maps a name to values, or to blocks and their kind."""
     writer = gguf.GGUFWriter(path, "llama", **options)
@@ -27,10 +34,7 @@ def write(path, tensors, add=lambda writer: None, **options):
     for name, tensor in tensors.items():
         values, kind = tensor if isinstance(tensor, tuple) else (tensor, None)
         writer.add_tensor(name, values, raw_dtype=kind)
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
+    written(writer)
     return path
 
 
@@ -147,10 +151,7 @@ def test_any_part_of_a_split_model_loads_all_of_it_or_names_the_missing_one(tmp_
     writer = gguf.GGUFWriter(tmp_path / "m.gguf", "llama", split_max_tensors=1)
     for name, values in weights.items():
         writer.add_tensor(name, values)
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
+    written(writer)
     first, second, third = sorted(tmp_path.iterdir())
     for part in (first, third):
         loads_as(part, weights)
@@ -163,6 +164,14 @@ def test_any_part_of_a_split_model_loads_all_of_it_or_names_the_missing_one(tmp_
     second.write_bytes(third.read_bytes())
     with pytest.raises(fa.FormatError, match="is not part 2"):
         fa.load(first)
+
+
+def test_each_part_of_a_split_model_is_held_to_the_limit_for_its_own_size(tmp_path, monkeypatch):
+    monkeypatch.setattr("float_array.checkpoints.formats.problems.most_unpacked", lambda size: size)
+    writer = gguf.GGUFWriter(tmp_path / "m.gguf", "x", split_max_tensors=1, small_first_shard=True)
+    writer.add_tensor("w", np.ones(9000, np.float32))
+    written(writer)
+    assert list(fa.load(tmp_path / "m-00001-of-00002.gguf")) == ["w"]
 
 
 def test_a_second_file_joined_to_the_first_is_named(tmp_path):

@@ -117,7 +117,7 @@ def test_what_load_skipped_is_never_equal_unless_select_leaves_it_out(tmp_path):
     np.savez(tmp_path / "a.npz", w=np.ones(1), words=np.array(["a"]))
     with pytest.warns(UserWarning, match="words"):
         weights = fa.load(tmp_path / "a.npz")
-    for derived in (weights.snapshot(), weights.select("*"), {"in": weights}):
+    for derived in (pickle.loads(pickle.dumps(weights)), weights.select("*"), {"in": weights}):
         found = fa.compare(derived, derived)
         assert not found.ok and found.skipped[0][0].endswith("words")
     assert fa.compare(weights.select("w"), {"w": np.ones(1)}).ok

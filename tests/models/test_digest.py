@@ -61,3 +61,8 @@ def test_a_packed_tensor_counts_by_its_bytes(tmp_path):
 def test_a_dtype_whose_bits_are_not_portable_is_refused():
     with pytest.raises(fa.DTypeError, match='"x"'):
         fa.digest({"x": np.ones(2, np.longdouble)})
+
+
+def test_a_digest_of_no_tensor_at_all_names_what_it_left_out():
+    with pytest.warns(UserWarning, match='not of "gains"'):
+        assert fa.digest({"gains": [1.0, 2.0]}) == fa.digest({})

@@ -12,7 +12,7 @@ Omissions = tuple[tuple[str, str], ...]
 
 
 class Origin(NamedTuple):
-    """Goes with every map that is derived from another, but is neither saved nor pickled."""
+    """Goes with every map that is derived from another, but is not saved."""
 
     replaced: Callable[[], bool] | None = None  # whether the checkpoint has changed since
     skipped: Omissions = ()  # what the file holds, and the map lacks

@@ -12,6 +12,7 @@ from typing import Any
 
 from float_array.arrays.nested import MAX_DEPTH, Flattened, Keys, dotted, is_plain
 from float_array.arrays.structure import (
+    GONE,
     TREE_KEY,
     VERSIONS_KEY,
     no_place,
@@ -82,7 +83,7 @@ def renamed_entries(
         entries[VERSIONS_KEY] = json.dumps(moved, separators=(",", ":"))
     if TREE_KEY not in metadata:
         return entries, frozenset()
-    tree, _ = read_structure(dict.fromkeys(names, ...), metadata)
+    tree = read_structure(metadata, lambda name: ... if name in names else GONE)
     leaves = Flattened(tree).leaves
     named = {keys: dotted(keys) for keys, leaf in leaves if not is_plain(leaf)}
     moves = Moves((keys, names.get(name, name)) for keys, name in named.items())

@@ -32,7 +32,7 @@ TREE_KEY = "float_array.tree"
 VERSIONS_KEY = "float_array.versions"
 
 _JSON = (str, int, float, type(None))
-_GONE: Any = object()
+GONE: Any = object()
 
 # The usual settings of a run, by module and class, and what is stored for each.
 _SETTINGS: dict[tuple[str, str], Callable[[Any], Any]] = {
@@ -156,50 +156,46 @@ def versions_in(metadata: Mapping[str, str]) -> dict[str, Any] | None:
         ) from None
 
 
-def read_structure(
-    arrays: Mapping[str, Any], metadata: Mapping[str, str]
-) -> tuple[Any, dict[str, Any]]:
-    """The tree that the metadata describes, and the arrays that it does not name.
+def read_structure(metadata: Mapping[str, str], array_of: Callable[[str], Any]) -> Any:
+    """The tree that the metadata describes, with `array_of(name)` for each array.
 
-    An array that it names, but that is gone, is left out of its dict, or leaves None in its list.
+    One for which that gives GONE is left out of its dict, or leaves None in its list.
     """
-    unplaced = dict(arrays)
-
-    def decode(node: Any, depth: int) -> Any:
-        if isinstance(node, _JSON):
-            return node
-        if depth > MAX_DEPTH + 1:
-            raise ValueError(f"it is nested more than {MAX_DEPTH} deep")
-        ((kind, content),) = node.items()
-        if kind == "bytes":
-            return base64.b64decode(content, validate=True)
-        if kind == "array":
-            unplaced.pop(content, None)
-            return arrays.get(content, _GONE)
-        if kind == "dict":
-            pairs = [(decode(key, depth + 1), decode(value, depth + 1)) for key, value in content]
-            kept = {key: value for key, value in pairs if value is not _GONE}
-            return _GONE if pairs and not kept else kept
-        items = [decode(item, depth + 1) for item in content]
-        if items and all(item is _GONE for item in items):
-            return _GONE
-        return {"list": list, "tuple": tuple}[kind](None if i is _GONE else i for i in items)
-
     try:
-        tree = decode(json.loads(metadata[TREE_KEY]), 0) if TREE_KEY in metadata else _GONE
+        tree = _decoded(json.loads(metadata.get(TREE_KEY, '{"dict":[]}')), array_of, 0)
     except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
         raise FormatError(
             f'The metadata "{TREE_KEY}" does not describe a tree ({error}). '
             "Delete that entry to nest the arrays by their dots."
         ) from None
-    return {} if tree is _GONE else tree, unplaced
+    return {} if tree is GONE else tree
+
+
+def _decoded(node: Any, array_of: Callable[[str], Any], depth: int) -> Any:
+    if isinstance(node, _JSON):
+        return node
+    if depth > MAX_DEPTH + 1:
+        raise ValueError(f"it is nested more than {MAX_DEPTH} deep")
+    ((kind, content),) = node.items()
+    if kind == "bytes":
+        return base64.b64decode(content, validate=True)
+    if kind == "array":
+        return array_of(content)
+    if kind == "dict":
+        pairs = [[_decoded(part, array_of, depth + 1) for part in pair] for pair in content]
+        kept = {key: value for key, value in pairs if value is not GONE}
+        return GONE if pairs and not kept else kept
+    items = [_decoded(item, array_of, depth + 1) for item in content]
+    if items and all(item is GONE for item in items):
+        return GONE
+    return {"list": list, "tuple": tuple}[kind](None if i is GONE else i for i in items)
 
 
 def values_in(metadata: Mapping[str, str]) -> dict[str, Any]:
     """The plain values of a stored tree by dotted name. A list of them is one value."""
     values: dict[str, Any] = {}
     room = 64 * len(metadata.get(TREE_KEY, "")) + (4 << 20)  # one long key starts many names
-    for keys, leaf in Flattened(read_structure(_Anything(), metadata)[0]).leaves:
+    for keys, leaf in Flattened(read_structure(metadata, lambda _: ...)).leaves:
         if is_plain(leaf) and (keys or leaf):
             name = dotted(keys)
             while name in values:  # as with the keys 0 and "0"
@@ -210,16 +206,10 @@ def values_in(metadata: Mapping[str, str]) -> dict[str, Any]:
     return values
 
 
-class _Anything(dict[str, Any]):
-    """Has an array of every name, so that none leaves a None behind."""
-
-    def get(self, *_: Any) -> Any:
-        return ...
-
-
 def build_tree(arrays: Mapping[str, Any], metadata: Mapping[str, str]) -> Any:
     """The inverse of `split_tree`. An array that the metadata lacks is placed by its dots."""
-    tree, unplaced = read_structure(arrays, metadata)
+    unplaced = dict(arrays)
+    tree = read_structure(metadata, lambda name: unplaced.pop(name, arrays.get(name, GONE)))
     for name, array in unplaced.items():
         _place(tree, name, array)
     if not (versions := versions_in(metadata)):

@@ -164,9 +164,12 @@ class WeightMap(MutableMapping[str, BaseFloatArray]):
             return any(name == glob or fnmatchcase(name, glob) for glob in globs)
 
         def may_hold_some(name: str) -> bool:
-            starts = (re.split(r"[*?[]", glob)[0] for glob in globs)
             inside = f"{name}." if name else ""
-            return any(start.startswith(inside) or inside.startswith(start) for start in starts)
+            patterns = (re.split(r"[*?[]", glob) for glob in globs)
+            return any(
+                start.startswith(inside) or (rest and inside.startswith(start))
+                for start, *rest in patterns
+            )
 
         chosen = self._derive((name, array) for name, array in self.items() if wanted(name))
         origin = self._origin
@@ -255,7 +258,12 @@ class WeightMap(MutableMapping[str, BaseFloatArray]):
         return WeightMap(self)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return WeightMap, (self._arrays, self.metadata)
+        # No comparison may forget these two, in whichever process it runs.
+        state = {"skipped": self._origin.skipped, "unselected": self._origin.unselected}
+        return WeightMap, (self._arrays, self.metadata), state if any(state.values()) else None
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self._origin = Origin(**state)
 
     @property
     def _metadata(self) -> dict[str, Any] | None:

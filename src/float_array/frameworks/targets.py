@@ -46,10 +46,8 @@ def fill_out(tree: Any, out: Any) -> None:
     groups = [[name for name in names if name in arrays] or names for names in ties.values()]
     specs: Any = {n: Spec(tensors[n].shape, tensors[n].dtype) for names in groups for n in names}
     check_alike(specs, arrays, _REFUSAL)
-    new, old = (
-        plain_values(tree) if isinstance(tree, WeightMap) else _values(given),
-        _values(wanted),
-    )
+    new = plain_values(tree) if isinstance(tree, WeightMap) else _values(given)
+    old = _values(wanted)
     if lost := [name for name in new if name not in old or repr(new[name]) != repr(old[name])]:
         warnings.warn(
             f"out= fills only tensors, so it did not get the plain values {listed(lost)}. "

@@ -4,12 +4,13 @@ People store these, so the definition in docs/merging.md can never change.
 """
 
 import struct
+import warnings
 from typing import Any
 
 from float_array._runtime.parallel import parallel_for
 from float_array._runtime.pool import CORES
-from float_array._runtime.text import quoted
-from float_array.arrays.weight_map import as_weights
+from float_array._runtime.text import listed, quoted
+from float_array.arrays.weight_map import as_weights, plain_values
 from float_array.chunks.source import fetch
 from float_array.chunks.streaming import MOST_THREADS, contiguous_bytes, pieces
 from float_array.errors import DTypeError
@@ -30,6 +31,9 @@ def digest(weights: Any) -> str:
                 f"{quoted(name)} is {array.dtype}, whose bits differ from machine to machine. "
                 "Convert it first."
             )
+    unseen = [name for name, _ in arrays._origin.skipped]
+    if unseen := unseen + ([] if arrays else list(plain_values(arrays))):
+        warnings.warn(f"A digest is of tensors alone, so not of {listed(unseen)}.", stacklevel=2)
     records: dict[bytes, bytes] = {}
 
     def record(name: str) -> None:

@@ -7,8 +7,6 @@ from importlib import import_module
 
 from float_array.arrays.weight_map import WeightMap
 from float_array.checkpoints.formats import safetensors
-from float_array.checkpoints.formats.limits import most_unpacked
-from float_array.checkpoints.formats.problems import over_limit
 from float_array.chunks.files import OpenFile
 from float_array.errors import FormatError
 
@@ -111,7 +109,4 @@ def read_file(file: OpenFile) -> WeightMap:
             "damaged. Check the path, or download it again."
         )
     # What starts with a small number is taken for safetensors, whose reader says what is amiss.
-    weights = (reader or safetensors.read)(file)
-    if weights.nbytes > (limit := most_unpacked(file.size)):
-        raise over_limit(file, f"bytes of tensors for a file of {file.size:,}", limit)
-    return weights
+    return (reader or safetensors.read)(file)

@@ -42,8 +42,10 @@ _MOST_ALIKE = 64  # keys can be chosen to have one hash, which makes a dict quad
 _SKIPPED: Any = object()
 
 
-def weights_of(file: OpenFile, root: Any, arrays: Arrays, pickle_bytes: int) -> WeightMap:
-    """Warns of what it leaves out."""
+def weights_of(
+    file: OpenFile, root: Any, arrays: Arrays, pickle_bytes: int, unread: list[tuple[str, str]]
+) -> WeightMap:
+    """Warns of what it leaves out, and of the `unread` parts of the file."""
     budget = 64 * min(pickle_bytes, file.size) + (4 << 20)
     builder = _Builder(file, arrays, min(budget, 2 * MAX_HEADER_BYTES))
     tree = builder.build(root, "", 0)
@@ -61,7 +63,7 @@ def weights_of(file: OpenFile, root: Any, arrays: Arrays, pickle_bytes: int) -> 
         weights = WeightMap(tree) if flat else WeightMap.from_nested(tree)
     except ShapeError as error:
         raise FormatError(f"{file.name} cannot be given dotted names. {error}") from None
-    return lacking(weights, file, builder.skipped)
+    return lacking(weights, file, builder.skipped + unread)
 
 
 class _Builder:

@@ -9,6 +9,7 @@ from float_array._runtime.text import printable, quoted
 from float_array.arrays.origin import described
 from float_array.arrays.spec import MAX_RANK, as_shape
 from float_array.arrays.weight_map import WeightMap
+from float_array.checkpoints.formats.limits import most_unpacked
 from float_array.chunks.files import OpenFile
 from float_array.errors import FormatError, ShapeError
 from float_array.kernels.dtypes import Shape
@@ -61,7 +62,12 @@ def is_count(value: object) -> bool:
 
 
 def lacking(weights: WeightMap, file: OpenFile, skipped: Sequence[tuple[str, str]]) -> WeightMap:
-    """`weights`, which now knows the name and kind of what it lacks. Warns at the user's call."""
+    """A reader's last step: `weights`, which now knows the name and kind of what it lacks.
+
+    Warns of that at the user's call, and refuses a file that stands for too much.
+    """
+    if weights.nbytes > (limit := most_unpacked(file.size)):
+        raise over_limit(file, f"bytes of tensors for a file of {file.size:,}", limit)
     if not skipped:
         return weights
     weights._origin = weights._origin._replace(skipped=(*weights._origin.skipped, *skipped))

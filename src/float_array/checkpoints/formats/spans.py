@@ -9,6 +9,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from float_array._runtime.scope import sheltered, stop_if_asked
 from float_array._runtime.text import quoted
 from float_array.checkpoints.formats.problems import corrupt
 from float_array.chunks.files import FileTensor, OpenFile
@@ -109,12 +110,19 @@ class Scratch:
 
     def holding(self, member: Deflated) -> OpenFile:
         """The file, with `member` at its place."""
+        if member.place not in self._filled:
+            sheltered(self._fill, member)  # or a signal handler could wait for its own thread
+        assert self._file is not None
+        return self._file
+
+    def _fill(self, member: Deflated) -> None:
         with self._lock(None):
             file = self._file = self._file or OpenFile.temporary(None)
         with self._lock(member.place):
             if member.place not in self._filled:
                 position = member.place
                 for part in member.inflate(member.size):
+                    stop_if_asked()
                     try:
                         write_bytes(file.descriptor.fd, memoryview(part), position)
                     except OSError as error:
@@ -122,7 +130,6 @@ class Scratch:
                         raise
                     position += len(part)
                 self._filled.add(member.place)
-        return file
 
     def _lock(self, place: int | None) -> threading.Lock:
         # A fork may copy a lock while it is held. The child takes its own, and writes the same.

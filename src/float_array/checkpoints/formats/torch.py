@@ -13,7 +13,6 @@ from float_array.checkpoints.formats.pickles import Persistent, read_pickle
 from float_array.checkpoints.formats.problems import (
     corrupt,
     cut_short,
-    lacking,
     over_limit,
     trailing,
 )
@@ -39,7 +38,7 @@ def read_zip(archive: Archive, folder: str) -> WeightMap:
     arrays = Arrays(file, lambda key: archive.span(f"{folder}/data/{key[:200]}"), order == b"big")
     usual = re.compile(rf"{re.escape(folder)}/{_USUAL_MEMBER}|.*/|__MACOSX/.*")
     others = [("", f"the member {quoted(m)}") for m in archive.members if not usual.fullmatch(m)]
-    return lacking(weights_of(file, root, arrays, pickle.size), file, others + archive.trailing)
+    return weights_of(file, root, arrays, pickle.size, others + archive.trailing)
 
 
 def read_legacy(file: OpenFile) -> WeightMap:
@@ -58,8 +57,8 @@ def read_legacy(file: OpenFile) -> WeightMap:
         return spans[key]
 
     # Whatever the machine, this format's storages are little-endian.
-    weights = weights_of(file, root, Arrays(file, span_of, big_endian=False), cursor.tell())
-    return lacking(weights, file, trailing(file, end))
+    arrays = Arrays(file, span_of, big_endian=False)
+    return weights_of(file, root, arrays, cursor.tell(), trailing(file, end))
 
 
 def _find_storages(
