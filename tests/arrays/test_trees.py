@@ -82,6 +82,7 @@ def test_a_map_inside_a_tree_brings_its_plain_values(stored):
     assert outline(stored({"opt": stored(inner)}).to_nested()) == {"opt": outline(inner)}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("writer", ["ours", "torch"])
 def test_the_versions_of_modules_survive_a_file_and_a_rename(writer, stored, tmp_path):
     def loaded(tree):
@@ -93,6 +94,7 @@ def test_the_versions_of_modules_survive_a_file_and_a_rename(writer, stored, tmp
     cut = run.select("net.*").rename(lambda name: name.removeprefix("net."))
     flat = loaded(old.state_dict())
     assert list(flat) == ["0.bias", "0.weight"]
+    assert type(fa.to_jax(flat)) is dict
     for weights in (flat, flat.snapshot(), run.to_nested()["net"], cut):
         (new := torch.nn.Sequential(Doubling(2, 2))).load_state_dict(fa.to_torch(weights))
         assert torch.equal(new[0].weight, old[0].weight)

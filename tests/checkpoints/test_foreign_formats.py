@@ -1,4 +1,5 @@
 import io
+import pickle
 import tarfile
 import zipfile
 
@@ -22,6 +23,7 @@ STARTS = {
     "TensorFlow graph": b"\x0a\x36\x0a\x05input\x12\x0bPlaceholder",
     "TensorFlow checkpoint": bytes(600) + 0xDB4775248B80FB57.to_bytes(8, "little"),
     "TensorFlow Lite": b"\x1c\0\0\0TFL3",
+    "plain pickle": pickle.dumps({"a": 1}, 0),
     "GGML": b"tjgg\x03\0\0\0",
     "tar": archived(
         lambda file: tarfile.TarFile(fileobj=file, mode="w"),
@@ -38,6 +40,13 @@ STARTS = {
 def test_a_format_that_is_not_read_is_named(name, tmp_path):
     (tmp_path / "a").write_bytes(STARTS[name])
     with pytest.raises(fa.FormatError, match=f"/a is .*{name}"):
+        fa.load(tmp_path / "a")
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_a_torchscript_module_is_named(tmp_path):
+    torch.jit.trace(torch.nn.Linear(1, 1), torch.ones(1)).save(tmp_path / "a")
+    with pytest.raises(fa.FormatError, match="is a TorchScript module"):
         fa.load(tmp_path / "a")
 
 

@@ -39,7 +39,9 @@ def like(container: Any, items: list[tuple[Any, Any]]) -> Any:
     if not isinstance(container, Mapping):
         return getattr(container, "_make", type(container))([item for _, item in items])
     if not isinstance(container, dict):
-        return with_versions(dict(items), getattr(container, "_metadata", None))
+        # Only torch reads versions, and to JAX a dict that has them would be another kind of tree.
+        for_torch = any(type(item).__module__ == "torch" for _, item in items)
+        return with_versions(dict(items), for_torch and getattr(container, "_metadata", None))
     new = copy.copy(container)  # which keeps attributes too
     for key, item in items:
         new[key] = item

@@ -52,7 +52,9 @@ _IMPOSTORS = {
         "the metadata of a torch distributed checkpoint. Join that with "
         "torch.distributed.checkpoint.format_utils.dcp_to_torch_save"
     ),
-    rb"\x80[\x02-\x05](\x95|(?!..\0{4}))": "a plain pickle. Save its arrays with np.savez",
+    rb"\x80[\x02-\x05](\x95|(?!..\0{4}))|\([dl]p\d\n|[}\]]q[\0\1][(XU]": (
+        "a plain pickle. Save its arrays with np.savez"
+    ),
 }
 
 # Formats that we do not read, and the library that does. Several have no mark of their own, and

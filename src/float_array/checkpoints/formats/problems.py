@@ -1,10 +1,8 @@
 """What the readers say about a file."""
 
-import sys
-import warnings
 from collections.abc import Sequence
-from types import FrameType
 
+from float_array._runtime.caller import warn
 from float_array._runtime.text import printable, quoted
 from float_array.arrays.origin import described
 from float_array.arrays.spec import MAX_RANK, as_shape
@@ -71,13 +69,8 @@ def lacking(weights: WeightMap, file: OpenFile, skipped: Sequence[tuple[str, str
     if not skipped:
         return weights
     weights._origin = weights._origin._replace(skipped=(*weights._origin.skipped, *skipped))
-    level = 1
-    frame: FrameType | None = sys._getframe()
-    while frame is not None and frame.f_globals.get("__name__", "").startswith("float_array."):
-        level, frame = level + 1, frame.f_back
-    warnings.warn(
+    warn(
         f"{file.name} holds things that cannot be read as arrays or plain values, so they were "
-        f"skipped: {described(tuple(skipped))}.",
-        stacklevel=level,
+        f"skipped: {described(tuple(skipped))}."
     )
     return weights

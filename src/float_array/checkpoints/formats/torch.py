@@ -19,6 +19,7 @@ from float_array.checkpoints.formats.problems import (
 from float_array.checkpoints.formats.spans import Span, Stored
 from float_array.checkpoints.formats.zips import Archive
 from float_array.chunks.files import OpenFile
+from float_array.errors import FormatError
 
 _LEGACY_VERSION = 1001
 _USUAL_MEMBER = r"(data\.pkl|data/.*|version|byteorder|\..*)"
@@ -27,6 +28,11 @@ _USUAL_MEMBER = r"(data\.pkl|data/.*|version|byteorder|\..*)"
 def read_zip(archive: Archive, folder: str) -> WeightMap:
     """The format since torch 1.6: `folder` holds the pickle, and a member for each storage."""
     file, pickle = archive.file, archive.span(f"{folder}/data.pkl")
+    if f"{folder}/constants.pkl" in archive.members:
+        raise FormatError(
+            f"{file.name} is a TorchScript module, and only running its code would rebuild that. "
+            "Load it with torch.jit.load if you trust it, and save its state_dict()."
+        )
     # torch compresses nothing, and another tool gains far less than this on a real pickle.
     if pickle.size > (limit := min(MAX_PICKLE_BYTES, 16 * file.size)):
         raise over_limit(file, "bytes in its pickle", limit)
