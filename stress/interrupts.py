@@ -224,8 +224,8 @@ class _Trials:
                 finish()  # all that the exit would wait for
             if debris := [name for name in os.listdir("model") if name.startswith(".")]:
                 raise AssertionError(f"The call left {debris}.")
-            for path in ("model", "model/all.npz"):
-                self._calls._check(fa.load(path)["lazy"].data())
+            written = "model/all.npz" if self._name == "save_npz" else "model"
+            self._calls._check(fa.load(written)["lazy"].data())
             self._call()
             if any(os.fstat(file.fileno()).st_size for file in others):
                 raise AssertionError("Bytes landed in another file.")

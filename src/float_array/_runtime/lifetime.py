@@ -37,9 +37,9 @@ def _reset() -> None:
 def _imports_for_us(innermost: FrameType) -> bool:
     importing = False
     for frame, _ in walk_stack(innermost):
-        code = frame.f_code
-        importing |= code.co_name == "<module>" or "importlib._bootstrap" in code.co_filename
-        if importing and str(frame.f_globals.get("__name__")).startswith("float_array."):
+        importing |= "importlib._bootstrap" in frame.f_code.co_filename
+        ours = str(frame.f_globals.get("__name__")).startswith("float_array.")
+        if ours and (importing or frame.f_code.co_name == "<module>"):
             return True
     return False
 

@@ -6,8 +6,10 @@ a lock of the frame beneath it. So what holds descriptors, locks or a turn runs 
 """
 
 import inspect
+import math
 import sys
 import threading
+import time
 from collections.abc import Callable
 from concurrent.futures import CancelledError
 from contextlib import suppress
@@ -22,16 +24,20 @@ from float_array.errors import PendingError
 
 T = TypeVar("T")
 
+_PATIENCE_SECONDS = 5  # with sheltered work that has been asked to stop
+
 
 class Scope:
     """However `run` ends, it starts no more helpers, waits for those at work, and then raises.
 
     It has a method and no `__exit__`, since an interrupt can come before the first line of that.
+    Further interrupts do not end the wait, until it has lasted for `patience` seconds.
     """
 
     stopped = False  # by an error or an interrupt
 
-    def __init__(self) -> None:
+    def __init__(self, patience: float = math.inf) -> None:
+        self._patience = patience
         self._process = lifetime.process
         self._check_outer = here.check
         self._unstarted: list[Callable[[], object]] = []
@@ -48,9 +54,12 @@ class Scope:
             raise
         finally:
             del self._unstarted[:]
-            interrupt = None
+            interrupt, deadline = None, math.inf
             while self._running and self._process is lifetime.process:
                 try:
+                    if interrupt is not None and time.monotonic() > deadline:
+                        break
+                    deadline = min(deadline, time.monotonic() + self._patience)
                     self.wait()
                 except BaseException as error:
                     self.stopped, interrupt = True, error
@@ -113,10 +122,13 @@ def stop_if_asked() -> None:
 
 
 def sheltered(fn: Callable[..., T], *args: Any) -> T:
-    """`fn(*args)`, on a thread that no signal interrupts. Ctrl-C asks it to stop, and waits."""
+    """`fn(*args)`, on a thread that no signal interrupts. Ctrl-C asks it to stop, and waits.
+
+    If a user's function keeps it from stopping, a later Ctrl-C leaves it to clean up on its own.
+    """
     if threading.get_ident() != threading.main_thread().ident or sys.is_finalizing():
         return fn(*args)
-    scope, context, results = Scope(), copy_context(), list[T]()
+    scope, context, results = Scope(_PATIENCE_SECONDS), copy_context(), list[T]()
 
     def body() -> None:
         scope.start(lambda: results.append(context.run(fn, *args)), stand_ins)

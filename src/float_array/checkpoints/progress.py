@@ -24,5 +24,9 @@ def progress_bar(shown: bool, total: int, label: str) -> Iterator[Advance]:
         with lock:
             bar.update(count)
 
-    with tqdm(desc=label, total=total, unit="B", unit_scale=True, unit_divisor=1024) as bar:
+    # Apart from all other bars, whose lock a signal handler or a fork may find held.
+    apart = {"_lock": threading.RLock(), "_instances": set(), "monitor_interval": 0}
+    options = {"unit": "B", "unit_scale": True, "unit_divisor": 1024}
+    below = len(getattr(tqdm, "_instances", ()))
+    with type("Bar", (tqdm,), apart)(desc=label, total=total, position=below, **options) as bar:
         yield advance
