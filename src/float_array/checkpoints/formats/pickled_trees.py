@@ -1,8 +1,8 @@
 """From what a pickle describes to a weight map: arrays and plain values, in their nesting."""
 
-import json
 from collections import Counter
 from collections.abc import Iterable
+from json.encoder import encode_basestring_ascii
 from pathlib import PurePosixPath, PureWindowsPath
 from typing import Any
 
@@ -78,7 +78,7 @@ class _Builder:
         if _is_plain(node):
             self._spend(_VALUE_BYTES + _text_bytes(node))
             return node
-        self._spend(_OBJECT_BYTES + _text_bytes(name) + 8 * depth)
+        self._spend(_OBJECT_BYTES)  # its entry has paid for the name
         if depth > MAX_DEPTH:
             raise over_limit(self._file, "levels of nesting", MAX_DEPTH)
         if id(node) in self._open:
@@ -90,6 +90,9 @@ class _Builder:
             self._open.remove(id(node))
 
     def _build_object(self, node: Any, name: str, depth: int) -> Any:
+        match node:  # first, what nearly every object is
+            case Call(Global("torch._utils._rebuild_tensor_v2")):
+                return self._or_skip(self._arrays.make(node, name or UNNAMED), name, node)
         if (setting := self._setting(node)) is not None:
             self._spend(_text_bytes(setting))
             return setting
@@ -111,7 +114,7 @@ class _Builder:
             case Call(Global(function), (inner, dtype, *_)) if function in _FROM_DEVICES:
                 if not isinstance(array := self.build(inner, name, depth), BaseFloatArray):
                     return array
-                return self._or_skip(self._arrays.converted(array, dtype), name)
+                return self._or_skip(self._arrays.converted(array, dtype), name, node)
             case Call(Global(function), _, state) if function in _NAMESPACES:
                 return {} if state is None else self.build(state, name, depth - 1)
             case Call(Global(function), _, state) if function in _DICTS or node.items:
@@ -121,9 +124,8 @@ class _Builder:
                 return with_versions(built, self.build(versions, _inside(name, "_metadata"), depth))
             case Call(Global("copyreg._reconstructor" | "copy_reg._reconstructor"), (kind, *_)):
                 return self._skip(name, _kind_of(kind))
-            case Call(function):
-                found = self._arrays.make(node, name or UNNAMED)
-                return self._or_skip(_kind_of(function) if found is None else found, name)
+            case Call():
+                return self._or_skip(self._arrays.make(node, name or UNNAMED), name, node)
         return self._skip(name, _kind_of(node))
 
     def _setting(self, node: Any) -> str | bytes | None:
@@ -198,8 +200,10 @@ class _Builder:
         del self.skipped[count:]
         return key if whole else _SKIPPED
 
-    def _or_skip(self, found: BaseFloatArray | str, name: str) -> Any:
-        return self._skip(name, found) if isinstance(found, str) else found
+    def _or_skip(self, found: BaseFloatArray | str | None, name: str, node: Call) -> Any:
+        if isinstance(found, BaseFloatArray):
+            return found
+        return self._skip(name, found or _kind_of(node.function))
 
     def _skip(self, name: str, kind: str) -> Any:
         self.skipped.append((name, kind))
@@ -219,7 +223,7 @@ def _is_plain(node: Any) -> bool:
 
 def _text_bytes(node: Any) -> int:
     if type(node) is str:
-        return len(json.dumps(node))  # up to 12 for a character
+        return len(encode_basestring_ascii(node))  # up to 12 for a character
     if type(node) is bytes:
         return 2 * len(node)
     return node.bit_length() // 3 if type(node) is int else 0
