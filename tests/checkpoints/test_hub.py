@@ -121,7 +121,11 @@ def test_hub_paths_fetch_no_other_weights_and_then_work_offline(hub, tmp_path):
     run_python(loading + online, tmp_path / "out", env=env)
     assert "shards/pytorch_model.bin" not in hub.sent
     assert len(hub.sent) == len(set(hub.sent))
-    run_python(loading, env=env | {"HF_HUB_OFFLINE": "1"})
+    offline = """
+        from float_array.cli.main import main
+        assert main(["convert", "hf://us/shards", sys.argv[1]]) == 0
+    """
+    run_python(loading + offline, tmp_path / "out.npz", env=env | {"HF_HUB_OFFLINE": "1"})
 
 
 @pytest.mark.slow

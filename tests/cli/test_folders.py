@@ -50,6 +50,24 @@ def test_another_models_files_are_removed_or_named_and_only_with_force(run):
     assert all(name in removed for name in old) and "notes.md" in kept and "head" in kept
 
 
+def test_the_destinations_own_readme_is_replaced_only_with_force(run):
+    fill(".", {"a/README.md": "theirs", "out/README.md": "mine"})
+    outcome = run("convert a out")
+    assert outcome.status == 0 and "README.md" in outcome.err
+    with pytest.warns(UserWarning, match="README.md"):
+        fa.save(version(1), "out", side_files_from="a")
+    assert "mine" in Path("out/README.md").read_text()
+    run("convert a out --force")
+    assert "theirs" in Path("out/README.md").read_text()
+
+
+def test_nothing_of_a_model_shadows_the_pipeline_that_replaces_it_or_the_reverse(run):
+    fill("p", PIPELINE)
+    run("convert a out")
+    assert run("convert p out --force").status == 0 and "model.safetensors" not in files_in("out")
+    assert '"unet/"' in run("convert a out --force").err and "model_index.json" not in files_in("out")
+
+
 def test_a_tokenizer_stays_if_the_source_has_none(run):
     fill("m", {"model.safetensors": 1})
     assert "vocab.txt" in run("convert m a --force").err and "vocab.txt" in files_in("a")
@@ -87,10 +105,14 @@ def test_a_pipeline_is_written_whole_or_not_at_all(run):
 def test_a_merge_names_what_it_takes_from_the_first_and_refuses_another_vocabulary(run):
     fa.save(dict(fa.load("a")) | {"ids": np.arange(3)[::-1]}, "b", side_files_from="a")
     fill("b", {"config.json": {"torch_dtype": "float16", "rope_theta": 5}})
-    integers, files = run("merge a b -o out").err.splitlines()
-    assert '"ids"' in integers and '"config.json" ("rope_theta")' in files
+    fill("a", {"generation_config.json": {"top_k": 1}})
+    fill("b", {"generation_config.json": {"top_k": 2}})
+    config, integers, files = run("merge a b -o out").err.splitlines()
+    assert '"rope_theta".' in config and '"ids"' in integers and '.json" ("top_k")' in files
     Path("b/vocab.txt").write_text("other\nword")
-    assert "different vocabularies" in run("merge a b -o new").err and not os.path.exists("new")
+    for new in ("new", "new.safetensors"):
+        assert "different vocabularies" in run(f"merge a b -o {new}").err
+        assert not os.path.exists(new)
 
 
 def test_quantized_weights_are_only_copied(run):

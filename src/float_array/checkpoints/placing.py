@@ -11,7 +11,7 @@ from io import BytesIO
 from float_array.checkpoints import folders, hub
 from float_array.checkpoints.commit import remove
 from float_array.checkpoints.destination import Destination
-from float_array.checkpoints.side_files import Folder, SideFiles, warn_left_out
+from float_array.checkpoints.side_files import Folder, SideFiles, sparing_papers, warn_left_out
 from float_array.checkpoints.staging import Stage, sync_file
 from float_array.errors import FormatError
 
@@ -35,6 +35,7 @@ def place(
             files |= part.copies(wanted, destination.folder)
             left += [os.path.join(part.at, name) for name in others]
         warn_left_out(model, left)
+        files = sparing_papers(files)
         name = _weights_name(model)
     if not destination.is_model_folder:
         return destination, files

@@ -100,8 +100,9 @@ class Saving:
         for saving in savings:
             saving._weights.wait()
         total = sum(saving._weights.nbytes for saving in savings)
+        sizes = [os.path.getsize(new) for new in self._side_files.values() if isinstance(new, str)]
         with (
-            _explained(self._destination.path, sum(saving._size for saving in savings)),
+            _explained(self._destination.path, sum(sizes) + sum(each._size for each in savings)),
             progress_bar(self._progress, total, "saving") as advance,
             ExitStack() as stack,
         ):

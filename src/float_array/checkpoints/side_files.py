@@ -1,6 +1,7 @@
 """The files that go with a model's weights: its config, tokenizer, licence and the like."""
 
 import errno
+import filecmp
 import os
 import re
 from collections.abc import Iterable
@@ -16,9 +17,12 @@ from float_array.checkpoints.destination import local_path
 SideFiles = dict[str, str | bytes | None]
 
 _SIDE_FILE = re.compile(
-    r".*\.(json|txt|md|rst|ya?ml|toml|cfg|bib|cff|py|jinja2?|model(\.\w+)?|tiktoken|spm|codes|bpe"
-    r"|vocab|tokenizer|dic)|(.*[-_.])?(licen[cs]e|notice|copying|copyright|readme|use_policy"
-    r"|authors|citation|modelfile)s?([-_.].*)?",
+    r".*\.(json|txt|ya?ml|toml|cfg|py|jinja2?|model(\.\w+)?|tiktoken|spm|codes|bpe|vocab|dic)"
+)
+# What is written for people.
+_PAPER = re.compile(
+    r".*\.(md|rst|bib|cff)|(\w+[-_.])?(licen[cs]e|notice|copying|copyright|readme|use_policy"
+    r"|authors|citation)s?([-_.].*)?(?<!\.py)(?<!\.json)",
     re.IGNORECASE,
 )
 WEIGHTS = (".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".gguf", ".npz", ".h5", ".onnx")
@@ -27,7 +31,7 @@ _DEEPEST_PART = 3
 
 def is_side_file(name: str) -> bool:
     plain = folders.single_name(name) == name and not name.endswith(WEIGHTS)
-    return plain and _SIDE_FILE.fullmatch(name) is not None
+    return plain and bool(_SIDE_FILE.fullmatch(name) or _PAPER.fullmatch(name))
 
 
 class Folder:
@@ -151,6 +155,18 @@ class Folder:
 
 def _items(content: Any, kind: type) -> Any:
     return content if isinstance(content, kind) else kind()
+
+
+def sparing_papers(files: SideFiles) -> SideFiles:
+    """`files`, less the readmes and licences that the destination has its own of."""
+    there = {
+        path: new
+        for path, new in files.items()
+        if isinstance(new, str) and _PAPER.fullmatch(os.path.basename(path)) and os.path.isfile(path)
+    }
+    if own := [path for path, new in there.items() if not filecmp.cmp(path, new, shallow=False)]:
+        warn(f"These were kept, though the source has others of their names: {listed(own)}.")
+    return {path: new for path, new in files.items() if path not in there}
 
 
 def warn_left_out(folder: Folder, names: list[str]) -> None:

@@ -18,6 +18,7 @@ from float_array.arrays.weight_map import WeightMap
 from float_array.checkpoints.destination import Destination, parse_size
 from float_array.checkpoints.folders import index_names
 from float_array.checkpoints.saving import Saving
+from float_array.checkpoints.side_files import sparing_papers
 from float_array.cli.output import on_terminal, refuse_to_overwrite, summary
 from float_array.kernels.dtypes import DType
 from float_array.kernels.rounding import floating_dtype
@@ -101,6 +102,8 @@ class _Output:
     def write(self, sources: Sequence[str], make: Make) -> None:
         options = self._options
         parts, side_files, strangers = rewrite(sources, self._destination, make, self.dtype)
+        if not options.force:
+            side_files = sparing_papers(side_files)
         self._check_free([part.destination for part in parts], *side_files)
         with ExitStack() as stack:
             paths = [*side_files, *[part.destination.path for part in parts]]

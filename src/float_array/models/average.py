@@ -74,7 +74,7 @@ def average(
     for weights in given:
         refuse_quantized(weights, "averaged")
     _check_match(given)
-    if len(given) > 1:
+    if len(given) > 1 or factors is not None:
         warn_leftovers(given)
     done: dict[Hashable, BaseFloatArray] = {}
 
@@ -95,8 +95,8 @@ def average(
         return done[key]
 
     mean = given[0].map(one)
-    skipped = dict.fromkeys(thing for weights in given for thing in weights._origin.skipped)
-    mean._origin = mean._origin._replace(skipped=tuple(skipped))
+    if skipped := {thing: None for weights in given for thing in weights._origin.skipped}:
+        mean._origin = mean._origin._replace(skipped=tuple(skipped))
     return mean
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from float_array._runtime.caller import warn
 from float_array._runtime.text import listed, printable, quoted
-from float_array.checkpoints.folders import json_bytes, read_json
+from float_array.checkpoints.folders import CONFIG, json_bytes, read_json
 from float_array.checkpoints.side_files import Folder
 from float_array.errors import FormatError, ShapeError
 from float_array.kernels.dtypes import DType
@@ -74,6 +74,8 @@ def check_side_files(first: Folder, other: Folder) -> None:
         a, b = map(read_json, paths)
         if not isinstance(a, dict) or not isinstance(b, dict):
             found += [quoted(name)] if a is None or a != b else []
+        elif name == CONFIG and first.entry:
+            continue  # the maps know it, and `average` says how it differs
         elif keys := differing_keys(a, b):
             found.append(f"{quoted(name)} ({listed(keys, 5)})")
     if not found:
@@ -86,7 +88,7 @@ def check_side_files(first: Folder, other: Folder) -> None:
             "different tokens. Merge models of one tokenizer, or name their weights files alone."
         )
     warn(
-        f"The files beside the weights are those of {printable(first.label)}. "
+        f"Only the weights are merged, and all else follows {printable(first.label)}. "
         f"{printable(other.label)} differs in {', '.join(found)}."
     )
 

@@ -11,6 +11,7 @@ from float_array.arrays.structure import TREE_KEY
 from float_array.arrays.weight_map import WeightMap, plain_values
 from float_array.kernels.dtypes import NDArray
 from float_array.models.compare import compare
+from float_array.models.configs import differing_keys
 
 _FACTOR = re.compile(r"lora[._](embedding_)?(A|B|a|b|up|down)\b|\b(hada|lokr)_w")
 
@@ -52,12 +53,15 @@ def _notes(weights: WeightMap) -> dict[str, str]:
 
 
 def warn_leftovers(maps: list[WeightMap]) -> None:
-    """Name the plain values and metadata that differ, and any factors of an adapter."""
+    """Name the plain values, metadata and config that differ, and any factors of an adapter."""
     if any(weights.metadata != maps[0].metadata for weights in maps):
         for what, entries in ("plain values", plain_values), ("entries of the metadata", _notes):
             first, *others = [{k: repr(x) for k, x in entries(weights).items()} for weights in maps]
             if names := {k: None for x in others for k in first | x if first.get(k) != x.get(k)}:
                 _warn_from_first(what, list(names))
+    configs = [weights._origin.config for weights in maps]
+    if keys := {key: None for other in configs[1:] for key in differing_keys(configs[0], other)}:
+        _warn_from_first("entries of config.json", list(keys))
     if factors := [name for name in maps[0] if _FACTOR.search(name)]:
         warn(
             f"The factors of a LoRA adapter ({listed(factors, 2)}) are averaged one by one, and "

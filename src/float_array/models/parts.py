@@ -48,12 +48,14 @@ def rewrite(
     sources: Sequence[str], destination: Destination, make: Make, dtype: DType | None
 ) -> Rewrite:
     """What to write, with `make(where the part is, each source's map)` as each part's weights."""
-    models = [Folder.of(source) for source in sources]
+    models = [_folder(s, destination.is_model_folder and not i) for i, s in enumerate(sources)]
     first = models[0]
     checkpoints = [part.at for part in first.parts if part.entry] if first else []
     if first is None or not destination.is_model_folder or not checkpoints:
         weights = make("", [_opened(source) for source in sources])
         for model in filter(None, models):
+            if first is not None and model is not first:
+                check_side_files(first, model)
             warn_left_out(model, [name for name in _left_out(model) if name.endswith(WEIGHTS)])
         destination, files = place(destination, None)
         return Rewrite([Part("", weights, destination)], files, [])
@@ -97,6 +99,16 @@ def rewrite(
     return result
 
 
+def _folder(source: str, needed: bool) -> Folder | None:
+    try:
+        return Folder.of(source)
+    except ConnectionError:  # offline, the weights can come from the hub's cache, but no listing
+        if needed:
+            raise
+        warn(f"{printable(source)} cannot be listed, so its other files were not looked at.")
+        return None
+
+
 def _opened(source: Folder | str) -> WeightMap:
     if isinstance(source, str):
         label, weights = source, load(source, mmap=False)
@@ -131,7 +143,7 @@ def _outdated(
     there: Folder, part: Folder, name: str, wanted: list[str]
 ) -> tuple[list[str], list[str]]:
     """What must go from a folder that `part` is written to as `name`, and what else is not its."""
-    others = [file for file in there.files if folders.checkpoint_of(file) != name]
+    others = [f for f in there.files if not part.entry or folders.checkpoint_of(f) != name]
     if there.is_same(part):
         old = part.entry and folders.library_name(part.entry, variant=True)
         return [
@@ -144,4 +156,5 @@ def _outdated(
         if _SETTINGS.fullmatch(file) or (has_tokenizer and _TOKENIZER.fullmatch(file)):
             stale.append(file)
     beside += [file for file in others if file.endswith(WEIGHTS)]
+    beside += [f"{old.at}/" for old in there.parts[1:] if old.at.split("/")[0] not in part.folders]
     return stale, [file for file in beside if file not in stale]
