@@ -65,7 +65,9 @@ def test_nothing_of_a_model_shadows_the_pipeline_that_replaces_it_or_the_reverse
     fill("p", PIPELINE)
     run("convert a out")
     assert run("convert p out --force").status == 0 and "model.safetensors" not in files_in("out")
-    assert '"unet/"' in run("convert a out --force").err and "model_index.json" not in files_in("out")
+    assert '"unet/"' in run("convert a out --force").err and "model_index.json" not in files_in(
+        "out"
+    )
 
 
 def test_a_tokenizer_stays_if_the_source_has_none(run):

@@ -162,7 +162,9 @@ def sparing_papers(files: SideFiles) -> SideFiles:
     there = {
         path: new
         for path, new in files.items()
-        if isinstance(new, str) and _PAPER.fullmatch(os.path.basename(path)) and os.path.isfile(path)
+        if isinstance(new, str)
+        and _PAPER.fullmatch(os.path.basename(path))
+        and os.path.isfile(path)
     }
     if own := [path for path, new in there.items() if not filecmp.cmp(path, new, shallow=False)]:
         warn(f"These were kept, though the source has others of their names: {listed(own)}.")
