@@ -126,12 +126,27 @@ def test_quantized_weights_are_only_copied(run):
     assert run("convert q out").status == run("diff q out").status == 0
 
 
-def test_a_file_whose_tensors_were_all_skipped_is_not_converted(run):
+def test_a_file_is_not_converted_without_its_model_but_is_without_a_setting(run):
     import torch
 
-    torch.save({"model": torch.nn.Linear(2, 2), "epoch": 3}, "m.pt")
-    outcome = run("convert m.pt out")
-    assert outcome.status == 2 and "state_dict" in outcome.err and not os.path.exists("out")
+    rest = {"w": torch.ones(2), "loss": torch.nn.MSELoss()}
+    for content in {"it": torch.nn.PReLU()}, rest | {"it": torch.nn.Linear(2, 2)}:
+        torch.save(content, "m.pt")
+        for line in ("convert m.pt out", "merge m.pt m.pt -o out"):
+            outcome = run(line)
+            assert outcome.status == 2 and "state_dict" in outcome.err and not os.path.exists("out")
+    assert run("convert m.pt out --select w").status == 0
+    torch.save(rest, "m.pt")
+    outcome = run("convert m.pt new")
+    assert outcome.status == 0 and '"loss"' in outcome.err
+
+
+def test_a_damaged_npz_file_is_not_converted(run):
+    np.savez("m.npz", w=np.zeros(1 << 18))
+    with open("m.npz", "r+b") as file:
+        file.seek(1 << 20)
+        file.write(b"x")
+    assert run("convert m.npz out").is_error("checksum")
 
 
 # In the libraries themselves

@@ -11,6 +11,7 @@ from float_array.arrays.origin import described
 from float_array.arrays.weight_map import WeightMap
 from float_array.checkpoints import folders, hub
 from float_array.checkpoints.destination import Destination
+from float_array.checkpoints.formats.zips import verified
 from float_array.checkpoints.load import load
 from float_array.checkpoints.placing import place
 from float_array.checkpoints.side_files import WEIGHTS, Folder, SideFiles, warn_left_out
@@ -26,6 +27,12 @@ _TOKENIZER = re.compile(
     r"|chat_template|additional_chat_templates)([._/].*)?(?<!\.py)"
 )
 _SETTINGS = re.compile(r"((adapter|generation|quantize)_config|modules|model_index)\.json")
+
+# The name and kind of a skipped thing that is a model or a tensor, as against a setting.
+_HOLDS_WEIGHTS = re.compile(
+    r"^(model|module|net|ema) |torch\._utils\._rebuild|torch\.nn\.parallel"
+    r"|torch\.nn\.modules\.(linear|conv|container|transformer|rnn|sparse)"
+)
 
 
 class Part(NamedTuple):
@@ -52,7 +59,7 @@ def rewrite(
     first = models[0]
     checkpoints = [part.at for part in first.parts if part.entry] if first else []
     if first is None or not destination.is_model_folder or not checkpoints:
-        weights = make("", [_opened(source) for source in sources])
+        weights = _whole(make("", [_opened(source) for source in sources]))
         for model in filter(None, models):
             if first is not None and model is not first:
                 check_side_files(first, model)
@@ -80,7 +87,8 @@ def rewrite(
             maps = [_opened(like or s) for like, s in zip(alike, sources, strict=True)]
             # sentence-transformers reads the weights of its own modules from one file.
             own = folders.MODULES in first.files and "tokenizer_config.json" not in part.files
-            result.parts.append(Part(part.at, make(part.at, maps), target, not (part.at and own)))
+            weights = _whole(make(part.at, maps))
+            result.parts.append(Part(part.at, weights, target, not (part.at and own)))
             if dtype is not None and folders.CONFIG in wanted:
                 config = retyped(part.get(folders.CONFIG), dtype)
                 if isinstance(config, bytes):
@@ -115,13 +123,21 @@ def _opened(source: Folder | str) -> WeightMap:
     else:
         label, weights = source.label, load(source.checkpoint(), mmap=False)
         weights._origin = weights._origin._replace(config=source.json(folders.CONFIG))
-    if not weights and weights._origin.skipped:
-        raise FormatError(
-            f"{printable(label)} has no tensors but in what was skipped: "
-            f"{described(weights._origin.skipped)}. Save the model's state_dict() instead."
-        )
     if long := weights._origin.long_metadata:
         warn(f"{printable(label)} has metadata that is too long to come along: {described(long)}.")
+    return verified(weights)
+
+
+def _whole(weights: WeightMap) -> WeightMap:
+    """`weights`, unless what `load` skipped is the model, or a part of it."""
+    skipped = weights._origin.skipped
+    if lost := [
+        thing for thing in skipped if not weights or _HOLDS_WEIGHTS.search(" ".join(thing))
+    ]:
+        raise FormatError(
+            f"The result would lack the weights that were skipped: {described(tuple(lost))}. "
+            "Save a state_dict() of plain tensors instead, or select the rest."
+        )
     return weights
 
 
