@@ -1,45 +1,98 @@
 import ast
+import graphlib
 import re
+from collections import Counter
+
+import pytest
 
 import float_array as fa
 from tests.support import ROOT, run_python
 
-SOURCE = ROOT / "src/float_array"
 LAYERS = [
     "errors",
     "_runtime",
-    "_upward",
     "kernels",
+    "storage",
+    "sources",
     "arrays",
-    "chunks",
     "workers",
     "ops",
     "checkpoints",
     "models",
+    "channel",
     "frameworks",
     "training",
     "cli",
+    "_former",
+    "__init__",
+    "__main__",
 ]
+MODULES = {
+    ".".join(path.relative_to(ROOT / "src").with_suffix("").parts): ast.parse(path.read_text())
+    for path in (ROOT / "src/float_array").rglob("*.py")
+}
 
 
-def imported(path):
-    for node in ast.walk(ast.parse(path.read_text())):
-        if isinstance(node, ast.Import):
-            yield from (alias.name for alias in node.names)
-        elif isinstance(node, ast.ImportFrom):
-            assert not node.level, f"{path} has a relative import"
-            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+def named_in(node):
+    """What an import statement names, or a string that could be given to `import_module`."""
+    if isinstance(node, ast.Import):
+        return [alias.name for alias in node.names]
+    if isinstance(node, ast.ImportFrom):
+        assert not node.level, "an import is relative"
+        return [f"{node.module}.{alias.name}" for alias in node.names]
+    if isinstance(node, ast.Constant) and isinstance(node.value, str) and "." in node.value:
+        return [name for name in (node.value, f"float_array.{node.value}") if name in MODULES]
+    return []
+
+
+def imports_of(tree):
+    """The files of ours that a file imports: at its top, in a function, for types, or by string."""
+    found = set()
+    for name in (name for node in ast.walk(tree) for name in named_in(node)):
+        parent = name.rpartition(".")[0]
+        files = (name, f"{name}.__init__", parent, f"{parent}.__init__")
+        found.add(next((file for file in files if file in MODULES), None))
+    return found - {None}
+
+
+def test_the_search_for_imports_misses_no_way_of_writing_one():
+    code = """
+import float_array.errors
+from float_array import ops
+def late():
+    from float_array.cli.main import main
+    import_module("float_array.workers.submit")
+"""
+    names = {"errors", "ops.__init__", "cli.main", "workers.submit"}
+    assert imports_of(ast.parse(code)) == {f"float_array.{name}" for name in names}
 
 
 def test_imports_go_down_the_layers_only():
-    for path in SOURCE.rglob("*.py"):
-        layer = path.relative_to(SOURCE).parts[0].removesuffix(".py")
-        if layer in ("__init__", "__main__", "_former"):
-            continue
-        below = LAYERS[: LAYERS.index(layer) + 1]
-        for name in imported(path):
-            package, _, rest = name.partition(".")
-            assert package != "float_array" or rest.split(".")[0] in below, f"{path} imports {name}"
+    for module, tree in MODULES.items():
+        below = LAYERS[: LAYERS.index(module.split(".")[1]) + 1]
+        for other in imports_of(tree):
+            assert other.split(".")[1] in below, f"{module} imports {other}"
+
+
+def test_no_files_import_each_other_in_a_circle():
+    graph = {module: imports_of(tree) - {module} for module, tree in MODULES.items()}
+    graphlib.TopologicalSorter(graph).prepare()
+    graph["float_array.errors"] = {"float_array.arrays.base"}
+    with pytest.raises(graphlib.CycleError):
+        graphlib.TopologicalSorter(graph).prepare()
+
+
+def test_only_the_top_of_the_package_builds_the_name_of_a_module():
+    for module, tree in MODULES.items():
+        built = [ast.unparse(node) for node in ast.walk(tree) if isinstance(node, ast.JoinedStr)]
+        hidden = [text for text in built if re.match(r"f.(float_array\.|\{__package__)", text)]
+        assert not hidden or module.split(".")[1] in ("__init__", "_former"), (module, hidden)
+
+
+def test_no_two_classes_share_a_name():
+    nodes = [node for tree in MODULES.values() for node in ast.walk(tree)]
+    names = Counter(node.name.lstrip("_") for node in nodes if isinstance(node, ast.ClassDef))
+    assert not [name for name, count in names.items() if count > 1]
 
 
 def test_the_reference_lists_exactly_the_exported_names():

@@ -4,17 +4,24 @@ from typing import TYPE_CHECKING
 
 from float_array import _former as _former
 from float_array._runtime.extras import imported as _imported
-from float_array.arrays.base import BaseFloatArray
-from float_array.arrays.convert import asarray
+from float_array.arrays.base import BaseFloatArray, asarray
+from float_array.arrays.buffers import (
+    ExternalFloatArray,
+    FloatBuffer,
+    FloatScalar,
+    SharedFloatArray,
+)
+from float_array.arrays.chunked import ChunkedFloatArray, StorageLevel
 from float_array.arrays.deferred import DeferredFloatArray
-from float_array.arrays.external import ExternalFloatArray
-from float_array.arrays.owned import FloatBuffer, FloatScalar
+from float_array.arrays.layout import ChunkLayout
+from float_array.arrays.operators import operations as _operations
 from float_array.arrays.promise import promise
-from float_array.arrays.protocol import FloatArray
-from float_array.arrays.shared import SharedFloatArray
-from float_array.arrays.spec import Spec
 from float_array.arrays.weight_map import WeightMap
 from float_array.errors import DonatedError, DTypeError, FloatArrayError, FormatError, ShapeError
+from float_array.kernels.spec import Spec
+from float_array.sources.foreign.protocol import FloatArray
+
+_operations.load = lambda: _imported("float_array.ops")
 
 # The layers above `arrays` are imported on first use, so a worker pays only for what it calls.
 _HOMES = {
@@ -26,14 +33,11 @@ _HOMES = {
     "load": "checkpoints.load",
     "save": "checkpoints.save",
     "save_async": "checkpoints.save",
-    "ChunkedFloatArray": "chunks.array",
-    "StorageLevel": "chunks.array",
-    "blockwise": "chunks.blockwise",
-    "chunked": "chunks.builders",
-    "from_chunks": "chunks.builders",
-    "concatenate": "chunks.joining",
-    "stack": "chunks.joining",
-    "ChunkLayout": "chunks.layout",
+    "blockwise": "arrays.lazy",
+    "chunked": "arrays.lazy",
+    "from_chunks": "arrays.lazy",
+    "concatenate": "arrays.lazy",
+    "stack": "arrays.lazy",
     "to_jax": "frameworks.jax",
     "to_torch": "frameworks.torch",
     "DaskExecutor": "workers.dask",
@@ -47,13 +51,9 @@ _HOMES = {
 if TYPE_CHECKING:
     from float_array import ops as ops
     from float_array import training as training
+    from float_array.arrays.lazy import blockwise, chunked, concatenate, from_chunks, stack
     from float_array.checkpoints.load import load
     from float_array.checkpoints.save import save, save_async
-    from float_array.chunks.array import ChunkedFloatArray, StorageLevel
-    from float_array.chunks.blockwise import blockwise
-    from float_array.chunks.builders import chunked, from_chunks
-    from float_array.chunks.joining import concatenate, stack
-    from float_array.chunks.layout import ChunkLayout
     from float_array.frameworks.jax import to_jax
     from float_array.frameworks.torch import to_torch
     from float_array.models.average import average

@@ -5,6 +5,11 @@ import sys
 from types import ModuleType
 
 MOVED = {
+    "arrays.pickling": {"restore": "arrays.base"},
+    "arrays.spec": {"Spec": "kernels.spec"},
+    "chunks": {},
+    "chunks.array": {"StorageLevel": "arrays.chunked"},
+    "chunks.layout": {"ChunkLayout": "arrays.layout"},
     "checkpoints.compare": {"Comparison": "models.compare"},
     "checkpoints.difference": {"Difference": "kernels.differences"},
     "checkpoints.rounding": {"RangeError": "kernels.rounding"},

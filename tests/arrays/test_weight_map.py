@@ -82,7 +82,7 @@ def test_polling_a_pending_map_leaves_nothing_behind():
     for _ in range(3):
         with pytest.raises(TimeoutError):
             weights.wait(0)
-    assert not any(x._pending()._callbacks for x in weights.values())
+    assert not any(x._fa_source.pending._callbacks for x in weights.values())
     for _, writer in pairs:
         writer.finish()
 

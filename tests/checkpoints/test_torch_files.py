@@ -105,7 +105,7 @@ def test_tied_weights_stay_tied_and_parameters_and_subclasses_are_tensors(saved)
     weights = fa.load(saved(tensors))
     same_weights(weights, as_numpy(tensors))
     for each in (weights, weights.materialize().wait()):
-        identities = [array._identity() for array in each.values()]
+        identities = [array._fa_source.identity() for array in each.values()]
         assert [identities.index(one) for one in identities] == [0, 0, 0, 0, 0, 5, 5, 7, 8]
 
 
@@ -147,7 +147,7 @@ def test_numpy_arrays_and_scalars_inside_the_pickle_load(saved, protocol):
     path = saved(weights | {"big": cube.astype(">f4")}, pickle_protocol=protocol)
     loads_as(path, {name: np.asarray(x) for name, x in (weights | {"big": cube}).items()})
     tied = fa.load(saved({"a": cube, "b": cube}, pickle_protocol=protocol))
-    assert tied["a"]._identity() == tied["b"]._identity()
+    assert tied["a"]._fa_source.identity() == tied["b"]._fa_source.identity()
 
 
 @pytest.mark.filterwarnings("ignore:.*(quantize|TypedStorage|[sS]parse)")

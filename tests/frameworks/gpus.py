@@ -113,7 +113,7 @@ class ModelGpu:
             "synchronize": lambda _=None: [stream.synchronize() for stream in self._streams[:]],
         }.items():
             monkeypatch.setattr(torch.cuda, name, value)
-        monkeypatch.setattr("float_array.frameworks.gpu._streams.on", self._new_stream)
+        monkeypatch.setattr("float_array.sources.foreign.gpu._streams.on", self._new_stream)
 
     def put(self, tensor):
         return tensor.clone().as_subclass(_Tensor)

@@ -10,8 +10,8 @@ import pytest
 import torch
 
 import float_array as fa
-from float_array.frameworks import gpu as gpu_arrays
 from float_array.frameworks import pieces, upload
+from float_array.sources.foreign import gpu as gpu_arrays
 from tests.frameworks.gpus import ModelGpu, RealGpu
 from tests.frameworks.tensors import DTYPES, holds, random_bits, tensor_of
 from tests.support import PATIENCE, file_tensor, random_view, same_bits
@@ -57,7 +57,7 @@ def test_files_recipes_and_views_stream_to_the_gpu(gpu, tmp_path):
 
 def test_pinned_memory_follows_the_piece_and_not_the_tensor(monkeypatch, tmp_path):
     gpu = ModelGpu(monkeypatch)
-    monkeypatch.setattr("float_array.chunks.streaming.CORES", 2)
+    monkeypatch.setattr("float_array.sources.streaming.CORES", 2)
     tensor = fa.to_torch(fa.chunked(ramp(12, 1 << 20)), device="cuda")
     fa.save({"x": tensor}, tmp_path)
     assert 0 < gpu.most_pinned <= 16 << 20
@@ -139,7 +139,7 @@ def test_later_steps_do_not_reach_the_file_of_a_background_save(gpu, small_piece
 
 def test_host_staging_takes_no_memory_on_the_device(gpu, monkeypatch, tmp_path):
     tensor = gpu.put(torch.zeros(100)).add_(1)
-    monkeypatch.setattr(gpu_arrays.GpuTensor, "snapshot", None)
+    monkeypatch.setattr(gpu_arrays, "mark", None)
     saved = fa.save_async({"x": tensor}, tmp_path, staging="host")
     tensor.add_(1)
     saved.result(PATIENCE)

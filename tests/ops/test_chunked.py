@@ -120,3 +120,19 @@ def test_the_example_refuses_an_adapter_of_another_model(tmp_path):
     fa.save({"unrelated": np.ones(2)}, paths[0])
     done = subprocess.run(command, capture_output=True, text=True)
     assert done.returncode and "other.h.0.weight" in done.stderr and not paths[2].exists()
+
+
+@pytest.mark.parametrize("add", [np.add, lambda a, b: fa.blockwise(np.add, a, b)])
+def test_a_loop_that_reads_its_result_twice_a_round_takes_linear_time(add):
+    reads = []
+    x = fa.from_chunks(lambda box: (reads.append(box), np.eye(4)[box])[1], (4, 4), "float64")
+    for _ in range(200):
+        x = add(x, x.T)
+    same_bits(x, np.eye(4) * 2.0**200)
+    assert len(reads) < 1000
+
+
+def test_a_sum_of_many_computed_views_stays_lazy():
+    x = fa.from_chunks(lambda box: pytest.fail("it was read"), (4, 4))
+    total = sum((x * i).T for i in range(100))
+    assert "lazy" in repr(total)

@@ -85,7 +85,7 @@ def test_a_waiting_op_and_a_waiting_thread_are_unharmed(make, values):
     x, seen = make(values) + late, []
     reader = threading.Thread(target=lambda: seen.append(x.data()))
     reader.start()
-    eventually(lambda: x._cell._callbacks)
+    eventually(lambda: x._fa_source.pending._callbacks)
     y = ops.negative(x, allow_inplace=True)
     feed()
     same_bits(y, -values)

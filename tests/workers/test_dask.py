@@ -1,5 +1,6 @@
 import asyncio
 import concurrent.futures as cf
+import functools
 import gc
 import json
 import os
@@ -45,11 +46,23 @@ def tasks(client):
 @pytest.fixture
 def crossings(monkeypatch):
     """The size of each array that this process pickles or unpickles."""
-    from float_array.arrays import pickling
+    from float_array.arrays import base
+    from float_array.sources import source
 
-    sizes, by_value, own = [], pickling.by_value, pickling.own
-    monkeypatch.setattr(pickling, "by_value", lambda x, p: sizes.append(x.nbytes) or by_value(x, p))
-    monkeypatch.setattr(pickling, "own", lambda x: sizes.append(x.nbytes) or own(x))
+    sizes, as_payload, from_payload = [], source.as_payload, source.from_payload
+
+    def sent(values, *options):
+        sizes.append(values.nbytes)
+        return as_payload(values, *options)
+
+    @functools.wraps(from_payload)
+    def received(*fields):
+        sizes.append((found := from_payload(*fields)).nbytes)
+        return found
+
+    for module in (base, source):
+        monkeypatch.setattr(module, "as_payload", sent)
+        monkeypatch.setattr(module, "from_payload", received)
     return sizes
 
 

@@ -260,7 +260,7 @@ def test_nothing_is_left_after_a_kill(tmp_path):
 def test_5000_arrays_and_5000_kept_results_fit_256_descriptors():
     code = """
         import concurrent.futures as cf, resource
-        from float_array.workers import segments
+        from float_array.storage import segments
         from tests.workers import probes
         resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))
         weights = fa.WeightMap({str(i): fa.FloatBuffer(np.full(256, i)) for i in range(5000)})

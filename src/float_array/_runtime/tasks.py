@@ -9,7 +9,7 @@ from float_array._runtime.futures import settle
 from float_array._runtime.pool import elsewhere, finish_first_at_exit, here, pool, user_pool
 
 T = TypeVar("T")
-Call = tuple[Callable[..., Any], tuple[Any, ...]]
+Work = tuple[Callable[..., Any], tuple[Any, ...]]
 
 
 class Job(Cell[T]):
@@ -20,7 +20,7 @@ class Job(Cell[T]):
     def __init__(self, fn: Callable[..., T], args: tuple[Any, ...]) -> None:
         super().__init__()
         self._nested = here.pool is not None
-        self._call: list[Call] = [(fn, args)]
+        self._call: list[Work] = [(fn, args)]
 
     def after(self, inputs: Cell[Any] | None) -> Self:
         """Start once `inputs` has ended well, or end with its failure."""
@@ -31,7 +31,7 @@ class Job(Cell[T]):
             inputs.subscribe(self._inputs_ended)
         return self
 
-    def claim(self) -> Call | None:
+    def claim(self) -> Work | None:
         """Take the call. Of those who would run it or cancel it, only the first gets it."""
         try:
             return self._call.pop()

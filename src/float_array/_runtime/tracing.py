@@ -11,7 +11,7 @@ from float_array._runtime.lifetime import after_fork
 T = TypeVar("T")
 
 
-class Span(NamedTuple):
+class Timing(NamedTuple):
     name: str
     kind: str
     start: int  # nanoseconds on the monotonic clock, which one machine's processes share
@@ -20,17 +20,17 @@ class Span(NamedTuple):
     thread: int
 
     @classmethod
-    def since(cls, start: int, name: str, kind: str) -> "Span":
+    def since(cls, start: int, name: str, kind: str) -> "Timing":
         return cls(name, kind, start, time.monotonic_ns(), os.getpid(), threading.get_native_id())
 
 
 # One list for each open trace. A hot path tests this before it builds a name.
-recordings: list[list[Span]] = []
+recordings: list[list[Timing]] = []
 
 after_fork(recordings.clear)
 
 
-def record(span: Span) -> None:
+def record(span: Timing) -> None:
     for spans in tuple(recordings):
         spans.append(span)
 
@@ -41,4 +41,4 @@ def timed(name: str, kind: str, fn: Callable[..., T], /, *args: Any, **kwargs: A
     try:
         return fn(*args, **kwargs)
     finally:
-        record(Span.since(start, name, kind))
+        record(Timing.since(start, name, kind))

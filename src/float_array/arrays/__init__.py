@@ -1,1 +1,1 @@
-"""The protocol, its implementations, dtypes, DLPack and weight maps."""
+"""The handles that users hold on sources, weight maps, and trees."""

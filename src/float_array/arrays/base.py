@@ -1,28 +1,48 @@
-"""What every array can do, given a shape, a dtype and a way to its values."""
+"""What every array can do, given its source."""
 
 import functools
 import inspect
-from collections.abc import Callable, Generator, Hashable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from math import prod
-from typing import TYPE_CHECKING, Any, Self, SupportsIndex
+from typing import TYPE_CHECKING, Any, Self, SupportsIndex, TypeVar
 
 import numpy as np
 
-from float_array._runtime.backlog import spawn_paced
-from float_array._runtime.cell import Cell, join
-from float_array._upward import ops
-from float_array.arrays import dlpack
-from float_array.arrays.operators import Operators
-from float_array.arrays.views import INDEX, RESHAPE, TRANSPOSE, Step, basic_key, outline
-from float_array.errors import DTypeError, ShapeError
-from float_array.kernels.dtypes import DType, NDArray, Shape, as_dtype
-from float_array.kernels.memory import copy_of, is_usable, seal
+from float_array.arrays.graph import Cut, Node, is_differentiable
+from float_array.arrays.operators import Operators, operations
+from float_array.errors import DonatedError, DTypeError, ShapeError
+from float_array.kernels.dtypes import DType, NDArray, Shape
+from float_array.kernels.memory import copy_of, seal
+from float_array.sources.foreign import dlpack
+from float_array.sources.foreign.intake import as_source
+from float_array.sources.foreign.protocol import ThirdParty, checked_values
+from float_array.sources.keeping import materialized, snapshot, values_of
+from float_array.sources.pending import viewed
+from float_array.sources.source import Form, Source, arrived, as_payload, from_payload, owned
+from float_array.sources.steps import (
+    BOUNDS,
+    INDEX,
+    RESHAPE,
+    TRANSPOSE,
+    Step,
+    basic_key,
+    whole_numbers,
+)
+
+H = TypeVar("H", bound="BaseFloatArray")
 
 
-class BaseFloatArray(Operators):
+class BaseFloatArray(Operators["BaseFloatArray"]):
     """Gives a subclass that has `shape`, `dtype` and `data()` everything else."""
 
-    _node: Any = None  # where it came from, if it requires a gradient; no alias inherits it
+    # The two have names that no subclass would choose, and are set on our own handles alone.
+    _fa_node: Node | Cut | None = None  # its place in a gradient's graph
+
+    @property
+    def _fa_source(self) -> Source:
+        if type(self).data is BaseFloatArray.data:
+            raise NotImplementedError(f"{type(self).__name__} must define data().")
+        return ThirdParty(self, self.frozen)
 
     if TYPE_CHECKING:  # at run time a subclass may use attributes or properties
 
@@ -57,7 +77,7 @@ class BaseFloatArray(Operators):
     @property
     def requires_grad(self) -> bool:
         """Whether it is an `ops.variable`, or was computed from one."""
-        return self._node is not None
+        return type(self._fa_node) is Node
 
     def data(self, *, timeout: float | None = None, contiguous: bool = False) -> NDArray:
         """The values, as a read-only ndarray that stays valid as long as anyone holds it.
@@ -65,28 +85,25 @@ class BaseFloatArray(Operators):
         Waits for a pending array, and raises its error or TimeoutError. With `contiguous`, copies
         values that do not lie in C order.
         """
-        cell = self._pending()
-        array = self if cell is None or cell.done else self._alias()  # it may be donated meanwhile
-        values = array.wait(timeout)._read()
+        source = self._fa_source  # which outlasts a donation meanwhile
+        values = values_of(source if timeout is None else arrived(source, timeout))
         if contiguous and not values.flags.c_contiguous:
             return seal(copy_of(values), True)
         return values.view()  # the caller's own, since an ndarray's shape can be assigned to
 
     def done(self) -> bool:
         """Whether waiting is over, with a value or with an error. Never waits."""
-        cell = self._pending()
+        cell = self._fa_source.pending
         return cell is None or cell.poll()
 
     def wait(self, timeout: float | None = None) -> Self:
         """Wait for the values. Raises the producer's error, or TimeoutError."""
-        cell = self._pending()
-        if cell is not None:
+        if (cell := self._fa_source.pending) is not None:
             cell.result(timeout)
         return self
 
     def __await__(self) -> Generator[Any, None, Self]:
-        cell = self._pending()
-        if cell is not None:
+        if (cell := self._fa_source.pending) is not None:
             yield from cell.__await__()
         return self
 
@@ -95,13 +112,7 @@ class BaseFloatArray(Operators):
 
         It requires no gradient.
         """
-        frozen = self.frozen
-        if frozen and (alias := self._alias()) is not self:
-            return alias
-        from float_array.arrays.owned import own
-        from float_array.arrays.shared import SharedFloatArray
-
-        return SharedFloatArray(self) if frozen else own(copy_of(self.data()))
+        return wrap(snapshot(self._fa_source))
 
     def materialize(self) -> "BaseFloatArray":
         """A pending copy in memory that we own, free of any file, recipe or foreign owner.
@@ -109,29 +120,29 @@ class BaseFloatArray(Operators):
         What is not frozen is copied now, and the rest is read in the background. It waits only to
         hold back a loop that runs several of these ahead, each made from the one before.
         """
-        from float_array.arrays.deferred import deferred
-
-        array = self.snapshot()
-        inputs = join([array._pending()])
-        if not self.frozen and inputs is None and array._resident() is not None:
-            return array
-        cell = spawn_paced(lambda ready: ready._concrete()._owned(), array, after=inputs)
-        return deferred(cell, tuple(self.shape), as_dtype(self.dtype))
+        return cut_off(wrap(materialized(self._fa_source)), "materialize", [self])
 
     def __getitem__(self, key: Any) -> "BaseFloatArray":
         """A view. Never waits or copies; a bad index raises IndexError at once."""
-        if type(key) is not slice:
-            key = (key, ...) if type(key) is int else basic_key(key)
-        return self._view(INDEX, key) if self._node is None else self._tracked_view(INDEX, key)
+        if type(key) is int:
+            key = (key, ...)
+        elif not (
+            type(key) is slice
+            and type(key.start) in BOUNDS
+            and type(key.stop) in BOUNDS
+            and key.step is None
+        ):
+            key = basic_key(key)
+        return _view(self, INDEX, key)
 
     def reshape(self, *shape: Any) -> "BaseFloatArray":
         """A view of another shape. If the strides allow none, it copies when it is read."""
-        if len(shape) == 1 and hasattr(shape[0], "__len__"):
-            shape = tuple(shape[0])
+        for size in shape:
+            if type(size) is not int:
+                shape = whole_numbers(shape)
+                break
         try:
-            if self._node is None:
-                return self._view(RESHAPE, shape)
-            return self._tracked_view(RESHAPE, shape)
+            return _view(self, RESHAPE, shape)
         except ValueError:
             raise ShapeError(
                 f"An array of shape {self.shape} has {self.size} elements, "
@@ -140,13 +151,9 @@ class BaseFloatArray(Operators):
 
     def transpose(self, *axes: Any) -> "BaseFloatArray":
         """A view with the axes in the given order, or reversed. Never waits or copies."""
-        order: Any = axes or None
-        if len(axes) == 1 and not hasattr(axes[0], "__index__"):
-            order = axes[0] and tuple(axes[0])
+        order = whole_numbers(axes) if axes and axes[0] is not None else None
         try:
-            if self._node is None:
-                return self._view(TRANSPOSE, order)
-            return self._tracked_view(TRANSPOSE, order)
+            return _view(self, TRANSPOSE, order)
         except ValueError:
             raise ShapeError(
                 f"Axes {order} do not name each axis of shape {self.shape} once."
@@ -154,7 +161,7 @@ class BaseFloatArray(Operators):
 
     @property
     def T(self) -> "BaseFloatArray":
-        return self._view(TRANSPOSE, None) if self._node is None else self.transpose()
+        return _view(self, TRANSPOSE, None)
 
     def __len__(self) -> int:
         if not self.shape:
@@ -182,126 +189,134 @@ class BaseFloatArray(Operators):
     def __bool__(self) -> bool:
         return bool(self.item())
 
+    def __index__(self) -> int:
+        if self.shape or np.dtype(self.dtype).kind not in "iu":
+            raise DTypeError(
+                f"An index is one integer, not {self.dtype} values of shape {self.shape}."
+            )
+        return int(self.item())
+
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray:
-        return np.array(self._implicit_data(), dtype=dtype, copy=copy)
+        return np.array(_constant_values(self), dtype=dtype, copy=copy)
 
     def __dlpack__(self, **options: Any) -> Any:
-        return dlpack.export(self._implicit_data(), **options)
+        return dlpack.export(_constant_values(self), **options)
 
     def __dlpack_device__(self) -> tuple[int, int]:
-        return (1, 0)
-
-    def _implicit_data(self) -> NDArray:
-        if self._node is not None:
-            raise DTypeError(
-                "This array requires a gradient, which converting it would drop. "
-                "Use x.data() for its values, or ops.stop_gradient(x)."
-            )
-        return self.data()
-
-    def _tracked_view(self, step: Step, argument: Any) -> "BaseFloatArray":
-        view = self._view(step, argument)
-        ops().track_view(view, self, step, argument)
-        return view
+        return dlpack.CPU
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
-        from float_array.arrays.pickling import by_value
-
-        return by_value(self, int(protocol))
+        return restore, as_payload(self.data(), self.frozen, int(protocol))
 
     def __repr__(self) -> str:
-        state = self._state()
+        state = state_of(self)
         note = "" if state == "ready" else f", {state}"
         return f"{type(self).__name__}(shape={self.shape}, dtype={np.dtype(self.dtype)}{note})"
 
     def __str__(self) -> str:
         return str(self.data())
 
-    # What the kinds of array override, and the upper layers call.
 
-    def _pending(self) -> Cell[Any] | None:
-        """The cell that must end before the values can be read; it may have ended already."""
-        return None
-
-    def _read(self) -> NDArray:
-        """The sealed values, which the caller must not hand out. Call it after the wait."""
-        if type(self).data is BaseFloatArray.data:
-            raise NotImplementedError(f"{type(self).__name__} must define data().")
-        return self.data()
-
-    def _resident(self) -> NDArray | None:
-        """What `_read` gives, if that takes no waiting, reading, computing or copying."""
-        return None
-
-    def _concrete(self) -> "BaseFloatArray":
-        """The array that a mere handle stands for. Waits."""
-        return self.wait()
-
-    def _owned(self) -> "BaseFloatArray":
-        """The values of a frozen, concrete array, in memory that we own."""
-        from float_array.arrays.owned import own
-
-        return own(copy_of(self._read()))
-
-    def _host_snapshot(self) -> "BaseFloatArray":
-        """A snapshot that takes no memory on a GPU."""
-        return self.snapshot()
-
-    def _alias(self) -> "BaseFloatArray":
-        """Another handle on the same values, which outlives whatever happens to this one."""
-        return self
-
-    def _identity(self) -> Hashable:
-        """Equal for two living arrays only if they are the same values, as tied weights are."""
-        return id(self)
-
-    def _view(self, step: Step, argument: Any) -> "BaseFloatArray":
-        from float_array.arrays.shared import replay
-
-        return replay(
-            self._alias(), None, step, argument, step(outline(tuple(self.shape)), argument)
-        )
-
-    def _state(self) -> str:
-        """One word for a table or a repr."""
-        cell = self._pending()
-        if cell is not None and not cell.poll():
-            return "pending"
-        return "ready" if cell is None or cell.failure is None else "failed"
+_classes: "dict[Form, type[Handle]]" = {}
+_new = object.__new__
 
 
 class Handle(BaseFloatArray):
-    """One of our own arrays: all its state is in its attributes, and a copy of them is an alias."""
+    """One of our own arrays: a source, and its place in a gradient's graph.
 
-    _shape: Shape
-    _dtype: DType
+    Its subclasses are ways to make a source. Each names the form of source that it stands for.
+    """
+
+    _fa_source: Source = None  # type: ignore[assignment]  # no longer a property
+
+    def __init_subclass__(cls, form: Form | None = None, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        if form is not None:
+            _classes[form] = cls
 
     @property
     def shape(self) -> Shape:
-        return self._shape
+        return self._fa_source.shape
 
     @property
     def dtype(self) -> DType:
-        return self._dtype
+        return self._fa_source.dtype
 
-    def _alias(self) -> BaseFloatArray:
-        alias = object.__new__(type(self))
-        alias.__dict__.update(self.__dict__)
-        alias.__dict__.pop("_node", None)
-        return alias
+    @property
+    def frozen(self) -> bool:
+        return self._fa_source.frozen
 
 
-def checked_values(source: Any, values: Any) -> NDArray:
-    """What a third party's `data()` returned, held to the promises of ours."""
-    values = np.asarray(values)
-    name, shape, dtype = type(source).__name__, tuple(source.shape), as_dtype(source.dtype)
-    if values.shape != shape:
-        raise ShapeError(f"{name}.data() returned shape {values.shape}, but its shape is {shape}.")
-    if not is_usable(values):
-        values = copy_of(values)
-    if values.dtype != dtype:
-        raise DTypeError(f"{name}.data() returned dtype {values.dtype}, but its dtype is {dtype}.")
-    return seal(values, False)
+def wrap(source: Source) -> Handle:
+    """A new handle."""
+    handle = _new(_classes[source.form])
+    handle._fa_source = source
+    return handle
+
+
+def own(values: NDArray) -> Handle:
+    """A handle on a usable ndarray that nobody will write to again. Checks nothing."""
+    return wrap(owned(values))
+
+
+def source_of(array: BaseFloatArray) -> Source:
+    """What to read for an array, as far as that is known. Never waits, and takes no snapshot."""
+    return array._fa_source.settled()
+
+
+def asarray(x: Any) -> BaseFloatArray:
+    """`x` as one of our arrays. Never waits.
+
+    Borrows the memory of ndarrays, buffers, torch tensors (on a GPU too), JAX and Arrow arrays,
+    and whatever has DLPack or the array interface. Copies Python values, and memory that is
+    misaligned or byte-swapped. Python floats become float32. Raises DTypeError for what has no
+    faithful form: sparse, meta, quantized, masked, with nulls, or of objects.
+    """
+    return x if isinstance(x, BaseFloatArray) else wrap(as_source(x))
+
+
+def restore(payload: Any, shape: Shape, dtype: str) -> BaseFloatArray:
+    """Stored pickles call this with these arguments, so they may not change."""
+    return wrap(from_payload(payload, shape, dtype))
+
+
+def state_of(array: BaseFloatArray) -> str:
+    """One word for a table or a repr."""
+    try:
+        cell = array._fa_source.pending
+    except DonatedError:
+        return "donated"
+    if cell is not None and not cell.poll():
+        return "pending"
+    return array._fa_source.state() if cell is None or cell.failure is None else "failed"
+
+
+def cut_off(result: H, name: str, inputs: Iterable[Any]) -> H:
+    """A new handle that `name` made of `inputs`, noted as one that no gradient can pass."""
+    nodes = [x._fa_node for x in inputs if isinstance(x, BaseFloatArray) and x._fa_node]
+    if nodes and is_differentiable(result.dtype):
+        result._fa_node = Cut(nodes, name)
+    return result
+
+
+def _view(array: BaseFloatArray, step: Step, argument: Any) -> BaseFloatArray:
+    source = array._fa_source
+    at_once = source.kept is not None and source.view(step, argument)
+    source = at_once or viewed(source, step, argument)
+    view = _new(_classes[source.form])  # wrap(), written out: the call is a tenth of the cost
+    view._fa_source = source
+    if array._fa_node is not None:
+        operations.track_view(view, array, step, argument)
+    return view
+
+
+def _constant_values(array: BaseFloatArray) -> NDArray:
+    if array.requires_grad:
+        raise DTypeError(
+            "This array requires a gradient, which converting it would drop. "
+            "Use x.data() for its values, or ops.stop_gradient(x)."
+        )
+    return array.data()
 
 
 def _guarded(read: Callable[..., Any]) -> Callable[..., NDArray]:

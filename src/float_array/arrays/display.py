@@ -4,7 +4,7 @@ import html
 from collections.abc import Mapping
 
 from float_array._runtime.text import printable, size_text, table
-from float_array.arrays.base import BaseFloatArray
+from float_array.arrays.base import BaseFloatArray, state_of
 
 _HEADINGS = ("name", "shape", "dtype", "size", "state")
 _MOST_ROWS = 40
@@ -20,7 +20,7 @@ def _title(arrays: Mapping[str, BaseFloatArray]) -> str:
 def _rows(arrays: Mapping[str, BaseFloatArray]) -> list[tuple[str, ...]]:
     def row(name: str) -> tuple[str, ...]:
         array = arrays[name]
-        return (name, str(array.shape), str(array.dtype), size_text(array.nbytes), array._state())
+        return (name, str(array.shape), str(array.dtype), size_text(array.nbytes), state_of(array))
 
     names, half = list(arrays), _MOST_ROWS // 2
     if len(names) <= _MOST_ROWS:

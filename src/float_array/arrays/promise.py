@@ -7,18 +7,17 @@ from typing import Any
 import numpy as np
 
 from float_array._runtime.cell import Cell
-from float_array.arrays.base import BaseFloatArray
 from float_array.arrays.deferred import DeferredFloatArray, deferred
-from float_array.arrays.owned import own
-from float_array.arrays.spec import as_spec
 from float_array.errors import DTypeError, PendingError
 from float_array.kernels.dtypes import NDArray
+from float_array.kernels.spec import as_spec
+from float_array.sources.source import Source, owned
 
 
 class Writer:
     """The producer's end of a promise. Dropping it unfinished fails the array."""
 
-    def __init__(self, cell: Cell[BaseFloatArray], buffer: NDArray) -> None:
+    def __init__(self, cell: Cell[Source], buffer: NDArray) -> None:
         self._cell = cell
         self._buffer = buffer
 
@@ -35,7 +34,7 @@ class Writer:
     def finish(self) -> None:
         """Hand the buffer to the readers, with no copy. Raises PendingError the second time."""
         self._buffer.flags.writeable = False
-        self._check(self._cell.resolve(own(self._buffer.view())))
+        self._check(self._cell.resolve(owned(self._buffer.view())))
 
     def fail(self, error: BaseException) -> None:
         """Give every reader `error`."""
@@ -61,5 +60,5 @@ class Writer:
 def promise(spec: Any) -> tuple[DeferredFloatArray, Writer]:
     """A pending array, and the writer that fills it. `spec` is a Spec, or an array to be like."""
     spec = as_spec(spec)
-    cell: Cell[BaseFloatArray] = Cell()
+    cell: Cell[Source] = Cell()
     return deferred(cell, spec.shape, spec.dtype), Writer(cell, np.zeros(spec.shape, spec.dtype))

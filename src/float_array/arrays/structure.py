@@ -16,7 +16,6 @@ from typing import Any
 import numpy as np
 
 from float_array._runtime.text import quoted
-from float_array.arrays.convert import is_array
 from float_array.arrays.nested import (
     MAX_DEPTH,
     Flattened,
@@ -27,6 +26,7 @@ from float_array.arrays.nested import (
     with_versions,
 )
 from float_array.errors import DTypeError, FormatError, ShapeError
+from float_array.sources.foreign.protocol import is_array
 
 TREE_KEY = "float_array.tree"
 VERSIONS_KEY = "float_array.versions"

@@ -12,15 +12,17 @@ from collections.abc import (
     MutableMapping,
     ValuesView,
 )
+from contextlib import contextmanager
 from fnmatch import fnmatchcase
+from functools import partial
 from queue import SimpleQueue
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 from float_array._runtime.cell import Cell, join, joined
+from float_array._runtime.naming import note_names, noting
 from float_array._runtime.text import listed, quoted
 from float_array.arrays import display
-from float_array.arrays.base import BaseFloatArray
-from float_array.arrays.convert import asarray, is_array
+from float_array.arrays.base import BaseFloatArray, asarray
 from float_array.arrays.nested import Keys, dotted
 from float_array.arrays.origin import Origin
 from float_array.arrays.renaming import renamed_entries
@@ -33,6 +35,9 @@ from float_array.arrays.structure import (
 )
 from float_array.errors import DTypeError, ShapeError
 from float_array.kernels.dtypes import NDArray
+from float_array.sources.foreign.protocol import is_array
+
+T = TypeVar("T")
 
 
 class WeightMap(MutableMapping[str, BaseFloatArray]):
@@ -110,24 +115,24 @@ class WeightMap(MutableMapping[str, BaseFloatArray]):
 
     def wait(self, timeout: float | None = None) -> Self:
         """Wait for every array, `timeout` seconds in all. Raises the first error to arrive."""
-        with joined(array._pending() for array in self.values()) as cell:
+        with _all_of(self) as cell:
             cell.result(timeout)
         return self
 
     def __await__(self) -> Generator[Any, None, Self]:
-        with joined(array._pending() for array in self.values()) as cell:
+        with _all_of(self) as cell:
             yield from cell.__await__()
         return self
 
     def data(self) -> dict[str, NDArray]:
         """Every array's `data()`, by name. Waits."""
-        return {name: array.data() for name, array in self.wait().items()}
+        return {name: noting(name, array.data) for name, array in self.wait().items()}
 
     def as_completed(self) -> Iterator[tuple[str, BaseFloatArray]]:
         """Each name and array as it ends. One that failed raises when it is read."""
         waiting: dict[Cell[Any] | None, list[tuple[str, BaseFloatArray]]] = {}
         for name, array in self.items():
-            waiting.setdefault(array._pending(), []).append((name, array))
+            waiting.setdefault(array._fa_source.pending, []).append((name, array))
         ready = waiting.pop(None, [])
         ended: SimpleQueue[Cell[Any]] = SimpleQueue()
         news: list[Cell[None]] = [Cell()]
@@ -151,11 +156,11 @@ class WeightMap(MutableMapping[str, BaseFloatArray]):
 
     def snapshot(self) -> "WeightMap":
         """A frozen map of the values of now. Copies only what is not frozen; ties stay tied."""
-        return self._each_once(lambda array: array.snapshot())
+        return self._derive(map_distinct(lambda _, array: array.snapshot(), self).items())
 
     def materialize(self) -> "WeightMap":
         """A pending map in memory that we own, read in order on all cores. Never waits."""
-        return self._each_once(lambda array: array.materialize())
+        return self._derive(map_distinct(lambda _, array: array.materialize(), self).items())
 
     def select(self, *globs: str) -> "WeightMap":
         """A new map of the names that match any of the globs, or are one of them."""
@@ -270,26 +275,51 @@ class WeightMap(MutableMapping[str, BaseFloatArray]):
         """The versions of its modules, under the name that torch's state dicts have for them."""
         return versions_in(self.metadata)
 
-    def _pending(self) -> Cell[Any] | None:
-        return join(array._pending() for array in self.values())
-
     def _derive(self, items: Iterable[tuple[str, Any]]) -> "WeightMap":
         """A map of `items` that has this one's metadata and origin."""
         derived = WeightMap(items, self.metadata)
         derived._origin = self._origin
         return derived
 
-    def _each_once(self, fn: Callable[[BaseFloatArray], BaseFloatArray]) -> "WeightMap":
-        """A map of `fn(array)`, called once for arrays that are tied."""
-        results: dict[Hashable, BaseFloatArray] = {}
 
-        def once(_: str, array: BaseFloatArray) -> BaseFloatArray:
-            key = array._identity()
-            if key not in results:
-                results[key] = fn(array)
-            return results[key]
+def map_distinct(fn: Callable[..., T], *maps: Mapping[str, BaseFloatArray]) -> dict[str, T]:
+    """`fn(name, *arrays)` for each name of the first map. Names that are tied in all share one."""
+    results: dict[Hashable, T] = {}
+    found = {}
+    for name in maps[0]:
+        arrays = [weights[name] for weights in maps]
+        tie = tuple([array._fa_source.identity() for array in arrays])
+        if tie not in results:
+            results[tie] = fn(name, *arrays)
+        found[name] = results[tie]
+    return found
 
-        return self.map(once)
+
+def pending_of(arrays: Mapping[str, BaseFloatArray]) -> Cell[Any] | None:
+    """What must end before all can be read. Its error gets a note of the names that failed."""
+    cells = {name: array._fa_source.pending for name, array in arrays.items()}
+    everything = join(cells.values())
+    if everything is not None:
+        everything.subscribe(partial(_note_failure, cells), urgent=True)
+    return everything
+
+
+@contextmanager
+def _all_of(weights: WeightMap) -> Iterator[Cell[Any]]:
+    """The same for one reader, which leaves nothing behind if it gives up."""
+    cells = {name: array._fa_source.pending for name, array in weights.items()}
+    with joined(cells.values()) as everything:
+        try:
+            yield everything
+        finally:
+            _note_failure(cells, everything)
+
+
+def _note_failure(cells: dict[str, Cell[Any] | None], everything: Cell[Any]) -> None:
+    if (failure := everything.failure) is not None:
+        note_names(
+            failure.error, [n for n, cell in cells.items() if cell and cell.failure is failure]
+        )
 
 
 def as_weights(weights: Any) -> WeightMap:

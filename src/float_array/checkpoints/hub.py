@@ -14,8 +14,8 @@ from float_array._runtime.text import printable
 from float_array.checkpoints import folders
 from float_array.checkpoints.commit import shard_names
 from float_array.checkpoints.index import read_index
-from float_array.chunks.files import OpenFile
 from float_array.errors import FormatError
+from float_array.storage.files import OpenFile
 
 SCHEME = "hf://"
 

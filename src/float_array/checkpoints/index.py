@@ -9,8 +9,8 @@ from float_array._runtime.text import quoted
 from float_array.checkpoints.formats.detect import reader_of
 from float_array.checkpoints.formats.limits import MAX_HEADER_BYTES
 from float_array.checkpoints.formats.safetensors import unique_keys
-from float_array.chunks.files import OpenFile
 from float_array.errors import FormatError
+from float_array.storage.files import OpenFile
 
 INDEX_SUFFIX = ".index.json"
 

@@ -15,8 +15,8 @@ from float_array.checkpoints.destination import local_path
 from float_array.checkpoints.formats.detect import read_file
 from float_array.checkpoints.formats.safetensors import natural_order
 from float_array.checkpoints.index import is_index, read_index
-from float_array.chunks.files import OpenFile
 from float_array.errors import FormatError
+from float_array.storage.files import OpenFile
 
 # A save that goes between one file and shards can hide each from one look, but not from several.
 _LOOKS = 3

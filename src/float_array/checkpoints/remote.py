@@ -6,10 +6,10 @@ from concurrent.futures import Executor
 
 from float_array._runtime.cell import join
 from float_array._runtime.futures import follow
-from float_array.arrays.mapping import Descriptor
 from float_array.checkpoints.formats.safetensors import Plan
 from float_array.checkpoints.progress import Advance
 from float_array.checkpoints.writing import write_file
+from float_array.storage.mapping import Descriptor
 from float_array.workers.recipes import Recipe
 from float_array.workers.submit import submit
 

@@ -5,17 +5,19 @@ import threading
 from collections.abc import Mapping
 from concurrent.futures import Executor
 from contextlib import suppress
-from operator import index, methodcaller
+from operator import index
 from typing import Any, Literal
 
-from float_array._runtime.cell import join
 from float_array._runtime.futures import CellFuture
 from float_array._runtime.lifetime import after_fork
+from float_array._runtime.naming import noting
 from float_array._runtime.scope import sheltered
 from float_array._runtime.turns import Turns
-from float_array.arrays.weight_map import as_weights
+from float_array.arrays.base import BaseFloatArray, wrap
+from float_array.arrays.weight_map import as_weights, map_distinct, pending_of
 from float_array.checkpoints.destination import Destination
 from float_array.checkpoints.saving import Saving
+from float_array.sources.keeping import snapshot
 
 _saves = Turns()  # a line for each path
 
@@ -49,7 +51,7 @@ def save(
     its workers compute and write the shards.
     """
     destination, live = Destination.of(path), as_weights(weights)
-    inputs = join([live._pending()])
+    inputs = pending_of(live)
     if inputs is not None:
         with suppress(TimeoutError):
             inputs.block(0)  # raises if they need this thread's event loop
@@ -88,12 +90,14 @@ def save_async(
     destination, live = Destination.of(path), as_weights(weights)
     key = os.path.realpath(destination.path)
     options = (destination, metadata, max_shard_size, side_files_from, executor, progress)
+
+    def taken(name: str, array: BaseFloatArray) -> BaseFloatArray:
+        return wrap(noting(name, snapshot, array._fa_source, staging == "host"))
+
     while True:
         _saves.wait_for_room(max_pending)
         with _copying:
             if _saves.has_room(max_pending):
-                frozen = live._each_once(
-                    methodcaller("_host_snapshot" if staging == "host" else "snapshot")
-                )
+                frozen = live._derive(map_distinct(taken, live).items())
                 saving = sheltered(Saving, frozen, *options)
-                return CellFuture(_saves.run(Saving.run, saving, after=frozen._pending(), key=key))
+                return CellFuture(_saves.run(Saving.run, saving, after=pending_of(frozen), key=key))

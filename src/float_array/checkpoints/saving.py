@@ -77,7 +77,7 @@ class Saving:
         else:
             from float_array.checkpoints.formats import npz  # zipfile is slow to import
 
-            self._write_npz = npz.Writer(weights, notes).write
+            self._write_npz = npz.NpzWriter(weights, notes).write
         # With room for the spare names that shards go under while they replace others.
         size = len(index_bytes(self._shard_of, weights.nbytes)) if self._sharded else 0
         if self._sharded and size + SPARE_BYTES * len(weights) > MAX_HEADER_BYTES:

@@ -12,7 +12,7 @@ from contextlib import contextmanager, suppress
 from typing import Self
 
 from float_array._runtime.scope import stop_if_asked
-from float_array.arrays.mapping import Descriptor
+from float_array.storage.mapping import Descriptor
 
 _STAGE_NAME = re.compile(r"\.float-array-[0-9a-f]{8}\.partial")
 

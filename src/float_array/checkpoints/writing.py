@@ -5,11 +5,12 @@ import threading
 from contextlib import suppress
 
 from float_array._runtime.scope import Scope, stop_if_asked
+from float_array.arrays.base import source_of
 from float_array.checkpoints.formats.safetensors import Plan
 from float_array.checkpoints.progress import Advance
 from float_array.checkpoints.staging import sync_file
-from float_array.chunks.array import source_of
-from float_array.chunks.streaming import Placement, write_all, write_bytes
+from float_array.sources.writing import Placement, write_all
+from float_array.storage.files import write_bytes
 
 _STRETCH_BYTES = 8 << 20
 
@@ -47,7 +48,7 @@ def write_file(fd: int, plan: Plan, advance: Advance = None) -> None:
         if advance is not None:
             advance(count)
 
-    placements = (Placement(source_of(array), at) for _, array, at in plan.tensors)
+    placements = (Placement(source_of(array), at, name) for name, array, at in plan.tensors)
     write_bytes(fd, memoryview(plan.header), 0)
     scope.run(lambda: write_all(fd, placements, wrote))
     sync_file(fd)

@@ -6,15 +6,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from float_array.arrays.base import source_of
 from float_array.arrays.weight_map import WeightMap
-from float_array.checkpoints.packed import PackedArray
+from float_array.checkpoints.packed import is_packed
 from float_array.checkpoints.progress import progress_bar
-from float_array.chunks.array import source_of
-from float_array.chunks.layout import Region, extent, split, whole
-from float_array.chunks.source import BLOCK, Source, fetch
-from float_array.chunks.streaming import stream
 from float_array.kernels.dtypes import NDArray
+from float_array.kernels.regions import Region, extent, split, whole
 from float_array.kernels.rounding import widened
+from float_array.sources.source import BLOCK, Source, fetch
+from float_array.sources.streaming import stream
 
 FIELDS = ("min", "max", "mean", "nan", "inf")
 
@@ -47,7 +47,7 @@ class _Summary(NamedTuple):
 
 def statistics(weights: WeightMap, progress: bool) -> dict[str, dict[str, float | None]]:
     """The FIELDS of each tensor. The first three are of its finite values, if it has any."""
-    readable = {name: x for name, x in weights.items() if not isinstance(x, PackedArray)}
+    readable = {name: x for name, x in weights.items() if not is_packed(x)}
     summaries = dict.fromkeys(readable, _Summary())
     lock = threading.Lock()
 

@@ -4,11 +4,11 @@ from functools import partial
 from typing import Any
 
 from float_array._runtime.extras import require
-from float_array.arrays.jax_arrays import keeping_widths
-from float_array.chunks.array import source_of
-from float_array.chunks.streaming import read_all
+from float_array._runtime.naming import naming, noting
 from float_array.errors import DTypeError
-from float_array.frameworks.trees import Leaf, convert_tree, naming
+from float_array.frameworks.trees import Leaf, convert_tree
+from float_array.sources.foreign.jax_arrays import keeping_widths
+from float_array.sources.streaming import read_all
 
 
 def to_jax(array_or_map_or_tree: Any) -> Any:
@@ -27,12 +27,12 @@ def to_jax(array_or_map_or_tree: Any) -> Any:
 def _put(jax: Any, leaves: list[Leaf]) -> list[Any]:
     results = []
     with keeping_widths(jax):
-        for name, array in leaves:
+        for name, source in leaves:
             # JAX takes it that the memory never changes, and may read it after this returns.
-            values = array._resident() if array.frozen else None
+            values = source.resident() if source.frozen else None
             with naming(name):
                 if values is None:
-                    values = read_all(source_of(array))
+                    values = noting(name, read_all, source)
                 try:
                     results.append(jax.device_put(values))
                 except TypeError as error:

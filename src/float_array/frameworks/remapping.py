@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from float_array.arrays.mapping import Mapped, Origin, map_bytes
-from float_array.arrays.strides import may_overlap_itself, obstacle_to_sharing, span
 from float_array.kernels.dtypes import NDArray
 from float_array.kernels.memory import address_of, memory_of
+from float_array.sources.foreign.strides import may_overlap_itself, obstacle_to_sharing, span
+from float_array.storage.mapping import Backing, Mapped, map_bytes
 
 # Views that overlap need a mapping each, and a process may have only so many.
 _MOST_MAPPINGS = 16
@@ -27,7 +27,7 @@ def remap(arrays: Sequence[NDArray | None]) -> dict[int, NDArray]:
 
     A write to one reaches neither its origin, nor the array that it was made from, nor another.
     """
-    stretches: dict[Origin, list[_Stretch]] = {}
+    stretches: dict[Backing, list[_Stretch]] = {}
     for number, values in enumerate(arrays):
         if values is None or not values.size:
             continue

@@ -9,22 +9,27 @@ from typing import Any
 import numpy as np
 import torch
 
+from float_array._runtime.naming import naming
 from float_array._runtime.text import listed, quoted
-from float_array.arrays.base import BaseFloatArray
-from float_array.arrays.convert import asarray
+from float_array.arrays.base import BaseFloatArray, source_of
 from float_array.arrays.nested import Flattened, dotted, is_plain
-from float_array.arrays.spec import Spec
-from float_array.arrays.strides import may_overlap_itself
 from float_array.arrays.structure import simplified
-from float_array.arrays.torch_tensors import TensorArray, byte_range, place_of, require_plain
 from float_array.arrays.weight_map import WeightMap, check_alike, plain_values
-from float_array.chunks.array import source_of
-from float_array.chunks.source import fetch
-from float_array.chunks.streaming import pieces
 from float_array.errors import DTypeError, ShapeError
 from float_array.frameworks.tensors import fill
-from float_array.frameworks.trees import as_tree, naming, wait_for
+from float_array.frameworks.trees import Leaf, as_tree
 from float_array.kernels.memory import bytes_of
+from float_array.kernels.spec import Spec
+from float_array.sources.foreign.strides import may_overlap_itself
+from float_array.sources.foreign.torch_tensors import (
+    TensorSource,
+    byte_range,
+    place_of,
+    require_plain,
+)
+from float_array.sources.keeping import snapshot
+from float_array.sources.source import Source, arrived, fetch
+from float_array.sources.streaming import pieces
 
 _REFUSAL = "The weights do not fit out=, so nothing was written"
 
@@ -32,11 +37,7 @@ _REFUSAL = "The weights do not fit out=, so nothing was written"
 def fill_out(tree: Any, out: Any) -> None:
     """Write the arrays of `tree` into the tensors of `out` that have the same dotted names."""
     given, wanted = Flattened(as_tree(tree), simplified), Flattened(out, simplified)
-    arrays: Any = given.arrays()
-    for name, leaf in arrays.items():
-        with naming(name):
-            arrays[name] = asarray(leaf)
-    tensors = wanted.arrays()
+    arrays, tensors = WeightMap(given.arrays()), wanted.arrays()
     ties: dict[Hashable, list[str]] = {}
     for name, tensor in tensors.items():
         with naming(name):
@@ -54,7 +55,7 @@ def fill_out(tree: Any, out: Any) -> None:
             "Take those from the tree, which a map gives by to_nested().",
             stacklevel=3,
         )
-    wait_for(arrays.values())
+    arrays.wait()
     for first, *others in groups:
         for other in others:
             if not _same_bits(arrays[first], arrays[other]):
@@ -64,9 +65,9 @@ def fill_out(tree: Any, out: Any) -> None:
                 )
     targets = {names[0]: tensors[names[0]].detach() for names in groups}
     written = _Ranges([byte_range(tensor) for tensor in targets.values() if tensor.numel()])
-    sources = [_out_of_the_way(arrays[name]._concrete(), written) for name in targets]
+    leaves = [Leaf(name, _out_of_the_way(source_of(arrays[name]), written)) for name in targets]
     try:
-        fill(zip(sources, targets.values(), strict=True))
+        fill(zip(leaves, targets.values(), strict=True))
     finally:  # so that autograd refuses a backward pass through the old values
         for tensor in tensors.values():
             torch.autograd.graph.increment_version(tensor)
@@ -88,10 +89,8 @@ def _require_writable(tensor: Any) -> None:
 
 
 def _same_bits(a: BaseFloatArray, b: BaseFloatArray) -> bool:
-    if a._identity() == b._identity():
-        return True
     left, right = source_of(a), source_of(b)
-    return all(
+    return left.identity() == right.identity() or all(
         np.array_equal(bytes_of(fetch(left, box)), bytes_of(fetch(right, box)))
         for box in pieces(left if left.piece >= right.piece else right)
     )
@@ -110,13 +109,13 @@ class _Ranges:
         return before > 0 and self._reach[before - 1] > start
 
 
-def _out_of_the_way(array: BaseFloatArray, written: _Ranges) -> BaseFloatArray:
-    """The array, or a snapshot if the writes might change it before it has been read."""
-    if array.frozen or not array.size:
-        return array
-    if isinstance(array, TensorArray):
-        safe = not written.touch(*byte_range(array.tensor))
+def _out_of_the_way(source: Source, written: _Ranges) -> Source:
+    """The source, or a snapshot if the writes might change it before it has been read."""
+    if source.frozen or 0 in source.shape:
+        return source
+    if isinstance(source, TensorSource):
+        safe = not written.touch(*byte_range(source.tensor))
     else:
-        values = array._resident()
+        values = source.resident()
         safe = values is not None and not written.touch(*np.lib.array_utils.byte_bounds(values))
-    return array if safe else array.snapshot()._concrete()
+    return source if safe else arrived(snapshot(source))

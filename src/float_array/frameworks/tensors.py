@@ -1,31 +1,29 @@
-"""Concrete arrays as torch tensors: new ones, aliases, or the contents of existing ones."""
+"""Sources as torch tensors: new ones, aliases, or the contents of existing ones."""
 
 from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
 
-from float_array.arrays.base import BaseFloatArray
-from float_array.arrays.strides import obstacle_to_sharing, relabelled
-from float_array.arrays.torch_tensors import (
-    CpuTensor,
-    TensorArray,
+from float_array._runtime.naming import naming
+from float_array.errors import ShapeError
+from float_array.frameworks.pieces import for_each_piece, read_box
+from float_array.frameworks.remapping import remap
+from float_array.frameworks.trees import Leaf
+from float_array.frameworks.upload import upload
+from float_array.kernels.dtypes import NDArray
+from float_array.kernels.memory import address_of
+from float_array.sources.foreign.gpu import GpuTensor
+from float_array.sources.foreign.strides import obstacle_to_sharing, relabelled
+from float_array.sources.foreign.torch_tensors import (
+    TensorSource,
     bits_of,
     brief_view,
     carrier,
-    require_storage,
     torch_dtype,
 )
-from float_array.chunks.array import ChunkedFloatArray
-from float_array.chunks.source import box_of
-from float_array.errors import ShapeError
-from float_array.frameworks.gpu import GpuTensor
-from float_array.frameworks.pieces import for_each_piece, read_box
-from float_array.frameworks.remapping import remap
-from float_array.frameworks.trees import Leaf, naming
-from float_array.frameworks.upload import upload
-from float_array.kernels.dtypes import NDArray, as_dtype
-from float_array.kernels.memory import address_of
+from float_array.sources.keeping import values_of
+from float_array.sources.source import Source, box_of
 
 _CPU = torch.device("cpu")
 
@@ -43,13 +41,13 @@ def as_device(device: Any) -> Any:
     return torch.device("cuda", torch.cuda.current_device()) if device.index is None else device
 
 
-def _home(array: BaseFloatArray) -> Any:
-    return array.tensor.device if isinstance(array, TensorArray) else _CPU
+def _home(source: Source) -> Any:
+    return source.tensor.device if isinstance(source, TensorSource) else _CPU
 
 
 def _dtype(leaf: Leaf) -> Any:
     with naming(leaf.name):
-        return torch_dtype(as_dtype(leaf.array.dtype))
+        return torch_dtype(leaf.source.dtype)
 
 
 def _on_memory(values: NDArray, dtype: Any) -> Any:
@@ -62,43 +60,40 @@ def copies(leaves: list[Leaf], device: Any) -> list[Any]:
     if device is not None and device.type not in ("cpu", "cuda"):
         return [copies([leaf], _CPU)[0].to(device) for leaf in leaves]
     dtypes = [_dtype(leaf) for leaf in leaves]
-    arrays = [leaf.array for leaf in leaves]
+    sources = [leaf.source for leaf in leaves]
     on_host = device in (None, _CPU)
-    mapped = remap([array._resident() if on_host and array.frozen else None for array in arrays])
+    mapped = remap([x.resident() if on_host and x.frozen else None for x in sources])
     tensors = [
         _on_memory(mapped[number], dtype)
         if number in mapped
-        else torch.empty(array.shape, dtype=dtype, device=device or _home(array))
-        for number, (array, dtype) in enumerate(zip(arrays, dtypes, strict=True))
+        else torch.empty(source.shape, dtype=dtype, device=device or _home(source))
+        for number, (source, dtype) in enumerate(zip(sources, dtypes, strict=True))
     ]
-    fill((arrays[number], tensors[number]) for number in range(len(arrays)) if number not in mapped)
+    fill((leaf, tensors[number]) for number, leaf in enumerate(leaves) if number not in mapped)
     return tensors
 
 
 def aliases(leaves: list[Leaf], device: Any) -> Iterator[Any]:
     """A tensor on the very memory of each. Raises ShapeError where there can be none."""
     for leaf in leaves:
-        dtype, array = _dtype(leaf), leaf.array
+        dtype, source = _dtype(leaf), leaf.source
         with naming(leaf.name):
-            if device not in (None, _home(array)):
-                raise _needs_copy(f"it is on {_home(array)}, not on {device}")
-            yield _alias(array, dtype)
+            if device not in (None, _home(source)):
+                raise _needs_copy(f"it is on {_home(source)}, not on {device}")
+            yield _alias(source, dtype)
 
 
-def _alias(array: BaseFloatArray, dtype: Any) -> Any:
-    if isinstance(array, GpuTensor):
-        return array.lend()
-    if isinstance(array, CpuTensor):  # autograd then hears of a write through either
-        require_storage(array.tensor)
-        return array.tensor.detach()
-    if not array.size:
-        return torch.empty(array.shape, dtype=dtype, device=_CPU)
-    values = array._resident()
+def _alias(source: Source, dtype: Any) -> Any:
+    if isinstance(source, TensorSource):
+        return source.lend()
+    if 0 in source.shape:
+        return torch.empty(source.shape, dtype=dtype, device=_CPU)
+    values = source.resident()
     if values is None:
-        if isinstance(array, ChunkedFloatArray):
+        if source.form == "chunked":
             raise _needs_copy("its values are computed, or lie in a file unmapped or misaligned")
-        values = array._read()
-        if address_of(values) != address_of(array._read()):
+        values = values_of(source)
+        if address_of(values) != address_of(values_of(source)):
             raise _needs_copy("its values are made anew for each read")
     if obstacle := obstacle_to_sharing(values):
         raise _needs_copy(obstacle)
@@ -109,16 +104,16 @@ def _needs_copy(reason: str) -> ShapeError:
     return ShapeError(f"torch cannot alias the array, since {reason}. Leave out copy=False.")
 
 
-def fill(pairs: Iterable[tuple[BaseFloatArray, Any]]) -> None:
-    """Write each concrete array into its detached tensor, of the same shape and dtype."""
-    by_device: dict[Any, list[tuple[BaseFloatArray, Any]]] = {}
-    for array, tensor in pairs:
-        if isinstance(array, GpuTensor) and not tensor.is_cpu:
+def fill(pairs: Iterable[tuple[Leaf, Any]]) -> None:
+    """Write each source into its detached tensor, of the same shape and dtype."""
+    by_device: dict[Any, list[tuple[Leaf, Any]]] = {}
+    for leaf, tensor in pairs:
+        if isinstance(leaf.source, GpuTensor) and not tensor.is_cpu:
             with torch.inference_mode():
-                bits_of(tensor).copy_(bits_of(array.lend()))
-        elif array.size:
-            by_device.setdefault(tensor.device, []).append((array, tensor))
-    on_host = ((array, brief_view(tensor)) for array, tensor in by_device.pop(_CPU, []))
+                bits_of(tensor).copy_(bits_of(leaf.source.lend()))
+        elif tensor.numel():
+            by_device.setdefault(tensor.device, []).append((leaf, tensor))
+    on_host = ((leaf, brief_view(tensor)) for leaf, tensor in by_device.pop(_CPU, []))
     for_each_piece(lambda source, box, out: read_box(source, box, box_of(out, box)), on_host)
     for device, bound in by_device.items():
         upload(bound, device)

@@ -7,13 +7,14 @@ from typing import Any
 
 import torch
 
-from float_array.arrays.base import BaseFloatArray
-from float_array.arrays.torch_tensors import bits_of
-from float_array.chunks.layout import Region, extent, split, within
-from float_array.chunks.source import Source, copy_into, fetch
-from float_array.frameworks.pieces import PIECE_BYTES, for_each_piece, read_box
-from float_array.frameworks.streams import Pinned, mark, wait_for_mark, working_on
+from float_array.frameworks.pieces import for_each_piece, read_box
+from float_array.frameworks.trees import Leaf
+from float_array.kernels.copying import copy_into
 from float_array.kernels.dtypes import DType, NDArray
+from float_array.kernels.regions import Region, extent, split, within
+from float_array.sources.foreign.streams import PIECE_BYTES, Pinned, mark, wait_for_mark, working_on
+from float_array.sources.foreign.torch_tensors import bits_of
+from float_array.sources.source import Source, fetch
 
 
 class _Lane:
@@ -41,8 +42,8 @@ class _Lane:
             self._stream.synchronize()
 
 
-def upload(pairs: Iterable[tuple[BaseFloatArray, Any]], device: Any) -> None:
-    """Fill detached tensors on `device`, each from its concrete array. Waits for the last byte."""
+def upload(pairs: Iterable[tuple[Leaf, Any]], device: Any) -> None:
+    """Fill detached tensors on `device`, each from its source. Waits for the last byte."""
     # The caller's stream may still be using the tensors, or what had their memory before them.
     start = mark(torch.cuda.current_stream(device))
     idle: list[_Lane] = []
@@ -58,7 +59,7 @@ def upload(pairs: Iterable[tuple[BaseFloatArray, Any]], device: Any) -> None:
             idle.append(lane)
 
     try:
-        for_each_piece(send, ((array, bits_of(tensor)) for array, tensor in pairs))
+        for_each_piece(send, ((leaf, bits_of(tensor)) for leaf, tensor in pairs))
     finally:  # after an error too, since the tensors are about to be freed
         for lane in idle:
             lane.finish()

@@ -11,6 +11,15 @@ NDArray: TypeAlias = np.ndarray[Any, np.dtype[Any]]
 Shape: TypeAlias = tuple[int, ...]
 
 _EXTENDED = ("bfloat", "float4_", "float6_", "float8_", "int2", "int4", "uint2", "uint4")
+_SPELLINGS = {
+    "bf16": "bfloat16",
+    **{f"{start}{bits}": f"float{bits}" for start in ("f", "fp") for bits in (16, 32, 64)},
+    **{f"{start}e4m3": "float8_e4m3fn" for start in ("", "f8_", "fp8_")},
+    **{f"{start}e4m3fn": "float8_e4m3fn" for start in ("", "fp8_")},
+    **{f"{start}e5m2": "float8_e5m2" for start in ("", "f8_", "fp8_")},
+    "torch.float": "float32",
+    "torch.int": "int32",
+}
 _known: dict[str, DType] = {}
 
 
@@ -29,14 +38,19 @@ def is_floating(dtype: DType) -> bool:
 
 
 def as_dtype(dtype: Any) -> DType:
-    """The native-endian dtype that `dtype` names. Raises DTypeError for any other."""
-    if type(dtype) is str:
-        if dtype not in _known:
-            if dtype.startswith(_EXTENDED):
-                import ml_dtypes  # noqa: F401  # teaches NumPy the names; slow, hence so late
-            _known[dtype] = _checked(dtype)
-        return _known[dtype]
-    return _checked(dtype)
+    """The native-endian dtype that `dtype` names, in anybody's spelling. Raises DTypeError."""
+    if type(dtype).__module__ == "torch":
+        dtype = str(dtype)
+    if type(dtype) is not str:
+        return _checked(dtype)
+    if dtype not in _known:
+        name = _SPELLINGS.get(dtype.lower(), dtype.removeprefix("torch."))
+        if name.lower() in ("fp8", "float8"):
+            raise DTypeError(f'{dtype!r} is several dtypes. Name "float8_e4m3fn" or "float8_e5m2".')
+        if name.startswith(_EXTENDED):
+            import ml_dtypes  # noqa: F401  # teaches NumPy the names; slow, hence so late
+        _known[dtype] = _checked(name)
+    return _known[dtype]
 
 
 def _checked(name: Any) -> DType:

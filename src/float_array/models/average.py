@@ -1,6 +1,6 @@
 """Weighted sums of checkpoints."""
 
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from math import isfinite
@@ -10,9 +10,9 @@ import numpy as np
 
 from float_array._runtime.text import listed, quoted
 from float_array.arrays.base import BaseFloatArray
-from float_array.arrays.weight_map import WeightMap, as_weights
-from float_array.checkpoints.packed import PackedArray
-from float_array.chunks.blockwise import blockwise
+from float_array.arrays.lazy import blockwise
+from float_array.arrays.weight_map import WeightMap, as_weights, map_distinct
+from float_array.checkpoints.packed import is_packed
 from float_array.errors import DTypeError, ShapeError
 from float_array.kernels.dtypes import DType, NDArray, is_floating
 from float_array.kernels.rounding import floating_dtype, out_of_range, rounded, widened
@@ -76,25 +76,19 @@ def average(
     _check_match(given)
     if len(given) > 1 or factors is not None:
         warn_leftovers(given)
-    done: dict[Hashable, BaseFloatArray] = {}
 
-    def one(name: str, first: BaseFloatArray) -> BaseFloatArray:
-        kind = _kind(first)
-        arrays = [weights[name] for weights in given]
-        key = tuple([array._identity() for array in arrays])  # tied weights stay tied
-        if key not in done and kind == "integer":
-            same = len(set(key)) == 1
-            done[key] = (
-                first.snapshot() if same else blockwise(FromFirst(name), *arrays, dtype=first.dtype)
-            )
-        elif key not in done:
-            result = first.dtype
-            if target is not None and kind != "complex":
-                result = dtype_for(name, first, target)
-            done[key] = blockwise(_WeightedSum(name, factors, result), *arrays, dtype=result)
-        return done[key]
+    def one(name: str, *arrays: BaseFloatArray) -> BaseFloatArray:
+        first, kind = arrays[0], _kind(arrays[0])
+        if kind == "integer":
+            if len({array._fa_source.identity() for array in arrays}) == 1:
+                return first.snapshot()
+            return blockwise(FromFirst(name), *arrays, dtype=first.dtype)
+        result = (
+            first.dtype if target is None or kind == "complex" else dtype_for(name, first, target)
+        )
+        return blockwise(_WeightedSum(name, factors, result), *arrays, dtype=result)
 
-    mean = given[0].map(one)
+    mean = given[0]._derive(map_distinct(one, *given).items())
     if skipped := {thing: None for weights in given for thing in weights._origin.skipped}:
         mean._origin = mean._origin._replace(skipped=tuple(skipped))
     return mean
@@ -112,7 +106,7 @@ def _checked(coefficients: Iterable[float], count: int) -> tuple[float, ...]:
 
 
 def _kind(array: BaseFloatArray) -> str:
-    if isinstance(array, PackedArray):
+    if is_packed(array):
         return "packed"
     if is_floating(array.dtype):
         return "floating-point"
@@ -134,7 +128,7 @@ def _check_match(maps: list[WeightMap]) -> None:
                 shapes.append(
                     f"{quoted(name)} has shape {array.shape} in {which}, not {like.shape}"
                 )
-            if isinstance(array, PackedArray):
+            if is_packed(array):
                 dtypes.append(f"{quoted(name)} is packed {array.dtype} in {which}: leave it out")
             elif array.dtype != like.dtype and _kind(array) != _kind(like):
                 dtypes.append(f"{quoted(name)} is {array.dtype} in {which}, not {_kind(like)}")

@@ -1,14 +1,13 @@
 """A checkpoint in another floating-point type."""
 
 import re
-from collections.abc import Hashable
 from functools import partial
 from typing import Any
 
-from float_array.arrays.base import BaseFloatArray
-from float_array.arrays.weight_map import WeightMap, as_weights
-from float_array.checkpoints.packed import PackedArray
-from float_array.chunks.blockwise import blockwise
+from float_array.arrays.base import BaseFloatArray, cut_off
+from float_array.arrays.lazy import blockwise
+from float_array.arrays.weight_map import WeightMap, as_weights, map_distinct
+from float_array.checkpoints.packed import is_packed
 from float_array.kernels.dtypes import DType, is_floating
 from float_array.kernels.rounding import floating_dtype, rounded
 from float_array.models.quantization import refuse_quantized
@@ -34,15 +33,11 @@ def cast(weights: Any, dtype: Any) -> WeightMap:
     target = floating_dtype(dtype, "cast()")
     given = as_weights(weights)
     refuse_quantized(given, "cast")
-    done: dict[Hashable, BaseFloatArray] = {}
 
     def one(name: str, array: BaseFloatArray) -> BaseFloatArray:
-        plain = is_floating(array.dtype) and not isinstance(array, PackedArray)
+        plain = is_floating(array.dtype) and not is_packed(array)
         if not plain or dtype_for(name, array, target) == array.dtype:
-            return array
-        key = array._identity()  # tied weights stay tied
-        if key not in done:
-            done[key] = blockwise(partial(rounded, dtype=target, name=name), array, dtype=target)
-        return done[key]
+            return cut_off(array.snapshot(), "cast", [array])
+        return blockwise(partial(rounded, dtype=target, name=name), array, dtype=target)
 
-    return given.snapshot().map(one)
+    return given._derive(map_distinct(one, given).items())

@@ -9,17 +9,17 @@ from typing import Any
 
 import numpy as np
 
+from float_array._runtime.naming import noting
 from float_array._runtime.text import listed, printable, quoted, table
 from float_array.arrays.base import BaseFloatArray
 from float_array.arrays.origin import Omissions, described
 from float_array.arrays.weight_map import WeightMap, as_weights, plain_values
-from float_array.checkpoints.packed import PackedArray
+from float_array.checkpoints.packed import is_packed, stored_source
 from float_array.checkpoints.progress import progress_bar
-from float_array.chunks.array import source_of
-from float_array.chunks.layout import Region, extent, split, whole
-from float_array.chunks.source import BLOCK, Source, fetch
-from float_array.chunks.streaming import stream
 from float_array.kernels.differences import Difference, Tally, tally
+from float_array.kernels.regions import Region, extent, split, whole
+from float_array.sources.source import BLOCK, Source, fetch
+from float_array.sources.streaming import stream
 
 _MOST_ROWS = 20
 _shown = reprlib.repr
@@ -109,8 +109,8 @@ def compare_with_progress(a: Any, b: Any, rtol: float, atol: float, shown: bool)
 
     def measure(job: tuple[str, Source, Source], box: Region) -> None:
         name, *sources = job
-        x, y = (np.atleast_1d(fetch(source, box)) for source in sources)
-        tolerances = (0, 0) if isinstance(left[name], PackedArray) else (rtol, atol)
+        x, y = (np.atleast_1d(noting(name, fetch, source, box)) for source in sources)
+        tolerances = (0, 0) if is_packed(left[name]) else (rtol, atol)
         # Smaller blocks than usual, since the work is in float64.
         for block in split(whole(x.shape), BLOCK // 2):
             found = tally(x[block], y[block], *tolerances)
@@ -123,7 +123,7 @@ def compare_with_progress(a: Any, b: Any, rtol: float, atol: float, shown: bool)
         stream(measure, jobs())
     tensors = {}
     for name, mismatch in mismatches.items():
-        if mismatch is None and isinstance(left[name], PackedArray) and tallies[name].outside:
+        if mismatch is None and is_packed(left[name]) and tallies[name].outside:
             mismatch = f"{tallies[name].outside:,} of the packed bytes differ"
         incomparable = Difference(left[name].size, inf, inf, inf, mismatch)
         tensors[name] = incomparable if mismatch else tallies[name].difference()
@@ -168,10 +168,5 @@ def _different_values(
 def _mismatch(a: BaseFloatArray, b: BaseFloatArray) -> str | None:
     if a.shape != b.shape:
         return f"shape {a.shape} against {b.shape}"
-    x, y = (f"packed {t.dtype}" if isinstance(t, PackedArray) else None for t in (a, b))
+    x, y = (f"packed {t.dtype}" if is_packed(t) else None for t in (a, b))
     return None if x == y else f"{x or a.dtype} against {y or b.dtype}"
-
-
-def stored_source(array: BaseFloatArray) -> Source:
-    """The values of an array, or the bytes of a packed one."""
-    return source_of(array.packed if isinstance(array, PackedArray) else array)

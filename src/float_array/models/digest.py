@@ -7,14 +7,16 @@ import struct
 import warnings
 from typing import Any
 
+from float_array._runtime.naming import noting
 from float_array._runtime.parallel import parallel_for
 from float_array._runtime.pool import CORES
 from float_array._runtime.text import listed, quoted
 from float_array.arrays.weight_map import as_weights, plain_values
-from float_array.chunks.source import fetch
-from float_array.chunks.streaming import MOST_THREADS, contiguous_bytes, pieces
+from float_array.checkpoints.packed import stored_source
 from float_array.errors import DTypeError
-from float_array.models.compare import stored_source
+from float_array.sources.source import fetch
+from float_array.sources.streaming import MOST_THREADS, pieces
+from float_array.sources.writing import contiguous_bytes
 
 
 def digest(weights: Any) -> str:
@@ -41,7 +43,7 @@ def digest(weights: Any) -> str:
         source = stored_source(array)
         values = sha256()
         for box in pieces(source):
-            for part in contiguous_bytes(fetch(source, box)):
+            for part in contiguous_bytes(noting(name, fetch, source, box)):
                 values.update(part.data)
         key = name.encode(errors="surrogatepass")
         shape = struct.pack(f"<{array.ndim + 1}Q", array.ndim, *array.shape)

@@ -1,5 +1,6 @@
 """Ops on arrays that need not be ready, and their gradients."""
 
+from float_array.ops import operators as _operators  # noqa: F401  # gives arrays their operators
 from float_array.ops.elementwise import (
     add,
     astype,

@@ -6,16 +6,13 @@ from typing import Any
 
 import numpy as np
 
-from float_array._runtime.parallel import parallel_for
-from float_array.chunks.layout import Region, part_of, split, whole
-from float_array.chunks.streaming import shares
 from float_array.kernels.dtypes import DType, NDArray, Shape
 from float_array.kernels.memory import allocate
+from float_array.kernels.regions import Region, part_of, whole
 from float_array.ops.promotion import broadcast
 from float_array.ops.quiet import quietly
-
-# Much smaller blocks fight over the GIL.
-BLOCK = 1 << 18
+from float_array.sources.source import BLOCK
+from float_array.sources.streaming import for_each_block
 
 
 def in_blocks(
@@ -39,12 +36,11 @@ def in_blocks(
         values = tuple([x.reshape(-1) if x.ndim else x for x in values])
         outs, shape = [x.reshape(-1) for x in outs], (size,)
 
-    def work(share: Region) -> None:
-        for box in split(share, BLOCK):
-            parts = [x[part_of(box, x.shape)] if x.ndim else x for x in values]
-            quietly(fn, *parts, out=outs[0][box] if len(outs) == 1 else tuple(x[box] for x in outs))
+    def work(box: Region) -> None:
+        parts = [x[part_of(box, x.shape)] if x.ndim else x for x in values]
+        quietly(fn, *parts, out=outs[0][box] if len(outs) == 1 else tuple(x[box] for x in outs))
 
-    parallel_for(work, shares(whole(shape), outs[0].itemsize))
+    for_each_block(work, whole(shape), outs[0].itemsize)
     return result
 
 

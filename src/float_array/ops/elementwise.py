@@ -8,22 +8,21 @@ from typing import Any
 
 import numpy as np
 
-from float_array.arrays.base import BaseFloatArray
-from float_array.arrays.convert import asarray
-from float_array.arrays.owned import own
-from float_array.arrays.spec import Spec
-from float_array.chunks.blockwise import blockwise
+from float_array.arrays.base import BaseFloatArray, asarray, own
 from float_array.errors import DTypeError
 from float_array.kernels.casts import converted
 from float_array.kernels.dtypes import DType, NDArray, as_dtype
-from float_array.ops.blocks import BLOCK, in_blocks
+from float_array.kernels.spec import Spec
+from float_array.ops.blocks import in_blocks
 from float_array.ops.derivatives import RULES, reads, same
 from float_array.ops.lazy import is_chunked, is_due
 from float_array.ops.modulo import remainder
-from float_array.ops.op import Builtin, Function
+from float_array.ops.op import Builtin, Function, run
 from float_array.ops.promotion import Kind, accumulator, broadcast, number_as, promote, resolve
 from float_array.ops.quiet import quietly
-from float_array.ops.running import Flags, Plan, run
+from float_array.ops.running import Flags, OpPlan
+from float_array.sources.computed import computed
+from float_array.sources.source import BLOCK, Source
 
 _COMPARISONS = (np.equal, np.not_equal, np.less, np.less_equal, np.greater, np.greater_equal)
 
@@ -52,14 +51,14 @@ class Elementwise(Builtin):
         bound = partial(kernel, **attributes) if attributes else kernel
         return partial(in_blocks, bound, tuple(spec.dtype for spec in results))
 
-    def _lazy(self, plan: Plan, arrays: list[BaseFloatArray]) -> list[BaseFloatArray] | None:
+    def _lazy(self, plan: OpPlan, inputs: list[Source]) -> list[Source] | None:
         shape = plan.results[0].shape
-        full = [is_chunked(x) for x in arrays if x.shape == shape]
+        full = [is_chunked(x) for x in inputs if x.shape == shape]
         # If only broadcast inputs are chunked, as in `x + bias`, the result fits where `x` does.
-        if (full and not any(full)) or is_due(arrays, shape):
+        if (full and not any(full)) or is_due(inputs, shape):
             return None
         return [
-            blockwise(partial(_lazy_block, plan, position), *arrays, dtype=spec.dtype)
+            computed(partial(_lazy_block, plan, position), [*inputs], spec.shape, spec.dtype)
             for position, spec in enumerate(plan.results)
         ]
 
@@ -68,7 +67,7 @@ class Elementwise(Builtin):
         return [position for rule, needed in rules if needed for position in reads(rule)]
 
 
-def _lazy_block(plan: Plan, position: int, *values: NDArray) -> Any:
+def _lazy_block(plan: OpPlan, position: int, *values: NDArray) -> Any:
     result = quietly(plan.kernel, *values)
     return result if plan.single else result[position]
 

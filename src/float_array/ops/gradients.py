@@ -6,13 +6,12 @@ from typing import Any
 import numpy as np
 
 from float_array._runtime.text import quoted
-from float_array.arrays.base import BaseFloatArray
-from float_array.arrays.convert import asarray
-from float_array.arrays.owned import own
+from float_array.arrays.base import BaseFloatArray, asarray, own, wrap
+from float_array.arrays.graph import Cut, Node, OpCall
 from float_array.arrays.weight_map import WeightMap
 from float_array.errors import DTypeError, FloatArrayError, ShapeError
 from float_array.kernels.dtypes import is_floating
-from float_array.ops.graph import Call, Node
+from float_array.ops.recording import note_results
 
 _Key = tuple[int, int]  # a call's serial number, and a position among its results
 
@@ -32,7 +31,7 @@ def variable(x: Any) -> BaseFloatArray:
             f"A variable holds real floating-point numbers, not {array.dtype}. "
             'Convert it first, as with astype("float32").'
         )
-    Call("variable", None, [], [], {}).gave([array])
+    note_results(OpCall("variable", None, [], [], {}), [array])
     return array
 
 
@@ -49,7 +48,7 @@ def grad(output: Any, inputs: Any, seed: Any = None) -> Any:
     themselves. An unused input gets zeros, and no work is done for one that is not asked for.
 
     Never waits. Raises DTypeError for an input that requires no gradient, and NotImplementedError
-    for an op on the way that has no rule.
+    for a call on the way that has no rule.
     """
     named: Mapping[Any, Any]
     if isinstance(inputs, Mapping):
@@ -57,23 +56,40 @@ def grad(output: Any, inputs: Any, seed: Any = None) -> Any:
     else:
         named = dict(enumerate(inputs)) if isinstance(inputs, Sequence) else {0: inputs}
     for name, x in named.items():
-        if getattr(x, "_node", None) is None:
+        if not isinstance(x, BaseFloatArray) or not x.requires_grad:
             raise DTypeError(
                 f"Input {name if isinstance(name, int) else quoted(name)} of grad() requires no "
                 "gradient. Make it with ops.variable(), and compute the output from that."
             )
-    nodes: list[Node] = [x._node for x in named.values()]
+    nodes: list[Node] = [x._fa_node for x in named.values()]
     output = asarray(output)
     seed = _seed_for(output, seed)
-    found = {} if output._node is None else _propagate(output._node, seed, set(map(_key, nodes)))
+    last = output._fa_node
+    found = _propagate(last, seed, nodes) if isinstance(last, Node) else {}
+    _refuse_cuts([last] if isinstance(last, Cut) else [], nodes)
     # Each is a handle of its own, so that one can be given up and the others read.
-    results = [found[_key(n)]._alias() if _key(n) in found else _filled(n, 0) for n in nodes]
+    results = [_lent(found[_key(n)]) if _key(n) in found else _filled(n, 0) for n in nodes]
+    if last is not None:  # a gradient has no gradient of its own
+        cut = Cut([last], "grad")
+        for result in results:
+            result._fa_node = cut
     if isinstance(inputs, Mapping):
         by_name = dict(zip(named, results, strict=True))
         return WeightMap(by_name) if isinstance(inputs, WeightMap) else by_name
     if isinstance(inputs, Sequence):
         return tuple(results) if isinstance(inputs, tuple) else results
     return results[0]
+
+
+def _refuse_cuts(cuts: Iterable[Cut], wanted: list[Node]) -> None:
+    for cut in cuts:
+        for node in wanted:
+            if name := cut.behind.get(node.call):
+                raise NoGradientError(
+                    f"The output depends on an input of grad() through {name}(), which has no "
+                    "gradient rule. Use ops in its place, or pass what it takes or gives through "
+                    "ops.stop_gradient()."
+                )
 
 
 def _key(node: Node) -> _Key:
@@ -93,9 +109,9 @@ def _seed_for(output: BaseFloatArray, seed: Any) -> BaseFloatArray:
     return array if array.dtype == output.dtype else array.astype(output.dtype)
 
 
-def _propagate(start: Node, seed: BaseFloatArray, wanted: set[_Key]) -> dict[_Key, BaseFloatArray]:
-    arrived = {_key(start): seed}
-    for call, needs in reversed(_between(start.call, wanted)):
+def _propagate(start: Node, seed: BaseFloatArray, nodes: list[Node]) -> dict[_Key, BaseFloatArray]:
+    arrived, wanted = {_key(start): seed}, set(map(_key, nodes))
+    for call, needs in reversed(_between(start.call, nodes)):
         keys = [(call.serial, position) for position in range(len(call.outputs))]
         grads = [arrived.get(key) if key in wanted else arrived.pop(key, None) for key in keys]
         if all(g is None for g in grads):
@@ -106,8 +122,9 @@ def _propagate(start: Node, seed: BaseFloatArray, wanted: set[_Key]) -> dict[_Ke
     return arrived
 
 
-def _between(last: Call, wanted: set[_Key]) -> list[tuple[Call, tuple[bool, ...]]]:
-    """The calls from `wanted` to `last` in order, and which inputs of each lead to `wanted`."""
+def _between(last: OpCall, nodes: list[Node]) -> list[tuple[OpCall, tuple[bool, ...]]]:
+    """The calls from `nodes` to `last` in order, and which inputs of each lead to `nodes`."""
+    wanted = set(map(_key, nodes))
     first = min(wanted, default=(last.serial, 0))[0]  # nothing older can depend on them
     calls, stack = {last.serial: last}, [last]
     while stack:
@@ -116,7 +133,8 @@ def _between(last: Call, wanted: set[_Key]) -> list[tuple[Call, tuple[bool, ...]
                 if parent.call.serial not in calls:
                     stack.append(parent.call)
                 calls[parent.call.serial] = parent.call
-    path: dict[int, tuple[Call, tuple[bool, ...]]] = {}
+    _refuse_cuts({cut for call in calls.values() for cut in call.cuts}, nodes)
+    path: dict[int, tuple[OpCall, tuple[bool, ...]]] = {}
     for serial in sorted(calls):
         parents = calls[serial].parents
         needs = [p is not None and (p.call.serial in path or _key(p) in wanted) for p in parents]
@@ -126,7 +144,7 @@ def _between(last: Call, wanted: set[_Key]) -> list[tuple[Call, tuple[bool, ...]
 
 
 def _step_back(
-    call: Call, grads: list[BaseFloatArray | None], needs: tuple[bool, ...]
+    call: OpCall, grads: list[BaseFloatArray | None], needs: tuple[bool, ...]
 ) -> Iterable[tuple[Node, BaseFloatArray]]:
     if call.backward is None:
         raise NoGradientError(
@@ -151,7 +169,7 @@ def _step_back(
 
 
 def _lent(x: Any) -> Any:
-    return x._alias() if isinstance(x, BaseFloatArray) else x
+    return wrap(x._fa_source) if isinstance(x, BaseFloatArray) else x
 
 
 def _fitted(gradient: BaseFloatArray, node: Node, name: str) -> BaseFloatArray:

@@ -1,6 +1,7 @@
 """An op: a name, the shapes and dtypes of its results, its kernels and its gradient."""
 
 import inspect
+import sys
 from collections.abc import Callable, Container, Sequence
 from concurrent.futures import Executor
 from functools import partial
@@ -10,16 +11,20 @@ from typing import Any, NamedTuple, TypeAlias, TypeVar
 import numpy as np
 
 from float_array._runtime.text import listed, printable
-from float_array.arrays.base import BaseFloatArray
-from float_array.arrays.convert import asarray
-from float_array.arrays.owned import own
-from float_array.arrays.spec import Spec
+from float_array.arrays.base import BaseFloatArray, Handle, asarray, own, wrap
+from float_array.arrays.graph import Cut, Node, OpCall, is_differentiable
 from float_array.errors import DTypeError
 from float_array.kernels.dtypes import DType, as_dtype
-from float_array.ops.graph import Node
+from float_array.kernels.spec import Spec
+from float_array.ops.lazy import is_chunked
 from float_array.ops.promotion import Kind, number_as, promote
 from float_array.ops.quiet import quietly
-from float_array.ops.running import Flags, Plan, run
+from float_array.ops.recording import note_results, saved
+from float_array.ops.running import Flags, OpPlan, at_once, flagged, start, start_on
+from float_array.sources.donated import Donated
+from float_array.sources.foreign.exporters import is_from
+from float_array.sources.keeping import snapshot
+from float_array.sources.source import Source
 
 Function: TypeAlias = Callable[..., Any]
 F = TypeVar("F", bound=Function)
@@ -99,14 +104,14 @@ class Op:
         **attributes: Any,
     ) -> Any:
         """The same as `dispatch(op, ...)`."""
-        return run(self, inputs, attributes, allow_inplace, executor)
+        return run(self, inputs, attributes and _as_of_now(attributes), allow_inplace, executor)
 
     def __repr__(self) -> str:
         return f"Op({self.name!r})"
 
     # What `run` asks of an op, and the built-in ones override.
 
-    def _arrays(self, inputs: Sequence[Any]) -> list[BaseFloatArray]:
+    def _arrays(self, inputs: Sequence[Any]) -> Sequence[BaseFloatArray]:
         """The inputs as arrays. A Python number takes the dtype of the others."""
         found: list[Any] = []
         kinds: list[Kind] = []
@@ -125,7 +130,7 @@ class Op:
             dtypes = [asarray([kind() for kind in kinds]).dtype]  # type: ignore[operator]
         return own(quietly(number_as, number, promote([*dtypes, type(number)])))
 
-    def _plan(self, arrays: list[BaseFloatArray], attributes: dict[str, Any]) -> Plan:
+    def _plan(self, arrays: Sequence[BaseFloatArray], attributes: dict[str, Any]) -> OpPlan:
         specs = [Spec(array.shape, array.dtype) for array in arrays]
         inferred = self.infer(*specs, **attributes)
         single = not isinstance(inferred, tuple | list)
@@ -138,9 +143,9 @@ class Op:
         small = self._work(specs, results) <= SMALL
         ours = self._own_kernel(kernel, specs, results, attributes)
         if ours is not None:
-            return Plan(self.name, ours, results, single, small, True, self._reuses)
+            return OpPlan(self.name, ours, results, single, small, True, self._reuses)
         bound = partial(kernel, **attributes) if attributes else kernel
-        return Plan(self.name, bound, results, single, small, False, _takes_out(kernel))
+        return OpPlan(self.name, bound, results, single, small, False, _takes_out(kernel))
 
     def _choose(self, specs: list[Spec], attributes: dict[str, Any]) -> Function:
         dtypes = {spec.dtype for spec in specs}
@@ -167,7 +172,7 @@ class Op:
     def _work(self, specs: list[Spec], results: tuple[Spec, ...]) -> int:
         return max(prod(spec.shape) for spec in (*specs, *results))
 
-    def _lazy(self, plan: Plan, arrays: list[BaseFloatArray]) -> list[BaseFloatArray] | None:
+    def _lazy(self, plan: OpPlan, inputs: list[Source]) -> list[Source] | None:
         """Chunked results, if these inputs, of which one is chunked, call for them."""
         return None
 
@@ -175,7 +180,7 @@ class Op:
         """The positions of the inputs whose values `backward` reads; -1 for the outputs."""
         return range(-1, len(needs))
 
-    def _hints(self, parents: list[Node | None]) -> dict[str, Any]:
+    def _hints(self, places: list[Node | Cut | None]) -> dict[str, Any]:
         """More attributes for `backward`, from where the inputs came from."""
         return {}
 
@@ -188,7 +193,7 @@ class Builtin(Op):
     def __init__(
         self, name: str, forward: Function, infer: Function, backward: Function | None, arity: int
     ) -> None:
-        self._plans: dict[tuple[Any, ...], Plan] = {}
+        self._plans: dict[tuple[Any, ...], OpPlan] = {}
         self._arity = arity
         super().__init__(name, forward, infer, backward)
 
@@ -197,20 +202,21 @@ class Builtin(Op):
         self._plans = {}
         return kernel
 
-    def _arrays(self, inputs: Sequence[Any]) -> list[BaseFloatArray]:
+    def _arrays(self, inputs: Sequence[Any]) -> Sequence[BaseFloatArray]:
         if len(inputs) != self._arity:
             count = f"{self._arity} input{'s' * (self._arity != 1)}"
             raise DTypeError(f"{self.name}() takes {count}, not {len(inputs)}.")
         for x in inputs:
             if not isinstance(x, BaseFloatArray):
                 return super()._arrays(inputs)
-        return list(inputs)
+        return inputs
 
-    def _plan(self, arrays: list[BaseFloatArray], attributes: dict[str, Any]) -> Plan:
+    def _plan(self, arrays: Sequence[BaseFloatArray], attributes: dict[str, Any]) -> OpPlan:
         plans = self._plans
         key: tuple[Any, ...] = tuple(attributes.items()) if attributes else ()
         for array in arrays:
-            key += (array.shape, array.dtype)
+            source = array._fa_source
+            key += (source.shape, source.dtype)
         try:
             return plans[key]
         except (KeyError, TypeError) as miss:
@@ -223,6 +229,75 @@ class Builtin(Op):
         if hashable and not any(kernel.when for kernel in self._kernels):
             plans[key] = plan
         return plan
+
+
+def run(
+    op: Op,
+    inputs: Sequence[Any],
+    attributes: dict[str, Any],
+    allow_inplace: Flags = None,
+    executor: Executor | None = None,
+) -> Any:
+    arrays = op._arrays(inputs)
+    plan = op._plan(arrays, attributes)
+    if arrays is not inputs:
+        _refuse_foreign_gradients(plan, inputs)
+    if plan.small and plan.ours and allow_inplace is None and executor is None:
+        ready = at_once(plan, arrays)
+        if ready is not None:
+            return ready
+    if executor is not None and not hasattr(executor, "submit"):
+        raise DTypeError(f"executor= takes a concurrent.futures.Executor, not {executor!r}.")
+    given = () if allow_inplace is None else flagged(allow_inplace, plan.name, len(arrays))
+    held = [snapshot(array._fa_source) for array in arrays]
+    call, keep = None, False
+    if any(places := [array._fa_node for array in arrays]):
+        needs = tuple([type(place) is Node for place in places])
+        saves = () if op.backward is None else op._saves(needs)
+        kept = [saved(source, i in saves) for i, source in enumerate(held)]
+        call = OpCall(op.name, op.backward, places, kept, attributes | op._hints(places))
+        keep = -1 in saves
+    spare = []
+    for i in given:
+        if isinstance(array := arrays[i], Handle):
+            array._fa_source = Donated(held[i], plan.name)
+        result = plan.results[0]
+        fits = (result.shape, result.dtype) == (held[i].shape, held[i].dtype)
+        if fits and plan.takes_out and plan.single:
+            spare.append(i)
+
+    if executor is not None:
+        sources = start_on(executor, plan, held)
+    elif any(map(is_chunked, held)) and (lazy := op._lazy(plan, held)):
+        sources = lazy
+    else:
+        sources = start(plan, held, spare, plan.ours and op._streams)
+    results = list(map(wrap, sources))
+    if call is not None:
+        note_results(call, results, keep)
+    return results[0] if plan.single else tuple(results)
+
+
+def _refuse_foreign_gradients(plan: OpPlan, inputs: Sequence[Any]) -> None:
+    for x in inputs:
+        if getattr(x, "requires_grad", False) and is_from(x, "torch", "Tensor"):
+            tracked = sys.modules["torch"].is_grad_enabled()
+            if tracked and any(is_differentiable(spec.dtype) for spec in plan.results):
+                raise DTypeError(
+                    f"{plan.name}() would drop the gradient of a torch tensor. Compute in torch, "
+                    "with to_torch() of the other side, or pass x.detach()."
+                )
+
+
+def _as_of_now(attribute: Any) -> Any:
+    """A kernel and a gradient rule read their attributes later."""
+    if type(attribute) in (list, tuple):
+        return type(attribute)(map(_as_of_now, attribute))
+    if type(attribute) is dict:
+        return {key: _as_of_now(value) for key, value in attribute.items()}
+    if isinstance(attribute, BaseFloatArray) and not attribute.frozen:
+        return attribute.snapshot()
+    return attribute.copy() if isinstance(attribute, np.ndarray) else attribute
 
 
 def dispatch(
@@ -246,7 +321,7 @@ def dispatch(
             f"dispatch() takes an Op first, not {type(op).__name__}. "
             "Make one with Op(name, forward, infer)."
         )
-    return run(op, inputs, attributes, allow_inplace, executor)
+    return run(op, inputs, _as_of_now(attributes), allow_inplace, executor)
 
 
 def _name_of(fn: Function) -> str:

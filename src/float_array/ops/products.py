@@ -6,20 +6,20 @@ from typing import Any
 
 import numpy as np
 
-from float_array.arrays.base import BaseFloatArray
-from float_array.arrays.spec import Spec
-from float_array.arrays.views import TRANSPOSE
-from float_array.chunks.array import ChunkedFloatArray, source_of
-from float_array.chunks.layout import Region, extent, part_of, split, within
-from float_array.chunks.source import Reading, Source
+from float_array.arrays.graph import Cut, Node
 from float_array.errors import ShapeError
 from float_array.kernels.dtypes import DType, NDArray, Shape
-from float_array.ops.graph import Node
+from float_array.kernels.regions import Region, extent, part_of, split, within
+from float_array.kernels.spec import Spec
 from float_array.ops.lazy import PRODUCT_DEPTH, is_chunked, is_due
 from float_array.ops.op import Builtin, Function
 from float_array.ops.promotion import accumulator, broadcast, promote
 from float_array.ops.quiet import quietly
-from float_array.ops.running import Plan
+from float_array.ops.running import OpPlan
+from float_array.sources.pending import as_chunked
+from float_array.sources.source import Reading, Source
+from float_array.sources.steps import RESHAPE, TRANSPOSE
+from float_array.sources.views import take_step
 
 _TILE = 1 << 20  # elements of a chunked left side that are read at a time
 _WIDEST_PIECE = 1 << 22
@@ -61,9 +61,13 @@ def _wide_product(a: NDArray, b: NDArray, dtype: DType) -> NDArray:
     return np.asarray(a @ b)
 
 
-def _product(a: NDArray, b: NDArray) -> NDArray:
+def product(a: NDArray, b: NDArray, bias: NDArray | None = None) -> NDArray:
+    """`a @ b + bias`, accumulated in at least float32 and rounded once."""
     dtype = promote([a.dtype, b.dtype])
-    return _wide_product(a, b, accumulator(dtype)).astype(dtype, copy=False)
+    wide = _wide_product(a, b, accumulator(dtype))
+    if bias is not None:
+        wide += bias.astype(wide.dtype, copy=False)
+    return wide.astype(dtype, copy=False)
 
 
 class Product(Source):
@@ -73,6 +77,7 @@ class Product(Source):
         super().__init__(shape, dtype, [left, right])
         self.left, self.right = left, right
         self.depth += PRODUCT_DEPTH
+        self.cost = 1 + left.cost + right.cost
         # Each piece reads the right side anew, so it should be no smaller than that.
         self.piece = max(self.piece, min(prod(right.shape[-2:]), _WIDEST_PIECE))
 
@@ -94,26 +99,26 @@ class _Matmul(Builtin):
     def _own_kernel(
         self, kernel: Function, specs: list[Spec], results: tuple[Spec, ...], attributes: Any
     ) -> Function | None:
-        return kernel if kernel is _product else None
+        return kernel if kernel is product else None
 
     def _work(self, specs: list[Spec], results: tuple[Spec, ...]) -> int:
         products = prod(results[0].shape) * specs[0].shape[-1]
         return max(super()._work(specs, results), products // _SPEED)
 
-    def _lazy(self, plan: Plan, arrays: list[BaseFloatArray]) -> list[BaseFloatArray] | None:
-        (a, b), spec = arrays, plan.results[0]
-        if not plan.ours or not is_chunked(a) or is_due(arrays, spec.shape):
+    def _lazy(self, plan: OpPlan, inputs: list[Source]) -> list[Source] | None:
+        (a, b), spec = inputs, plan.results[0]
+        if not plan.ours or not is_chunked(a) or is_due(inputs, spec.shape):
             return None
         left, right, shape = _as_matrices(a.shape, b.shape)
-        sides = source_of(a.reshape(left)), source_of(b.reshape(right))
-        product = ChunkedFloatArray(Product(*sides, shape, spec.dtype))
-        return [product if shape == spec.shape else product.reshape(spec.shape)]
+        sides = take_step(a.settled(), RESHAPE, left), take_step(b.settled(), RESHAPE, right)
+        result = take_step(Product(*sides, shape, spec.dtype), RESHAPE, spec.shape)
+        return [as_chunked(result, None)]
 
     def _saves(self, needs: tuple[bool, ...]) -> Container[int]:
         return [1 - i for i, needed in enumerate(needs) if needed]
 
-    def _hints(self, parents: list[Node | None]) -> dict[str, Any]:
-        return {"flip": parents[1] is not None and parents[1].call.name == TRANSPOSE.__name__}
+    def _hints(self, places: list[Node | Cut | None]) -> dict[str, Any]:
+        return {"flip": isinstance(places[1], Node) and places[1].call.name == TRANSPOSE.__name__}
 
 
 def _flipped(x: Any) -> Any:
@@ -143,4 +148,4 @@ def _shaped(x: Any, shape: Shape) -> Any:
     return x if x.shape == shape else x.reshape(shape)
 
 
-matmul = _Matmul("matmul", _product, _infer, _gradient, 2)
+matmul = _Matmul("matmul", product, _infer, _gradient, 2)

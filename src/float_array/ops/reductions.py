@@ -10,20 +10,21 @@ from math import prod
 from typing import Any
 
 import numpy as np
+from numpy.lib.array_utils import normalize_axis_tuple
 
 from float_array._runtime.parallel import parallel_for
 from float_array._runtime.pool import CORES
-from float_array.arrays.spec import Spec
-from float_array.chunks.layout import Region, part_of, split, whole
-from float_array.chunks.source import Source, box_of, fetch
 from float_array.errors import DTypeError, ShapeError
 from float_array.kernels.dtypes import DType, NDArray, Shape, is_extended, is_floating
+from float_array.kernels.regions import Region, part_of, split, whole
+from float_array.kernels.spec import Spec
 from float_array.ops.elementwise import where
-from float_array.ops.op import Builtin, Function
+from float_array.ops.op import Builtin, Function, run
 from float_array.ops.promotion import accumulator
 from float_array.ops.quiet import quietly
-from float_array.ops.running import Flags, run
+from float_array.ops.running import Flags
 from float_array.ops.views import broadcast_to
+from float_array.sources.source import Source, box_of, fetch
 
 _BOX = 1 << 20  # elements of an array in memory that one thread reduces at a time
 _WAVE = builtins.min(8 * CORES, 32)  # boxes whose results are held, to be combined in order
@@ -66,14 +67,11 @@ def _listed(axis: Any) -> Shape:
 
 
 def _axes(shape: Shape, axis: Any) -> Shape:
-    ndim = len(shape)
-    if axis is None:
-        return tuple(range(ndim))
-    given = _listed(axis)
-    axes = {i % ndim for i in given if -ndim <= i < ndim}
-    if len(axes) != len(given):
-        raise ShapeError(f"Axes {given} are not distinct axes of shape {shape}.")
-    return tuple(sorted(axes))
+    given = tuple(range(len(shape))) if axis is None else _listed(axis)
+    try:
+        return tuple(sorted(normalize_axis_tuple(given, len(shape))))
+    except ValueError:
+        raise ShapeError(f"Axes {given} are not distinct axes of shape {shape}.") from None
 
 
 def _reduced(shape: Shape, axes: Shape, keepdims: bool) -> Shape:

@@ -1,38 +1,34 @@
-"""One call of an op: join its inputs, run its kernel once, and split its results."""
+"""A planned call of an op: join its inputs, run its kernel once, and split its results."""
 
 from collections.abc import Callable, Sequence
 from concurrent.futures import Executor
 from functools import partial
 from operator import itemgetter
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
 from float_array._runtime.cell import Cell, join
-from float_array._runtime.pool import pool
+from float_array._runtime.pool import pool, user_pool
 from float_array._runtime.tasks import Job
 from float_array._runtime.tracing import recordings, timed
-from float_array.arrays.base import BaseFloatArray
-from float_array.arrays.deferred import accept_result, deferred
-from float_array.arrays.donated import give_up, reclaim
-from float_array.arrays.owned import own
-from float_array.arrays.resident import ArrayView
-from float_array.arrays.spec import Spec
-from float_array.chunks.array import source_of
+from float_array.arrays.base import BaseFloatArray, wrap
 from float_array.errors import DTypeError, ShapeError
 from float_array.kernels.dtypes import NDArray
-from float_array.ops.graph import Call
+from float_array.kernels.spec import Spec
 from float_array.ops.lazy import is_chunked
 from float_array.ops.quiet import QUIET, quietly
+from float_array.sources.donated import reclaim
+from float_array.sources.foreign.intake import accept_result
+from float_array.sources.keeping import values_of
+from float_array.sources.pending import Pending
+from float_array.sources.source import Source, arrived, owned
 from float_array.workers.submit import submit
-
-if TYPE_CHECKING:
-    from float_array.ops.op import Op
 
 Flags: TypeAlias = bool | Sequence[bool] | None
 
 
-class Plan(NamedTuple):
+class OpPlan(NamedTuple):
     """What an op does with inputs of certain shapes and dtypes."""
 
     name: str
@@ -44,59 +40,23 @@ class Plan(NamedTuple):
     takes_out: bool
 
 
-def run(
-    op: "Op",
-    inputs: Sequence[Any],
-    attributes: dict[str, Any],
-    allow_inplace: Flags = None,
-    executor: Executor | None = None,
-) -> Any:
-    arrays = op._arrays(inputs)
-    plan = op._plan(arrays, attributes)
-    if plan.small and plan.ours and allow_inplace is None and executor is None:
-        ready = _at_once(plan, arrays)
-        if ready is not None:
-            return ready
-    if executor is not None and not hasattr(executor, "submit"):
-        raise DTypeError(f"executor= takes a concurrent.futures.Executor, not {executor!r}.")
-    given = () if allow_inplace is None else _flagged(allow_inplace, plan.name, len(arrays))
-    held = [array.snapshot() for array in arrays]
-    call = Call.of(op, arrays, held, attributes)
-    spare = []
-    for i in given:
-        give_up(arrays[i], plan.name)
-        result = plan.results[0]
-        fits = (result.shape, result.dtype) == (held[i].shape, held[i].dtype)
-        if fits and plan.takes_out and plan.single:
-            spare.append(i)
-
-    if executor is not None:
-        results = _submit(plan, held, executor)
-    elif any(map(is_chunked, held)) and (lazy := op._lazy(plan, held)):
-        results = lazy
-    else:
-        results = _start(plan, held, spare, plan.ours and op._streams)
-    if call is not None:
-        call.gave(results)
-    return results[0] if plan.single else tuple(results)
-
-
-def _at_once(plan: Plan, arrays: list[BaseFloatArray]) -> BaseFloatArray | None:
+def at_once(plan: OpPlan, arrays: Sequence[BaseFloatArray]) -> BaseFloatArray | None:
     """The short way, for plain inputs in memory: they are read now, so they need no snapshot."""
     values = []
     for array in arrays:
-        if not isinstance(array, ArrayView) or array._node is not None:
+        source = array._fa_source
+        if source.kept is None or source.form == "chunked" or array._fa_node is not None:
             return None
-        values.append(array._raw)
+        values.append(source.kept)
     if recordings or not plan.single:
         return None
     try:
-        return own(np.asarray(QUIET.copy().run(plan.kernel, *values)))
+        return wrap(owned(np.asarray(QUIET.copy().run(plan.kernel, *values))))
     except Exception:
         return None  # it will fail again on the long way, which knows how to tell the readers
 
 
-def _flagged(flags: Any, name: str, count: int) -> list[int]:
+def flagged(flags: Any, name: str, count: int) -> list[int]:
     if isinstance(flags, bool):
         flags = [flags] * count
     elif not hasattr(flags, "__len__") or not all(type(f) in (bool, np.bool_) for f in flags):
@@ -106,14 +66,13 @@ def _flagged(flags: Any, name: str, count: int) -> list[int]:
     return [i for i, flag in enumerate(flags) if flag]
 
 
-def _start(
-    plan: Plan, held: list[BaseFloatArray], spare: list[int], streams: bool
-) -> list[BaseFloatArray]:
+def start(plan: OpPlan, held: list[Source], spare: list[int], streams: bool) -> list[Source]:
+    """The results, from now or pending. The memory of the `spare` inputs may be reused."""
     cell: Cell[Any]
-    inputs = join([array._pending() for array in held])
+    inputs = join([source.pending for source in held])
     # One of our own workers is in the background already, so it has nothing to gain from a hop.
     here = inputs is None and (plan.small or pool.is_worker())
-    if here and all(array._resident() is not None for array in held):
+    if here and all(source.resident() is not None for source in held):
         try:
             results = _compute(plan, held, spare, streams)
         except Exception as error:  # for the readers, as if the inputs had come later
@@ -124,20 +83,18 @@ def _start(
             return [results] if plan.single else results
     else:
         cell = _OpJob(plan, held, spare, streams).after(inputs)
-    pending: list[BaseFloatArray] = []
-    for i, spec in enumerate(plan.results):
-        result = deferred(cell if plan.single else cell.then(itemgetter(i)), spec.shape, spec.dtype)
-        result._ticket = object()
-        pending.append(result)
-    return pending
+    return [
+        Pending(cell if plan.single else cell.then(itemgetter(i)), spec.shape, spec.dtype)
+        for i, spec in enumerate(plan.results)
+    ]
 
 
 class _OpJob(Job[Any]):
-    def __init__(
-        self, plan: Plan, held: list[BaseFloatArray], spare: list[int], streams: bool
-    ) -> None:
+    def __init__(self, plan: OpPlan, held: list[Source], spare: list[int], streams: bool) -> None:
         super().__init__(_compute, (plan, held, spare, streams))
         self._quick = plan.small and plan.ours
+        if not plan.ours:
+            self._pool = user_pool
 
     def _start_from_callback(self) -> None:
         # A chain of small ops stays on one worker, but never holds up a thread of the user's.
@@ -148,19 +105,19 @@ class _OpJob(Job[Any]):
 
     def _in_memory(self) -> bool:
         inputs = [x for _, (_, held, *_) in self._call[:] for x in held]  # none, if cancelled
-        return all(isinstance(x._concrete(), ArrayView) for x in inputs)
+        return all(x.settled().kept is not None for x in inputs)
 
 
-def _compute(plan: Plan, held: list[BaseFloatArray], spare: list[int], streams: bool) -> Any:
+def _compute(plan: OpPlan, held: list[Source], spare: list[int], streams: bool) -> Any:
     """The result, or the list of them, from inputs that have arrived. Empties `held`."""
     kernel = plan.kernel
     for i in spare:
-        out = reclaim(held[i])
+        out = reclaim(held, i)
         if out is not None:
-            held[i] = own(out)
+            held[i] = owned(out)
             kernel = partial(kernel, out=out)
             break
-    values: list[Any] = [source_of(x) if streams and is_chunked(x) else x._read() for x in held]
+    values: list[Any] = [x.settled() if streams and is_chunked(x) else values_of(x) for x in held]
     if not plan.ours:
         values = [x.view() for x in values]  # its own, since an ndarray's shape can be assigned to
     held.clear()  # the caller may still refer to the list, which must not count as a reader
@@ -168,13 +125,13 @@ def _compute(plan: Plan, held: list[BaseFloatArray], spare: list[int], streams: 
         kernel = partial(timed, plan.name, "op", kernel)
     result = quietly(kernel, *values)
     if plan.ours:
-        return own(np.asarray(result)) if plan.single else [own(np.asarray(x)) for x in result]
+        return owned(np.asarray(result)) if plan.single else [owned(np.asarray(x)) for x in result]
     return _accept(plan, result)
 
 
-def _accept(plan: Plan, result: Any) -> Any:
-    def one(spec: Spec, values: Any) -> BaseFloatArray:
-        return accept_result(spec, f"{plan.name}() returned", "its infer()", values)._concrete()
+def _accept(plan: OpPlan, result: Any) -> Any:
+    def one(spec: Spec, values: Any) -> Source:
+        return arrived(accept_result(spec, f"{plan.name}() returned", "its infer()", values))
 
     if plan.single:
         return one(plan.results[0], result)
@@ -196,7 +153,8 @@ class _Shipped:
         return quietly(self._kernel, *values)
 
 
-def _submit(plan: Plan, held: list[BaseFloatArray], executor: Executor) -> list[BaseFloatArray]:
+def start_on(executor: Executor, plan: OpPlan, held: list[Source]) -> list[Source]:
     returns = plan.results[0] if plan.single else plan.results
-    results = submit(_Shipped(plan.name, plan.kernel), *held, returns=returns, executor=executor)
-    return [results] if plan.single else list(results)
+    kernel = _Shipped(plan.name, plan.kernel)
+    results = submit(kernel, *map(wrap, held), returns=returns, executor=executor)
+    return [x._fa_source for x in ([results] if plan.single else results)]

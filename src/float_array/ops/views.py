@@ -5,17 +5,18 @@ from typing import Any
 import numpy as np
 
 from float_array.arrays.base import BaseFloatArray
-from float_array.arrays.spec import Spec
-from float_array.arrays.views import INDEX, RESHAPE, Step
+from float_array.arrays.graph import OpCall
 from float_array.kernels.dtypes import NDArray, Shape
-from float_array.ops.graph import Call
+from float_array.kernels.spec import Spec
 from float_array.ops.op import Op
+from float_array.ops.recording import note_results
+from float_array.sources.steps import INDEX, RESHAPE, Step
 
 
 def track_view(view: BaseFloatArray, source: BaseFloatArray, step: Step, argument: Any) -> None:
     """Let the gradient of `view`, a new handle, reach `source`."""
     attributes = {"shape": source.shape, "step": step, "argument": argument}
-    Call(step.__name__, _view_gradient, [source._node], [], attributes).gave([view])
+    note_results(OpCall(step.__name__, _view_gradient, [source._fa_node], [], attributes), [view])
 
 
 def _view_gradient(grads: Any, *_: Any, shape: Shape, step: Step, argument: Any) -> list[Any]:

@@ -9,13 +9,13 @@ import numpy as np
 from float_array._runtime.cell import Cell
 from float_array._runtime.text import listed
 from float_array._runtime.turns import Turns
-from float_array.arrays.base import BaseFloatArray
+from float_array.arrays.base import BaseFloatArray, source_of, wrap
 from float_array.arrays.deferred import deferred
-from float_array.arrays.owned import own
-from float_array.arrays.spec import Spec, as_spec
-from float_array.arrays.weight_map import WeightMap, check_alike
+from float_array.arrays.weight_map import WeightMap, check_alike, pending_of
 from float_array.errors import DTypeError, PendingError, ShapeError
 from float_array.kernels.dtypes import DType, Shape, as_dtype
+from float_array.kernels.spec import Spec, as_spec
+from float_array.sources.source import Source, owned
 from float_array.training.solvers import at_least_zero
 from float_array.workers.results import pending_results
 
@@ -49,7 +49,7 @@ class NoValuesError(PendingError):
 
 def placeholder(spec: Spec) -> BaseFloatArray:
     """An array with a shape and a dtype, on which ops do no work, and which raises when read."""
-    cell: Cell[BaseFloatArray] = Cell()
+    cell: Cell[Source] = Cell()
     cell.fail(NoValuesError("This array stands for a shape and a dtype, and has no values."))
     assert cell.failure is not None
     cell.failure.read()
@@ -81,7 +81,7 @@ class OrderedBackend(ABC):
         dtype = as_dtype("float64" if wide else "float32")
         self._line.wait_for_room(MOST_AHEAD)
         batch = WeightMap({"input": x, "labels": labels}).snapshot()
-        cell = self._line.run(self._losses, *batch.values(), dtype, after=batch._pending())
+        cell = self._line.run(self._losses, *batch.values(), dtype, after=pending_of(batch))
         return WeightMap({"loss": deferred(cell, x.shape[:1], dtype)})
 
     def predict(self, inputs: Mapping[str, Any]) -> WeightMap:
@@ -94,8 +94,8 @@ class OrderedBackend(ABC):
         spec = self._output_for(as_spec(x))
         self._line.wait_for_room(MOST_AHEAD)
         x = x.snapshot()
-        cell = self._line.run(self._output, x, spec, after=x._pending())
-        output = cell.result() if spec is None else deferred(cell, spec.shape, spec.dtype)
+        cell = self._line.run(self._output, x, spec, after=x._fa_source.pending)
+        output = wrap(cell.result()) if spec is None else deferred(cell, spec.shape, spec.dtype)
         return WeightMap({"output": output})
 
     def export_weights(self) -> WeightMap:
@@ -103,7 +103,8 @@ class OrderedBackend(ABC):
 
         Never waits or copies.
         """
-        weights: WeightMap = pending_results(dict(self._specs), self._line.run_quick(self._export))
+        cell = self._line.run_quick(lambda: {n: source_of(x) for n, x in self._export().items()})
+        weights: WeightMap = pending_results(dict(self._specs), cell)
         return weights
 
     def import_weights(self, weights: Mapping[str, Any]) -> None:
@@ -120,14 +121,14 @@ class OrderedBackend(ABC):
             if array.done():
                 array.wait()  # raises the error of one that has failed already
         new = new.materialize()
-        self._line.run(self._import, new, after=new._pending())
+        self._line.run(self._import, new, after=pending_of(new))
 
     def set_learning_rate(self, rate: float) -> None:
         """Set the rate of the steps that follow, and of none before. Never waits."""
         self._line.run_quick(self._set_rate, at_least_zero("rate", rate))
 
-    def _losses(self, x: BaseFloatArray, labels: BaseFloatArray, dtype: DType) -> BaseFloatArray:
-        return own(self._train(x, labels).data().astype(dtype))
+    def _losses(self, x: BaseFloatArray, labels: BaseFloatArray, dtype: DType) -> Source:
+        return owned(self._train(x, labels).data().astype(dtype))
 
     def _output_for(self, given: Spec) -> Spec | None:
         try:
@@ -138,14 +139,14 @@ class OrderedBackend(ABC):
         found = self._outputs[given] = self._infer(given)
         return found
 
-    def _output(self, x: BaseFloatArray, promised: Spec | None) -> BaseFloatArray:
+    def _output(self, x: BaseFloatArray, promised: Spec | None) -> Source:
         output = self._predict(x)
         if promised not in (None, as_spec(output)):
             raise ShapeError(
                 f"The model gave {as_spec(output)}, but {promised} when it ran without values. "
                 "Its output's shape and dtype must follow from those of its input."
             )
-        return output
+        return source_of(output)
 
     @abstractmethod
     def _infer(self, given: Spec) -> Spec | None:

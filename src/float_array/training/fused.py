@@ -8,9 +8,10 @@ from typing import Any
 import numpy as np
 
 from float_array import ops
-from float_array.arrays.spec import Spec
 from float_array.kernels.dtypes import NDArray
+from float_array.kernels.spec import Spec
 from float_array.ops.op import Builtin
+from float_array.ops.products import product
 from float_array.ops.promotion import accumulator, promote
 
 # From this many multiplications on, BLAS spreads a product over all its threads.
@@ -22,12 +23,9 @@ _turns: dict[int, threading.Lock] = {}
 
 def _product(a: NDArray, b: NDArray) -> NDArray:
     """`a @ b`, for a matrix `b`. Large ones take turns: two at once fight over BLAS's threads."""
-    dtype = promote([a.dtype, b.dtype])
-    rows, b = (x.astype(accumulator(dtype), copy=False) for x in (a.reshape(-1, len(b)), b))
-    large = rows.size * b.shape[1] >= _LARGE_PRODUCT
+    large = a.size * b.shape[1] >= _LARGE_PRODUCT
     with _turns.setdefault(os.getpid(), threading.Lock()) if large else nullcontext():
-        product: NDArray = rows @ b
-    return product.astype(dtype, copy=False).reshape(*a.shape[:-1], b.shape[1])
+        return product(a, b)
 
 
 def _product_result(a: Spec, b: Spec) -> Spec:
@@ -35,14 +33,7 @@ def _product_result(a: Spec, b: Spec) -> Spec:
 
 
 def _linear(x: NDArray, weight: NDArray, bias: NDArray) -> NDArray:
-    dtype = promote([x.dtype, weight.dtype])
-    rows, weight, bias = (
-        array.astype(accumulator(dtype), copy=False)
-        for array in (x.reshape(-1, x.shape[-1]), weight, bias)
-    )
-    y: NDArray = rows @ weight.T
-    y += bias
-    return y.astype(dtype, copy=False).reshape(*x.shape[:-1], len(weight))
+    return product(x, weight.T, bias)
 
 
 def _linear_result(x: Spec, weight: Spec, bias: Spec) -> Spec:

@@ -9,7 +9,7 @@ import numpy as np
 from float_array import ops
 from float_array._runtime.text import listed, quoted
 from float_array.arrays.base import BaseFloatArray
-from float_array.arrays.owned import FloatBuffer
+from float_array.arrays.buffers import FloatBuffer
 from float_array.arrays.weight_map import WeightMap
 from float_array.errors import DTypeError, ShapeError
 from float_array.kernels.dtypes import DType, as_dtype, is_floating

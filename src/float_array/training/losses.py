@@ -3,8 +3,7 @@
 from typing import Any
 
 from float_array import ops
-from float_array.arrays.base import BaseFloatArray
-from float_array.arrays.convert import asarray
+from float_array.arrays.base import BaseFloatArray, asarray
 from float_array.errors import DTypeError, ShapeError
 from float_array.kernels.dtypes import is_floating
 from float_array.training.fused import class_entropy

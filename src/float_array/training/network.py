@@ -5,14 +5,14 @@ from typing import Any
 
 from float_array._runtime.text import quoted
 from float_array.arrays.base import BaseFloatArray
-from float_array.arrays.spec import Spec, as_spec
 from float_array.arrays.weight_map import WeightMap
 from float_array.errors import DTypeError, ShapeError
+from float_array.kernels.spec import Spec, as_spec
 from float_array.training.backend import NoValuesError, OrderedBackend, placeholder
 from float_array.training.layers import Layer
 from float_array.training.schedule import Schedule
 from float_array.training.solvers import Parameter, Solver
-from float_array.training.stages import FORWARD, Call, LossStage, Stage
+from float_array.training.stages import FORWARD, LayerStage, LossStage, Pass
 
 
 class Network(OrderedBackend):
@@ -33,12 +33,12 @@ class Network(OrderedBackend):
                 "After its layers, a Network takes a loss function and SGD(...) or Adam(...), "
                 f"not {type(loss).__name__} and {type(solver).__name__}."
             )
-        stages: list[Stage] = []
+        stages: list[LayerStage] = []
         weights = WeightMap()
         for layer in layers:
             if not isinstance(layer, Layer):
                 raise DTypeError(f"Expected a Layer, not {type(layer).__name__}: Layer(name, fn).")
-            stages.append(Stage(layer, solver, stages[-1] if stages else None))
+            stages.append(LayerStage(layer, solver, stages[-1] if stages else None))
             for name, full in stages[-1].weight_names.items():
                 if full in weights:
                     raise ShapeError(f"Two weights are named {quoted(full)}. Rename one's layer.")
@@ -63,13 +63,13 @@ class Network(OrderedBackend):
         return given
 
     def _train(self, x: BaseFloatArray, labels: BaseFloatArray) -> BaseFloatArray:
-        call = self._run(self._step, Call(dict(self._parameters), labels, self._rate), x)
+        call = self._run(self._step, Pass(dict(self._parameters), labels, self._rate), x)
         self._parameters = call.parameters  # only now, so that a failed step changes nothing
         assert call.losses is not None
         return call.losses
 
     def _predict(self, x: BaseFloatArray) -> BaseFloatArray:
-        call = self._run(self._prediction, Call(self._parameters), x)
+        call = self._run(self._prediction, Pass(self._parameters), x)
         output: BaseFloatArray = call.inbox[self._stages[-1].tasks[FORWARD]]
         return output
 
@@ -83,7 +83,7 @@ class Network(OrderedBackend):
     def _set_rate(self, rate: float) -> None:
         self._rate = rate
 
-    def _run(self, schedule: Schedule, call: Call, x: BaseFloatArray) -> Call:
+    def _run(self, schedule: Schedule, call: Pass, x: BaseFloatArray) -> Pass:
         call.inbox[self._stages[0].tasks[FORWARD]] = x
         for stage in self._stages:
             stage.call = call

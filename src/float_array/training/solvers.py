@@ -11,11 +11,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from float_array.arrays.base import BaseFloatArray
-from float_array.arrays.resident import view_of
+from float_array.arrays.base import BaseFloatArray, wrap
 from float_array.kernels.dtypes import NDArray
 from float_array.kernels.memory import allocate, seal
 from float_array.ops.promotion import accumulator
+from float_array.sources.source import InMemory
 
 _BLOCK = 1 << 16  # elements; a block of each array stays in the cache through all its passes
 
@@ -29,7 +29,7 @@ class Parameter(NamedTuple):
 
     def array(self) -> BaseFloatArray:
         """A new handle on the values, whose memory no op will reuse."""
-        return view_of(self.values, True)
+        return wrap(InMemory(self.values))
 
 
 def at_least_zero(name: str, value: float, below: float = inf) -> float:

@@ -8,13 +8,12 @@ import numpy as np
 
 from float_array import ops
 from float_array._runtime.text import quoted
-from float_array.arrays.base import BaseFloatArray
-from float_array.arrays.convert import asarray, is_array
-from float_array.arrays.owned import own
-from float_array.arrays.resident import view_of
+from float_array.arrays.base import BaseFloatArray, asarray, own, wrap
 from float_array.arrays.weight_map import WeightMap
 from float_array.errors import DTypeError
 from float_array.kernels.dtypes import is_floating
+from float_array.sources.foreign.protocol import is_array
+from float_array.sources.source import InMemory
 from float_array.training.backend import check_losses
 from float_array.training.layers import Layer
 from float_array.training.solvers import Parameter, Solver
@@ -25,7 +24,7 @@ Arrays = dict[str, BaseFloatArray]
 
 
 @dataclass
-class Call:
+class Pass:
     """What the tasks of one run share. Each takes out what is its own, which frees it early."""
 
     parameters: dict[str, Parameter]  # the run's own dict, in which solving replaces entries
@@ -36,12 +35,12 @@ class Call:
     losses: BaseFloatArray | None = None
 
 
-class Stage:
+class LayerStage:
     """Makes a layer's tasks, joins them to those of the stage before, and executes them."""
 
-    call: Call  # set for the length of a run
+    call: Pass  # set for the length of a run
 
-    def __init__(self, layer: Layer, solver: Solver, before: "Stage | None") -> None:
+    def __init__(self, layer: Layer, solver: Solver, before: "LayerStage | None") -> None:
         self.name, self._fn, self._solver = layer.name, layer.fn, solver
         self.weight_names = {name: f"{layer.name}.{name}" for name in layer.weights}
         self._trained = [name for name, x in layer.weights.items() if is_floating(x.dtype)]
@@ -109,10 +108,10 @@ class Stage:
             parameters[full] = self._solver._update(parameters[full], gradient, rate)
 
 
-class LossStage(Stage):
+class LossStage(LayerStage):
     """The last stage, where the forward pass turns into the backward pass."""
 
-    def __init__(self, loss: Callable[..., Any], solver: Solver, before: Stage) -> None:
+    def __init__(self, loss: Callable[..., Any], solver: Solver, before: LayerStage) -> None:
         super().__init__(Layer("loss", loss), solver, before)
         self._loss = loss
         self.tasks[FORWARD].add_forward_dep(self.tasks.get(BACKWARD))
@@ -135,10 +134,10 @@ class LossStage(Stage):
 def _handle(array: BaseFloatArray) -> BaseFloatArray:
     """Another handle, for a user's function, which may give it up with `allow_inplace`."""
     handle = array.snapshot()
-    handle._node = array._node
+    handle._fa_node = array._fa_node
     return handle
 
 
 def _settled(array: BaseFloatArray) -> BaseFloatArray:
     """The values, ready, frozen and cut off from the gradient's graph. Waits."""
-    return view_of(array.snapshot().data(), True)
+    return wrap(InMemory(array.snapshot().data()))

@@ -8,13 +8,12 @@ from itertools import chain
 from typing import Any
 
 from float_array._runtime.extras import require
-from float_array.arrays.base import BaseFloatArray
-from float_array.arrays.convert import asarray
-from float_array.arrays.external import ExternalFloatArray
-from float_array.arrays.spec import Spec, as_spec
+from float_array.arrays.base import BaseFloatArray, asarray
+from float_array.arrays.buffers import ExternalFloatArray
 from float_array.arrays.weight_map import WeightMap
 from float_array.errors import DTypeError
 from float_array.frameworks.torch import to_torch
+from float_array.kernels.spec import Spec, as_spec
 from float_array.training.backend import OrderedBackend, check_losses
 
 

@@ -7,14 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from float_array.arrays.base import BaseFloatArray
-from float_array.arrays.convert import asarray
-from float_array.arrays.owned import own
-from float_array.arrays.protocol import is_float_array
+from float_array.arrays.base import BaseFloatArray, asarray
 from float_array.arrays.weight_map import WeightMap
 from float_array.errors import ShapeError
 from float_array.kernels.dtypes import NDArray, is_supported
 from float_array.kernels.memory import copy_of, is_frozen
+from float_array.sources.foreign.protocol import is_float_array
+from float_array.sources.keeping import snapshot
+from float_array.sources.source import Source, owned
 
 MAX_DEPTH = 100
 _MOST_GROUPS = 8
@@ -39,7 +39,8 @@ class Arguments:
     """The arguments of one call, with snapshots in place of their arrays."""
 
     def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        self.arrays: list[BaseFloatArray] = []
+        self.arrays: list[Source] = []
+        self.tracked: list[BaseFloatArray] = []  # those that have a place in a gradient's graph
         self._ends: list[int] = []  # how many arrays had been found by the end of each argument
         self._slots: dict[int, Slot] = {}
         self._inside: set[int] = set()
@@ -67,14 +68,21 @@ class Arguments:
             return Slots({name: int(self._slot(array)) for name, array in value.items()})
         if type(value) in (np.ndarray, np.memmap):
             return self._slot(value) if is_supported(value.dtype) else value
+        if isinstance(value, np.ndarray):  # a subclass means more than its values, so it stays one
+            return value.copy(order="K") if is_supported(value.dtype) else value
         return self._slot(value) if is_float_array(value) else value
 
     def _slot(self, array: Any) -> Slot:
         slot = self._slots.get(id(array))
         if slot is None:
             slot = self._slots[id(array)] = Slot(len(self.arrays))
-            plain = type(array) is np.ndarray and not is_frozen(array)  # a wrapper would be wasted
-            self.arrays.append(own(copy_of(array)) if plain else asarray(array).snapshot())
+            if type(array) is np.ndarray and not is_frozen(array):  # a wrapper would be wasted
+                self.arrays.append(owned(copy_of(array)))
+            else:
+                array = asarray(array)
+                self.arrays.append(snapshot(array._fa_source))
+                if array._fa_node is not None:
+                    self.tracked.append(array)
         return slot
 
     def _hold_container(self, value: list[Any] | tuple[Any, ...] | dict[Any, Any]) -> Any:

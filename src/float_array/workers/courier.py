@@ -16,7 +16,7 @@ from typing import Any
 from float_array._runtime.lifetime import after_fork
 from float_array._runtime.pool import start_thread
 from float_array._runtime.scope import sheltered
-from float_array.arrays.mapping import Descriptor
+from float_array.storage.mapping import Descriptor
 
 _SECRET_BYTES = 16
 _PATIENCE_SECONDS = 60

@@ -14,13 +14,14 @@ from float_array._runtime.futures import CellFuture
 from float_array._runtime.lifetime import after_fork
 from float_array._runtime.pool import elsewhere, finish_first_at_exit, pool, start_thread
 from float_array._runtime.tasks import Job
-from float_array.arrays.base import BaseFloatArray
 from float_array.errors import DTypeError, PendingError
+from float_array.sources.keeping import values_of
+from float_array.sources.source import Source
+from float_array.storage.segments import LARGE
 from float_array.workers.arguments import Arguments, call_with, name_of
-from float_array.workers.on_cluster import Held, Reference, RemoteArray, remote_results
+from float_array.workers.on_cluster import Boxed, Reference, Remote, remote_results
 from float_array.workers.placement import key_of
 from float_array.workers.results import Promised, accept
-from float_array.workers.segments import LARGE
 
 
 class DaskExecutor(Executor):
@@ -66,7 +67,7 @@ class DaskExecutor(Executor):
     def _references(self, held: Arguments) -> tuple[list[Any], list[Any]]:
         """For each array, the array itself or a Reference into the futures that come with them."""
         futures: dict[Hashable, Any] = {}
-        arrays: list[Any] = [array._concrete() for array in held.arrays]
+        arrays: list[Any] = [source.settled() for source in held.arrays]
         with self._lock:
             for group in held.groups():
                 self._send([x for x in arrays[group] if not self._holds(x)])
@@ -81,10 +82,10 @@ class DaskExecutor(Executor):
                 arrays[i] = Reference(future.key, steps)
         return arrays, list(futures.values())
 
-    def _holds(self, array: BaseFloatArray) -> bool:
-        return isinstance(array, RemoteArray) and array.client is self._client
+    def _holds(self, array: Source) -> bool:
+        return isinstance(array, Remote) and array.client is self._client
 
-    def _send(self, arrays: list[BaseFloatArray]) -> None:
+    def _send(self, arrays: list[Source]) -> None:
         keyed = [(key_of(array), array) for array in arrays]
         new = {id(key): (key, array) for key, array in keyed if id(key) not in self._sent}
         if sum(array.nbytes for _, array in new.values()) < LARGE:
@@ -92,7 +93,7 @@ class DaskExecutor(Executor):
         # As a task, not scattered: the scheduler can then restore it after any worker is lost.
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Sending large graph")
-            values = Held([array for _, array in new.values()])
+            values = Boxed([array for _, array in new.values()])
             future = self._client.submit(_weights, values, pure=False)
         sent = self._sent
         for position, (number, (key, _)) in enumerate(new.items()):
@@ -100,11 +101,11 @@ class DaskExecutor(Executor):
             sent[number] = (forget, future, position)
 
 
-def _weights(values: Held) -> Held:
+def _weights(values: Boxed) -> Boxed:
     return values
 
 
-class _Call:
+class _DaskCall:
     """A function and its arguments in one object, so that Dask does not look inside them."""
 
     def __init__(
@@ -115,14 +116,14 @@ class _Call:
         self._arrays, self._promised = arrays, promised
         self.keys: list[Hashable] = []
 
-    def __call__(self, *inputs: Held) -> Held:
+    def __call__(self, *inputs: Boxed) -> Boxed:
         by_key = dict(zip(self.keys, inputs, strict=True))
         values = [
-            (x.follow(by_key[x.key]) if isinstance(x, Reference) else x).data()
+            values_of(x.follow(by_key[x.key]) if isinstance(x, Reference) else x).view()
             for x in self._arrays
         ]
         result = call_with(*self._call, values)
-        return Held(
+        return Boxed(
             result if self._promised is None else accept(self._promised, self.__name__, result)
         )
 
@@ -168,7 +169,7 @@ class DaskJob(Job[Any]):
         fn, (held,) = call
         try:
             arrays, inputs = self._executor._references(held)
-            task = _Call(fn, held, arrays, self._promised)
+            task = _DaskCall(fn, held, arrays, self._promised)
             task.keys = [future.key for future in inputs]
             future = self._executor._client.submit(task, *inputs, pure=False)
         except BaseException as error:

@@ -7,9 +7,10 @@ import numpy as np
 
 from float_array._runtime.extras import require
 from float_array.arrays.base import BaseFloatArray
-from float_array.arrays.convert import asarray
-from float_array.chunks.array import ChunkedFloatArray, source_of
+from float_array.arrays.chunked import ChunkedFloatArray
 from float_array.kernels.dtypes import NDArray
+from float_array.sources.foreign.intake import as_source
+from float_array.sources.keeping import snapshot
 from float_array.workers.recipes import Recipe
 
 
@@ -33,9 +34,7 @@ class _Sliceable:
 def to_dask(array: Any) -> Any:
     """A dask array of the same chunks. It snapshots what is not frozen, and computes nothing."""
     dask_array = require("dask.array", "dask", "to_dask()")
-    array = asarray(array).snapshot()
-    if not isinstance(array, ChunkedFloatArray):
-        array = ChunkedFloatArray(source_of(array))
+    array = ChunkedFloatArray(snapshot(as_source(array)))
     return dask_array.from_array(
         _Sliceable(array),
         chunks=tuple(max(1, size) for size in array.layout.chunk_shape),

@@ -11,19 +11,16 @@ from typing import Any
 import numpy as np
 
 from float_array._runtime.cell import Cell
-from float_array.arrays.base import BaseFloatArray
+from float_array.arrays.base import BaseFloatArray, own
+from float_array.arrays.buffers import ExternalFloatArray, FloatBuffer, SharedFloatArray
 from float_array.arrays.deferred import DeferredFloatArray, deferred
-from float_array.arrays.external import ExternalFloatArray
-from float_array.arrays.mapping import Descriptor
-from float_array.arrays.owned import FloatBuffer, own
-from float_array.arrays.pickling import by_value
-from float_array.arrays.resident import ArrayView
-from float_array.arrays.shared import SharedFloatArray
 from float_array.errors import PendingError
 from float_array.kernels.dtypes import DType, NDArray, Shape
+from float_array.sources.source import Source, arrived
+from float_array.storage.mapping import Descriptor
+from float_array.storage.segments import map_segment
 from float_array.workers.courier import courier
-from float_array.workers.placement import mapped_place
-from float_array.workers.segments import Segment, map_segment
+from float_array.workers.placement import shared_place
 
 # The segments that are mapped here, by inode, so that one which arrives again is not mapped again.
 _received: weakref.WeakValueDictionary[tuple[int, int], NDArray] = weakref.WeakValueDictionary()
@@ -52,11 +49,10 @@ _message = _Message()
 
 
 def _reduce(array: BaseFloatArray) -> tuple[Any, ...]:
-    values = array.wait()._resident()
-    place = None if values is None else mapped_place(values)
-    descriptor = place.origin.descriptor() if place and isinstance(place.origin, Segment) else None
-    if place is None or descriptor is None:
-        return by_value(array, 4)
+    found = shared_place(arrived(array._fa_source))
+    if found is None:
+        return array.__reduce_ex__(4)
+    place, descriptor = found
     enclosure = _message.enclosures.setdefault(descriptor, _Enclosure(descriptor))
     return _receive_array, (enclosure, array.shape, array.dtype, place.offset, place.strides)
 
@@ -82,7 +78,7 @@ def _receive_array(
     if not isinstance(segment, OSError):
         return own(np.ndarray(shape, dtype, segment, offset, strides))
     # An array that raises when read, since an error while unpickling hangs or breaks a pool.
-    cell: Cell[BaseFloatArray] = Cell()
+    cell: Cell[Source] = Cell()
     cell.fail(
         PendingError(
             f"An array in shared memory could not be fetched from its sender ({segment}). "
@@ -94,5 +90,5 @@ def _receive_array(
 
 def register() -> None:
     """Teach `multiprocessing`'s pickler. Any process that maps a segment needs it."""
-    for kind in (DeferredFloatArray, FloatBuffer, ArrayView, SharedFloatArray, ExternalFloatArray):
+    for kind in (DeferredFloatArray, FloatBuffer, SharedFloatArray, ExternalFloatArray):
         ForkingPickler.register(kind, _reduce)

@@ -1,20 +1,24 @@
-"""Arrays that a Dask cluster holds, and how a task finds one."""
+"""Sources that a Dask cluster holds, and how a task finds one."""
 
 import sys
 from collections.abc import Callable, Hashable
+from math import prod
 from operator import getitem
 from typing import Any, NamedTuple
 
-from float_array.arrays.base import BaseFloatArray, Handle
-from float_array.arrays.spec import Spec
-from float_array.arrays.views import Step, outline
 from float_array.kernels.dtypes import NDArray
+from float_array.kernels.regions import Region
+from float_array.kernels.spec import Spec
+from float_array.sources.keeping import values_of
+from float_array.sources.source import Form, Source, box_of
+from float_array.sources.steps import Step, outline
+from float_array.sources.views import take_step
 from float_array.workers.results import Promised
 
 Steps = list[tuple[Callable[[Any, Any], Any], Any]]
 
 
-class Held:
+class Boxed:
     """A task's result. Dask does not look inside it, but learns its size."""
 
     def __init__(self, value: Any) -> None:
@@ -40,11 +44,11 @@ class Reference(NamedTuple):
     key: Hashable
     steps: Steps
 
-    def follow(self, held: Held) -> Any:
+    def follow(self, held: Boxed) -> Any:
         value = held.value
         for step, argument in self.steps:
-            is_array = isinstance(value, BaseFloatArray)
-            value = value._view(step, argument) if is_array else step(value, argument)
+            is_view = isinstance(value, Source)
+            value = take_step(value, step, argument) if is_view else step(value, argument)
         return value
 
 
@@ -56,11 +60,11 @@ class _Fetch:
     def __init__(self, steps: Steps) -> None:
         self._reference = Reference(None, steps)
 
-    def __call__(self, held: Held) -> Held:
-        return Held(self._reference.follow(held))
+    def __call__(self, held: Boxed) -> Boxed:
+        return Boxed(self._reference.follow(held))
 
 
-class _Part:
+class _Fetchable:
     """What is fetched in one go, and then kept: an array, or a whole map of them."""
 
     fetched: Any = None
@@ -75,18 +79,16 @@ class _Part:
         return future.result().value
 
 
-class RemoteArray(Handle):
+class Remote(Source):
     """A finished result on a worker. Reading it fetches it, once; reading a view, just the view."""
 
-    def __init__(self, part: _Part, name: str | None, spec: Spec) -> None:
-        self._part, self._name = part, name
-        self._shape, self._dtype = spec.shape, spec.dtype
-        self._views: Steps = []
-        self._fetched: list[BaseFloatArray] = []  # shared with its aliases
+    form: Form = "view"
 
-    @property
-    def frozen(self) -> bool:
-        return True
+    def __init__(self, part: _Fetchable, name: str | None, spec: Spec) -> None:
+        super().__init__(spec.shape, spec.dtype)
+        self._part, self._name = part, name
+        self._views: Steps = []
+        self.piece = max(self.piece, prod(self.shape))
 
     @property
     def client(self) -> Any:
@@ -98,22 +100,28 @@ class RemoteArray(Handle):
     def _inside(self) -> Steps:
         return [*([] if self._name is None else [(getitem, self._name)]), *self._views]
 
-    def _read(self) -> NDArray:
+    def read(self, region: Region) -> NDArray:
+        return box_of(self.at_once(), region)
+
+    def at_once(self) -> NDArray:
         part = self._part
-        if not self._fetched:
+        if self.sealed is None:
             if part.fetched is None and self._views:
-                self._fetched.append(part.fetch(self._inside()))
+                self.sealed = values_of(part.fetch(self._inside()))
             else:
                 if part.fetched is None:
                     part.fetched = part.fetch([])
-                self._fetched.append(Reference(None, self._inside()).follow(Held(part.fetched)))
-        return self._fetched[0]._read()
+                self.sealed = values_of(Reference(None, self._inside()).follow(Boxed(part.fetched)))
+        return self.sealed
 
-    def _view(self, step: Step, argument: Any) -> BaseFloatArray:
-        shape = step(outline(self._shape), argument).shape
-        view = RemoteArray(self._part, self._name, Spec(shape, self._dtype))
+    def view(self, step: Step, argument: Any) -> Source:
+        shape = step(outline(self.shape), argument).shape
+        view = Remote(self._part, self._name, Spec(shape, self.dtype))
         view._views = [*self._views, (step, argument)]
         return view
+
+    def travels(self) -> bool:
+        return False
 
 
 def remote_results(promised: Promised, future: Any, steps: Steps | None = None) -> Any:
@@ -121,7 +129,7 @@ def remote_results(promised: Promised, future: Any, steps: Steps | None = None) 
     steps = steps or []
     if isinstance(promised, tuple):
         return [remote_results(p, future, [*steps, (getitem, i)]) for i, p in enumerate(promised)]
-    part = _Part(future, steps)
+    part = _Fetchable(future, steps)
     if isinstance(promised, Spec):
-        return RemoteArray(part, None, promised)
-    return {name: RemoteArray(part, name, spec) for name, spec in promised.items()}
+        return Remote(part, None, promised)
+    return {name: Remote(part, name, spec) for name, spec in promised.items()}

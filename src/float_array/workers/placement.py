@@ -3,23 +3,21 @@
 import mmap
 import weakref
 from collections.abc import Sequence
-from math import prod
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from float_array.arrays.base import BaseFloatArray
-from float_array.arrays.mapping import Descriptor, Mapped, Origin
-from float_array.chunks.array import source_of
-from float_array.chunks.source import InMemory, Source
-from float_array.chunks.views import View
 from float_array.kernels.dtypes import NDArray, Shape
 from float_array.kernels.memory import address_of, memory_of
-from float_array.workers.segments import LARGE, Segment, new_descriptor, write_sources
+from float_array.sources.source import InMemory, Source
+from float_array.sources.views import beneath, seen_through
+from float_array.sources.writing import write_sources
+from float_array.storage.mapping import Backing, Descriptor, Mapped
+from float_array.storage.segments import LARGE, Segment, new_descriptor
 
 
 class Place(NamedTuple):
-    origin: Origin
+    origin: Backing
     offset: int
     strides: Shape | None  # None for C order
 
@@ -43,27 +41,20 @@ def _recall(key: object) -> Place | None:
 Key = NDArray | Source
 
 
-def key_of(array: BaseFloatArray) -> Key:
-    """What stays the same object for as long as the array's values live."""
-    values = array._resident()
+def key_of(source: Source) -> Key:
+    """What stays the same object for as long as the source's values live."""
+    source = source.settled()
+    values = source.resident()
     if values is not None and (id(values) in _places or isinstance(memory_of(values), Mapped)):
         return values
-    source = source_of(array)
-    return values if values is not None and isinstance(source, InMemory) else source
-
-
-def _views_down(source: Source) -> list[View]:
-    views = []
-    while isinstance(source, View):
-        views.append(source)
-        source = source.source
-    return views
+    return source if values is None or source.stored else values
 
 
 def _root(key: Key) -> Key | None:
     """The block without gaps, or the source, of which `key` is a view."""
     if isinstance(key, Source):
-        return views[-1].source if (views := _views_down(key)) else None
+        root, views = beneath(key)
+        return root if views else None
     base = key.base
     return base if type(base) is np.ndarray and base.flags.forc else None
 
@@ -74,18 +65,10 @@ def _strided(key: Key, root: Key) -> tuple[int, Shape] | None:
         assert not isinstance(root, Source)
         return address_of(key) - address_of(root), key.strides
     # Address space that is never touched, on which NumPy can work them out.
-    space = mmap.mmap(-1, _nbytes(root), mmap.MAP_PRIVATE, mmap.PROT_READ)
-    start = values = np.ndarray(root.shape, root.dtype, space)
-    try:
-        for view in reversed(_views_down(key)):
-            values = view.of(values)
-    except ValueError:
-        return None
-    return _strided(values, start)
-
-
-def _nbytes(key: Key) -> int:
-    return prod(key.shape) * key.dtype.itemsize
+    space = mmap.mmap(-1, root.nbytes, mmap.MAP_PRIVATE, mmap.PROT_READ)
+    start = np.ndarray(root.shape, root.dtype, space)
+    values = seen_through(beneath(key)[1], start)
+    return None if values is None else _strided(values, start)
 
 
 def mapped_place(values: NDArray) -> Place | None:
@@ -97,17 +80,17 @@ def mapped_place(values: NDArray) -> Place | None:
 
 
 class Placer:
-    """Finds or makes the places of frozen, ready arrays, and holds their descriptors open."""
+    """Finds or makes the places of frozen, ready sources, and holds their descriptors open."""
 
     def __init__(self) -> None:
-        self.descriptors: dict[Origin, Descriptor] = {}
+        self.descriptors: dict[Backing, Descriptor] = {}
 
-    def place(self, arrays: Sequence[BaseFloatArray]) -> list[Place | None]:
+    def place(self, sources: Sequence[Source]) -> list[Place | None]:
         """Copies those that have no place to one new segment, unless all of them are small."""
-        keys = [key_of(array) for array in arrays]
+        keys = [key_of(source) for source in sources]
         places = [self._find(key) for key in keys]
-        missing = [i for i, place in enumerate(places) if place is None and arrays[i].size]
-        if sum(arrays[i].nbytes for i in missing) >= LARGE:
+        missing = [i for i, place in enumerate(places) if place is None and sources[i].nbytes]
+        if sum(sources[i].nbytes for i in missing) >= LARGE:
             self._copy([keys[i] for i in missing])
             for i in missing:
                 places[i] = self._find(keys[i])
@@ -145,7 +128,7 @@ class Placer:
         for key in keys:
             root = _root(key)
             # A copy of the whole, in memory order, serves every other view of it too.
-            if root is not None and 2 * _nbytes(key) >= _nbytes(root) and _strided(key, root):
+            if root is not None and 2 * key.nbytes >= root.nbytes and _strided(key, root):
                 whole = root if isinstance(root, Source) else InMemory(root.ravel("K"))
                 copies[id(root)] = (root, whole)
             else:
@@ -156,3 +139,11 @@ class Placer:
         self.descriptors[segment] = descriptor
         for (copied, _), offset in zip(copies.values(), offsets, strict=True):
             _remember(copied, Place(segment, offset, None))
+
+
+def shared_place(source: Source) -> tuple[Place, Descriptor] | None:
+    """The place of a ready source that lies in shared memory, and that segment's descriptor."""
+    values = source.resident()
+    place = None if values is None else mapped_place(values)
+    descriptor = place.origin.descriptor() if place and isinstance(place.origin, Segment) else None
+    return (place, descriptor) if place and descriptor else None

@@ -4,31 +4,37 @@ The parent owns every descriptor, the result's included, so a worker may exit as
 replied. Where a worker cannot open them, the call is sent again by value.
 """
 
+import io
 import os
 import pickle
+import sys
 import time
 import weakref
 from collections.abc import Callable
 from concurrent.futures import Executor, Future
+from functools import cache
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
 import numpy as np
 
+from float_array._runtime.cell import Cell, ready
 from float_array._runtime.futures import settle
 from float_array._runtime.pool import pool
-from float_array._runtime.tasks import Call, ExecutorJob
-from float_array._runtime.tracing import Span, record
+from float_array._runtime.tasks import ExecutorJob, Work
+from float_array._runtime.tracing import Timing, record
 from float_array.arrays.base import BaseFloatArray
-from float_array.arrays.mapping import Descriptor
-from float_array.arrays.pickling import by_value, restore
 from float_array.kernels.dtypes import NDArray
+from float_array.sources.keeping import values_of
+from float_array.sources.source import Source, as_payload, from_payload
+from float_array.storage.addresses import Address
+from float_array.storage.mapping import Descriptor
+from float_array.storage.segments import new_descriptor
 from float_array.workers import handles
 from float_array.workers.arguments import Arguments, call_with, name_of
-from float_array.workers.attachments import Address, attachments
+from float_array.workers.attachments import attachments
 from float_array.workers.placement import Placer
 from float_array.workers.replies import Reply, read_reply, write_error, write_result
-from float_array.workers.segments import new_descriptor
 
 HAS_PROC = os.path.isdir("/proc/self/fd")
 
@@ -47,9 +53,10 @@ class ProcessJob(ExecutorJob[Any]):
     ) -> None:
         super().__init__(fn, (held,), executor)
         self._check = check
-        self._sent: Call | None = None  # kept until the reply, and its segments with it
+        self._sent: Work | None = None  # kept until the reply, and its segments with it
         self._descriptors: list[Descriptor] = []
         self._output: Descriptor | None = None
+        self._awaited: Cell[Any] | None = None
 
     def stop(self) -> bool:
         # The pool's own future is left alone: on Python 3.11, a cancelled one makes a pool that
@@ -74,7 +81,13 @@ class ProcessJob(ExecutorJob[Any]):
             self._output = new_descriptor()
             output = Address.of(self._output, os.fstat(self._output.fd))
         message = (fn, held.args, held.kwargs, addresses, arrays, output)
-        return bytes(ForkingPickler.dumps(message, pickle.HIGHEST_PROTOCOL))
+        stream = io.BytesIO()
+        try:
+            _pickler_for(_home_of(self.executor))(stream).dump(message)
+        except _NotYet as signal:  # the call goes out empty, and again once the array has arrived
+            self._awaited = signal.args[0]
+            return b""
+        return stream.getvalue()
 
     def _share(self, held: Arguments) -> tuple[list[Address], list[tuple[Any, ...]]]:
         placer = Placer()
@@ -93,8 +106,10 @@ class ProcessJob(ExecutorJob[Any]):
         output, self._output, self._descriptors = self._output, None, []
         failed = future.cancelled() or future.exception() is not None
         if not failed and future.result() is None and not self.done and self._sent:
-            _by_value_only.add(self.executor)
-            pool.post(self.start)
+            awaited, self._awaited = self._awaited, None
+            if awaited is None:
+                _by_value_only.add(self.executor)
+            (awaited or ready(None)).subscribe(lambda _: pool.post(self.start))
             return
         self._sent = None
         self.claim()
@@ -107,8 +122,36 @@ class ProcessJob(ExecutorJob[Any]):
             self.resolve(result if self._check is None else self._check(result))
 
 
-def _inline(array: BaseFloatArray) -> tuple[Any, ...]:
-    return (None, *by_value(array, pickle.HIGHEST_PROTOCOL)[1])
+def _inline(source: Source) -> tuple[Any, ...]:
+    return (None, *as_payload(values_of(source), True, pickle.HIGHEST_PROTOCOL))
+
+
+class _NotYet(Exception):
+    """Its argument is the cell of an array that was found inside an object, and is pending."""
+
+
+def _home_of(executor: Executor) -> str:
+    kinds = reversed(type(executor).__mro__)
+    return next(kind.__module__ for kind in kinds if kind.__name__ == "ProcessPoolExecutor")
+
+
+@cache
+def _pickler_for(home: str) -> type[pickle.Pickler]:
+    """The one that the pool would use, but that it never waits: the pool's one feeder runs it."""
+    loky = sys.modules.get(home.replace("process_executor", "backend.reduction"))
+    base: Any = getattr(loky, "get_loky_pickler", lambda: ForkingPickler)()
+    reducers = () if base is ForkingPickler else (None,)
+
+    class Impatient(base):  # type: ignore[misc]
+        def __init__(self, stream: io.BytesIO) -> None:
+            super().__init__(stream, *reducers, pickle.HIGHEST_PROTOCOL)
+
+        def reducer_override(self, value: Any) -> Any:
+            if isinstance(value, BaseFloatArray) and not value.done():
+                raise _NotYet(value._fa_source.pending)
+            return getattr(super(), "reducer_override", lambda _: NotImplemented)(value)
+
+    return Impatient
 
 
 class _Parcel:
@@ -140,12 +183,12 @@ def _serve(packed: bytes) -> Reply | None:
         reply = write_result(call_with(fn, args, kwargs, values), lambda: _open_output(output))
     except BaseException as error:
         reply = write_error(error)
-    return reply._replace(span=Span.since(start, name, "submit"))
+    return reply._replace(span=Timing.since(start, name, "submit"))
 
 
 def _unpack(mapped: list[NDArray], number: int | None, *fields: Any) -> NDArray:
     if number is None:
-        return restore(*fields).data()
+        return from_payload(*fields).resident()
     shape, dtype, offset, strides = fields
     return np.ndarray(shape, dtype, mapped[number], offset, strides)
 

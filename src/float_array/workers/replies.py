@@ -12,17 +12,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from float_array._runtime.tracing import Span
-from float_array.arrays.base import BaseFloatArray
-from float_array.arrays.mapping import Descriptor, map_bytes
-from float_array.arrays.owned import own
-from float_array.chunks.array import source_of
-from float_array.chunks.source import InMemory, Source
-from float_array.chunks.streaming import read_all
+from float_array._runtime.tracing import Timing
+from float_array.arrays.base import BaseFloatArray, own
 from float_array.errors import FloatArrayError
 from float_array.kernels.dtypes import NDArray, Shape, as_dtype, is_supported
 from float_array.kernels.memory import bytes_of
-from float_array.workers.segments import LARGE, map_segment, write_sources
+from float_array.sources.source import InMemory, Source, arrived
+from float_array.sources.streaming import read_all
+from float_array.sources.writing import write_sources
+from float_array.storage.mapping import Descriptor, map_bytes
+from float_array.storage.segments import LARGE, map_segment
 
 # An array is worth a slot from this size on, if together they are LARGE.
 _SLOT_BYTES = 1024
@@ -33,7 +32,7 @@ class Reply(NamedTuple):
     # For each slot of the payload, an offset in the output segment, or else the bytes themselves.
     slots: list[int] | list[bytearray]
     trace: str | None = None  # set if the payload is an error
-    span: Span | None = None
+    span: Timing | None = None
 
 
 class WorkerTraceback(Exception):
@@ -45,7 +44,7 @@ def _slot(number: int, shape: Shape, dtype: str, ours: bool) -> Any:
     raise pickle.UnpicklingError("This reply can be read only with its slots.")
 
 
-class _Writer(ForkingPickler):
+class _ReplyWriter(ForkingPickler):
     def __init__(self, file: io.BytesIO) -> None:
         super().__init__(file, pickle.HIGHEST_PROTOCOL)
         self.sources: list[Source] = []
@@ -53,7 +52,7 @@ class _Writer(ForkingPickler):
     def reducer_override(self, value: Any) -> Any:
         ours = isinstance(value, BaseFloatArray)
         if ours:
-            source = source_of(value.wait())
+            source = arrived(value._fa_source)
         elif type(value) is np.ndarray and value.nbytes >= _SLOT_BYTES and _is_plain(value):
             source = InMemory(value)
         else:
@@ -68,10 +67,10 @@ def _is_plain(values: NDArray) -> bool:
 
 def write_result(result: Any, open_output: Callable[[], Descriptor | None]) -> Reply:
     file = io.BytesIO()
-    writer = _Writer(file)
+    writer = _ReplyWriter(file)
     writer.dump(result)
     sources = writer.sources
-    nbytes = sum(int(np.prod(source.shape)) * source.dtype.itemsize for source in sources)
+    nbytes = sum(source.nbytes for source in sources)
     if nbytes >= LARGE and (output := open_output()) is not None:
         return Reply(file.getvalue(), write_sources(output.fd, sources))
     return Reply(
@@ -109,17 +108,17 @@ def write_error(error: BaseException) -> Reply:
     return Reply(pickle.dumps(stand_in), [], trace)
 
 
-class _Reader(pickle.Unpickler):
+class _ReplyReader(pickle.Unpickler):
     def __init__(self, reply: Reply, output: Descriptor | None, frozen: bool) -> None:
         super().__init__(io.BytesIO(reply.payload))
-        self._slots = _Slots(reply, output, frozen)
+        self._slots = _ReplySlots(reply, output, frozen)
 
     def find_class(self, module: str, name: str) -> Any:
         found = super().find_class(module, name)
         return self._slots.array if found is _slot else found
 
 
-class _Slots:
+class _ReplySlots:
     """Apart from the reader, whose memo would otherwise hold it and the arrays in a cycle."""
 
     def __init__(self, reply: Reply, output: Descriptor | None, frozen: bool) -> None:
@@ -148,7 +147,7 @@ class _Slots:
 
 def read_reply(reply: Reply, output: Descriptor | None, frozen: bool) -> Any:
     """The result, or raises the error. Plain ndarrays arrive writable unless `frozen`."""
-    value = _Reader(reply, output, frozen).load()
+    value = _ReplyReader(reply, output, frozen).load()
     if reply.trace is not None:
         raise value from WorkerTraceback(f"\n{reply.trace}")
     return value

@@ -1,16 +1,18 @@
 """What `returns=` promises, and how a function's result is held to it."""
 
-from collections.abc import Mapping
-from functools import partial
+from collections.abc import Mapping, Sequence
+from operator import itemgetter
 from typing import Any
 
 from float_array._runtime.cell import Cell
 from float_array._runtime.text import listed, quoted
-from float_array.arrays.base import BaseFloatArray
-from float_array.arrays.deferred import accept_result, deferred
-from float_array.arrays.spec import Spec, as_spec
+from float_array.arrays.base import cut_off
+from float_array.arrays.deferred import deferred
 from float_array.arrays.weight_map import WeightMap
 from float_array.errors import ShapeError
+from float_array.kernels.spec import Spec, as_spec
+from float_array.sources.foreign.intake import accept_result
+from float_array.sources.source import arrived
 
 Promised = Spec | tuple["Promised", ...] | dict[str, Spec]
 
@@ -28,10 +30,9 @@ def promised_by(returns: Any) -> Promised:
 
 
 def accept(promised: Promised, name: str, result: Any, where: str = "") -> Any:
-    """`result` in the promised form, with a frozen, ready array at each leaf."""
+    """`result` in the promised form, with a frozen, ready source at each leaf."""
     if isinstance(promised, Spec):
-        array = accept_result(promised, f"{name}() returned{where}", "submit()", result)
-        return array if array._pending() is None else array._concrete()
+        return arrived(accept_result(promised, f"{name}() returned{where}", "submit()", result))
     if isinstance(promised, tuple):
         if not isinstance(result, tuple | list) or len(result) != len(promised):
             got = f"{len(result)} results" if isinstance(result, tuple | list) else _kind(result)
@@ -55,18 +56,14 @@ def _kind(result: Any) -> str:
     return "None" if result is None else f"one {type(result).__name__}"
 
 
-def _item(key: Any, results: Any) -> Any:
-    return results[key]
-
-
-def pending_results(promised: Promised, cell: Cell[Any]) -> Any:
+def pending_results(promised: Promised, cell: Cell[Any], inputs: Sequence[Any] = ()) -> Any:
     """The pending arrays for a cell of what `accept` gives. Each is freed on its own."""
     if isinstance(promised, Spec):
-        return deferred(cell, promised.shape, promised.dtype)
+        array = deferred(cell, promised.shape, promised.dtype)
+        return cut_off(array, "submit", inputs) if inputs else array
 
-    def part(key: Any, spec: Promised) -> BaseFloatArray:
-        array: BaseFloatArray = pending_results(spec, cell.then(partial(_item, key)))
-        return array
+    def part(key: Any, spec: Promised) -> Any:
+        return pending_results(spec, cell.then(itemgetter(key)), inputs)
 
     if isinstance(promised, tuple):
         return tuple(part(i, spec) for i, spec in enumerate(promised))

@@ -8,15 +8,14 @@ import numpy as np
 
 from float_array._runtime.cell import join, ready
 from float_array._runtime.tasks import spawn
-from float_array.arrays.base import BaseFloatArray
-from float_array.arrays.convert import asarray
+from float_array.arrays.base import asarray, cut_off
 from float_array.arrays.deferred import deferred
-from float_array.arrays.owned import own
-from float_array.arrays.weight_map import WeightMap
-from float_array.chunks.array import source_of
-from float_array.kernels.dtypes import as_dtype
-from float_array.workers.placement import mapped_place
-from float_array.workers.segments import Segment, map_segment, new_descriptor, write_sources
+from float_array.arrays.weight_map import WeightMap, map_distinct
+from float_array.sources.keeping import snapshot
+from float_array.sources.source import Source, owned
+from float_array.sources.writing import write_sources
+from float_array.storage.segments import map_segment, new_descriptor
+from float_array.workers.placement import shared_place
 
 
 @overload
@@ -36,34 +35,27 @@ def to_shared_memory(array_or_map: Any) -> Any:
     if not isinstance(array_or_map, Mapping):
         return to_shared_memory({"": asarray(array_or_map)})[""]
     weights = WeightMap(array_or_map)
-    distinct = {array._identity(): array for array in weights.values()}
-    if weights.done() and all(not array.frozen for array in distinct.values()):
-        cell = ready(_share(list(distinct.values())))  # straight there, not by way of a snapshot
+    firsts = map_distinct(lambda name, _: name, weights)
+    sources = {name: weights[name]._fa_source for name in firsts.values()}
+    if not any(source.frozen for source in sources.values()):
+        cell = ready(_share(sources))  # straight there, not by way of a snapshot
     else:
-        arrays = [array.snapshot() for array in distinct.values()]
-        cell = spawn(_share, arrays, after=join(array._pending() for array in arrays))
-    numbers = {key: i for i, key in enumerate(distinct)}
-
-    def shared(array: BaseFloatArray) -> BaseFloatArray:
-        part = cell.then(itemgetter(numbers[array._identity()]))
-        return deferred(part, tuple(array.shape), as_dtype(array.dtype))
-
-    return weights._each_once(shared)
+        sources = {name: snapshot(source) for name, source in sources.items()}
+        cell = spawn(_share, sources, after=join(source.pending for source in sources.values()))
+    shared = {
+        name: deferred(cell.then(itemgetter(name)), source.shape, source.dtype)
+        for name, source in sources.items()
+    }
+    return weights.map(lambda name, x: cut_off(shared[firsts[name]], "to_shared_memory", [x]))
 
 
-def _is_shared(array: BaseFloatArray) -> bool:
-    values = array._resident()
-    place = None if values is None else mapped_place(values)
-    return bool(place and isinstance(place.origin, Segment) and place.origin.descriptor())
-
-
-def _share(arrays: list[BaseFloatArray]) -> list[BaseFloatArray]:
-    missing = [i for i, array in enumerate(arrays) if not _is_shared(array)]
-    shared = list(arrays)
+def _share(sources: dict[str, Source]) -> dict[str, Source]:
+    shared = {name: source.settled() for name, source in sources.items()}
+    missing = {n: x for n, x in shared.items() if not x.frozen or shared_place(x) is None}
     if missing:
         descriptor = new_descriptor()
-        offsets = write_sources(descriptor.fd, [source_of(arrays[i]) for i in missing])
+        offsets = write_sources(descriptor.fd, list(missing.values()))
         segment = map_segment(descriptor)
-        for i, offset in zip(missing, offsets, strict=True):
-            shared[i] = own(np.ndarray(arrays[i].shape, arrays[i].dtype, segment, offset))
-    return [array._concrete() for array in shared]
+        for (name, source), offset in zip(missing.items(), offsets, strict=True):
+            shared[name] = owned(np.ndarray(source.shape, source.dtype, segment, offset))
+    return shared

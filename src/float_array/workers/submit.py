@@ -1,6 +1,5 @@
 """Run a NumPy function in the background."""
 
-import sys
 from collections.abc import Callable
 from concurrent.futures import Executor
 from functools import partial
@@ -10,8 +9,9 @@ from float_array._runtime.cell import Cell, join
 from float_array._runtime.futures import CellFuture
 from float_array._runtime.tasks import ExecutorJob, UserJob
 from float_array._runtime.tracing import recordings, timed
-from float_array.arrays.base import BaseFloatArray
 from float_array.errors import DTypeError
+from float_array.sources.keeping import values_of
+from float_array.sources.source import Source
 from float_array.workers.arguments import Arguments, call_with, name_of
 from float_array.workers.dask import DaskExecutor, DaskJob
 from float_array.workers.results import accept, pending_results, promised_by
@@ -41,7 +41,7 @@ def submit(
     promised = None if returns is None else promised_by(returns)
     check = None if promised is None else partial(accept, promised, name_of(fn))
     held = Arguments(args, kwargs)
-    inputs = join([array._pending() for array in held.arrays]) if held.arrays else None
+    inputs = join([source.pending for source in held.arrays]) if held.arrays else None
     cell: Cell[Any]
     call = (fn, held.args, held.kwargs, held.arrays, check)
     if executor is None:
@@ -54,22 +54,22 @@ def submit(
         cell = ProcessJob(fn, held, check, executor).after(inputs)
     else:
         cell = ExecutorJob(run, call, executor).after(inputs)
-    return CellFuture(cell) if promised is None else pending_results(promised, cell)
+    return CellFuture(cell) if promised is None else pending_results(promised, cell, held.tracked)
 
 
 def run(
     fn: Callable[..., Any],
     args: list[Any],
     kwargs: dict[str, Any],
-    arrays: list[BaseFloatArray],
+    arrays: list[Source],
     check: Check | None,
 ) -> Any:
     if recordings:
         fn = partial(timed, name_of(fn), "submit", fn)
-    result = call_with(fn, args, kwargs, [array._read().view() for array in arrays])
+    result = call_with(fn, args, kwargs, [values_of(source).view() for source in arrays])
     return result if check is None else check(result)
 
 
 def _is_process_pool(executor: Executor) -> bool:
-    module = sys.modules.get("concurrent.futures.process")  # slow to import, and in use if so
-    return module is not None and isinstance(executor, module.ProcessPoolExecutor)
+    """The stock one or loky's. By name, since importing either is slow."""
+    return any(kind.__name__ == "ProcessPoolExecutor" for kind in type(executor).__mro__)

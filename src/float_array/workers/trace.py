@@ -5,7 +5,7 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from float_array._runtime.tracing import Span, recordings
+from float_array._runtime.tracing import Timing, recordings
 
 
 @contextmanager
@@ -14,7 +14,7 @@ def trace(path: str | os.PathLike[str]) -> Iterator[None]:
 
     The file is written as the block ends, also after an error. It does not wait for pending work.
     """
-    spans: list[Span] = []
+    spans: list[Timing] = []
     with open(path, "w") as file:  # now, so that a bad path does not cost the whole run
         recordings.append(spans)
         try:

@@ -3,7 +3,7 @@
 import os
 
 from float_array.checkpoints.formats.problems import cut_short, over_limit
-from float_array.chunks.files import OpenFile
+from float_array.storage.files import OpenFile
 
 _BUFFER_BYTES = 1 << 16
 

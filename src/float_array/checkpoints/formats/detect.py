@@ -7,15 +7,15 @@ from importlib import import_module
 
 from float_array.arrays.weight_map import WeightMap
 from float_array.checkpoints.formats import safetensors
-from float_array.chunks.files import OpenFile
 from float_array.errors import FormatError
+from float_array.storage.files import OpenFile
 
 Reader = Callable[[OpenFile], WeightMap]
 
 
 def _later(module: str, function: str = "read") -> Reader:
     """A reader that is imported on first use, to keep `import float_array` quick."""
-    return lambda file: getattr(import_module(f"{__package__}.{module}"), function)(file)
+    return lambda file: getattr(import_module(module), function)(file)
 
 
 def _read_zip(file: OpenFile) -> WeightMap:
@@ -33,10 +33,14 @@ def _read_zip(file: OpenFile) -> WeightMap:
 _READERS: dict[bytes, Reader] = {
     rb".{4}\0{4}\s*\{": safetensors.read,
     rb"PK(\x03\x04|\x05\x06)": _read_zip,
-    rb"\x93NUMPY": _later("npy"),
-    rb"GGUF": _later("gguf"),
-    rb"\x80.{1,10}\x8a\x0a\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19": _later("torch", "read_legacy"),
-    rb"L119547037146038801333356L?\n": _later("torch", "read_legacy"),  # before protocol 2
+    rb"\x93NUMPY": _later("float_array.checkpoints.formats.npy"),
+    rb"GGUF": _later("float_array.checkpoints.formats.gguf"),
+    rb"\x80.{1,10}\x8a\x0a\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19": _later(
+        "float_array.checkpoints.formats.torch", "read_legacy"
+    ),
+    rb"L119547037146038801333356L?\n": _later(
+        "float_array.checkpoints.formats.torch", "read_legacy"
+    ),  # before protocol 2
 }
 
 # What often stands in a checkpoint's place, and the way out.

@@ -16,9 +16,10 @@ import numpy as np
 
 from float_array._runtime.extras import require
 from float_array._runtime.text import printable, quoted
+from float_array.arrays.base import BaseFloatArray
+from float_array.arrays.chunked import ChunkedFloatArray
 from float_array.arrays.nested import MAX_DEPTH
 from float_array.arrays.origin import Origin
-from float_array.arrays.spec import MAX_RANK
 from float_array.arrays.weight_map import WeightMap
 from float_array.checkpoints.formats import npy
 from float_array.checkpoints.formats.cursor import Cursor
@@ -32,12 +33,13 @@ from float_array.checkpoints.formats.problems import (
     trailing,
 )
 from float_array.checkpoints.formats.spans import Stored
-from float_array.chunks.array import ChunkedFloatArray
-from float_array.chunks.files import FileTensor, OpenFile
-from float_array.chunks.layout import Region, extent
-from float_array.chunks.source import BLOCK, Reading, Source
 from float_array.errors import FormatError
 from float_array.kernels.dtypes import NDArray, Shape, as_dtype
+from float_array.kernels.regions import Region, extent
+from float_array.kernels.spec import MAX_RANK
+from float_array.sources.source import BLOCK, Reading, Source
+from float_array.sources.stored import FileTensor
+from float_array.storage.files import OpenFile
 
 # By the format's numbers: the tensors that are not quantized, and the values of keys.
 _PLAIN = {
@@ -206,7 +208,7 @@ def _read_part(file: OpenFile) -> WeightMap:
 
 def _tensor(
     file: OpenFile, name: str, shape: Shape, kind: int, offset: int, big_endian: bool
-) -> ChunkedFloatArray | str:
+) -> BaseFloatArray | str:
     """The tensor, or why it cannot be read."""
     if kind in _PLAIN:
         dtype = as_dtype(_PLAIN[kind])

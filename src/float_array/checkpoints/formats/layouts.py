@@ -6,13 +6,14 @@ from typing import TypeAlias
 
 import numpy as np
 
+from float_array.arrays.base import BaseFloatArray
+from float_array.arrays.chunked import ChunkedFloatArray
 from float_array.checkpoints.formats.spans import Held, Span
-from float_array.chunks.array import ChunkedFloatArray
-from float_array.chunks.layout import Region, extent, within
-from float_array.chunks.source import BLOCK, Reading, Source
-from float_array.chunks.views import View
 from float_array.kernels.dtypes import DType, NDArray, Shape, is_extended
 from float_array.kernels.memory import bytes_of
+from float_array.kernels.regions import Region, extent, within
+from float_array.sources.source import BLOCK, Reading, Source
+from float_array.sources.views import View
 
 # Turns stored values into true ones. It has a name in its module, so that a recipe pickles.
 Decoder: TypeAlias = Callable[[NDArray], NDArray]
@@ -49,7 +50,7 @@ def laid_out(
     dtype: DType,
     name: str,
     decoders: Sequence[Decoder] = (),
-) -> ChunkedFloatArray:
+) -> BaseFloatArray:
     """The tensor that starts `skip` bytes into `span`, where the caller has seen that it fits.
 
     `strides` count elements, and none is negative.
@@ -68,9 +69,7 @@ def laid_out(
         source = _Decoded(source, decoder)
     array = ChunkedFloatArray(source)
     view = array if order == axes else array.transpose([order.index(axis) for axis in axes])
-    view = view if view.shape == shape else view.reshape(shape)
-    assert isinstance(view, ChunkedFloatArray)
-    return view
+    return view if view.shape == shape else view.reshape(shape)
 
 
 class _Decoded(Source):

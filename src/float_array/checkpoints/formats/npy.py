@@ -6,6 +6,7 @@ from math import prod
 import numpy as np
 
 from float_array._runtime.text import quoted
+from float_array.arrays.base import BaseFloatArray
 from float_array.arrays.weight_map import WeightMap
 from float_array.checkpoints.formats.layouts import dense_strides, laid_out, swapped
 from float_array.checkpoints.formats.limits import MAX_TENSORS
@@ -17,10 +18,9 @@ from float_array.checkpoints.formats.problems import (
     trailing,
 )
 from float_array.checkpoints.formats.spans import Span, Stored
-from float_array.chunks.array import ChunkedFloatArray
-from float_array.chunks.files import OpenFile
 from float_array.errors import FormatError
 from float_array.kernels.dtypes import DType, Shape
+from float_array.storage.files import OpenFile
 
 MAGIC = b"\x93NUMPY"
 MAX_HEADER_BYTES = 10_000  # NumPy's own limit
@@ -60,13 +60,13 @@ def number_type(code: str) -> DType | None:
 
 def dense(
     span: Span, skip: int, shape: Shape, dtype: DType, name: str, *, fortran: bool, swap: bool
-) -> ChunkedFloatArray:
+) -> BaseFloatArray:
     """An array as NumPy stores one."""
     strides = dense_strides(shape[::-1])[::-1] if fortran else dense_strides(shape)
     return laid_out(span, skip, shape, strides, dtype, name, [swapped] * swap)
 
 
-def read_array(file: OpenFile, span: Span, name: str) -> tuple[ChunkedFloatArray, int] | str:
+def read_array(file: OpenFile, span: Span, name: str) -> tuple[BaseFloatArray, int] | str:
     """The array and where it ends, or what it holds if that is not numbers. Reads the header."""
     start = span.head(256)
     if not start.startswith(MAGIC) or start[6:8] not in (b"\1\0", b"\2\0", b"\3\0"):

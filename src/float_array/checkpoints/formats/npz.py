@@ -12,8 +12,9 @@ from collections.abc import Callable, Mapping
 
 import numpy as np
 
+from float_array._runtime.naming import noting
 from float_array._runtime.text import quoted
-from float_array.arrays.base import BaseFloatArray
+from float_array.arrays.base import BaseFloatArray, source_of
 from float_array.arrays.origin import Origin
 from float_array.arrays.weight_map import WeightMap
 from float_array.checkpoints.formats import npy
@@ -22,12 +23,12 @@ from float_array.checkpoints.formats.problems import corrupt, lacking, over_limi
 from float_array.checkpoints.formats.safetensors import natural_order
 from float_array.checkpoints.formats.zips import LOCAL_HEADER, Archive
 from float_array.checkpoints.staging import sync_file
-from float_array.chunks.array import source_of
-from float_array.chunks.source import fetch
-from float_array.chunks.streaming import contiguous_bytes, pieces
 from float_array.errors import DTypeError, FormatError
 from float_array.kernels.dtypes import as_dtype, is_extended
 from float_array.kernels.memory import ALIGNMENT
+from float_array.sources.source import fetch
+from float_array.sources.streaming import pieces
+from float_array.sources.writing import contiguous_bytes
 
 _SUFFIX = ".npy"
 _METADATA_MARK = b"float_array.metadata:"
@@ -91,7 +92,7 @@ def _read_metadata(archive: Archive) -> dict[str, str]:
     return metadata
 
 
-class Writer:
+class NpzWriter:
     """One npz file, checked now and written later. Its bytes depend on the content alone."""
 
     def __init__(self, arrays: Mapping[str, BaseFloatArray], metadata: Mapping[str, str]) -> None:
@@ -118,7 +119,7 @@ class Writer:
                     member.write(_header(array))
                     source = source_of(array)
                     for box in pieces(source):
-                        for part in contiguous_bytes(fetch(source, box)):
+                        for part in contiguous_bytes(noting(name, fetch, source, box)):
                             member.write(part.data)
                             if advance is not None:
                                 advance(part.size)

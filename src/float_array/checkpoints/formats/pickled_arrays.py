@@ -9,16 +9,16 @@ import numpy as np
 
 from float_array._runtime.text import quoted
 from float_array.arrays.base import BaseFloatArray
+from float_array.arrays.lazy import blockwise
 from float_array.checkpoints.formats import npy
 from float_array.checkpoints.formats.layouts import laid_out, reach, swapped
 from float_array.checkpoints.formats.pickles import Call, Global, Persistent
 from float_array.checkpoints.formats.problems import checked_shape, corrupt, is_count
 from float_array.checkpoints.formats.spans import Held, Span
 from float_array.checkpoints.packed import PackedArray
-from float_array.chunks.blockwise import blockwise
-from float_array.chunks.files import OpenFile
 from float_array.errors import DTypeError
 from float_array.kernels.dtypes import DType, as_dtype
+from float_array.storage.files import OpenFile
 
 # What each class of storage holds. Quantized tensors are skipped, but their size must be known.
 _STORAGES = {

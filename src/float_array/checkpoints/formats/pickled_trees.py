@@ -16,8 +16,8 @@ from float_array.checkpoints.formats.npy import UNNAMED
 from float_array.checkpoints.formats.pickled_arrays import Arrays, dtype_named_by
 from float_array.checkpoints.formats.pickles import Call, Global, Persistent
 from float_array.checkpoints.formats.problems import corrupt, is_count, lacking, over_limit
-from float_array.chunks.files import OpenFile
 from float_array.errors import FormatError, ShapeError
+from float_array.storage.files import OpenFile
 
 _DICTS = {f"collections.{name}" for name in ("OrderedDict", "defaultdict", "Counter")}
 _DICTS.add("builtins.dict")

@@ -11,8 +11,8 @@ from typing import Any
 
 from float_array.checkpoints.formats.limits import MAX_PICKLE_STEPS
 from float_array.checkpoints.formats.problems import corrupt, over_limit
-from float_array.chunks.files import OpenFile
 from float_array.errors import FormatError
+from float_array.storage.files import OpenFile
 
 
 @dataclass(slots=True, eq=False, repr=False)

@@ -5,12 +5,12 @@ from collections.abc import Sequence
 from float_array._runtime.caller import warn
 from float_array._runtime.text import printable, quoted
 from float_array.arrays.origin import described
-from float_array.arrays.spec import MAX_RANK, as_shape
 from float_array.arrays.weight_map import WeightMap
 from float_array.checkpoints.formats.limits import most_unpacked
-from float_array.chunks.files import OpenFile
 from float_array.errors import FormatError, ShapeError
 from float_array.kernels.dtypes import Shape
+from float_array.kernels.spec import MAX_RANK, as_shape
+from float_array.storage.files import OpenFile
 
 _MOST_PADDING = 1 << 16
 

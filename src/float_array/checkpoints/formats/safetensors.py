@@ -7,7 +7,8 @@ from math import prod
 from typing import Any, NamedTuple
 
 from float_array._runtime.text import quoted
-from float_array.arrays.base import BaseFloatArray
+from float_array.arrays.base import BaseFloatArray, wrap
+from float_array.arrays.chunked import ChunkedFloatArray
 from float_array.arrays.weight_map import WeightMap
 from float_array.checkpoints.formats.limits import MAX_HEADER_BYTES, MAX_TENSORS
 from float_array.checkpoints.formats.problems import (
@@ -17,12 +18,12 @@ from float_array.checkpoints.formats.problems import (
     is_count,
     over_limit,
 )
-from float_array.checkpoints.packed import PackedArray
-from float_array.chunks.array import ChunkedFloatArray
-from float_array.chunks.files import FileTensor, OpenFile
+from float_array.checkpoints.packed import PackedArray, is_packed
 from float_array.errors import DTypeError, FormatError
 from float_array.kernels.dtypes import Shape, as_dtype
 from float_array.kernels.memory import ALIGNMENT
+from float_array.sources.stored import FileTensor
+from float_array.storage.files import OpenFile
 
 # The format's name for each dtype: ours, and the bits of one value.
 _DTYPES = {
@@ -202,7 +203,7 @@ def plan(arrays: Mapping[str, BaseFloatArray], metadata: Mapping[str, str]) -> P
 
 
 def _stored(array: BaseFloatArray) -> BaseFloatArray:
-    return array.packed if isinstance(array, PackedArray) else array
+    return wrap(packed) if (packed := array._fa_source.packed) else array
 
 
 def _code(name: str, array: BaseFloatArray) -> str:
@@ -211,7 +212,7 @@ def _code(name: str, array: BaseFloatArray) -> str:
             f'safetensors keeps the name "{_METADATA}" for itself. Rename that tensor.'
         )
     code = _CODES.get(as_dtype(array.dtype).name)
-    if code is None or (_DTYPES[code][1] < 8 and not isinstance(array, PackedArray)):
+    if code is None or (_DTYPES[code][1] < 8 and not is_packed(array)):
         raise DTypeError(
             f"{quoted(name)} has dtype {array.dtype}, which safetensors cannot hold value for "
             "value. Convert it, or view it as bytes."

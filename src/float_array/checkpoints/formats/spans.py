@@ -12,12 +12,12 @@ import numpy as np
 from float_array._runtime.scope import sheltered, stop_if_asked
 from float_array._runtime.text import quoted
 from float_array.checkpoints.formats.problems import corrupt
-from float_array.chunks.files import FileTensor, OpenFile
-from float_array.chunks.layout import Region
-from float_array.chunks.source import InMemory, Reading, Source
-from float_array.chunks.streaming import write_bytes
 from float_array.kernels.dtypes import DType, Shape
 from float_array.kernels.memory import seal
+from float_array.kernels.regions import Region
+from float_array.sources.source import InMemory, Reading, Source
+from float_array.sources.stored import FileTensor
+from float_array.storage.files import OpenFile, write_bytes
 
 _STEP_BYTES = 1 << 20
 
@@ -142,7 +142,9 @@ class _Inflated(Source):
     def __init__(self, member: Deflated, skip: int, shape: Shape, dtype: DType) -> None:
         super().__init__(shape, dtype)
         self._member, self._skip = member, skip
-        self.file = member.packed.file  # where a recipe looks to see if workers can open it too
+
+    def travels(self) -> bool:
+        return self._member.packed.file.is_at_its_path()
 
     def read(self, region: Region) -> Reading:
         member = self._member

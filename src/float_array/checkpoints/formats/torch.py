@@ -18,8 +18,8 @@ from float_array.checkpoints.formats.problems import (
 )
 from float_array.checkpoints.formats.spans import Span, Stored
 from float_array.checkpoints.formats.zips import Archive
-from float_array.chunks.files import OpenFile
 from float_array.errors import FormatError
+from float_array.storage.files import OpenFile
 
 _LEGACY_VERSION = 1001
 _USUAL_MEMBER = r"(data\.pkl|data/.*|version|byteorder|\..*)"

@@ -12,8 +12,8 @@ from float_array.checkpoints.formats.cursor import Cursor
 from float_array.checkpoints.formats.limits import MAX_HEADER_BYTES, MAX_TENSORS
 from float_array.checkpoints.formats.problems import corrupt, cut_short, over_limit, trailing
 from float_array.checkpoints.formats.spans import Deflated, Scratch, Span, Stored
-from float_array.chunks.files import OpenFile
 from float_array.errors import FormatError
+from float_array.storage.files import OpenFile
 
 # What stands before each member: a signature, and at its end the lengths of two more fields.
 LOCAL_HEADER = struct.Struct("<4s22xHH")

@@ -1,0 +1,76 @@
+"""Arrays that are read or computed piece by piece."""
+
+import enum
+import os
+from collections.abc import Iterator
+
+from float_array._runtime.text import size_text
+from float_array.arrays.base import Handle, cut_off, source_of, state_of
+from float_array.arrays.layout import ChunkLayout, checked_budget
+from float_array.kernels.dtypes import NDArray
+from float_array.kernels.memory import seal
+from float_array.kernels.regions import DEFAULT_CHUNK_BYTES, Region
+from float_array.sources.keeping import persisted
+from float_array.sources.pending import as_chunked
+from float_array.sources.source import Source, arrived
+from float_array.sources.streaming import read_all
+
+
+class StorageLevel(enum.Enum):
+    """Where a chunked array keeps its values."""
+
+    MEMORY = "memory"
+    MEMORY_AND_DISK = "memory and disk"
+
+
+class ChunkedFloatArray(Handle, form="chunked"):
+    """An array that is read or computed piece by piece, when its values are asked for.
+
+    Get one from `load`, `chunked`, `from_chunks`, `blockwise`, `concatenate` or `stack`. Its views
+    are lazy too. `data()` builds the whole array: a computed one each time, a stored one once.
+    """
+
+    def __init__(self, source: Source, max_chunk_size: int | None = None) -> None:
+        self._fa_source = as_chunked(source, checked_budget(max_chunk_size))
+
+    @property
+    def layout(self) -> ChunkLayout:
+        budget = self._fa_source.budget or DEFAULT_CHUNK_BYTES // self.dtype.itemsize
+        return ChunkLayout(self.shape, budget)
+
+    @property
+    def storage_level(self) -> StorageLevel:
+        return StorageLevel.MEMORY_AND_DISK if source_of(self).stored else StorageLevel.MEMORY
+
+    def chunks(self) -> Iterator[tuple[Region, NDArray]]:
+        """Each region of the layout with its read-only values, one at a time. Waits."""
+        source = self._fa_source
+        source.settled()  # refuses one that was given up
+        return ((box, seal(read_all(arrived(source), box), True)) for box in self.layout.regions())
+
+    def describe(self) -> str:
+        """The shape, chunk shape, grid and storage, as text. Reads nothing."""
+        layout = self.layout
+        return (
+            f"shape        {self.shape}, {self.dtype}, {size_text(self.nbytes)}\n"
+            f"chunk shape  {layout.chunk_shape}\n"
+            f"chunk grid   {layout.chunk_grid}, {layout.num_chunks:,} in all\n"
+            f"storage      {self.storage_level.name} ({state_of(self)})"
+        )
+
+    def persist(
+        self, storage: StorageLevel | None = None, directory: str | os.PathLike[str] | None = None
+    ) -> "ChunkedFloatArray":
+        """Compute the values now, once, and keep them. Waits; raises OSError if the disk is full.
+
+        They go to memory up to `ChunkLayout`'s default budget, and to disk beyond it or if a
+        `directory` is given. The file has no name, so nothing is left however the process ends.
+        Its only cache is the system's page cache, which shrinks when memory is needed.
+        """
+        source = self._fa_source
+        if storage is None:
+            on_disk = None if directory is None else True
+        else:
+            on_disk = StorageLevel(storage) is StorageLevel.MEMORY_AND_DISK
+        kept = ChunkedFloatArray(persisted(source, on_disk, directory), source.budget)
+        return cut_off(kept, "persist", [self])

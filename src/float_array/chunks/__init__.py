@@ -1,1 +1,0 @@
-"""Arrays that are read or computed piece by piece."""

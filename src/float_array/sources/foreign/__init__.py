@@ -1,0 +1,1 @@
+"""The memory and the arrays of other libraries, as sources."""

@@ -1,0 +1,56 @@
+"""Which layouts another library can be given as they are."""
+
+from collections.abc import Sequence
+
+from float_array.kernels.dtypes import DType, NDArray
+from float_array.kernels.memory import Memory, address_of
+from float_array.storage.mapping import is_write_protected
+
+
+def _axes(shape: Sequence[int], strides: Sequence[int]) -> list[tuple[int, int]]:
+    """The stride and size of each axis whose stride is ever used, fastest first."""
+    return sorted((step, size) for step, size in zip(strides, shape, strict=True) if size > 1)
+
+
+def span(shape: Sequence[int], strides: Sequence[int], itemsize: int) -> int:
+    """From the first element to the end of the last, in the unit of strides, none negative."""
+    return itemsize + sum(step * (size - 1) for step, size in _axes(shape, strides))
+
+
+def may_overlap_itself(shape: Sequence[int], strides: Sequence[int], itemsize: int) -> bool:
+    """False if each axis steps over all that the faster ones cover."""
+    covered = itemsize
+    for step, size in _axes(shape, strides):
+        if step < covered:
+            return True
+        covered += step * (size - 1)
+    return False
+
+
+def is_dense(values: NDArray) -> bool:
+    """Whether the values are a transpose of a block in C order."""
+    layout = values.shape, values.strides, values.itemsize
+    return not may_overlap_itself(*layout) and span(*layout) == values.nbytes
+
+
+def obstacle_to_sharing(values: NDArray) -> str | None:
+    """Why these values, which are not empty, could crash a library that took them as they lie."""
+    steps = [] if values.flags.c_contiguous else [s for s, _ in _axes(values.shape, values.strides)]
+    if steps and steps[0] < 0:
+        return "it has a negative stride"
+    # NumPy aligns a complex number as it does one of its halves; C++ libraries, as the whole.
+    if any(place % values.itemsize for place in (address_of(values), *steps)):
+        return f"its values are not aligned to {values.itemsize} bytes"
+    if is_write_protected(values):
+        return "its memory is mapped read-only, and a write would end the process"
+    return None
+
+
+def relabelled(values: NDArray, dtype: DType, *, writable: bool) -> NDArray:
+    """The same memory as another dtype of that size, with no odd stride on an axis of size 1."""
+    strides = None
+    if not values.flags.c_contiguous:
+        axes = zip(values.strides, values.shape, strict=True)
+        strides = tuple(step if size > 1 else values.itemsize for step, size in axes)
+    memory = Memory(address_of(values), values, False)
+    return memory.array(values.shape, dtype, strides, writable=writable)

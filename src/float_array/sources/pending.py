@@ -1,0 +1,122 @@
+"""Sources that stand in for another: one that is on its way, or a view not yet worked out."""
+
+from typing import Any
+
+from float_array._runtime.cell import Cell
+from float_array.kernels.dtypes import DType, NDArray, Shape
+from float_array.kernels.regions import Region
+from float_array.sources.source import Form, Reading, Source, arrived
+from float_array.sources.steps import INDEX, Step, outline
+from float_array.sources.views import take_step
+
+_new = object.__new__
+
+
+class _StandIn(Source):
+    def read(self, region: Region) -> Reading:
+        return (yield arrived(self), region)
+
+    def resident(self) -> NDArray | None:
+        source = self.settled()
+        return None if source is self else source.resident()
+
+    def at_once(self) -> NDArray | None:
+        return arrived(self).at_once()
+
+    def state(self) -> str:
+        return self.settled().state()
+
+
+class Pending(_StandIn):
+    """What a cell will hold: a frozen source like this, that has itself arrived and settled.
+
+    Nobody else may read the cell's value: `reclaim` counts the references to this source.
+    """
+
+    form: Form = "pending"
+    pending: Cell[Source]
+
+    def __init__(self, cell: Cell[Source], shape: Shape, dtype: DType) -> None:
+        self.shape, self.dtype, self.pending = shape, dtype, cell
+
+    def settled(self) -> Source:
+        cell = self.pending
+        return cell.value if cell.done and cell.failure is None else self
+
+
+class Viewed(_StandIn):
+    """A step that has been checked and noted. Merging it, which costs far more, waits for a use."""
+
+    link: tuple[Source, Step, Any] | None
+    _target: Source
+
+    def settled(self) -> Source:
+        cell = self.pending
+        if self.form == "pending" and cell is not None and (not cell.done or cell.failure):
+            return self
+        steps = []
+        source: Source = self
+        while isinstance(source, Viewed) and (link := source.link) is not None:
+            steps.append((source, link[1], link[2]))
+            source = link[0]
+        source = (source._target if isinstance(source, Viewed) else source).settled()
+        for viewed, step, argument in reversed(steps):
+            source = source if argument is ... else take_step(source, step, argument)
+            viewed._target, viewed.link = source, None
+        return source
+
+
+def viewed(source: Source, step: Step, argument: Any) -> Viewed:
+    """Raises what NumPy would for a step that does not fit. The argument must not change later."""
+    view = _new(Viewed)
+    shape, form = source.shape, source.form  # only `T` has no argument
+    view.shape = shape[::-1] if argument is None else step(outline(shape), argument).shape
+    view.form = form if form == "chunked" or form == "pending" else "view"
+    view.dtype, view.pending, view.frozen = source.dtype, source.pending, source.frozen
+    view.budget = source.budget
+    view.link = (source, step, argument)
+    return view
+
+
+def as_chunked(source: Source, budget: int | None) -> Source:
+    """The same values, in the form of a chunked array with that budget."""
+    if source.form == "chunked" and budget in (None, source.budget):
+        return source
+    view = viewed(source, INDEX, ...)
+    view.form, view.budget = "chunked", budget
+    return view
+
+
+class Unnested(Cell[Source]):
+    """Ends when its input has, and then the source that the input gave has too."""
+
+    def __init__(self, cell: Cell[Source]) -> None:
+        super().__init__()
+        self._source: Source | None = None
+        self._follow(cell)
+
+    def stop(self) -> bool:
+        return self._source is None and any(cell.cancel() for cell in self.inputs)
+
+    def poll(self) -> bool:
+        if self._source is None:
+            for cell in self.inputs:
+                cell.poll()
+        return self.done
+
+    def _follow(self, cell: Cell[Any]) -> None:
+        self.inputs = (cell,)
+        if cell.done:
+            self._arrived(cell)
+        else:
+            cell.subscribe(self._arrived)
+
+    def _arrived(self, cell: Cell[Any]) -> None:
+        source, self._source = self._source, None
+        if cell.failure is not None:
+            self.fail(cell.failure)
+        elif source is not None or cell.value.pending is None:
+            self.resolve((source or cell.value).settled())
+        else:
+            self._source = cell.value
+            self._follow(cell.value.pending)

@@ -1,0 +1,66 @@
+"""The steps that make a view. They can be checked now, and applied when there are values."""
+
+from collections.abc import Callable
+from functools import lru_cache
+from operator import getitem, index
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from float_array.kernels.dtypes import NDArray, Shape
+
+Step: TypeAlias = Callable[[NDArray, Any], NDArray]
+INDEX: Step = getitem
+RESHAPE: Step = np.ndarray.reshape
+TRANSPOSE: Step = np.ndarray.transpose
+
+BOUNDS = frozenset({int, type(None)})
+_BASIC = BOUNDS | {type(...)}
+
+
+def basic_key(key: Any) -> Any:
+    """`key` in a form for which NumPy gives a view, and which nobody can change afterwards."""
+    parts = key if type(key) is tuple else (key,)
+    for part in parts:
+        if type(part) is slice:
+            if (
+                type(part.start) in BOUNDS
+                and type(part.stop) in BOUNDS
+                and type(part.step) in BOUNDS
+            ):
+                continue
+        elif type(part) in _BASIC:
+            continue
+        parts = tuple(map(_fixed, parts))
+        break
+    return parts if ... in parts else (*parts, ...)
+
+
+def _fixed(part: Any) -> Any:
+    if type(part) is slice:
+        return slice(*[x if x is None else index(x) for x in (part.start, part.stop, part.step)])
+    return part if type(part) in _BASIC else _position(part)
+
+
+def _position(part: Any) -> int:
+    if not isinstance(part, bool | np.bool_) and not getattr(part, "ndim", 0):
+        try:
+            return index(part)
+        except TypeError:
+            pass
+    raise IndexError(
+        f"A view takes integers, slices, None and ..., not {type(part).__name__}. "
+        "For NumPy's other kinds of index, which copy, use x.data()[key]."
+    )
+
+
+@lru_cache(maxsize=1024)
+def outline(shape: Shape) -> NDArray:
+    """An ndarray of that shape with no memory: NumPy checks a step on it, and gives the shape."""
+    return np.ndarray(shape, np.uint8, b"\0", strides=(0,) * len(shape))
+
+
+def whole_numbers(given: tuple[Any, ...]) -> Shape:
+    """A shape or axes, from `f(2, 3)` or `f([2, 3])`, as nobody can change them afterwards."""
+    several = len(given) == 1 and getattr(given[0], "ndim", hasattr(given[0], "__len__"))
+    return tuple(map(index, given[0] if several else given))

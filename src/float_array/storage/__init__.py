@@ -1,0 +1,1 @@
+"""Where bytes lie. Nothing here knows of tensors."""

@@ -1,0 +1,104 @@
+"""Open files."""
+
+import os
+from contextlib import suppress
+from typing import Any
+
+from float_array._runtime.text import printable
+from float_array.errors import FormatError
+from float_array.kernels.dtypes import NDArray
+from float_array.storage.addresses import Address
+from float_array.storage.mapping import Descriptor, map_bytes
+
+
+class OpenFile:
+    """One version of a file: it stays open, whatever later happens to its name."""
+
+    def __init__(self, descriptor: Descriptor, path: str, mmap: bool) -> None:
+        self.descriptor = descriptor
+        self.path = path
+        self.name = printable(path)  # for messages
+        self.size = descriptor.status.st_size
+        self.mmap = mmap
+        self._mapped: NDArray | None = None
+
+    @classmethod
+    def open(cls, path: str | os.PathLike[str], mmap: bool = True) -> "OpenFile":
+        # Not blocking, since opening a named pipe would wait for a writer.
+        return cls(Descriptor(os.open(path, os.O_RDONLY | os.O_NONBLOCK)), os.fspath(path), mmap)
+
+    @classmethod
+    def temporary(cls, folder: str | os.PathLike[str] | None) -> "OpenFile":
+        """An empty file with no name, which goes with its last user however the process ends."""
+        import tempfile  # slow to import
+
+        if folder is None:  # /tmp is often memory
+            on_disk = "TMPDIR" not in os.environ and os.access("/var/tmp", os.W_OK)
+            folder = "/var/tmp" if on_disk else tempfile.gettempdir()
+        with tempfile.TemporaryFile(dir=folder) as file:
+            descriptor = Descriptor(os.dup(file.fileno()))
+        return cls(descriptor, f"a temporary file in {folder} (set TMPDIR to move it)", False)
+
+    def is_at_its_path(self) -> bool:
+        try:
+            return os.path.samestat(os.stat(self.path), self.descriptor.status)
+        except OSError:
+            return False
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Another process opens the same version of the file, or raises."""
+        place = os.path.realpath(self.path), os.uname().nodename, Address.of(self.descriptor)
+        return _reopen, (*place, self.descriptor.status.st_mtime_ns)
+
+    def mapped(self) -> NDArray:
+        """The whole file as sealed bytes."""
+        if self._mapped is None:
+            if os.fstat(self.descriptor.fd).st_size < self.size:
+                raise self._shrunk("its end")
+            self._mapped = map_bytes(self.descriptor.fd, self.size, self.descriptor)
+        return self._mapped
+
+    def read(self, offset: int, count: int) -> bytearray:
+        """Exactly `count` bytes."""
+        buffer = bytearray(count)
+        self.read_into(memoryview(buffer), offset, f"byte {offset + count}")
+        return buffer
+
+    def read_into(self, buffer: memoryview, offset: int, what: str) -> None:
+        while buffer:
+            count = os.preadv(self.descriptor.fd, [buffer], offset)
+            if not count:
+                raise self._shrunk(what)
+            buffer, offset = buffer[count:], offset + count
+
+    def _shrunk(self, what: str) -> FormatError:
+        return FormatError(
+            f"{self.name} was cut short in place after it was opened, so {what} is gone. "
+            "Load it again; materialize() guards against programs that rewrite files in place."
+        )
+
+
+def write_bytes(fd: int, buffer: memoryview, offset: int) -> None:
+    while buffer:
+        count = os.pwrite(fd, buffer, offset)
+        buffer, offset = buffer[count:], offset + count
+
+
+def _reopen(path: str, host: str, address: Address, modified: int) -> OpenFile:
+    here = host == os.uname().nodename  # some mounts number inodes anew on each host
+    file = None
+    with suppress(OSError):  # the sender's descriptor outlives the file's name
+        file = OpenFile(address.open(os.O_RDONLY), path, mmap=False) if here else None
+    try:
+        file = file or OpenFile.open(path, mmap=False)
+    except FileNotFoundError as error:
+        error.add_note(f"A worker on {os.uname().nodename} needs this file, at the same path.")
+        raise
+    status = file.descriptor.status
+    moved = here and status.st_ino != address.inode
+    if moved or (status.st_size, status.st_mtime_ns) != (address.size, modified):
+        raise FormatError(
+            f"{printable(path)} is no longer the file that was loaded, so a worker cannot read it. "
+            "Load it again."
+        )
+    return file

@@ -1,0 +1,27 @@
+import sys
+
+import pytest
+
+_SMALL = {
+    "BLOCK": 24,
+    "WIDE_BYTES": 400,
+    "DEFAULT_CHUNK_BYTES": 200,
+    "TRANSFER_BYTES": 120,
+    "_GOOD_RUN_BYTES": 32,
+    "_SHORTEST_RUN_BYTES": 12,
+    "_SMALL_GAP": 24,
+    "_SMALL_SKIP": 6,
+}
+
+
+@pytest.fixture
+def small_budgets(monkeypatch):
+    """Every budget so small that an array of a few hundred elements goes piece by piece."""
+    unused = set(_SMALL)
+    for name, module in list(sys.modules.items()):
+        if name.startswith(("float_array.sources.", "float_array.arrays.")):
+            for constant in set(_SMALL) & set(vars(module)):
+                monkeypatch.setattr(module, constant, _SMALL[constant])
+                unused.discard(constant)
+    assert not unused
+    monkeypatch.setattr(sys.modules["float_array.sources.source"].Source, "piece", _SMALL["BLOCK"])
