@@ -135,10 +135,10 @@ class _Trials:
         self._calls.save_npz()
         self._calls.save()
         self._call()
-        start = time.monotonic()
-        self._trial([], None)
-        self._seconds = time.monotonic() - start
-        self.points = {main: next(count) for main, count in self._counts.items()}
+        self.points = {True: 0, False: 0}  # both vary with the threads' timing
+        for _ in range(5):
+            self._trial([], None)
+            self.points = {k: max(n, next(self._counts[k])) for k, n in self.points.items()}
 
     def _at_point(self, frame: Any, event: str, _: Any) -> None:
         if self._inside and event in ("call", "c_return"):
@@ -226,7 +226,9 @@ class _Trials:
                 raise AssertionError(f"The call left {debris}.")
             written = "model/all.npz" if self._name == "save_npz" else "model"
             self._calls._check(fa.load(written)["lazy"].data())
+            start = time.monotonic()
             self._call()
+            self._seconds = time.monotonic() - start + 1e-4  # the range of the next timer
             if any(os.fstat(file.fileno()).st_size for file in others):
                 raise AssertionError("Bytes landed in another file.")
 
