@@ -1,6 +1,6 @@
 """All of a tree but its arrays, as it is stored in the metadata, and so in users' files.
 
-docs/checkpoints.md defines both entries.
+docs/formats.md defines both entries.
 """
 
 import base64

@@ -1,6 +1,6 @@
 """A fingerprint of a checkpoint's content.
 
-People store these, so the definition in docs/merging.md can never change.
+People store these, so the definition in docs/formats.md can never change.
 """
 
 import struct
