@@ -19,15 +19,7 @@ from float_array.sources.foreign.protocol import ThirdParty, checked_values
 from float_array.sources.keeping import materialized, snapshot, values_of
 from float_array.sources.pending import viewed
 from float_array.sources.source import Form, Source, arrived, as_payload, from_payload, owned
-from float_array.sources.steps import (
-    BOUNDS,
-    INDEX,
-    RESHAPE,
-    TRANSPOSE,
-    Step,
-    basic_key,
-    whole_numbers,
-)
+from float_array.sources.steps import INDEX, RESHAPE, TRANSPOSE, Step, basic_key, whole_numbers
 
 H = TypeVar("H", bound="BaseFloatArray")
 
@@ -124,16 +116,8 @@ class BaseFloatArray(Operators["BaseFloatArray"]):
 
     def __getitem__(self, key: Any) -> "BaseFloatArray":
         """A view. Never waits or copies; a bad index raises IndexError at once."""
-        if type(key) is int:
-            key = (key, ...)
-        elif not (
-            type(key) is slice
-            and type(key.start) in BOUNDS
-            and type(key.stop) in BOUNDS
-            and key.step is None
-        ):
-            key = basic_key(key)
-        return _view(self, INDEX, key)
+        plain = type(key) is slice and type(key.start) is type(key.stop) is int and key.step is None
+        return _view(self, INDEX, key if plain else basic_key(key))
 
     def reshape(self, *shape: Any) -> "BaseFloatArray":
         """A view of another shape. If the strides allow none, it copies when it is read."""

@@ -14,32 +14,33 @@ INDEX: Step = getitem
 RESHAPE: Step = np.ndarray.reshape
 TRANSPOSE: Step = np.ndarray.transpose
 
-BOUNDS = frozenset({int, type(None)})
-_BASIC = BOUNDS | {type(...)}
 
-
-def basic_key(key: Any) -> Any:
+def basic_key(key: Any) -> tuple[Any, ...]:
     """`key` in a form for which NumPy gives a view, and which nobody can change afterwards."""
     parts = key if type(key) is tuple else (key,)
+    rest: tuple[Any, ...] = (...,)
     for part in parts:
         if type(part) is slice:
+            start, stop, step = part.start, part.stop, part.step
             if (
-                type(part.start) in BOUNDS
-                and type(part.stop) in BOUNDS
-                and type(part.step) in BOUNDS
+                (start is None or type(start) is int)
+                and (stop is None or type(stop) is int)
+                and (step is None or type(step) is int)
             ):
                 continue
-        elif type(part) in _BASIC:
+        elif type(part) is int or part is None:
             continue
-        parts = tuple(map(_fixed, parts))
-        break
-    return parts if ... in parts else (*parts, ...)
+        elif part is ...:
+            rest = ()
+            continue
+        return basic_key(tuple(map(_fixed, parts)))
+    return parts + rest
 
 
 def _fixed(part: Any) -> Any:
     if type(part) is slice:
         return slice(*[x if x is None else index(x) for x in (part.start, part.stop, part.step)])
-    return part if type(part) in _BASIC else _position(part)
+    return part if part is None or part is ... else _position(part)
 
 
 def _position(part: Any) -> int:

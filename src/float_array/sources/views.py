@@ -19,7 +19,7 @@ from float_array.sources.source import (
     box_of,
     rows_around,
 )
-from float_array.sources.steps import INDEX, RESHAPE, Step, outline
+from float_array.sources.steps import INDEX, RESHAPE, Step, basic_key, outline
 from float_array.sources.stored import FileTensor
 
 # A step that skips fewer elements than this reads them and drops them.
@@ -269,7 +269,7 @@ def take_step(source: Source, step: Step, argument: Any) -> Source:
     else:
         picks, axes = tuple(map(range, source.shape)), tuple(range(len(source.shape)))
     if step is INDEX:
-        picks, axes = _index(picks, axes, argument if type(argument) is tuple else (argument, ...))
+        picks, axes = _index(picks, axes, basic_key(argument))
     else:
         axes = axes[::-1] if argument is None else tuple(axes[i] for i in argument)
     return Selected(source, picks, axes)
