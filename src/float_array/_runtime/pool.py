@@ -81,7 +81,7 @@ class Pool:
                 except RuntimeError:  # some Pythons start no thread at exit
                     self._threads -= 1
                     while not self._threads and not self._bell.empty():
-                        self._run_next()
+                        self._next()()
                         self._load -= 1
 
     @staticmethod
@@ -114,7 +114,8 @@ class Pool:
         self._load += change
         self._waiting -= change
 
-    def _run_next(self) -> None:
+    def _next(self) -> Callable[[], object]:
+        """Call it with no name: a failed job's traceback keeps its callers' frames."""
         self._bell.get()
         while self._waiting >= _CROWD and not self._ahead:
             if time.monotonic() > self._moved + _STALL_SECONDS:
@@ -122,16 +123,14 @@ class Pool:
             time.sleep(0.002)
         while True:
             try:
-                job = self._ahead.pop() if self._ahead else self._jobs.popleft()
+                return self._ahead.pop() if self._ahead else self._jobs.popleft()
             except IndexError:  # under a debugger, threads switch anywhere
                 continue
-            job()
-            return
 
     def _work(self) -> None:
         here.pool, here.placed = self, True
         while True:
-            self._run_next()
+            self._next()()
             if not here.placed:
                 self._count_place(+1)
             self._load -= 1
