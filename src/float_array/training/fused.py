@@ -28,10 +28,6 @@ def _product(a: NDArray, b: NDArray) -> NDArray:
         return product(a, b)
 
 
-def _product_result(a: Spec, b: Spec) -> Spec:
-    return Spec((*a.shape[:-1], b.shape[1]), promote([a.dtype, b.dtype]))
-
-
 def _linear(x: NDArray, weight: NDArray, bias: NDArray) -> NDArray:
     return product(x, weight.T, bias)
 
@@ -91,7 +87,7 @@ def _class_entropy_gradient(grads: Any, inputs: Any, outputs: Any, needs: Any) -
     return [ops.multiply(grads[0][..., None], outputs[1]), None]
 
 
-_times = Builtin("matmul", _product, _product_result, None, 2)
+_times = Builtin("matmul", _product, ops.matmul.infer, None, 2)
 _active = Builtin("relu_gradient", _where_active, lambda g, y: g, None, 2)
 
 linear = Builtin("linear", _linear, _linear_result, _linear_gradient, 3)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from concurrent.futures import Executor
+from graphlib import CycleError, TopologicalSorter
 
 from float_array._runtime.futures import CellFuture
 from float_array._runtime.text import printable, quoted
@@ -28,7 +29,7 @@ class Schedule:
                 after[source].append(vertex)
 
         rounds = [int(task is not None) for task in vertices]
-        order = _in_order(vertices, before, after)
+        order = _in_order(vertices, before)
         earliest = _longest_paths(order, before, rounds)
         remaining = _longest_paths(order[::-1], after, rounds)
         self.bins: list[list[Task]] = [[] for _ in range(max(remaining, default=-1) + 1)]
@@ -102,28 +103,13 @@ def _vertices(tasks: list[Task]) -> tuple[list[Task | None], list[list[int]]]:
     return [*tasks, *[None] * len(parents)], before
 
 
-def _in_order(
-    vertices: list[Task | None], before: list[list[int]], after: list[list[int]]
-) -> list[int]:
+def _in_order(vertices: list[Task | None], before: list[list[int]]) -> list[int]:
     """Every vertex, after all that it waits for."""
-    missing = [len(sources) for sources in before]
-    order = [vertex for vertex, count in enumerate(missing) if not count]
-    for vertex in order:  # which grows meanwhile
-        for follower in after[vertex]:
-            missing[follower] -= 1
-            if not missing[follower]:
-                order.append(follower)
-    if len(order) == len(vertices):
-        return order
-
-    # Each vertex that is left waits for another that is, so walking back must come round.
-    walked: dict[int, int] = {}
-    vertex = next(vertex for vertex, count in enumerate(missing) if count)
-    while vertex not in walked:
-        walked[vertex] = len(walked)
-        vertex = next(source for source in before[vertex] if missing[source])
-    cycle = [task for v in list(walked)[walked[vertex] :] if (task := vertices[v]) is not None]
-    names = [quoted(task) for task in (cycle[0], *cycle[:0:-1])[:_MOST_SHOWN]]
+    try:
+        return list(TopologicalSorter(dict(enumerate(before))).static_order())
+    except CycleError as error:
+        cycle = [task for v in error.args[1][:-1] if (task := vertices[v]) is not None]
+    names = [quoted(task) for task in cycle[:_MOST_SHOWN]]
     if len(cycle) > _MOST_SHOWN:
         names.append(f"{len(cycle) - _MOST_SHOWN:,} more")
     raise ValueError(
