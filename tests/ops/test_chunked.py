@@ -136,3 +136,15 @@ def test_a_sum_of_many_computed_views_stays_lazy():
     x = fa.from_chunks(lambda box: pytest.fail("it was read"), (4, 4))
     total = sum((x * i).T for i in range(100))
     assert "lazy" in repr(total)
+
+
+def test_a_lazy_running_mean_does_not_keep_every_step():
+    code = """
+        step = {"w": np.ones(1 << 20, np.float32)}
+        mean, before = fa.average([step]), peak_mib()
+        for _ in range(200):
+            mean = fa.average([mean, step], [0.5, 0.5])
+        print(mean["w"].data().min(), peak_mib() - before)
+    """
+    result, grown = map(float, run_python(code).stdout.split())
+    assert result == 1 and grown < 300  # of 800

@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 
 import float_array as fa
+from float_array.sources import joined
 from tests.sources.recorded import counting
 from tests.support import same_bits
 
@@ -50,3 +51,13 @@ def test_thousands_of_parts_join_at_once_or_one_by_one():
 def test_parts_that_do_not_fit_are_refused_at_the_call(join, arrays, axis, error, message):
     with pytest.raises(error, match=message):
         join(arrays, axis)
+
+
+def test_a_loop_that_appends_copies_each_part_once(monkeypatch):
+    copied, copy_into = [], joined.copy_into
+    monkeypatch.setattr(joined, "copy_into", lambda o, x: (copied.append(x.size), copy_into(o, x)))
+    x = np.zeros((0, 3), int)
+    for i in range(2000):
+        x = fa.concatenate([x, np.full((1, 3), i)])
+    same_bits(x, np.arange(2000).repeat(3).reshape(-1, 3))
+    assert sum(copied) == x.size

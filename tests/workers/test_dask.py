@@ -164,9 +164,10 @@ def test_a_recipe_holds_no_values_however_deep_or_much_read(tmp_path):
     assert len(stream) < BIG.nbytes / 4
     same_bits(pickle.loads(stream).open(), np.concatenate([BIG.T[:2], BIG[:2]]) + 3000)
     fa.save({"x": -BIG}, tmp_path)
+    same_bits(pickle.loads(pickle.dumps(Recipe(x[5]))).open(), BIG[5])  # now only by value
+    del x, y  # and with them the last way to the old file
     with pytest.raises(fa.FormatError, match="no longer the file"):
         pickle.loads(stream).open()
-    same_bits(pickle.loads(pickle.dumps(Recipe(x[5]))).open(), BIG[5])  # now only by value
 
 
 @pytest.mark.parametrize("kind", ["dask", "threads", "processes"])

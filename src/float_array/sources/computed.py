@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from float_array._runtime.backlog import spawn_paced
 from float_array._runtime.pool import CORES
-from float_array._runtime.tasks import spawn
 from float_array.errors import ShapeError
 from float_array.kernels.casts import converted
 from float_array.kernels.copying import copy_into
@@ -22,7 +22,7 @@ Operand = Source | int | float | complex  # a Python number stays one, so that i
 # An expression that holds more blocks than this at once works in smaller ones.
 _MOST_BLOCKS = 6
 
-# In a graph this deep, a read that evaluates more expressions than there are levels repeats some.
+# A graph that is deeper than this comes from a loop.
 _SHALLOW = 8
 
 
@@ -47,6 +47,9 @@ class Blockwise(Source):
             if x.cost:
                 self._unfused |= x._unfused if isinstance(x, Blockwise) else {id(x): x.cost}
         self.cost = 1 + sum(self._unfused.values())
+        # About how much memory of ours it keeps alive.
+        self.held: int = max([x.held for x in inputs if isinstance(x, Blockwise)], default=0)
+        self.held += sum([x.nbytes for x in inputs if x.form == "owned"])
         if self.piece > BLOCK:
             self.tile = next((x.tile for x in inputs if x.tile and x.shape == shape), None)
             # However large the chunks of its inputs are, there is a piece for each core.
@@ -163,9 +166,12 @@ def computed(fn: Callable[..., Any], operands: list[Operand], shape: Shape, dtyp
     sources = [x for x in operands if isinstance(x, Source) and x.shape == shape]
     budget = min([x.budget for x in sources if x.budget], default=None)
     settled = tuple([x.settled() if isinstance(x, Source) else x for x in operands])
-    source: Source = Blockwise(fn, settled, shape, dtype)
-    if source.cost > source.depth > _SHALLOW:
-        # Each round of a loop such as `x = x + x.T` would double the work, so it is done now.
-        source = Pending(spawn(persisted, source, after=source.pending), shape, dtype)
+    source: Source
+    source = new = Blockwise(fn, settled, shape, dtype)
+    # Each round of `x = x + x.T` doubles the work, and each of a running mean keeps one more copy.
+    if new.depth > _SHALLOW and (
+        new.cost > new.depth or new.held > max(_SHALLOW * new.nbytes, WIDE_BYTES)
+    ):
+        source = Pending(spawn_paced(persisted, new, after=new.pending), shape, dtype)
     source.budget = budget
     return as_chunked(source, budget)

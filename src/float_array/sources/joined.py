@@ -1,6 +1,7 @@
 """Arrays joined end to end, lazily."""
 
 from bisect import bisect_right
+from collections.abc import Iterator
 from itertools import accumulate
 
 import numpy as np
@@ -21,20 +22,27 @@ class Concatenated(Source):
         self.tile = max(parts, key=lambda part: part.shape[axis]).tile
 
     def read(self, region: Region) -> Reading:
-        axis, starts = self._axis, self._starts
-        begin, end = region[axis].start, region[axis].stop
-        out = None
-        at = begin
-        while at < end:
-            i = bisect_right(starts, at) - 1
-            stop = min(end, starts[i + 1])
-            part = slice(at - starts[i], stop - starts[i])
-            values = yield self._parts[i], (*region[:axis], part, *region[axis + 1 :])
-            if out is None:
-                if stop == end:
-                    return values
-                out = np.empty(extent(region), self.dtype)
-            copy_into(out[(*[slice(None)] * axis, slice(at - begin, stop - begin))], values)
-            at = stop
+        axis, before = self._axis, (slice(None),) * self._axis
+        out, at = None, 0
+        # It goes into nested ones itself, or a loop that appends would copy once for each level.
+        stack: list[tuple[Source, int, int]] = [(self, region[axis].start, region[axis].stop)]
+        while stack:
+            part, begin, end = stack.pop()
+            if isinstance(part, Concatenated) and part._axis == axis:
+                stack += reversed(list(part._spans(begin, end)))
+                continue
+            values = yield part, (*region[:axis], slice(begin, end), *region[axis + 1 :])
+            if out is None and not stack:
+                return values
+            out = np.empty(extent(region), self.dtype) if out is None else out
+            copy_into(out[(*before, slice(at, at + end - begin))], values)
+            at += end - begin
         assert out is not None
         return out
+
+    def _spans(self, at: int, end: int) -> Iterator[tuple[Source, int, int]]:
+        while at < end:
+            i = bisect_right(self._starts, at) - 1
+            start, stop = self._starts[i], min(end, self._starts[i + 1])
+            yield self._parts[i], at - start, stop - start
+            at = stop
