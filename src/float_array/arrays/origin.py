@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from float_array._runtime.text import printable, quoted
+from float_array.storage.bytes import Bytes
 
 _MOST_NAMED = 50
 
@@ -18,7 +19,7 @@ class Origin(NamedTuple):
     skipped: Omissions = ()  # what the file holds, and the map lacks
     long_metadata: Omissions = ()  # entries that were too long to keep, such as a vocabulary
     unselected: frozenset[str] = frozenset()  # plain values that select() did not ask for
-    unverified: str | None = None  # an npz file whose checksums were too costly to test
+    unverified: Callable[[], Bytes] | None = None  # opens a file whose checksums were left untested
     config: Any = None  # of the model folder
 
 

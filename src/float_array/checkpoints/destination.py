@@ -10,6 +10,7 @@ from urllib.parse import unquote
 from float_array._runtime.text import printable
 from float_array.checkpoints import hub
 from float_array.checkpoints.folders import MODEL_FILE, index_names, single_name
+from float_array.checkpoints.formats.table import FORMATS, written_as, written_suffixes
 from float_array.errors import FormatError
 
 # The suffixes of other formats. Nobody means a folder, or safetensors, by one of them.
@@ -54,10 +55,6 @@ class Destination(NamedTuple):
         real = os.path.realpath(self.path)
         return self.path if hub.in_cache(real) else real
 
-    @property
-    def is_npz(self) -> bool:
-        return self.name.lower().endswith(".npz")
-
     @classmethod
     def of(cls, path: str | os.PathLike[str]) -> "Destination":
         if hub.is_hub(path):
@@ -76,15 +73,15 @@ class Destination(NamedTuple):
         folder, name = os.path.split(text)
         if name and not os.path.isdir(text):
             single = single_name(name)
-            if FOREIGN.search(single):
+            if FOREIGN.search(single) and not written_as(single):
                 raise FormatError(
                     f"{printable(text)} names a format that cannot be written. "
-                    "End the name in .safetensors or .npz, or in / for a folder."
+                    f"End the name in {written_suffixes()}, or in / for a folder."
                 )
             file = cls(
                 os.path.realpath(folder), single, index_name=None if single == name else name
             )
-            if file.index_name or file.is_npz or ".safetensors" in name.lower():
+            if file.index_name or written_as(name) or FORMATS[0].suffixes[0] in name.lower():
                 return file
             if any(map(os.path.exists, [text, *index_names(text)])):
                 return file

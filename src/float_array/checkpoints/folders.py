@@ -10,6 +10,7 @@ from typing import Any
 
 from float_array._runtime.text import listed, printable
 from float_array.checkpoints.formats.limits import MAX_HEADER_BYTES
+from float_array.checkpoints.formats.table import suffixes
 from float_array.checkpoints.index import INDEX_SUFFIX
 from float_array.errors import FormatError
 
@@ -36,12 +37,7 @@ _WRITTEN_AS = {name: pair[0] for pair in _LIBRARIES.items() for name in pair}
 
 # In order of preference. A single file goes before an index, as in transformers.
 USUAL_NAMES = tuple(name + end for name in list(_WRITTEN_AS)[:6] for end in ("", INDEX_SUFFIX))
-_SUFFIXES = (
-    ".safetensors" + INDEX_SUFFIX,
-    ".safetensors",
-    ".bin" + INDEX_SUFFIX,
-    (".bin", ".pt", ".pth", ".ckpt", ".gguf", ".npz"),
-)
+_PREFERRED = (".safetensors" + INDEX_SUFFIX, ".safetensors", ".bin" + INDEX_SUFFIX)
 
 # What a shard adds to its checkpoint's name. While a save replaces shards, the new ones have a tag.
 SHARD_MARK = r"-\d{5,}-of-\d{5,}(\.new-[0-9a-f]{8})?"
@@ -114,7 +110,7 @@ def choose_entry(names: Collection[str], folder: str) -> str | None:
         if name in names:
             return name
     plainly = {n if single_name(n) == n else single_name(n) + INDEX_SUFFIX for n in names}
-    for suffix in _SUFFIXES:
+    for suffix in (*_PREFERRED, suffixes()):
         found = sorted(n for n in plainly if n.endswith(suffix) and not _NOT_WEIGHTS.match(n))
         shards = [n for n in found if re.search(SHARD_MARK, n) and not n.endswith(".gguf")]
         if shards and len(shards) == len(found):

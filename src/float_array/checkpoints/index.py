@@ -6,24 +6,24 @@ import re
 from collections.abc import Mapping
 
 from float_array._runtime.text import quoted
-from float_array.checkpoints.formats.detect import reader_of
 from float_array.checkpoints.formats.limits import MAX_HEADER_BYTES
 from float_array.checkpoints.formats.safetensors import unique_keys
+from float_array.checkpoints.formats.table import format_of
 from float_array.errors import FormatError
-from float_array.storage.files import OpenFile
+from float_array.storage.bytes import Bytes
 
 INDEX_SUFFIX = ".index.json"
 
 
-def is_index(file: OpenFile) -> bool:
+def is_index(file: Bytes) -> bool:
     """Whether the file is JSON, or is meant to be, as against a file of tensors."""
-    if reader_of(file) is not None:
+    if format_of(file) is not None:
         return False
-    start = file.read(0, min(file.size, 64))
+    start = file.head(64)
     return file.path.endswith(".json") or re.match(rb'\s*\{\s*"', start) is not None
 
 
-def read_index(file: OpenFile) -> dict[str, str]:
+def read_index(file: Bytes) -> dict[str, str]:
     """The shard of each tensor, as a path inside the index's folder."""
 
     def invalid(cause: str) -> FormatError:
@@ -31,7 +31,7 @@ def read_index(file: OpenFile) -> dict[str, str]:
             f"{file.name} is not a valid shard index: {cause}. Mend it, or download it again."
         )
 
-    reader_of(file)  # refuses a Git LFS pointer and the like by name
+    format_of(file)  # refuses a Git LFS pointer and the like by name
     if not file.size:
         raise invalid("it is empty")
     if file.size > MAX_HEADER_BYTES:

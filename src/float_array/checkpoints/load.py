@@ -12,8 +12,8 @@ from float_array.arrays.origin import Omissions, described
 from float_array.arrays.weight_map import WeightMap
 from float_array.checkpoints import folders, hub
 from float_array.checkpoints.destination import local_path
-from float_array.checkpoints.formats.detect import read_file
 from float_array.checkpoints.formats.safetensors import natural_order
+from float_array.checkpoints.formats.table import read_file
 from float_array.checkpoints.index import is_index, read_index
 from float_array.errors import FormatError
 from float_array.storage.files import OpenFile

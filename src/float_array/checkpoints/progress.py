@@ -1,12 +1,11 @@
 """A bar on standard error that counts bytes."""
 
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 
 from float_array._runtime.scope import stop_if_asked
-
-Advance = Callable[[int], object] | None
+from float_array.storage.content import Advance
 
 
 @contextmanager

@@ -6,23 +6,25 @@ from concurrent.futures import Executor
 
 from float_array._runtime.cell import join
 from float_array._runtime.futures import follow
-from float_array.checkpoints.formats.safetensors import Plan
-from float_array.checkpoints.progress import Advance
-from float_array.checkpoints.writing import write_file
+from float_array.checkpoints.staging import sync_file
+from float_array.storage.content import Advance, Content
 from float_array.storage.mapping import Descriptor
 from float_array.workers.recipes import Recipe
 from float_array.workers.submit import submit
 
 
-def write_remotely(executor: Executor, plans: Mapping[str, Plan], advance: Advance) -> None:
-    """Fill the staged, empty files whose paths are the keys of `plans`, and wait for all."""
+def write_remotely(
+    executor: Executor, plans: Mapping[str, Content], counts: list[int], advance: Advance
+) -> None:
+    """Fill the staged, empty files whose paths are the keys of `plans`, and wait for all.
+
+    `advance` hears the count of each file as it is finished.
+    """
     cells = []
     try:
-        for path, plan in plans.items():
+        for (path, plan), count in zip(plans.items(), counts, strict=True):
             cells.append(cell := follow(submit(_write, path, Recipe(plan), executor=executor)))
-            if advance is not None:
-                count = plan.size - len(plan.header)
-                cell.subscribe(lambda ended, n=count: ended.failure or advance(n))  # type: ignore[misc]
+            cell.subscribe(lambda ended, n=count: ended.failure or advance(n))  # type: ignore[misc]
         if (everything := join(cells)) is not None:
             everything.result()
     except BaseException:
@@ -40,5 +42,6 @@ def _write(path: str, recipe: Recipe) -> None:
     except FileNotFoundError as error:
         error.add_note(f"The worker on {os.uname().nodename} must see the folder at the same path.")
         raise
-    write_file(file.fd, recipe.open(), lambda _: os.stat(path))  # and stops if it does so later
+    recipe.open().fill(file.fd, lambda _: os.stat(path))  # and stops if it does so later
+    sync_file(file.fd)
     file.close()

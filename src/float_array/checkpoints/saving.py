@@ -14,16 +14,17 @@ from float_array.arrays.weight_map import WeightMap
 from float_array.checkpoints.commit import SPARE_BYTES, commit_shards, retire_shards, shard_names
 from float_array.checkpoints.destination import Destination, parse_size
 from float_array.checkpoints.folders import ADAPTER_FILE, index_names
-from float_array.checkpoints.formats import safetensors
 from float_array.checkpoints.formats.limits import MAX_HEADER_BYTES
+from float_array.checkpoints.formats.safetensors import natural_order
+from float_array.checkpoints.formats.table import FORMATS, written_as
 from float_array.checkpoints.index import index_bytes
 from float_array.checkpoints.placing import naming, place, remove_stale, stage_side_files
-from float_array.checkpoints.progress import Advance, progress_bar
+from float_array.checkpoints.progress import progress_bar
 from float_array.checkpoints.remote import write_remotely
 from float_array.checkpoints.side_files import SideFiles
-from float_array.checkpoints.staging import Stage, check_replaceable, locked
-from float_array.checkpoints.writing import write_file
+from float_array.checkpoints.staging import Stage, check_replaceable, locked, sync_file
 from float_array.errors import DTypeError, FormatError
+from float_array.storage.content import Advance, Content
 
 
 class Saving:
@@ -63,21 +64,17 @@ class Saving:
         self._index = destination.index_name or index_names(destination.name)[0]
         names = shard_names(destination.name, len(groups)) if self._sharded else [destination.name]
         self._shard_of = {key: n for n, g in zip(names, groups, strict=True) for key in g}
-        self._plans: dict[str, safetensors.Plan] = {}
-        self._write_npz: Callable[[int, Advance], None] | None = None
-        if not destination.is_npz:
-            self._plans = {
-                n: safetensors.plan(g, notes) for n, g in zip(names, groups, strict=True)
-            }
-        elif self._sharded or max_shard_size is not None or executor is not None:
+        kind = written_as(destination.name) or FORMATS[0]
+        if not kind.shards and (
+            self._sharded or max_shard_size is not None or executor is not None
+        ):
             raise FormatError(
-                f"{printable(destination.name)} is an npz file, which is written as one stream. "
-                "For shards or an executor, save as safetensors."
+                f"{printable(destination.name)} is a file of {kind.name}, which is written as one "
+                f"stream. For shards or an executor, save as {FORMATS[0].name}."
             )
-        else:
-            from float_array.checkpoints.formats import npz  # zipfile is slow to import
-
-            self._write_npz = npz.NpzWriter(weights, notes).write
+        assert kind.write is not None
+        self._plans = {n: kind.write(g, notes) for n, g in zip(names, groups, strict=True)}
+        self._counts = [sum(array.nbytes for array in group.values()) for group in groups]
         # With room for the spare names that shards go under while they replace others.
         size = len(index_bytes(self._shard_of, weights.nbytes)) if self._sharded else 0
         if self._sharded and size + SPARE_BYTES * len(weights) > MAX_HEADER_BYTES:
@@ -85,7 +82,7 @@ class Saving:
                 f"The index would take {size} bytes, and load() reads one of {MAX_HEADER_BYTES} "
                 "at most. Use shorter names, or save the tensors as several checkpoints."
             )
-        self._size = size + (sum(plan.size for plan in self._plans.values()) or weights.nbytes)
+        self._size = size + sum(plan.size for plan in self._plans.values())
         self._side_files = side_files
         if destination.is_model_folder:
             entry = self._index if self._sharded else destination.name
@@ -128,12 +125,7 @@ class Saving:
         folder, name = os.path.split(destination.target)
         stage = stack.enter_context(Stage(folder))
         like = check_replaceable(index) if self._replaces_shards else None
-        if self._write_npz is None:
-            self._write(stage, {name: self._plans[destination.name]}, like, advance)
-        else:
-            file = stage.create(name)
-            self._write_npz(file.fd, advance)
-            file.close()
+        self._write(stage, {name: self._plans[destination.name]}, like, advance)
 
         def commit() -> None:
             with locked(folder):
@@ -146,18 +138,19 @@ class Saving:
     def _write(
         self,
         stage: Stage,
-        plans: dict[str, safetensors.Plan],
+        plans: dict[str, Content],
         like: os.stat_result | None,
         advance: Advance,
     ) -> None:
         for name, plan in plans.items():
             file = stage.create(name, like)
             if self._executor is None:
-                write_file(file.fd, plan, advance)
+                plan.fill(file.fd, advance)
+                sync_file(file.fd)
             file.close()
         if self._executor is not None:
             staged = {stage.staged(name): plan for name, plan in plans.items()}
-            write_remotely(self._executor, staged, advance)
+            write_remotely(self._executor, staged, self._counts, advance)
 
 
 @contextmanager
@@ -180,7 +173,7 @@ def _groups(weights: WeightMap, limit: int | None) -> list[dict[str, BaseFloatAr
     """The tensors of each shard. One that is larger than the limit gets a shard to itself."""
     groups: list[dict[str, BaseFloatArray]] = [{}]
     size = 0
-    for name in sorted(weights, key=safetensors.natural_order):
+    for name in sorted(weights, key=natural_order):
         array = weights[name]
         if limit is not None and groups[-1] and size + array.nbytes > limit:
             groups.append({})

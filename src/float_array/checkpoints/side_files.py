@@ -12,6 +12,7 @@ from float_array._runtime.caller import warn
 from float_array._runtime.text import listed, printable
 from float_array.checkpoints import folders, hub
 from float_array.checkpoints.destination import local_path
+from float_array.checkpoints.formats.table import suffixes
 
 # What a save does beside the weights, by absolute path: copy a file, write bytes, or remove (None).
 SideFiles = dict[str, str | bytes | None]
@@ -25,12 +26,15 @@ _PAPER = re.compile(
     r"|authors|citation)s?([-_.].*)?(?<!\.py)(?<!\.json)",
     re.IGNORECASE,
 )
-WEIGHTS = (".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".gguf", ".npz", ".h5", ".onnx")
 _DEEPEST_PART = 3
 
 
+def is_weights(name: str) -> bool:
+    return name.endswith((*suffixes(), ".h5", ".onnx"))
+
+
 def is_side_file(name: str) -> bool:
-    plain = folders.single_name(name) == name and not name.endswith(WEIGHTS)
+    plain = folders.single_name(name) == name and not is_weights(name)
     return plain and bool(_SIDE_FILE.fullmatch(name) or _PAPER.fullmatch(name))
 
 
@@ -60,7 +64,7 @@ class Folder:
             path = os.path.abspath(local_path(source))
             return cls(os.fspath(source), path) if os.path.isdir(path) else None
         repo = hub.HubPath(str(source))
-        if folders.single_name(repo.inside).endswith(WEIGHTS):  # known with no network
+        if is_weights(folders.single_name(repo.inside)):  # known with no network
             return None
         folder = cls(repo.url, repo.inside, repo)
         return folder if folder.files or folder.folders else None

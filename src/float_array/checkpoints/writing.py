@@ -1,15 +1,18 @@
-"""Write one planned file, durably."""
+"""A file that is a header and then tensors, each at an offset that is known beforehand."""
 
 import os
 import threading
 from contextlib import suppress
+from dataclasses import dataclass
+from typing import IO
 
-from float_array._runtime.scope import Scope, stop_if_asked
-from float_array.arrays.base import source_of
-from float_array.checkpoints.formats.safetensors import Plan
-from float_array.checkpoints.progress import Advance
-from float_array.checkpoints.staging import sync_file
-from float_array.sources.writing import Placement, write_all
+from float_array._runtime.naming import noting
+from float_array._runtime.scope import Scope
+from float_array.arrays.base import BaseFloatArray, source_of
+from float_array.sources.source import fetch
+from float_array.sources.streaming import pieces
+from float_array.sources.writing import Placement, contiguous_bytes, write_all
+from float_array.storage.content import Advance, Content
 from float_array.storage.files import write_bytes
 
 _STRETCH_BYTES = 8 << 20
@@ -38,18 +41,34 @@ class _Writeback:
                 self._scope.start(lambda: os.fsync(self._fd))
 
 
-def write_file(fd: int, plan: Plan, advance: Advance = None) -> None:
-    """`advance(count)` hears of the bytes as they are written."""
-    scope = Scope()  # raises the error of an early sync: the kernel tells of a lost write only once
-    writeback = _Writeback(fd, scope)
+@dataclass
+class Plan(Content):
+    header: bytes
+    tensors: list[tuple[str, BaseFloatArray, int]]  # name, array, offset; in order, with no gaps
+    size: int
 
-    def wrote(offset: int, count: int) -> None:
-        writeback.wrote(offset, count)
-        if advance is not None:
+    def write(self, stream: IO[bytes], advance: Advance) -> None:
+        stream.write(self.header)
+        for name, array, _ in self.tensors:
+            write_values(stream, name, array, advance)
+
+    def fill(self, fd: int, advance: Advance) -> None:
+        scope = Scope()  # raises an early sync's error: the kernel tells of a lost write only once
+        writeback = _Writeback(fd, scope)
+
+        def wrote(offset: int, count: int) -> None:
+            writeback.wrote(offset, count)
             advance(count)
 
-    placements = (Placement(source_of(array), at, name) for name, array, at in plan.tensors)
-    write_bytes(fd, memoryview(plan.header), 0)
-    scope.run(lambda: write_all(fd, placements, wrote))
-    sync_file(fd)
-    stop_if_asked()
+        placements = (Placement(source_of(array), at, name) for name, array, at in self.tensors)
+        write_bytes(fd, memoryview(self.header), 0)
+        scope.run(lambda: write_all(fd, placements, wrote))
+
+
+def write_values(stream: IO[bytes], name: str, array: BaseFloatArray, advance: Advance) -> None:
+    """In C order, a little at a time."""
+    source = source_of(array)
+    for box in pieces(source):
+        for part in contiguous_bytes(noting(name, fetch, source, box)):
+            stream.write(part.data)
+            advance(part.size)

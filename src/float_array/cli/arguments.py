@@ -4,12 +4,13 @@ import argparse
 import re
 from typing import Any, NoReturn
 
+from float_array.checkpoints.formats.table import written_suffixes
 from float_array.cli import diff, inspect, write
 
 PROGRAM = "float-array"
 
 _SOURCE = "a checkpoint file, a shard index, a model folder, or hf://owner/name"
-_TARGET = "a model folder, or a file that ends in .safetensors or .npz"
+_TARGET = f"a model folder, or a file that ends in {written_suffixes()}"
 
 
 class _Parser(argparse.ArgumentParser):

@@ -14,7 +14,7 @@ from float_array.checkpoints.destination import Destination
 from float_array.checkpoints.formats.zips import verified
 from float_array.checkpoints.load import load
 from float_array.checkpoints.placing import place
-from float_array.checkpoints.side_files import WEIGHTS, Folder, SideFiles, warn_left_out
+from float_array.checkpoints.side_files import Folder, SideFiles, is_weights, warn_left_out
 from float_array.errors import FormatError, ShapeError
 from float_array.kernels.dtypes import DType
 from float_array.models.configs import check_side_files, retyped
@@ -63,7 +63,7 @@ def rewrite(
         for model in filter(None, models):
             if first is not None and model is not first:
                 check_side_files(first, model)
-            warn_left_out(model, [name for name in _left_out(model) if name.endswith(WEIGHTS)])
+            warn_left_out(model, [name for name in _left_out(model) if is_weights(name)])
         destination, files = place(destination, None)
         return Rewrite([Part("", weights, destination)], files, [])
     for source, found in zip(sources, models, strict=True):
@@ -171,6 +171,6 @@ def _outdated(
     for file in beside:
         if _SETTINGS.fullmatch(file) or (has_tokenizer and _TOKENIZER.fullmatch(file)):
             stale.append(file)
-    beside += [file for file in others if file.endswith(WEIGHTS)]
+    beside += [file for file in others if is_weights(file)]
     beside += [f"{old.at}/" for old in there.parts[1:] if old.at.split("/")[0] not in part.folders]
     return stale, [file for file in beside if file not in stale]

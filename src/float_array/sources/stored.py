@@ -1,16 +1,14 @@
-"""Tensors that lie in a file."""
+"""Tensors that lie in a file, or in any other bytes."""
 
-import os
 from math import prod
 
 import numpy as np
 
-from float_array._runtime.text import quoted
 from float_array.kernels.dtypes import DType, NDArray, Shape
 from float_array.kernels.memory import bytes_of
 from float_array.kernels.regions import Region, extent, run_axis, runs
 from float_array.sources.source import Source, rows_around
-from float_array.storage.files import OpenFile
+from float_array.storage.bytes import Bytes
 
 # Reading past a gap of this many bytes costs about as much as one more system call.
 _SMALL_GAP = 8192
@@ -24,21 +22,21 @@ class FileTensor(Source):
 
     stored = direct = True
 
-    def __init__(self, file: OpenFile, offset: int, shape: Shape, dtype: DType, name: str) -> None:
+    def __init__(self, file: Bytes, offset: int, shape: Shape, dtype: DType, name: str) -> None:
         super().__init__(shape, dtype)
-        self.file = file
-        self.offset = offset
+        self.file, self.offset = file.beneath(offset)
         self.name = name
 
     def resident(self) -> NDArray | None:
-        if not self.file.mmap or self.offset % self.dtype.alignment or 0 in self.shape:
-            return self.kept
-        if self.sealed is None:
-            self.sealed = np.ndarray(self.shape, self.dtype, self.file.mapped(), self.offset)
-        return self.sealed
+        if self.sealed is not None:
+            return self.sealed
+        aligned = self.offset % self.dtype.alignment == 0 and 0 not in self.shape
+        if aligned and (mapped := self.file.mapped()) is not None:
+            self.sealed = np.ndarray(self.shape, self.dtype, mapped, self.offset)
+        return self.kept if self.sealed is None else self.sealed
 
     def travels(self) -> bool:
-        return self.file.is_at_its_path()
+        return self.file.travels()
 
     def read(self, region: Region) -> NDArray:
         out = np.empty(extent(region), self.dtype)
@@ -56,8 +54,4 @@ class FileTensor(Source):
             for place, box, wanted in rows_around(region, shape, axis):
                 out[place] = self.read(box)[wanted]
             return
-        fd, preadv, buffer = self.file.descriptor.fd, os.preadv, bytes_of(out).data
-        for at, start in zip(range(0, len(buffer), run), starts, strict=True):
-            part = buffer[at : at + run]
-            if (count := preadv(fd, (part,), self.offset + start)) != run:
-                self.file.read_into(part[count:], self.offset + start + count, quoted(self.name))
+        self.file.read_runs(self.offset, starts, run, bytes_of(out).data, self.name)

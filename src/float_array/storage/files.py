@@ -1,31 +1,36 @@
 """Open files."""
 
 import os
+import stat
 from contextlib import suppress
 from typing import Any
 
-from float_array._runtime.text import printable
+from float_array._runtime.text import printable, quoted
 from float_array.errors import FormatError
 from float_array.kernels.dtypes import NDArray
 from float_array.storage.addresses import Address
+from float_array.storage.bytes import Bytes
 from float_array.storage.mapping import Descriptor, map_bytes
 
 
-class OpenFile:
+class OpenFile(Bytes):
     """One version of a file: it stays open, whatever later happens to its name."""
 
     def __init__(self, descriptor: Descriptor, path: str, mmap: bool) -> None:
         self.descriptor = descriptor
         self.path = path
-        self.name = printable(path)  # for messages
-        self.size = descriptor.status.st_size
+        self.name = printable(path)
+        self.size, self.version = descriptor.status.st_size, version_of(descriptor.status)
         self.mmap = mmap
         self._mapped: NDArray | None = None
 
     @classmethod
     def open(cls, path: str | os.PathLike[str], mmap: bool = True) -> "OpenFile":
         # Not blocking, since opening a named pipe would wait for a writer.
-        return cls(Descriptor(os.open(path, os.O_RDONLY | os.O_NONBLOCK)), os.fspath(path), mmap)
+        file = cls(Descriptor(os.open(path, os.O_RDONLY | os.O_NONBLOCK)), os.fspath(path), mmap)
+        if not stat.S_ISREG(file.descriptor.status.st_mode):
+            raise FormatError(f"{file.name} is not a regular file. Copy its content to one first.")
+        return file
 
     @classmethod
     def temporary(cls, folder: str | os.PathLike[str] | None) -> "OpenFile":
@@ -39,7 +44,10 @@ class OpenFile:
             descriptor = Descriptor(os.dup(file.fileno()))
         return cls(descriptor, f"a temporary file in {folder} (set TMPDIR to move it)", False)
 
-    def is_at_its_path(self) -> bool:
+    def beside(self, name: str) -> "OpenFile":
+        return self.open(os.path.join(os.path.dirname(self.path), name), self.mmap)
+
+    def travels(self) -> bool:
         try:
             return os.path.samestat(os.stat(self.path), self.descriptor.status)
         except OSError:
@@ -50,32 +58,31 @@ class OpenFile:
         place = os.path.realpath(self.path), os.uname().nodename, Address.of(self.descriptor)
         return _reopen, (*place, self.descriptor.status.st_mtime_ns)
 
-    def mapped(self) -> NDArray:
-        """The whole file as sealed bytes."""
-        if self._mapped is None:
+    def mapped(self) -> NDArray | None:
+        if self._mapped is None and self.mmap and self.size:
             if os.fstat(self.descriptor.fd).st_size < self.size:
                 raise self._shrunk("its end")
             self._mapped = map_bytes(self.descriptor.fd, self.size, self.descriptor)
         return self._mapped
 
-    def read(self, offset: int, count: int) -> bytearray:
-        """Exactly `count` bytes."""
-        buffer = bytearray(count)
-        self.read_into(memoryview(buffer), offset, f"byte {offset + count}")
-        return buffer
-
-    def read_into(self, buffer: memoryview, offset: int, what: str) -> None:
-        while buffer:
-            count = os.preadv(self.descriptor.fd, [buffer], offset)
+    def read_into(self, offset: int, out: memoryview, what: str = "") -> None:
+        while out:
+            count = os.preadv(self.descriptor.fd, (out,), offset)
+            if count == len(out):
+                return
             if not count:
-                raise self._shrunk(what)
-            buffer, offset = buffer[count:], offset + count
+                raise self._shrunk(quoted(what) if what else f"byte {offset + len(out)}")
+            out, offset = out[count:], offset + count
 
     def _shrunk(self, what: str) -> FormatError:
         return FormatError(
             f"{self.name} was cut short in place after it was opened, so {what} is gone. "
             "Load it again; materialize() guards against programs that rewrite files in place."
         )
+
+
+def version_of(status: os.stat_result) -> tuple[int, ...]:
+    return status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns
 
 
 def write_bytes(fd: int, buffer: memoryview, offset: int) -> None:

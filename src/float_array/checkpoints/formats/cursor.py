@@ -3,7 +3,7 @@
 import os
 
 from float_array.checkpoints.formats.problems import cut_short, over_limit
-from float_array.storage.files import OpenFile
+from float_array.storage.bytes import Bytes
 
 _BUFFER_BYTES = 1 << 16
 
@@ -11,11 +11,14 @@ _BUFFER_BYTES = 1 << 16
 class Cursor:
     """An open file as a stream that allocates only what the file holds, and `limit` in all."""
 
-    def __init__(self, file: OpenFile, what: str, limit: int) -> None:
+    def __init__(self, file: Bytes, what: str, limit: int) -> None:
         self.file = file
         self._what, self._limit = what, limit
         self._position = self._count = 0
         self._buffer, self._start = b"", 0
+
+    def seekable(self) -> bool:
+        return True
 
     def tell(self) -> int:
         return self._position

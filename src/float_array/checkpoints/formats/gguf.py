@@ -5,6 +5,7 @@ several ndarrays of each word in a vocabulary, and trusts every count.
 """
 
 import json
+import os
 import re
 import struct
 import zlib
@@ -32,14 +33,13 @@ from float_array.checkpoints.formats.problems import (
     over_limit,
     trailing,
 )
-from float_array.checkpoints.formats.spans import Stored
 from float_array.errors import FormatError
 from float_array.kernels.dtypes import NDArray, Shape, as_dtype
 from float_array.kernels.regions import Region, extent
 from float_array.kernels.spec import MAX_RANK
 from float_array.sources.source import BLOCK, Reading, Source
 from float_array.sources.stored import FileTensor
-from float_array.storage.files import OpenFile
+from float_array.storage.bytes import Bytes, Window
 
 # By the format's numbers: the tensors that are not quantized, and the values of keys.
 _PLAIN = {
@@ -69,7 +69,7 @@ class _Long(NamedTuple):
 class _Header:
     """The values of a header, one after another."""
 
-    def __init__(self, file: OpenFile) -> None:
+    def __init__(self, file: Bytes) -> None:
         self.file = file
         self.cursor = Cursor(file, "its header", MAX_HEADER_BYTES)
         if self.cursor.take(4) != b"GGUF":
@@ -130,7 +130,7 @@ class _Header:
         return name, shape, kind, offset
 
 
-def read(file: OpenFile) -> WeightMap:
+def read(file: Bytes) -> WeightMap:
     """The tensors, in the file's order, with quantized ones as float32. Reads only headers.
 
     Any part of a split model stands for all of them.
@@ -138,7 +138,8 @@ def read(file: OpenFile) -> WeightMap:
     weights = _read_part(file)
     if (count := weights.metadata.get("split.count", "1")) in ("0", "1"):
         return weights
-    named = re.fullmatch(r"(.*-)(\d{5})(-of-(\d{5})\.gguf)", file.path, re.DOTALL)
+    name = os.path.basename(file.path)
+    named = re.fullmatch(r"(.*-)(\d{5})(-of-(\d{5})\.gguf)", name, re.DOTALL)
     if named is None or str(int(named[4])) != count or not 1 <= int(named[2]) <= int(count):
         raise FormatError(
             f"{file.name} is one of {quoted(count)} parts of a split model, but its name does not "
@@ -148,7 +149,7 @@ def read(file: OpenFile) -> WeightMap:
     for number in range(int(count)):
         path = f"{named[1]}{number + 1:05}{named[3]}"
         try:
-            part = weights if path == file.path else _read_part(OpenFile.open(path, file.mmap))
+            part = weights if path == name else _read_part(file.beside(path))
         except FileNotFoundError:
             raise FormatError(
                 f"{file.name} is part of a split model, and {printable(path)} is missing. "
@@ -163,13 +164,13 @@ def read(file: OpenFile) -> WeightMap:
             skipped=whole._origin.skipped + part._origin.skipped,
             long_metadata=whole._origin.long_metadata + part._origin.long_metadata,
         )
-    found = str(len(whole) + sum(1 for name, _ in whole._origin.skipped if name))
+    found = str(len(whole) + sum(1 for tensor, _ in whole._origin.skipped if tensor))
     if (promised := whole.metadata.get("split.tensors.count", found)) != found:
         raise corrupt(file, f"the parts of its split model hold {found} tensors, not {promised}")
     return whole
 
 
-def _read_part(file: OpenFile) -> WeightMap:
+def _read_part(file: Bytes) -> WeightMap:
     header = _Header(file)
     tensor_count, key_count = map(header.count, header.numbers("QQ"))
     if tensor_count > MAX_TENSORS:
@@ -207,7 +208,7 @@ def _read_part(file: OpenFile) -> WeightMap:
 
 
 def _tensor(
-    file: OpenFile, name: str, shape: Shape, kind: int, offset: int, big_endian: bool
+    file: Bytes, name: str, shape: Shape, kind: int, offset: int, big_endian: bool
 ) -> BaseFloatArray | str:
     """The tensor, or why it cannot be read."""
     if kind in _PLAIN:
@@ -227,10 +228,10 @@ def _tensor(
     return ChunkedFloatArray(_Dequantized(blocks, shape, kind, block))
 
 
-def _span(file: OpenFile, name: str, offset: int, size: int) -> Stored:
+def _span(file: Bytes, name: str, offset: int, size: int) -> Window:
     if size and offset + size > file.size:
         raise cut_short(file, quoted(name), offset + size)
-    return Stored(file, offset, size)
+    return Window(file, offset, size)
 
 
 def _package() -> Any:

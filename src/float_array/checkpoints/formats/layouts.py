@@ -8,12 +8,13 @@ import numpy as np
 
 from float_array.arrays.base import BaseFloatArray
 from float_array.arrays.chunked import ChunkedFloatArray
-from float_array.checkpoints.formats.spans import Held, Span
 from float_array.kernels.dtypes import DType, NDArray, Shape, is_extended
-from float_array.kernels.memory import bytes_of
+from float_array.kernels.memory import bytes_of, seal
 from float_array.kernels.regions import Region, extent, within
-from float_array.sources.source import BLOCK, Reading, Source
+from float_array.sources.source import BLOCK, InMemory, Reading, Source
+from float_array.sources.stored import FileTensor
 from float_array.sources.views import View
+from float_array.storage.bytes import Bytes, Held
 
 # Turns stored values into true ones. It has a name in its module, so that a recipe pickles.
 Decoder: TypeAlias = Callable[[NDArray], NDArray]
@@ -43,7 +44,7 @@ def reach(shape: Shape, strides: Shape) -> int:
 
 
 def laid_out(
-    span: Span,
+    span: Bytes,
     skip: int,
     shape: Shape,
     strides: Shape,
@@ -56,20 +57,26 @@ def laid_out(
     `strides` count elements, and none is negative.
     """
     if 0 in shape:
-        return ChunkedFloatArray(Held(b"").values(0, shape, dtype, name))
+        return ChunkedFloatArray(_values(Held(b""), 0, shape, dtype, name))
     # With its axes in the order of their strides, nearly every tensor is dense.
     axes = [axis for axis, size in enumerate(shape) if size > 1]
     order = sorted(axes, key=lambda axis: -strides[axis])
     sizes, steps = tuple([shape[i] for i in order]), tuple([strides[i] for i in order])
     if steps == dense_strides(sizes):
-        source = span.values(skip, shape if order == axes else sizes, dtype, name)
+        source = _values(span, skip, shape if order == axes else sizes, dtype, name)
     else:
-        source = _Strided(span.values(skip, (reach(sizes, steps),), dtype, name), sizes, steps)
+        source = _Strided(_values(span, skip, (reach(sizes, steps),), dtype, name), sizes, steps)
     for decoder in decoders:
         source = _Decoded(source, decoder)
     array = ChunkedFloatArray(source)
     view = array if order == axes else array.transpose([order.index(axis) for axis in axes])
     return view if view.shape == shape else view.reshape(shape)
+
+
+def _values(span: Bytes, skip: int, shape: Shape, dtype: DType, name: str) -> Source:
+    if isinstance(span, Held):
+        return InMemory(seal(np.ndarray(shape, dtype, span.content, skip), True))
+    return FileTensor(span, skip, shape, dtype, name)
 
 
 class _Decoded(Source):

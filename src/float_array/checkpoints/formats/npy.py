@@ -17,10 +17,9 @@ from float_array.checkpoints.formats.problems import (
     over_limit,
     trailing,
 )
-from float_array.checkpoints.formats.spans import Span, Stored
 from float_array.errors import FormatError
 from float_array.kernels.dtypes import DType, Shape
-from float_array.storage.files import OpenFile
+from float_array.storage.bytes import Bytes, Window
 
 MAGIC = b"\x93NUMPY"
 MAX_HEADER_BYTES = 10_000  # NumPy's own limit
@@ -35,10 +34,10 @@ _SHAPE = re.compile(r"""['"]shape['"]\s*:\s*\(((?:\s*+[0-9]{1,20}+L?\s*+(?:,|(?=
 _NUMBERS = {f"{dtype.kind}{dtype.itemsize}": dtype for dtype in map(np.dtype, "?bhiqBHIQefdgFDG")}
 
 
-def read(file: OpenFile) -> WeightMap:
+def read(file: Bytes) -> WeightMap:
     """One array, or several if `np.save` was called again on the open file."""
     weights, position = WeightMap(), 0
-    while (rest := Stored(file, position, file.size - position)).head(len(MAGIC)) == MAGIC:
+    while (rest := Window(file, position, file.size - position)).head(len(MAGIC)) == MAGIC:
         if len(weights) == MAX_TENSORS:
             raise over_limit(file, "tensors", MAX_TENSORS)
         found = read_array(file, rest, name := f"arr_{len(weights)}")
@@ -59,14 +58,14 @@ def number_type(code: str) -> DType | None:
 
 
 def dense(
-    span: Span, skip: int, shape: Shape, dtype: DType, name: str, *, fortran: bool, swap: bool
+    span: Bytes, skip: int, shape: Shape, dtype: DType, name: str, *, fortran: bool, swap: bool
 ) -> BaseFloatArray:
     """An array as NumPy stores one."""
     strides = dense_strides(shape[::-1])[::-1] if fortran else dense_strides(shape)
     return laid_out(span, skip, shape, strides, dtype, name, [swapped] * swap)
 
 
-def read_array(file: OpenFile, span: Span, name: str) -> tuple[BaseFloatArray, int] | str:
+def read_array(file: Bytes, span: Bytes, name: str) -> tuple[BaseFloatArray, int] | str:
     """The array and where it ends, or what it holds if that is not numbers. Reads the header."""
     start = span.head(256)
     if not start.startswith(MAGIC) or start[6:8] not in (b"\1\0", b"\2\0", b"\3\0"):

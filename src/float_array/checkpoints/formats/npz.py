@@ -6,15 +6,17 @@ that, it is a member.
 
 import io
 import json
+import os
 import struct
 import zipfile
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
+from functools import partial
+from typing import IO
 
 import numpy as np
 
-from float_array._runtime.naming import noting
 from float_array._runtime.text import quoted
-from float_array.arrays.base import BaseFloatArray, source_of
+from float_array.arrays.base import BaseFloatArray
 from float_array.arrays.origin import Origin
 from float_array.arrays.weight_map import WeightMap
 from float_array.checkpoints.formats import npy
@@ -22,13 +24,11 @@ from float_array.checkpoints.formats.limits import MAX_HEADER_BYTES, MAX_TENSORS
 from float_array.checkpoints.formats.problems import corrupt, lacking, over_limit
 from float_array.checkpoints.formats.safetensors import natural_order
 from float_array.checkpoints.formats.zips import LOCAL_HEADER, Archive
-from float_array.checkpoints.staging import sync_file
+from float_array.checkpoints.writing import write_values
 from float_array.errors import DTypeError, FormatError
 from float_array.kernels.dtypes import as_dtype, is_extended
 from float_array.kernels.memory import ALIGNMENT
-from float_array.sources.source import fetch
-from float_array.sources.streaming import pieces
-from float_array.sources.writing import contiguous_bytes
+from float_array.storage.content import Advance, Content
 
 _SUFFIX = ".npy"
 _METADATA_MARK = b"float_array.metadata:"
@@ -69,7 +69,8 @@ def read(archive: Archive) -> WeightMap:
             f"{file.name} is a zip archive, but neither an npz nor a torch file. "
             "Unzip it, and load the checkpoint inside."
         )
-    weights._origin = Origin(unverified=None if archive.all_tested else file.path)
+    if not archive.all_tested:  # by its name, or a materialized map would keep it on the disk
+        weights._origin = Origin(unverified=partial(file.beside, os.path.basename(file.path)))
     return lacking(weights, file, skipped + archive.trailing)
 
 
@@ -92,12 +93,13 @@ def _read_metadata(archive: Archive) -> dict[str, str]:
     return metadata
 
 
-class NpzWriter:
-    """One npz file, checked now and written later. Its bytes depend on the content alone."""
+class NpzWriter(Content):
+    """One npz file. Its bytes depend on the content alone."""
 
     def __init__(self, arrays: Mapping[str, BaseFloatArray], metadata: Mapping[str, str]) -> None:
         self._arrays = {name: arrays[name] for name in sorted(arrays, key=natural_order)}
         self._metadata = json.dumps(metadata, sort_keys=True).encode() if metadata else b""
+        self.size = sum(array.nbytes for array in arrays.values())
         if len(arrays) >= MAX_TENSORS or len(self._metadata) > MAX_HEADER_BYTES:
             raise FormatError("That is too much for one npz file. Save to a folder, in shards.")
         for name, array in arrays.items():
@@ -110,24 +112,17 @@ class NpzWriter:
             if "\0" in name or len(encoded) > _LONGEST_FIELD or encoded.decode() != name + _SUFFIX:
                 raise FormatError(f"A zip archive cannot hold the name {quoted(name)}. Rename it.")
 
-    def write(self, fd: int, advance: Callable[[int], object] | None) -> None:
-        """Stream the arrays to an empty file, durably. `advance(count)` hears of the bytes."""
-        with open(fd, "wb", closefd=False) as stream, zipfile.ZipFile(stream, "w") as archive:
+    def write(self, stream: IO[bytes], advance: Advance) -> None:
+        with zipfile.ZipFile(stream, "w") as archive:
             for name, array in self._arrays.items():
-                info = _aligned(name + _SUFFIX, stream.tell())
+                info = _aligned(name + _SUFFIX, archive.start_dir)
                 with archive.open(info, "w", force_zip64=True) as member:
                     member.write(_header(array))
-                    source = source_of(array)
-                    for box in pieces(source):
-                        for part in contiguous_bytes(noting(name, fetch, source, box)):
-                            member.write(part.data)
-                            if advance is not None:
-                                advance(part.size)
+                    write_values(member, name, array, advance)
             if len(_METADATA_MARK + self._metadata) > _LONGEST_FIELD:
                 archive.writestr(zipfile.ZipInfo(_METADATA_MEMBER), self._metadata)
             elif self._metadata:
                 archive.comment = _METADATA_MARK + self._metadata
-        sync_file(fd)
 
 
 def _aligned(name: str, position: int) -> zipfile.ZipInfo:

@@ -14,30 +14,14 @@ from float_array.checkpoints.formats import npy
 from float_array.checkpoints.formats.layouts import laid_out, reach, swapped
 from float_array.checkpoints.formats.pickles import Call, Global, Persistent
 from float_array.checkpoints.formats.problems import checked_shape, corrupt, is_count
-from float_array.checkpoints.formats.spans import Held, Span
 from float_array.checkpoints.packed import PackedArray
 from float_array.errors import DTypeError
-from float_array.kernels.dtypes import DType, as_dtype
-from float_array.storage.files import OpenFile
+from float_array.kernels.dtypes import DTYPES, DType, as_dtype
+from float_array.storage.bytes import Bytes, Held
 
 # What each class of storage holds. Quantized tensors are skipped, but their size must be known.
 _STORAGES = {
-    f"{kind}Storage": dtype
-    for dtype, kinds in {
-        "float64": "Double",
-        "float32": "Float",
-        "float16": "Half",
-        "bfloat16": "BFloat16",
-        "int64": "Long",
-        "int32": "Int QInt32",
-        "int16": "Short",
-        "int8": "Char QInt8",
-        "uint8": "Byte Untyped _Untyped QUInt8 QUInt4x2 QUInt2x4",
-        "bool": "Bool",
-        "complex128": "ComplexDouble",
-        "complex64": "ComplexFloat",
-    }.items()
-    for kind in kinds.split()
+    f"{kind}Storage": name for name, row in DTYPES.items() for kind in (row.torch or "").split()
 }
 
 # The dtypes that torch names beside untyped storage, where NumPy's name for them is another.
@@ -53,7 +37,7 @@ class Storage(NamedTuple):
     start: int  # of the part that is meant: very old files have views of storages
 
 
-def storage_of(file: OpenFile, reference: Any) -> Storage:
+def storage_of(file: Bytes, reference: Any) -> Storage:
     match reference:
         case Persistent(("storage", Global(kind), str(key), _, size, *_) as fields):
             view = fields[5] if len(fields) > 5 else None
@@ -67,7 +51,7 @@ def storage_of(file: OpenFile, reference: Any) -> Storage:
 class Arrays:
     """Makes the arrays of one pickle. Those that have the same values in it are one array."""
 
-    def __init__(self, file: OpenFile, span_of: Callable[[str], Span], big_endian: bool) -> None:
+    def __init__(self, file: Bytes, span_of: Callable[[str], Bytes], big_endian: bool) -> None:
         self._file, self._span_of, self._big_endian = file, span_of, big_endian
         self._tensors: dict[Hashable, BaseFloatArray] = {}
         self._ndarrays: dict[Call, BaseFloatArray | str | None] = {}

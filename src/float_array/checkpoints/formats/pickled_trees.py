@@ -17,7 +17,7 @@ from float_array.checkpoints.formats.pickled_arrays import Arrays, dtype_named_b
 from float_array.checkpoints.formats.pickles import Call, Global, Persistent
 from float_array.checkpoints.formats.problems import corrupt, is_count, lacking, over_limit
 from float_array.errors import FormatError, ShapeError
-from float_array.storage.files import OpenFile
+from float_array.storage.bytes import Bytes
 
 _DICTS = {f"collections.{name}" for name in ("OrderedDict", "defaultdict", "Counter")}
 _DICTS.add("builtins.dict")
@@ -43,7 +43,7 @@ _SKIPPED: Any = object()
 
 
 def weights_of(
-    file: OpenFile, root: Any, arrays: Arrays, pickle_bytes: int, unread: list[tuple[str, str]]
+    file: Bytes, root: Any, arrays: Arrays, pickle_bytes: int, unread: list[tuple[str, str]]
 ) -> WeightMap:
     """Warns of what it leaves out, and of the `unread` parts of the file."""
     budget = 64 * min(pickle_bytes, file.size) + (4 << 20)
@@ -67,7 +67,7 @@ def weights_of(
 
 
 class _Builder:
-    def __init__(self, file: OpenFile, arrays: Arrays, budget: int) -> None:
+    def __init__(self, file: Bytes, arrays: Arrays, budget: int) -> None:
         self.skipped: list[tuple[str, str]] = []
         self._file, self._arrays = file, arrays
         self._budget = self._left = budget
@@ -141,7 +141,7 @@ class _Builder:
             case Call(Global("torch.device"), (str(kind), int(index))) if is_count(index):
                 return f"{kind}:{index}"
         if (held := self._arrays.bytes_in(node)) is not None and held.size <= _LONGEST_BYTES:
-            return held.head(held.size)
+            return held.content
         return dtype_named_by(node)
 
     def _build_items(self, nodes: Any, name: str, depth: int) -> list[Any]:

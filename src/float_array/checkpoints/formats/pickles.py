@@ -12,7 +12,7 @@ from typing import Any
 from float_array.checkpoints.formats.limits import MAX_PICKLE_STEPS
 from float_array.checkpoints.formats.problems import corrupt, over_limit
 from float_array.errors import FormatError
-from float_array.storage.files import OpenFile
+from float_array.storage.bytes import Bytes
 
 
 @dataclass(slots=True, eq=False, repr=False)
@@ -52,7 +52,7 @@ _LITERALS = {
 }
 
 
-def read_pickle(file: OpenFile, stream: Any) -> tuple[Any, list[Persistent]]:
+def read_pickle(file: Bytes, stream: Any) -> tuple[Any, list[Persistent]]:
     """The next pickle of a stream: its value, and its references to what lies outside it.
 
     The value is made of plain values, bytes, lists, tuples and the three classes above. It may

@@ -10,32 +10,32 @@ from float_array.checkpoints.formats.limits import most_unpacked
 from float_array.errors import FormatError, ShapeError
 from float_array.kernels.dtypes import Shape
 from float_array.kernels.spec import MAX_RANK, as_shape
-from float_array.storage.files import OpenFile
+from float_array.storage.bytes import Bytes
 
 _MOST_PADDING = 1 << 16
 
 
-def corrupt(file: OpenFile, cause: str) -> FormatError:
+def corrupt(file: Bytes, cause: str) -> FormatError:
     return FormatError(
         f"{file.name} is damaged: {printable(cause[:1000])}. Download or save it again."
     )
 
 
-def cut_short(file: OpenFile, what: str, end: int) -> FormatError:
+def cut_short(file: Bytes, what: str, end: int) -> FormatError:
     return FormatError(
         f"{file.name} is cut short: {what} ends at byte {end}, the file at {file.size}. "
         "Download it again."
     )
 
 
-def over_limit(file: OpenFile, what: str, limit: int) -> FormatError:
+def over_limit(file: Bytes, what: str, limit: int) -> FormatError:
     return FormatError(
         f"{file.name} is over the limit of {limit:,} {what}. "
         "If it is not damaged, save it again in smaller parts."
     )
 
 
-def trailing(file: OpenFile, end: int) -> list[tuple[str, str]]:
+def trailing(file: Bytes, end: int) -> list[tuple[str, str]]:
     """What is skipped if the content ends at `end`. A few zeros are only padding."""
     count = file.size - end
     if count <= 0 or (count <= _MOST_PADDING and not any(file.read(end, count))):
@@ -43,7 +43,7 @@ def trailing(file: OpenFile, end: int) -> list[tuple[str, str]]:
     return [("", f"{count:,} bytes after its end at byte {end:,}, which may be another checkpoint")]
 
 
-def checked_shape(file: OpenFile, name: str, sizes: object) -> Shape:
+def checked_shape(file: Bytes, name: str, sizes: object) -> Shape:
     """A shape that a file gives. It may be anything at all."""
     if not isinstance(sizes, list | tuple) or len(sizes) > MAX_RANK:
         raise corrupt(file, f"the shape of {quoted(name)} is not up to {MAX_RANK} sizes")
@@ -59,7 +59,7 @@ def is_count(value: object) -> bool:
     return type(value) is int and 0 <= value < 1 << 63
 
 
-def lacking(weights: WeightMap, file: OpenFile, skipped: Sequence[tuple[str, str]]) -> WeightMap:
+def lacking(weights: WeightMap, file: Bytes, skipped: Sequence[tuple[str, str]]) -> WeightMap:
     """A reader's last step: `weights`, which now knows the name and kind of what it lacks.
 
     Warns of that at the user's call, and refuses a file that stands for too much.

@@ -19,38 +19,14 @@ from float_array.checkpoints.formats.problems import (
     over_limit,
 )
 from float_array.checkpoints.packed import PackedArray, is_packed
+from float_array.checkpoints.writing import Plan
 from float_array.errors import DTypeError, FormatError
-from float_array.kernels.dtypes import Shape, as_dtype
+from float_array.kernels.dtypes import DTYPES, Shape, as_dtype
 from float_array.kernels.memory import ALIGNMENT
 from float_array.sources.stored import FileTensor
-from float_array.storage.files import OpenFile
+from float_array.storage.bytes import Bytes
 
-# The format's name for each dtype: ours, and the bits of one value.
-_DTYPES = {
-    "BOOL": ("bool", 8),
-    "U8": ("uint8", 8),
-    "I8": ("int8", 8),
-    "U16": ("uint16", 16),
-    "I16": ("int16", 16),
-    "U32": ("uint32", 32),
-    "I32": ("int32", 32),
-    "U64": ("uint64", 64),
-    "I64": ("int64", 64),
-    "F16": ("float16", 16),
-    "BF16": ("bfloat16", 16),
-    "F32": ("float32", 32),
-    "F64": ("float64", 64),
-    "C64": ("complex64", 64),
-    "F8_E4M3": ("float8_e4m3fn", 8),
-    "F8_E4M3FNUZ": ("float8_e4m3fnuz", 8),
-    "F8_E5M2": ("float8_e5m2", 8),
-    "F8_E5M2FNUZ": ("float8_e5m2fnuz", 8),
-    "F8_E8M0": ("float8_e8m0fnu", 8),
-    "F4": ("float4_e2m1fn", 4),
-    "F6_E2M3": ("float6_e2m3fn", 6),
-    "F6_E3M2": ("float6_e3m2fn", 6),
-}
-_CODES = {name: code for code, (name, _) in _DTYPES.items()}
+_DTYPES = {row.safetensors: (name, row.bits) for name, row in DTYPES.items() if row.safetensors}
 _METADATA = "__metadata__"
 
 
@@ -62,7 +38,7 @@ class _Entry(NamedTuple):
     shape: Shape
 
 
-def read(file: OpenFile) -> WeightMap:
+def read(file: Bytes) -> WeightMap:
     """The file's tensors, in the natural order of their names. Reads only the header."""
     header, start = _read_header(file)
     metadata = header.pop(_METADATA, None)
@@ -78,7 +54,7 @@ def read(file: OpenFile) -> WeightMap:
     return WeightMap({entry.name: _tensor(file, entry, start) for entry in entries}, metadata)
 
 
-def _read_header(file: OpenFile) -> tuple[dict[str, Any], int]:
+def _read_header(file: Bytes) -> tuple[dict[str, Any], int]:
     if file.size < 8:
         raise cut_short(file, "the length of its header", 8)
     length = int.from_bytes(file.read(0, 8), "little")
@@ -107,7 +83,7 @@ def unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return found
 
 
-def _entry(file: OpenFile, name: str, fields: Any) -> _Entry:
+def _entry(file: Bytes, name: str, fields: Any) -> _Entry:
     try:
         code, shape, (begin, end) = fields["dtype"], fields["shape"], fields["data_offsets"]
         known = code in _DTYPES
@@ -128,7 +104,7 @@ def _entry(file: OpenFile, name: str, fields: Any) -> _Entry:
     return _Entry(begin, end, name, code, sizes)
 
 
-def _check_coverage(file: OpenFile, entries: list[_Entry], start: int) -> None:
+def _check_coverage(file: Bytes, entries: list[_Entry], start: int) -> None:
     position, previous = 0, ""
     for begin, end, name, _, _ in sorted(entries):
         if begin < position:
@@ -144,21 +120,13 @@ def _check_coverage(file: OpenFile, entries: list[_Entry], start: int) -> None:
         raise corrupt(file, f"{file.size - start - position} trailing bytes belong to no tensor")
 
 
-def _tensor(file: OpenFile, entry: _Entry, start: int) -> BaseFloatArray:
+def _tensor(file: Bytes, entry: _Entry, start: int) -> BaseFloatArray:
     begin, end, name, code, shape = entry
     dtype, bits = _DTYPES[code]
     if bits >= 8:
         return ChunkedFloatArray(FileTensor(file, start + begin, shape, as_dtype(dtype), name))
     packed = FileTensor(file, start + begin, (end - begin,), as_dtype("uint8"), name)
     return PackedArray(ChunkedFloatArray(packed), shape, as_dtype(dtype), name)
-
-
-class Plan(NamedTuple):
-    """All that goes in one file."""
-
-    header: bytes
-    tensors: list[tuple[str, BaseFloatArray, int]]  # name, array, offset in the file
-    size: int
 
 
 def natural_order(name: str) -> tuple[list[Any], str]:
@@ -211,10 +179,10 @@ def _code(name: str, array: BaseFloatArray) -> str:
         raise FormatError(
             f'safetensors keeps the name "{_METADATA}" for itself. Rename that tensor.'
         )
-    code = _CODES.get(as_dtype(array.dtype).name)
-    if code is None or (_DTYPES[code][1] < 8 and not is_packed(array)):
+    row = DTYPES.get(as_dtype(array.dtype).name)
+    if row is None or row.safetensors is None or (row.bits < 8 and not is_packed(array)):
         raise DTypeError(
             f"{quoted(name)} has dtype {array.dtype}, which safetensors cannot hold value for "
             "value. Convert it, or view it as bytes."
         )
-    return code
+    return row.safetensors

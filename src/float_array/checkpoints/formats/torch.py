@@ -16,10 +16,9 @@ from float_array.checkpoints.formats.problems import (
     over_limit,
     trailing,
 )
-from float_array.checkpoints.formats.spans import Span, Stored
 from float_array.checkpoints.formats.zips import Archive
 from float_array.errors import FormatError
-from float_array.storage.files import OpenFile
+from float_array.storage.bytes import Bytes, Window
 
 _LEGACY_VERSION = 1001
 _USUAL_MEMBER = r"(data\.pkl|data/.*|version|byteorder|\..*)"
@@ -47,7 +46,7 @@ def read_zip(archive: Archive, folder: str) -> WeightMap:
     return weights_of(file, root, arrays, pickle.size, others + archive.trailing)
 
 
-def read_legacy(file: OpenFile) -> WeightMap:
+def read_legacy(file: Bytes) -> WeightMap:
     """Five pickles, the fourth the checkpoint and the fifth its storages' keys, then those."""
     cursor = Cursor(file, "its pickles", MAX_PICKLE_BYTES)
     _, version, _ = (read_pickle(file, cursor)[0] for _ in range(3))
@@ -57,7 +56,7 @@ def read_legacy(file: OpenFile) -> WeightMap:
     keys, _ = read_pickle(file, cursor)
     spans, end = _find_storages(file, references, keys, cursor.tell())
 
-    def span_of(key: str) -> Span:
+    def span_of(key: str) -> Bytes:
         if key not in spans:
             raise corrupt(file, f"the storage {quoted(key)} is missing")
         return spans[key]
@@ -68,8 +67,8 @@ def read_legacy(file: OpenFile) -> WeightMap:
 
 
 def _find_storages(
-    file: OpenFile, references: list[Persistent], keys: object, position: int
-) -> tuple[dict[str, Span], int]:
+    file: Bytes, references: list[Persistent], keys: object, position: int
+) -> tuple[dict[str, Bytes], int]:
     """And where the last ends. Each is a count, then elements whose size only the pickle says."""
     itemsizes: dict[str, int] = {}
     for reference in references:
@@ -79,12 +78,12 @@ def _find_storages(
                 itemsizes.setdefault(storage.key, storage.dtype.itemsize)
     if type(keys) is not list or not all(type(key) is str and key in itemsizes for key in keys):
         raise corrupt(file, "its list of storages does not match its tensors")
-    spans: dict[str, Span] = {}
+    spans: dict[str, Bytes] = {}
     for key in keys:
         start, size = position + 8, 0
         if start <= file.size:
             size = int.from_bytes(file.read(position, 8), "little") * itemsizes[key]
         if (position := start + size) > file.size:
             raise cut_short(file, f"the storage {quoted(key)}", position)
-        spans[key] = Stored(file, start, size)
+        spans[key] = Window(file, start, size)
     return spans, position

@@ -1,19 +1,20 @@
 """Where the members of a zip archive lie. npz and torch files are such archives."""
 
 import struct
+import sys
 import zipfile
 import zlib
 from itertools import pairwise
-from typing import Any
+from typing import Any, TypeVar
 
 from float_array._runtime.text import quoted
 from float_array.arrays.weight_map import WeightMap
 from float_array.checkpoints.formats.cursor import Cursor
+from float_array.checkpoints.formats.deflated import Deflated, Scratch
 from float_array.checkpoints.formats.limits import MAX_HEADER_BYTES, MAX_TENSORS
 from float_array.checkpoints.formats.problems import corrupt, cut_short, over_limit, trailing
-from float_array.checkpoints.formats.spans import Deflated, Scratch, Span, Stored
 from float_array.errors import FormatError
-from float_array.storage.files import OpenFile
+from float_array.storage.bytes import Bytes, Window
 
 # What stands before each member: a signature, and at its end the lengths of two more fields.
 LOCAL_HEADER = struct.Struct("<4s22xHH")
@@ -25,20 +26,23 @@ _SMALL_MEMBER, _SMALL_FILE = 4096, 1 << 20
 _ENCRYPTED = 1
 _BEST_RATIO = 1032  # of deflate
 
+AnyBytes = TypeVar("AnyBytes", bytes, bytearray)
+
 
 def verified(weights: WeightMap) -> WeightMap:
     """`weights`, once its file has passed the checksums that `load` left out. Reads it all."""
-    if (path := weights._origin.unverified) is not None:
-        with zipfile.ZipFile(path) as archive:
-            if (member := archive.testzip()) is not None:
-                raise corrupt(OpenFile.open(path), f"{quoted(member)} fails its checksum")
+    if weights._origin.unverified is not None:
+        file = weights._origin.unverified()
+        stream: Any = Cursor(file, "its members", sys.maxsize)
+        if (member := zipfile.ZipFile(stream).testzip()) is not None:
+            raise corrupt(file, f"{quoted(member)} fails its checksum")
     return weights
 
 
 class Archive:
     """Reads only the directory, until a member is asked for."""
 
-    def __init__(self, file: OpenFile) -> None:
+    def __init__(self, file: Bytes) -> None:
         self.file = file
         stream: Any = Cursor(file, "its zip directory", MAX_HEADER_BYTES)
         try:
@@ -70,17 +74,17 @@ class Archive:
             if one.header_offset + LOCAL_HEADER.size + one.compress_size > other.header_offset:
                 raise corrupt(file, f"{quoted(one.filename)} overlaps {quoted(other.filename)}")
         self._scratch, self._scratch_size = Scratch(), 0
-        self._spans: dict[str, Span] = {}
+        self._spans: dict[str, Bytes] = {}
         self.all_tested = True
 
-    def span(self, name: str) -> Span:
+    def span(self, name: str) -> Bytes:
         if name not in self._spans:
             if name not in self.members:
                 raise corrupt(self.file, f"its member {quoted(name)} is missing")
             span = self._spans[name] = self._locate(self.members[name])
-            if isinstance(span, Stored):  # the others are tested as they are unpacked
+            if isinstance(span, Window):  # the others are tested as they are unpacked
                 if span.size <= _SMALL_MEMBER or self.file.size <= _SMALL_FILE:
-                    self.content(name)
+                    self._tested(name, span.read(0, span.size))
                 else:
                     self.all_tested = False
         return self._spans[name]
@@ -88,33 +92,38 @@ class Archive:
     def content(self, name: str) -> bytes:
         """A whole member, once it has passed its checksum."""
         span = self.span(name)
-        content, crc = span.head(span.size), self.members[name].CRC
+        return self._tested(name, span.head(span.size))
+
+    def _tested(self, name: str, content: AnyBytes) -> AnyBytes:
+        crc = self.members[name].CRC
         if crc and zlib.crc32(content) != crc:  # torch can be told to leave them 0
             raise corrupt(self.file, f"{quoted(name)} fails its checksum")
         return content
 
-    def _locate(self, member: zipfile.ZipInfo) -> Span:
-        file, name, size = self.file, quoted(member.filename), member.file_size
+    def _locate(self, member: zipfile.ZipInfo) -> Bytes:
+        file, name, size = self.file, member.filename, member.file_size
         if not 0 <= member.header_offset <= file.size - LOCAL_HEADER.size:
-            raise corrupt(file, f"{name} starts outside the file")
+            raise corrupt(file, f"{quoted(name)} starts outside the file")
         mark, *lengths = LOCAL_HEADER.unpack(file.read(member.header_offset, LOCAL_HEADER.size))
         if mark != b"PK\x03\x04":
-            raise corrupt(file, f"{name} is not where its zip directory says")
+            raise corrupt(file, f"{quoted(name)} is not where its zip directory says")
         start = member.header_offset + LOCAL_HEADER.size + sum(lengths)
-        packed = Stored(file, start, member.compress_size)
+        packed = Window(file, start, member.compress_size)
         if start + packed.size > file.size:
-            raise cut_short(file, name, start + packed.size)
+            raise cut_short(file, quoted(name), start + packed.size)
         stored = member.compress_type == zipfile.ZIP_STORED
         if member.flag_bits & _ENCRYPTED or not (
             stored or member.compress_type == zipfile.ZIP_DEFLATED
         ):
             raise FormatError(
-                f"{file.name} has {name} encrypted, or compressed by a method other than deflate. "
-                "Unzip it, and zip it again with the usual settings."
+                f"{file.name} has {quoted(name)} encrypted, or compressed by a method other than "
+                "deflate. Unzip it, and zip it again with the usual settings."
             )
         if size != packed.size if stored else size > _BEST_RATIO * packed.size:
-            raise corrupt(file, f"{name} claims {size} bytes, but is stored in {packed.size}")
+            raise corrupt(
+                file, f"{quoted(name)} claims {size} bytes, but is stored in {packed.size}"
+            )
         if stored:
             return packed
         place, self._scratch_size = self._scratch_size, self._scratch_size + size
-        return Deflated(packed, size, member.CRC, member.filename, self._scratch, place)
+        return Deflated(packed, size, member.CRC, name, self._scratch, place)

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from float_array.errors import DTypeError
-from float_array.kernels.dtypes import NDArray, as_dtype, is_extended
+from float_array.kernels.dtypes import DTYPES, NDArray, as_dtype, is_extended
 from float_array.kernels.memory import copy_of
 from float_array.sources.foreign.strides import is_dense, obstacle_to_sharing, relabelled
 
@@ -19,17 +19,7 @@ CPU = (1, 0)
 _NOT_GIVEN = object()
 _UNSIGNED = 1
 _IS_COPIED = 2
-_CODES = {
-    "bfloat16": 4,
-    "float8_e3m4": 7,
-    "float8_e4m3": 8,
-    "float8_e4m3b11fnuz": 9,
-    "float8_e4m3fn": 10,
-    "float8_e4m3fnuz": 11,
-    "float8_e5m2": 12,
-    "float8_e5m2fnuz": 13,
-    "float8_e8m0fnu": 14,
-}
+_CODES = {name: row.dlpack for name, row in DTYPES.items() if row.dlpack}
 _NAMES = {code: name for name, code in _CODES.items()}
 
 

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from float_array.errors import DTypeError
-from float_array.kernels.dtypes import DType, NDArray, as_dtype
+from float_array.kernels.dtypes import DTYPES, DType, NDArray, as_dtype
 from float_array.kernels.memory import Memory, copy_of, seal
 from float_array.kernels.regions import Region
 from float_array.sources.foreign.strides import span
@@ -16,13 +16,7 @@ from float_array.sources.source import Form, Source, box_of, owned
 from float_array.sources.steps import INDEX, RESHAPE, Step, outline
 
 # The dtypes that NumPy and torch both have, under the same name and with the same bits.
-_COMMON = frozenset(
-    [
-        *("bool", "float16", "bfloat16", "float32", "float64", "complex64", "complex128"),
-        *(f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)),
-        *(f"float8_{form}" for form in ("e4m3fn", "e4m3fnuz", "e5m2", "e5m2fnuz", "e8m0fnu")),
-    ]
-)
+_COMMON = {name for name, row in DTYPES.items() if row.torch is not None}
 _CARRIERS = {1: "uint8", 2: "int16", 4: "int32", 8: "int64", 16: "complex128"}
 
 

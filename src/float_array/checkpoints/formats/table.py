@@ -1,24 +1,33 @@
-"""Which format a file has, going by its content."""
+"""The table of formats, and which of them a file has. A new format is one file and one row."""
 
 import re
-import stat
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from importlib import import_module
+from typing import Any, NamedTuple
 
+from float_array.arrays.base import BaseFloatArray
 from float_array.arrays.weight_map import WeightMap
 from float_array.checkpoints.formats import safetensors
 from float_array.errors import FormatError
-from float_array.storage.files import OpenFile
-
-Reader = Callable[[OpenFile], WeightMap]
-
-
-def _later(module: str, function: str = "read") -> Reader:
-    """A reader that is imported on first use, to keep `import float_array` quick."""
-    return lambda file: getattr(import_module(module), function)(file)
+from float_array.storage.bytes import Bytes
+from float_array.storage.content import Content
 
 
-def _read_zip(file: OpenFile) -> WeightMap:
+class Format(NamedTuple):
+    name: str
+    suffixes: tuple[str, ...]  # by which it is picked in a folder, and for a save
+    start: bytes  # a pattern for its first 512 bytes. Content alone decides how a file is read
+    read: Callable[[Bytes], WeightMap]  # reads only headers
+    write: Callable[[Mapping[str, BaseFloatArray], Mapping[str, str]], Content] | None = None
+    shards: bool = False  # whether a save may be split, and written by an executor
+
+
+def _later(module: str, function: str = "read") -> Callable[..., Any]:
+    """A function that is imported on first use, to keep `import float_array` quick."""
+    return lambda *arguments: getattr(import_module(module), function)(*arguments)
+
+
+def _read_zip(file: Bytes) -> WeightMap:
     from float_array.checkpoints.formats import npz, torch, zips
 
     archive = zips.Archive(file)
@@ -29,19 +38,35 @@ def _read_zip(file: OpenFile) -> WeightMap:
     return npz.read(archive)
 
 
-# How each format starts. safetensors goes first: it starts with a length, which may spell anything.
-_READERS: dict[bytes, Reader] = {
-    rb".{4}\0{4}\s*\{": safetensors.read,
-    rb"PK(\x03\x04|\x05\x06)": _read_zip,
-    rb"\x93NUMPY": _later("float_array.checkpoints.formats.npy"),
-    rb"GGUF": _later("float_array.checkpoints.formats.gguf"),
-    rb"\x80.{1,10}\x8a\x0a\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19": _later(
-        "float_array.checkpoints.formats.torch", "read_legacy"
+# The first is what a save writes unless a suffix says otherwise. It must also be tested first:
+# it starts with a length, which may spell anything.
+FORMATS = [
+    Format(
+        "safetensors",
+        (".safetensors",),
+        rb".{4}\0{4}\s*\{",
+        safetensors.read,
+        safetensors.plan,
+        True,
     ),
-    rb"L119547037146038801333356L?\n": _later(
-        "float_array.checkpoints.formats.torch", "read_legacy"
-    ),  # before protocol 2
-}
+    Format(
+        "torch",
+        (".bin", ".pt", ".pth", ".ckpt"),
+        # From and before pickle's protocol 2. Since 1.6 it is a zip, which starts as npz does.
+        rb"\x80.{1,10}\x8a\x0a\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19|L119547037146038801333356L?\n",
+        _later("float_array.checkpoints.formats.torch", "read_legacy"),
+    ),
+    Format(
+        "npz",
+        (".npz",),
+        rb"PK(\x03\x04|\x05\x06)",
+        _read_zip,
+        _later("float_array.checkpoints.formats.npz", "NpzWriter"),
+    ),
+    # With no suffix, since the npy files in a model's folder are seldom its weights.
+    Format("npy", (), rb"\x93NUMPY", _later("float_array.checkpoints.formats.npy")),
+    Format("GGUF", (".gguf",), rb"GGUF", _later("float_array.checkpoints.formats.gguf")),
+]
 
 # What often stands in a checkpoint's place, and the way out.
 _IMPOSTORS = {
@@ -83,14 +108,30 @@ _FOREIGN = {
 _TENSORFLOW_DATA = r".*\.data-\d{5}-of-\d{5}"  # raw values, with no mark at all
 
 
-def reader_of(file: OpenFile) -> Reader | None:
+def suffixes() -> tuple[str, ...]:
+    return tuple(suffix for row in FORMATS for suffix in row.suffixes)
+
+
+def written_suffixes() -> str:
+    """For a message."""
+    return _one_of([suffix for row in FORMATS if row.write for suffix in row.suffixes])
+
+
+def _one_of(words: list[str]) -> str:
+    return f"{', '.join(words[:-1])} or {words[-1]}"
+
+
+def written_as(name: str) -> Format | None:
+    """The format that can be written, and has the suffix of `name`."""
+    return next((row for row in FORMATS if row.write and name.lower().endswith(row.suffixes)), None)
+
+
+def format_of(file: Bytes) -> Format | None:
     """None if the file starts as no format does. Refuses what is plainly something else."""
-    if not stat.S_ISREG(file.descriptor.status.st_mode):
-        raise FormatError(f"{file.name} is not a regular file. Copy its content to one first.")
-    start = file.read(0, min(file.size, 512))
-    for pattern, reader in _READERS.items():
-        if re.match(pattern, start, re.DOTALL):
-            return reader
+    start = file.head(512)
+    for row in FORMATS:
+        if re.match(row.start, start, re.DOTALL):
+            return row
     for pattern, what in _IMPOSTORS.items():
         if re.match(pattern, start, re.DOTALL):
             raise FormatError(f"{file.name} is {what}.")
@@ -106,13 +147,13 @@ def reader_of(file: OpenFile) -> Reader | None:
     return None
 
 
-def read_file(file: OpenFile) -> WeightMap:
+def read_file(file: Bytes) -> WeightMap:
     """The tensors of one file."""
-    reader = reader_of(file)
-    if reader is None and any(file.read(0, min(file.size, 8))[4:]):
+    found = format_of(file)
+    if found is None and any(file.head(8)[4:]):
         raise FormatError(
-            f"{file.name} is not a safetensors, torch, npz, npy or GGUF file, or its start is "
+            f"{file.name} is not a {_one_of([row.name for row in FORMATS])} file, or its start is "
             "damaged. Check the path, or download it again."
         )
     # What starts with a small number is taken for safetensors, whose reader says what is amiss.
-    return (reader or safetensors.read)(file)
+    return (found or FORMATS[0]).read(file)

@@ -1,0 +1,35 @@
+"""What goes into one new file."""
+
+from collections.abc import Callable
+from typing import IO
+
+from float_array.storage.bytes import Bytes
+
+# Hears of each count of the tensors' bytes that is written, from any thread. It may raise.
+Advance = Callable[[int], object]
+
+_STEP_BYTES = 1 << 20
+
+
+class Content:
+    """A file that is checked and laid out now, and written later. A kind defines `write`."""
+
+    size: int  # in bytes, or nearly
+
+    def write(self, stream: IO[bytes], advance: Advance) -> None:
+        """All of it, in order. The stream may have nothing but `write` and `flush`."""
+        raise NotImplementedError
+
+    def fill(self, fd: int, advance: Advance) -> None:
+        """The same into an empty local file, where it may be written in any order."""
+        with open(fd, "wb", closefd=False) as stream:
+            self.write(stream, advance)
+
+
+class Verbatim(Content):
+    def __init__(self, content: Bytes) -> None:
+        self._content, self.size = content, content.size
+
+    def write(self, stream: IO[bytes], advance: Advance) -> None:
+        for at in range(0, self.size, _STEP_BYTES):
+            stream.write(self._content.read(at, min(_STEP_BYTES, self.size - at)))
