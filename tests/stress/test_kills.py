@@ -15,10 +15,10 @@ def test_the_run_catches_a_save_that_removes_the_old_version_first():
         from float_array.checkpoints import commit, saving
         from stress import kills
 
-        def careless(stage, name, *rest):
-            commit._remove_single(stage.folder, name)
-            commit._remove_shards(stage.folder, name, keep=set())
-            commit.commit_shards(stage, name, *rest)
+        def careless(draft, name, *rest):
+            draft.store.remove(draft.final(name))
+            commit._remove_shards(commit.Place(draft.store, draft.final(name)), keep=set())
+            commit.commit_shards(draft, name, *rest)
 
         saving.commit_shards = careless
         kills.run(1000, 1)

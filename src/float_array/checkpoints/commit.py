@@ -7,11 +7,12 @@ current index names are never touched while it is current.
 import os
 import re
 from collections.abc import Mapping
-from contextlib import suppress
 
 from float_array.checkpoints.folders import SHARD_MARK, index_names
 from float_array.checkpoints.index import index_bytes
-from float_array.checkpoints.staging import Stage, locked, sync_folder
+from float_array.storage.bytes import Held
+from float_array.storage.content import Content, Verbatim
+from float_array.storage.store import Draft, Place
 
 SPARE_BYTES = len(".new-01234567")  # what a spare name adds to a shard's
 
@@ -21,87 +22,33 @@ def shard_names(name: str, count: int) -> list[str]:
     return [f"{stem}-{i + 1:05}-of-{count:05}{suffix}" for i in range(count)]
 
 
-def retire_shards(folder: str, name: str) -> None:
-    """Remove the shards and index that the single file `name` has replaced."""
-    with locked(folder):
-        if os.path.exists(os.path.join(folder, name)):  # or another save has gone back to shards
-            remove(folder, *index_names(name))
-            _remove_shards(folder, name, keep=set())
+def retire_shards(single: Place) -> None:
+    """Remove the shards and index that a single file has replaced."""
+    with single.store.locked(os.path.dirname(single.path)):
+        if single.exists():  # or another save has gone back to shards
+            single.store.remove(*index_names(single.path))
+            _remove_shards(single, keep=set())
 
 
 def commit_shards(
-    stage: Stage,
-    name: str,
-    index: str,
-    shard_of: Mapping[str, str],
-    total_size: int,
-    like: os.stat_result | None,
+    draft: Draft, name: str, index: str, shard_of: Mapping[str, str], total_size: int
 ) -> None:
-    """Publish the staged shards and their index, in place of the checkpoint called `name`."""
-    shards = list(dict.fromkeys(shard_of.values()))
-    stage.write(index, index_bytes(shard_of, total_size), like)
-    with locked(stage.folder):
-        if any(os.path.lexists(stage.final(shard)) for shard in shards):
-            # The old version may need these names, so the new one goes live under others first.
-            spare = _commit_under_spare_names(stage, name, index, shard_of, total_size)
-            if spare is not None:
-                _remove_shards(stage.folder, name, keep=spare)
-                return
-        stage.publish(*shards)
-        stage.publish(index)
-        _remove_rivals(stage.folder, name, index)
-        _remove_shards(stage.folder, name, keep=set(shards))
+    """Publish the written shards and their index, in place of the checkpoint called `name`."""
+
+    def listing(called: Mapping[str, str]) -> Content:
+        shards = {key: called.get(shard, shard) for key, shard in shard_of.items()}
+        return Verbatim(Held(index_bytes(shards, total_size)))
+
+    # Whatever else a reader might take for the checkpoint, its first choice last.
+    rivals = [draft.final(other) for other in (*index_names(name), name) if other != index]
+    draft.write(index, listing({}))
+    with draft.store.locked(draft.folder):
+        live = draft.commit(list(dict.fromkeys(shard_of.values())), index, listing, rivals)
+        _remove_shards(Place(draft.store, draft.final(name)), keep=live)
 
 
-def _commit_under_spare_names(
-    stage: Stage,
-    name: str,
-    index: str,
-    shard_of: Mapping[str, str],
-    total_size: int,
-) -> set[str] | None:
-    """Returns the spare names if they must stay, as on a file system without hard links."""
-    spare = {
-        shard: f".new-{stage.tag}".join(os.path.splitext(shard)) for shard in shard_of.values()
-    }
-    interim = index_bytes({key: spare[shard] for key, shard in shard_of.items()}, total_size)
-    stage.write("interim", interim, os.stat(stage.staged(index)))
-    linked = True
-    try:
-        for shard, other in spare.items():
-            try:
-                os.link(stage.staged(shard), stage.final(other))
-            except OSError:
-                linked = False
-                os.replace(stage.staged(shard), stage.final(other))
-        sync_folder(stage.folder)
-        os.replace(stage.staged("interim"), stage.final(index))
-    except OSError:
-        for other in spare.values():
-            with suppress(OSError):
-                os.unlink(stage.final(other))
-        raise
-    sync_folder(stage.folder)
-    _remove_rivals(stage.folder, name, index)
-    return None if linked else set(spare.values())
-
-
-def remove(folder: str, *names: str) -> None:
-    """Remove those of the files that are there, in order, and durably."""
-    for name in names:
-        with suppress(FileNotFoundError):
-            os.unlink(os.path.join(folder, name))
-            sync_folder(folder)
-
-
-def _remove_rivals(folder: str, name: str, index: str) -> None:
-    """Remove whatever else a reader might take for the checkpoint, its first choice last."""
-    remove(folder, *[other for other in index_names(name) if other != index], name)
-
-
-def _remove_shards(folder: str, name: str, keep: set[str]) -> None:
+def _remove_shards(single: Place, keep: set[str]) -> None:
+    folder, name = os.path.split(single.path)
     shard = re.compile(SHARD_MARK.join(map(re.escape, os.path.splitext(name))))
-    for found in os.listdir(folder):
-        if shard.fullmatch(found) and found not in keep:
-            with suppress(FileNotFoundError):
-                os.unlink(os.path.join(folder, found))
+    old = [x for x in single.store.names(folder) or () if shard.fullmatch(x) and x not in keep]
+    single.store.remove(*[os.path.join(folder, found) for found in old])

@@ -5,7 +5,6 @@ import json
 import os
 import re
 from collections.abc import Collection
-from pathlib import Path
 from typing import Any
 
 from float_array._runtime.text import listed, printable
@@ -13,6 +12,7 @@ from float_array.checkpoints.formats.limits import MAX_HEADER_BYTES
 from float_array.checkpoints.formats.table import suffixes
 from float_array.checkpoints.index import INDEX_SUFFIX
 from float_array.errors import FormatError
+from float_array.storage.store import Place
 
 MODEL_FILE = "model.safetensors"
 DIFFUSERS_FILE = "diffusion_pytorch_model.safetensors"
@@ -82,13 +82,14 @@ def library_name(name: str, *, variant: bool = False) -> str | None:
     return found.replace(".", f".{tag}.") if found and tag and variant else found
 
 
-def read_json(path: str | None) -> Any:
+def read_json(place: Place) -> Any:
     """A small file's content, or None if it is absent or is no JSON."""
-    if path is None or not os.path.isfile(path) or os.path.getsize(path) > MAX_HEADER_BYTES:
-        return None
     try:
-        return json.loads(Path(path).read_bytes())
-    except (ValueError, RecursionError, FileNotFoundError, PermissionError):
+        file = place.open() if place.exists() else None
+        return (
+            json.loads(file.read(0, file.size)) if file and file.size <= MAX_HEADER_BYTES else None
+        )
+    except (ValueError, FormatError, RecursionError, FileNotFoundError, PermissionError):
         return None
 
 
@@ -128,13 +129,13 @@ def choose_entry(names: Collection[str], folder: str) -> str | None:
     return None
 
 
-def no_checkpoint(folder: str, pipeline: str | None) -> FileNotFoundError:
+def no_checkpoint(folder: Place) -> FileNotFoundError:
     """The error for a folder with no weights, which names its parts if it is a pipeline."""
     text = f"No {MODEL_FILE} or other checkpoint in"
-    if isinstance(index := read_json(pipeline), dict):
+    if isinstance(index := read_json(folder.child(PIPELINE)), dict):
         parts = [name for name, kind in index.items() if isinstance(kind, list) and any(kind)]
         text = f"A pipeline's weights are in its parts. Name one of {listed(parts)} in"
-    return FileNotFoundError(errno.ENOENT, text, folder)
+    return FileNotFoundError(errno.ENOENT, text, folder.path)
 
 
 def weighted_modules(modules: Any) -> list[str]:

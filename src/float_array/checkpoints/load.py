@@ -2,21 +2,22 @@
 
 import errno
 import os
+from collections.abc import Callable, Hashable
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 from float_array._runtime.caller import warn
 from float_array._runtime.text import printable, quoted
 from float_array.arrays.origin import Omissions, described
 from float_array.arrays.weight_map import WeightMap
-from float_array.checkpoints import folders, hub
-from float_array.checkpoints.destination import local_path
+from float_array.checkpoints import folders
 from float_array.checkpoints.formats.safetensors import natural_order
 from float_array.checkpoints.formats.table import read_file
 from float_array.checkpoints.index import is_index, read_index
 from float_array.errors import FormatError
-from float_array.storage.files import OpenFile
+from float_array.storage.bytes import Bytes
+from float_array.storage.schemes import locate
+from float_array.storage.store import Place
 
 # A save that goes between one file and shards can hide each from one look, but not from several.
 _LOOKS = 3
@@ -32,38 +33,43 @@ def load(path: str | os.PathLike[str], *, mmap: bool = True) -> WeightMap:
     later. `mmap=False` uses plain reads, for network disks. Raises FileNotFoundError, or
     FormatError for a file that is damaged or is no checkpoint.
     """
-    if hub.is_hub(path):
-        path, folder = hub.download(str(path))
-    else:
-        path = local_path(path)
-        folder = path if os.path.isdir(path) else None
+    return load_from(locate(path), mmap)
+
+
+def load_from(place: Place, mmap: bool) -> WeightMap:
     looks = 0
     while True:
         try:
-            entry = OpenFile.open(_find_entry(path), mmap)
+            found, in_folder, config = _find_entry(place)
+            entry = found.open(mmap)
         except (FileNotFoundError, FormatError):
             if (looks := looks + 1) == _LOOKS:
                 raise
             continue
-        # Its status alone, so that a materialized map does not keep a replaced file on the disk.
-        replaced = partial(_is_replaced, str(Path(path).absolute()), entry.descriptor.status)
+        # Its version alone, so that a materialized map does not keep a replaced file on the disk.
+        lasting = Place(place.store, place.store.absolute(place.path))
+        replaced = partial(_is_replaced, lasting, entry.version)
         weights = _read_shards(entry, replaced) if is_index(entry) else read_file(entry)
         if weights is not None:
             break
-    beside, name = os.path.split(entry.path)
-    config = _config(folder or beside) if folder or folders.library_name(name) else None
-    weights._origin = weights._origin._replace(replaced=replaced, config=config)
-    if folder:
-        modules = folders.read_json(os.path.join(folder, folders.MODULES))
+    if in_folder:
+        modules = _notes(place.child(folders.MODULES))
         _lacks(weights, entry, tuple((at, "a module") for at in folders.weighted_modules(modules)))
+    elif folders.library_name(os.path.basename(found.path)):
+        config = _notes(found.sibling(folders.CONFIG))
+    weights._origin = weights._origin._replace(replaced=replaced, config=config)
     return weights
 
 
-def _config(folder: str) -> Any:
-    return folders.read_json(os.path.join(folder, folders.CONFIG))
+def _notes(place: Place) -> Any:
+    try:
+        return folders.read_json(place)
+    except ConnectionError as error:  # the weights may be in a cache all the same
+        warn(f"{error} The weights are opened without it.")
+        return None
 
 
-def _lacks(weights: WeightMap, entry: OpenFile, things: Omissions) -> None:
+def _lacks(weights: WeightMap, entry: Bytes, things: Omissions) -> None:
     if things:
         weights._origin = weights._origin._replace(skipped=weights._origin.skipped + things)
         warn(
@@ -72,41 +78,47 @@ def _lacks(weights: WeightMap, entry: OpenFile, things: Omissions) -> None:
         )
 
 
-def _find_entry(path: str) -> str:
-    """The single file or the index that `path` stands for now."""
-    if not os.path.isdir(path):
-        beside, name = os.path.split(path)
-        # An index is found under either of a variant's names, but does not stand for a single file.
-        single = os.path.join(beside, folders.single_name(name))
-        return next(filter(os.path.exists, [path, *folders.index_names(single)]), path)
+def _find_entry(place: Place) -> tuple[Place, bool, Any]:
+    """The single file or index that `place` means now, whether it is a folder, and its config."""
+    store, path = place
+    if not path:  # its children would be those of the working directory
+        return place, False, None
+    if not store.seems_folder(path) and (found := _single_or_index(place)):
+        return found, False, None
+    config = _notes(place.child(folders.CONFIG))
     # Only a listing, which is one look, may show that neither is there and an older file counts.
-    for usual in filter(None, [folders.named_entry(_config(path)), folders.MODEL_FILE]):
-        single = os.path.join(path, usual)
-        if found := next(filter(os.path.exists, [single, *folders.index_names(single)]), None):
-            return found
-    if (chosen := folders.choose_entry(os.listdir(path), path)) is None:
-        raise folders.no_checkpoint(path, os.path.join(path, folders.PIPELINE))
-    return os.path.join(path, chosen)
+    for usual in filter(None, [folders.named_entry(config), folders.MODEL_FILE]):
+        if found := _single_or_index(place.child(usual)):
+            return found, True, config
+    if guessed := store.guess(os.path.join(path, name) for name in folders.USUAL_NAMES):
+        return Place(store, guessed), True, config
+    if (names := store.names(path)) is None:
+        return _single_or_index(place) or place, False, None
+    if (chosen := folders.choose_entry(names, path)) is None:
+        raise folders.no_checkpoint(place)
+    return place.child(chosen), True, config
 
 
-def _is_replaced(path: str, then: os.stat_result) -> bool:
+def _single_or_index(place: Place) -> Place | None:
+    # An index is found under either of a variant's names, but does not stand for a single file.
+    indexes = folders.index_names(folders.single_name(os.path.basename(place.path)))
+    return next(filter(Place.exists, [place, *map(place.sibling, indexes)]), None)
+
+
+def _is_replaced(place: Place, then: Hashable) -> bool:
     try:
-        now = os.stat(_find_entry(path))
+        return place.store.version(_find_entry(place)[0].path) != then
     except (OSError, FormatError):
         return True
-    same = (now.st_size, now.st_mtime_ns) == (then.st_size, then.st_mtime_ns)
-    return not (same and os.path.samestat(now, then))
 
 
-def _read_shards(index: OpenFile, replaced: partial[bool]) -> WeightMap | None:
+def _read_shards(index: Bytes, replaced: Callable[[], bool]) -> WeightMap | None:
     """None if a save replaced the index before all its shards were open."""
     shard_of = read_index(index)
     files = {}
     for shard in dict.fromkeys(shard_of.values()):
         try:
-            files[shard] = OpenFile.open(
-                os.path.join(os.path.dirname(index.path), shard), index.mmap
-            )
+            files[shard] = index.beside(shard)
         except OSError as error:
             if error.errno not in (errno.ENOENT, errno.ENOTDIR, errno.ENAMETOOLONG, errno.ELOOP):
                 raise

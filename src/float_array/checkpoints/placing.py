@@ -3,17 +3,16 @@
 import errno
 import json
 import os
-import shutil
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
-from io import BytesIO
 
-from float_array.checkpoints import folders, hub
-from float_array.checkpoints.commit import remove
+from float_array.checkpoints import folders
 from float_array.checkpoints.destination import Destination
 from float_array.checkpoints.side_files import Folder, SideFiles, sparing_papers, warn_left_out
-from float_array.checkpoints.staging import Stage, sync_file
 from float_array.errors import FormatError
+from float_array.storage.bytes import Held
+from float_array.storage.content import Verbatim
+from float_array.storage.store import Draft, Place, Store
 
 
 def place(
@@ -35,15 +34,15 @@ def place(
             files |= part.copies(wanted, destination.folder)
             left += [os.path.join(part.at, name) for name in others]
         warn_left_out(model, left)
-        files = sparing_papers(files)
+        files = sparing_papers(files, destination.store)
         name = _weights_name(model)
     if not destination.is_model_folder:
         return destination, files
-    there = Folder.of(destination.folder)
+    there = Folder.at_place(Place(destination.store, destination.folder))
     name = name or (there and _weights_name(there)) or destination.name
     if there and name != destination.name:  # `load` would go on preferring these
         old = [file for file in there.files if folders.checkpoint_of(file) == destination.name]
-        files |= dict.fromkeys(map(there.get, old))
+        files |= dict.fromkeys(there.paths(old))
     return destination._replace(name=name), files
 
 
@@ -66,43 +65,43 @@ def _weights_name(folder: Folder) -> str | None:
     return folders.DIFFUSERS_FILE if diffusers and "model_type" not in config else None
 
 
-def naming(files: SideFiles, folder: str, entry: str) -> SideFiles:
+def naming(files: SideFiles, folder: Place, entry: str) -> SideFiles:
     """A config that names `entry`, if the one that `folder` will have names another checkpoint."""
-    path = os.path.join(folder, folders.CONFIG)
-    content = files.get(path, path)
-    config = json.loads(content) if isinstance(content, bytes) else folders.read_json(content)
+    there = folder.child(folders.CONFIG)
+    content = files.get(there.path, there)
+    config = (
+        json.loads(content)
+        if isinstance(content, bytes)
+        else content and folders.read_json(content)
+    )
     if not isinstance(config, dict) or config.get(folders.WEIGHTS_KEY) in (None, entry):
         return {}
-    return {path: folders.json_bytes(config | {folders.WEIGHTS_KEY: entry})}
+    return {there.path: folders.json_bytes(config | {folders.WEIGHTS_KEY: entry})}
 
 
-def stage_side_files(stack: ExitStack, files: SideFiles) -> Callable[[], None]:
+def stage_side_files(stack: ExitStack, store: Store, files: SideFiles) -> Callable[[], None]:
     """Write the files out of sight, and return the call that puts them in place."""
-    staged: dict[str, tuple[Stage, list[str]]] = {}
+    staged: dict[str, tuple[Draft, list[str]]] = {}
     for path, content in files.items():
         folder, name = os.path.split(path)
         if content is None:
             continue
         if folder not in staged:
-            hub.refuse_cache(os.path.join(os.path.realpath(folder), name))
-            staged[folder] = stack.enter_context(Stage(folder)), []
-        stage, names = staged[folder]
-        with BytesIO(content) if isinstance(content, bytes) else open(content, "rb") as source:
-            file = stage.create(name)
-            with open(file.fd, "wb", closefd=False) as stream:
-                shutil.copyfileobj(source, stream)
-        sync_file(file.fd)
+            store.target(path)
+            staged[folder] = stack.enter_context(store.draft(folder)), []
+        draft, names = staged[folder]
+        draft.write(name, Verbatim(Held(content) if isinstance(content, bytes) else content.open()))
         names.append(name)
 
     def publish() -> None:
-        for stage, names in staged.values():
-            stage.publish(*names)
+        for draft, names in staged.values():
+            draft.publish(*names)
 
     return publish
 
 
-def remove_stale(files: SideFiles) -> None:
+def remove_stale(store: Store, files: SideFiles) -> None:
     # An index goes before its shards, so that no reader finds it without them.
     for path in sorted(files, key=lambda path: not path.endswith(".json")):
         if files[path] is None:
-            remove(*os.path.split(path))
+            store.remove(path)

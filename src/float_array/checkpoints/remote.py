@@ -6,8 +6,8 @@ from concurrent.futures import Executor
 
 from float_array._runtime.cell import join
 from float_array._runtime.futures import follow
-from float_array.checkpoints.staging import sync_file
 from float_array.storage.content import Advance, Content
+from float_array.storage.local import sync_file
 from float_array.storage.mapping import Descriptor
 from float_array.workers.recipes import Recipe
 from float_array.workers.submit import submit

@@ -60,7 +60,7 @@ def save(
         saving = Saving(
             live, destination, metadata, max_shard_size, side_files_from, executor, progress
         )
-        _saves.run_here(saving.run, inputs, os.path.realpath(destination.path))
+        _saves.run_here(saving.run, inputs, destination.store.real(destination.path))
 
     sheltered(in_turn)
 
@@ -88,7 +88,7 @@ def save_async(
     if staging not in ("device", "host"):
         raise ValueError(f'staging is "device" or "host", not {staging!r}.')
     destination, live = Destination.of(path), as_weights(weights)
-    key = os.path.realpath(destination.path)
+    key = destination.store.real(destination.path)
     options = (destination, metadata, max_shard_size, side_files_from, executor, progress)
 
     def taken(name: str, array: BaseFloatArray) -> BaseFloatArray:

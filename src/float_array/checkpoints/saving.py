@@ -2,7 +2,7 @@
 
 import errno
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Executor
 from contextlib import ExitStack, contextmanager
 
@@ -22,9 +22,9 @@ from float_array.checkpoints.placing import naming, place, remove_stale, stage_s
 from float_array.checkpoints.progress import progress_bar
 from float_array.checkpoints.remote import write_remotely
 from float_array.checkpoints.side_files import SideFiles
-from float_array.checkpoints.staging import Stage, check_replaceable, locked, sync_file
 from float_array.errors import DTypeError, FormatError
-from float_array.storage.content import Advance, Content
+from float_array.storage.content import Advance
+from float_array.storage.store import Draft, Place
 
 
 class Saving:
@@ -86,7 +86,7 @@ class Saving:
         self._side_files = side_files
         if destination.is_model_folder:
             entry = self._index if self._sharded else destination.name
-            side_files |= naming(side_files, destination.folder, entry)
+            side_files |= naming(side_files, Place(destination.store, destination.folder), entry)
 
     def run(self, *others: "Saving") -> None:
         """Waits for the arrays. With `others`, it writes them all before it commits any.
@@ -97,59 +97,50 @@ class Saving:
         for saving in savings:
             saving._weights.wait()
         total = sum(saving._weights.nbytes for saving in savings)
-        sizes = [os.path.getsize(new) for new in self._side_files.values() if isinstance(new, str)]
+        sizes = [new.open().size for new in self._side_files.values() if isinstance(new, Place)]
         with (
             _explained(self._destination.path, sum(sizes) + sum(each._size for each in savings)),
             progress_bar(self._progress, total, "saving") as advance,
             ExitStack() as stack,
         ):
             commits = [saving._stage(stack, advance) for saving in savings]
-            commits.insert(0, stage_side_files(stack, self._side_files))
+            commits.insert(0, stage_side_files(stack, self._destination.store, self._side_files))
             stop_if_asked()
             for commit in commits:
                 commit()
-            remove_stale(self._side_files)
+            remove_stale(self._destination.store, self._side_files)
 
     def _stage(self, stack: ExitStack, advance: Advance) -> Callable[[], None]:
         """Write the weights out of sight, and return the call that commits them."""
-        destination = self._destination
+        destination, store = self._destination, self._destination.store
         index = os.path.join(destination.folder, self._index)
         if self._sharded:
-            stage = stack.enter_context(Stage(destination.folder))
-            single = check_replaceable(destination.path)
-            like = check_replaceable(index) or single
-            self._write(stage, self._plans, like, advance)
+            draft = stack.enter_context(store.draft(destination.folder, [index, destination.path]))
+            called = {name: draft.vacant(name) for name in self._plans}
+            self._write(draft, called.values(), advance)
+            shard_of = {key: called[name] for key, name in self._shard_of.items()}
             return lambda: commit_shards(
-                stage, destination.name, self._index, self._shard_of, self._weights.nbytes, like
+                draft, destination.name, self._index, shard_of, self._weights.nbytes
             )
-        folder, name = os.path.split(destination.target)
-        stage = stack.enter_context(Stage(folder))
-        like = check_replaceable(index) if self._replaces_shards else None
-        self._write(stage, {name: self._plans[destination.name]}, like, advance)
+        folder, name = os.path.split(store.target(destination.path))
+        draft = stack.enter_context(store.draft(folder, [index] if self._replaces_shards else []))
+        self._write(draft, [name], advance)
 
         def commit() -> None:
-            with locked(folder):
-                stage.publish(name)
+            with store.locked(folder):
+                draft.publish(name)
             if self._replaces_shards:
-                retire_shards(destination.folder, destination.name)
+                retire_shards(destination.place)
 
         return commit
 
-    def _write(
-        self,
-        stage: Stage,
-        plans: dict[str, Content],
-        like: os.stat_result | None,
-        advance: Advance,
-    ) -> None:
-        for name, plan in plans.items():
-            file = stage.create(name, like)
-            if self._executor is None:
-                plan.fill(file.fd, advance)
-                sync_file(file.fd)
-            file.close()
-        if self._executor is not None:
-            staged = {stage.staged(name): plan for name, plan in plans.items()}
+    def _write(self, draft: Draft, names: Iterable[str], advance: Advance) -> None:
+        plans = zip(names, self._plans.values(), strict=True)
+        if self._executor is None:
+            for name, plan in plans:
+                draft.write(name, plan, advance)
+        else:
+            staged = {draft.reserve(name): plan for name, plan in plans}
             write_remotely(self._executor, staged, self._counts, advance)
 
 

@@ -1,7 +1,6 @@
 """The files that go with a model's weights: its config, tokenizer, licence and the like."""
 
 import errno
-import filecmp
 import os
 import re
 from collections.abc import Iterable
@@ -10,12 +9,13 @@ from typing import Any
 
 from float_array._runtime.caller import warn
 from float_array._runtime.text import listed, printable
-from float_array.checkpoints import folders, hub
-from float_array.checkpoints.destination import local_path
+from float_array.checkpoints import folders
 from float_array.checkpoints.formats.table import suffixes
+from float_array.storage.schemes import locate
+from float_array.storage.store import Place, Store
 
 # What a save does beside the weights, by absolute path: copy a file, write bytes, or remove (None).
-SideFiles = dict[str, str | bytes | None]
+SideFiles = dict[str, Place | bytes | None]
 
 _SIDE_FILE = re.compile(
     r".*\.(json|txt|ya?ml|toml|cfg|py|jinja2?|model(\.\w+)?|tiktoken|spm|codes|bpe|vocab|dic)"
@@ -39,20 +39,11 @@ def is_side_file(name: str) -> bool:
 
 
 class Folder:
-    """A model folder, here or on the hub. It downloads only the files that are asked for."""
+    """A model folder, in any store. It downloads only the files that are asked for."""
 
-    def __init__(
-        self, label: str, path: str, repo: hub.HubPath | None = None, at: str = ""
-    ) -> None:
-        self.label, self.path, self._repo = label, path, repo
+    def __init__(self, label: str, place: Place, names: list[str], at: str = "") -> None:
+        self.label, self.place, self.path = label, place, place.path
         self.at = at  # where it is in the model that it is a part of
-        if repo is None:
-            with os.scandir(path) as entries:
-                names = [entry.name + "/" * entry.is_dir() for entry in entries]
-        else:
-            start = os.path.join(path, "")
-            below = [name[len(start) :] for name in repo.files if name.startswith(start)]
-            names = ["".join(name.partition("/")[:2]) for name in below]
         names = sorted({name for name in names if not name.startswith((".", "__pycache__/"))})
         self.files = [name for name in names if not name.endswith("/")]
         self.folders = [name[:-1] for name in names if name.endswith("/")]
@@ -60,38 +51,43 @@ class Folder:
     @classmethod
     def of(cls, source: str | os.PathLike[str]) -> "Folder | None":
         """None if `source` is no folder."""
-        if not hub.is_hub(source):
-            path = os.path.abspath(local_path(source))
-            return cls(os.fspath(source), path) if os.path.isdir(path) else None
-        repo = hub.HubPath(str(source))
-        if is_weights(folders.single_name(repo.inside)):  # known with no network
-            return None
-        folder = cls(repo.url, repo.inside, repo)
-        return folder if folder.files or folder.folders else None
+        store, path = locate(source)
+        return cls.at_place(Place(store, store.absolute(path)), os.fspath(source))
 
-    def get(self, name: str) -> str:
-        """The local path of one of its files."""
-        path = os.path.join(self.path, name)
-        found = path if self._repo is None else self._repo.get(path)
-        if found is None:
+    @classmethod
+    def at_place(cls, place: Place, label: str = "") -> "Folder | None":
+        store, path = place
+        if is_weights(folders.single_name(path)) and not store.seems_folder(path):
+            return None  # known with no network
+        names = store.names(path)
+        return None if names is None else cls(label or path, place, names)
+
+    def get(self, name: str) -> Place:
+        """One of its files, which is at hand by now."""
+        if not (place := self.place.child(name)).exists():
             raise FileNotFoundError(errno.ENOENT, f"No {printable(name)} in", self.label)
-        return found
+        return place
 
-    def checkpoint(self) -> str:
-        """The local path of `entry`, with any shards and the config beside it."""
-        assert self.entry is not None
-        path = os.path.join(self.path, self.entry)
-        return (self._repo and self._repo.download(path)) or self.get(self.entry)
+    def paths(self, names: Iterable[str]) -> list[str]:
+        return [os.path.join(self.path, name) for name in names]
 
     def json(self, name: str) -> Any:
-        return folders.read_json(self.get(name)) if name in self.files else None
+        return folders.read_json(self.place.child(name)) if name in self.files else None
 
     def is_same(self, other: "Folder") -> bool:
-        return not (self._repo or other._repo) and os.path.samefile(self.path, other.path)
+        ours, theirs = self.place.store, other.place.store
+        if ours.real(self.path) == theirs.real(other.path):
+            return True
+        version = ours.version(self.path) if ours is theirs else None  # it may be mounted twice
+        return version is not None and version == theirs.version(other.path)
 
     def child(self, name: str) -> "Folder":
-        label, path, at = (os.path.join(base, name) for base in (self.label, self.path, self.at))
-        return Folder(label, path, self._repo, at)
+        label, at, place = (
+            os.path.join(self.label, name),
+            os.path.join(self.at, name),
+            self.place.child(name),
+        )
+        return Folder(label, place, place.store.names(place.path) or [], at)
 
     @cached_property
     def entry(self) -> str | None:
@@ -148,29 +144,31 @@ class Folder:
 
     def copies(self, names: Iterable[str], root: str) -> SideFiles:
         """Those of its files, for the model at `root`. What is in its place already is left."""
-        pairs = [(os.path.join(root, self.at, name), self.get(name)) for name in names]
-        return {
-            target: path
-            for target, path in pairs
-            if target
-            != os.path.join(os.path.realpath(os.path.dirname(path)), os.path.basename(path))
-        }
+        if os.path.join(root, self.at, "") == os.path.join(self.place.store.real(self.path), ""):
+            return {}
+        return {os.path.join(root, self.at, name): self.get(name) for name in names}
 
 
 def _items(content: Any, kind: type) -> Any:
     return content if isinstance(content, kind) else kind()
 
 
-def sparing_papers(files: SideFiles) -> SideFiles:
+def same_content(one: Place, other: Place) -> bool:
+    a, b, step = one.open(), other.open(), 1 << 20
+    parts = ((at, min(step, a.size - at)) for at in range(0, a.size, step))
+    return a.size == b.size and all(a.read(*part) == b.read(*part) for part in parts)
+
+
+def sparing_papers(files: SideFiles, store: Store) -> SideFiles:
     """`files`, less the readmes and licences that the destination has its own of."""
     there = {
         path: new
         for path, new in files.items()
-        if isinstance(new, str)
+        if isinstance(new, Place)
         and _PAPER.fullmatch(os.path.basename(path))
-        and os.path.isfile(path)
+        and Place(store, path).exists()
     }
-    if own := [path for path, new in there.items() if not filecmp.cmp(path, new, shallow=False)]:
+    if own := [path for path, new in there.items() if not same_content(Place(store, path), new)]:
         warn(f"These were kept, though the source has others of their names: {listed(own)}.")
     return {path: new for path, new in files.items() if path not in there}
 

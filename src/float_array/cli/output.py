@@ -8,6 +8,8 @@ from typing import Any
 
 from float_array._runtime.text import size_text
 from float_array.arrays.weight_map import WeightMap
+from float_array.storage.local import LOCAL
+from float_array.storage.store import Store
 
 
 def on_terminal() -> bool:
@@ -35,7 +37,7 @@ def _finite(node: Any) -> Any:
     return json.dumps(node) if isinstance(node, float) and not math.isfinite(node) else node
 
 
-def refuse_to_overwrite(*paths: str) -> None:
+def refuse_to_overwrite(*paths: str, store: Store = LOCAL) -> None:
     for path in paths:
-        if os.path.lexists(path):
+        if os.path.lexists(path) or store.version(path) is not None:
             raise FileExistsError(f"{path} exists. Pass --force to overwrite it.")

@@ -103,7 +103,7 @@ class _Output:
         options = self._options
         parts, side_files, strangers = rewrite(sources, self._destination, make, self.dtype)
         if not options.force:
-            side_files = sparing_papers(side_files)
+            side_files = sparing_papers(side_files, self._destination.store)
         self._check_free([part.destination for part in parts], *side_files)
         with ExitStack() as stack:
             paths = [*side_files, *[part.destination.path for part in parts]]
@@ -140,8 +140,10 @@ class _Output:
     def _check_free(self, destinations: list[Destination], *paths: str) -> None:
         if not self._options.force:
             for destination in destinations:
-                refuse_to_overwrite(destination.path, *index_names(destination.path))
-            refuse_to_overwrite(*paths)
+                refuse_to_overwrite(
+                    destination.path, *index_names(destination.path), store=destination.store
+                )
+            refuse_to_overwrite(*paths, store=self._destination.store)
 
 
 @contextmanager

@@ -1,16 +1,16 @@
 """A model's config and vocabulary, kept true to its weights."""
 
-import filecmp
 import json
-from pathlib import Path
+import re
 from typing import Any
 
 from float_array._runtime.caller import warn
 from float_array._runtime.text import listed, printable, quoted
 from float_array.checkpoints.folders import CONFIG, json_bytes, read_json
-from float_array.checkpoints.side_files import Folder
+from float_array.checkpoints.side_files import Folder, same_content
 from float_array.errors import FormatError, ShapeError
 from float_array.kernels.dtypes import DType
+from float_array.storage.store import Place
 
 _KEYS = ("dtype", "torch_dtype")  # transformers renamed it, and reads both
 
@@ -21,13 +21,13 @@ _MODEL_DTYPES = ("float16", "bfloat16", "float32", "float64")
 _INCIDENTAL = {*_KEYS, "_name_or_path", "transformers_version", "_diffusers_version", "__version__"}
 
 
-def retyped(path: str, dtype: DType) -> str | bytes:
-    """A config that names `dtype`, or its path if it needs no change.
+def retyped(place: Place, dtype: DType) -> Place | bytes:
+    """A config that names `dtype`, or its place if it needs no change.
 
     transformers casts what it loads to the config's dtype, which would undo a conversion.
     """
     if dtype.name not in _MODEL_DTYPES:
-        return path
+        return place
     changed = False
 
     def retype(section: Any) -> None:
@@ -39,14 +39,14 @@ def retyped(path: str, dtype: DType) -> str | bytes:
                 retype(value)
 
     try:
-        config = json.loads(Path(path).read_bytes())
+        config = json.loads(place.read())
         retype(config)
     except (ValueError, RecursionError) as error:
         raise FormatError(
-            f"{path} is not valid JSON ({error}), so its dtype cannot be changed. "
+            f"{place.path} is not valid JSON ({error}), so its dtype cannot be changed. "
             "Mend it, or convert the weights file alone."
         ) from None
-    return json_bytes(config) if changed else path
+    return json_bytes(config) if changed else place
 
 
 def differing_keys(a: Any, b: Any) -> list[str]:
@@ -69,7 +69,7 @@ def check_side_files(first: Folder, other: Folder) -> None:
     found = [f"{quoted(name)} (in only one)" for name in sorted({*ours} ^ {*theirs})]
     for name in filter(theirs.__contains__, ours):
         paths = first.get(name), other.get(name)
-        if filecmp.cmp(*paths, shallow=False):
+        if same_content(*paths):
             continue
         a, b = map(read_json, paths)
         if not isinstance(a, dict) or not isinstance(b, dict):
@@ -100,7 +100,9 @@ def _vocabulary(folder: Folder) -> dict[str, Any]:
         tokens = tokens.get(key) if isinstance(tokens, dict) else None
     tokens = tokens or folder.json("vocab.json")
     if not tokens and "vocab.txt" in folder.files:
-        tokens = Path(folder.get("vocab.txt")).read_text("utf-8-sig", "replace").split("\n")
+        tokens = re.split(
+            r"\r\n?|\n", folder.get("vocab.txt").read().decode("utf-8-sig", "replace")
+        )
     if isinstance(tokens, list):  # of tokens, or of tokens and their scores
         return {str(x[0] if isinstance(x, list) else x): i for i, x in enumerate(tokens) if x}
     return tokens if isinstance(tokens, dict) else {}

@@ -9,15 +9,16 @@ from float_array._runtime.caller import warn
 from float_array._runtime.text import listed, printable
 from float_array.arrays.origin import described
 from float_array.arrays.weight_map import WeightMap
-from float_array.checkpoints import folders, hub
+from float_array.checkpoints import folders
 from float_array.checkpoints.destination import Destination
 from float_array.checkpoints.formats.zips import verified
-from float_array.checkpoints.load import load
+from float_array.checkpoints.load import load, load_from
 from float_array.checkpoints.placing import place
 from float_array.checkpoints.side_files import Folder, SideFiles, is_weights, warn_left_out
 from float_array.errors import FormatError, ShapeError
 from float_array.kernels.dtypes import DType
 from float_array.models.configs import check_side_files, retyped
+from float_array.storage.store import Place
 
 _VARIANT_DTYPES = {"fp16": "float16", "bf16": "bfloat16", "fp32": "float32"}
 
@@ -76,14 +77,16 @@ def rewrite(
     result = Rewrite([], {}, [])
     for part in first.parts:
         alike = [model and {p.at: p for p in model.parts}.get(part.at) for model in models]
-        target = destination._replace(folder=os.path.normpath(f"{destination.folder}/{part.at}"))
+        target = destination._replace(
+            folder=os.path.join(destination.folder, part.at) if part.at else destination.folder
+        )
         wanted = part.survey(part.entry)[0]
         files = part.copies(wanted, destination.folder)
-        there = Folder.of(target.folder)
+        there = Folder.at_place(Place(target.store, target.folder))
         in_place = there is not None and there.is_same(part)
         if part.entry:
             target = target._replace(name=_weights_name(part, in_place, dtype))
-            hub.refuse_cache(os.path.join(os.path.realpath(target.folder), target.name))
+            target.store.target(target.path)
             maps = [_opened(like or s) for like, s in zip(alike, sources, strict=True)]
             # sentence-transformers reads the weights of its own modules from one file.
             own = folders.MODULES in first.files and "tokenizer_config.json" not in part.files
@@ -97,7 +100,7 @@ def rewrite(
             check_side_files(part, other)
         if there is not None:
             stale, strangers = _outdated(there, part, target.name, wanted)
-            files |= dict.fromkeys(map(there.get, stale))
+            files |= dict.fromkeys(there.paths(stale))
             result.strangers.extend(os.path.join(part.at, name) for name in strangers)
         result.side_files.update(files)
     for model in filter(None, models):
@@ -121,7 +124,7 @@ def _opened(source: Folder | str) -> WeightMap:
     if isinstance(source, str):
         label, weights = source, load(source, mmap=False)
     else:
-        label, weights = source.label, load(source.checkpoint(), mmap=False)
+        label, weights = source.label, load_from(source.place.child(source.entry or ""), mmap=False)
         weights._origin = weights._origin._replace(config=source.json(folders.CONFIG))
     if long := weights._origin.long_metadata:
         warn(f"{printable(label)} has metadata that is too long to come along: {described(long)}.")

@@ -44,9 +44,6 @@ class OpenFile(Bytes):
             descriptor = Descriptor(os.dup(file.fileno()))
         return cls(descriptor, f"a temporary file in {folder} (set TMPDIR to move it)", False)
 
-    def beside(self, name: str) -> "OpenFile":
-        return self.open(os.path.join(os.path.dirname(self.path), name), self.mmap)
-
     def travels(self) -> bool:
         try:
             return os.path.samestat(os.stat(self.path), self.descriptor.status)

@@ -1,4 +1,4 @@
-"""Files written out of sight, made durable, and then put in place by a rename."""
+"""Local folders. Files are written out of sight, made durable, and put in place by a rename."""
 
 import errno
 import fcntl
@@ -7,14 +7,25 @@ import re
 import shutil
 import stat
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Hashable, Iterable, Iterator
+from contextlib import AbstractContextManager, closing, contextmanager, suppress
+from pathlib import Path
 from typing import Self
 
 from float_array._runtime.scope import stop_if_asked
+from float_array._runtime.text import printable
+from float_array.errors import FormatError
+from float_array.storage.bytes import Bytes
+from float_array.storage.content import Advance, Content
+from float_array.storage.files import OpenFile, version_of
 from float_array.storage.mapping import Descriptor
+from float_array.storage.store import Draft, Listing, Store
 
 _STAGE_NAME = re.compile(r"\.float-array-[0-9a-f]{8}\.partial")
+# In the hub's cache: a repository's own folder, or the blobs that several share.
+_CACHE = re.compile(
+    r"/(model|dataset|space|kernel)s--[^/]+/(blobs|snapshots)/|/blobs/([0-9a-f]{2})/\3[0-9a-f]{62}$"
+)
 
 
 def _open_folder(path: str) -> Descriptor:
@@ -85,19 +96,71 @@ def check_replaceable(path: str) -> os.stat_result | None:
     return status
 
 
-class Stage:
+class LocalStore(Store):
+    def open(self, path: str, mmap: bool) -> Bytes:
+        return OpenFile.open(path, mmap)
+
+    def version(self, path: str) -> Hashable:
+        try:
+            return version_of(os.stat(path))
+        except (OSError, ValueError):
+            return None
+
+    def names(self, folder: str) -> list[str] | None:
+        if not os.path.isdir(folder):
+            return None
+        with os.scandir(folder) as entries:
+            return [entry.name + "/" * os.path.isdir(entry) for entry in entries]
+
+    def draft(self, folder: str, like: Iterable[str] = ()) -> Draft:
+        return LocalDraft(folder, like)
+
+    def remove(self, *paths: str) -> None:
+        for path in paths:
+            with suppress(FileNotFoundError):
+                os.unlink(path)
+                sync_folder(os.path.dirname(path))
+
+    def locked(self, folder: str) -> AbstractContextManager[object]:
+        return locked(folder)
+
+    def seems_folder(self, path: str) -> bool:
+        return os.path.isdir(path)
+
+    def absolute(self, path: str) -> str:
+        return str(Path(path).absolute())
+
+    def real(self, path: str) -> str:
+        return os.path.realpath(path)
+
+    def target(self, path: str) -> str:
+        """Through any symlink, but not through one into the hub's cache."""
+        folder, name = os.path.split(path)
+        if _CACHE.search(path := os.path.join(os.path.realpath(folder), name)):
+            raise FormatError(
+                f"{printable(path)} is in the hub's cache, whose files other programs share and "
+                "trust. Save to a folder of your own."
+            )
+        return path if _CACHE.search(real := os.path.realpath(path)) else real
+
+
+LOCAL = LocalStore()
+
+
+class LocalDraft(Draft):
     """A hidden folder beside the destination, locked for as long as its saver lives.
 
     Opening one removes those whose lock is free: the debris of savers that were killed.
     """
 
-    def __init__(self, folder: str) -> None:
-        self.folder = folder
-        self.tag = os.urandom(4).hex()
+    def __init__(self, folder: str, like: Iterable[str]) -> None:
+        super().__init__(LOCAL, folder)
+        self._replaced = like
         self.path = os.path.join(folder, f".float-array-{self.tag}.partial")
 
     def __enter__(self) -> Self:
         make_folder(self.folder)
+        self._like = next(filter(None, [check_replaceable(path) for path in self._replaced]), None)
         with locked(self.folder):
             for name in filter(_STAGE_NAME.fullmatch, os.listdir(self.folder)):
                 with suppress(OSError):
@@ -120,10 +183,7 @@ class Stage:
     def staged(self, name: str) -> str:
         return os.path.join(self.path, name)
 
-    def final(self, name: str) -> str:
-        return os.path.join(self.folder, name)
-
-    def create(self, name: str, like: os.stat_result | None = None) -> Descriptor:
+    def _create(self, name: str, like: os.stat_result | None) -> Descriptor:
         """A new, empty file with the mode and owner of the one it will replace, or of `like`."""
         old = check_replaceable(self.final(name)) or like
         flags = os.O_RDWR | os.O_CREAT | os.O_EXCL
@@ -137,14 +197,51 @@ class Stage:
                 os.fchmod(file.fd, stat.S_IMODE(old.st_mode))
         return file.close_in_children()
 
-    def write(self, name: str, content: bytes, like: os.stat_result | None = None) -> None:
-        file = self.create(name, like)
-        with open(file.fd, "wb", closefd=False) as stream:
-            stream.write(content)
-        sync_file(file.fd)
+    def reserve(self, name: str) -> str:
+        self._create(name, self._like).close()
+        return self.staged(name)
+
+    def write(self, name: str, content: Content, advance: Advance = lambda _: None) -> None:
+        with closing(self._create(name, self._like)) as file:
+            content.fill(file.fd, advance)
+            sync_file(file.fd)
 
     def publish(self, *names: str) -> None:
-        """Put staged files in place, each atomically, and make that durable."""
         for name in names:
             os.replace(self.staged(name), self.final(name))
         sync_folder(self.folder)
+
+    def vacant(self, name: str) -> str:
+        return name  # `commit` clears the way
+
+    def commit(self, parts: list[str], index: str, listing: Listing, rivals: list[str]) -> set[str]:
+        if any(os.path.lexists(self.final(part)) for part in parts):
+            # The old version may need these names, so the new one goes live under others first.
+            spare = {part: self.spare(part) for part in parts}
+            self._like = os.stat(self.staged(index))
+            self.write("interim", listing(spare))
+            linked = self._publish_as(spare, index)
+            self.store.remove(*rivals)
+            if not linked:
+                return set(spare.values())
+        return super().commit(parts, index, listing, rivals)
+
+    def _publish_as(self, spare: dict[str, str], index: str) -> bool:
+        """False if the spare names must stay, as on a file system without hard links."""
+        linked = True
+        try:
+            for part, other in spare.items():
+                try:
+                    os.link(self.staged(part), self.final(other))
+                except OSError:
+                    linked = False
+                    os.replace(self.staged(part), self.final(other))
+            sync_folder(self.folder)
+            os.replace(self.staged("interim"), self.final(index))
+        except OSError:
+            for other in spare.values():
+                with suppress(OSError):
+                    os.unlink(self.final(other))
+            raise
+        sync_folder(self.folder)
+        return linked

@@ -1,0 +1,40 @@
+"""Which store a path leads to. A new store is one file and one row."""
+
+import os
+import re
+from collections.abc import Callable
+from urllib.parse import unquote
+
+from float_array.errors import FormatError
+from float_array.storage.hub import on_hub
+from float_array.storage.local import LOCAL
+from float_array.storage.store import Place
+
+
+def _in_file_system(url: str) -> Place:
+    if match := re.match(r"file://(localhost)?(?=/)", url):
+        return Place(LOCAL, unquote(url[match.end() :]))
+    raise _nowhere("file")
+
+
+STORES: dict[str, Callable[[str], Place]] = {"file": _in_file_system, "hf": on_hub}
+
+
+def locate(path: str | os.PathLike[str]) -> Place:
+    """Raises FormatError for the URL of a place that no store serves."""
+    text = os.path.expanduser(path)
+    # pathlib makes one slash of the two.
+    match = re.match(r"([a-zA-Z][\w+.:-]+):/(/?)", text)
+    if not match or (not match[2] and os.path.isdir(f"{match[1]}:")):
+        return Place(LOCAL, text)
+    if not match[2] or match[1] not in STORES:
+        raise _nowhere(match[1])
+    return STORES[match[1]](text)
+
+
+def _nowhere(scheme: str) -> FormatError:
+    # The rest of a URL may hold a password or a signature.
+    return FormatError(
+        f"{scheme}:// is no place that can be read or saved to. Use a local path, or a string "
+        f"that starts with {' or '.join(f'{known}://' for known in STORES)}."
+    )

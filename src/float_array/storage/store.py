@@ -1,0 +1,141 @@
+"""Places that keep files by name. A path is whole, as its user wrote it, with `/` in it."""
+
+import os
+from collections.abc import Callable, Hashable, Iterable, Mapping
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
+from typing import NamedTuple, Self
+
+from float_array._runtime.text import printable
+from float_array.errors import FormatError
+from float_array.storage.bytes import Bytes
+from float_array.storage.content import Advance, Content
+
+# The bytes of an index, if some of its parts go under other names.
+Listing = Callable[[Mapping[str, str]], Content]
+
+
+class Store:
+    """A kind defines `open`, `version` and `names`; and `draft` and `remove`, to be saved to."""
+
+    def open(self, path: str, mmap: bool) -> Bytes:
+        """The version of now. Raises FileNotFoundError."""
+        raise NotImplementedError
+
+    def version(self, path: str) -> Hashable:
+        """What changes whenever the file is replaced. None if there is none."""
+        raise NotImplementedError
+
+    def names(self, folder: str) -> list[str] | None:
+        """Its files, and its folders with a `/` at their end. None if it is no folder."""
+        raise NotImplementedError
+
+    def draft(self, folder: str, like: Iterable[str] = ()) -> "Draft":
+        """Does nothing until it is entered. Its files stand in for those at the paths `like`."""
+        raise FormatError(f"{printable(folder)} can only be read. Save to another place.")
+
+    def remove(self, *paths: str) -> None:
+        """Those that are there, in order, and durably."""
+        raise NotImplementedError
+
+    def locked(self, folder: str) -> AbstractContextManager[object]:
+        """Keeps other savers from changing its names. With no locks, they must take turns."""
+        return nullcontext()
+
+    def seems_folder(self, path: str) -> bool:
+        """What to take it for first. This asks no server."""
+        return "." not in os.path.basename(path)
+
+    def guess(self, paths: Iterable[str]) -> str | None:
+        """The first that is there, from a store that can tell that when it cannot list."""
+        return None
+
+    def absolute(self, path: str) -> str:
+        """A path that goes on meaning what this one means now."""
+        return path
+
+    def real(self, path: str) -> str:
+        """The one spelling of all paths that lead there."""
+        return path.rstrip("/")
+
+    def target(self, path: str) -> str:
+        """The file that a save to `path` replaces. Raises FormatError if none may."""
+        return path
+
+
+class Place(NamedTuple):
+    store: Store
+    path: str
+
+    def child(self, name: str) -> "Place":
+        return Place(self.store, os.path.join(self.path, name))
+
+    def sibling(self, name: str) -> "Place":
+        return Place(self.store, os.path.join(os.path.dirname(self.path), name))
+
+    def exists(self) -> bool:
+        return self.store.version(self.path) is not None
+
+    def open(self, mmap: bool = False) -> Bytes:
+        file = self.store.open(self.path, mmap)
+        file.beside = partial(self._beside, mmap)
+        return file
+
+    def _beside(self, mmap: bool, name: str) -> Bytes:
+        return self.sibling(name).open(mmap)
+
+    def read(self) -> bytes:
+        file = self.open()
+        return file.head(file.size)
+
+
+class Draft:
+    """New files for one folder. Leaving it drops those that were not published.
+
+    A kind defines `write`, `publish` and `__exit__`.
+    """
+
+    def __init__(self, store: Store, folder: str) -> None:
+        self.store, self.folder = store, folder
+        self.tag = os.urandom(4).hex()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        raise NotImplementedError
+
+    def write(self, name: str, content: Content, advance: Advance = lambda _: None) -> None:
+        """A new file, which no reader sees yet."""
+        raise NotImplementedError
+
+    def publish(self, *names: str) -> None:
+        """Put written files in place, each atomically. They are durable when it returns."""
+        raise NotImplementedError
+
+    def reserve(self, name: str) -> str:
+        """The local path of a new, empty file, for other processes to fill and sync."""
+        raise FormatError(
+            f"Only this process can write to {printable(self.folder)}. "
+            "For others to take part, save to a folder that they all see."
+        )
+
+    def final(self, name: str) -> str:
+        return os.path.join(self.folder, name)
+
+    def spare(self, name: str) -> str:
+        return f".new-{self.tag}".join(os.path.splitext(name))
+
+    def vacant(self, name: str) -> str:
+        """What to call a part, so that it replaces none that the old version needs."""
+        return name if self.store.version(self.final(name)) is None else self.spare(name)
+
+    def commit(self, parts: list[str], index: str, listing: Listing, rivals: list[str]) -> set[str]:
+        """Make the written index live with all its parts, or none. Returns what they are called.
+
+        Then it removes the `rivals`: the paths that a reader might take instead.
+        """
+        self.publish(*parts)
+        self.publish(index)
+        self.store.remove(*rivals)
+        return set(parts)
