@@ -10,7 +10,7 @@ from float_array.checkpoints.formats.table import FORMATS, format_of
 from float_array.storage.bytes import Held
 from float_array.storage.content import Verbatim
 from float_array.storage.schemes import STORES, locate
-from float_array.storage.store import Place
+from float_array.storage.store import Location
 from tests.checkpoints.samples import version
 from tests.storage.toys import TOY, Bucket
 from tests.support import same_weights
@@ -19,7 +19,7 @@ from tests.support import same_weights
 @pytest.fixture(params=["local", "toy"])
 def root(request, tmp_path, monkeypatch):
     bucket = Bucket()
-    monkeypatch.setitem(STORES, "toy", lambda url: Place(bucket, url))
+    monkeypatch.setitem(STORES, "toy", lambda url: Location(bucket, url))
     monkeypatch.setattr(os, "fsync", lambda _: None)
     FORMATS.append(TOY)
     yield locate(tmp_path if request.param == "local" else "toy://bucket/run")

@@ -17,7 +17,7 @@ def test_the_run_catches_a_save_that_removes_the_old_version_first():
 
         def careless(draft, name, *rest):
             draft.store.remove(draft.final(name))
-            commit._remove_shards(commit.Place(draft.store, draft.final(name)), keep=set())
+            commit._remove_shards(commit.Location(draft.store, draft.final(name)), keep=set())
             commit.commit_shards(draft, name, *rest)
 
         saving.commit_shards = careless

@@ -12,7 +12,7 @@ from float_array.checkpoints.folders import SHARD_MARK, index_names
 from float_array.checkpoints.index import index_bytes
 from float_array.storage.bytes import Held
 from float_array.storage.content import Content, Verbatim
-from float_array.storage.store import Draft, Place
+from float_array.storage.store import Draft, Location
 
 SPARE_BYTES = len(".new-01234567")  # what a spare name adds to a shard's
 
@@ -22,7 +22,7 @@ def shard_names(name: str, count: int) -> list[str]:
     return [f"{stem}-{i + 1:05}-of-{count:05}{suffix}" for i in range(count)]
 
 
-def retire_shards(single: Place) -> None:
+def retire_shards(single: Location) -> None:
     """Remove the shards and index that a single file has replaced."""
     with single.store.locked(os.path.dirname(single.path)):
         if single.exists():  # or another save has gone back to shards
@@ -44,10 +44,10 @@ def commit_shards(
     draft.write(index, listing({}))
     with draft.store.locked(draft.folder):
         live = draft.commit(list(dict.fromkeys(shard_of.values())), index, listing, rivals)
-        _remove_shards(Place(draft.store, draft.final(name)), keep=live)
+        _remove_shards(Location(draft.store, draft.final(name)), keep=live)
 
 
-def _remove_shards(single: Place, keep: set[str]) -> None:
+def _remove_shards(single: Location, keep: set[str]) -> None:
     folder, name = os.path.split(single.path)
     shard = re.compile(SHARD_MARK.join(map(re.escape, os.path.splitext(name))))
     old = [x for x in single.store.names(folder) or () if shard.fullmatch(x) and x not in keep]

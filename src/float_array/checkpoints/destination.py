@@ -12,7 +12,7 @@ from float_array.checkpoints.formats.table import FORMATS, written_as, written_s
 from float_array.errors import FormatError
 from float_array.storage.local import LOCAL
 from float_array.storage.schemes import locate
-from float_array.storage.store import Place, Store
+from float_array.storage.store import Location, Store
 
 # The suffixes of other formats. Nobody means a folder, or safetensors, by one of them.
 FOREIGN = re.compile(
@@ -36,8 +36,8 @@ class Destination(NamedTuple):
         return os.path.join(self.folder, self.name)
 
     @property
-    def place(self) -> Place:
-        return Place(self.store, self.path)
+    def place(self) -> Location:
+        return Location(self.store, self.path)
 
     @classmethod
     def of(cls, path: str | os.PathLike[str]) -> "Destination":
@@ -62,7 +62,7 @@ class Destination(NamedTuple):
             file = cls(store.real(folder), single, index_name=None if single == name else name)
             if file.index_name or written_as(name) or FORMATS[0].suffixes[0] in name.lower():
                 return file
-            if any(Place(store, there).exists() for there in [text, *index_names(text)]):
+            if any(Location(store, there).exists() for there in [text, *index_names(text)]):
                 return file
         return cls(store.real(text), MODEL_FILE, is_model_folder=True)
 

@@ -12,7 +12,7 @@ from float_array.checkpoints.formats.limits import MAX_HEADER_BYTES
 from float_array.checkpoints.formats.table import suffixes
 from float_array.checkpoints.index import INDEX_SUFFIX
 from float_array.errors import FormatError
-from float_array.storage.store import Place
+from float_array.storage.store import Location
 
 MODEL_FILE = "model.safetensors"
 DIFFUSERS_FILE = "diffusion_pytorch_model.safetensors"
@@ -82,7 +82,7 @@ def library_name(name: str, *, variant: bool = False) -> str | None:
     return found.replace(".", f".{tag}.") if found and tag and variant else found
 
 
-def read_json(place: Place) -> Any:
+def read_json(place: Location) -> Any:
     """A small file's content, or None if it is absent or is no JSON."""
     try:
         file = place.open() if place.exists() else None
@@ -129,7 +129,7 @@ def choose_entry(names: Collection[str], folder: str) -> str | None:
     return None
 
 
-def no_checkpoint(folder: Place) -> FileNotFoundError:
+def no_checkpoint(folder: Location) -> FileNotFoundError:
     """The error for a folder with no weights, which names its parts if it is a pipeline."""
     text = f"No {MODEL_FILE} or other checkpoint in"
     if isinstance(index := read_json(folder.child(PIPELINE)), dict):

@@ -17,7 +17,7 @@ from float_array.checkpoints.index import is_index, read_index
 from float_array.errors import FormatError
 from float_array.storage.bytes import Bytes
 from float_array.storage.schemes import locate
-from float_array.storage.store import Place
+from float_array.storage.store import Location
 
 # A save that goes between one file and shards can hide each from one look, but not from several.
 _LOOKS = 3
@@ -36,7 +36,7 @@ def load(path: str | os.PathLike[str], *, mmap: bool = True) -> WeightMap:
     return load_from(locate(path), mmap)
 
 
-def load_from(place: Place, mmap: bool) -> WeightMap:
+def load_from(place: Location, mmap: bool) -> WeightMap:
     looks = 0
     while True:
         try:
@@ -47,7 +47,7 @@ def load_from(place: Place, mmap: bool) -> WeightMap:
                 raise
             continue
         # Its version alone, so that a materialized map does not keep a replaced file on the disk.
-        lasting = Place(place.store, place.store.absolute(place.path))
+        lasting = Location(place.store, place.store.absolute(place.path))
         replaced = partial(_is_replaced, lasting, entry.version)
         weights = _read_shards(entry, replaced) if is_index(entry) else read_file(entry)
         if weights is not None:
@@ -61,7 +61,7 @@ def load_from(place: Place, mmap: bool) -> WeightMap:
     return weights
 
 
-def _notes(place: Place) -> Any:
+def _notes(place: Location) -> Any:
     try:
         return folders.read_json(place)
     except ConnectionError as error:  # the weights may be in a cache all the same
@@ -78,7 +78,7 @@ def _lacks(weights: WeightMap, entry: Bytes, things: Omissions) -> None:
         )
 
 
-def _find_entry(place: Place) -> tuple[Place, bool, Any]:
+def _find_entry(place: Location) -> tuple[Location, bool, Any]:
     """The single file or index that `place` means now, whether it is a folder, and its config."""
     store, path = place
     if not path:  # its children would be those of the working directory
@@ -91,7 +91,7 @@ def _find_entry(place: Place) -> tuple[Place, bool, Any]:
         if found := _single_or_index(place.child(usual)):
             return found, True, config
     if guessed := store.guess(os.path.join(path, name) for name in folders.USUAL_NAMES):
-        return Place(store, guessed), True, config
+        return Location(store, guessed), True, config
     if (names := store.names(path)) is None:
         return _single_or_index(place) or place, False, None
     if (chosen := folders.choose_entry(names, path)) is None:
@@ -99,13 +99,13 @@ def _find_entry(place: Place) -> tuple[Place, bool, Any]:
     return place.child(chosen), True, config
 
 
-def _single_or_index(place: Place) -> Place | None:
+def _single_or_index(place: Location) -> Location | None:
     # An index is found under either of a variant's names, but does not stand for a single file.
     indexes = folders.index_names(folders.single_name(os.path.basename(place.path)))
-    return next(filter(Place.exists, [place, *map(place.sibling, indexes)]), None)
+    return next(filter(Location.exists, [place, *map(place.sibling, indexes)]), None)
 
 
-def _is_replaced(place: Place, then: Hashable) -> bool:
+def _is_replaced(place: Location, then: Hashable) -> bool:
     try:
         return place.store.version(_find_entry(place)[0].path) != then
     except (OSError, FormatError):

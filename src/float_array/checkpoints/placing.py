@@ -12,7 +12,7 @@ from float_array.checkpoints.side_files import Folder, SideFiles, sparing_papers
 from float_array.errors import FormatError
 from float_array.storage.bytes import Held
 from float_array.storage.content import Verbatim
-from float_array.storage.store import Draft, Place, Store
+from float_array.storage.store import Draft, Location, Store
 
 
 def place(
@@ -38,7 +38,7 @@ def place(
         name = _weights_name(model)
     if not destination.is_model_folder:
         return destination, files
-    there = Folder.at_place(Place(destination.store, destination.folder))
+    there = Folder.at_place(Location(destination.store, destination.folder))
     name = name or (there and _weights_name(there)) or destination.name
     if there and name != destination.name:  # `load` would go on preferring these
         old = [file for file in there.files if folders.checkpoint_of(file) == destination.name]
@@ -65,7 +65,7 @@ def _weights_name(folder: Folder) -> str | None:
     return folders.DIFFUSERS_FILE if diffusers and "model_type" not in config else None
 
 
-def naming(files: SideFiles, folder: Place, entry: str) -> SideFiles:
+def naming(files: SideFiles, folder: Location, entry: str) -> SideFiles:
     """A config that names `entry`, if the one that `folder` will have names another checkpoint."""
     there = folder.child(folders.CONFIG)
     content = files.get(there.path, there)

@@ -24,7 +24,7 @@ from float_array.checkpoints.remote import write_remotely
 from float_array.checkpoints.side_files import SideFiles
 from float_array.errors import DTypeError, FormatError
 from float_array.storage.content import Advance
-from float_array.storage.store import Draft, Place
+from float_array.storage.store import Draft, Location
 
 
 class Saving:
@@ -86,7 +86,7 @@ class Saving:
         self._side_files = side_files
         if destination.is_model_folder:
             entry = self._index if self._sharded else destination.name
-            side_files |= naming(side_files, Place(destination.store, destination.folder), entry)
+            side_files |= naming(side_files, Location(destination.store, destination.folder), entry)
 
     def run(self, *others: "Saving") -> None:
         """Waits for the arrays. With `others`, it writes them all before it commits any.
@@ -97,7 +97,7 @@ class Saving:
         for saving in savings:
             saving._weights.wait()
         total = sum(saving._weights.nbytes for saving in savings)
-        sizes = [new.open().size for new in self._side_files.values() if isinstance(new, Place)]
+        sizes = [new.open().size for new in self._side_files.values() if isinstance(new, Location)]
         with (
             _explained(self._destination.path, sum(sizes) + sum(each._size for each in savings)),
             progress_bar(self._progress, total, "saving") as advance,

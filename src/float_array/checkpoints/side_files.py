@@ -12,10 +12,10 @@ from float_array._runtime.text import listed, printable
 from float_array.checkpoints import folders
 from float_array.checkpoints.formats.table import suffixes
 from float_array.storage.schemes import locate
-from float_array.storage.store import Place, Store
+from float_array.storage.store import Location, Store
 
 # What a save does beside the weights, by absolute path: copy a file, write bytes, or remove (None).
-SideFiles = dict[str, Place | bytes | None]
+SideFiles = dict[str, Location | bytes | None]
 
 _SIDE_FILE = re.compile(
     r".*\.(json|txt|ya?ml|toml|cfg|py|jinja2?|model(\.\w+)?|tiktoken|spm|codes|bpe|vocab|dic)"
@@ -41,7 +41,7 @@ def is_side_file(name: str) -> bool:
 class Folder:
     """A model folder, in any store. It downloads only the files that are asked for."""
 
-    def __init__(self, label: str, place: Place, names: list[str], at: str = "") -> None:
+    def __init__(self, label: str, place: Location, names: list[str], at: str = "") -> None:
         self.label, self.place, self.path = label, place, place.path
         self.at = at  # where it is in the model that it is a part of
         names = sorted({name for name in names if not name.startswith((".", "__pycache__/"))})
@@ -52,17 +52,17 @@ class Folder:
     def of(cls, source: str | os.PathLike[str]) -> "Folder | None":
         """None if `source` is no folder."""
         store, path = locate(source)
-        return cls.at_place(Place(store, store.absolute(path)), os.fspath(source))
+        return cls.at_place(Location(store, store.absolute(path)), os.fspath(source))
 
     @classmethod
-    def at_place(cls, place: Place, label: str = "") -> "Folder | None":
+    def at_place(cls, place: Location, label: str = "") -> "Folder | None":
         store, path = place
         if is_weights(folders.single_name(path)) and not store.seems_folder(path):
             return None  # known with no network
         names = store.names(path)
         return None if names is None else cls(label or path, place, names)
 
-    def get(self, name: str) -> Place:
+    def get(self, name: str) -> Location:
         """One of its files, which is at hand by now."""
         if not (place := self.place.child(name)).exists():
             raise FileNotFoundError(errno.ENOENT, f"No {printable(name)} in", self.label)
@@ -153,7 +153,7 @@ def _items(content: Any, kind: type) -> Any:
     return content if isinstance(content, kind) else kind()
 
 
-def same_content(one: Place, other: Place) -> bool:
+def same_content(one: Location, other: Location) -> bool:
     a, b, step = one.open(), other.open(), 1 << 20
     parts = ((at, min(step, a.size - at)) for at in range(0, a.size, step))
     return a.size == b.size and all(a.read(*part) == b.read(*part) for part in parts)
@@ -164,11 +164,11 @@ def sparing_papers(files: SideFiles, store: Store) -> SideFiles:
     there = {
         path: new
         for path, new in files.items()
-        if isinstance(new, Place)
+        if isinstance(new, Location)
         and _PAPER.fullmatch(os.path.basename(path))
-        and Place(store, path).exists()
+        and Location(store, path).exists()
     }
-    if own := [path for path, new in there.items() if not same_content(Place(store, path), new)]:
+    if own := [path for path, new in there.items() if not same_content(Location(store, path), new)]:
         warn(f"These were kept, though the source has others of their names: {listed(own)}.")
     return {path: new for path, new in files.items() if path not in there}
 

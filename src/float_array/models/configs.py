@@ -10,7 +10,7 @@ from float_array.checkpoints.folders import CONFIG, json_bytes, read_json
 from float_array.checkpoints.side_files import Folder, same_content
 from float_array.errors import FormatError, ShapeError
 from float_array.kernels.dtypes import DType
-from float_array.storage.store import Place
+from float_array.storage.store import Location
 
 _KEYS = ("dtype", "torch_dtype")  # transformers renamed it, and reads both
 
@@ -21,7 +21,7 @@ _MODEL_DTYPES = ("float16", "bfloat16", "float32", "float64")
 _INCIDENTAL = {*_KEYS, "_name_or_path", "transformers_version", "_diffusers_version", "__version__"}
 
 
-def retyped(place: Place, dtype: DType) -> Place | bytes:
+def retyped(place: Location, dtype: DType) -> Location | bytes:
     """A config that names `dtype`, or its place if it needs no change.
 
     transformers casts what it loads to the config's dtype, which would undo a conversion.

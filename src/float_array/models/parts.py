@@ -18,7 +18,7 @@ from float_array.checkpoints.side_files import Folder, SideFiles, is_weights, wa
 from float_array.errors import FormatError, ShapeError
 from float_array.kernels.dtypes import DType
 from float_array.models.configs import check_side_files, retyped
-from float_array.storage.store import Place
+from float_array.storage.store import Location
 
 _VARIANT_DTYPES = {"fp16": "float16", "bf16": "bfloat16", "fp32": "float32"}
 
@@ -82,7 +82,7 @@ def rewrite(
         )
         wanted = part.survey(part.entry)[0]
         files = part.copies(wanted, destination.folder)
-        there = Folder.at_place(Place(target.store, target.folder))
+        there = Folder.at_place(Location(target.store, target.folder))
         in_place = there is not None and there.is_same(part)
         if part.entry:
             target = target._replace(name=_weights_name(part, in_place, dtype))

@@ -14,7 +14,7 @@ from float_array._runtime.text import printable
 from float_array.errors import FormatError
 from float_array.storage.bytes import Bytes
 from float_array.storage.local import LOCAL
-from float_array.storage.store import Draft, Place, Store
+from float_array.storage.store import Draft, Location, Store
 
 _TYPES = "model|dataset|space|kernel"
 _URL = re.compile(
@@ -23,8 +23,8 @@ _URL = re.compile(
 )
 
 
-def on_hub(url: str) -> Place:
-    return Place(HubStore(url), url.rstrip("/"))
+def on_hub(url: str) -> Location:
+    return Location(HubStore(url), url.rstrip("/"))
 
 
 class HubStore(Store):

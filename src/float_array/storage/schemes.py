@@ -8,25 +8,25 @@ from urllib.parse import unquote
 from float_array.errors import FormatError
 from float_array.storage.hub import on_hub
 from float_array.storage.local import LOCAL
-from float_array.storage.store import Place
+from float_array.storage.store import Location
 
 
-def _in_file_system(url: str) -> Place:
+def _in_file_system(url: str) -> Location:
     if match := re.match(r"file://(localhost)?(?=/)", url):
-        return Place(LOCAL, unquote(url[match.end() :]))
+        return Location(LOCAL, unquote(url[match.end() :]))
     raise _nowhere("file")
 
 
-STORES: dict[str, Callable[[str], Place]] = {"file": _in_file_system, "hf": on_hub}
+STORES: dict[str, Callable[[str], Location]] = {"file": _in_file_system, "hf": on_hub}
 
 
-def locate(path: str | os.PathLike[str]) -> Place:
+def locate(path: str | os.PathLike[str]) -> Location:
     """Raises FormatError for the URL of a place that no store serves."""
     text = os.path.expanduser(path)
     # pathlib makes one slash of the two.
     match = re.match(r"([a-zA-Z][\w+.:-]+):/(/?)", text)
     if not match or (not match[2] and os.path.isdir(f"{match[1]}:")):
-        return Place(LOCAL, text)
+        return Location(LOCAL, text)
     if not match[2] or match[1] not in STORES:
         raise _nowhere(match[1])
     return STORES[match[1]](text)

@@ -63,15 +63,15 @@ class Store:
         return path
 
 
-class Place(NamedTuple):
+class Location(NamedTuple):
     store: Store
     path: str
 
-    def child(self, name: str) -> "Place":
-        return Place(self.store, os.path.join(self.path, name))
+    def child(self, name: str) -> "Location":
+        return Location(self.store, os.path.join(self.path, name))
 
-    def sibling(self, name: str) -> "Place":
-        return Place(self.store, os.path.join(os.path.dirname(self.path), name))
+    def sibling(self, name: str) -> "Location":
+        return Location(self.store, os.path.join(os.path.dirname(self.path), name))
 
     def exists(self) -> bool:
         return self.store.version(self.path) is not None

@@ -50,6 +50,11 @@ _LITERALS = {
     for step in pickletools.opcodes
     if step.arg and not step.stack_before and step.stack_after not in ([], [pickletools.anyobject])
 }
+# By its code: each step's name, and what reads its argument. `pickletools.genops` is slower.
+_STEPS = {
+    step.code.encode("latin-1"): (step.name, step.arg and step.arg.reader)
+    for step in pickletools.opcodes
+}
 
 
 def read_pickle(file: Bytes, stream: Any) -> tuple[Any, list[Persistent]]:
@@ -60,14 +65,18 @@ def read_pickle(file: Bytes, stream: Any) -> tuple[Any, list[Persistent]]:
     """
     machine = _Machine()
     try:
-        for count, (step, argument, _) in enumerate(pickletools.genops(stream)):
-            if count == MAX_PICKLE_STEPS:
-                raise over_limit(file, "steps in its pickle", MAX_PICKLE_STEPS)
-            if step.name in _LITERALS:
+        for count in range(MAX_PICKLE_STEPS):
+            if (code := stream.read(1)) not in _STEPS:
+                raise ValueError(f"{code!r} is no step" if code else "it ends before its last step")
+            step, reader = _STEPS[code]
+            argument = reader and reader(stream)
+            if step in _LITERALS:
                 machine.stack.append(argument)
+            elif step == "STOP":
+                return machine.stack.pop(), machine.references
             else:
-                machine.take(step.name, argument, count)
-        return machine.stack.pop(), machine.references
+                machine.take(step, argument, count)
+        raise over_limit(file, "steps in its pickle", MAX_PICKLE_STEPS)
     except FormatError:
         raise
     except (ValueError, IndexError, OverflowError, DeprecationWarning) as error:
@@ -129,7 +138,7 @@ class _Machine:
                 stack.append(stack[-1])
             case "EXT1" | "EXT2" | "EXT4":
                 stack.append(Global(f"extension {argument}"))
-            case "PROTO" | "FRAME" | "READONLY_BUFFER" | "STOP":
+            case "PROTO" | "FRAME" | "READONLY_BUFFER":
                 pass
             case "PERSID" | "NEXT_BUFFER":
                 raise ValueError("it refers to data that a checkpoint cannot hold")
