@@ -60,7 +60,7 @@ def gelu(x: np.ndarray) -> np.ndarray:
     series = t * (
         0.254829592 + t * (-0.284496736 + t * (1.421413741 + t * (-1.453152027 + t * 1.061405429)))
     )
-    return 0.5 * x * (1 + np.copysign(1 - series * np.exp(-z * z), x))
+    return np.asarray(0.5 * x * (1 + np.copysign(1 - series * np.exp(-z * z), x)))
 
 
 def embed(w: Weights, config: dict[str, Any], ids: np.ndarray, mask: np.ndarray) -> np.ndarray:
@@ -68,12 +68,12 @@ def embed(w: Weights, config: dict[str, Any], ids: np.ndarray, mask: np.ndarray)
     batch, length = ids.shape
 
     def linear(name: str, x: np.ndarray) -> np.ndarray:
-        return x @ w[f"{name}.weight"].T + w[f"{name}.bias"]
+        return np.asarray(x @ w[f"{name}.weight"].T + w[f"{name}.bias"])
 
     def norm(name: str, x: np.ndarray) -> np.ndarray:
         x = x - x.mean(-1, keepdims=True)
         x /= np.sqrt((x * x).mean(-1, keepdims=True) + config["layer_norm_eps"])
-        return x * w[f"{name}.weight"] + w[f"{name}.bias"]
+        return np.asarray(x * w[f"{name}.weight"] + w[f"{name}.bias"])
 
     def heads(x: np.ndarray) -> np.ndarray:
         return x.reshape(batch, length, config["num_attention_heads"], -1).swapaxes(1, 2)
@@ -94,7 +94,7 @@ def embed(w: Weights, config: dict[str, Any], ids: np.ndarray, mask: np.ndarray)
         x += linear(f"{layer}.output.dense", gelu(linear(f"{layer}.intermediate.dense", x)))
         x = norm(f"{layer}.output.LayerNorm", x)
     pooled = (x.reshape(batch, length, -1) * mask[..., None]).sum(1)
-    return pooled / np.linalg.norm(pooled, axis=1, keepdims=True)
+    return np.asarray(pooled / np.linalg.norm(pooled, axis=1, keepdims=True))
 
 
 class Model:

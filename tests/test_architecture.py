@@ -23,6 +23,7 @@ LAYERS = [
     "frameworks",
     "training",
     "cli",
+    "typing",
     "_former",
     "__init__",
     "__main__",

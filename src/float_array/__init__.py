@@ -42,6 +42,7 @@ _HOMES = {
     "to_torch": "frameworks.torch",
     "DaskExecutor": "workers.dask",
     "to_dask": "workers.dask_arrays",
+    "per_worker": "workers.arguments",
     "prefetch": "workers.prefetch",
     "to_shared_memory": "workers.sharing",
     "submit": "workers.submit",
@@ -60,6 +61,7 @@ if TYPE_CHECKING:
     from float_array.models.cast import cast
     from float_array.models.compare import Comparison, compare
     from float_array.models.digest import digest
+    from float_array.workers.arguments import per_worker
     from float_array.workers.dask import DaskExecutor
     from float_array.workers.dask_arrays import to_dask
     from float_array.workers.prefetch import prefetch
@@ -111,6 +113,7 @@ __all__ = [
     "digest",
     "from_chunks",
     "load",
+    "per_worker",
     "prefetch",
     "promise",
     "save",

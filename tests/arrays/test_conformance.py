@@ -150,7 +150,7 @@ def test_chains_of_views_agree_with_numpy(make):
 
 def test_a_bad_view_raises_at_once(make):
     x, _ = make((2, 3))
-    for key in (2, -3, (0, 0, 0), (..., ...), [0, 1], np.array([0]), True, 1.0, "a"):
+    for key in (2, -3, (0, 0, 0), (..., ...), [0, 2], np.array([0.5]), True, 1.0, "a"):
         with pytest.raises(IndexError):
             x[key]
     with pytest.raises(fa.ShapeError, match=r"\(2, 3\).*\(4,\)"):

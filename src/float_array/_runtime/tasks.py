@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from concurrent.futures import Executor, Future
+from contextvars import copy_context
 from typing import Any, Self, TypeVar
 
 from float_array._runtime.cell import Cell
@@ -77,6 +78,9 @@ class UserJob(Job[T]):
     """A job that runs a user's function. However long it sleeps, the library's work goes on."""
 
     _pool = user_pool
+
+    def __init__(self, fn: Callable[..., T], args: tuple[Any, ...]) -> None:
+        super().__init__(copy_context().run, (fn, *args))
 
 
 _executor_kinds: set[type] = set()

@@ -9,7 +9,9 @@ from typing import TYPE_CHECKING, Any, Self, SupportsIndex, TypeVar
 import numpy as np
 
 from float_array.arrays.graph import Cut, Node, is_differentiable
-from float_array.arrays.operators import Operators, operations
+from float_array.arrays.guests import Guest
+from float_array.arrays.methods import Methods
+from float_array.arrays.operators import operations
 from float_array.errors import DonatedError, DTypeError, ShapeError
 from float_array.kernels.dtypes import DType, NDArray, Shape
 from float_array.kernels.memory import copy_of, seal
@@ -24,7 +26,7 @@ from float_array.sources.steps import INDEX, RESHAPE, TRANSPOSE, Step, basic_key
 H = TypeVar("H", bound="BaseFloatArray")
 
 
-class BaseFloatArray(Operators["BaseFloatArray"]):
+class BaseFloatArray(Methods["BaseFloatArray"], Guest):
     """Gives a subclass that has `shape`, `dtype` and `data()` everything else."""
 
     # The two have names that no subclass would choose, and are set on our own handles alone.
@@ -115,9 +117,16 @@ class BaseFloatArray(Operators["BaseFloatArray"]):
         return cut_off(wrap(materialized(self._fa_source)), "materialize", [self])
 
     def __getitem__(self, key: Any) -> "BaseFloatArray":
-        """A view. Never waits or copies; a bad index raises IndexError at once."""
+        """A view, or for arrays and lists of integers the values that they pick.
+
+        Only a boolean mask waits. A bad index raises IndexError, at once unless it is pending.
+        """
         plain = type(key) is slice and type(key.start) is type(key.stop) is int and key.step is None
-        return _view(self, INDEX, key if plain else basic_key(key))
+        basic = key if plain else basic_key(key)
+        if basic is None:
+            picked: BaseFloatArray = operations.methods["pick"](self, key)
+            return picked
+        return _view(self, INDEX, basic)
 
     def reshape(self, *shape: Any) -> "BaseFloatArray":
         """A view of another shape. If the strides allow none, it copies when it is read."""

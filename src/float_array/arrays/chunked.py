@@ -3,6 +3,7 @@
 import enum
 import os
 from collections.abc import Iterator
+from typing import Any
 
 from float_array._runtime.text import size_text
 from float_array.arrays.base import Handle, cut_off, source_of, state_of
@@ -12,7 +13,7 @@ from float_array.kernels.memory import seal
 from float_array.kernels.regions import DEFAULT_CHUNK_BYTES, Region
 from float_array.sources.keeping import persisted
 from float_array.sources.pending import as_chunked
-from float_array.sources.source import Source, arrived
+from float_array.sources.source import arrived
 from float_array.sources.streaming import read_all
 
 
@@ -30,7 +31,7 @@ class ChunkedFloatArray(Handle, form="chunked"):
     are lazy too. `data()` builds the whole array: a computed one each time, a stored one once.
     """
 
-    def __init__(self, source: Source, max_chunk_size: int | None = None) -> None:
+    def __init__(self, source: Any, max_chunk_size: int | None = None) -> None:
         self._fa_source = as_chunked(source, checked_budget(max_chunk_size))
 
     @property

@@ -16,8 +16,7 @@ class Operations:
 
     load: Callable[[], object]  # imports it
     apply_ufunc: Callable[..., Any]
-    astype: Callable[[Any, Any], Any]
-    reduce: Callable[[str, Any, Any, bool], Any]
+    methods: dict[str, Callable[..., Any]]
     track_view: Callable[[Any, Any, Step, Any], None]
 
     if not TYPE_CHECKING:
@@ -103,26 +102,6 @@ class Operators(Generic[R]):
         """Whether any element equals `value`. Waits."""
         equal: Any = self == value
         return hasattr(equal, "max") and bool(equal.size and equal.max())
-
-    def astype(self, dtype: Any) -> R:
-        """The values in another dtype. Never waits."""
-        result: R = operations.astype(self, dtype)
-        return result
-
-    def sum(self, axis: Any = None, keepdims: bool = False) -> R:
-        """The sum over an axis, a tuple of them, or all. Never waits."""
-        result: R = operations.reduce("sum", self, axis, keepdims)
-        return result
-
-    def mean(self, axis: Any = None, keepdims: bool = False) -> R:
-        """The mean over an axis, a tuple of them, or all. Never waits."""
-        result: R = operations.reduce("mean", self, axis, keepdims)
-        return result
-
-    def max(self, axis: Any = None, keepdims: bool = False) -> R:
-        """The maximum over an axis, a tuple of them, or all. Never waits."""
-        result: R = operations.reduce("max", self, axis, keepdims)
-        return result
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
         plain = method == "__call__" and not options

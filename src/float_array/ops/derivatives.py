@@ -97,7 +97,7 @@ RULES: dict[str, tuple[Rule | None, ...]] = {
     "deg2rad": (lambda g: g * (pi / 180),),
     "rad2deg": (lambda g: g * (180 / pi),),
     **dict.fromkeys(["astype", "positive", "conjugate"], (same,)),
-    **dict.fromkeys(["floor", "ceil", "trunc", "rint", "sign"], (None,)),
+    **dict.fromkeys(["floor", "ceil", "trunc", "rint", "round", "sign"], (None,)),
 }
 RULES |= {
     "float_power": RULES["power"],

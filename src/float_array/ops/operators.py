@@ -6,8 +6,8 @@ import numpy as np
 
 from float_array.arrays.base import BaseFloatArray
 from float_array.arrays.operators import operations
-from float_array.ops import reductions
-from float_array.ops.elementwise import astype, mod, op_for
+from float_array.ops.elementwise import mod, op_for
+from float_array.ops.methods import METHODS
 from float_array.ops.op import run
 from float_array.ops.products import matmul
 from float_array.ops.views import track_view
@@ -35,6 +35,5 @@ def _is_operand(x: Any) -> bool:
 
 
 operations.apply_ufunc = _apply_ufunc
-operations.astype = astype
-operations.reduce = lambda name, *arguments: getattr(reductions, name)(*arguments)
+operations.methods = METHODS
 operations.track_view = track_view

@@ -1,8 +1,8 @@
-"""`sum`, `mean` and `max`: a box at a time, so that a chunked input is never whole in memory."""
+"""Reductions, a box at a time, so that a chunked input is never whole in memory."""
 
 import builtins
 import operator
-from collections.abc import Container
+from collections.abc import Container, Iterator
 from concurrent.futures import Executor
 from functools import partial
 from itertools import islice
@@ -16,7 +16,8 @@ from float_array._runtime.parallel import parallel_for
 from float_array._runtime.pool import CORES
 from float_array.errors import DTypeError, ShapeError
 from float_array.kernels.dtypes import DType, NDArray, Shape, is_extended, is_floating
-from float_array.kernels.regions import Region, part_of, split, whole
+from float_array.kernels.regions import Region, flat_position, part_of, split, whole
+from float_array.kernels.rounding import widened
 from float_array.kernels.spec import Spec
 from float_array.ops.elementwise import where
 from float_array.ops.op import Builtin, Function, run
@@ -29,12 +30,22 @@ from float_array.sources.source import Source, box_of, fetch
 _BOX = 1 << 20  # elements of an array in memory that one thread reduces at a time
 _WAVE = builtins.min(8 * CORES, 32)  # boxes whose results are held, to be combined in order
 
+# What combines two values. The positions of the extremes are found by NumPy's function of the name.
+_UFUNCS = {
+    **dict.fromkeys(["sum", "mean"], np.add),
+    "max": np.maximum,
+    "min": np.minimum,
+    "any": np.logical_or,
+    "all": np.logical_and,
+}
+_CHOOSING = ("max", "min", "argmax", "argmin")
+
 
 class Reduction(Builtin):
     _attributes = ("axis", "keepdims")
     _streams = True
 
-    def __init__(self, name: str, backward: Function) -> None:
+    def __init__(self, name: str, backward: Function | None = None) -> None:
         super().__init__(name, partial(_reduce, name), partial(_infer, name), backward, 1)
 
     def __call__(  # type: ignore[override]
@@ -56,7 +67,7 @@ class Reduction(Builtin):
         return partial(kernel, **attributes) if kernel is self.forward else None
 
     def _saves(self, needs: tuple[bool, ...]) -> Container[int]:
-        return (0, -1) if self.name == "max" else ()
+        return (0, -1) if self.name in _CHOOSING else ()
 
 
 def _listed(axis: Any) -> Shape:
@@ -79,7 +90,9 @@ def _reduced(shape: Shape, axes: Shape, keepdims: bool) -> Shape:
 
 
 def _result_dtype(name: str, dtype: DType) -> DType:
-    if name == "max" or is_floating(dtype) or dtype.kind == "c":
+    if name in ("any", "all", "argmax", "argmin"):
+        return np.dtype(bool if name in _UFUNCS else np.intp)
+    if name in _CHOOSING or is_floating(dtype) or dtype.kind == "c":
         return dtype
     unsigned = dtype.kind == "u" or (is_extended(dtype) and dtype.name.startswith("u"))
     return np.dtype(np.float64 if name == "mean" else np.uint64 if unsigned else np.int64)
@@ -87,34 +100,69 @@ def _result_dtype(name: str, dtype: DType) -> DType:
 
 def _infer(name: str, x: Spec, axis: Any = None, keepdims: bool = False) -> Spec:
     axes = _axes(x.shape, axis)
-    if name == "max" and not all(x.shape[i] for i in axes):
-        raise ShapeError(f"max() over axes {axes} of shape {x.shape} has no values to choose from.")
+    if name in _CHOOSING and not all(x.shape[i] for i in axes):
+        raise ShapeError(
+            f"{name}() over axes {axes} of shape {x.shape} has no values to choose from."
+        )
+    if name not in _UFUNCS and axis is not None and len(axes) != 1:
+        raise ShapeError(f"{name}() takes one axis or none, not {axis}.")
     return Spec(_reduced(x.shape, axes, keepdims), _result_dtype(name, x.dtype))
 
 
 def _reduce(name: str, x: NDArray | Source, axis: Any = None, keepdims: bool = False) -> NDArray:
     axes, dtype = _axes(x.shape, axis), _result_dtype(name, x.dtype)
-    ufunc = np.maximum if name == "max" else np.add
-    reduce = partial(ufunc.reduce, axis=axes, dtype=accumulator(dtype), keepdims=True)
     if isinstance(x, Source) and 0 in x.shape:
         x = np.empty(x.shape, x.dtype)
-    if isinstance(x, Source) or x.size > _BOX:
-        total = _in_boxes(x, reduce, ufunc, _reduced(x.shape, axes, True), accumulator(dtype))
+    shape = _reduced(x.shape, axes, True)
+    if name in _UFUNCS:
+        total = _combined(x, _UFUNCS[name], axes, shape, accumulator(dtype))
     else:
-        total = np.asarray(reduce(x))
+        total = _position(x, getattr(np, name), None if axis is None else axes[0], shape)
     if name == "mean":
         total /= prod(x.shape[i] for i in axes)
     return total.astype(dtype, copy=False).reshape(_reduced(x.shape, axes, keepdims))
 
 
-def _in_boxes(
-    x: NDArray | Source, reduce: Function, ufunc: np.ufunc, shape: Shape, dtype: DType
+def _combined(
+    x: NDArray | Source, ufunc: np.ufunc, axes: Shape, shape: Shape, dtype: DType
 ) -> NDArray:
-    """The order of combining is fixed, so every run rounds in the same way."""
+    reduce = partial(ufunc.reduce, axis=axes, dtype=dtype, keepdims=True)
+    if not isinstance(x, Source) and x.size <= _BOX:
+        return np.asarray(reduce(x))
+    total = np.empty(shape, dtype)
+    for _, place, is_first, part in _in_boxes(x, reduce, shape):
+        target = box_of(total, place)
+        target[...] = part if is_first else ufunc(target, part)
+    return total
+
+
+def _position(x: NDArray | Source, choose: Function, axis: int | None, shape: Shape) -> NDArray:
+    def best_of(values: NDArray) -> tuple[NDArray, NDArray]:
+        values = widened(values)
+        at = np.asarray(choose(values, axis, keepdims=True))
+        return at, values.flat[at] if axis is None else np.take_along_axis(values, at, axis)
+
+    found, best = np.zeros(shape, np.intp), np.empty(shape, accumulator(x.dtype))
+    for box, place, is_first, (at, values) in _in_boxes(x, best_of, shape):
+        starts = [part.start for part in box]
+        at = at + (flat_position(starts, x.shape) if axis is None else starts[axis])
+        # Choosing again between the two keeps NumPy's way with ties and NaN.
+        wins = is_first or choose(np.stack([box_of(best, place), values]), 0) == 1
+        np.copyto(box_of(found, place), at, where=wins)
+        np.copyto(box_of(best, place), values, where=wins)
+    return found
+
+
+def _in_boxes(
+    x: NDArray | Source, reduce: Function, shape: Shape
+) -> Iterator[tuple[Region, Region, bool, Any]]:
+    """Each box, its place in the result, whether it is the first there, and what it reduces to.
+
+    The order is fixed, so every run rounds in the same way.
+    """
     read = partial(fetch, x) if isinstance(x, Source) else partial(box_of, x)
     boxes = split(whole(x.shape), x.piece if isinstance(x, Source) else _BOX)
-    total = np.empty(shape, dtype)
-    parts: dict[int, NDArray] = {}
+    parts: dict[int, Any] = {}
 
     def reduce_box(job: tuple[int, Region]) -> None:
         parts[job[0]] = quietly(reduce, read(job[1]))
@@ -123,12 +171,8 @@ def _in_boxes(
         parallel_for(reduce_box, wave)
         for i, box in wave:
             place = part_of(box, shape)
-            target = box_of(total, place)
-            if all(a.start == b.start for a, b in zip(box, place, strict=True)):
-                target[...] = parts.pop(i)
-            else:
-                ufunc(target, parts.pop(i), out=target)
-    return total
+            is_first = all(a.start == b.start for a, b in zip(box, place, strict=True))
+            yield box, place, is_first, parts.pop(i)
 
 
 def _kept(x: Any, like: Any, axis: Any) -> Any:
@@ -145,7 +189,7 @@ def _mean_gradient(grads: Any, inputs: Any, *_: Any, axis: Any = None, **__: Any
     return _sum_gradient([_shared(grads[0], np.int64(count))], inputs, axis=axis)
 
 
-def _max_gradient(
+def _extreme_gradient(
     grads: Any, inputs: Any, outputs: Any, _: Any, axis: Any = None, **__: Any
 ) -> list[Any]:
     x = inputs[0]
@@ -160,4 +204,8 @@ def _shared(gradient: Any, count: Any) -> Any:
 
 sum = Reduction("sum", _sum_gradient)
 mean = Reduction("mean", _mean_gradient)
-max = Reduction("max", _max_gradient)
+max = Reduction("max", _extreme_gradient)
+REDUCTIONS = {
+    **{op.name: op for op in (sum, mean, max, Reduction("min", _extreme_gradient))},
+    **{name: Reduction(name) for name in ("argmax", "argmin", "any", "all")},
+}

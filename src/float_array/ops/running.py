@@ -154,7 +154,7 @@ class _Shipped:
 
 
 def start_on(executor: Executor, plan: OpPlan, held: list[Source]) -> list[Source]:
-    returns = plan.results[0] if plan.single else plan.results
+    returns: Any = plan.results[0] if plan.single else plan.results
     kernel = _Shipped(plan.name, plan.kernel)
     results = submit(kernel, *map(wrap, held), returns=returns, executor=executor)
     return [x._fa_source for x in ([results] if plan.single else results)]

@@ -15,8 +15,11 @@ RESHAPE: Step = np.ndarray.reshape
 TRANSPOSE: Step = np.ndarray.transpose
 
 
-def basic_key(key: Any) -> tuple[Any, ...]:
-    """`key` in a form for which NumPy gives a view, and which nobody can change afterwards."""
+def basic_key(key: Any) -> Any:
+    """`key` in a form for which NumPy gives a view, and which nobody can change afterwards.
+
+    None if it picks values by arrays or lists.
+    """
     parts = key if type(key) is tuple else (key,)
     rest: tuple[Any, ...] = (...,)
     for part in parts:
@@ -33,8 +36,17 @@ def basic_key(key: Any) -> tuple[Any, ...]:
         elif part is ...:
             rest = ()
             continue
-        return basic_key(tuple(map(_fixed, parts)))
+        return None if any(map(picks, parts)) else basic_key(tuple(map(_fixed, parts)))
     return parts + rest
+
+
+def picks(part: Any) -> bool:
+    """Whether this part of a key is a list or an array. A 0-d one of ours may be pending, so is."""
+    return (
+        isinstance(part, list | tuple | range)
+        or bool(getattr(part, "ndim", 0))
+        or hasattr(type(part), "_fa_source")
+    )
 
 
 def _fixed(part: Any) -> Any:
@@ -44,14 +56,14 @@ def _fixed(part: Any) -> Any:
 
 
 def _position(part: Any) -> int:
-    if not isinstance(part, bool | np.bool_) and not getattr(part, "ndim", 0):
+    if not isinstance(part, bool | np.bool_):
         try:
             return index(part)
         except TypeError:
             pass
     raise IndexError(
-        f"A view takes integers, slices, None and ..., not {type(part).__name__}. "
-        "For NumPy's other kinds of index, which copy, use x.data()[key]."
+        f"An index is made of integers, slices, None, ..., and arrays or lists of integers or "
+        f"booleans, not of {type(part).__name__}."
     )
 
 

@@ -1,23 +1,35 @@
 """The arrays among a call's arguments: found, held as they are now, and put back as ndarrays."""
 
 import copy
+import itertools
+import os
+import weakref
 from collections.abc import Callable
+from functools import cache, partial
 from itertools import pairwise, repeat
-from typing import Any
+from typing import Any, Generic, NamedTuple, NoReturn, TypeVar
 
 import numpy as np
 
 from float_array.arrays.base import BaseFloatArray, asarray
 from float_array.arrays.weight_map import WeightMap
-from float_array.errors import ShapeError
+from float_array.errors import DTypeError, ShapeError
 from float_array.kernels.dtypes import NDArray, is_supported
 from float_array.kernels.memory import copy_of, is_frozen
 from float_array.sources.foreign.protocol import is_float_array
 from float_array.sources.keeping import snapshot
 from float_array.sources.source import Source, owned
+from float_array.storage.addresses import Address
+from float_array.storage.segments import new_descriptor
+from float_array.workers.residents import Claim, residents
 
 MAX_DEPTH = 100
 _MOST_GROUPS = 8
+
+T = TypeVar("T")
+
+_numbers = itertools.count()
+_living: set[int] = set()
 
 _CONTAINERS = (list, tuple, dict)
 _PLAIN = frozenset({int, float, str, bool, bytes, type(None)})
@@ -35,12 +47,63 @@ class Nest(tuple[Any, list[tuple[Any, Any]]]):
     """Stands for a list, tuple or dict with arrays in it: its shell, and what goes at each key."""
 
 
+class Built(NamedTuple):
+    """Stands for what a function gives, once in each process."""
+
+    claim: Claim
+    fn: Callable[..., Any]
+    args: list[Any]
+    kwargs: dict[str, Any]
+    start: int  # the number of its first array
+    stop: int
+
+
+class PerWorker(Generic[T]):
+    """What `per_worker` gives: pass it to `submit`."""
+
+    def __init__(self, build: Callable[..., T], held: "Arguments") -> None:
+        self._build, self._held = build, held
+        self._sign = new_descriptor()
+        self._key = (_process_name(os.getpid()), next(_numbers))
+        _living.add(self._key[1])
+        weakref.finalize(self, _retire, self._key).atexit = False
+
+    def __reduce__(self) -> NoReturn:
+        raise DTypeError(
+            "What per_worker() gives travels only as an argument of submit(), or in a list, "
+            "tuple or dict there."
+        )
+
+
+@cache
+def _process_name(pid: int) -> bytes:
+    return os.urandom(16)
+
+
+def _retire(key: tuple[bytes, int]) -> None:
+    _living.discard(key[1])
+    residents.forget(key)
+
+
+def per_worker(build: Callable[..., T], /, *args: Any, **kwargs: Any) -> PerWorker[T]:
+    """An argument for `submit` that arrives as `build(*args, **kwargs)`, called once a process.
+
+    The arguments travel as those of `submit` do, with their values of now. Threads share one
+    result, and workers let go of it once this handle is gone. A build that fails gives its error
+    to the calls that waited for it, and the next call tries again. Never waits.
+    """
+    if not callable(build):
+        raise DTypeError(f"per_worker() takes a function first, not {type(build).__name__}.")
+    return PerWorker(build, Arguments(args, kwargs))
+
+
 class Arguments:
     """The arguments of one call, with snapshots in place of their arrays."""
 
     def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self.arrays: list[Source] = []
         self.tracked: list[BaseFloatArray] = []  # those that have a place in a gradient's graph
+        self.handles: list[PerWorker[Any]] = []  # which must live as long as the call
         self._ends: list[int] = []  # how many arrays had been found by the end of each argument
         self._slots: dict[int, Slot] = {}
         self._inside: set[int] = set()
@@ -64,6 +127,8 @@ class Arguments:
             return self._slot(value)
         if isinstance(value, _CONTAINERS):
             return self._hold_container(value)
+        if isinstance(value, PerWorker):
+            return self._built(value)
         if isinstance(value, WeightMap):
             return Slots({name: int(self._slot(array)) for name, array in value.items()})
         if type(value) in (np.ndarray, np.memmap):
@@ -71,6 +136,14 @@ class Arguments:
         if isinstance(value, np.ndarray):  # a subclass means more than its values, so it stays one
             return value.copy(order="K") if is_supported(value.dtype) else value
         return self._slot(value) if is_float_array(value) else value
+
+    def _built(self, handle: PerWorker[Any]) -> Built:
+        inner, start = handle._held, len(self.arrays)
+        self.arrays += inner.arrays
+        self._ends += [start, *[start + end for end in inner._ends]]
+        self.handles.append(handle)
+        claim = Claim(*handle._key, frozenset(_living), Address.of(handle._sign))
+        return Built(claim, handle._build, inner.args, inner.kwargs, start, len(self.arrays))
 
     def _slot(self, array: Any) -> Slot:
         slot = self._slots.get(id(array))
@@ -122,6 +195,9 @@ def fill(held: Any, values: list[NDArray]) -> Any:
         return values[held]
     if kind is Slots:
         return {name: values[number] for name, number in held.items()}
+    if kind is Built:
+        own = values[held.start : held.stop]
+        return residents.get(held.claim, partial(call_with, held.fn, held.args, held.kwargs, own))
     if kind is Nest:
         return _replaced(held[0], [(key, fill(item, values)) for key, item in held[1]])
     return held

@@ -1,14 +1,16 @@
 """Run a NumPy function in the background."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from concurrent.futures import Executor
 from functools import partial
-from typing import Any
+from typing import Any, Protocol, TypeVar, overload
 
 from float_array._runtime.cell import Cell, join
 from float_array._runtime.futures import CellFuture
 from float_array._runtime.tasks import ExecutorJob, UserJob
 from float_array._runtime.tracing import recordings, timed
+from float_array.arrays.deferred import DeferredFloatArray
+from float_array.arrays.weight_map import WeightMap
 from float_array.errors import DTypeError
 from float_array.sources.keeping import values_of
 from float_array.sources.source import Source
@@ -16,9 +18,74 @@ from float_array.workers.arguments import Arguments, call_with, name_of
 from float_array.workers.dask import DaskExecutor, DaskJob
 from float_array.workers.results import accept, pending_results, promised_by
 
+T = TypeVar("T")
 Check = Callable[[Any], Any]
 
 
+class Shaped(Protocol):
+    """A Spec, or an array of any library."""
+
+    @property
+    def shape(self) -> Any: ...
+
+    @property
+    def dtype(self) -> Any: ...
+
+
+@overload
+def submit(
+    fn: Callable[..., T],
+    /,
+    *args: Any,
+    returns: None = None,
+    executor: Executor | None = None,
+    **kwargs: Any,
+) -> CellFuture[T]: ...
+@overload
+def submit(
+    fn: Callable[..., Any],
+    /,
+    *args: Any,
+    returns: Mapping[str, Any],
+    executor: Executor | None = None,
+    **kwargs: Any,
+) -> WeightMap: ...
+@overload
+def submit(
+    fn: Callable[..., Any],
+    /,
+    *args: Any,
+    returns: tuple[Shaped, Shaped],
+    executor: Executor | None = None,
+    **kwargs: Any,
+) -> tuple[DeferredFloatArray, DeferredFloatArray]: ...
+@overload
+def submit(
+    fn: Callable[..., Any],
+    /,
+    *args: Any,
+    returns: tuple[Shaped, ...] | list[Any],
+    executor: Executor | None = None,
+    **kwargs: Any,
+) -> tuple[DeferredFloatArray, ...]: ...
+@overload
+def submit(
+    fn: Callable[..., Any],
+    /,
+    *args: Any,
+    returns: tuple[Any, ...],
+    executor: Executor | None = None,
+    **kwargs: Any,
+) -> tuple[Any, ...]: ...
+@overload
+def submit(
+    fn: Callable[..., Any],
+    /,
+    *args: Any,
+    returns: Shaped,
+    executor: Executor | None = None,
+    **kwargs: Any,
+) -> DeferredFloatArray: ...
 def submit(
     fn: Callable[..., Any],
     /,
@@ -54,7 +121,13 @@ def submit(
         cell = ProcessJob(fn, held, check, executor).after(inputs)
     else:
         cell = ExecutorJob(run, call, executor).after(inputs)
+    if held.handles:
+        cell.subscribe(partial(_keep, held.handles))
     return CellFuture(cell) if promised is None else pending_results(promised, cell, held.tracked)
+
+
+def _keep(handles: object, _: object) -> None:
+    """Takes the handles only to keep them until the call has ended."""
 
 
 def run(

@@ -1,0 +1,25 @@
+"""The types that public signatures name, for annotations. Our functions make their values."""
+
+from float_array._runtime.futures import CellFuture
+from float_array.arrays.promise import Writer
+from float_array.kernels.differences import Difference
+from float_array.kernels.dtypes import DType, NDArray, Shape
+from float_array.kernels.regions import Region
+from float_array.training.solvers import Solver
+from float_array.workers.arguments import PerWorker
+from float_array.workers.prefetch import Prefetched
+from float_array.workers.submit import Shaped
+
+__all__ = [
+    "CellFuture",
+    "DType",
+    "Difference",
+    "NDArray",
+    "PerWorker",
+    "Prefetched",
+    "Region",
+    "Shape",
+    "Shaped",
+    "Solver",
+    "Writer",
+]

@@ -1,0 +1,110 @@
+"""Our arrays, pending and lazy ones too, go straight into other libraries."""
+
+import threading
+
+import numpy as np
+import pytest
+
+import float_array as fa
+from tests.support import same_bits
+
+pytestmark = pytest.mark.slow
+VALUES = np.random.default_rng(0).random((12, 3), np.float32)
+
+
+def late(values):
+    array, writer = fa.promise(values)
+    writer.buffer[...] = values
+    threading.Timer(0.01, writer.finish).start()
+    return array
+
+
+@pytest.fixture(params=["in memory", "pending", "lazy"])
+def ours(request):
+    forms = {"in memory": fa.FloatBuffer, "pending": late, "lazy": lambda v: fa.chunked(v) * 1}
+    return forms[request.param]
+
+
+def test_scikit_learn(ours):
+    from sklearn.linear_model import LogisticRegression
+    from sklearn.model_selection import cross_val_score, train_test_split
+    from sklearn.pipeline import make_pipeline
+    from sklearn.preprocessing import StandardScaler
+
+    labels, model = np.arange(12) % 2, make_pipeline(StandardScaler(), LogisticRegression())
+    expected = cross_val_score(model, VALUES, labels, cv=2)
+    same_bits(cross_val_score(model, ours(VALUES), ours(labels), cv=2), expected)
+    parts = [train_test_split(x, random_state=0)[0] for x in (ours(VALUES), VALUES)]
+    same_bits(*parts)
+
+
+def test_scipy(ours):
+    from scipy import linalg, ndimage, sparse, spatial, special, stats
+
+    for call in (
+        *(special.softmax, special.expit, stats.zscore, linalg.svdvals),
+        lambda x: spatial.distance.cdist(x, x),
+        lambda x: ndimage.gaussian_filter(x, 1),
+        lambda x: sparse.csr_array(x).toarray(),
+    ):
+        same_bits(call(ours(VALUES)), call(VALUES))
+
+
+def test_pandas(ours):
+    import pandas as pd
+
+    pd.testing.assert_frame_equal(pd.DataFrame(ours(VALUES)), pd.DataFrame(VALUES))
+    frame = pd.DataFrame({"a": ours(VALUES[:, 0])})
+    frame["b"], frame["c"] = ours(VALUES[:, 1]), pd.Series(ours(VALUES[:, 2]))
+    same_bits(frame.to_numpy(), VALUES)
+
+
+def test_xarray(ours):
+    import xarray as xr
+
+    def work(x):
+        named = xr.DataArray(x, dims=["row", "column"])
+        return (named - named.mean("row")).isel(row=[3, 1]).transpose().values
+
+    same_bits(work(ours(VALUES)), work(VALUES))
+
+
+def test_matplotlib(ours):
+    from matplotlib.backends.backend_agg import FigureCanvasAgg
+    from matplotlib.figure import Figure
+
+    def drawn(x):
+        canvas = FigureCanvasAgg(Figure((2, 1)))
+        a, b, c, d = canvas.figure.subplots(1, 4)
+        a.plot(x), b.imshow(x), c.scatter(x[:, 0], x[:, 1], c=x[:, 2]), d.hist(x[:, 0])
+        canvas.draw()
+        return np.array(canvas.buffer_rgba())
+
+    same_bits(drawn(ours(VALUES)), drawn(VALUES))
+
+
+def test_pillow(ours):
+    from PIL import Image
+
+    pixels = np.arange(60, dtype=np.uint8).reshape(4, 5, 3)
+    for view in (lambda x: x, lambda x: x[::-1, ::2, 0]):
+        same_bits(Image.fromarray(view(ours(pixels))), view(pixels))
+        shown = np.asarray(view(ours(pixels)))
+        same_bits(shown, view(pixels))
+        assert fa.asarray(shown).frozen and not shown.flags.writeable
+
+
+def test_arrow(ours):
+    import pyarrow as pa
+
+    assert pa.array(ours(VALUES)[:, 1]) == pa.array(VALUES[:, 1])
+    assert pa.table({"x": ours(VALUES)[0]})["x"].to_pylist() == VALUES[0].tolist()
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_torch(ours, dtype):
+    import torch
+
+    x, expected = ours(VALUES).astype(dtype), torch.from_numpy(VALUES).to(getattr(torch, dtype))
+    assert torch.equal(torch.as_tensor(x), expected)
+    assert torch.equal(torch.cat(list(torch.utils.data.DataLoader(x, batch_size=5))), expected)

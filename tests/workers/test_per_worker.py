@@ -1,0 +1,108 @@
+import gc
+import multiprocessing
+import os
+import pickle
+import threading
+import uuid
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from contextlib import ExitStack
+
+import loky
+import numpy as np
+import pytest
+
+import float_array as fa
+from tests.support import PATIENCE, eventually
+from tests.workers import probes
+
+WEIGHTS = {"w": np.arange(1 << 17, dtype=np.float32)}
+
+
+class Model:
+    """Leaves a file for as long as it lives."""
+
+    def __init__(self, weights, folder, scale=1):
+        if (folder / "broken").exists():
+            raise OSError("the vocabulary is missing")
+        self.weights, self.scale, self.itself = weights, scale, self
+        self.mark = folder / f"{os.getpid()}-{uuid.uuid4()}.model"
+        self.mark.touch()
+
+    def __del__(self):
+        if hasattr(self, "mark"):
+            self.mark.unlink()
+
+
+def predict(model, ids):
+    return model.mark.name, (model.weights["w"][ids] * model.scale).tolist()
+
+
+@pytest.fixture(scope="module", params=["default", "threads", "processes", "loky", "dask"])
+def executor(request):
+    with ExitStack() as stack:
+        if request.param == "dask":
+            from distributed import Client
+
+            options = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"}
+            client = stack.enter_context(Client(n_workers=1, threads_per_worker=2, **options))
+            yield fa.DaskExecutor(client)
+        elif request.param == "default":
+            yield None
+        else:
+            make = {
+                "threads": lambda: ThreadPoolExecutor(2),
+                "processes": lambda: ProcessPoolExecutor(2, multiprocessing.get_context("spawn")),
+                "loky": lambda: loky.ProcessPoolExecutor(2),
+            }
+            yield stack.enter_context(make[request.param]())
+
+
+@pytest.mark.slow
+def test_each_process_builds_once_and_lets_go_with_the_handle(executor, tmp_path):
+    weights = {"w": WEIGHTS["w"].copy()}
+    model = fa.per_worker(Model, weights, tmp_path, scale=2)
+    weights["w"] += 1
+    calls = [fa.submit(predict, model, np.array([i]), executor=executor) for i in range(20)]
+    del model  # the calls keep it
+    marks, results = zip(*[call.result(PATIENCE) for call in calls], strict=True)
+    assert results == tuple([2.0 * i] for i in range(20))
+    assert len(set(marks)) == len({mark.split("-")[0] for mark in marks})
+    eventually(lambda: (gc.collect(), not list(tmp_path.glob("*.model")))[1])
+
+
+@pytest.mark.slow
+def test_a_failed_build_reaches_its_calls_and_is_tried_again(executor, tmp_path):
+    (tmp_path / "broken").touch()
+    model = fa.per_worker(Model, WEIGHTS, tmp_path)
+    for call in [fa.submit(predict, model, [1], executor=executor) for _ in range(4)]:
+        with pytest.raises(OSError, match="vocabulary"):
+            call.result(PATIENCE)
+    (tmp_path / "broken").unlink()
+    assert fa.submit(predict, model, [1], executor=executor).result(PATIENCE)[1] == [1]
+
+
+def test_threads_that_ask_during_a_build_share_it_and_its_arguments_may_be_pending():
+    (late, writer), go, builds = fa.promise(fa.Spec(2)), threading.Event(), []
+    inner = fa.per_worker(lambda x: builds.append(go.wait(PATIENCE)) or x + 1, late)
+    outer = fa.per_worker(lambda x, y: [x + y], inner, np.ones(2))
+    calls = [fa.submit(lambda _, named: named["m"], late, {"m": outer}) for _ in range(9)]
+    writer.finish()
+    go.set()
+    first, *others = [call.result(PATIENCE) for call in calls]
+    assert first[0].tolist() == [2, 2] and all(x is first for x in others) and builds == [True]
+
+
+@pytest.mark.slow
+def test_workers_map_the_one_copy_of_the_weights():
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        backing = fa.per_worker(probes.backing, WEIGHTS["w"])
+        assert "memfd" in fa.submit(same, backing, executor=pool).result(PATIENCE)[0]
+
+
+def same(x):
+    return x
+
+
+def test_a_handle_that_submit_cannot_see_says_so():
+    with pytest.raises(TypeError, match="argument of submit"):
+        pickle.dumps(fa.per_worker(dict))
