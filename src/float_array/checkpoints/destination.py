@@ -62,7 +62,8 @@ class Destination(NamedTuple):
             file = cls(store.real(folder), single, index_name=None if single == name else name)
             if file.index_name or written_as(name) or FORMATS[0].suffixes[0] in name.lower():
                 return file
-            if any(Location(store, there).exists() for there in [text, *index_names(text)]):
+            taken = any(Location(store, there).exists() for there in [text, *index_names(text)])
+            if taken and not store.seems_folder(text):  # which another save may have just made
                 return file
         return cls(store.real(text), MODEL_FILE, is_model_folder=True)
 
