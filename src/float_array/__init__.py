@@ -25,10 +25,12 @@ _operations.load = lambda: _imported("float_array.ops")
 
 # The layers above `arrays` are imported on first use, so a worker pays only for what it calls.
 _HOMES = {
+    "apply_lora": "models.lora",
     "average": "models.average",
     "cast": "models.cast",
     "Comparison": "models.compare",
     "compare": "models.compare",
+    "dequantize": "models.dequantize",
     "digest": "models.digest",
     "load": "checkpoints.load",
     "save": "checkpoints.save",
@@ -60,7 +62,9 @@ if TYPE_CHECKING:
     from float_array.models.average import average
     from float_array.models.cast import cast
     from float_array.models.compare import Comparison, compare
+    from float_array.models.dequantize import dequantize
     from float_array.models.digest import digest
+    from float_array.models.lora import apply_lora
     from float_array.workers.arguments import per_worker
     from float_array.workers.dask import DaskExecutor
     from float_array.workers.dask_arrays import to_dask
@@ -103,6 +107,7 @@ __all__ = [
     "Spec",
     "StorageLevel",
     "WeightMap",
+    "apply_lora",
     "asarray",
     "average",
     "blockwise",
@@ -110,6 +115,7 @@ __all__ = [
     "chunked",
     "compare",
     "concatenate",
+    "dequantize",
     "digest",
     "from_chunks",
     "load",

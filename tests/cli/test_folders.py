@@ -4,7 +4,6 @@ import json
 import os
 from pathlib import Path
 
-import ml_dtypes
 import numpy as np
 import pytest
 
@@ -117,12 +116,12 @@ def test_a_merge_names_what_it_takes_from_the_first_and_refuses_another_vocabula
         assert not os.path.exists(new)
 
 
-def test_quantized_weights_are_only_copied(run):
-    codes = np.ones((2, 2), ml_dtypes.float8_e4m3fn)
-    fa.save({"q.weight": codes, "q.weight_scale": np.float32([2])}, "q")
+def test_weights_that_cannot_be_dequantized_are_only_copied(run):
+    fa.save({"q.weight": np.ones((2, 2), np.int8), "q.SCB": np.float32([2, 2])}, "q")
     for line in ("convert q out --dtype float32", "convert q out --dtype half --select *t"):
         assert run(line).is_error("quantized", '"q.weight"')
     assert run("merge q q -o out").is_error("quantized")
+    assert run("convert q scales --dtype half --select *SCB").status == 0
     assert run("convert q out").status == run("diff q out").status == 0
 
 

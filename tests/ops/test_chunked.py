@@ -1,5 +1,4 @@
 import pickle
-import subprocess
 import sys
 
 import numpy as np
@@ -9,7 +8,7 @@ import float_array as fa
 from float_array import ops
 from float_array.workers.recipes import Recipe
 from tests.ops.feeding import pending
-from tests.support import ROOT, file_tensor, run_python, same_bits
+from tests.support import file_tensor, run_python, same_bits
 
 VALUES = np.arange(12, dtype=np.float32).reshape(3, 4)
 
@@ -79,47 +78,6 @@ def test_reductions_and_products_stream():
     """
     *results, grown = map(float, run_python(code).stdout.split())
     assert results == [2, 1 << 14, 1 << 13, 1] and grown < 256  # of 512
-
-
-def lora(folder, count, size, prefix="base_model.model."):
-    rng = np.random.default_rng(0)
-    base = {f"h.{i}.weight": rng.random((size, size + 1), np.float32) for i in range(count)}
-    adapter = {}
-    for i in range(count):
-        adapter[f"{prefix}h.{i}.lora_A.weight"] = rng.random((4, size + 1), np.float32)
-        adapter[f"{prefix}h.{i}.lora_B.weight"] = rng.random((size, 4), np.float32)
-    fa.save({**base, "norm": np.ones(3)}, folder / "base")
-    (folder / "adapter").mkdir()
-    fa.save(adapter, folder / "adapter" / "adapter_model.safetensors")
-    (folder / "adapter" / "adapter_config.json").write_text('{"r": 4, "lora_alpha": 8}')
-    return base, adapter, [folder / name for name in ("base", "adapter", "merged")]
-
-
-@pytest.mark.slow
-def test_the_example_merges_a_lora_adapter_in_bounded_memory(tmp_path):
-    base, adapter, paths = lora(tmp_path, 2, 4096)
-    code = f"""
-        import runpy
-        from float_array import ops
-        before = peak_mib()
-        runpy.run_path({str(ROOT / "examples" / "lora.py")!r}, run_name="__main__")
-        print(peak_mib() - before)
-    """
-    assert float(run_python(code, *paths).stdout.split()[-1]) < 60  # one tensor is 64
-    merged = fa.load(paths[2])
-    a, b = (adapter[f"base_model.model.h.1.lora_{side}.weight"] for side in "AB")
-    expected = base["h.1.weight"][::64] + 2 * (b[::64] @ a)
-    np.testing.assert_allclose(merged["h.1.weight"][::64].data(), expected, rtol=1e-5)
-    same_bits(merged["norm"], np.ones(3))
-
-
-def test_the_example_refuses_an_adapter_of_another_model(tmp_path):
-    *_, paths = lora(tmp_path, 1, 8, prefix="base_model.model.other.")
-    command = [sys.executable, ROOT / "examples" / "lora.py", *paths]
-    (paths[0] / "model.safetensors").unlink()
-    fa.save({"unrelated": np.ones(2)}, paths[0])
-    done = subprocess.run(command, capture_output=True, text=True)
-    assert done.returncode and "other.h.0.weight" in done.stderr and not paths[2].exists()
 
 
 @pytest.mark.parametrize("add", [np.add, lambda a, b: fa.blockwise(np.add, a, b)])

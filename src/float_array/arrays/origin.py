@@ -8,8 +8,11 @@ from float_array.storage.bytes import Bytes
 
 _MOST_NAMED = 50
 
+TEXT_PARTS = ("text_config", "llm_config")  # where a config of several parts has its vocabulary
+
 # The dotted name of each thing, and what it is. The name is empty for a part of the file itself.
 Omissions = tuple[tuple[str, str], ...]
+Corrections = tuple[tuple[str, Any], ...]
 
 
 class Origin(NamedTuple):
@@ -21,6 +24,24 @@ class Origin(NamedTuple):
     unselected: frozenset[str] = frozenset()  # plain values that select() did not ask for
     unverified: Callable[[], Bytes] | None = None  # opens a file whose checksums were left untested
     config: Any = None  # of the model folder
+    corrections: Corrections = ()  # entries that any config of it must now have
+    adapter_config: Any = None  # if it is a PEFT adapter
+    adapted: frozenset[str] = frozenset()  # the tensors that an adapter has changed
+
+
+def with_corrections(config: Any, corrections: Corrections) -> Any:
+    """A config with those entries, at its top and for its language model. None removes one."""
+    if not isinstance(config, dict):
+        return config
+    result = {key: dict(x) if isinstance(x, dict) else x for key, x in config.items()}
+    parts = {key: part for key, part in result.items() if isinstance(part, dict)}
+    for key, value in corrections:
+        for name, part in [*parts.items(), (None, result)]:
+            if value is None and part.get(key):
+                del part[key]
+            elif value is not None and name in (None, *TEXT_PARTS):
+                part[key] = value
+    return result
 
 
 def described(omissions: Omissions) -> str:

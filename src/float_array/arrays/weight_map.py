@@ -264,7 +264,12 @@ class WeightMap(MutableMapping[str, BaseFloatArray]):
 
     def __reduce__(self) -> tuple[Any, ...]:
         # No comparison may forget these two, in whichever process it runs.
-        state = {"skipped": self._origin.skipped, "unselected": self._origin.unselected}
+        state: dict[str, Any] = {
+            "skipped": self._origin.skipped,
+            "unselected": self._origin.unselected,
+        }
+        if self._origin.corrections:  # nor any save these
+            state["corrections"] = self._origin.corrections
         return WeightMap, (self._arrays, self.metadata), state if any(state.values()) else None
 
     def __setstate__(self, state: dict[str, Any]) -> None:

@@ -58,6 +58,9 @@ def load_from(place: Location, mmap: bool) -> WeightMap:
     elif folders.library_name(os.path.basename(found.path)):
         config = _notes(found.sibling(folders.CONFIG))
     weights._origin = weights._origin._replace(replaced=replaced, config=config)
+    if folders.library_name(os.path.basename(found.path)) == folders.ADAPTER_FILE:
+        options = _notes(found.sibling(folders.ADAPTER_CONFIG))
+        weights._origin = weights._origin._replace(adapter_config=options)
     return weights
 
 

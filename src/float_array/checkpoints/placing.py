@@ -6,6 +6,7 @@ import os
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 
+from float_array.arrays.origin import Corrections, with_corrections
 from float_array.checkpoints import folders
 from float_array.checkpoints.destination import Destination
 from float_array.checkpoints.side_files import Folder, SideFiles, sparing_papers, warn_left_out
@@ -65,18 +66,24 @@ def _weights_name(folder: Folder) -> str | None:
     return folders.DIFFUSERS_FILE if diffusers and "model_type" not in config else None
 
 
-def naming(files: SideFiles, folder: Location, entry: str) -> SideFiles:
-    """A config that names `entry`, if the one that `folder` will have names another checkpoint."""
+def true_config(
+    files: SideFiles, folder: Location, entry: str | None, corrections: Corrections
+) -> SideFiles:
+    """A new config, if the one that `folder` will have is not true of the checkpoint `entry`.
+
+    With no entry, the weights are not the folder's own, so only a config among `files` counts.
+    """
     there = folder.child(folders.CONFIG)
-    content = files.get(there.path, there)
-    config = (
+    content = files.get(there.path, there if entry else None)
+    old = (
         json.loads(content)
         if isinstance(content, bytes)
         else content and folders.read_json(content)
     )
-    if not isinstance(config, dict) or config.get(folders.WEIGHTS_KEY) in (None, entry):
-        return {}
-    return {there.path: folders.json_bytes(config | {folders.WEIGHTS_KEY: entry})}
+    config = with_corrections(old, corrections)
+    if entry and isinstance(config, dict) and config.get(folders.WEIGHTS_KEY) is not None:
+        config[folders.WEIGHTS_KEY] = entry
+    return {} if config == old else {there.path: folders.json_bytes(config)}
 
 
 def stage_side_files(stack: ExitStack, store: Store, files: SideFiles) -> Callable[[], None]:

@@ -18,7 +18,7 @@ from float_array.checkpoints.formats.limits import MAX_HEADER_BYTES
 from float_array.checkpoints.formats.safetensors import natural_order
 from float_array.checkpoints.formats.table import FORMATS, written_as
 from float_array.checkpoints.index import index_bytes
-from float_array.checkpoints.placing import naming, place, remove_stale, stage_side_files
+from float_array.checkpoints.placing import place, remove_stale, stage_side_files, true_config
 from float_array.checkpoints.progress import progress_bar
 from float_array.checkpoints.remote import write_remotely
 from float_array.checkpoints.side_files import SideFiles
@@ -84,9 +84,13 @@ class Saving:
             )
         self._size = size + sum(plan.size for plan in self._plans.values())
         self._side_files = side_files
-        if destination.is_model_folder:
-            entry = self._index if self._sharded else destination.name
-            side_files |= naming(side_files, Location(destination.store, destination.folder), entry)
+        entry = self._index if self._sharded else destination.name
+        side_files |= true_config(
+            side_files,
+            Location(destination.store, destination.folder),
+            entry if destination.is_model_folder else None,
+            weights._origin.corrections,
+        )
 
     def run(self, *others: "Saving") -> None:
         """Waits for the arrays. With `others`, it writes them all before it commits any.

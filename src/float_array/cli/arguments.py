@@ -71,6 +71,21 @@ def build_parser() -> argparse.ArgumentParser:
     converting.add_argument("source", metavar="SRC", help=_SOURCE)
     converting.add_argument("output", metavar="DST", help=_TARGET)
     converting.add_argument(
+        "--lora",
+        metavar="ADAPTER",
+        action="append",
+        default=[],
+        help="fold in the LoRA adapter of a PEFT folder; may be repeated",
+    )
+    converting.add_argument(
+        "--lora-scale",
+        metavar="S",
+        type=float,
+        action="append",
+        default=[],
+        help="multiplies the alpha of the adapters: give one for all, or one for each (1)",
+    )
+    converting.add_argument(
         "--select",
         metavar="GLOB",
         action="append",

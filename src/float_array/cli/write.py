@@ -5,9 +5,9 @@ import re
 from argparse import Namespace
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Executor
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from functools import partial
-from itertools import chain
+from itertools import chain, cycle
 from pathlib import Path
 
 from float_array._runtime.caller import warn
@@ -18,29 +18,46 @@ from float_array.arrays.weight_map import WeightMap
 from float_array.checkpoints.destination import Destination, parse_size
 from float_array.checkpoints.folders import index_names
 from float_array.checkpoints.saving import Saving
-from float_array.checkpoints.side_files import sparing_papers
+from float_array.checkpoints.side_files import Folder, sparing_papers
 from float_array.cli.output import on_terminal, refuse_to_overwrite, summary
-from float_array.kernels.dtypes import DType
+from float_array.errors import DTypeError
+from float_array.kernels.dtypes import DType, as_dtype
 from float_array.kernels.rounding import floating_dtype
+from float_array.models.adapter import Adapter
 from float_array.models.average import average
 from float_array.models.cast import cast
+from float_array.models.dequantize import dequantized
 from float_array.models.leftovers import with_first_integers
+from float_array.models.lora import warn_if_resized, with_adapter
 from float_array.models.parts import Make, rewrite
 from float_array.models.quantization import refuse_quantized
 
 
 def convert(options: Namespace) -> int:
     output = _Output(options)
+    adapters = _adapters(options.lora, options.lora_scale)
+    folders = [adapter.folder for adapter, _ in reversed(adapters) if adapter.folder]
+    tokenizer = next((x for x in folders if "tokenizer_config.json" in x.files), None)
     has_top = False
 
     def converted(at: str, maps: list[WeightMap]) -> WeightMap:
         nonlocal has_top
         has_top |= not at
-        if (options.select or options.rename) and not has_top:
+        if (options.select or options.rename or adapters) and not has_top:
             raise ValueError(
-                f"--select and --rename take one part of a pipeline. Name one, as {quoted(at)}."
+                "--select, --rename and --lora take one part of a pipeline. "
+                f"Name one, as {quoted(at)}."
             )
-        whole = weights = maps[0]
+        weights = maps[0]
+        if adapters and not at:
+            weights = _adapted(weights, adapters, output.dtype)
+            if tokenizer is None:
+                warn_if_resized(maps[0], weights)
+        elif output.dtype is not None:
+            # What cannot be dequantized is no obstacle if --select leaves it out.
+            with suppress(DTypeError) if options.select else nullcontext():
+                weights = dequantized(weights, output.dtype)
+        whole = weights
         if options.select and not at:
             weights = _selected(weights, options.select)
         if output.dtype is not None:
@@ -50,7 +67,7 @@ def convert(options: Namespace) -> int:
             weights = _renamed(weights, pattern, replacement)
         return weights
 
-    output.write([options.source], converted)
+    output.write([options.source], converted, tokenizer)
     return 0
 
 
@@ -63,6 +80,26 @@ def merge(options: Namespace) -> int:
 
     output.write(options.sources, merged)
     return 0
+
+
+def _adapters(paths: list[str], scales: list[float]) -> list[tuple[Adapter, float]]:
+    if len(scales) not in (0, min(1, len(paths)), len(paths)):
+        raise ValueError(
+            f"There are {len(paths)} of --lora and {len(scales)} of --lora-scale. "
+            "Give one scale for all the adapters, or one for each."
+        )
+    return list(zip(map(Adapter, paths), cycle(scales or [1.0])))
+
+
+def _adapted(
+    weights: WeightMap, adapters: list[tuple[Adapter, float]], dtype: DType | None
+) -> WeightMap:
+    if dtype is not None:  # so that the sum is rounded to that, and not first to the base's
+        wide = as_dtype("float64" if dtype.itemsize > 4 else "float32")
+        weights = cast(dequantized(weights, wide), wide)
+    for adapter, scale in adapters:
+        weights = with_adapter(weights, adapter, scale)
+    return weights
 
 
 def _selected(weights: WeightMap, globs: list[str]) -> WeightMap:
@@ -99,9 +136,11 @@ class _Output:
             self.dtype = floating_dtype(options.dtype, "--dtype")
         self._check_free([self._destination])
 
-    def write(self, sources: Sequence[str], make: Make) -> None:
+    def write(self, sources: Sequence[str], make: Make, tokenizer: Folder | None = None) -> None:
         options = self._options
-        parts, side_files, strangers = rewrite(sources, self._destination, make, self.dtype)
+        parts, side_files, strangers = rewrite(
+            sources, self._destination, make, self.dtype, tokenizer
+        )
         if not options.force:
             side_files = sparing_papers(side_files, self._destination.store)
         self._check_free([part.destination for part in parts], *side_files)

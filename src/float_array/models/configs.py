@@ -6,10 +6,12 @@ from typing import Any
 
 from float_array._runtime.caller import warn
 from float_array._runtime.text import listed, printable, quoted
+from float_array.arrays.origin import TEXT_PARTS, with_corrections
+from float_array.arrays.weight_map import WeightMap
 from float_array.checkpoints.folders import CONFIG, json_bytes, read_json
 from float_array.checkpoints.side_files import Folder, same_content
 from float_array.errors import FormatError, ShapeError
-from float_array.kernels.dtypes import DType
+from float_array.kernels.dtypes import DType, as_dtype
 from float_array.storage.store import Location
 
 _KEYS = ("dtype", "torch_dtype")  # transformers renamed it, and reads both
@@ -47,6 +49,29 @@ def retyped(place: Location, dtype: DType) -> Location | bytes:
             "Mend it, or convert the weights file alone."
         ) from None
     return json_bytes(config) if changed else place
+
+
+def setting(weights: WeightMap, key: str) -> Any:
+    """An entry of the config that a map knows: of its language model, if it has several parts."""
+    config = weights._origin.config
+    sections = [*map(config.get, TEXT_PARTS), config] if isinstance(config, dict) else []
+    return next((part[key] for part in sections if isinstance(part, dict) and key in part), None)
+
+
+def model_dtype(weights: WeightMap) -> DType:
+    """What the config says that the model computes in; or else bfloat16."""
+    named = [name for key in _KEYS if (name := setting(weights, key)) in _MODEL_DTYPES]
+    return as_dtype(named[0] if named else "bfloat16")
+
+
+def corrected(weights: WeightMap, entries: dict[str, Any]) -> WeightMap:
+    """`weights`, whose config, and any that is saved with it, now has `entries`. None removes."""
+    origin, corrections = weights._origin, tuple(entries.items())
+    weights._origin = origin._replace(
+        config=with_corrections(origin.config, corrections),
+        corrections=origin.corrections + corrections,
+    )
+    return weights
 
 
 def differing_keys(a: Any, b: Any) -> list[str]:

@@ -53,9 +53,16 @@ Make = Callable[[str, list[WeightMap]], WeightMap]
 
 
 def rewrite(
-    sources: Sequence[str], destination: Destination, make: Make, dtype: DType | None
+    sources: Sequence[str],
+    destination: Destination,
+    make: Make,
+    dtype: DType | None,
+    tokenizer: Folder | None = None,
 ) -> Rewrite:
-    """What to write, with `make(where the part is, each source's map)` as each part's weights."""
+    """What to write, with `make(where the part is, each source's map)` as each part's weights.
+
+    `tokenizer` is a folder whose tokenizer takes the place of the first source's.
+    """
     models = [_folder(s, destination.is_model_folder and not i) for i, s in enumerate(sources)]
     first = models[0]
     checkpoints = [part.at for part in first.parts if part.entry] if first else []
@@ -84,6 +91,17 @@ def rewrite(
         files = part.copies(wanted, destination.folder)
         there = Folder.at_place(Location(target.store, target.folder))
         in_place = there is not None and there.is_same(part)
+        if tokenizer is not None and part is first:
+            # A processor's template is no part of a tokenizer.
+            old = [n for n in wanted if _TOKENIZER.fullmatch(n) and n != "chat_template.json"]
+            new = [*filter(_TOKENIZER.fullmatch, tokenizer.survey(None)[0])]
+            wanted = [name for name in wanted if name not in old]
+            files = part.copies(wanted, destination.folder)
+            files |= {
+                os.path.join(target.folder, name): None for name in {*old} - {*new} if in_place
+            }
+            files |= tokenizer.copies(new, destination.folder)
+            wanted += new
         if part.entry:
             target = target._replace(name=_weights_name(part, in_place, dtype))
             target.store.target(target.path)

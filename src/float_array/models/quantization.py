@@ -41,6 +41,8 @@ SCHEMES = (
     Scheme("scaled", ".weight", r"\.(scale|scale_weight|scale_inv|w_scale)"),
 )
 
+CONFIG_KEYS = ("quantization_config", "compression_config", "quantization")
+
 _ANY_SCALES = re.compile(f"({'|'.join(scheme.scales for scheme in SCHEMES)})$")
 _BUFFER = re.compile(r"(_ids|_index|num_batches_tracked|attn\.bias)$")  # integers of plain models
 
@@ -68,15 +70,21 @@ def _by_names(weights: WeightMap) -> Iterator[tuple[str, str]]:
                     break
 
 
-def configured(config: Any) -> str | None:
-    """The scheme that a model's config names, at its top or for one of its parts."""
+def settings_in(config: Any) -> dict[str, Any]:
+    """The `quantization_config` of a model's config, at its top or for one of its parts."""
     sections = [config, *config.values()] if isinstance(config, dict) else []
     for section in sections:
-        for key in ("quantization_config", "compression_config", "quantization"):
+        for key in CONFIG_KEYS:
             if isinstance(section, dict) and (entry := section.get(key)):
-                named = entry.get("quant_method") if isinstance(entry, dict) else entry
-                return named if isinstance(named, str) else key
-    return None
+                settings = entry if isinstance(entry, dict) else {"quant_method": entry}
+                named = isinstance(settings.get("quant_method"), str)
+                return settings if named else settings | {"quant_method": key}
+    return {}
+
+
+def configured(config: Any) -> str | None:
+    """The scheme that it names."""
+    return settings_in(config).get("quant_method")
 
 
 def quantized(weights: WeightMap) -> Quantized | None:
@@ -101,7 +109,8 @@ def refuse_quantized(weights: WeightMap, verb: str, among: Collection[str] | Non
         raise DTypeError(
             f"These weights are quantized ({quoted(found.scheme)}): the values of "
             f"{quoted(codes[0])}{more} are codes, which mean nothing without their scales, so they "
-            f"cannot be {verb}. Start from the model before it was quantized, or copy it as it is."
+            f"cannot be {verb}. Use dequantize() first, start from the model before it was "
+            "quantized, or copy it as it is."
         )
     if not found and (scheme := configured(weights._origin.config)):
         warn(

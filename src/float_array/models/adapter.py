@@ -1,0 +1,129 @@
+"""A PEFT adapter: its options, and what each of its tensors is for."""
+
+import os
+import re
+from math import isfinite, sqrt
+from typing import Any
+
+from float_array._runtime.text import listed, printable, quoted
+from float_array.arrays.base import BaseFloatArray
+from float_array.arrays.origin import described
+from float_array.arrays.weight_map import WeightMap, as_weights
+from float_array.checkpoints.folders import ADAPTER_CONFIG, ADAPTER_FILE, library_name
+from float_array.checkpoints.load import load, load_from
+from float_array.checkpoints.side_files import Folder
+from float_array.errors import DTypeError, FormatError
+
+# The options that are read here, and those that make no difference to a trained model.
+_KNOWN = re.compile(
+    r"r|lora_(alpha|bias|dropout)|use_(rslora|dora)|(rank|alpha|layers)_pattern|fan_in_fan_out"
+    r"|modules_to_save|ensure_weight_tying|init_lora_weights|bias|(target|exclude)_modules"
+    r"|(target_)?modules_to_tie|layers_to_transform|peft_(type|version)|task_type|auto_mapping"
+    r"|base_model_name_or_path|revision|inference_mode|merge_weights|megatron_core"
+    r"|qalora_group_size|(runtime|loftq|eva|corda|astra|lora_ga)_config"
+)
+_REASONS = {
+    "target_parameters": "its factors are for fused experts or other bare parameters",
+    "alora_invocation_tokens": "it acts only after certain tokens, which no weights can express",
+    "layer_replication": "it repeats layers of its base",
+    "trainable_token_indices": "it trains single tokens",
+}
+_LEAVE_THE_BASE = ("true", "false", "none", "gaussian", "eva", "orthogonal", "mica", "nora")
+
+_PART = re.compile(
+    r"(.+)\.lora_(A\.weight|B\.weight|B\.bias|embedding_A|embedding_B|magnitude_vector)"
+)
+_WRAPPER = re.compile(r"^base_model\.model\.|(?<=\.)base_layer\.")
+_COPY = re.compile(r"\.(modules_to_save|original_module)\.")
+
+
+class Adapter:
+    """Checked as far as can be without its base. Names are those of the trained model's modules."""
+
+    def __init__(self, source: Any, config: Any = None) -> None:
+        self.label = "The adapter"
+        self.folder: Folder | None = None
+        if isinstance(source, str | os.PathLike):
+            self.label += f" {printable(os.fspath(source))}"
+            self.folder = Folder.of(source)
+            source = _opened(source, self.folder)
+        weights = as_weights(source).snapshot()
+        self.config = weights._origin.adapter_config if config is None else config
+        self._check_config()
+        if skipped := weights._origin.skipped:
+            raise FormatError(f"{self.label} is not whole: it lacks {described(skipped)}.")
+        self._ranks, self._alphas = map(self._patterns, ("rank_pattern", "alpha_pattern"))
+        self.layers: dict[str, dict[str, BaseFloatArray]] = {}  # each module's parts
+        self.tensors: dict[str, BaseFloatArray] = {}  # to stand in place of the base's
+        for key, array in weights.items():
+            name = _WRAPPER.sub("", key)
+            if found := _PART.fullmatch(name):
+                self.layers.setdefault(found[1], {})[found[2]] = array
+            elif not (_COPY.search(key) and _COPY.sub(".", key) in weights):
+                self.tensors[name] = array
+        if not self.layers:
+            raise FormatError(
+                f"{self.label} has no factors named as PEFT names them (lora_A.weight and "
+                f"lora_B.weight) among {listed(weights, 3) or 'no tensors'}. "
+                "Save it with PEFT's save_pretrained()."
+            )
+
+    def factor(self, module: str, rank: int) -> float:
+        """What the product of a module's factors is multiplied by."""
+        wanted = next((x for p, x in self._ranks if p.fullmatch(module)), self.config.get("r", 8))
+        alphas = (x for pattern, x in self._alphas if pattern.fullmatch(module))
+        alpha = next(alphas, self.config.get("lora_alpha", 8))
+        if wanted != rank or not rank or type(alpha) not in (int, float) or not isfinite(alpha):
+            raise FormatError(
+                f"{self.label} has factors of rank {rank} for {quoted(module)}, but its config "
+                f"gives rank {quoted(wanted)} and alpha {quoted(alpha)}. Use the config that was "
+                "saved with it."
+            )
+        return float(alpha / (sqrt(rank) if self.config.get("use_rslora") else rank))
+
+    def trains_a_copy(self, name: str) -> bool:
+        """Whether the tensor is of `modules_to_save`, and so is tied to no other."""
+        ends = tuple(map(str, self.config.get("modules_to_save") or ()))
+        return any(name[: dot.start()].endswith(ends) for dot in re.finditer(r"\.", name))
+
+    def _check_config(self) -> None:
+        config = self.config
+        if config is None:
+            raise FormatError(
+                f"{self.label} has no {ADAPTER_CONFIG} that can be read, so its alpha is not "
+                "known. Name a folder that PEFT saved, or pass that file's content as config=."
+            )
+        if not isinstance(config, dict):
+            raise DTypeError(f"An adapter's config is a dict, not {type(config).__name__}.")
+        if (kind := config.get("peft_type", "LORA")) != "LORA":
+            raise self._refusal(f"it is of the type {quoted(kind)}, not LoRA")
+        if str(start := config.get("init_lora_weights")).lower() not in _LEAVE_THE_BASE:
+            raise self._refusal(
+                f"init_lora_weights is {quoted(start)}, so it was trained on a base that PEFT had "
+                "rewritten. Convert it to plain LoRA with path_initial_model_for_weight_conversion"
+                ", or set that entry to true if this base is the rewritten one"
+            )
+        for key, value in config.items():
+            if value and not _KNOWN.fullmatch(str(key)):
+                reason = _REASONS.get(key, "what that does is not known here")
+                raise self._refusal(f"{quoted(key)} is set, and {reason}")
+
+    def _refusal(self, reason: str) -> FormatError:
+        return FormatError(f"{self.label} cannot be folded: {reason}. PEFT can load it as it is.")
+
+    def _patterns(self, key: str) -> list[tuple[re.Pattern[str], Any]]:
+        try:
+            patterns = dict(self.config.get(key) or {})
+            return [(re.compile(rf"(.*\.)?({text})"), x) for text, x in patterns.items()]
+        except (re.error, TypeError, ValueError) as error:
+            raise FormatError(
+                f"{self.label} has a {key} that does not map patterns to numbers: {error}."
+            ) from None
+
+
+def _opened(path: str | os.PathLike[str], folder: Folder | None) -> WeightMap:
+    """The adapter, though a whole model may lie beside it."""
+    names = [name for name in folder.files if library_name(name) == ADAPTER_FILE] if folder else []
+    if folder is None or not names:
+        return load(path, mmap=False)
+    return load_from(folder.get(ADAPTER_FILE if ADAPTER_FILE in names else min(names)), mmap=False)

@@ -1,0 +1,73 @@
+import json
+import os
+from pathlib import Path
+
+import ml_dtypes
+import numpy as np
+
+import float_array as fa
+from tests.models.adapters import by_hand, update
+from tests.support import same_weights
+
+CODES = np.float32([[1, 2, 3], [4, 5, 6]]).astype(ml_dtypes.float8_e4m3fn)
+VALUES = CODES.astype("f4") * np.float32([0.5, 0.5, 4])
+
+
+def quantized_folder():
+    fa.save({"q.weight": CODES, "q.weight_scale_inv": np.float32([[0.5, 4]])}, "q")
+    settings = {"quant_method": "fp8", "weight_block_size": [2, 2]}
+    Path("q/config.json").write_text(
+        json.dumps({"dtype": "float16", "quantization_config": settings})
+    )
+
+
+def config(folder):
+    return json.loads(Path(folder, "config.json").read_text())
+
+
+def test_a_dtype_dequantizes_before_it_selects_and_corrects_the_config(run):
+    quantized_folder()
+    for line in ("convert q out", "convert q out --force --select *.weight", "convert q q --force"):
+        assert run(f"{line} --dtype float32")[::2] == (0, "")
+        same_weights(fa.load(line.split()[2]), {"q.weight": VALUES})
+        assert config(line.split()[2]) == {"dtype": "float32"}
+
+
+def test_adapters_are_folded_in_turn_each_at_its_scale_and_rounded_at_the_end(run):
+    quantized_folder()
+    x, y = (
+        update(by_hand({"q.weight": CODES}, seed=seed, folder=Path(name))[0], "q")
+        for seed, name in enumerate("xy")
+    )
+    for scales, total in [("", x + y), ("2", 2 * (x + y)), ("2 -1", 2 * x - y)]:
+        more = [word for scale in scales.split() for word in ("--lora-scale", scale)]
+        assert run("convert q out --lora x --lora y --dtype float32 --force", *more).status == 0
+        np.testing.assert_allclose(fa.load("out")["q.weight"].data(), VALUES + total, atol=1e-5)
+    assert run("convert q half --lora x")[::2] == (0, "")
+    assert fa.load("half")["q.weight"].dtype == np.float16 and config("half") == {
+        "dtype": "float16"
+    }
+
+
+def test_an_adapter_that_does_not_fit_leaves_no_output(run):
+    by_hand({"q.weight": CODES}, folder=Path("x"))
+    assert run("convert a out --lora x").is_error("adapter x", '"q.weight"')
+    assert run("convert a out --lora a").is_error("adapter_config.json")
+    assert run("convert a out --lora nowhere").is_error("nowhere")
+    assert run("convert a out --lora-scale 2").is_error("--lora-scale")
+    assert run("convert a out --lora x --lora-scale nan").is_error("finite")
+    assert not os.path.exists("out")
+
+
+def test_a_resized_model_gets_the_adapters_tokenizer_or_a_warning(run):
+    fa.save({"q.weight": VALUES, "wte.weight": np.ones((2, 3))}, "a")
+    adapter, _ = by_hand({"q.weight": CODES}, folder=Path("x"))
+    fa.save(adapter | {"base_model.model.wte.weight": np.ones((4, 3))}, "x")
+    assert "Save the tokenizer" in run("convert a out --lora x").err
+    for name in ("tokenizer_config.json", "tokenizer.json", "README.md"):
+        Path("x", name).write_text("{}")
+    assert run("convert a new --lora x")[::2] == (0, "")
+    for folder in ("new", "out", "a"):
+        assert folder == "new" or run(f"convert a {folder} --lora x --force").status == 0
+        files = {"config.json", "model.safetensors", "tokenizer.json", "tokenizer_config.json"}
+        assert {*os.listdir(folder)} == files and config(folder)["vocab_size"] == 4
