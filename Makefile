@@ -1,9 +1,10 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+KERNELS := src/float_array/kernels
 OLDEST := numpy==2.1.3 ml-dtypes==0.5.0 tqdm==4.66.3
 
-.PHONY: check lint test test-oldest demo bench stress
+.PHONY: check lint test test-oldest demo bench stress kernels
 
 test: lint
 	$(BIN)/python -m pytest -q
@@ -33,10 +34,13 @@ bench: $(VENV)/.dev
 stress: $(VENV)/.dev
 	$(BIN)/python -m stress $(ARGS)
 
+kernels:
+	$(PYTHON) $(KERNELS)/build.py
+
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
-# One stamp for each extra that has been installed.
-$(VENV)/.%: pyproject.toml | $(BIN)/python
+# One stamp for each extra that has been installed. Installing compiles the kernels.
+$(VENV)/.%: pyproject.toml $(KERNELS)/build.py $(wildcard $(KERNELS)/*.[ch]) | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --editable ".[$*]"
 	touch $@

@@ -6,8 +6,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from float_array.kernels import floats
 from float_array.kernels.dtypes import NDArray, is_floating
 from float_array.kernels.rounding import widened
+
+_BLOCK = 1 << 17  # smaller than usual, since the work is in float64
 
 
 @dataclass(frozen=True, slots=True)
@@ -45,7 +48,19 @@ class Tally(NamedTuple):
 
 
 def tally(a: NDArray, b: NDArray, rtol: float, atol: float) -> Tally:
-    """Of two blocks of one shape, with at least one axis."""
+    """Of two arrays of one shape, with at least one axis. It copies at most a block of them."""
+    if a.size <= _BLOCK or (a.flags.c_contiguous and b.flags.c_contiguous):
+        figures = floats.tally(a, b, rtol, atol)
+        if figures is not None:
+            return Tally(*figures)
+    if a.size <= _BLOCK:
+        return _tally_in_numpy(a, b, rtol, atol)
+    a, b = a.squeeze(), b.squeeze()
+    half = len(a) // 2
+    return tally(a[:half], b[:half], rtol, atol).merged(tally(a[half:], b[half:], rtol, atol))
+
+
+def _tally_in_numpy(a: NDArray, b: NDArray, rtol: float, atol: float) -> Tally:
     with np.errstate(all="ignore"):
         bits = f"u{min(a.itemsize, 8)}"
         if a.dtype == b.dtype and a.itemsize <= 8 and np.array_equal(a.view(bits), b.view(bits)):

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from float_array.kernels.buffers import LEAST_BYTES, recycled
 from float_array.kernels.dtypes import DType, NDArray, Shape
 
 ALIGNMENT = 64  # a cache line, and what JAX needs in order to share memory
@@ -65,8 +66,11 @@ def seal(array: NDArray, frozen: bool) -> NDArray:
 
 
 def allocate(shape: Shape, dtype: DType) -> NDArray:
-    """Uninitialized memory in C order, aligned to a cache line."""
+    """Memory in C order, aligned to a cache line. Write all of it: it may hold former values."""
     nbytes = prod(shape) * dtype.itemsize
+    # Writing a long double leaves its padding as it was.
+    if nbytes >= LEAST_BYTES and dtype.char not in "gG" and (block := recycled(nbytes)) is not None:
+        return np.ndarray(shape, dtype, block)
     block = np.empty(nbytes + ALIGNMENT, np.uint8)
     return np.ndarray(shape, dtype, block, -address_of(block) % ALIGNMENT)
 

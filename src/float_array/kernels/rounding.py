@@ -8,7 +8,9 @@ import numpy as np
 
 from float_array._runtime.text import quoted
 from float_array.errors import DTypeError, FloatArrayError
-from float_array.kernels.casts import converted
+from float_array.kernels import floats
+from float_array.kernels.casts import converted, converted_in_numpy
+from float_array.kernels.copying import delivered
 from float_array.kernels.dtypes import DType, NDArray, as_dtype, is_extended, is_floating
 
 
@@ -31,15 +33,24 @@ def widened(values: NDArray) -> NDArray:
     return converted(values, np.dtype(np.float32)) if narrow else values
 
 
-def rounded(values: NDArray, dtype: DType, name: str) -> NDArray:
-    """A block of the tensor `name`, rounded once. Raises RangeError for what `dtype` lacks."""
+def rounded(values: NDArray, dtype: DType, name: str, out: NDArray | None = None) -> NDArray:
+    """A block of the tensor `name`, rounded once. Raises RangeError for what `dtype` lacks.
+
+    The result is `out`, if that is given. It has the same shape, and does not overlap `values`.
+    """
+    if (result := floats.cast(values, dtype, out)) is not None:
+        return result
+    return delivered(_rounded_in_numpy(values, dtype, name), out)
+
+
+def _rounded_in_numpy(values: NDArray, dtype: DType, name: str) -> NDArray:
     if values.dtype == dtype:
         return values
     with np.errstate(all="ignore"):
         if dtype.kind != "c" and np.can_cast(values.dtype, dtype) and dtype.itemsize >= 4:
-            return converted(values, dtype)
+            return converted_in_numpy(values, dtype)
         values = widened(values)
-        result = converted(values, dtype)
+        result = converted_in_numpy(values, dtype)
         if dtype.kind == "c":
             lost = np.isfinite(values) & ~np.isfinite(result)
         else:

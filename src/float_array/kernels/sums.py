@@ -1,0 +1,52 @@
+"""Weighted sums of blocks, in at least float32, and rounded once."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+
+import numpy as np
+
+from float_array.kernels import floats
+from float_array.kernels.dtypes import DType, NDArray
+from float_array.kernels.rounding import out_of_range, rounded, widened
+
+
+def weighted_sum(
+    *blocks: NDArray,
+    coefficients: Sequence[float] | None,
+    dtype: DType,
+    name: str,
+    out: NDArray | None = None,
+) -> NDArray:
+    """The sum of `blocks` of the tensor `name` times `coefficients`, or without those their mean.
+
+    The result is `out`, if that is given. It has the same shape, and overlaps no block. Raises
+    RangeError for what `dtype` lacks.
+    """
+    count = len(blocks)
+    factors, divisor = ([1.0] * count, count) if coefficients is None else (coefficients, 1)
+    if (result := floats.weighted_sum(blocks, factors, divisor, dtype, out)) is not None:
+        return result
+    dtypes = {dtype, *[block.dtype for block in blocks]}
+    usual = np.result_type(np.float32, *[wide for wide in dtypes if wide.itemsize > 4])
+    # A sum can overflow on the way to a result that does not, as the mean of three masks does.
+    for kind in (usual, np.promote_types(usual, "f8" if usual.char in "fF" else "g")):
+        with suppress(FloatingPointError), np.errstate(all="ignore", over="raise"):
+            return rounded(_sum(blocks, coefficients, kind), dtype, name, out)
+    raise out_of_range(name, "has a sum", dtype)
+
+
+def _sum(blocks: Sequence[NDArray], coefficients: Sequence[float] | None, kind: DType) -> NDArray:
+    terms = map(widened, blocks)
+    total: NDArray
+    if coefficients is None:
+        if len(blocks) == 1:
+            return next(terms)
+        total = np.add(next(terms), next(terms), dtype=kind)
+        for term in terms:
+            total += term
+        total /= len(blocks)
+        return total
+    total = np.multiply(next(terms), coefficients[0], dtype=kind)
+    for term, coefficient in zip(terms, coefficients[1:], strict=True):
+        total += np.multiply(term, coefficient, dtype=kind)
+    return total
