@@ -1,0 +1,123 @@
+"""The loops over values, and recycled buffers. Needs 5 GB of free disk.
+
+A first call writes to memory that is new to the process. In the steady state, the result before it
+has been freed. Peers allocate their results as their users would.
+"""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+import float_array as fa
+from benchmarks.bench_streaming import OURS, WIDTH, blend, contest, noise
+from benchmarks.harness import Row, race
+from float_array.kernels import library
+from float_array.kernels.changes import apply_changes, find_changes
+
+ROWS = (1 << 26) // WIDTH  # of 64M values
+
+
+def forget_buffers() -> None:
+    if loops := library.compiled():
+        loops.forget_buffers()
+
+
+def both_states(
+    work: str, ours: Callable[[], Any], peers: dict[str, Callable[[], Any]], target: float
+) -> Iterator[Row]:
+    # The first leaves its result to the cache, where the second finds it.
+    _, first, steady, *times = race(forget_buffers, ours, ours, *peers.values(), rounds=5)
+    best, name = min(zip(times, peers, strict=True))
+    name += f", the best of {', '.join(peers)}" if len(peers) > 1 else ""
+    yield Row(f"{work}, first call", first, name, best)
+    yield Row(f"{work}, steady state", steady, name, best, target)
+
+
+def weights(seed: int, dtype: str, rows: int = ROWS) -> tuple[fa.WeightMap, torch.Tensor]:
+    """The same values in memory, for us and for torch."""
+    held = fa.cast({"x": noise(rows, seed)}, dtype).materialize().wait()
+    return held, fa.to_torch(held["x"]).clone()
+
+
+def casts(_: Path) -> Iterator[Row]:
+    for narrow in ("bfloat16", "float16", "float8_e4m3fn"):
+        for source, dtype in (("float32", narrow), (narrow, "float32")):
+            held, tensor = weights(0, source)
+            yield from both_states(
+                f"`cast` {source} to {dtype}, 64M",
+                lambda held=held, dtype=dtype: fa.cast(held, dtype).data(),
+                {"torch": partial(tensor.to, getattr(torch, dtype))},
+                1 if "8" in narrow else 2.2,
+            )
+
+
+def models(_: Path) -> Iterator[Row]:
+    maps, (a, b, c) = zip(*[weights(seed, "bfloat16") for seed in range(3)], strict=True)
+    work = "`average` of three bfloat16 maps, 64M"
+    peers = {
+        "torch, summed in float32": lambda: ((a.float() + b.float() + c.float()) / 3).bfloat16()
+    }
+    yield from both_states(work, lambda: fa.average(maps).data(), peers, 7)
+    times = race(lambda: fa.average(maps).data(), lambda: (a + b + c) / 3, rounds=5)
+    yield Row(f"{work}, steady state", times[0], "torch, rounded at each step", times[1])
+    times = race(lambda: fa.compare(*maps[:2]), lambda: (a - b).abs().max(), rounds=5)
+    yield Row(
+        "`compare` of two bfloat16 maps, 64M", times[0], "torch, `(a - b).abs().max()`", times[1], 5
+    )
+
+
+def arithmetic(_: Path) -> Iterator[Row]:
+    import jax
+    import numexpr
+
+    maps, tensors = zip(*[weights(seed, "float32", ROWS // 2) for seed in range(3)], strict=True)
+    arrays = [fa.FloatBuffer(held["x"]) for held in maps]
+    plain, on_jax = [x.numpy() for x in tensors], [jax.numpy.array(x.numpy()) for x in tensors]
+    peers = {"NumPy": lambda: plain[0] + plain[1], "torch": lambda: tensors[0] + tensors[1]}
+    yield from both_states(
+        "`a + b`, 32M float32", lambda: (arrays[0] + arrays[1]).data(), peers, 1.5
+    )
+    # As float32, or numexpr would work in float64.
+    names = dict(zip("abcpqr", [*plain, *np.float32([0.5, 0.3, 0.2])], strict=True))
+    jitted = jax.jit(blend)
+    peers = {
+        "NumPy": lambda: blend(*plain),
+        "numexpr": lambda: numexpr.evaluate("p * a + q * b + r * c", names),
+        "`jax.jit`": lambda: jitted(*on_jax).block_until_ready(),
+    }
+    work = "`blockwise` of `.5*a + .3*b + .2*c`, 32M float32"
+    yield from both_states(work, lambda: fa.blockwise(blend, *arrays).data(), peers, 2)
+    work = "the same bits from `average`"
+    yield from both_states(work, lambda: fa.average(maps, [0.5, 0.3, 0.2]).data(), peers, 2)
+
+
+def changes(_: Path) -> Iterator[Row]:
+    old = weights(0, "bfloat16", 512)[0]["x"].data().view(np.uint16).reshape(-1)
+    new = old + (np.random.default_rng(0).random(old.size) < 0.01)
+    mine, theirs = old.copy(), old.copy()
+
+    def in_numpy() -> None:
+        places = np.flatnonzero(old != new)
+        theirs[places] ^= old[places] ^ new[places]
+
+    times = race(lambda: apply_changes(mine, find_changes(old, new)), in_numpy, calls=5)
+    yield Row("find and apply 1% of changes, 2M bfloat16, one thread", times[0], "NumPy", times[1])
+
+
+def files(scratch: Path) -> Iterator[Row]:
+    path = scratch / "model.safetensors"
+    fa.save({f"layer.{i}": noise(2 * 10**9 // (4 * WIDTH * 40), i) for i in range(40)}, path)
+    convert = "assert main(['convert', paths[0], out, '--dtype', 'bfloat16']) == 0"
+    copy = "shutil.copyfile(paths[0], out); os.fsync(os.open(out, os.O_RDWR))"
+    scripts = [(OURS, convert), ("import os, shutil", copy)]
+    (ours, _), (plain, _) = contest(scripts, scratch / "out.safetensors", path)
+    yield Row("`convert` of 2 GB to bfloat16", ours, "a copy, also synced", plain, 1 / 1.2)
+
+
+def rows(scratch: Path) -> Iterator[Row]:
+    for part in (casts, models, arithmetic, changes, files):
+        yield from part(scratch)

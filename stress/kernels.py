@@ -1,0 +1,194 @@
+"""The compiled loops against their NumPy twins, at every level that this processor runs.
+
+One part casts every float32 pattern. The other runs random lengths, starts and dtypes under the
+address and undefined-behaviour sanitizers, which needs gcc.
+"""
+
+import os
+import subprocess
+import sys
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from math import isclose
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import ml_dtypes
+import numpy as np
+
+from float_array.kernels import build, floats, library
+from float_array.kernels.casts import converted, converted_in_numpy
+from float_array.kernels.changes import apply_changes, find_changes
+from float_array.kernels.copying import in_c_order
+from float_array.kernels.differences import tally
+from float_array.kernels.memory import allocate
+from float_array.kernels.rounding import rounded
+from float_array.kernels.summaries import summarized
+from float_array.kernels.sums import weighted_sum
+
+RUN = 1 << 18  # of float32 patterns in a row
+FULL_COUNT = (1 << 32) // RUN
+
+_FLOAT8 = ["e3m4", "e4m3", "e4m3fn", "e4m3fnuz", "e4m3b11fnuz", "e5m2", "e5m2fnuz"]
+NARROW = [np.dtype(name) for name in ["float16", "bfloat16", *[f"float8_{x}" for x in _FLOAT8]]]
+DTYPES = [np.dtype(np.float64), np.dtype(np.float32), *NARROW]
+
+
+@contextmanager
+def using(level: str) -> Iterator[None]:
+    before, os.environ[library.VARIABLE] = os.environ.get(library.VARIABLE, ""), level
+    library.level.cache_clear()
+    try:
+        library.level()
+        yield
+    finally:
+        os.environ[library.VARIABLE] = before
+        library.level.cache_clear()
+
+
+def in_range(values: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    with np.errstate(invalid="ignore"):
+        return np.abs(values.astype(np.float64)) <= float(ml_dtypes.finfo(dtype).max)
+
+
+def cast_patterns(runs: np.ndarray) -> int:
+    """The loops must give the twin's bits for all that is in range, and decline the rest."""
+    assert library.levels(), "the kernels are not compiled"
+    compared, steps = 0, np.arange(RUN, dtype=np.uint32)
+    for run in runs:
+        values = (steps + np.uint32(run * RUN)).view(np.float32)  # their magnitudes rise
+        cases = []
+        for dtype in [np.dtype(np.float64), *NARROW]:
+            first, last = in_range(values[[0, -1]], dtype)
+            count = RUN if last else int(first and in_range(values, dtype).sum())
+            cases.append((dtype, count, _twins_bits(values[:count], dtype)))
+            compared += count
+        for level in library.levels():
+            with using(level):
+                for dtype, count, bits in cases:
+                    found = floats.cast(values[:count], dtype, None)
+                    assert found is not None, (run, dtype, level)
+                    assert (found.view(bits.dtype) == bits).all(), (run, dtype, level)
+                    for rest in (values[count:][:1], values[count:][-1:]) if count < RUN else ():
+                        assert floats.cast(rest, dtype, None) is None, (run, dtype, level)
+    return compared
+
+
+def _twins_bits(values: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    """Rounding keeps the order, so if both ends give the same bits, those stand for all."""
+    bits = f"u{dtype.itemsize}"
+    ends = converted_in_numpy(np.append(values[:1], values[-1:]), dtype).view(bits)
+    return ends[:1] if len(set(ends)) < 2 else converted_in_numpy(values, dtype).view(bits)
+
+
+def placed(values: np.ndarray, offset: int) -> np.ndarray:
+    """A copy that starts `offset` bytes into its memory, and ends where that does."""
+    memory = np.empty(offset + values.nbytes, np.uint8)
+    copy = memory[offset:].view(values.dtype).reshape(values.shape)
+    copy[...] = values
+    return copy
+
+
+def outcome(fn: Callable[[], Any]) -> Any:
+    try:
+        with np.errstate(all="ignore"):
+            result = fn()
+    except OverflowError as error:
+        return str(error)
+    return (result.dtype, result.shape, result.tobytes()) if hasattr(result, "dtype") else result
+
+
+def one_round(rng: np.random.Generator) -> None:
+    """Every loop on one random case."""
+    size = int(rng.choice([1, 40, 1100, 9000]) * rng.random()) + 1
+    kinds = [DTYPES[i] for i in rng.choice([0, 1, 1, 2, 3, 3, 3, rng.integers(4, 11)], 4)]
+    *sources, dtype = kinds if rng.random() < 0.5 else kinds[:1] * 4
+    scale = rng.choice([1, 1, 1, 1e-2, 1e-6, 1e-22, 1e-39, 1e-160, 2e4, 1e38, 1e160])
+    base, blocks = rng.standard_normal(size) * scale, []
+    for source in sources:
+        values = base * (1 + rng.standard_normal(size) * (rng.random(size) < rng.random()) / 9)
+        if rng.random() < 0.15:
+            values[rng.integers(size, size=2)] = rng.choice([np.nan, -np.nan, np.inf, 0, -0.0], 2)
+        with np.errstate(all="ignore"):
+            blocks.append(placed(values.astype(source), int(rng.integers(9))))
+    a, b, _ = blocks
+    blocks = blocks[: rng.integers(1, 4)]
+    factors = None if rng.random() < 0.5 else rng.standard_normal(len(blocks)).tolist()
+    tolerances = (0, 0) if rng.random() < 0.7 else (0.01, 0.01 * scale)
+    out = placed(np.zeros(size, dtype), int(rng.integers(9)))
+    word = np.dtype(rng.choice(["u1", "u2", "u4", "u8", "c16"]))
+    old = placed(rng.integers(256, size=size * word.itemsize, dtype="u1").view(word), 1)
+    new = placed(old, 3)
+    new.view(np.uint8)[rng.random(new.nbytes) < rng.random() ** 6] ^= 16
+    matrix = placed(np.resize(old, rng.integers(100, 300, 2)), int(rng.integers(9)))
+
+    def changed() -> list[bytes]:
+        changes, values = find_changes(old, new), placed(old, 5)
+        apply_changes(values, changes)
+        assert values.tobytes() == new.tobytes()
+        return [part.tobytes() for part in changes]
+
+    def everything() -> tuple[list[Any], list[float], float]:
+        found, summary = tally(a, b, *tolerances), summarized(a)
+        calls = [
+            lambda: converted(a, dtype),
+            lambda: rounded(a, dtype, "w", out),
+            lambda: weighted_sum(*blocks, coefficients=factors, dtype=dtype, name="w"),
+            lambda: in_c_order(matrix[::-1, 1:].T),
+            changed,
+        ]
+        exact = [*map(outcome, calls), found[:3], summary._replace(mean=0)]
+        return exact, list(found[3:]), summary.mean
+
+    with using(library.TWINS):
+        expected, norms, mean = everything()
+    for level in library.levels():
+        with using(level):
+            exact, our_norms, our_mean = everything()
+        for i, (ours, theirs) in enumerate(zip(exact, expected, strict=True)):
+            assert ours == theirs, f"result {i} differs at {level}: {size} of {sources}, {dtype}"
+        # Sums are taken in another order.
+        assert np.allclose(our_norms, norms, rtol=1e-5, atol=0), (level, our_norms, norms)
+        assert isclose(our_mean, mean, abs_tol=1e-13 * scale), (level, our_mean, mean)
+
+
+def random_rounds(count: int, seed: int) -> None:
+    rng = np.random.default_rng(seed)
+    held = {}
+    for _ in range(count):
+        one_round(rng)
+        slot, size = rng.integers(4), int(rng.integers(4, 7) << 20)
+        held[slot] = allocate((size,), np.dtype(np.uint8))
+        held[slot][[0, -1]] = slot
+        assert all(values[0] == values[-1] == slot for slot, values in held.items())
+
+
+def sanitized(count: int, seed: int) -> None:
+    runtime = subprocess.check_output(["gcc", "-print-file-name=libasan.so"], text=True).strip()
+    with tempfile.TemporaryDirectory() as folder, mock.patch.dict(os.environ, CC="gcc"):
+        build.build(folder, "-g -fsanitize=address,undefined -fno-sanitize-recover=all")
+        code = f"""if True:
+            from stress.kernels import build, library, random_rounds
+            library.library_paths = lambda: build.library_paths({folder!r})
+            assert library.levels()
+            random_rounds({count}, {seed})
+        """
+        settings = {"LD_PRELOAD": runtime, "ASAN_OPTIONS": "detect_leaks=0"}  # Python frees little
+        root = Path(__file__).parent.parent
+        subprocess.run(
+            [sys.executable, "-c", code], env=os.environ | settings, cwd=root, check=True
+        )
+
+
+def run(count: int, seed: int) -> str:
+    runs = np.random.default_rng(seed).permutation(FULL_COUNT)[:count]
+    rounds = max(1, len(runs) // 8)
+    sanitized(rounds, seed)
+    compared = cast_patterns(runs)
+    return (
+        f"{len(runs) * RUN:,} float32 patterns to {len(NARROW) + 1} dtypes at "
+        f"{', '.join(library.levels())}: {compared:,} in range have the twins' bits; "
+        f"{rounds:,} random rounds are clean under the sanitizers"
+    )
