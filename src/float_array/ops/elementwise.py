@@ -153,7 +153,7 @@ def _target(source: DType, dtype: Any) -> list[DType]:
 
 
 def _convert(x: NDArray, out: NDArray, dtype: Any) -> None:
-    out[...] = converted(x, out.dtype)
+    converted(x, out.dtype, out)
 
 
 def _backward(name: str, grads: Any, inputs: Any, outputs: Any, needs: Any, **_: Any) -> list[Any]:

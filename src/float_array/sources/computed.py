@@ -12,6 +12,7 @@ from float_array.errors import ShapeError
 from float_array.kernels.casts import converted
 from float_array.kernels.copying import copy_into
 from float_array.kernels.dtypes import DType, NDArray, Shape
+from float_array.kernels.floats import Filling
 from float_array.kernels.regions import Region, extent, part_of, split, within
 from float_array.sources.keeping import persisted
 from float_array.sources.pending import Pending, as_chunked
@@ -80,13 +81,18 @@ class Blockwise(Source):
                 for slot, source in slow.items():
                     wide[slot] = yield source, part_of(part, source.shape)
             for block in split(part, block_size):
-                values = yield from _run(program, block, wide, part)
-                copy_into(out[within(block, region)], values)
+                room = out[within(block, region)]
+                values = yield from _run(program, block, wide, part, room)
+                if values is not room:
+                    copy_into(room, values)
                 del values  # so that the next block reuses its memory, which is in the cache
         return out
 
-    def compute(self, arguments: list[Any], region: Region) -> NDArray:
+    def compute(self, arguments: list[Any], region: Region, out: NDArray | None) -> NDArray:
+        """The values of a block: in `out` if the function can put them there, else anywhere."""
         shape = extent(part_of(region, self.shape))
+        if shape and isinstance(self.fn, Filling):
+            return self.fn(*arguments, out=out)
         if not shape:  # arithmetic on 0-d arrays gives scalars, which much NumPy code cannot take
             arguments = [x[None] if isinstance(x, np.ndarray) else x for x in arguments]
             return converted(elementwise(self.fn, arguments, (1,)), self.dtype).reshape(())
@@ -132,7 +138,11 @@ def _fuse(root: Blockwise) -> tuple[list[_Instruction], int]:
 
 
 def _run(
-    program: list[_Instruction], block: Region, wide: dict[int, NDArray], outer: Region
+    program: list[_Instruction],
+    block: Region,
+    wide: dict[int, NDArray],
+    outer: Region,
+    out: NDArray | None = None,
 ) -> Generator[tuple[Source, Region], NDArray, NDArray]:
     slots: list[Any] = []
     for slot, (operand, arguments, finished) in enumerate(program):
@@ -141,7 +151,10 @@ def _run(
             continue
         if arguments is not None:
             assert isinstance(operand, Blockwise)
-            values = operand.compute([slots[i] for i in arguments], block)
+            room = out if slot == len(program) - 1 else None
+            values = operand.compute([slots[i] for i in arguments], block, room)
+            if values is room:
+                break
         elif (
             operand.kept is not None
         ):  # a block leaves the interpreter's own code cold, so be brief
