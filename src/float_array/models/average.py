@@ -1,12 +1,8 @@
 """Weighted sums of checkpoints."""
 
 from collections.abc import Iterable, Mapping
-from contextlib import suppress
-from dataclasses import dataclass
 from math import isfinite
 from typing import Any
-
-import numpy as np
 
 from float_array._runtime.text import listed, quoted
 from float_array.arrays.base import BaseFloatArray
@@ -14,43 +10,13 @@ from float_array.arrays.lazy import blockwise
 from float_array.arrays.weight_map import WeightMap, as_weights, map_distinct
 from float_array.checkpoints.packed import is_packed
 from float_array.errors import DTypeError, ShapeError
-from float_array.kernels.dtypes import DType, NDArray, is_floating
-from float_array.kernels.rounding import floating_dtype, out_of_range, rounded, widened
+from float_array.kernels.dtypes import is_floating
+from float_array.kernels.floats import Filling
+from float_array.kernels.rounding import floating_dtype
+from float_array.kernels.sums import weighted_sum
 from float_array.models.cast import dtype_for
 from float_array.models.leftovers import FromFirst, warn_leftovers
 from float_array.models.quantization import refuse_quantized
-
-
-@dataclass(slots=True)
-class _WeightedSum:
-    name: str
-    coefficients: tuple[float, ...] | None  # None for the mean
-    dtype: DType
-
-    def __call__(self, *blocks: NDArray) -> NDArray:
-        dtypes = {self.dtype, *[block.dtype for block in blocks]}
-        usual = np.result_type(np.float32, *[dtype for dtype in dtypes if dtype.itemsize > 4])
-        # A sum can overflow on the way to a result that does not, as the mean of three masks does.
-        for kind in (usual, np.promote_types(usual, "f8" if usual.char in "fF" else "g")):
-            with suppress(FloatingPointError), np.errstate(all="ignore", over="raise"):
-                return rounded(self._sum(blocks, kind), self.dtype, self.name)
-        raise out_of_range(self.name, "has a sum", self.dtype)
-
-    def _sum(self, blocks: tuple[NDArray, ...], kind: DType) -> NDArray:
-        terms = map(widened, blocks)
-        total: NDArray
-        if self.coefficients is None:
-            if len(blocks) == 1:
-                return next(terms)
-            total = np.add(next(terms), next(terms), dtype=kind)
-            for term in terms:
-                total += term
-            total /= len(blocks)
-            return total
-        total = np.multiply(next(terms), self.coefficients[0], dtype=kind)
-        for term, coefficient in zip(terms, self.coefficients[1:], strict=True):
-            total += np.multiply(term, coefficient, dtype=kind)
-        return total
 
 
 def average(
@@ -86,7 +52,8 @@ def average(
         result = (
             first.dtype if target is None or kind == "complex" else dtype_for(name, first, target)
         )
-        return blockwise(_WeightedSum(name, factors, result), *arrays, dtype=result)
+        total = Filling(weighted_sum, coefficients=factors, dtype=result, name=name)
+        return blockwise(total, *arrays, dtype=result)
 
     mean = given[0]._derive(map_distinct(one, *given).items())
     if skipped := {thing: None for weights in given for thing in weights._origin.skipped}:

@@ -1,7 +1,6 @@
 """A checkpoint in another floating-point type."""
 
 import re
-from functools import partial
 from typing import Any
 
 from float_array.arrays.base import BaseFloatArray, cut_off
@@ -9,6 +8,7 @@ from float_array.arrays.lazy import blockwise
 from float_array.arrays.weight_map import WeightMap, as_weights, map_distinct
 from float_array.checkpoints.packed import is_packed
 from float_array.kernels.dtypes import DType, is_floating
+from float_array.kernels.floats import Filling
 from float_array.kernels.rounding import floating_dtype, rounded
 from float_array.models.quantization import refuse_quantized
 
@@ -38,6 +38,6 @@ def cast(weights: Any, dtype: Any) -> WeightMap:
         plain = is_floating(array.dtype) and not is_packed(array)
         if not plain or dtype_for(name, array, target) == array.dtype:
             return cut_off(array.snapshot(), "cast", [array])
-        return blockwise(partial(rounded, dtype=target, name=name), array, dtype=target)
+        return blockwise(Filling(rounded, dtype=target, name=name), array, dtype=target)
 
     return given._derive(map_distinct(one, given).items())

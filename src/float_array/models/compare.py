@@ -17,8 +17,8 @@ from float_array.arrays.weight_map import WeightMap, as_weights, plain_values
 from float_array.checkpoints.packed import is_packed, stored_source
 from float_array.checkpoints.progress import progress_bar
 from float_array.kernels.differences import Difference, Tally, tally
-from float_array.kernels.regions import Region, extent, split, whole
-from float_array.sources.source import BLOCK, Source, fetch
+from float_array.kernels.regions import Region, extent
+from float_array.sources.source import Source, fetch
 from float_array.sources.streaming import stream
 
 _MOST_ROWS = 20
@@ -111,11 +111,9 @@ def compare_with_progress(a: Any, b: Any, rtol: float, atol: float, shown: bool)
         name, *sources = job
         x, y = (np.atleast_1d(noting(name, fetch, source, box)) for source in sources)
         tolerances = (0, 0) if is_packed(left[name]) else (rtol, atol)
-        # Smaller blocks than usual, since the work is in float64.
-        for block in split(whole(x.shape), BLOCK // 2):
-            found = tally(x[block], y[block], *tolerances)
-            with lock:
-                tallies[name] = tallies[name].merged(found)
+        found = tally(x, y, *tolerances)
+        with lock:
+            tallies[name] = tallies[name].merged(found)
         if advance is not None:
             advance(prod(extent(box)) * x.itemsize)
 
