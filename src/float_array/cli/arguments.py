@@ -6,6 +6,7 @@ from typing import Any, NoReturn
 
 from float_array.checkpoints.formats.table import written_suffixes
 from float_array.cli import diff, inspect, write
+from float_array.kernels import library
 
 PROGRAM = "float-array"
 
@@ -23,6 +24,14 @@ class _Parser(argparse.ArgumentParser):
         raise ValueError(f"{message}. See `{self.prog} --help`.")
 
 
+class _Version(argparse.Action):
+    def __call__(self, parser: argparse.ArgumentParser, *_: Any, **__: Any) -> NoReturn:
+        from importlib.metadata import version  # slow
+
+        print(f"{PROGRAM} {version(PROGRAM)}, with {library.described()}")
+        parser.exit()
+
+
 def _numbers(text: str) -> list[float]:
     try:
         return [float(part) for part in text.split(",")]
@@ -35,6 +44,9 @@ def build_parser() -> argparse.ArgumentParser:
     parser = _Parser(
         prog=PROGRAM,
         description="Inspect, compare, convert and merge checkpoints, in little memory.",
+    )
+    parser.add_argument(
+        "--version", action=_Version, nargs=0, help="show the version, and the kernels in use"
     )
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
 

@@ -1,0 +1,49 @@
+import os
+import shutil
+
+import numpy as np
+import pytest
+
+from float_array.cli.main import main
+from float_array.kernels import build, library
+from stress.kernels import using
+from tests.support import run_python
+
+
+def test_the_version_says_which_kernels_are_in_use(level, capsys):
+    with pytest.raises(SystemExit, match="0"):
+        main(["--version"])
+    said = capsys.readouterr().out
+    assert ("NumPy kernels" if level == "numpy" else f"compiled kernels ({level})") in said
+    assert (library.compiled() is None) == (level == "numpy")
+
+
+def test_an_unknown_level_is_refused(built):
+    with pytest.raises(ValueError, match=r"'fast'.*numpy, portable"), using("fast"):
+        pass
+
+
+@pytest.mark.parametrize("name", ["floats.c", "loops.h"])
+def test_a_library_is_not_found_once_its_source_has_changed(built, tmp_path, monkeypatch, name):
+    copy = shutil.copytree(build.HERE, tmp_path / "kernels")
+    monkeypatch.setattr(build, "HERE", str(copy))
+    assert all(map(os.path.exists, build.library_paths(str(copy)).values()))
+    (copy / name).write_text((copy / name).read_text() + "\n")
+    assert not any(map(os.path.exists, build.library_paths(str(copy)).values()))
+
+
+@pytest.mark.parametrize("compiler", ["false", "no-such-compiler"])
+def test_a_failed_build_leaves_nothing(tmp_path, monkeypatch, compiler):
+    monkeypatch.setenv("CC", compiler)
+    with pytest.raises(OSError, match=compiler):
+        build.build(str(tmp_path))
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_pointer_is_where_the_values_start():
+    for array in (np.ones(9)[3:], np.ones((4, 4), "f2")[::-1].T, np.array(1)):
+        assert library.pointer(array) == array.ctypes.data
+
+
+def test_importing_the_package_loads_no_library():
+    run_python("assert not fa.kernels.library.levels.cache_info().currsize")
