@@ -68,6 +68,7 @@ def test_the_padding_of_long_doubles_shows_nothing_either():
     assert b"\xef\xbe\xad\xde" not in values.data().tobytes()
 
 
+@pytest.mark.skipif("t" in sys.abiflags, reason="without the GIL, donation copies")
 def test_a_recycled_buffer_can_be_donated():
     allocate((SIZE,), F32)
     x = fa.FloatBuffer(np.ones(SIZE, F32))
@@ -83,6 +84,14 @@ def test_other_arrays_keep_numpys_allocator_and_so_do_the_twins():
     assert name(np.empty(SIZE)) == "default_allocator"
     with using("numpy"):
         assert name(allocate((SIZE,), F32).base) == "default_allocator"
+
+
+def test_numpy_can_resize_a_recycled_buffer():
+    block = allocate((SIZE,), F32).base
+    block[:9] = 5
+    for size in (5 * SIZE, 3):
+        block.resize(size, refcheck=False)
+        assert block[:3].tolist() == [5] * 3
 
 
 def test_memory_that_cannot_be_had_is_a_memory_error():

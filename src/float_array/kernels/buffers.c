@@ -9,19 +9,37 @@
 #define _DARWIN_C_SOURCE
 #include "loops.h"
 #include <stdatomic.h>
-#include <stdlib.h>
 #include <sys/mman.h>
 
 enum { SLOTS = 64, MOST_BYTES = 256 << 20 };
-enum { PAGE = 64 << 10, HUGE_PAGE = 2 << 20 }; /* the first is a multiple of any system's */
+enum { HUGE_PAGE = 2 << 20 }; /* a buffer starts on one, and is mapped with room for that */
 
-static struct { void *start; size_t size; } kept[SLOTS];
+/* Each buffer is a mapping of its own, since aligned ones fragment malloc's heap. This lies just
+ * before the buffer's start. */
+typedef struct { void *mapping; size_t size; } Header;
+
+static Header *header(void *start) { return (Header *)start - 1; }
+static void unmap(void *start) { munmap(header(start)->mapping, header(start)->size + HUGE_PAGE); }
+
+static void *map(size_t size) {
+    if (size > PTRDIFF_MAX) return NULL;
+    void *mapping = mmap(NULL, size + HUGE_PAGE, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANON, -1, 0);
+    if (mapping == MAP_FAILED) return NULL;
+    void *start = (void *)(((uintptr_t)mapping / HUGE_PAGE + 1) * HUGE_PAGE);
+    *header(start) = (Header){mapping, size};
+#ifdef MADV_HUGEPAGE
+    madvise(start, size, MADV_HUGEPAGE); /* as NumPy's own allocator does */
+#endif
+    return start;
+}
+
+static void *kept[SLOTS];
 static size_t count, bytes;
 static atomic_flag busy = ATOMIC_FLAG_INIT;
 
 static void *take(size_t slot) {
-    void *start = kept[slot].start;
-    bytes -= kept[slot].size;
+    void *start = kept[slot];
+    bytes -= header(start)->size;
     kept[slot] = kept[--count];
     return start;
 }
@@ -32,8 +50,8 @@ static void *reuse(size_t size) {
     void *start = NULL;
     if (atomic_flag_test_and_set(&busy)) return NULL;
     for (size_t slot = count; !start && slot--;)
-        if (kept[slot].size == size) start = take(slot);
-    for (size_t before = bytes; !start && count && before - bytes < size;) free(take(0));
+        if (header(kept[slot])->size == size) start = take(slot);
+    for (size_t before = bytes; !start && count && before - bytes < size;) unmap(take(0));
     atomic_flag_clear(&busy);
     return start;
 }
@@ -42,32 +60,33 @@ void forget_buffers(void) { reuse(SIZE_MAX); }
 
 static void *allocate(void *context, size_t size) {
     void *start = reuse(size);
-    if (start) return start;
-    if (posix_memalign(&start, HUGE_PAGE, size)) return NULL;
-#ifdef MADV_HUGEPAGE
-    madvise(start, size, MADV_HUGEPAGE); /* as NumPy's own allocator does */
-#endif
-    return start;
+    return start ? start : map(size);
 }
 
 /* After MADV_FREE, the system takes a page back if it runs short before we write there again. */
-static void release(void *context, void *start, size_t size) {
+static void release(void *context, void *start, size_t guessed_size) {
+    if (!start) return;
 #ifdef MADV_FREE
-    if (size >= PAGE && !atomic_flag_test_and_set(&busy)) {
-        if (count < SLOTS && size <= MOST_BYTES - bytes && (uintptr_t)start % PAGE == 0 &&
-            !madvise(start, size / PAGE * PAGE, MADV_FREE)) {
-            kept[count].start = start, kept[count++].size = size;
-            bytes += size;
-            start = NULL;
-        }
+    if (!atomic_flag_test_and_set(&busy)) {
+        size_t size = header(start)->size;
+        int keep = count < SLOTS && size <= MOST_BYTES - bytes && !madvise(start, size, MADV_FREE);
+        if (keep) kept[count++] = start, bytes += size;
         atomic_flag_clear(&busy);
+        if (keep) return;
     }
 #endif
-    free(start);
+    unmap(start);
 }
 
-static void *zeroed(void *context, size_t n, size_t size) { return calloc(n, size); }
-static void *resize(void *context, void *start, size_t size) { return realloc(start, size); }
+static void *zeroed(void *context, size_t n, size_t size) {
+    return size && n > SIZE_MAX / size ? NULL : map(n * size);
+}
+
+static void *resize(void *context, void *start, size_t size) {
+    void *moved = map(size);
+    if (moved && start) memcpy(moved, start, MIN(size, header(start)->size)), unmap(start);
+    return moved;
+}
 
 /* NumPy's PyDataMem_Handler. */
 const struct {
