@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 KERNELS := src/float_array/kernels
 OLDEST := numpy==2.1.3 ml-dtypes==0.5.0 tqdm==4.66.3
 
-.PHONY: check lint test test-oldest demo bench stress kernels
+.PHONY: check lint test test-oldest demo bench stress kernels gpu
 
 test: lint
 	$(BIN)/python -m pytest -q
@@ -33,6 +33,13 @@ bench: $(VENV)/.dev
 
 stress: $(VENV)/.dev
 	$(BIN)/python -m stress $(ARGS)
+
+# The CUDA tests and benchmarks. With no GPU it fails, since they would all be skipped.
+gpu: $(VENV)/.dev
+	@$(BIN)/python -c 'import sys, torch; torch.cuda.is_available() or \
+		sys.exit(f"torch {torch.__version__} finds no GPU, so nothing was run.")'
+	$(BIN)/python -m pytest -q tests/frameworks/test_gpu.py
+	$(BIN)/python -m benchmarks gpu
 
 kernels:
 	$(PYTHON) $(KERNELS)/build.py

@@ -2,14 +2,17 @@
 
 import multiprocessing
 import pickle
+import threading
 import weakref
 from concurrent.futures import ProcessPoolExecutor
+from unittest import mock
 
 import numpy as np
 import pytest
 import torch
 
 import float_array as fa
+from float_array._runtime.pool import CORES
 from float_array.frameworks import pieces, upload
 from float_array.sources.foreign import gpu as gpu_arrays
 from tests.frameworks.gpus import ModelGpu, RealGpu
@@ -137,13 +140,128 @@ def test_later_steps_do_not_reach_the_file_of_a_background_save(gpu, small_piece
         assert saved["step"].item() == step
 
 
-def test_host_staging_takes_no_memory_on_the_device(gpu, monkeypatch, tmp_path):
-    tensor = gpu.put(torch.zeros(100)).add_(1)
-    monkeypatch.setattr(gpu_arrays, "mark", None)
-    saved = fa.save_async({"x": tensor}, tmp_path, staging="host")
+LAYOUTS = {
+    "plain": lambda x: x,
+    "permuted": lambda x: x.swapaxes(0, 2).swapaxes(0, 1),
+    "with gaps": lambda x: x[1:, ::2, 1:-1],
+    "permuted, with gaps": lambda x: x[:, 1:, ::3].swapaxes(0, 2),
+    "one value": lambda x: x[1, 2, 3, ...],
+}
+each_layout = pytest.mark.parametrize("layout", LAYOUTS.values(), ids=LAYOUTS)
+
+
+@each_layout
+def test_host_staging_takes_no_memory_on_the_device(gpu, small_pieces, layout, tmp_path):
+    tensor = gpu.put(tensor_of(ramp(5, 8, 12))).add_(1)
+    state = {"x": layout(tensor), "expanded": tensor[0, :, :1].expand(8, 20), "none": tensor[:0]}
+    before = gpu.allocations()
+    saved = fa.save_async(state, tmp_path, staging="host")
     tensor.add_(1)
     saved.result(PATIENCE)
-    same_bits(fa.load(tmp_path)["x"], np.ones(100, np.float32))
+    assert gpu.allocations() == before
+    same_bits(fa.load(tmp_path)["x"], layout(ramp(5, 8, 12)) + 1)
+    same_bits(fa.load(tmp_path)["expanded"], ramp(8, 1).repeat(20, 1) * 12 + 1)
+
+
+@each_layout
+def test_any_layout_is_read_and_filled_when_the_device_is_full(gpu, small_pieces, layout):
+    values = ramp(5, 8, 12)
+    tensor = gpu.put(tensor_of(values.copy()))
+    with gpu.full():
+        same_bits(fa.asarray(layout(tensor)), layout(values))
+        same_bits(fa.asarray(layout(tensor)).snapshot(), layout(values))
+        layout(values)[...] *= -1
+        fa.to_torch(layout(values), out=layout(tensor))
+    holds(tensor, values)
+
+
+def test_a_copy_on_the_gpu_waits_for_its_source_and_for_itself(gpu):
+    tensor = gpu.put(torch.zeros(6))
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        gpu.delay()
+        tensor.add_(1)
+    copy = fa.to_torch(tensor)
+    with torch.cuda.stream(torch.cuda.Stream()):
+        holds(copy, np.ones(6, np.float32))
+
+
+def test_a_tensor_that_is_freed_does_not_spoil_its_snapshot(gpu):
+    tensor = gpu.put(torch.ones(6))
+    fa.asarray(tensor).snapshot().wait()
+    own = torch.cuda.current_stream()
+    with torch.cuda.stream(torch.cuda.Stream()), gpu.busy():
+        snapshot = fa.asarray(tensor).snapshot()
+        with torch.cuda.stream(own):
+            gpu.reuse(tensor)
+    same_bits(snapshot, np.ones(6, np.float32))
+
+
+def test_our_streams_are_few_and_are_given_to_nobody_else(gpu, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "stream", selected := mock.Mock(wraps=torch.cuda.stream))
+    for _ in range(40):
+        same_bits(fa.asarray(fa.to_torch(ramp(3), device="cuda")), ramp(3))
+    ours = {call.args[0].cuda_stream for call in selected.call_args_list}
+    assert 0 < len(ours) <= 16
+    assert not ours & {torch.cuda.Stream().cuda_stream for _ in range(32)}
+
+
+def test_a_background_save_does_not_break_a_capture(gpu, tmp_path):
+    tensor, capturing = gpu.put(torch.ones(6)), threading.Event()
+    gate, writer = fa.promise(ramp(1))
+    saved = fa.save_async({"x": tensor, "gate": gate}, tmp_path)
+    finisher = threading.Thread(target=lambda: capturing.wait(PATIENCE) and writer.finish())
+    finisher.start()
+    with gpu.capturing():
+        tensor.add_(1)
+        capturing.set()
+        saved.result(PATIENCE)
+    same_bits(fa.load(tmp_path)["x"], np.ones(6, np.float32))
+
+
+def test_copies_are_refused_inside_a_capture_which_goes_on(gpu, tmp_path):
+    tensor = gpu.put(torch.ones(6))
+    array = fa.asarray(tensor)
+    with gpu.capturing():
+        tensor.add_(1)
+        for call in (
+            array.snapshot,
+            array.data,
+            lambda: fa.to_torch(array),
+            lambda: fa.to_torch(ramp(6), out=tensor),
+            lambda: fa.save_async({"x": tensor}, tmp_path),
+        ):
+            with pytest.raises(RuntimeError, match="graph is being captured"):
+                call()
+
+
+@pytest.mark.parametrize("call", ["save", "npz", "digest", "compare", "data", "to_torch"])
+def test_a_call_waits_for_the_device_once_and_not_for_each_piece(
+    gpu, small_pieces, monkeypatch, tmp_path, call
+):
+    state = {str(i): gpu.put(tensor_of(ramp(40, 64))) for i in range(20)}
+    monkeypatch.setattr(torch.cuda, "synchronize", waits := mock.Mock(wraps=torch.cuda.synchronize))
+    {
+        "save": lambda: fa.save(state, tmp_path),
+        "npz": lambda: fa.save({"x": state["0"]}, tmp_path / "x.npz"),
+        "digest": lambda: fa.digest(state),
+        "compare": lambda: fa.compare(state, {name: ramp(40, 64) for name in state}),
+        "data": lambda: fa.asarray(state["0"]).data(),
+        "to_torch": lambda: fa.to_torch(state),
+    }[call]()
+    assert 1 <= waits.call_count <= CORES  # threads that start together each wait
+
+
+def test_what_a_function_writes_during_a_call_is_waited_for(gpu):
+    tensor = gpu.put(torch.zeros(4))
+    array = fa.asarray(tensor)
+
+    def produce(_):
+        before = array.data()
+        tensor.add_(1)
+        return array.data() - before
+
+    same_bits(fa.from_chunks(produce, (4,)), np.ones(4, np.float32))
 
 
 def test_a_snapshot_goes_to_the_host_when_the_device_is_full(gpu):

@@ -1,6 +1,7 @@
 """One loop spread over all cores."""
 
 import threading
+import time
 from collections.abc import Callable, Iterable, Iterator
 from itertools import chain, islice
 from typing import Any, TypeVar
@@ -14,9 +15,15 @@ _END: Any = object()
 
 class _Nesting(threading.local):
     inside = False
+    began = 0
 
 
 _nesting = _Nesting()
+
+
+def loop_began() -> int:
+    """When the innermost loop that this thread works for began, or else now, by `monotonic_ns`."""
+    return _nesting.began or time.monotonic_ns()
 
 
 def parallel_for(fn: Callable[[T], object], items: Iterable[T], threads: int = CORES) -> None:
@@ -31,17 +38,23 @@ def parallel_for(fn: Callable[[T], object], items: Iterable[T], threads: int = C
     if len(first) > 1:
         _spread(fn, chain(first, items), len(first) - 1)
         return
-    for item in chain(first, items):
-        stop_if_asked()
-        fn(item)
+    outer = _nesting.began
+    try:
+        _nesting.began = time.monotonic_ns()
+        for item in chain(first, items):
+            stop_if_asked()
+            fn(item)
+    finally:
+        _nesting.began = outer
 
 
 def _spread(fn: Callable[[T], object], items: Iterator[T], helpers: int) -> None:
-    scope, taking = Scope(), threading.Lock()
+    scope, taking, began = Scope(), threading.Lock(), time.monotonic_ns()
 
     def work() -> None:
+        outer = _nesting.began
         try:
-            _nesting.inside = True
+            _nesting.inside, _nesting.began = True, began
             while not scope.stopped:
                 stop_if_asked()
                 with taking:
@@ -50,7 +63,7 @@ def _spread(fn: Callable[[T], object], items: Iterator[T], helpers: int) -> None
                     break
                 fn(item)
         finally:
-            _nesting.inside = False
+            _nesting.inside, _nesting.began = False, outer
 
     def body() -> None:
         for _ in range(helpers):

@@ -7,8 +7,10 @@ from dataclasses import dataclass
 from typing import IO
 
 from float_array._runtime.naming import noting
+from float_array._runtime.parallel import parallel_for
 from float_array._runtime.scope import Scope
 from float_array.arrays.base import BaseFloatArray, source_of
+from float_array.kernels.regions import Region
 from float_array.sources.source import fetch
 from float_array.sources.streaming import pieces
 from float_array.sources.writing import Placement, contiguous_bytes, write_all
@@ -68,7 +70,10 @@ class Plan(Content):
 def write_values(stream: IO[bytes], name: str, array: BaseFloatArray, advance: Advance) -> None:
     """In C order, a little at a time."""
     source = source_of(array)
-    for box in pieces(source):
+
+    def write(box: Region) -> None:
         for part in contiguous_bytes(noting(name, fetch, source, box)):
             stream.write(part.data)
             advance(part.size)
+
+    parallel_for(write, pieces(source), threads=1)  # as one loop, which waits for a GPU once

@@ -1,5 +1,6 @@
 """Sources as torch tensors: new ones, aliases, or the contents of existing ones."""
 
+import time
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -14,6 +15,7 @@ from float_array.frameworks.upload import upload
 from float_array.kernels.dtypes import NDArray
 from float_array.kernels.memory import address_of
 from float_array.sources.foreign.gpu import GpuTensor
+from float_array.sources.foreign.streams import mark, refuse_capture, wait_for_mark
 from float_array.sources.foreign.strides import obstacle_to_sharing, relabelled
 from float_array.sources.foreign.torch_tensors import (
     TensorSource,
@@ -105,15 +107,29 @@ def _needs_copy(reason: str) -> ShapeError:
 
 
 def fill(pairs: Iterable[tuple[Leaf, Any]]) -> None:
-    """Write each source into its detached tensor, of the same shape and dtype."""
+    """Write each source into its detached tensor, of the same shape and dtype. Waits."""
     by_device: dict[Any, list[tuple[Leaf, Any]]] = {}
+    across: list[tuple[GpuTensor, Any]] = []
     for leaf, tensor in pairs:
         if isinstance(leaf.source, GpuTensor) and not tensor.is_cpu:
-            with torch.inference_mode():
-                bits_of(tensor).copy_(bits_of(leaf.source.lend()))
+            across.append((leaf.source, tensor))
         elif tensor.numel():
             by_device.setdefault(tensor.device, []).append((leaf, tensor))
+    _copy_across(across)
     on_host = ((leaf, brief_view(tensor)) for leaf, tensor in by_device.pop(_CPU, []))
     for_each_piece(lambda source, box, out: read_box(source, box, box_of(out, box)), on_host)
     for device, bound in by_device.items():
         upload(bound, device)
+
+
+def _copy_across(pairs: list[tuple[GpuTensor, Any]]) -> None:
+    """From GPU to GPU, on the caller's streams."""
+    began, devices = time.monotonic_ns(), {tensor.device for _, tensor in pairs}
+    for device in devices:
+        refuse_capture(device)
+    for source, tensor in pairs:
+        source.wait_for_writers(began)
+        with torch.inference_mode():
+            bits_of(tensor).copy_(bits_of(source.lend()))
+    for device in devices:  # torch makes the target's stream wait for a copy from another device
+        wait_for_mark(mark(torch.cuda.current_stream(device)), device)

@@ -1,6 +1,7 @@
 """From the host to a GPU, through pinned buffers on several threads and streams."""
 
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from functools import partial
 from math import prod
 from typing import Any
@@ -12,7 +13,16 @@ from float_array.frameworks.trees import Leaf
 from float_array.kernels.copying import copy_into
 from float_array.kernels.dtypes import DType, NDArray
 from float_array.kernels.regions import Region, extent, split, within
-from float_array.sources.foreign.streams import PIECE_BYTES, Pinned, mark, wait_for_mark, working_on
+from float_array.sources.foreign.streams import (
+    PIECE_BYTES,
+    Pinned,
+    mark,
+    our_stream,
+    refuse_capture,
+    stretches,
+    wait_for_mark,
+    working_on,
+)
 from float_array.sources.foreign.torch_tensors import bits_of
 from float_array.sources.source import Source, fetch
 
@@ -21,7 +31,7 @@ class _Lane:
     """A stream and two buffers, of which a thread fills one while the GPU takes the other."""
 
     def __init__(self, device: Any, start: Any) -> None:
-        self._stream = torch.cuda.Stream(device)
+        self._stream = our_stream(device, "up")
         with working_on(self._stream):
             self._stream.wait_event(start)
             self._buffers: list[tuple[Pinned, Any]] = [(Pinned(PIECE_BYTES), None) for _ in "ab"]
@@ -34,7 +44,7 @@ class _Lane:
         shape = tuple(target.shape)
         fill(buffer.values(shape, dtype))
         with working_on(self._stream):
-            target.copy_(buffer.bits(shape, dtype), non_blocking=True)
+            _move(buffer.bits(shape, dtype), target)
             self._buffers = [other, (buffer, mark(self._stream))]
 
     def finish(self) -> None:
@@ -42,8 +52,19 @@ class _Lane:
             self._stream.synchronize()
 
 
+def _move(bits: Any, target: Any) -> None:
+    with suppress(torch.cuda.OutOfMemoryError):
+        target.copy_(bits, non_blocking=True)
+        return
+    for box, stretch in stretches(target):
+        part, laid_out = target[box], bits.new_empty(stretch.shape)
+        laid_out.as_strided(part.shape, part.stride()).copy_(bits[box])
+        stretch.copy_(laid_out)
+
+
 def upload(pairs: Iterable[tuple[Leaf, Any]], device: Any) -> None:
     """Fill detached tensors on `device`, each from its source. Waits for the last byte."""
+    refuse_capture(device)
     # The caller's stream may still be using the tensors, or what had their memory before them.
     start = mark(torch.cuda.current_stream(device))
     idle: list[_Lane] = []

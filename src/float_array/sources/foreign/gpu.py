@@ -1,6 +1,6 @@
 """A CUDA tensor as a source that is read piece by piece, so that saving it streams."""
 
-import threading
+import time
 from contextlib import suppress
 from math import prod
 from typing import Any
@@ -9,9 +9,20 @@ import numpy as np
 import torch
 
 from float_array._runtime.cell import Cell
+from float_array._runtime.parallel import loop_began
 from float_array.kernels.dtypes import NDArray
 from float_array.kernels.regions import Region, extent, split, within
-from float_array.sources.foreign.streams import PIECE_BYTES, Pinned, mark, wait_for_mark, working_on
+from float_array.sources.foreign.streams import (
+    PIECE_BYTES,
+    Pinned,
+    mark,
+    our_stream,
+    refuse_capture,
+    stretches,
+    wait_for_device,
+    wait_for_mark,
+    working_on,
+)
 from float_array.sources.foreign.torch_tensors import (
     TensorSource,
     bits_of,
@@ -22,21 +33,6 @@ from float_array.sources.source import Source, owned
 from float_array.sources.streaming import read_all
 
 
-class _Streams(threading.local):
-    """This thread's stream on each device, on which a read does not queue behind training."""
-
-    def __init__(self) -> None:
-        self._by_device: dict[Any, Any] = {}
-
-    def on(self, device: Any) -> Any:
-        if device not in self._by_device:
-            self._by_device[device] = torch.cuda.Stream(device)
-        return self._by_device[device]
-
-
-_streams = _Streams()
-
-
 class GpuTensor(TensorSource):
     """Borrows a CUDA tensor. Each read copies the values that it asks for to the host."""
 
@@ -45,31 +41,48 @@ class GpuTensor(TensorSource):
         super().__init__(tensor)
         self.pending, self.frozen = taken, taken is not None
         self.piece = PIECE_BYTES // self.dtype.itemsize
+        self._borrowed = time.monotonic_ns()
 
     def like(self, tensor: Any) -> Source:
-        return GpuTensor(tensor, self.pending)
+        view = GpuTensor(tensor, self.pending)
+        view._borrowed = self._borrowed
+        return view
 
     def lend(self) -> Any:
-        if self.frozen:  # torch would reuse a freed snapshot without waiting for another stream
-            self.tensor.record_stream(torch.cuda.current_stream(self.tensor.device))
-        return super().lend()
+        tensor = super().lend()
+        # Once it is freed, torch would reuse its memory without waiting for this stream.
+        tensor.record_stream(torch.cuda.current_stream(tensor.device))
+        return tensor
+
+    def wait_for_writers(self, since: int) -> None:
+        """Any stream may write a borrowed tensor, and a pool thread cannot know the caller's."""
+        refuse_capture(self.tensor.device)
+        if not self.frozen:
+            require_storage(self.tensor)
+            wait_for_device(self.tensor.device, max(since, self._borrowed))
 
     def read(self, region: Region) -> NDArray:
-        tensor, shape, dtype = self.tensor, extent(region), self.dtype
-        if prod(shape) > self.piece:  # which is all that is pinned
-            out = np.empty(shape, dtype)
-            for box in split(region, self.piece):
-                out[within(box, region)] = self.read(box)
-            return out
-        with working_on(_streams.on(tensor.device)):
-            if not self.frozen:
-                require_storage(tensor)
-                # This may be a pool thread, which cannot know the stream that writes the tensor.
-                torch.cuda.synchronize(tensor.device)
+        self.wait_for_writers(loop_began())  # so once for all the pieces of a call
+        if prod(extent(region)) <= self.piece:  # which is all that is pinned
+            return self._download(region)
+        out = np.empty(extent(region), self.dtype)
+        for box in split(region, self.piece):
+            out[within(box, region)] = self._download(box)
+        return out
+
+    def _download(self, box: Region) -> NDArray:
+        """It blocks, so nothing is in flight when the tensor is freed or written again."""
+        shape, dtype = extent(box), self.dtype
+        with working_on(our_stream(self.tensor.device, "down")):
             pinned = Pinned(prod(shape) * dtype.itemsize)
-            # It blocks, so nothing is in flight when the tensor is freed or written again.
-            pinned.bits(shape, dtype).copy_(bits_of(tensor)[region])
+            self._move(bits_of(self.tensor)[box], pinned.bits(shape, dtype))
         return pinned.values(shape, dtype)
+
+    def _move(self, bits: Any, out: Any) -> None:
+        with suppress(torch.cuda.OutOfMemoryError):
+            out.copy_(bits)
+            return
+        _move_by_stretches(bits, out)
 
     def copy(self, on_host: bool) -> Source:
         """A pending copy on the device, of the values as of the caller's current stream.
@@ -77,15 +90,34 @@ class GpuTensor(TensorSource):
         Never waits, unless the device has no room: then it copies to the host before it returns.
         """
         tensor, device = self.tensor, self.tensor.device
+        refuse_capture(device)
         require_storage(tensor)
         if not on_host:
             # Not in a handler, whose traceback may hold memory on the device.
             with suppress(torch.cuda.OutOfMemoryError):
                 copy = torch.empty(self.shape, dtype=tensor.dtype, device=device)
-                bits_of(copy).copy_(bits_of(tensor))
+                bits_of(copy).copy_(bits_of(self.lend()))
                 event = mark(torch.cuda.current_stream(device))
-                return GpuTensor(copy, watch(wait_for_mark, event, device))
-        return owned(read_all(self))
+                return GpuTensor(copy, watch(wait_for_mark, event, device, tensor))
+        # In the order in which it lies, or each piece of a transpose would move all of it.
+        order = sorted(range(tensor.ndim), key=tensor.stride, reverse=True)
+        return owned(read_all(_Sparing(tensor.permute(order))).transpose(np.argsort(order)))
 
     def state(self) -> str:
         return f"on {self.tensor.device}"
+
+
+class _Sparing(GpuTensor):
+    """One whose reads take no memory on the device, even where there is some."""
+
+    def _move(self, bits: Any, out: Any) -> None:
+        _move_by_stretches(bits, out)
+
+
+def _move_by_stretches(bits: Any, out: Any) -> None:
+    if bits.is_contiguous():
+        out.copy_(bits)
+        return
+    for box, stretch in stretches(bits, PIECE_BYTES // bits.element_size()):
+        part = bits[box]
+        out[box] = stretch.cpu().as_strided(part.shape, part.stride())

@@ -1,17 +1,36 @@
 """Work on a CUDA stream of our own, from any thread."""
 
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
+from itertools import cycle
 from math import prod
-from typing import Any
+from typing import Any, Literal
 
 import torch
 
 from float_array.kernels.dtypes import DType, NDArray, Shape
+from float_array.kernels.regions import Region, whole
+from float_array.sources.foreign.driver import apart_from_captures, new_stream
+from float_array.sources.foreign.strides import span
 from float_array.sources.foreign.torch_tensors import carrier, torch_dtype
+from float_array.sources.streaming import MOST_THREADS
 
 # Enough to fill the bus and to make the calls around a piece cheap; little enough to pin.
 PIECE_BYTES = 4 << 20
+
+_awaited: dict[Any, int] = {}  # by device, a time before which all its work is known to have ended
+
+
+def our_stream(device: Any, way: Literal["up", "down"]) -> Any:
+    """The next of a few. An upload queues behind its caller's work, so reads have their own."""
+    return next(_streams(device, way))
+
+
+@cache
+def _streams(device: Any, way: str) -> Iterator[Any]:
+    return cycle([new_stream(device) for _ in range(MOST_THREADS)])
 
 
 @contextmanager
@@ -22,8 +41,23 @@ def working_on(stream: Any) -> Iterator[None]:
     and so takes memory for a CUDA context on GPU 0. Inference mode is the one in which every
     tensor can be written to, whichever mode it was made in.
     """
-    with torch.cuda.device(stream.device), torch.cuda.stream(stream), torch.inference_mode():
+    with (
+        torch.cuda.device(stream.device),
+        apart_from_captures(),
+        torch.cuda.stream(stream),
+        torch.inference_mode(),
+    ):
         yield
+
+
+def refuse_capture(device: Any) -> None:
+    """A capture would record our copy without running it, and be broken by our wait for it."""
+    with torch.cuda.device(device):
+        if torch.cuda.is_current_stream_capturing():
+            raise RuntimeError(
+                f"A CUDA graph is being captured on {device}, so no values can be copied to or "
+                "from it. Make this call before the capture, or after it."
+            )
 
 
 def mark(stream: Any) -> Any:
@@ -33,9 +67,37 @@ def mark(stream: Any) -> Any:
     return event
 
 
-def wait_for_mark(event: Any, device: Any) -> None:
-    with torch.cuda.device(device):
+def wait_for_mark(event: Any, device: Any, *in_use: Any) -> None:
+    """Tensors that are `in_use` stay alive until then."""
+    with torch.cuda.device(device), apart_from_captures():
         event.synchronize()
+
+
+def wait_for_device(device: Any, since: int) -> None:
+    """Wait for what any of its streams had been given at the time `since`, if nobody has yet."""
+    if _awaited.get(device, 0) <= since:
+        now = time.monotonic_ns()
+        torch.cuda.synchronize(device)
+        _awaited[device] = now
+
+
+def stretches(tensor: Any, most: int = 0) -> Iterator[tuple[Region, Any]]:
+    """Boxes that cover a tensor, each with the stretch of memory in which it lies, as a flat view.
+
+    To move anything else, torch takes memory on the device. A stretch has no gaps, or else at
+    `most` so many elements.
+    """
+    boxes = [whole(tuple(tensor.shape))]
+    while boxes:
+        part = tensor[box := boxes.pop()]
+        length = span(part.shape, part.stride(), 1)
+        if length <= max(most, part.numel()):
+            yield box, part.as_strided((length,), (1,))
+            continue
+        _, axis = max((part.stride(i), i) for i, size in enumerate(part.shape) if size > 1)
+        start, stop = box[axis].start, box[axis].stop
+        for half in (slice((start + stop) // 2, stop), slice(start, (start + stop) // 2)):
+            boxes.append((*box[:axis], half, *box[axis + 1 :]))
 
 
 class Pinned:
