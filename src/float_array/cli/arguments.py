@@ -5,7 +5,7 @@ import re
 from typing import Any, NoReturn
 
 from float_array.checkpoints.formats.table import written_suffixes
-from float_array.cli import diff, inspect, write
+from float_array.cli import diff, inspect, merge, write
 from float_array.kernels import library
 
 PROGRAM = "float-array"
@@ -113,7 +113,7 @@ def build_parser() -> argparse.ArgumentParser:
         help="substitute in each name, after --select; may be repeated",
     )
 
-    merging = command("merge", write.merge, "Average checkpoints, or add them up", sides)
+    merging = command("merge", merge.run, "Average checkpoints, or add them up", sides)
     merging.add_argument("sources", metavar="SRC", nargs="+", help=_SOURCE)
     merging.add_argument("-o", "--output", metavar="DST", required=True, help=_TARGET)
     merging.add_argument(

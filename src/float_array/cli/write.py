@@ -1,4 +1,4 @@
-"""`float-array convert` and `float-array merge`."""
+"""`float-array convert`, and the output that it shares with `merge`."""
 
 import os
 import re
@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Executor
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from functools import partial
-from itertools import chain, cycle
+from itertools import cycle
 from pathlib import Path
 
 from float_array._runtime.caller import warn
@@ -24,17 +24,15 @@ from float_array.errors import DTypeError
 from float_array.kernels.dtypes import DType, as_dtype
 from float_array.kernels.rounding import floating_dtype
 from float_array.models.adapter import Adapter
-from float_array.models.average import average
 from float_array.models.cast import cast
 from float_array.models.dequantize import dequantized
-from float_array.models.leftovers import with_first_integers
 from float_array.models.lora import warn_if_resized, with_adapter
 from float_array.models.parts import Make, rewrite
 from float_array.models.quantization import refuse_quantized
 
 
 def convert(options: Namespace) -> int:
-    output = _Output(options)
+    output = Output(options)
     adapters = _adapters(options.lora, options.lora_scale)
     folders = [adapter.folder for adapter, _ in reversed(adapters) if adapter.folder]
     tokenizer = next((x for x in folders if "tokenizer_config.json" in x.files), None)
@@ -68,17 +66,6 @@ def convert(options: Namespace) -> int:
         return weights
 
     output.write([options.source], converted, tokenizer)
-    return 0
-
-
-def merge(options: Namespace) -> int:
-    output = _Output(options)
-    coefficients = options.coefficients and list(chain.from_iterable(options.coefficients))
-
-    def merged(_: str, maps: list[WeightMap]) -> WeightMap:
-        return with_first_integers(average(maps, coefficients, dtype=output.dtype), maps)
-
-    output.write(options.sources, merged)
     return 0
 
 
@@ -123,7 +110,7 @@ def _matches_nothing(option: str, pattern: str, weights: WeightMap) -> ValueErro
     return ValueError(f"{option} {quoted(pattern)} matches none of {listed(weights, 3)}.")
 
 
-class _Output:
+class Output:
     """Where a result goes, and how. It is checked before any source is opened, or downloaded."""
 
     def __init__(self, options: Namespace) -> None:
