@@ -132,8 +132,8 @@ def test_a_path_means_a_file_or_a_folder_and_loads_as_it_was_saved(path, limit, 
 @pytest.mark.parametrize(
     ("weights", "path", "options", "error", "message"),
     [
-        (version(1), "x.pt", {}, fa.FormatError, "cannot be written"),
-        (version(1), "x.bin.index.json", {}, fa.FormatError, "cannot be written"),
+        (version(1), "x.gguf", {}, fa.FormatError, "cannot be written"),
+        (version(1), "x.bin.index.json", {}, fa.FormatError, "one stream"),
         ({}, INDEX, {}, fa.FormatError, "at least one array"),
         (np.ones(2), "x", {}, fa.DTypeError, "For one array"),
         ({"a": {"b": object()}}, "x", {}, fa.DTypeError, '"a.b"'),

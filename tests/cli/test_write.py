@@ -90,7 +90,7 @@ def test_nothing_is_overwritten_without_force(run):
     [
         ("convert absent new/out", ["No such file", "absent"]),
         ("convert a/vocab.txt new/out", ["vocab.txt"]),
-        ("convert a new/out.pt", ["cannot be written"]),
+        ("convert a new/out.gguf", ["cannot be written"]),
         ("convert a new/out --dtype int8", ["--dtype", "int8"]),
         ("convert a new/out --max-shard-size big", ["'big' is not a size"]),
         ("convert a new/out --max-shard-size=", ["not a size"]),

@@ -7,7 +7,6 @@ that, it is a member.
 import io
 import json
 import os
-import struct
 import zipfile
 from collections.abc import Mapping
 from functools import partial
@@ -21,21 +20,18 @@ from float_array.arrays.origin import Origin
 from float_array.arrays.weight_map import WeightMap
 from float_array.checkpoints.formats import npy
 from float_array.checkpoints.formats.limits import MAX_HEADER_BYTES, MAX_TENSORS
-from float_array.checkpoints.formats.problems import corrupt, lacking, over_limit
+from float_array.checkpoints.formats.problems import lacking
 from float_array.checkpoints.formats.safetensors import natural_order
-from float_array.checkpoints.formats.zips import LOCAL_HEADER, Archive
+from float_array.checkpoints.formats.zips import Archive, aligned_member, metadata_in
 from float_array.checkpoints.writing import write_values
 from float_array.errors import DTypeError, FormatError
 from float_array.kernels.dtypes import as_dtype, is_extended
-from float_array.kernels.memory import ALIGNMENT
 from float_array.storage.content import Advance, Content
 
 _SUFFIX = ".npy"
 _METADATA_MARK = b"float_array.metadata:"
 _METADATA_MEMBER = "__metadata__.json"
 _LONGEST_FIELD = 0xFFFF  # of a name or a comment
-_ZIP64_FIELD_BYTES = 20
-_PADDING_FIELD = 0xD935  # the number under which zip tools know padding
 
 # By a member that gives them away.
 _OTHER_ARCHIVES = {
@@ -75,22 +71,9 @@ def read(archive: Archive) -> WeightMap:
 
 
 def _read_metadata(archive: Archive) -> dict[str, str]:
-    if _METADATA_MEMBER in archive.members:
-        span = archive.span(_METADATA_MEMBER)
-        if span.size > (limit := min(MAX_HEADER_BYTES, 100 * archive.file.size)):
-            raise over_limit(archive.file, "bytes of metadata", limit)
-        text = archive.content(_METADATA_MEMBER)
-    elif archive.comment.startswith(_METADATA_MARK):
-        text = archive.comment.removeprefix(_METADATA_MARK)
-    else:
-        return {}
-    try:
-        metadata = json.loads(text)
-    except (ValueError, RecursionError):
-        metadata = None
-    if not isinstance(metadata, dict) or not all(type(v) is str for v in metadata.values()):
-        raise corrupt(archive.file, "its metadata is not a map of strings to strings")
-    return metadata
+    marked = archive.comment.startswith(_METADATA_MARK)
+    in_comment = archive.comment.removeprefix(_METADATA_MARK) if marked else b"{}"
+    return metadata_in(archive, _METADATA_MEMBER, in_comment)
 
 
 class NpzWriter(Content):
@@ -115,7 +98,7 @@ class NpzWriter(Content):
     def write(self, stream: IO[bytes], advance: Advance) -> None:
         with zipfile.ZipFile(stream, "w") as archive:
             for name, array in self._arrays.items():
-                info = _aligned(name + _SUFFIX, archive.start_dir)
+                info = aligned_member(name + _SUFFIX, archive.start_dir)
                 with archive.open(info, "w", force_zip64=True) as member:
                     member.write(_header(array))
                     write_values(member, name, array, advance)
@@ -123,15 +106,6 @@ class NpzWriter(Content):
                 archive.writestr(zipfile.ZipInfo(_METADATA_MEMBER), self._metadata)
             elif self._metadata:
                 archive.comment = _METADATA_MARK + self._metadata
-
-
-def _aligned(name: str, position: int) -> zipfile.ZipInfo:
-    """A member whose values can be mapped, with the fixed date that ZipInfo has by default."""
-    info = zipfile.ZipInfo(name)
-    start = position + LOCAL_HEADER.size + len(name.encode()) + _ZIP64_FIELD_BYTES + 6
-    padding = -start % ALIGNMENT
-    info.extra = struct.pack("<3H", _PADDING_FIELD, 2 + padding, ALIGNMENT) + bytes(padding)
-    return info
 
 
 def _header(array: BaseFloatArray) -> bytes:

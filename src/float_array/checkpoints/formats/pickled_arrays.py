@@ -25,8 +25,8 @@ _STORAGES = {
 }
 
 # The dtypes that torch names beside untyped storage, where NumPy's name for them is another.
-_PAIRS_OF_FLOAT4 = "float4_e2m1fn_x2"
-_RAW = dict.fromkeys([_PAIRS_OF_FLOAT4, "bits8", "bits1x8", "bits2x4", "bits4x2"], "uint8")
+PAIRS_OF_FLOAT4 = "float4_e2m1fn_x2"
+_RAW = dict.fromkeys([PAIRS_OF_FLOAT4, "bits8", "bits1x8", "bits2x4", "bits4x2"], "uint8")
 _RAW["bits16"] = "uint16"
 
 
@@ -106,7 +106,7 @@ class Arrays:
             decoders: list[Any] = [swapped] * self._big_endian + [np.negative] * ("neg" in flags)
             decoders += [np.conjugate] * ("conj" in flags and dtype.name.startswith("complex"))
             array: BaseFloatArray = laid_out(span, skip, shape, strides, dtype, name, decoders)
-            if kind == _PAIRS_OF_FLOAT4:
+            if kind == PAIRS_OF_FLOAT4:
                 halves = (*shape[:-1], 2 * prod(shape[-1:]))
                 array = PackedArray(array, halves, as_dtype("float4_e2m1fn"), name)
             self._tensors[key] = array

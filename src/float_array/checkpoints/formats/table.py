@@ -55,6 +55,7 @@ FORMATS = [
         # From and before pickle's protocol 2. Since 1.6 it is a zip, which starts as npz does.
         rb"\x80.{1,10}\x8a\x0a\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19|L119547037146038801333356L?\n",
         _later("float_array.checkpoints.formats.torch", "read_legacy"),
+        _later("float_array.checkpoints.formats.torch_writer", "TorchWriter"),
     ),
     Format(
         "npz",

@@ -16,9 +16,11 @@ from float_array.checkpoints.formats.problems import (
     over_limit,
     trailing,
 )
-from float_array.checkpoints.formats.zips import Archive
+from float_array.checkpoints.formats.zips import Archive, metadata_in
 from float_array.errors import FormatError
 from float_array.storage.bytes import Bytes, Window
+
+METADATA_MEMBER = ".float_array.metadata"  # torch has no place for any, and passes this by
 
 _LEGACY_VERSION = 1001
 _USUAL_MEMBER = r"(data\.pkl|data/.*|version|byteorder|\..*)"
@@ -43,7 +45,9 @@ def read_zip(archive: Archive, folder: str) -> WeightMap:
     arrays = Arrays(file, lambda key: archive.span(f"{folder}/data/{key[:200]}"), order == b"big")
     usual = re.compile(rf"{re.escape(folder)}/{_USUAL_MEMBER}|.*/|__MACOSX/.*")
     others = [("", f"the member {quoted(m)}") for m in archive.members if not usual.fullmatch(m)]
-    return weights_of(file, root, arrays, pickle.size, others + archive.trailing)
+    weights = weights_of(file, root, arrays, pickle.size, others + archive.trailing)
+    weights.metadata = metadata_in(archive, f"{folder}/{METADATA_MEMBER}") | weights.metadata
+    return weights
 
 
 def read_legacy(file: Bytes) -> WeightMap:

@@ -1,5 +1,6 @@
 """Where the members of a zip archive lie. npz and torch files are such archives."""
 
+import json
 import struct
 import sys
 import zipfile
@@ -14,6 +15,7 @@ from float_array.checkpoints.formats.deflated import Deflated, Scratch
 from float_array.checkpoints.formats.limits import MAX_HEADER_BYTES, MAX_TENSORS
 from float_array.checkpoints.formats.problems import corrupt, cut_short, over_limit, trailing
 from float_array.errors import FormatError
+from float_array.kernels.memory import ALIGNMENT
 from float_array.storage.bytes import Bytes, Window
 
 # What stands before each member: a signature, and at its end the lengths of two more fields.
@@ -24,6 +26,8 @@ _TAIL_BYTES = _END_BYTES + (1 << 16)  # in which zipfile looks for it
 # Checksums are tested on opening where that costs about as much as finding the members.
 _SMALL_MEMBER, _SMALL_FILE = 4096, 1 << 20
 _ENCRYPTED = 1
+_ZIP64_FIELD_BYTES = 20
+_PADDING_FIELD = 0xD935  # the number under which zip tools know padding
 _BEST_RATIO = 1032  # of deflate
 
 AnyBytes = TypeVar("AnyBytes", bytes, bytearray)
@@ -127,3 +131,28 @@ class Archive:
             return packed
         place, self._scratch_size = self._scratch_size, self._scratch_size + size
         return Deflated(packed, size, member.CRC, name, self._scratch, place)
+
+
+def metadata_in(archive: Archive, member: str, otherwise: bytes = b"{}") -> dict[str, str]:
+    """The JSON of that member, if the archive has it."""
+    text = otherwise
+    if member in archive.members:
+        if archive.span(member).size > (limit := min(MAX_HEADER_BYTES, 100 * archive.file.size)):
+            raise over_limit(archive.file, "bytes of metadata", limit)
+        text = archive.content(member)
+    try:
+        metadata = json.loads(text)
+    except (ValueError, RecursionError):
+        metadata = None
+    if not isinstance(metadata, dict) or not all(type(v) is str for v in metadata.values()):
+        raise corrupt(archive.file, "its metadata is not a map of strings to strings")
+    return metadata
+
+
+def aligned_member(name: str, position: int) -> zipfile.ZipInfo:
+    """A member whose values can be mapped, with the fixed date that ZipInfo has by default."""
+    info = zipfile.ZipInfo(name)
+    start = position + LOCAL_HEADER.size + len(name.encode()) + _ZIP64_FIELD_BYTES + 6
+    padding = -start % ALIGNMENT
+    info.extra = struct.pack("<3H", _PADDING_FIELD, 2 + padding, ALIGNMENT) + bytes(padding)
+    return info
