@@ -32,6 +32,7 @@ _HOMES = {
     "compare": "models.compare",
     "dequantize": "models.dequantize",
     "digest": "models.digest",
+    "merge": "models.merge",
     "load": "checkpoints.load",
     "save": "checkpoints.save",
     "save_async": "checkpoints.save",
@@ -65,6 +66,7 @@ if TYPE_CHECKING:
     from float_array.models.dequantize import dequantize
     from float_array.models.digest import digest
     from float_array.models.lora import apply_lora
+    from float_array.models.merge import merge
     from float_array.workers.arguments import per_worker
     from float_array.workers.dask import DaskExecutor
     from float_array.workers.dask_arrays import to_dask
@@ -119,6 +121,7 @@ __all__ = [
     "digest",
     "from_chunks",
     "load",
+    "merge",
     "per_worker",
     "prefetch",
     "promise",

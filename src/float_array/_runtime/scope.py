@@ -126,7 +126,14 @@ def sheltered(fn: Callable[..., T], *args: Any) -> T:
 
     If a user's function keeps it from stopping, a later Ctrl-C leaves it to clean up on its own.
     """
-    if threading.get_ident() != threading.main_thread().ident or sys.is_finalizing():
+    if threading.get_ident() != threading.main_thread().ident:
+        return fn(*args)
+    return on_own_thread(fn, *args)
+
+
+def on_own_thread(fn: Callable[..., T], *args: Any) -> T:
+    """The same from any thread. `fn` is then inside no loop, and may spread one of its own."""
+    if sys.is_finalizing():
         return fn(*args)
     scope, context, results = Scope(_PATIENCE_SECONDS), copy_context(), list[T]()
 

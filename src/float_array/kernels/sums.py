@@ -1,6 +1,6 @@
 """Weighted sums of blocks, in at least float32, and rounded once."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 
 import numpy as np
@@ -8,6 +8,10 @@ import numpy as np
 from float_array.kernels import floats
 from float_array.kernels.dtypes import DType, NDArray
 from float_array.kernels.rounding import out_of_range, rounded, widened
+
+
+def working_dtype(dtypes: Iterable[DType]) -> DType:
+    return np.result_type(np.float32, *[dtype for dtype in dtypes if dtype.itemsize > 4])
 
 
 def weighted_sum(
@@ -26,8 +30,7 @@ def weighted_sum(
     factors, divisor = ([1.0] * count, count) if coefficients is None else (coefficients, 1)
     if (result := floats.weighted_sum(blocks, factors, divisor, dtype, out)) is not None:
         return result
-    dtypes = {dtype, *[block.dtype for block in blocks]}
-    usual = np.result_type(np.float32, *[wide for wide in dtypes if wide.itemsize > 4])
+    usual = working_dtype([dtype, *[block.dtype for block in blocks]])
     # A sum can overflow on the way to a result that does not, as the mean of three masks does.
     for kind in (usual, np.promote_types(usual, "f8" if usual.char in "fF" else "g")):
         with suppress(FloatingPointError), np.errstate(all="ignore", over="raise"):

@@ -24,7 +24,7 @@ _SHORTEST_RUN_BYTES = 512
 
 # Each thread holds a piece, so these bound the memory of a stream on a machine of any size.
 MOST_THREADS = 8
-_MOST_WIDE_PIECES = 3
+MOST_WIDE_PIECES = 3
 
 
 def pieces(source: Source) -> Iterator[Region]:
@@ -88,7 +88,7 @@ def read_all(source: Source, region: Region | None = None) -> NDArray:
 def stream(fn: Callable[[T, Region], object], jobs: Iterable[tuple[T, Source]]) -> None:
     """Call `fn(job, box)` on several threads, for boxes that cover each job's source once."""
     places: SimpleQueue[None] = SimpleQueue()  # Ctrl-C can leave a Semaphore locked
-    for _ in range(_MOST_WIDE_PIECES):
+    for _ in range(MOST_WIDE_PIECES):
         places.put(None)
 
     def steps() -> Iterator[tuple[T, Region, bool]]:

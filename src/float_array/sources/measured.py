@@ -1,0 +1,73 @@
+"""One number that takes passes over whole sources, such as an angle or a threshold."""
+
+import os
+from collections.abc import Callable, Sequence
+from functools import lru_cache, partial
+from math import prod
+from typing import Any
+
+import numpy as np
+
+from float_array._runtime.parallel import parallel_for
+from float_array._runtime.pool import CORES
+from float_array._runtime.scope import on_own_thread, stop_if_asked
+from float_array._runtime.turns import Turns
+from float_array.kernels.dtypes import DType, NDArray
+from float_array.kernels.merges import Scan
+from float_array.kernels.regions import Region, chunk_shape_of, tiles, whole, within
+from float_array.sources.source import BLOCK, WIDE_BYTES, Source, arrived, fetch
+from float_array.sources.streaming import MOST_THREADS, MOST_WIDE_PIECES
+
+_measuring = Turns()
+
+
+class Measured(Source):
+    """The 0-d value `fn(scan)`, of frozen inputs of one shape that is not empty.
+
+    The first read works it out, and any others wait for that. If it fails or is given up, the next
+    read tries anew.
+    """
+
+    def __init__(self, fn: Callable[[Scan], Any], inputs: Sequence[Source], dtype: DType) -> None:
+        super().__init__((), dtype, inputs)
+        self.piece, self.cost = BLOCK, 0  # whatever its inputs take, they are read for it once
+        self._fn, self._inputs = fn, inputs
+        self._token = os.urandom(16)
+        self._found: list[NDArray] = []
+
+    def read(self, region: Region) -> NDArray:
+        if not self._found:
+            on_own_thread(_measuring.run_here, self._measure, None, self._token)
+        return self._found[0]
+
+    def _measure(self) -> None:
+        found = self._found or _shared(self._token)
+        if not found:
+            found.append(np.array(self._fn(partial(_scan, self._inputs)), self.dtype))
+        self._found = found
+
+
+@lru_cache(maxsize=1024)
+def _shared(token: bytes) -> list[NDArray]:
+    """For all copies in this process: a worker may be sent the recipe anew for each chunk."""
+    return []
+
+
+def _scan(inputs: Sequence[Source], visit: Callable[..., object]) -> None:
+    """The blocks depend on the shape alone, so that sums over them round alike for any source."""
+    sources = list(map(arrived, inputs))
+    shape = sources[0].shape
+    block = chunk_shape_of(shape, BLOCK)
+    # What is slow to read in small boxes is read for many blocks at once.
+    room = WIDE_BYTES // sum(source.dtype.itemsize for source in sources)
+    wide = chunk_shape_of(shape, max(BLOCK, min(room, max(source.piece for source in sources))))
+    wide = tuple(w if w == n else w - w % b for w, b, n in zip(wide, block, shape, strict=True))
+
+    def read(box: Region) -> None:
+        values = [fetch(source, box) for source in sources]
+        for part in tiles(box, block):
+            stop_if_asked()
+            visit(*[np.atleast_1d(x[within(part, box)]) for x in values])
+
+    threads = MOST_WIDE_PIECES if 4 * prod(wide) > room else MOST_THREADS
+    parallel_for(read, tiles(whole(shape), wide), min(CORES, threads))
