@@ -38,11 +38,11 @@ def test_each_command_has_help_and_refuses_too_little(run, capsys, command):
 
 
 def test_a_warning_and_an_unforeseen_error_are_a_line_each(run, monkeypatch):
-    def load(path, mmap):
+    def load(path):
         warnings.warn("skipped\nsomething", stacklevel=1)
         raise KeyError("odd")
 
-    monkeypatch.setattr(inspect, "load", load)
+    monkeypatch.setattr(inspect, "load_parts", load)
     lines = "float-array: warning: skipped; something\nfloat-array: error: KeyError 'odd'\n"
     assert run("inspect a") == (2, "", lines)
 

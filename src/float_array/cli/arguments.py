@@ -5,8 +5,9 @@ import re
 from typing import Any, NoReturn
 
 from float_array.checkpoints.formats.table import written_suffixes
-from float_array.cli import diff, inspect, merge, write
+from float_array.cli import diff, digest, inspect, merge, write
 from float_array.kernels import library
+from float_array.models.merge import METHODS
 
 PROGRAM = "float-array"
 
@@ -73,10 +74,30 @@ def build_parser() -> argparse.ArgumentParser:
     comparing.add_argument("--rtol", type=float, default=0.0, help="relative tolerance (0)")
     comparing.add_argument("--atol", type=float, default=0.0, help="absolute tolerance (0)")
     comparing.add_argument(
-        "--plot", metavar="FILE", help="draw each tensor's drift, as .png, .svg or .pdf"
+        "--plot", metavar="FILE", help="draw the drift, by layer and tensor, as .png, .svg or .pdf"
+    )
+    comparing.add_argument(
+        "--exact-names",
+        action="store_true",
+        help="do not line up a prefix, old buffers or the second names of tied weights",
     )
     for report in (listing, comparing):
         report.add_argument("--json", action="store_true", help="print JSON, not a table")
+        report.add_argument(
+            "--select",
+            metavar="GLOB",
+            action="append",
+            default=[],
+            help="report only the names that match; may be repeated",
+        )
+        report.add_argument(
+            "--fold",
+            action=argparse.BooleanOptionalAction,
+            help="give repeated layers one row, as by default on a terminal",
+        )
+
+    hashing = command("digest", digest.run, "Print the fingerprint of a checkpoint's tensors")
+    hashing.add_argument("path", metavar="PATH", help=_SOURCE)
 
     sides = "From a folder to a folder, the config, tokenizer, licence and parts come along."
     converting = command("convert", write.convert, "Write a checkpoint anew", sides)
@@ -113,7 +134,7 @@ def build_parser() -> argparse.ArgumentParser:
         help="substitute in each name, after --select; may be repeated",
     )
 
-    merging = command("merge", merge.run, "Average checkpoints, or add them up", sides)
+    merging = command("merge", merge.run, "Make one model of several", sides)
     merging.add_argument("sources", metavar="SRC", nargs="+", help=_SOURCE)
     merging.add_argument("-o", "--output", metavar="DST", required=True, help=_TARGET)
     merging.add_argument(
@@ -121,8 +142,21 @@ def build_parser() -> argparse.ArgumentParser:
         metavar="C",
         nargs="+",
         type=_numbers,
-        help="one for each source, used as given; without them, the mean",
+        help="one for each source, used as given; without them, the mean of models or 1 a delta",
     )
+    merging.add_argument("--method", choices=METHODS, default="linear", help="(linear)")
+    merging.add_argument("--base", metavar="SRC", help="the model that the sources were tuned from")
+    merging.add_argument(
+        "--density",
+        metavar="D",
+        type=_numbers,
+        help="the share of each delta that ties and dare keep; or one for each, with commas",
+    )
+    merging.add_argument("--t", type=float, help="how far slerp goes towards the second (0.5)")
+    merging.add_argument(
+        "--scale", type=float, default=1.0, help="of what is added to the base (1)"
+    )
+    merging.add_argument("--seed", type=int, default=0, help="of dare's draws (0)")
 
     for writing in (converting, merging):
         writing.add_argument("--dtype", help="of the floating-point tensors, such as bfloat16")

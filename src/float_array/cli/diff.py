@@ -2,47 +2,82 @@
 
 from argparse import Namespace
 from collections import Counter
-from dataclasses import asdict
+from dataclasses import asdict, astuple, dataclass, field
+from math import inf
+from typing import Any
 
-from float_array._runtime.text import listed, printable
+from float_array._runtime.text import listed, printable, quoted
 from float_array.arrays.structure import TREE_KEY
 from float_array.arrays.weight_map import WeightMap, plain_values
 from float_array.checkpoints.formats.zips import verified
-from float_array.checkpoints.load import load
-from float_array.cli.output import counted, on_terminal, print_json, refuse_to_overwrite
+from float_array.cli.folding import folded
+from float_array.cli.output import (
+    counted,
+    folds,
+    named,
+    on_terminal,
+    print_json,
+    refuse_to_overwrite,
+    selected,
+)
 from float_array.cli.plot import Plot
+from float_array.kernels.differences import Difference
 from float_array.models.compare import Comparison, as_table, beside_tensors, compare_with_progress
+from float_array.models.lining_up import lined_up
+from float_array.models.pipelines import in_part, load_parts, named_in_whole
+
+
+@dataclass
+class _Findings:
+    """Of all the parts of a model."""
+
+    found: Comparison = field(default_factory=lambda: Comparison((), (), {}))
+    dtypes: dict[str, tuple[str, str]] = field(default_factory=dict)
+    values: int = 0  # the number of plain ones
+    metadata: list[str] = field(default_factory=list)  # the keys that differ
+    lined_up: list[str] = field(default_factory=list)
+    not_finite: dict[str, list[str]] = field(default_factory=lambda: {"a": [], "b": []})
+
+    def add(self, at: str, a: WeightMap, b: WeightMap, options: Namespace) -> None:
+        new, odd_a, odd_b = compare_with_progress(a, b, options.rtol, options.atol, on_terminal())
+        old = self.found
+        self.found = Comparison(
+            old.missing + new.missing,
+            old.unexpected + new.unexpected,
+            old.tensors | new.tensors,
+            old.values + tuple((in_part(at, name), how) for name, how in new.values),
+            old.skipped + new.skipped,
+        )
+        self.dtypes |= {name: (a[name].dtype.name, b[name].dtype.name) for name in new.tensors}
+        self.values += len(plain_values(a))
+        self.metadata += [in_part(at, key) for key in _different_metadata(a, b)]
+        self.not_finite["a"] += odd_a
+        self.not_finite["b"] += odd_b
 
 
 def run(options: Namespace) -> int:
     plot = None if options.plot is None else Plot(options.plot)  # fails now, not after the work
     if plot is not None and not options.force:
         refuse_to_overwrite(plot.path)
-    a, b = (verified(load(path, mmap=False)) for path in (options.a, options.b))
-    found = compare_with_progress(a, b, options.rtol, options.atol, on_terminal())
-    dtypes = {name: (a[name].dtype.name, b[name].dtype.name) for name in found.tensors}
-    notes = _different_metadata(a, b)
+    paths = (options.a, options.b)
+    models = list(map(load_parts, paths))
+    parts, findings, maps = list(models[0] | models[1]), _Findings(), []
+    for at in parts:
+        pair = [verified(model.get(at, WeightMap())) for model in models]
+        if all(pair) and not options.exact_names:
+            pair, notes = lined_up(pair, paths)
+            findings.lined_up += [f"in {quoted(at)}, {note}" if at else note for note in notes]
+        maps += [named_in_whole(at, weights) for weights in pair]
+    maps = selected(maps, options.select)
+    for at, a, b in zip(parts, maps[::2], maps[1::2], strict=True):
+        findings.add(at, a, b, options)
     if plot is not None:
-        plot.draw(found, options.a, options.b)
+        plot.draw(findings.found, *paths)
     if options.json:
-        print_json(
-            {
-                "ok": found.ok,
-                "missing": found.missing,
-                "unexpected": found.unexpected,
-                "different": list(found.different),
-                "tensors": {
-                    name: {**asdict(difference), "dtypes": dtypes[name]}
-                    for name, difference in found.tensors.items()
-                },
-                "values": dict(found.values),
-                "skipped": [{"name": name, "kind": kind} for name, kind in found.skipped],
-                "metadata": notes,
-            }
-        )
+        print_json(_report(findings))
     else:
-        print(_text(found, dtypes, notes, len(plain_values(a)), options))
-    return 0 if found.ok else 1
+        print("\n".join([*_lines(findings, paths, folds(options)), _verdict(findings)]))
+    return 0 if findings.found.ok else 1
 
 
 def _different_metadata(a: WeightMap, b: WeightMap) -> list[str]:
@@ -54,36 +89,67 @@ def _different_metadata(a: WeightMap, b: WeightMap) -> list[str]:
     return [key for key in keys if x.get(key) != y.get(key)]
 
 
-def _text(
-    found: Comparison,
-    dtypes: dict[str, tuple[str, str]],
-    notes: list[str],
-    values: int,
-    options: Namespace,
-) -> str:
-    different = found.different
+def _report(findings: _Findings) -> dict[str, Any]:
+    found = findings.found
+    return {
+        "ok": found.ok,
+        "missing": found.missing,
+        "unexpected": found.unexpected,
+        "different": list(found.different),
+        "tensors": {
+            name: {**asdict(difference), "dtypes": findings.dtypes[name]}
+            for name, difference in found.tensors.items()
+        },
+        "values": dict(found.values),
+        "skipped": [{"name": name, "kind": kind} for name, kind in found.skipped],
+        "metadata": findings.metadata,
+        "lined_up": findings.lined_up,
+        "not_finite": findings.not_finite,
+    }
+
+
+def _lines(findings: _Findings, paths: tuple[str, str], fold: bool) -> list[str]:
+    found = findings.found
+    different = _folded(found.different) if fold else found.different
     lines = [as_table(different), ""] if different else []
-    for path, names in ((options.a, found.missing), (options.b, found.unexpected)):
-        if names:
-            lines.append(f"only in {printable(path)}: {listed(names, len(names))}")
-    for (x, y), count in Counter(dtypes.values()).items():
+    lines += [f"lined up: {note}" for note in findings.lined_up]
+    for path, alone in zip(paths, (found.missing, found.unexpected), strict=True):
+        if alone:
+            lines.append(f"only in {printable(path)}: {named(alone, fold)}")
+    for path, odd in zip(paths, findings.not_finite.values(), strict=True):
+        if odd:
+            lines.append(f"NaN or infinity in {printable(path)}: {named(odd, fold)}")
+    for (x, y), count in Counter(findings.dtypes.values()).items():
         if x != y:
             lines.append(f"{x} against {y} in {counted(count, 'tensor')}")
     lines += beside_tensors(found, len(found.values))
-    if notes:
-        lines.append(f"metadata, which does not count, differs in {listed(notes)}")
-    shared = counted(len(found.tensors), "tensor")
+    if findings.metadata:
+        lines.append(f"metadata, which does not count, differs in {listed(findings.metadata)}")
+    return lines
+
+
+def _folded(different: dict[str, Difference]) -> dict[str, Difference]:
+    """Each row has its tensors' total count, and their worst figures. Infinite ones stay apart."""
+    rows = {}
+    kinds = {name: (d.mismatch, d.absolute == inf) for name, d in different.items()}
+    for label, names in folded(kinds).items():
+        counts, *figures, mismatches = zip(*[astuple(different[n]) for n in names], strict=True)
+        absolute, relative, drift = map(max, figures)
+        rows[label] = Difference(sum(counts), absolute, relative, drift, mismatches[0])
+    return rows
+
+
+def _verdict(findings: _Findings) -> str:
+    found, shared = findings.found, counted(len(findings.found.tensors), "tensor")
     alone = len(found.missing) + len(found.unexpected)
-    if different or alone or found.values:
+    if (different := found.different) or alone or found.values:
         verdict = f"different: {len(different):,} of {shared}"
         verdict += f", and {alone:,} on one side only" if alone else ""
         verdict += f", and {counted(len(found.values), 'plain value')}" if found.values else ""
-        return "\n".join([*lines, verdict])
-    shared += f" and {counted(values, 'plain value')}" if values else ""
+        return verdict
+    shared += f" and {counted(findings.values, 'plain value')}" if findings.values else ""
     if found.skipped:
-        lines.append(f"undecided: no difference in {shared}, but not all was compared")
-    elif largest := max((d.absolute for d in found.tensors.values()), default=0):
-        lines.append(f"equal within the tolerance: {shared}, at most {largest:.3g} apart")
-    else:
-        lines.append(f"equal: {shared}")
-    return "\n".join(lines)
+        return f"undecided: no difference in {shared}, but not all was compared"
+    if largest := max((d.absolute for d in found.tensors.values()), default=0):
+        return f"equal within the tolerance: {shared}, at most {largest:.3g} apart"
+    return f"equal: {shared}"

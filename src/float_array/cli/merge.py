@@ -3,18 +3,48 @@
 from argparse import Namespace
 from itertools import chain
 
+from float_array._runtime.caller import warn
+from float_array._runtime.text import quoted
 from float_array.arrays.weight_map import WeightMap
 from float_array.cli.write import Output
-from float_array.models.average import average
+from float_array.kernels.sums import working_dtype
+from float_array.models.dequantize import dequantized
 from float_array.models.leftovers import with_first_integers
+from float_array.models.lining_up import lined_up, without_head
+from float_array.models.merge import merge, merge_settings
 
 
 def run(options: Namespace) -> int:
     output = Output(options)
-    coefficients = options.coefficients and list(chain.from_iterable(options.coefficients))
+    count, has_base = len(options.sources), options.base is not None
+    sources = [*options.sources, *[options.base] * has_base]
+    density = options.density
+    numbers = {
+        "coefficients": options.coefficients and list(chain.from_iterable(options.coefficients)),
+        "density": density[0] if density and len(density) == 1 else density,
+        "t": options.t,
+        "scale": options.scale,
+    }
+    merge_settings(options.method, count, has_base, numbers, options.seed)  # before any download
 
-    def merged(_: str, maps: list[WeightMap]) -> WeightMap:
-        return with_first_integers(average(maps, coefficients, dtype=output.dtype), maps)
+    def merged(at: str, maps: list[WeightMap]) -> WeightMap:
+        wide = None if output.dtype is None else working_dtype([output.dtype])
+        maps, notes = lined_up([dequantized(weights, wide) for weights in maps], sources)
+        base = None
+        if has_base:
+            base, dropped = without_head(maps[-1], maps[0], options.base)
+            maps[-1], notes = base, notes + dropped
+        result = merge(
+            maps[:count],
+            options.method,
+            base=base,
+            seed=options.seed,
+            dtype=output.dtype,
+            **numbers,
+        )
+        if notes:
+            warn(f"Lined up{f' in {quoted(at)}' if at else ''}: {'; '.join(notes)}.")
+        return with_first_integers(result, maps)
 
-    output.write(options.sources, merged)
+    output.write(sources, merged)
     return 0

@@ -4,10 +4,13 @@ import json
 import math
 import os
 import sys
+from argparse import Namespace
+from collections.abc import Sequence
 from typing import Any
 
-from float_array._runtime.text import size_text
-from float_array.arrays.weight_map import WeightMap
+from float_array._runtime.text import listed, printable, quoted, size_text
+from float_array.arrays.weight_map import WeightMap, plain_values
+from float_array.cli.folding import folded
 from float_array.storage.local import LOCAL
 from float_array.storage.store import Store
 
@@ -15,6 +18,31 @@ from float_array.storage.store import Store
 def on_terminal() -> bool:
     """Whether a person is there to watch a progress bar."""
     return sys.stderr.isatty()
+
+
+def folds(options: Namespace) -> bool:
+    """Whether repeated layers share a row: for a person, but not for a program in a pipe."""
+    return sys.stdout.isatty() if options.fold is None else bool(options.fold)
+
+
+def named(names: Sequence[str], fold: bool) -> str:
+    """All of them."""
+    return listed(folded(dict.fromkeys(names)) if fold else names, len(names))
+
+
+def shortened(text: str, most: int) -> str:
+    text = printable(text)
+    return text if len(text) <= most else f"...{text[3 - most :]}"
+
+
+def selected(maps: list[WeightMap], globs: list[str]) -> list[WeightMap]:
+    """What `--select` leaves of each. Every glob must match something in one of them."""
+    for glob in globs:
+        found = (weights.select(glob) for weights in maps)
+        if not any(x or plain_values(x) for x in found):
+            names = {name: None for weights in maps for name in weights}
+            raise ValueError(f"--select {quoted(glob)} matches none of {listed(names, 3)}.")
+    return [weights.select(*globs) for weights in maps] if globs else maps
 
 
 def counted(count: int, noun: str) -> str:

@@ -1,4 +1,4 @@
-"""The picture of a comparison: a row for each tensor, in the checkpoint's order."""
+"""The picture of a comparison: a heat map of a model's layers, or else a row for each tensor."""
 
 import errno
 import io
@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from float_array._runtime.extras import require
-from float_array._runtime.text import printable
+from float_array.cli import heat_map
+from float_array.cli.output import shortened
 from float_array.kernels.differences import Difference
 from float_array.models.compare import Comparison
 
@@ -31,35 +32,41 @@ class Plot:
         self._figures = require("matplotlib.figure", "plot", "--plot")
 
     def draw(self, found: Comparison, a: str, b: str) -> None:
-        worst = sorted(found.tensors, key=lambda name: -found.tensors[name].drift)
-        chosen = set(worst[:_MOST_ROWS])
-        shown = {name: d for name, d in found.tensors.items() if name in chosen}
-        labels = [_shortened(name, 70) for name in shown]
-        size = (8 + 0.06 * max(map(len, labels), default=0), 2.2 + _ROW_INCHES * len(shown))
-        figure = self._figures.Figure(figsize=size, layout="constrained")
-        left, right = figure.subplots(1, 2, sharey=True)
-        _panel(left, "drift: norm(a - b) / norm(b)", shown, "drift")
-        _panel(right, "largest |a - b|", shown, "absolute")
-        # Without parse_math, a name with two dollar signs would be taken for a formula.
-        left.set_yticks(range(len(shown)), labels, fontsize=7, parse_math=False)
-        left.set_ylim(max(len(shown), 1) - 0.3, -0.7)
-        notes = [f"{len(found.different):,} of {len(worst):,} tensors differ"]
-        if len(worst) > len(shown):
-            notes.append(f"the {len(shown)} that drift most are shown")
+        figure = self._figures.Figure(layout="constrained")
+        layered = heat_map.has_layers([*found.tensors, *found.missing, *found.unexpected])
+        notes = [f"{len(found.different):,} of {len(found.tensors):,} tensors differ"]
+        notes += (heat_map.draw if layered else _draw_rows)(figure, found)
         if alone := len(found.missing) + len(found.unexpected):
             notes.append(f"{alone:,} on one side only")
         if found.values:
             notes.append(f"plain values that differ: {len(found.values):,}")
         if found.skipped:
             notes.append(f"{len(found.skipped):,} skipped, so not compared")
-        title = f"a: {_shortened(a, 80)}\nb: {_shortened(b, 80)}\n{'; '.join(notes)}"
-        figure.suptitle(title, fontsize=10, parse_math=False, y=1 - 0.08 / size[1])
-        figure.get_layout_engine().set(rect=(0, 0, 1, 1 - 0.7 / size[1]))
-        if left.get_legend_handles_labels()[0]:
-            figure.legend(*left.get_legend_handles_labels(), loc="outside lower center", ncols=2)
+        title = f"a: {shortened(a, 80)}\nb: {shortened(b, 80)}\n{'; '.join(notes)}"
+        figure.suptitle(title, fontsize=9, parse_math=False)
         picture = io.BytesIO()  # so that a failure leaves no half of a file
-        figure.savefig(picture, format=self._format, dpi=110)
+        figure.savefig(picture, format=self._format, dpi=110, bbox_inches="tight")
         Path(self.path).write_bytes(picture.getvalue())
+
+
+def _draw_rows(figure: Any, found: Comparison) -> list[str]:
+    """A row for each tensor, in the checkpoint's order. Returns notes on what did not fit."""
+    worst = sorted(found.tensors, key=lambda name: -found.tensors[name].drift)
+    chosen = set(worst[:_MOST_ROWS])
+    shown = {name: d for name, d in found.tensors.items() if name in chosen}
+    labels = [shortened(name, 70) for name in shown]
+    figure.set_size_inches(
+        8 + 0.06 * max(map(len, labels), default=0), 2.2 + _ROW_INCHES * len(shown)
+    )
+    left, right = figure.subplots(1, 2, sharey=True)
+    _panel(left, "drift: norm(a - b) / norm(b)", shown, "drift")
+    _panel(right, "largest |a - b|", shown, "absolute")
+    # Without parse_math, a name with two dollar signs would be taken for a formula.
+    left.set_yticks(range(len(shown)), labels, fontsize=7, parse_math=False)
+    left.set_ylim(max(len(shown), 1) - 0.3, -0.7)
+    if left.get_legend_handles_labels()[0]:
+        figure.legend(*left.get_legend_handles_labels(), loc="outside lower center", ncols=2)
+    return [f"the {len(shown)} that drift most are shown"] if len(worst) > len(shown) else []
 
 
 def _panel(axes: Any, title: str, shown: dict[str, Difference], field: str) -> None:
@@ -88,8 +95,3 @@ def _panel(axes: Any, title: str, shown: dict[str, Difference], field: str) -> N
         axes.set_xticks([])
     axes.set_title(title, fontsize=10)
     axes.grid(color="0.92")
-
-
-def _shortened(text: str, most: int) -> str:
-    text = printable(text)
-    return text if len(text) <= most else f"...{text[3 - most :]}"

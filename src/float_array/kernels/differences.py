@@ -32,6 +32,8 @@ class Tally(NamedTuple):
     relative: float = 0.0
     gap_norm: float = 0.0
     norm: float = 0.0
+    odd_a: bool = False  # it holds NaN or infinity
+    odd_b: bool = False
 
     def merged(self, other: "Tally") -> "Tally":
         return Tally(
@@ -40,6 +42,8 @@ class Tally(NamedTuple):
             max(self.relative, other.relative),
             hypot(self.gap_norm, other.gap_norm),
             hypot(self.norm, other.norm),
+            self.odd_a or other.odd_a,
+            self.odd_b or other.odd_b,
         )
 
     def difference(self) -> Difference:
@@ -64,7 +68,8 @@ def _tally_in_numpy(a: NDArray, b: NDArray, rtol: float, atol: float) -> Tally:
     with np.errstate(all="ignore"):
         bits = f"u{min(a.itemsize, 8)}"
         if a.dtype == b.dtype and a.itemsize <= 8 and np.array_equal(a.view(bits), b.view(bits)):
-            return Tally(norm=_norm(widened(b)))
+            odd = not np.isfinite(b := widened(b)).all()
+            return Tally(norm=_norm(b), odd_a=odd, odd_b=odd)
         a, b = widened(a), widened(b)
         kind = np.result_type(_exact_kind(a), _exact_kind(b))
         gap, size = a.astype(kind), b.astype(kind)
@@ -72,7 +77,9 @@ def _tally_in_numpy(a: NDArray, b: NDArray, rtol: float, atol: float) -> Tally:
         gap, size = _magnitude(gap), _magnitude(size)
         if a.dtype.kind in "iu" and b.dtype.kind in "iu":  # where no float has 64 bits of precision
             np.maximum(gap, a != b, out=gap)
+        odd_a = odd_b = False
         if not (largest := gap.max()) < inf:
+            odd_a, odd_b = (not np.isfinite(values).all() for values in (a, b))
             gap[np.isnan(gap)] = inf
             gap[(a == b) | (np.isnan(a) & np.isnan(b))] = 0
             size[~np.isfinite(size)] = 0
@@ -81,7 +88,7 @@ def _tally_in_numpy(a: NDArray, b: NDArray, rtol: float, atol: float) -> Tally:
         gap_norm, norm = _norm(gap) if largest < inf else inf, _norm(size)
         gap /= size
         relative = np.fmax.reduce(gap, None, initial=0)  # skips the NaN of 0 / 0
-        return Tally(int(outside), float(largest), float(relative), gap_norm, norm)
+        return Tally(int(outside), float(largest), float(relative), gap_norm, norm, odd_a, odd_b)
 
 
 def _exact_kind(values: NDArray) -> np.dtype[np.inexact]:

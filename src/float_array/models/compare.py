@@ -91,10 +91,13 @@ def compare(a: Any, b: Any, *, rtol: float = 0, atol: float = 0) -> Comparison:
     It compares values, whatever their dtypes. NaN equals NaN in the same place. The plain values
     of trees count too, and it is never `ok` if `load` skipped something in either file.
     """
-    return compare_with_progress(a, b, rtol, atol, shown=False)
+    return compare_with_progress(a, b, rtol, atol, shown=False)[0]
 
 
-def compare_with_progress(a: Any, b: Any, rtol: float, atol: float, shown: bool) -> Comparison:
+def compare_with_progress(
+    a: Any, b: Any, rtol: float, atol: float, shown: bool
+) -> tuple[Comparison, list[str], list[str]]:
+    """And of the tensors that were compared, those that hold NaN or infinity in `a`, and in `b`."""
     if not (0 <= rtol < inf and 0 <= atol < inf):
         raise ValueError(f"rtol and atol are finite and at least 0, not {rtol} and {atol}.")
     left, right = as_weights(a).wait(), as_weights(b).wait()
@@ -125,13 +128,15 @@ def compare_with_progress(a: Any, b: Any, rtol: float, atol: float, shown: bool)
             mismatch = f"{tallies[name].outside:,} of the packed bytes differ"
         incomparable = Difference(left[name].size, inf, inf, inf, mismatch)
         tensors[name] = incomparable if mismatch else tallies[name].difference()
-    return Comparison(
+    found = Comparison(
         tuple(name for name in left if name not in right),
         tuple(name for name in right if name not in left),
         tensors,
         tuple(_different_values(left, right, rtol, atol)),
         tuple(dict.fromkeys(left._origin.skipped + right._origin.skipped)),
     )
+    each = tallies.items()
+    return found, [name for name, t in each if t.odd_a], [name for name, t in each if t.odd_b]
 
 
 def _different_values(
