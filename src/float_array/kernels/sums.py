@@ -1,11 +1,13 @@
-"""Weighted sums of blocks, in at least float32, and rounded once."""
+"""Weighted sums of blocks."""
 
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
+from functools import reduce
 
 import numpy as np
 
 from float_array.kernels import floats
+from float_array.kernels.copying import delivered
 from float_array.kernels.dtypes import DType, NDArray
 from float_array.kernels.rounding import out_of_range, rounded, widened
 
@@ -23,8 +25,8 @@ def weighted_sum(
 ) -> NDArray:
     """The sum of `blocks` of the tensor `name` times `coefficients`, or without those their mean.
 
-    The result is `out`, if that is given. It has the same shape, and overlaps no block. Raises
-    RangeError for what `dtype` lacks.
+    It is taken in at least float32, and rounded once. The result is `out`, if that is given. It has
+    the same shape, and overlaps no block. Raises RangeError for what `dtype` lacks.
     """
     count = len(blocks)
     factors, divisor = ([1.0] * count, count) if coefficients is None else (coefficients, 1)
@@ -53,3 +55,27 @@ def _sum(blocks: Sequence[NDArray], coefficients: Sequence[float] | None, kind: 
     for term, coefficient in zip(terms, coefficients[1:], strict=True):
         total += np.multiply(term, coefficient, dtype=kind)
     return total
+
+
+class Linear(floats.Filling):
+    """`p * a + q * b + ...` in one pass, with the bits that NumPy gives from left to right.
+
+    The blocks are all float32 or all float64, and have one shape.
+    """
+
+    @classmethod
+    def of(cls, *factors: float) -> "Linear":
+        return cls(_linear, factors)
+
+    @property
+    def factors(self) -> tuple[float, ...]:
+        return tuple(self.args[0])
+
+
+def _linear(factors: Sequence[float], *blocks: NDArray, out: NDArray | None = None) -> NDArray:
+    dtype = blocks[0].dtype
+    if (result := floats.weighted_sum(blocks, factors, 1, dtype, out)) is not None:
+        return result
+    with np.errstate(all="ignore"):
+        terms = (x if p == 1 else x * p for x, p in zip(blocks, factors, strict=True))
+        return delivered(reduce(np.add, terms), out)

@@ -3,7 +3,7 @@
 from collections.abc import Container, Sequence
 from concurrent.futures import Executor
 from functools import cache, partial
-from math import prod
+from math import isfinite, prod
 from typing import Any
 
 import numpy as np
@@ -13,6 +13,7 @@ from float_array.errors import DTypeError
 from float_array.kernels.casts import converted
 from float_array.kernels.dtypes import DType, NDArray, as_dtype
 from float_array.kernels.spec import Spec
+from float_array.kernels.sums import Linear
 from float_array.ops.blocks import in_blocks
 from float_array.ops.derivatives import RULES, reads, same
 from float_array.ops.lazy import is_chunked, is_due
@@ -57,6 +58,8 @@ class Elementwise(Builtin):
         # If only broadcast inputs are chunked, as in `x + bias`, the result fits where `x` does.
         if (full and not any(full)) or is_due(inputs, shape):
             return None
+        if plan.ours and (found := _as_linear(self.forward, plan.results[0], inputs)):
+            return [computed(found[0], [*found[1]], shape, plan.results[0].dtype)]
         return [
             computed(partial(_lazy_block, plan, position), [*inputs], spec.shape, spec.dtype)
             for position, spec in enumerate(plan.results)
@@ -65,6 +68,22 @@ class Elementwise(Builtin):
     def _saves(self, needs: tuple[bool, ...]) -> Container[int]:
         rules = zip(RULES[self.name], needs, strict=True)
         return [position for rule, needed in rules if needed for position in reads(rule)]
+
+
+def _as_linear(
+    ufunc: Function | None, result: Spec, inputs: list[Source]
+) -> tuple[Linear, list[Source]] | None:
+    """`x + y`, `x - y` or a number times `x`, in a form that fuses with others of its kind."""
+    if result.dtype.char not in "fd" or any(x.dtype != result.dtype for x in inputs):
+        return None
+    if ufunc in (np.add, np.subtract) and all(x.shape == result.shape for x in inputs):
+        return Linear.of(1, 1 if ufunc is np.add else -1), inputs
+    if ufunc is np.multiply:
+        for number, x in (inputs, inputs[::-1]):
+            value = None if number.shape else number.kept
+            if value is not None and isfinite(value) and abs(value) != 1:
+                return Linear.of(float(value)), [x]
+    return None
 
 
 def _lazy_block(plan: OpPlan, position: int, *values: NDArray) -> Any:

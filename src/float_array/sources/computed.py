@@ -13,7 +13,9 @@ from float_array.kernels.casts import converted
 from float_array.kernels.copying import copy_into
 from float_array.kernels.dtypes import DType, NDArray, Shape
 from float_array.kernels.floats import Filling
+from float_array.kernels.library import compiled
 from float_array.kernels.regions import Region, extent, part_of, split, within
+from float_array.kernels.sums import Linear
 from float_array.sources.keeping import persisted
 from float_array.sources.pending import Pending, as_chunked
 from float_array.sources.source import BLOCK, WIDE_BYTES, Reading, Source, box_of, finish
@@ -22,6 +24,9 @@ Operand = Source | int | float | complex  # a Python number stays one, so that i
 
 # An expression that holds more blocks than this at once works in smaller ones.
 _MOST_BLOCKS = 6
+
+# A compiled loop from memory to memory holds nothing, so its blocks need not fit the cache.
+_LONE_BLOCK = 8 * BLOCK
 
 # A graph that is deeper than this comes from a loop.
 _SHALLOW = 8
@@ -41,7 +46,7 @@ class Blockwise(Source):
     ) -> None:
         inputs = [x for x in operands if isinstance(x, Source)]
         super().__init__(shape, dtype, inputs)
-        self.fn, self.operands = fn, operands
+        self.fn, self.operands = _one_sum(fn, operands)
         # Inputs that are computed but not fused with it, as one behind a view is.
         self._unfused: dict[int, int] = {}
         for x in inputs:
@@ -64,6 +69,8 @@ class Blockwise(Source):
         # to this source, and the cycle would hold its inputs until the collector ran.
         program, width = _fuse(self)
         block_size = max(BLOCK // 64, BLOCK * _MOST_BLOCKS // max(width, _MOST_BLOCKS))
+        if self._is_lone_loop():
+            block_size = _LONE_BLOCK
         if out is None and prod(extent(region)) <= block_size:
             return (yield from _run(program, region, {}, region))
         # Inputs that are slow to read in small boxes are read for many blocks at once.
@@ -88,6 +95,13 @@ class Blockwise(Source):
                 del values  # so that the next block reuses its memory, which is in the cache
         return out
 
+    def _is_lone_loop(self) -> bool:
+        return (
+            isinstance(self.fn, Filling)
+            and all(_lies_in_order(x) for x in self.operands)
+            and compiled() is not None
+        )
+
     def compute(self, arguments: list[Any], region: Region, out: NDArray | None) -> NDArray:
         """The values of a block: in `out` if the function can put them there, else anywhere."""
         shape = extent(part_of(region, self.shape))
@@ -97,6 +111,27 @@ class Blockwise(Source):
             arguments = [x[None] if isinstance(x, np.ndarray) else x for x in arguments]
             return converted(elementwise(self.fn, arguments, (1,)), self.dtype).reshape(())
         return converted(elementwise(self.fn, arguments, shape), self.dtype)
+
+
+def _lies_in_order(x: Operand) -> bool:
+    return isinstance(x, Source) and x.kept is not None and x.kept.flags.c_contiguous
+
+
+def _one_sum(
+    fn: Callable[..., Any], operands: tuple[Operand, ...]
+) -> tuple[Callable[..., Any], tuple[Operand, ...]]:
+    """A sum of sums as one, as far as that leaves each rounding where it was."""
+    if not isinstance(fn, Linear):
+        return fn, operands
+    terms: list[tuple[float, Operand]] = []
+    for factor, x in zip(fn.factors, operands, strict=True):
+        # Only the first may bring several terms, and a step holds all of its terms at once.
+        most = 0 if abs(factor) != 1 else 1 if terms else _MOST_BLOCKS - 2
+        if isinstance(x, Blockwise) and isinstance(x.fn, Linear) and len(x.operands) <= most:
+            terms += [(factor * p, y) for p, y in zip(x.fn.factors, x.operands, strict=True)]
+        else:
+            terms.append((factor, x))
+    return Linear.of(*[p for p, _ in terms]), tuple([x for _, x in terms])
 
 
 def elementwise(fn: Callable[..., Any], arguments: list[Any], shape: Shape) -> NDArray:
