@@ -3,11 +3,15 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 KERNELS := src/float_array/kernels
 OLDEST := numpy==2.1.3 ml-dtypes==0.5.0 tqdm==4.66.3
+# Beside tests/kernels, which tries every level, these run again on the kernels' NumPy twins.
+TWINNED := $(addprefix tests/,models/test_cast.py models/test_average.py models/test_compare.py \
+	sources/test_blockwise.py ops/test_chunked.py)
 
 .PHONY: check lint test test-oldest demo bench stress kernels gpu
 
 test: lint
 	$(BIN)/python -m pytest -q
+	FLOAT_ARRAY_KERNELS=numpy $(BIN)/python -m pytest -q -m "not slow" $(TWINNED)
 
 # The quick part, for use while you work.
 check: lint

@@ -24,11 +24,16 @@ def test_an_unknown_level_is_refused(built):
 
 
 @pytest.mark.parametrize("name", ["floats.c", "loops.h"])
-def test_a_library_is_not_found_once_its_source_has_changed(built, tmp_path, monkeypatch, name):
+def test_a_stale_library_is_not_used_and_that_is_said(built, tmp_path, monkeypatch, name):
     copy = shutil.copytree(build.HERE, tmp_path / "kernels")
     monkeypatch.setattr(build, "HERE", str(copy))
     assert all(map(os.path.exists, build.library_paths(str(copy)).values()))
+    assert not build.is_stale()
     (copy / name).write_text((copy / name).read_text() + "\n")
+    monkeypatch.setattr(library, "levels", dict)
+    monkeypatch.delenv(library.VARIABLE, raising=False)
+    with pytest.warns(UserWarning, match=r"source has changed.*build\.py"):
+        assert library.level.__wrapped__() == "numpy"
     assert not any(map(os.path.exists, build.library_paths(str(copy)).values()))
 
 

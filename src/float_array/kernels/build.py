@@ -36,6 +36,12 @@ def library_paths(folder: str = HERE) -> dict[str, str]:
     return {level: os.path.join(folder, f"loops-{checksum:08x}-{level}.so") for level in LEVELS}
 
 
+def is_stale() -> bool:
+    """Whether there are libraries here, but of another source."""
+    built = _sources(".so")
+    return bool(built) and library_paths(HERE)["portable"] not in built
+
+
 def build(folder: str = HERE, more_flags: str = "") -> list[str]:
     """Compile with $CC or cc, remove stale libraries, and return the paths of the new ones.
 

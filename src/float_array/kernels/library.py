@@ -8,11 +8,14 @@ import os
 from ctypes import c_double, c_int, c_ssize_t, c_void_p
 from functools import cache
 
-from float_array.kernels.build import HERE, LEVELS, library_paths
+from float_array._runtime.caller import warn
+from float_array.kernels.build import HERE, LEVELS, is_stale, library_paths
 from float_array.kernels.dtypes import NDArray
 
 VARIABLE = "FLOAT_ARRAY_KERNELS"
 TWINS = "numpy"
+
+_SLOW = f"NumPy kernels. To compile quicker ones, run: python {os.path.join(HERE, 'build.py')}"
 
 _TYPES = {"p": c_void_p, "n": c_ssize_t, "d": c_double}
 _SIGNATURES = {
@@ -43,6 +46,8 @@ def level() -> str:
     """What is in use. Raises ValueError if the environment asks for what is not here."""
     usable = [TWINS, *levels()]
     wanted = os.environ.get(VARIABLE) or usable[-1]
+    if not os.environ.get(VARIABLE) and is_stale():
+        warn(f"The kernels' C source has changed since it was compiled, so these are {_SLOW}")
     if wanted not in usable:
         why = "is not built, or not for this processor" if wanted in LEVELS else "is unknown"
         raise ValueError(
@@ -57,7 +62,7 @@ def described() -> str:
         return f"compiled kernels ({level()})"
     if levels():
         return f"NumPy kernels, as {VARIABLE} asks"
-    return f"NumPy kernels. To compile quicker ones, run: python {os.path.join(HERE, 'build.py')}"
+    return _SLOW
 
 
 def pointer(array: NDArray) -> int | None:
