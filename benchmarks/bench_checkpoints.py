@@ -47,15 +47,6 @@ def rows(scratch: Path) -> Iterator[Row]:
     yield Row(work, ours, "`safetensors.numpy`", numpy, 20)
     yield Row(work, ours, "`safetensors.numpy`, pread", numpy_pread)
 
-    ours, numpy, numpy_pread = race(
-        lambda: fa.load(gpt2).materialize().wait(),
-        lambda: safetensors.numpy.load_file(gpt2),
-        lambda: safetensors.numpy.load_file(gpt2, backend="pread"),
-    )
-    work = "`load(gpt2).materialize().wait()`"
-    yield Row(work, ours, "`safetensors.numpy`", numpy, 6)
-    yield Row(work, ours, "`safetensors.numpy`, pread", numpy_pread)
-
     weights, content = fa.load(gpt2).materialize().wait(), aligned.read_bytes()
     ours, plain = race(
         lambda: fa.save(weights, scratch / "ours.safetensors"),

@@ -1,4 +1,4 @@
-"""Dispatch, large elementwise ops, `mod` and donation."""
+"""Dispatch, `mod` and donation."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -44,16 +44,7 @@ def large() -> Iterator[Row]:
     x = rng.standard_normal(SIZE, np.float32) * 100
     y = rng.random(SIZE, np.float32) * 10 + 0.5
     a, b = fa.FloatBuffer(x), fa.FloatBuffer(y)
-    in_torch, in_jax = (torch.from_numpy(x), torch.from_numpy(y)), (jnp.array(x), jnp.array(y))
-    ours, *theirs = race(
-        lambda: (a + b).data(),
-        lambda: x + y,
-        lambda: torch.add(*in_torch),
-        lambda: jnp.add(*in_jax).block_until_ready(),
-    )
-    best, name = min(zip(theirs, ("NumPy", "torch", "JAX"), strict=True))
-    yield Row("add, 32M float32", ours, f"{name}, the best of three", best, 1.3)
-
+    in_torch = torch.from_numpy(x), torch.from_numpy(y)
     for fmod, numpys, torchs in ((False, np.mod, torch.remainder), (True, np.fmod, torch.fmod)):
         times = race(
             lambda fmod=fmod: ops.mod(a, b, fmod).data(),

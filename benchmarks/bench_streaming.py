@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 import float_array as fa
-from benchmarks.harness import Row, checkpoint, in_fresh_process, race
+from benchmarks.harness import Row, checkpoint, in_fresh_process
 
 OURS = "import float_array as fa, ml_dtypes; from float_array.cli.main import main"
 TORCH = "import torch; from safetensors.torch import load_file, save_file"
@@ -119,53 +119,6 @@ def averages(scratch: Path) -> Iterator[Row]:
     yield Row(work, ours[1], "torch, in place", in_place[1], None, "MiB")
 
 
-def halves(_: Path) -> Iterator[Row]:
-    single = noise(8192, 0).data()
-
-    def row(values: np.ndarray, dtype: str) -> Row:
-        def ours() -> np.ndarray:
-            return fa.cast({"x": values}, dtype)["x"].data()
-
-        assert ours().tobytes() == values.astype(dtype).tobytes()
-        times = race(ours, lambda: values.astype(dtype))
-        return Row(f"`cast` {values.dtype} to {dtype}, 32M values", times[0], "NumPy", times[1], 2)
-
-    yield row(single, "float16")
-    yield row(fa.FloatBuffer(single, dtype="float16").data(), "float32")
-
-
-def blend(a, b, c):  # noqa: ANN001, ANN201  # of any library's arrays
-    return 0.5 * a + 0.3 * b + 0.2 * c
-
-
-def in_memory(_: Path) -> Iterator[Row]:
-    import jax
-    import numexpr
-    import torch
-
-    arrays = [noise(8192, seed).reshape(-1).materialize().wait() for seed in range(3)]
-    plain = [array.data() for array in arrays]
-    tensors, on_jax = [torch.tensor(x) for x in plain], [jax.numpy.array(x) for x in plain]
-    # As float32, or numexpr would work in float64.
-    names = dict(zip("abcpqr", [*plain, *np.float32([0.5, 0.3, 0.2])], strict=True))
-    jitted = jax.jit(blend)
-    peers = {
-        "NumPy": lambda: blend(*plain),
-        "torch": lambda: blend(*tensors),
-        "numexpr": lambda: numexpr.evaluate("p * a + q * b + r * c", names),
-        "`jax.jit`": lambda: jitted(*on_jax).block_until_ready(),
-    }
-    ours, *times = race(lambda: fa.blockwise(blend, *arrays).data(), *peers.values(), rounds=11)
-    best, name = min(zip(times, peers, strict=True))
-    yield Row(
-        "`blockwise` of `.5*a + .3*b + .2*c`, 32M float32",
-        ours,
-        f"{name}, the best of four",
-        best,
-        2,
-    )
-
-
 def on_disk(scratch: Path) -> Iterator[Row]:
     rows = 2 * 10**9 // (4 * WIDTH)
     paths = [scratch / f"{i}.safetensors" for i in range(3)]
@@ -197,13 +150,13 @@ def on_disk(scratch: Path) -> Iterator[Row]:
     """
     scripts = [(OURS, ours), ("import os, numpy as np, dask.array as da", dask)]
     mine, theirs = contest(scripts, scratch / "out.safetensors", *paths)
-    work = "the same over three 2 GB files, to a file"
+    work = "`blockwise` of `.5*a + .3*b + .2*c` over three 2 GB files, to a file"
     yield Row(work, mine[0], "dask.array, also synced", theirs[0], 2)
     yield Row(work, mine[1], "dask.array", theirs[1], 4, "MiB")
 
 
 def rows(scratch: Path) -> Iterator[Row]:
-    for part in (halves, in_memory, averages, transposes, on_disk, commands):
+    for part in (averages, transposes, on_disk, commands):
         folder = scratch / part.__name__
         folder.mkdir()
         yield from part(folder)

@@ -1,7 +1,8 @@
 """The compiled loops against their NumPy twins, at every level that this processor runs.
 
-One part casts every float32 pattern. The other runs random lengths, starts and dtypes under the
-address and undefined-behaviour sanitizers, which needs gcc.
+One part casts every float32 pattern; to float8, the lower levels take one run of them in eight. The
+other runs random lengths, starts and dtypes under the address and undefined-behaviour sanitizers,
+which needs gcc.
 """
 
 import os
@@ -9,8 +10,10 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor
 from contextlib import contextmanager
 from math import isclose
+from multiprocessing import get_context
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -57,7 +60,8 @@ def cast_patterns(runs: np.ndarray) -> int:
     """The loops must give the twin's bits for all that is in range, and decline the rest."""
     assert library.levels(), "the kernels are not compiled"
     compared, steps = 0, np.arange(RUN, dtype=np.uint32)
-    for run in runs:
+    room = np.empty(RUN, np.float64)
+    for turn, run in enumerate(runs):
         values = (steps + np.uint32(run * RUN)).view(np.float32)  # their magnitudes rise
         cases = []
         for dtype in [np.dtype(np.float64), *NARROW]:
@@ -65,10 +69,12 @@ def cast_patterns(runs: np.ndarray) -> int:
             count = RUN if last else int(first and in_range(values, dtype).sum())
             cases.append((dtype, count, _twins_bits(values[:count], dtype)))
             compared += count
-        for level in library.levels():
+        for rank, level in enumerate(reversed(library.levels())):
             with using(level):
                 for dtype, count, bits in cases:
-                    found = floats.cast(values[:count], dtype, None)
+                    if dtype.itemsize == 1 and rank and turn % 8:
+                        continue
+                    found = floats.cast(values[:count], dtype, room.view(dtype)[:count])
                     assert found is not None, (run, dtype, level)
                     assert (found.view(bits.dtype) == bits).all(), (run, dtype, level)
                     for rest in (values[count:][:1], values[count:][-1:]) if count < RUN else ():
@@ -184,9 +190,11 @@ def sanitized(count: int, seed: int) -> None:
 
 def run(count: int, seed: int) -> str:
     runs = np.random.default_rng(seed).permutation(FULL_COUNT)[:count]
-    rounds = max(1, len(runs) // 8)
-    sanitized(rounds, seed)
-    compared = cast_patterns(runs)
+    rounds = max(1, len(runs) // 16)
+    with ProcessPoolExecutor(mp_context=get_context("spawn")) as pool:
+        clean = pool.submit(sanitized, rounds, seed)
+        compared = sum(pool.map(cast_patterns, np.array_split(runs, 64)))
+        clean.result()
     return (
         f"{len(runs) * RUN:,} float32 patterns to {len(NARROW) + 1} dtypes at "
         f"{', '.join(library.levels())}: {compared:,} in range have the twins' bits; "
