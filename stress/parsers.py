@@ -21,12 +21,13 @@ from contextlib import suppress
 from functools import cache
 from itertools import pairwise
 from pathlib import Path
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import gguf
 import ml_dtypes
 import numpy as np
 import torch
+import torch.distributed.checkpoint as dcp
 
 import float_array as fa
 from float_array.checkpoints.packed import PackedArray
@@ -126,6 +127,18 @@ def _torch(path: Path, zipped: bool) -> Iterator[None]:
         yield
 
 
+def _distributed(path: Path) -> Iterator[None]:
+    """The metadata. Its pieces, which are torch zips, go where the mutants will lie."""
+    x = torch.arange(6.0).reshape(2, 3)
+    with warnings.catch_warnings(action="ignore"):
+        dcp.save({"w": x.T, "o": [{"s": x[0, 0], "lr": 0.5}]}, checkpoint_id=path, no_dist=True)
+    (path / "__0_0.distcp").rename(path.parent / "__0_0.distcp")
+    metadata = pickle.loads((path / ".metadata").read_bytes())
+    metadata.storage_meta = None  # it has a random name in it
+    (path / ".metadata").write_bytes(pickle.dumps(metadata))
+    yield
+
+
 # Each writes one valid file into an empty folder, and yields, several times.
 _SAMPLERS: dict[str, Callable[[Path], Iterator[None]]] = {
     "safetensors": _safetensors,
@@ -135,6 +148,7 @@ _SAMPLERS: dict[str, Callable[[Path], Iterator[None]]] = {
     "GGUF": _gguf,
     "torch zip": lambda path: _torch(path, True),
     "torch legacy": lambda path: _torch(path, False),
+    "torch distributed": _distributed,
 }
 
 
@@ -180,9 +194,10 @@ def _mutate_text(content: bytearray, rng: random.Random, start: int, end: int) -
 
 @cache
 def _pickle_steps(sample: bytes) -> list[slice]:
-    """Where each step of the checkpoint lies in a legacy torch file."""
-    stream = io.BytesIO(sample)
-    pickles = [[at for _, _, at in pickletools.genops(stream)] for _ in range(4)]
+    """Where each step of the checkpoint lies: in a lone pickle, or a legacy torch file's fourth."""
+    stream, pickles = io.BytesIO(sample), list[list[Any]]()
+    while len(pickles) < 4 and stream.tell() < len(sample):
+        pickles.append([at for _, _, at in pickletools.genops(stream)])
     return [slice(*pair) for pair in pairwise(pickles[-1])]
 
 
@@ -199,7 +214,8 @@ def _mutate_pickle(sample: bytes, rng: random.Random) -> bytearray:
 
 
 def _mutant(parser: str, sample: bytes, rng: random.Random) -> bytearray:
-    if parser == "torch legacy" and rng.random() < 0.5:  # a zip holds the same kind of pickle
+    # A zip holds the same kind of pickle as a legacy file.
+    if parser in ("torch legacy", "torch distributed") and rng.random() < 0.5:
         return _mutate_pickle(sample, rng)
     content = bytearray(sample)
     # Where a textual header's length is kept. It is put right, or the text would go unread.

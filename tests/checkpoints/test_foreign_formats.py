@@ -51,8 +51,7 @@ def test_a_torchscript_module_is_named(tmp_path):
 
 
 @pytest.mark.filterwarnings("ignore:.*single process")
-def test_the_files_of_a_distributed_checkpoint_are_named(tmp_path):
+def test_one_file_of_a_distributed_checkpoint_points_to_its_folder(tmp_path):
     dcp.save({"a": torch.ones(1), "b": torch.ones(2)}, checkpoint_id=tmp_path, no_dist=True)
-    for path in tmp_path.iterdir():
-        with pytest.raises(fa.FormatError, match="torch distributed checkpoint"):
-            fa.load(path)
+    with pytest.raises(fa.FormatError, match="Load the folder of that checkpoint"):
+        fa.load(tmp_path / "__0_0.distcp")

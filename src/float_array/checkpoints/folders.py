@@ -22,6 +22,8 @@ ADAPTER_CONFIG = "adapter_config.json"
 PIPELINE = "model_index.json"  # of diffusers
 MODULES = "modules.json"  # of sentence-transformers
 WEIGHTS_KEY = "transformers_weights"  # in a config, names the checkpoint, and wins
+DISTRIBUTED = (".metadata", "__0.metadata")  # of torch's ranks, or of the first of them
+_OF_RANKS = re.compile(r"__\d+(_\d+\.distcp|\.metadata)")
 
 # What each library looks for, and failing that, its torch file.
 _LIBRARIES = {
@@ -72,6 +74,8 @@ def single_name(name: str) -> str:
 
 def checkpoint_of(name: str) -> str:
     """The name of the single file that a shard or an index is a part of."""
+    if _OF_RANKS.fullmatch(name):
+        return DISTRIBUTED[0]
     return re.sub(SHARD_MARK, "", single_name(name))
 
 
@@ -112,6 +116,8 @@ def choose_entry(names: Collection[str], folder: str) -> str | None:
             return name
     plainly = {n if single_name(n) == n else single_name(n) + INDEX_SUFFIX for n in names}
     for suffix in (*_PREFERRED, suffixes()):
+        if suffix not in _PREFERRED and any(map(_OF_RANKS.fullmatch, names)):
+            return _distributed_entry(names, folder)
         found = sorted(n for n in plainly if n.endswith(suffix) and not _NOT_WEIGHTS.match(n))
         shards = [n for n in found if re.search(SHARD_MARK, n) and not n.endswith(".gguf")]
         if shards and len(shards) == len(found):
@@ -127,6 +133,20 @@ def choose_entry(names: Collection[str], folder: str) -> str | None:
             single = single_name(min(found, key=len))
             return next(name for name in (single, *index_names(single)) if name in names)
     return None
+
+
+def _distributed_entry(names: Collection[str], folder: str) -> str:
+    found = [name for name in DISTRIBUTED if name in names]
+    if not found:
+        raise FormatError(
+            f"{printable(folder)} has files of a torch distributed checkpoint, but no "
+            f"{DISTRIBUTED[0]}. Its save did not finish, or a copy left out that hidden file."
+        )
+    if len(found) > 1:
+        raise FormatError(
+            f"{printable(folder)} has several checkpoints: {listed(found)}. Name just one."
+        )
+    return found[0]
 
 
 def no_checkpoint(folder: Location) -> FileNotFoundError:

@@ -44,7 +44,8 @@ class Folder:
     def __init__(self, label: str, place: Location, names: list[str], at: str = "") -> None:
         self.label, self.place, self.path = label, place, place.path
         self.at = at  # where it is in the model that it is a part of
-        names = sorted({name for name in names if not name.startswith((".", "__pycache__/"))})
+        hidden = {name for name in names if name.startswith((".", "__pycache__/"))}
+        names = sorted({*names} - hidden.difference(folders.DISTRIBUTED))
         self.files = [name for name in names if not name.endswith("/")]
         self.folders = [name[:-1] for name in names if name.endswith("/")]
 

@@ -7,6 +7,10 @@ MAX_TENSORS = 1_000_000  # in one file
 MAX_PICKLE_BYTES = 1 << 30
 MAX_PICKLE_STEPS = 5_000_000  # a tensor takes about 30
 
+# The metadata of a distributed checkpoint lists each rank's piece of each tensor.
+MAX_PIECE_LIST_BYTES = 200_000_000
+MAX_PIECE_LIST_STEPS = 60_000_000
+
 
 def most_unpacked(stored: int) -> int:
     """The bytes of values that a file of `stored` bytes may stand for.

@@ -84,8 +84,8 @@ class Arrays:
         if type(arguments) is not tuple or not 4 <= len(arguments) <= 8:
             raise corrupt(file, f"{quoted(name)} lacks a storage, an offset, a shape or strides")
         reference, offset, sizes, strides = arguments[:4]
-        storage, shape = storage_of(file, reference), checked_shape(file, name, _tuple(sizes))
-        strides = _tuple(strides)
+        storage, shape = storage_of(file, reference), checked_shape(file, name, sizes_in(sizes))
+        strides = sizes_in(strides)
         if len(strides) != len(shape) or not all(map(is_count, (offset, *strides))):
             raise corrupt(file, f"the offset and strides of {quoted(name)} do not fit its shape")
         kind, dtype = "", storage.dtype
@@ -163,7 +163,14 @@ def dtype_named_by(node: Any) -> str | None:
     return None if dtype is None else str(dtype.newbyteorder(">") if swap else dtype)
 
 
-def _tuple(sizes: Any) -> tuple[Any, ...]:
+def stored_dtype(name: str) -> DType | None:
+    """The dtype of the array for a tensor whose dtype torch calls `name`, unless it is packed."""
+    if name == "bool":
+        return as_dtype(name)
+    return None if name == PAIRS_OF_FLOAT4 else _named_dtype(_RAW.get(name, name))
+
+
+def sizes_in(sizes: Any) -> tuple[Any, ...]:
     match sizes:
         case tuple(found) | Call(Global("torch.Size"), (tuple(found),)):
             return found

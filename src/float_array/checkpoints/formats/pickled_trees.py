@@ -1,10 +1,10 @@
 """From what a pickle describes to a weight map: arrays and plain values, in their nesting."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from json.encoder import encode_basestring_ascii
 from pathlib import PurePosixPath, PureWindowsPath
-from typing import Any
+from typing import Any, NamedTuple
 
 from float_array._runtime.text import quoted
 from float_array.arrays.base import BaseFloatArray
@@ -42,13 +42,16 @@ _MOST_ALIKE = 64  # keys can be chosen to have one hash, which makes a dict quad
 _SKIPPED: Any = object()
 
 
-def weights_of(
-    file: Bytes, root: Any, arrays: Arrays, pickle_bytes: int, unread: list[tuple[str, str]]
-) -> WeightMap:
+class Unpickled(NamedTuple):
+    root: Any
+    arrays: Arrays
+    size: int  # of the pickle, or of its file if that is less
+
+
+def weights_of(file: Bytes, pickle: Unpickled, unread: list[tuple[str, str]]) -> WeightMap:
     """Warns of what it leaves out, and of the `unread` parts of the file."""
-    budget = 64 * min(pickle_bytes, file.size) + (4 << 20)
-    builder = _Builder(file, arrays, min(budget, 2 * MAX_HEADER_BYTES))
-    tree = builder.build(root, "", 0)
+    builder = _Builder(file, pickle.size)
+    tree = builder.build_root(pickle, "")
     if tree is _SKIPPED:
         raise FormatError(
             f"{file.name} holds one {quoted(builder.skipped[0][1])}, and only running its code "
@@ -56,22 +59,38 @@ def weights_of(
         )
     if isinstance(tree, BaseFloatArray):
         tree = {UNNAMED: tree}
+    return lacking(as_map(file, tree), file, builder.skipped + unread)
+
+
+def values_of_pickles(
+    file: Bytes, pickles: Mapping[str, Unpickled]
+) -> tuple[dict[str, Any], list[tuple[str, str]]]:
+    """The value of each, within one limit for them all, and what was skipped."""
+    builder = _Builder(file, sum(pickle.size for pickle in pickles.values()))
+    built = {name: builder.build_root(pickle, name) for name, pickle in pickles.items()}
+    return {name: value for name, value in built.items() if value is not _SKIPPED}, builder.skipped
+
+
+def as_map(file: Bytes, tree: Any) -> WeightMap:
     flat = isinstance(tree, dict) and all(
         isinstance(name, str) and isinstance(value, BaseFloatArray) for name, value in tree.items()
     )
     try:
-        weights = WeightMap(tree) if flat else WeightMap.from_nested(tree)
+        return WeightMap(tree) if flat else WeightMap.from_nested(tree)
     except ShapeError as error:
         raise FormatError(f"{file.name} cannot be given dotted names. {error}") from None
-    return lacking(weights, file, builder.skipped + unread)
 
 
 class _Builder:
-    def __init__(self, file: Bytes, arrays: Arrays, budget: int) -> None:
+    def __init__(self, file: Bytes, pickle_bytes: int) -> None:
         self.skipped: list[tuple[str, str]] = []
-        self._file, self._arrays = file, arrays
-        self._budget = self._left = budget
+        self._file = file
+        self._budget = self._left = min(64 * pickle_bytes + (4 << 20), 2 * MAX_HEADER_BYTES)
         self._open: set[int] = set()
+
+    def build_root(self, pickle: Unpickled, name: str) -> Any:
+        self._arrays: Arrays = pickle.arrays
+        return self.build(pickle.root, name, 0)
 
     def build(self, node: Any, name: str, depth: int) -> Any:
         """The value called `name`, or _SKIPPED."""

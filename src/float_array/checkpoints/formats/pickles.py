@@ -57,15 +57,17 @@ _STEPS = {
 }
 
 
-def read_pickle(file: Bytes, stream: Any) -> tuple[Any, list[Persistent]]:
+def read_pickle(
+    file: Bytes, stream: Any, most_steps: int | None = None
+) -> tuple[Any, list[Persistent]]:
     """The next pickle of a stream: its value, and its references to what lies outside it.
 
     The value is made of plain values, bytes, lists, tuples and the three classes above. It may
     share its parts, or contain itself.
     """
-    machine = _Machine()
+    machine, most_steps = _Machine(), most_steps or MAX_PICKLE_STEPS
     try:
-        for count in range(MAX_PICKLE_STEPS):
+        for count in range(most_steps):
             if (code := stream.read(1)) not in _STEPS:
                 raise ValueError(f"{code!r} is no step" if code else "it ends before its last step")
             step, reader = _STEPS[code]
@@ -76,7 +78,7 @@ def read_pickle(file: Bytes, stream: Any) -> tuple[Any, list[Persistent]]:
                 return machine.stack.pop(), machine.references
             else:
                 machine.take(step, argument, count)
-        raise over_limit(file, "steps in its pickle", MAX_PICKLE_STEPS)
+        raise over_limit(file, "steps in its pickle", most_steps)
     except FormatError:
         raise
     except (ValueError, IndexError, OverflowError, DeprecationWarning) as error:

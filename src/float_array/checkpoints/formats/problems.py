@@ -59,12 +59,15 @@ def is_count(value: object) -> bool:
     return type(value) is int and 0 <= value < 1 << 63
 
 
-def lacking(weights: WeightMap, file: Bytes, skipped: Sequence[tuple[str, str]]) -> WeightMap:
+def lacking(
+    weights: WeightMap, file: Bytes, skipped: Sequence[tuple[str, str]], beside: int = 0
+) -> WeightMap:
     """A reader's last step: `weights`, which now knows the name and kind of what it lacks.
 
-    Warns of that at the user's call, and refuses a file that stands for too much.
+    Warns of that at the user's call, and refuses a file that stands for too much. `beside` counts
+    the bytes of the other files that it needs.
     """
-    if weights.nbytes > (limit := most_unpacked(file.size)):
+    if weights.nbytes > (limit := most_unpacked(file.size + beside)):
         raise over_limit(file, f"bytes of tensors for a file of {file.size:,}", limit)
     if not skipped:
         return weights

@@ -31,11 +31,8 @@ def _read_zip(file: Bytes) -> WeightMap:
     from float_array.checkpoints.formats import npz, torch, zips
 
     archive = zips.Archive(file)
-    for member in archive.members:
-        folder, _, name = member.partition("/")
-        if name == "data.pkl":
-            return torch.read_zip(archive, folder)
-    return npz.read(archive)
+    folder = torch.pickle_folder(archive)
+    return npz.read(archive) if folder is None else torch.read_zip(archive, folder)
 
 
 # The first is what a save writes unless a suffix says otherwise. It must also be tested first:
@@ -58,6 +55,12 @@ FORMATS = [
         _later("float_array.checkpoints.formats.torch_writer", "TorchWriter"),
     ),
     Format(
+        "torch distributed",
+        (),
+        rb"\x80.{,64}torch\.distributed\.checkpoint",
+        _later("float_array.checkpoints.formats.dcp"),
+    ),
+    Format(
         "npz",
         (".npz",),
         rb"PK(\x03\x04|\x05\x06)",
@@ -78,10 +81,6 @@ _IMPOSTORS = {
         "compressed as a whole. Unpack it first"
     ),
     rb"(?:.{257}ustar|7z\xbc\xaf|Rar!)": "a tar, 7z or RAR archive. Unpack it first",
-    rb"\x80.{,64}torch\.distributed\.checkpoint": (
-        "the metadata of a torch distributed checkpoint. Join that with "
-        "torch.distributed.checkpoint.format_utils.dcp_to_torch_save"
-    ),
     rb"\x80[\x02-\x05](\x95|(?!..\0{4}))|\([dl]p\d\n|[}\]]q[\0\1][(XU]": (
         "a plain pickle. Save its arrays with np.savez"
     ),

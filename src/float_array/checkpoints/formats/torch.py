@@ -8,7 +8,7 @@ from float_array.arrays.weight_map import WeightMap
 from float_array.checkpoints.formats.cursor import Cursor
 from float_array.checkpoints.formats.limits import MAX_PICKLE_BYTES
 from float_array.checkpoints.formats.pickled_arrays import Arrays, storage_of
-from float_array.checkpoints.formats.pickled_trees import weights_of
+from float_array.checkpoints.formats.pickled_trees import Unpickled, weights_of
 from float_array.checkpoints.formats.pickles import Persistent, read_pickle
 from float_array.checkpoints.formats.problems import (
     corrupt,
@@ -26,8 +26,22 @@ _LEGACY_VERSION = 1001
 _USUAL_MEMBER = r"(data\.pkl|data/.*|version|byteorder|\..*)"
 
 
+def pickle_folder(archive: Archive) -> str | None:
+    """None if the archive is not torch's."""
+    parts = (member.partition("/") for member in archive.members)
+    return next((folder for folder, _, name in parts if name == "data.pkl"), None)
+
+
 def read_zip(archive: Archive, folder: str) -> WeightMap:
     """The format since torch 1.6: `folder` holds the pickle, and a member for each storage."""
+    usual = re.compile(rf"{re.escape(folder)}/{_USUAL_MEMBER}|.*/|__MACOSX/.*")
+    others = [("", f"the member {quoted(m)}") for m in archive.members if not usual.fullmatch(m)]
+    weights = weights_of(archive.file, unpickled(archive, folder), others + archive.trailing)
+    weights.metadata = metadata_in(archive, f"{folder}/{METADATA_MEMBER}") | weights.metadata
+    return weights
+
+
+def unpickled(archive: Archive, folder: str) -> Unpickled:
     file, pickle = archive.file, archive.span(f"{folder}/data.pkl")
     if f"{folder}/constants.pkl" in archive.members:
         raise FormatError(
@@ -43,11 +57,7 @@ def read_zip(archive: Archive, folder: str) -> WeightMap:
     if order not in (b"little", b"big"):
         raise corrupt(file, "its byte order is neither little nor big")
     arrays = Arrays(file, lambda key: archive.span(f"{folder}/data/{key[:200]}"), order == b"big")
-    usual = re.compile(rf"{re.escape(folder)}/{_USUAL_MEMBER}|.*/|__MACOSX/.*")
-    others = [("", f"the member {quoted(m)}") for m in archive.members if not usual.fullmatch(m)]
-    weights = weights_of(file, root, arrays, pickle.size, others + archive.trailing)
-    weights.metadata = metadata_in(archive, f"{folder}/{METADATA_MEMBER}") | weights.metadata
-    return weights
+    return Unpickled(root, arrays, min(pickle.size, file.size))
 
 
 def read_legacy(file: Bytes) -> WeightMap:
@@ -67,7 +77,7 @@ def read_legacy(file: Bytes) -> WeightMap:
 
     # Whatever the machine, this format's storages are little-endian.
     arrays = Arrays(file, span_of, big_endian=False)
-    return weights_of(file, root, arrays, cursor.tell(), trailing(file, end))
+    return weights_of(file, Unpickled(root, arrays, cursor.tell()), trailing(file, end))
 
 
 def _find_storages(

@@ -61,8 +61,8 @@ class Archive:
         if min((member.header_offset for member in members), default=0) > 0:
             raise FormatError(
                 f"{file.name} holds several archives, one after another, as a shard of a torch "
-                "distributed checkpoint does. Join that with torch.distributed.checkpoint."
-                "format_utils.dcp_to_torch_save, or save each part to a file of its own."
+                "distributed checkpoint does. Load the folder of that checkpoint, or save each "
+                "part to a file of its own."
             )
         self.comment = archive.comment
         end = file.size
