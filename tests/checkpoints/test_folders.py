@@ -33,7 +33,7 @@ def files_in(root):
     return {str(path.relative_to(root)) for path in Path(root).rglob("*") if path.is_file()}
 
 
-@pytest.mark.parametrize("path", ["s3://b/x", Path("gs://b/x"), "zip::ftp://me:secret@b/x"])
+@pytest.mark.parametrize("path", ["ftp://b/x", Path("sftp://b/x"), "zip::ftp://me:secret@b/x"])
 def test_a_url_is_refused_with_nothing_made_and_nothing_of_it_shown(path):
     for call in (fa.load, lambda path: fa.save(version(1), path)):
         with pytest.raises(fa.FormatError, match="no place") as caught:

@@ -2,6 +2,7 @@
 
 import errno
 from collections.abc import Callable, Hashable, Iterable
+from typing import Any
 
 from float_array.kernels.dtypes import NDArray
 
@@ -20,6 +21,7 @@ class Bytes:
     path = ""  # where a store has it
     name = "the data"  # for messages
     version: Hashable = None  # what its store's `version` gives, until it is replaced
+    far = False  # each read waits for a server, so it pays to ask early and for much at once
     beside: Callable[[str], "Bytes"] = staticmethod(_alone)  # opens another name in its folder
 
     def read_into(self, offset: int, out: memoryview, what: str = "") -> None:
@@ -39,6 +41,13 @@ class Bytes:
         if count:
             self.read_into(offset, memoryview(buffer))
         return buffer
+
+    def fetch(self, start: int, stop: int) -> Any:
+        """A buffer of those bytes, for a plan that reads ahead. Only a `far` kind needs it."""
+        raise NotImplementedError
+
+    def will_read(self, spans: Iterable[tuple[int, int]]) -> None:
+        """A hint from a format: it is about to read these short stretches, one by one."""
 
     def head(self, count: int) -> bytes:
         """The first `count` bytes, or all if there are fewer."""

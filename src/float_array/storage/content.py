@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from typing import IO
 
+from float_array._runtime.scope import stop_if_asked
+from float_array.storage.ahead import Need, ReadAhead
 from float_array.storage.bytes import Bytes
 
 # Hears of each count of the tensors' bytes that is written, from any thread. It may raise.
@@ -31,5 +33,8 @@ class Verbatim(Content):
         self._content, self.size = content, content.size
 
     def write(self, stream: IO[bytes], advance: Advance) -> None:
-        for at in range(0, self.size, _STEP_BYTES):
-            stream.write(self._content.read(at, min(_STEP_BYTES, self.size - at)))
+        content = self._content
+        with ReadAhead([[Need(content, 0, self.size)]] if content.far and self.size > _STEP_BYTES else []):
+            for at in range(0, self.size, _STEP_BYTES):
+                stop_if_asked()
+                stream.write(content.read(at, min(_STEP_BYTES, self.size - at)))

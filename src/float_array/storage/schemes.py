@@ -6,6 +6,9 @@ from collections.abc import Callable
 from urllib.parse import unquote
 
 from float_array.errors import FormatError
+from float_array.storage.buckets import in_bucket
+from float_array.storage.client import Options
+from float_array.storage.web import on_web
 from float_array.storage.hub import on_hub
 from float_array.storage.local import LOCAL
 from float_array.storage.store import Location
@@ -17,10 +20,20 @@ def _in_file_system(url: str) -> Location:
     raise _nowhere("file")
 
 
-STORES: dict[str, Callable[[str], Location]] = {"file": _in_file_system, "hf": on_hub}
+STORES: dict[str, Callable[[str], Location]] = {
+    "file": _in_file_system,
+    "hf": on_hub,
+    "s3": in_bucket,
+    "gs": in_bucket,
+    "az": in_bucket,
+    "http": on_web,
+    "https": on_web,
+}
 
 
-def locate(path: str | os.PathLike[str]) -> Location:
+def locate(
+    path: str | os.PathLike[str], options: Options | None = None, download: bool | None = None
+) -> Location:
     """Raises FormatError for the URL of a place that no store serves."""
     text = os.path.expanduser(path)
     # pathlib makes one slash of the two.
@@ -29,7 +42,8 @@ def locate(path: str | os.PathLike[str]) -> Location:
         return Location(LOCAL, text)
     if not match[2] or match[1] not in STORES:
         raise _nowhere(match[1])
-    return STORES[match[1]](text)
+    store, text = STORES[match[1]](text)
+    return Location(store.using(options or {}, download), text)
 
 
 def _nowhere(scheme: str) -> FormatError:

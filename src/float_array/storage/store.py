@@ -4,12 +4,14 @@ import os
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self, TypeVar
 
 from float_array._runtime.text import printable
 from float_array.errors import FormatError
 from float_array.storage.bytes import Bytes
 from float_array.storage.content import Advance, Content
+
+T = TypeVar("T")
 
 # The bytes of an index, if some of its parts go under other names.
 Listing = Callable[[Mapping[str, str]], Content]
@@ -49,6 +51,21 @@ class Store:
     def guess(self, paths: Iterable[str]) -> str | None:
         """The first that is there, from a store that can tell that when it cannot list."""
         return None
+
+    def using(self, options: Mapping[str, Any], download: bool | None) -> "Store":
+        """This one, with a user's `storage_options` and `download`, if it has a use for them."""
+        return self
+
+    def glance(self, path: str, soon: str = "") -> "Store":
+        """One to look round `path` with, which may answer from what it has seen already.
+
+        The files in it whose names match the pattern `soon` are about to be opened.
+        """
+        return self
+
+    def each(self, fn: Callable[[Any], T], items: Iterable[Any]) -> list[T]:
+        """`fn` of each item, where `fn` asks this store. One that is far has many at work."""
+        return [fn(item) for item in items]
 
     def absolute(self, path: str) -> str:
         """A path that goes on meaning what this one means now."""

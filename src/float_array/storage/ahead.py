@@ -1,0 +1,158 @@
+"""Reading ahead: whoever knows what it will read from servers says so, and finds it fetched.
+
+A plan is only a hint. What it lacks is fetched when it is read, and what it has wrong is dropped.
+"""
+
+import threading
+from bisect import bisect_right
+from collections import defaultdict, deque
+from collections.abc import Iterable
+from concurrent.futures import Future
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+
+from float_array._runtime.lifetime import after_fork
+from float_array.storage.bytes import Bytes
+from float_array.storage.network import REQUESTS, begin, outcome
+
+RANGE_BYTES = 4 << 20  # of one request
+SMALL_GAP = 32 << 10  # reading past this many bytes costs less than one more request
+_AHEAD_BYTES = 64 << 20  # that a plan holds or has on their way
+_SLACK = 16  # how many steps behind the foremost reader another may be
+
+Span = tuple[int, int]  # start and stop
+
+
+class Need(NamedTuple):
+    file: Bytes
+    start: int
+    stop: int
+
+
+@dataclass(eq=False)
+class _Range:
+    file: Bytes
+    start: int
+    stop: int
+    unread: int  # of the bytes in it that are needed
+    first: tuple[int, float]  # the step that needs it first, and how far into that
+    last: int
+    content: Future[Any] | None = None
+
+
+_plans: list["ReadAhead"] = []
+after_fork(_plans.clear)
+
+
+class ReadAhead:
+    """Steps come in order. The needs of one step are read side by side, each from its start."""
+
+    def __init__(self, steps: Iterable[Iterable[Need]]) -> None:
+        self._lock = threading.RLock()
+        self._ranges: dict[Bytes, list[_Range]] = {}
+        cuts: defaultdict[Bytes, list[_Range]] = defaultdict(list)
+        for step, needs in enumerate(steps):
+            for file, start, stop in needs:
+                if not any(plan._has(file, start) for plan in _plans[:]):
+                    for at in range(start, stop, RANGE_BYTES):
+                        end, when = min(stop, at + RANGE_BYTES), (at - start) / (stop - start)
+                        cuts[file].append(_Range(file, at, end, end - at, (step, when), step))
+        for file, ranges in cuts.items():
+            self._ranges[file] = _joined(ranges)
+        everything = (each for ranges in self._ranges.values() for each in ranges)
+        self._waiting = deque(sorted(everything, key=lambda each: each.first))
+        self._held: list[_Range] = []
+
+    def __enter__(self) -> Self:
+        if self._ranges:
+            _plans.append(self)
+            with self._lock:
+                self._fetch_more()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self in _plans:
+            _plans.remove(self)
+            with self._lock:
+                self._ranges, self._waiting, self._held = {}, deque(), []
+
+    def _over(self, file: Bytes, start: int, stop: int) -> list[_Range]:
+        ranges = self._ranges.get(file, [])
+        first = bisect_right(ranges, start, key=lambda each: each.stop)
+        return ranges[first : bisect_right(ranges, stop - 1, key=lambda each: each.start)]
+
+    def _has(self, file: Bytes, offset: int) -> bool:
+        return any(each.unread > 0 for each in self._over(file, offset, offset + 1))
+
+    def _fetch_more(self) -> None:
+        room = _AHEAD_BYTES - sum(each.stop - each.start for each in self._held)
+        while self._waiting and room > 0 and len(self._held) < 8 * REQUESTS:
+            if (each := self._waiting.popleft()).unread > 0:
+                each.content = begin(each.file.fetch, each.start, each.stop)
+                self._held.append(each)
+                room -= each.stop - each.start
+
+    def _drop(self, ranges: list[_Range]) -> None:
+        for each in ranges:
+            each.content, each.unread = None, 0
+            if each in self._held:
+                self._held.remove(each)
+        self._fetch_more()
+
+    def _claim(self, wanted: _Range, count: int) -> Future[Any] | None:
+        with self._lock:
+            # The reader is ahead of the plan, so what it has passed by only stands in the way.
+            while wanted.content is None and wanted.unread > 0:
+                if not (old := [x for x in self._held if x.last < wanted.first[0] - _SLACK]):
+                    break
+                self._drop(old)
+            content = wanted.content
+            wanted.unread -= count
+            if wanted.unread <= 0:
+                self._drop([wanted])
+            return content
+
+    def take(self, file: Bytes, offset: int, out: memoryview, span: Span) -> list[Span]:
+        missing = []
+        at, end = span
+        for each in self._over(file, at, end):
+            start, stop = max(at, each.start), min(end, each.stop)
+            if (content := self._claim(each, stop - start)) is not None:
+                values = np.frombuffer(outcome(content), np.uint8, stop - start, start - each.start)
+                np.asarray(out)[start - offset : stop - offset] = values
+                missing += [(at, start)] * (at < start)
+                at = stop
+        return missing + [(at, end)] * (at < end)
+
+
+def _joined(cuts: list[_Range]) -> list[_Range]:
+    """In the file's order, with no overlap. Neighbours are one if that is not too long."""
+    ranges: list[_Range] = []
+    for each in sorted(cuts, key=lambda each: (each.start, each.first)):
+        last = ranges[-1] if ranges else None
+        if last and each.start < last.stop:  # it is read twice, so the second time is not planned
+            if each.stop <= last.stop:
+                continue
+            each.start, each.unread = last.stop, each.stop - last.stop
+        if (
+            last
+            and each.start - last.stop <= min(SMALL_GAP, last.unread + each.unread)
+            and each.stop - last.start <= RANGE_BYTES
+            # Or it would be held for long.
+            and (abs(each.last - last.last) <= _SLACK or each.stop - last.start <= 8 * SMALL_GAP)
+        ):
+            last.stop, last.unread = each.stop, last.unread + each.unread
+            last.first, last.last = min(last.first, each.first), max(last.last, each.last)
+        else:
+            ranges.append(each)
+    return ranges
+
+
+def take_planned(file: Bytes, offset: int, out: memoryview) -> list[Span]:
+    """Fill what plans have of `out`, and return the spans of the file that are still missing."""
+    missing = [(offset, offset + len(out))]
+    for plan in _plans[:]:
+        missing = [rest for span in missing for rest in plan.take(file, offset, out, span)]
+    return missing

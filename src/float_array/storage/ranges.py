@@ -1,0 +1,163 @@
+"""A file on a server, read by ranges."""
+
+from bisect import bisect_right
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from float_array._runtime import lifetime
+from float_array._runtime.text import printable, quoted
+from float_array.errors import FormatError
+from float_array.storage.ahead import RANGE_BYTES, SMALL_GAP, Span, take_planned
+from float_array.storage.bytes import Bytes
+from float_array.storage.client import Client, Refused, explained
+from float_array.storage.network import together
+
+_LEAST_BYTES = 4096  # that a format's read fetches
+_KEPT_BYTES = 16 << 20  # of what a format says that it will read
+
+# The client for a path, and the key there. It pickles as what its user gave.
+Route = Callable[[str], tuple[Client, str]]
+
+
+class Piece(NamedTuple):
+    start: int
+    content: Any
+
+    def fills(self, offset: int, out: memoryview) -> bool:
+        if not 0 <= (at := offset - self.start) <= len(self.content) - len(out):
+            return False
+        out[:] = memoryview(self.content)[at : at + len(out)]
+        return True
+
+
+def version_in(meta: dict[str, Any]) -> tuple[str | float, int]:
+    """The same from a listing as from a read, though only one of them may quote the tag."""
+    tag = (meta["e_tag"] or "").removeprefix("W/").strip('"')
+    return tag or meta["last_modified"].timestamp(), meta["size"]
+
+
+class RemoteFile(Bytes):
+    """Every answer is checked to be of the version that was opened."""
+
+    far = True
+
+    def __init__(
+        self, route: Route, path: str, size: int, version: Hashable, head: bytes = b""
+    ) -> None:
+        self._route, self.path, self.name = route, path, printable(path)
+        self.size, self.version = size, version
+        self._head = self._latest = Piece(0, head)
+        self._kept: list[Piece] = []
+        self._routed: tuple[object, Client, str] | None = None
+
+    def travels(self) -> bool:
+        return True
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return RemoteFile, (self._route, self.path, self.size, self.version)
+
+    def __copy__(self) -> "RemoteFile":
+        return RemoteFile(self._route, self.path, self.size, self.version, self._head.content)
+
+    def fetch(self, start: int, stop: int, what: str = "") -> Any:
+        """One request."""
+        if self._routed is None or self._routed[0] is not lifetime.process:
+            self._routed = lifetime.process, *self._route(self.path)
+        _, client, key = self._routed
+        try:
+            answer = client.call(self.path, "get", key, options={"range": (start, stop)})
+            if version_in(answer.meta) == self.version:
+                content = explained(self.path, answer.bytes)
+                if len(content) != stop - start:
+                    raise ConnectionError(f"{self.name} came with a part missing. Try again.")
+                return content
+        except FileNotFoundError:
+            pass
+        except Refused as refusal:
+            if refusal.status not in (412, 416):
+                raise
+        raise FormatError(
+            f"{self.name} was replaced or removed after it was opened, so "
+            f"{quoted(what) if what else 'the rest of it'} is gone. Load it again; materialize() "
+            "or download=True keeps a version."
+        )
+
+    def read_into(self, offset: int, out: memoryview, what: str = "") -> None:
+        if not out or self._head.fills(offset, out) or self._latest.fills(offset, out):
+            return
+        kept = self._kept
+        at = bisect_right(kept, offset, key=lambda piece: piece.start)
+        if at and kept[at - 1].fills(offset, out):
+            return
+        missing = take_planned(self, offset, out)
+        if what or len(out) > RANGE_BYTES or missing != [(offset, offset + len(out))]:
+            parts = [(start, out[start - offset : stop - offset]) for start, stop in missing]
+            together(partial(self._fill, what), self._joined(parts))
+            return
+        # A format finds its way by small reads. While it goes straight on, they grow.
+        latest = self._latest
+        straight = 0 <= offset - latest.start <= len(latest.content)
+        count = min(2 * len(latest.content), RANGE_BYTES) if straight else 0
+        stop = min(self.size, offset + max(count, len(out), _LEAST_BYTES))
+        self._latest = latest = together(self._piece, [(offset, stop)])[0]
+        latest.fills(offset, out)
+
+    def read_runs(
+        self, offset: int, starts: Iterable[int], run: int, out: memoryview, what: str
+    ) -> None:
+        if run == len(out):
+            self.read_into(offset + next(iter(starts)), out, what or self.name)
+            return
+
+        def parts() -> Iterator[tuple[int, memoryview]]:
+            for at, start in zip(range(0, len(out), run), starts, strict=True):
+                first, place = offset + start, out[at : at + run]
+                for begin, end in take_planned(self, first, place):
+                    yield begin, place[begin - first : end - first]
+
+        together(partial(self._fill, what), self._joined(parts()))
+
+    def will_read(self, spans: Iterable[Span]) -> None:
+        wanted: list[Span] = []
+        room = _KEPT_BYTES
+        for start, stop in sorted(spans):
+            stop = min(stop, self.size)
+            if start < 0 or stop <= max(start, len(self._head.content)):
+                continue
+            if wanted and start <= wanted[-1][1] + _LEAST_BYTES:
+                room += wanted[-1][1] - wanted[-1][0]
+                start, stop = wanted[-1][0], max(stop, wanted.pop()[1])
+            wanted.append((start, stop))
+            if (room := room - (stop - start)) < 0:
+                break
+        self._kept = together(self._piece, wanted)
+
+    def _piece(self, span: Span) -> Piece:
+        return Piece(span[0], bytes(self.fetch(*span)))
+
+    @staticmethod
+    def _joined(parts: Iterable[tuple[int, memoryview]]) -> Iterator[list[tuple[int, memoryview]]]:
+        """Rising parts, cut and grouped so that each group is worth one request."""
+        group: list[tuple[int, memoryview]] = []
+        end = 0
+        for first, whole in parts:
+            for at in range(0, len(whole), RANGE_BYTES):
+                start, out = first + at, whole[at : at + RANGE_BYTES]
+                if group and (
+                    start - end > SMALL_GAP or start + len(out) - group[0][0] > RANGE_BYTES
+                ):
+                    yield group
+                    group = []
+                group.append((start, out))
+                end = start + len(out)
+        if group:
+            yield group
+
+    def _fill(self, what: str, group: list[tuple[int, memoryview]]) -> None:
+        first, last = group[0][0], group[-1][0] + len(group[-1][1])
+        content = np.frombuffer(self.fetch(first, last, what), np.uint8)
+        for start, out in group:
+            np.asarray(out)[:] = content[start - first : start - first + len(out)]

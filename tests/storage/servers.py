@@ -1,0 +1,174 @@
+"""An S3 server (moto) on loopback, behind a proxy that adds delay and faults and counts requests.
+
+Both run in a process of their own, so that they take none of their user's memory or threads.
+"""
+
+import http.client
+import json
+import logging
+import os
+import re
+import socket
+import struct
+import subprocess
+import sys
+import threading
+import time
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import unquote
+
+KEY, SECRET = "made-up-key", "made-up-secret"
+
+
+class Server:
+    """The handle. `options` are the `storage_options` that lead to it, and to nothing else."""
+
+    def __init__(self):
+        self._process = subprocess.Popen(
+            [sys.executable, "-P", __file__],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            env={k: v for k, v in os.environ.items() if not k.startswith("AWS_")},
+        )
+        self.port = int(self._process.stdout.readline())
+        self.endpoint = f"http://127.0.0.1:{self.port}"
+        self.options = {
+            "endpoint": self.endpoint,
+            "access_key_id": KEY,
+            "secret_access_key": SECRET,
+            "region": "us-east-1",
+        }
+        self.environment = {f"AWS_{name.upper()}": value for name, value in self.options.items()}
+        self.ask("PUT", "/bucket")
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self._process.communicate()
+
+    def ask(self, method, path, body=None):
+        connection = http.client.HTTPConnection("127.0.0.1", self.port)
+        try:
+            connection.request(method, path, body, {"Content-Type": "application/octet-stream"})
+            return connection.getresponse().read()
+        finally:
+            connection.close()
+
+    def set(self, delay=0.0, faults=()):
+        """Each fault is (a pattern for "METHOD path range", what to do, how many times).
+
+        What to do is a status, "reset", "short", "stall", "no ranges", "no tag", "weak tag", or a
+        path to redirect to. Returns the requests since the last call.
+        """
+        return json.loads(self.ask("POST", "/_set", json.dumps([delay, faults])))
+
+    def requests(self):
+        """Each is a dict of "line", "bytes" sent back, and "depth": the round trips up to it."""
+        return self.set()
+
+    def open_uploads(self):
+        return re.findall(r"<Key>(.*?)</Key>", self.ask("GET", "/bucket?uploads").decode())
+
+
+class _Proxy(BaseHTTPRequestHandler):
+    protocol_version = "HTTP/1.1"
+    disable_nagle_algorithm = True
+    lock = threading.Lock()
+    delay, faults, log, depth = 0.0, (), [], 0  # noqa: RUF012
+
+    def log_message(self, *_):
+        pass
+
+    def answer(self):
+        size = int(self.headers.get("Content-Length", 0))
+        if len(body := self.rfile.read(size)) < size:
+            raise ConnectionError("The client is gone.")
+        if self.path == "/_set":
+            log, _Proxy.log, _Proxy.depth = _Proxy.log, [], 0
+            _Proxy.delay, _Proxy.faults = json.loads(body)
+            return self.reply(200, {}, json.dumps(log).encode())
+        line, fault = f"{self.command} {self.path} {self.headers.get('Range', '')}", None
+        with self.lock:
+            self.log.append(entry := {"line": line, "bytes": 0, "depth": self.depth + 1})
+            for rule in self.faults:
+                if fault is None and rule[2] and re.search(rule[0], line):
+                    fault, rule[2] = rule[1], rule[2] - 1
+        time.sleep(self.delay)
+        if isinstance(fault, int):
+            return self.reply(fault, {}, b"<Error><Code>Fault</Code></Error>")
+        if fault and fault.startswith("/"):
+            return self.reply(302, {"Location": fault}, b"")
+        if fault == "reset":
+            self.connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+            raise ConnectionError
+        if fault == "no ranges":
+            del self.headers["Range"]
+        status, headers, content = self.server.forward(self.command, self.path, self.headers, body)
+        if fault in ("no tag", "weak tag") and (tag := headers.pop("etag", None)):
+            headers |= {"etag": f"W/{tag}"} if fault == "weak tag" else {}
+        with self.lock:
+            entry["bytes"], _Proxy.depth = len(content), max(self.depth, entry["depth"])
+        self.reply(status, headers, content, fault in ("short", "stall"))
+        if fault == "stall":
+            self.rfile.read(1)  # until the client gives up
+        self.close_connection |= fault in ("short", "stall")
+
+    def reply(self, status, headers, content, half=False):
+        self.send_response_only(status)
+        for name, value in ({"content-length": len(content)} | headers).items():
+            self.send_header(name, value)
+        self.end_headers()
+        if self.command != "HEAD":
+            self.wfile.write(content[: len(content) // 2] if half else content)
+
+    do_GET = do_HEAD = do_PUT = do_POST = do_DELETE = answer
+
+
+class _Front(ThreadingHTTPServer):
+    request_queue_size = 256
+
+    def __init__(self):
+        from moto.moto_server.werkzeug_app import create_backend_app
+        from moto.s3.models import s3_backends
+
+        super().__init__(("127.0.0.1", 0), _Proxy)
+        self._moto, self._lock = create_backend_app("s3"), threading.Lock()
+        self._buckets = s3_backends["123456789012"]["aws"].buckets
+
+    def handle_error(self, *arguments):
+        if not isinstance(sys.exception(), ConnectionError):
+            super().handle_error(*arguments)
+
+    def forward(self, method, path, headers, body):
+        """One at a time, since moto changes an object in several steps and S3 in one."""
+        sent = {name.title(): value for name, value in headers.items()}
+        sent.setdefault("Authorization", "anyone")  # so that the bucket is a web site too
+        wanted = method == "GET" and re.fullmatch(r"bytes=(\d+)-(\d+)", sent.get("Range", ""))
+        with self._lock:
+            client = self._moto.test_client()
+            if wanted and (answer := self._range(path, sent, *map(int, wanted.groups()))):
+                return answer
+            got = client.open(path, method=method, headers=sent, data=body)
+            return got.status_code, {k.lower(): v for k, v in got.headers.items()}, got.data
+
+    def _range(self, path, sent, first, last):
+        """moto reads a whole object for each range of it, so a large one's are read for it."""
+        key = self._buckets["bucket"].keys.get(unquote(path.removeprefix("/bucket/")))
+        if key is None or key.size < 1 << 22 or first >= key.size:
+            return None
+        if sent.get("If-Match", key.etag) != key.etag:
+            return None
+        key._value_buffer.seek(first)
+        content = key._value_buffer.read(last + 1 - first)
+        span = f"bytes {first}-{first + len(content) - 1}/{key.size}"
+        headers = {"etag": key.etag, "last-modified": key.last_modified_RFC1123}
+        return 206, headers | {"content-range": span}, content
+
+
+if __name__ == "__main__":
+    logging.disable(logging.WARNING)
+    front = _Front()
+    threading.Thread(target=front.serve_forever, daemon=True).start()
+    print(front.server_port, flush=True)
+    sys.stdin.read()  # until its user is gone
