@@ -75,7 +75,7 @@ class _Proxy(BaseHTTPRequestHandler):
     protocol_version = "HTTP/1.1"
     disable_nagle_algorithm = True
     lock = threading.Lock()
-    delay, faults, log, depth = 0.0, (), [], 0  # noqa: RUF012
+    delay, faults, log, depth = 0.0, (), [], 0
 
     def log_message(self, *_):
         pass

@@ -16,13 +16,14 @@ from tests.storage.toys import TOY, Bucket
 from tests.support import same_weights
 
 
-@pytest.fixture(params=["local", "toy"])
+@pytest.fixture(params=["local", "toy", pytest.param("s3", marks=pytest.mark.slow)])
 def root(request, tmp_path, monkeypatch):
     bucket = Bucket()
     monkeypatch.setitem(STORES, "toy", lambda url: Location(bucket, url))
     monkeypatch.setattr(os, "fsync", lambda _: None)
     FORMATS.append(TOY)
-    yield locate(tmp_path if request.param == "local" else "toy://bucket/run")
+    places = {"local": tmp_path, "toy": "toy://bucket/run"}
+    yield locate(places.get(request.param) or request.getfixturevalue("bucket"))
     FORMATS.remove(TOY)
 
 
@@ -90,6 +91,7 @@ def test_a_model_goes_to_a_store_and_back_with_its_side_files_and_the_same_bytes
         assert root.child(f"there/{file.name}").read() == file.read_bytes()
 
 
+@pytest.mark.parametrize("root", ["local", "toy"], indirect=True)  # stress/kills.py has S3
 @pytest.mark.parametrize(("before", "after"), list(itertools.product([None, 128], [None, 128, 64])))
 def test_a_save_that_dies_at_any_change_of_a_name_leaves_a_whole_version(
     before, after, root, monkeypatch

@@ -4,15 +4,17 @@ import math
 import operator
 import os
 import re
-from typing import NamedTuple
+from typing import IO, NamedTuple
 
 from float_array._runtime.text import printable
 from float_array.checkpoints.folders import MODEL_FILE, index_names, single_name
 from float_array.checkpoints.formats.table import FORMATS, written_as, written_suffixes
 from float_array.errors import FormatError
+from float_array.storage.client import Options
 from float_array.storage.local import LOCAL
 from float_array.storage.schemes import locate
 from float_array.storage.store import Location, Store
+from float_array.storage.streams import StreamStore
 
 # The suffixes of other formats. Nobody means a folder, or safetensors, by one of them.
 FOREIGN = re.compile(
@@ -30,6 +32,7 @@ class Destination(NamedTuple):
     is_model_folder: bool = False
     index_name: str | None = None  # if there must be one even for a single shard
     store: Store = LOCAL
+    options: Options | None = None  # the `storage_options` of its user
 
     @property
     def path(self) -> str:
@@ -40,10 +43,14 @@ class Destination(NamedTuple):
         return Location(self.store, self.path)
 
     @classmethod
-    def of(cls, path: str | os.PathLike[str]) -> "Destination":
-        store, text = locate(path)
+    def of(
+        cls, path: str | os.PathLike[str] | IO[bytes], options: Options | None = None
+    ) -> "Destination":
+        if not isinstance(path, str | bytes | os.PathLike):
+            return cls("", MODEL_FILE, store=StreamStore(path))
+        store, text = locate(path, options)
         store.draft(text)  # one that can only be read says so before it is asked anything
-        destination = cls._named(store, text)._replace(store=store)
+        destination = cls._named(store, text)._replace(store=store, options=options)
         store.target(destination.path)
         return destination
 

@@ -2,9 +2,10 @@
 
 import errno
 import os
-from collections.abc import Callable, Hashable
+import re
+from collections.abc import Callable, Hashable, Mapping
 from functools import partial
-from typing import Any
+from typing import IO, Any
 
 from float_array._runtime.caller import warn
 from float_array._runtime.text import printable, quoted
@@ -17,29 +18,47 @@ from float_array.checkpoints.index import is_index, read_index
 from float_array.errors import FormatError
 from float_array.storage.bytes import Bytes
 from float_array.storage.schemes import locate
-from float_array.storage.store import Location
+from float_array.storage.store import Location, Store
+from float_array.storage.streams import bytes_in
 
 # A save that goes between one file and shards can hide each from one look, but not from several.
 _LOOKS = 3
+_MOST_SAVES = 100  # that may overtake one load
+
+# The small files of a folder that a load reads, which a far store fetches together.
+_OPENED_FIRST = r"((adapter_)?config|modules|.*\.index)\.json"
 
 
-def load(path: str | os.PathLike[str], *, mmap: bool = True) -> WeightMap:
-    """The tensors of a file, a shard index, a model folder, or `hf://owner/name[/file]`.
+def load(
+    path: str | os.PathLike[str] | IO[bytes],
+    *,
+    mmap: bool = True,
+    download: bool | None = None,
+    storage_options: Mapping[str, Any] | None = None,
+) -> WeightMap:
+    """The tensors of a file, a shard index or a model folder, or of a binary file object.
+
+    `path` is local, or starts with `s3://`, `gs://`, `az://`, `http(s)://` or `hf://owner/name`.
+    What is remote is read by ranges; or with `download`, which is the default for `hf://`, fetched
+    once into a cache. `storage_options` goes to obstore.
 
     A file may be safetensors, torch, npz, npy or GGUF, whatever its name. No code in it is run:
     what is neither an array nor a plain value is skipped, with a warning.
 
     Reads only headers. The map holds on to one whole version, whoever replaces the checkpoint
-    later. `mmap=False` uses plain reads, for network disks. Raises FileNotFoundError, or
-    FormatError for a file that is damaged or is no checkpoint.
+    later. `mmap=False` uses plain reads, for network disks. Raises FileNotFoundError,
+    PermissionError, ConnectionError, or FormatError for a file that is damaged or is no checkpoint.
     """
-    return load_from(locate(path), mmap)
+    if isinstance(path, str | bytes | os.PathLike):
+        return load_from(locate(path, storage_options, download), mmap)
+    return read_file(bytes_in(path))
 
 
 def load_from(place: Location, mmap: bool) -> WeightMap:
-    looks = 0
-    while True:
+    looks, store = 0, place.store
+    for _ in range(_MOST_SAVES):
         try:
+            place = Location(store.glance(place.path, _OPENED_FIRST), place.path)
             found, in_folder, config = _find_entry(place)
             entry = found.open(mmap)
         except (FileNotFoundError, FormatError):
@@ -48,10 +67,19 @@ def load_from(place: Location, mmap: bool) -> WeightMap:
             continue
         # Its version alone, so that a materialized map does not keep a replaced file on the disk.
         lasting = Location(place.store, place.store.absolute(place.path))
-        replaced = partial(_is_replaced, lasting, entry.version)
-        weights = _read_shards(entry, replaced) if is_index(entry) else read_file(entry)
-        if weights is not None:
+        shards: dict[str, Hashable] = {}
+        replaced = partial(_is_replaced, lasting, entry.version, shards)
+        if not is_index(entry):
+            weights = read_file(entry)
             break
+        if (whole := _read_shards(place.store, entry, shards, replaced)) is not None:
+            weights = whole
+            break
+    else:
+        raise FormatError(
+            f"{entry.name} seemed to be replaced each time that it was opened. Load it again "
+            "when its savers are done."
+        )
     if in_folder:
         modules = _notes(place.child(folders.MODULES))
         _lacks(weights, entry, tuple((at, "a module") for at in folders.weighted_modules(modules)))
@@ -108,31 +136,46 @@ def _single_or_index(place: Location) -> Location | None:
     return next(filter(Location.exists, [place, *map(place.sibling, indexes)]), None)
 
 
-def _is_replaced(place: Location, then: Hashable) -> bool:
+def _is_replaced(place: Location, then: Hashable, shards: Mapping[str, Hashable]) -> bool:
+    """The shards count too: a bucket tells versions apart by content, and indexes may be alike."""
     try:
-        return place.store.version(_find_entry(place)[0].path) != then
+        store = place.store.glance(place.path, re.escape(folders.CONFIG))
+        entry = _find_entry(Location(store, place.path))[0]
+        paths = [entry.path, *(entry.sibling(shard).path for shard in shards)]
+        return store.each(store.version, paths) != [then, *shards.values()]
+    except ConnectionError:
+        raise
     except (OSError, FormatError):
         return True
 
 
-def _read_shards(index: Bytes, replaced: Callable[[], bool]) -> WeightMap | None:
-    """None if a save replaced the index before all its shards were open."""
+def _read_shards(
+    store: Store, index: Bytes, versions: dict[str, Hashable], replaced: Callable[[], bool]
+) -> WeightMap | None:
+    """None if a save replaced the index before all its shards were open. Notes their `versions`."""
     shard_of = read_index(index)
-    files = {}
-    for shard in dict.fromkeys(shard_of.values()):
+
+    def opened(shard: str) -> Bytes | None:
         try:
-            files[shard] = index.beside(shard)
+            return index.beside(shard)
         except OSError as error:
             if error.errno not in (errno.ENOENT, errno.ENOTDIR, errno.ENAMETOOLONG, errno.ELOOP):
                 raise
-            if replaced():
-                return None
-            raise FormatError(
-                f"{index.name} names the shard {quoted(shard)}, which is missing. Download it too."
-            ) from None
+            return None
+
+    names = list(dict.fromkeys(shard_of.values()))
+    found = zip(names, store.each(opened, names), strict=True)
+    files = {shard: file for shard, file in found if file is not None}
+    versions.update({shard: file.version for shard, file in files.items()})
     if replaced():
         return None
-    shards = {shard: read_file(file) for shard, file in files.items()}
+    if missing := [shard for shard in names if shard not in files]:
+        if store.glance(index.path).version(os.path.join(os.path.dirname(index.path), missing[0])):
+            return None  # it has come since, with an index just like this one
+        raise FormatError(
+            f"{index.name} names the shard {quoted(missing[0])}, which is missing. Download it too."
+        )
+    shards = dict(zip(files, store.each(read_file, files.values()), strict=True))
     weights = WeightMap()
     for contents in shards.values():
         weights.metadata.update(contents.metadata)

@@ -12,6 +12,7 @@ from float_array.checkpoints.destination import Destination
 from float_array.checkpoints.side_files import Folder, SideFiles, sparing_papers, warn_left_out
 from float_array.errors import FormatError
 from float_array.storage.bytes import Held
+from float_array.storage.client import without_secrets
 from float_array.storage.content import Verbatim
 from float_array.storage.store import Draft, Location, Store
 
@@ -23,10 +24,17 @@ def place(
     files: SideFiles = {}
     name = None
     if source is not None:
-        model = Folder.of(source)
+        if not destination.folder:
+            raise FormatError("Side files cannot go into a file object. Save to a folder.")
+        # The options of one kind of store mean nothing to another.
+        paths = os.fspath(source), destination.folder
+        schemes = {path.partition("://")[0] for path in paths if "://" in path}
+        model = Folder.of(source, destination.options if len(schemes) == 1 else None)
         if model is None:
             code = errno.ENOTDIR if os.path.isfile(source) else errno.ENOENT
-            raise OSError(code, "side_files_from takes a model folder, not", os.fspath(source))
+            raise OSError(
+                code, "side_files_from takes a model folder, not", without_secrets(source)
+            )
         left = []
         for part in model.parts:
             wanted, others = part.survey(_entry(part) if part is model else None)

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from concurrent.futures import Executor
 from contextlib import suppress
 from operator import index
-from typing import Any, Literal
+from typing import IO, Any, Literal
 
 from float_array._runtime.futures import CellFuture
 from float_array._runtime.lifetime import after_fork
@@ -33,13 +33,14 @@ def _unlock() -> None:
 
 def save(
     weights: Any,
-    path: str | os.PathLike[str],
+    path: str | os.PathLike[str] | IO[bytes],
     *,
     metadata: Mapping[str, str] | None = None,
     max_shard_size: int | str | None = None,
     side_files_from: str | os.PathLike[str] | None = None,
     executor: Executor | None = None,
     progress: bool = False,
+    storage_options: Mapping[str, Any] | None = None,
 ) -> None:
     """Write a weight map or a nested tree to a `.safetensors` or `.npz` file or a model folder.
 
@@ -48,9 +49,10 @@ def save(
 
     `metadata` is added to the map's own. `max_shard_size` is bytes, or text such as "5GB".
     `side_files_from` names a model whose config and tokenizer come along. With an `executor`,
-    its workers compute and write the shards.
+    its workers compute and write the shards. `path` may be in a bucket (`s3://`, `gs://`, `az://`),
+    whose `storage_options` go to obstore, or be a binary file object.
     """
-    destination, live = Destination.of(path), as_weights(weights)
+    destination, live = Destination.of(path, storage_options), as_weights(weights)
     inputs = pending_of(live)
     if inputs is not None:
         with suppress(TimeoutError):
@@ -67,13 +69,14 @@ def save(
 
 def save_async(
     weights: Any,
-    path: str | os.PathLike[str],
+    path: str | os.PathLike[str] | IO[bytes],
     *,
     metadata: Mapping[str, str] | None = None,
     max_shard_size: int | str | None = None,
     side_files_from: str | os.PathLike[str] | None = None,
     executor: Executor | None = None,
     progress: bool = False,
+    storage_options: Mapping[str, Any] | None = None,
     max_pending: int = 2,
     staging: Literal["device", "host"] = "device",
 ) -> CellFuture[None]:
@@ -87,7 +90,7 @@ def save_async(
         raise ValueError(f"max_pending is at least 1, not {max_pending}.")
     if staging not in ("device", "host"):
         raise ValueError(f'staging is "device" or "host", not {staging!r}.')
-    destination, live = Destination.of(path), as_weights(weights)
+    destination, live = Destination.of(path, storage_options), as_weights(weights)
     key = destination.store.real(destination.path)
     options = (destination, metadata, max_shard_size, side_files_from, executor, progress)
 

@@ -11,6 +11,7 @@ from float_array._runtime.caller import warn
 from float_array._runtime.text import listed, printable
 from float_array.checkpoints import folders
 from float_array.checkpoints.formats.table import suffixes
+from float_array.storage.client import Options, without_secrets
 from float_array.storage.schemes import locate
 from float_array.storage.store import Location, Store
 
@@ -50,18 +51,18 @@ class Folder:
         self.folders = [name[:-1] for name in names if name.endswith("/")]
 
     @classmethod
-    def of(cls, source: str | os.PathLike[str]) -> "Folder | None":
+    def of(cls, source: str | os.PathLike[str], options: Options | None = None) -> "Folder | None":
         """None if `source` is no folder."""
-        store, path = locate(source)
-        return cls.at_place(Location(store, store.absolute(path)), os.fspath(source))
+        store, path = locate(source, options)
+        return cls.at_place(Location(store, store.absolute(path)), without_secrets(source))
 
     @classmethod
     def at_place(cls, place: Location, label: str = "") -> "Folder | None":
         store, path = place
         if is_weights(folders.single_name(path)) and not store.seems_folder(path):
             return None  # known with no network
-        names = store.names(path)
-        return None if names is None else cls(label or path, place, names)
+        names = (store := store.glance(path)).names(path)
+        return None if names is None else cls(label or path, Location(store, path), names)
 
     def get(self, name: str) -> Location:
         """One of its files, which is at hand by now."""

@@ -39,7 +39,9 @@ class BucketStore(Served):
 
     def listing(self, folder: str) -> dict[str, Hashable]:
         key = self._key(folder)
-        found = client_for(self._root, self.options).call(folder, "list_with_delimiter", key or None)
+        found = client_for(self._root, self.options).call(
+            folder, "list_with_delimiter", key or None
+        )
         # Some tools mark a folder with an empty object of its own name.
         files = {os.path.basename(x["path"]): x for x in found["objects"] if x["path"] != key}
         listed: dict[str, Hashable] = {n: version_in(x) for n, x in files.items() if n != LEASE}

@@ -46,7 +46,7 @@ class Client:
         self.obstore = _extension()
         given = dict(options)
         settings: dict[str, Any] = dict(_WRITING if writing else _READING)
-        if any(str(x).startswith("http://") for x in (root, *given.values(), *environment.values())):
+        if any(text.startswith("http://") for text in _texts([root, options, environment])):
             settings["allow_http"] = True
         given["client_options"] = settings | dict(given.get("client_options") or {})
         given["retry_config"] = _RETRIES | dict(given.get("retry_config") or {})
@@ -75,10 +75,10 @@ def _texts(value: Any) -> list[str]:
     return [value] if isinstance(value, str) else []
 
 
-def without_secrets(path: str) -> str:
+def without_secrets(path: str | os.PathLike[str]) -> str:
     """A path as messages show it: a web address loses its password and its query."""
-    match = re.match(r"(https?://)(?:[^/?#]*@)?([^?#]*)", path, re.IGNORECASE)
-    return printable(match[1] + match[2] if match else path)
+    match = re.match(r"(https?://)(?:[^/?#]*@)?([^?#]*)", text := os.fspath(path))
+    return match[1] + match[2] if match else text
 
 
 _lock = threading.Lock()
@@ -197,7 +197,9 @@ def _in_our_words(url: str, kind: str, text: str) -> Exception:
         refusal.status = status
         return refusal
     if kind == "InvalidPathError" or "Could not parse path" in text:
-        return FormatError(f'{url} is no valid name: a part of it is empty, ".", ".." or unprintable.')
+        return FormatError(
+            f'{url} is no valid name: a part of it is empty, ".", ".." or unprintable.'
+        )
     causes = [meaning for pattern, meaning in _SILENCES.items() if re.search(pattern, text)]
     cause = answer if status else causes[0] if causes else "the connection failed or broke off"
     return ConnectionError(

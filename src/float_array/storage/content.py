@@ -34,7 +34,8 @@ class Verbatim(Content):
 
     def write(self, stream: IO[bytes], advance: Advance) -> None:
         content = self._content
-        with ReadAhead([[Need(content, 0, self.size)]] if content.far and self.size > _STEP_BYTES else []):
+        long = content.far and self.size > _STEP_BYTES
+        with ReadAhead([[Need(content, 0, self.size)]] if long else []):
             for at in range(0, self.size, _STEP_BYTES):
                 stop_if_asked()
                 stream.write(content.read(at, min(_STEP_BYTES, self.size - at)))

@@ -100,15 +100,12 @@ def leased(path: str, client: Client, key: str) -> Iterator[None]:
         _held[me].confirm(SECONDS / 3)
         yield
         return
-    lease: _Lease | None = _Lease(path, client, key)
-    try:
-        assert lease is not None
+    lease = _Lease(path, client, key)
+    with suppress(Refused, PermissionError):  # it has no such puts, or we may write only some names
         lease.take()
         _held[me] = lease
-    except (Refused, PermissionError):  # it has no such puts, or we may write only certain names
-        lease = None
     try:
         yield
     finally:
-        if lease is not None and _held.pop(me, None):
-            lease.give_back()
+        if me in _held:
+            _held.pop(me).give_back()

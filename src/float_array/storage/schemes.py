@@ -8,10 +8,10 @@ from urllib.parse import unquote
 from float_array.errors import FormatError
 from float_array.storage.buckets import in_bucket
 from float_array.storage.client import Options
-from float_array.storage.web import on_web
 from float_array.storage.hub import on_hub
 from float_array.storage.local import LOCAL
 from float_array.storage.store import Location
+from float_array.storage.web import on_web
 
 
 def _in_file_system(url: str) -> Location:

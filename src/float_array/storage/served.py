@@ -154,7 +154,9 @@ class Glance(Store):
         if self._listed is not None:
             return None
         paths = list(paths)
-        return next((p for p, v in zip(paths, together(self.version, paths), strict=True) if v), None)
+        return next(
+            (p for p, v in zip(paths, together(self.version, paths), strict=True) if v), None
+        )
 
     def each(self, fn: Callable[[Any], T], items: Iterable[Any]) -> list[T]:
         return together(fn, items)

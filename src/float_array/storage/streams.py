@@ -93,6 +93,9 @@ class StreamStore(Store):
     def real(self, path: str) -> str:
         return f"file object {id(self.stream)}"
 
+    def remove(self, *paths: str) -> None:
+        pass
+
     def draft(self, folder: str, like: Iterable[str] = ()) -> Draft:
         return _Pour(self, self.stream)
 
@@ -104,6 +107,9 @@ class _Pour(Draft):
 
     def __exit__(self, *_: object) -> None:
         pass
+
+    def vacant(self, name: str) -> str:
+        raise FormatError(f"Shards cannot go into {self.folder}. Save to a folder, or as one file.")
 
     def write(self, name: str, content: Content, advance: Advance = lambda _: None) -> None:
         stream: Any = SimpleNamespace(write=self._write)

@@ -55,7 +55,11 @@ class Uploads(Draft):
         client, key = self._route(path)
         part = max(_PART_BYTES, content.size // _MOST_PARTS)
         self._open[name] = writer = client.call(
-            path, "open_writer", key, buffer_size=part, max_concurrency=max(2, _SENDING_BYTES // part)
+            path,
+            "open_writer",
+            key,
+            buffer_size=part,
+            max_concurrency=max(2, _SENDING_BYTES // part),
         )
         stream: Any = SimpleNamespace(write=partial(_send, path, writer), flush=lambda: None)
         content.write(stream, advance)
