@@ -139,7 +139,7 @@ def test_the_attention_of_torch_itself_is_folded_as_peft_merges_it(tmp_path):
     base = fa.WeightMap(model.state_dict()).snapshot()
     options = peft.LoraConfig(target_modules=["self_attn"], init_lora_weights=False)
     model = peft.get_peft_model(model, options)
-    model.save_pretrained(tmp_path)
+    model.save_pretrained(tmp_path, safe_serialization=False)
     merged = fa.apply_lora(base, tmp_path)
     assert fa.compare(merged, model.merge_and_unload().state_dict(), atol=1e-6).ok
     assert len(fa.compare(merged, base).different) == 2

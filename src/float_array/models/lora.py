@@ -73,11 +73,7 @@ def with_adapter(base: WeightMap, lora: Adapter, scale: float) -> WeightMap:
     if lost := [place[n] for n in lora.tensors if place[n] in weights._origin.adapted]:
         warn(f"{lora.label} replaces {listed(lost)}, and what an earlier one did there is lost.")
     entries = _resized(lora, model, vocabulary)
-    apart = {place[name] for name in lora.tensors if lora.trains_a_copy(name)}
-    ends = {place[name] for name in lora.tensors} & {*vocabulary.names}
-    known = any("embed_tokens" in name for name in ends & apart)  # to PEFT, as an end of a tie
-    if lora.config.get("ensure_weight_tying") and known and ends >= {*vocabulary.implied}:
-        apart -= ends  # they are the one copy
+    apart = _copies(lora, place, vocabulary)
     layers = {m: _factors(lora, m, model[place[f"{m}.weight"]]) for m in lora.layers}
     flipped = _flipped(lora, layers, setting(weights, "model_type"))
     for module, (a, b, magnitude, _) in layers.items():
@@ -91,7 +87,9 @@ def with_adapter(base: WeightMap, lora: Adapter, scale: float) -> WeightMap:
             model[name] = blockwise(add, model[name], bias, dtype=model[name].dtype)
             apart.add(name)
     untied = _is_untied(lora, weights, vocabulary, apart)
-    result = weights._derive((n, x) for n, x in model.items() if untied or n in weights)
+    result = weights._derive(
+        (n, x) for n, x in model.items() if untied or n in weights or n in apart
+    )
     result._origin = result._origin._replace(adapted=weights._origin.adapted | apart)
     return corrected(result, entries | ({TIED: False} if untied else {}))
 
@@ -138,6 +136,16 @@ def _replaced(
             if said_to_be_tied and array.shape != old.shape:  # a file may hold a tie as two copies
                 grown |= {n: array for n in vocabulary.names if base[n].shape == old.shape}
     return {n: shared.get(x._fa_source.identity(), x) for n, x in base.items()} | grown | own
+
+
+def _copies(lora: Adapter, place: dict[str, str], vocabulary: Vocabulary) -> set[str]:
+    """The tensors that were trained as copies of their own, and so have left their ties."""
+    copies = {place[name] for name in lora.tensors if lora.trains_a_copy(name)}
+    ends = {place[name] for name in lora.tensors} & {*vocabulary.names}
+    known = any("embed_tokens" in name for name in ends & copies)  # to PEFT, as an end of a tie
+    if lora.config.get("ensure_weight_tying") and known and ends >= {*vocabulary.implied}:
+        return copies - ends  # they are the one copy
+    return copies
 
 
 def _resized(
