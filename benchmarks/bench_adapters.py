@@ -3,7 +3,7 @@
 import json
 import shutil
 import statistics
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -122,9 +122,10 @@ def int4(folder: Path, gigabytes: float) -> Iterator[tuple[str, list[Any]]]:
     yield "4 bits in groups to bfloat16", ["--dtype", "bfloat16"]
 
 
-def bounds(scratch: Path, sizes: tuple[float, float] = (0.5, 5)) -> Iterator[Row]:
+def bounds(scratch: Path, makers: Iterable[Any] = (adapted, float8, int4)) -> Iterator[Row]:
     """The sizes are of what is written."""
-    for make in (adapted, float8, int4):
+    sizes = (0.5, 5)
+    for make in makers:
         seconds: dict[str, list[float]] = {}
         for gigabytes in sizes:
             folder = scratch / make.__name__

@@ -71,3 +71,10 @@ def test_a_resized_model_gets_the_adapters_tokenizer_or_a_warning(run):
         assert folder == "new" or run(f"convert a {folder} --lora x --force").status == 0
         files = {"config.json", "model.safetensors", "tokenizer.json", "tokenizer_config.json"}
         assert {*os.listdir(folder)} == files and config(folder)["vocab_size"] == 4
+
+
+def test_a_merge_dequantizes_its_sources_and_corrects_the_config(run):
+    quantized_folder()
+    assert run("merge q q -o out --coefficients 1 2")[::2] == (0, "")
+    same_weights(fa.load("out"), {"q.weight": (3 * VALUES).astype("float16")})
+    assert config("out") == {"dtype": "float16"}
