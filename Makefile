@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 KERNELS := src/float_array/kernels
-OLDEST := numpy==2.1.3 ml-dtypes==0.5.0 tqdm==4.66.3
+OLDEST := numpy==2.1.3 ml-dtypes==0.5.0 tqdm==4.66.3 backports.zstd==1.0.0
 # Beside tests/kernels, which tries every level, these run again on the kernels' NumPy twins.
 TWINNED := $(addprefix tests/,models/test_cast.py models/test_average.py models/test_compare.py \
 	sources/test_blockwise.py ops/test_chunked.py)

@@ -5,12 +5,14 @@ import re
 import threading
 import tracemalloc
 from concurrent.futures import Future
+from unittest import mock
 
 import numpy as np
 import pytest
 
 import float_array as fa
 from float_array._runtime.cell import Cell
+from float_array.channel.berths import Berth
 from tests.support import ROOT
 
 TABLE = (ROOT / "docs/waits-and-copies.md").read_text().split("\n## ")[0]
@@ -21,7 +23,7 @@ SHAPE = (4096, 2048)  # well above what streaming holds
 
 def evaluate(call, x, tmp_path):
     names = {"fa": fa, "np": np, "pickle": pickle, "x": x, "w": fa.WeightMap({"x": x})}
-    return eval(call, names | {"path": tmp_path / "w.safetensors"})
+    return eval(call, names | {"path": tmp_path / "w.safetensors", "folder": tmp_path / "run"})
 
 
 def finish(result):
@@ -53,10 +55,17 @@ def waits(call, tmp_path, monkeypatch):
 
 def copies(call, x, tmp_path):
     """Whether the call allocates as much as `x`, or gives its values in other memory."""
+    fill, shared = Berth.fill, []  # a channel's memory, which tracemalloc does not see
+
+    def spy(berth, placements, *rest):
+        shared.extend(placement.source.nbytes for placement in placements)
+        fill(berth, placements, *rest)
+
     tracemalloc.start()
     try:
-        result = finish(evaluate(call, x, tmp_path))
-        if tracemalloc.get_traced_memory()[1] >= x.nbytes:
+        with mock.patch.object(Berth, "fill", spy):
+            result = finish(evaluate(call, x, tmp_path))
+        if max(tracemalloc.get_traced_memory()[1], sum(shared)) >= x.nbytes:
             return True
     finally:
         tracemalloc.stop()

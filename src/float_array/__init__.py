@@ -28,6 +28,8 @@ _HOMES = {
     "apply_lora": "models.lora",
     "average": "models.average",
     "cast": "models.cast",
+    "Channel": "channel.channel",
+    "Version": "channel.shelf",
     "Comparison": "models.compare",
     "compare": "models.compare",
     "dequantize": "models.dequantize",
@@ -56,6 +58,8 @@ if TYPE_CHECKING:
     from float_array import ops as ops
     from float_array import training as training
     from float_array.arrays.lazy import blockwise, chunked, concatenate, from_chunks, stack
+    from float_array.channel.channel import Channel
+    from float_array.channel.shelf import Version
     from float_array.checkpoints.load import load
     from float_array.checkpoints.save import save, save_async
     from float_array.frameworks.jax import to_jax
@@ -91,6 +95,7 @@ else:
 
 __all__ = [
     "BaseFloatArray",
+    "Channel",
     "ChunkLayout",
     "ChunkedFloatArray",
     "Comparison",
@@ -108,6 +113,7 @@ __all__ = [
     "SharedFloatArray",
     "Spec",
     "StorageLevel",
+    "Version",
     "WeightMap",
     "apply_lora",
     "asarray",

@@ -42,6 +42,20 @@ SCRIPT = """
         x = fa.DeferredFloatArray(negate.remote(stored).future(), values.shape)
         assert (x.T[3].data() == -values.T[3]).all() and "plasma" in backing(x)
 
+        @ray.remote
+        class Follower:
+            def follow(self, channel):
+                for number, weights in channel.follow(timeout=60):
+                    assert "float-array" in backing(weights["a"])
+                return number, fa.digest(weights)
+
+        with fa.Channel() as channel:
+            last = (actor := Follower.remote()).follow.remote(channel)
+            for step in range(5):
+                channel.publish({"a": values + step})
+        assert ray.get(last) == (4, fa.digest({"a": values + 4}))
+        ray.kill(actor)
+
         try:
             fa.DeferredFloatArray(ray.remote(lambda: 1 / 0).remote().future(), ()).data()
         except ZeroDivisionError:
@@ -51,7 +65,7 @@ SCRIPT = """
 """
 
 
-def test_arrays_and_maps_cross_rays_object_store_with_no_copy_for_the_reader():
+def test_arrays_maps_and_channels_reach_rays_workers_with_no_copy_for_the_reader():
     with tempfile.TemporaryDirectory() as home:  # short, since socket paths go beneath it
         # Even with usage reports off, Ray asks cloud metadata servers who its provider is,
         # unless this file tells it.

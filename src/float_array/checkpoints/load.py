@@ -13,7 +13,7 @@ from float_array.arrays.origin import Omissions, described
 from float_array.arrays.weight_map import WeightMap
 from float_array.checkpoints import folders
 from float_array.checkpoints.formats.safetensors import natural_order
-from float_array.checkpoints.formats.table import read_file
+from float_array.checkpoints.formats.table import DELTA_FORMAT, format_of, read_file
 from float_array.checkpoints.index import is_index, read_index
 from float_array.errors import FormatError
 from float_array.storage.bytes import Bytes
@@ -54,7 +54,7 @@ def load(
     return read_file(bytes_in(path))
 
 
-def load_from(place: Location, mmap: bool) -> WeightMap:
+def load_from(place: Location, mmap: bool, as_base: bool = False) -> WeightMap:
     looks, store = 0, place.store
     for _ in range(_MOST_SAVES):
         try:
@@ -70,7 +70,7 @@ def load_from(place: Location, mmap: bool) -> WeightMap:
         shards: dict[str, Hashable] = {}
         replaced = partial(_is_replaced, lasting, entry.version, shards)
         if not is_index(entry):
-            weights = read_file(entry)
+            weights = read_file(entry) if as_base else _read(entry, store, found.path, mmap)
             break
         if (whole := _read_shards(place.store, entry, shards, replaced)) is not None:
             weights = whole
@@ -90,6 +90,14 @@ def load_from(place: Location, mmap: bool) -> WeightMap:
         options = _notes(found.sibling(folders.ADAPTER_CONFIG))
         weights._origin = weights._origin._replace(adapter_config=options)
     return weights
+
+
+def _read(file: Bytes, store: Store, path: str, mmap: bool) -> WeightMap:
+    if format_of(file) is not DELTA_FORMAT:
+        return read_file(file)
+    from float_array.checkpoints.formats import delta  # imports zstd
+
+    return delta.read(file, Location(store, path), partial(load_from, mmap=mmap, as_base=True))
 
 
 def _notes(place: Location) -> Any:

@@ -25,7 +25,7 @@ class _Parser(argparse.ArgumentParser):
         raise ValueError(f"{message}. See `{self.prog} --help`.")
 
 
-class _Version(argparse.Action):
+class _ShowVersion(argparse.Action):
     def __call__(self, parser: argparse.ArgumentParser, *_: Any, **__: Any) -> NoReturn:
         from importlib.metadata import version  # slow
 
@@ -47,7 +47,7 @@ def build_parser() -> argparse.ArgumentParser:
         description="Inspect, compare, convert and merge checkpoints, in little memory.",
     )
     parser.add_argument(
-        "--version", action=_Version, nargs=0, help="show the version, and the kernels in use"
+        "--version", action=_ShowVersion, nargs=0, help="show the version, and the kernels in use"
     )
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
 
@@ -56,7 +56,9 @@ def build_parser() -> argparse.ArgumentParser:
         added.set_defaults(run=run)
         return added
 
-    listing = command("inspect", inspect.run, "List the tensors of a checkpoint")
+    listing = command(
+        "inspect", inspect.run, "List a checkpoint's tensors, or a channel's versions"
+    )
     listing.add_argument("path", metavar="PATH", help=_SOURCE)
     listing.add_argument(
         "--stats", action="store_true", help="read the values: min, max, mean, NaN and infinities"

@@ -11,12 +11,15 @@ from float_array.checkpoints.formats.zips import verified
 from float_array.cli.folding import folded
 from float_array.cli.output import folds, named, on_terminal, print_json, selected, summary
 from float_array.cli.statistics import FIELDS, statistics
+from float_array.cli.versions import listed_versions
 from float_array.models.pipelines import joined_parts, load_parts, named_in_whole
 
 Statistics = dict[str, dict[str, Any]]
 
 
 def run(options: Namespace) -> int:
+    if listed_versions(options):
+        return 0
     loaded = load_parts(options.path)
     whole = [named_in_whole(at, verified(x) if options.stats else x) for at, x in loaded.items()]
     parts = dict(zip(loaded, selected(whole, options.select), strict=True))

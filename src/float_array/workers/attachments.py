@@ -9,6 +9,7 @@ from float_array._runtime.pool import start_thread
 from float_array.kernels.dtypes import NDArray
 from float_array.storage.addresses import Address
 from float_array.storage.mapping import map_bytes
+from float_array.storage.reuse import take_lease
 
 # How often a worker looks for what its parent has let go of.
 _SWEEP_SECONDS = 0.2
@@ -32,6 +33,8 @@ class _Attachments:
                 descriptor = address.open(os.O_RDONLY)
                 if descriptor.status.st_size < address.size:
                     raise OSError(f"{address.path} has been cut short.")
+                if not descriptor.status.st_nlink:  # a segment, which a channel may fill again
+                    take_lease(descriptor)
                 mapped = self._mapped[address] = map_bytes(descriptor.fd, address.size, None)
                 if not self._sweeping:
                     start_thread(self._watch)

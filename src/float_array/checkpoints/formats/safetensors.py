@@ -26,7 +26,7 @@ from float_array.kernels.memory import ALIGNMENT
 from float_array.sources.stored import FileTensor
 from float_array.storage.bytes import Bytes
 
-_DTYPES = {row.safetensors: (name, row.bits) for name, row in DTYPES.items() if row.safetensors}
+CODES = {row.safetensors: (name, row.bits) for name, row in DTYPES.items() if row.safetensors}
 _METADATA = "__metadata__"
 
 
@@ -86,7 +86,7 @@ def unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 def _entry(file: Bytes, name: str, fields: Any) -> _Entry:
     try:
         code, shape, (begin, end) = fields["dtype"], fields["shape"], fields["data_offsets"]
-        known = code in _DTYPES
+        known = code in CODES
     except (TypeError, KeyError, ValueError):
         raise corrupt(file, f"{quoted(name)} lacks a dtype, a shape or two offsets") from None
     if not known:
@@ -94,7 +94,7 @@ def _entry(file: Bytes, name: str, fields: Any) -> _Entry:
     if not (is_count(begin) and is_count(end)):
         raise corrupt(file, f"the offsets of {quoted(name)} are not whole numbers")
     sizes = checked_shape(file, name, shape)
-    bits = prod(sizes) * _DTYPES[code][1]
+    bits = prod(sizes) * CODES[code][1]
     if bits != 8 * (end - begin):
         raise corrupt(
             file,
@@ -122,7 +122,7 @@ def _check_coverage(file: Bytes, entries: list[_Entry], start: int) -> None:
 
 def _tensor(file: Bytes, entry: _Entry, start: int) -> BaseFloatArray:
     begin, end, name, code, shape = entry
-    dtype, bits = _DTYPES[code]
+    dtype, bits = CODES[code]
     if bits >= 8:
         return ChunkedFloatArray(FileTensor(file, start + begin, shape, as_dtype(dtype), name))
     packed = FileTensor(file, start + begin, (end - begin,), as_dtype("uint8"), name)
@@ -150,7 +150,7 @@ def plan(arrays: Mapping[str, BaseFloatArray], metadata: Mapping[str, str]) -> P
     for name in names:
         array = arrays[name]
         header[name] = {
-            "dtype": _code(name, array),
+            "dtype": code_of(name, array),
             "shape": array.shape,
             "data_offsets": spans[name],
         }
@@ -174,7 +174,7 @@ def _stored(array: BaseFloatArray) -> BaseFloatArray:
     return wrap(packed) if (packed := array._fa_source.packed) else array
 
 
-def _code(name: str, array: BaseFloatArray) -> str:
+def code_of(name: str, array: BaseFloatArray) -> str:
     if name == _METADATA:
         raise FormatError(
             f'safetensors keeps the name "{_METADATA}" for itself. Rename that tensor.'

@@ -35,6 +35,16 @@ def _read_zip(file: Bytes) -> WeightMap:
     return npz.read(archive) if folder is None else torch.read_zip(archive, folder)
 
 
+def _read_alone(file: Bytes) -> WeightMap:
+    raise FormatError(
+        f"{file.name} is a delta, and whole weights are needed here. Load a delta by its folder, "
+        "beside the other versions of its channel."
+    )
+
+
+# Like an index, it names other files, which `load` opens for it.
+DELTA_FORMAT = Format("delta", (".delta",), rb"FA-DELTA", _read_alone)
+
 # The first is what a save writes unless a suffix says otherwise. It must also be tested first:
 # it starts with a length, which may spell anything.
 FORMATS = [
@@ -70,6 +80,7 @@ FORMATS = [
     # With no suffix, since the npy files in a model's folder are seldom its weights.
     Format("npy", (), rb"\x93NUMPY", _later("float_array.checkpoints.formats.npy")),
     Format("GGUF", (".gguf",), rb"GGUF", _later("float_array.checkpoints.formats.gguf")),
+    DELTA_FORMAT,
 ]
 
 # What often stands in a checkpoint's place, and the way out.

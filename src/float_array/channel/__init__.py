@@ -1,0 +1,1 @@
+"""Numbered versions of a weight map, which one side publishes and any number follow."""

@@ -1,0 +1,48 @@
+"""What the publisher of a channel in memory tells its followers. It lies in shared memory too."""
+
+import json
+import os
+import struct
+import time
+import zlib
+from typing import NamedTuple
+
+from float_array.errors import PendingError
+from float_array.storage.addresses import Address
+from float_array.storage.files import write_bytes
+
+_HEAD = struct.Struct("<II")  # the length and the checksum of the text
+_PATIENCE_SECONDS = 2  # with one write
+
+
+class Notice(NamedTuple):
+    number: int
+    pin: str | None
+    segment: Address
+
+
+class Board(NamedTuple):
+    versions: list[Notice]  # oldest first
+    inodes: list[int]  # of the segments that may be filled again
+    closed: bool = False
+
+    def write(self, fd: int) -> None:
+        text = json.dumps(self).encode()
+        write_bytes(fd, memoryview(_HEAD.pack(len(text), zlib.crc32(text)) + text), 0)
+
+    @classmethod
+    def read(cls, fd: int) -> "Board":
+        """Takes no lock, which could hold the publisher back: it looks again after a torn read."""
+        deadline = time.monotonic() + _PATIENCE_SECONDS
+        while True:
+            content = os.pread(fd, os.fstat(fd).st_size, 0)
+            length, checksum = _HEAD.unpack_from(content)
+            text = content[_HEAD.size : _HEAD.size + length]
+            if zlib.crc32(text) == checksum:
+                versions, inodes, closed = json.loads(text)
+                return cls(
+                    [Notice(n, pin, Address(*at)) for n, pin, at in versions], inodes, closed
+                )
+            if time.monotonic() > deadline:
+                raise PendingError("The channel's publisher died in the middle of a publish.")
+            time.sleep(0)

@@ -1,0 +1,106 @@
+"""The publisher's side of a channel in memory. It owns every descriptor."""
+
+import os
+import threading
+from collections import deque
+from functools import partial
+from typing import NamedTuple
+
+from float_array.arrays.weight_map import WeightMap
+from float_array.channel.bell import Bell
+from float_array.channel.berths import Berth, Packing
+from float_array.channel.board import Board, Notice
+from float_array.channel.shelf import Landing, next_number, staying
+from float_array.storage.addresses import Address
+from float_array.storage.reuse import is_leased
+from float_array.storage.segments import new_descriptor
+
+# Of the berths that hold no kept version. Past these, the kernel frees one with its last reader.
+_MOST_FREE = 1
+_MOST_LEASED = 16
+
+
+class Doors(NamedTuple):
+    """The way to a host from another process."""
+
+    board: Address
+    bell: Address
+    farewell: Address
+
+
+class Host:
+    def __init__(self, keep: int | None) -> None:
+        self._keep = keep
+        self.board, self.bell = new_descriptor(), Bell()
+        # Followers hold this from the start, and so can read the last version after we have gone.
+        self._farewell = new_descriptor()
+        self._versions: dict[int, tuple[Notice, Berth]] = {}
+        self._retired: list[Berth] = []
+        self._filling: deque[int] = deque(maxlen=2)  # the inodes of the latest to be used again
+        self._lock = threading.Lock()  # of those two, since a `take` and a landing run at once
+        self._closed = False
+        Board([], []).write(self.board.fd)
+        self.doors = Doors(*map(Address.of, (self.board, self.bell.ear, self._farewell)))
+
+    def take(self, weights: WeightMap) -> Landing:
+        packing = Packing(weights)
+        if not (live := packing.placements(frozen=False)):
+            return partial(self._land, packing, None)
+        berth = self._free_berth(packing.size)
+        berth.fill(live)
+        return partial(self._land, packing, berth)
+
+    def _free_berth(self, size: int) -> Berth:
+        # A reader that takes its lease after this finds that the board no longer lists the berth.
+        with self._lock:
+            free = [berth for berth in self._retired if not is_leased(berth.descriptor)]
+            leased = [berth for berth in self._retired if berth not in free]
+            free = [berth for berth in free if berth.suits(size)]
+            self._retired = leased[-_MOST_LEASED:] + free[1 : 1 + _MOST_FREE]
+            if not free:
+                return Berth(size)
+            self._filling.append(free[0].descriptor.status.st_ino)
+        free[0].reuse()
+        return free[0]
+
+    def _land(
+        self, packing: Packing, berth: Berth | None, asked: int | None, pin: str | None
+    ) -> int:
+        number = next_number(asked, next(reversed(self._versions), None))
+        berth = berth or self._free_berth(packing.size)
+        berth.fill(packing.placements(frozen=True), packing.head)
+        versions = self._versions | {
+            number: (Notice(number, pin, Address.of(berth.descriptor)), berth)
+        }
+        kept = staying({n: notice.pin for n, (notice, _) in versions.items()}, self._keep)
+        with self._lock:
+            leaving = [versions.pop(n)[1] for n in list(versions) if n not in kept]
+            inodes = [each.descriptor.status.st_ino for each in self._retired + leaving]
+            notices = [notice for notice, _ in versions.values()]
+            Board(notices, [*inodes, *self._filling]).write(self.board.fd)
+            self._versions = versions
+            self._retired += leaving
+        self.bell.ring()
+        return number
+
+    def close(self) -> None:
+        """The kept versions stay, for followers that are still on their way."""
+        if self._closed:
+            return
+        self._closed, self._retired = True, []
+        try:
+            if self._versions and is_leased(self._farewell):
+                self._leave_the_last()
+        finally:
+            Board([notice for notice, _ in self._versions.values()], [], True).write(self.board.fd)
+            self.bell.ring()
+
+    def _leave_the_last(self) -> None:
+        _, berth = self._versions[max(self._versions)]
+        done = 0
+        try:
+            while done < berth.size:
+                done += os.sendfile(self._farewell.fd, berth.descriptor.fd, done, berth.size - done)
+        except BaseException:
+            os.ftruncate(self._farewell.fd, 0)
+            raise

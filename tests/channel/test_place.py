@@ -1,0 +1,171 @@
+import errno
+import json
+import multiprocessing
+import os
+import shutil
+import threading
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+import float_array as fa
+from float_array.channel.racks import FolderRack
+from float_array.cli.main import main
+from tests.channel.samples import check, check_newest, publish, weights_of
+from tests.support import PATIENCE, same_weights
+
+
+def test_a_version_is_a_model_folder_and_a_new_publisher_goes_on_from_the_newest(tmp_path):
+    publish(fa.Channel(tmp_path), 0, 1, pin="best")
+    assert publish(fa.Channel(tmp_path), 2, 3, 4) == [2, 3, 4]
+    assert sorted(os.listdir(tmp_path)) == ["1", "3", "4"]
+    same_weights(fa.load(tmp_path / "4"), weights_of(4))
+    assert check(fa.Channel(tmp_path).get("best")) == 1
+
+
+@pytest.mark.slow
+def test_transformers_opens_a_full_version_and_fails_on_a_delta(tmp_path):
+    from safetensors import SafetensorError, safe_open
+    from transformers import GPT2Config, GPT2LMHeadModel
+
+    config = GPT2Config(n_embd=16, n_layer=1, n_head=2, vocab_size=1000)
+    model, channel = GPT2LMHeadModel(config), fa.Channel(tmp_path, deltas=True)
+    for number in "01":
+        channel.publish(model.state_dict()).result()
+        config.save_pretrained(tmp_path / number)
+    loaded = GPT2LMHeadModel.from_pretrained(tmp_path / "0")
+    assert fa.digest(loaded.state_dict()) == fa.digest(model.state_dict())
+    with pytest.raises(OSError, match="no file named"):
+        GPT2LMHeadModel.from_pretrained(tmp_path / "1")
+    with pytest.raises(SafetensorError):
+        safe_open(tmp_path / "1/model.delta", "np")
+
+
+def test_a_follower_makes_no_folder_and_may_come_first(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    follower = fa.Channel("run")
+    assert follower.versions() == [] and not os.listdir()
+    monkeypatch.chdir("/")
+    with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:
+        newest = pool.submit(check_newest, follower)
+        publish(fa.Channel(tmp_path / "run"), 0)
+        assert newest.result() == 0
+
+
+def test_pruning_removes_only_what_a_channel_wrote(tmp_path):
+    fa.save(weights_of(1), tmp_path / "1")
+    fa.save(weights_of(7), tmp_path / "007")
+    channel = fa.Channel(tmp_path, keep=1)
+    publish(channel, 0)
+    (tmp_path / "0/eval.json").write_text("{}")
+    with pytest.raises(FileExistsError, match="Version 1 cannot be published"):
+        channel.publish(weights_of(1), version=1).result()
+    assert publish(channel, 2, 3) == [2, 3] and channel.versions() == [3]
+    assert sorted(os.listdir(tmp_path)) == ["0", "007", "1", "3"]
+    assert os.listdir(tmp_path / "0") == ["eval.json"]
+    same_weights(fa.load(tmp_path / "1"), weights_of(1))
+
+
+def test_a_record_cannot_make_pruning_reach_outside_its_folder(tmp_path):
+    channel = fa.Channel(tmp_path / "run", keep=1)
+    publish(channel, 0)
+    (tmp_path / "mine").touch()
+    path = tmp_path / "run/0/.channel.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"files": {"../../mine": 0}}))
+    with pytest.raises(fa.FormatError, match=r"0/\.channel\.json is damaged"):
+        channel.get()
+    assert publish(fa.Channel(tmp_path / "run", keep=1), 1) == [1]
+    assert (tmp_path / "mine").exists() and check(channel.get()) == 1
+
+
+def test_of_publishers_of_one_number_just_one_succeeds(tmp_path):
+    def attempt(who, number):
+        barrier.wait()
+        try:
+            return channels[who].publish(weights_of(who), version=number).result() == number
+        except ValueError as error:
+            assert "does not rise" in str(error)
+            return False
+
+    barrier, channels = threading.Barrier(3), [fa.Channel(tmp_path) for _ in range(3)]
+    with ThreadPoolExecutor(3) as threads:
+        for number in range(10):
+            won = list(threads.map(attempt, range(3), [number] * 3))
+            assert sum(won) == 1
+            same_weights(fa.load(tmp_path / str(number)), weights_of(won.index(True)))
+    assert sorted(os.listdir(tmp_path)) == ["8", "9"]
+
+
+@pytest.mark.parametrize("deltas", [False, True])
+def test_a_full_disk_leaves_the_last_version_and_no_debris(tmp_path, monkeypatch, deltas):
+    def full(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    channel = fa.Channel(tmp_path, deltas=deltas)
+    publish(channel, 0)
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "fsync", full)
+        with pytest.raises(OSError, match="No space"):
+            publish(channel, 5)
+    assert os.listdir(tmp_path) == ["0"]
+    assert publish(channel, 1, 2) == [1, 2] and check(channel.get()) == 2
+
+
+def test_it_needs_no_locks_and_reads_at_once_where_files_can_go_from_under_it(
+    tmp_path, monkeypatch
+):
+    def refuse(*_):
+        raise OSError(errno.ENOLCK, "No locks available")
+
+    monkeypatch.setattr("fcntl.flock", refuse)
+    monkeypatch.setattr(FolderRack, "loses_open_files", lambda _: True)
+    channel = fa.Channel(tmp_path)
+    publish(channel, 0, 1, 2)
+    version = channel.get()
+    os.truncate(tmp_path / "2/model.safetensors", 0)
+    assert check(version) == 2
+
+
+def test_a_version_that_is_pruned_as_it_is_opened_gives_way_to_the_next(tmp_path, monkeypatch):
+    channel, ask = fa.Channel(tmp_path, keep=1), FolderRack.loses_open_files
+    publish(channel, 0)
+    later = [1]
+    monkeypatch.setattr(
+        FolderRack,
+        "loses_open_files",
+        lambda rack: (later and publish(channel, later.pop()), ask(rack))[1],
+    )
+    assert check(channel.get(timeout=PATIENCE)) == 1
+
+
+def test_a_place_that_can_hold_no_channel_is_refused(tmp_path):
+    (tmp_path / "file").touch()
+    with pytest.raises(NotADirectoryError):
+        fa.Channel(tmp_path / "file")
+    with pytest.raises(fa.FormatError, match="cannot hold a channel"):
+        fa.Channel("hf://owner/name")
+
+
+def test_inspect_lists_the_versions_with_their_sizes_and_pins(tmp_path, capsys):
+    channel = fa.Channel(tmp_path / "run", deltas=True)
+    publish(channel, 0, 1, pin="best\x1b")
+    publish(channel, 2)
+    assert main(["inspect", str(tmp_path / "run")]) == 0
+    lines = [line.split() for line in capsys.readouterr().out.splitlines()]
+    assert lines[1] == ["0", "full", "78.3", "KiB", "78.1", "KiB"]
+    assert lines[2][:4] == ["1", "delta", "of", "0"] and lines[2][-1] == r"best\x1b"
+    main(["inspect", "--json", str(tmp_path / "run")])
+    last = json.loads(capsys.readouterr().out)["versions"][-1]
+    size = (tmp_path / "run/2/model.delta").stat().st_size
+    assert (last["number"], last["base"], last["stored_bytes"], last["pin"]) == (2, 1, size, None)
+
+
+def test_a_delta_version_converts_to_an_ordinary_model_folder(tmp_path):
+    publish(fa.Channel(tmp_path / "run", deltas=True), 0, 1)
+    (tmp_path / "run/1/config.json").write_text("{}")
+    (tmp_path / "latest").symlink_to("run/1")
+    assert main(["convert", str(tmp_path / "latest"), str(tmp_path / "out")]) == 0
+    shutil.rmtree(tmp_path / "run")
+    assert sorted(os.listdir(tmp_path / "out")) == ["config.json", "model.safetensors"]
+    assert np.array_equal(fa.load(tmp_path / "out")["w"], weights_of(1)["w"])
