@@ -4,7 +4,7 @@ import argparse
 import importlib
 import time
 
-SUITES = ("kills", "interrupts", "graphs", "parsers", "kernels")
+SUITES = ("kills", "channels", "interrupts", "graphs", "parsers", "kernels")
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)

@@ -11,10 +11,13 @@ import pickletools
 import random
 import re
 import resource
+import shutil
 import signal
+import struct
 import tempfile
 import warnings
 import zipfile
+import zlib
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import suppress
@@ -30,6 +33,7 @@ import torch
 import torch.distributed.checkpoint as dcp
 
 import float_array as fa
+from float_array.checkpoints.formats.patches import ROW, compressed, decompressed
 from float_array.checkpoints.packed import PackedArray
 
 FULL_COUNT = 100_000
@@ -139,6 +143,19 @@ def _distributed(path: Path) -> Iterator[None]:
     yield
 
 
+def _delta(path: Path) -> Iterator[None]:
+    """Each is of the same base, which stays beside the folder that the mutants go in."""
+    base = {"a": np.arange(3000, dtype=np.float32).reshape(3, -1), "b": np.int8(1)}
+    fa.save(base, path.parent.parent / "0")
+    moved = base["a"] + (base["a"] % 100 == 0)
+    for tree in ({**base, "a": moved}, {"a": moved, "tied": moved, "new": [_VALUES, 1]}):
+        with tempfile.TemporaryDirectory() as place, fa.Channel(place, deltas=True) as channel:
+            channel.publish(base).result()
+            channel.publish(tree).result()
+            shutil.copy(Path(place, "1", "model.delta"), path)
+        yield
+
+
 # Each writes one valid file into an empty folder, and yields, several times.
 _SAMPLERS: dict[str, Callable[[Path], Iterator[None]]] = {
     "safetensors": _safetensors,
@@ -149,6 +166,7 @@ _SAMPLERS: dict[str, Callable[[Path], Iterator[None]]] = {
     "torch zip": lambda path: _torch(path, True),
     "torch legacy": lambda path: _torch(path, False),
     "torch distributed": _distributed,
+    "delta": _delta,
 }
 
 
@@ -213,7 +231,30 @@ def _mutate_pickle(sample: bytes, rng: random.Random) -> bytearray:
     return content
 
 
+def _mutate_delta(sample: bytes, rng: random.Random) -> bytearray:
+    """Change what lies beneath the compression, and put the checksums right, or it goes unread."""
+    stream = io.BytesIO(sample)
+    start, _, header_bytes, table_bytes = struct.unpack("<12sIII", stream.read(24))
+    text = bytearray(decompressed(stream.read(header_bytes), 1 << 20))
+    rows = np.frombuffer(stream.read(table_bytes), ROW).copy()
+    frames, kind = [stream.read(length) for length in rows["length"]], rng.randrange(3)
+    if kind == 0:
+        _mutate_text(text, rng, 0, len(text))
+    elif kind == 1:
+        i = rng.choice(np.flatnonzero(rows["count"]))
+        _mutate_bytes(planes := bytearray(decompressed(frames[i], 1 << 20)), rng)
+        frames[i] = compressed(bytes(planes))
+        rows["length"][i] = len(frames[i])
+    header, table = compressed(bytes(text)), bytearray(rows)
+    if kind == 2:
+        _mutate_bytes(table, rng)
+    sizes = struct.pack("<III", zlib.crc32(header + table), len(header), len(table))
+    return bytearray(b"".join([start, sizes, header, table, *frames]))
+
+
 def _mutant(parser: str, sample: bytes, rng: random.Random) -> bytearray:
+    if parser == "delta" and rng.random() < 0.8:
+        return _mutate_delta(sample, rng)
     # A zip holds the same kind of pickle as a legacy file.
     if parser in ("torch legacy", "torch distributed") and rng.random() < 0.5:
         return _mutate_pickle(sample, rng)
@@ -280,7 +321,7 @@ def run(count: int, seed: int) -> str:
     """Try `count` mutated files on each parser. A fault raises AssertionError, with the file."""
     in_memory = "/dev/shm" if os.access("/dev/shm", os.W_OK) else None
     with tempfile.TemporaryDirectory(dir=in_memory) as folder:
-        scratch = Path(folder)
+        scratch = Path(folder, "files")
         fa.save({"a": _VALUES, "b": _VALUES}, scratch / "1.safetensors")
         fa.save({"c": _VALUES}, scratch / "2.safetensors")
         samples = {parser: _samples(parser, scratch) for parser in _SAMPLERS}

@@ -16,4 +16,4 @@ def test_mutated_files_load_and_read_or_raise_format_error_and_a_fault_is_caught
         with pytest.raises(AssertionError, match="npy: MemoryError"):
             parsers.run(20, 1)
     """
-    assert run_python(code, cwd=ROOT).stdout.startswith("500 mutated files for each of 8 parsers")
+    assert run_python(code, cwd=ROOT).stdout.startswith("500 mutated files for each of 9 parsers")

@@ -1,0 +1,109 @@
+"""Train distilgpt2 while two other processes generate text with its newest weights.
+
+    python examples/rollouts.py                                  # through shared memory
+    python examples/rollouts.py --place runs/live --resume runs/state
+
+The trainer keeps float32 weights and publishes them as bfloat16. Through a folder it sends only
+the bits that changed. With --resume a second channel holds its checkpoints: kill it, start it
+again, and it goes on. It needs transformers.
+"""
+
+import argparse
+import inspect
+import multiprocessing
+import os
+import sys
+from pathlib import Path
+
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GPT2LMHeadModel
+
+import float_array as fa
+
+PATIENCE = 600  # of a follower, in seconds
+
+
+def say(text: str) -> None:
+    os.write(sys.stdout.fileno(), f"{text}\n".encode())  # in one piece, as three processes speak
+
+
+def generate(name: str, channel: fa.Channel, args: argparse.Namespace) -> None:
+    """A follower. It skips the versions that come while it is busy."""
+    torch.set_num_threads(1)
+    config, tokenizer = (kind.from_pretrained(args.model) for kind in (AutoConfig, AutoTokenizer))
+    policy = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
+    prompt = tokenizer("A channel is", return_tensors="pt")
+    for number, weights in channel.follow(timeout=PATIENCE):
+        fa.to_torch(weights, out=policy.state_dict())
+        if fa.digest(policy.state_dict()) != weights.metadata["digest"]:
+            sys.exit(f"{name}: version {number} is not what the trainer published")
+        ids = policy.generate(**prompt, max_new_tokens=8, do_sample=True, pad_token_id=0)
+        say(f"{name}: version {number}, same digest: {tokenizer.decode(ids[0])!r}")
+        if int(weights.metadata["step"]) >= args.steps:
+            return
+
+
+def publish(channel: fa.Channel, model: GPT2LMHeadModel, step: int, place: Path | None) -> None:
+    weights = fa.cast(model.state_dict(), "bfloat16")
+    # The digest, and the wait, are here only to show and check what was sent.
+    notes = {"step": str(step), "digest": fa.digest(weights)}
+    number = channel.publish(weights, metadata=notes).result()
+    if place is None:
+        sent = sum(2 * tensor.numel() for tensor in model.parameters())  # tied ones go once
+    else:
+        folder = place / str(number)
+        sent = min(file.stat().st_size for file in folder.glob("model.*"))
+    say(f"trainer: step {step} is version {number}: sent {sent:,} of {weights.nbytes:,} bytes")
+
+
+def train(channel: fa.Channel, args: argparse.Namespace) -> None:
+    model = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=args.rate)
+    text = AutoTokenizer.from_pretrained(args.model)(inspect.getdoc(fa.Channel) * 4)["input_ids"]
+    checkpoints, done = args.resume and fa.Channel(args.resume, keep=1), 0
+    if checkpoints and checkpoints.versions():
+        done, weights = checkpoints.get()
+        state = fa.to_torch(weights.to_nested())
+        model.load_state_dict(state["model"])
+        optimizer.load_state_dict(state["optimizer"])
+        say(f"trainer: going on from step {done}")
+    publish(channel, model, done, args.place)
+    for step in range(done + 1, args.steps + 1):
+        batch = torch.tensor([text[step * 7 % 64 :][:64]])
+        model(batch, labels=batch).loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        publish(channel, model, step, args.place)
+        if checkpoints and step % args.every == 0:
+            state = {"model": model.state_dict(), "optimizer": optimizer.state_dict()}
+            checkpoints.publish(state, version=step)  # written while training goes on
+    if checkpoints:
+        checkpoints.close()
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--model", default="distilbert/distilgpt2")
+    parser.add_argument("--place", type=Path, help="a folder to publish deltas to")
+    parser.add_argument("--resume", help="a folder for the trainer's own checkpoints")
+    parser.add_argument("--every", type=int, default=4, help="steps between those")
+    parser.add_argument("--steps", type=int, default=10)
+    parser.add_argument("--rate", type=float, default=1e-6, help="as is usual in RL")
+    args = parser.parse_args()
+
+    fork = multiprocessing.get_context("fork")  # any start method works; this one imports once
+    with fa.Channel(args.place, deltas=args.place is not None) as channel:
+        followers = [
+            fork.Process(target=generate, args=(f"follower {i}", channel, args), daemon=True)
+            for i in range(2)
+        ]
+        for follower in followers:
+            follower.start()
+        train(channel, args)
+    for follower in followers:
+        follower.join()
+    sys.exit(any(follower.exitcode for follower in followers))
+
+
+if __name__ == "__main__":
+    main()

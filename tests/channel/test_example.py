@@ -1,0 +1,46 @@
+import os
+import re
+import signal
+import subprocess
+import sys
+
+import pytest
+
+import float_array as fa
+from tests.support import ROOT, eventually, model_folder
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture(scope="module")
+def command(tmp_path_factory):
+    """With a narrow model of distilgpt2's kind and vocabulary, since the real one takes minutes."""
+    from transformers import AutoTokenizer, GPT2Config, GPT2LMHeadModel
+
+    folder = tmp_path_factory.mktemp("model")
+    GPT2LMHeadModel(GPT2Config(n_embd=16, n_layer=1, n_head=2)).save_pretrained(folder)
+    AutoTokenizer.from_pretrained(model_folder("distilbert/distilgpt2")).save_pretrained(folder)
+    return [sys.executable, ROOT / "examples/rollouts.py", "--model", folder]
+
+
+def test_a_run_with_deltas_that_is_killed_goes_on_in_memory_from_its_checkpoint(command, tmp_path):
+    command = [*command, "--resume", tmp_path / "state", "--every", "2"]
+    first = [*command, "--place", tmp_path / "live", "--steps", "10000"]
+    with subprocess.Popen(first, stdout=subprocess.PIPE, text=True, process_group=0) as run:
+        try:
+            lines = []
+            while not all(re.search(f"follower {i}: version [1-9]", "".join(lines)) for i in "01"):
+                lines.append(run.stdout.readline())
+                assert lines[-1], lines
+            eventually(fa.Channel(tmp_path / "state").versions)
+        finally:
+            os.killpg(run.pid, signal.SIGKILL)
+    sent, full = re.search(
+        r"version 1: sent (\S+) of (\S+)", "".join(lines).replace(",", "")
+    ).groups()
+    assert 10 * int(sent) < int(full)
+
+    done = fa.Channel(tmp_path / "state").get().number
+    output = subprocess.check_output([*command, "--steps", str(done + 2)], text=True)
+    assert f"going on from step {done}" in output
+    assert all(f"follower {i}: version 2, same digest" in output for i in "01")
