@@ -74,7 +74,7 @@ def test_each_format_goes_to_each_store_by_its_suffix_and_is_known_by_its_conten
 
 def test_errors_name_the_formats_of_the_table(root):
     put(root, "a.data", b"neither this nor that")
-    with pytest.raises(fa.FormatError, match="GGUF or toy file"):
+    with pytest.raises(fa.FormatError, match="GGUF, delta or toy file"):
         fa.load(root.child("a.data").path)
     with pytest.raises(fa.FormatError, match=r"\.npz or \.toy"):
         fa.save(version(1), root.child("a.onnx").path)

@@ -19,7 +19,7 @@ from float_array.storage.mapping import Descriptor
 from float_array.storage.reuse import KeptMappings, take_lease
 
 
-class _Guest(NamedTuple):
+class _Admission(NamedTuple):
     """What a follower holds open."""
 
     board: Descriptor
@@ -30,7 +30,7 @@ class _Guest(NamedTuple):
 class MemoryShelf:
     def __init__(self, doors: Doors, host: Host | None = None) -> None:
         self._doors, self._host = doors, host
-        self._guest = None if host is None else _Guest(host.board, host.bell.ear, None)
+        self._admission = None if host is None else _Admission(host.board, host.bell.ear, None)
         self._mappings = KeptMappings()
         _shelves.add(self)
 
@@ -47,8 +47,8 @@ class MemoryShelf:
     def __str__(self) -> str:
         return f"the memory of process {self._doors.board.path.split('/')[2]}"
 
-    def _enter(self) -> _Guest:
-        if self._guest is None:
+    def _enter(self) -> _Admission:
+        if self._admission is None:
             try:
                 flags = os.O_RDONLY | os.O_NONBLOCK
                 board, ear, farewell = (at.open(flags).close_in_children() for at in self._doors)
@@ -57,8 +57,8 @@ class MemoryShelf:
                     raise
                 raise self._lost() from error
             take_lease(farewell)
-            self._guest = _Guest(board, ear, farewell)
-        return self._guest
+            self._admission = _Admission(board, ear, farewell)
+        return self._admission
 
     def _lost(self) -> PendingError:
         return PendingError(
@@ -151,5 +151,5 @@ def _visit(doors: Doors) -> MemoryShelf:
 @after_fork
 def _become_followers() -> None:
     for shelf in list(_shelves):
-        shelf._host = shelf._guest = None
+        shelf._host = shelf._admission = None
         shelf._mappings.keep_only(())
