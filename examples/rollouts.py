@@ -9,7 +9,6 @@ again, and it goes on. It needs transformers.
 """
 
 import argparse
-import inspect
 import multiprocessing
 import os
 import sys
@@ -59,7 +58,7 @@ def publish(channel: fa.Channel, model: GPT2LMHeadModel, step: int, place: Path 
 def train(channel: fa.Channel, args: argparse.Namespace) -> None:
     model = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32)
     optimizer = torch.optim.AdamW(model.parameters(), lr=args.rate)
-    text = AutoTokenizer.from_pretrained(args.model)(inspect.getdoc(fa.Channel) * 4)["input_ids"]
+    text = AutoTokenizer.from_pretrained(args.model)(str(fa.Channel.__doc__) * 4)["input_ids"]
     checkpoints, done = args.resume and fa.Channel(args.resume, keep=1), 0
     if checkpoints and checkpoints.versions():
         done, weights = checkpoints.get()
