@@ -26,14 +26,14 @@ class Filling(partial[NDArray]):
     """An elementwise function that also takes `out=`, which saves its caller a copy."""
 
 
-class _Format(ctypes.Structure):
+class _Encoding(ctypes.Structure):
     _fields_ = (
         *[(name, ctypes.c_int32) for name in ("size", "mantissa", "bias", "signed_zero")],
         ("most", ctypes.c_float),
     )
 
 
-_formats: list[_Format] = []  # C is given their addresses
+_formats: list[_Encoding] = []  # C is given their addresses
 
 
 @cache
@@ -49,7 +49,7 @@ def _format(dtype: DType) -> int | None:
     if 1 + info.nexp + info.nmant != 8 * dtype.itemsize:  # it has no sign, or fills no byte
         return None
     signed_zero = not dtype.name.endswith("uz")
-    found = _Format(dtype.itemsize, info.nmant, 1 - info.minexp, signed_zero, float(info.max))
+    found = _Encoding(dtype.itemsize, info.nmant, 1 - info.minexp, signed_zero, float(info.max))
     _formats.append(found)
     return ctypes.addressof(found)
 

@@ -145,7 +145,8 @@ class Op:
         if ours is not None:
             return OpPlan(self.name, ours, results, single, small, True, self._reuses)
         bound = partial(kernel, **attributes) if attributes else kernel
-        return OpPlan(self.name, bound, results, single, small, False, _takes_out(kernel))
+        theirs = not str(getattr(kernel, "__module__", "")).startswith(("float_array.", "numpy"))
+        return OpPlan(self.name, bound, results, single, small, False, _takes_out(kernel), theirs)
 
     def _choose(self, specs: list[Spec], attributes: dict[str, Any]) -> Function:
         dtypes = {spec.dtype for spec in specs}

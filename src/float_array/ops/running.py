@@ -38,6 +38,7 @@ class OpPlan(NamedTuple):
     small: bool
     ours: bool  # the kernel writes to no input, keeps none, and gives what was promised
     takes_out: bool
+    may_sleep: bool = False  # it is a user's function
 
 
 def at_once(plan: OpPlan, arrays: Sequence[BaseFloatArray]) -> BaseFloatArray | None:
@@ -93,7 +94,7 @@ class _OpJob(Job[Any]):
     def __init__(self, plan: OpPlan, held: list[Source], spare: list[int], streams: bool) -> None:
         super().__init__(_compute, (plan, held, spare, streams))
         self._quick = plan.small and plan.ours
-        if not plan.ours:
+        if plan.may_sleep:
             self._pool = user_pool
 
     def _start_from_callback(self) -> None:
