@@ -20,7 +20,7 @@ def test_each_key_has_a_line_of_its_own():
     turns = Turns()
     held = turns.run(int, after=Cell(), key="a")
     assert turns.run(abs, -1, key="b").result(PATIENCE) == 1
-    assert held.cancel() and not turns._lines.get("a")
+    assert held.cancel() and all(turn.key == "b" for turn in turns._lines.turns[:])
 
 
 def test_a_call_that_ends_early_lets_none_overtake_the_one_before_it():

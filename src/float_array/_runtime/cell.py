@@ -1,7 +1,7 @@
 """The write-once result beneath everything that is pending.
 
-A cell takes no lock. Each step that must happen once is a single atomic operation, so a finalizer
-may settle a cell at any point, and a fork cannot catch one locked.
+A cell takes no lock. Each step that must happen once is one operation on a list or a dict, which is
+atomic with or without the GIL. So a finalizer may settle a cell, and a fork cannot catch it locked.
 """
 
 import sys
@@ -75,7 +75,7 @@ class Cell(Generic[T]):
     loop: object = None  # the event loop that must run for it to end
 
     def __init__(self) -> None:
-        self._open = True
+        self._ends: list[tuple[Any, Failure | None]] = []  # only the first counts
         self._process = lifetime.process
         self._callbacks: dict[Callback, bool] = {}
 
@@ -181,14 +181,15 @@ class Cell(Generic[T]):
         return self.result()
 
     def _end(self, value: Any, failure: Failure | None) -> bool:
-        try:
-            del self._open
-        except AttributeError:
-            return False
-        # Threads switch only at calls and loops, so whoever lost the race finds all this set.
-        self.value = value
-        self.failure = failure
+        # No call comes before `done`, so no signal does. Whoever loses the race sets the winner's
+        # end too, so that it has no need to wait for it.
+        own, ends = (value, failure), self._ends
+        ends += (own,)
+        self.value, self.failure = first = ends[0]
         self.done = True
+        if first is not own:
+            del ends[1:]
+            return False
         self.inputs = ()
         if self._callbacks:
             self._notify(list(self._callbacks))

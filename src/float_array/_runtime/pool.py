@@ -2,18 +2,21 @@
 
 A pool differs from a `ThreadPoolExecutor` in four ways. A worker that waits gives up its place, so
 waiting cannot starve the pool. It starts afresh in a forked child. It takes work during interpreter
-exit, so that a chain in flight runs to its end. And it has no lock, which a signal could find held:
-threads switch, and handlers run, only at calls and loops, and its counts are right at each of them.
+exit, so that a chain in flight runs to its end. And it has no lock, which a signal could find held.
+
+Threads can lose each other's `n += 1`, so each count is the length of a deque. `+= _ONE` adds to it
+and `del [0]` takes from it, or raises IndexError. Both are atomic, and neither is a call, after
+which a signal's handler could run.
 """
 
 import os
-import sys
 import threading
 import time
 from _thread import start_new_thread
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 from queue import SimpleQueue
 from typing import Any
 
@@ -28,6 +31,12 @@ SIZE = CORES + 4
 # them has finished for so long that it must be something else.
 _CROWD = 64 + CORES
 _STALL_SECONDS = 0.5
+
+_ONE = (None,)
+
+# All that the exit must wait for, on our pools or on other executors. It is in one place since
+# work that passes from one to another could slip between two looks.
+unfinished: dict[object, None] = {}
 
 
 class _Here(threading.local):
@@ -51,38 +60,61 @@ def start_thread(work: Callable[[], object]) -> None:
     start_new_thread(_run_named, (work,))
 
 
+def _take(count: deque[None]) -> bool:
+    try:
+        del count[0]
+    except IndexError:
+        return False
+    return True
+
+
 class Pool:
-    def __init__(self, size: int) -> None:
-        self._size = size
+    """A worker holds a place while there are jobs for it.
+
+    Whoever posts a job then looks for a free place, and whoever frees one then looks for a job, so
+    at least one of the two sees the other.
+    """
+
+    def __init__(self, size: int, unfinished: dict[object, None]) -> None:
+        self._size, self._unfinished = size, unfinished
         after_fork(self._reset)()
 
     def _reset(self) -> None:
+        self._unfinished.clear()
         self._jobs: deque[Callable[[], object]] = deque()
         self._ahead: list[Callable[[], object]] = []  # go before those, the latest first
-        self._bell: SimpleQueue[None] = SimpleQueue()  # rung once for each job
-        self._threads = 0  # that hold a place
-        self._load = 0  # jobs queued, or running in a place
-        self._waiting = 0  # jobs that stepped aside
+        self._bell: SimpleQueue[None] = SimpleQueue()  # gives a place to an idle worker
+        self._free = deque(_ONE * self._size)  # places
+        self._owed: deque[None] = deque()  # by workers that stepped back and found none free
+        self._idle: deque[None] = deque()  # workers for which the bell has not been rung
+        self._waiting: deque[None] = deque()  # jobs that stepped aside
         self._moved = 0.0  # when the crowd of those last changed
 
     def post(self, job: Callable[[], object], nested: bool = False) -> None:
         """Run `job` soon. It must not raise. A `nested` one is work that a worker asked for."""
+        job = partial(job)  # a key of its own, however often it is posted
         # Each outer job that started first would take one more thread to wait on.
-        queue: Any = self._ahead if nested and self._waiting >= SIZE else self._jobs
+        queue: Any = self._ahead if nested and len(self._waiting) >= SIZE else self._jobs
+        self._unfinished[job] = None
         queue += (job,)
-        self._load += 1
+        if not self._free:
+            return
         try:
-            self._bell.put(None)
-        finally:
-            if self._threads < self._load and self._threads < self._size:
-                self._threads += 1
-                try:
-                    start_new_thread(_run_named, (self._work,))
-                except RuntimeError:  # some Pythons start no thread at exit
-                    self._threads -= 1
-                    while not self._threads and not self._bell.empty():
-                        self._next()()
-                        self._load -= 1
+            del self._free[0]
+        except IndexError:
+            return
+        try:
+            del self._idle[0]
+        except IndexError:
+            pass
+        else:
+            return self._bell.put(None)
+        try:
+            start_new_thread(_run_named, (self._work,))
+        except RuntimeError:  # some Pythons start no thread at exit
+            self._free += _ONE
+            while len(self._free) >= self._size and self._run_next():
+                pass
 
     @staticmethod
     def is_worker() -> bool:
@@ -95,63 +127,73 @@ class Pool:
         own = here.pool
         if own is None or not here.placed:
             return False
-        if own._waiting < _CROWD:
+        if len(own._waiting) < _CROWD:
             own._moved = time.monotonic()
-        own._count_place(-1)
-        if own._threads < own._load:
-            own.post(int)  # which does nothing, but brings a thread
+        here.placed = False
+        own._waiting += _ONE
+        if not _take(own._owed):
+            own._free_place()
         return True
 
     @staticmethod
     def step_back() -> None:
-        """Take a place again, after a `step_aside` that returned True."""
-        if here.pool is not None:
-            here.pool._count_place(+1)
+        """Take a place again, after a `step_aside` that returned True. Never waits."""
+        if (own := here.pool) is not None:
+            here.placed = True
+            del own._waiting[0]
+            if not _take(own._free):
+                own._owed += _ONE
 
-    def _count_place(self, change: int) -> None:
-        here.placed = change > 0
-        self._threads += change
-        self._load += change
-        self._waiting -= change
+    def _free_place(self) -> None:
+        self._free += _ONE
+        if self._jobs or self._ahead:
+            self.post(int)  # which does nothing, but brings a worker
 
-    def _next(self) -> Callable[[], object]:
-        """Call it with no name: a failed job's traceback keeps its callers' frames."""
-        self._bell.get()
-        while self._waiting >= _CROWD and not self._ahead:
+    def _run_next(self) -> bool:
+        """False if there was no job."""
+        while len(self._waiting) >= _CROWD and self._jobs and not self._ahead:
             if time.monotonic() > self._moved + _STALL_SECONDS:
                 break
             time.sleep(0.002)
-        while True:
+        while self._ahead or self._jobs:
             try:
-                return self._ahead.pop() if self._ahead else self._jobs.popleft()
-            except IndexError:  # under a debugger, threads switch anywhere
+                job = self._ahead.pop() if self._ahead else self._jobs.popleft()
+            except IndexError:  # another worker was quicker
                 continue
+            job()
+            self._unfinished.pop(job, None)
+            del job  # a failed job's traceback keeps its callers' frames
+            return True
+        return False
 
     def _work(self) -> None:
         here.pool, here.placed = self, True
         while True:
-            self._next()()
-            if not here.placed:
-                self._count_place(+1)
-            self._load -= 1
-            if self._threads > self._size:
-                self._threads -= 1
-                self._moved = time.monotonic()
-                return
+            while self._run_next():
+                if not here.placed:
+                    self.step_back()
+                if self._owed and _take(self._owed):
+                    self._moved = time.monotonic()
+                    return
+            if len(self._idle) >= self._size:
+                return self._free_place()
+            self._idle += _ONE  # first, or whoever takes the place would start a thread
+            self._free_place()
+            self._bell.get()
 
 
-pool = Pool(SIZE)  # for the library's own work
-user_pool = Pool(SIZE)  # for users' functions, which may sleep for as long as they like
-stand_ins = Pool(sys.maxsize)  # for what the main thread waits for, which must start at once
+pool = Pool(SIZE, unfinished)  # for the library's own work
+user_pool = Pool(SIZE, unfinished)  # for users' functions, which may sleep for as long as they like
 
-elsewhere: set[object] = set()  # work on other executors, whose end the exit must wait for
+# For what the main thread waits for, which must start at once, however deep its handlers nest.
+stand_ins = Pool(1024, {})
+
 _interrupted = False
 
 
 @after_fork
 def _forget_the_parent() -> None:
     here.pool, here.placed, here.check = None, False, None
-    elsewhere.clear()
 
 
 @at_exit
@@ -159,9 +201,7 @@ def finish() -> None:
     """Return when no work is in flight. Ctrl-C ends this wait, and all that would follow it."""
     global _interrupted
     try:
-        while not _interrupted and (
-            pool._load + pool._waiting + user_pool._load + user_pool._waiting or elsewhere
-        ):
+        while unfinished and not _interrupted:
             time.sleep(0.005)
     except BaseException:
         _interrupted = True

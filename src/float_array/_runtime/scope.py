@@ -16,15 +16,19 @@ from contextlib import suppress
 from contextvars import copy_context
 from queue import Empty, SimpleQueue
 from traceback import walk_stack
+from types import FrameType
 from typing import Any, TypeVar
 
 from float_array._runtime import lifetime
+from float_array._runtime.cell import Cell
 from float_array._runtime.pool import Pool, here, pool, stand_ins
 from float_array.errors import PendingError
 
 T = TypeVar("T")
 
 _PATIENCE_SECONDS = 5  # with sheltered work that has been asked to stop
+
+_questions: list[Cell[bool]] = []  # of `in_signal_handler`, for the main thread
 
 
 class Scope:
@@ -41,7 +45,7 @@ class Scope:
         self._process = lifetime.process
         self._check_outer = here.check
         self._unstarted: list[Callable[[], object]] = []
-        self._running = 0
+        self._running: list[None] = []  # one for each helper at work
         self._left: SimpleQueue[None] = SimpleQueue()
         self._errors: list[BaseException] = []
 
@@ -81,11 +85,13 @@ class Scope:
     def busy(self) -> bool:
         return bool(self._unstarted or self._running)
 
-    def wait(self) -> None:
+    def wait(self, meanwhile: Callable[[], object] = int) -> None:
         """Wait until every helper has come and gone."""
         while self.busy and self._process is lifetime.process:
-            with suppress(Empty):
+            try:
                 self._left.get(timeout=0.1)
+            except Empty:
+                meanwhile()
 
     def check(self) -> None:
         """Raise if the call, or one that it is a part of, has been given up."""
@@ -103,7 +109,7 @@ class Scope:
             return int  # nothing to do: this helper came after the end
 
     def _help(self) -> None:
-        self._running += 1  # first, so that `run` either sees this or leaves nothing to take
+        self._running.append(None)  # first, so that `run` sees this or leaves nothing to take
         outer, here.check = here.check, self.check
         try:
             self._take()()
@@ -111,7 +117,7 @@ class Scope:
             self._errors.append(error)
             self.stopped = True
         here.check = outer
-        self._running -= 1
+        self._running.pop()
         self._left.put(None)
 
 
@@ -139,19 +145,32 @@ def on_own_thread(fn: Callable[..., T], *args: Any) -> T:
 
     def body() -> None:
         scope.start(lambda: results.append(context.run(fn, *args)), stand_ins)
-        scope.wait()
+        scope.wait(_answer)
 
     scope.run(body)
     return results.pop()
 
 
 def in_signal_handler() -> bool:
-    """Whether a signal handler waits for this thread: a function given the frame beneath it."""
+    """Whether a signal handler waits for this thread. False, too, if the main thread is busy."""
     if here.pool is not stand_ins:
         return False
-    for frame, _ in walk_stack(sys._current_frames()[threading.main_thread().ident or 0]):
-        names, rest, _, values = inspect.getargvalues(frame)
-        given = [*map(values.get, names), *((rest and values.get(rest)) or ())]
-        if frame.f_back is not None and any(value is frame.f_back for value in given):
-            return True
+    _questions.append(question := Cell[bool]())
+    with suppress(TimeoutError):
+        return question.result(1)
     return False
+
+
+def _answer() -> None:
+    # Only the main thread may read its variables: without the GIL, another could crash on them.
+    while _questions:
+        found = any(_is_handler(frame) for frame, _ in walk_stack(sys._getframe(1)))
+        with suppress(IndexError):  # a handler has come by, and answered
+            _questions.pop().resolve(found)
+
+
+def _is_handler(frame: FrameType) -> bool:
+    """Whether it is of a function that was given the frame beneath it."""
+    names, rest, _, values = inspect.getargvalues(frame)
+    given = [*map(values.get, names), *((rest and values.get(rest)) or ())]
+    return frame.f_back is not None and any(value is frame.f_back for value in given)

@@ -7,7 +7,7 @@ from typing import Any, Self, TypeVar
 
 from float_array._runtime.cell import Cell
 from float_array._runtime.futures import settle
-from float_array._runtime.pool import elsewhere, finish_first_at_exit, here, pool, user_pool
+from float_array._runtime.pool import finish_first_at_exit, here, pool, unfinished, user_pool
 
 T = TypeVar("T")
 Work = tuple[Callable[..., Any], tuple[Any, ...]]
@@ -116,10 +116,10 @@ class ExecutorJob(Job[T]):
             return
         if future is not None:
             try:
-                elsewhere.add(future)
+                unfinished[future] = None
                 future.add_done_callback(self._finished)
             except BaseException:  # an interrupt: the exit must not wait for a callback
-                elsewhere.discard(future)
+                unfinished.pop(future, None)
                 raise
 
     def send(self) -> Future[Any] | None:
@@ -142,7 +142,7 @@ class ExecutorJob(Job[T]):
         except BaseException as error:
             self.fail(error)
         finally:
-            elsewhere.discard(future)
+            unfinished.pop(future, None)
             del self, future
 
 

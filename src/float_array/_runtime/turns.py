@@ -15,6 +15,10 @@ Begin = Callable[[Callable[[], None]], object]
 
 _PATIENCE_SECONDS = 1  # of a signal handler, with an earlier call that has no inputs yet
 
+# Where to look for a key's first turn and its last: at one end of the list, and only then in all.
+_FIRST = slice(1), slice(None)
+_LAST = slice(-1, None), slice(None, None, -1)
+
 
 class _Turn(Job[T]):
     turns: "Turns"
@@ -29,6 +33,22 @@ class _Turn(Job[T]):
         self._end(other.value, other.failure)
 
 
+class _Lines:
+    """All keys share one list, since no atomic step could drop a key's own once it is empty."""
+
+    def __init__(self) -> None:
+        self.turns: list[_Turn[Any]] = []
+        self.background: dict[Cell[Any], None] = {}  # unfinished calls of `run`, in order
+        self.rooms: set[Cell[None]] = set()  # of those who wait for fewer of them
+
+    def find(self, key: Hashable, parts: tuple[slice, slice]) -> _Turn[Any] | None:
+        for part in parts:
+            for turn in self.turns[part]:  # a copy, which no other thread can shift
+                if turn.key == key:
+                    return turn
+        return None
+
+
 class Turns:
     """One line for each key. A call that fails or is cancelled holds up no other.
 
@@ -37,13 +57,12 @@ class Turns:
     """
 
     def __init__(self) -> None:
-        self._reset()
+        self._by_process: dict[object, _Lines] = {}
 
-    def _reset(self) -> None:
-        self._process = lifetime.process
-        self._lines: dict[Hashable, list[_Turn[Any]]] = {}
-        self._background: dict[Cell[Any], None] = {}  # unfinished calls of `run`, in order
-        self._room: Cell[None] = Cell()
+    @property
+    def _lines(self) -> _Lines:
+        known, process = self._by_process, lifetime.process
+        return known.get(process) or known.setdefault(process, _Lines())
 
     def run(
         self, fn: Callable[..., T], *args: Any, after: Cell[Any] | None = None, key: Hashable = None
@@ -78,72 +97,72 @@ class Turns:
 
     def has_room(self, most: int) -> bool:
         """Whether fewer than `most` calls of `run` are unfinished."""
-        return len(self._background) < most or self._process is not lifetime.process
+        return len(self._lines.background) < most
 
     def wait_for_room(self, most: int) -> None:
-        while (room := self._room) and not self.has_room(most):
-            room.inputs = tuple(self._background)[:1]
-            room.block()
+        while not self.has_room(most):
+            room, lines = Cell[None](), self._lines
+            room.inputs = tuple(lines.background.copy())[:1]
+            try:
+                lines.rooms.add(room)
+                if not self.has_room(most):
+                    room.block()
+            finally:
+                lines.rooms.discard(room)
 
     def _join(
         self, turn: _Turn[T], begin: Begin | None, after: Cell[Any] | None, key: Hashable
     ) -> Cell[T]:
-        if self._process is not lifetime.process:
-            self._reset()
+        lines = self._lines
         turn.turns, turn.key, turn.begin, turn.needs = self, key, begin or pool.post, after
         turn.subscribe(self._leave)
         if after is not None:
             turn.after(after)
-        lines, new = self._lines, [turn]
-        if turn.done:
-            return turn
-        try:  # these steps make no call, so no other thread and no signal comes between them
+        if (first := lines.find(key, _FIRST)) is not None:
+            turn.inputs += (first, lines.find(key, _LAST) or first)
+        try:  # these steps make no call, so no signal comes between them
             if begin is None:
-                self._background[turn] = None
-            if key in lines:
-                first, last = lines[key][0], lines[key][-1]
-                lines[key] += new
-                turn.inputs += (first, last)
-            else:
-                lines[key] = new
-            self._advance(key)
+                lines.background[turn] = None
+            lines.turns += (turn,)
+            self._enter(turn)
         except BaseException:
-            self._advance(key)
+            self._enter(turn)
             raise
         return turn
 
+    def _enter(self, turn: _Turn[Any]) -> None:
+        if turn.done:  # its inputs failed, and it may have left before it came
+            self._leave(turn)
+        else:
+            self._advance(turn.key)
+
     def _advance(self, key: Hashable) -> None:
-        lines = self._lines
-        while self._process is lifetime.process:
-            line = lines.get(key)
-            if not line:
-                return
-            if not line[0].done:
-                first = line[0]
+        while (first := (lines := self._lines).find(key, _FIRST)) is not None:
+            if not first.done:
                 needs = first.needs
                 if first._call and (needs is None or (needs.done and needs.failure is None)):
                     first.inputs, first.needs = (), None
                     first.begin(first._run)
                 return
-            if line[0] is line[-1]:
-                del lines[key]
-            del line[0]
+            with suppress(ValueError):  # another thread was quicker
+                lines.turns.remove(first)
 
     def _leave(self, turn: Any) -> None:
-        turn.needs, turn.begin = None, id  # they would keep its inputs, and itself
-        self._background.pop(turn, None)
+        turn.inputs, turn.needs, turn.begin = (), None, id  # they would keep its inputs, and itself
+        lines = self._lines
+        lines.background.pop(turn, None)
         self._advance(turn.key)
-        new: Cell[None] = Cell()
-        room, self._room = self._room, new
-        room.resolve(None)
+        for room in lines.rooms.copy():
+            room.resolve(None)
 
     def _stand_in(self, turn: _Turn[None]) -> None:
-        line = list(self._lines.get(turn.key, ()))
+        turns = self._lines.turns
+        line = [other for other in turns[:] if other.key == turn.key]
         earlier = line[: line.index(turn)] if turn in line else []
         stuck = [other for other in earlier if (needs := other.needs) and not needs.done]
         if stuck and in_signal_handler():
             for other in stuck:
                 if other.stop():
+                    turns.remove(other)
                     turn.subscribe(other.end_like)
-                    self._lines[turn.key].remove(other)
             self._advance(turn.key)

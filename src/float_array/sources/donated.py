@@ -1,5 +1,6 @@
 """What `allow_inplace` leaves of an array, and the memory that it frees."""
 
+import sys
 from sys import getrefcount
 from typing import NoReturn
 
@@ -32,18 +33,23 @@ class Donated(Source):
 # What getrefcount() says of an item or an attribute that nothing else refers to.
 _holder = [object()]
 _ALONE = getrefcount(_holder[0])
+_ALONE_IN_A_CELL = _ALONE + 1  # which has its value among its ends too
+
+# Without the GIL a count is the sum of two fields, read in turn, and misses a reference that passes
+# from one thread to another meanwhile.
+COUNTS_ARE_EXACT: bool = getattr(sys, "_is_gil_enabled", lambda: True)()
 
 
 def reclaim(sources: list[Source], position: int) -> NDArray | None:
     """The writable memory of a source that has arrived, if only this list leads to it.
 
     Every handle, view, export and waiting reader refers to the source, to its ndarray or to one of
-    that one's bases. So reference counts tell.
+    that one's bases. So reference counts tell, where they are exact.
     """
-    if getrefcount(sources[position]) > _ALONE:
+    if not COUNTS_ARE_EXACT or getrefcount(sources[position]) > _ALONE:
         return None
     source = sources[position]
-    if isinstance(source, Pending) and getrefcount(source.pending.value) <= _ALONE:
+    if isinstance(source, Pending) and getrefcount(source.pending.value) <= _ALONE_IN_A_CELL:
         source = source.pending.value
     if source.form != "owned":
         return None

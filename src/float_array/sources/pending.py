@@ -96,7 +96,8 @@ class Unnested(Cell[Source]):
         self._follow(cell)
 
     def stop(self) -> bool:
-        return self._source is None and any(cell.cancel() for cell in self.inputs)
+        inputs = self.inputs  # first, since the next input is not ours to cancel
+        return self._source is None and any(cell.cancel() for cell in inputs)
 
     def poll(self) -> bool:
         if self._source is None:

@@ -24,6 +24,8 @@ _POPULATE_WRITE = 23
 class Descriptor:
     """A file descriptor that closes when it is dropped."""
 
+    fd = -1  # once it is closed
+
     def __init__(self, fd: int) -> None:
         self.fd = fd
         self._status: os.stat_result | None = None
@@ -44,9 +46,12 @@ class Descriptor:
         return self
 
     def close(self, _close: Any = os.close) -> None:  # bound early, to work during exit
-        fd, self.fd = self.fd, -1
-        if fd >= 0:
-            _close(fd)
+        fd = self.fd
+        try:
+            del self.fd  # which only one thread can, or it might close another file's descriptor
+        except AttributeError:
+            return
+        _close(fd)
 
     __del__ = close
 

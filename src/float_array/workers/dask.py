@@ -12,7 +12,7 @@ from typing import Any
 from float_array._runtime.extras import require
 from float_array._runtime.futures import CellFuture
 from float_array._runtime.lifetime import after_fork
-from float_array._runtime.pool import elsewhere, finish_first_at_exit, pool, start_thread
+from float_array._runtime.pool import finish_first_at_exit, pool, start_thread, unfinished
 from float_array._runtime.tasks import Job
 from float_array.errors import DTypeError, PendingError
 from float_array.sources.keeping import values_of
@@ -215,7 +215,7 @@ class _Watcher:
         self._watching = False
 
     def add(self, job: DaskJob) -> None:
-        elsewhere.add(job)
+        unfinished[job] = None
         with self._lock:
             self._jobs.add(job)
             if not self._watching:
@@ -224,7 +224,7 @@ class _Watcher:
 
     def discard(self, job: DaskJob) -> None:
         self._jobs.discard(job)
-        elsewhere.discard(job)
+        unfinished.pop(job, None)
 
     def _watch(self) -> None:
         while True:
