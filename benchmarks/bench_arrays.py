@@ -38,6 +38,7 @@ def views(scratch: Path) -> Iterator[Row]:
 def round_trips() -> Iterator[Row]:
     values = np.ones(10, np.float32)
     x, spec = fa.FloatBuffer(values), fa.Spec(10)
+    many = range(3000)
     with ThreadPoolExecutor() as pool:
         plain, plain_peer, arrays, arrays_peer = race(
             lambda: fa.submit(abs, 1).result(),
@@ -46,8 +47,13 @@ def round_trips() -> Iterator[Row]:
             lambda: pool.submit(np.negative, values).result(),
             calls=3000,
         )
+        burst, burst_peer = race(
+            lambda: [y.data() for y in [fa.submit(np.negative, x, returns=spec) for _ in many]],
+            lambda: [y.result() for y in [pool.submit(np.negative, values) for _ in many]],
+        )
     yield Row("`submit` round trip", plain, "`ThreadPoolExecutor`", plain_peer, 1 / 1.5)
-    yield Row("the same, an array in and out", arrays, "`ThreadPoolExecutor`", arrays_peer, 1 / 1.5)
+    yield Row("the same, an array in and out", arrays, "`ThreadPoolExecutor`", arrays_peer, 0.8)
+    yield Row("3,000 of those at once, then read", burst, "`ThreadPoolExecutor`", burst_peer, 0.5)
 
 
 def import_seconds(statement: str) -> float:

@@ -12,6 +12,7 @@ from collections import deque
 from collections.abc import Awaitable, Callable, Generator, Iterable, Iterator
 from concurrent.futures import CancelledError
 from contextlib import contextmanager, suppress
+from queue import Empty, SimpleQueue
 from typing import Any, Generic, TypeVar
 
 from float_array._runtime import lifetime
@@ -143,21 +144,17 @@ class Cell(Generic[T]):
         """Wait for the end, good or bad. Raises TimeoutError, which affects nobody else."""
         if _continuations.due:  # we are inside a callback, and may be waiting for the next one
             _run_due()
-        if on_loops:
+        if polled := bool(on_loops):
             self._refuse_to_block_own_loop()
         if self.done:
             return
-        gate = threading.Lock()
-        gate.acquire()
-
-        def wake(_: object) -> None:
-            gate.release()
-
+        gate: SimpleQueue[object] = SimpleQueue()
+        wake = gate.put
         self.subscribe(wake, urgent=True)
         stepped = pool.step_aside()
         try:
-            if timeout is None and not on_loops and here.check is None:
-                gate.acquire()
+            if timeout is None and not polled and here.check is None:
+                gate.get()
             else:
                 _pass(gate, timeout)
         finally:
@@ -252,12 +249,15 @@ def _poll_loops() -> None:
             cell.poll()
 
 
-def _pass(gate: threading.Lock, timeout: float | None) -> None:
+def _pass(gate: SimpleQueue[object], timeout: float | None) -> None:
     deadline = time.monotonic() + (threading.TIMEOUT_MAX if timeout is None else timeout)
     check = here.check
     while True:
         left = min(max(deadline - time.monotonic(), 0), 0.05 if on_loops or check else 3600)
-        if gate.acquire(timeout=left) or not left:
+        with suppress(Empty):
+            gate.get(timeout=left)
+            return
+        if not left:
             return
         if check is not None:
             check()

@@ -11,6 +11,7 @@ import numpy as np
 
 from float_array.kernels.buffers import LEAST_BYTES, recycled
 from float_array.kernels.dtypes import DType, NDArray, Shape
+from float_array.kernels.library import pointer
 
 ALIGNMENT = 64  # a cache line, and what JAX needs in order to share memory
 
@@ -40,8 +41,7 @@ class Memory:
 
 
 def address_of(array: NDArray) -> int:
-    address: int = array.__array_interface__["data"][0]
-    return address
+    return pointer(array) or 0
 
 
 def memory_of(array: NDArray) -> Memory | None:

@@ -11,6 +11,7 @@ from typing import Any, Generic, NamedTuple, NoReturn, TypeVar
 
 import numpy as np
 
+from float_array._runtime.cell import Cell
 from float_array.arrays.base import BaseFloatArray, asarray
 from float_array.arrays.weight_map import WeightMap
 from float_array.errors import DTypeError, ShapeError
@@ -102,6 +103,7 @@ class Arguments:
 
     def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self.arrays: list[Source] = []
+        self.pending: list[Cell[Any]] = []  # what those wait for
         self.tracked: list[BaseFloatArray] = []  # those that have a place in a gradient's graph
         self.handles: list[PerWorker[Any]] = []  # which must live as long as the call
         self._ends: list[int] = []  # how many arrays had been found by the end of each argument
@@ -118,7 +120,7 @@ class Arguments:
     def _argument(self, value: Any) -> Any:
         if type(value) in _PLAIN:
             return value
-        held = self._hold(value)
+        held = self._slot(value) if isinstance(value, BaseFloatArray) else self._hold(value)
         self._ends.append(len(self.arrays))
         return held
 
@@ -140,6 +142,7 @@ class Arguments:
     def _built(self, handle: PerWorker[Any]) -> Built:
         inner, start = handle._held, len(self.arrays)
         self.arrays += inner.arrays
+        self.pending += inner.pending
         self._ends += [start, *[start + end for end in inner._ends]]
         self.handles.append(handle)
         claim = Claim(*handle._key, frozenset(_living), Address.of(handle._sign))
@@ -152,8 +155,12 @@ class Arguments:
             if type(array) is np.ndarray and not is_frozen(array):  # a wrapper would be wasted
                 self.arrays.append(owned(copy_of(array)))
             else:
-                array = asarray(array)
-                self.arrays.append(snapshot(array._fa_source))
+                array = array if isinstance(array, BaseFloatArray) else asarray(array)
+                if not (source := array._fa_source).frozen:
+                    source = snapshot(source)
+                self.arrays.append(source)
+                if source.pending is not None:
+                    self.pending.append(source.pending)
                 if array._fa_node is not None:
                     self.tracked.append(array)
         return slot

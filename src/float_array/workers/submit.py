@@ -108,7 +108,7 @@ def submit(
     promised = None if returns is None else promised_by(returns)
     check = None if promised is None else partial(accept, promised, name_of(fn))
     held = Arguments(args, kwargs)
-    inputs = join([source.pending for source in held.arrays]) if held.arrays else None
+    inputs = join(held.pending) if held.pending else None
     cell: Cell[Any]
     call = (fn, held.args, held.kwargs, held.arrays, check)
     if executor is None:
