@@ -6,8 +6,12 @@ OLDEST := numpy==2.1.3 ml-dtypes==0.5.0 tqdm==4.66.3 backports.zstd==1.0.0
 # Beside tests/kernels, which tries every level, these run again on the kernels' NumPy twins.
 TWINNED := $(addprefix tests/,models/test_cast.py models/test_average.py models/test_compare.py \
 	sources/test_blockwise.py ops/test_chunked.py)
+CORE_TESTS := tests/runtime tests/stress/test_graphs.py tests/workers/test_submit.py \
+	$(patsubst %,tests/arrays/test_%.py,conformance deferred owned weight_map) \
+	$(patsubst %,tests/sources/test_%.py,array blockwise joining views) \
+	$(patsubst %,tests/ops/test_%.py,chunked dispatch donation)
 
-.PHONY: check lint test test-oldest demo bench stress kernels gpu
+.PHONY: check lint test test-oldest test-free-threaded demo bench stress kernels gpu
 
 test: lint
 	$(BIN)/python -m pytest -q
@@ -28,6 +32,17 @@ test-oldest:
 	$(PYTHON) -m venv $(VENV)
 	$(VENV)/bin/python -m pip install --quiet --editable ".[dev]" $(OLDEST)
 	$(VENV)/bin/python -m pytest -q
+
+# The core's tests and the random graphs, on a Python such as python3.14t. The GIL must be off to
+# begin with, and an import that turns it on is an error.
+test-free-threaded: VENV = .venv-free-threaded
+test-free-threaded: export PYTHONWARNINGS = error:The global interpreter lock:RuntimeWarning
+test-free-threaded:
+	@$(PYTHON) -c 'import sys; getattr(sys, "_is_gil_enabled", lambda: True)() and \
+		sys.exit("This Python has the GIL on. Pass PYTHON=python3.14t.")'
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --quiet --editable . pytest pytest-timeout
+	$(BIN)/python -m pytest -q $(CORE_TESTS)
 
 demo: $(VENV)/.demo
 	$(BIN)/python examples/embed.py $(ARGS)

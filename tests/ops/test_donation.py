@@ -6,6 +6,8 @@ import pytest
 
 import float_array as fa
 from float_array import ops
+from float_array.sources.donated import COUNTS_ARE_EXACT, reclaim
+from float_array.sources.source import owned
 from tests.ops.feeding import address, pending
 from tests.support import PATIENCE, eventually, file_tensor, run_python, same_bits
 
@@ -42,7 +44,13 @@ def test_memory_that_nobody_else_sees_is_reused(make, values):
     before = address(x)
     y = ops.mod(ops.add(x, 1, allow_inplace=FIRST), 7, allow_inplace=FIRST)
     same_bits(y, (values + 1) % 7)
-    assert address(y) == before and not y.data().flags.writeable
+    assert not y.data().flags.writeable
+    assert address(y) == before or not COUNTS_ARE_EXACT
+
+
+@pytest.mark.skipif(COUNTS_ARE_EXACT, reason="needs a Python without the GIL")
+def test_without_the_gil_no_memory_is_reclaimed():
+    assert reclaim([owned(np.ones(2))], 0) is None
 
 
 WITNESSES = {
@@ -141,7 +149,7 @@ def test_a_transposed_result_is_reused_too():
         before = address(x)
         y = ops.add(x, other, allow_inplace=FIRST)
         same_bits(y, values.T + other)
-        assert address(y) == before
+        assert address(y) == before or not COUNTS_ARE_EXACT
 
 
 @pytest.mark.parametrize(
@@ -179,9 +187,10 @@ def test_a_users_kernel_gets_the_buffer_if_it_takes_one(values):
     before = address(x)
     y = op(op(x, allow_inplace=True), allow_inplace=True)
     same_bits(y, values * 4)
-    assert address(y) == before
+    assert address(y) == before or not COUNTS_ARE_EXACT
 
 
+@pytest.mark.skipif(not COUNTS_ARE_EXACT, reason="without the GIL, no memory is reused")
 def test_a_chain_of_20_adds_needs_one_more_buffer_at_most():
     code = """
         from float_array import ops

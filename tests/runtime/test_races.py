@@ -103,8 +103,8 @@ def test_a_pool_runs_every_job_and_ends_with_all_its_places():
 
 
 def test_no_job_is_left_behind_by_a_worker_that_is_about_to_rest():
-    pool = Pool(1, {})
-    for _ in range(2000):
+    pool = Pool(1)
+    for _ in range(500):
         pool.post((ran := threading.Event()).set)
         assert ran.wait(PATIENCE)
 

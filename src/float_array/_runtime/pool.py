@@ -75,8 +75,9 @@ class Pool:
     at least one of the two sees the other.
     """
 
-    def __init__(self, size: int, unfinished: dict[object, None]) -> None:
-        self._size, self._unfinished = size, unfinished
+    def __init__(self, size: int, unfinished: dict[object, None] | None = None) -> None:
+        self._size = size
+        self._unfinished = {} if unfinished is None else unfinished
         after_fork(self._reset)()
 
     def _reset(self) -> None:
@@ -186,7 +187,7 @@ pool = Pool(SIZE, unfinished)  # for the library's own work
 user_pool = Pool(SIZE, unfinished)  # for users' functions, which may sleep for as long as they like
 
 # For what the main thread waits for, which must start at once, however deep its handlers nest.
-stand_ins = Pool(1024, {})
+stand_ins = Pool(1024)
 
 _interrupted = False
 

@@ -163,7 +163,7 @@ def in_signal_handler() -> bool:
 
 def _answer() -> None:
     # Only the main thread may read its variables: without the GIL, another could crash on them.
-    while _questions:
+    while _questions and threading.get_ident() == threading.main_thread().ident:
         found = any(_is_handler(frame) for frame, _ in walk_stack(sys._getframe(1)))
         with suppress(IndexError):  # a handler has come by, and answered
             _questions.pop().resolve(found)
