@@ -8,6 +8,7 @@ there, or leave the moment to a timer, which also finds loops and waits.
 import faulthandler
 import itertools
 import json
+import math
 import os
 import random
 import signal
@@ -26,12 +27,13 @@ from typing import Any
 import numpy as np
 
 import float_array as fa
-from float_array._runtime.pool import finish
+from float_array._runtime.pool import CORES, Pool, finish
 from float_array.training import SGD, Network, Schedule, Task, TaskKind, dense, squared_error
 
 FULL_COUNT = 10_000  # of interrupted calls; a tenth as many forks come on top
 
 _PATIENCE = 60
+_IN_MEMORY = "/dev/shm" if os.path.isdir("/dev/shm") else None  # a disk flushes at each rename
 _MAIN = threading.main_thread().ident or 0
 _LENGTH = 3 << 10  # several pieces, so that other threads help
 
@@ -127,7 +129,15 @@ class _Trials:
         self._moment: tuple[bool, int] | None = None  # on the main thread or not, and which
         self._counts = {True: itertools.count(), False: itertools.count()}
         signal.signal(signal.SIGALRM, self._handle)
-        threading.setprofile(self._at_point)
+        self._watched: set[bool] = set()  # of those two, since to watch a thread slows it
+        self._alarm_set = -math.inf
+        run_next = Pool._run_next
+
+        def watched(pool: Pool) -> bool:
+            sys.setprofile(self._at_point if False in self._watched else None)
+            return run_next(pool)
+
+        Pool._run_next = watched
         self._dropped: list[Any] = []  # Python drops what is raised inside a finalizer
         sys.unraisablehook = self._dropped.append
         self._calls = _Calls()
@@ -186,7 +196,10 @@ class _Trials:
 
     def _trial(self, events: list[Callable[[], None]], moment: tuple[bool, int] | None) -> bool:
         """Whether the first event happened during the call."""
-        faulthandler.dump_traceback_later(_PATIENCE, exit=True)
+        if time.monotonic() > self._alarm_set + _PATIENCE / 10:  # it starts a thread each time
+            faulthandler.dump_traceback_later(_PATIENCE, exit=True)
+            self._alarm_set = time.monotonic()
+        self._watched = {moment[0]} if moment else set() if events else {True, False}
         self._events, self._moment = events[:], moment
         self._counts = {True: itertools.count(), False: itertools.count()}
         try:
@@ -194,7 +207,7 @@ class _Trials:
                 self._inside = True
                 if events and moment is None:
                     signal.setitimer(signal.ITIMER_REAL, self._rng.uniform(1e-6, self._seconds))
-                sys.setprofile(self._at_point)
+                sys.setprofile(self._at_point if True in self._watched else None)
                 self._call()
             finally:
                 self._inside = False
@@ -202,6 +215,7 @@ class _Trials:
             pass
         finally:
             sys.setprofile(None)
+            self._watched = set()
             signal.setitimer(signal.ITIMER_REAL, 0)
             if os.getpid() != self._pid:
                 signal.alarm(_PATIENCE // 2)
@@ -269,8 +283,9 @@ def _in_new_process(name: str, count: int, seed: int) -> Counter[str]:
     call = f"try_call({name!r}, {count}, {seed})"
     code = f"import sys; sys.path.insert(0, sys.argv[1]); from {__name__} import *; "
     command = [sys.executable, "-c", f"{code} print(json.dumps({call}))", Path(__file__).parents[1]]
-    with tempfile.TemporaryDirectory() as scratch:
-        done = subprocess.run(command, cwd=scratch, capture_output=True, text=True)
+    env = os.environ | {"OPENBLAS_NUM_THREADS": "1"}  # or each fork ends and restarts its threads
+    with tempfile.TemporaryDirectory(dir=_IN_MEMORY) as scratch:
+        done = subprocess.run(command, cwd=scratch, env=env, capture_output=True, text=True)
     if done.returncode or done.stderr:
         raise AssertionError(f"{name} failed, or did not exit:\n{done.stderr}")
     return Counter(json.loads(done.stdout))
@@ -278,7 +293,7 @@ def _in_new_process(name: str, count: int, seed: int) -> Counter[str]:
 
 def run(count: int, seed: int) -> str:
     """Interrupt at least `count` calls. Raises AssertionError on a fault."""
-    with ThreadPoolExecutor(2) as threads:
+    with ThreadPoolExecutor(CORES + 1) as threads:  # each spends some of its time asleep
         made = sum(threads.map(lambda name: _in_new_process(name, count, seed), CALLS), Counter())
     return (
         f"{made['ctrl_c'] + made['handler']:,} calls interrupted ({made['ctrl_c']:,} by Ctrl-C, "
