@@ -36,7 +36,7 @@ def both_states(
     ours = [runner for work in works.values() for runner in (forget_buffers, work, work)]
     times = race(*ours, *peers.values(), rounds=5)
     best, name = min(zip(times[len(ours) :], peers, strict=True))
-    name += f", the best of {', '.join(peers)}" if len(peers) > 1 else ""
+    name += f", the best of {len(peers)}" if len(peers) > 1 else ""
     for work, first, steady in zip(works, times[1::3], times[2::3], strict=False):
         yield Row(f"{work}, first call", first, name, best)
         yield Row(f"{work}, steady state", steady, name, best, target)
@@ -122,7 +122,7 @@ def reading(_: Path) -> Iterator[Row]:
     work = "`materialize()` of gpt2"
     peers = {
         "`safetensors.numpy`": lambda: safetensors.numpy.load_file(gpt2),
-        "its pread": lambda: safetensors.numpy.load_file(gpt2, backend="pread"),
+        "`safetensors.numpy`, pread": lambda: safetensors.numpy.load_file(gpt2, backend="pread"),
     }
     yield from both_states({work: ours}, peers, 6)
     _, mine, plain = race(forget_buffers, ours, bare, rounds=5)

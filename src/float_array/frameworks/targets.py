@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from float_array._runtime.naming import naming
+from float_array._runtime.parallel import parallel_for
 from float_array._runtime.text import listed, quoted
 from float_array.arrays.base import BaseFloatArray, source_of
 from float_array.arrays.nested import Flattened, dotted, is_plain
@@ -19,6 +20,7 @@ from float_array.errors import DTypeError, ShapeError
 from float_array.frameworks.tensors import fill
 from float_array.frameworks.trees import Leaf, as_tree
 from float_array.kernels.memory import bytes_of
+from float_array.kernels.regions import Region
 from float_array.kernels.spec import Spec
 from float_array.sources.foreign.strides import may_overlap_itself
 from float_array.sources.foreign.torch_tensors import (
@@ -90,10 +92,15 @@ def _require_writable(tensor: Any) -> None:
 
 def _same_bits(a: BaseFloatArray, b: BaseFloatArray) -> bool:
     left, right = source_of(a), source_of(b)
-    return left.identity() == right.identity() or all(
-        np.array_equal(bytes_of(fetch(left, box)), bytes_of(fetch(right, box)))
-        for box in pieces(left if left.piece >= right.piece else right)
-    )
+    differing: list[Region] = []
+
+    def check(box: Region) -> None:
+        if not differing and not np.array_equal(*[bytes_of(fetch(x, box)) for x in (left, right)]):
+            differing.append(box)
+
+    if left.identity() != right.identity():
+        parallel_for(check, pieces(left if left.piece >= right.piece else right), threads=1)
+    return not differing
 
 
 class _Ranges:
