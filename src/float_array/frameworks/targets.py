@@ -95,7 +95,9 @@ def _same_bits(a: BaseFloatArray, b: BaseFloatArray) -> bool:
     differing: list[Region] = []
 
     def check(box: Region) -> None:
-        if not differing and not np.array_equal(*[bytes_of(fetch(x, box)) for x in (left, right)]):
+        if differing:
+            return
+        if not np.array_equal(bytes_of(fetch(left, box)), bytes_of(fetch(right, box))):
             differing.append(box)
 
     if left.identity() != right.identity():
