@@ -95,12 +95,12 @@ def test_threads_that_ask_during_a_build_share_it_and_its_arguments_may_be_pendi
 @pytest.mark.slow
 def test_workers_map_the_one_copy_of_the_weights():
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
-        backing = fa.per_worker(probes.backing, WEIGHTS["w"])
-        assert "memfd" in fa.submit(same, backing, executor=pool).result(PATIENCE)[0]
+        tensors = fa.per_worker(fa.to_torch, WEIGHTS)
+        assert "memfd" in fa.submit(backing_of, tensors, executor=pool).result(PATIENCE)[0]
 
 
-def same(x):
-    return x
+def backing_of(tensors):
+    return probes.backing(tensors["w"].numpy())
 
 
 def test_a_handle_that_submit_cannot_see_says_so():

@@ -8,11 +8,32 @@ from float_array._runtime.lifetime import after_fork
 from float_array._runtime.pool import start_thread
 from float_array.kernels.dtypes import NDArray
 from float_array.storage.addresses import Address
-from float_array.storage.mapping import map_bytes
+from float_array.storage.mapping import Descriptor, map_bytes
 from float_array.storage.reuse import take_lease
 
 # How often a worker looks for what its parent has let go of.
 _SWEEP_SECONDS = 0.2
+
+
+class _Parents:
+    """A parent's file or segment, which `to_torch` can map again for as long as it is open."""
+
+    def __init__(self, address: Address) -> None:
+        self._address = address
+
+    def open(self) -> Descriptor:
+        descriptor = self._address.open(os.O_RDONLY)
+        if descriptor.status.st_size < self._address.size:
+            raise OSError(f"{self._address.path} has been cut short.")
+        if not descriptor.status.st_nlink:  # a segment, which a channel may fill again
+            take_lease(descriptor)
+        return descriptor
+
+    def descriptor(self) -> Descriptor | None:
+        try:
+            return self.open()
+        except OSError:
+            return None
 
 
 class _Attachments:
@@ -30,12 +51,9 @@ class _Attachments:
             mapped = self._mapped.get(address)
             if mapped is None:
                 self._sweep()  # or a quick run of large arguments would pile up between sweeps
-                descriptor = address.open(os.O_RDONLY)
-                if descriptor.status.st_size < address.size:
-                    raise OSError(f"{address.path} has been cut short.")
-                if not descriptor.status.st_nlink:  # a segment, which a channel may fill again
-                    take_lease(descriptor)
-                mapped = self._mapped[address] = map_bytes(descriptor.fd, address.size, None)
+                backing = _Parents(address)
+                descriptor = backing.open()
+                mapped = self._mapped[address] = map_bytes(descriptor.fd, address.size, backing)
                 if not self._sweeping:
                     start_thread(self._watch)
                     self._sweeping = True
