@@ -4,7 +4,8 @@ import os
 import threading
 from collections.abc import Mapping
 from concurrent.futures import Executor
-from contextlib import suppress
+from contextlib import nullcontext, suppress
+from functools import partial
 from operator import index
 from typing import IO, Any, Literal
 
@@ -14,7 +15,8 @@ from float_array._runtime.naming import noting
 from float_array._runtime.scope import sheltered
 from float_array._runtime.turns import Turns
 from float_array.arrays.base import BaseFloatArray, wrap
-from float_array.arrays.weight_map import as_weights, map_distinct, pending_of
+from float_array.arrays.weight_map import WeightMap, as_weights, map_distinct, pending_of
+from float_array.checkpoints.collective import Collective, is_collective
 from float_array.checkpoints.destination import Destination
 from float_array.checkpoints.saving import Saving
 from float_array.sources.keeping import snapshot
@@ -41,6 +43,7 @@ def save(
     executor: Executor | None = None,
     progress: bool = False,
     storage_options: Mapping[str, Any] | None = None,
+    group: Any = None,
 ) -> None:
     """Write a weight map or a nested tree to a `.safetensors` or `.npz` file or a model folder.
 
@@ -51,7 +54,15 @@ def save(
     `side_files_from` names a model whose config and tokenizer come along. With an `executor`,
     its workers compute and write the shards. `path` may be in a bucket (`s3://`, `gs://`, `az://`),
     whose `storage_options` go to obstore, or be a binary file object.
+
+    With DTensors or a `group`, every rank of the group makes this call, and writes its own part.
     """
+    if is_collective(weights, group):
+        with Collective(group) as ranks:
+            destination = Destination.of(path, storage_options)
+            options = (destination, metadata, max_shard_size, side_files_from, executor, progress)
+            run = partial(_together, ranks, ranks.take(weights, destination.place), *options)
+            return sheltered(_saves.run_here, run, None, destination.store.real(destination.path))
     destination, live = Destination.of(path, storage_options), as_weights(weights)
     inputs = pending_of(live)
     if inputs is not None:
@@ -77,6 +88,7 @@ def save_async(
     executor: Executor | None = None,
     progress: bool = False,
     storage_options: Mapping[str, Any] | None = None,
+    group: Any = None,
     max_pending: int = 2,
     staging: Literal["device", "host"] = "device",
 ) -> CellFuture[None]:
@@ -90,17 +102,27 @@ def save_async(
         raise ValueError(f"max_pending is at least 1, not {max_pending}.")
     if staging not in ("device", "host"):
         raise ValueError(f'staging is "device" or "host", not {staging!r}.')
-    destination, live = Destination.of(path, storage_options), as_weights(weights)
-    key = destination.store.real(destination.path)
-    options = (destination, metadata, max_shard_size, side_files_from, executor, progress)
 
     def taken(name: str, array: BaseFloatArray) -> BaseFloatArray:
         return wrap(noting(name, snapshot, array._fa_source, staging == "host"))
 
-    while True:
-        _saves.wait_for_room(max_pending)
-        with _copying:
-            if _saves.has_room(max_pending):
+    with Collective(group) if is_collective(weights, group) else nullcontext() as ranks:
+        destination = Destination.of(path, storage_options)
+        live = ranks.take(weights, destination.place) if ranks else as_weights(weights)
+        key, metadata = destination.store.real(destination.path), dict(metadata or {})
+        options = (destination, metadata, max_shard_size, side_files_from, executor, progress)
+        while True:
+            _saves.wait_for_room(max_pending)
+            with _copying:
+                if not _saves.has_room(max_pending):
+                    continue
                 frozen = live._derive(map_distinct(taken, live).items())
+                if ranks:
+                    cell = _saves.run(_together, ranks, frozen, *options, key=key)
+                    return CellFuture(cell, cancellable=False)  # the others count on it
                 saving = sheltered(Saving, frozen, *options)
                 return CellFuture(_saves.run(Saving.run, saving, after=pending_of(frozen), key=key))
+
+
+def _together(ranks: Collective, weights: WeightMap, *options: Any) -> None:
+    ranks.run(weights, lambda whole: Saving(whole, *(*options, ranks)).run())

@@ -11,6 +11,7 @@ from float_array._runtime.scope import stop_if_asked
 from float_array._runtime.text import printable, quoted, size_text
 from float_array.arrays.base import BaseFloatArray
 from float_array.arrays.weight_map import WeightMap
+from float_array.checkpoints.collective import Collective
 from float_array.checkpoints.commit import SPARE_BYTES, commit_shards, retire_shards, shard_names
 from float_array.checkpoints.destination import Destination, parse_size
 from float_array.checkpoints.folders import ADAPTER_FILE, index_names
@@ -37,12 +38,15 @@ class Saving:
         side_files: str | os.PathLike[str] | SideFiles | None,
         executor: Executor | None,
         progress: bool,
+        ranks: Collective | None = None,
     ) -> None:
         """`side_files` names a model to take them from. Or it is them, and the name is final."""
+        if ranks and executor:
+            raise ValueError("Each rank writes its own part of the files. Leave out executor=.")
         if not isinstance(side_files, dict):
             destination, side_files = place(destination, side_files)
         self._weights, self._destination = weights, destination
-        self._executor, self._progress = executor, progress
+        self._executor, self._progress, self._ranks = executor, progress, ranks
         self._replaces_shards = destination.is_model_folder or max_shard_size is not None
         # Older transformers refuse a model folder whose files do not say this.
         notes = {"format": "pt"} if destination.is_model_folder else {}
@@ -66,11 +70,11 @@ class Saving:
         self._shard_of = {key: n for n, g in zip(names, groups, strict=True) for key in g}
         kind = written_as(destination.name) or FORMATS[0]
         if not kind.shards and (
-            self._sharded or max_shard_size is not None or executor is not None
+            self._sharded or max_shard_size is not None or executor is not None or ranks
         ):
             raise FormatError(
                 f"{printable(destination.name)} is a file of {kind.name}, which is written as one "
-                f"stream. For shards or an executor, save as {FORMATS[0].name}."
+                f"stream. For shards, ranks or an executor, save as {FORMATS[0].name}."
             )
         assert kind.write is not None
         self._plans = {n: kind.write(g, notes) for n, g in zip(names, groups, strict=True)}
@@ -140,7 +144,9 @@ class Saving:
 
     def _write(self, draft: Draft, names: Iterable[str], advance: Advance) -> None:
         plans = zip(names, self._plans.values(), strict=True)
-        if self._executor is None:
+        if self._ranks is not None:
+            self._ranks.write({draft.reserve(name): plan for name, plan in plans}, advance)
+        elif self._executor is None:
             for name, plan in plans:
                 draft.write(name, plan, advance)
         else:

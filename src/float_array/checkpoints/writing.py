@@ -20,7 +20,7 @@ from float_array.storage.files import write_bytes
 _STRETCH_BYTES = 8 << 20
 
 
-class _Writeback:
+class Writeback:
     """Keeps the disk at work while the file is written, so that the final sync is short."""
 
     def __init__(self, fd: int, scope: Scope) -> None:
@@ -56,7 +56,7 @@ class Plan(Content):
 
     def fill(self, fd: int, advance: Advance) -> None:
         scope = Scope()  # raises an early sync's error: the kernel tells of a lost write only once
-        writeback = _Writeback(fd, scope)
+        writeback = Writeback(fd, scope)
 
         def wrote(offset: int, count: int) -> None:
             writeback.wrote(offset, count)

@@ -1,42 +1,84 @@
 """`to_jax`."""
 
-from functools import partial
+from collections.abc import Hashable
+from functools import cache, partial
 from typing import Any
 
 from float_array._runtime.extras import require
 from float_array._runtime.naming import naming, noting
-from float_array.errors import DTypeError
-from float_array.frameworks.trees import Leaf, convert_tree
+from float_array.arrays.base import source_of, wrap
+from float_array.errors import DTypeError, ShapeError
+from float_array.frameworks.trees import convert_tree
+from float_array.kernels.dtypes import NDArray
+from float_array.kernels.spec import Spec
 from float_array.sources.foreign.jax_arrays import keeping_widths
+from float_array.sources.source import Source
 from float_array.sources.streaming import read_all
 
 
-def to_jax(array_or_map_or_tree: Any) -> Any:
-    """JAX arrays on JAX's default device: one, a flat dict for a map, or a tree like the given.
+def to_jax(array_or_map_or_tree: Any, *, sharding: Any = None) -> Any:
+    """JAX arrays: one, a flat dict for a map, or a tree like the one given.
 
     Waits. On the CPU it shares memory that is frozen, in C order and aligned to 64 bytes, and
     copies the rest. Dtypes are kept, the 64-bit ones too. Plain values and JAX's own arrays pass
     through. Raises DTypeError for a dtype that JAX lacks.
+
+    `sharding` is a Sharding for all arrays, or `fn(name, spec)` that gives one for each; None is
+    JAX's default device. Only the parts that this process's devices hold are read.
     """
     jax = require("jax", "jax", "to_jax()")
+    made: dict[Hashable, Any] = {}  # so that tied arrays stay one, where their shardings agree
+
+    def placed(name: str, x: Any) -> Any:
+        where = sharding
+        if callable(sharding):
+            is_key = jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key)  # which no Spec describes
+            where = None if is_key else sharding(name, Spec(x.shape, x.dtype))
+        if where is not None and not isinstance(where, jax.sharding.Sharding):
+            raise DTypeError(f"sharding= must be or give a jax.sharding.Sharding, not {where!r}.")
+        if isinstance(x, jax.Array):
+            return x if where is None else jax.device_put(x, where)
+        if (id(x), where) not in made:
+            with keeping_widths(jax), naming(name):
+                made[id(x), where] = _put(jax, name, x, where)
+        return made[id(x), where]
+
     return convert_tree(
-        array_or_map_or_tree, partial(_put, jax), keep=lambda leaf: isinstance(leaf, jax.Array)
+        array_or_map_or_tree,
+        lambda leaves: [leaf.source for leaf in leaves],
+        keep=lambda leaf: isinstance(leaf, jax.Array),
+        finish=placed,
     )
 
 
-def _put(jax: Any, leaves: list[Leaf]) -> list[Any]:
-    results = []
-    with keeping_widths(jax):
-        for name, source in leaves:
-            # JAX takes it that the memory never changes, and may read it after this returns.
-            values = source.resident() if source.frozen else None
-            with naming(name):
-                if values is None:
-                    values = noting(name, read_all, source)
-                try:
-                    results.append(jax.device_put(values))
-                except TypeError as error:
-                    raise DTypeError(
-                        f"JAX has no dtype like {values.dtype}. Convert it with astype() first."
-                    ) from error
-    return results
+def _values(name: str, source: Source) -> NDArray:
+    # JAX takes it that the memory never changes, and may read it after this returns.
+    values = source.resident() if source.frozen else None
+    return noting(name, read_all, source) if values is None else values
+
+
+def _put(jax: Any, name: str, source: Source, sharding: Any) -> Any:
+    if sharding is None:
+        put = partial(jax.device_put, _values(name, source))
+    else:
+        try:
+            sharding.shard_shape(source.shape)
+        except (ValueError, IndexError) as error:
+            raise ShapeError(f"Shape {source.shape} does not fit {sharding}: {error}") from None
+
+        @cache  # replicas ask for the same box
+        def part(*ends: tuple[int, int, int]) -> NDArray:
+            return _values(name, source_of(wrap(source)[(*[slice(*x) for x in ends], ...)]))
+
+        def shard(box: tuple[slice, ...]) -> NDArray:
+            return part(*map(slice.indices, box, source.shape))
+
+        put = partial(jax.make_array_from_callback, source.shape, sharding, shard)
+    try:
+        return put()
+    except TypeError as error:
+        if isinstance(error, DTypeError):
+            raise
+        raise DTypeError(
+            f"JAX has no dtype like {source.dtype}. Convert it with astype() first."
+        ) from error

@@ -22,6 +22,7 @@ from float_array.frameworks.trees import Leaf, as_tree
 from float_array.kernels.memory import bytes_of
 from float_array.kernels.regions import Region
 from float_array.kernels.spec import Spec
+from float_array.sources.foreign.dtensors import is_dtensor, local_part
 from float_array.sources.foreign.strides import may_overlap_itself
 from float_array.sources.foreign.torch_tensors import (
     TensorSource,
@@ -41,10 +42,14 @@ def fill_out(tree: Any, out: Any) -> None:
     given, wanted = Flattened(as_tree(tree), simplified), Flattened(out, simplified)
     arrays, tensors = WeightMap(given.arrays()), wanted.arrays()
     ties: dict[Hashable, list[str]] = {}
+    boxes: dict[str, Region] = {}  # of the DTensors
+    local = dict(tensors)
     for name, tensor in tensors.items():
         with naming(name):
-            _require_writable(tensor)
-        ties.setdefault(place_of(tensor) if tensor.numel() else name, []).append(name)
+            if is_dtensor(tensor):
+                boxes[name], local[name] = local_part(tensor)
+            _require_writable(local[name])
+        ties.setdefault(_tie(name, tensor, local[name]), []).append(name)
     # A checkpoint may hold a tied weight under just one of its names.
     groups = [[name for name in names if name in arrays] or names for names in ties.values()]
     specs: Any = {n: Spec(tensors[n].shape, tensors[n].dtype) for names in groups for n in names}
@@ -58,6 +63,9 @@ def fill_out(tree: Any, out: Any) -> None:
             stacklevel=3,
         )
     arrays.wait()
+    groups = [names for names in groups if local[names[0]].numel()]
+    for name in (name for names in groups for name in names if name in boxes):
+        arrays[name] = arrays[name][(*boxes[name], ...)]
     for first, *others in groups:
         for other in others:
             if not _same_bits(arrays[first], arrays[other]):
@@ -65,14 +73,21 @@ def fill_out(tree: Any, out: Any) -> None:
                     f"{_REFUSAL}: {quoted(first)} and {quoted(other)} are tied there, but their "
                     "new values differ. Untie them, or drop one."
                 )
-    targets = {names[0]: tensors[names[0]].detach() for names in groups}
-    written = _Ranges([byte_range(tensor) for tensor in targets.values() if tensor.numel()])
+    targets = {names[0]: local[names[0]].detach() for names in groups}
+    written = _Ranges([byte_range(tensor) for tensor in targets.values()])
     leaves = [Leaf(name, _out_of_the_way(source_of(arrays[name]), written)) for name in targets]
     try:
         fill(zip(leaves, targets.values(), strict=True))
     finally:  # so that autograd refuses a backward pass through the old values
-        for tensor in tensors.values():
+        for tensor in (*tensors.values(), *[local[name] for name in boxes]):
             torch.autograd.graph.increment_version(tensor)
+
+
+def _tie(name: str, tensor: Any, local: Any) -> Hashable:
+    """Equal for tied tensors. A rank whose part of them is empty must see the tie too."""
+    if local.numel():
+        return place_of(local)
+    return (local.untyped_storage()._cdata, tensor.shape) if tensor.numel() else name
 
 
 def _values(tree: Flattened) -> dict[str, Any]:

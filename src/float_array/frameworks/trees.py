@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from float_array._runtime.naming import naming
 from float_array.arrays.base import asarray, source_of
-from float_array.arrays.nested import Flattened, dotted, is_plain
+from float_array.arrays.nested import Flattened, Keys, dotted, is_plain
 from float_array.arrays.structure import simplified
 from float_array.arrays.weight_map import WeightMap, map_distinct
 from float_array.sources.source import Source
@@ -26,8 +26,12 @@ def convert_tree(
     tree: Any,
     convert: Callable[[list[Leaf]], Iterable[Any]],
     keep: Callable[[Any], bool] = lambda _: False,
+    finish: Callable[[str, Any], Any] = lambda _, result: result,
 ) -> Any:
-    """A tree like `tree`, of what `convert` gives for its distinct arrays once they are ready."""
+    """A tree like `tree`, of what `convert` gives for its distinct arrays once they are ready.
+
+    `finish(name, result)` is then called under each name of an array, a kept one too.
+    """
     flat = Flattened(as_tree(tree))
     weights = WeightMap()
     names: dict[int, str] = {}  # by the id of a leaf, which `flat` holds
@@ -40,10 +44,13 @@ def convert_tree(
     firsts = map_distinct(lambda name, _: name, weights.wait())
     leaves = {name: Leaf(name, source_of(weights[name])) for name in firsts.values()}
     results = dict(zip(leaves, convert(list(leaves.values())), strict=True))
-    return flat.rebuild(
-        results[firsts[names[id(leaf)]]] if id(leaf) in names else _passed(leaf)
-        for _, leaf in flat.leaves
-    )
+
+    def result(keys: Keys, leaf: Any) -> Any:
+        if id(leaf) in names:
+            return finish(dotted(keys), results[firsts[names[id(leaf)]]])
+        return finish(dotted(keys), leaf) if keep(leaf) else _passed(leaf)
+
+    return flat.rebuild(result(*pair) for pair in flat.leaves)
 
 
 def _is_setting(leaf: Any) -> bool:

@@ -42,7 +42,7 @@ def write_all(
         source, offset, name = placement
         itemsize = source.dtype.itemsize
         values = noting(name, fetch, source, box)
-        for part, buffer in _contiguous_parts(values, box):
+        for part, buffer in contiguous_parts(values, box):
             starts, run = runs(part, source.shape, itemsize)
             for at, start in zip(range(0, len(buffer), run), starts, strict=True):
                 write_bytes(fd, buffer[at : at + run], offset + start)
@@ -67,7 +67,7 @@ def _stretch_around(box: Region, source: Source) -> Region:
     return (*box[: axis + 1], *whole(source.shape[axis + 1 :]))
 
 
-def _contiguous_parts(values: NDArray, box: Region) -> Iterator[tuple[Region, memoryview]]:
+def contiguous_parts(values: NDArray, box: Region) -> Iterator[tuple[Region, memoryview]]:
     """Parts of `box` in order, each with the bytes of its `values`, valid until the next."""
     if values.flags.c_contiguous or values.size <= BLOCK:
         yield box, bytes_of(values).data
@@ -82,7 +82,7 @@ def _contiguous_parts(values: NDArray, box: Region) -> Iterator[tuple[Region, me
 
 def contiguous_bytes(values: NDArray) -> Iterator[NDArray]:
     """The bytes of `values` in C order, a little at a time. Each part is valid until the next."""
-    for _, buffer in _contiguous_parts(values, whole(values.shape)):
+    for _, buffer in contiguous_parts(values, whole(values.shape)):
         stop_if_asked()
         yield np.asarray(buffer)
 
