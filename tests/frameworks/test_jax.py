@@ -8,7 +8,7 @@ import pytest
 import float_array as fa
 from float_array.kernels.memory import copy_of
 from tests.frameworks.tensors import DTYPES, address, random_bits
-from tests.support import file_tensor, same_bits
+from tests.support import file_tensor, run_python, same_bits
 
 VALUES = np.arange(4096, dtype=np.float32).reshape(64, 64)
 
@@ -78,3 +78,48 @@ def test_named_tuples_stay_and_jaxs_own_arrays_pass_through():
     state = State(jax.random.key(0), VALUES)
     result = fa.to_jax(state)
     assert result.key is state.key and isinstance(result.mean, jax.Array)
+
+
+@pytest.mark.slow
+def test_sharded_arrays_are_built_from_one_read_of_each_part(tmp_path):
+    code = """
+        import jax, pytest
+        from jax.sharding import Mesh, NamedSharding, PartitionSpec as P
+
+        jax.config.update("jax_platforms", "cpu")
+        jax.config.update("jax_num_cpu_devices", 4)
+        mesh = Mesh(np.reshape(jax.devices(), (2, 2)), ("x", "y"))
+        values, asked = np.arange(48).reshape(8, 6), []
+
+        class Watched:
+            shape, dtype = values.shape, values.dtype
+
+            def __getitem__(self, box):
+                asked.append(values[box].shape)
+                return values[box]
+
+        rows, blocks, all_over = (NamedSharding(mesh, P(*axes)) for axes in ("x", "xy", ""))
+        lazy = fa.chunked(Watched())
+        asked.clear()
+        x = fa.to_jax(lazy, sharding=rows)
+        assert (x.sharding, x.dtype, asked) == (rows, np.int64, [(4, 6)] * 2)
+        assert (np.asarray(x) == values).all()
+
+        fa.save({"w": values, "n": np.float32(2)}, sys.argv[1])
+        w, n = map(fa.load(sys.argv[1]).get, "wn")
+        tree = {"a": w, "b": w, "c": [w, n, "text"], "own": jax.numpy.ones((2, 2)), "d": w}
+        chosen = {"a": rows, "b": blocks, "c.0": rows, "c.1": all_over, "own": blocks, "d": None}
+        specs = {}
+        out = fa.to_jax(tree, sharding=lambda name, x: specs.setdefault(name, x) and chosen[name])
+        assert specs["a"] == fa.Spec((8, 6), "int64") and specs.keys() == chosen.keys()
+        assert out["a"] is out["c"][0] and out["c"][1:] == [2, "text"]
+        assert out["b"].sharding == out["own"].sharding == blocks and len(out["d"].devices()) == 1
+        assert all((np.asarray(out[name]) == values).all() for name in "abd")
+
+        for odd in (np.ones(3), np.ones(())):
+            with pytest.raises(fa.ShapeError, match='"odd": Shape .* does not fit'):
+                fa.to_jax({"odd": odd}, sharding=rows)
+        with pytest.raises(fa.DTypeError, match="jax.sharding.Sharding"):
+            fa.to_jax(values, sharding=P("x"))
+    """
+    run_python(code, tmp_path)

@@ -7,7 +7,12 @@ import subprocess
 import sys
 
 import pytest
+import torch
+from safetensors.torch import save_file
+from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 
+import float_array as fa
+from float_array.cli.main import main
 from tests.support import ROOT
 
 pytestmark = pytest.mark.slow
@@ -35,3 +40,18 @@ def test_on_four_ranks(launch, name):
 def test_the_ranks_that_were_not_killed_exit_cleanly(launch):
     _, done = launch
     assert done.stdout.strip() == "[-9, -9, 0, 0]", done.stderr
+
+
+def test_convert_takes_their_dcp_checkpoint_to_a_bucket_as_torch_would_cast_it(
+    launch, bucket, tmp_path
+):
+    source = launch[0] / f"check_{NAMES[0]}" / "together"
+    dcp_to_torch_save(source, tmp_path / "joined.pt")
+    model = torch.load(tmp_path / "joined.pt")["model"]
+    save_file({name: x.bfloat16() for name, x in model.items()}, tmp_path / "cast.safetensors")
+    options = ["--select", "model.*", "--rename", r"^model\.", "", "--dtype", "bfloat16"]
+    assert main(["convert", str(source), bucket, *options, "--max-shard-size", "100"]) == 0
+    assert len(fa.load(f"{bucket}/model-00002-of-00003.safetensors")) < len(model)
+    assert main(["diff", bucket, str(tmp_path / "cast.safetensors")]) == 0
+    save_file(model, tmp_path / "uncast.safetensors")
+    assert main(["diff", bucket, str(tmp_path / "uncast.safetensors")]) == 1

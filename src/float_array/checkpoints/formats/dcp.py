@@ -41,6 +41,10 @@ def read(file: Bytes) -> WeightMap:
         window.name = f"The piece of {quoted(name)} in {window.name}"
         return window
 
+    values_in: dict[str, list[tuple[int, int]]] = {}
+    for where, offset, length in (x.pieces[(), ()] for x in items.values() if x.dtype is None):
+        values_in.setdefault(where, []).append((offset, offset + length))
+    parallel_for(lambda where: files[where].will_read(values_in[where]), values_in, _AT_ONCE)
     others = {name: span(name, x.pieces[(), ()]) for name, x in items.items() if x.dtype is None}
     values, skipped = values_of_pickles(file, {name: _opened(x) for name, x in others.items()})
     for name, item in items.items():
@@ -55,7 +59,7 @@ def read(file: Bytes) -> WeightMap:
                 f"The pieces of {quoted(name)} that {file.name} lists do not cover it exactly "
                 "once. If each rank wrote its own metadata, keep that of all ranks of one save."
             )
-        parts = [_Piece(span(name, x), sizes, dtype) for (_, sizes), x in item.pieces.items()]
+        parts = [_Archived(span(name, x), sizes, dtype) for (_, sizes), x in item.pieces.items()]
         values[name] = ChunkedFloatArray(Tiled(item.shape, dtype, boxes, parts))
     stored = sum(each.size for each in files.values())
     return lacking(as_map(file, _nested(file, items, values)), file, skipped, stored)
@@ -148,7 +152,7 @@ def _opened(span: Bytes) -> Unpickled:
     return unpickled(archive, folder)
 
 
-class _Piece(Source):
+class _Archived(Source):
     """One archive, which is opened on first use: a reader may want few of a great many."""
 
     stored = direct = True
