@@ -199,6 +199,24 @@ def check_background_saves_keep_their_values_and_order_among_the_collectives_of_
     assert all(holds(f"slot-{step % 10}", step) for step in range(11, 21))
 
 
+def check_ranks_publish_numbered_versions_together(run):
+    state = run.filled(0)
+    with fa.Channel("channel") as channel:
+        futures = []
+        for _ in range(4):
+            futures.append(channel.publish(state))
+            state["w"].add_(1)
+        assert [future.result() for future in futures] == [0, 1, 2, 3]
+        assert channel.versions() == [2, 3] and holds("channel/2", 2) and holds("channel/3", 3)
+        with pytest.raises(ValueError, match="A pin is a name"):
+            channel.publish(state, pin="" if run.rank == 1 else "best").result()
+        assert channel.publish(run.state, version=9).result() == 9
+        same_weights(channel.get().weights, fa.WeightMap.from_nested(run.whole))
+    for channel in (fa.Channel(), fa.Channel("deltas", deltas=True)):
+        with pytest.raises(ValueError, match="publish from one rank"):
+            channel.publish(state)
+
+
 def check_a_rank_that_fails_makes_all_raise_and_leaves_the_old_checkpoint(run):
     fa.save(run.filled(1), "model")
     before = files("model")

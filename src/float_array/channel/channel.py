@@ -20,6 +20,7 @@ from float_array.channel import following
 from float_array.channel.memory import MemoryShelf
 from float_array.channel.place import PlaceShelf
 from float_array.channel.shelf import Shelf, Version, next_number
+from float_array.checkpoints.collective import Collective, is_collective
 from float_array.errors import DTypeError
 from float_array.sources.foreign.torch_tensors import CpuTensor, brief_view, require_storage
 from float_array.sources.keeping import snapshot
@@ -70,17 +71,38 @@ class Channel:
         version: int | None = None,
         metadata: Mapping[str, str] | None = None,
         pin: str | None = None,
+        group: Any = None,
     ) -> CellFuture[int]:
         """Publish a map or a tree. Returns an awaitable Future of its number.
 
         It has the values of now when it returns, and waits only while two are in flight. Versions
         land in the order of their calls. `version` must rise, or it is a ValueError, and is the
         last plus one by default. `pin` keeps this version until another takes that name.
+
+        With DTensors or a `group`, every rank of the group makes this call, as for `save`.
         """
+        if not is_collective(weights, group):
+            return CellFuture(self._publish(as_weights(weights), version, metadata, pin, None))
+        with Collective(group) as ranks:
+            if not isinstance(self._shelf, PlaceShelf) or self._shelf.has_deltas:
+                raise ValueError(
+                    "Ranks publish together only to a channel in a folder that they all see, with "
+                    "no deltas. For this one, gather the weights, and publish from one rank."
+                )
+            live = ranks.take(weights, self._shelf.place)
+            return CellFuture(self._publish(live, version, metadata, pin, ranks), cancellable=False)
+
+    def _publish(
+        self,
+        live: WeightMap,
+        version: int | None,
+        metadata: Mapping[str, str] | None,
+        pin: str | None,
+        ranks: Collective | None,
+    ) -> Cell[int]:
         asked = None if version is None else _counted("version", version, least=0)
         if pin is not None and not (isinstance(pin, str) and pin):
             raise ValueError(f'A pin is a name, such as "best", not {pin!r}.')
-        live = as_weights(weights)
         live.metadata.update(metadata or {})
         for key, value in live.metadata.items():
             if not isinstance(key, str) or not isinstance(value, str):
@@ -90,11 +112,13 @@ class Channel:
                 )
         self._turns.wait_for_room(_MOST_IN_FLIGHT)
         live = live._derive(map_distinct(_within_reach, live).items())
-        while (cell := sheltered(self._begin, live, asked, pin)) is None:
+        while (cell := sheltered(self._begin, live, asked, pin, ranks)) is None:
             self._turns.wait_for_room(_MOST_IN_FLIGHT)
-        return CellFuture(cell)
+        return cell
 
-    def _begin(self, live: WeightMap, asked: int | None, pin: str | None) -> Cell[int] | None:
+    def _begin(
+        self, live: WeightMap, asked: int | None, pin: str | None, ranks: Collective | None
+    ) -> Cell[int] | None:
         with self._taking:
             if self._closed:
                 raise ValueError("The channel is closed, so nothing more can be published to it.")
@@ -102,6 +126,9 @@ class Channel:
                 return None
             if asked is not None:
                 next_number(asked, self._shelf.newest())
+            if ranks is not None:  # it waits for the arrays itself, to tell the others if one fails
+                assert isinstance(self._shelf, PlaceShelf)
+                return self._turns.run(self._shelf.take_together(live, ranks), asked, pin)
             return self._turns.run(self._shelf.take(live), asked, pin, after=pending_of(live))
 
     def get(self, version: int | str | None = None, *, timeout: float | None = None) -> Version:

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from float_array.arrays.weight_map import WeightMap, pending_of
 from float_array.channel import records
 from float_array.channel.mirror import DeltaMaker, Mirror
+from float_array.checkpoints.collective import Collective
 from float_array.checkpoints.formats.delta import DeltaFile
 from float_array.storage.store import Location
 
@@ -30,6 +31,7 @@ class Edition(NamedTuple):
     delta: DeltaFile | None = None
     base: int | None = None
     landed: Callable[[int], object] = int  # hears of its number
+    ranks: Collective | None = None  # that hold the parts of `full`
 
 
 class _Step(NamedTuple):

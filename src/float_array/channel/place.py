@@ -17,6 +17,7 @@ from float_array.channel.editions import Edition, Editor
 from float_array.channel.racks import rack_of
 from float_array.channel.records import RECORD, Record, read_record
 from float_array.channel.shelf import Landing, holders, next_number, staying
+from float_array.checkpoints.collective import Collective
 from float_array.checkpoints.destination import Destination, parse_size
 from float_array.checkpoints.folders import MODEL_FILE
 from float_array.checkpoints.formats.delta import DELTA
@@ -97,6 +98,23 @@ class PlaceShelf:
             return partial(self._land, self._editor.take(weights))
         return partial(self._land, partial(Edition, weights.nbytes, weights.snapshot()))
 
+    @property
+    def place(self) -> Location:
+        return self._place
+
+    @property
+    def has_deltas(self) -> bool:
+        return self._editor is not None
+
+    def take_together(self, weights: WeightMap, ranks: Collective) -> Landing:
+        """The same on each rank of a group. The first numbers the version, and prunes."""
+        frozen = weights.snapshot()
+
+        def lead(asked: int | None, pin: str | None, whole: WeightMap) -> int:
+            return self._land(partial(Edition, whole.nbytes, whole, ranks=ranks), asked, pin)
+
+        return lambda asked, pin: ranks.run(frozen, partial(lead, asked, pin))
+
     def _land(self, edit: Callable[[], Edition], asked: int | None, pin: str | None) -> int:
         number = next_number(asked, self.newest())
         while asked is None and self._is_foreign(number):
@@ -128,7 +146,9 @@ class PlaceShelf:
         store, path = folder
         if edition.full is not None:
             destination = Destination(path, MODEL_FILE, is_model_folder=True, store=store)
-            Saving(edition.full, destination, None, self._shard_size, {}, None, False).run()
+            Saving(
+                edition.full, destination, None, self._shard_size, {}, None, False, edition.ranks
+            ).run()
         names = [name for name in store.names(path) or () if name.startswith("model")]
         sizes = {name: folder.child(name).open().size for name in sorted(names)}
         with store.draft(path) as draft:
