@@ -125,4 +125,5 @@ def save_async(
 
 
 def _together(ranks: Collective, weights: WeightMap, *options: Any) -> None:
-    ranks.run(weights, lambda whole: Saving(whole, *(*options, ranks)).run())
+    saving = partial(Saving, ranks=ranks)
+    ranks.run(weights, lambda whole: saving(whole, *options).run())
