@@ -23,6 +23,7 @@ LOCAL_HEADER = struct.Struct("<4s22xHH")
 
 _END, _END_BYTES = b"PK\x05\x06", 22  # the last record, before the comment
 _TAIL_BYTES = _END_BYTES + (1 << 16)  # in which zipfile looks for it
+_LOCATOR, _ZIP64_END_BYTES = struct.Struct("<4s4xQ4x"), 56  # the two records before it, in zip64
 # Checksums are tested on opening where that costs about as much as finding the members.
 _SMALL_MEMBER, _SMALL_FILE = 4096, 1 << 20
 _ENCRYPTED = 1
@@ -43,6 +44,24 @@ def verified(weights: WeightMap) -> WeightMap:
     return weights
 
 
+def _several(file: Bytes) -> FormatError:
+    return FormatError(
+        f"{file.name} holds several archives, one after another, as a shard of a torch "
+        "distributed checkpoint does. Load the folder of that checkpoint, or save each "
+        "part to a file of its own."
+    )
+
+
+def _ends_twice(file: Bytes) -> bool:
+    """Whether the last archive's zip64 locator leads to the end of an earlier one, of its size."""
+    last = file.size - _END_BYTES
+    if last < _LOCATOR.size:
+        return False
+    signature, record = _LOCATOR.unpack(file.read(last - _LOCATOR.size, _LOCATOR.size))
+    end = record + _ZIP64_END_BYTES + _LOCATOR.size
+    return signature == b"PK\x06\x07" and end < last and file.read(end, 4) == _END
+
+
 class Archive:
     """Reads only the directory, until a member is asked for."""
 
@@ -54,16 +73,14 @@ class Archive:
         except (zipfile.BadZipFile, ValueError, OSError, RuntimeError, struct.error) as error:
             if isinstance(error, FormatError) or getattr(error, "errno", None):
                 raise
+            if _ends_twice(file):  # which newer Pythons take for damage
+                raise _several(file) from None
             raise corrupt(file, f"its zip directory is cut off or unreadable ({error})") from None
         members = archive.infolist()
         if len(members) > MAX_TENSORS:
             raise over_limit(file, "members", MAX_TENSORS)
         if min((member.header_offset for member in members), default=0) > 0:
-            raise FormatError(
-                f"{file.name} holds several archives, one after another, as a shard of a torch "
-                "distributed checkpoint does. Load the folder of that checkpoint, or save each "
-                "part to a file of its own."
-            )
+            raise _several(file)
         self.comment = archive.comment
         end = file.size
         if file.read(end - len(self.comment) - _END_BYTES, 4) != _END:
