@@ -12,7 +12,7 @@ from collections.abc import (
     MutableMapping,
     ValuesView,
 )
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from fnmatch import fnmatchcase
 from functools import partial
 from queue import SimpleQueue
@@ -35,6 +35,7 @@ from float_array.arrays.structure import (
 )
 from float_array.errors import DTypeError, ShapeError
 from float_array.kernels.dtypes import NDArray
+from float_array.sources.ahead import read_ahead
 from float_array.sources.foreign.protocol import is_array
 
 T = TypeVar("T")
@@ -126,7 +127,8 @@ class WeightMap(MutableMapping[str, BaseFloatArray]):
 
     def data(self) -> dict[str, NDArray]:
         """Every array's `data()`, by name. Waits."""
-        return {name: noting(name, array.data) for name, array in self.wait().items()}
+        with read_ahead(array._fa_source for array in self.wait().values()):
+            return {name: noting(name, array.data) for name, array in self.items()}
 
     def as_completed(self) -> Iterator[tuple[str, BaseFloatArray]]:
         """Each name and array as it ends. One that failed raises when it is read."""
@@ -160,7 +162,14 @@ class WeightMap(MutableMapping[str, BaseFloatArray]):
 
     def materialize(self) -> "WeightMap":
         """A pending map in memory that we own, read in order on all cores. Never waits."""
-        return self._derive(map_distinct(lambda _, array: array.materialize(), self).items())
+        plan = read_ahead(array._fa_source for array in self.values())
+        with ExitStack() as stack:
+            stack.enter_context(plan)
+            copies = map_distinct(lambda _, array: array.materialize(), self)
+            if plan and (cell := join(x._fa_source.pending for x in copies.values())):
+                end = stack.pop_all().close
+                cell.subscribe(lambda _: end())
+        return self._derive(copies.items())
 
     def select(self, *globs: str) -> "WeightMap":
         """A new map of the names that match any of the globs, or are one of them."""

@@ -11,6 +11,7 @@ from float_array._runtime.parallel import parallel_for
 from float_array._runtime.scope import Scope
 from float_array.arrays.base import BaseFloatArray, source_of
 from float_array.kernels.regions import Region
+from float_array.sources.ahead import read_ahead
 from float_array.sources.source import fetch
 from float_array.sources.streaming import pieces
 from float_array.sources.writing import Placement, contiguous_bytes, write_all
@@ -51,8 +52,9 @@ class Plan(Content):
 
     def write(self, stream: IO[bytes], advance: Advance) -> None:
         stream.write(self.header)
-        for name, array, _ in self.tensors:
-            write_values(stream, name, array, advance)
+        with read_ahead(source_of(array) for _, array, _ in self.tensors):
+            for name, array, _ in self.tensors:
+                write_values(stream, name, array, advance)
 
     def fill(self, fd: int, advance: Advance) -> None:
         scope = Scope()  # raises an early sync's error: the kernel tells of a lost write only once

@@ -7,6 +7,7 @@ from float_array._runtime.naming import noting
 from float_array.frameworks.trees import Leaf
 from float_array.kernels.dtypes import NDArray
 from float_array.kernels.regions import Region, split, within
+from float_array.sources.ahead import read_ahead
 from float_array.sources.foreign.streams import PIECE_BYTES
 from float_array.sources.source import Source
 from float_array.sources.streaming import stream
@@ -27,7 +28,9 @@ def for_each_piece(
             cut.tile = source.tile if source.kept is None else None
             yield (name, source, target), cut
 
-    stream(lambda job, box: noting(job[0], fn, job[1], box, job[2]), jobs())
+    pairs = list(pairs)
+    with read_ahead(source for (_, source), _ in pairs):
+        stream(lambda job, box: noting(job[0], fn, job[1], box, job[2]), jobs())
 
 
 def read_box(source: Source, box: Region, out: NDArray) -> None:

@@ -18,8 +18,10 @@ from float_array.checkpoints.packed import is_packed, stored_source
 from float_array.checkpoints.progress import progress_bar
 from float_array.kernels.differences import Difference, Tally, tally
 from float_array.kernels.regions import Region, extent
+from float_array.sources.ahead import needs_of
 from float_array.sources.source import Source, fetch
 from float_array.sources.streaming import stream
+from float_array.storage.ahead import ReadAhead
 
 _MOST_ROWS = 20
 _shown = reprlib.repr
@@ -121,7 +123,9 @@ def compare_with_progress(
             advance(prod(extent(box)) * x.itemsize)
 
     with progress_bar(shown, sum(left[name].nbytes for name in tallies), "comparing") as advance:
-        stream(measure, jobs())
+        pairs = ((x, y) for (_, x, y), _ in jobs() if x.far or y.far)
+        with ReadAhead([*needs_of(x), *needs_of(y)] for x, y in pairs):
+            stream(measure, jobs())
     tensors = {}
     for name, mismatch in mismatches.items():
         if mismatch is None and is_packed(left[name]) and tallies[name].outside:

@@ -14,6 +14,7 @@ from float_array._runtime.text import listed, quoted
 from float_array.arrays.weight_map import as_weights, plain_values
 from float_array.checkpoints.packed import stored_source
 from float_array.errors import DTypeError
+from float_array.sources.ahead import read_ahead
 from float_array.sources.source import fetch
 from float_array.sources.streaming import MOST_THREADS, pieces
 from float_array.sources.writing import contiguous_bytes
@@ -49,7 +50,8 @@ def digest(weights: Any) -> str:
         shape = struct.pack(f"<{array.ndim + 1}Q", array.ndim, *array.shape)
         records[key] = _counted(key) + _counted(array.dtype.name.encode()) + shape + values.digest()
 
-    parallel_for(record, arrays.wait(), min(CORES, MOST_THREADS))
+    with read_ahead(map(stored_source, arrays.wait().values())):
+        parallel_for(record, arrays, min(CORES, MOST_THREADS))
     return sha256(b"".join(records[key] for key in sorted(records))).hexdigest()
 
 

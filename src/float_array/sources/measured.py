@@ -15,8 +15,10 @@ from float_array._runtime.turns import Turns
 from float_array.kernels.dtypes import DType, NDArray
 from float_array.kernels.merges import Scan
 from float_array.kernels.regions import Region, chunk_shape_of, tiles, whole, within
+from float_array.sources.ahead import needs_of
 from float_array.sources.source import BLOCK, WIDE_BYTES, Source, arrived, fetch
 from float_array.sources.streaming import MOST_THREADS, MOST_WIDE_PIECES
+from float_array.storage.ahead import ReadAhead
 
 _measuring = Turns()
 
@@ -30,7 +32,8 @@ class Measured(Source):
 
     def __init__(self, fn: Callable[[Scan], Any], inputs: Sequence[Source], dtype: DType) -> None:
         super().__init__((), dtype, inputs)
-        self.piece, self.cost = BLOCK, 0  # whatever its inputs take, they are read for it once
+        # Whatever its inputs take, they are read for it once.
+        self.piece, self.cost, self.far, self.far_inputs = BLOCK, 0, False, ()
         self._fn, self._inputs = fn, inputs
         self._token = os.urandom(16)
         self._found: list[NDArray] = []
@@ -43,7 +46,7 @@ class Measured(Source):
     def _measure(self) -> None:
         found = self._found or _shared(self._token)
         if not found:
-            found.append(np.array(self._fn(partial(_scan, self._inputs)), self.dtype))
+            found.append(np.array(self._fn(partial(_scan_ahead, self._inputs)), self.dtype))
         self._found = found
 
 
@@ -51,6 +54,11 @@ class Measured(Source):
 def _shared(token: bytes) -> list[NDArray]:
     """For all copies in this process: a worker may be sent the recipe anew for each chunk."""
     return []
+
+
+def _scan_ahead(inputs: Sequence[Source], visit: Callable[..., object]) -> None:
+    with ReadAhead([[need for x in inputs if x.far for need in needs_of(x)]], again=True):
+        _scan(inputs, visit)
 
 
 def _scan(inputs: Sequence[Source], visit: Callable[..., object]) -> None:

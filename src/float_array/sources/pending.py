@@ -73,7 +73,7 @@ def viewed(source: Source, step: Step, argument: Any) -> Viewed:
     view.shape = shape[::-1] if argument is None else step(outline(shape), argument).shape
     view.form = form if form == "chunked" or form == "pending" else "view"
     view.dtype, view.pending, view.frozen = source.dtype, source.pending, source.frozen
-    view.budget = source.budget
+    view.budget, view.far = source.budget, source.far
     view.link = (source, step, argument)
     return view
 

@@ -54,6 +54,8 @@ class Source:
     # How it is best read.
     stored = False  # it is read, not computed, so `data()` keeps what it has read
     direct = False  # `read_into` needs no memory of its own, however large the box
+    far = False  # some of it comes from a server, so it pays to read ahead
+    far_inputs: tuple["Source", ...] = ()
     piece = BLOCK  # the number of elements that it is best asked for at once
     tile: Shape | None = None  # a box that suits it better than any run in C order does
     budget: int | None = None  # the `max_chunk_size` that its user chose
@@ -71,6 +73,8 @@ class Source:
                 self.piece = max(self.piece, source.piece)
                 self.depth = max(self.depth, source.depth + 1)
                 self.cost = max(self.cost, source.cost)
+                if source.far:
+                    self.far, self.far_inputs = True, (*self.far_inputs, source)
 
     @property
     def nbytes(self) -> int:
@@ -83,6 +87,14 @@ class Source:
     def read_into(self, region: Region, out: NDArray) -> None:
         for box in split(region, max(BLOCK, self.piece)) if self.tile is None else (region,):
             copy_into(out[within(box, region)], fetch(self, box))
+
+    def needs(self, region: Region) -> Iterator[tuple["Source", Region]]:
+        """The boxes of far inputs that reading this one is likely to take. Only a hint."""
+        for source in self.far_inputs:
+            if source.shape == self.shape:
+                yield source, region
+            elif region == whole(self.shape):
+                yield source, whole(source.shape)
 
     def resident(self) -> NDArray | None:
         """All the values, sealed, if that takes no waiting, reading, computing or copying."""

@@ -6,7 +6,7 @@ import numpy as np
 
 from float_array.kernels.dtypes import DType, NDArray, Shape
 from float_array.kernels.memory import bytes_of
-from float_array.kernels.regions import Region, extent, run_axis, runs
+from float_array.kernels.regions import Region, extent, run_axis, runs, whole
 from float_array.sources.source import Source, rows_around
 from float_array.storage.bytes import Bytes
 
@@ -25,7 +25,7 @@ class FileTensor(Source):
     def __init__(self, file: Bytes, offset: int, shape: Shape, dtype: DType, name: str) -> None:
         super().__init__(shape, dtype)
         self.file, self.offset = file.beneath(offset)
-        self.name = name
+        self.name, self.far = name, self.file.far
 
     def resident(self) -> NDArray | None:
         if self.sealed is not None:
@@ -38,6 +38,21 @@ class FileTensor(Source):
     def travels(self) -> bool:
         return self.file.travels()
 
+    def spans(self, region: Region) -> list[tuple[int, int]]:
+        """Where in the file a box is read from, if that is one stretch."""
+        if self._has_small_gaps(region):
+            axis = run_axis(region, self.shape)
+            region = (*region[:axis], *whole(self.shape[axis:]))
+        starts, run = runs(region, self.shape, self.dtype.itemsize)
+        if run < prod(extent(region)) * self.dtype.itemsize:
+            return []
+        return [(start := self.offset + next(starts), start + run)]
+
+    def _has_small_gaps(self, region: Region) -> bool:
+        sizes, axis = extent(region), run_axis(region, self.shape)
+        gap = prod(self.shape[axis:]) - prod(sizes[axis:])
+        return prod(sizes[:axis]) > 1 and gap * self.dtype.itemsize < _SMALL_GAP
+
     def read(self, region: Region) -> NDArray:
         out = np.empty(extent(region), self.dtype)
         self.read_into(region, out)
@@ -49,9 +64,8 @@ class FileTensor(Source):
             return
         shape, itemsize = self.shape, self.dtype.itemsize
         starts, run = runs(region, shape, itemsize)
-        axis = run_axis(region, shape)
-        if run < out.nbytes and prod(shape[axis:]) * itemsize - run < _SMALL_GAP:
-            for place, box, wanted in rows_around(region, shape, axis):
+        if run < out.nbytes and self._has_small_gaps(region):
+            for place, box, wanted in rows_around(region, shape, run_axis(region, shape)):
                 out[place] = self.read(box)[wanted]
             return
         self.file.read_runs(self.offset, starts, run, bytes_of(out).data, self.name)

@@ -1,6 +1,7 @@
 """Whole sources, read a piece at a time on all cores."""
 
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import nullcontext
 from math import prod
 from queue import SimpleQueue
 from typing import TypeVar
@@ -10,7 +11,9 @@ from float_array._runtime.pool import CORES
 from float_array.kernels.dtypes import NDArray, Shape
 from float_array.kernels.memory import allocate
 from float_array.kernels.regions import Region, extent, split, tiles, whole, within
+from float_array.sources.ahead import needs_of
 from float_array.sources.source import BLOCK, WIDE_BYTES, Source
+from float_array.storage.ahead import ReadAhead
 
 T = TypeVar("T")
 
@@ -81,7 +84,8 @@ def read_all(source: Source, region: Region | None = None) -> NDArray:
         boxes = split(outer, 4 * TRANSFER_BYTES // out.itemsize)
     elif source.piece == BLOCK and source.tile is None:
         boxes = _shares(outer, out.itemsize)
-    parallel_for(lambda box: source.read_into(box, out[within(box, outer)]), boxes)
+    with ReadAhead([needs_of(source, outer)]) if source.far else nullcontext():
+        parallel_for(lambda box: source.read_into(box, out[within(box, outer)]), boxes)
     return out
 
 

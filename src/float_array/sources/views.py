@@ -101,11 +101,20 @@ class Selected(View):
         key = [slice(p.start, p.stop if p.stop >= 0 else None, p.step) for p in self.picks]
         return box_of(values, tuple(key)).transpose(self._order).reshape(self.shape)
 
-    def read(self, region: Region) -> Reading:
+    def _picked(self, region: Region) -> list[range]:
         picks = list(self.picks)
         for part, axis in zip(region, self.axes, strict=True):
             if axis is not None:
                 picks[axis] = picks[axis][part]
+        return picks
+
+    def needs(self, region: Region) -> Iterator[tuple[Source, Region]]:
+        picks = self._picked(region)
+        if all(pick.step == 1 or len(pick) == 1 for pick in picks):
+            yield self.source, tuple(slice(pick[0], pick[-1] + 1) for pick in picks)
+
+    def read(self, region: Region) -> Reading:
+        picks = self._picked(region)
         counts = tuple(map(len, picks))
         if all(abs(pick.step) == 1 or len(pick) == 1 for pick in picks):
             values = yield from self._read_span(picks)

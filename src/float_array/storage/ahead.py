@@ -29,6 +29,8 @@ class Need(NamedTuple):
     file: Bytes
     start: int
     stop: int
+    begin: float = 0.0  # how far into its step it is first read
+    share: float = 1.0  # and for how much of the step
 
 
 @dataclass(eq=False)
@@ -47,23 +49,30 @@ after_fork(_plans.clear)
 
 
 class ReadAhead:
-    """Steps come in order. The needs of one step are read side by side, each from its start."""
+    """Steps come in order. Each need is read once, from its start.
 
-    def __init__(self, steps: Iterable[Iterable[Need]]) -> None:
+    What a plan round this one has is left to that, unless it will be read `again` for that one.
+    """
+
+    def __init__(self, steps: Iterable[Iterable[Need]], again: bool = False) -> None:
         self._lock = threading.RLock()
         self._ranges: dict[Bytes, list[_Range]] = {}
         cuts: defaultdict[Bytes, list[_Range]] = defaultdict(list)
         for step, needs in enumerate(steps):
-            for file, start, stop in needs:
-                if not any(plan._has(file, start) for plan in _plans[:]):
+            for file, start, stop, early, share in needs:
+                if again or not any(plan._has(file, start) for plan in _plans[:]):
                     for at in range(start, stop, RANGE_BYTES):
-                        end, when = min(stop, at + RANGE_BYTES), (at - start) / (stop - start)
+                        end = min(stop, at + RANGE_BYTES)
+                        when = early + share * (at - start) / (stop - start)
                         cuts[file].append(_Range(file, at, end, end - at, (step, when), step))
         for file, ranges in cuts.items():
             self._ranges[file] = _joined(ranges)
         everything = (each for ranges in self._ranges.values() for each in ranges)
         self._waiting = deque(sorted(everything, key=lambda each: each.first))
         self._held: list[_Range] = []
+
+    def __bool__(self) -> bool:
+        return bool(self._ranges)
 
     def __enter__(self) -> Self:
         if self._ranges:
@@ -73,7 +82,7 @@ class ReadAhead:
         return self
 
     def __exit__(self, *_: object) -> None:
-        if self in _plans:
+        if self._ranges and self in _plans:
             _plans.remove(self)
             with self._lock:
                 self._ranges, self._waiting, self._held = {}, deque(), []
@@ -153,6 +162,6 @@ def _joined(cuts: list[_Range]) -> list[_Range]:
 def take_planned(file: Bytes, offset: int, out: memoryview) -> list[Span]:
     """Fill what plans have of `out`, and return the spans of the file that are still missing."""
     missing = [(offset, offset + len(out))]
-    for plan in _plans[:]:
+    for plan in _plans[::-1]:
         missing = [rest for span in missing for rest in plan.take(file, offset, out, span)]
     return missing

@@ -73,6 +73,9 @@ class Window(Bytes):
         self._whole, self._start = whole.beneath(start)
         self.size, self.name = size, whole.name
 
+    def will_read(self, spans: Iterable[tuple[int, int]]) -> None:
+        self._whole.will_read((self._start + start, self._start + stop) for start, stop in spans)
+
     def read_into(self, offset: int, out: memoryview, what: str = "") -> None:
         self._whole.read_into(self._start + offset, out, what)
 

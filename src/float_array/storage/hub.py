@@ -13,8 +13,11 @@ from float_array._runtime.extras import require
 from float_array._runtime.text import printable
 from float_array.errors import FormatError
 from float_array.storage.bytes import Bytes
+from float_array.storage.client import Client, Options, client_for
 from float_array.storage.local import LOCAL
+from float_array.storage.served import Served, not_served
 from float_array.storage.store import Draft, Location, Store
+from float_array.storage.web import with_header
 
 _TYPES = "model|dataset|space|kernel"
 _URL = re.compile(
@@ -54,9 +57,12 @@ class HubStore(Store):
         return None if (cached := self._get(path)) is None else LOCAL.version(cached)
 
     def names(self, folder: str) -> list[str] | None:
-        start = os.path.join(self._inside(folder), "")
+        start = os.path.join(self.inside(folder), "")
         below = [name[len(start) :] for name in self._files if name.startswith(start)]
         return sorted({"".join(name.partition("/")[:2]) for name in below}) or None
+
+    def using(self, options: Options, download: bool | None) -> Store:
+        return HubRanges(self).using(options, False) if download is False else self
 
     def draft(self, folder: str, like: Iterable[str] = ()) -> Draft:
         raise FormatError(
@@ -65,18 +71,40 @@ class HubStore(Store):
         )
 
     def seems_folder(self, path: str) -> bool:
-        return super().seems_folder(self._inside(path))
+        return super().seems_folder(self.inside(path))
 
     def guess(self, paths: Iterable[str]) -> str | None:
         return next(filter(self._get, paths), None)
 
-    def _inside(self, path: str) -> str:
+    def pin(self) -> list[str]:
+        """Keep to the commit of now, and return its files. It needs the network."""
+        try:
+            with self._found():
+                info = _hub().repo_info(self._repo, **self._at)
+        except (FileNotFoundError, ModuleNotFoundError):
+            raise
+        except Exception as error:  # the classes are those of whichever HTTP library it uses
+            status = getattr(getattr(error, "response", None), "status_code", None)
+            raise ConnectionError(
+                f"{printable(self.url)} could not be listed "
+                f"({f'the hub answered {status}' if status else type(error).__name__}). "
+                "Check your access and try again, or leave out download=False to use the cache."
+            ) from error
+        self._at["revision"] = info.sha
+        self._files = [file.rfilename for file in info.siblings]
+        return self._files
+
+    def address(self) -> str:
+        """Where its files are on the web."""
+        return str(_hub().hf_hub_url(self._repo, "_", **self._at)).removesuffix("_")
+
+    def inside(self, path: str) -> str:
         return path.removeprefix(self._root).strip("/")
 
     def _get(self, path: str) -> str | None:
         if path not in self._cached:
             within = path.startswith(f"{self._root}/")
-            self._cached[path] = self._download(self._inside(path)) if within else None
+            self._cached[path] = self._download(self.inside(path)) if within else None
         return self._cached[path]
 
     def _download(self, name: str) -> str | None:
@@ -123,6 +151,46 @@ class HubStore(Store):
                 f"There is no such model or revision as {printable(self.url)}. "
                 "Check the name, and log in if it is private."
             ) from error
+
+
+class HubRanges(Served):
+    """The same repository, at one commit, with nothing downloaded."""
+
+    def __init__(self, hub: HubStore) -> None:
+        self._hub = hub
+        self._names: list[str] | None = None
+
+    def _pinned(self) -> list[str]:
+        if self._names is None:
+            self._names = self._hub.pin()
+        return self._names
+
+    def route(self, path: str) -> tuple[Client, str]:
+        if (name := self._hub.inside(path)) not in self._pinned():
+            raise not_served(path)
+        # The token is that of the process which reads, so it is in no pickle.
+        token = _hub().get_token()
+        options = with_header(self.options, f"Bearer {token}") if token else self.options
+        return client_for(self._hub.address(), options), name
+
+    def version(self, path: str) -> Hashable:
+        return self._hub.address() if self._hub.inside(path) in self._pinned() else None
+
+    def open(self, path: str, mmap: bool) -> Bytes:
+        file = super().open(path, mmap)
+        file.version = self.version(path)
+        return file
+
+    def names(self, folder: str) -> list[str] | None:
+        self._pinned()
+        return self._hub.names(folder)
+
+    def seems_folder(self, path: str) -> bool:
+        return self._hub.seems_folder(path)
+
+    def glance(self, path: str, soon: str = "") -> Store:
+        self._pinned()
+        return self
 
 
 def _hub() -> Any:

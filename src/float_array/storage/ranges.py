@@ -26,11 +26,8 @@ class Piece(NamedTuple):
     start: int
     content: Any
 
-    def fills(self, offset: int, out: memoryview) -> bool:
-        if not 0 <= (at := offset - self.start) <= len(self.content) - len(out):
-            return False
-        out[:] = memoryview(self.content)[at : at + len(out)]
-        return True
+    def fill(self, offset: int, out: memoryview) -> None:
+        out[:] = memoryview(self.content)[offset - self.start :][: len(out)]
 
 
 def version_in(meta: dict[str, Any]) -> tuple[str | float, int]:
@@ -49,6 +46,7 @@ class RemoteFile(Bytes):
     ) -> None:
         self._route, self.path, self.name = route, path, printable(path)
         self.size, self.version = size, version
+        self._served = version  # its store may know it by another
         self._head = self._latest = Piece(0, head)
         self._kept: list[Piece] = []
         self._routed: tuple[object, Client, str] | None = None
@@ -57,10 +55,10 @@ class RemoteFile(Bytes):
         return True
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return RemoteFile, (self._route, self.path, self.size, self.version)
+        return RemoteFile, (self._route, self.path, self.size, self._served)
 
     def __copy__(self) -> "RemoteFile":
-        return RemoteFile(self._route, self.path, self.size, self.version, self._head.content)
+        return RemoteFile(self._route, self.path, self.size, self._served, self._head.content)
 
     def fetch(self, start: int, stop: int, what: str = "") -> Any:
         """One request."""
@@ -69,7 +67,7 @@ class RemoteFile(Bytes):
         _, client, key = self._routed
         try:
             answer = client.call(self.path, "get", key, options={"range": (start, stop)})
-            if version_in(answer.meta) == self.version:
+            if version_in(answer.meta) == self._served:
                 content = explained(self.path, answer.bytes)
                 if len(content) != stop - start:
                     raise ConnectionError(f"{self.name} came with a part missing. Try again.")
@@ -86,13 +84,11 @@ class RemoteFile(Bytes):
         )
 
     def read_into(self, offset: int, out: memoryview, what: str = "") -> None:
-        if not out or self._head.fills(offset, out) or self._latest.fills(offset, out):
+        if not (missing := take_planned(self, offset, out) if out else []):
             return
-        kept = self._kept
-        at = bisect_right(kept, offset, key=lambda piece: piece.start)
-        if at and kept[at - 1].fills(offset, out):
+        if piece := self._has(offset, offset + len(out)):
+            piece.fill(offset, out)
             return
-        missing = take_planned(self, offset, out)
         if what or len(out) > RANGE_BYTES or missing != [(offset, offset + len(out))]:
             parts = [(start, out[start - offset : stop - offset]) for start, stop in missing]
             together(partial(self._fill, what), self._joined(parts))
@@ -103,7 +99,7 @@ class RemoteFile(Bytes):
         count = min(2 * len(latest.content), RANGE_BYTES) if straight else 0
         stop = min(self.size, offset + max(count, len(out), _LEAST_BYTES))
         self._latest = latest = together(self._piece, [(offset, stop)])[0]
-        latest.fills(offset, out)
+        latest.fill(offset, out)
 
     def read_runs(
         self, offset: int, starts: Iterable[int], run: int, out: memoryview, what: str
@@ -122,10 +118,11 @@ class RemoteFile(Bytes):
 
     def will_read(self, spans: Iterable[Span]) -> None:
         wanted: list[Span] = []
+        if not (spans := [span for span in spans if not self._has(*span)]):
+            return
         room = _KEPT_BYTES
         for start, stop in sorted(spans):
-            stop = min(stop, self.size)
-            if start < 0 or stop <= max(start, len(self._head.content)):
+            if not 0 <= start < (stop := min(stop, self.size)):
                 continue
             if wanted and start <= wanted[-1][1] + _LEAST_BYTES:
                 room += wanted[-1][1] - wanted[-1][0]
@@ -134,6 +131,14 @@ class RemoteFile(Bytes):
             if (room := room - (stop - start)) < 0:
                 break
         self._kept = together(self._piece, wanted)
+
+    def _has(self, start: int, stop: int) -> Piece | None:
+        kept = self._kept
+        at = bisect_right(kept, start, key=lambda piece: piece.start)
+        for piece in (self._head, self._latest, *kept[max(0, at - 1) : at]):
+            if piece.start <= start and min(stop, self.size) <= piece.start + len(piece.content):
+                return piece
+        return None
 
     def _piece(self, span: Span) -> Piece:
         return Piece(span[0], bytes(self.fetch(*span)))

@@ -15,7 +15,7 @@ from typing import IO
 import numpy as np
 
 from float_array._runtime.text import quoted
-from float_array.arrays.base import BaseFloatArray
+from float_array.arrays.base import BaseFloatArray, source_of
 from float_array.arrays.origin import Origin
 from float_array.arrays.weight_map import WeightMap
 from float_array.checkpoints.formats import npy
@@ -26,6 +26,7 @@ from float_array.checkpoints.formats.zips import Archive, aligned_member, metada
 from float_array.checkpoints.writing import write_values
 from float_array.errors import DTypeError, FormatError
 from float_array.kernels.dtypes import as_dtype, is_extended
+from float_array.sources.ahead import read_ahead
 from float_array.storage.content import Advance, Content
 
 _SUFFIX = ".npy"
@@ -96,7 +97,8 @@ class NpzWriter(Content):
                 raise FormatError(f"A zip archive cannot hold the name {quoted(name)}. Rename it.")
 
     def write(self, stream: IO[bytes], advance: Advance) -> None:
-        with zipfile.ZipFile(stream, "w") as archive:
+        sources = map(source_of, self._arrays.values())
+        with read_ahead(sources), zipfile.ZipFile(stream, "w") as archive:
             for name, array in self._arrays.items():
                 info = aligned_member(name + _SUFFIX, archive.start_dir)
                 with archive.open(info, "w", force_zip64=True) as member:

@@ -12,7 +12,7 @@ from math import prod
 from typing import IO, Any, NamedTuple
 
 from float_array._runtime.text import quoted
-from float_array.arrays.base import BaseFloatArray, wrap
+from float_array.arrays.base import BaseFloatArray, source_of, wrap
 from float_array.arrays.nested import with_versions
 from float_array.arrays.structure import TREE_KEY, VERSIONS_KEY, build_tree, versions_in
 from float_array.arrays.weight_map import map_distinct
@@ -24,6 +24,7 @@ from float_array.checkpoints.packed import is_packed, stored_source
 from float_array.checkpoints.writing import write_values
 from float_array.errors import DTypeError, FormatError
 from float_array.kernels.dtypes import DTYPES, Shape
+from float_array.sources.ahead import read_ahead
 from float_array.storage.content import Advance, Content
 
 _FOLDER = "archive"
@@ -74,7 +75,8 @@ class TorchWriter(Content):
         return self._tensors[-1]
 
     def write(self, stream: IO[bytes], advance: Advance) -> None:
-        with zipfile.ZipFile(stream, "w") as archive:
+        sources = (source_of(tensor.array) for tensor in self._tensors)
+        with read_ahead(sources), zipfile.ZipFile(stream, "w") as archive:
             for name, content in self._members.items():
                 archive.writestr(zipfile.ZipInfo(f"{_FOLDER}/{name}"), content)
             for tensor in self._tensors:

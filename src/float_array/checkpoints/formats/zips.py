@@ -62,6 +62,13 @@ def _ends_twice(file: Bytes) -> bool:
     return signature == b"PK\x06\x07" and end < last and file.read(end, 4) == _END
 
 
+def _start_of(member: zipfile.ZipInfo) -> tuple[int, int]:
+    """About where a member's own header lies, with all of a small member, or an array's header."""
+    header = LOCAL_HEADER.size + len(member.filename) + 128
+    size = member.compress_size if member.compress_size <= _SMALL_MEMBER else 1024
+    return member.header_offset, member.header_offset + header + size
+
+
 class Archive:
     """Reads only the directory, until a member is asked for."""
 
@@ -94,6 +101,7 @@ class Archive:
         for one, other in pairwise(sorted(members, key=lambda member: member.header_offset)):
             if one.header_offset + LOCAL_HEADER.size + one.compress_size > other.header_offset:
                 raise corrupt(file, f"{quoted(one.filename)} overlaps {quoted(other.filename)}")
+        file.will_read(map(_start_of, members))
         self._scratch, self._scratch_size = Scratch(), 0
         self._spans: dict[str, Bytes] = {}
         self.all_tested = True
