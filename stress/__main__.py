@@ -4,7 +4,7 @@ import argparse
 import importlib
 import time
 
-SUITES = ("kills", "channels", "interrupts", "graphs", "parsers", "kernels")
+SUITES = ("kills", "store_kills", "channels", "interrupts", "graphs", "parsers", "kernels")
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)

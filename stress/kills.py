@@ -9,13 +9,14 @@ import tempfile
 import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 from types import FrameType
 from typing import Any
 
 import numpy as np
 
 import float_array as fa
+from float_array.storage.client import explained
+from float_array.storage.schemes import locate
 
 FULL_COUNT = 1000
 
@@ -31,12 +32,12 @@ def _weights(version: int) -> dict[str, np.ndarray]:
     return {name: np.full(_SIZE, version * 10 + i, np.int64) for i, name in enumerate(_NAMES)}
 
 
-def _save(folder: Path, version: int, files: int) -> None:
+def _save(folder: str, version: int, files: int) -> None:
     limit = len(_NAMES) // files * _SIZE * 8
     fa.save(_weights(version), folder, metadata={"version": str(version)}, max_shard_size=limit)
 
 
-def _whole_version(folder: Path, mmap: bool = True) -> int:
+def _whole_version(folder: str, mmap: bool = True) -> int:
     """The version in the folder. Raises unless all of it is there, and nothing else is."""
     weights = fa.load(folder, mmap=mmap)
     version = int(weights.metadata["version"])
@@ -46,22 +47,28 @@ def _whole_version(folder: Path, mmap: bool = True) -> int:
     return version
 
 
-def _read_on(folder: Path, reads: Any, stop: Any) -> None:
+def _read_on(folder: str, reads: Any, stop: Any) -> None:
     latest, parent = 0, os.getppid()
     while not stop.value and os.getppid() == parent:
-        version = _whole_version(folder, mmap=reads.value % 2 == 0)
+        try:
+            version = _whole_version(folder, mmap=reads.value % 2 == 0)
+        except fa.FormatError as error:
+            if "://" in folder and "replaced or removed after it was opened" in str(error):
+                continue  # a bucket keeps no old version for its readers
+            raise
         if version < latest:
             raise AssertionError(f"Version {version} came back after version {latest}.")
         latest = version
         reads.value += 1
 
 
-def _save_until(call: int, folder: Path, version: int, files: int, calls: Any) -> None:
-    """Save, but die just before the given call to the system, counted from 1."""
+def _save_until(call: int, folder: str, version: int, files: int, calls: Any) -> None:
+    """Save, but die just before the given call to the system or to a bucket, counted from 1."""
 
-    def watch(_: FrameType, event: str, function: Any) -> None:
+    def watch(frame: FrameType, event: str, function: Any) -> None:
         ours = event == "c_call" and function is not os.fspath
-        if ours and function.__module__ in ("posix", "fcntl"):
+        ours = ours and function.__module__ in ("posix", "fcntl")
+        if (event == "call" and frame.f_code is explained.__code__) if "://" in folder else ours:
             calls.value += 1
             if calls.value == call:
                 os.kill(os.getpid(), signal.SIGKILL)
@@ -72,7 +79,7 @@ def _save_until(call: int, folder: Path, version: int, files: int, calls: Any) -
 
 
 class _Savers:
-    def __init__(self, folder: Path, rng: random.Random) -> None:
+    def __init__(self, folder: str, rng: random.Random) -> None:
         self._folder, self._rng = folder, rng
         self._calls = _fork.RawValue("q")
         # Of the latest whole save with each number of files: its system calls, and its seconds.
@@ -104,21 +111,21 @@ class _Savers:
         return saver.exitcode != 0
 
 
-def _check_no_debris(folder: Path, files: int) -> None:
+def _check_no_debris(folder: str, files: int) -> None:
     shards = [f"model-{i + 1:05}-of-{files:05}.safetensors" for i in range(files)]
     expected = ["model.safetensors"] if files == 1 else [*shards, "model.safetensors.index.json"]
-    if (found := sorted(os.listdir(folder))) != [*expected, "older.npz"]:
+    if (found := sorted(locate(folder).store.names(folder) or ())) != [*expected, "older.npz"]:
         raise AssertionError(f"A whole save left {found}.")
 
 
-def run(count: int, seed: int) -> str:
+def run(count: int, seed: int, place: str | None = None) -> str:
     """Kill `count` saves. Raises AssertionError on a fault."""
     rng, seen = random.Random(seed), Counter[str]()
     reads, stop = _fork.RawValue("q"), _fork.RawValue("b")
     with tempfile.TemporaryDirectory() as scratch:
-        folder = Path(scratch)
+        folder = place or scratch
         # What a reader would fall back on if it ever missed both the single file and the index.
-        fa.save(_weights(-1), folder / "older.npz", metadata={"version": "-1"})
+        fa.save(_weights(-1), f"{folder}/older.npz", metadata={"version": "-1"})
         _save(folder, version := 0, live_files := 1)
         reader = _fork.Process(target=_read_on, args=(folder, reads, stop))
         reader.start()

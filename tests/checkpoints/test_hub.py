@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import re
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlsplit
@@ -28,6 +29,7 @@ class Hub(BaseHTTPRequestHandler):
     def do_GET(self):
         path = unquote(urlsplit(self.path).path).removeprefix("/api").removeprefix("/models")
         path = path.replace("/datasets/us/", "/us/data-").replace("refs/pr/1", "v1")
+        path += "/revision/main" * (path.count("/") == 2)
         _, _, repo, verb, revision, *inside = path.split("/")
         commit = COMMITS.get(revision, revision)
         folder = self.server.root / repo / commit
@@ -35,6 +37,14 @@ class Hub(BaseHTTPRequestHandler):
         if not folder.is_dir():
             code = "RevisionNotFound" if folder.parent.is_dir() else "RepoNotFound"
             return self.reply(404, b"", {"X-Error-Code": code})
+        if verb == "revision":
+            names = [str(p.relative_to(folder)) for p in folder.rglob("*") if p.is_file()]
+            info = {
+                "id": f"us/{repo}",
+                "sha": commit,
+                "siblings": [{"rfilename": n} for n in names],
+            }
+            return self.reply(200, json.dumps(info).encode(), headers)
         if verb == "tree":
             names = [str(p.relative_to(folder)) for p in folder.rglob("*") if p.is_file()]
             listing = [{"type": "file", "path": name, "size": 1, "oid": "0"} for name in names]
@@ -43,6 +53,11 @@ class Hub(BaseHTTPRequestHandler):
             return self.reply(404, b"", headers | {"X-Error-Code": "EntryNotFound"})
         if file.read_bytes().isdigit():
             return self.reply(int(file.read_text()), b"", headers)
+        if span := re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", "")):
+            first, content = int(span[1]), file.read_bytes()
+            part = content[first : int(span[2]) + 1]
+            headers["Content-Range"] = f"bytes {first}-{first + len(part) - 1}/{len(content)}"
+            return self.reply(206, part, headers)
         if self.command == "GET":
             self.server.sent.append(f"{repo}/{'/'.join(inside)}")
         content = file.read_bytes()
@@ -79,6 +94,21 @@ def environment(hub):
         "HF_HOME": str(hub.root.parent / "cache"),
     }
     return env
+
+
+def test_inspect_and_a_load_by_ranges_download_nothing(hub):
+    fa.save(version(1), hub.root / "shards" / COMMITS["main"], max_shard_size=128)
+    fa.save({"w": np.arange(1e5)}, hub.root / "shards" / COMMITS["v1"])
+    code = """
+        import float_array as fa
+        from float_array.cli.main import main
+        assert main(["inspect", "hf://us/shards"]) == 0
+        weights = fa.load("hf://us/shards@v1", download=False)
+        assert weights["w"][-1].item() == 99999 and not weights.is_stale()
+    """
+    done = run_python(code, env=environment(hub))
+    assert done.returncode == 0 and "h.3.w" in done.stdout, done.stderr
+    assert not hub.sent
 
 
 def test_hub_paths_fetch_no_other_weights_and_then_work_offline(hub, tmp_path):

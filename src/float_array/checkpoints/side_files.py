@@ -51,9 +51,14 @@ class Folder:
         self.folders = [name[:-1] for name in names if name.endswith("/")]
 
     @classmethod
-    def of(cls, source: str | os.PathLike[str], options: Options | None = None) -> "Folder | None":
+    def of(
+        cls,
+        source: str | os.PathLike[str],
+        options: Options | None = None,
+        download: bool | None = None,
+    ) -> "Folder | None":
         """None if `source` is no folder."""
-        store, path = locate(source, options)
+        store, path = locate(source, options, download)
         return cls.at_place(Location(store, store.absolute(path)), without_secrets(source))
 
     @classmethod

@@ -11,7 +11,7 @@ from float_array.models.merge import METHODS
 
 PROGRAM = "float-array"
 
-_SOURCE = "a checkpoint file, a shard index, a model folder, or hf://owner/name"
+_SOURCE = "a checkpoint file, a shard index, a model folder, hf://owner/name, or a URL"
 _TARGET = f"a model folder, or a file that ends in {written_suffixes()}"
 
 

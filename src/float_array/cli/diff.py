@@ -25,6 +25,7 @@ from float_array.kernels.differences import Difference
 from float_array.models.compare import Comparison, as_table, beside_tensors, compare_with_progress
 from float_array.models.lining_up import lined_up
 from float_array.models.pipelines import in_part, load_parts, named_in_whole
+from float_array.storage.client import without_secrets
 
 
 @dataclass
@@ -59,8 +60,8 @@ def run(options: Namespace) -> int:
     plot = None if options.plot is None else Plot(options.plot)  # fails now, not after the work
     if plot is not None and not options.force:
         refuse_to_overwrite(plot.path)
-    paths = (options.a, options.b)
-    models = list(map(load_parts, paths))
+    models = [load_parts(options.a), load_parts(options.b)]
+    paths = without_secrets(options.a), without_secrets(options.b)
     parts, findings, maps = list(models[0] | models[1]), _Findings(), []
     for at in parts:
         pair = [verified(model.get(at, WeightMap())) for model in models]

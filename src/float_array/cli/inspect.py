@@ -2,6 +2,7 @@
 
 from argparse import Namespace
 from collections import Counter
+from contextlib import suppress
 from typing import Any
 
 from float_array._runtime.text import printable, quoted, size_text, table
@@ -20,7 +21,7 @@ Statistics = dict[str, dict[str, Any]]
 def run(options: Namespace) -> int:
     if listed_versions(options):
         return 0
-    loaded = load_parts(options.path)
+    loaded = load_parts(options.path) if options.stats else _headers(options.path)
     whole = [named_in_whole(at, verified(x) if options.stats else x) for at, x in loaded.items()]
     parts = dict(zip(loaded, selected(whole, options.select), strict=True))
     weights = joined_parts(parts)
@@ -37,6 +38,13 @@ def run(options: Namespace) -> int:
 def _totals(weights: WeightMap) -> dict[str, int]:
     values = sum(array.size for array in weights.values())
     return {"tensors": len(weights), "values": values, "bytes": weights.nbytes}
+
+
+def _headers(path: str) -> dict[str, WeightMap]:
+    if path.startswith("hf://"):
+        with suppress(ConnectionError, ModuleNotFoundError):  # its cache may have the model
+            return load_parts(path, download=False)
+    return load_parts(path)
 
 
 def _report(weights: WeightMap, stats: Statistics) -> dict[str, Any]:

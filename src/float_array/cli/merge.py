@@ -12,12 +12,14 @@ from float_array.models.dequantize import dequantized
 from float_array.models.leftovers import with_first_integers
 from float_array.models.lining_up import lined_up, without_head
 from float_array.models.merge import merge, merge_settings
+from float_array.storage.client import without_secrets
 
 
 def run(options: Namespace) -> int:
     output = Output(options)
     count, has_base = len(options.sources), options.base is not None
     sources = [*options.sources, *[options.base] * has_base]
+    labels = list(map(without_secrets, sources))
     density = options.density
     numbers = {
         "coefficients": options.coefficients and list(chain.from_iterable(options.coefficients)),
@@ -29,7 +31,7 @@ def run(options: Namespace) -> int:
 
     def merged(at: str, maps: list[WeightMap]) -> WeightMap:
         wide = None if output.dtype is None else working_dtype([output.dtype])
-        maps, notes = lined_up([dequantized(weights, wide) for weights in maps], sources)
+        maps, notes = lined_up([dequantized(weights, wide) for weights in maps], labels)
         base = None
         if has_base:
             base, dropped = without_head(maps[-1], maps[0], options.base)

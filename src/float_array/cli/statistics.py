@@ -11,6 +11,7 @@ from float_array.checkpoints.packed import is_packed
 from float_array.checkpoints.progress import progress_bar
 from float_array.kernels.regions import Region, extent, split, whole
 from float_array.kernels.summaries import Summary, summarized
+from float_array.sources.ahead import read_ahead
 from float_array.sources.source import BLOCK, Source, fetch
 from float_array.sources.streaming import stream
 
@@ -33,8 +34,9 @@ def statistics(weights: WeightMap, progress: bool) -> dict[str, dict[str, float 
         if advance is not None:
             advance(prod(extent(box)) * values.itemsize)
 
-    sources = ((name, source_of(array)) for name, array in readable.items())
-    with progress_bar(progress, sum(x.nbytes for x in readable.values()), "reading") as advance:
+    sources = [(name, source_of(array)) for name, array in readable.items()]
+    total = sum(x.nbytes for x in readable.values())
+    with progress_bar(progress, total, "reading") as advance, read_ahead(x for _, x in sources):
         stream(measure, ((job, job[1]) for job in sources))
     return {
         name: dict(zip(FIELDS, summaries[name].figures(), strict=True))

@@ -13,6 +13,7 @@ from float_array.checkpoints.folders import ADAPTER_CONFIG, ADAPTER_FILE, librar
 from float_array.checkpoints.load import load, load_from
 from float_array.checkpoints.side_files import Folder
 from float_array.errors import DTypeError, FormatError
+from float_array.storage.client import without_secrets
 
 # The options that are read here, and those that make no difference to a trained model.
 _KNOWN = re.compile(
@@ -44,7 +45,7 @@ class Adapter:
         self.label = "The adapter"
         self.folder: Folder | None = None
         if isinstance(source, str | os.PathLike):
-            self.label += f" {printable(os.fspath(source))}"
+            self.label += f" {printable(without_secrets(source))}"
             self.folder = Folder.of(source)
             source = _opened(source, self.folder)
         weights = as_weights(source).snapshot()

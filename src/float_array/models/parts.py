@@ -18,6 +18,7 @@ from float_array.checkpoints.side_files import Folder, SideFiles, is_weights, wa
 from float_array.errors import FormatError, ShapeError
 from float_array.kernels.dtypes import DType
 from float_array.models.configs import check_side_files, retyped
+from float_array.storage.client import without_secrets
 from float_array.storage.store import Location
 
 _VARIANT_DTYPES = {"fp16": "float16", "bf16": "bfloat16", "fp32": "float32"}
@@ -74,11 +75,12 @@ def rewrite(
             warn_left_out(model, [name for name in _left_out(model) if is_weights(name)])
         destination, files = place(destination, None)
         return Rewrite([Part("", weights, destination)], files, [])
-    for source, found in zip(sources, models, strict=True):
+    labels = [printable(without_secrets(source)) for source in sources]
+    for label, found in zip(labels, models, strict=True):
         theirs = [part.at for part in found.parts if part.entry] if found else [""]
         if odd := sorted({*theirs} ^ {*checkpoints}):
             raise ShapeError(
-                f"Only one of {printable(sources[0])} and {printable(source)} has weights in "
+                f"Only one of {labels[0]} and {label} has weights in "
                 f"{listed([at or '.' for at in odd])}. Merge the parts that both have, one by one."
             )
     result = Rewrite([], {}, [])
@@ -134,13 +136,14 @@ def _folder(source: str, needed: bool) -> Folder | None:
     except ConnectionError:  # offline, the weights can come from the hub's cache, but no listing
         if needed:
             raise
-        warn(f"{printable(source)} cannot be listed, so its other files were not looked at.")
+        label = printable(without_secrets(source))
+        warn(f"{label} cannot be listed, so its other files were not looked at.")
         return None
 
 
 def _opened(source: Folder | str) -> WeightMap:
     if isinstance(source, str):
-        label, weights = source, load(source, mmap=False)
+        label, weights = without_secrets(source), load(source, mmap=False)
     else:
         label, weights = source.label, load_from(source.place.child(source.entry or ""), mmap=False)
         weights._origin = weights._origin._replace(config=source.json(folders.CONFIG))

@@ -8,10 +8,10 @@ from float_array.checkpoints.load import load, load_from
 from float_array.checkpoints.side_files import Folder
 
 
-def load_parts(source: str) -> dict[str, WeightMap]:
+def load_parts(source: str, download: bool | None = None) -> dict[str, WeightMap]:
     """Each part that has weights, by its folder. That is empty for the top, and for a file."""
     with suppress(ConnectionError):  # offline, the hub's cache has weights, but no listing
-        folder = Folder.of(source)
+        folder = Folder.of(source, download=download)
         if folder is not None and {PIPELINE, MODULES} & set(folder.files):
             parts = [part for part in folder.parts if part.entry]
             if any(part.at for part in parts):
@@ -19,7 +19,7 @@ def load_parts(source: str) -> dict[str, WeightMap]:
                     part.at: load_from(part.place.child(part.entry or ""), mmap=False)
                     for part in parts
                 }
-    return {"": load(source, mmap=False)}
+    return {"": load(source, mmap=False, download=download)}
 
 
 def in_part(at: str, name: str) -> str:

@@ -4,7 +4,6 @@ from collections.abc import Iterable, Iterator
 
 from float_array.kernels.regions import Region, whole
 from float_array.sources.source import Source
-from float_array.sources.stored import FileTensor
 from float_array.storage.ahead import Need, ReadAhead
 
 
@@ -25,9 +24,8 @@ def needs_of(source: Source, region: Region | None = None) -> Iterator[Need]:
         if (key := (source, *[(part.start, part.stop) for part in region])) in seen:
             continue
         seen.add(key)
-        if isinstance(source, FileTensor):
-            yield from (Need(source.file, *span, begin, share) for span in source.spans(region))
-            continue
+        if span := source.span(region):
+            yield Need(*span, begin, share)
         needs = list(source.needs(region))
         stacked = all(x.shape[:1] < source.shape[:1] for x, _ in needs)  # so one after another
         step = share / len(needs) if needs and stacked else 0.0

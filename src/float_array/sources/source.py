@@ -14,6 +14,7 @@ from float_array.kernels.dtypes import DType, NDArray, Shape, as_dtype
 from float_array.kernels.memory import address_of, bytes_of, copy_of, seal
 from float_array.kernels.regions import Region, extent, split, whole, within
 from float_array.sources.steps import RESHAPE, Step
+from float_array.storage.bytes import Bytes
 
 # Elements worked on at a time: few enough to stay in cache, enough to leave the GIL mostly free.
 BLOCK = 1 << 18
@@ -95,6 +96,10 @@ class Source:
                 yield source, region
             elif region == whole(self.shape):
                 yield source, whole(source.shape)
+
+    def span(self, region: Region) -> tuple[Bytes, int, int] | None:
+        """The file, start and stop that a box is read from, if that is one stretch. A hint too."""
+        return None
 
     def resident(self) -> NDArray | None:
         """All the values, sealed, if that takes no waiting, reading, computing or copying."""

@@ -38,15 +38,15 @@ class FileTensor(Source):
     def travels(self) -> bool:
         return self.file.travels()
 
-    def spans(self, region: Region) -> list[tuple[int, int]]:
-        """Where in the file a box is read from, if that is one stretch."""
+    def span(self, region: Region) -> tuple[Bytes, int, int] | None:
         if self._has_small_gaps(region):
             axis = run_axis(region, self.shape)
             region = (*region[:axis], *whole(self.shape[axis:]))
         starts, run = runs(region, self.shape, self.dtype.itemsize)
         if run < prod(extent(region)) * self.dtype.itemsize:
-            return []
-        return [(start := self.offset + next(starts), start + run)]
+            return None
+        start = self.offset + next(starts)
+        return self.file, start, start + run
 
     def _has_small_gaps(self, region: Region) -> bool:
         sizes, axis = extent(region), run_axis(region, self.shape)

@@ -57,6 +57,9 @@ class Tiled(Source):
             shared = tuple([slice(max(a.start, b.start), min(a.stop, b.stop)) for a, b in pairs])
             yield self._parts[i], within(shared, self._boxes[i])[:-1], shared
 
+    def needs(self, region: Region) -> Iterator[tuple[Source, Region]]:
+        return ((part, box) for part, box, _ in self._touched(region))
+
     def read(self, region: Region) -> Reading:
         out = np.empty(extent(region), self.dtype)
         for part, box, shared in self._touched(region):

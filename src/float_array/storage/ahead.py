@@ -42,6 +42,7 @@ class _Range:
     first: tuple[int, float]  # the step that needs it first, and how far into that
     last: int
     content: Future[Any] | None = None
+    begun: bool = False  # to be read
 
 
 _plans: list["ReadAhead"] = []
@@ -114,21 +115,22 @@ class ReadAhead:
         with self._lock:
             # The reader is ahead of the plan, so what it has passed by only stands in the way.
             while wanted.content is None and wanted.unread > 0:
-                if not (old := [x for x in self._held if x.last < wanted.first[0] - _SLACK]):
+                step = wanted.first[0]
+                if not (old := [x for x in self._held if x.last < step - _SLACK * (not x.begun)]):
                     break
                 self._drop(old)
-            content = wanted.content
+            content, wanted.begun = wanted.content, True
             wanted.unread -= count
             if wanted.unread <= 0:
                 self._drop([wanted])
             return content
 
-    def take(self, file: Bytes, offset: int, out: memoryview, span: Span) -> list[Span]:
+    def take(self, file: Bytes, offset: int, out: memoryview, span: Span, used: bool) -> list[Span]:
         missing = []
         at, end = span
         for each in self._over(file, at, end):
             start, stop = max(at, each.start), min(end, each.stop)
-            if (content := self._claim(each, stop - start)) is not None:
+            if (content := self._claim(each, (stop - start) * used)) is not None:
                 values = np.frombuffer(outcome(content), np.uint8, stop - start, start - each.start)
                 np.asarray(out)[start - offset : stop - offset] = values
                 missing += [(at, start)] * (at < start)
@@ -159,9 +161,12 @@ def _joined(cuts: list[_Range]) -> list[_Range]:
     return ranges
 
 
-def take_planned(file: Bytes, offset: int, out: memoryview) -> list[Span]:
-    """Fill what plans have of `out`, and return the spans of the file that are still missing."""
+def take_planned(file: Bytes, offset: int, out: memoryview, used: bool = True) -> list[Span]:
+    """Fill what plans have of `out`, and return the spans of the file that are still missing.
+
+    Bytes that are not `used` by this are only looked at, and stay for their reader.
+    """
     missing = [(offset, offset + len(out))]
     for plan in _plans[::-1]:
-        missing = [rest for span in missing for rest in plan.take(file, offset, out, span)]
+        missing = [rest for span in missing for rest in plan.take(file, offset, out, span, used)]
     return missing

@@ -16,6 +16,7 @@ from float_array.storage.client import Client, Refused, explained
 from float_array.storage.network import together
 
 _LEAST_BYTES = 4096  # that a format's read fetches
+_LOOK_BYTES = 128 << 10  # a format that reads no more is finding its way, and may come back
 _KEPT_BYTES = 16 << 20  # of what a format says that it will read
 
 # The client for a path, and the key there. It pickles as what its user gave.
@@ -84,7 +85,8 @@ class RemoteFile(Bytes):
         )
 
     def read_into(self, offset: int, out: memoryview, what: str = "") -> None:
-        if not (missing := take_planned(self, offset, out) if out else []):
+        used = bool(what) or len(out) > _LOOK_BYTES
+        if not (missing := take_planned(self, offset, out, used) if out else []):
             return
         if piece := self._has(offset, offset + len(out)):
             piece.fill(offset, out)

@@ -22,7 +22,7 @@ from float_array.checkpoints.formats.torch import pickle_folder, unpickled
 from float_array.checkpoints.formats.zips import Archive
 from float_array.errors import FormatError
 from float_array.kernels.dtypes import DType, NDArray, Shape
-from float_array.kernels.regions import Region
+from float_array.kernels.regions import Region, whole
 from float_array.sources.source import Reading, Source
 from float_array.sources.tiled import Tiled, box_at, covers_once
 from float_array.storage.bytes import Bytes, Window
@@ -160,7 +160,11 @@ class _Archived(Source):
 
     def __init__(self, span: Bytes, shape: Shape, dtype: DType) -> None:
         super().__init__(shape, dtype)
-        self._span = span
+        self._span, self.far = span, span.beneath(0)[0].far
+
+    def span(self, region: Region) -> tuple[Bytes, int, int] | None:
+        file, start = self._span.beneath(0)
+        return (file, start, start + self._span.size) if region == whole(self.shape) else None
 
     def _tensor(self) -> Source:
         if self._inner is None:

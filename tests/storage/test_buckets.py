@@ -1,0 +1,327 @@
+"""S3, and what all far stores share, against moto on loopback."""
+
+import pickle
+import re
+import socket
+import threading
+import traceback
+from concurrent.futures import ThreadPoolExecutor
+from datetime import timedelta
+
+import numpy as np
+import pytest
+import safetensors.numpy
+import torch
+
+import float_array as fa
+from float_array.checkpoints.destination import Destination
+from float_array.checkpoints.saving import Saving
+from float_array.cli.main import main
+from float_array.storage import client, leases
+from float_array.storage.schemes import locate
+from float_array.workers.recipes import Recipe
+from tests.checkpoints.samples import version
+from tests.storage.servers import KEY, SECRET
+from tests.support import PATIENCE, ROOT, run_python, same_weights
+
+pytestmark = pytest.mark.slow
+
+TABLE = np.arange(12 << 18, dtype=np.float32).reshape(-1, 1024)  # 12 MiB: three ranges, two parts
+_PAUSE = timedelta(milliseconds=1)
+HASTY = {
+    "retry_config": {
+        "max_retries": 2,
+        "backoff": {"init_backoff": _PAUSE, "max_backoff": 2 * _PAUSE, "base": 2},
+    }
+}
+
+
+def names(url):
+    return locate(url).store.names(url)
+
+
+def sent(requests):
+    return sum(request["bytes"] for request in requests)
+
+
+@pytest.fixture
+def table(server):
+    if not locate(url := "s3://bucket/table.safetensors").exists():
+        fa.save({"t": TABLE}, url)
+    server.set()
+    return url
+
+
+def test_shards_open_in_four_round_trips_with_only_their_headers(server, bucket):
+    weights = {f"w{i}": np.full(1 << 18, i, np.float32) for i in range(8)}
+    fa.save(weights, bucket, max_shard_size=1 << 20)
+    server.ask("PUT", f"/{bucket[5:]}/config.json", b'{"a": 1}')
+    server.set()
+    loaded = fa.load(bucket)
+    requests = server.requests()
+    assert len(requests) == 1 + 2 + 8 + 1  # a listing, the JSON files, the shards, a listing
+    assert sent(requests) < loaded.nbytes / 100 and loaded._origin.config == {"a": 1}
+    same_weights(loaded, weights)
+
+
+def test_what_is_uploaded_in_parts_is_a_file_for_safetensors(server, table):
+    content = server.ask("GET", "/bucket/table.safetensors")
+    assert np.array_equal(safetensors.numpy.load(content)["t"], TABLE)
+
+
+@pytest.mark.parametrize(
+    ("key", "most"),
+    [(np.s_[100:1700], 2), (np.s_[7], 1), (np.s_[[2900, 40, 41, 1500, 40]], 3), (np.s_[::512], 6)],
+    ids=["rows", "row", "ids", "steps"],
+)
+def test_a_slice_reads_about_its_own_bytes(server, table, key, most):
+    array = fa.load(table)["t"]
+    server.set()
+    assert np.array_equal(array[key].data(), TABLE[key])
+    requests = server.requests()
+    assert len(requests) <= most and sent(requests) <= TABLE[key].nbytes
+
+
+def test_any_view_of_a_far_tensor_has_numpys_values(table):
+    array, rng = fa.load(table)["t"].reshape(48, 64, 1024), np.random.default_rng(0)
+    for _ in range(8):
+        ends = [sorted(rng.integers(0, size, 2)) for size in array.shape]
+        key = tuple(slice(a, b + 1, rng.choice([1, 1, 3])) for a, b in ends)
+        order = rng.permutation(3).tolist()
+        expected = TABLE.reshape(array.shape)[key].transpose(order) + 1
+        assert np.array_equal((array[key].transpose(*order) + 1).data(), expected)
+
+
+READERS = {
+    "data": lambda weights, _: weights.data(),
+    "materialize": lambda weights, _: weights.materialize().wait(),
+    "to_torch": lambda weights, _: fa.to_torch(weights),
+    "digest": lambda weights, _: fa.digest(weights),
+    "compare": lambda weights, _: fa.compare(weights, weights.map(lambda _, x: np.ones(x.shape))),
+    "cast": lambda weights, folder: fa.save(fa.cast(weights, "float16"), folder),
+    "npz": lambda weights, folder: fa.save(weights, folder / "a.npz"),
+}
+
+
+@pytest.mark.parametrize("reader", READERS)
+def test_many_small_tensors_are_read_in_a_few_large_ranges(server, reader, tmp_path):
+    if not locate(url := "s3://bucket/many.safetensors").exists():
+        fa.save({f"h.{i}": np.full(8192, i, np.float32) for i in range(200)}, url)
+    weights = fa.load(url)
+    server.set()
+    READERS[reader](weights, tmp_path)
+    requests = server.requests()
+    assert len(requests) <= 3 and sent(requests) <= weights.nbytes
+
+
+@pytest.mark.parametrize("writer", ["zip", "legacy", "deflated"])
+def test_other_libraries_files_are_read_by_ranges(server, bucket, writer, tmp_path):
+    rng = np.random.default_rng(0)
+    weights = {f"w{i}": rng.random((100, 200), np.float32) for i in range(5)}
+    with (tmp_path / "file").open("wb") as file:
+        if writer == "deflated":
+            np.savez_compressed(file, **weights)
+        else:
+            tensors = {name: torch.from_numpy(x) for name, x in weights.items()}
+            torch.save(tensors, file, _use_new_zipfile_serialization=writer == "zip")
+    server.ask("PUT", f"/{bucket[5:]}/w.bin", (tmp_path / "file").read_bytes())
+    same_weights(fa.load(f"{bucket}/w.bin"), weights)
+
+
+def test_a_map_whose_version_is_gone_raises_and_one_that_was_kept_does_not(bucket, tmp_path):
+    fa.save({"t": TABLE[:64]}, bucket)
+    lazy, kept = fa.load(bucket), fa.load(bucket).materialize().wait()
+    fa.save_async({"t": TABLE[64:128]}, bucket).result()
+    assert lazy.is_stale() and np.array_equal(kept["t"], TABLE[:64])
+    with pytest.raises(fa.FormatError, match=r'replaced or removed .* "t" is gone'):
+        lazy.data()
+
+
+def test_live_shards_are_never_overwritten_and_a_like_index_does_not_hide_a_save(server, bucket):
+    fa.save(version(1), bucket, max_shard_size=128)
+    first, shards = fa.load(bucket), names(bucket)[:2]
+    server.set()
+    fa.save(version(2), bucket, max_shard_size=128)
+    puts = [each["line"] for each in server.requests() if each["line"].startswith("PUT")]
+    assert puts and not any(shard in line for shard in shards for line in puts)
+    fa.save(version(3), bucket, max_shard_size=128)
+    assert names(bucket)[:2] == shards and first.is_stale()
+
+
+@pytest.mark.parametrize("fault", [429, 503, "reset", "short"])
+def test_passing_faults_are_retried_and_lasting_ones_are_given_up(server, table, fault):
+    array = fa.load(table, storage_options=HASTY)["t"]
+    server.set(faults=[("GET", fault, 2)])
+    assert np.array_equal(array[100:200].data(), TABLE[100:200])
+    server.set(faults=[("GET", fault, 99)])
+    with pytest.raises(ConnectionError, match=table):
+        array[100:200].data()
+    assert len(server.requests()) == 3
+
+
+def test_a_read_that_stalls_times_out(server, table):
+    options = HASTY | {"client_options": {"read_timeout": "500ms"}}
+    options["retry_config"] = {"max_retries": 0}
+    array = locate(table, options)
+    server.set(faults=[("GET", "stall", 9)])
+    with pytest.raises(ConnectionError, match="timed out"):
+        array.open()
+
+
+def test_missing_denied_and_unreachable_are_three_errors_with_the_url_and_no_secret(server, table):
+    def fails(kind, url, **options):
+        with pytest.raises(kind) as caught:
+            fa.load(url, storage_options=server.options | HASTY | options)
+        told = "".join(traceback.format_exception(caught.value))
+        assert url in str(caught.value) and SECRET not in told and KEY not in told
+
+    for url in ("s3://bucket/absent", "s3://bucket/absent.safetensors", "s3://absent/model"):
+        fails(FileNotFoundError, url)
+    with socket.create_server(("127.0.0.1", 0)) as mute:
+        endpoint = f"http://127.0.0.1:{mute.getsockname()[1]}"
+        fails(ConnectionError, table, endpoint=endpoint, client_options={"read_timeout": "20ms"})
+    server.set(faults=[("", 403, 999)])
+    for url in (table, "s3://bucket/folder"):
+        fails(PermissionError, url)
+    with pytest.raises(PermissionError, match=table):
+        fa.save(version(1), table)
+
+
+def test_a_failed_search_for_credentials_is_told_as_such():
+    text = "Generic S3 error: Error performing PUT http://host/latest/api/token in 1s"
+    assert "No credentials" in str(client._in_our_words("s3://b/x", "GenericError", text))
+
+
+def test_a_reader_that_may_not_list_finds_the_usual_names(server, bucket):
+    fa.save(version(1), bucket, max_shard_size=128)
+    server.set(faults=[(r"list-type|(model\.safetensors|config\.json|modules\.json) ", 403, 999)])
+    same_weights(fa.load(bucket), version(1))
+
+
+@pytest.mark.parametrize("fault", ["partNumber=2", "POST.*uploadId", "index.json"])
+def test_a_save_that_fails_leaves_the_old_version_and_no_upload(server, bucket, fault):
+    fa.save(version(1), bucket)
+    server.set(faults=[(fault, 400, 9)])
+    with pytest.raises(OSError, match=f"{bucket}.* 400"):
+        fa.save({"a": TABLE[:1], "t": TABLE[:2200]}, bucket, max_shard_size=8192)
+    server.set()
+    same_weights(fa.load(bucket), version(1))
+    assert not server.open_uploads()
+    if fault != "index.json":  # which may have landed, for all that the saver knows
+        assert names(bucket) == ["model.safetensors"]
+
+
+def test_savers_take_turns_and_a_dead_ones_turn_runs_out(server, bucket, monkeypatch):
+    start = threading.Barrier(3)
+
+    def save(number):  # not through save(), which would put them in line itself
+        start.wait(PATIENCE)
+        place = Destination.of(bucket)
+        Saving(fa.WeightMap(version(number)), place, None, 128, None, None, False).run()
+
+    with ThreadPoolExecutor(3) as threads:
+        list(threads.map(save, [1, 2, 3]))
+    weights = fa.load(bucket)
+    same_weights(weights, version(int(weights["h.0.w"][0]) // 100))
+    assert len(names(bucket)) == 3
+    server.ask("PUT", lease := f"/{bucket[5:]}/{leases.LEASE}", b"dead")
+    monkeypatch.setattr(leases, "SECONDS", 0.2)
+    fa.save(version(4), bucket)
+    assert b"NoSuchKey" in server.ask("GET", lease)
+
+
+def test_a_saver_that_has_lost_its_turn_commits_nothing(server, bucket, monkeypatch):
+    fa.save(version(1), bucket, max_shard_size=128)
+    monkeypatch.setattr(leases, "SECONDS", 0)
+    monkeypatch.setattr(leases._Lease, "_keep", lambda _: None)
+
+    def overtaken(values):
+        server.ask("PUT", f"/{bucket[5:]}/{leases.LEASE}", b"another")
+        return values
+
+    slow = fa.WeightMap(version(2)).map(lambda _, x: fa.chunked(x).map_chunks(overtaken))
+    with pytest.raises(TimeoutError, match="another took its turn"):
+        fa.save(slow, bucket, max_shard_size=128)
+    same_weights(fa.load(bucket), version(1))
+
+
+def test_a_download_is_fetched_once_and_again_when_it_is_replaced(
+    server, bucket, tmp_path, monkeypatch
+):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    for start in (0, 600):
+        weights = {"a": TABLE[start : start + 300], "b": TABLE[start + 300 : start + 600]}
+        fa.save(weights, bucket, max_shard_size="2MB")
+        first = fa.load(bucket, download=True)
+        server.set()
+        same_weights(fa.load(bucket, download=True), weights)
+        assert sent(server.requests()) < first.nbytes / 50 and not first.is_stale()
+        assert len(list(tmp_path.rglob("*.safetensors"))) == 2
+    fa.save(version(1), bucket)
+    assert first.is_stale()
+    same_weights(first, weights)
+
+
+def test_a_recipe_has_the_options_that_were_given_and_none_from_the_environment(server, table):
+    recipe = pickle.dumps(Recipe(fa.load(table)["t"]))
+    assert len(recipe) < 2000 and SECRET.encode() not in recipe
+    given = fa.load(table, storage_options=server.options)
+    assert SECRET.encode() in pickle.dumps(Recipe(given["t"]))
+    assert SECRET not in repr(given) and SECRET.encode() not in pickle.dumps(given)
+
+
+def test_forked_workers_read_by_reference_after_their_parent_has_used_the_store(table):
+    done = run_python(f"""
+        import multiprocessing, os, signal
+        from concurrent.futures import ProcessPoolExecutor
+        import numpy as np, float_array as fa
+        signal.alarm(120)
+        array = fa.load({table!r})["t"]
+        with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:
+            print(pool.submit(int).result(), fa.submit(np.max, array[:99], executor=pool).result())
+        for _ in range(2):  # a child, and its child
+            if child := os.fork():
+                assert os.waitpid(child, 0)[1] == 0
+                break
+            signal.alarm(120)
+            assert array[99, 0].item() == 99 * 1024
+        assert array[200, 0].item() == 200 * 1024
+    """)
+    assert done.returncode == 0 and f"{99 * 1024 - 1}" in done.stdout, done.stderr
+
+
+def test_the_commands_work_from_store_to_store(server, bucket, capsys):
+    a, b, c = (f"{bucket}/{name}" for name in ("a", "b-1.5", "c"))
+    fa.save(version(1), a)
+    server.ask("PUT", f"/{a[5:]}/config.json", b'{"dtype": "float32"}')
+    assert main(["convert", a, b, "--dtype", "float16", "--max-shard-size", "64"]) == 0
+    assert b"float16" in locate(f"{b}/config.json").read()
+    assert main(["convert", a, b]) == 2 and "--force" in capsys.readouterr().err
+    assert main(["merge", a, b, "-o", c]) == 0
+    assert main(["diff", a, c]) == main(["inspect", b, "--stats"]) == main(["digest", c]) == 0
+    assert main(["convert", b, b, "--force", "--max-shard-size", "64"]) == 0
+    assert fa.compare(fa.load(b), version(1)).ok
+
+
+def test_gcs_is_read_through_its_xml_interface(server, table):
+    """moto speaks enough of it to read. Nothing is signed, and no other address is known."""
+    options = {"base_url": server.endpoint, "skip_signature": True}
+    options["service_account_key"] = (
+        f'{{"gcs_base_url": "{server.endpoint}", "disable_oauth": true, "client_email": "", '
+        '"private_key": "", "private_key_id": ""}'
+    )
+    array = fa.load("gs://bucket/table.safetensors", storage_options=options)["t"]
+    assert np.array_equal(array[500:600].data(), TABLE[500:600])
+
+
+def test_azure_is_read_by_ranges(server, table):
+    """moto answers its plain reads, but not its listings."""
+    options = {"endpoint": server.endpoint, "account_name": "made-up", "skip_signature": True}
+    server.set(faults=[("comp=list", 403, 9)])
+    array = fa.load("az://bucket/table.safetensors", storage_options=options)["t"]
+    assert np.array_equal(array[500:600].data(), TABLE[500:600])
+
+
+def test_the_manuals_example_runs(server):
+    exec(re.search(r"```py\n(.*?)```", (ROOT / "docs/stores.md").read_text(), re.DOTALL)[1], {})
+    assert fa.load("s3://bucket/small")["bias"].dtype.name == "bfloat16"
