@@ -133,7 +133,7 @@ def test_a_map_whose_version_is_gone_raises_and_one_that_was_kept_does_not(bucke
     lazy, kept = fa.load(bucket), fa.load(bucket).materialize().wait()
     fa.save_async({"t": TABLE[64:128]}, bucket).result()
     assert lazy.is_stale() and np.array_equal(kept["t"], TABLE[:64])
-    with pytest.raises(fa.FormatError, match=r'replaced or removed .* "t" is gone'):
+    with pytest.raises(fa.FormatError, match="replaced or removed after it was opened"):
         lazy.data()
 
 
@@ -239,7 +239,9 @@ def test_a_saver_that_has_lost_its_turn_commits_nothing(server, bucket, monkeypa
         server.ask("PUT", f"/{bucket[5:]}/{leases.LEASE}", b"another")
         return values
 
-    slow = fa.WeightMap(version(2)).map(lambda _, x: fa.chunked(x).map_chunks(overtaken))
+    slow = fa.WeightMap(version(2)).map(
+        lambda _, x: fa.blockwise(overtaken, fa.chunked(x), dtype=x.dtype)
+    )
     with pytest.raises(TimeoutError, match="another took its turn"):
         fa.save(slow, bucket, max_shard_size=128)
     same_weights(fa.load(bucket), version(1))

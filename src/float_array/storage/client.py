@@ -146,6 +146,8 @@ def explained(url: str, fn: Callable[..., T], *args: Any, **keywords: Any) -> T:
     """`fn(...)`. obstore's errors quote signed addresses, so ours keep nothing of them."""
     try:
         return fn(*args, **keywords)
+    except (TypeError, MemoryError):
+        raise
     except Exception as error:
         kind, text = type(error).__name__, str(error)
     raise _in_our_words(printable(url), kind, text)

@@ -33,7 +33,7 @@ class _Lease:
 
     def _put(self, over: Any) -> bool:
         """Whether it is ours now, given that it was the version `over`, or absent."""
-        mode = {name: over[name] for name in ("e_tag", "version")} if over else "create"
+        mode = {key: over[key] for key in ("e_tag", "version") if over[key]} if over else "create"
         content, start = self._owner + os.urandom(8).hex().encode(), time.monotonic()
         try:
             self._mine = self._client.call(self._path, "put", self._key, content, mode=mode)

@@ -111,9 +111,10 @@ class Glance(Store):
             self._denied = error.with_traceback(None)
 
     def _try(self, path: str) -> None:
-        known, earlier = self._listed and self.version(path), self._earlier.get(path)
         with suppress(FileNotFoundError, PermissionError):
-            file = earlier if earlier and earlier.version == known else self._store.opened(path)
+            file = self._earlier.get(path)
+            if file is None or file.version != self.version(path):
+                file = self._store.opened(path)
             self._opened[path], self._versions[path] = file, file.version
 
     def glance(self, path: str, soon: str = "") -> Store:
