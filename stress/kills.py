@@ -3,6 +3,7 @@
 import multiprocessing
 import os
 import random
+import re
 import signal
 import sys
 import tempfile
@@ -114,7 +115,10 @@ class _Savers:
 def _check_no_debris(folder: str, files: int) -> None:
     shards = [f"model-{i + 1:05}-of-{files:05}.safetensors" for i in range(files)]
     expected = ["model.safetensors"] if files == 1 else [*shards, "model.safetensors.index.json"]
-    if (found := sorted(locate(folder).store.names(folder) or ())) != [*expected, "older.npz"]:
+    found = sorted(locate(folder).store.names(folder) or ())
+    if "://" in folder:  # with no renames, shards keep the names that they went up under
+        found = [re.sub(r"\.new-\w{8}", "", name) for name in found]
+    if found != [*expected, "older.npz"]:
         raise AssertionError(f"A whole save left {found}.")
 
 

@@ -25,3 +25,9 @@ def test_the_run_catches_a_save_that_removes_the_old_version_first():
     """
     done = run_python(code, cwd=ROOT, check=False)
     assert "AssertionError" in done.stderr or "FormatError" in done.stderr
+
+
+@pytest.mark.slow
+def test_a_killed_save_to_a_bucket_leaves_a_whole_version():
+    done = run_python("from stress import store_kills; print(store_kills.run(5, 1))", cwd=ROOT)
+    assert "5 saves killed" in done.stdout

@@ -96,7 +96,7 @@ class HubStore(Store):
 
     def address(self) -> str:
         """Where its files are on the web."""
-        return str(_hub().hf_hub_url(self._repo, "_", **self._at)).removesuffix("_")
+        return str(_hub().hf_hub_url(self._repo, "_", **self._at)).removesuffix("/_")
 
     def inside(self, path: str) -> str:
         return path.removeprefix(self._root).strip("/")
