@@ -11,7 +11,13 @@ from typing import Protocol
 
 from float_array._runtime.text import printable
 from float_array.channel.records import RECORD, read_record
+from float_array.checkpoints.folders import MODEL_FILE, checkpoint_of
+from float_array.checkpoints.formats.delta import DELTA
 from float_array.errors import FormatError
+from float_array.storage.buckets import BucketStore
+from float_array.storage.bytes import Held
+from float_array.storage.content import Verbatim
+from float_array.storage.leases import LEASE
 from float_array.storage.local import LOCAL, LocalStore, make_folder, sync_folder
 from float_array.storage.store import Location, Store
 
@@ -108,10 +114,70 @@ class FolderRack:
             os.rename(path, os.path.join(self._path, str(number)))  # somebody's own files
 
 
-RACKS: dict[type[Store], Callable[[Location], Rack]] = {LocalStore: FolderRack}
+class BucketRack:
+    """Publishers take turns. A mark beside a folder says that its files are coming or going."""
+
+    poll_seconds = 1.0  # each look is paid for
+
+    def __init__(self, place: Location) -> None:
+        self._place, self._store = place, place.store
+
+    def loses_open_files(self) -> bool:
+        return True
+
+    def _mark(self, number: int) -> str:
+        with self._store.draft(self._place.path) as draft:
+            draft.write(name := f".float-array-{number}-{draft.tag}.coming", Verbatim(Held(b"")))
+            draft.publish(name)
+            return draft.final(name)
+
+    def _sweep(self) -> None:
+        """Whoever left a mark has had its turn."""
+        for match in filter(
+            None, map(_HIDDEN.fullmatch, self._store.names(self._place.path) or ())
+        ):
+            folder = self._place.child(match[1])
+            if RECORD not in (names := self._store.names(folder.path) or []):
+                ours = [name for name in names if checkpoint_of(name) in (MODEL_FILE, DELTA)]
+                self._store.remove(*[folder.child(name).path for name in (*ours, LEASE)])
+            self._store.remove(self._place.child(match[0]).path)
+
+    def add(self, number: int, fill: Callable[[Location], None], check: Callable[[], None]) -> None:
+        folder = self._place.child(str(number))
+        with self._store.locked(self._place.path):
+            check()
+            self._sweep()
+            if self._store.names(folder.path):
+                text = f"Version {number} cannot be published. Choose another number, or move"
+                raise FileExistsError(errno.EEXIST, text, folder.path)
+            mark = self._mark(number)
+            try:
+                fill(folder)
+            except BaseException:
+                with suppress(OSError), self._store.locked(self._place.path):  # if still ours
+                    self._sweep()
+                raise
+            with suppress(OSError):  # the version is there, and the next sweep sees that
+                self._store.remove(mark)
+
+    def remove(self, numbers: list[int], newest: int) -> None:
+        if numbers:
+            with self._store.locked(self._place.path):
+                for number in numbers:
+                    self._mark(number)
+                    self._store.remove(self._place.child(f"{number}/{RECORD}").path)
+                self._sweep()
+
+
+RACKS: dict[type[Store], Callable[[Location], Rack]] = {
+    LocalStore: FolderRack,
+    BucketStore: BucketRack,
+}
 
 
 def rack_of(place: Location) -> Rack:
     if type(place.store) not in RACKS:
-        raise FormatError(f"{printable(place.path)} cannot hold a channel. Use a local folder.")
+        raise FormatError(
+            f"{printable(place.path)} cannot hold a channel. Use a folder or a bucket."
+        )
     return RACKS[type(place.store)](place)

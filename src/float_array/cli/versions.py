@@ -14,7 +14,11 @@ from float_array.storage.schemes import locate
 def listed_versions(options: Namespace) -> bool:
     """Print the versions, and say so, if the path is a channel's place and no checkpoint itself."""
     place = locate(options.path)
-    if type(place.store) not in RACKS or not (records := records_in(place)):
+    try:
+        records = records_in(place) if type(place.store) in RACKS else {}
+    except PermissionError:  # a bucket may let us read what we may not list
+        return False
+    if not records:
         return False
     if any(place.child(name).exists() for name in USUAL_NAMES):
         return False

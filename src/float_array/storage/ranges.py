@@ -23,7 +23,7 @@ _KEPT_BYTES = 16 << 20  # of what a format says that it will read
 Route = Callable[[str], tuple[Client, str]]
 
 
-class _Stretch(NamedTuple):
+class _Fetched(NamedTuple):
     start: int
     content: Any
 
@@ -48,8 +48,8 @@ class RemoteFile(Bytes):
         self._route, self.path, self.name = route, path, printable(path)
         self.size, self.version = size, version
         self._served = version  # its store may know it by another
-        self._head = self._latest = _Stretch(0, head)
-        self._kept: list[_Stretch] = []
+        self._head = self._latest = _Fetched(0, head)
+        self._kept: list[_Fetched] = []
         self._routed: tuple[object, Client, str] | None = None
 
     def travels(self) -> bool:
@@ -134,7 +134,7 @@ class RemoteFile(Bytes):
                 break
         self._kept = together(self._piece, wanted)
 
-    def _has(self, start: int, stop: int) -> _Stretch | None:
+    def _has(self, start: int, stop: int) -> _Fetched | None:
         kept = self._kept
         at = bisect_right(kept, start, key=lambda piece: piece.start)
         for piece in (self._head, self._latest, *kept[max(0, at - 1) : at]):
@@ -142,8 +142,8 @@ class RemoteFile(Bytes):
                 return piece
         return None
 
-    def _piece(self, span: Span) -> _Stretch:
-        return _Stretch(span[0], bytes(self.fetch(*span)))
+    def _piece(self, span: Span) -> _Fetched:
+        return _Fetched(span[0], bytes(self.fetch(*span)))
 
     @staticmethod
     def _joined(parts: Iterable[tuple[int, memoryview]]) -> Iterator[list[tuple[int, memoryview]]]:

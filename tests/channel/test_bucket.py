@@ -1,0 +1,44 @@
+import pickle
+from unittest.mock import patch
+
+import pytest
+
+import float_array as fa
+from float_array.channel.racks import BucketRack
+from float_array.cli.main import main
+from float_array.storage.schemes import locate
+from tests.channel.samples import check, publish, weights_of
+
+pytestmark = pytest.mark.slow
+
+
+def names(url):
+    return locate(url).store.names(url)
+
+
+@pytest.mark.parametrize("options", [{}, {"max_shard_size": 1000}, {"deltas": True}], ids=str)
+def test_a_follower_gets_each_version_and_keeps_one_that_is_pruned(server, bucket, options, capsys):
+    with fa.Channel(bucket, keep=1, storage_options=server.options, **options) as channel:
+        follower = pickle.loads(pickle.dumps(channel))
+        assert follower.versions() == [] and publish(channel, 0) == [0]
+        first = follower.get()
+        assert publish(channel, 1) == [1]
+        assert check(next(iter(follower.follow(after=0)))) == 1 and check(first) == 0
+        with pytest.raises(ValueError, match="does not rise"):
+            follower.publish(weights_of(1), version=1).result()
+    assert names(bucket) == ["0/", "1/"][0 if "deltas" in options else 1 :]
+    assert main(["inspect", bucket]) == 0 and "stored as" in capsys.readouterr().out
+
+
+def test_what_a_failed_publisher_left_is_no_version_and_goes_but_a_users_file_stays(server, bucket):
+    with fa.Channel(bucket, keep=1) as channel:
+        publish(channel, 0)
+        server.ask("PUT", f"/{bucket[5:]}/0/notes.txt", b"mine")
+        dying = patch.object(BucketRack, "_sweep")  # so that nothing is cleaned up
+        server.set(faults=[(r"PUT.*\.channel\.json", 400, 99)])
+        with dying, pytest.raises(OSError, match="400"):
+            publish(channel, 1)
+        server.set()
+        assert channel.versions() == [0] and names(f"{bucket}/1") == ["model.safetensors"]
+        assert channel.publish(weights_of(1), version=1).result() == check(channel.get()) == 1
+    assert names(bucket) == ["0/", "1/"] and names(f"{bucket}/0") == ["notes.txt"]
