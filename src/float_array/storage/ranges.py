@@ -1,8 +1,8 @@
 """A file on a server, read by ranges."""
 
+import threading
 from bisect import bisect_right
 from collections.abc import Callable, Hashable, Iterable, Iterator
-from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -93,7 +93,7 @@ class RemoteFile(Bytes):
             return
         if what or len(out) > RANGE_BYTES or missing != [(offset, offset + len(out))]:
             parts = [(start, out[start - offset : stop - offset]) for start, stop in missing]
-            together(partial(self._fill, what), self._joined(parts))
+            self._fill(parts, what)
             return
         # A format finds its way by small reads. While it goes straight on, they grow.
         latest = self._latest
@@ -116,7 +116,7 @@ class RemoteFile(Bytes):
                 for begin, end in take_planned(self, first, place):
                     yield begin, place[begin - first : end - first]
 
-        together(partial(self._fill, what), self._joined(parts()))
+        self._fill(parts(), what)
 
     def will_read(self, spans: Iterable[Span]) -> None:
         wanted: list[Span] = []
@@ -163,8 +163,18 @@ class RemoteFile(Bytes):
         if group:
             yield group
 
-    def _fill(self, what: str, group: list[tuple[int, memoryview]]) -> None:
-        first, last = group[0][0], group[-1][0] + len(group[-1][1])
-        content = np.frombuffer(self.fetch(first, last, what), np.uint8)
-        for start, out in group:
-            np.asarray(out)[:] = content[start - first : start - first + len(out)]
+    def _fill(self, parts: Iterable[tuple[int, memoryview]], what: str) -> None:
+        lock, ended = threading.Lock(), False
+
+        def fill(group: list[tuple[int, memoryview]]) -> None:
+            first, last = group[0][0], group[-1][0] + len(group[-1][1])
+            content = np.frombuffer(self.fetch(first, last, what), np.uint8)
+            with lock:
+                for start, out in () if ended else group:
+                    np.asarray(out)[:] = content[start - first : start - first + len(out)]
+
+        try:
+            together(fill, self._joined(parts))
+        finally:
+            with lock:  # after an error, the memory may be a user's again
+                ended = True
