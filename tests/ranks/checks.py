@@ -87,6 +87,7 @@ def holds(path, value):
 
 def check_load_reads_what_dcp_saved_with_and_without_collectives(run):
     expected = fa.WeightMap.from_nested(run.whole)
+    dcp.save(run.state["model"], checkpoint_id="model")  # for the test of convert
     for folder, together in [("together", True), ("apart", False)]:
         dcp.save(run.state, checkpoint_id=folder, use_collectives=together)
         dist.barrier()

@@ -13,7 +13,7 @@ from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 
 import float_array as fa
 from float_array.cli.main import main
-from tests.support import ROOT
+from tests.support import ROOT, same_weights
 
 pytestmark = pytest.mark.slow
 
@@ -45,13 +45,15 @@ def test_the_ranks_that_were_not_killed_exit_cleanly(launch):
 def test_convert_takes_their_dcp_checkpoint_to_a_bucket_as_torch_would_cast_it(
     launch, bucket, tmp_path
 ):
-    source = launch[0] / f"check_{NAMES[0]}" / "together"
-    dcp_to_torch_save(source, tmp_path / "joined.pt")
-    model = torch.load(tmp_path / "joined.pt")["model"]
-    save_file({name: x.bfloat16() for name, x in model.items()}, tmp_path / "cast.safetensors")
-    options = ["--select", "model.*", "--rename", r"^model\.", "", "--dtype", "bfloat16"]
-    assert main(["convert", str(source), bucket, *options, "--max-shard-size", "100"]) == 0
-    assert len(fa.load(f"{bucket}/model-00002-of-00003.safetensors")) < len(model)
-    assert main(["diff", bucket, str(tmp_path / "cast.safetensors")]) == 0
-    save_file(model, tmp_path / "uncast.safetensors")
-    assert main(["diff", bucket, str(tmp_path / "uncast.safetensors")]) == 1
+    saved, cast = launch[0] / f"check_{NAMES[0]}", str(tmp_path / "cast.safetensors")
+    dcp_to_torch_save(saved / "model", uncast := tmp_path / "joined.pt")
+    save_file({name: x.bfloat16() for name, x in torch.load(uncast).items()}, cast)
+    options = ["--dtype", "bfloat16", "--max-shard-size", "100"]
+    assert main(["convert", str(saved / "model"), bucket, *options]) == 0
+    assert len(fa.load(f"{bucket}/model-00002-of-00003.safetensors")) < len(fa.load(cast))
+    assert main(["diff", bucket, cast]) == 0
+    assert main(["diff", bucket, str(uncast)]) == 1
+
+    options += ["--select", "model.*", "--rename", r"^model\.", ""]
+    assert main(["convert", str(saved / "together"), f"{bucket}-b", *options]) == 0
+    same_weights(fa.load(f"{bucket}-b"), fa.load(cast))
