@@ -172,6 +172,20 @@ def test_memory_that_another_thread_takes_hold_of_is_never_reused():
     assert np.array_equal(seen, np.ones((len(arrays), 4)))
 
 
+def test_a_reader_hears_at_once_of_a_writer_that_another_thread_drops():
+    x, *writers = fa.promise(fa.Spec(1))
+
+    def drop():
+        eventually(lambda: x._fa_source.pending._callbacks)
+        writers.clear()
+
+    threading.Thread(target=drop).start()
+    start = time.monotonic()
+    with pytest.raises(fa.PendingError):
+        x.wait(PATIENCE)
+    assert time.monotonic() - start < PATIENCE
+
+
 def test_a_descriptor_is_closed_once():
     closed, descriptors = [], [Descriptor(os.open(os.devnull, os.O_RDONLY)) for _ in range(100)]
     numbers = sorted(descriptor.fd for descriptor in descriptors)

@@ -153,7 +153,7 @@ class Cell(Generic[T]):
         self.subscribe(wake, urgent=True)
         stepped = pool.step_aside()
         try:
-            if timeout is None and not polled and here.check is None:
+            if timeout is None and not polled and here.check is None and lifetime.HAS_GIL:
                 gate.get()
             else:
                 _pass(gate, timeout)
@@ -252,8 +252,11 @@ def _poll_loops() -> None:
 def _pass(gate: SimpleQueue[object], timeout: float | None) -> None:
     deadline = time.monotonic() + (threading.TIMEOUT_MAX if timeout is None else timeout)
     check = here.check
+    # Without the GIL, what this thread made and another dropped is freed only when this one runs,
+    # and it may be a writer whose finalizer ends the cell.
+    restless = check is not None or not lifetime.HAS_GIL
     while True:
-        left = min(max(deadline - time.monotonic(), 0), 0.05 if on_loops or check else 3600)
+        left = min(max(deadline - time.monotonic(), 0), 0.05 if restless or on_loops else 3600)
         with suppress(Empty):
             gate.get(timeout=left)
             return

@@ -17,6 +17,8 @@ Hook = TypeVar("Hook", bound=Callable[[], object])
 
 _IMPORT_SECONDS = 10  # the longest that a fork waits for another thread's import
 
+HAS_GIL: bool = getattr(sys, "_is_gil_enabled", lambda: True)()
+
 process = object()  # replaced in a forked child
 _resets: list[Callable[[], object]] = []
 

@@ -1,11 +1,11 @@
 """What `allow_inplace` leaves of an array, and the memory that it frees."""
 
-import sys
 from sys import getrefcount
 from typing import NoReturn
 
 import numpy as np
 
+from float_array._runtime.lifetime import HAS_GIL
 from float_array.errors import DonatedError
 from float_array.kernels.dtypes import NDArray
 from float_array.sources.pending import Pending
@@ -37,7 +37,7 @@ _ALONE_IN_A_CELL = _ALONE + 1  # which has its value among its ends too
 
 # Without the GIL a count is the sum of two fields, read in turn, and misses a reference that passes
 # from one thread to another meanwhile.
-COUNTS_ARE_EXACT: bool = getattr(sys, "_is_gil_enabled", lambda: True)()
+COUNTS_ARE_EXACT = HAS_GIL
 
 
 def reclaim(sources: list[Source], position: int) -> NDArray | None:
