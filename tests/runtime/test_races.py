@@ -16,6 +16,7 @@ from float_array._runtime.pool import Pool
 from float_array._runtime.scope import Scope
 from float_array._runtime.tasks import Job
 from float_array._runtime.turns import Turns
+from float_array.errors import PendingError
 from float_array.storage.mapping import Descriptor
 from tests.support import PATIENCE, eventually
 
@@ -181,7 +182,7 @@ def test_a_reader_hears_at_once_of_a_writer_that_another_thread_drops():
 
     threading.Thread(target=drop).start()
     start = time.monotonic()
-    with pytest.raises(fa.PendingError):
+    with pytest.raises(PendingError):
         x.wait(PATIENCE)
     assert time.monotonic() - start < PATIENCE
 
