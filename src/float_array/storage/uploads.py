@@ -13,7 +13,7 @@ from float_array.storage.store import Draft, Store
 
 _PART_BYTES = 8 << 20
 _MOST_PARTS = 9000  # S3 takes 10,000, and a content may be a little larger than it says
-_SENDING_BYTES = 48 << 20
+_SENDING_BYTES = 32 << 20
 
 
 class Uploads(Draft):
