@@ -47,7 +47,7 @@ def opening(server: Server, gpt2: fa.WeightMap) -> Iterator[Row]:
     trips = max(request["depth"] for request in requests)
     yield Row(work, trips, "the target", 4, 1, "round trips")
     sent = sum(request["bytes"] for request in requests)
-    yield Row(work, sent / 2**20, "1% of its bytes", gpt2.nbytes / 100 / 2**20, 1, "MiB")
+    yield Row(work, sent / 1024, "1% of its bytes", gpt2.nbytes / 100 / 1024, 1, "KiB")
 
 
 def reading(server: Server, gpt2: fa.WeightMap) -> Iterator[Row]:
