@@ -1,10 +1,11 @@
 """A worker's side of shared memory: it opens its parent's descriptors through /proc."""
 
+import gc
 import os
 import threading
 import time
 
-from float_array._runtime.lifetime import after_fork
+from float_array._runtime.lifetime import HAS_GIL, after_fork
 from float_array._runtime.pool import start_thread
 from float_array.kernels.dtypes import NDArray
 from float_array.storage.addresses import Address
@@ -67,7 +68,10 @@ class _Attachments:
         while True:
             time.sleep(_SWEEP_SECONDS)
             with self._lock:
+                before = len(self._mapped)
                 self._sweep()
+                if not HAS_GIL and len(self._mapped) < before:
+                    gc.collect()  # or they stay until the thread that mapped them next runs
                 if not self._mapped:
                     self._sweeping = False
                     return
