@@ -327,3 +327,32 @@ def test_azure_is_read_by_ranges(server, table):
 def test_the_manuals_example_runs(server):
     exec(re.search(r"```py\n(.*?)```", (ROOT / "docs/stores.md").read_text(), re.DOTALL)[1], {})
     assert fa.load("s3://bucket/small")["bias"].dtype.name == "bfloat16"
+
+
+def test_workers_of_a_pool_and_of_dask_fetch_for_themselves(table, tmp_path):
+    code = f"""
+        import multiprocessing
+        from concurrent.futures import ProcessPoolExecutor
+        import distributed
+        from float_array.storage.ranges import RemoteFile
+        weights = fa.load({table!r}).map(lambda _, x: x[100:200] + 1)
+        RemoteFile.fetch = None  # in this process
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+            fa.save(weights, "pool", executor=pool)
+        local = dict(n_workers=1, host="127.0.0.1", dashboard_address=None)
+        with distributed.LocalCluster(**local) as cluster, distributed.Client(cluster) as client:
+            fa.save(weights, "dask", executor=fa.DaskExecutor(client))
+    """
+    run_python(code, cwd=tmp_path)
+    for name in ("pool", "dask"):
+        same_weights(fa.load(tmp_path / name), {"t": TABLE[100:200] + 1})
+
+
+def test_a_distributed_checkpoint_is_read_from_a_bucket(server, bucket, tmp_path):
+    import torch.distributed.checkpoint as dcp
+
+    with pytest.warns(UserWarning, match="single process"):
+        dcp.save({"t": torch.from_numpy(TABLE[:1500])}, checkpoint_id=tmp_path)
+    for file in tmp_path.iterdir():
+        server.ask("PUT", f"/{bucket[5:]}/{file.name}", file.read_bytes())
+    same_weights(fa.load(bucket).data(), {"t": TABLE[:1500]})
