@@ -133,7 +133,7 @@ def test_the_figures_of_a_difference_are_those_of_float64(level, dtype, toleranc
         found = tally(x, y, tolerance, tolerance)
         outside = np.count_nonzero(gap > size * tolerance + tolerance)
         assert found[:3] == (outside, gap.max(), (gap / size).max())
-        assert found[3:] == pytest.approx([np.linalg.norm(gap), np.linalg.norm(size)], rel=1e-6)
+        assert found[3:5] == pytest.approx([np.linalg.norm(gap), np.linalg.norm(size)], rel=1e-6)
     assert (floats.tally(a, b, 0, 0) is None) == (level == "numpy")
 
 
