@@ -80,7 +80,8 @@ class HubStore(Store):
         """Keep to the commit of now, and return its files. It needs the network."""
         try:
             with self._found():
-                info = _hub().repo_info(self._repo, **self._at)
+                at = self._at | {"revision": self._at["revision"] or "main"}
+                info = _hub().repo_info(self._repo, **at)
         except (FileNotFoundError, ModuleNotFoundError):
             raise
         except Exception as error:  # the classes are those of whichever HTTP library it uses
