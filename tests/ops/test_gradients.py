@@ -21,7 +21,11 @@ IN_TORCH = {
     "astype": lambda x: x.to(torch.float64),
     "where": lambda c, x, y: torch.where(c != 0, x, y),
 }
-IN_OURS = {"astype": lambda x: x.astype("float64"), "where": ops.where}
+IN_OURS = {
+    "round": lambda x: x.round(),
+    "astype": lambda x: x.astype("float64"),
+    "where": ops.where,
+}
 POSITIVE = {"power", "float_power", "sqrt", "cbrt", "log", "log2", "log10", "arccosh"}
 
 
