@@ -2,6 +2,7 @@
 
 from float_array._runtime.futures import CellFuture
 from float_array.arrays.promise import Writer
+from float_array.channel.following import Following
 from float_array.kernels.differences import Difference
 from float_array.kernels.dtypes import DType, NDArray, Shape
 from float_array.kernels.regions import Region
@@ -14,6 +15,7 @@ __all__ = [
     "CellFuture",
     "DType",
     "Difference",
+    "Following",
     "NDArray",
     "PerWorker",
     "Prefetched",
