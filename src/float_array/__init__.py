@@ -15,16 +15,16 @@ from float_array.arrays.chunked import ChunkedFloatArray, StorageLevel
 from float_array.arrays.deferred import DeferredFloatArray
 from float_array.arrays.layout import ChunkLayout
 from float_array.arrays.operators import operations as _operations
-from float_array.arrays.promise import promise
-from float_array.arrays.weight_map import WeightMap
 from float_array.errors import DonatedError, DTypeError, FloatArrayError, FormatError, ShapeError
 from float_array.kernels.spec import Spec
 from float_array.sources.foreign.protocol import FloatArray
 
 _operations.load = lambda: _imported("float_array.ops")
 
-# The layers above `arrays` are imported on first use, so a worker pays only for what it calls.
+# All but the kinds of array is imported on first use, so a worker pays only for what it calls.
 _HOMES = {
+    "promise": "arrays.promise",
+    "WeightMap": "arrays.weight_map",
     "apply_lora": "models.lora",
     "average": "models.average",
     "cast": "models.cast",
@@ -58,6 +58,8 @@ if TYPE_CHECKING:
     from float_array import ops as ops
     from float_array import training as training
     from float_array.arrays.lazy import blockwise, chunked, concatenate, from_chunks, stack
+    from float_array.arrays.promise import promise
+    from float_array.arrays.weight_map import WeightMap
     from float_array.channel.channel import Channel
     from float_array.channel.shelf import Version
     from float_array.checkpoints.load import load
