@@ -27,9 +27,10 @@ from float_array.kernels.changes import apply_changes, find_changes
 from float_array.kernels.copying import in_c_order
 from float_array.kernels.differences import tally
 from float_array.kernels.memory import allocate
+from float_array.kernels.merges import add_deltas, nth_largest_delta
 from float_array.kernels.rounding import rounded
 from float_array.kernels.summaries import summarized
-from float_array.kernels.sums import weighted_sum
+from float_array.kernels.sums import weighted_sum, working_dtype
 
 RUN = 1 << 18  # of float32 patterns in a row
 FULL_COUNT = (1 << 32) // RUN
@@ -130,6 +131,14 @@ def one_round(rng: np.random.Generator) -> None:
     new.view(np.uint8)[rng.random(new.nbytes) < rng.random() ** 6] ^= 16
     matrix = placed(np.resize(old, rng.integers(100, 300, 2)), int(rng.integers(9)))
 
+    tuned = [
+        floats.Tuned(x, rng.choice([1, 1, 0, 0.3, 2e38]).item(), *thinning)
+        for x in blocks
+        for thinning in [[(), (scale / 99,), (0, placed(rng.random(size) < 0.6, 1), 0.6)][size % 3]]
+    ]
+    options = {"elects": rng.random() < 0.6, "scale": rng.choice([1, -0.7]).item(), "dtype": dtype}
+    rank, kind = int(rng.integers(size)) + 1, working_dtype([a.dtype, b.dtype])
+
     def changed() -> list[bytes]:
         changes, values = find_changes(old, new), placed(old, 5)
         apply_changes(values, changes)
@@ -143,6 +152,8 @@ def one_round(rng: np.random.Generator) -> None:
             lambda: rounded(a, dtype, "w", out),
             lambda: weighted_sum(*blocks, coefficients=factors, dtype=dtype, name="w"),
             lambda: in_c_order(matrix[::-1, 1:].T),
+            lambda: add_deltas(tuned, b, name="w", **options),
+            lambda: nth_largest_delta(lambda visit: visit(a, b), rank, kind),
             changed,
         ]
         exact = [*map(outcome, calls), found[:3], summary._replace(mean=0)]

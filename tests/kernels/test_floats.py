@@ -170,3 +170,20 @@ def test_random_cases_and_runs_of_float32_patterns_give_the_twins_bits(built):
     random_rounds(150, 0)
     starts = (0, 0x3380, 0x387F, 0x43E0, 0x477F, 0x7F7F, 0x7F80, 0x8000, 0xBF80)
     assert cast_patterns([(start << 16) // RUN for start in starts])
+
+
+@pytest.mark.parametrize("dtype", [F32, F16, BF16], ids=str)
+def test_the_loops_of_merges_take_ordinary_values_and_leave_the_rest(compiled, dtype):
+    a, b, base = np.random.default_rng(0).standard_normal((3, 1500)).astype(dtype)
+    gaps = [x.astype(F32) - base.astype(F32) for x in (a, b)]
+    digits = np.abs(gaps[0]).view("u4") >> 16
+    same_bits(floats.count_digits(a, base, 0, 16), np.bincount(digits, None, 1 << 16).astype("u4"))
+    drawn = gaps[0] > 0
+    models = [floats.Tuned(a, 1, least=0.5), floats.Tuned(b, 2, drawn=drawn, density=0.25)]
+    total = gaps[0] * (np.abs(gaps[0]) >= 0.5) + gaps[1] * drawn * 8
+    expected = (total * 3 + base.astype(F32)).astype(dtype)
+    same_bits(floats.add_deltas(models, base, False, 3, dtype, None), expected)
+    assert floats.add_deltas(models, base, True, 3, dtype, None) is not None
+    a[-1] = np.inf
+    assert floats.count_digits(a, base, 0, 16) is None
+    assert floats.add_deltas(models, base, True, 3, dtype, None) is None

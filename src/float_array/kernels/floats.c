@@ -1,4 +1,4 @@
-/* Casts, sums and figures of floating-point values, in one pass over memory: a strip that fits the
+/* Casts, sums, merges and figures of floating-point values, in one pass over memory: a strip that fits the
  * nearest cache is widened, worked on and narrowed before the next is read.
  *
  * These loops are for finite values that the result can hold. At any other they give up, and the
@@ -245,4 +245,81 @@ void summarize(const Format *format, const char *in, ptrdiff_t count, double *fi
         EACH(i, n) least = MIN(x[i], least), most = MAX(x[i], most), sum += x[i];
     }
     memcpy(figures, (double[]){least, most, sum}, 3 * sizeof(double));
+}
+
+/* Adds one to counts[d] for each |model - base| whose 16 bits from `shift` up are d, and whose
+ * higher bits are `above`. Returns whether all were finite. */
+int count_digits(const Format *of_model, const char *model, const Format *of_base, const char *base,
+                 ptrdiff_t count, ptrdiff_t above, ptrdiff_t shift, uint32_t *restrict counts) {
+    SCRATCH(float, scratch[2]);
+    SCRATCH(uint32_t, digits);
+    uint32_t start = above << 16;
+    STRIPS(at, n, count) {
+        const f32 *x = read_float(of_model, model + at * of_model->size, n, scratch[0]);
+        const f32 *y = read_float(of_base, base + at * of_base->size, n, scratch[1]);
+        int32_t room = 0;
+        EACH(i, n) {
+            int32_t size = magnitude(x[i] - y[i]);
+            room |= magnitude(FLT_MAX) - size;
+            digits[i] = (size >> shift) - start;
+        }
+        if (room < 0) return 0;
+        EACH(i, n) if (digits[i] < 1 << 16) counts[digits[i]]++;
+    }
+    return 1;
+}
+
+typedef struct {
+    Term model;
+    const uint8_t *drawn; /* if given, which values are kept, and divided by the density */
+    double density, least; /* or else those of that magnitude and over are kept */
+} Tuned;
+
+INLINE void weigh_delta(const Tuned *t, ptrdiff_t at, ptrdiff_t n, const f32 *base,
+                        float *restrict out) {
+    SCRATCH(float, scratch);
+    const Format *f = t->model.format;
+    const f32 *x = read_float(f, t->model.values + at * f->size, n, scratch);
+    const uint8_t *drawn = t->drawn;
+    float factor = t->model.factor, density = t->density, least = t->least;
+    if (drawn) EACH(i, n) out[i] = (x[i] - base[i]) * (drawn[at + i] != 0) / density * factor;
+    else EACH(i, n) out[i] = (x[i] - base[i]) * (fabsf(x[i] - base[i]) >= least) * factor;
+}
+
+/* The base, and `scale` times the sum of the weighted deltas; or, if it `elects`, times the mean of
+ * those that have the sign of that sum. */
+int add_deltas(const Tuned *models, ptrdiff_t length, const Format *of_base, const char *base,
+               ptrdiff_t elects, double scale, const Format *to, char *out, ptrdiff_t count) {
+    SCRATCH(float, scratch);
+    SCRATCH(float, term);
+    SCRATCH(float, total);
+    SCRATCH(float, sum);
+    SCRATCH(float, share);
+    STRIPS(at, n, count) {
+        const f32 *y = read_float(of_base, base + at * of_base->size, n, scratch);
+        EACH(i, n) total[i] = sum[i] = -0.0f, share[i] = 0;
+        EACH(k, length) {
+            weigh_delta(models + k, at, n, y, term);
+            EACH(i, n) total[i] += term[i];
+        }
+        if (elects) {
+            int32_t room = 0;
+            EACH(k, length) { /* the strips are in the cache, so this costs less than keeping them */
+                float weight = models[k].model.factor;
+                weigh_delta(models + k, at, n, y, term);
+                EACH(i, n) {
+                    float agrees = ((term[i] > 0) == (total[i] >= 0)) & (term[i] != 0);
+                    sum[i] += term[i] * agrees, share[i] += agrees * weight;
+                }
+            }
+            EACH(i, n) {
+                room |= magnitude(FLT_MAX) - MAX(magnitude(share[i]), magnitude(total[i]));
+                total[i] = sum[i] / MAX(share[i], FLT_MIN);
+            }
+            if (room < 0) return 0;
+        }
+        EACH(i, n) total[i] = total[i] * (float)scale + y[i];
+        if (!write_float(to, total, n, out + at * to->size)) return 0;
+    }
+    return 1;
 }

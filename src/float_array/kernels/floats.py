@@ -9,6 +9,7 @@ import struct
 from collections.abc import Sequence
 from functools import cache, partial
 from math import inf, isfinite, sqrt
+from typing import NamedTuple
 
 import numpy as np
 
@@ -17,6 +18,7 @@ from float_array.kernels.dtypes import DType, NDArray, is_extended, is_floating
 from float_array.kernels.library import compiled, pointer
 
 _TERM = struct.Struct("PPd")
+_TUNED = struct.Struct("PPdPdd")
 _FIGURES = ctypes.c_double * 5
 
 _TINY = 1e-280  # a smaller sum of squares may have lost terms to underflow
@@ -24,6 +26,16 @@ _TINY = 1e-280  # a smaller sum of squares may have lost terms to underflow
 
 class Filling(partial[NDArray]):
     """An elementwise function that also takes `out=`, which saves its caller a copy."""
+
+
+class Tuned(NamedTuple):
+    """A block of a fine-tuned model, and what becomes of its delta."""
+
+    values: NDArray
+    weight: float
+    least: float = 0.0  # of the magnitudes that are kept
+    drawn: NDArray | None = None  # or which values are kept, and divided by the density
+    density: float = 1.0
 
 
 class _Encoding(ctypes.Structure):
@@ -117,3 +129,50 @@ def summarize(values: NDArray) -> tuple[float, float, float] | None:
     library.summarize(source, pointer(values), values.size, figures)
     least, most, total, *_ = figures
     return (least, most, total / values.size) if isfinite(total) else None
+
+
+def _narrow_formats(blocks: Sequence[NDArray], *more: DType) -> list[int | None] | None:
+    """Those of blocks of one shape, and of `more`, if all can be worked on as float32."""
+    dtypes = [*[block.dtype for block in blocks], *more]
+    formats = [_format(dtype) if dtype.itemsize <= 4 else None for dtype in dtypes]
+    return formats if all(formats) and len({block.shape for block in blocks}) == 1 else None
+
+
+def count_digits(model: NDArray, base: NDArray, above: int, shift: int) -> NDArray | None:
+    """For a block of under 2^32 values."""
+    if not ((formats := _narrow_formats([model, base])) and (library := compiled())):
+        return None
+    model, base, counts = in_c_order(model), in_c_order(base), np.zeros(1 << 16, np.uint32)
+    inputs = formats[0], pointer(model), formats[1], pointer(base)
+    finite = library.count_digits(*inputs, base.size, above, shift, pointer(counts))
+    return counts if finite else None
+
+
+def add_deltas(
+    models: Sequence[Tuned],
+    base: NDArray,
+    elects: bool,
+    scale: float,
+    dtype: DType,
+    out: NDArray | None,
+) -> NDArray | None:
+    formats = _narrow_formats([*[x.values for x in models], base], dtype)
+    if not (formats and (library := compiled())):
+        return None
+    base, room = in_c_order(base), _room(base, dtype, out)
+    held = []
+
+    def address(block: NDArray | None) -> int | None:
+        if block is None:
+            return 0
+        held.append(in_c_order(block))
+        return pointer(held[-1])
+
+    terms = b"".join(
+        _TUNED.pack(source, address(x.values), x.weight, address(x.drawn), x.density, x.least)
+        for source, x in zip(formats, models, strict=False)
+    )
+    given = terms, len(models), formats[-2], pointer(base), elects, scale
+    if not library.add_deltas(*given, formats[-1], pointer(room), room.size):
+        return None
+    return room if room is out else delivered(room, out)

@@ -23,6 +23,8 @@ _SIGNATURES = {
     "weighted_sum": (c_int, "pnnppn"),
     "tally": (None, "ppppnddp"),
     "summarize": (None, "ppnp"),
+    "count_digits": (c_int, "ppppnnnp"),
+    "add_deltas": (c_int, "pnppndppn"),
     "transpose": (None, "npnpnnn"),
     "find_changes": (c_ssize_t, "nppnpp"),
     "apply_changes": (None, "npppn"),

@@ -7,9 +7,11 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from float_array.kernels import floats
 from float_array.kernels.dtypes import DType, NDArray, Shape
 from float_array.kernels.regions import Region, extent, runs
-from float_array.kernels.rounding import widened
+from float_array.kernels.rounding import out_of_range, rounded, widened
+from float_array.kernels.sums import working_dtype
 
 # Makes one pass: calls its argument, on several threads, with the inputs' values in each block.
 Scan: TypeAlias = Callable[[Callable[..., object]], None]
@@ -74,19 +76,25 @@ def _digit_counts(scan: Scan, kind: DType, above: int, shift: int) -> NDArray:
     counts, lock = np.zeros(1 << _DIGIT_BITS, np.int64), threading.Lock()
 
     def count(model: NDArray, base: NDArray) -> None:
-        with np.errstate(over="ignore"):
-            sizes = delta(model, base, kind).ravel("K")
-        bits = np.abs(sizes, out=sizes).view(f"u{kind.itemsize}")
-        if shift + _DIGIT_BITS < 8 * kind.itemsize:
-            bits ^= above << shift + _DIGIT_BITS
-            bits = bits[bits < 1 << shift + _DIGIT_BITS]
-        bits >>= shift
-        found = np.bincount(bits.astype(np.intp))
+        found = floats.count_digits(model, base, above, shift) if kind.char == "f" else None
+        if found is None:
+            found = _count_in_numpy(model, base, kind, above, shift)
         with lock:
             counts[: len(found)] += found
 
     scan(count)
     return counts
+
+
+def _count_in_numpy(model: NDArray, base: NDArray, kind: DType, above: int, shift: int) -> NDArray:
+    with np.errstate(over="ignore"):
+        sizes = delta(model, base, kind).ravel("K")
+    bits = np.abs(sizes, out=sizes).view(f"u{kind.itemsize}")
+    if shift + _DIGIT_BITS < 8 * kind.itemsize:
+        bits ^= above << shift + _DIGIT_BITS
+        bits = bits[bits < 1 << shift + _DIGIT_BITS]
+    bits >>= shift
+    return np.bincount(bits.astype(np.intp))
 
 
 def draws(region: Region, shape: Shape, key: int, chance: float) -> NDArray:
@@ -101,7 +109,50 @@ def draws(region: Region, shape: Shape, key: int, chance: float) -> NDArray:
     return out
 
 
-def elected_mean(terms: Sequence[NDArray], weights: Sequence[float]) -> NDArray:
+def add_deltas(
+    models: Sequence[floats.Tuned],
+    base: NDArray,
+    *,
+    elects: bool,
+    scale: float,
+    dtype: DType,
+    name: str,
+    out: NDArray | None = None,
+) -> NDArray:
+    """`base`, and `scale` times the sum of the deltas, or the mean of those that win an election.
+
+    It is taken in at least float32, and rounded once. Raises RangeError for what `dtype` lacks.
+    """
+    if (result := floats.add_deltas(models, base, elects, scale, dtype, out)) is not None:
+        return result
+    kind = working_dtype([dtype, base.dtype, *[x.values.dtype for x in models]])
+    base = widened(base)
+    try:
+        with np.errstate(all="ignore", over="raise"):
+            terms = [_weighted_delta(x, base, kind) for x in models]
+            weights = [x.weight for x in models]
+            total = _elected_mean(terms, weights) if elects else sum(terms[1:], terms[0])
+            if scale != 1:
+                total *= scale
+            total += base
+    except FloatingPointError:
+        raise out_of_range(name, "has a delta or a sum", kind) from None
+    return rounded(total, dtype, name, out)
+
+
+def _weighted_delta(model: floats.Tuned, base: NDArray, kind: DType) -> NDArray:
+    term = delta(model.values, base, kind)
+    if model.drawn is not None:
+        term *= model.drawn
+        term /= model.density
+    elif model.least:
+        term *= np.abs(term) >= model.least
+    if model.weight != 1:
+        term *= model.weight
+    return term
+
+
+def _elected_mean(terms: Sequence[NDArray], weights: Sequence[float]) -> NDArray:
     """Of weighted deltas, which it uses up, the mean of those that have the sign of their sum."""
     plus = sum(terms[1:], terms[0]) >= 0
     mean, share = terms[0], np.zeros_like(terms[0])

@@ -11,6 +11,7 @@ from float_array.kernels.casts import converted
 from float_array.kernels.dtypes import DType, NDArray
 from float_array.kernels.regions import Region, extent, part_of, split, tiles, whole, within
 from float_array.kernels.rounding import rounded, widened
+from float_array.models.average import summed
 from float_array.sources.source import BLOCK, Reading, Source
 
 # BLAS starts no threads of its own, beneath each of ours, for so few multiplications.
@@ -105,18 +106,14 @@ def folded(
     wide = np.dtype(np.float64 if weight.dtype.itemsize > 4 else np.float32)
     sides = (x.reshape(x.shape[0], -1)._fa_source for x in (a, b))
     update = wrap(Update(next(sides), next(sides), factor, flipped, wide))
-    total = blockwise(_sum, weight.reshape(update.shape), update, dtype=wide)
-    if magnitude is not None:
-        norms = wrap(Norms(total._fa_source, 0 if flipped else 1))
-        total = blockwise(_rescaled, total, magnitude.reshape(norms.shape), norms, dtype=wide)
+    plain = weight.reshape(update.shape)
+    if magnitude is None:
+        return summed(name, [plain, update], (1.0, 1.0), weight.dtype).reshape(weight.shape)
+    total = summed(name, [plain, update], (1.0, 1.0), wide)
+    norms = wrap(Norms(total._fa_source, 0 if flipped else 1))
+    total = blockwise(_rescaled, total, magnitude.reshape(norms.shape), norms, dtype=wide)
     result = blockwise(partial(rounded, dtype=weight.dtype, name=name), total, dtype=weight.dtype)
     return result.reshape(weight.shape)
-
-
-def _sum(weight: NDArray, update: NDArray) -> NDArray:
-    with np.errstate(all="ignore"):
-        total: NDArray = widened(weight) + update
-    return total
 
 
 def _rescaled(values: NDArray, magnitude: NDArray, norms: NDArray) -> NDArray:

@@ -1,7 +1,6 @@
 """Merges of models: along a line or an arc, or by what each has learned since their base."""
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
 from functools import cache, partial
 from math import floor, isfinite
 from operator import index
@@ -16,8 +15,9 @@ from float_array.arrays.weight_map import WeightMap, as_weights
 from float_array.errors import DTypeError, ShapeError
 from float_array.kernels import merges
 from float_array.kernels.dtypes import DType, NDArray
+from float_array.kernels.floats import Filling, Tuned
 from float_array.kernels.regions import chunk_shape_of
-from float_array.kernels.rounding import floating_dtype, out_of_range, rounded, widened
+from float_array.kernels.rounding import floating_dtype
 from float_array.kernels.spec import Spec
 from float_array.kernels.sums import weighted_sum, working_dtype
 from float_array.models.average import summed
@@ -77,7 +77,8 @@ def _from_base(
     weights = x.setting.coefficients or (1.0,) * (len(x.arrays) - 1)
     thinned = {i: thin(x, i, d) for i, d in enumerate(x.setting.densities) if thin and d < 1}
     densities = {i: x.setting.densities[i] for i in thinned}
-    fn = _Deltas(x.name, weights, densities, elects, x.setting.scale, x.kind, x.dtype)
+    options = {"elects": elects, "scale": x.setting.scale, "dtype": x.dtype, "name": x.name}
+    fn = Filling(_with_deltas, weights, densities, **options)
     return blockwise(fn, *x.arrays, *thinned.values(), dtype=x.dtype)
 
 
@@ -101,41 +102,19 @@ def _measured(fn: Callable[..., Any], arrays: list[BaseFloatArray], dtype: DType
     return wrap(Measured(fn, list(map(source_of, arrays)), dtype))
 
 
-@dataclass(slots=True)
-class _Deltas:
+def _with_deltas(
+    weights: tuple[float, ...],
+    densities: dict[int, float],
+    *blocks: NDArray,
+    **options: Any,
+) -> NDArray:
     """Takes a block of each model and of the base, then a threshold or draws for each density."""
-
-    name: str
-    weights: tuple[float, ...]
-    densities: dict[int, float]  # by the number of the model
-    elects: bool
-    scale: float
-    kind: DType
-    dtype: DType
-
-    def __call__(self, *blocks: NDArray) -> NDArray:
-        models, (base, *thinning) = blocks[: len(self.weights)], blocks[len(self.weights) :]
-        base = widened(base)
-        try:
-            with np.errstate(all="ignore", over="raise"):
-                terms = [merges.delta(model, base, self.kind) for model in models]
-                for (i, density), by in zip(self.densities.items(), thinning, strict=True):
-                    if by.dtype == bool:
-                        terms[i] *= by
-                        terms[i] /= density
-                    else:
-                        terms[i] *= np.abs(terms[i]) >= by
-                for term, weight in zip(terms, self.weights, strict=True):
-                    if weight != 1:
-                        term *= weight
-                elected = merges.elected_mean(terms, self.weights) if self.elects else None
-                total = sum(terms[1:], terms[0]) if elected is None else elected
-                if self.scale != 1:
-                    total *= self.scale
-                total += base
-        except FloatingPointError:
-            raise out_of_range(self.name, "has a delta or a sum", self.kind) from None
-        return rounded(total, self.dtype, self.name)
+    models = list(map(Tuned, blocks, weights))
+    base, *thinning = blocks[len(weights) :]
+    for (i, density), by in zip(densities.items(), thinning, strict=True):
+        kept = {"drawn": by, "density": density} if by.dtype == bool else {"least": by.item()}
+        models[i] = models[i]._replace(**kept)
+    return merges.add_deltas(models, base, **options)
 
 
 class _Method(NamedTuple):
