@@ -26,7 +26,7 @@ from tests.support import PATIENCE, ROOT, run_python, same_weights
 
 pytestmark = pytest.mark.slow
 
-TABLE = np.arange(12 << 18, dtype=np.float32).reshape(-1, 1024)  # 12 MiB: three ranges, two parts
+TABLE = np.arange(12 << 18, dtype=np.float32).reshape(-1, 1024)  # 12 MiB: two ranges, two parts
 _PAUSE = timedelta(milliseconds=1)
 HASTY = {
     "retry_config": {
@@ -329,7 +329,9 @@ def test_the_manuals_example_runs(server):
     assert fa.load("s3://bucket/small")["bias"].dtype.name == "bfloat16"
 
 
-def test_workers_of_a_pool_and_of_dask_fetch_for_themselves(table, tmp_path):
+def test_workers_of_a_pool_and_of_dask_fetch_and_upload_for_themselves(
+    table, server, bucket, tmp_path
+):
     code = f"""
         import multiprocessing
         from concurrent.futures import ProcessPoolExecutor
@@ -342,10 +344,39 @@ def test_workers_of_a_pool_and_of_dask_fetch_for_themselves(table, tmp_path):
         local = dict(n_workers=1, host="127.0.0.1", dashboard_address=None)
         with distributed.LocalCluster(**local) as cluster, distributed.Client(cluster) as client:
             fa.save(weights, "dask", executor=fa.DaskExecutor(client))
+            weights["u"] = weights["t"] * 2
+            fa.save(weights, "{bucket}-b", executor=fa.DaskExecutor(client), max_shard_size=1)
     """
     run_python(code, cwd=tmp_path)
     for name in ("pool", "dask"):
         same_weights(fa.load(tmp_path / name), {"t": TABLE[100:200] + 1})
+    same_weights(fa.load(f"{bucket}-b"), {"t": TABLE[100:200] + 1, "u": (TABLE[100:200] + 1) * 2})
+
+
+def test_a_worker_that_outlives_a_failed_save_leaves_nothing_in_the_bucket(server, bucket):
+    begun, failed = threading.Event(), threading.Event()
+
+    def late(box):
+        begun.set()
+        assert failed.wait(PATIENCE)
+        return np.ones(2, np.float32)
+
+    def broken(box):
+        assert begun.wait(PATIENCE)
+        raise ZeroDivisionError
+
+    old = {"a": np.zeros(2), "b": np.zeros(2)}
+    with ThreadPoolExecutor(2) as pool:
+        fa.save(old, bucket, executor=pool)  # one file
+        fa.save(old, bucket, executor=pool, max_shard_size=1)
+        before = server.ask("GET", f"/bucket?list-type=2&prefix={bucket[12:]}/")
+        new = {"a": fa.from_chunks(late, 2), "b": fa.from_chunks(broken, 2)}
+        with pytest.raises(ZeroDivisionError):
+            fa.save(new, bucket, executor=pool, max_shard_size=1)
+        failed.set()
+    assert server.ask("GET", f"/bucket?list-type=2&prefix={bucket[12:]}/") == before
+    assert before.count(b"<Key>") == 3 and not server.open_uploads()
+    same_weights(fa.load(bucket), old)
 
 
 def test_a_distributed_checkpoint_is_read_from_a_bucket(server, bucket, tmp_path):

@@ -59,3 +59,20 @@ def test_a_call_sees_its_callers_context_variables_as_they_were():
     request.set("second")
     writer.finish()
     assert (call.result(), request.get()) == ("first", "second")
+
+
+@pytest.mark.parametrize("backend", ["asyncio", "trio"])
+@pytest.mark.parametrize("in_folder", [False, True])
+def test_a_follower_waits_in_any_loop(backend, in_folder, tmp_path):
+    async def main():
+        with fa.Channel(tmp_path if in_folder else None) as channel:
+            with pytest.raises(TimeoutError):
+                await anext(channel.follow(timeout=0.02))
+            await channel.publish({"w": np.zeros(2)})
+            async for number, weights in channel.follow():
+                assert weights["w"].tolist() == [number] * 2
+                if number == 3:
+                    break
+                channel.publish({"w": np.full(2, number + 1.0)})
+
+    anyio.run(main, backend=backend)

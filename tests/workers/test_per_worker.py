@@ -12,10 +12,12 @@ import numpy as np
 import pytest
 
 import float_array as fa
+from float_array.workers.residents import residents
 from tests.support import PATIENCE, eventually
 from tests.workers import probes
 
-WEIGHTS = {"w": np.arange(1 << 17, dtype=np.float32)}
+N = 1 << 17
+WEIGHTS = {"w": np.arange(N, dtype=np.float32)}
 
 
 class Model:
@@ -106,3 +108,39 @@ def backing_of(tensors):
 def test_a_handle_that_submit_cannot_see_says_so():
     with pytest.raises(TypeError, match="argument of submit"):
         pickle.dumps(fa.per_worker(dict))
+
+
+@pytest.mark.slow
+def test_lazy_arguments_are_computed_for_the_build_and_not_for_each_call(executor):
+    reads = []
+    total = fa.per_worker(np.sum, fa.from_chunks(lambda _: reads.append(1) or np.ones(N), N, float))
+    assert [fa.submit(float, total, executor=executor).result(PATIENCE) for _ in "abc"] == [N] * 3
+    assert len(reads) == 1
+
+
+@pytest.mark.slow
+def test_a_pool_whose_workers_all_have_it_is_not_sent_its_arguments_again():
+    reads = []
+    total = fa.per_worker(np.sum, fa.from_chunks(lambda _: reads.append(1) or np.ones(2), 2, float))
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        assert [fa.submit(float, total, executor=pool).result(PATIENCE) for _ in "abc"] == [2] * 3
+    assert len(reads) == 1  # so small an array goes by value
+
+
+def forget_all():
+    residents._cells.clear()
+
+
+@pytest.mark.slow
+def test_a_worker_that_lacks_what_it_was_thought_to_have_is_sent_it_again(tmp_path):
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        model = fa.per_worker(Model, WEIGHTS, tmp_path)
+        marks = []
+        for _ in range(2):
+            for i in range(3):
+                mark, result = fa.submit(predict, model, np.array([i]), executor=pool).result()
+                assert result == [i]
+                marks.append(mark)
+            pool.submit(forget_all).result()
+        assert len(set(marks)) == 2
+        assert "memfd" in fa.submit(probes.backing, WEIGHTS["w"], executor=pool).result()[0]

@@ -9,7 +9,7 @@ import threading
 import time
 import weakref
 from collections import deque
-from collections.abc import Awaitable, Callable, Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import CancelledError
 from contextlib import contextmanager, suppress
 from queue import Empty, SimpleQueue
@@ -17,6 +17,7 @@ from typing import Any, Generic, TypeVar
 
 from float_array._runtime import lifetime
 from float_array._runtime.failure import Failure, log
+from float_array._runtime.loops import for_this_task
 from float_array._runtime.pool import here, pool
 from float_array.errors import PendingError
 
@@ -168,7 +169,7 @@ class Cell(Generic[T]):
 
     def __await__(self) -> Generator[Any, None, T]:
         if not self.poll():
-            arrived, wake = _for_this_task()
+            arrived, wake = for_this_task()
             self.subscribe(wake, urgent=True)
             pool.step_aside()
             try:
@@ -220,27 +221,6 @@ class Cell(Generic[T]):
             unvisited = set(cell.inputs) - visited
             visited |= unvisited
             stack += unvisited
-
-
-def _for_this_task() -> tuple[Awaitable[object], Callback]:
-    """Something of its own to await, under asyncio or trio, and what ends that from any thread."""
-    asyncio = sys.modules.get("asyncio")
-    if (loop := asyncio and asyncio._get_running_loop()) or "trio" not in sys.modules:
-        future = (loop or sys.modules["asyncio"].get_running_loop()).create_future()
-        arrived, call_soon = future, future.get_loop().call_soon_threadsafe
-
-        def end() -> object:
-            return future.done() or future.set_result(None)
-    else:
-        trio = sys.modules["trio"]
-        event, call_soon = trio.Event(), trio.lowlevel.current_trio_token().run_sync_soon
-        arrived, end = event.wait(), event.set
-
-    def wake(_: object) -> None:
-        with suppress(RuntimeError):  # the loop has closed
-            call_soon(end)
-
-    return arrived, wake
 
 
 def _poll_loops() -> None:

@@ -2,9 +2,9 @@
 
 import os
 import select
-import sys
 from contextlib import suppress
 
+from float_array._runtime.loops import readable
 from float_array.storage.mapping import Descriptor
 
 # A dead publisher's pipe hangs up, unless a child that was forked behind Python's back holds it.
@@ -31,13 +31,5 @@ class BellWatch:
         self._edges.poll(min(seconds, _LONGEST_WAIT))
 
     async def wait_async(self, seconds: float) -> None:
-        asyncio = sys.modules["asyncio"]
-        loop, rung = asyncio.get_running_loop(), asyncio.Event()
-        timer = loop.call_later(min(seconds, _LONGEST_WAIT), rung.set)
-        loop.add_reader(self._edges, rung.set)
-        try:
-            await rung.wait()
-        finally:
-            loop.remove_reader(self._edges)
-            timer.cancel()
+        await readable(self._edges.fileno(), min(seconds, _LONGEST_WAIT))
         self._edges.poll(0)

@@ -1,7 +1,6 @@
 """A channel's versions as numbered model folders."""
 
 import os
-import sys
 import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
@@ -9,6 +8,7 @@ from functools import partial
 from typing import Any
 
 from float_array._runtime.failure import log
+from float_array._runtime.loops import sleep
 from float_array._runtime.text import printable
 from float_array.arrays.weight_map import WeightMap
 from float_array.channel import records
@@ -41,7 +41,7 @@ class _Polling:
         time.sleep(self._next(seconds))
 
     async def wait_async(self, seconds: float) -> None:
-        await sys.modules["asyncio"].sleep(self._next(seconds))
+        await sleep(self._next(seconds))
 
 
 class PlaceShelf:

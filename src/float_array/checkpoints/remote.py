@@ -1,29 +1,27 @@
-"""Files of a save, computed and written by an executor's workers on a shared file system."""
+"""Files of a save, computed and written by an executor's workers."""
 
-import os
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable
 from concurrent.futures import Executor
 
 from float_array._runtime.cell import join
 from float_array._runtime.futures import follow
 from float_array.storage.content import Advance, Content
-from float_array.storage.local import sync_file
-from float_array.storage.mapping import Descriptor
+from float_array.storage.store import Draft
 from float_array.workers.recipes import Recipe
 from float_array.workers.submit import submit
 
 
 def write_remotely(
-    executor: Executor, plans: Mapping[str, Content], counts: list[int], advance: Advance
+    executor: Executor, draft: Draft, files: Iterable[tuple[str, Content, int]], advance: Advance
 ) -> None:
-    """Fill the staged, empty files whose paths are the keys of `plans`, and wait for all.
-
-    `advance` hears the count of each file as it is finished.
-    """
+    """Write each name's content, and wait for all. `advance` hears its count as it is finished."""
     cells = []
     try:
-        for (path, plan), count in zip(plans.items(), counts, strict=True):
-            cells.append(cell := follow(submit(_write, path, Recipe(plan), executor=executor)))
+        for name, content, count in files:
+            if (write := draft.delegate(name)) is None:
+                draft.write(name, content, advance)
+                continue
+            cells.append(cell := follow(submit(_write, write, Recipe(content), executor=executor)))
             cell.subscribe(lambda ended, n=count: ended.failure or advance(n))  # type: ignore[misc]
         if (everything := join(cells)) is not None:
             everything.result()
@@ -35,13 +33,6 @@ def write_remotely(
         raise
 
 
-def _write(path: str, recipe: Recipe) -> None:
+def _write(write: Callable[[Content], None], recipe: Recipe) -> None:
     """Runs on a worker. A second try, after a worker was killed, writes the same bytes again."""
-    try:
-        file = Descriptor(os.open(path, os.O_WRONLY))  # never creates: the save may have given up
-    except FileNotFoundError as error:
-        error.add_note(f"The worker on {os.uname().nodename} must see the folder at the same path.")
-        raise
-    recipe.open().fill(file.fd, lambda _: os.stat(path))  # and stops if it does so later
-    sync_file(file.fd)
-    file.close()
+    write(recipe.open())

@@ -45,7 +45,7 @@ def save(
     storage_options: Mapping[str, Any] | None = None,
     group: Any = None,
 ) -> None:
-    """Write a weight map or a nested tree to a `.safetensors` or `.npz` file or a model folder.
+    """Write a weight map or a nested tree to a model folder, or a safetensors, torch or npz file.
 
     Waits for pending arrays, and streams lazy ones. When it returns, the checkpoint is on the
     disk; until then, and after any error or crash, a reader finds the old one whole.

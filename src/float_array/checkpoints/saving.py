@@ -124,7 +124,7 @@ class Saving:
         index = os.path.join(destination.folder, self._index)
         if self._sharded:
             draft = stack.enter_context(store.draft(destination.folder, [index, destination.path]))
-            called = {name: draft.vacant(name) for name in self._plans}
+            called = {name: draft.vacant(name, self._executor is not None) for name in self._plans}
             self._write(draft, called.values(), advance)
             shard_of = {key: called[name] for key, name in self._shard_of.items()}
             return lambda: commit_shards(
@@ -150,8 +150,8 @@ class Saving:
             for name, plan in plans:
                 draft.write(name, plan, advance)
         else:
-            staged = {draft.reserve(name): plan for name, plan in plans}
-            write_remotely(self._executor, staged, self._counts, advance)
+            files = ((*each, count) for each, count in zip(plans, self._counts, strict=True))
+            write_remotely(self._executor, draft, files, advance)
 
 
 @contextmanager

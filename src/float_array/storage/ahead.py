@@ -17,7 +17,7 @@ from float_array._runtime.lifetime import after_fork
 from float_array.storage.bytes import Bytes
 from float_array.storage.network import REQUESTS, begin, outcome
 
-RANGE_BYTES = 4 << 20  # of one request
+RANGE_BYTES = 8 << 20  # of one request
 SMALL_GAP = 32 << 10  # reading past this many bytes costs less than one more request
 _AHEAD_BYTES = 64 << 20  # that a plan holds or has on their way
 _SLACK = 16  # how many steps behind the foremost reader another may be

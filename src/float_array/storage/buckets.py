@@ -4,6 +4,7 @@ import os
 import re
 from collections.abc import Hashable, Iterable
 from contextlib import AbstractContextManager, suppress
+from functools import partial
 
 from float_array.errors import FormatError
 from float_array.storage.client import Client, client_for
@@ -51,7 +52,7 @@ class BucketStore(Served):
         return not self._key(path) or super().seems_folder(path)
 
     def draft(self, folder: str, like: Iterable[str] = ()) -> Draft:
-        return Uploads(self, folder, lambda path: self.route(path, writing=True))
+        return Uploads(self, folder, partial(self.route, writing=True))
 
     def remove(self, *paths: str) -> None:
         for path in paths:

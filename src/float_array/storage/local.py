@@ -7,8 +7,9 @@ import re
 import shutil
 import stat
 import time
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import AbstractContextManager, closing, contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Self
 
@@ -201,6 +202,9 @@ class LocalDraft(Draft):
         self._create(name, self._like).close()
         return self.staged(name)
 
+    def delegate(self, name: str) -> Callable[[Content], None]:
+        return partial(_fill_reserved, self.reserve(name))
+
     def write(self, name: str, content: Content, advance: Advance = lambda _: None) -> None:
         with closing(self._create(name, self._like)) as file:
             content.fill(file.fd, advance)
@@ -211,7 +215,7 @@ class LocalDraft(Draft):
             os.replace(self.staged(name), self.final(name))
         sync_folder(self.folder)
 
-    def vacant(self, name: str) -> str:
+    def vacant(self, name: str, delegated: bool = False) -> str:
         return name  # `commit` clears the way
 
     def commit(self, parts: list[str], index: str, listing: Listing, rivals: list[str]) -> set[str]:
@@ -245,3 +249,14 @@ class LocalDraft(Draft):
             raise
         sync_folder(self.folder)
         return linked
+
+
+def _fill_reserved(path: str, content: Content) -> None:
+    try:
+        file = Descriptor(os.open(path, os.O_WRONLY))  # never creates: the save may have given up
+    except FileNotFoundError as error:
+        error.add_note(f"The worker on {os.uname().nodename} must see the folder at the same path.")
+        raise
+    content.fill(file.fd, lambda _: os.stat(path))  # and stops if it does so later
+    sync_file(file.fd)
+    file.close()

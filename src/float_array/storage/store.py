@@ -132,10 +132,20 @@ class Draft:
 
     def reserve(self, name: str) -> str:
         """The local path of a new, empty file, for other processes to fill and sync."""
-        raise FormatError(
+        raise self._only_here()
+
+    def _only_here(self) -> FormatError:
+        return FormatError(
             f"Only this process can write to {printable(self.folder)}. "
             "For others to take part, save to a folder that they all see."
         )
+
+    def delegate(self, name: str) -> Callable[[Content], None] | None:
+        """A call that pickles, by which another process writes a new file. None if it must be this.
+
+        It may be made again, and fails once the draft is given up.
+        """
+        raise self._only_here()
 
     def final(self, name: str) -> str:
         return os.path.join(self.folder, name)
@@ -143,8 +153,8 @@ class Draft:
     def spare(self, name: str) -> str:
         return f".new-{self.tag}".join(os.path.splitext(name))
 
-    def vacant(self, name: str) -> str:
-        """What to call a part, so that it replaces none that the old version needs."""
+    def vacant(self, name: str, delegated: bool = False) -> str:
+        """What to call a part, so that it replaces none that another version needs."""
         return name if self.store.version(self.final(name)) is None else self.spare(name)
 
     def commit(self, parts: list[str], index: str, listing: Listing, rivals: list[str]) -> set[str]:

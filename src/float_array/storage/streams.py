@@ -108,7 +108,7 @@ class _Pour(Draft):
     def __exit__(self, *_: object) -> None:
         pass
 
-    def vacant(self, name: str) -> str:
+    def vacant(self, name: str, delegated: bool = False) -> str:
         raise FormatError(f"Shards cannot go into {self.folder}. Save to a folder, or as one file.")
 
     def write(self, name: str, content: Content, advance: Advance = lambda _: None) -> None:

@@ -1,13 +1,17 @@
 """New files for a bucket. Each goes up in parts as it is made, and appears whole or not at all."""
 
+import errno
+import os
+from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
 from float_array._runtime import lifetime
+from float_array.storage.bytes import Held
 from float_array.storage.client import explained
-from float_array.storage.content import Advance, Content
+from float_array.storage.content import Advance, Content, Verbatim
 from float_array.storage.ranges import Route
 from float_array.storage.store import Draft, Store
 
@@ -43,11 +47,12 @@ class Uploads(Draft):
                 with suppress(OSError), self.store.locked(self.folder):  # or the next save does
                     self.store.remove(*map(self.final, self._unclaimed))
 
-    def vacant(self, name: str) -> str:
+    def vacant(self, name: str, delegated: bool = False) -> str:
         if self._taken is None:
             self._turn.enter_context(self.store.locked(self.folder))
             self._taken = set(self.store.names(self.folder) or ())
-        self._shards.add(name := self.spare(name) if name in self._taken else name)
+        # A worker may outlive its save, and must not then replace a later one's shard.
+        self._shards.add(name := self.spare(name) if delegated or name in self._taken else name)
         return name
 
     def write(self, name: str, content: Content, advance: Advance = lambda _: None) -> None:
@@ -68,6 +73,12 @@ class Uploads(Draft):
                 self._unclaimed.append(name)
                 self._end(name)
 
+    def delegate(self, name: str) -> Callable[[Content], None] | None:
+        if name not in self._shards:
+            return None  # the end of its upload is the commit
+        self.write(name, Verbatim(Held(b"")))  # tells the worker that its shard is still wanted
+        return partial(_upload_in_place, self.store, self.final(name), self._route)
+
     def _end(self, name: str) -> None:
         explained(self.final(name), self._open[name].close)
         del self._open[name]
@@ -78,6 +89,25 @@ class Uploads(Draft):
                 self._unclaimed.remove(name)
             else:
                 self._end(name)
+
+
+def _upload_in_place(store: Store, path: str, route: Route, content: Content) -> None:
+    folder, name = os.path.split(path)
+
+    def check() -> None:
+        if store.version(path) is None:
+            raise FileNotFoundError(
+                errno.ENOENT,
+                f"The save was given up, or the worker on {os.uname().nodename} reaches another "
+                "store, since it does not find",
+                path,
+            )
+
+    with Uploads(store, folder, route) as draft:
+        check()
+        draft.write(name, content)
+        check()
+        draft.publish(name)
 
 
 def _send(path: str, writer: Any, content: Any) -> int:

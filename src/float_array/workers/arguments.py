@@ -5,13 +5,14 @@ import itertools
 import os
 import weakref
 from collections.abc import Callable
+from concurrent.futures import Executor
 from functools import cache, partial
 from itertools import pairwise, repeat
 from typing import Any, Generic, NamedTuple, NoReturn, TypeVar
 
 import numpy as np
 
-from float_array._runtime.cell import Cell
+from float_array._runtime.cell import Cell, join
 from float_array.arrays.base import BaseFloatArray, asarray
 from float_array.arrays.weight_map import WeightMap
 from float_array.errors import DTypeError, ShapeError
@@ -64,6 +65,9 @@ class PerWorker(Generic[T]):
 
     def __init__(self, build: Callable[..., T], held: "Arguments") -> None:
         self._build, self._held = build, held
+        held.pending = list(filter(None, [join(held.pending)]))
+        # The workers of each process pool that have built it, and so need its arrays no more.
+        self._builders = weakref.WeakKeyDictionary[Executor, set[int]]()
         self._sign = new_descriptor()
         self._key = (_process_name(os.getpid()), next(_numbers))
         _living.add(self._key[1])
@@ -105,7 +109,7 @@ class Arguments:
         self.arrays: list[Source] = []
         self.pending: list[Cell[Any]] = []  # what those wait for
         self.tracked: list[BaseFloatArray] = []  # those that have a place in a gradient's graph
-        self.handles: list[PerWorker[Any]] = []  # which must live as long as the call
+        self.handles: list[tuple[PerWorker[Any], Built]] = []  # they live as long as the call
         self._ends: list[int] = []  # how many arrays had been found by the end of each argument
         self._slots: dict[int, Slot] = {}
         self._inside: set[int] = set()
@@ -144,9 +148,10 @@ class Arguments:
         self.arrays += inner.arrays
         self.pending += inner.pending
         self._ends += [start, *[start + end for end in inner._ends]]
-        self.handles.append(handle)
         claim = Claim(*handle._key, frozenset(_living), Address.of(handle._sign))
-        return Built(claim, handle._build, inner.args, inner.kwargs, start, len(self.arrays))
+        built = Built(claim, handle._build, inner.args, inner.kwargs, start, len(self.arrays))
+        self.handles.append((handle, built))
+        return built
 
     def _slot(self, array: Any) -> Slot:
         slot = self._slots.get(id(array))
@@ -195,7 +200,17 @@ def _replaced(container: Any, items: list[tuple[Any, Any]]) -> Any:
     return new
 
 
-def fill(held: Any, values: list[NDArray]) -> Any:
+class _Values(dict[int, NDArray]):
+    """Each is read when it is first asked for, so those of a `Built` only for its build."""
+
+    read: Callable[[int], NDArray]
+
+    def __missing__(self, number: int) -> NDArray:
+        values = self[number] = self.read(number)
+        return values
+
+
+def fill(held: Any, values: _Values) -> Any:
     """An argument as the function sees it."""
     kind = type(held)
     if kind is Slot:
@@ -203,8 +218,10 @@ def fill(held: Any, values: list[NDArray]) -> Any:
     if kind is Slots:
         return {name: values[number] for name, number in held.items()}
     if kind is Built:
-        own = values[held.start : held.stop]
-        return residents.get(held.claim, partial(call_with, held.fn, held.args, held.kwargs, own))
+        build = partial(
+            call_with, held.fn, held.args, held.kwargs, lambda n: values.read(held.start + n)
+        )
+        return residents.get(held.claim, build)
     if kind is Nest:
         return _replaced(held[0], [(key, fill(item, values)) for key, item in held[1]])
     return held
@@ -215,7 +232,10 @@ def name_of(fn: Any) -> str:
 
 
 def call_with(
-    fn: Callable[..., Any], args: list[Any], kwargs: dict[str, Any], values: list[NDArray]
+    fn: Callable[..., Any], args: list[Any], kwargs: dict[str, Any], read: Callable[[int], NDArray]
 ) -> Any:
+    """`read` gives the ndarray with a number."""
+    values = _Values()
+    values.read = read
     named = kwargs and {name: fill(held, values) for name, held in kwargs.items()}
     return fn(*map(fill, args, repeat(values)), **named)

@@ -15,6 +15,7 @@ from float_array._runtime.lifetime import after_fork
 from float_array._runtime.pool import finish_first_at_exit, pool, start_thread, unfinished
 from float_array._runtime.tasks import Job
 from float_array.errors import DTypeError, PendingError
+from float_array.kernels.dtypes import NDArray
 from float_array.sources.keeping import values_of
 from float_array.sources.source import Source
 from float_array.storage.segments import LARGE
@@ -118,11 +119,12 @@ class _DaskCall:
 
     def __call__(self, *inputs: Boxed) -> Boxed:
         by_key = dict(zip(self.keys, inputs, strict=True))
-        values = [
-            values_of(x.follow(by_key[x.key]) if isinstance(x, Reference) else x).view()
-            for x in self._arrays
-        ]
-        result = call_with(*self._call, values)
+
+        def read(number: int) -> NDArray:
+            x = self._arrays[number]
+            return values_of(x.follow(by_key[x.key]) if isinstance(x, Reference) else x).view()
+
+        result = call_with(*self._call, read)
         return Boxed(
             result if self._promised is None else accept(self._promised, self.__name__, result)
         )

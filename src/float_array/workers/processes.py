@@ -33,8 +33,9 @@ from float_array.storage.segments import new_descriptor
 from float_array.workers import handles
 from float_array.workers.arguments import Arguments, call_with, name_of
 from float_array.workers.attachments import attachments
-from float_array.workers.placement import Placer
+from float_array.workers.placement import Place, Placer
 from float_array.workers.replies import Reply, read_reply, write_error, write_result
+from float_array.workers.residents import residents
 
 HAS_PROC = os.path.isdir("/proc/self/fd")
 
@@ -57,6 +58,8 @@ class ProcessJob(ExecutorJob[Any]):
         self._descriptors: list[Descriptor] = []
         self._output: Descriptor | None = None
         self._awaited: Cell[Any] | None = None
+        self._builders: list[set[int]] = []  # of each `per_worker` among its arguments
+        self._is_partial = False  # it went without the arrays of one that all workers had built
 
     def stop(self) -> bool:
         # The pool's own future is left alone: on Python 3.11, a cancelled one makes a pool that
@@ -72,15 +75,24 @@ class ProcessJob(ExecutorJob[Any]):
         if call is None:
             return b""
         fn, (held,) = call
+        self._builders = [x._builders.setdefault(self.executor, set()) for x, _ in held.handles]
+        workers = {*(getattr(self.executor, "_processes", None) or [None])}
+        known = zip(held.handles, self._builders, strict=True)
+        built = [each for (_, each), builders in known if workers <= builders]
+        sources: list[Source | None] = [*held.arrays]
+        for each in built:
+            sources[each.start : each.stop] = [None] * (each.stop - each.start)
+        self._is_partial = bool(built)
         addresses: list[Address] = []
         output = None
         if self.executor in _by_value_only or not HAS_PROC:
-            arrays = [_inline(array) for array in held.arrays]
+            arrays = [source and _inline(source) for source in sources]
         else:
-            addresses, arrays = self._share(held)
+            addresses, arrays = self._share(sources, held.groups())
             self._output = new_descriptor()
             output = Address.of(self._output, os.fstat(self._output.fd))
-        message = (fn, held.args, held.kwargs, addresses, arrays, output)
+        claims = [each.claim for each in built]
+        message = (fn, held.args, held.kwargs, claims, addresses, arrays, output)
         stream = io.BytesIO()
         try:
             _pickler_for(_home_of(self.executor))(stream).dump(message)
@@ -89,17 +101,22 @@ class ProcessJob(ExecutorJob[Any]):
             return b""
         return stream.getvalue()
 
-    def _share(self, held: Arguments) -> tuple[list[Address], list[tuple[Any, ...]]]:
+    def _share(
+        self, sources: list[Source | None], groups: list[slice]
+    ) -> tuple[list[Address], list[tuple[Any, ...] | None]]:
         placer = Placer()
-        places = [place for group in held.groups() for place in placer.place(held.arrays[group])]
+        places = iter(
+            [x for group in groups for x in placer.place([*filter(None, sources[group])])]
+        )
         self._descriptors = list(placer.descriptors.values())
         numbers = {origin: i for i, origin in enumerate(placer.descriptors)}
-        arrays = [
-            _inline(array)
-            if place is None
-            else (numbers[place.origin], array.shape, array.dtype, place.offset, place.strides)
-            for array, place in zip(held.arrays, places, strict=True)
-        ]
+
+        def described(source: Source, place: Place | None) -> tuple[Any, ...]:
+            if place is None:
+                return _inline(source)
+            return numbers[place.origin], source.shape, source.dtype, place.offset, place.strides
+
+        arrays = [source and described(source, next(places)) for source in sources]
         return [Address.of(descriptor) for descriptor in self._descriptors], arrays
 
     def receive(self, future: Future[Any]) -> None:
@@ -107,7 +124,10 @@ class ProcessJob(ExecutorJob[Any]):
         failed = future.cancelled() or future.exception() is not None
         if not failed and future.result() is None and not self.done and self._sent:
             awaited, self._awaited = self._awaited, None
-            if awaited is None:
+            if self._is_partial:
+                for builders in self._builders:
+                    builders.clear()
+            elif awaited is None:
                 _by_value_only.add(self.executor)
             (awaited or ready(None)).subscribe(lambda _: pool.post(self.start))
             return
@@ -117,6 +137,8 @@ class ProcessJob(ExecutorJob[Any]):
             settle(self, future)
         elif (reply := future.result()) is not None:
             record(reply.span)
+            for builders in self._builders if reply.span and reply.trace is None else ():
+                builders.add(reply.span.process)
             result = read_reply(reply, output, frozen=self._check is not None)
             del output, reply
             self.resolve(result if self._check is None else self._check(result))
@@ -168,19 +190,21 @@ class _Parcel:
 
 
 def _serve(packed: bytes) -> Reply | None:
-    """Runs in the worker. None means that `fn` did not run: the call was empty, or unreachable."""
+    """Runs in the worker. None if `fn` did not run: the call was empty, or lacked its arrays."""
     if not packed:
         return None
     start, name = time.monotonic_ns(), "fn"
     try:
-        fn, args, kwargs, addresses, arrays, output = pickle.loads(packed)
+        fn, args, kwargs, claims, addresses, arrays, output = pickle.loads(packed)
+        if not all(map(residents.has, claims)):
+            return None
         try:
             mapped = [attachments.get(address) for address in addresses]
         except OSError:
             return None
-        values = [_unpack(mapped, *array) for array in arrays]
         name = name_of(fn)
-        reply = write_result(call_with(fn, args, kwargs, values), lambda: _open_output(output))
+        result = call_with(fn, args, kwargs, lambda number: _unpack(mapped, *arrays[number]))
+        reply = write_result(result, lambda: _open_output(output))
     except BaseException as error:
         reply = write_error(error)
     return reply._replace(span=Timing.since(start, name, "submit"))

@@ -44,6 +44,9 @@ class _Residents:
                 new.fail(error)
         return cell.result()
 
+    def has(self, claim: Claim) -> bool:
+        return claim[:2] in self._cells
+
     def forget(self, key: tuple[bytes, int]) -> None:
         self._cells.pop(key, None)
         self._signs.pop(key, None)

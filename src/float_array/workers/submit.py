@@ -139,7 +139,7 @@ def run(
 ) -> Any:
     if recordings:
         fn = partial(timed, name_of(fn), "submit", fn)
-    result = call_with(fn, args, kwargs, [values_of(source).view() for source in arrays])
+    result = call_with(fn, args, kwargs, lambda number: values_of(arrays[number]).view())
     return result if check is None else check(result)
 
 
