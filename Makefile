@@ -1,6 +1,8 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+# On two processes. A file stays on one, since its tests share servers, pools and clusters.
+PYTEST = $(BIN)/python -m pytest -q -n 2 --dist loadfile
 KERNELS := src/float_array/kernels
 OLDEST := numpy==2.1.3 ml-dtypes==0.5.0 tqdm==4.66.3 backports.zstd==1.0.0
 # Beside tests/kernels, which tries every level, these run again on the kernels' NumPy twins.
@@ -14,24 +16,26 @@ CORE_TESTS := tests/runtime tests/stress/test_graphs.py tests/workers/test_submi
 .PHONY: check lint test test-oldest test-free-threaded demo bench stress kernels gpu
 
 test: lint
-	$(BIN)/python -m pytest -q
-	FLOAT_ARRAY_KERNELS=numpy $(BIN)/python -m pytest -q -m "not slow" $(TWINNED)
+	$(PYTEST)
+	FLOAT_ARRAY_KERNELS=numpy $(PYTEST) -m "not slow" $(TWINNED)
 
 # The quick part, for use while you work.
 check: lint
-	$(BIN)/python -m pytest -q -m "not slow"
+	$(PYTEST) -m "not slow"
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	@# Tests start hundreds of processes, which may be forbidden to write bytecode.
+	$(BIN)/python -m compileall -q src
 
 # The same tests with the oldest versions of the required dependencies that pyproject.toml allows.
 test-oldest: VENV = .venv-oldest
 test-oldest:
 	$(PYTHON) -m venv $(VENV)
 	$(VENV)/bin/python -m pip install --quiet --editable ".[dev]" $(OLDEST)
-	$(VENV)/bin/python -m pytest -q
+	$(PYTEST)
 
 # The core's tests and the random graphs, on a Python such as python3.14t. The GIL must be off to
 # begin with, and an import that turns it on is an error.

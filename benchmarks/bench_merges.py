@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 
 import float_array as fa
-from benchmarks.bench_streaming import COLD, WIDTH, contest, noise
+from benchmarks.bench_streaming import at_two_sizes
 from benchmarks.harness import Row, checkpoint, in_fresh_process
 
 OURS = "import ml_dtypes; from float_array.cli.main import main"
@@ -89,27 +89,12 @@ def against_mergekit(scratch: Path) -> Iterator[Row]:
         yield Row(work, peak, "mergekit", their_peak, smaller, "MiB")
 
 
-def at_two_sizes(scratch: Path) -> Iterator[Row]:
-    paths, seconds = [scratch / f"{name}.safetensors" for name in ("a", "b", "base")], {}
-    for gigabytes in (0.5, 5):
-        rows = int(gigabytes * 1e9) // (4 * WIDTH)
-        for seed, path in enumerate(paths):
-            layers = {f"layer.{i}": noise(rows // 100, seed) for i in range(40)}
-            path.unlink(missing_ok=True)
-            fa.save({"huge": noise(rows * 6 // 10, seed), **layers}, path)
-        scripts = [(OURS + COLD, command(method)) for method in FLAGS]
-        results = contest(scripts, scratch / "out.safetensors", *paths, rounds=1)
-        for method, (seconds[method, gigabytes], peak) in zip(FLAGS, results, strict=True):
-            work = f"`{method}`, {gigabytes} GB, 60% of it in one tensor"
-            yield Row(work, peak, "the bound", 150, 1, "MiB")
-    for method in FLAGS:
-        # Linear time gives a ratio of 1; the target leaves a third for a disk's moods.
-        work = f"`{method}`, 5 GB, from the disk"
-        yield Row(work, seconds[method, 5], "10 times 0.5 GB", 10 * seconds[method, 0.5], 2 / 3)
+def every_method(scratch: Path) -> Iterator[Row]:
+    return at_two_sizes(scratch, {name: command(name) for name in FLAGS}, inputs=3, bound=150)
 
 
 def rows(scratch: Path) -> Iterator[Row]:
-    for part in (against_mergekit, at_two_sizes):
+    for part in (against_mergekit, every_method):
         folder = scratch / part.__name__
         folder.mkdir()
         yield from part(folder)

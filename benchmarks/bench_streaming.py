@@ -51,7 +51,12 @@ def commands(scratch: Path) -> Iterator[Row]:
         "merge": "assert main(['merge', *paths, '-o', out]) == 0",
         "diff": "assert main(['diff', *paths]) == 1",
     }
-    paths, seconds = [scratch / f"{name}.safetensors" for name in "ab"], {}
+    yield from at_two_sizes(scratch, lines, inputs=2, bound=100)
+
+
+def at_two_sizes(scratch: Path, lines: dict[str, str], inputs: int, bound: int) -> Iterator[Row]:
+    """The peak MiB of each command, and whether its time is linear."""
+    paths, seconds = [scratch / f"input-{i}.safetensors" for i in range(inputs)], {}
     for gigabytes in (0.5, 5):
         rows = int(gigabytes * 1e9) // (4 * WIDTH)
         for seed, path in enumerate(paths):
@@ -64,7 +69,7 @@ def commands(scratch: Path) -> Iterator[Row]:
         )
         for name, (seconds[name, gigabytes], peak) in zip(lines, results, strict=True):
             work = f"`{name}`, {gigabytes} GB, 60% of it in one tensor"
-            yield Row(work, peak, "the bound", 100, 1, "MiB")
+            yield Row(work, peak, "the bound", bound, 1, "MiB")
     for name in lines:
         # Linear time gives a ratio of 1; the target leaves a third for a disk's moods.
         yield Row(

@@ -4,7 +4,6 @@ import re
 from collections.abc import (
     Callable,
     Generator,
-    Hashable,
     ItemsView,
     Iterable,
     Iterator,
@@ -12,17 +11,17 @@ from collections.abc import (
     MutableMapping,
     ValuesView,
 )
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from fnmatch import fnmatchcase
-from functools import partial
 from queue import SimpleQueue
-from typing import Any, Self, TypeVar
+from typing import Any, Self
 
-from float_array._runtime.cell import Cell, join, joined
-from float_array._runtime.naming import note_names, noting
-from float_array._runtime.text import listed, quoted
+from float_array._runtime.cell import Cell, join
+from float_array._runtime.naming import noting
+from float_array._runtime.text import quoted
 from float_array.arrays import display
 from float_array.arrays.base import BaseFloatArray, asarray
+from float_array.arrays.named import all_of, check_alike, map_distinct
 from float_array.arrays.nested import Keys, dotted
 from float_array.arrays.origin import Origin
 from float_array.arrays.renaming import renamed_entries
@@ -37,8 +36,6 @@ from float_array.errors import DTypeError, ShapeError
 from float_array.kernels.dtypes import NDArray
 from float_array.sources.ahead import read_ahead
 from float_array.sources.foreign.protocol import is_array
-
-T = TypeVar("T")
 
 
 class WeightMap(MutableMapping[str, BaseFloatArray]):
@@ -116,12 +113,12 @@ class WeightMap(MutableMapping[str, BaseFloatArray]):
 
     def wait(self, timeout: float | None = None) -> Self:
         """Wait for every array, `timeout` seconds in all. Raises the first error to arrive."""
-        with _all_of(self) as cell:
+        with all_of(self) as cell:
             cell.result(timeout)
         return self
 
     def __await__(self) -> Generator[Any, None, Self]:
-        with _all_of(self) as cell:
+        with all_of(self) as cell:
             yield from cell.__await__()
         return self
 
@@ -296,46 +293,6 @@ class WeightMap(MutableMapping[str, BaseFloatArray]):
         return derived
 
 
-def map_distinct(fn: Callable[..., T], *maps: Mapping[str, BaseFloatArray]) -> dict[str, T]:
-    """`fn(name, *arrays)` for each name of the first map. Names that are tied in all share one."""
-    results: dict[Hashable, T] = {}
-    found = {}
-    for name in maps[0]:
-        arrays = [weights[name] for weights in maps]
-        tie = tuple([array._fa_source.identity() for array in arrays])
-        if tie not in results:
-            results[tie] = fn(name, *arrays)
-        found[name] = results[tie]
-    return found
-
-
-def pending_of(arrays: Mapping[str, BaseFloatArray]) -> Cell[Any] | None:
-    """What must end before all can be read. Its error gets a note of the names that failed."""
-    cells = {name: array._fa_source.pending for name, array in arrays.items()}
-    everything = join(cells.values())
-    if everything is not None:
-        everything.subscribe(partial(_note_failure, cells), urgent=True)
-    return everything
-
-
-@contextmanager
-def _all_of(weights: WeightMap) -> Iterator[Cell[Any]]:
-    """The same for one reader, which leaves nothing behind if it gives up."""
-    cells = {name: array._fa_source.pending for name, array in weights.items()}
-    with joined(cells.values()) as everything:
-        try:
-            yield everything
-        finally:
-            _note_failure(cells, everything)
-
-
-def _note_failure(cells: dict[str, Cell[Any] | None], everything: Cell[Any]) -> None:
-    if (failure := everything.failure) is not None:
-        note_names(
-            failure.error, [n for n, cell in cells.items() if cell and cell.failure is failure]
-        )
-
-
 def as_weights(weights: Any) -> WeightMap:
     """A map of arrays as it is, and any other tree through `from_nested`."""
     if not isinstance(weights, Mapping | list | tuple):
@@ -353,26 +310,3 @@ def plain_values(weights: WeightMap) -> dict[str, Any]:
     """What a tree holds beside its arrays, by dotted name, less what `select` left out."""
     values = values_in(weights.metadata)
     return {name: x for name, x in values.items() if name not in weights._origin.unselected}
-
-
-def check_alike(expected: WeightMap, given: WeightMap, subject: str, *, names: bool = True) -> None:
-    """Raise one error that lists each name, shape and dtype in which the maps differ."""
-    problems = []
-    if names and (missing := [name for name in expected if name not in given]):
-        problems.append(f"missing: {listed(missing, len(missing))}")
-    if names and (unexpected := [name for name in given if name not in expected]):
-        problems.append(f"unexpected: {listed(unexpected, len(unexpected))}")
-    pairs = [(name, given[name], old) for name, old in expected.items() if name in given]
-    problems += [
-        f"{quoted(name)} has shape {new.shape}, not {old.shape}"
-        for name, new, old in pairs
-        if new.shape != old.shape
-    ]
-    kind = ShapeError if problems else DTypeError
-    problems += [
-        f"{quoted(name)} has dtype {new.dtype}, not {old.dtype}"
-        for name, new, old in pairs
-        if new.dtype != old.dtype
-    ]
-    if problems:
-        raise kind("\n  ".join([f"{subject}:", *problems]))

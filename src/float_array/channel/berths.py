@@ -8,7 +8,8 @@ import numpy as np
 
 from float_array._runtime.naming import noting
 from float_array.arrays.base import BaseFloatArray, own
-from float_array.arrays.weight_map import WeightMap, map_distinct
+from float_array.arrays.named import map_distinct
+from float_array.arrays.weight_map import WeightMap
 from float_array.checkpoints.packed import PackedArray, is_packed, stored_source
 from float_array.kernels.copying import copy_into
 from float_array.kernels.dtypes import NDArray, as_dtype

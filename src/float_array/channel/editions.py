@@ -5,7 +5,8 @@ from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
-from float_array.arrays.weight_map import WeightMap, pending_of
+from float_array.arrays.named import pending_of
+from float_array.arrays.weight_map import WeightMap
 from float_array.channel import records
 from float_array.channel.mirror import DeltaMaker, Mirror
 from float_array.checkpoints.collective import Collective

@@ -10,7 +10,8 @@ import numpy as np
 from float_array._runtime.naming import noting
 from float_array._runtime.parallel import parallel_for
 from float_array._runtime.pool import CORES
-from float_array.arrays.weight_map import WeightMap, map_distinct
+from float_array.arrays.named import map_distinct
+from float_array.arrays.weight_map import WeightMap
 from float_array.checkpoints.formats.delta import (
     Changed,
     DeltaFile,

@@ -13,7 +13,7 @@ from float_array.arrays.origin import Omissions, described
 from float_array.arrays.weight_map import WeightMap
 from float_array.checkpoints import folders
 from float_array.checkpoints.formats.safetensors import natural_order
-from float_array.checkpoints.formats.table import DELTA_FORMAT, format_of, read_file
+from float_array.checkpoints.formats.table import format_of, read_file
 from float_array.checkpoints.index import is_index, read_index
 from float_array.errors import FormatError
 from float_array.storage.bytes import Bytes
@@ -93,11 +93,9 @@ def load_from(place: Location, mmap: bool, as_base: bool = False) -> WeightMap:
 
 
 def _read(file: Bytes, store: Store, path: str, mmap: bool) -> WeightMap:
-    if format_of(file) is not DELTA_FORMAT:
+    if (kind := format_of(file)) is None or kind.read_at is None:
         return read_file(file)
-    from float_array.checkpoints.formats import delta  # imports zstd
-
-    return delta.read(file, Location(store, path), partial(load_from, mmap=mmap, as_base=True))
+    return kind.read_at(file, Location(store, path), partial(load_from, mmap=mmap, as_base=True))
 
 
 def _notes(place: Location) -> Any:

@@ -15,7 +15,8 @@ from float_array._runtime.naming import noting
 from float_array._runtime.scope import sheltered
 from float_array._runtime.turns import Turns
 from float_array.arrays.base import BaseFloatArray, wrap
-from float_array.arrays.weight_map import WeightMap, as_weights, map_distinct, pending_of
+from float_array.arrays.named import map_distinct, pending_of
+from float_array.arrays.weight_map import WeightMap, as_weights
 from float_array.checkpoints.collective import Collective, is_collective
 from float_array.checkpoints.destination import Destination
 from float_array.checkpoints.saving import Saving

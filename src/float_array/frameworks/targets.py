@@ -13,9 +13,10 @@ from float_array._runtime.naming import naming
 from float_array._runtime.parallel import parallel_for
 from float_array._runtime.text import listed, quoted
 from float_array.arrays.base import BaseFloatArray, source_of
+from float_array.arrays.named import check_alike
 from float_array.arrays.nested import Flattened, dotted, is_plain
 from float_array.arrays.structure import simplified
-from float_array.arrays.weight_map import WeightMap, check_alike, plain_values
+from float_array.arrays.weight_map import WeightMap, plain_values
 from float_array.errors import DTypeError, ShapeError
 from float_array.frameworks.tensors import fill
 from float_array.frameworks.trees import Leaf, as_tree

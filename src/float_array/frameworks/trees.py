@@ -6,9 +6,10 @@ from typing import Any, NamedTuple
 
 from float_array._runtime.naming import naming
 from float_array.arrays.base import asarray, source_of
+from float_array.arrays.named import map_distinct
 from float_array.arrays.nested import Flattened, Keys, dotted, is_plain
 from float_array.arrays.structure import simplified
-from float_array.arrays.weight_map import WeightMap, map_distinct
+from float_array.arrays.weight_map import WeightMap
 from float_array.sources.ahead import read_ahead
 from float_array.sources.source import Source
 

@@ -5,7 +5,8 @@ from typing import Any
 
 from float_array.arrays.base import BaseFloatArray, cut_off
 from float_array.arrays.lazy import blockwise
-from float_array.arrays.weight_map import WeightMap, as_weights, map_distinct
+from float_array.arrays.named import map_distinct
+from float_array.arrays.weight_map import WeightMap, as_weights
 from float_array.checkpoints.packed import is_packed
 from float_array.kernels.dtypes import DType, is_floating
 from float_array.kernels.floats import Filling

@@ -15,10 +15,11 @@ from float_array.kernels.dtypes import DType, NDArray, as_dtype
 from float_array.kernels.spec import Spec
 from float_array.kernels.sums import Linear
 from float_array.ops.blocks import in_blocks
+from float_array.ops.builtin import Builtin
 from float_array.ops.derivatives import RULES, reads, same
 from float_array.ops.lazy import is_chunked, is_due
 from float_array.ops.modulo import remainder
-from float_array.ops.op import Builtin, Function, run
+from float_array.ops.op import Function, run
 from float_array.ops.promotion import Kind, accumulator, broadcast, number_as, promote, resolve
 from float_array.ops.quiet import quietly
 from float_array.ops.running import Flags, OpPlan

@@ -11,8 +11,9 @@ from float_array.errors import ShapeError
 from float_array.kernels.dtypes import DType, NDArray, Shape
 from float_array.kernels.regions import Region, extent, part_of, split, within
 from float_array.kernels.spec import Spec
+from float_array.ops.builtin import Builtin
 from float_array.ops.lazy import PRODUCT_DEPTH, is_chunked, is_due
-from float_array.ops.op import Builtin, Function
+from float_array.ops.op import Function
 from float_array.ops.promotion import accumulator, broadcast, promote
 from float_array.ops.quiet import quietly
 from float_array.ops.running import OpPlan

@@ -19,8 +19,9 @@ from float_array.kernels.dtypes import DType, NDArray, Shape, is_extended, is_fl
 from float_array.kernels.regions import Region, flat_position, part_of, split, whole
 from float_array.kernels.rounding import widened
 from float_array.kernels.spec import Spec
+from float_array.ops.builtin import Builtin
 from float_array.ops.elementwise import where
-from float_array.ops.op import Builtin, Function, run
+from float_array.ops.op import Function, run
 from float_array.ops.promotion import accumulator
 from float_array.ops.quiet import quietly
 from float_array.ops.running import Flags

@@ -11,7 +11,8 @@ from float_array._runtime.text import listed
 from float_array._runtime.turns import Turns
 from float_array.arrays.base import BaseFloatArray, source_of, wrap
 from float_array.arrays.deferred import deferred
-from float_array.arrays.weight_map import WeightMap, check_alike, pending_of
+from float_array.arrays.named import check_alike, pending_of
+from float_array.arrays.weight_map import WeightMap
 from float_array.errors import DTypeError, PendingError, ShapeError
 from float_array.kernels.dtypes import DType, Shape, as_dtype
 from float_array.kernels.spec import Spec, as_spec

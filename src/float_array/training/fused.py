@@ -10,7 +10,7 @@ import numpy as np
 from float_array import ops
 from float_array.kernels.dtypes import NDArray
 from float_array.kernels.spec import Spec
-from float_array.ops.op import Builtin
+from float_array.ops.builtin import Builtin
 from float_array.ops.products import product
 from float_array.ops.promotion import accumulator, promote
 

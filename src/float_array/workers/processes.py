@@ -32,7 +32,7 @@ from float_array.storage.mapping import Descriptor
 from float_array.storage.segments import new_descriptor
 from float_array.workers import handles
 from float_array.workers.arguments import Arguments, call_with, name_of
-from float_array.workers.attachments import attachments
+from float_array.workers.attachments import attach
 from float_array.workers.placement import Place, Placer
 from float_array.workers.replies import Reply, read_reply, write_error, write_result
 from float_array.workers.residents import residents
@@ -84,9 +84,10 @@ class ProcessJob(ExecutorJob[Any]):
             sources[each.start : each.stop] = [None] * (each.stop - each.start)
         self._is_partial = bool(built)
         addresses: list[Address] = []
+        arrays: list[tuple[Any, ...] | None]
         output = None
         if self.executor in _by_value_only or not HAS_PROC:
-            arrays = [source and _inline(source) for source in sources]
+            arrays = [_inline(source) if source else None for source in sources]
         else:
             addresses, arrays = self._share(sources, held.groups())
             self._output = new_descriptor()
@@ -105,9 +106,8 @@ class ProcessJob(ExecutorJob[Any]):
         self, sources: list[Source | None], groups: list[slice]
     ) -> tuple[list[Address], list[tuple[Any, ...] | None]]:
         placer = Placer()
-        places = iter(
-            [x for group in groups for x in placer.place([*filter(None, sources[group])])]
-        )
+        needed = ([*filter(None, sources[group])] for group in groups)
+        places = iter([place for some in needed for place in placer.place(some)])
         self._descriptors = list(placer.descriptors.values())
         numbers = {origin: i for i, origin in enumerate(placer.descriptors)}
 
@@ -116,7 +116,7 @@ class ProcessJob(ExecutorJob[Any]):
                 return _inline(source)
             return numbers[place.origin], source.shape, source.dtype, place.offset, place.strides
 
-        arrays = [source and described(source, next(places)) for source in sources]
+        arrays = [described(source, next(places)) if source else None for source in sources]
         return [Address.of(descriptor) for descriptor in self._descriptors], arrays
 
     def receive(self, future: Future[Any]) -> None:
@@ -199,7 +199,7 @@ def _serve(packed: bytes) -> Reply | None:
         if not all(map(residents.has, claims)):
             return None
         try:
-            mapped = [attachments.get(address) for address in addresses]
+            mapped = [attach(address) for address in addresses]
         except OSError:
             return None
         name = name_of(fn)

@@ -1,16 +1,13 @@
 """What `per_worker` has built in this process, kept for as long as its handle lives."""
 
-import gc
-import time
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 from float_array._runtime.cell import Cell
 from float_array._runtime.lifetime import after_fork
-from float_array._runtime.pool import start_thread
 from float_array.storage.addresses import Address
-
-_SWEEP_SECONDS = 0.2
+from float_array.workers.sweeping import sweeper
 
 
 class Claim(NamedTuple):
@@ -28,8 +25,6 @@ class _Residents:
 
     def _reset(self) -> None:
         self._cells: dict[tuple[bytes, int], Cell[Any]] = {}
-        self._signs: dict[tuple[bytes, int], Address] = {}
-        self._watchers: dict[None, object] = {}
 
     def get(self, claim: Claim, build: Callable[[], Any]) -> Any:
         """What `build` gave. All who ask during a build share its end, and an error is not kept."""
@@ -47,9 +42,9 @@ class _Residents:
     def has(self, claim: Claim) -> bool:
         return claim[:2] in self._cells
 
-    def forget(self, key: tuple[bytes, int]) -> None:
-        self._cells.pop(key, None)
-        self._signs.pop(key, None)
+    def forget(self, key: tuple[bytes, int]) -> bool:
+        """Whether there was one. A model is full of cycles, so it takes the collector too."""
+        return self._cells.pop(key, None) is not None
 
     def _admit(self, claim: Claim) -> None:
         # A worker that cannot see the sign, as on another machine, hears of the end only now.
@@ -57,17 +52,7 @@ class _Residents:
             if owner == claim.owner and number < claim.number and number not in claim.living:
                 self.forget((owner, number))
         if claim.sign.is_current():
-            self._signs[claim[:2]] = claim.sign
-            if self._watchers.setdefault(None, claim) is claim:
-                start_thread(self._watch)
-
-    def _watch(self) -> None:
-        while True:  # polled, since nothing can be sent to one chosen worker of a pool
-            time.sleep(_SWEEP_SECONDS)
-            if gone := [key for key, sign in list(self._signs.items()) if not sign.is_current()]:
-                for key in gone:
-                    self.forget(key)
-                gc.collect()  # a model is full of cycles, and an idle worker would never look
+            sweeper.watch(claim.sign, partial(self.forget, claim[:2]))
 
 
 residents = _Residents()

@@ -10,7 +10,8 @@ from float_array._runtime.cell import join, ready
 from float_array._runtime.tasks import spawn
 from float_array.arrays.base import asarray, cut_off
 from float_array.arrays.deferred import deferred
-from float_array.arrays.weight_map import WeightMap, map_distinct
+from float_array.arrays.named import map_distinct
+from float_array.arrays.weight_map import WeightMap
 from float_array.sources.keeping import snapshot
 from float_array.sources.source import Source, owned
 from float_array.sources.writing import write_sources

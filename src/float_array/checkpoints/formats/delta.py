@@ -16,7 +16,8 @@ import numpy as np
 
 from float_array._runtime.text import printable, quoted
 from float_array.arrays.base import BaseFloatArray, wrap
-from float_array.arrays.weight_map import WeightMap, map_distinct
+from float_array.arrays.named import map_distinct
+from float_array.arrays.weight_map import WeightMap
 from float_array.checkpoints.formats import patches
 from float_array.checkpoints.formats.limits import MAX_HEADER_BYTES, MAX_TENSORS, most_unpacked
 from float_array.checkpoints.formats.patches import BLOCK_VALUES, ROW, Patch, Patched, other_base

@@ -11,6 +11,7 @@ from float_array.checkpoints.formats import safetensors
 from float_array.errors import FormatError
 from float_array.storage.bytes import Bytes
 from float_array.storage.content import Content
+from float_array.storage.store import Location
 
 
 class Format(NamedTuple):
@@ -20,6 +21,8 @@ class Format(NamedTuple):
     read: Callable[[Bytes], WeightMap]  # reads only headers
     write: Callable[[Mapping[str, BaseFloatArray], Mapping[str, str]], Content] | None = None
     shards: bool = False  # whether a save may be split, and written by an executor
+    # For one that builds on other checkpoints: it also gets its place, and a way to open those.
+    read_at: Callable[[Bytes, Location, Callable[[Location], WeightMap]], WeightMap] | None = None
 
 
 def _later(module: str, function: str = "read") -> Callable[..., Any]:
@@ -41,9 +44,6 @@ def _read_alone(file: Bytes) -> WeightMap:
         "beside the other versions of its channel."
     )
 
-
-# Like an index, it names other files, which `load` opens for it.
-DELTA_FORMAT = Format("delta", (".delta",), rb"FA-DELTA", _read_alone)
 
 # The first is what a save writes unless a suffix says otherwise. It must also be tested first:
 # it starts with a length, which may spell anything.
@@ -80,7 +80,13 @@ FORMATS = [
     # With no suffix, since the npy files in a model's folder are seldom its weights.
     Format("npy", (), rb"\x93NUMPY", _later("float_array.checkpoints.formats.npy")),
     Format("GGUF", (".gguf",), rb"GGUF", _later("float_array.checkpoints.formats.gguf")),
-    DELTA_FORMAT,
+    Format(
+        "delta",
+        (".delta",),
+        rb"FA-DELTA",
+        _read_alone,
+        read_at=_later("float_array.checkpoints.formats.delta"),
+    ),
 ]
 
 # What often stands in a checkpoint's place, and the way out.

@@ -13,9 +13,9 @@ from typing import IO, Any, NamedTuple
 
 from float_array._runtime.text import quoted
 from float_array.arrays.base import BaseFloatArray, source_of, wrap
+from float_array.arrays.named import map_distinct
 from float_array.arrays.nested import with_versions
 from float_array.arrays.structure import TREE_KEY, VERSIONS_KEY, build_tree, versions_in
-from float_array.arrays.weight_map import map_distinct
 from float_array.checkpoints.formats.limits import MAX_HEADER_BYTES, MAX_PICKLE_STEPS
 from float_array.checkpoints.formats.pickled_arrays import PAIRS_OF_FLOAT4
 from float_array.checkpoints.formats.torch import METADATA_MEMBER
