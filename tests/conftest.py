@@ -1,3 +1,4 @@
+import gc
 import itertools
 import os
 
@@ -6,6 +7,13 @@ import pytest
 from tests.storage.servers import Server
 
 _runs = itertools.count()
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _quick_collections():
+    """With torch, JAX and transformers on the heap, each `gc.collect()` would take a second."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")

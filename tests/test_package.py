@@ -17,7 +17,8 @@ pytestmark = pytest.mark.slow
 
 def run(*command, cwd=None, **settings):
     # Or the checkout, or the caller's choice of kernels, would stand in for what is installed.
-    env = os.environ | {"PYTHONPATH": "", "FLOAT_ARRAY_KERNELS": ""} | settings
+    unset = dict.fromkeys(["PYTHONPATH", "FLOAT_ARRAY_KERNELS", "PYTHONDONTWRITEBYTECODE"], "")
+    env = os.environ | unset | settings
     return subprocess.run(list(map(str, command)), capture_output=True, text=True, cwd=cwd, env=env)
 
 

@@ -171,3 +171,9 @@ def test_a_reshape_that_cannot_be_a_view_copies_when_it_is_read():
     flat = fa.asarray(source).T.reshape(4)
     source[0, 1] = 5
     assert flat.data().tolist() == [0, 0, 5, 0]
+
+
+def test_a_buffer_whose_class_has_no_module_is_borrowed():
+    """As are the array types that ctypes makes in code which was run by `exec`."""
+    kind = type("Nameless", (bytearray,), {"__module__": None})
+    assert fa.ExternalFloatArray(kind(b"ab"), dtype="uint8").tolist() == [97, 98]

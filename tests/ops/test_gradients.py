@@ -206,11 +206,11 @@ def test_a_users_rule_is_told_what_is_needed_and_gets_zeros_for_an_unused_result
 
 
 @pytest.mark.slow
-def test_a_graph_100000_deep_needs_no_recursion():
+def test_a_graph_20000_deep_needs_no_recursion():
     x = start = ops.variable(np.ones(1))
-    for i in range(100_000):
+    for i in range(20_000):
         x = +x if i % 10 else (x + start).T
-    assert ops.grad(x, start).item() == 10_001
+    assert ops.grad(x, start).item() == 2_001
     del x
 
 

@@ -186,3 +186,20 @@ def test_picking_from_a_large_file_and_finding_its_extremes_take_little_memory(t
         print(rows.argmax(), x.argmax().item(), x.std().item() > 0, peak_mib() - before < 64)
     """
     assert run_python(code, tmp_path / "x.npy").stdout.split() == ["5", "795653", "True", "True"]
+
+
+def test_numpys_dtype_by_position_and_its_idle_keywords_mean_what_they_do_there():
+    values = np.arange(6, dtype=np.float32).reshape(2, 3)
+    x = fa.FloatBuffer(values)
+    for call in (
+        lambda x: x.sum(0, "float64"),
+        lambda x: x.mean(1, float),
+        lambda x: x.var(0, np.dtype("float64")),
+        lambda x: x.max(axis=0, out=None),
+        lambda x: x.clip(1, 2, out=None),
+        lambda x: x.astype("int8", copy=False),
+    ):
+        same_bits(call(x), call(values))
+    assert x.sum(0, True).shape == (1, 3)
+    with pytest.raises(TypeError, match=r"sum\(\) gives a new array"):
+        x.sum(0, out=np.empty(3))

@@ -305,8 +305,8 @@ def test_the_commands_work_from_store_to_store(server, bucket, capsys):
     assert fa.compare(fa.load(b), version(1)).ok
 
 
-def test_gcs_is_read_through_its_xml_interface(server, table):
-    """moto speaks enough of it to read. Nothing is signed, and no other address is known."""
+def test_gcs_is_read_and_written_through_its_xml_interface(server, table):
+    """moto speaks enough of it. Nothing is signed, and no other address is known."""
     options = {"base_url": server.endpoint, "skip_signature": True}
     options["service_account_key"] = (
         f'{{"gcs_base_url": "{server.endpoint}", "disable_oauth": true, "client_email": "", '
@@ -314,6 +314,11 @@ def test_gcs_is_read_through_its_xml_interface(server, table):
     )
     array = fa.load("gs://bucket/table.safetensors", storage_options=options)["t"]
     assert np.array_equal(array[500:600].data(), TABLE[500:600])
+    for size in (None, 1, 1):
+        weights = {"t": array, "u": array[:2]}
+        fa.save(weights, "gs://bucket/gcs", max_shard_size=size, storage_options=options)
+        same_weights(fa.load("gs://bucket/gcs", storage_options=options), weights)
+    assert len(locate("s3://bucket/gcs").store.names("s3://bucket/gcs")) == 3
 
 
 def test_azure_is_read_by_ranges(server, table):

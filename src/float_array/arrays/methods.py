@@ -12,9 +12,15 @@ R = TypeVar("R")
 T = TypeVar("T")
 
 
+def _without_out(name: str, options: dict[str, Any]) -> dict[str, Any]:
+    if options.pop("out", None) is not None:
+        raise DTypeError(f"{name}() gives a new array, and fills no out=. Use x.data().{name}().")
+    return options
+
+
 def _later(name: str, doc: str) -> Callable[..., Any]:
     def method(self: Any, *args: Any, **options: Any) -> Any:
-        return operations.methods[name](self, *args, **options)
+        return operations.methods[name](self, *args, **_without_out(name, options))
 
     method.__name__, method.__doc__ = name, f"{doc} Never waits."
     return method
@@ -22,7 +28,9 @@ def _later(name: str, doc: str) -> Callable[..., Any]:
 
 def _reduction(name: str, what: str) -> Callable[..., Any]:
     def method(self: Any, axis: Any = None, keepdims: bool = False, **options: Any) -> Any:
-        return operations.methods[name](self, axis, keepdims, **options)
+        if isinstance(keepdims, str | type | np.dtype):  # NumPy has its dtype in that place
+            return method(self, axis, dtype=keepdims, **options)
+        return operations.methods[name](self, axis, keepdims, **_without_out(name, options))
 
     method.__name__, method.__doc__ = name, f"{what}, along `axis` or of all. Never waits."
     return method
@@ -63,8 +71,8 @@ class Methods(Operators[R]):
     mT: _Attribute[R] = _Attribute(lambda x: x.swapaxes(-1, -2))
     itemsize: _Attribute[int] = _Attribute(lambda x: np.dtype(x.dtype).itemsize)
 
-    def astype(self, dtype: Any) -> R:
-        """The values in another dtype. Never waits."""
+    def astype(self, dtype: Any, *, copy: bool = True) -> R:
+        """The values in another dtype. Never waits. Nothing writes to it, so `copy` is idle."""
         result: R = operations.methods["astype"](self, dtype)
         return result
 

@@ -69,8 +69,8 @@ class Served(Store):
         return client.call(path, "get", key), False
 
     def version(self, path: str) -> Hashable:
-        try:
-            return together(lambda at: version_in(self._start_of(at, 1)[0].meta), [path])[0]
+        try:  # of an empty file, not all servers can answer for one byte
+            return together(lambda at: version_in(self._start_of(at, 2)[0].meta), [path])[0]
         except FileNotFoundError:
             return None
 

@@ -49,7 +49,7 @@ def as_source(x: Any) -> Source:
 
 
 def _from_bytes(x: Any) -> Source:
-    if not type(x).__module__.startswith("_cffi_backend"):
+    if not str(type(x).__module__).startswith("_cffi_backend"):
         try:
             memoryview(x).release()
         except TypeError:
