@@ -1,6 +1,6 @@
 PYTHON ?= python3
 VENV ?= .venv
-BIN := $(VENV)/bin
+BIN = $(VENV)/bin
 # On two processes. A file stays on one, since its tests share servers, pools and clusters.
 PYTEST = $(BIN)/python -m pytest -q -n 2 --dist loadfile
 KERNELS := src/float_array/kernels
