@@ -7,7 +7,7 @@ import pytest
 import float_array as fa
 from float_array.sources.source import BLOCK
 from tests.sources.recorded import counting, recorded
-from tests.support import file_tensor, run_python, same_bits
+from tests.support import eventually, file_tensor, run_python, same_bits
 
 DISK = fa.StorageLevel.MEMORY_AND_DISK
 
@@ -83,7 +83,7 @@ def test_data_on_disk_has_no_name_and_goes_with_its_last_reader(tmp_path):
     del x
     same_bits(view, counting(1000)[10:])
     del view
-    assert not open_files(tmp_path)
+    eventually(lambda: not open_files(tmp_path))
 
 
 def test_a_kill_while_persisting_leaves_no_file(tmp_path):

@@ -127,7 +127,9 @@ def test_a_chain_of_100_000_steps_finishes_and_frees_each_step():
         built = peak_mib()
         writer.finish()
         assert x[0].item() == 100_000
-        assert peak_mib() - built < 30, (built, peak_mib())
+        # With no GIL each thread has a heap of its own, so what the main one frees is not reused.
+        most = 30 if getattr(sys, "_is_gil_enabled", lambda: True)() else 100
+        assert peak_mib() - built < most, (built, peak_mib())
     """)
 
 

@@ -234,9 +234,9 @@ def _pass(gate: SimpleQueue[object], timeout: float | None) -> None:
     check = here.check
     # Without the GIL, what this thread made and another dropped is freed only when this one runs,
     # and it may be a writer whose finalizer ends the cell.
-    restless = check is not None or not lifetime.HAS_GIL
     while True:
-        left = min(max(deadline - time.monotonic(), 0), 0.05 if restless or on_loops else 3600)
+        pause = 0.002 if not lifetime.HAS_GIL else 0.05 if check or on_loops else 3600
+        left = min(max(deadline - time.monotonic(), 0), pause)
         with suppress(Empty):
             gate.get(timeout=left)
             return

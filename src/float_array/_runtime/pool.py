@@ -17,10 +17,10 @@ from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
-from queue import SimpleQueue
+from queue import Empty, SimpleQueue
 from typing import Any
 
-from float_array._runtime.lifetime import after_fork, at_exit
+from float_array._runtime.lifetime import HAS_GIL, after_fork, at_exit
 
 CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
@@ -31,6 +31,8 @@ SIZE = CORES + 4
 # them has finished for so long that it must be something else.
 _CROWD = 64 + CORES
 _STALL_SECONDS = 0.5
+
+_LINGER_SECONDS = 0.01  # for which an idle worker stays, without the GIL
 
 _ONE = (None,)
 
@@ -180,7 +182,18 @@ class Pool:
                 return self._free_place()
             self._idle += _ONE  # first, or whoever takes the place would start a thread
             self._free_place()
+            if not self._is_rung():
+                return
+
+    def _is_rung(self) -> bool:
+        """Waits. With no GIL, what a thread made is freed only while it runs, or once it ends."""
+        try:
+            self._bell.get(timeout=None if HAS_GIL else _LINGER_SECONDS)
+        except Empty:
+            if _take(self._idle):
+                return False
             self._bell.get()
+        return True
 
 
 pool = Pool(SIZE, unfinished)  # for the library's own work

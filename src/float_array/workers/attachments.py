@@ -4,6 +4,7 @@ import os
 from functools import partial
 
 from float_array._runtime.lifetime import HAS_GIL, after_fork
+from float_array._runtime.scope import sheltered
 from float_array.kernels.dtypes import NDArray
 from float_array.storage.addresses import Address
 from float_array.storage.mapping import Descriptor, map_bytes
@@ -40,13 +41,17 @@ def attach(address: Address) -> NDArray:
     """The sealed bytes at `address`, mapped once for as long as their owner keeps them open."""
     if (mapped := _mapped.get(address)) is None:
         sweeper.sweep()  # or a quick run of large arguments would pile up between sweeps
-        backing = _Parents(address)
-        descriptor = backing.open()
-        mapped = _mapped.setdefault(address, map_bytes(descriptor.fd, address.size, backing))
+        # With no GIL, what this thread made would be freed only when its next call wakes it.
+        mapped = _mapped.setdefault(address, _map(address) if HAS_GIL else sheltered(_map, address))
         sweeper.watch(address, partial(_detach, address))
     return mapped
 
 
-def _detach(address: Address) -> bool:
+def _map(address: Address) -> NDArray:
+    backing = _Parents(address)
+    descriptor = backing.open()
+    return map_bytes(descriptor.fd, address.size, backing)
+
+
+def _detach(address: Address) -> None:
     _mapped.pop(address, None)
-    return not HAS_GIL  # without it, they stay until the thread that mapped them next runs

@@ -21,11 +21,11 @@ class _Sweeper:
 
     def _reset(self) -> None:
         self._lock = threading.Lock()
-        self._watched: dict[Address, Callable[[], bool]] = {}
+        self._watched: dict[Address, Callable[[], bool | None]] = {}
         self._running = False
 
-    def watch(self, address: Address, forget: Callable[[], bool]) -> None:
-        """Call `forget` once it has closed. That says whether it left work for the collector."""
+    def watch(self, address: Address, forget: Callable[[], bool | None]) -> None:
+        """Call `forget` once it has closed. It gives True if it left work for the collector."""
         with self._lock:
             self._watched[address] = forget
             if not self._running:
@@ -35,7 +35,7 @@ class _Sweeper:
     def sweep(self) -> None:
         with self._lock:
             gone = [self._watched.pop(at) for at in list(self._watched) if not at.is_current()]
-        if sum(forget() for forget in gone):
+        if True in [forget() for forget in gone]:
             gc.collect()  # an idle worker would never look
 
     def _run(self) -> None:
