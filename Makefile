@@ -3,6 +3,8 @@ VENV ?= .venv
 BIN = $(VENV)/bin
 # On two processes. A file stays on one, since its tests share servers, pools and clusters.
 PYTEST = $(BIN)/python -m pytest -q -n 2 --dist loadfile
+# A peer of the tests and benchmarks. Its own pins would not let it stand beside the others.
+MERGEKIT := --no-deps mergekit==0.1.5 immutables
 KERNELS := src/float_array/kernels
 OLDEST := numpy==2.1.3 ml-dtypes==0.5.0 tqdm==4.66.3 backports.zstd==1.0.0
 # Beside tests/kernels, which tries every level, these run again on the kernels' NumPy twins.
@@ -73,4 +75,5 @@ $(BIN)/python:
 # One stamp for each extra that has been installed. Installing compiles the kernels.
 $(VENV)/.%: pyproject.toml $(KERNELS)/build.py $(wildcard $(KERNELS)/*.[ch]) | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --editable ".[$*]"
+	$(if $(filter dev,$*),$(BIN)/python -m pip install --quiet $(MERGEKIT))
 	touch $@

@@ -1,7 +1,4 @@
-"""Merges. Needs 20 GB of free disk, ten minutes, and mergekit, whose own pins are too narrow:
-
-pip install --no-deps mergekit==0.1.5 immutables
-"""
+"""Merges. Needs 20 GB of free disk, and mergekit, which `make bench` installs."""
 
 import shutil
 import statistics

@@ -204,3 +204,11 @@ def test_codes_that_have_lost_their_scales_or_would_lose_their_values_are_refuse
         fa.dequantize(layer, FP8)
     with pytest.raises(OverflowError, match=r"q\.weight"):
         fa.dequantize(layer, "float16").data()
+
+
+def test_fbgemm_has_a_scale_for_each_row_and_a_bound_that_is_dropped():
+    scales = np.arange(1, 7, dtype=np.float32)[:, None]
+    stored = {"q.weight": CODES, "q.weight_scale": scales, "q.input_scale_ub": np.float32([1200])}
+    config = {"quant_method": "fbgemm_fp8", "activation_scale_ub": 1200.0}
+    plain = fa.dequantize(stored, "float32", config=config)
+    same_weights(plain, {"q.weight": CODES.astype(np.float32) * scales})

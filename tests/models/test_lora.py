@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import float_array as fa
+from float_array.cli.main import main
 from float_array.workers.recipes import Recipe
 from tests.models.adapters import by_hand, logits, reloaded, train, update
 from tests.support import ROOT, model_folder, random_view, run_python, same_bits, same_weights
@@ -321,3 +322,14 @@ def test_a_fold_into_a_quantized_base_travels_as_a_recipe(tmp_path):
         fa.save(merged, tmp_path / "out", executor=pool)
     plain = {"q.weight": 2 * codes.astype(np.float32)}
     same_weights(fa.load(tmp_path / "out"), fa.apply_lora(plain, adapter, config=options))
+
+
+@pytest.mark.slow
+def test_base_adapter_and_result_may_all_lie_in_a_bucket(bucket, tmp_path):
+    adapter, _ = by_hand(BASE, folder=tmp_path / "adapter")
+    assert main(["convert", str(tmp_path / "adapter"), f"{bucket}/adapter"]) == 0
+    fa.save(BASE, f"{bucket}/base")
+    assert main(["convert", f"{bucket}/base", f"{bucket}/out", "--lora", f"{bucket}/adapter"]) == 0
+    folded = fa.load(f"{bucket}/out")
+    np.testing.assert_allclose(folded["q.weight"], BASE["q.weight"] + update(adapter, "q"), 1e-5)
+    same_weights(fa.apply_lora(BASE, f"{bucket}/adapter"), folded)
