@@ -185,11 +185,12 @@ def test_a_worker_that_may_not_open_our_descriptors_gets_values():
 def test_a_system_without_proc_or_memfd_gets_the_same_results(monkeypatch):
     monkeypatch.setattr("float_array.workers.processes.HAS_PROC", False)
     monkeypatch.setattr(courier, "HAS_ABSTRACT_SOCKETS", False)
-    monkeypatch.delattr(os, "memfd_create")
+    monkeypatch.setattr("float_array.storage.segments.libc", object)
     with new_pool() as pool:
         assert call(pool, probes.backing, BIG)[0] != SHARED
         same_bits(fa.submit(np.negative, BIG, returns=BIG, executor=pool), -BIG)
         shared = fa.to_shared_memory({"w": BIG})
+        assert "memfd" not in probes.backing(shared["w"].data())[0]
         seen = pool.submit(probes.inspect_handles, shared).result()["w"]
         assert seen[1] == probes.backing(shared["w"].data())[1] != 0 and seen[3] == BIG.sum()
 

@@ -61,9 +61,9 @@ def _put(jax: Any, name: str, source: Source, sharding: Any) -> Any:
     if sharding is None:
         put = partial(jax.device_put, _values(name, source))
     else:
-        try:
+        try:  # what too few axes raise depends on the version of JAX
             sharding.shard_shape(source.shape)
-        except (ValueError, IndexError) as error:
+        except (ValueError, IndexError, AssertionError) as error:
             raise ShapeError(f"Shape {source.shape} does not fit {sharding}: {error}") from None
 
         @cache  # replicas ask for the same box

@@ -45,7 +45,7 @@ def convert_tree(
                 names[id(leaf)], weights[name] = name, asarray(leaf)
     firsts = map_distinct(lambda name, _: name, weights.wait())
     leaves = {name: Leaf(name, source_of(weights[name])) for name in firsts.values()}
-    with read_ahead(leaf.source for leaf in leaves.values()):
+    with read_ahead((leaf.source for leaf in leaves.values()), kept=True):
         results = dict(zip(leaves, convert(list(leaves.values())), strict=True))
 
     def result(keys: Keys, leaf: Any) -> Any:

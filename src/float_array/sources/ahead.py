@@ -7,9 +7,9 @@ from float_array.sources.source import Source
 from float_array.storage.ahead import Need, ReadAhead
 
 
-def read_ahead(sources: Iterable[Source]) -> ReadAhead:
+def read_ahead(sources: Iterable[Source], kept: bool = False) -> ReadAhead:
     """A context in which they are read whole, in this order. Costs nothing if none is far."""
-    return ReadAhead(needs_of(source) for source in sources if source.far)
+    return ReadAhead((needs_of(source) for source in sources if source.far), kept=kept)
 
 
 def needs_of(source: Source, region: Region | None = None) -> Iterator[Need]:

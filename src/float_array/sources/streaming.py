@@ -84,7 +84,7 @@ def read_all(source: Source, region: Region | None = None) -> NDArray:
         boxes = split(outer, 4 * TRANSFER_BYTES // out.itemsize)
     elif source.piece == BLOCK and source.tile is None:
         boxes = _shares(outer, out.itemsize)
-    with ReadAhead([needs_of(source, outer)]) if source.far else nullcontext():
+    with ReadAhead([needs_of(source, outer)], kept=True) if source.far else nullcontext():
         parallel_for(lambda box: source.read_into(box, out[within(box, outer)]), boxes)
     return out
 

@@ -53,9 +53,13 @@ class ReadAhead:
     """Steps come in order. Each need is read once, from its start.
 
     What a plan round this one has is left to that, unless it will be read `again` for that one.
+    If the values are `kept`, speed counts for more than memory does.
     """
 
-    def __init__(self, steps: Iterable[Iterable[Need]], again: bool = False) -> None:
+    def __init__(
+        self, steps: Iterable[Iterable[Need]], again: bool = False, kept: bool = False
+    ) -> None:
+        self._frugal = not kept
         self._lock = threading.RLock()
         self._ranges: dict[Bytes, list[_Range]] = {}
         cuts: defaultdict[Bytes, list[_Range]] = defaultdict(list)
@@ -100,7 +104,7 @@ class ReadAhead:
         room = _AHEAD_BYTES - sum(each.stop - each.start for each in self._held)
         while self._waiting and room > 0 and len(self._held) < 8 * REQUESTS:
             if (each := self._waiting.popleft()).unread > 0:
-                each.content = begin(each.file.fetch, each.start, each.stop)
+                each.content = begin(each.file.fetch, each.start, each.stop, self._frugal)
                 self._held.append(each)
                 room -= each.stop - each.start
 

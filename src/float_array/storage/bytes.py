@@ -42,8 +42,11 @@ class Bytes:
             self.read_into(offset, memoryview(buffer))
         return buffer
 
-    def fetch(self, start: int, stop: int) -> Any:
-        """A buffer of those bytes, for a plan that reads ahead. Only a `far` kind needs it."""
+    def fetch(self, start: int, stop: int, frugal: bool = False) -> Any:
+        """A buffer of those bytes, for a plan that reads ahead. Only a `far` kind needs it.
+
+        A `frugal` one would rather take longer than take more memory.
+        """
         raise NotImplementedError
 
     def will_read(self, spans: Iterable[tuple[int, int]]) -> None:

@@ -3,6 +3,7 @@
 import threading
 from bisect import bisect_right
 from collections.abc import Callable, Hashable, Iterable, Iterator
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,11 +11,13 @@ import numpy as np
 from float_array._runtime import lifetime
 from float_array._runtime.text import printable, quoted
 from float_array.errors import FormatError
+from float_array.kernels.memory import allocate
 from float_array.storage.ahead import RANGE_BYTES, SMALL_GAP, Span, take_planned
 from float_array.storage.bytes import Bytes
 from float_array.storage.client import Client, Refused, explained
 from float_array.storage.network import together
 
+_CHUNK_BYTES = 512 << 10
 _LEAST_BYTES = 4096  # that a format's read fetches
 _LOOK_BYTES = 128 << 10  # a format that reads no more is finding its way, and may come back
 _KEPT_BYTES = 16 << 20  # of what a format says that it will read
@@ -35,6 +38,17 @@ def version_in(meta: dict[str, Any]) -> tuple[str | float, int]:
     """The same from a listing as from a read, though only one of them may quote the tag."""
     tag = (meta["e_tag"] or "").removeprefix("W/").strip('"')
     return tag or meta["last_modified"].timestamp(), meta["size"]
+
+
+def _body(path: str, answer: Any, size: int, frugal: bool) -> Any:
+    """malloc holds on to obstore's long buffers, for each thread, so a frugal read takes ours."""
+    if not (frugal and RANGE_BYTES // 4 <= size <= RANGE_BYTES):
+        return explained(path, answer.bytes)
+    content, at = allocate((RANGE_BYTES,), np.dtype(np.uint8)), 0  # of one size, to be recycled
+    for chunk in iter(partial(explained, path, next, answer.stream(_CHUNK_BYTES), b""), b""):
+        content[at : at + len(chunk)] = np.frombuffer(chunk, np.uint8)
+        at += len(chunk)
+    return content[:at]
 
 
 class RemoteFile(Bytes):
@@ -61,7 +75,7 @@ class RemoteFile(Bytes):
     def __copy__(self) -> "RemoteFile":
         return RemoteFile(self._route, self.path, self.size, self._served, self._head.content)
 
-    def fetch(self, start: int, stop: int, what: str = "") -> Any:
+    def fetch(self, start: int, stop: int, frugal: bool = False, what: str = "") -> Any:
         """One request."""
         if self._routed is None or self._routed[0] is not lifetime.process:
             self._routed = lifetime.process, *self._route(self.path)
@@ -69,7 +83,7 @@ class RemoteFile(Bytes):
         try:
             answer = client.call(self.path, "get", key, options={"range": (start, stop)})
             if version_in(answer.meta) == self._served:
-                content = explained(self.path, answer.bytes)
+                content = _body(self.path, answer, stop - start, frugal)
                 if len(content) != stop - start:
                     raise ConnectionError(f"{self.name} came with a part missing. Try again.")
                 return content
@@ -168,7 +182,7 @@ class RemoteFile(Bytes):
 
         def fill(group: list[tuple[int, memoryview]]) -> None:
             first, last = group[0][0], group[-1][0] + len(group[-1][1])
-            content = np.frombuffer(self.fetch(first, last, what), np.uint8)
+            content = np.frombuffer(self.fetch(first, last, what=what), np.uint8)
             with lock:
                 for start, out in () if ended else group:
                     np.asarray(out)[:] = content[start - first : start - first + len(out)]
