@@ -58,7 +58,7 @@ def reading(server: Server, gpt2: fa.WeightMap) -> Iterator[Row]:
     ours, *theirs = race(
         lambda: fa.load(url).data(),
         *[partial(by_obstore, store, "gpt2.safetensors", mib << 20, n) for mib, n in settings],
-        rounds=3,
+        rounds=7,
     )
     server.set()
     best, (mib, count) = min(zip(theirs, settings, strict=True))

@@ -157,6 +157,11 @@ def test_passing_faults_are_retried_and_lasting_ones_are_given_up(server, table,
     with pytest.raises(ConnectionError, match=table):
         array[100:200].data()
     assert len(server.requests()) == 3
+    server.set(faults=[("GET", fault, 2)])  # a stream takes its long ranges in another way
+    assert fa.digest({"t": array}) == fa.digest({"t": TABLE})
+    server.set(faults=[("GET", fault, 99)])
+    with pytest.raises(ConnectionError, match=table):
+        fa.digest({"t": array})
 
 
 def test_a_read_that_stalls_times_out(server, table):
