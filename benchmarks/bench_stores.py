@@ -19,15 +19,19 @@ DELAY = 0.03
 SIZES = (0.5, 5)  # GB
 
 
-def by_obstore(store: S3Store, key: str, part: int, at_once: int) -> object:
-    """All of an object, as ranges in obstore's own buffers, which are not even joined."""
+def by_obstore(store: S3Store, key: str, part: int, at_once: int, joined: bool = False) -> object:
+    """All of an object, as ranges in obstore's own buffers, or `joined` in one array."""
 
     async def download() -> None:
         size, places = (await obstore.head_async(store, key))["size"], asyncio.Semaphore(at_once)
+        whole = np.empty(size * joined, np.uint8)
 
         async def get(start: int) -> object:
             async with places:
-                return await obstore.get_range_async(store, key, start=start, length=part)
+                content = await obstore.get_range_async(store, key, start=start, length=part)
+                if joined:
+                    whole[start : start + part] = np.frombuffer(content, np.uint8)
+                return whole if joined else content
 
         got.extend(await asyncio.gather(*map(get, range(0, size, part))))
 
@@ -55,14 +59,15 @@ def reading(server: Server, gpt2: fa.WeightMap) -> Iterator[Row]:
     store = S3Store("bucket", client_options={"allow_http": True}, **server.options)
     settings = [(4, 16), (4, 64), (16, 12), (16, 32), (64, 9)]
     server.set(DELAY)
-    ours, *theirs = race(
-        lambda: fa.load(url).data(),
-        *[partial(by_obstore, store, "gpt2.safetensors", mib << 20, n) for mib, n in settings],
-        rounds=7,
-    )
+    download = partial(by_obstore, store, "gpt2.safetensors")
+    peers = [partial(download, mib << 20, n, j) for j in (False, True) for mib, n in settings]
+    ours, *theirs = race(lambda: fa.load(url).data(), *peers, rounds=5)
     server.set()
-    best, (mib, count) = min(zip(theirs, settings, strict=True))
-    yield Row("open and read gpt2", ours, f"obstore's best: {count} x {mib} MiB", best, 1 / 1.2)
+    for form, target in ("in pieces", 1 / 1.2), ("joined", None):
+        best, (mib, count) = min(zip(theirs, settings, strict=False))
+        peer = f"obstore's best, {form}: {count} x {mib} MiB"
+        yield Row("open and read gpt2", ours, peer, best, target)
+        del theirs[: len(settings)]
 
 
 def converting(server: Server, gigabytes: float) -> Iterator[Row]:
