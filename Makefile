@@ -74,6 +74,8 @@ $(BIN)/python:
 
 # One stamp for each extra that has been installed. Installing compiles the kernels.
 $(VENV)/.%: pyproject.toml $(KERNELS)/build.py $(wildcard $(KERNELS)/*.[ch]) | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --editable ".[$*]"
+	$(BIN)/python -m pip install --quiet --no-compile --editable ".[$*]"
 	$(if $(filter dev,$*),$(BIN)/python -m pip install --quiet $(MERGEKIT))
+	@# On all cores, which pip does not use. Some packages ship files that are not for this Python.
+	$(BIN)/python -W ignore -m compileall -qq -j 0 $(VENV)/lib || true
 	touch $@
