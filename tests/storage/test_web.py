@@ -40,7 +40,9 @@ def test_an_index_leads_to_its_shards_and_a_redirect_is_followed(server, bucket,
     same_weights(fa.load(f"{site}/moved"), WEIGHTS)
 
 
-def test_a_password_and_a_signature_are_sent_but_never_shown(server, site, capsys, tmp_path):
+def test_a_password_and_a_signature_are_sent_but_never_shown(
+    server, site, bucket, capsys, tmp_path
+):
     def signed(name):
         return f"{site}/{name}?signature=hush".replace("//", "//me:hush@")
 
@@ -54,6 +56,10 @@ def test_a_password_and_a_signature_are_sent_but_never_shown(server, site, capsy
     assert main(["merge", url, other, "-o", str(tmp_path / "c")]) == 2
     assert main(["convert", url, str(tmp_path / "d")]) == main(["inspect", url]) == 0
     assert main(["digest", url]) == 0
+    fa.save(WEIGHTS | {"pooler.w": np.ones(2)}, f"{bucket}/b.npz")
+    plain = ["--method", "task_arithmetic", "-o", str(tmp_path / "e")]
+    assert main(["merge", url, "--base", signed("b.npz"), *plain]) == 0
+    assert main(["convert", other, str(tmp_path / "f"), "--lora", url]) == 2
     told = [repr(weights), *traceback.format_exception(caught.value), *capsys.readouterr()]
     assert "hush" not in "".join(told)
 

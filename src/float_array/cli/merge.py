@@ -34,7 +34,7 @@ def run(options: Namespace) -> int:
         maps, notes = lined_up([dequantized(weights, wide) for weights in maps], labels)
         base = None
         if has_base:
-            base, dropped = without_head(maps[-1], maps[0], options.base)
+            base, dropped = without_head(maps[-1], maps[0], labels[-1])
             maps[-1], notes = base, notes + dropped
         result = merge(
             maps[:count],
