@@ -7,6 +7,7 @@ import threading
 import traceback
 from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
+from itertools import combinations
 
 import numpy as np
 import pytest
@@ -14,10 +15,13 @@ import safetensors.numpy
 import torch
 
 import float_array as fa
+from float_array.arrays.base import wrap
 from float_array.checkpoints.destination import Destination
 from float_array.checkpoints.saving import Saving
 from float_array.cli.main import main
-from float_array.storage import client, leases
+from float_array.sources.stored import FileTensor
+from float_array.storage import ahead, client, leases, uploads
+from float_array.storage.ranges import RemoteFile
 from float_array.storage.schemes import locate
 from float_array.workers.recipes import Recipe
 from tests.checkpoints.samples import version
@@ -92,10 +96,18 @@ def test_any_view_of_a_far_tensor_has_numpys_values(table):
         assert np.array_equal((array[key].transpose(*order) + 1).data(), expected)
 
 
+def one_device():
+    import jax
+
+    return jax.sharding.SingleDeviceSharding(jax.devices()[0])
+
+
 READERS = {
     "data": lambda weights, _: weights.data(),
     "materialize": lambda weights, _: weights.materialize().wait(),
     "to_torch": lambda weights, _: fa.to_torch(weights),
+    "to_jax": lambda weights, _: fa.to_jax(weights),
+    "sharded": lambda weights, _: fa.to_jax(weights, sharding=one_device()),
     "digest": lambda weights, _: fa.digest(weights),
     "compare": lambda weights, _: fa.compare(weights, weights.map(lambda _, x: np.ones(x.shape))),
     "cast": lambda weights, folder: fa.save(fa.cast(weights, "float16"), folder),
@@ -112,6 +124,37 @@ def test_many_small_tensors_are_read_in_a_few_large_ranges(server, reader, tmp_p
     READERS[reader](weights, tmp_path)
     requests = server.requests()
     assert len(requests) <= 3 and sent(requests) <= weights.nbytes
+
+
+@pytest.mark.parametrize("reader", ["data", "materialize", "to_jax"])
+def test_large_tensors_stay_in_the_memory_that_they_were_fetched_into(
+    server, bucket, reader, monkeypatch
+):
+    weights = {"a": TABLE[:300], "b": TABLE[300:2900].view("int16"), "c": TABLE[:1], "d": TABLE[1]}
+    fa.save(weights, bucket)
+    loaded, rooms, fetch = fa.load(bucket), [], RemoteFile.fetch
+    monkeypatch.setattr(RemoteFile, "fetch", lambda *x: (rooms.append(x[2]), fetch(*x))[1])
+    server.set()
+    read = {name: np.asarray(x) for name, x in READERS[reader](loaded, None).items()}
+    same_weights(read, weights)
+    assert sent(server.requests()) <= loaded.nbytes
+    kept = [name for name in weights if any(np.shares_memory(read[name], x) for x in rooms)]
+    assert kept == ["a", "b"]
+
+
+def test_overlapping_parts_of_a_far_tensor_are_each_read_right(table, monkeypatch):
+    monkeypatch.setattr(ahead, "_WIDELY_AHEAD_BYTES", 1)  # so that readers overtake the plan
+    array, rng = fa.load(table)["t"], np.random.default_rng(0)
+    file, start = array._fa_source.file, array._fa_source.offset
+    for _ in range(4):
+        rows = {str(i): sorted(rng.integers(0, 7, 2) * 512) for i in range(4)}
+        parts = {
+            name: wrap(FileTensor(file, start + 4096 * a, (b - a, 1024), TABLE.dtype, name))
+            for name, (a, b) in ((name, map(int, ends)) for name, ends in rows.items())
+        }
+        read = fa.WeightMap(parts).materialize().data()
+        same_weights(read, {name: TABLE[a:b] for name, (a, b) in rows.items()})
+        assert not any(np.shares_memory(*pair) for pair in combinations(read.values(), 2))
 
 
 @pytest.mark.parametrize("writer", ["zip", "legacy", "deflated"])
@@ -363,13 +406,18 @@ def test_workers_of_a_pool_and_of_dask_fetch_and_upload_for_themselves(
     same_weights(fa.load(f"{bucket}-b"), {"t": TABLE[100:200] + 1, "u": (TABLE[100:200] + 1) * 2})
 
 
-def test_a_worker_that_outlives_a_failed_save_leaves_nothing_in_the_bucket(server, bucket):
-    begun, failed = threading.Event(), threading.Event()
+@pytest.mark.parametrize("seconds", [0, 999], ids=["on its way", "at its end"])
+def test_a_worker_that_outlives_a_failed_save_stops_and_leaves_nothing(
+    server, bucket, seconds, monkeypatch
+):
+    monkeypatch.setattr(uploads, "_CHECK_SECONDS", seconds)
+    begun, failed, made = threading.Event(), threading.Event(), []
 
     def late(box):
         begun.set()
         assert failed.wait(PATIENCE)
-        return np.ones(2, np.float32)
+        made.append(box)
+        return np.ones(box[0].stop - box[0].start, np.float32)
 
     def broken(box):
         assert begun.wait(PATIENCE)
@@ -380,11 +428,15 @@ def test_a_worker_that_outlives_a_failed_save_leaves_nothing_in_the_bucket(serve
         fa.save(old, bucket, executor=pool)  # one file
         fa.save(old, bucket, executor=pool, max_shard_size=1)
         before = server.ask("GET", f"/bucket?list-type=2&prefix={bucket[12:]}/")
-        new = {"a": fa.from_chunks(late, 2), "b": fa.from_chunks(broken, 2)}
+        new = {
+            "a": fa.from_chunks(late, 3 << 18, max_chunk_size=1 << 18),
+            "b": fa.from_chunks(broken, 2),
+        }
         with pytest.raises(ZeroDivisionError):
             fa.save(new, bucket, executor=pool, max_shard_size=1)
         failed.set()
     assert server.ask("GET", f"/bucket?list-type=2&prefix={bucket[12:]}/") == before
+    assert len(made) == (3 if seconds else 1)
     assert before.count(b"<Key>") == 3 and not server.open_uploads()
     same_weights(fa.load(bucket), old)
 

@@ -34,7 +34,7 @@ from float_array.arrays.structure import (
 )
 from float_array.errors import DTypeError, ShapeError
 from float_array.kernels.dtypes import NDArray
-from float_array.sources.ahead import read_ahead
+from float_array.sources.ahead import read_ahead_to_keep
 from float_array.sources.foreign.protocol import is_array
 
 
@@ -124,7 +124,7 @@ class WeightMap(MutableMapping[str, BaseFloatArray]):
 
     def data(self) -> dict[str, NDArray]:
         """Every array's `data()`, by name. Waits."""
-        with read_ahead((array._fa_source for array in self.wait().values()), kept=True):
+        with read_ahead_to_keep(array._fa_source for array in self.wait().values()):
             return {name: noting(name, array.data) for name, array in self.items()}
 
     def as_completed(self) -> Iterator[tuple[str, BaseFloatArray]]:
@@ -159,7 +159,7 @@ class WeightMap(MutableMapping[str, BaseFloatArray]):
 
     def materialize(self) -> "WeightMap":
         """A pending map in memory that we own, read in order on all cores. Never waits."""
-        plan = read_ahead((array._fa_source for array in self.values()), kept=True)
+        plan = read_ahead_to_keep(array._fa_source for array in self.values())
         with ExitStack() as stack:
             stack.enter_context(plan)
             copies = map_distinct(lambda _, array: array.materialize(), self)

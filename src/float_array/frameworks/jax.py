@@ -1,16 +1,18 @@
 """`to_jax`."""
 
 from collections.abc import Hashable
-from functools import cache, partial
+from contextlib import ExitStack
+from functools import cache
 from typing import Any
 
 from float_array._runtime.extras import require
 from float_array._runtime.naming import naming, noting
 from float_array.arrays.base import source_of, wrap
 from float_array.errors import DTypeError, ShapeError
-from float_array.frameworks.trees import convert_tree
+from float_array.frameworks.trees import Leaf, convert_tree
 from float_array.kernels.dtypes import NDArray
 from float_array.kernels.spec import Spec
+from float_array.sources.ahead import read_ahead_to_keep
 from float_array.sources.foreign.jax_arrays import keeping_widths
 from float_array.sources.source import Source
 from float_array.sources.streaming import read_all
@@ -29,13 +31,29 @@ def to_jax(array_or_map_or_tree: Any, *, sharding: Any = None) -> Any:
     jax = require("jax", "jax", "to_jax()")
     made: dict[Hashable, Any] = {}  # so that tied arrays stay one, where their shardings agree
 
-    def placed(name: str, x: Any) -> Any:
+    chosen = cache(sharding) if callable(sharding) else None
+
+    def sharding_of(name: str, x: Any) -> Any:
         where = sharding
-        if callable(sharding):
+        if chosen is not None:
             is_key = jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key)  # which no Spec describes
-            where = None if is_key else sharding(name, Spec(x.shape, x.dtype))
+            where = None if is_key else chosen(name, Spec(x.shape, x.dtype))
         if where is not None and not isinstance(where, jax.sharding.Sharding):
             raise DTypeError(f"sharding= must be or give a jax.sharding.Sharding, not {where!r}.")
+        return where
+
+    def planned(leaves: list[Leaf]) -> list[Source]:
+        wanted: list[Source] = []
+        for name, source in leaves:
+            if source.far:
+                where = sharding_of(name, source)
+                with naming(name):
+                    wanted += _parts(source, where).values()
+        stack.enter_context(read_ahead_to_keep(wanted))
+        return [leaf.source for leaf in leaves]
+
+    def placed(name: str, x: Any) -> Any:
+        where = sharding_of(name, x)
         if isinstance(x, jax.Array):
             return x if where is None else jax.device_put(x, where)
         if (id(x), where) not in made:
@@ -43,12 +61,26 @@ def to_jax(array_or_map_or_tree: Any, *, sharding: Any = None) -> Any:
                 made[id(x), where] = _put(jax, name, x, where)
         return made[id(x), where]
 
-    return convert_tree(
-        array_or_map_or_tree,
-        lambda leaves: [leaf.source for leaf in leaves],
-        keep=lambda leaf: isinstance(leaf, jax.Array),
-        finish=placed,
-    )
+    with ExitStack() as stack:
+        return convert_tree(
+            array_or_map_or_tree, planned, lambda leaf: isinstance(leaf, jax.Array), placed
+        )
+
+
+def _ends(box: tuple[slice, ...], source: Source) -> Hashable:
+    return tuple(map(slice.indices, box, source.shape))
+
+
+def _parts(source: Source, sharding: Any) -> dict[Hashable, Source]:
+    """What this process's devices hold, by its `_ends`. Replicas have the same."""
+    if sharding is None:
+        return {(): source}
+    try:  # what too few axes raise depends on the version of JAX
+        sharding.shard_shape(source.shape)
+    except (ValueError, IndexError, AssertionError) as error:
+        raise ShapeError(f"Shape {source.shape} does not fit {sharding}: {error}") from None
+    boxes = sharding.addressable_devices_indices_map(source.shape).values()
+    return {_ends(box, source): source_of(wrap(source)[(*box, ...)]) for box in boxes}
 
 
 def _values(name: str, source: Source) -> NDArray:
@@ -58,27 +90,14 @@ def _values(name: str, source: Source) -> NDArray:
 
 
 def _put(jax: Any, name: str, source: Source, sharding: Any) -> Any:
-    if sharding is None:
-        put = partial(jax.device_put, _values(name, source))
-    else:
-        try:  # what too few axes raise depends on the version of JAX
-            sharding.shard_shape(source.shape)
-        except (ValueError, IndexError, AssertionError) as error:
-            raise ShapeError(f"Shape {source.shape} does not fit {sharding}: {error}") from None
-
-        @cache  # replicas ask for the same box
-        def part(*ends: tuple[int, int, int]) -> NDArray:
-            return _values(name, source_of(wrap(source)[(*[slice(*x) for x in ends], ...)]))
-
-        def shard(box: tuple[slice, ...]) -> NDArray:
-            return part(*map(slice.indices, box, source.shape))
-
-        put = partial(jax.make_array_from_callback, source.shape, sharding, shard)
+    parts = {ends: _values(name, part) for ends, part in _parts(source, sharding).items()}
     try:
-        return put()
+        if sharding is None:
+            return jax.device_put(parts[()])
+        return jax.make_array_from_callback(
+            source.shape, sharding, lambda box: parts[_ends(box, source)]
+        )
     except TypeError as error:
-        if isinstance(error, DTypeError):
-            raise
         raise DTypeError(
             f"JAX has no dtype like {source.dtype}. Convert it with astype() first."
         ) from error

@@ -29,7 +29,7 @@ def for_each_piece(
             yield (name, source, target), cut
 
     pairs = list(pairs)
-    with read_ahead((source for (_, source), _ in pairs), kept=True):
+    with read_ahead((source for (_, source), _ in pairs), wide=True):
         stream(lambda job, box: noting(job[0], fn, job[1], box, job[2]), jobs())
 
 

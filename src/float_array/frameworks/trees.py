@@ -10,7 +10,6 @@ from float_array.arrays.named import map_distinct
 from float_array.arrays.nested import Flattened, Keys, dotted, is_plain
 from float_array.arrays.structure import simplified
 from float_array.arrays.weight_map import WeightMap
-from float_array.sources.ahead import read_ahead
 from float_array.sources.source import Source
 
 
@@ -45,8 +44,7 @@ def convert_tree(
                 names[id(leaf)], weights[name] = name, asarray(leaf)
     firsts = map_distinct(lambda name, _: name, weights.wait())
     leaves = {name: Leaf(name, source_of(weights[name])) for name in firsts.values()}
-    with read_ahead((leaf.source for leaf in leaves.values()), kept=True):
-        results = dict(zip(leaves, convert(list(leaves.values())), strict=True))
+    results = dict(zip(leaves, convert(list(leaves.values())), strict=True))
 
     def result(keys: Keys, leaf: Any) -> Any:
         if id(leaf) in names:

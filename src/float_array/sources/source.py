@@ -98,7 +98,10 @@ class Source:
                 yield source, whole(source.shape)
 
     def span(self, region: Region) -> tuple[Bytes, int, int] | None:
-        """The file, start and stop that a box is read from, if that is one stretch. A hint too."""
+        """The file, start and stop that a box is read from, if that is one stretch.
+
+        One that is no longer than the box's values is those values, as they would lie in memory.
+        """
         return None
 
     def resident(self) -> NDArray | None:

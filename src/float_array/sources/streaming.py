@@ -1,7 +1,6 @@
 """Whole sources, read a piece at a time on all cores."""
 
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import nullcontext
 from math import prod
 from queue import SimpleQueue
 from typing import TypeVar
@@ -11,9 +10,8 @@ from float_array._runtime.pool import CORES
 from float_array.kernels.dtypes import NDArray, Shape
 from float_array.kernels.memory import allocate
 from float_array.kernels.regions import Region, extent, split, tiles, whole, within
-from float_array.sources.ahead import needs_of
+from float_array.sources.ahead import read_ahead_to_keep, taken_over
 from float_array.sources.source import BLOCK, WIDE_BYTES, Source
-from float_array.storage.ahead import ReadAhead
 
 T = TypeVar("T")
 
@@ -78,14 +76,21 @@ def for_each_block(fn: Callable[[Region], object], region: Region, itemsize: int
 def read_all(source: Source, region: Region | None = None) -> NDArray:
     """All the values, or all those of a box, in new memory."""
     outer = whole(source.shape) if region is None else region
+    if not source.far:
+        return _read_anew(source, outer)
+    with read_ahead_to_keep([source], outer):
+        values = taken_over(source, outer)
+        return _read_anew(source, outer) if values is None else values
+
+
+def _read_anew(source: Source, outer: Region) -> NDArray:
     out = allocate(extent(outer), source.dtype)
     boxes = _boxes(source, outer, source.tile)
     if source.direct:  # so the cache is no reason to cut it small
         boxes = split(outer, 4 * TRANSFER_BYTES // out.itemsize)
     elif source.piece == BLOCK and source.tile is None:
         boxes = _shares(outer, out.itemsize)
-    with ReadAhead([needs_of(source, outer)], kept=True) if source.far else nullcontext():
-        parallel_for(lambda box: source.read_into(box, out[within(box, outer)]), boxes)
+    parallel_for(lambda box: source.read_into(box, out[within(box, outer)]), boxes)
     return out
 
 

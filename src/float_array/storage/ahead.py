@@ -9,17 +9,21 @@ from collections import defaultdict, deque
 from collections.abc import Iterable
 from concurrent.futures import Future
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple, Self
 
 import numpy as np
 
 from float_array._runtime.lifetime import after_fork
+from float_array.kernels.dtypes import NDArray
+from float_array.kernels.memory import allocate
 from float_array.storage.bytes import Bytes
-from float_array.storage.network import REQUESTS, begin, outcome
+from float_array.storage.network import REQUESTS, begin, outcome, together
 
 RANGE_BYTES = 8 << 20  # of one request
 SMALL_GAP = 32 << 10  # reading past this many bytes costs less than one more request
 _AHEAD_BYTES = 64 << 20  # that a plan holds or has on their way
+_WIDELY_AHEAD_BYTES = REQUESTS * RANGE_BYTES
+_LEAST_KEPT_BYTES = 1 << 20  # copying fewer costs less than a request of their own
 _SLACK = 16  # how many steps behind the foremost reader another may be
 
 Span = tuple[int, int]  # start and stop
@@ -31,6 +35,21 @@ class Need(NamedTuple):
     stop: int
     begin: float = 0.0  # how far into its step it is first read
     share: float = 1.0  # and for how much of the step
+    kept: bool = False  # its reader will `take_whole`, so it is fetched into memory of its own
+
+
+class _Whole:
+    """The memory of a need that is kept, taken once the first of its ranges is asked for."""
+
+    def __init__(self, start: int, stop: int) -> None:
+        self.span = start, stop
+        self._memory: NDArray | None = None
+
+    def part(self, start: int, stop: int) -> NDArray:
+        first, last = self.span
+        if self._memory is None:
+            self._memory = allocate((last - first,), np.dtype(np.uint8))
+        return self._memory[start - first : stop - first]
 
 
 @dataclass(eq=False)
@@ -41,8 +60,16 @@ class _Range:
     unread: int  # of the bytes in it that are needed
     first: tuple[int, float]  # the step that needs it first, and how far into that
     last: int
-    content: Future[Any] | None = None
+    whole: _Whole | None
+    content: Future[NDArray] | None = None
     begun: bool = False  # to be read
+
+    def room(self) -> NDArray:
+        if self.whole is not None:
+            return self.whole.part(self.start, self.stop)
+        size = self.stop - self.start  # long ones take buffers of one size, which are recycled
+        taken = RANGE_BYTES if size >= RANGE_BYTES // 4 else size
+        return allocate((taken,), np.dtype(np.uint8))[:size]
 
 
 _plans: list["ReadAhead"] = []
@@ -53,23 +80,27 @@ class ReadAhead:
     """Steps come in order. Each need is read once, from its start.
 
     What a plan round this one has is left to that, unless it will be read `again` for that one.
-    If the values are `kept`, speed counts for more than memory does.
+    A `wide` one is for values that end up in memory anyway, so speed counts for more.
     """
 
     def __init__(
-        self, steps: Iterable[Iterable[Need]], again: bool = False, kept: bool = False
+        self, steps: Iterable[Iterable[Need]], again: bool = False, wide: bool = False
     ) -> None:
-        self._frugal = not kept
+        self._window = _WIDELY_AHEAD_BYTES if wide else _AHEAD_BYTES
         self._lock = threading.RLock()
         self._ranges: dict[Bytes, list[_Range]] = {}
         cuts: defaultdict[Bytes, list[_Range]] = defaultdict(list)
         for step, needs in enumerate(steps):
-            for file, start, stop, early, share in needs:
+            for file, start, stop, early, share, kept in needs:
                 if again or not any(plan._has(file, start) for plan in _plans[:]):
+                    own = kept and stop - start >= _LEAST_KEPT_BYTES
+                    whole = _Whole(start, stop) if own else None
                     for at in range(start, stop, RANGE_BYTES):
                         end = min(stop, at + RANGE_BYTES)
                         when = early + share * (at - start) / (stop - start)
-                        cuts[file].append(_Range(file, at, end, end - at, (step, when), step))
+                        cuts[file].append(
+                            _Range(file, at, end, end - at, (step, when), step, whole)
+                        )
         for file, ranges in cuts.items():
             self._ranges[file] = _joined(ranges)
         everything = (each for ranges in self._ranges.values() for each in ranges)
@@ -101,21 +132,29 @@ class ReadAhead:
         return any(each.unread > 0 for each in self._over(file, offset, offset + 1))
 
     def _fetch_more(self) -> None:
-        room = _AHEAD_BYTES - sum(each.stop - each.start for each in self._held)
+        room = self._window - sum(each.stop - each.start for each in self._held)
         while self._waiting and room > 0 and len(self._held) < 8 * REQUESTS:
             if (each := self._waiting.popleft()).unread > 0:
-                each.content = begin(each.file.fetch, each.start, each.stop, self._frugal)
+                each.content = begin(self._fetch, each, each.room())
                 self._held.append(each)
                 room -= each.stop - each.start
 
+    def _fetch(self, wanted: _Range, room: NDArray) -> NDArray:
+        wanted.file.fetch(wanted.start, room)
+        with self._lock:
+            if wanted.whole is not None and wanted in self._held:  # it is where it will stay
+                self._held.remove(wanted)
+                self._fetch_more()
+        return room
+
     def _drop(self, ranges: list[_Range]) -> None:
         for each in ranges:
-            each.content, each.unread = None, 0
+            each.content, each.whole, each.unread = None, None, 0
             if each in self._held:
                 self._held.remove(each)
         self._fetch_more()
 
-    def _claim(self, wanted: _Range, count: int) -> Future[Any] | None:
+    def _claim(self, wanted: _Range, count: int) -> Future[NDArray] | None:
         with self._lock:
             # The reader is ahead of the plan, so what it has passed by only stands in the way.
             while wanted.content is None and wanted.unread > 0:
@@ -135,11 +174,25 @@ class ReadAhead:
         for each in self._over(file, at, end):
             start, stop = max(at, each.start), min(end, each.stop)
             if (content := self._claim(each, (stop - start) * used)) is not None:
-                values = np.frombuffer(outcome(content), np.uint8, stop - start, start - each.start)
+                values = outcome(content)[start - each.start : stop - each.start]
                 np.asarray(out)[start - offset : stop - offset] = values
                 missing += [(at, start)] * (at < start)
                 at = stop
         return missing + [(at, end)] * (at < end)
+
+    def take_whole(self, file: Bytes, span: Span) -> NDArray | None:
+        with self._lock:
+            ranges = self._over(file, *span)
+            whole = ranges[0].whole if ranges else None
+            if whole is None or whole.span != span or any(x.whole is not whole for x in ranges):
+                return None
+            coming = [each.content for each in ranges if each.content is not None]
+            rest = [(each.start, each.room()) for each in ranges if each.content is None]
+            self._drop(ranges)
+        together(lambda part: file.fetch(*part), rest)
+        for content in coming:
+            outcome(content)
+        return whole.part(*span)
 
 
 def _joined(cuts: list[_Range]) -> list[_Range]:
@@ -153,6 +206,7 @@ def _joined(cuts: list[_Range]) -> list[_Range]:
             each.start, each.unread = last.stop, each.stop - last.stop
         if (
             last
+            and last.whole is each.whole is None
             and each.start - last.stop <= min(SMALL_GAP, last.unread + each.unread)
             and each.stop - last.start <= RANGE_BYTES
             # Or it would be held for long.
@@ -174,3 +228,9 @@ def take_planned(file: Bytes, offset: int, out: memoryview, used: bool = True) -
     for plan in _plans[::-1]:
         missing = [rest for span in missing for rest in plan.take(file, offset, out, span, used)]
     return missing
+
+
+def take_whole(file: Bytes, start: int, stop: int) -> NDArray | None:
+    """Those bytes in aligned memory that is now the caller's, if a plan has them as `kept`."""
+    taken = (plan.take_whole(file, (start, stop)) for plan in _plans[::-1])
+    return next((memory for memory in taken if memory is not None), None)

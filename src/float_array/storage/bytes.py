@@ -2,7 +2,6 @@
 
 import errno
 from collections.abc import Callable, Hashable, Iterable
-from typing import Any
 
 from float_array.kernels.dtypes import NDArray
 
@@ -42,11 +41,8 @@ class Bytes:
             self.read_into(offset, memoryview(buffer))
         return buffer
 
-    def fetch(self, start: int, stop: int, frugal: bool = False) -> Any:
-        """A buffer of those bytes, for a plan that reads ahead. Only a `far` kind needs it.
-
-        A `frugal` one would rather take longer than take more memory.
-        """
+    def fetch(self, start: int, out: NDArray) -> None:
+        """Fill `out` by one request, for a plan. Only a `far` kind needs it."""
         raise NotImplementedError
 
     def will_read(self, spans: Iterable[tuple[int, int]]) -> None:

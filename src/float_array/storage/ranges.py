@@ -11,13 +11,14 @@ import numpy as np
 from float_array._runtime import lifetime
 from float_array._runtime.text import printable, quoted
 from float_array.errors import FormatError
+from float_array.kernels.dtypes import NDArray
 from float_array.kernels.memory import allocate
 from float_array.storage.ahead import RANGE_BYTES, SMALL_GAP, Span, take_planned
 from float_array.storage.bytes import Bytes
 from float_array.storage.client import Client, Refused, explained
 from float_array.storage.network import together
 
-_CHUNK_BYTES = 512 << 10
+_CHUNK_BYTES = 1 << 20
 _LEAST_BYTES = 4096  # that a format's read fetches
 _LOOK_BYTES = 128 << 10  # a format that reads no more is finding its way, and may come back
 _KEPT_BYTES = 16 << 20  # of what a format says that it will read
@@ -40,15 +41,14 @@ def version_in(meta: dict[str, Any]) -> tuple[str | float, int]:
     return tag or meta["last_modified"].timestamp(), meta["size"]
 
 
-def _body(path: str, answer: Any, size: int, frugal: bool) -> Any:
-    """malloc holds on to obstore's long buffers, for each thread, so a frugal read takes ours."""
-    if not (frugal and RANGE_BYTES // 4 <= size <= RANGE_BYTES):
-        return explained(path, answer.bytes)
-    content, at = allocate((RANGE_BYTES,), np.dtype(np.uint8)), 0  # of one size, to be recycled
+def _receive(path: str, answer: Any, out: NDArray) -> int:
+    """In short chunks, since malloc would hold on to obstore's long buffers, for each thread."""
+    at = 0
     for chunk in iter(partial(explained, path, next, answer.stream(_CHUNK_BYTES), b""), b""):
-        content[at : at + len(chunk)] = np.frombuffer(chunk, np.uint8)
+        if at + len(chunk) <= len(out):
+            out[at : at + len(chunk)] = np.frombuffer(chunk, np.uint8)
         at += len(chunk)
-    return content[:at]
+    return at
 
 
 class RemoteFile(Bytes):
@@ -75,18 +75,18 @@ class RemoteFile(Bytes):
     def __copy__(self) -> "RemoteFile":
         return RemoteFile(self._route, self.path, self.size, self._served, self._head.content)
 
-    def fetch(self, start: int, stop: int, frugal: bool = False, what: str = "") -> Any:
-        """One request."""
+    def fetch(self, start: int, out: NDArray, what: str = "") -> None:
         if self._routed is None or self._routed[0] is not lifetime.process:
             self._routed = lifetime.process, *self._route(self.path)
         _, client, key = self._routed
         try:
-            answer = client.call(self.path, "get", key, options={"range": (start, stop)})
+            answer = client.call(
+                self.path, "get", key, options={"range": (start, start + len(out))}
+            )
             if version_in(answer.meta) == self._served:
-                content = _body(self.path, answer, stop - start, frugal)
-                if len(content) != stop - start:
+                if _receive(self.path, answer, out) != len(out):
                     raise ConnectionError(f"{self.name} came with a part missing. Try again.")
-                return content
+                return
         except FileNotFoundError:
             pass
         except Refused as refusal:
@@ -157,7 +157,8 @@ class RemoteFile(Bytes):
         return None
 
     def _piece(self, span: Span) -> _Fetched:
-        return _Fetched(span[0], bytes(self.fetch(*span)))
+        self.fetch(span[0], content := np.empty(span[1] - span[0], np.uint8))
+        return _Fetched(span[0], content)
 
     @staticmethod
     def _joined(parts: Iterable[tuple[int, memoryview]]) -> Iterator[list[tuple[int, memoryview]]]:
@@ -182,7 +183,7 @@ class RemoteFile(Bytes):
 
         def fill(group: list[tuple[int, memoryview]]) -> None:
             first, last = group[0][0], group[-1][0] + len(group[-1][1])
-            content = np.frombuffer(self.fetch(first, last, what=what), np.uint8)
+            self.fetch(first, content := allocate((last - first,), np.dtype(np.uint8)), what)
             with lock:
                 for start, out in () if ended else group:
                     np.asarray(out)[:] = content[start - first : start - first + len(out)]

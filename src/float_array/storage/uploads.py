@@ -2,6 +2,7 @@
 
 import errno
 import os
+import time
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from functools import partial
@@ -18,6 +19,7 @@ from float_array.storage.store import Draft, Store
 _PART_BYTES = 8 << 20
 _MOST_PARTS = 9000  # S3 takes 10,000, and a content may be a little larger than it says
 _SENDING_BYTES = 32 << 20
+_CHECK_SECONDS = 1.0  # between a worker's looks at whether its shard is still wanted
 
 
 class Uploads(Draft):
@@ -94,7 +96,15 @@ class Uploads(Draft):
 def _upload_in_place(store: Store, path: str, route: Route, content: Content) -> None:
     folder, name = os.path.split(path)
 
+    due = 0.0
+
+    def check_if_due(_: int) -> None:
+        if time.monotonic() >= due:
+            check()
+
     def check() -> None:
+        nonlocal due
+        due = time.monotonic() + _CHECK_SECONDS
         if store.version(path) is None:
             raise FileNotFoundError(
                 errno.ENOENT,
@@ -105,7 +115,7 @@ def _upload_in_place(store: Store, path: str, route: Route, content: Content) ->
 
     with Uploads(store, folder, route) as draft:
         check()
-        draft.write(name, content)
+        draft.write(name, content, check_if_due)
         check()
         draft.publish(name)
 
