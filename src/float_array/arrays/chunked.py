@@ -11,9 +11,10 @@ from float_array.arrays.layout import ChunkLayout, checked_budget
 from float_array.kernels.dtypes import NDArray
 from float_array.kernels.memory import seal
 from float_array.kernels.regions import DEFAULT_CHUNK_BYTES, Region
+from float_array.sources.ahead import read_ahead
 from float_array.sources.keeping import persisted
 from float_array.sources.pending import as_chunked
-from float_array.sources.source import arrived
+from float_array.sources.source import Source, arrived
 from float_array.sources.streaming import read_all
 
 
@@ -47,7 +48,7 @@ class ChunkedFloatArray(Handle, form="chunked"):
         """Each region of the layout with its read-only values, one at a time. Waits."""
         source = self._fa_source
         source.settled()  # refuses one that was given up
-        return ((box, seal(read_all(arrived(source), box), True)) for box in self.layout.regions())
+        return _read_in_turn(source, self.layout.regions())
 
     def describe(self) -> str:
         """The shape, chunk shape, grid and storage, as text. Reads nothing."""
@@ -75,3 +76,9 @@ class ChunkedFloatArray(Handle, form="chunked"):
             on_disk = StorageLevel(storage) is StorageLevel.MEMORY_AND_DISK
         kept = ChunkedFloatArray(persisted(source, on_disk, directory), source.budget)
         return cut_off(kept, "persist", [self])
+
+
+def _read_in_turn(source: Source, boxes: Iterator[Region]) -> Iterator[tuple[Region, NDArray]]:
+    with read_ahead([source]):
+        for box in boxes:
+            yield box, seal(read_all(arrived(source), box), True)

@@ -19,6 +19,7 @@ from float_array.checkpoints.load import load_from
 from float_array.errors import FormatError
 from float_array.kernels.memory import allocate
 from float_array.kernels.regions import split, whole
+from float_array.sources.ahead import read_ahead
 from float_array.sources.source import owned
 from float_array.sources.streaming import TRANSFER_BYTES
 from float_array.storage.store import Location
@@ -94,5 +95,6 @@ def _in_memory(strata: Strata) -> Strata:
                     (name, source.read_into, x, values[x]) for x in split(whole(source.shape), size)
                 ]
             done[id(stratum)] = stratum._replace(source=owned(values))
-    parallel_for(lambda job: noting(*job), jobs)
+    with read_ahead((stratum.source for stratum in strata.values()), wide=True):
+        parallel_for(lambda job: noting(*job), jobs)
     return {name: done[id(stratum)] for name, stratum in strata.items()}

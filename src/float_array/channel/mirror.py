@@ -24,8 +24,10 @@ from float_array.checkpoints.formats.delta import (
 from float_array.checkpoints.formats.patches import ROW, blocks_of, checksum, encoded
 from float_array.kernels.changes import apply_changes, find_changes
 from float_array.kernels.dtypes import NDArray
+from float_array.sources.ahead import needs_of
 from float_array.sources.source import Source, fetch, owned
 from float_array.sources.streaming import MOST_THREADS
+from float_array.storage.ahead import ReadAhead
 
 # A delta is worth having if it takes at most this share of the weights. One that is plainly going
 # to take more is given up early, once it is this many bytes past that share of what has been seen.
@@ -97,7 +99,8 @@ class Mirror:
         account = _Account(sum(x.values.nbytes for x in self._copies.values()), compare)
         if compare:  # so that the first blocks are a fair sample of all
             random.Random(0).shuffle(blocks)
-        parallel_for(lambda block: _advance(block, account), blocks, min(CORES, MOST_THREADS))
+        with ReadAhead(needs_of(x.source, (x.where,)) for x in blocks if x.source.far):
+            parallel_for(lambda block: _advance(block, account), blocks, min(CORES, MOST_THREADS))
         if not account.is_open:
             return None
         entries: dict[str, Changed | str] = {n: tensors.get(n, to) for n, to in firsts.items()}

@@ -11,7 +11,6 @@ from float_array.checkpoints.packed import is_packed
 from float_array.checkpoints.progress import progress_bar
 from float_array.kernels.regions import Region, extent, split, whole
 from float_array.kernels.summaries import Summary, summarized
-from float_array.sources.ahead import read_ahead
 from float_array.sources.source import BLOCK, Source, fetch
 from float_array.sources.streaming import stream
 
@@ -36,7 +35,7 @@ def statistics(weights: WeightMap, progress: bool) -> dict[str, dict[str, float 
 
     sources = [(name, source_of(array)) for name, array in readable.items()]
     total = sum(x.nbytes for x in readable.values())
-    with progress_bar(progress, total, "reading") as advance, read_ahead(x for _, x in sources):
+    with progress_bar(progress, total, "reading") as advance:
         stream(measure, ((job, job[1]) for job in sources))
     return {
         name: dict(zip(FIELDS, summaries[name].figures(), strict=True))

@@ -4,6 +4,7 @@ import builtins
 import operator
 from collections.abc import Container, Iterator
 from concurrent.futures import Executor
+from contextlib import nullcontext
 from functools import partial
 from itertools import islice
 from math import prod
@@ -26,6 +27,7 @@ from float_array.ops.promotion import accumulator
 from float_array.ops.quiet import quietly
 from float_array.ops.running import Flags
 from float_array.ops.views import broadcast_to
+from float_array.sources.ahead import read_ahead
 from float_array.sources.source import Source, box_of, fetch
 
 _BOX = 1 << 20  # elements of an array in memory that one thread reduces at a time
@@ -115,10 +117,11 @@ def _reduce(name: str, x: NDArray | Source, axis: Any = None, keepdims: bool = F
     if isinstance(x, Source) and 0 in x.shape:
         x = np.empty(x.shape, x.dtype)
     shape = _reduced(x.shape, axes, True)
-    if name in _UFUNCS:
-        total = _combined(x, _UFUNCS[name], axes, shape, accumulator(dtype))
-    else:
-        total = _position(x, getattr(np, name), None if axis is None else axes[0], shape)
+    with read_ahead([x]) if isinstance(x, Source) else nullcontext():
+        if name in _UFUNCS:
+            total = _combined(x, _UFUNCS[name], axes, shape, accumulator(dtype))
+        else:
+            total = _position(x, getattr(np, name), None if axis is None else axes[0], shape)
     if name == "mean":
         total /= prod(x.shape[i] for i in axes)
     return total.astype(dtype, copy=False).reshape(_reduced(x.shape, axes, keepdims))

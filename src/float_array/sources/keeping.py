@@ -12,6 +12,7 @@ from float_array._runtime.scope import sheltered
 from float_array.kernels.dtypes import NDArray
 from float_array.kernels.memory import copy_of, seal
 from float_array.kernels.regions import DEFAULT_BUDGET
+from float_array.sources.ahead import read_ahead_to_keep
 from float_array.sources.pending import Pending, as_chunked
 from float_array.sources.source import InMemory, Source, arrived, owned
 from float_array.sources.stored import FileTensor
@@ -30,6 +31,15 @@ def values_of(source: Source) -> NDArray:
         if source.stored and source.frozen:
             values = vars(source).setdefault("kept", values)
     return values
+
+
+def values_of_all(sources: list[Source]) -> list[NDArray]:
+    """Those of each, as ndarrays of the caller's own. What is far is fetched together."""
+    for source in sources:
+        if source.far:
+            with read_ahead_to_keep(sources):
+                return [values_of(each).view() for each in sources]
+    return [values_of(each).view() for each in sources]
 
 
 def snapshot(source: Source, on_host: bool = False) -> Source:

@@ -10,7 +10,7 @@ from float_array._runtime.pool import CORES
 from float_array.kernels.dtypes import NDArray, Shape
 from float_array.kernels.memory import allocate
 from float_array.kernels.regions import Region, extent, split, tiles, whole, within
-from float_array.sources.ahead import read_ahead_to_keep, taken_over
+from float_array.sources.ahead import read_ahead, read_ahead_to_keep, taken_over
 from float_array.sources.source import BLOCK, WIDE_BYTES, Source
 
 T = TypeVar("T")
@@ -96,6 +96,7 @@ def _read_anew(source: Source, outer: Region) -> NDArray:
 
 def stream(fn: Callable[[T, Region], object], jobs: Iterable[tuple[T, Source]]) -> None:
     """Call `fn(job, box)` on several threads, for boxes that cover each job's source once."""
+    jobs = list(jobs)
     places: SimpleQueue[None] = SimpleQueue()  # Ctrl-C can leave a Semaphore locked
     for _ in range(MOST_WIDE_PIECES):
         places.put(None)
@@ -116,4 +117,5 @@ def stream(fn: Callable[[T, Region], object], jobs: Iterable[tuple[T, Source]]) 
             if wide:
                 places.put(None)
 
-    parallel_for(take, steps(), min(CORES, MOST_THREADS))
+    with read_ahead(source for _, source in jobs):
+        parallel_for(take, steps(), min(CORES, MOST_THREADS))

@@ -21,6 +21,8 @@ from float_array.sources.source import (
 )
 from float_array.sources.steps import INDEX, RESHAPE, Step, basic_key, outline
 from float_array.sources.stored import FileTensor
+from float_array.storage.ahead import SMALL_GAP
+from float_array.storage.bytes import Bytes
 
 # A step that skips fewer elements than this reads them and drops them.
 _SMALL_SKIP = 1024
@@ -110,27 +112,49 @@ class Selected(View):
 
     def needs(self, region: Region) -> Iterator[tuple[Source, Region]]:
         picks = self._picked(region)
-        if all(pick.step == 1 or len(pick) == 1 for pick in picks):
-            yield self.source, tuple(slice(pick[0], pick[-1] + 1) for pick in picks)
+        for box in self._dense_boxes(picks):
+            yield self.source, _span([pick[part] for pick, part in zip(picks, box, strict=True)])
 
     def read(self, region: Region) -> Reading:
         picks = self._picked(region)
         counts = tuple(map(len, picks))
-        if all(abs(pick.step) == 1 or len(pick) == 1 for pick in picks):
+        if _skip_nothing(picks):
             values = yield from self._read_span(picks)
         else:
             values = np.empty(counts, self.dtype)
-            for box in _dense_boxes(picks):
+            for box in self._dense_boxes(picks):
                 part_picks = [pick[part] for pick, part in zip(picks, box, strict=True)]
                 values[box] = yield from self._read_span(part_picks)
         return values.transpose(self._order).reshape(extent(region))
 
     def _read_span(self, picks: list[range]) -> Reading:
-        values = yield (
-            self.source,
-            tuple(slice(min(p[0], p[-1]), max(p[0], p[-1]) + 1) for p in picks),
-        )
+        values = yield self.source, _span(picks)
         return box_of(values, tuple(slice(None, None, pick.step) for pick in picks))
+
+    def _dense_boxes(self, picks: list[range]) -> Iterable[Region]:
+        """Boxes of `picks` whose spans in the source are small, and skip little."""
+        if _skip_nothing(picks):
+            return [whole(tuple(map(len, picks)))]
+        small = SMALL_GAP // self.dtype.itemsize if self.far else _SMALL_SKIP
+        tile, inner = [], 1
+        for pick in reversed(picks):
+            step = abs(pick.step)
+            count = min(len(pick), max(1, BLOCK // (inner * step)))
+            tile.append(1 if (step - 1) * inner >= small else count)
+            inner *= (tile[-1] - 1) * step + 1
+        parts = [
+            [slice(i, min(i + size, len(pick))) for i in range(0, len(pick), size)]
+            for pick, size in zip(picks, reversed(tile), strict=True)
+        ]
+        return product(*parts)
+
+
+def _skip_nothing(picks: list[range]) -> bool:
+    return all(abs(pick.step) == 1 or len(pick) == 1 for pick in picks)
+
+
+def _span(picks: list[range]) -> Region:
+    return tuple([slice(min(p[0], p[-1]), max(p[0], p[-1]) + 1) for p in picks])
 
 
 def _crosswise_tile(shape: Shape, fastest_first: list[int], budget: int) -> Shape:
@@ -151,21 +175,6 @@ def _crosswise_tile(shape: Shape, fastest_first: list[int], budget: int) -> Shap
     return tuple(tile)
 
 
-def _dense_boxes(picks: list[range]) -> Iterator[Region]:
-    """Boxes of `picks` whose spans in the source are small, and skip little."""
-    tile, inner = [], 1
-    for pick in reversed(picks):
-        step = abs(pick.step)
-        count = min(len(pick), max(1, BLOCK // (inner * step)))
-        tile.append(1 if (step - 1) * inner >= _SMALL_SKIP else count)
-        inner *= (tile[-1] - 1) * step + 1
-    parts = [
-        [slice(i, min(i + size, len(pick))) for i in range(0, len(pick), size)]
-        for pick, size in zip(picks, reversed(tile), strict=True)
-    ]
-    return product(*parts)
-
-
 class Reshaped(View):
     """The source's values, in C order, in another shape."""
 
@@ -176,12 +185,24 @@ class Reshaped(View):
     def of(self, values: NDArray) -> NDArray:
         return values.reshape(self.shape, copy=False)
 
+    def _twin(self) -> FileTensor | None:
+        """The same bytes of a file, taken in this shape."""
+        source = self.source
+        if source.kept is not None or type(source) is not FileTensor:
+            return None
+        return FileTensor(source.file, source.offset, self.shape, self.dtype, source.name)
+
+    def span(self, region: Region) -> tuple[Bytes, int, int] | None:
+        return None if (twin := self._twin()) is None else twin.span(region)
+
+    def needs(self, region: Region) -> Iterator[tuple[Source, Region]]:
+        return super().needs(region) if self._twin() is None else iter(())
+
     def read(self, region: Region) -> NDArray | Reading:
         source = self.source
         if source.kept is not None and source.kept.flags.c_contiguous:
             return box_of(self.of(source.kept), region)
-        if source.kept is None and type(source) is FileTensor:
-            twin = FileTensor(source.file, source.offset, self.shape, self.dtype, source.name)
+        if (twin := self._twin()) is not None:
             return twin.read(region)
         for ours, _ in self._groups:
             shape, sizes = self.shape[ours], extent(region[ours])

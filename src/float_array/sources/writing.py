@@ -15,7 +15,6 @@ from float_array.kernels.copying import copy_into
 from float_array.kernels.dtypes import NDArray
 from float_array.kernels.memory import ALIGNMENT, bytes_of
 from float_array.kernels.regions import Region, extent, runs, split, whole, within
-from float_array.sources.ahead import read_ahead
 from float_array.sources.source import BLOCK, Source, fetch
 from float_array.sources.streaming import TRANSFER_BYTES, stream, streamed_tile
 from float_array.storage.files import write_bytes
@@ -37,7 +36,7 @@ def write_all(
     `wrote(offset, count)` hears of each stretch of the file once there is no hole in it.
     """
     filled: Counter[int] = Counter()  # the bytes written of each stretch, by its offset
-    lock, placements = threading.Lock(), list(placements)
+    lock = threading.Lock()
 
     def write(placement: Placement, box: Region) -> None:
         source, offset, name = placement
@@ -57,8 +56,7 @@ def write_all(
                 del filled[start]
             wrote(start, count)
 
-    with read_ahead(placement.source for placement in placements):
-        stream(write, ((placement, placement.source) for placement in placements))
+    stream(write, ((placement, placement.source) for placement in placements))
 
 
 def _stretch_around(box: Region, source: Source) -> Region:

@@ -219,6 +219,12 @@ def _joined(cuts: list[_Range]) -> list[_Range]:
     return ranges
 
 
+def is_planned(file: Bytes, offset: int) -> bool:
+    """Whether a plan has asked for that byte, and still holds it."""
+    ranges = (each for plan in _plans[:] for each in plan._over(file, offset, offset + 1))
+    return any(each.content is not None for each in ranges)
+
+
 def take_planned(file: Bytes, offset: int, out: memoryview, used: bool = True) -> list[Span]:
     """Fill what plans have of `out`, and return the spans of the file that are still missing.
 

@@ -13,7 +13,7 @@ from float_array._runtime.text import printable, quoted
 from float_array.errors import FormatError
 from float_array.kernels.dtypes import NDArray
 from float_array.kernels.memory import allocate
-from float_array.storage.ahead import RANGE_BYTES, SMALL_GAP, Span, take_planned
+from float_array.storage.ahead import RANGE_BYTES, SMALL_GAP, Span, is_planned, take_planned
 from float_array.storage.bytes import Bytes
 from float_array.storage.client import Client, Refused, explained
 from float_array.storage.network import together
@@ -134,7 +134,7 @@ class RemoteFile(Bytes):
 
     def will_read(self, spans: Iterable[Span]) -> None:
         wanted: list[Span] = []
-        if not (spans := [span for span in spans if not self._has(*span)]):
+        if not (spans := [x for x in spans if not (self._has(*x) or is_planned(self, x[0]))]):
             return
         room = _KEPT_BYTES
         for start, stop in sorted(spans):

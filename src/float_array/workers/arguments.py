@@ -29,6 +29,7 @@ MAX_DEPTH = 100
 _MOST_GROUPS = 8
 
 T = TypeVar("T")
+Read = Callable[[list[int]], list[NDArray]]  # gives the arrays that have these numbers
 
 _numbers = itertools.count()
 _living: set[int] = set()
@@ -49,13 +50,20 @@ class Nest(tuple[Any, list[tuple[Any, Any]]]):
     """Stands for a list, tuple or dict with arrays in it: its shell, and what goes at each key."""
 
 
-class Built(NamedTuple):
-    """Stands for what a function gives, once in each process."""
+class Invocation(NamedTuple):
+    """A function, and stand-ins for its arguments."""
 
-    claim: Claim
     fn: Callable[..., Any]
     args: list[Any]
     kwargs: dict[str, Any]
+    numbers: list[int]  # of their arrays, less those that only a `Built` among them needs
+
+
+class Built(NamedTuple):
+    """Stands for what a call gives, once in each process."""
+
+    claim: Claim
+    call: Invocation
     start: int  # the number of its first array
     stop: int
 
@@ -116,6 +124,9 @@ class Arguments:
         self.args = list(map(self._argument, args))
         self.kwargs = kwargs and {name: self._argument(value) for name, value in kwargs.items()}
 
+    def of(self, fn: Callable[..., Any]) -> Invocation:
+        return Invocation(fn, self.args, self.kwargs, [*self._slots.values()])
+
     def groups(self) -> list[slice]:
         """The arrays of each argument, to be stored apart: weights outlive a batch."""
         bounds = [*sorted({0, *self._ends})[:_MOST_GROUPS], len(self.arrays)]
@@ -149,7 +160,7 @@ class Arguments:
         self.pending += inner.pending
         self._ends += [start, *[start + end for end in inner._ends]]
         claim = Claim(*handle._key, frozenset(_living), Address.of(handle._sign))
-        built = Built(claim, handle._build, inner.args, inner.kwargs, start, len(self.arrays))
+        built = Built(claim, inner.of(handle._build), start, len(self.arrays))
         self.handles.append((handle, built))
         return built
 
@@ -200,17 +211,7 @@ def _replaced(container: Any, items: list[tuple[Any, Any]]) -> Any:
     return new
 
 
-class _Values(dict[int, NDArray]):
-    """Each is read when it is first asked for, so those of a `Built` only for its build."""
-
-    read: Callable[[int], NDArray]
-
-    def __missing__(self, number: int) -> NDArray:
-        values = self[number] = self.read(number)
-        return values
-
-
-def fill(held: Any, values: _Values) -> Any:
+def _fill(held: Any, values: dict[int, NDArray], read: Read) -> Any:
     """An argument as the function sees it."""
     kind = type(held)
     if kind is Slot:
@@ -218,12 +219,10 @@ def fill(held: Any, values: _Values) -> Any:
     if kind is Slots:
         return {name: values[number] for name, number in held.items()}
     if kind is Built:
-        build = partial(
-            call_with, held.fn, held.args, held.kwargs, lambda n: values.read(held.start + n)
-        )
+        build = partial(call_with, held.call, lambda own: read([held.start + n for n in own]))
         return residents.get(held.claim, build)
     if kind is Nest:
-        return _replaced(held[0], [(key, fill(item, values)) for key, item in held[1]])
+        return _replaced(held[0], [(key, _fill(item, values, read)) for key, item in held[1]])
     return held
 
 
@@ -231,11 +230,8 @@ def name_of(fn: Any) -> str:
     return getattr(fn, "__name__", None) or getattr(getattr(fn, "func", fn), "__name__", "fn")
 
 
-def call_with(
-    fn: Callable[..., Any], args: list[Any], kwargs: dict[str, Any], read: Callable[[int], NDArray]
-) -> Any:
-    """`read` gives the ndarray with a number."""
-    values = _Values()
-    values.read = read
-    named = kwargs and {name: fill(held, values) for name, held in kwargs.items()}
-    return fn(*map(fill, args, repeat(values)), **named)
+def call_with(call: Invocation, read: Read) -> Any:
+    fn, args, kwargs, numbers = call
+    values = dict(zip(numbers, read(numbers), strict=True)) if numbers else {}
+    named = kwargs and {name: _fill(held, values, read) for name, held in kwargs.items()}
+    return fn(*map(_fill, args, repeat(values), repeat(read)), **named)

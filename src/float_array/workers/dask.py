@@ -16,12 +16,13 @@ from float_array._runtime.pool import finish_first_at_exit, pool, start_thread, 
 from float_array._runtime.tasks import Job
 from float_array.errors import DTypeError, PendingError
 from float_array.kernels.dtypes import NDArray
-from float_array.sources.keeping import values_of
-from float_array.sources.source import Source
+from float_array.sources.keeping import values_of_all
+from float_array.sources.source import Source, owned
 from float_array.storage.segments import LARGE
 from float_array.workers.arguments import Arguments, call_with, name_of
 from float_array.workers.on_cluster import Boxed, Reference, Remote, remote_results
 from float_array.workers.placement import key_of
+from float_array.workers.recipes import Recipe
 from float_array.workers.results import Promised, accept
 
 
@@ -89,21 +90,25 @@ class DaskExecutor(Executor):
     def _send(self, arrays: list[Source]) -> None:
         keyed = [(key_of(array), array) for array in arrays]
         new = {id(key): (key, array) for key, array in keyed if id(key) not in self._sent}
-        if sum(array.nbytes for _, array in new.values()) < LARGE:
+        sources = [array for _, array in new.values()]
+        if sum(x.nbytes for x in sources) < LARGE and not any(x.far for x in sources):
             return
         # As a task, not scattered: the scheduler can then restore it after any worker is lost.
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Sending large graph")
-            values = Boxed([array for _, array in new.values()])
-            future = self._client.submit(_weights, values, pure=False)
+            far = Recipe([x for x in sources if x.far], with_files=False)
+            near = Boxed([None if x.far else x for x in sources])
+            future = self._client.submit(_weights, near, far, pure=False)
         sent = self._sent
         for position, (number, (key, _)) in enumerate(new.items()):
             forget = weakref.ref(key, lambda _, n=number: sent.pop(n, None))  # type: ignore[misc]
             sent[number] = (forget, future, position)
 
 
-def _weights(values: Boxed) -> Boxed:
-    return values
+def _weights(near: Boxed, far: Recipe) -> Boxed:
+    """What lies on a server is fetched by the worker, and fills the gaps in the rest."""
+    fetched = map(owned, values_of_all(far.open()))
+    return Boxed([source or next(fetched) for source in near.value])
 
 
 class _DaskCall:
@@ -113,18 +118,20 @@ class _DaskCall:
         self, fn: Callable[..., Any], held: Arguments, arrays: list[Any], promised: Promised | None
     ) -> None:
         self.__name__ = name_of(fn)
-        self._call = (fn, held.args, held.kwargs)
+        self._call = held.of(fn)
         self._arrays, self._promised = arrays, promised
         self.keys: list[Hashable] = []
 
     def __call__(self, *inputs: Boxed) -> Boxed:
         by_key = dict(zip(self.keys, inputs, strict=True))
 
-        def read(number: int) -> NDArray:
-            x = self._arrays[number]
-            return values_of(x.follow(by_key[x.key]) if isinstance(x, Reference) else x).view()
+        def read(numbers: list[int]) -> list[NDArray]:
+            given = map(self._arrays.__getitem__, numbers)
+            return values_of_all(
+                [x.follow(by_key[x.key]) if isinstance(x, Reference) else x for x in given]
+            )
 
-        result = call_with(*self._call, read)
+        result = call_with(self._call, read)
         return Boxed(
             result if self._promised is None else accept(self._promised, self.__name__, result)
         )

@@ -93,7 +93,7 @@ class ProcessJob(ExecutorJob[Any]):
             self._output = new_descriptor()
             output = Address.of(self._output, os.fstat(self._output.fd))
         claims = [each.claim for each in built]
-        message = (fn, held.args, held.kwargs, claims, addresses, arrays, output)
+        message = (held.of(fn), claims, addresses, arrays, output)
         stream = io.BytesIO()
         try:
             _pickler_for(_home_of(self.executor))(stream).dump(message)
@@ -195,15 +195,15 @@ def _serve(packed: bytes) -> Reply | None:
         return None
     start, name = time.monotonic_ns(), "fn"
     try:
-        fn, args, kwargs, claims, addresses, arrays, output = pickle.loads(packed)
+        call, claims, addresses, arrays, output = pickle.loads(packed)
         if not all(map(residents.has, claims)):
             return None
         try:
             mapped = [attach(address) for address in addresses]
         except OSError:
             return None
-        name = name_of(fn)
-        result = call_with(fn, args, kwargs, lambda number: _unpack(mapped, *arrays[number]))
+        name = name_of(call.fn)
+        result = call_with(call, lambda numbers: [_unpack(mapped, *arrays[n]) for n in numbers])
         reply = write_result(result, lambda: _open_output(output))
     except BaseException as error:
         reply = write_error(error)

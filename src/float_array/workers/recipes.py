@@ -16,17 +16,20 @@ from float_array.sources.source import Source, arrived
 
 
 class Recipe:
-    """Holds any object, and pickles the lazy arrays and sources in it as recipes."""
+    """Holds any object, and pickles the lazy arrays and sources in it as recipes.
 
-    def __init__(self, content: Any) -> None:
-        self.content = content
+    Unless it is `with_files`, what lies in a local file goes by value.
+    """
+
+    def __init__(self, content: Any, with_files: bool = True) -> None:
+        self.content, self._with_files = content, with_files
 
     def __reduce__(self) -> tuple[Any, ...]:
         # A cluster has brought cloudpickle, and its users expect lambdas to travel.
         base = getattr(sys.modules.get("cloudpickle"), "Pickler", pickle.Pickler)
         stream = io.BytesIO()
         writer = type("Pickler", (_RecipeWriter, base), {})(stream, pickle.HIGHEST_PROTOCOL)
-        writer.unfilled = []
+        writer.unfilled, writer.with_files = [], self._with_files
         writer.dump(self.content)
         # Each source is an empty shell at first and is filled afterwards, so no graph is too deep.
         while writer.unfilled:
@@ -55,6 +58,7 @@ class _Written(Recipe):
 
 class _RecipeWriter:
     unfilled: list[Source]
+    with_files: bool
 
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, Cell):
@@ -63,12 +67,15 @@ class _RecipeWriter:
             return wrap, (value._fa_source,)
         if isinstance(value, Source) and (source := arrived(value)) is not value:
             return itemgetter(0), ([source],)
-        if isinstance(value, Source) and value.travels():
+        if isinstance(value, Source) and self._is_sent_as_recipe(value):
             self.unfilled.append(value)
             known = {"shape": value.shape, "dtype": value.dtype, "form": value.form}
             return object.__new__, (type(value),), known
         inherited = getattr(super(), "reducer_override", None)
         return NotImplemented if inherited is None else inherited(value)
+
+    def _is_sent_as_recipe(self, source: Source) -> bool:
+        return source.travels() and (self.with_files or source.far or not source.stored)
 
 
 def _state(source: Source) -> dict[str, Any]:

@@ -12,9 +12,9 @@ from float_array._runtime.tracing import recordings, timed
 from float_array.arrays.deferred import DeferredFloatArray
 from float_array.arrays.weight_map import WeightMap
 from float_array.errors import DTypeError
-from float_array.sources.keeping import values_of
+from float_array.sources.keeping import values_of_all
 from float_array.sources.source import Source
-from float_array.workers.arguments import Arguments, call_with, name_of
+from float_array.workers.arguments import Arguments, Invocation, call_with, name_of
 from float_array.workers.dask import DaskExecutor, DaskJob
 from float_array.workers.results import accept, pending_results, promised_by
 
@@ -110,7 +110,7 @@ def submit(
     held = Arguments(args, kwargs)
     inputs = join(held.pending) if held.pending else None
     cell: Cell[Any]
-    call = (fn, held.args, held.kwargs, held.arrays, check)
+    call = (held.of(fn), held.arrays, check)
     if executor is None:
         cell = UserJob(run, call).after(inputs)
     elif isinstance(executor, DaskExecutor):
@@ -130,16 +130,10 @@ def _keep(handles: object, _: object) -> None:
     """Takes the handles only to keep them until the call has ended."""
 
 
-def run(
-    fn: Callable[..., Any],
-    args: list[Any],
-    kwargs: dict[str, Any],
-    arrays: list[Source],
-    check: Check | None,
-) -> Any:
+def run(call: Invocation, arrays: list[Source], check: Check | None) -> Any:
     if recordings:
-        fn = partial(timed, name_of(fn), "submit", fn)
-    result = call_with(fn, args, kwargs, lambda number: values_of(arrays[number]).view())
+        call = call._replace(fn=partial(timed, name_of(call.fn), "submit", call.fn))
+    result = call_with(call, lambda numbers: values_of_all([arrays[n] for n in numbers]))
     return result if check is None else check(result)
 
 
