@@ -1,6 +1,7 @@
 import pickle
 from unittest.mock import patch
 
+import numpy as np
 import pytest
 
 import float_array as fa
@@ -8,6 +9,7 @@ from float_array.channel.racks import BucketRack
 from float_array.cli.main import main
 from float_array.storage.schemes import locate
 from tests.channel.samples import check, publish, weights_of
+from tests.support import same_weights
 
 pytestmark = pytest.mark.slow
 
@@ -42,3 +44,17 @@ def test_what_a_failed_publisher_left_is_no_version_and_goes_but_a_users_file_st
         assert channel.versions() == [0] and names(f"{bucket}/1") == ["model.safetensors"]
         assert channel.publish(weights_of(1), version=1).result() == check(channel.get()) == 1
     assert names(bucket) == ["0/", "1/"] and names(f"{bucket}/0") == ["notes.txt"]
+
+
+def test_the_changes_to_many_tensors_come_in_a_few_requests(server, bucket):
+    rng = np.random.default_rng(0)
+    weights = {f"w{i}": rng.random(1 << 14, np.float32) for i in range(100)}
+    with fa.Channel(bucket, deltas=True) as channel:
+        for _ in range(3):
+            weights = {name: x + (rng.random(x.size) < 0.05) for name, x in weights.items()}
+            channel.publish(weights).result()
+    assert "model.delta" in names(f"{bucket}/2")
+    for read in (lambda: fa.Channel(bucket).get().weights, lambda: fa.load(f"{bucket}/2").data()):
+        server.set()
+        same_weights(read(), weights)
+        assert len(server.requests()) <= 20

@@ -1,6 +1,6 @@
 """The methods and the indexing that people know from ndarrays, with NumPy as the oracle."""
 
-from itertools import product
+from itertools import permutations, product
 
 import ml_dtypes
 import numpy as np
@@ -9,6 +9,7 @@ import pytest
 import float_array as fa
 from float_array import ops
 from float_array.ops import reductions
+from float_array.storage.files import OpenFile
 from tests.arrays.test_conformance import Subclass
 from tests.ops.feeding import pending
 from tests.sources.recorded import counting, recorded
@@ -153,6 +154,24 @@ def test_picking_reads_only_its_rows_and_takes_pending_indices():
     same_bits(rows, values[[[250, 3], [3, -1]]])
     assert np.flatnonzero(reads()[:, 0]).tolist() == [3, 250, 299] and reads().max() == 1
     same_bits(row, values[250])
+
+
+@pytest.mark.parametrize("order", permutations(range(3)))
+def test_picking_along_any_axis_of_a_transposed_file_reads_it_at_most_once(
+    order, tmp_path, monkeypatch
+):
+    values, counts, read = counting(200, 90, 110), [], OpenFile.read_into
+    fa.save({"t": values}, tmp_path / "t.safetensors")
+    x = fa.load(tmp_path / "t.safetensors", mmap=False)["t"].transpose(*order)
+    monkeypatch.setattr(OpenFile, "read_into", lambda *x: (counts.append(len(x[2])), read(*x))[1])
+    ids = np.random.default_rng(0).integers(-90, 90, 60)
+    for axis in range(3):
+        counts.clear()
+        (late, feed), before = pending(ids), [slice(None)] * axis
+        picked = x[(*before, late)]
+        feed()
+        same_bits(picked, values.transpose(order)[(*before, ids)])
+        assert 0 < sum(counts) < 1.1 * values.nbytes
 
 
 def test_an_index_counts_as_it_was_and_one_out_of_range_is_named(form):

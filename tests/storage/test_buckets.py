@@ -96,6 +96,44 @@ def test_any_view_of_a_far_tensor_has_numpys_values(table):
         assert np.array_equal((array[key].transpose(*order) + 1).data(), expected)
 
 
+ROWS, COLUMNS = np.random.default_rng(0).integers(0, 1024, (2, 100))
+WAYS = {
+    "columns": lambda x, _: x[:, COLUMNS],
+    "rows of the transpose": lambda x, _: x.T[COLUMNS],
+    "pairs": lambda x, _: x[3 * ROWS, COLUMNS],
+    "mask": lambda x, _: x[TABLE % 5000 == 0],
+    "strides": lambda x, _: x[::3, ::7],
+    "reshaped slice": lambda x, _: x[1:].reshape(-1)[5:],
+    "joined": lambda x, library: library.concatenate([x[2000:], x[:2000]])[10:],
+    "broadcast": lambda x, _: (x[1:] + x[0])[10:],
+    "max": lambda x, _: x.max(axis=0),
+    "argmax": lambda x, _: x.argmax(axis=1),
+}
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_however_a_far_tensor_is_read_it_comes_once_and_in_few_round_trips(server, table, way):
+    array = fa.load(table)["t"]
+    server.set(delay=0.03)
+    assert np.array_equal(WAYS[way](array, fa).data(), WAYS[way](TABLE, np))
+    requests = server.requests()
+    assert sent(requests) <= 1.01 * TABLE.nbytes
+    assert len(requests) <= 4 or max(x["depth"] for x in requests) <= len(requests) / 2
+
+
+def test_chunks_are_read_ahead(server, table):
+    array = fa.chunked(fa.load(table)["t"], max_chunk_size=1 << 16)
+    server.set()
+    assert np.array_equal(np.concatenate([values for _, values in array.chunks()]), TABLE)
+    assert len(server.requests()) == 2
+
+
+def published(weights, folder):
+    with fa.Channel(folder, deltas=True) as channel:
+        channel.publish(weights.map(lambda _, x: np.ones(x.shape, x.dtype))).result()
+        channel.publish(weights).result()
+
+
 def one_device():
     import jax
 
@@ -111,6 +149,9 @@ READERS = {
     "digest": lambda weights, _: fa.digest(weights),
     "compare": lambda weights, _: fa.compare(weights, weights.map(lambda _, x: np.ones(x.shape))),
     "cast": lambda weights, folder: fa.save(fa.cast(weights, "float16"), folder),
+    "submit": lambda weights, _: fa.submit(len, weights).result(),
+    "per_worker": lambda weights, _: fa.submit(abs, fa.per_worker(len, weights)).result(),
+    "delta": published,
     "npz": lambda weights, folder: fa.save(weights, folder / "a.npz"),
 }
 
@@ -123,7 +164,8 @@ def test_many_small_tensors_are_read_in_a_few_large_ranges(server, reader, tmp_p
     server.set()
     READERS[reader](weights, tmp_path)
     requests = server.requests()
-    assert len(requests) <= 3 and sent(requests) <= weights.nbytes
+    most = 40 if reader == "delta" else 3  # which takes them in a random order
+    assert len(requests) <= most and sent(requests) <= weights.nbytes
 
 
 @pytest.mark.parametrize("reader", ["data", "materialize", "to_jax"])
@@ -388,7 +430,7 @@ def test_workers_of_a_pool_and_of_dask_fetch_and_upload_for_themselves(
     code = f"""
         import multiprocessing
         from concurrent.futures import ProcessPoolExecutor
-        import distributed
+        import distributed, numpy as np
         from float_array.storage.ranges import RemoteFile
         weights = fa.load({table!r}).map(lambda _, x: x[100:200] + 1)
         RemoteFile.fetch = None  # in this process
@@ -397,12 +439,16 @@ def test_workers_of_a_pool_and_of_dask_fetch_and_upload_for_themselves(
         local = dict(n_workers=1, host="127.0.0.1", dashboard_address=None)
         with distributed.LocalCluster(**local) as cluster, distributed.Client(cluster) as client:
             fa.save(weights, "dask", executor=fa.DaskExecutor(client))
+            given, near = weights["t"], fa.FloatBuffer(np.ones(1024, np.float32))
+            added = fa.submit(np.add, given, near, returns=given, executor=fa.DaskExecutor(client))
+            np.save("added.npy", added.data())
             weights["u"] = weights["t"] * 2
             fa.save(weights, "{bucket}-b", executor=fa.DaskExecutor(client), max_shard_size=1)
     """
     run_python(code, cwd=tmp_path)
     for name in ("pool", "dask"):
         same_weights(fa.load(tmp_path / name), {"t": TABLE[100:200] + 1})
+    assert np.array_equal(np.load(tmp_path / "added.npy"), TABLE[100:200] + 2)
     same_weights(fa.load(f"{bucket}-b"), {"t": TABLE[100:200] + 1, "u": (TABLE[100:200] + 1) * 2})
 
 
@@ -444,8 +490,13 @@ def test_a_worker_that_outlives_a_failed_save_stops_and_leaves_nothing(
 def test_a_distributed_checkpoint_is_read_from_a_bucket(server, bucket, tmp_path):
     import torch.distributed.checkpoint as dcp
 
+    weights = {f"w{i}": TABLE[64 * i : 64 * (i + 1)] for i in range(24)} | {"t": TABLE[:1500]}
     with pytest.warns(UserWarning, match="single process"):
-        dcp.save({"t": torch.from_numpy(TABLE[:1500])}, checkpoint_id=tmp_path)
+        dcp.save({name: torch.tensor(x) for name, x in weights.items()}, checkpoint_id=tmp_path)
     for file in tmp_path.iterdir():
         server.ask("PUT", f"/{bucket[5:]}/{file.name}", file.read_bytes())
-    same_weights(fa.load(bucket).data(), {"t": TABLE[:1500]})
+    loaded = fa.load(bucket)
+    server.set()
+    same_weights(loaded.data(), weights)
+    requests = server.requests()
+    assert len(requests) <= 3 and sent(requests) < 1.01 * loaded.nbytes

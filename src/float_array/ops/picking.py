@@ -15,7 +15,7 @@ from float_array.ops.op import Op
 from float_array.ops.promotion import accumulator
 from float_array.ops.running import OpPlan
 from float_array.sources.foreign.python_values import is_python_value
-from float_array.sources.gathered import Gathered, along
+from float_array.sources.gathered import along, gathered
 from float_array.sources.source import Source
 from float_array.sources.steps import basic_key, picks
 from float_array.sources.streaming import read_all
@@ -55,7 +55,7 @@ def pick(x: BaseFloatArray, key: Any) -> BaseFloatArray:
     if x.frozen or not ready:
         taken = _take(x, positions.reshape(-1), axis=first)
     elif is_chunked(source := source_of(x)):  # read now, so that only these values are copied
-        taken = own(read_all(Gathered(source, source_of(positions.reshape(-1)), first)))
+        taken = own(read_all(gathered(source, source_of(positions.reshape(-1)), first)))
     else:
         taken = own(_taken(x.data(), positions.data().ravel(), first))
     result: BaseFloatArray = taken.reshape((*before, *positions.shape, *after))
@@ -121,7 +121,7 @@ class _Take(Op):
         if not is_chunked(x) or is_due(inputs, shape):
             return None
         axis = plan.kernel.keywords["axis"]  # type: ignore[attr-defined]
-        return [Gathered(x.settled(), positions.settled(), axis)]
+        return [gathered(x.settled(), positions.settled(), axis)]
 
     def _saves(self, needs: tuple[bool, ...]) -> Container[int]:
         return [1]

@@ -1,6 +1,6 @@
 """Elementwise functions, fused, and run a cache-sized block at a time."""
 
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Iterator
 from math import prod
 from typing import Any, NamedTuple
 
@@ -60,6 +60,9 @@ class Blockwise(Source):
             self.tile = next((x.tile for x in inputs if x.tile and x.shape == shape), None)
             # However large the chunks of its inputs are, there is a piece for each core.
             self.piece = max(BLOCK, min(self.piece, -(-prod(shape) // CORES)))
+
+    def needs(self, region: Region) -> Iterator[tuple[Source, Region]]:
+        return ((source, part_of(region, source.shape)) for source in self.far_inputs)
 
     def read_into(self, region: Region, out: NDArray) -> None:
         finish(self.read(region, out))

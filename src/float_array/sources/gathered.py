@@ -8,10 +8,12 @@ from typing import Any
 import numpy as np
 
 from float_array.kernels.dtypes import NDArray
-from float_array.kernels.regions import Region, extent
+from float_array.kernels.regions import Region, extent, split, within
 from float_array.sources.ahead import needs_of
 from float_array.sources.source import BLOCK, Reading, Source
-from float_array.storage.ahead import ReadAhead
+from float_array.sources.steps import TRANSPOSE
+from float_array.sources.views import Selected, take_step
+from float_array.storage.ahead import SMALL_GAP, ReadAhead
 
 # Reading past this many elements costs about as much as one more read.
 _SMALL_GAP = 2048
@@ -36,17 +38,33 @@ class Gathered(Source):
         order = np.argsort(wanted, kind="stable")
         rising = wanted[order]
         # Neighbours are read together, a block at a time.
-        blocks = rising // max(1, BLOCK * out.shape[axis] // out.size)
-        apart = (np.diff(rising) > 1 + _SMALL_GAP // inner) | (np.diff(blocks) > 0)
-        groups = list(pairwise([0, *(np.flatnonzero(apart) + 1).tolist(), len(rising)]))
-        spans = (slice(int(rising[start]), int(rising[stop - 1]) + 1) for start, stop in groups)
-        boxes = [(*region[:axis], span, *region[axis + 1 :]) for span in spans]
-        with ReadAhead(needs_of(self._source, box) for box in boxes if self.far):
-            for (start, stop), box in zip(groups, boxes, strict=True):
+        blocks = rising // max(1, BLOCK // inner)
+        gap = SMALL_GAP // out.itemsize if self._source.far else _SMALL_GAP
+        apart = (np.diff(rising) > 1 + gap // inner) | (np.diff(blocks) > 0)
+        ends = [0, *(np.flatnonzero(apart) + 1).tolist(), len(rising)]
+        reads = []
+        for start, stop in pairwise(ends):
+            span = slice(int(rising[start]), int(rising[stop - 1]) + 1)
+            for rows in split(region[:axis], max(1, BLOCK // (inner * (span.stop - span.start)))):
+                reads.append((slice(start, stop), (*rows, span, *region[axis + 1 :])))
+        with ReadAhead(needs_of(self._source, box) for _, box in reads if self.far):
+            for group, box in reads:
                 values = yield self._source, box
-                picked = rising[start:stop] - box[axis].start
-                out[along(axis, order[start:stop])] = values[along(axis, picked)]
+                place = out[within(box[:axis], region[:axis])]
+                picked = rising[group] - box[axis].start
+                place[along(axis, order[group])] = values[along(axis, picked)]
         return out
+
+
+def gathered(source: Source, positions: Source, axis: int) -> Source:
+    """A transpose is put off until afterwards, so that neighbours are those of its source."""
+    if not isinstance(source, Selected) or None in source.axes:
+        return Gathered(source, positions, axis)
+    order = sorted(range(len(source.shape)), key=lambda i: source.axes[i] or 0)
+    if order == sorted(order):
+        return Gathered(source, positions, axis)
+    taken = Gathered(take_step(source, TRANSPOSE, order), positions, order.index(axis))
+    return take_step(taken, TRANSPOSE, [order.index(i) for i in range(len(order))])
 
 
 def along(axis: int, positions: NDArray) -> Any:

@@ -21,6 +21,11 @@ class Concatenated(Source):
         )
         self.tile = max(parts, key=lambda part: part.shape[axis]).tile
 
+    def needs(self, region: Region) -> Iterator[tuple[Source, Region]]:
+        axis = self._axis
+        for part, begin, end in self._spans(region[axis].start, region[axis].stop):
+            yield part, (*region[:axis], slice(begin, end), *region[axis + 1 :])
+
     def read(self, region: Region) -> Reading:
         axis, before = self._axis, (slice(None),) * self._axis
         out, at = None, 0

@@ -196,7 +196,13 @@ class Reshaped(View):
         return None if (twin := self._twin()) is None else twin.span(region)
 
     def needs(self, region: Region) -> Iterator[tuple[Source, Region]]:
-        return super().needs(region) if self._twin() is None else iter(())
+        if self._twin() is not None:
+            return
+        while gaps := self._small_gaps(region):
+            axis, stop = gaps
+            region = (*region[:axis], *whole(self.shape[axis:stop]), *region[stop:])
+        for parts in product(*self._runs(region)):
+            yield self.source, tuple(part for _, box in parts for part in box)
 
     def read(self, region: Region) -> NDArray | Reading:
         source = self.source
@@ -204,13 +210,26 @@ class Reshaped(View):
             return box_of(self.of(source.kept), region)
         if (twin := self._twin()) is not None:
             return twin.read(region)
+        if gaps := self._small_gaps(region):
+            return self._read_across_gaps(region, *gaps)
+        return self._read_runs(region)
+
+    def _small_gaps(self, region: Region) -> tuple[int, int] | None:
+        """The start and stop of some axes that are better read in full."""
         for ours, _ in self._groups:
             shape, sizes = self.shape[ours], extent(region[ours])
             axis = run_axis(region[ours], shape)
             gap = prod(shape[axis:]) - prod(sizes[axis:])
             if prod(sizes[:axis]) > 1 and gap * prod(extent(region[ours.stop :])) < _SMALL_SKIP:
-                return self._read_across_gaps(region, ours.start + axis, ours.stop)
-        return self._read_runs(region)
+                return ours.start + axis, ours.stop
+        return None
+
+    def _runs(self, region: Region) -> list[list[tuple[slice, Region]]]:
+        """Within each group of axes, the region is a sequence of boxes of the source."""
+        return [
+            list(_boxes(region[ours], self.shape[ours], self.source.shape[theirs]))
+            for ours, theirs in self._groups
+        ]
 
     def _read_across_gaps(self, region: Region, axis: int, stop: int) -> Reading:
         """Reads the axes from `axis` to `stop` in full."""
@@ -222,11 +241,7 @@ class Reshaped(View):
         return out
 
     def _read_runs(self, region: Region) -> Reading:
-        # Within each group of axes, the region is a sequence of boxes of the source.
-        boxes = [
-            list(_boxes(region[ours], self.shape[ours], self.source.shape[theirs]))
-            for ours, theirs in self._groups
-        ]
+        boxes = self._runs(region)
         sizes = tuple(prod(extent(region[ours])) for ours, _ in self._groups)
         out = None if all(len(run) == 1 for run in boxes) else np.empty(sizes, self.dtype)
         for parts in product(*boxes):

@@ -20,7 +20,7 @@ from float_array.storage.network import together
 
 _CHUNK_BYTES = 1 << 20
 _LEAST_BYTES = 4096  # that a format's read fetches
-_LOOK_BYTES = 128 << 10  # a format that reads no more is finding its way, and may come back
+_LOOK_BYTES = 1 << 20  # a format that reads no more is finding its way or checking, and comes back
 _KEPT_BYTES = 16 << 20  # of what a format says that it will read
 
 # The client for a path, and the key there. It pickles as what its user gave.

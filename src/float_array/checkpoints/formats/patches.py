@@ -3,6 +3,7 @@
 import sys
 import threading
 import zlib
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -12,8 +13,9 @@ from float_array.checkpoints.formats.problems import corrupt
 from float_array.errors import FormatError
 from float_array.kernels.changes import Changes, apply_changes
 from float_array.kernels.dtypes import DType, NDArray
-from float_array.kernels.regions import Region
+from float_array.kernels.regions import Region, whole
 from float_array.sources.source import Source, fetch
+from float_array.sources.stored import FileTensor
 from float_array.storage.bytes import Bytes
 
 if sys.version_info >= (3, 14):
@@ -84,10 +86,17 @@ class Patch(NamedTuple):
     rows: NDArray  # of ROW
     starts: NDArray  # where the changes to each block lie in the file
 
+    def frames(self, first: int, last: int) -> Source:
+        """The stored changes to the blocks from `first` to `last`."""
+        start = int(self.starts[first])
+        size = int(self.starts[last]) + int(self.rows["length"][last]) - start
+        return FileTensor(self.file, start, (size,), np.dtype(np.uint8), self.name)
+
     def apply(self, number: int, block: NDArray) -> None:
         count, length, _, _ = self.rows[number].item()
         if count:
-            frame = self.file.read(int(self.starts[number]), length)
+            frame = bytearray(length)
+            self.file.read_into(int(self.starts[number]), memoryview(frame), self.name)
             try:
                 apply_changes(block, _decoded(frame, count, block.itemsize))
             except ValueError as error:
@@ -124,6 +133,16 @@ class Patched(Source):
         self.root, self.patches = root, patches
         self.piece = 4 * BLOCK_VALUES  # a read that ends inside a block still pays for all of it
         self._token = object()
+        self.far |= any(patch.file.far for patch in patches)
+
+    def needs(self, region: Region) -> Iterator[tuple[Source, Region]]:
+        first, last = region[0].start // BLOCK_VALUES, (region[0].stop - 1) // BLOCK_VALUES
+        if self.root is not None:
+            stop = min((last + 1) * BLOCK_VALUES, self.shape[0])
+            yield self.root, (slice(first * BLOCK_VALUES, stop),)
+        for patch in self.patches:
+            frames = patch.frames(first, last)
+            yield frames, whole(frames.shape)
 
     def travels(self) -> bool:
         return False
