@@ -174,6 +174,15 @@ def test_picking_along_any_axis_of_a_transposed_file_reads_it_at_most_once(
         assert 0 < sum(counts) < 1.1 * values.nbytes
 
 
+@pytest.mark.parametrize("width", [1, 100, 2000])
+@pytest.mark.parametrize("count", [1, 5, 700])
+def test_rows_of_a_file_come_in_their_order_however_close_they_lie(width, count, tmp_path):
+    values = counting(500, width)
+    fa.save({"a": values[0], "t": values}, tmp_path / "t.safetensors")
+    ids = np.random.default_rng(count).integers(-500, 500, count)
+    same_bits(fa.load(tmp_path / "t.safetensors")["t"][ids], values[ids])
+
+
 def test_an_index_counts_as_it_was_and_one_out_of_range_is_named(form):
     x, ids = form(counting(5)), np.array([4, 0])
     picked, (late, feed) = x[ids], pending(ids + 1)

@@ -39,8 +39,9 @@ def pick(x: BaseFloatArray, key: Any) -> BaseFloatArray:
         else:
             view.append(part)
         axis, added = axis + count, added + (part is None)
-    x = x[tuple(view)]
     places = [i for i, part in enumerate(parts) if isinstance(part, BaseFloatArray)]
+    if len(places) < len(parts):
+        x = x[tuple(view)]
     first = next(iter(picked))
     if places[-1] - places[0] >= len(places):  # with anything between them, their axes go first
         x, first = x.transpose(*picked, *(i for i in range(x.ndim) if i not in picked)), 0

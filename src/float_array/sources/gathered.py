@@ -32,9 +32,16 @@ class Gathered(Source):
         return iter(())  # known only once the positions are read
 
     def read(self, region: Region) -> Reading:
+        wanted = yield self._positions, (region[self._axis],)
+        if self._axis == 0 and extent(region)[1:] == self.shape[1:]:
+            distinct, places = np.unique(wanted, return_inverse=True)
+            if (rows := self._source.rows(distinct)) is not None:
+                return rows[places]
+        return (yield from self._read_groups(region, wanted))
+
+    def _read_groups(self, region: Region, wanted: NDArray) -> Reading:
         axis, out = self._axis, np.empty(extent(region), self.dtype)
         inner = prod(out.shape[axis + 1 :])
-        wanted = yield self._positions, (region[axis],)
         order = np.argsort(wanted, kind="stable")
         rising = wanted[order]
         # Neighbours are read together, a block at a time.

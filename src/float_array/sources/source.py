@@ -120,6 +120,10 @@ class Source:
         """A view of its own kind, if it has one for this step."""
         return None
 
+    def rows(self, positions: NDArray) -> NDArray | None:
+        """The values at these rising positions of the first axis, if it has its own way to them."""
+        return None
+
     def copy(self, on_host: bool) -> "Source | None":
         """A frozen copy of the values of now, if it has its own way to make one."""
         return None

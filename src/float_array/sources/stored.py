@@ -53,6 +53,16 @@ class FileTensor(Source):
         gap = prod(self.shape[axis:]) - prod(sizes[axis:])
         return prod(sizes[:axis]) > 1 and gap * self.dtype.itemsize < _SMALL_GAP
 
+    def rows(self, positions: NDArray) -> NDArray | None:
+        run = prod(self.shape[1:]) * self.dtype.itemsize
+        span = (int(positions[-1] - positions[0]) + 1) * run
+        if self.kept is not None or (run < _SMALL_GAP // 2 and span < len(positions) * _SMALL_GAP):
+            return None  # short ones that lie close are better read with their gaps
+        out = np.empty((len(positions), *self.shape[1:]), self.dtype)
+        starts = (positions * run).tolist()
+        self.file.read_runs(self.offset, starts, run, bytes_of(out).data, self.name)
+        return out
+
     def read(self, region: Region) -> NDArray:
         out = np.empty(extent(region), self.dtype)
         self.read_into(region, out)
