@@ -16,6 +16,7 @@ import torch
 import float_array as fa
 from tests.checkpoints.samples import version
 from tests.checkpoints.test_folders import UNET, files_in, fill
+from tests.models.adapters import by_hand, update
 from tests.support import model_folder, run_python, same_weights
 
 pytestmark = pytest.mark.slow
@@ -109,6 +110,22 @@ def test_inspect_and_a_load_by_ranges_download_nothing(hub):
     done = run_python(code, env=environment(hub))
     assert done.returncode == 0 and "h.3.w" in done.stdout, done.stderr
     assert not hub.sent
+
+
+def test_an_adapter_on_the_hub_is_folded_into_its_base_there(hub, tmp_path):
+    base = {"q.weight": np.ones((4, 6), np.float32)}
+    fa.save(base, hub.root / "base" / COMMITS["main"])
+    (hub.root / "tuned").mkdir()
+    adapter, _ = by_hand(base, folder=hub.root / "tuned" / COMMITS["v1"])
+    code = """
+        from float_array.cli.main import main
+        assert main(["convert", "hf://us/base", "out", "--lora", "hf://us/tuned@v1"]) == 0
+    """
+    done = run_python(code, env=environment(hub), cwd=tmp_path)
+    assert done.returncode == 0, done.stderr
+    np.testing.assert_allclose(
+        fa.load(tmp_path / "out")["q.weight"], 1 + update(adapter, "q"), 1e-5
+    )
 
 
 def test_hub_paths_fetch_no_other_weights_and_then_work_offline(hub, tmp_path):

@@ -156,7 +156,7 @@ def test_picking_reads_only_its_rows_and_takes_pending_indices():
     same_bits(row, values[250])
 
 
-@pytest.mark.parametrize("order", permutations(range(3)))
+@pytest.mark.parametrize("order", [*permutations(range(3))], ids=str)
 def test_picking_along_any_axis_of_a_transposed_file_reads_it_at_most_once(
     order, tmp_path, monkeypatch
 ):
@@ -231,3 +231,6 @@ def test_numpys_dtype_by_position_and_its_idle_keywords_mean_what_they_do_there(
     assert x.sum(0, True).shape == (1, 3)
     with pytest.raises(TypeError, match=r"sum\(\) gives a new array"):
         x.sum(0, out=np.empty(3))
+    for option in ("where", "initial"):
+        with pytest.raises(TypeError, match=rf"max\(\) takes no {option}=\. Use x\.data"):
+            x.max(**{option: True})

@@ -12,15 +12,17 @@ R = TypeVar("R")
 T = TypeVar("T")
 
 
-def _without_out(name: str, options: dict[str, Any]) -> dict[str, Any]:
+def _checked(name: str, options: dict[str, Any]) -> dict[str, Any]:
     if options.pop("out", None) is not None:
         raise DTypeError(f"{name}() gives a new array, and fills no out=. Use x.data().{name}().")
+    for option in options.keys() & {"where", "initial"}:
+        raise DTypeError(f"{name}() takes no {option}=. Use x.data().{name}().")
     return options
 
 
 def _later(name: str, doc: str) -> Callable[..., Any]:
     def method(self: Any, *args: Any, **options: Any) -> Any:
-        return operations.methods[name](self, *args, **_without_out(name, options))
+        return operations.methods[name](self, *args, **_checked(name, options))
 
     method.__name__, method.__doc__ = name, f"{doc} Never waits."
     return method
@@ -30,7 +32,7 @@ def _reduction(name: str, what: str) -> Callable[..., Any]:
     def method(self: Any, axis: Any = None, keepdims: bool = False, **options: Any) -> Any:
         if isinstance(keepdims, str | type | np.dtype):  # NumPy has its dtype in that place
             return method(self, axis, dtype=keepdims, **options)
-        return operations.methods[name](self, axis, keepdims, **_without_out(name, options))
+        return operations.methods[name](self, axis, keepdims, **_checked(name, options))
 
     method.__name__, method.__doc__ = name, f"{what}, along `axis` or of all. Never waits."
     return method
