@@ -428,7 +428,7 @@ def test_workers_of_a_pool_and_of_dask_fetch_and_upload_for_themselves(
     table, server, bucket, tmp_path
 ):
     code = f"""
-        import multiprocessing
+        import multiprocessing, os
         from concurrent.futures import ProcessPoolExecutor
         import distributed, numpy as np
         from float_array.storage.ranges import RemoteFile
@@ -439,7 +439,9 @@ def test_workers_of_a_pool_and_of_dask_fetch_and_upload_for_themselves(
         local = dict(n_workers=1, host="127.0.0.1", dashboard_address=None)
         with distributed.LocalCluster(**local) as cluster, distributed.Client(cluster) as client:
             fa.save(weights, "dask", executor=fa.DaskExecutor(client))
-            given, near = weights["t"], fa.FloatBuffer(np.ones(1024, np.float32))
+            fa.save({{"x": (near := fa.FloatBuffer(np.ones(1024, np.float32)))}}, "own.safetensors")
+            given = weights["t"] + fa.load("own.safetensors")["x"]
+            os.remove("own.safetensors")  # as it is missing on another machine
             added = fa.submit(np.add, given, near, returns=given, executor=fa.DaskExecutor(client))
             np.save("added.npy", added.data())
             weights["u"] = weights["t"] * 2
@@ -448,7 +450,7 @@ def test_workers_of_a_pool_and_of_dask_fetch_and_upload_for_themselves(
     run_python(code, cwd=tmp_path)
     for name in ("pool", "dask"):
         same_weights(fa.load(tmp_path / name), {"t": TABLE[100:200] + 1})
-    assert np.array_equal(np.load(tmp_path / "added.npy"), TABLE[100:200] + 2)
+    assert np.array_equal(np.load(tmp_path / "added.npy"), TABLE[100:200] + 3)
     same_weights(fa.load(f"{bucket}-b"), {"t": TABLE[100:200] + 1, "u": (TABLE[100:200] + 1) * 2})
 
 
