@@ -10,7 +10,7 @@ _SMALL = {
     "_GOOD_RUN_BYTES": 32,
     "_SHORTEST_RUN_BYTES": 12,
     "_SMALL_GAP": 24,
-    "_SMALL_SKIP": 6,
+    "SMALL_SKIP": 6,
 }
 
 

@@ -20,7 +20,7 @@ from float_array.ops.running import OpPlan
 from float_array.sources.pending import as_chunked
 from float_array.sources.source import Reading, Source
 from float_array.sources.steps import RESHAPE, TRANSPOSE
-from float_array.sources.views import take_step
+from float_array.sources.viewing import take_step
 
 _TILE = 1 << 20  # elements of a chunked left side that are read at a time
 _WIDEST_PIECE = 1 << 22

@@ -10,9 +10,10 @@ import numpy as np
 from float_array.kernels.dtypes import NDArray
 from float_array.kernels.regions import Region, extent, split, within
 from float_array.sources.ahead import needs_of
+from float_array.sources.selected import Selected
 from float_array.sources.source import BLOCK, Reading, Source
 from float_array.sources.steps import TRANSPOSE
-from float_array.sources.views import Selected, take_step
+from float_array.sources.viewing import take_step
 from float_array.storage.ahead import SMALL_GAP, ReadAhead
 
 # Reading past this many elements costs about as much as one more read.

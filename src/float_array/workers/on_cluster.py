@@ -12,7 +12,7 @@ from float_array.kernels.spec import Spec
 from float_array.sources.keeping import values_of
 from float_array.sources.source import Form, Source, box_of
 from float_array.sources.steps import Step, outline
-from float_array.sources.views import take_step
+from float_array.sources.viewing import take_step
 from float_array.workers.results import Promised
 
 Steps = list[tuple[Callable[[Any, Any], Any], Any]]

@@ -34,7 +34,7 @@ from float_array.errors import DTypeError, FormatError
 from float_array.kernels.dtypes import DType, NDArray, Shape, as_dtype
 from float_array.sources.source import Source
 from float_array.sources.steps import RESHAPE
-from float_array.sources.views import take_step
+from float_array.sources.viewing import take_step
 from float_array.storage.bytes import Bytes
 from float_array.storage.content import Advance, Content
 from float_array.storage.store import Location

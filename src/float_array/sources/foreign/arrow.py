@@ -13,7 +13,7 @@ from float_array.sources.joined import Concatenated
 from float_array.sources.keeping import snapshot
 from float_array.sources.source import Source, owned
 from float_array.sources.steps import RESHAPE, TRANSPOSE
-from float_array.sources.views import take_step
+from float_array.sources.viewing import take_step
 
 
 def from_arrow(x: Any) -> Source:
