@@ -15,8 +15,8 @@ T = TypeVar("T")
 def _checked(name: str, options: dict[str, Any]) -> dict[str, Any]:
     if options.pop("out", None) is not None:
         raise DTypeError(f"{name}() gives a new array, and fills no out=. Use x.data().{name}().")
-    for option in options.keys() & {"where", "initial"}:
-        raise DTypeError(f"{name}() takes no {option}=. Use x.data().{name}().")
+    if refused := options.keys() & {"where", "initial"}:
+        raise DTypeError(f"{name}() takes no {min(refused)}=. Use x.data().{name}().")
     return options
 
 

@@ -1,6 +1,7 @@
 """All the values of a source: at hand, as they are now, or kept for good."""
 
 import os
+from contextlib import nullcontext
 from math import prod
 from typing import Any
 
@@ -35,11 +36,9 @@ def values_of(source: Source) -> NDArray:
 
 def values_of_all(sources: list[Source]) -> list[NDArray]:
     """Those of each, as ndarrays of the caller's own. What is far is fetched together."""
-    for source in sources:
-        if source.far:
-            with read_ahead_to_keep(sources):
-                return [values_of(each).view() for each in sources]
-    return [values_of(each).view() for each in sources]
+    far = [source for source in sources if source.far]
+    with read_ahead_to_keep(far) if far else nullcontext():  # even an empty plan slows a small call
+        return [values_of(source).view() for source in sources]
 
 
 def snapshot(source: Source, on_host: bool = False) -> Source:
