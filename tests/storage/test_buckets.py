@@ -68,6 +68,15 @@ def test_shards_open_in_four_round_trips_with_only_their_headers(server, bucket)
     same_weights(loaded, weights)
 
 
+@pytest.mark.parametrize("origin", ["memory", "file"])
+def test_a_large_transpose_is_uploaded_intact(server, bucket, origin, tmp_path):
+    fa.save({"t": TABLE}, tmp_path)
+    table = TABLE if origin == "memory" else fa.load(tmp_path)["t"]
+    fa.save({"t": table.T}, f"{bucket}/t.safetensors")
+    stored = safetensors.numpy.load(server.ask("GET", f"/{bucket[5:]}/t.safetensors"))
+    same_weights(stored, {"t": TABLE.T})
+
+
 def test_what_is_uploaded_in_parts_is_a_file_for_safetensors(server, table):
     content = server.ask("GET", "/bucket/table.safetensors")
     assert np.array_equal(safetensors.numpy.load(content)["t"], TABLE)

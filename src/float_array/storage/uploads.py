@@ -124,5 +124,6 @@ def _send(path: str, writer: Any, content: Any) -> int:
     view = memoryview(content)
     view = view.cast("B") if view.nbytes else memoryview(b"")
     for at in range(0, len(view), _PART_BYTES):  # or all of it would be copied at once
-        explained(path, writer.write, view[at : at + _PART_BYTES])
+        # obstore keeps the buffer and sends it later, when the caller may have filled it again.
+        explained(path, writer.write, bytes(view[at : at + _PART_BYTES]))
     return len(view)
