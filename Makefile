@@ -6,7 +6,7 @@ PYTEST = $(BIN)/python -m pytest -q -n 2 --dist loadfile
 # A peer of the tests and benchmarks. Its own pins would not let it stand beside the others.
 MERGEKIT := --no-deps mergekit==0.1.5 immutables
 KERNELS := src/float_array/kernels
-OLDEST := numpy==2.1.3 ml-dtypes==0.5.0 tqdm==4.66.3 backports.zstd==1.0.0
+OLDEST := numpy==2.1.3 ml-dtypes==0.5.0 tqdm==4.66.3 xxhash==3.5.0 backports.zstd==1.0.0
 # Beside tests/kernels, which tries every level, these run again on the kernels' NumPy twins.
 TWINNED := $(addprefix tests/,models/test_cast.py models/test_average.py models/test_compare.py \
 	sources/test_blockwise.py ops/test_chunked.py)

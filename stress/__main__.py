@@ -4,7 +4,16 @@ import argparse
 import importlib
 import time
 
-SUITES = ("kills", "store_kills", "channels", "interrupts", "graphs", "parsers", "kernels")
+SUITES = (
+    "kills",
+    "store_kills",
+    "pauses",
+    "channels",
+    "interrupts",
+    "graphs",
+    "parsers",
+    "kernels",
+)
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import float_array as fa
-from float_array.channel.racks import BucketRack
+from float_array.channel.bucket_commit import BucketCommitter
 from float_array.cli.main import main
 from float_array.storage.schemes import locate
 from tests.channel.samples import check, publish, weights_of
@@ -36,12 +36,12 @@ def test_what_a_failed_publisher_left_is_no_version_and_goes_but_a_users_file_st
     with fa.Channel(bucket, keep=1) as channel:
         publish(channel, 0)
         server.ask("PUT", f"/{bucket[5:]}/0/notes.txt", b"mine")
-        dying = patch.object(BucketRack, "_sweep")  # so that nothing is cleaned up
-        server.set(faults=[(r"PUT.*\.channel\.json", 400, 99)])
+        dying = patch.object(BucketCommitter, "_give_up")  # so that nothing is cleaned up
+        server.set(faults=[(r"PUT.*model\.safetensors", 400, 99)])
         with dying, pytest.raises(OSError, match="400"):
             publish(channel, 1)
         server.set()
-        assert channel.versions() == [0] and names(f"{bucket}/1") == ["model.safetensors"]
+        assert channel.versions() == [0] and names(f"{bucket}/1") == [".channel.json"]
         assert channel.publish(weights_of(1), version=1).result() == check(channel.get()) == 1
     assert names(bucket) == ["0/", "1/"] and names(f"{bucket}/0") == ["notes.txt"]
 

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import float_array as fa
-from float_array.channel.racks import FolderRack
+from float_array.channel.folder_commit import FolderCommitter
 from float_array.cli.main import main
 from tests.channel.samples import check, check_newest, publish, weights_of
 from tests.support import PATIENCE, same_weights
@@ -119,7 +119,7 @@ def test_it_needs_no_locks_and_reads_at_once_where_files_can_go_from_under_it(
         raise OSError(errno.ENOLCK, "No locks available")
 
     monkeypatch.setattr("fcntl.flock", refuse)
-    monkeypatch.setattr(FolderRack, "loses_open_files", lambda _: True)
+    monkeypatch.setattr(FolderCommitter, "loses_open_files", lambda _: True)
     channel = fa.Channel(tmp_path)
     publish(channel, 0, 1, 2)
     version = channel.get()
@@ -128,11 +128,11 @@ def test_it_needs_no_locks_and_reads_at_once_where_files_can_go_from_under_it(
 
 
 def test_a_version_that_is_pruned_as_it_is_opened_gives_way_to_the_next(tmp_path, monkeypatch):
-    channel, ask = fa.Channel(tmp_path, keep=1), FolderRack.loses_open_files
+    channel, ask = fa.Channel(tmp_path, keep=1), FolderCommitter.loses_open_files
     publish(channel, 0)
     later = [1]
     monkeypatch.setattr(
-        FolderRack,
+        FolderCommitter,
         "loses_open_files",
         lambda rack: (later and publish(channel, later.pop()), ask(rack))[1],
     )

@@ -1,6 +1,7 @@
 """What test_collective.py runs on four ranks. Each `check_` function runs on all, in order."""
 
 import errno
+import fcntl
 import json
 import os
 import signal
@@ -27,6 +28,7 @@ from torch.utils._pytree import tree_map_only
 
 import float_array as fa
 from float_array.checkpoints import collective
+from float_array.cli.main import main
 from float_array.storage.files import OpenFile
 from float_array.storage.schemes import STORES
 from float_array.storage.store import Draft, Location, Store
@@ -67,7 +69,7 @@ class Run:
         return {"model": weights, "optimizer": moments, "others": others, "step": 1}
 
     def sharded(self, x, placement=None):
-        return distribute_tensor(x, self.line, [placement or Shard(0)], src_data_rank=None)
+        return distribute_tensor(x, self.line, [placement or Shard(0)])
 
     def filled(self, value):
         return {"w": self.sharded(torch.full((8, 2), float(value)))}
@@ -130,9 +132,9 @@ def check_out_fills_dtensors_from_either_kind_of_checkpoint(run):
 def check_out_reads_only_the_part_of_this_rank(run):
     fa.save({"w": run.sharded(torch.ones(400, 100))}, "w")
     weights, out = fa.load("w", mmap=False), {"w": run.sharded(torch.zeros(400, 100))}
-    with mock.patch.object(OpenFile, "read_into", autospec=True, wraps=OpenFile.read_into) as read:
+    with mock.patch.object(OpenFile, "read_runs", autospec=True, wraps=OpenFile.read_runs) as read:
         fa.to_torch(weights, out=out)
-    assert sum(len(call.args[2]) for call in read.call_args_list) == 100 * 100 * 4
+    assert sum(len(call.args[4]) for call in read.call_args_list) == 100 * 100 * 4
     with pytest.raises(fa.ShapeError, match=r"shape \(100, 100\), not \(400, 100\)"):
         fa.to_torch({"w": torch.ones(100, 100)}, out=out)
 
@@ -145,12 +147,54 @@ def check_a_tied_weight_needs_one_name_even_where_its_part_is_empty(run):
     assert (model[1].weight.full_tensor() == 1).all()
 
 
-def check_plain_tensors_and_values_come_from_the_first_rank(run):
-    fa.save({**run.filled(0), "x": torch.full((3,), run.rank + 7), "n": run.rank + 7}, "a")
-    tree = fa.load("a").to_nested()
-    assert (tree["x"].tolist(), tree["n"]) == ([7, 7, 7], 7)
-    fa.save({"w": torch.full((3,), run.rank + 7)}, "b", group=dist.group.WORLD)
-    assert holds("b", 7)
+def check_each_rank_gets_its_own_plain_tensors_and_values_back(run):
+    def state(n):
+        rng = torch.full((3 + n,), n)
+        return {**run.filled(0), "rng": rng, "same": torch.ones(2), "position": n + 7}
+
+    fa.save(state(run.rank), "a")
+    fa.save_async(state(run.rank), "a", max_shard_size=16).result()
+    with fa.Channel("run") as channel:
+        channel.publish(state(run.rank))
+    if run.rank == 0:
+        assert main(["convert", "a", "copy"]) == main(["verify", "run"]) == 0
+    dist.barrier()
+    for weights in (fa.load("a"), fa.load("copy"), fa.load("run"), channel.get().weights):
+        tree = weights.to_nested()
+        assert tree["rng"].tolist() == [run.rank] * (3 + run.rank)
+        assert tree["position"] == run.rank + 7 and "float_array.ranks" not in weights.metadata
+    with mock.patch.object(dist, "is_initialized", lambda: False):
+        assert fa.load("a").to_nested()["position"] == 7
+    assert len(list(Path("a").glob("*.ranks-*"))) == 1
+    dist.barrier()
+    fa.save(state(0), "a")
+    assert os.listdir("a") == ["model.safetensors"]
+
+
+def check_fsdp_over_tensor_parallel_takes_any_number_of_rows(run):
+    for rows in (5, 7, 9, 11, 13):
+        whole, model = torch.arange(2.0 * rows).reshape(-1, 2), torch.nn.Module()
+        model.w = torch.nn.Parameter(distribute_tensor(whole, run.grid["tp"], [Shard(0)]))
+        state = fully_shard(model, mesh=run.grid["dp"]).state_dict()
+        fa.save(state, "rows")
+        same_weights(fa.load("rows"), {"w": whole})
+        own = state["w"].to_local().clone()
+        fa.to_torch({"w": -whole}, out=state)
+        assert torch.equal(state["w"].to_local(), -own)
+
+
+def check_writes_that_share_a_page_cannot_be_widened_by_nfs(run):
+    """The kernel widens a write unless its file has O_DSYNC or a byte-range lock."""
+    pwrite, unsafe = os.pwrite, []
+
+    def checked(fd, data, offset):
+        is_locked = "POSIX" in Path(f"/proc/self/fdinfo/{fd}").read_text()
+        unsafe.append(not (is_locked or fcntl.fcntl(fd, fcntl.F_GETFL) & os.O_DSYNC))
+        return pwrite(fd, data, offset)
+
+    with mock.patch.object(os, "pwrite", checked):
+        fa.save({"w": run.sharded(torch.ones(8, 8), Shard(1))}, "nfs.safetensors")
+    assert unsafe and not any(unsafe)
 
 
 def check_a_group_saves_apart_from_the_others_if_it_has_all_the_parts(run):
@@ -253,8 +297,9 @@ def check_what_cannot_be_saved_together_is_refused_on_every_rank(run):
         fa.save(run.filled(1), "a.npz")
     with pytest.raises(ValueError, match="Rank 1 saves to"):
         fa.save(run.filled(1), f"at-{run.rank}")
-    with pytest.raises(fa.ShapeError, match=r"shape \(1,\) on rank 0, and .* on rank 1"):
-        fa.save(run.filled(1) | {"x": torch.ones(run.rank + 1)}, "a")
+    mixed = run.filled(1)["w"]
+    with pytest.raises(fa.ShapeError, match=r"a DTensor .* on rank 0, and a plain .* on rank 1"):
+        fa.save(run.filled(1) | {"x": torch.ones(8, 2) if run.rank else mixed}, "a")
     odd = {
         "Partial": DTensor.from_local(torch.ones(2), run.line, [Partial()]),
         "not one box": run.sharded(torch.arange(16.0), _StridedShard(0, split_factor=2)),

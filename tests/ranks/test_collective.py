@@ -39,7 +39,7 @@ def test_on_four_ranks(launch, name):
 
 def test_the_ranks_that_were_not_killed_exit_cleanly(launch):
     _, done = launch
-    assert done.stdout.strip() == "[-9, -9, 0, 0]", done.stderr
+    assert done.stdout.splitlines()[-1] == "[-9, -9, 0, 0]", done.stderr
 
 
 def test_convert_takes_their_dcp_checkpoint_to_a_bucket_as_torch_would_cast_it(

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from float_array._runtime.text import printable, quoted
+from float_array.errors import FormatError
 from float_array.storage.bytes import Bytes
 
 _MOST_NAMED = 50
@@ -15,6 +16,15 @@ Omissions = tuple[tuple[str, str], ...]
 Corrections = tuple[tuple[str, Any], ...]
 
 
+class Damage(NamedTuple):
+    """A span of a file that fails its checksum."""
+
+    file: Bytes
+    start: int
+    stop: int
+    error: FormatError
+
+
 class Origin(NamedTuple):
     """Goes with every map that is derived from another, but is not saved."""
 
@@ -22,11 +32,18 @@ class Origin(NamedTuple):
     skipped: Omissions = ()  # what the file holds, and the map lacks
     long_metadata: Omissions = ()  # entries that were too long to keep, such as a vocabulary
     unselected: frozenset[str] = frozenset()  # plain values that select() did not ask for
-    unverified: Callable[[], Bytes] | None = None  # opens a file whose checksums were left untested
-    config: Any = None  # of the model folder
+    unverified: tuple[Callable[[], Damage | None], ...] = ()  # each tests a checksum of a file
+    rank_state: str | None = None  # the file beside it that has what differed by rank
+    config: Any = None  # of the model folder, or the FormatError that kept it from being read
     corrections: Corrections = ()  # entries that any config of it must now have
     adapter_config: Any = None  # if it is a PEFT adapter
     adapted: frozenset[str] = frozenset()  # the tensors that an adapter has changed
+
+    def read_config(self) -> Any:
+        """The config. One that is there but cannot be read is not taken for an absent one."""
+        if isinstance(self.config, FormatError):
+            raise FormatError(*self.config.args)
+        return self.config
 
 
 def with_corrections(config: Any, corrections: Corrections) -> Any:

@@ -170,16 +170,17 @@ class WeightMap(MutableMapping[str, BaseFloatArray]):
 
     def select(self, *globs: str) -> "WeightMap":
         """A new map of the names that match any of the globs, or are one of them."""
+        exact, patterns = set(globs), [glob for glob in globs if re.search(r"[*?[]", glob)]
 
         def wanted(name: str) -> bool:
-            return any(name == glob or fnmatchcase(name, glob) for glob in globs)
+            return name in exact or any(fnmatchcase(name, glob) for glob in patterns)
 
         def may_hold_some(name: str) -> bool:
             inside = f"{name}." if name else ""
-            patterns = (re.split(r"[*?[]", glob) for glob in globs)
+            starts = (re.split(r"[*?[]", glob) for glob in globs)
             return any(
                 start.startswith(inside) or (rest and inside.startswith(start))
-                for start, *rest in patterns
+                for start, *rest in starts
             )
 
         chosen = self._derive((name, array) for name, array in self.items() if wanted(name))

@@ -5,20 +5,22 @@ import os
 import struct
 import time
 import zlib
+from collections.abc import Callable
 from typing import NamedTuple
 
+from float_array._runtime.scope import stop_if_asked
 from float_array.errors import PendingError
 from float_array.storage.addresses import Address
 from float_array.storage.files import write_bytes
 
 _HEAD = struct.Struct("<II")  # the length and the checksum of the text
-_PATIENCE_SECONDS = 2  # with one write
 
 
 class Notice(NamedTuple):
     number: int
     pin: str | None
     segment: Address
+    token: str  # differs when the number is used again
 
 
 class Board(NamedTuple):
@@ -31,18 +33,19 @@ class Board(NamedTuple):
         write_bytes(fd, memoryview(_HEAD.pack(len(text), zlib.crc32(text)) + text), 0)
 
     @classmethod
-    def read(cls, fd: int) -> "Board":
-        """Takes no lock, which could hold the publisher back: it looks again after a torn read."""
-        deadline = time.monotonic() + _PATIENCE_SECONDS
+    def read(cls, fd: int, is_alive: Callable[[], bool]) -> "Board":
+        """Takes no lock, which could hold the publisher back: it reads again after a torn read."""
+        was_alive = True
         while True:
             content = os.pread(fd, os.fstat(fd).st_size, 0)
             length, checksum = _HEAD.unpack_from(content)
             text = content[_HEAD.size : _HEAD.size + length]
             if zlib.crc32(text) == checksum:
                 versions, inodes, closed = json.loads(text)
-                return cls(
-                    [Notice(n, pin, Address(*at)) for n, pin, at in versions], inodes, closed
-                )
-            if time.monotonic() > deadline:
+                notices = [Notice(n, pin, Address(*at), token) for n, pin, at, token in versions]
+                return cls(notices, inodes, closed)
+            if not was_alive:
                 raise PendingError("The channel's publisher died in the middle of a publish.")
+            was_alive = is_alive()
+            stop_if_asked()
             time.sleep(0)

@@ -5,10 +5,8 @@ from contextlib import suppress
 from float_array._runtime.naming import noting
 from float_array._runtime.parallel import parallel_for
 from float_array.arrays.weight_map import WeightMap
-from float_array.channel.racks import Rack
-from float_array.channel.records import Record, is_version, read_record
+from float_array.channel.new_version import Committer
 from float_array.checkpoints.formats.delta import (
-    DELTA,
     Delta,
     Strata,
     missing_file,
@@ -16,63 +14,70 @@ from float_array.checkpoints.formats.delta import (
     weights_of,
 )
 from float_array.checkpoints.load import load_from
+from float_array.checkpoints.packed import stored_source
+from float_array.checkpoints.runs import Manifest, Run, open_delta, read_manifest
 from float_array.errors import FormatError
 from float_array.kernels.memory import allocate
 from float_array.kernels.regions import split, whole
 from float_array.sources.ahead import read_ahead
 from float_array.sources.source import owned
+from float_array.sources.stored import FileTensor
 from float_array.sources.streaming import TRANSFER_BYTES
 from float_array.storage.store import Location
 
 
 class CatchingUp:
-    def __init__(self, place: Location, rack: Rack) -> None:
-        self._place, self._rack = place, rack
+    def __init__(self, place: Location, committer: Committer) -> None:
+        self._run, self._committer = Run(place), committer
         self._held: tuple[int, Strata] | None = None
 
     def __call__(self, number: int) -> WeightMap | None:
-        folder = self._place.child(str(number))
-        if (record := read_record(folder)) is None:
+        folder = self._run.folder(number)
+        if (manifest := read_manifest(folder)) is None:
             return None
-        # If the short way is barred, the long one goes round, or finds the file that is at fault.
+        # If the deltas fail, a full read works round them, or finds the file that is at fault.
         with suppress(FormatError, OSError):
-            if (weights := self._by_deltas(number, record)) is not None:
+            if (weights := self._by_deltas(number, manifest)) is not None:
                 return weights
         try:
-            return self._afresh(number, record)
+            return self._afresh(number, manifest)
         except (FormatError, OSError):
-            missing = [file for file in map(folder.child, record.files) if not file.exists()]
-            if not is_version(self._place, number):
+            missing = [file for file in map(folder.child, manifest.files) if not file.exists()]
+            if self._run.identify(number) != (number, manifest.id):
                 return None
             if missing:
                 raise missing_file(missing[0].path) from None
             raise
 
-    def _by_deltas(self, number: int, record: Record) -> WeightMap | None:
+    def _by_deltas(self, number: int, manifest: Manifest) -> WeightMap | None:
         """None unless deltas lead here from what is held, in fewer bytes than the weights have."""
         if self._held is None:
             return None
-        (held, strata), route, left = self._held, [number], record.nbytes
-        step: Record | None = record
+        (held, strata), route, left = self._held, [number], manifest.nbytes
+        step: Manifest | None = manifest
         while step and step.base is not None and held <= step.base < route[-1]:
-            if (left := left - step.files.get(DELTA, left)) <= 0:
+            if (left := left - step.files.get(step.delta or "", left)) <= 0:
                 break
             if step.base == held:
                 for each in reversed(route):
-                    delta = Delta(self._place.child(f"{each}/{DELTA}").open())
+                    delta = Delta(open_delta(self._run.folder(each)))
                     strata = delta.applied_to(strata)
                 return self._hold(number, strata, delta.metadata)
             route.append(step.base)
-            step = read_record(self._place.child(str(step.base)))
+            step = read_manifest(self._run.folder(step.base))
         return None
 
-    def _afresh(self, number: int, record: Record) -> WeightMap:
-        at_once = self._rack.loses_open_files()
-        weights = load_from(self._place.child(str(number)), mmap=not at_once)
-        if not (record.deltas or at_once):
+    def _afresh(self, number: int, manifest: Manifest) -> WeightMap:
+        at_once = self._committer.loses_open_files()
+        weights = load_from(self._run.folder(number), mmap=not at_once)
+        if not at_once:
+            sources = [x for x in map(stored_source, weights.values()) if isinstance(x, FileTensor)]
+            for file in dict.fromkeys(source.file for source in sources):
+                file.mapped(0, file.size)  # which tests its checksums, on all cores
+        if not (manifest.deltas or at_once):
             return weights
         rebuilt = self._hold(number, strata_of(weights), weights.metadata)
-        self._held = self._held if record.deltas else None
+        self._held = self._held if manifest.deltas else None
         rebuilt._origin = weights._origin
         return rebuilt
 

@@ -4,10 +4,13 @@ import os
 import threading
 import weakref
 from collections.abc import Mapping
+from functools import partial
 from operator import index
+from types import EllipsisType
 from typing import Any, Self
 
 from float_array._runtime.cell import Cell
+from float_array._runtime.failure import Failure, log
 from float_array._runtime.futures import CellFuture
 from float_array._runtime.lifetime import after_fork
 from float_array._runtime.naming import noting
@@ -20,7 +23,7 @@ from float_array.arrays.weight_map import WeightMap, as_weights
 from float_array.channel import following
 from float_array.channel.memory import MemoryShelf
 from float_array.channel.place import PlaceShelf
-from float_array.channel.shelf import Shelf, Version, next_number
+from float_array.channel.shelf import DEFAULT_KEEP, Shelf, Version, next_number
 from float_array.checkpoints.collective import Collective, is_collective
 from float_array.errors import DTypeError
 from float_array.sources.foreign.torch_tensors import CpuTensor, brief_view, require_storage
@@ -28,6 +31,7 @@ from float_array.sources.keeping import snapshot
 from float_array.sources.source import InMemory
 
 _MOST_IN_FLIGHT = 2
+_MOST_FAILURES = 100  # that are kept for `close`
 
 
 class Channel:
@@ -36,20 +40,22 @@ class Channel:
     With no `place`, versions lie in shared memory, and the channel reaches any process of this
     user on this machine by pickle. With one, version 12 is the model folder `place/12`.
 
-    The newest `keep` versions stay, and those that are pinned; None keeps all. `deltas` stores
-    only the bits that changed, and costs the publisher one copy of the weights.
+    The newest `keep` versions stay, and those that are pinned; None keeps all. If it is omitted,
+    it is what the run was last published with, and 2 for a new run. `deltas` stores only the bits
+    that changed, and costs the publisher one copy of the weights.
     """
 
     def __init__(
         self,
         place: str | os.PathLike[str] | None = None,
         *,
-        keep: int | None = 2,
+        keep: int | EllipsisType | None = ...,
         deltas: bool = False,
         max_shard_size: int | str | None = None,
         storage_options: Mapping[str, Any] | None = None,
     ) -> None:
-        keep = None if keep is None else _counted("keep", keep, least=1)
+        if keep is not None and not isinstance(keep, EllipsisType):
+            keep = _counted("keep", keep, least=1)
         if place is not None:
             self._open(PlaceShelf(place, keep, deltas, max_shard_size, storage_options))
         elif deltas or max_shard_size is not None or storage_options is not None:
@@ -58,11 +64,14 @@ class Channel:
                 'Channel("runs/a"). In memory, followers map the pages that the publisher filled.'
             )
         else:
-            self._open(MemoryShelf.new(keep))
+            self._open(MemoryShelf.new(DEFAULT_KEEP if isinstance(keep, EllipsisType) else keep))
 
     def _open(self, shelf: Shelf) -> None:
         self._shelf, self._turns, self._closed = shelf, Turns(), False
         self._taking = threading.Lock()  # never on the main thread, so no signal finds it held
+        self._has_ended = False  # it is closed, and its publishes are done
+        self._failures: list[Failure] = []  # of publishes, which nobody had read when last seen
+        self._unlogged: list[Failure] = []
         _channels.add(self)
 
     def publish(
@@ -73,17 +82,20 @@ class Channel:
         metadata: Mapping[str, str] | None = None,
         pin: str | None = None,
         group: Any = None,
+        side_files_from: str | os.PathLike[str] | None = None,
     ) -> CellFuture[int]:
         """Publish a map or a tree. Returns an awaitable Future of its number.
 
         It has the values of now when it returns, and waits only while two are in flight. Versions
         land in the order of their calls. `version` must rise, or it is a ValueError, and is the
         last plus one by default. `pin` keeps this version until another takes that name.
+        `side_files_from` names a model whose config and tokenizer become part of the version.
 
         With DTensors or a `group`, every rank of the group makes this call, as for `save`.
         """
         if not is_collective(weights, group):
-            return CellFuture(self._publish(as_weights(weights), version, metadata, pin, None))
+            live = as_weights(weights)
+            return CellFuture(self._publish(live, version, metadata, pin, side_files_from, None))
         with Collective(group) as ranks:
             if not isinstance(self._shelf, PlaceShelf) or self._shelf.has_deltas:
                 raise ValueError(
@@ -91,7 +103,8 @@ class Channel:
                     "no deltas. For this one, gather the weights, and publish from one rank."
                 )
             live = ranks.take(weights, self._shelf.place)
-            return CellFuture(self._publish(live, version, metadata, pin, ranks), cancellable=False)
+            cell = self._publish(live, version, metadata, pin, side_files_from, ranks)
+            return CellFuture(cell, cancellable=False)
 
     def _publish(
         self,
@@ -99,6 +112,7 @@ class Channel:
         version: int | None,
         metadata: Mapping[str, str] | None,
         pin: str | None,
+        side_files: str | os.PathLike[str] | None,
         ranks: Collective | None,
     ) -> Cell[int]:
         asked = None if version is None else _counted("version", version, least=0)
@@ -112,25 +126,62 @@ class Channel:
                     "Use str(), or put the value in a nested tree."
                 )
         self._turns.wait_for_room(_MOST_IN_FLIGHT)
+        self._log_failures()
         live = live._derive(map_distinct(_within_reach, live).items())
-        while (cell := sheltered(self._begin, live, asked, pin, ranks)) is None:
+        while (cell := sheltered(self._begin, live, asked, pin, side_files, ranks)) is None:
             self._turns.wait_for_room(_MOST_IN_FLIGHT)
         return cell
 
     def _begin(
-        self, live: WeightMap, asked: int | None, pin: str | None, ranks: Collective | None
+        self,
+        live: WeightMap,
+        asked: int | None,
+        pin: str | None,
+        side_files: str | os.PathLike[str] | None,
+        ranks: Collective | None,
     ) -> Cell[int] | None:
         with self._taking:
-            if self._closed:
-                raise ValueError("The channel is closed, so nothing more can be published to it.")
+            self._require_open()
             if not self._turns.has_room(_MOST_IN_FLIGHT):
                 return None
             if asked is not None:
                 next_number(asked, self._shelf.newest())
             if ranks is not None:  # it waits for the arrays itself, to tell the others if one fails
                 assert isinstance(self._shelf, PlaceShelf)
-                return self._turns.run(self._shelf.take_together(live, ranks), asked, pin)
-            return self._turns.run(self._shelf.take(live), asked, pin, after=pending_of(live))
+                commit, inputs = self._shelf.take_together(live, side_files, ranks), None
+            else:
+                commit, inputs = self._shelf.take(live, side_files), pending_of(live)
+            cell = self._turns.run(commit, asked, pin, after=inputs)
+            # Urgent, so that it has run before the next call in the queue, which may be `close`.
+            cell.subscribe(partial(_note_failure, self._unlogged), urgent=True)
+            return cell
+
+    def _require_open(self) -> None:
+        if self._closed:
+            raise ValueError("The channel is closed, so nothing more can be published to it.")
+
+    def _log_failures(self) -> None:
+        """A long run hears of a failed publish at the next one, and not only at its end."""
+        new = [self._unlogged.pop(0) for _ in self._unlogged[:]]
+        for failure in new:
+            if not failure.seen:
+                log.error("A publish to %s failed: %r", self._shelf, failure.error)
+        self._failures = [x for x in self._failures + new if not x.seen][:_MOST_FAILURES]
+
+    def rollback(self, version: int) -> None:
+        """Delete the versions that are newer than `version`, so that their steps can be repeated.
+
+        Waits for the publishes in flight. A follower's next item is then `version`. Raises KeyError
+        if there is no such version.
+        """
+        number = _counted("version", version, least=0)
+
+        def begin() -> Cell[None]:
+            with self._taking:
+                self._require_open()
+                return self._turns.run(self._shelf.rollback, number)
+
+        sheltered(begin).result()
 
     def get(self, version: int | str | None = None, *, timeout: float | None = None) -> Version:
         """The newest version, the one with a number, or the one with a pin.
@@ -148,17 +199,31 @@ class Channel:
     def follow(
         self, *, after: int | None = None, timeout: float | None = None
     ) -> following.Following:
-        """The newest version, then each time the newest that is newer, in `for` or `async for`.
+        """The newest version, each time that it changes, in `for` or `async for`.
 
-        It starts past the number `after`, and each step raises TimeoutError after `timeout`
-        seconds. In memory it ends once the publisher has closed the channel, and raises if the
-        publisher dies.
+        After a rollback or a restart of the run, that may have a lower number. It starts past the
+        number `after`, and each step raises TimeoutError after `timeout` seconds. It ends once this
+        object is closed. In memory it also ends once the publisher has closed the channel, and
+        raises if the publisher dies.
         """
-        return following.Following(self._shelf, None if after is None else index(after), timeout)
+        start = None if after is None else index(after)
+        return following.Following(self._shelf, start, timeout, lambda: self._has_ended)
 
     def close(self) -> None:
-        """Wait for the publishes in flight, and refuse more. Kept versions can still be read."""
+        """Wait for the publishes in flight, refuse more, and end this object's `follow` loops.
+
+        Raises the error of the first failed publish whose future nobody has read. Kept versions
+        can still be read.
+        """
+        self._close()
+        failures, self._failures = self._failures + self._unlogged, []
+        del self._unlogged[:]
+        if unread := [failure for failure in failures if not failure.seen]:
+            raise unread[0].read()
+
+    def _close(self) -> None:
         sheltered(self._end).result()
+        self._has_ended = True
 
     def _end(self) -> Cell[None]:
         with self._taking:
@@ -168,14 +233,19 @@ class Channel:
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *_: object) -> None:
-        self.close()
+    def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
+        self.close() if error is None else self._close()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _arrive, (self._shelf,)
 
     def __repr__(self) -> str:
         return f"<Channel in {self._shelf}>"
+
+
+def _note_failure(failures: list[Failure], cell: Cell[int]) -> None:
+    if cell.failure is not None:
+        failures.append(cell.failure)
 
 
 def _counted(what: str, value: int, least: int) -> int:

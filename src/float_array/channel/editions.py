@@ -7,10 +7,10 @@ from typing import NamedTuple
 
 from float_array.arrays.named import pending_of
 from float_array.arrays.weight_map import WeightMap
-from float_array.channel import records
 from float_array.channel.mirror import DeltaMaker, Mirror
 from float_array.checkpoints.collective import Collective
 from float_array.checkpoints.formats.delta import DeltaFile
+from float_array.checkpoints.runs import Run, VersionId
 from float_array.storage.store import Location
 
 # After this many deltas, or once they add up to the weights, a late follower is better served by
@@ -24,14 +24,15 @@ class _Lineage:
     def __init__(self) -> None:
         self.chain: list[int] = []  # from a full version up to this one, once it has landed
         self.spent = 0  # by the deltas among them
+        self.committed: VersionId | None = None
 
 
 class Edition(NamedTuple):
     nbytes: int
     full: WeightMap | None
     delta: DeltaFile | None = None
-    base: int | None = None
-    landed: Callable[[int], object] = int  # hears of its number
+    base: VersionId | None = None
+    landed: Callable[[VersionId], object] = id  # hears what it was committed as
     ranks: Collective | None = None  # that hold the parts of `full`
 
 
@@ -51,7 +52,7 @@ class Editor:
     """
 
     def __init__(self, place: Location) -> None:
-        self._place, self._mirror = place, Mirror()
+        self._run, self._mirror = Run(place), Mirror()
         self._last: _Lineage | None = None  # of what the mirror holds
         # The publishes in flight that may still read or change the mirror.
         self._borrowers: weakref.WeakSet[Callable[[], Edition]] = weakref.WeakSet()
@@ -80,23 +81,23 @@ class Editor:
 
     def _edit(self, step: _Step) -> Edition:
         chain, delta = step.base.chain, None
-        if chain and step.changes and records.newest_in(self._place) == chain[-1]:
+        if chain and step.changes and self._run.newest() == step.base.committed:
             delta = step.changes(chain)
         spent = step.base.spent + (delta.size if delta else 0)
         alone = (
             delta is not None
             and len(chain) <= _MOST_IN_A_ROW
             and spent < step.nbytes
-            and set(chain) <= set(records.numbered(self._place))
+            and set(chain) <= set(self._run.numbered())
         )
         return Edition(
             step.nbytes,
             None if alone else self._mirror.weights(),
             delta,
-            chain[-1] if delta else None,
+            step.base.committed if delta else None,
             partial(_landed, step.own, chain if alone else [], spent if alone else 0),
         )
 
 
-def _landed(own: _Lineage, beneath: list[int], spent: int, number: int) -> None:
-    own.spent, own.chain = spent, [*beneath, number]
+def _landed(own: _Lineage, beneath: list[int], spent: int, version: VersionId) -> None:
+    own.spent, own.committed, own.chain = spent, version, [*beneath, version.number]

@@ -3,16 +3,18 @@
 import math
 import time
 from collections.abc import Callable
-from functools import partial
+from contextlib import suppress
 from typing import NamedTuple, Self
 
 from float_array._runtime import lifetime
 from float_array._runtime.pool import here, pool
 from float_array._runtime.scope import stop_if_asked
 from float_array._runtime.tasks import spawn
-from float_array._runtime.text import listed, quoted
-from float_array.channel.shelf import Opener, Shelf, Version, Watch
-from float_array.errors import FormatError
+from float_array.channel.shelf import Opener, Shelf, Version, Watch, no_version
+from float_array.checkpoints.runs import VersionId
+from float_array.errors import FormatError, PendingError
+
+_SETTLING_SECONDS = 0.1
 
 
 class _Deadline:
@@ -36,61 +38,62 @@ class _Deadline:
         stop_if_asked()
 
 
-def _opened(find: Callable[[], int | None], opener: Opener) -> Version | None:
-    """The version that `find` names. It looks again if that one is pruned before it is open."""
-    gone = None
-    while (number := find()) is not None and number != gone:
-        if (weights := opener(number)) is not None:
-            return Version(number, weights)
-        gone = number
-    return None
+def _opened(shelf: Shelf, found: VersionId, opener: Opener) -> Version | None:
+    """None if it was pruned, or replaced under its number, before it was open."""
+    weights = opener(found.number)
+    if weights is None or shelf.identify(found.number) not in (found, None):
+        return None
+    return Version(found.number, weights)
 
 
 def get(shelf: Shelf, wanted: int | str | None, timeout: float | None) -> Version:
     what = "version" if wanted is None else f"version {wanted}"
-    find = partial(_pinned, shelf, wanted) if isinstance(wanted, str) else shelf.newest
-    deadline, watch = _Deadline(timeout, f"No {what}"), shelf.watch()
+    deadline, watch, gone = _Deadline(timeout, f"No {what}"), shelf.watch(), None
     while True:
         over = shelf.has_ended()
-        if not isinstance(wanted, int):
-            if (version := _opened(find, shelf.opener())) is not None:
+        found = shelf.identify(shelf.pinned(wanted)) if isinstance(wanted, str) else shelf.newest()
+        if isinstance(wanted, int):
+            is_due = found is not None and wanted <= found.number
+            found = shelf.identify(wanted) if is_due else None
+            if is_due and found in (None, gone):
+                raise no_version(wanted, shelf.numbers())
+        if found is not None and found != gone:
+            if (version := _opened(shelf, found, shelf.opener())) is not None:
                 return version
-        elif (newest := shelf.newest()) is not None and wanted <= newest:
-            if (weights := shelf.opener()(wanted)) is not None:
-                return Version(wanted, weights)
-            raise KeyError(
-                f"The channel has no {what}. Its newest are {shelf.numbers()[-20:]}; "
-                "keep= and pin= say which stay."
-            )
+            gone = found
+            continue
+        if isinstance(wanted, str) and found is None:  # the pin has just moved
+            continue
         if over:
             raise KeyError(f"The channel was closed with no {what}.")
         deadline.wait(watch)
 
 
-def _pinned(shelf: Shelf, pin: str) -> int:
-    if pin not in (pins := shelf.pins()):
-        raise KeyError(f"No version has the pin {quoted(pin)}. Pins: {listed(pins) or 'none'}.")
-    return pins[pin]
-
-
-class _Damaged(NamedTuple):
-    number: int
-    error: FormatError
+class _Found(NamedTuple):
+    id: VersionId
+    outcome: Version | Exception
 
 
 class Following:
-    """The newest version, then each time the newest that is newer. For `for` and `async for`.
+    """The newest version, each time that it changes. For `for` and `async for`.
 
-    It goes on after a TimeoutError. After a FormatError it goes on at the next version that is
-    whole, and does not raise for the same damage again.
+    It goes on after a TimeoutError. After a FormatError or a PermissionError it goes on at the next
+    version that can be read, and does not raise the same error again.
     """
 
-    def __init__(self, shelf: Shelf, after: int | None, timeout: float | None) -> None:
-        self._shelf, self._timeout = shelf, timeout
+    def __init__(
+        self, shelf: Shelf, after: int | None, timeout: float | None, is_closed: Callable[[], bool]
+    ) -> None:
+        self._shelf, self._timeout, self._is_closed = shelf, timeout, is_closed
         self._after = -1 if after is None else after
+        self._last: VersionId | None = None  # that was given or passed over
         self._opener = shelf.opener()
         self._damage: str | None = None
         self._watch: tuple[object, Watch] | None = None  # and the process that it is of
+        if after is not None:  # to notice a rollback that comes before the first step
+            with suppress(OSError, PendingError):  # the first step raises it
+                newest = shelf.newest()
+                self._last = newest if newest and newest.number <= after else None
 
     def __iter__(self) -> Self:
         return self
@@ -115,30 +118,33 @@ class Following:
             self._watch = lifetime.process, self._shelf.watch()
         return _Deadline(self._timeout, "No newer version"), self._watch[1]
 
-    def _look(self) -> Version | _Damaged | bool:
+    def _look(self) -> _Found | bool:
         """True at the end, and False for nothing yet. A caller that is cancelled loses nothing."""
-        ended, number = self._shelf.has_ended(), None
+        ended, gone = self._is_closed() or self._shelf.has_ended(), None
+        while (newest := self._shelf.newest()) is not None and newest not in (self._last, gone):
+            if self._last is not None and newest.number <= self._last.number:
+                # A rollback or a deletion takes several steps, so let it finish.
+                time.sleep(_SETTLING_SECONDS)
+                if self._shelf.newest() != newest:
+                    continue
+            elif newest.number <= self._after:
+                self._last = newest
+                break
+            try:
+                if (version := _opened(self._shelf, newest, self._opener)) is not None:
+                    return _Found(newest, version)
+            except (FormatError, PermissionError) as error:
+                if str(error) != self._damage:
+                    return _Found(newest, error)
+                self._last = newest
+            gone = newest
+        return ended
 
-        def find() -> int | None:
-            nonlocal number
-            number = self._shelf.newest()
-            return number if number is not None and number > self._after else None
-
-        try:
-            return _opened(find, self._opener) or ended
-        except FormatError as error:
-            if number is None:
-                raise
-            if str(error) != self._damage:
-                return _Damaged(number, error)
-            self._after = number
-            return False
-
-    def _give(self, found: Version | _Damaged | bool, end: type[Exception]) -> Version:
+    def _give(self, found: _Found | bool, end: type[Exception]) -> Version:
         if isinstance(found, bool):
             raise end
-        self._after = found.number
-        if isinstance(found, Version):
-            return found
-        self._damage = str(found.error)
-        raise found.error
+        self._last, self._after = found.id, -1
+        if isinstance(found.outcome, Version):
+            return found.outcome
+        self._damage = str(found.outcome)
+        raise found.outcome

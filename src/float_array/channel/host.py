@@ -10,7 +10,8 @@ from float_array.arrays.weight_map import WeightMap
 from float_array.channel.bell import Bell
 from float_array.channel.berths import Berth, Packing
 from float_array.channel.board import Board, Notice
-from float_array.channel.shelf import Landing, next_number, staying
+from float_array.channel.shelf import Landing, next_number, no_version, staying
+from float_array.checkpoints.runs import VersionId
 from float_array.storage.addresses import Address
 from float_array.storage.reuse import is_leased
 from float_array.storage.segments import new_descriptor
@@ -66,13 +67,21 @@ class Host:
     def _land(
         self, packing: Packing, berth: Berth | None, asked: int | None, pin: str | None
     ) -> int:
-        number = next_number(asked, next(reversed(self._versions), None))
+        newest = max(self._versions, default=None)
+        number = next_number(asked, None if newest is None else VersionId(newest, None))
         berth = berth or self._free_berth(packing.size)
         berth.fill(packing.placements(frozen=True), packing.head)
-        versions = self._versions | {
-            number: (Notice(number, pin, Address.of(berth.descriptor)), berth)
-        }
-        kept = staying({n: notice.pin for n, (notice, _) in versions.items()}, self._keep)
+        notice = Notice(number, pin, Address.of(berth.descriptor), os.urandom(8).hex())
+        versions = self._versions | {number: (notice, berth)}
+        self._keep_only(versions, staying({n: x.pin for n, (x, _) in versions.items()}, self._keep))
+        return number
+
+    def rollback(self, number: int) -> None:
+        if number not in self._versions:
+            raise no_version(number, list(self._versions))
+        self._keep_only(dict(self._versions), {n for n in self._versions if n <= number})
+
+    def _keep_only(self, versions: dict[int, tuple[Notice, Berth]], kept: set[int]) -> None:
         with self._lock:
             leaving = [versions.pop(n)[1] for n in list(versions) if n not in kept]
             inodes = [each.descriptor.status.st_ino for each in self._retired + leaving]
@@ -81,7 +90,6 @@ class Host:
             self._versions = versions
             self._retired += leaving
         self.bell.ring()
-        return number
 
     def close(self) -> None:
         """The kept versions stay, for followers that are still on their way."""

@@ -10,11 +10,11 @@ from float_array._runtime.lifetime import after_fork
 from float_array.arrays.weight_map import WeightMap
 from float_array.channel.bell import BellWatch
 from float_array.channel.berths import unpacked
-from float_array.channel.board import Board
+from float_array.channel.board import Board, Notice
 from float_array.channel.host import Doors, Host
 from float_array.channel.shelf import Landing, Opener, holders
+from float_array.checkpoints.runs import VersionId, unknown_pin
 from float_array.errors import PendingError
-from float_array.storage.addresses import Address
 from float_array.storage.mapping import Descriptor
 from float_array.storage.reuse import KeptMappings, take_lease
 
@@ -67,18 +67,25 @@ class MemoryShelf:
         )
 
     def _board(self) -> Board:
-        board = Board.read(self._enter().board.fd)
+        board = Board.read(self._enter().board.fd, self._doors.board.is_current)
         self._mappings.keep_only({*board.inodes, *(n.segment.inode for n in board.versions)})
         return board
 
     def numbers(self) -> list[int]:
         return [notice.number for notice in self._board().versions]
 
-    def newest(self) -> int | None:
-        return max(self.numbers(), default=None)
+    def newest(self) -> VersionId | None:
+        return max((VersionId(x.number, x.token) for x in self._board().versions), default=None)
 
-    def pins(self) -> dict[str, int]:
-        return holders({notice.number: notice.pin for notice in self._board().versions})
+    def identify(self, number: int) -> VersionId | None:
+        notice = self._notice(number)
+        return notice and VersionId(number, notice.token)
+
+    def pinned(self, pin: str) -> int:
+        pins = holders({notice.number: notice.pin for notice in self._board().versions})
+        if pin not in pins:
+            raise unknown_pin(pin, list(pins))
+        return pins[pin]
 
     def has_ended(self) -> bool:
         alive = self._doors.board.is_current()  # first, or a close and an exit could come between
@@ -90,22 +97,22 @@ class MemoryShelf:
         return False
 
     def _open(self, number: int) -> WeightMap | None:
-        if (segment := self._segment(number)) is None:
+        if (notice := self._notice(number)) is None:
             return None
         try:
-            lease = segment.open(os.O_RDONLY)
+            lease = notice.segment.open(os.O_RDONLY)
         except OSError:
-            if self._segment(number) is None:
+            if self._notice(number) != notice:
                 return None
-            if segment.is_current():
+            if notice.segment.is_current():
                 raise
             lease = self._left_behind(number)
         take_lease(lease)
         # Only now is it certain that the segment has not been given to a later version.
-        return None if self._segment(number) is None else unpacked(self._mappings.held(lease))
+        return None if self._notice(number) != notice else unpacked(self._mappings.held(lease))
 
-    def _segment(self, number: int) -> Address | None:
-        return next((n.segment for n in self._board().versions if n.number == number), None)
+    def _notice(self, number: int) -> Notice | None:
+        return next((n for n in self._board().versions if n.number == number), None)
 
     def _left_behind(self, number: int) -> Descriptor:
         board, farewell = self._board(), self._enter().farewell
@@ -120,13 +127,23 @@ class MemoryShelf:
     def watch(self) -> BellWatch:
         return BellWatch(self._enter().ear)
 
-    def take(self, weights: WeightMap) -> Landing:
+    def take(self, weights: WeightMap, side_files_from: str | os.PathLike[str] | None) -> Landing:
+        if side_files_from is not None:
+            raise ValueError(
+                'A channel in memory holds no files. For side_files_from, use Channel("runs/a").'
+            )
+        return self._publisher().take(weights)
+
+    def rollback(self, number: int) -> None:
+        self._publisher().rollback(number)
+
+    def _publisher(self) -> Host:
         if self._host is None:
             raise RuntimeError(
                 "Only the process that made a channel in memory publishes to it. Make the channel "
                 'in this process, or give it a place: Channel("runs/a").'
             )
-        return self._host.take(weights)
+        return self._host
 
     def close(self) -> None:
         self._mappings.keep_only(())

@@ -5,28 +5,43 @@ import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import partial
+from itertools import pairwise
+from types import EllipsisType
 from typing import Any
 
 from float_array._runtime.failure import log
 from float_array._runtime.loops import sleep
 from float_array._runtime.text import printable
 from float_array.arrays.weight_map import WeightMap
-from float_array.channel import records
+from float_array.channel.bucket_commit import BucketCommitter
 from float_array.channel.catching_up import CatchingUp
 from float_array.channel.editions import Edition, Editor
-from float_array.channel.racks import rack_of
-from float_array.channel.records import RECORD, Record, read_record
-from float_array.channel.shelf import Landing, holders, next_number, staying
+from float_array.channel.folder_commit import FolderCommitter
+from float_array.channel.new_version import Committer, NewVersion, VersionFiles
+from float_array.channel.shelf import (
+    DEFAULT_KEEP,
+    Landing,
+    next_number,
+    no_version,
+    staying,
+)
 from float_array.checkpoints.collective import Collective
 from float_array.checkpoints.destination import Destination, parse_size
-from float_array.checkpoints.folders import MODEL_FILE
+from float_array.checkpoints.folders import MODEL_FILE, USUAL_NAMES
 from float_array.checkpoints.formats.delta import DELTA
+from float_array.checkpoints.index import INDEX_SUFFIX
+from float_array.checkpoints.placing import side_files_of, true_config
+from float_array.checkpoints.runs import MANIFEST, Manifest, Run, VersionId, read_manifest
 from float_array.checkpoints.saving import Saving
+from float_array.checkpoints.side_files import SideFiles
 from float_array.errors import FormatError
+from float_array.storage.buckets import BucketStore
 from float_array.storage.bytes import Held
-from float_array.storage.content import Verbatim
+from float_array.storage.checksums import Checksummed
+from float_array.storage.content import Content, Verbatim
+from float_array.storage.local import LocalStore
 from float_array.storage.schemes import locate
-from float_array.storage.store import Location
+from float_array.storage.store import Location, Store, spare_name
 
 
 class _Polling:
@@ -44,11 +59,20 @@ class _Polling:
         await sleep(self._next(seconds))
 
 
+_COMMITTERS: dict[type[Store], Callable[[Location], Committer]] = {
+    LocalStore: FolderCommitter,
+    BucketStore: BucketCommitter,
+}
+
+# The side files of a version by relative name, and the name that their library wants for weights.
+_Model = tuple[SideFiles, str]
+
+
 class PlaceShelf:
     def __init__(
         self,
         place: str | os.PathLike[str],
-        keep: int | None,
+        keep: int | EllipsisType | None,
         deltas: bool,
         max_shard_size: int | str | None,
         storage_options: Mapping[str, Any] | None,
@@ -56,12 +80,13 @@ class PlaceShelf:
         store, path = locate(place, storage_options)
         if not path:
             raise FileNotFoundError("The channel's place is empty. Name a folder, or give None.")
+        if type(store) not in _COMMITTERS:
+            raise FormatError(f"{printable(path)} cannot hold a channel. Use a folder or a bucket.")
         self._place = Location(store, store.absolute(path))
-        self._rack = rack_of(self._place)
+        self._run, self._committer = Run(self._place), _COMMITTERS[type(store)](self._place)
         self._keep, self._options = keep, storage_options
         self._shard_size = None if max_shard_size is None else parse_size(max_shard_size)
         self._editor = Editor(self._place) if deltas else None
-        self._records: dict[int, Record] = {}  # as pruning has read them. They never change
 
     def __reduce__(self) -> tuple[Any, ...]:
         deltas = self._editor is not None
@@ -71,32 +96,32 @@ class PlaceShelf:
         return printable(self._place.path)
 
     def numbers(self) -> list[int]:
-        return [n for n in records.numbered(self._place) if records.is_version(self._place, n)]
+        return self._run.numbers()
 
-    def newest(self) -> int | None:
-        return records.newest_in(self._place)
+    def newest(self) -> VersionId | None:
+        return self._run.newest()
 
-    def pins(self) -> dict[str, int]:
-        while True:
-            newest, found = self.newest(), records.records_in(self._place)
-            pins = holders({number: record.pin for number, record in found.items()})
-            if newest == self.newest():  # or a pin may have moved to a version that was not listed
-                return pins
+    def identify(self, number: int) -> VersionId | None:
+        return self._run.identify(number)
+
+    def pinned(self, pin: str) -> int:
+        return self._run.pinned(pin)
 
     def has_ended(self) -> bool:
         return False
 
     def opener(self) -> CatchingUp:
-        return CatchingUp(self._place, self._rack)
+        return CatchingUp(self._place, self._committer)
 
     def watch(self) -> _Polling:
-        return _Polling(self._rack.poll_seconds)
+        return _Polling(self._committer.poll_seconds)
 
-    def take(self, weights: WeightMap) -> Landing:
+    def take(self, weights: WeightMap, side_files_from: str | os.PathLike[str] | None) -> Landing:
+        model = self._model(weights, side_files_from)
         weights.metadata.setdefault("format", "pt")  # as a model folder has it
         if self._editor is not None:
-            return partial(self._land, self._editor.take(weights))
-        return partial(self._land, partial(Edition, weights.nbytes, weights.snapshot()))
+            return partial(self._land, self._editor.take(weights), model)
+        return partial(self._land, partial(Edition, weights.nbytes, weights.snapshot()), model)
 
     @property
     def place(self) -> Location:
@@ -106,73 +131,147 @@ class PlaceShelf:
     def has_deltas(self) -> bool:
         return self._editor is not None
 
-    def take_together(self, weights: WeightMap, ranks: Collective) -> Landing:
+    def take_together(
+        self, weights: WeightMap, side_files_from: str | os.PathLike[str] | None, ranks: Collective
+    ) -> Landing:
         """The same on each rank of a group. The first numbers the version, and prunes."""
         frozen = weights.snapshot()
 
         def lead(asked: int | None, pin: str | None, whole: WeightMap) -> int:
-            return self._land(partial(Edition, whole.nbytes, whole, ranks=ranks), asked, pin)
+            edit = partial(Edition, whole.nbytes, whole, ranks=ranks)
+            return self._land(edit, self._model(whole, side_files_from), asked, pin)
 
         return lambda asked, pin: ranks.run(frozen, partial(lead, asked, pin))
 
-    def _land(self, edit: Callable[[], Edition], asked: int | None, pin: str | None) -> int:
+    def _model(self, weights: WeightMap, source: str | os.PathLike[str] | None) -> _Model:
+        if source is None:
+            return {}, MODEL_FILE
+        root = self._place.child("new")  # which stands for the version's folder
+        target = Destination(root.path, MODEL_FILE, store=root.store, options=self._options)
+        files, name = side_files_of(source, target)
+        files |= true_config(files, root, None, weights._origin.corrections)
+        return {x.removeprefix(f"{root.path}/"): files[x] for x in files}, name or MODEL_FILE
+
+    def _land(
+        self, edit: Callable[[], Edition], model: _Model, asked: int | None, pin: str | None
+    ) -> int:
         number = next_number(asked, self.newest())
         while asked is None and self._is_foreign(number):
             number += 1
-        edition = edit()
+        edition, keep, token = edit(), self._kept_count(), os.urandom(8).hex()
+        base = edition.base.number if edition.base else None
+        fields = Manifest(
+            {}, edition.nbytes, pin, base, self.has_deltas, token, keep, None, None, {}
+        )
 
         def check() -> None:
             next_number(number, newest := self.newest())
             if edition.full is None and newest != edition.base:
                 raise ValueError(
-                    f"Version {number} is a delta of version {edition.base}, which is no longer "
+                    f"Version {number} is a delta of version {base}, which is no longer "
                     f"the newest in {self}. Publish it again, and keep to one publisher at a time."
                 )
 
-        self._rack.add(number, partial(self._fill, edition, pin), check)
-        edition.landed(number)
+        files, needs = (
+            partial(self._files, edition, model, fields),
+            base if edition.full is None else None,
+        )
+        self._committer.add(NewVersion(number, needs, files, check, edition.ranks))
+        edition.landed(VersionId(number, token))
         try:
-            self._rack.remove(self._surplus(), number)
+            if keep is not None and self._surplus(keep, set()):
+                self._prune(keep)
         except OSError as error:  # the version is there, and the next publish tries again
             log.warning("Old versions in %s could not be removed: %s", self, error)
         return number
 
+    def _kept_count(self) -> int | None:
+        """The caller's `keep`, or else the run's. If that cannot be read, nothing is deleted."""
+        if not isinstance(self._keep, EllipsisType):
+            return self._keep
+        _, manifest = next(self._run.manifests(), (None, None))
+        return DEFAULT_KEEP if manifest is None else getattr(manifest, "keep", None)
+
     def _is_foreign(self, number: int) -> bool:
-        store, path = folder = self._place.child(str(number))
+        store, path = folder = self._run.folder(number)
         names = store.names(path)
-        return folder.exists() if names is None else bool(names) and RECORD not in names
+        return folder.exists() if names is None else bool(names) and MANIFEST not in names
 
-    def _fill(self, edition: Edition, pin: str | None, folder: Location) -> None:
-        store, path = folder
+    def _files(
+        self, edition: Edition, model: _Model, fields: Manifest, tag: str | None
+    ) -> VersionFiles:
+        (side_files, name), entry, delta = model, None, None
+        contents: dict[str, Content] = {
+            at: Verbatim(Held(x) if isinstance(x, bytes) else x.open())
+            for at, x in side_files.items()
+            if x is not None
+        }
         if edition.full is not None:
-            destination = Destination(path, MODEL_FILE, is_model_folder=True, store=store)
-            Saving(
-                edition.full, destination, None, self._shard_size, {}, None, False, edition.ranks
-            ).run()
-        names = [name for name in store.names(path) or () if name.startswith("model")]
-        sizes = {name: folder.child(name).open().size for name in sorted(names)}
-        with store.draft(path) as draft:
-            if (delta := edition.delta) is not None:
-                draft.write(DELTA, delta)
-                sizes[DELTA] = delta.size
-            record = Record(sizes, edition.nbytes, pin, edition.base, self._editor is not None)
-            draft.write(RECORD, Verbatim(Held(record.encoded())))
-            draft.publish(*[DELTA] * (delta is not None), RECORD)
+            index = f"{name}{INDEX_SUFFIX}" if tag and edition.full else None
+            target = Destination(self._place.path, name, True, index, self._place.store)
+            saving = Saving(
+                edition.full, target, None, self._shard_size, {}, None, False, edition.ranks
+            )
+            entry, weights = saving.contents(tag)
+            contents |= weights
+        if edition.delta is not None:
+            contents[delta := spare_name(DELTA, tag) if tag else DELTA] = edition.delta
+        sizes = {at: content.size for at, content in contents.items()}
+        checked = {at: Checksummed(content) for at, content in contents.items()}
+        return VersionFiles(checked, fields._replace(files=sizes, entry=entry, delta=delta))
 
-    def _surplus(self) -> list[int]:
-        """The versions to prune, newest first, so that no delta is ever without its base."""
-        if self._keep is None:
-            return []
-        known, self._records = self._records, {}
-        for number in records.numbered(self._place):
-            with suppress(FormatError):  # with no record, what to remove is not known
-                if record := known.get(number) or read_record(self._place.child(str(number))):
-                    self._records[number] = record
-        kept = staying({n: record.pin for n, record in self._records.items()}, self._keep)
-        for number, record in reversed(self._records.items()):
-            if number in kept and not record.is_full and record.base is not None:
-                kept.add(record.base)
-        return [number for number in reversed(self._records) if number not in kept]
+    def _prune(self, keep: int) -> None:
+        stuck: set[int] = set()
+        with self._committer.removing(is_rollback=False) as remove:
+            surplus = self._surplus(keep, stuck)
+            while surplus:
+                try:
+                    remove(number := surplus.pop(0))
+                except (TimeoutError, ConnectionError):
+                    raise
+                except OSError as error:
+                    log.warning("Version %d in %s could not be removed: %s", number, self, error)
+                    stuck.add(number)
+                    surplus = self._surplus(keep, stuck)
+
+    def _surplus(self, keep: int, stuck: set[int]) -> list[int]:
+        """The versions to prune, newest first, so that no delta is ever without its base.
+
+        A version whose manifest cannot be read stays, and does not count towards `keep`.
+        """
+        found = dict(self._run.manifests())
+        known = {number: x for number, x in found.items() if isinstance(x, Manifest)}
+        kept = staying({n: x.pin for n, x in known.items()}, keep) | stuck | ({*found} - {*known})
+        for number, older in pairwise([*found, None]):
+            if number in kept and number not in known and not self._has_full_weights(number):
+                kept |= {older} if older is not None else set()
+            elif number in kept and number in known and known[number].entry is None:
+                kept.add(known[number].base or 0)
+        return [number for number in found if number not in kept]
+
+    def _has_full_weights(self, number: int) -> bool:
+        with suppress(PermissionError):
+            return any(self._run.folder(number).child(name).exists() for name in USUAL_NAMES)
+        return False
+
+    def rollback(self, number: int) -> None:
+        if self.identify(number) is None:
+            raise no_version(number, self.numbers())
+        with self._committer.removing(is_rollback=True) as remove:
+            if number not in (numbers := self.numbers()):
+                raise no_version(number, numbers)
+            self._carry_keep_to(number)
+            for newer in reversed(numbers[numbers.index(number) + 1 :]):
+                remove(newer)
+
+    def _carry_keep_to(self, number: int) -> None:
+        """The newest manifest has the run's `keep`, and a smaller, older one must not come back."""
+        folder, newest = self._run.folder(number), next(self._run.manifests())[1]
+        manifest, keep = read_manifest(folder), getattr(newest, "keep", None)
+        if manifest is not None and manifest.keep != keep and not os.path.islink(folder.path):
+            with folder.store.draft(folder.path) as draft:
+                draft.write(MANIFEST, Verbatim(Held(manifest._replace(keep=keep).encoded())))
+                draft.publish(MANIFEST)
 
     def close(self) -> None:
         if self._editor is not None:

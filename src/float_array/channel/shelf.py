@@ -1,9 +1,13 @@
 """The contract between a channel and wherever its versions lie."""
 
+import os
 from collections.abc import Callable, Mapping
 from typing import NamedTuple, Protocol
 
 from float_array.arrays.weight_map import WeightMap
+from float_array.checkpoints.runs import VersionId
+
+DEFAULT_KEEP = 2  # for a new run
 
 # Makes a version current, under a number (None for the next) and a pin, and returns the number.
 Landing = Callable[[int | None, str | None], int]
@@ -33,9 +37,13 @@ class Shelf(Protocol):
     def numbers(self) -> list[int]:
         """Of the versions that are there, oldest first."""
 
-    def newest(self) -> int | None: ...
+    def newest(self) -> VersionId | None: ...
 
-    def pins(self) -> dict[str, int]: ...
+    def identify(self, number: int) -> VersionId | None:
+        """None if there is no such version now."""
+
+    def pinned(self, pin: str) -> int:
+        """Raises KeyError."""
 
     def has_ended(self) -> bool:
         """Whether no version is to come. Raises PendingError if the publisher was lost."""
@@ -45,21 +53,31 @@ class Shelf(Protocol):
 
     def watch(self) -> Watch: ...
 
-    def take(self, weights: WeightMap) -> Landing:
-        """Secure the values of now. Each source is frozen, or is in memory and has arrived."""
+    def take(self, weights: WeightMap, side_files_from: str | os.PathLike[str] | None) -> Landing:
+        """Take a snapshot. Each source is frozen, or is in memory and has arrived."""
+
+    def rollback(self, number: int) -> None:
+        """Delete the newer versions. Runs in order with the commits. Raises KeyError."""
 
     def close(self) -> None: ...
 
 
-def next_number(asked: int | None, newest: int | None) -> int:
+def next_number(asked: int | None, newest: VersionId | None) -> int:
     if asked is None:
-        return 0 if newest is None else newest + 1
-    if newest is not None and asked <= newest:
+        return 0 if newest is None else newest.number + 1
+    if newest is not None and asked <= newest.number:
         raise ValueError(
-            f"Version {asked} does not rise: the channel is at version {newest}. "
-            "Give a higher number, or none for the next."
+            f"Version {asked} does not rise: the channel is at version {newest.number}. "
+            "Give a higher number, or none for the next, or call rollback() to repeat a step."
         )
     return asked
+
+
+def no_version(number: int, numbers: list[int]) -> KeyError:
+    return KeyError(
+        f"The channel has no version {number}. Its newest are {numbers[-20:]}; "
+        "keep= and pin= say which stay."
+    )
 
 
 def holders(pins: Mapping[int, str | None]) -> dict[str, int]:

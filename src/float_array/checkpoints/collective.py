@@ -1,11 +1,12 @@
 """One save that the ranks of a process group make together.
 
 The first rank does all that a lone process does, but for writing the tensors. Each other rank
-speaks and is answered twice: it says what it holds and hears where that goes, and then it says that
-it has written it and hears of the commit. A failure takes the place of any of the four.
+says what it holds, and then does the tasks that it is sent, reporting after each, until it hears of
+the commit. A failure takes the place of any of these messages.
 """
 
 import os
+import re
 import sys
 from collections.abc import Callable, Mapping
 from contextlib import closing, suppress
@@ -18,16 +19,26 @@ from float_array._runtime.scope import stop_if_asked
 from float_array._runtime.text import printable
 from float_array.arrays.base import wrap
 from float_array.arrays.nested import Flattened, Keys, dotted
-from float_array.arrays.structure import simplified
+from float_array.arrays.structure import TREE_KEY, simplified
 from float_array.arrays.weight_map import WeightMap, as_weights
-from float_array.checkpoints.shares import holdings, share_out, write_share
+from float_array.checkpoints.folders import RANKS_MARK
+from float_array.checkpoints.rank_state import WORLD_SIZE_KEY
+from float_array.checkpoints.shares import (
+    differing_tensors,
+    holdings,
+    open_shared,
+    share_out,
+    write_share,
+)
 from float_array.checkpoints.writing import Plan
 from float_array.errors import DTypeError, FormatError, ShapeError
 from float_array.sources.foreign.dtensors import DTENSORS, Sharded, is_dtensor
+from float_array.storage.checksums import Checksums, compute_blocks
 from float_array.storage.content import Advance, Content
 from float_array.storage.files import write_bytes
 from float_array.storage.local import LOCAL, sync_file
 from float_array.storage.mapping import Descriptor
+from float_array.storage.mounts import refresh_names
 from float_array.storage.store import Location
 
 T = TypeVar("T")
@@ -75,6 +86,7 @@ class Collective:
 
         self._talk = Conversation(group)
         self._others = list(range(1, len(self._talk.numbers)))  # that have not failed
+        self.state: WeightMap | None = None  # on the first rank: what differs by rank
         self._unclaimed = [None]
         self._answered = True
         self._heard: dict[str, Any] | None = None  # another rank's failure
@@ -103,14 +115,19 @@ class Collective:
         self._unclaimed.pop()
         self._weights = weights
         if self._talk.rank:
-            result: T = self._ask(partial(self._write_mine, self._ask(self._offer)))
+            task = self._ask(self._offer)
+            while "result" not in task:
+                task = self._ask(partial(self._do, task))
+            refresh_names(os.path.dirname(self._path))
+            refresh_names(self._path)
+            result: T = task["result"]
             return result
         try:
             result = lead(self._gathered())
         except BaseException as error:
             self._fail(self._as_failure(error))
             raise
-        self._answer(lambda _: {"value": result})
+        self._answer(lambda _: {"value": {"result": result}})
         return result
 
     def write(self, plans: Mapping[str, Content], advance: Advance) -> None:
@@ -119,32 +136,66 @@ class Collective:
         for path, plan in plans.items():
             assert isinstance(plan, Plan)
             with closing(Descriptor(os.open(path, os.O_WRONLY))) as file:
-                write_bytes(file.fd, memoryview(plan.header), 0)
                 os.ftruncate(file.fd, plan.size)
-                sync_file(file.fd)
+            is_state = re.search(f"{RANKS_MARK}$", path)
             for name, _, offset in plan.tensors:
-                for rank in self._writers[name]:
-                    orders[rank].setdefault(path, []).append((name, offset))
-        self._answer(lambda rank: {"value": orders[rank]})
+                for rank, own in (self._state_writers if is_state else self._writers)[name]:
+                    orders[rank].setdefault(path, []).append((own, offset))
+        advance(sum(self._distribute([{"write": order} for order in orders], advance)[1:]))
+        for path, plan in plans.items():
+            assert isinstance(plan, Plan)
+            # Without O_DSYNC, NFS may widen this write to its page, over another host's bytes.
+            with closing(Descriptor(os.open(path, os.O_WRONLY | os.O_DSYNC))) as file:
+                write_bytes(file.fd, memoryview(plan.header), 0)
+                sync_file(file.fd)
+
+    def compute_checksums(self, files: Mapping[str, Checksums]) -> None:
+        """Have each rank read a share of the written files."""
+        parts, count = {path: x.parts for path, x in files.items()}, len(self._talk.numbers)
+        for share in self._distribute([{"hash": parts, "share": (i, count)} for i in range(count)]):
+            for path, digests in share.items():
+                for block, digest in digests:
+                    files[path].set(block, bytes.fromhex(digest))
+
+    def _distribute(self, tasks: list[dict[str, Any]], advance: Advance | None = None) -> list[Any]:
+        """On the first rank: the result of each rank's task."""
+        self._answer(lambda rank: {"value": tasks[rank]})
         try:
-            self._write_mine(orders[0], advance)
-        finally:  # so that nobody is still writing when the files go
+            own = self._do(tasks[0], advance)
+        finally:  # so that nobody is still at work when the files go
             reports = self._listen()
-        advance(sum(map(self._value_of, reports)))
+        return [own, *map(self._value_of, reports)]
+
+    def _do(self, task: Mapping[str, Any], advance: Advance | None = None) -> Any:
+        if "write" in task:
+            return self._write_mine(task["write"], advance)
+        digests = {}
+        for path, parts in task["hash"].items():
+            with closing(open_shared(path, os.O_RDONLY)) as file:
+                digests[path] = compute_blocks(file.fd, parts, task["share"])
+        return digests
 
     def _offer(self) -> list[Any]:
-        return [self._path, holdings(self._weights.wait())]
+        weights, is_alone = self._weights.wait(), len(self._talk.numbers) == 1
+        return [self._path, holdings(weights, not is_alone), weights.metadata.get(TREE_KEY)]
 
     def _gathered(self) -> WeightMap:
         offers = [self._offer(), *map(self._value_of, self._listen())]
-        for number, (path, _) in zip(self._talk.numbers, offers, strict=True):
+        paths, held, trees = zip(*offers, strict=True)
+        numbers = self._talk.numbers
+        for number, path in zip(numbers, paths, strict=True):
             if path != self._path:
                 raise ValueError(
-                    f"Rank {number} saves to {printable(path)}, and rank {self._talk.numbers[0]} "
+                    f"Rank {number} saves to {printable(path)}, and rank {numbers[0]} "
                     f"to {printable(self._path)}. All ranks make the same saves, in one order."
                 )
-        held = [held for _, held in offers]
-        weights, self._writers = share_out(self._weights, held, self._talk.numbers)
+        weights, self._writers = share_out(self._weights, held, numbers)
+        state, self._state_writers = differing_tensors(held, numbers)
+        for number, tree in zip(numbers, trees, strict=True):
+            state.metadata |= {str(number): tree} if tree not in (None, trees[0]) else {}
+        if state or state.metadata:
+            state.metadata[WORLD_SIZE_KEY] = str(self._talk.world_size)
+            self.state = state
         return weights
 
     def _write_mine(self, orders: Mapping[str, Any], advance: Advance | None = None) -> int:

@@ -1,14 +1,18 @@
 """Replace one version of a checkpoint by another, so that a reader finds one of them, whole.
 
 A reader takes the single file if there is one, and otherwise the index. The shards that the
-current index names are never touched while it is current.
+current index names are never touched while it is current. The old shards are listed before the
+commit: a writer that is paused afterwards must not find, and delete, those of a later one.
 """
 
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager
 
-from float_array.checkpoints.folders import SHARD_MARK, index_names
+from float_array._runtime.failure import log
+from float_array._runtime.text import printable
+from float_array.checkpoints.folders import RANKS_MARK, SHARD_MARK, index_names
 from float_array.checkpoints.index import index_bytes
 from float_array.storage.bytes import Held
 from float_array.storage.content import Content, Verbatim
@@ -22,16 +26,29 @@ def shard_names(name: str, count: int) -> list[str]:
     return [f"{stem}-{i + 1:05}-of-{count:05}{suffix}" for i in range(count)]
 
 
-def retire_shards(single: Location) -> None:
-    """Remove the shards and index that a single file has replaced."""
-    with single.store.locked(os.path.dirname(single.path)):
-        if single.exists():  # or another save has gone back to shards
-            single.store.remove(*index_names(single.path))
-            _remove_shards(single, keep=set())
+def commit_single(
+    draft: Draft, name: str, replaced: Location | None, keep: Collection[str]
+) -> None:
+    """Publish a written file, and remove the shards and index of the checkpoint `replaced`."""
+    with draft.store.locked(draft.folder):
+        if replaced is None:
+            draft.publish(name)
+            return
+        with draft.store.locked(os.path.dirname(replaced.path)):
+            old, indexes = _old_files(replaced)
+            draft.publish(name)
+            with _cleaning_up(replaced):
+                draft.store.remove(*indexes)
+                draft.store.remove_unique(*[old[x] for x in old if x not in keep])
 
 
 def commit_shards(
-    draft: Draft, name: str, index: str, shard_of: Mapping[str, str], total_size: int
+    draft: Draft,
+    name: str,
+    index: str,
+    shard_of: Mapping[str, str],
+    total_size: int,
+    keep: Collection[str],
 ) -> None:
     """Publish the written shards and their index, in place of the checkpoint called `name`."""
 
@@ -41,14 +58,34 @@ def commit_shards(
 
     # Whatever else a reader might take for the checkpoint, its first choice last.
     rivals = [draft.final(other) for other in (*index_names(name), name) if other != index]
+    parts, replaced = (
+        list(dict.fromkeys(shard_of.values())),
+        Location(draft.store, draft.final(name)),
+    )
     draft.write(index, listing({}))
     with draft.store.locked(draft.folder):
-        live = draft.commit(list(dict.fromkeys(shard_of.values())), index, listing, rivals)
-        _remove_shards(Location(draft.store, draft.final(name)), keep=live)
+        old = _old_files(replaced)[0] | {x: draft.final(x) for x in draft.interim_names(parts)}
+        live = {*draft.commit(parts, index, listing, rivals), *keep}
+        with _cleaning_up(replaced):
+            draft.store.remove_unique(*[old[x] for x in old if x not in live])
 
 
-def _remove_shards(single: Location, keep: set[str]) -> None:
+def _old_files(single: Location) -> tuple[dict[str, str], list[str]]:
+    """The paths of a checkpoint's shards and per-rank state by name, and those of its indexes."""
     folder, name = os.path.split(single.path)
-    shard = re.compile(SHARD_MARK.join(map(re.escape, os.path.splitext(name))))
-    old = [x for x in single.store.names(folder) or () if shard.fullmatch(x) and x not in keep]
-    single.store.remove(*[os.path.join(folder, found) for found in old])
+    stem, suffix = map(re.escape, os.path.splitext(name))
+    part = re.compile(f"{stem}({SHARD_MARK}{suffix}|{RANKS_MARK})")
+    store = single.store.glance(os.path.join(folder, ""))
+    names = store.names(folder) or ()
+    indexes = [x for x in index_names(name) if x in names or not store.can_list]
+    old = {x: os.path.join(folder, x) for x in names if part.fullmatch(x)}
+    return old, [os.path.join(folder, x) for x in indexes]
+
+
+@contextmanager
+def _cleaning_up(checkpoint: Location) -> Iterator[None]:
+    """The save has succeeded by now, and the next one will try this again."""
+    try:
+        yield
+    except OSError as error:
+        log.warning("The old files of %s were not removed: %s", printable(checkpoint.path), error)

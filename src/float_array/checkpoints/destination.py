@@ -9,10 +9,11 @@ from typing import IO, NamedTuple
 from float_array._runtime.text import printable
 from float_array.checkpoints.folders import MODEL_FILE, index_names, single_name
 from float_array.checkpoints.formats.table import FORMATS, written_as, written_suffixes
+from float_array.checkpoints.runs import entry_of, with_checksums
 from float_array.errors import FormatError
-from float_array.storage.client import Options
 from float_array.storage.local import LOCAL
 from float_array.storage.schemes import locate
+from float_array.storage.settings import Options
 from float_array.storage.store import Location, Store
 from float_array.storage.streams import StreamStore
 
@@ -52,6 +53,7 @@ class Destination(NamedTuple):
         store.draft(text)  # one that can only be read says so before it is asked anything
         destination = cls._named(store, text)._replace(store=store, options=options)
         store.target(destination.path)
+        _refuse_published(destination)
         return destination
 
     @classmethod
@@ -69,10 +71,22 @@ class Destination(NamedTuple):
             file = cls(store.real(folder), single, index_name=None if single == name else name)
             if file.index_name or written_as(name) or FORMATS[0].suffixes[0] in name.lower():
                 return file
-            taken = any(Location(store, there).exists() for there in [text, *index_names(text)])
-            if taken and not store.seems_folder(text):  # which another save may have just made
+            seen = store.glance(text)
+            taken = any(Location(seen, there).exists() for there in [text, *index_names(text)])
+            if taken and not seen.seems_folder(text):  # which another save may have just made
                 return file
         return cls(store.real(text), MODEL_FILE, is_model_folder=True)
+
+
+def _refuse_published(destination: Destination) -> None:
+    """A version's manifest would call the new weights damaged, and deltas may rest on the old."""
+    folder = with_checksums(Location(destination.store, os.path.join(destination.folder, "")))
+    entry = entry_of(folder)
+    if entry and (destination.is_model_folder or destination.name == single_name(entry)):
+        raise FormatError(
+            f"{printable(destination.folder)} is a published version of a run, which cannot be "
+            "changed. Save to another folder, or roll the channel back and publish it again."
+        )
 
 
 def parse_size(size: int | float | str) -> int:

@@ -9,6 +9,7 @@ from typing import Any
 
 from float_array._runtime.text import listed, printable
 from float_array.checkpoints.formats.limits import MAX_HEADER_BYTES
+from float_array.checkpoints.formats.problems import over_limit
 from float_array.checkpoints.formats.table import suffixes
 from float_array.checkpoints.index import INDEX_SUFFIX
 from float_array.errors import FormatError
@@ -43,6 +44,7 @@ _PREFERRED = (".safetensors" + INDEX_SUFFIX, ".safetensors", ".bin" + INDEX_SUFF
 
 # What a shard adds to its checkpoint's name. While a save replaces shards, the new ones have a tag.
 SHARD_MARK = r"-\d{5,}-of-\d{5,}(\.new-[0-9a-f]{8})?"
+RANKS_MARK = r"\.ranks-[0-9a-f]{8}"  # in place of the suffix, for what differs by rank
 _VARIANT = re.compile(r"(\w+)\.([\w-]+)(\.safetensors|\.bin)")
 _VARIANT_INDEX = re.compile(r"(\w+)(\.safetensors|\.bin)\.index\.([\w-]+)\.json")
 
@@ -87,14 +89,22 @@ def library_name(name: str, *, variant: bool = False) -> str | None:
 
 
 def read_json(place: Location) -> Any:
-    """A small file's content, or None if it is absent or is no JSON."""
+    """A small file's content, or None if it is absent. Raises FormatError, or PermissionError."""
     try:
         file = place.open() if place.exists() else None
-        return (
-            json.loads(file.read(0, file.size)) if file and file.size <= MAX_HEADER_BYTES else None
-        )
-    except (ValueError, FormatError, RecursionError, FileNotFoundError, PermissionError):
+    except FileNotFoundError:
         return None
+    if file is None:
+        return None
+    if file.size > MAX_HEADER_BYTES:
+        raise over_limit(file, "bytes of JSON", MAX_HEADER_BYTES)
+    content = file.read(0, file.size)
+    try:
+        return json.loads(content)
+    except (ValueError, RecursionError) as error:
+        raise FormatError(
+            f"{file.name} is not valid JSON ({printable(str(error))}). Correct it, or remove it."
+        ) from None
 
 
 def json_bytes(content: Any) -> bytes:

@@ -15,6 +15,14 @@ from float_array.checkpoints import folders
 from float_array.checkpoints.formats.safetensors import natural_order
 from float_array.checkpoints.formats.table import format_of, read_file
 from float_array.checkpoints.index import is_index, read_index
+from float_array.checkpoints.rank_state import restore_own_state
+from float_array.checkpoints.runs import (
+    CheckedStore,
+    entry_of,
+    open_delta,
+    version_in_run,
+    with_checksums,
+)
 from float_array.errors import FormatError
 from float_array.storage.bytes import Bytes
 from float_array.storage.schemes import locate
@@ -38,6 +46,7 @@ def load(
 ) -> WeightMap:
     """The tensors of a file, a shard index or a model folder, or of a binary file object.
 
+    The folder of a run means its newest version, and "runs/a@best" or "runs/a@400" another.
     `path` is local, or starts with `s3://`, `gs://`, `az://`, `http(s)://` or `hf://owner/name`.
     What is remote is read by ranges; or with `download`, which is the default for `hf://`, fetched
     once into a cache. `storage_options` goes to obstore.
@@ -55,24 +64,34 @@ def load(
 
 
 def load_from(place: Location, mmap: bool, as_base: bool = False) -> WeightMap:
-    looks, store = 0, place.store
+    try:
+        return _load(place, mmap, as_base)
+    except FormatError:
+        if not place.store.discard_damaged():
+            raise
+    return _load(place, mmap, as_base)
+
+
+def _load(given: Location, mmap: bool, as_base: bool) -> WeightMap:
+    looks, seen = 0, given
     for _ in range(_MOST_SAVES):
         try:
-            place = Location(store.glance(place.path, _OPENED_FIRST), place.path)
-            found, in_folder, config = _find_entry(place)
+            seen = Location(seen.store.glance(given.path, _OPENED_FIRST), given.path)
+            found, folder, config = _find_entry(seen)
             entry = found.open(mmap)
         except (FileNotFoundError, FormatError):
             if (looks := looks + 1) == _LOOKS:
                 raise
             continue
         # Its version alone, so that a materialized map does not keep a replaced file on the disk.
-        lasting = Location(place.store, place.store.absolute(place.path))
         shards: dict[str, Hashable] = {}
+        lasting = Location(seen.store, seen.store.absolute(seen.path))
         replaced = partial(_is_replaced, lasting, entry.version, shards)
         if not is_index(entry):
+            store = given.store.inner if isinstance(given.store, CheckedStore) else given.store
             weights = read_file(entry) if as_base else _read(entry, store, found.path, mmap)
             break
-        if (whole := _read_shards(place.store, entry, shards, replaced)) is not None:
+        if (whole := _read_shards(found.store, entry, shards, replaced)) is not None:
             weights = whole
             break
     else:
@@ -80,14 +99,15 @@ def load_from(place: Location, mmap: bool, as_base: bool = False) -> WeightMap:
             f"{entry.name} seemed to be replaced each time that it was opened. Load it again "
             "when its savers are done."
         )
-    if in_folder:
-        modules = _notes(place.child(folders.MODULES))
+    restore_own_state(weights, entry)
+    if folder is not None:
+        modules = _warning(_notes(folder.child(folders.MODULES)))
         _lacks(weights, entry, tuple((at, "a module") for at in folders.weighted_modules(modules)))
     elif folders.library_name(os.path.basename(found.path)):
         config = _notes(found.sibling(folders.CONFIG))
-    weights._origin = weights._origin._replace(replaced=replaced, config=config)
+    weights._origin = weights._origin._replace(replaced=replaced, config=_warning(config))
     if folders.library_name(os.path.basename(found.path)) == folders.ADAPTER_FILE:
-        options = _notes(found.sibling(folders.ADAPTER_CONFIG))
+        options = _warning(_notes(found.sibling(folders.ADAPTER_CONFIG)))
         weights._origin = weights._origin._replace(adapter_config=options)
     return weights
 
@@ -95,15 +115,22 @@ def load_from(place: Location, mmap: bool, as_base: bool = False) -> WeightMap:
 def _read(file: Bytes, store: Store, path: str, mmap: bool) -> WeightMap:
     if (kind := format_of(file)) is None or kind.read_at is None:
         return read_file(file)
-    return kind.read_at(file, Location(store, path), partial(load_from, mmap=mmap, as_base=True))
+    load_full = partial(load_from, mmap=mmap, as_base=True)
+    return kind.read_at(file, Location(store, path), load_full, open_delta)
 
 
 def _notes(place: Location) -> Any:
+    """A JSON file's content, or the error that whoever needs that content must raise."""
     try:
         return folders.read_json(place)
-    except ConnectionError as error:  # the weights may be in a cache all the same
-        warn(f"{error} The weights are opened without it.")
-        return None
+    except (ConnectionError, PermissionError, FormatError) as error:
+        return FormatError(str(error))
+
+
+def _warning(notes: Any) -> Any:
+    if isinstance(notes, FormatError):
+        warn(f"{notes} The weights are opened without it.")
+    return notes
 
 
 def _lacks(weights: WeightMap, entry: Bytes, things: Omissions) -> None:
@@ -115,25 +142,45 @@ def _lacks(weights: WeightMap, entry: Bytes, things: Omissions) -> None:
         )
 
 
-def _find_entry(place: Location) -> tuple[Location, bool, Any]:
-    """The single file or index that `place` means now, whether it is a folder, and its config."""
-    store, path = place
-    if not path:  # its children would be those of the working directory
-        return place, False, None
+def _find_entry(place: Location) -> tuple[Location, Location | None, Any]:
+    """The single file or index that `place` means now, the folder if it means one, and its config.
+
+    A run means its newest version, unless the folder has a checkpoint of its own.
+    """
+    try:
+        found = _find_in(place)
+        if found[1] is not None or not place.path or found[0].exists():
+            return found
+        missing = None
+    except FileNotFoundError as error:
+        missing = error
+    if (version := version_in_run(place)) is not None:
+        return _find_in(Location(place.store.glance(version.path, _OPENED_FIRST), version.path))
+    if missing is not None:
+        raise missing
+    return found
+
+
+def _find_in(place: Location) -> tuple[Location, Location | None, Any]:
+    if not place.path:  # its children would be those of the working directory
+        return place, None, None
+    store, path = place = with_checksums(place)
     if not store.seems_folder(path) and (found := _single_or_index(place)):
-        return found, False, None
+        return found, None, None
     config = _notes(place.child(folders.CONFIG))
+    if (published := entry_of(place)) is not None:
+        return place.child(published), place, config
     # Only a listing, which is one look, may show that neither is there and an older file counts.
     for usual in filter(None, [folders.named_entry(config), folders.MODEL_FILE]):
         if found := _single_or_index(place.child(usual)):
-            return found, True, config
+            return found, place, config
     if guessed := store.guess(os.path.join(path, name) for name in folders.USUAL_NAMES):
-        return Location(store, guessed), True, config
+        return Location(store, guessed), place, config
     if (names := store.names(path)) is None:
-        return _single_or_index(place) or place, False, None
+        return _single_or_index(place) or place, None, None
     if (chosen := folders.choose_entry(names, path)) is None:
         raise folders.no_checkpoint(place)
-    return place.child(chosen), True, config
+    return place.child(chosen), place, config
 
 
 def _single_or_index(place: Location) -> Location | None:
@@ -148,7 +195,7 @@ def _is_replaced(place: Location, then: Hashable, shards: Mapping[str, Hashable]
         store = place.store.glance(place.path, re.escape(folders.CONFIG))
         entry = _find_entry(Location(store, place.path))[0]
         paths = [entry.path, *(entry.sibling(shard).path for shard in shards)]
-        return store.each(store.version, paths) != [then, *shards.values()]
+        return store.each(entry.store.version, paths) != [then, *shards.values()]
     except ConnectionError:
         raise
     except (OSError, FormatError):
@@ -194,7 +241,8 @@ def _read_shards(
             )
         weights[name] = shards[shard][name]
     skipped = [thing for contents in shards.values() for thing in contents._origin.skipped]
-    weights._origin = weights._origin._replace(skipped=tuple(skipped))
+    tests = [test for contents in shards.values() for test in contents._origin.unverified]
+    weights._origin = weights._origin._replace(skipped=tuple(skipped), unverified=tuple(tests))
     stray = [(n, f"in {shard}") for shard, held in shards.items() for n in held if n not in weights]
     _lacks(weights, index, tuple(stray))
     return weights

@@ -9,6 +9,7 @@ from contextlib import ExitStack, suppress
 from float_array.arrays.origin import Corrections, with_corrections
 from float_array.checkpoints import folders
 from float_array.checkpoints.destination import Destination
+from float_array.checkpoints.folders import read_json
 from float_array.checkpoints.side_files import Folder, SideFiles, sparing_papers, warn_left_out
 from float_array.errors import FormatError
 from float_array.storage.bytes import Held
@@ -24,35 +25,43 @@ def place(
     files: SideFiles = {}
     name = None
     if source is not None:
-        if not destination.folder:
-            raise FormatError("Side files cannot go into a file object. Save to a folder.")
-        # The options of one kind of store mean nothing to another.
-        paths = os.fspath(source), destination.folder
-        schemes = {path.partition("://")[0] for path in paths if "://" in path}
-        model = Folder.of(source, destination.options if len(schemes) == 1 else None)
-        if model is None:
-            code = errno.ENOTDIR if os.path.isfile(source) else errno.ENOENT
-            raise OSError(
-                code, "side_files_from takes a model folder, not", without_secrets(source)
-            )
-        left = []
-        for part in model.parts:
-            wanted, others = part.survey(_entry(part) if part is model else None)
-            if part is not model and folders.PIPELINE not in model.files:
-                wanted, others = part.files, []  # a small head, which the model needs as it is
-            files |= part.copies(wanted, destination.folder)
-            left += [os.path.join(part.at, name) for name in others]
-        warn_left_out(model, left)
+        files, name = side_files_of(source, destination)
         files = sparing_papers(files, destination.store)
-        name = _weights_name(model)
     if not destination.is_model_folder:
         return destination, files
     there = Folder.at_place(Location(destination.store, destination.folder))
-    name = name or (there and _weights_name(there)) or destination.name
+    with suppress(FormatError, PermissionError):  # `true_config` says so, if it needs that config
+        name = name or (_weights_name(there) if there else None)
+    name = name or destination.name
     if there and name != destination.name:  # `load` would go on preferring these
         old = [file for file in there.files if folders.checkpoint_of(file) == destination.name]
         files |= dict.fromkeys(there.paths(old))
     return destination._replace(name=name), files
+
+
+def side_files_of(
+    source: str | os.PathLike[str], destination: Destination
+) -> tuple[SideFiles, str | None]:
+    """The files to copy from a model, and the name that its library wants for the weights."""
+    if not destination.folder:
+        raise FormatError("Side files cannot go into a file object. Save to a folder.")
+    files: SideFiles = {}
+    # The options of one kind of store mean nothing to another.
+    paths = os.fspath(source), destination.folder
+    schemes = {path.partition("://")[0] for path in paths if "://" in path}
+    model = Folder.of(source, destination.options if len(schemes) == 1 else None)
+    if model is None:
+        code = errno.ENOTDIR if os.path.isfile(source) else errno.ENOENT
+        raise OSError(code, "side_files_from takes a model folder, not", without_secrets(source))
+    left = []
+    for part in model.parts:
+        wanted, others = part.survey(_entry(part) if part is model else None)
+        if part is not model and folders.PIPELINE not in model.files:
+            wanted, others = part.files, []  # a small head, which the model needs as it is
+        files |= part.copies(wanted, destination.folder)
+        left += [os.path.join(part.at, name) for name in others]
+    warn_left_out(model, left)
+    return files, _weights_name(model)
 
 
 def _entry(folder: Folder) -> str | None:
@@ -82,12 +91,15 @@ def true_config(
     With no entry, the weights are not the folder's own, so only a config among `files` counts.
     """
     there = folder.child(folders.CONFIG)
-    content = files.get(there.path, there if entry else None)
-    old = (
-        json.loads(content)
-        if isinstance(content, bytes)
-        else content and folders.read_json(content)
-    )
+    content = files.get(there.path)
+    if entry and there.path not in files:
+        content = Location(folder.store.glance(os.path.join(folder.path, "")), there.path)
+    try:
+        old = json.loads(content) if isinstance(content, bytes) else content and read_json(content)
+    except (FormatError, PermissionError):
+        if corrections or there.path in files:
+            raise
+        return {}
     config = with_corrections(old, corrections)
     if entry and isinstance(config, dict) and config.get(folders.WEIGHTS_KEY) is not None:
         config[folders.WEIGHTS_KEY] = entry

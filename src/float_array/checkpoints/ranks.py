@@ -33,9 +33,12 @@ class Conversation:
             )
         self.rank: int = group.rank()
         self.numbers: list[int] = dist.get_process_group_ranks(group)  # as the job counts them
+        self.world_size: int = dist.get_world_size()
         if group not in _networks:
             dist.barrier(group)  # which notices a dead rank, where connecting would only time out
-            store = dist.PrefixStore("float_array", group.get_group_store())
+            # ProcessGroup.get_group_store() is public, but first appears in torch 2.9.
+            shared = dist.distributed_c10d._get_process_group_store(group)
+            store = dist.PrefixStore("float_array", shared)
             network = dist.ProcessGroupGloo(store, self.rank, group.size(), dist.default_pg_timeout)
             _networks[group] = network, count()
         self._network, tags = _networks[group]

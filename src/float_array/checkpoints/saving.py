@@ -12,20 +12,24 @@ from float_array._runtime.text import printable, quoted, size_text
 from float_array.arrays.base import BaseFloatArray
 from float_array.arrays.weight_map import WeightMap
 from float_array.checkpoints.collective import Collective
-from float_array.checkpoints.commit import SPARE_BYTES, commit_shards, retire_shards, shard_names
+from float_array.checkpoints.commit import SPARE_BYTES, commit_shards, commit_single, shard_names
 from float_array.checkpoints.destination import Destination, parse_size
 from float_array.checkpoints.folders import ADAPTER_FILE, index_names
+from float_array.checkpoints.formats import safetensors
 from float_array.checkpoints.formats.limits import MAX_HEADER_BYTES
 from float_array.checkpoints.formats.safetensors import natural_order
 from float_array.checkpoints.formats.table import FORMATS, written_as
 from float_array.checkpoints.index import index_bytes
 from float_array.checkpoints.placing import place, remove_stale, stage_side_files, true_config
 from float_array.checkpoints.progress import progress_bar
+from float_array.checkpoints.rank_state import RANKS_KEY, new_file_name
 from float_array.checkpoints.remote import write_remotely
 from float_array.checkpoints.side_files import SideFiles
 from float_array.errors import DTypeError, FormatError
-from float_array.storage.content import Advance
-from float_array.storage.store import Draft, Location
+from float_array.storage.bytes import Held
+from float_array.storage.content import Advance, Content, Verbatim
+from float_array.storage.mounts import suggesting_url
+from float_array.storage.store import Draft, Location, spare_name
 
 
 class Saving:
@@ -47,7 +51,7 @@ class Saving:
             destination, side_files = place(destination, side_files)
         self._weights, self._destination = weights, destination
         self._executor, self._progress, self._ranks = executor, progress, ranks
-        self._replaces_shards = destination.is_model_folder or max_shard_size is not None
+        self._replaces_shards = destination.is_model_folder or bool(max_shard_size or ranks)
         # Older transformers refuse a model folder whose files do not say this.
         notes = {"format": "pt"} if destination.is_model_folder else {}
         notes |= {**weights.metadata, **(metadata or {})}
@@ -58,6 +62,11 @@ class Saving:
                     f"{type(key).__name__} to {type(value).__name__}. "
                     "Use str(), or put the value in a nested tree."
                 )
+        self._rank_state: dict[str, Content] = {}
+        if ranks is not None and ranks.state is not None:
+            notes[RANKS_KEY] = new_file_name(destination.name)
+            self._rank_state[notes[RANKS_KEY]] = safetensors.plan(ranks.state, ranks.state.metadata)
+        self._kept = [notes.get(RANKS_KEY, "")]
         if destination.index_name and not weights:
             raise FormatError("An index needs at least one array. Save to a single file.")
         groups = _groups(weights, None if max_shard_size is None else parse_size(max_shard_size))
@@ -107,16 +116,28 @@ class Saving:
         total = sum(saving._weights.nbytes for saving in savings)
         sizes = [new.open().size for new in self._side_files.values() if isinstance(new, Location)]
         with (
-            _explained(self._destination.path, sum(sizes) + sum(each._size for each in savings)),
+            naming_file(self._destination.path, sum(sizes) + sum(each._size for each in savings)),
             progress_bar(self._progress, total, "saving") as advance,
             ExitStack() as stack,
         ):
             commits = [saving._stage(stack, advance) for saving in savings]
             commits.insert(0, stage_side_files(stack, self._destination.store, self._side_files))
             stop_if_asked()
+            if self._side_files:  # or they might end up beside another saver's weights
+                stack.enter_context(self._destination.store.locked(self._destination.folder))
             for commit in commits:
                 commit()
             remove_stale(self._destination.store, self._side_files)
+
+    def contents(self, tag: str | None) -> tuple[str, dict[str, Content]]:
+        """For a new folder: the file to load, and all files by name. Shards get the `tag`."""
+        names = {n: n if tag is None else spare_name(n, tag) for n in self._plans}
+        files = {names[name]: plan for name, plan in self._plans.items()} | self._rank_state
+        if not self._sharded:
+            return self._destination.name, files
+        shards = {key: names[name] for key, name in self._shard_of.items()}
+        index = Verbatim(Held(index_bytes(shards, self._weights.nbytes)))
+        return self._index, files | {self._index: index}
 
     def _stage(self, stack: ExitStack, advance: Advance) -> Callable[[], None]:
         """Write the weights out of sight, and return the call that commits them."""
@@ -128,37 +149,34 @@ class Saving:
             self._write(draft, called.values(), advance)
             shard_of = {key: called[name] for key, name in self._shard_of.items()}
             return lambda: commit_shards(
-                draft, destination.name, self._index, shard_of, self._weights.nbytes
+                draft, destination.name, self._index, shard_of, self._weights.nbytes, self._kept
             )
         folder, name = os.path.split(store.target(destination.path))
         draft = stack.enter_context(store.draft(folder, [index] if self._replaces_shards else []))
         self._write(draft, [name], advance)
-
-        def commit() -> None:
-            with store.locked(folder):
-                draft.publish(name)
-            if self._replaces_shards:
-                retire_shards(destination.place)
-
-        return commit
+        replaced = destination.place if self._replaces_shards else None
+        return lambda: commit_single(draft, name, replaced, self._kept)
 
     def _write(self, draft: Draft, names: Iterable[str], advance: Advance) -> None:
         plans = zip(names, self._plans.values(), strict=True)
         if self._ranks is not None:
-            self._ranks.write({draft.reserve(name): plan for name, plan in plans}, advance)
+            files = dict(plans) | self._rank_state
+            self._ranks.write({draft.reserve(n): plan for n, plan in files.items()}, advance)
+            draft.publish(*self._rank_state)
         elif self._executor is None:
             for name, plan in plans:
                 draft.write(name, plan, advance)
         else:
-            files = ((*each, count) for each, count in zip(plans, self._counts, strict=True))
-            write_remotely(self._executor, draft, files, advance)
+            jobs = ((*each, count) for each, count in zip(plans, self._counts, strict=True))
+            write_remotely(self._executor, draft, jobs, advance)
 
 
 @contextmanager
-def _explained(path: str, size: int) -> Iterator[None]:
+def naming_file(path: str, size: int) -> Iterator[None]:
     """Have the system's errors name the file, and a lack of space the bytes that it takes."""
     try:
-        yield
+        with suggesting_url():
+            yield
     except OSError as error:
         if error.errno is not None and error.filename is None:
             error.filename = path

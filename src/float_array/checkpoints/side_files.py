@@ -4,6 +4,7 @@ import errno
 import os
 import re
 from collections.abc import Iterable
+from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
@@ -11,8 +12,11 @@ from float_array._runtime.caller import warn
 from float_array._runtime.text import listed, printable
 from float_array.checkpoints import folders
 from float_array.checkpoints.formats.table import suffixes
-from float_array.storage.client import Options, without_secrets
+from float_array.checkpoints.runs import entry_of, version_in_run, with_checksums
+from float_array.errors import FormatError
+from float_array.storage.client import without_secrets
 from float_array.storage.schemes import locate
+from float_array.storage.settings import Options
 from float_array.storage.store import Location, Store
 
 # What a save does beside the weights, by absolute path: copy a file, write bytes, or remove (None).
@@ -28,6 +32,27 @@ _PAPER = re.compile(
     re.IGNORECASE,
 )
 _DEEPEST_PART = 3
+
+# What to ask a server for that lists nothing.
+_USUAL_FILES = (
+    *folders.USUAL_NAMES,
+    *(folders.CONFIG, folders.ADAPTER_CONFIG, "generation_config.json", "hf_quant_config.json"),
+    *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
+    *("vocab.json", "vocab.txt", "merges.txt", "tokenizer.model", "spiece.model", "tekken.json"),
+    *("sentencepiece.bpe.model", "chat_template.jinja", "chat_template.json", "normalizer.json"),
+    *("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json"),
+    *("README.md", "LICENSE", "LICENSE.txt", "LICENSE.md", "NOTICE"),
+)
+
+
+def _is_file_name(place: Location) -> bool:
+    return is_weights(folders.single_name(place.path)) and not place.store.seems_folder(place.path)
+
+
+def _is_entry(name: str) -> bool:
+    with suppress(FormatError):
+        return name == folders.PIPELINE or folders.choose_entry([name], "") is not None
+    return True
 
 
 def is_weights(name: str) -> bool:
@@ -57,16 +82,27 @@ class Folder:
         options: Options | None = None,
         download: bool | None = None,
     ) -> "Folder | None":
-        """None if `source` is no folder."""
+        """None if `source` is no folder. A run stands for the version that `load` would open."""
         store, path = locate(source, options, download)
-        return cls.at_place(Location(store, store.absolute(path)), without_secrets(source))
+        place, label = Location(store, store.absolute(path)), without_secrets(source)
+        folder = cls.at_place(with_checksums(place), label, probe=True)
+        has_weights = folder is not None and any(map(_is_entry, folder.files))
+        if not has_weights and not _is_file_name(place) and (version := version_in_run(place)):
+            label += "" if folder is None else f"@{os.path.basename(version.path)}"
+            return cls.at_place(with_checksums(version), label)
+        return folder
 
     @classmethod
-    def at_place(cls, place: Location, label: str = "") -> "Folder | None":
+    def at_place(cls, place: Location, label: str = "", probe: bool = False) -> "Folder | None":
+        """With `probe`, a folder that cannot be listed is asked for the usual names."""
         store, path = place
-        if is_weights(folders.single_name(path)) and not store.seems_folder(path):
+        if _is_file_name(place):
             return None  # known with no network
         names = (store := store.glance(path)).names(path)
+        if names is None and probe and not store.can_list and not Location(store, path).exists():
+            paths = [os.path.join(path, name) for name in _USUAL_FILES]
+            versions = store.each(store.version, paths)
+            names = [name for name, x in zip(_USUAL_FILES, versions, strict=True) if x] or None
         return None if names is None else cls(label or path, Location(store, path), names)
 
     def get(self, name: str) -> Location:
@@ -99,6 +135,8 @@ class Folder:
     @cached_property
     def entry(self) -> str | None:
         """The file that `load` opens. A pipeline has none of its own."""
+        if published := entry_of(self.place):
+            return published
         named = folders.named_entry(self.json(folders.CONFIG))
         if named and named.split("/")[0] in [*map(folders.single_name, self.files), *self.folders]:
             return named

@@ -15,8 +15,9 @@ from float_array.sources.ahead import read_ahead
 from float_array.sources.source import fetch
 from float_array.sources.streaming import pieces
 from float_array.sources.writing import Placement, contiguous_bytes, write_all
-from float_array.storage.content import Advance, Content
+from float_array.storage.content import Advance, Content, Parts, Wrote
 from float_array.storage.files import write_bytes
+from float_array.storage.mounts import is_bucket_mount
 
 _STRETCH_BYTES = 8 << 20
 
@@ -56,17 +57,27 @@ class Plan(Content):
             for name, array, _ in self.tensors:
                 write_values(stream, name, array, advance)
 
-    def fill(self, fd: int, advance: Advance) -> None:
+    def parts(self) -> Parts:
+        return [("", len(self.header)), *[(name, x.nbytes) for name, x, _ in self.tensors]]
+
+    def fill(self, fd: int, advance: Advance, wrote: Wrote | None = None) -> None:
+        if is_bucket_mount(os.fstat(fd).st_dev):
+            super().fill(fd, advance, wrote)
+            return
         scope = Scope()  # raises an early sync's error: the kernel tells of a lost write only once
         writeback = Writeback(fd, scope)
 
-        def wrote(offset: int, count: int) -> None:
+        def report(offset: int, count: int) -> None:
+            if wrote is not None:
+                wrote(offset, count)
             writeback.wrote(offset, count)
             advance(count)
 
         placements = (Placement(source_of(array), at, name) for name, array, at in self.tensors)
         write_bytes(fd, memoryview(self.header), 0)
-        scope.run(lambda: write_all(fd, placements, wrote))
+        if wrote is not None:
+            wrote(0, len(self.header))
+        scope.run(lambda: write_all(fd, placements, report))
 
 
 def write_values(stream: IO[bytes], name: str, array: BaseFloatArray, advance: Advance) -> None:

@@ -5,13 +5,15 @@ import re
 from typing import Any, NoReturn
 
 from float_array.checkpoints.formats.table import written_suffixes
-from float_array.cli import diff, digest, inspect, merge, write
+from float_array.cli import diff, digest, inspect, merge, verify, write
 from float_array.kernels import library
 from float_array.models.merge import METHODS
 
 PROGRAM = "float-array"
 
-_SOURCE = "a checkpoint file, a shard index, a model folder, hf://owner/name, or a URL"
+_SOURCE = (
+    "a checkpoint file, a shard index, a model folder, RUN[@VERSION], hf://owner/name, or a URL"
+)
 _TARGET = f"a model folder, or a file that ends in {written_suffixes()}"
 
 
@@ -100,6 +102,14 @@ def build_parser() -> argparse.ArgumentParser:
 
     hashing = command("digest", digest.run, "Print the fingerprint of a checkpoint's tensors")
     hashing.add_argument("path", metavar="PATH", help=_SOURCE)
+
+    verifying = command(
+        "verify",
+        verify.run,
+        "Test every checksum and size of a run or a checkpoint",
+        "Exits with 0 if all is intact, 1 if anything is damaged, and 2 on an error.",
+    )
+    verifying.add_argument("path", metavar="PATH", help=_SOURCE)
 
     sides = "From a folder to a folder, the config, tokenizer, licence and parts come along."
     converting = command("convert", write.convert, "Write a checkpoint anew", sides)

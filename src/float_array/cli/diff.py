@@ -9,7 +9,7 @@ from typing import Any
 from float_array._runtime.text import listed, printable, quoted
 from float_array.arrays.structure import TREE_KEY
 from float_array.arrays.weight_map import WeightMap, plain_values
-from float_array.checkpoints.formats.zips import verified
+from float_array.checkpoints.damage import verified
 from float_array.cli.folding import folded
 from float_array.cli.output import (
     counted,

@@ -2,7 +2,7 @@
 
 from argparse import Namespace
 
-from float_array.checkpoints.formats.zips import verified
+from float_array.checkpoints.damage import verified
 from float_array.models.digest import digest
 from float_array.models.pipelines import joined_parts, load_parts, named_in_whole
 

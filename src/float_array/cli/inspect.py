@@ -8,7 +8,7 @@ from typing import Any
 from float_array._runtime.text import printable, quoted, size_text, table
 from float_array.arrays.origin import described
 from float_array.arrays.weight_map import WeightMap
-from float_array.checkpoints.formats.zips import verified
+from float_array.checkpoints.damage import verified
 from float_array.cli.folding import folded
 from float_array.cli.output import folds, named, on_terminal, print_json, selected, summary
 from float_array.cli.statistics import FIELDS, statistics

@@ -9,6 +9,7 @@ from float_array._runtime.text import listed, printable, quoted
 from float_array.arrays.base import BaseFloatArray
 from float_array.arrays.origin import described
 from float_array.arrays.weight_map import WeightMap, as_weights
+from float_array.checkpoints.damage import verified
 from float_array.checkpoints.folders import ADAPTER_CONFIG, ADAPTER_FILE, library_name
 from float_array.checkpoints.load import load, load_from
 from float_array.checkpoints.side_files import Folder
@@ -54,6 +55,7 @@ class Adapter:
         if skipped := weights._origin.skipped:
             raise FormatError(f"{self.label} is not whole: it lacks {described(skipped)}.")
         self._ranks, self._alphas = map(self._patterns, ("rank_pattern", "alpha_pattern"))
+        self._copied = {*map(str, self.config.get("modules_to_save") or ())}
         self.layers: dict[str, dict[str, BaseFloatArray]] = {}  # each module's parts
         self.tensors: dict[str, BaseFloatArray] = {}  # to stand in place of the base's
         for key, array in weights.items():
@@ -71,9 +73,8 @@ class Adapter:
 
     def factor(self, module: str, rank: int) -> float:
         """What the product of a module's factors is multiplied by."""
-        wanted = next((x for p, x in self._ranks if p.fullmatch(module)), self.config.get("r", 8))
-        alphas = (x for pattern, x in self._alphas if pattern.fullmatch(module))
-        alpha = next(alphas, self.config.get("lora_alpha", 8))
+        wanted = self._ranks.get(module, self.config.get("r", 8))
+        alpha = self._alphas.get(module, self.config.get("lora_alpha", 8))
         if wanted != rank or not rank or type(alpha) not in (int, float) or not isfinite(alpha):
             raise FormatError(
                 f"{self.label} has factors of rank {rank} for {quoted(module)}, but its config "
@@ -84,11 +85,13 @@ class Adapter:
 
     def trains_a_copy(self, name: str) -> bool:
         """Whether the tensor is of `modules_to_save`, and so is tied to no other."""
-        ends = tuple(map(str, self.config.get("modules_to_save") or ()))
-        return any(name[: dot.start()].endswith(ends) for dot in re.finditer(r"\.", name))
+        modules = (name[: dot.start()] for dot in re.finditer(r"\.", name))
+        return any(x[at:] in self._copied for x in modules for at in range(len(x) + 1))
 
     def _check_config(self) -> None:
         config = self.config
+        if isinstance(config, FormatError):
+            raise FormatError(*config.args)
         if config is None:
             raise FormatError(
                 f"{self.label} has no {ADAPTER_CONFIG} that can be read, so its alpha is not "
@@ -112,19 +115,51 @@ class Adapter:
     def _refusal(self, reason: str) -> FormatError:
         return FormatError(f"{self.label} cannot be folded: {reason}. PEFT can load it as it is.")
 
-    def _patterns(self, key: str) -> list[tuple[re.Pattern[str], Any]]:
+    def _patterns(self, key: str) -> "_ModulePatterns":
         try:
-            patterns = dict(self.config.get(key) or {})
-            return [(re.compile(rf"(.*\.)?({text})"), x) for text, x in patterns.items()]
+            return _ModulePatterns(dict(self.config.get(key) or {}))
         except (re.error, TypeError, ValueError) as error:
             raise FormatError(
                 f"{self.label} has a {key} that does not map patterns to numbers: {error}."
             ) from None
 
 
+class _ModulePatterns:
+    """PEFT's patterns: the first that matches a module's name, or all of it after a dot, wins.
+
+    A config may have one for each of many thousand modules, so those that are just names are
+    looked up. Their dots still match any character, as they do in a regular expression.
+    """
+
+    def __init__(self, patterns: dict[str, Any]) -> None:
+        self._values = list(patterns.values())
+        self._expressions: list[tuple[int, re.Pattern[str]]] = []
+        self._names: dict[tuple[bool, str], int] = {}  # by whether it must be the whole name
+        self._wildcards: dict[int, set[tuple[int, ...]]] = {}  # their positions, by name length
+        for order, text in enumerate(map(str, patterns)):
+            if found := re.fullmatch(r"(\^?)((?:[\w.-]|\\[.-])+)\$?", text):
+                name = re.sub(r"(?<!\\)\.", "*", found[2]).replace("\\", "")
+                self._names.setdefault((bool(found[1]), name), order)
+                positions = tuple(at.start() for at in re.finditer(r"\*", name))
+                self._wildcards.setdefault(len(name), set()).add(positions)
+            else:
+                self._expressions.append((order, re.compile(rf"(.*\.)?({text})")))
+
+    def get(self, module: str, default: Any) -> Any:
+        first = none = len(self._values)
+        for start in [0, *(dot.end() for dot in re.finditer(r"\.", module))]:
+            for positions in self._wildcards.get(len(module) - start, ()):
+                name = "".join("*" if i in positions else c for i, c in enumerate(module[start:]))
+                first = min(first, *(self._names.get((x, name), none) for x in (False, not start)))
+        matches = (order for order, x in self._expressions if order < first and x.fullmatch(module))
+        first = next(matches, first)
+        return default if first == none else self._values[first]
+
+
 def _opened(path: str | os.PathLike[str], folder: Folder | None) -> WeightMap:
     """The adapter, though a whole model may lie beside it."""
     names = [name for name in folder.files if library_name(name) == ADAPTER_FILE] if folder else []
     if folder is None or not names:
-        return load(path, mmap=False)
-    return load_from(folder.get(ADAPTER_FILE if ADAPTER_FILE in names else min(names)), mmap=False)
+        return verified(load(path, mmap=False))
+    entry = folder.get(ADAPTER_FILE if ADAPTER_FILE in names else min(names))
+    return verified(load_from(entry, mmap=False))

@@ -53,7 +53,7 @@ def retyped(place: Location, dtype: DType) -> Location | bytes:
 
 def setting(weights: WeightMap, key: str) -> Any:
     """An entry of the config that a map knows: of its language model, if it has several parts."""
-    config = weights._origin.config
+    config = weights._origin.read_config()
     sections = [*map(config.get, TEXT_PARTS), config] if isinstance(config, dict) else []
     return next((part[key] for part in sections if isinstance(part, dict) and key in part), None)
 
@@ -96,7 +96,10 @@ def check_side_files(first: Folder, other: Folder) -> None:
         paths = first.get(name), other.get(name)
         if same_content(*paths):
             continue
-        a, b = map(read_json, paths)
+        try:
+            a, b = map(read_json, paths)
+        except FormatError:  # it is some other kind of file
+            a = b = None
         if not isinstance(a, dict) or not isinstance(b, dict):
             found += [quoted(name)] if a is None or a != b else []
         elif name == CONFIG and first.entry:

@@ -19,7 +19,13 @@ from float_array.kernels.rounding import floating_dtype, rounded, widened
 from float_array.models.codes import Spread, Unpacked
 from float_array.models.configs import corrected, model_dtype
 from float_array.models.quantization import CONFIG_KEYS, quantized, settings_in
-from float_array.models.scaling import COMPRESSED, Scaling, cannot_open, check_scheme, scalings
+from float_array.models.scaling import (
+    COMPRESSED,
+    Scaling,
+    cannot_open,
+    check_scheme,
+    scalings_by_module,
+)
 
 # What only a quantized model has a use for: the scales of activations, and of the cache.
 _OF_INPUTS = (
@@ -66,7 +72,7 @@ def dequantize(weights: Any, dtype: Any = "bfloat16", *, config: Any = None) -> 
     if config is not None:
         whole = config if settings_in(config) else {CONFIG_KEYS[0]: config}
         given._origin = origin._replace(config=whole)
-    settings, found = settings_in(given._origin.config), quantized(given)
+    settings, found = settings_in(given._origin.read_config()), quantized(given)
     check_scheme(settings)
     layers = dict(_layers(given, found.codes if found else [], settings))
     gone = {name for stored in layers.values() for name in stored}
@@ -76,14 +82,15 @@ def dequantize(weights: Any, dtype: Any = "bfloat16", *, config: Any = None) -> 
         table = settings and given[name].dtype.itemsize > 1 and "weight" not in name
         if found and not (name in gone or table or _OF_CACHE.search(name)):
             raise cannot_open(found.scheme, f"{quoted(name)} has no scales of a kind that is known")
-    items, made = [], {}
+    items, made, scalings = [], {}, scalings_by_module(settings)
     places = {stored.codes: name for name, stored in layers.items()}
     for name, array in given.items():
         if name in places:
             name, stored = places[name], layers[places[name]]
             tie = tuple([part and given[part]._fa_source.identity() for part in stored])
             if tie not in made:
-                made[tie] = _opened(given, name, stored, settings, target)
+                layouts = scalings(name.removesuffix(".weight"))
+                made[tie] = _opened(given, name, stored, settings, layouts, target)
             items.append((name, made[tie]))
         elif name not in gone and not ((settings or layers) and _OF_CACHE.search(name)):
             items.append((name, array))
@@ -121,7 +128,12 @@ def _layers(weights: WeightMap, names: list[str], settings: Any) -> Iterator[tup
 
 
 def _opened(
-    weights: WeightMap, name: str, stored: _Stored, settings: Any, dtype: DType
+    weights: WeightMap,
+    name: str,
+    stored: _Stored,
+    settings: Any,
+    layouts: list[Scaling],
+    dtype: DType,
 ) -> BaseFloatArray:
     codes, scales = weights[stored.codes], weights[stored.scales]
     packed = stored.codes != name
@@ -129,7 +141,7 @@ def _opened(
     grid = (*scales.shape, *[1] * (len(shape) - scales.ndim))
     fits = {
         Scaling(each.bits if packed else 8, block, each.symmetric)
-        for each in scalings(settings, name.removesuffix(".weight"))
+        for each in layouts
         if (block := _block(shape, grid, each.block)) is not None
         if not packed or _packed_shape(shape, each.bits, -1) == codes.shape
     }

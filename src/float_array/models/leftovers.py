@@ -59,7 +59,7 @@ def warn_leftovers(maps: list[WeightMap]) -> None:
             first, *others = [{k: repr(x) for k, x in entries(weights).items()} for weights in maps]
             if names := {k: None for x in others for k in first | x if first.get(k) != x.get(k)}:
                 _warn_from_first(what, list(names))
-    configs = [weights._origin.config for weights in maps]
+    configs = [weights._origin.read_config() for weights in maps]
     if keys := {key: None for other in configs[1:] for key in differing_keys(configs[0], other)}:
         _warn_from_first("entries of config.json", list(keys))
     if factors := [name for name in maps[0] if _FACTOR.search(name)]:

@@ -12,6 +12,7 @@ from float_array.kernels.dtypes import DType, NDArray
 from float_array.kernels.regions import Region, extent, part_of, split, tiles, whole, within
 from float_array.kernels.rounding import rounded, widened
 from float_array.models.average import summed
+from float_array.sources.reread import for_rereading
 from float_array.sources.source import BLOCK, Reading, Source
 
 # BLAS starts no threads of its own, beneath each of ours, for so few multiplications.
@@ -104,7 +105,7 @@ def folded(
     All are frozen. In a `flipped` weight, an output is a column.
     """
     wide = np.dtype(np.float64 if weight.dtype.itemsize > 4 else np.float32)
-    sides = (x.reshape(x.shape[0], -1)._fa_source for x in (a, b))
+    sides = (for_rereading(x.reshape(x.shape[0], -1)._fa_source) for x in (a, b))
     update = wrap(Update(next(sides), next(sides), factor, flipped, wide))
     plain = weight.reshape(update.shape)
     if magnitude is None:

@@ -10,10 +10,11 @@ from float_array._runtime.text import listed, printable
 from float_array.arrays.origin import described
 from float_array.arrays.weight_map import WeightMap
 from float_array.checkpoints import folders
+from float_array.checkpoints.damage import verified
 from float_array.checkpoints.destination import Destination
-from float_array.checkpoints.formats.zips import verified
 from float_array.checkpoints.load import load, load_from
 from float_array.checkpoints.placing import place
+from float_array.checkpoints.rank_state import RANKS_KEY
 from float_array.checkpoints.side_files import Folder, SideFiles, is_weights, warn_left_out
 from float_array.errors import FormatError, ShapeError
 from float_array.kernels.dtypes import DType
@@ -83,7 +84,7 @@ def rewrite(
                 f"Only one of {labels[0]} and {label} has weights in "
                 f"{listed([at or '.' for at in odd])}. Merge the parts that both have, one by one."
             )
-    result = Rewrite([], {}, [])
+    result, carried = Rewrite([], {}, []), set[str]()
     for part in first.parts:
         alike = [model and {p.at: p for p in model.parts}.get(part.at) for model in models]
         target = destination._replace(
@@ -112,6 +113,11 @@ def rewrite(
             own = folders.MODULES in first.files and "tokenizer_config.json" not in part.files
             weights = _whole(make(part.at, maps))
             result.parts.append(Part(part.at, weights, target, not (part.at and own)))
+            state = maps[0]._origin.rank_state
+            if state in part.files and len(maps) == 1 and not dtype and [*weights] == [*maps[0]]:
+                weights.metadata[RANKS_KEY] = state
+                files |= part.copies([state], destination.folder)
+                carried.add(os.path.join(part.at, state))
             if dtype is not None and folders.CONFIG in wanted:
                 config = retyped(part.get(folders.CONFIG), dtype)
                 if isinstance(config, bytes):
@@ -126,7 +132,7 @@ def rewrite(
     for model in filter(None, models):
         gone = {path for path, content in result.side_files.items() if content is None}
         left = [name for name in _left_out(model) if os.path.join(model.path, name) not in gone]
-        warn_left_out(model, left)
+        warn_left_out(model, [name for name in left if name not in carried])
     return result
 
 

@@ -89,7 +89,7 @@ def configured(config: Any) -> str | None:
 
 def quantized(weights: WeightMap) -> Quantized | None:
     """What its names and its folder's config show. Reads no values."""
-    scheme, found = configured(weights._origin.config), dict(_by_names(weights))
+    scheme, found = configured(weights._origin.read_config()), dict(_by_names(weights))
     codes = list(found)
     if scheme is not None:
         codes += [
@@ -112,7 +112,7 @@ def refuse_quantized(weights: WeightMap, verb: str, among: Collection[str] | Non
             f"cannot be {verb}. Use dequantize() first, start from the model before it was "
             "quantized, or copy it as it is."
         )
-    if not found and (scheme := configured(weights._origin.config)):
+    if not found and (scheme := configured(weights._origin.read_config())):
         warn(
             f"The config says that the model is quantized ({quoted(scheme)}), but none of these "
             f"tensors holds codes, so they are {verb} as plain weights."

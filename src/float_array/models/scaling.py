@@ -1,6 +1,7 @@
 """What a `quantization_config` says of a layer, and which ones can be dequantized."""
 
 import re
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from float_array._runtime.text import quoted
@@ -53,18 +54,23 @@ def check_scheme(settings: dict[str, Any]) -> None:
             raise cannot_open(method, f"its codes have {quoted(layer['num_bits'])} bits")
 
 
-def scalings(settings: dict[str, Any], module: str) -> list[Scaling]:
-    """How the layer may be stored. A file does not show which class of layer it was."""
-    if not (groups := _groups(settings)):
-        return [Scaling(block=_sizes(settings.get("weight_block_size") or ()))]
+def scalings_by_module(settings: dict[str, Any]) -> Callable[[str], list[Scaling]]:
+    """Gives how a layer may be stored. A file does not show which class of layer it was."""
+    groups = _groups(settings)
     targets = {str(target): group for group in groups for target in group.get("targets") or ()}
-    named = [target for target in targets if _names(target, module)]
-    if named:  # in the order of compressed-tensors: a name before a pattern
-        groups = [targets[min(named, key=lambda target: (target.startswith("re:"), target))]]
-    else:
-        classes = [group for target, group in targets.items() if re.match(r"[A-Z]\w*$", target)]
-        groups = classes or groups
-    return [_scaling(group["weights"]) for group in groups]
+    classes = [group for target, group in targets.items() if re.match(r"[A-Z]\w*$", target)]
+    patterns = [
+        (_compiled(target), targets[target]) for target in sorted(targets) if target[:3] == "re:"
+    ]
+
+    def scalings(module: str) -> list[Scaling]:
+        if not groups:
+            return [Scaling(block=_sizes(settings.get("weight_block_size") or ()))]
+        # In the order of compressed-tensors: a name before a pattern.
+        named = targets.get(module) or next((x for p, x in patterns if p.match(module)), None)
+        return [_scaling(group["weights"]) for group in ([named] if named else classes or groups)]
+
+    return scalings
 
 
 def _scaling(layer: dict[str, Any]) -> Scaling:
@@ -82,9 +88,9 @@ def _sizes(sizes: Any) -> Shape:
     return tuple(sizes)
 
 
-def _names(target: str, module: str) -> bool:
+def _compiled(target: str) -> re.Pattern[str]:
     try:
-        return bool(re.match(target[3:], module)) if target.startswith("re:") else target == module
+        return re.compile(target.removeprefix("re:"))
     except re.error as error:
         raise FormatError(f"The quantization_config has {quoted(target)}: {error}.") from None
 

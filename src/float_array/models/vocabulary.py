@@ -101,7 +101,9 @@ def _absent_head(
         nested, plain = _heads_of(bias)
         inner = any(name.startswith(bias[:-4]) and name != bias for name in weights)
         return [nested if inner and _HEAD.search(nested) else plain]
-    config = weights._origin.config if isinstance(weights._origin.config, dict) else {}
+    config = (
+        weights._origin.read_config() if isinstance(weights._origin.read_config(), dict) else {}
+    )
     if any(_HAS_HEAD.search(str(kind)) for kind in [config.get("architectures"), *kinds]):
         return [f"{_HEADS.get(str(config.get('model_type')), 'lm_head')}.weight"]
     return []

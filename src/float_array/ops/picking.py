@@ -15,10 +15,11 @@ from float_array.ops.op import Op
 from float_array.ops.promotion import accumulator
 from float_array.ops.running import OpPlan
 from float_array.sources.foreign.python_values import is_python_value
-from float_array.sources.gathered import along, gathered
+from float_array.sources.gathered import gathered
 from float_array.sources.source import Source
-from float_array.sources.steps import basic_key, picks
+from float_array.sources.steps import RESHAPE, basic_key, picks
 from float_array.sources.streaming import read_all
+from float_array.sources.viewing import take_step
 
 
 def pick(x: BaseFloatArray, key: Any) -> BaseFloatArray:
@@ -47,18 +48,18 @@ def pick(x: BaseFloatArray, key: Any) -> BaseFloatArray:
         x, first = x.transpose(*picked, *(i for i in range(x.ndim) if i not in picked)), 0
     stop = first + len(picked)
     before, sizes, after = x.shape[:first], x.shape[first:stop], x.shape[stop:]
-    x, indices = x.reshape(*before, prod(sizes), *after), list(picked.values())
+    indices = list(picked.values())
     ready = all(index._fa_source.resident() is not None for index in indices)
     if ready:
         positions = own(_flat(*[index.data() for index in indices], sizes=sizes))
     else:
         positions = _positions(*indices, sizes=sizes)
     if x.frozen or not ready:
-        taken = _take(x, positions.reshape(-1), axis=first)
+        taken = _take(x, positions.reshape(-1), axis=first, sizes=sizes)
     elif is_chunked(source := source_of(x)):  # read now, so that only these values are copied
-        taken = own(read_all(gathered(source, source_of(positions.reshape(-1)), first)))
+        taken = own(read_all(_gathered(source, source_of(positions.reshape(-1)), first, sizes)))
     else:
-        taken = own(_taken(x.data(), positions.data().ravel(), first))
+        taken = own(_taken(x.data(), positions.data().ravel(), first, sizes))
     result: BaseFloatArray = taken.reshape((*before, *positions.shape, *after))
     return result
 
@@ -121,31 +122,47 @@ class _Take(Op):
         (x, positions), shape = inputs, plan.results[0].shape
         if not is_chunked(x) or is_due(inputs, shape):
             return None
-        axis = plan.kernel.keywords["axis"]  # type: ignore[attr-defined]
-        return [gathered(x.settled(), positions.settled(), axis)]
+        keywords = plan.kernel.keywords  # type: ignore[attr-defined]
+        return [_gathered(x.settled(), positions.settled(), **keywords)]
 
     def _saves(self, needs: tuple[bool, ...]) -> Container[int]:
         return [1]
 
 
-def _taken(x: NDArray, positions: NDArray, axis: int) -> NDArray:
-    return np.asarray(x[along(axis, positions)])  # np.take would copy all of an `x` with gaps
+def _gathered(x: Source, positions: Source, axis: int, sizes: Shape) -> Source:
+    """`positions` count in C order through the axes from `axis` on, which have these `sizes`."""
+    if len(sizes) > 1:
+        x = take_step(x, RESHAPE, (*x.shape[:axis], prod(sizes), *x.shape[axis + len(sizes) :]))
+    return gathered(x, positions, axis)
 
 
-def _take_result(x: Spec, positions: Spec, axis: int) -> Spec:
-    return Spec((*x.shape[:axis], *positions.shape, *x.shape[axis + 1 :]), x.dtype)
+def _key(positions: NDArray, axis: int, sizes: Shape) -> Any:
+    """A reshape into one axis, like np.take, would copy all of an array that has gaps."""
+    if len(sizes) == 1 or not positions.size:
+        return (*[slice(None)] * axis, *[positions] * len(sizes))
+    return (*[slice(None)] * axis, *np.unravel_index(positions, sizes))
 
 
-def _take_gradient(grads: Any, inputs: Any, *_: Any, axis: int) -> list[Any]:
-    return [_spread(grads[0], inputs[1], axis=axis, shape=inputs[0].shape), None]
+def _taken(x: NDArray, positions: NDArray, axis: int, sizes: Shape) -> NDArray:
+    return np.asarray(x[_key(positions, axis, sizes)])
 
 
-def _added_at(values: NDArray, positions: NDArray, axis: int, shape: Shape) -> NDArray:
+def _take_result(x: Spec, positions: Spec, axis: int, sizes: Shape) -> Spec:
+    return Spec((*x.shape[:axis], *positions.shape, *x.shape[axis + len(sizes) :]), x.dtype)
+
+
+def _take_gradient(grads: Any, inputs: Any, *_: Any, axis: int, sizes: Shape) -> list[Any]:
+    return [_spread(grads[0], inputs[1], axis=axis, sizes=sizes, shape=inputs[0].shape), None]
+
+
+def _added_at(
+    values: NDArray, positions: NDArray, axis: int, sizes: Shape, shape: Shape
+) -> NDArray:
     total = np.zeros(shape, accumulator(values.dtype))
-    np.add.at(total, along(axis, positions), values.astype(total.dtype, copy=False))
+    np.add.at(total, _key(positions, axis, sizes), values.astype(total.dtype, copy=False))
     return total.astype(values.dtype, copy=False)
 
 
 _positions = Op("index", _flat, _flat_result)
 _take = _Take("take", _taken, _take_result, _take_gradient)
-_spread = Op("take_gradient", _added_at, lambda g, _, axis, shape: Spec(shape, g.dtype))
+_spread = Op("take_gradient", _added_at, lambda g, _, axis, sizes, shape: Spec(shape, g.dtype))

@@ -18,6 +18,7 @@ from float_array.kernels.regions import Region, extent, part_of, split, within
 from float_array.kernels.sums import Linear
 from float_array.sources.keeping import persisted
 from float_array.sources.pending import Pending, as_chunked
+from float_array.sources.reread import for_rereading
 from float_array.sources.source import BLOCK, WIDE_BYTES, Reading, Source, box_of, finish
 
 Operand = Source | int | float | complex  # a Python number stays one, so that it widens no dtype
@@ -217,6 +218,10 @@ def computed(fn: Callable[..., Any], operands: list[Operand], shape: Shape, dtyp
     sources = [x for x in operands if isinstance(x, Source) and x.shape == shape]
     budget = min([x.budget for x in sources if x.budget], default=None)
     settled = tuple([x.settled() if isinstance(x, Source) else x for x in operands])
+    if prod(shape) > BLOCK:  # each block reads an operand that is broadcast
+        settled = tuple(
+            [for_rereading(x) if isinstance(x, Source) and x.shape != shape else x for x in settled]
+        )
     source: Source
     source = new = Blockwise(fn, settled, shape, dtype)
     # Each round of `x = x + x.T` doubles the work, and each of a running mean keeps one more copy.

@@ -19,7 +19,7 @@ from float_array.sources.source import InMemory, Source, arrived, owned
 from float_array.sources.stored import FileTensor
 from float_array.sources.streaming import read_all
 from float_array.sources.writing import Placement, write_all
-from float_array.storage.files import OpenFile
+from float_array.storage.files import FileHandle, OpenFile
 from float_array.storage.mapping import Descriptor
 
 
@@ -92,5 +92,5 @@ def _spill(source: Source, folder: str | os.PathLike[str] | None) -> Source:
         file.descriptor.close()  # the traceback would keep the disk full
         error.add_note(f"persist() was writing {source.nbytes:,} bytes to {file.name}.")
         raise
-    filled = OpenFile(Descriptor(os.dup(file.descriptor.fd)), file.path, mmap=True)
+    filled = OpenFile(FileHandle(Descriptor(os.dup(file.descriptor.fd))), file.path, mmap=True)
     return FileTensor(filled, 0, source.shape, source.dtype, "a persisted array")

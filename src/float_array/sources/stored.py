@@ -31,7 +31,8 @@ class FileTensor(Source):
         if self.sealed is not None:
             return self.sealed
         aligned = self.offset % self.dtype.alignment == 0 and 0 not in self.shape
-        if aligned and (mapped := self.file.mapped()) is not None:
+        stop = self.offset + self.nbytes
+        if aligned and (mapped := self.file.mapped(self.offset, stop)) is not None:
             self.sealed = np.ndarray(self.shape, self.dtype, mapped, self.offset)
         return self.kept if self.sealed is None else self.sealed
 

@@ -3,7 +3,9 @@
 A plan is only a hint. What it lacks is fetched when it is read, and what it has wrong is dropped.
 """
 
+import mmap
 import threading
+import weakref
 from bisect import bisect_right
 from collections import defaultdict, deque
 from collections.abc import Iterable
@@ -15,7 +17,7 @@ import numpy as np
 
 from float_array._runtime.lifetime import after_fork
 from float_array.kernels.dtypes import NDArray
-from float_array.kernels.memory import allocate
+from float_array.kernels.memory import Memory, address_of, allocate
 from float_array.storage.bytes import Bytes
 from float_array.storage.network import REQUESTS, begin, outcome, together
 
@@ -64,12 +66,28 @@ class _Range:
     content: Future[NDArray] | None = None
     begun: bool = False  # to be read
 
-    def room(self) -> NDArray:
+    def room(self, spare: list[NDArray] | None = None) -> NDArray:
         if self.whole is not None:
             return self.whole.part(self.start, self.stop)
-        size = self.stop - self.start  # long ones take buffers of one size, which are recycled
-        taken = RANGE_BYTES if size >= RANGE_BYTES // 4 else size
-        return allocate((taken,), np.dtype(np.uint8))[:size]
+        return scratch_buffer(self.stop - self.start, spare)
+
+
+def scratch_buffer(size: int, spare: list[NDArray] | None = None) -> NDArray:
+    """Memory for a range, which goes back to the system when it is dropped, unlike malloc's.
+
+    A long one is reused through the list `spare`, for as long as that list lives.
+    """
+    if size < 2 * SMALL_GAP:
+        return np.empty(size, np.uint8)
+    if spare is None or size < RANGE_BYTES // 4:
+        return np.frombuffer(mmap.mmap(-1, size, mmap.MAP_PRIVATE), np.uint8)
+    try:
+        block = spare.pop()
+    except IndexError:
+        block = scratch_buffer(RANGE_BYTES)
+    memory = Memory(address_of(block), block, frozen=False)  # the base of all views of the result
+    weakref.finalize(memory, spare.append, block).atexit = False
+    return memory.array((size,), block.dtype, writable=True)
 
 
 _plans: list["ReadAhead"] = []
@@ -106,6 +124,7 @@ class ReadAhead:
         everything = (each for ranges in self._ranges.values() for each in ranges)
         self._waiting = deque(sorted(everything, key=lambda each: each.first))
         self._held: list[_Range] = []
+        self._spare: list[NDArray] = []
 
     def __bool__(self) -> bool:
         return bool(self._ranges)
@@ -122,6 +141,7 @@ class ReadAhead:
             _plans.remove(self)
             with self._lock:
                 self._ranges, self._waiting, self._held = {}, deque(), []
+                self._spare = []
 
     def _over(self, file: Bytes, start: int, stop: int) -> list[_Range]:
         ranges = self._ranges.get(file, [])
@@ -135,7 +155,7 @@ class ReadAhead:
         room = self._window - sum(each.stop - each.start for each in self._held)
         while self._waiting and room > 0 and len(self._held) < 8 * REQUESTS:
             if (each := self._waiting.popleft()).unread > 0:
-                each.content = begin(self._fetch, each, each.room())
+                each.content = begin(self._fetch, each, each.room(self._spare))
                 self._held.append(each)
                 room -= each.stop - each.start
 

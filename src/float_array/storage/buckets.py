@@ -3,16 +3,18 @@
 import os
 import re
 from collections.abc import Hashable, Iterable
-from contextlib import AbstractContextManager, suppress
-from functools import partial
+from contextlib import AbstractContextManager
+from typing import Any
 
 from float_array.errors import FormatError
-from float_array.storage.client import Client, client_for
-from float_array.storage.leases import LEASE, leased
+from float_array.storage.client import Client, Purpose, client_for
+from float_array.storage.leases import LEASE, Lease, held_lease, leased
+from float_array.storage.objects import RemoteObject
 from float_array.storage.ranges import version_in
-from float_array.storage.served import Served, not_served
+from float_array.storage.served import PartialListing, Served, not_served
+from float_array.storage.server_errors import InvalidKey
 from float_array.storage.store import Draft, Location
-from float_array.storage.uploads import Uploads
+from float_array.storage.uploads import Uploads, meta_of
 
 
 def in_bucket(url: str) -> Location:
@@ -27,39 +29,67 @@ def in_bucket(url: str) -> Location:
 
 
 class BucketStore(Served):
+    holds_runs = True
+
     def __init__(self, root: str) -> None:
         self._root = root
 
     def _key(self, path: str) -> str:
         return path.removeprefix(self._root).strip("/")
 
-    def route(self, path: str, writing: bool = False) -> tuple[Client, str]:
+    def route(self, path: str, purpose: Purpose = "read") -> tuple[Client, str]:
         if not path.startswith(f"{self._root}/") or path.endswith("/"):
             raise not_served(path)
-        return client_for(self._root, self.options, writing), self._key(path)
+        return client_for(self._root, self.options, purpose), self._key(path)
+
+    def object(self, path: str, purpose: Purpose = "write") -> RemoteObject:
+        return RemoteObject(path, *self.route(path, purpose))
 
     def listing(self, folder: str) -> dict[str, Hashable]:
-        key = self._key(folder)
-        found = client_for(self._root, self.options).call(
-            folder, "list_with_delimiter", key or None
-        )
+        client, key = client_for(self._root, self.options), self._key(folder)
+        try:
+            found = client.call(folder, "list_with_delimiter", key or None)
+        except InvalidKey:
+            return self._listing_without_dots(client, folder, key)
         # Some tools mark a folder with an empty object of its own name.
         files = {os.path.basename(x["path"]): x for x in found["objects"] if x["path"] != key}
         listed: dict[str, Hashable] = {n: version_in(x) for n, x in files.items() if n != LEASE}
         return listed | {f"{os.path.basename(inner)}/": None for inner in found["common_prefixes"]}
 
+    def _listing_without_dots(self, client: Client, folder: str, key: str) -> dict[str, Hashable]:
+        """obstore fails on a key such as "model//log", and can only start after all such keys."""
+        start = os.path.join(key, "")
+
+        def attempt() -> Any:
+            stream = client.call_once(folder, "list", key or None, offset=f"{start}0")
+            return client.run(folder, stream.collect)
+
+        listed = PartialListing()
+        for meta in client.retry(attempt):
+            name, slash, _ = meta["path"].removeprefix(start).partition("/")
+            listed[name + slash] = None if slash else version_in(meta)
+        return listed
+
     def seems_folder(self, path: str) -> bool:
         return not self._key(path) or super().seems_folder(path)
 
     def draft(self, folder: str, like: Iterable[str] = ()) -> Draft:
-        return Uploads(self, folder, partial(self.route, writing=True))
+        return Uploads(self, folder)
+
+    def remove_unique(self, *paths: str) -> None:
+        self.each(RemoteObject.delete, map(self.object, paths))
 
     def remove(self, *paths: str) -> None:
         for path in paths:
-            with suppress(FileNotFoundError):
-                client, key = self.route(path)
-                client.call(path, "delete", key)
+            lease, target = held_lease(os.path.dirname(path)), self.object(path)
+            if (old := meta_of(self.object(path, "read"))) is not None:
+                if lease is not None:
+                    lease.renew()
+                try:
+                    target.delete_if(old)
+                except PermissionError:
+                    if old["e_tag"]:  # otherwise it may well not exist
+                        raise
 
-    def locked(self, folder: str) -> AbstractContextManager[object]:
-        path = os.path.join(folder, LEASE)
-        return leased(path, *self.route(path))
+    def locked(self, folder: str) -> AbstractContextManager[Lease]:
+        return leased(self.object(os.path.join(folder, LEASE), "lock"))

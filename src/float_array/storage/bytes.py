@@ -2,6 +2,8 @@
 
 import errno
 from collections.abc import Callable, Hashable, Iterable
+from itertools import pairwise
+from typing import Any
 
 from float_array.kernels.dtypes import NDArray
 
@@ -52,9 +54,14 @@ class Bytes:
         """The first `count` bytes, or all if there are fewer."""
         return bytes(self.read(0, min(count, self.size)))
 
-    def mapped(self) -> NDArray | None:
-        """All of it as sealed bytes, if it can be mapped and its user wants that."""
+    def mapped(self, start: int, stop: int) -> NDArray | None:
+        """All of it as sealed bytes, for use of this span, if it can be mapped and should be."""
         return None
+
+    def use_checksums(self, checksums: Any) -> None:
+        """Hand out no bytes that fail these `Checksums`. By default, all are tested now."""
+        for start, stop in pairwise(checksums.edges):
+            checksums.read(self, self.read_into, start, memoryview(bytearray(stop - start)))
 
     def travels(self) -> bool:
         """Whether its pickle lets another process read this version. If not, values are sent."""

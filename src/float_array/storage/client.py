@@ -1,78 +1,149 @@
-"""obstore: its clients, with our limits on time, and its errors in our words."""
+"""obstore's clients: one for each store and purpose, with retries, and usable after a fork."""
 
-import errno
 import os
+import random
 import re
 import sys
 import threading
-from collections.abc import Callable, Mapping
+import time
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from datetime import timedelta
-from functools import cache
+from functools import cache, partial
 from importlib.machinery import ExtensionFileLoader, ModuleSpec
 from importlib.util import module_from_spec
-from typing import Any, TypeVar
+from itertools import count
+from typing import Any, Literal, TypeVar
+from urllib.parse import quote
 from weakref import WeakSet
 
 from float_array._runtime.extras import require
 from float_array._runtime.lifetime import after_fork
+from float_array._runtime.scope import stop_if_asked
 from float_array._runtime.text import printable
-from float_array.errors import FormatError
+from float_array.storage import settings
+from float_array.storage.server_errors import NoCredentials, Transient, translated, without
+from float_array.storage.settings import Options, environment_for
 
 T = TypeVar("T")
-Options = Mapping[str, Any]
+Purpose = Literal["read", "write", "multipart", "lock"]
 
-_BACKOFF = {"init_backoff": timedelta(seconds=0.1), "max_backoff": timedelta(seconds=5), "base": 2}
-_RETRIES = {"max_retries": 8, "retry_timeout": timedelta(minutes=2), "backoff": _BACKOFF}
-# Silence is what times out, not length. A server is silent for as long as an upload takes.
-_READING = {"connect_timeout": "10s", "read_timeout": "30s", "timeout": "1day"}
-_WRITING = _READING | {"read_timeout": "5min"}
-
+# A lock must be renewed before it expires, so a stalled request for it is soon given up.
+_READ_TIMEOUTS = {"read": "30s", "write": "5min", "multipart": "5min", "lock": "5s"}
 _KINDS = {"s3": "S3Store", "gs": "GCSStore", "az": "AzureStore"}
 _KEPT_CLIENTS = 16
+_LEAST_ATTEMPTS = 3  # however long each takes, and for a server that has never been reached
+_CHUNK_BYTES = 1 << 20  # malloc would hold on to longer buffers of obstore's, for each thread
 
-
-class Refused(OSError):
-    """The server understood a request, and will not do it."""
-
-    status = 0
+_reached: set[str] = set()  # the stores that have answered this process
 
 
 class Client:
     """A pool of connections to one bucket or site, in this process."""
 
-    def __init__(self, root: str, options: Options, environment: Options, writing: bool) -> None:
-        self.recipe = root, dict(options), environment, writing
-        self.obstore = _extension()
-        given = dict(options)
-        settings: dict[str, Any] = dict(_WRITING if writing else _READING)
-        if any(text.startswith("http://") for text in _texts([root, options, environment])):
-            settings["allow_http"] = True
-        given["client_options"] = settings | dict(given.get("client_options") or {})
-        given["retry_config"] = _RETRIES | dict(given.get("retry_config") or {})
-        kind = getattr(self.obstore._store, _KINDS.get(root.partition(":")[0], "HTTPStore"))
+    def __init__(self, root: str, options: Options, environment: Options, purpose: Purpose) -> None:
+        self.recipe = root, dict(options), environment, purpose
+        self._obstore = _extension()
+        self._retries = settings.retry_config(options)
+        self._identity = repr(self.recipe[:3])
+        self._secrets = settings.strings_in([root, options, environment])
+        timeouts = {"read_timeout": _READ_TIMEOUTS[purpose]}
+        keywords = settings.store_keywords(root, options, environment, timeouts)
+        self._client_options = keywords["client_options"]
+        # obstore sends the parts of an upload by itself, so only it can retry a single part.
+        retries = self._retries | ({} if purpose == "multipart" else {"max_retries": 0})
+        scheme, _, bucket = root.partition("://")
+        kind = getattr(self._obstore._store, _KINDS.get(scheme, "HTTPStore"))
+        # S3Store.from_url rejects the key that overrides AWS_ENDPOINT_URL_S3.
+        create = partial(kind, bucket) if scheme == "s3" else partial(kind.from_url, root)
+        _living.add(self)
         try:
-            self.store = kind.from_url(root, **given)
+            self._store = create(retry_config=retries, **keywords)
             return
         except Exception as error:
-            cause = str(error).partition("\n")[0]
-        for secret in sorted(_texts([root, options, environment]), key=len, reverse=True):
-            cause = cause.replace(secret, "...") if len(secret) > 3 else cause
+            cause = without(self._secrets, str(error).partition("\n")[0])
         raise ValueError(
             f"{without_secrets(root)} cannot be reached with these storage_options and this "
             f"environment: {printable(cause[:300])}"
         )
 
+    @property
+    def has_connected(self) -> bool:
+        return self._identity in _reached
+
+    def with_headers(self, headers: Mapping[str, str]) -> "Client":
+        """A new client, for a request with headers that obstore has no argument for."""
+        root, options, environment, purpose = self.recipe
+        return Client(root, settings.with_headers(options, headers), environment, purpose)
+
     def call(self, url: str, function: str, *args: Any, **keywords: Any) -> Any:
-        """One of obstore's functions, on behalf of `url`."""
-        return explained(url, getattr(self.obstore, function), self.store, *args, **keywords)
+        """One of obstore's functions, retried. Errors name `url`."""
+        return self.retry(partial(self.call_once, url, function, *args, **keywords))
+
+    def call_once(self, url: str, function: str, *args: Any, **keywords: Any) -> Any:
+        return self.run(url, getattr(self._obstore, function), self._store, *args, **keywords)
+
+    def chunks(self, url: str, reply: Any) -> Iterator[Any]:
+        """The body of a reply to "get"."""
+        return iter(partial(self.run, url, next, reply.stream(_CHUNK_BYTES), b""), b"")
+
+    def run(self, url: str, fn: Callable[..., T], *args: Any, **keywords: Any) -> T:
+        """Call `fn`, and translate its error, which must not stay on as the context of ours."""
+        try:
+            return fn(*args, **keywords)
+        except (TypeError, MemoryError):
+            raise
+        except Exception as error:
+            kind, text = type(error).__name__, str(error)
+        raise translated(url, kind, text, self._secrets)
+
+    def retry(self, attempt: Callable[[], T]) -> T:
+        """Call `attempt` until it has no transient failure, with exponential backoff."""
+        backoff, deadline = self._retries["backoff"], None
+        pause = backoff["init_backoff"].total_seconds()
+        for attempts in count(1):
+            try:
+                result = attempt()
+                break
+            except (Transient, NoCredentials) as error:
+                if isinstance(error, Transient) and error.reached_server:
+                    _reached.add(self._identity)
+                now = time.monotonic()
+                deadline = deadline or now + self._retries["retry_timeout"].total_seconds()
+                hopeless = now > deadline or not self.has_connected
+                if attempts > self._retries["max_retries"] or (
+                    hopeless and attempts >= _LEAST_ATTEMPTS
+                ):
+                    raise
+            except OSError:
+                _reached.add(self._identity)
+                raise
+            _sleep(random.Random().uniform(pause / 2, pause))
+            pause = min(pause * backoff["base"], backoff["max_backoff"].total_seconds())
+        _reached.add(self._identity)
+        return result
+
+    def download(self, url: str, key: str) -> Iterator[bytes]:
+        """A whole file through urllib, which accepts a reply with no length, unlike obstore."""
+        from urllib import request
+
+        root, options, environment, _ = self.recipe
+        address = settings.unsigned_url(root, quote(key), options, environment)
+        wanted = request.Request(
+            address or self.call_once(url, "sign", "GET", key, timedelta(minutes=10))
+        )
+        for name, value in self._client_options.get("default_headers", {}).items():
+            wanted.add_unredirected_header(name, value)
+        proxy = self._client_options.get("proxy_url")
+        opener = request.build_opener(request.ProxyHandler(proxy and {wanted.type: proxy}))
+        with self.run(url, opener.open, wanted, timeout=30) as reply:
+            yield from iter(partial(self.run, url, reply.read, _CHUNK_BYTES), b"")
 
 
-def _texts(value: Any) -> list[str]:
-    if isinstance(value, Mapping | list):
-        inner = value.values() if isinstance(value, Mapping) else value
-        return [text for each in inner for text in _texts(each)]
-    return [value] if isinstance(value, str) else []
+def _sleep(seconds: float) -> None:
+    for _ in range(steps := 1 + int(seconds * 10)):
+        stop_if_asked()
+        time.sleep(seconds / steps)
 
 
 def without_secrets(path: str | os.PathLike[str]) -> str:
@@ -87,14 +158,12 @@ _living: WeakSet[Client] = WeakSet()
 _inherited = False
 
 
-def client_for(root: str, options: Options, writing: bool = False) -> Client:
+def client_for(root: str, options: Options, purpose: Purpose = "read") -> Client:
     """The same one for the same settings, since a new one has to connect and to log in."""
-    names = [name for name in os.environ if name.startswith(("AWS_", "GOOGLE_", "AZURE_"))]
-    recipe = root, dict(options), {name: os.environ.get(name) for name in names}, writing
+    recipe = root, dict(options), environment_for(root), purpose
     with _lock:
         found = next((each for each in _recent if each.recipe == recipe), None) or Client(*recipe)
         _recent[:] = [found, *(each for each in _recent if each is not found)][:_KEPT_CLIENTS]
-        _living.add(found)
     return found
 
 
@@ -140,71 +209,3 @@ def _extension() -> Any:
         sys.modules.update(theirs)
         with suppress(OSError):
             os.unlink(path)
-
-
-def explained(url: str, fn: Callable[..., T], *args: Any, **keywords: Any) -> T:
-    """`fn(...)`. obstore's errors quote signed addresses, so ours keep nothing of them."""
-    try:
-        return fn(*args, **keywords)
-    except (TypeError, MemoryError):
-        raise
-    except Exception as error:
-        kind, text = type(error).__name__, str(error)
-    raise _in_our_words(printable(url), kind, text)
-
-
-_STATUS_OF = {
-    "FileNotFoundError": 404,
-    "PermissionDeniedError": 403,
-    "UnauthenticatedError": 401,
-    "AlreadyExistsError": 412,
-    "PreconditionError": 412,
-    "NotSupportedError": 501,
-    "NotImplementedError": 501,
-}
-# What obstore says, and what that means.
-_SILENCES = {
-    "TimedOut|timed out": "it timed out",
-    "[Cc]ertificate": "its certificate is not trusted",
-    "dns error|failed to lookup": "its name was not found",
-    "ConnectionRefused": "the connection was refused",
-    "Content-Length": "the server does not say how long it is",
-    "redirect without LOCATION": "it is in another region: set AWS_REGION",
-    "BadScheme": "it leads to plain http, which takes the client option allow_http",
-}
-
-
-def _in_our_words(url: str, kind: str, text: str) -> Exception:
-    if re.search(r"/latest/api/token|/computeMetadata/|/metadata/identity/", text):
-        return PermissionError(
-            errno.EACCES,
-            "No credentials were found. Set them in the environment or in storage_options, or "
-            "set skip_signature if this is public",
-            url,
-        )
-    found = re.search(r"status code: (\d{3})", text)
-    status = _STATUS_OF.get(kind) or (int(found[1]) if found else 0)
-    if "non-partial response" in text:
-        status = 501
-    code = re.search(r"<Code>(\w{1,60})</Code>", text)
-    answer = f"the server answered {status}{f' {code[1]}' if code else ''}"
-    if status in (404, 410):
-        what = "bucket" if re.search("NoSuchBucket|ContainerNotFound", text) else "file"
-        return FileNotFoundError(errno.ENOENT, f"No such {what}", url)
-    if status in (401, 403):
-        cause = f"Access was denied ({answer}). Check the credentials, and their rights to"
-        return PermissionError(errno.EACCES, f"{cause} this", url)
-    if status == 501 or (400 <= status < 500 and status not in (408, 429)):
-        refusal = Refused(f"A request for {url} was refused: {answer}.")
-        refusal.status = status
-        return refusal
-    if kind == "InvalidPathError" or "Could not parse path" in text:
-        return FormatError(
-            f'{url} is no valid name: a part of it is empty, ".", ".." or unprintable.'
-        )
-    causes = [meaning for pattern, meaning in _SILENCES.items() if re.search(pattern, text)]
-    cause = answer if status else causes[0] if causes else "the connection failed or broke off"
-    return ConnectionError(
-        f"{url} could not be reached, even on trying again: {cause}. "
-        "Check the address and the network."
-    )

@@ -1,6 +1,6 @@
 """What goes into one new file."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import IO
 
 from float_array._runtime.scope import stop_if_asked
@@ -9,6 +9,11 @@ from float_array.storage.bytes import Bytes
 
 # Hears of each count of the tensors' bytes that is written, from any thread. It may raise.
 Advance = Callable[[int], object]
+# Hears of the offset and length of each span of the file, once all of the span is written.
+Wrote = Callable[[int, int], object]
+
+# The name and length of each consecutive part of a file. Only a tensor has a name.
+Parts = Sequence[tuple[str, int]]
 
 _STEP_BYTES = 1 << 20
 
@@ -22,10 +27,16 @@ class Content:
         """All of it, in order. The stream may have nothing but `write` and `flush`."""
         raise NotImplementedError
 
-    def fill(self, fd: int, advance: Advance) -> None:
+    def fill(self, fd: int, advance: Advance, wrote: Wrote | None = None) -> None:
         """The same into an empty local file, where it may be written in any order."""
         with open(fd, "wb", closefd=False) as stream:
             self.write(stream, advance)
+        if wrote is not None:
+            wrote(0, self.size)
+
+    def parts(self) -> Parts:
+        """For checksums, which only a content whose `size` is exact can have."""
+        return [("", self.size)]
 
 
 class Verbatim(Content):

@@ -1,67 +1,95 @@
 """`download=True`: a store's files, each fetched once into a local cache, and opened there."""
 
 import hashlib
+import json
 import os
 import shutil
-from collections.abc import Hashable, Iterable
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, TypeVar
 
 from float_array._runtime.scope import sheltered
 from float_array.storage.bytes import Bytes
+from float_array.storage.checksums import Checksummed, Checksums
 from float_array.storage.content import Verbatim
 from float_array.storage.local import LOCAL, make_folder
-from float_array.storage.store import Store
+from float_array.storage.local_locks import host_lock
+from float_array.storage.store import Store, StoreWrapper
+
+T = TypeVar("T")
+
+_NOTE = "note.json"
 
 
 def _digest(value: object) -> str:
     return hashlib.sha256(repr(value).encode()).hexdigest()[:32]
 
 
-class Downloads(Store):
-    """The cache has FOLDER/NAME/VERSION/name, in digests, and only the latest of each."""
+class Downloads(StoreWrapper):
+    """The cache has FOLDER/NAME/VERSION/name, in digests, and only the latest version of each.
+
+    FOLDER/NAME/note.json has the file's URL, and the checksums of its download.
+    """
 
     def __init__(self, store: Store) -> None:
-        self._store = store
+        super().__init__(store)
+        self._unpruned = [None]
 
     def open(self, path: str, mmap: bool) -> Bytes:
         return sheltered(self._open, path, mmap)
 
+    def each(self, fn: Callable[[Any], T], items: Iterable[Any]) -> list[T]:
+        return [fn(item) for item in items]  # each download has many requests out already
+
     def _open(self, path: str, mmap: bool) -> Bytes:
-        remote = self._store.open(path, False)
-        cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-        folder, name = os.path.split(path)
-        shelf = os.path.join(os.path.abspath(cache), "float-array", _digest(folder))
-        make_folder(home := os.path.join(shelf, _digest(name)))
+        remote = self.inner.open(path, False)
+        root = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+        cache, (folder, name) = Path(root, "float-array").absolute(), os.path.split(path)
+        make_folder(home := str(cache / _digest(folder) / _digest(name)))
         # A server that gives neither a tag nor a date cannot tell us that nothing has changed.
-        told = isinstance(remote.version, tuple) and remote.version[0]
-        version = _digest(remote.version if told else os.urandom(8))
-        with LOCAL.locked(home):  # so that of many processes, one fetches it
-            if not os.path.exists(local := os.path.join(home, version, name)):
-                _keep_only(home, [])
-                if names := self._store.names(folder):
-                    _keep_only(shelf, map(_digest, [name, *names]))
+        version = _digest(remote.version if isinstance(remote.version, tuple) else os.urandom(8))
+        local, note = os.path.join(home, version, name), Path(home, _NOTE)
+        with host_lock(home):  # so that of many processes, one fetches it
+            if not _is_intact(local, note):
+                self._prune(cache, path)
+                for old in os.listdir(home):
+                    shutil.rmtree(os.path.join(home, old), ignore_errors=True)
                 with LOCAL.draft(os.path.dirname(local)) as draft:
-                    draft.write(name, Verbatim(remote))
+                    draft.write(name, content := Checksummed(Verbatim(remote)))
+                    note.write_text(json.dumps({"url": path, **content.checksums.to_json()}))
                     draft.publish(name)
             file = LOCAL.open(local, mmap)
         file.name, file.version = remote.name, remote.version
         return file
 
-    def version(self, path: str) -> Hashable:
-        return self._store.version(path)
+    def _prune(self, cache: Path, path: str) -> None:
+        """Remove what the server no longer has, of this folder and of the folders beside it."""
+        try:
+            self._unpruned.pop()
+        except IndexError:
+            return
+        parent, notes = os.path.dirname(os.path.dirname(path)), {}
+        for note in cache.glob(f"*/*/{_NOTE}"):
+            with suppress(OSError, ValueError, KeyError):
+                url = json.loads(note.read_bytes())["url"]
+                if url != path and os.path.dirname(os.path.dirname(url)) == parent:
+                    notes[url] = note
+        with suppress(OSError):
+            for url, version in zip(notes, self.inner.each(self.version, notes), strict=True):
+                if version is None:
+                    shutil.rmtree(notes[url].parent, ignore_errors=True)
+                    with suppress(OSError):
+                        notes[url].parent.parent.rmdir()
 
-    def names(self, folder: str) -> list[str] | None:
-        return self._store.names(folder)
 
-    def seems_folder(self, path: str) -> bool:
-        return self._store.seems_folder(path)
-
-    def guess(self, paths: Iterable[str]) -> str | None:
-        return self._store.guess(paths)
-
-    def glance(self, path: str, soon: str = "") -> Store:
-        return Downloads(self._store.glance(path, soon))
-
-
-def _keep_only(folder: str, names: Iterable[str]) -> None:
-    for name in set(os.listdir(folder)).difference(names):
-        shutil.rmtree(os.path.join(folder, name), ignore_errors=True)
+def _is_intact(path: str, note: Path) -> bool:
+    """Whether a download is there, and passes its checksums. Reads all of it."""
+    try:
+        file, checksums = (
+            LOCAL.open(path, False),
+            Checksums.from_json(json.loads(note.read_bytes())),
+        )
+        return file.size == checksums.size and not checksums.damaged_parts(file)
+    except (FileNotFoundError, ValueError, KeyError, TypeError):
+        return False

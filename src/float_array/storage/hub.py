@@ -1,6 +1,7 @@
 """`hf://[datasets/]owner/name[@revision][/file]`, through huggingface_hub and its cache."""
 
 import errno
+import hashlib
 import os
 import re
 from collections.abc import Hashable, Iterable, Iterator
@@ -13,11 +14,11 @@ from float_array._runtime.extras import require
 from float_array._runtime.text import printable
 from float_array.errors import FormatError
 from float_array.storage.bytes import Bytes
-from float_array.storage.client import Client, Options, client_for
+from float_array.storage.client import Client, client_for
 from float_array.storage.local import LOCAL
 from float_array.storage.served import Served, not_served
+from float_array.storage.settings import Options, with_headers
 from float_array.storage.store import Draft, Location, Store
-from float_array.storage.web import with_header
 
 _TYPES = "model|dataset|space|kernel"
 _URL = re.compile(
@@ -99,6 +100,12 @@ class HubStore(Store):
         """Where its files are on the web."""
         return str(_hub().hf_hub_url(self._repo, "_", **self._at)).removesuffix("/_")
 
+    def discard_damaged(self) -> bool:
+        damaged = [x for x, cached in self._cached.items() if cached and fails_its_hash(cached)]
+        for path in damaged:
+            self._cached[path] = self._download(self.inside(path), force_download=True)
+        return bool(damaged)
+
     def inside(self, path: str) -> str:
         return path.removeprefix(self._root).strip("/")
 
@@ -108,7 +115,7 @@ class HubStore(Store):
             self._cached[path] = self._download(self.inside(path)) if within else None
         return self._cached[path]
 
-    def _download(self, name: str) -> str | None:
+    def _download(self, name: str, **options: Any) -> str | None:
         """The local path of a file of the repository, downloaded if need be.
 
         None if the hub says that there is none, or in offline mode, if the cache lacks it.
@@ -116,7 +123,7 @@ class HubStore(Store):
         hub = _hub()
         try:
             with self._found():
-                path = str(hub.hf_hub_download(self._repo, name, **self._at))
+                path = str(hub.hf_hub_download(self._repo, name, **self._at, **options))
         except hub.errors.LocalEntryNotFoundError as error:
             # The client says this of any failure to ask, once the cache has not helped either.
             cause = error.__cause__ or error
@@ -157,6 +164,8 @@ class HubStore(Store):
 class HubRanges(Served):
     """The same repository, at one commit, with nothing downloaded."""
 
+    is_immutable = True
+
     def __init__(self, hub: HubStore) -> None:
         self._hub = hub
         self._names: list[str] | None = None
@@ -171,7 +180,7 @@ class HubRanges(Served):
             raise not_served(path)
         # The token is that of the process which reads, so it is in no pickle.
         token = _hub().get_token()
-        options = with_header(self.options, f"Bearer {token}") if token else self.options
+        options = with_headers(self.options, {"authorization": f"Bearer {token}"} if token else {})
         return client_for(self._hub.address(), options), name
 
     def version(self, path: str) -> Hashable:
@@ -192,6 +201,15 @@ class HubRanges(Served):
     def glance(self, path: str, soon: str = "") -> Store:
         self._pinned()
         return self
+
+
+def fails_its_hash(path: str) -> bool:
+    """Whether a large file in the hub's cache differs from the SHA-256 that is its real name."""
+    name = os.path.basename(os.readlink(path)) if os.path.islink(path) else ""
+    if not re.fullmatch("[0-9a-f]{64}", name):
+        return False
+    with open(path, "rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest() != name
 
 
 def _hub() -> Any:

@@ -4,38 +4,43 @@ import errno
 import fcntl
 import os
 import re
-import shutil
 import stat
-import time
-from collections.abc import Callable, Hashable, Iterable, Iterator
-from contextlib import AbstractContextManager, closing, contextmanager, suppress
+from collections.abc import Callable, Hashable, Iterable
+from contextlib import AbstractContextManager, closing, suppress
 from functools import partial
 from pathlib import Path
 from typing import Self
 
-from float_array._runtime.scope import stop_if_asked
 from float_array._runtime.text import printable
 from float_array.errors import FormatError
 from float_array.storage.bytes import Bytes
 from float_array.storage.content import Advance, Content
 from float_array.storage.files import OpenFile, version_of
+from float_array.storage.local_locks import (
+    check_lock,
+    create_owned,
+    host_lock,
+    locked,
+    open_folder,
+    owned_name,
+    remove_abandoned,
+    remove_owned,
+)
 from float_array.storage.mapping import Descriptor
+from float_array.storage.mounts import refresh_names
 from float_array.storage.store import Draft, Listing, Store
 
-_STAGE_NAME = re.compile(r"\.float-array-[0-9a-f]{8}\.partial")
+# What says that a path leads to nothing, as against to something that cannot be read.
+_ABSENT = (errno.ENOENT, errno.ENOTDIR, errno.ENAMETOOLONG, errno.ELOOP, errno.ESTALE)
 # In the hub's cache: a repository's own folder, or the blobs that several share.
 _CACHE = re.compile(
     r"/(model|dataset|space|kernel)s--[^/]+/(blobs|snapshots)/|/blobs/([0-9a-f]{2})/\3[0-9a-f]{62}$"
 )
 
 
-def _open_folder(path: str) -> Descriptor:
-    return Descriptor(os.open(path, os.O_RDONLY | os.O_DIRECTORY)).close_in_children()
-
-
 def sync_folder(path: str) -> None:
     """Make the names in a folder durable."""
-    folder = _open_folder(path)
+    folder = open_folder(path)
     try:
         os.fsync(folder.fd)
     except OSError as error:
@@ -59,29 +64,6 @@ def make_folder(path: str) -> None:
         sync_folder(os.path.dirname(path))
 
 
-@contextmanager
-def locked(folder: str) -> Iterator[None]:
-    """Keep other savers, in any process, from changing the names in a folder."""
-    descriptor = _open_folder(folder)
-    try:
-        while not _try_lock(descriptor):  # a blocking flock would be deaf to Ctrl-C
-            stop_if_asked()
-            time.sleep(0.002)
-        yield
-    finally:
-        with suppress(OSError):  # closing is not enough: a child forked just now may have a copy
-            fcntl.flock(descriptor.fd, fcntl.LOCK_UN)
-        descriptor.close()
-
-
-def _try_lock(descriptor: Descriptor) -> bool:
-    try:
-        fcntl.flock(descriptor.fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except OSError as error:  # a file system without locks still serves one saver at a time
-        return not isinstance(error, BlockingIOError)
-    return True
-
-
 def check_replaceable(path: str) -> os.stat_result | None:
     """The status of the file at `path`, if any. Raises where a plain write would."""
     try:
@@ -98,26 +80,41 @@ def check_replaceable(path: str) -> os.stat_result | None:
 
 
 class LocalStore(Store):
+    holds_runs = True
+
     def open(self, path: str, mmap: bool) -> Bytes:
         return OpenFile.open(path, mmap)
 
     def version(self, path: str) -> Hashable:
         try:
             return version_of(os.stat(path))
-        except (OSError, ValueError):
+        except (OSError, ValueError) as error:
+            if isinstance(error, OSError) and error.errno not in _ABSENT:
+                raise
             return None
 
     def names(self, folder: str) -> list[str] | None:
-        if not os.path.isdir(folder):
+        try:
+            with os.scandir(folder) as entries:  # only a link takes a stat
+                return [
+                    x.name + "/" * (os.path.isdir(x) if x.is_symlink() else x.is_dir())
+                    for x in entries
+                ]
+        except (OSError, ValueError) as error:
+            if isinstance(error, OSError) and error.errno not in _ABSENT:
+                raise
             return None
-        with os.scandir(folder) as entries:
-            return [entry.name + "/" * os.path.isdir(entry) for entry in entries]
+
+    def glance(self, path: str, soon: str = "") -> Store:
+        refresh_names(path)
+        return self
 
     def draft(self, folder: str, like: Iterable[str] = ()) -> Draft:
         return LocalDraft(folder, like)
 
     def remove(self, *paths: str) -> None:
         for path in paths:
+            check_lock(os.path.dirname(path))
             with suppress(FileNotFoundError):
                 os.unlink(path)
                 sync_folder(os.path.dirname(path))
@@ -151,34 +148,25 @@ LOCAL = LocalStore()
 class LocalDraft(Draft):
     """A hidden folder beside the destination, locked for as long as its saver lives.
 
-    Opening one removes those whose lock is free: the debris of savers that were killed.
+    Opening one removes those of savers that were killed.
     """
 
     def __init__(self, folder: str, like: Iterable[str]) -> None:
         super().__init__(LOCAL, folder)
         self._replaced = like
-        self.path = os.path.join(folder, f".float-array-{self.tag}.partial")
+        self.path = os.path.join(folder, owned_name(self.tag, "partial"))
 
     def __enter__(self) -> Self:
         make_folder(self.folder)
         self._like = next(filter(None, [check_replaceable(path) for path in self._replaced]), None)
-        with locked(self.folder):
-            for name in filter(_STAGE_NAME.fullmatch, os.listdir(self.folder)):
-                with suppress(OSError):
-                    other = _open_folder(os.path.join(self.folder, name))
-                    fcntl.flock(other.fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                    shutil.rmtree(os.path.join(self.folder, name))
-            try:
-                os.mkdir(self.path)
-            except OSError as error:
-                raise OSError(error.errno, error.strerror, self.folder) from None
-            self._lock = _open_folder(self.path)
-            _try_lock(self._lock)
+        with host_lock(self.folder):
+            remove_abandoned(self.folder)
+            self._lock = create_owned(self.path)
         return self
 
     def __exit__(self, *_: object) -> None:
         if self._lock.fd >= 0:  # or this is a forked child, and the stage is its parent's
-            shutil.rmtree(self.path, ignore_errors=True)
+            remove_owned(self.path)
         self._lock.close()
 
     def staged(self, name: str) -> str:
@@ -212,11 +200,15 @@ class LocalDraft(Draft):
 
     def publish(self, *names: str) -> None:
         for name in names:
+            check_lock(self.folder)
             os.replace(self.staged(name), self.final(name))
         sync_folder(self.folder)
 
     def vacant(self, name: str, delegated: bool = False) -> str:
         return name  # `commit` clears the way
+
+    def interim_names(self, parts: list[str]) -> list[str]:
+        return [*map(self.spare, parts)]
 
     def commit(self, parts: list[str], index: str, listing: Listing, rivals: list[str]) -> set[str]:
         if any(os.path.lexists(self.final(part)) for part in parts):
@@ -252,6 +244,7 @@ class LocalDraft(Draft):
 
 
 def _fill_reserved(path: str, content: Content) -> None:
+    refresh_names(path)
     try:
         file = Descriptor(os.open(path, os.O_WRONLY))  # never creates: the save may have given up
     except FileNotFoundError as error:

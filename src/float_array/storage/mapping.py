@@ -3,6 +3,7 @@
 import ctypes
 import mmap
 import os
+import resource
 import sys
 import weakref
 from functools import cache
@@ -63,6 +64,12 @@ _ours_alone: weakref.WeakSet[Descriptor] = weakref.WeakSet()
 def _close_in_child() -> None:
     for descriptor in list(_ours_alone):
         descriptor.close()
+
+
+def descriptor_budget() -> int:
+    """How many descriptors one cache of ours may keep open."""
+    soft_limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+    return 1024 if soft_limit < 0 else max(1, min(1024, soft_limit // 4))
 
 
 class Backing(Protocol):

@@ -12,13 +12,19 @@ from float_array._runtime import lifetime
 from float_array._runtime.text import printable, quoted
 from float_array.errors import FormatError
 from float_array.kernels.dtypes import NDArray
-from float_array.kernels.memory import allocate
-from float_array.storage.ahead import RANGE_BYTES, SMALL_GAP, Span, is_planned, take_planned
+from float_array.storage.ahead import (
+    RANGE_BYTES,
+    SMALL_GAP,
+    Span,
+    is_planned,
+    scratch_buffer,
+    take_planned,
+)
 from float_array.storage.bytes import Bytes
-from float_array.storage.client import Client, Refused, explained
+from float_array.storage.client import Client
 from float_array.storage.network import together
+from float_array.storage.server_errors import Refused, Transient
 
-_CHUNK_BYTES = 1 << 20
 _LEAST_BYTES = 4096  # that a format's read fetches
 _LOOK_BYTES = 1 << 20  # a format that reads no more is finding its way or checking, and comes back
 _KEPT_BYTES = 16 << 20  # of what a format says that it will read
@@ -41,16 +47,6 @@ def version_in(meta: dict[str, Any]) -> tuple[str | float, int]:
     return tag or meta["last_modified"].timestamp(), meta["size"]
 
 
-def _receive(path: str, answer: Any, out: NDArray) -> int:
-    """In short chunks, since malloc would hold on to obstore's long buffers, for each thread."""
-    at = 0
-    for chunk in iter(partial(explained, path, next, answer.stream(_CHUNK_BYTES), b""), b""):
-        if at + len(chunk) <= len(out):
-            out[at : at + len(chunk)] = np.frombuffer(chunk, np.uint8)
-        at += len(chunk)
-    return at
-
-
 class RemoteFile(Bytes):
     """Every answer is checked to be of the version that was opened."""
 
@@ -63,6 +59,8 @@ class RemoteFile(Bytes):
         self.size, self.version = size, version
         self._served = version  # its store may know it by another
         self._head = self._latest = _Fetched(0, head)
+        self._first_bytes = head
+        self._checksums: Any = None
         self._kept: list[_Fetched] = []
         self._routed: tuple[object, Client, str] | None = None
 
@@ -70,22 +68,50 @@ class RemoteFile(Bytes):
         return True
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return RemoteFile, (self._route, self.path, self.size, self._served)
+        state = {"_checksums": self._checksums}
+        return RemoteFile, (self._route, self.path, self.size, self._served), state
 
     def __copy__(self) -> "RemoteFile":
-        return RemoteFile(self._route, self.path, self.size, self._served, self._head.content)
+        return RemoteFile(self._route, self.path, self.size, self._served, self._first_bytes)
+
+    def use_checksums(self, checksums: Any) -> None:
+        self._checksums = checksums
+        self._head = self._latest = _Fetched(0, b"")  # it has not been tested
+
+    def head(self, count: int) -> bytes:
+        known = min(count, self.size) <= len(self._first_bytes)
+        return self._first_bytes[:count] if known else super().head(count)
 
     def fetch(self, start: int, out: NDArray, what: str = "") -> None:
+        if self._checksums is None:
+            self._fetch(what, start, out)
+        else:
+            self._checksums.read(self, partial(self._fetch, what), start, out)
+
+    def _fetch(self, what: str, start: int, out: NDArray) -> None:
+        if start + len(out) <= len(self._first_bytes):
+            out[:] = np.frombuffer(self._first_bytes, np.uint8, len(out), start)
+            return
         if self._routed is None or self._routed[0] is not lifetime.process:
             self._routed = lifetime.process, *self._route(self.path)
         _, client, key = self._routed
+
+        def attempt() -> bool:
+            """False if the server has another version now."""
+            options, at = {"range": (start, start + len(out))}, 0
+            reply = client.call_once(self.path, "get", key, options=options)
+            if version_in(reply.meta) != self._served:
+                return False
+            for chunk in client.chunks(self.path, reply):
+                if at + len(chunk) <= len(out):
+                    out[at : at + len(chunk)] = np.frombuffer(chunk, np.uint8)
+                at += len(chunk)
+            if at != len(out):
+                raise Transient(f"{self.name} kept arriving with a part missing. Try again.")
+            return True
+
         try:
-            answer = client.call(
-                self.path, "get", key, options={"range": (start, start + len(out))}
-            )
-            if version_in(answer.meta) == self._served:
-                if _receive(self.path, answer, out) != len(out):
-                    raise ConnectionError(f"{self.name} came with a part missing. Try again.")
+            if client.retry(attempt):
                 return
         except FileNotFoundError:
             pass
@@ -113,7 +139,8 @@ class RemoteFile(Bytes):
         latest = self._latest
         straight = 0 <= offset - latest.start <= len(latest.content)
         count = min(2 * len(latest.content), RANGE_BYTES) if straight else 0
-        stop = min(self.size, offset + max(count, len(out), _LEAST_BYTES))
+        count = 0 if self._checksums else max(count, _LEAST_BYTES)
+        stop = min(self.size, offset + max(count, len(out)))
         self._latest = latest = together(self._piece, [(offset, stop)])[0]
         latest.fill(offset, out)
 
@@ -183,7 +210,7 @@ class RemoteFile(Bytes):
 
         def fill(group: list[tuple[int, memoryview]]) -> None:
             first, last = group[0][0], group[-1][0] + len(group[-1][1])
-            self.fetch(first, content := allocate((last - first,), np.dtype(np.uint8)), what)
+            self.fetch(first, content := scratch_buffer(last - first), what)
             with lock:
                 for start, out in () if ended else group:
                     np.asarray(out)[:] = content[start - first : start - first + len(out)]

@@ -7,9 +7,9 @@ from urllib.parse import unquote
 
 from float_array.errors import FormatError
 from float_array.storage.buckets import in_bucket
-from float_array.storage.client import Options
 from float_array.storage.hub import on_hub
 from float_array.storage.local import LOCAL
+from float_array.storage.settings import Options
 from float_array.storage.store import Location
 from float_array.storage.web import on_web
 

@@ -7,7 +7,6 @@ without one is still mapped; to be passed on, it is copied again.
 
 import ctypes
 import os
-import resource
 import weakref
 from collections import OrderedDict
 from contextlib import suppress
@@ -15,7 +14,7 @@ from itertools import count
 
 from float_array.kernels.dtypes import NDArray
 from float_array.storage.files import OpenFile
-from float_array.storage.mapping import Descriptor, libc, map_bytes
+from float_array.storage.mapping import Descriptor, descriptor_budget, libc, map_bytes
 
 # Below this many bytes, the pipe is as fast.
 LARGE = 256 << 10
@@ -44,8 +43,7 @@ class Segment:
         self._number = next(_numbers)
         self._descriptor = weakref.ref(descriptor)
         _open[self._number] = descriptor
-        soft_limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
-        budget = 1024 if soft_limit < 0 else min(1024, soft_limit // 4)
+        budget = descriptor_budget()
         with suppress(KeyError):
             while len(_open) > budget:
                 _open.popitem(last=False)

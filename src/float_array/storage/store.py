@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from contextlib import AbstractContextManager, nullcontext
+from copy import copy
 from functools import partial
 from typing import Any, NamedTuple, Self, TypeVar
 
@@ -19,6 +20,9 @@ Listing = Callable[[Mapping[str, str]], Content]
 
 class Store:
     """A kind defines `open`, `version` and `names`; and `draft` and `remove`, to be saved to."""
+
+    can_list = True  # if not, `names` knows nothing, and files must be asked for one by one
+    holds_runs = False  # whether a folder of it can be the numbered versions of a channel
 
     def open(self, path: str, mmap: bool) -> Bytes:
         """The version of now. Raises FileNotFoundError."""
@@ -39,6 +43,10 @@ class Store:
     def remove(self, *paths: str) -> None:
         """Those that are there, in order, and durably."""
         raise NotImplementedError
+
+    def remove_unique(self, *paths: str) -> None:
+        """The same for names that no later writer uses, so that a late removal is harmless."""
+        self.remove(*paths)
 
     def locked(self, folder: str) -> AbstractContextManager[object]:
         """Keeps other savers from changing its names. With no locks, they must take turns."""
@@ -67,6 +75,10 @@ class Store:
         """`fn` of each item, where `fn` asks this store. One that is far has many at work."""
         return [fn(item) for item in items]
 
+    def discard_damaged(self) -> bool:
+        """Drop the cached downloads that it has opened and that are damaged. True if any were."""
+        return False
+
     def absolute(self, path: str) -> str:
         """A path that goes on meaning what this one means now."""
         return path
@@ -78,6 +90,47 @@ class Store:
     def target(self, path: str) -> str:
         """The file that a save to `path` replaces. Raises FormatError if none may."""
         return path
+
+
+class StoreWrapper(Store):
+    """Reads through another store. A kind changes how files are opened."""
+
+    def __init__(self, inner: Store) -> None:
+        self.inner = inner
+
+    @property
+    def can_list(self) -> bool:  # type: ignore[override]
+        return self.inner.can_list
+
+    @property
+    def holds_runs(self) -> bool:  # type: ignore[override]
+        return self.inner.holds_runs
+
+    def version(self, path: str) -> Hashable:
+        return self.inner.version(path)
+
+    def names(self, folder: str) -> list[str] | None:
+        return self.inner.names(folder)
+
+    def seems_folder(self, path: str) -> bool:
+        return self.inner.seems_folder(path)
+
+    def guess(self, paths: Iterable[str]) -> str | None:
+        return self.inner.guess(paths)
+
+    def glance(self, path: str, soon: str = "") -> Store:
+        wrapper = copy(self)
+        wrapper.inner = self.inner.glance(path, soon)
+        return wrapper
+
+    def each(self, fn: Callable[[Any], T], items: Iterable[Any]) -> list[T]:
+        return self.inner.each(fn, items)
+
+    def absolute(self, path: str) -> str:
+        return self.inner.absolute(path)
+
+    def real(self, path: str) -> str:
+        return self.inner.real(path)
 
 
 class Location(NamedTuple):
@@ -104,6 +157,11 @@ class Location(NamedTuple):
     def read(self) -> bytes:
         file = self.open()
         return file.head(file.size)
+
+
+def spare_name(name: str, tag: str) -> str:
+    """A name that no other writer uses."""
+    return f".new-{tag}".join(os.path.splitext(name))
 
 
 class Draft:
@@ -151,11 +209,15 @@ class Draft:
         return os.path.join(self.folder, name)
 
     def spare(self, name: str) -> str:
-        return f".new-{self.tag}".join(os.path.splitext(name))
+        return spare_name(name, self.tag)
 
     def vacant(self, name: str, delegated: bool = False) -> str:
         """What to call a part, so that it replaces none that another version needs."""
         return name if self.store.version(self.final(name)) is None else self.spare(name)
+
+    def interim_names(self, parts: list[str]) -> list[str]:
+        """Other names that `commit` may give the parts for a while."""
+        return []
 
     def commit(self, parts: list[str], index: str, listing: Listing, rivals: list[str]) -> set[str]:
         """Make the written index live with all its parts, or none. Returns what they are called.

@@ -4,8 +4,9 @@ from base64 import b64encode
 from urllib.parse import unquote, urlsplit
 
 from float_array.errors import FormatError
-from float_array.storage.client import Client, Options, client_for, without_secrets
+from float_array.storage.client import Client, client_for, without_secrets
 from float_array.storage.served import Served, not_served
+from float_array.storage.settings import with_headers
 from float_array.storage.store import Location
 
 
@@ -35,14 +36,8 @@ class WebStore(Served):
             raise not_served(path)
         options = self.options
         if self._login:
-            options = with_header(options, f"Basic {b64encode(self._login.encode()).decode()}")
+            login = b64encode(self._login.encode()).decode()
+            options = with_headers(options, {"authorization": f"Basic {login}"})
         if path == self.path != self._spelled:  # a signature is of the very spelling
             return client_for(self._spelled + self._query, options), ""
         return client_for(f"{self._root}/{self._query}", options), path[len(self._root) + 1 :]
-
-
-def with_header(options: Options, authorization: str) -> Options:
-    """The client drops this header when it is redirected to another host."""
-    settings = dict(options.get("client_options") or {})
-    headers = {"authorization": authorization, **settings.get("default_headers", {})}
-    return {**options, "client_options": settings | {"default_headers": headers}}

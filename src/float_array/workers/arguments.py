@@ -21,9 +21,7 @@ from float_array.kernels.memory import copy_of, is_frozen
 from float_array.sources.foreign.protocol import is_float_array
 from float_array.sources.keeping import snapshot
 from float_array.sources.source import Source, owned
-from float_array.storage.addresses import Address
-from float_array.storage.segments import new_descriptor
-from float_array.workers.residents import Claim, residents
+from float_array.workers.residents import Claim, lower_flag, raise_flag, residents
 
 MAX_DEPTH = 100
 _MOST_GROUPS = 8
@@ -76,9 +74,9 @@ class PerWorker(Generic[T]):
         held.pending = list(filter(None, [join(held.pending)]))
         # The workers of each process pool that have built it, and so need its arrays no more.
         self._builders = weakref.WeakKeyDictionary[Executor, set[int]]()
-        self._sign = new_descriptor()
         self._key = (_process_name(os.getpid()), next(_numbers))
         _living.add(self._key[1])
+        self._sign = raise_flag(self._key[1])
         weakref.finalize(self, _retire, self._key).atexit = False
 
     def __reduce__(self) -> NoReturn:
@@ -95,6 +93,8 @@ def _process_name(pid: int) -> bytes:
 
 def _retire(key: tuple[bytes, int]) -> None:
     _living.discard(key[1])
+    if key[0] == _process_name(os.getpid()):
+        lower_flag(key[1])
     residents.forget(key)
 
 
@@ -159,7 +159,7 @@ class Arguments:
         self.arrays += inner.arrays
         self.pending += inner.pending
         self._ends += [start, *[start + end for end in inner._ends]]
-        claim = Claim(*handle._key, frozenset(_living), Address.of(handle._sign))
+        claim = Claim(*handle._key, frozenset(_living), handle._sign)
         built = Built(claim, inner.of(handle._build), start, len(self.arrays))
         self.handles.append((handle, built))
         return built

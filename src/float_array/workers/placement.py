@@ -12,8 +12,12 @@ from float_array.kernels.memory import address_of, memory_of
 from float_array.sources.source import InMemory, Source
 from float_array.sources.views import beneath, seen_through
 from float_array.sources.writing import write_sources
+from float_array.storage.addresses import Address
+from float_array.storage.files import FileHandle
 from float_array.storage.mapping import Backing, Descriptor, Mapped
 from float_array.storage.segments import LARGE, Segment, new_descriptor
+
+_MOST_FILES = 32  # whose descriptors one call holds open
 
 
 class Place(NamedTuple):
@@ -83,7 +87,7 @@ class Placer:
     """Finds or makes the places of frozen, ready sources, and holds their descriptors open."""
 
     def __init__(self) -> None:
-        self.descriptors: dict[Backing, Descriptor] = {}
+        self.descriptors: dict[Backing, Descriptor | Address] = {}
 
     def place(self, sources: Sequence[Source]) -> list[Place | None]:
         """Copies those that have no place to one new segment, unless all of them are small."""
@@ -100,7 +104,10 @@ class Placer:
         if place is None:
             return False
         if place.origin not in self.descriptors:
-            descriptor = place.origin.descriptor()
+            origin = place.origin
+            # Past the limit on descriptors, a worker opens a file by its own path.
+            by_path = isinstance(origin, FileHandle) and len(self.descriptors) >= _MOST_FILES
+            descriptor = origin.address() if by_path else origin.descriptor()  # type: ignore[attr-defined]
             if descriptor is None:
                 return False
             self.descriptors[place.origin] = descriptor

@@ -55,7 +55,7 @@ class ProcessJob(ExecutorJob[Any]):
         super().__init__(fn, (held,), executor)
         self._check = check
         self._sent: Work | None = None  # kept until the reply, and its segments with it
-        self._descriptors: list[Descriptor] = []
+        self._descriptors: list[Descriptor | Address] = []
         self._output: Descriptor | None = None
         self._awaited: Cell[Any] | None = None
         self._builders: list[set[int]] = []  # of each `per_worker` among its arguments
@@ -117,7 +117,7 @@ class ProcessJob(ExecutorJob[Any]):
             return numbers[place.origin], source.shape, source.dtype, place.offset, place.strides
 
         arrays = [described(source, next(places)) if source else None for source in sources]
-        return [Address.of(descriptor) for descriptor in self._descriptors], arrays
+        return [x if isinstance(x, Address) else Address.of(x) for x in self._descriptors], arrays
 
     def receive(self, future: Future[Any]) -> None:
         output, self._output, self._descriptors = self._output, None, []

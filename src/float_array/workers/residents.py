@@ -1,5 +1,6 @@
 """What `per_worker` has built in this process, kept for as long as its handle lives."""
 
+import os
 from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple
@@ -7,7 +8,36 @@ from typing import Any, NamedTuple
 from float_array._runtime.cell import Cell
 from float_array._runtime.lifetime import after_fork
 from float_array.storage.addresses import Address
+from float_array.storage.mapping import Descriptor
+from float_array.storage.segments import new_descriptor
 from float_array.workers.sweeping import sweeper
+
+
+class Flag(NamedTuple):
+    """One byte of its owner's shared memory, which is 1 for as long as a handle lives."""
+
+    table: Address
+    number: int
+
+    def is_current(self) -> bool:
+        try:
+            table = self.table.open(os.O_RDONLY)
+        except OSError:
+            return False
+        return os.pread(table.fd, 1, self.number) == b"\1"
+
+
+_tables: dict[int, Descriptor] = {}  # by process, so that all its handles take one descriptor
+
+
+def raise_flag(number: int) -> Flag:
+    table = _tables.get(os.getpid()) or _tables.setdefault(os.getpid(), new_descriptor())
+    os.pwrite(table.fd, b"\1", number)
+    return Flag(Address.of(table), number)
+
+
+def lower_flag(number: int) -> None:
+    os.pwrite(_tables[os.getpid()].fd, b"\0", number)
 
 
 class Claim(NamedTuple):
@@ -16,7 +46,7 @@ class Claim(NamedTuple):
     owner: bytes  # stands for the handle's process
     number: int
     living: frozenset[int]  # the numbers of all that process's handles
-    sign: Address  # a descriptor that closes with the handle
+    sign: Flag
 
 
 class _Residents:

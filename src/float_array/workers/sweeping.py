@@ -7,12 +7,16 @@ import gc
 import threading
 import time
 from collections.abc import Callable
+from typing import Protocol
 
 from float_array._runtime.lifetime import after_fork
 from float_array._runtime.pool import start_thread
-from float_array.storage.addresses import Address
 
 _SECONDS = 0.2
+
+
+class Watched(Protocol):
+    def is_current(self) -> bool: ...
 
 
 class _Sweeper:
@@ -21,10 +25,10 @@ class _Sweeper:
 
     def _reset(self) -> None:
         self._lock = threading.Lock()
-        self._watched: dict[Address, Callable[[], bool | None]] = {}
+        self._watched: dict[Watched, Callable[[], bool | None]] = {}
         self._running = False
 
-    def watch(self, address: Address, forget: Callable[[], bool | None]) -> None:
+    def watch(self, address: Watched, forget: Callable[[], bool | None]) -> None:
         """Call `forget` once it has closed. It gives True if it left work for the collector."""
         with self._lock:
             self._watched[address] = forget

@@ -5,15 +5,20 @@ Each piece of a tensor, and each other value, is a `torch.save` archive inside a
 
 import os
 import re
+import weakref
 from collections.abc import Iterable
+from functools import cache, partial
 from itertools import count, pairwise
+from math import prod
 from typing import Any
 
 from float_array._runtime.parallel import parallel_for
 from float_array._runtime.text import quoted
 from float_array.arrays.base import BaseFloatArray, source_of
 from float_array.arrays.chunked import ChunkedFloatArray
+from float_array.arrays.origin import Damage
 from float_array.arrays.weight_map import WeightMap
+from float_array.checkpoints.formats import safetensors
 from float_array.checkpoints.formats.dcp_metadata import Extent, Item, read_items
 from float_array.checkpoints.formats.pickled_arrays import stored_dtype
 from float_array.checkpoints.formats.pickled_trees import Unpickled, as_map, values_of_pickles
@@ -41,12 +46,23 @@ def read(file: Bytes) -> WeightMap:
         window.name = f"The piece of {quoted(name)} in {window.name}"
         return window
 
+    @cache
+    def safetensors_at(where: str, offset: int) -> WeightMap:
+        return safetensors.read(Window(files[where], offset, files[where].size - offset))
+
+    def unzipped(name: str, extent: Extent, sizes: Shape, dtype: DType) -> Source:
+        found = safetensors_at(extent.file, extent.offset).get(name)
+        if found is None or (found.shape, found.dtype) != (sizes, dtype):
+            raise corrupt(files[extent.file], f"it lacks the listed piece of {quoted(name)}")
+        return source_of(found)
+
     values_in: dict[str, list[tuple[int, int]]] = {}
     for where, offset, length in (x.pieces[(), ()] for x in items.values() if x.dtype is None):
         values_in.setdefault(where, []).append((offset, offset + length))
     parallel_for(lambda where: files[where].will_read(values_in[where]), values_in, _AT_ONCE)
     others = {name: span(name, x.pieces[(), ()]) for name, x in items.items() if x.dtype is None}
     values, skipped = values_of_pickles(file, {name: _opened(x) for name, x in others.items()})
+    pieces: list[_Archived] = []
     for name, item in items.items():
         if item.dtype is None:
             continue
@@ -59,10 +75,33 @@ def read(file: Bytes) -> WeightMap:
                 f"The pieces of {quoted(name)} that {file.name} lists do not cover it exactly "
                 "once. If each rank wrote its own metadata, keep that of all ranks of one save."
             )
-        parts = [_Archived(span(name, x), sizes, dtype) for (_, sizes), x in item.pieces.items()]
+        parts = [
+            unzipped(name, x, sizes, dtype)
+            if _is_bare(item, sizes, x)
+            else _Archived(span(name, x), sizes, dtype)
+            for (_, sizes), x in item.pieces.items()
+        ]
         values[name] = ChunkedFloatArray(Tiled(item.shape, dtype, boxes, parts))
+        pieces += [part for part in parts if isinstance(part, _Archived)]
     stored = sum(each.size for each in files.values())
-    return lacking(as_map(file, _nested(file, items, values)), file, skipped, stored)
+    weights = as_map(file, _nested(file, items, values))
+    tests = tuple(partial(_test_piece, weakref.ref(piece)) for piece in pieces)
+    weights._origin = weights._origin._replace(unverified=tests)
+    return lacking(weights, file, skipped, stored)
+
+
+def _test_piece(reference: "weakref.ref[_Archived]") -> Damage | None:
+    if (piece := reference()) is None:
+        return None
+    span = piece._span
+    try:
+        archive = Archive(span)
+        for member in archive.members:
+            archive.span(member)
+        failed = [found for test in archive.unverified if (found := test())]
+    except FormatError as error:
+        return Damage(span, 0, 0, error)
+    return Damage(span, 0, 0, corrupt(span, "it fails its checksum")) if failed else None
 
 
 def _all_metadata(file: Bytes) -> Iterable[Bytes]:
@@ -104,13 +143,25 @@ def _open_files(file: Bytes, items: dict[str, Item]) -> dict[str, Bytes]:
             raise _missing(file, name) from None
 
     parallel_for(open_one, dict.fromkeys(extent.file for extent, _ in extents), _AT_ONCE)
-    for (one, name), (other, next_name) in pairwise(extents):
+    bare = {
+        x for item in items.values() for (_, n), x in item.pieces.items() if _is_bare(item, n, x)
+    }
+    for (one, name), (other, next_name) in pairwise(x for x in extents if x[0] not in bare):
         if one.file == other.file and one.offset + one.length > other.offset:
             raise corrupt(file, f"{quoted(name)} overlaps {quoted(next_name)}")
     for (where, offset, length), name in extents:
         if offset + length > files[where].size:
             raise cut_short(files[where], quoted(name), offset + length)
     return files
+
+
+def _is_bare(item: Item, sizes: Shape, extent: Extent) -> bool:
+    """With `SerializationFormat.SAFETENSORS`, a file's tensors are one such file, at its end.
+
+    Each piece then has that file's offset, and the length of its values, which no zip could have.
+    """
+    dtype = None if item.dtype is None else stored_dtype(item.dtype)
+    return dtype is not None and extent.length == prod(sizes) * dtype.itemsize
 
 
 def _missing(file: Bytes, name: str) -> FormatError:

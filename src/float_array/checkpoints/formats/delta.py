@@ -36,7 +36,7 @@ from float_array.sources.source import Source
 from float_array.sources.steps import RESHAPE
 from float_array.sources.viewing import take_step
 from float_array.storage.bytes import Bytes
-from float_array.storage.content import Advance, Content
+from float_array.storage.content import Advance, Content, Parts
 from float_array.storage.store import Location
 
 DELTA = "model.delta"
@@ -174,7 +174,12 @@ class Delta:
         return strata | {name: strata[first] for name, first in self._ties.items()}
 
 
-def read(file: Bytes, place: Location, load_full: Callable[[Location], WeightMap]) -> WeightMap:
+def read(
+    file: Bytes,
+    place: Location,
+    load_full: Callable[[Location], WeightMap],
+    open_delta: Callable[[Location], Bytes],
+) -> WeightMap:
     """The whole weights of the delta at `place`, lazily. Reads the headers of all its chain."""
     top, store = Delta(file), place.store
     channel = Location(store, os.path.dirname(store.real(os.path.dirname(place.path) or ".")))
@@ -183,7 +188,7 @@ def read(file: Bytes, place: Location, load_full: Callable[[Location], WeightMap
         strata = strata_of(load_full(needed))
         for number in top.chain[1:]:
             needed = channel.child(f"{number}/{DELTA}")
-            strata = Delta(needed.open()).applied_to(strata)
+            strata = Delta(open_delta(channel.child(str(number)))).applied_to(strata)
     except (FileNotFoundError, NotADirectoryError):
         raise missing_file(needed.path) from None
     except DTypeError as error:
@@ -262,12 +267,19 @@ class DeltaFile(Content):
         start = _START.pack(_MARK, _VERSION, zlib.crc32(packed + table), len(packed), len(table))
         self._parts = [start, packed, table, *(frame for x in changed for frame in x.frames)]
         self.size = sum(map(len, self._parts))
+        self._lengths = [
+            (name, sum(map(len, x.frames))) for name, x in tensors.items() if isinstance(x, Changed)
+        ]
         new = [x.kind.flat for x in changed if x.is_new]
         self.is_within_limits = (
             len(text) <= _most_header(len(packed))
             and len(packed) + len(table) <= MAX_HEADER_BYTES
             and sum(size * dtype.itemsize for size, dtype in new) <= most_unpacked(self.size)
         )
+
+    def parts(self) -> Parts:
+        header = sum(map(len, self._parts[:3]))
+        return [("", header), *self._lengths]
 
     def write(self, stream: IO[bytes], advance: Advance) -> None:
         for part in self._parts:

@@ -84,10 +84,10 @@ class _Decoded(Source):
 
     def __init__(self, source: Source, decoder: Decoder) -> None:
         super().__init__(source.shape, source.dtype, [source])
-        self._source, self._decoder = source, decoder
+        self.source, self._decoder = source, decoder
 
     def read(self, region: Region) -> Reading:
-        return np.asarray(self._decoder((yield self._source, region)))
+        return np.asarray(self._decoder((yield self.source, region)))
 
 
 class _Strided(View):

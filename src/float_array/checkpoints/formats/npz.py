@@ -6,10 +6,8 @@ that, it is a member.
 
 import io
 import json
-import os
 import zipfile
 from collections.abc import Mapping
-from functools import partial
 from typing import IO
 
 import numpy as np
@@ -66,8 +64,7 @@ def read(archive: Archive) -> WeightMap:
             f"{file.name} is a zip archive, but neither an npz nor a torch file. "
             "Unzip it, and load the checkpoint inside."
         )
-    if not archive.all_tested:  # by its name, or a materialized map would keep it on the disk
-        weights._origin = Origin(unverified=partial(file.beside, os.path.basename(file.path)))
+    weights._origin = Origin(unverified=tuple(archive.unverified))
     return lacking(weights, file, skipped + archive.trailing)
 
 

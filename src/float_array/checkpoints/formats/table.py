@@ -11,7 +11,6 @@ from float_array.checkpoints.formats import safetensors
 from float_array.errors import FormatError
 from float_array.storage.bytes import Bytes
 from float_array.storage.content import Content
-from float_array.storage.store import Location
 
 
 class Format(NamedTuple):
@@ -21,8 +20,8 @@ class Format(NamedTuple):
     read: Callable[[Bytes], WeightMap]  # reads only headers
     write: Callable[[Mapping[str, BaseFloatArray], Mapping[str, str]], Content] | None = None
     shards: bool = False  # whether a save may be split, and written by an executor
-    # For one that builds on other checkpoints: it also gets its place, and a way to open those.
-    read_at: Callable[[Bytes, Location, Callable[[Location], WeightMap]], WeightMap] | None = None
+    # For one that builds on other checkpoints: it also gets its place, and ways to open those.
+    read_at: Callable[..., WeightMap] | None = None
 
 
 def _later(module: str, function: str = "read") -> Callable[..., Any]:

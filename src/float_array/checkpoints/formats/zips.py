@@ -2,20 +2,25 @@
 
 import json
 import struct
-import sys
+import weakref
 import zipfile
 import zlib
+from collections.abc import Callable
 from itertools import pairwise
 from typing import Any, TypeVar
 
+import numpy as np
+
+from float_array._runtime.scope import stop_if_asked
 from float_array._runtime.text import quoted
-from float_array.arrays.weight_map import WeightMap
+from float_array.arrays.origin import Damage
 from float_array.checkpoints.formats.cursor import Cursor
 from float_array.checkpoints.formats.deflated import Deflated, Scratch
 from float_array.checkpoints.formats.limits import MAX_HEADER_BYTES, MAX_TENSORS
 from float_array.checkpoints.formats.problems import corrupt, cut_short, over_limit, trailing
 from float_array.errors import FormatError
 from float_array.kernels.memory import ALIGNMENT
+from float_array.storage.ahead import Need, ReadAhead
 from float_array.storage.bytes import Bytes, Window
 
 # What stands before each member: a signature, and at its end the lengths of two more fields.
@@ -26,6 +31,7 @@ _TAIL_BYTES = _END_BYTES + (1 << 16)  # in which zipfile looks for it
 _LOCATOR, _ZIP64_END_BYTES = struct.Struct("<4s4xQ4x"), 56  # the two records before it, in zip64
 # Checksums are tested on opening where that costs about as much as finding the members.
 _SMALL_MEMBER, _SMALL_FILE = 4096, 1 << 20
+_STEP_BYTES = 1 << 20
 _ENCRYPTED = 1
 _ZIP64_FIELD_BYTES = 20
 _PADDING_FIELD = 0xD935  # the number under which zip tools know padding
@@ -34,14 +40,26 @@ _BEST_RATIO = 1032  # of deflate
 AnyBytes = TypeVar("AnyBytes", bytes, bytearray)
 
 
-def verified(weights: WeightMap) -> WeightMap:
-    """`weights`, once its file has passed the checksums that `load` left out. Reads it all."""
-    if weights._origin.unverified is not None:
-        file = weights._origin.unverified()
-        stream: Any = Cursor(file, "its members", sys.maxsize)
-        if (member := zipfile.ZipFile(stream).testzip()) is not None:
-            raise corrupt(file, f"{quoted(member)} fails its checksum")
-    return weights
+def _test_crc(file: Bytes | None, start: int, member: zipfile.ZipInfo) -> Damage | None:
+    """Of a stored member. With no file, no tensor can read from it any more."""
+    if file is None:
+        return None
+    stop, crc = start + member.file_size, 0
+    with ReadAhead([[Need(file, start, stop)]] if file.far else [], again=True):
+        for at in range(start, stop, _STEP_BYTES):
+            stop_if_asked()
+            part = np.empty(min(_STEP_BYTES, stop - at), np.uint8).data
+            file.read_into(at, part, member.filename)
+            crc = zlib.crc32(part, crc)
+    cause = f"{quoted(member.filename)} fails its checksum"
+    return None if crc == member.CRC else Damage(file, start, stop, corrupt(file, cause))
+
+
+def _crc_test(span: Bytes, member: zipfile.ZipInfo) -> Callable[[], Damage | None]:
+    """It does not hold the file, or a materialized map would keep a replaced one on the disk."""
+    file, start = span.beneath(0)
+    reference = weakref.ref(file)
+    return lambda: _test_crc(reference(), start, member)
 
 
 def _several(file: Bytes) -> FormatError:
@@ -104,7 +122,7 @@ class Archive:
         file.will_read(map(_start_of, members))
         self._scratch, self._scratch_size = Scratch(), 0
         self._spans: dict[str, Bytes] = {}
-        self.all_tested = True
+        self.unverified: list[Callable[[], Damage | None]] = []  # of members in use
 
     def span(self, name: str) -> Bytes:
         if name not in self._spans:
@@ -114,8 +132,8 @@ class Archive:
             if isinstance(span, Window):  # the others are tested as they are unpacked
                 if span.size <= _SMALL_MEMBER or self.file.size <= _SMALL_FILE:
                     self._tested(name, span.read(0, span.size))
-                else:
-                    self.all_tested = False
+                elif self.members[name].CRC:
+                    self.unverified.append(_crc_test(span, self.members[name]))
         return self._spans[name]
 
     def content(self, name: str) -> bytes:

@@ -6,12 +6,11 @@ from typing import Any, NoReturn
 
 from float_array.errors import DTypeError, ShapeError
 from float_array.kernels.dtypes import DType, Shape
-from float_array.kernels.regions import Region, extent
+from float_array.kernels.regions import Region, extent, whole
 from float_array.sources.foreign.exporters import from_exporter, is_from
 from float_array.sources.foreign.torch_tensors import numpy_dtype
 from float_array.sources.keeping import snapshot
 from float_array.sources.source import Source
-from float_array.sources.tiled import box_at
 
 DTENSORS = "torch.distributed.tensor"
 
@@ -32,9 +31,8 @@ def local_part(tensor: Any) -> tuple[Region, Any]:
         return (), local.reshape(-1)[:0]
     if hasattr(local, "trigger_wait"):  # the result of a collective that is still under way
         local = local.trigger_wait()
-    chunks = tensor.__create_chunk_list__()
-    box = box_at(chunks[0].offsets, chunks[0].sizes) if len(chunks) == 1 else None
-    if box is None or extent(box) != tuple(local.shape) or _is_interleaved(tensor, box):
+    box = _box_of(tensor)
+    if box is None or extent(box) != tuple(local.shape):
         raise ShapeError(
             f"This rank's part, of shape {tuple(local.shape)}, is not one box where torch's "
             f"placements {tensor.placements} would put it. Give it plain Shard placements, with "
@@ -43,19 +41,27 @@ def local_part(tensor: Any) -> tuple[Region, Any]:
     return box, local
 
 
-def _is_interleaved(tensor: Any, box: Region) -> bool:
-    """A strided shard is one box under FSDP2. Alone it is several, and torch names a wrong one."""
-    torch, library = sys.modules["torch"], sys.modules[DTENSORS]
-    for axis in {p.dim for p in tensor.placements if hasattr(p, "split_factor")}:
-        along = [
-            p if getattr(p, "dim", None) == axis else library.Replicate() for p in tensor.placements
-        ]
-        shape = [size if i == axis else 1 for i, size in enumerate(tensor.shape)]
-        positions = torch.arange(shape[axis]).reshape(shape)
-        held = library.distribute_tensor(positions, tensor.device_mesh, along, src_data_rank=None)
-        if held.to_local().flatten().tolist() != list(range(box[axis].start, box[axis].stop)):
-            return True
-    return False
+def _box_of(tensor: Any) -> Region | None:
+    """Each mesh axis cuts what the ones before it left, as `torch.chunk` does.
+
+    FSDP2 over tensor parallel cuts after the later axes, and calls that a strided shard. torch's
+    own offsets for those are wrong where the rows do not divide evenly.
+    """
+    mesh, box = tensor.device_mesh, list(whole(tuple(tensor.shape)))
+    shards = [(i, p) for i, p in enumerate(tensor.placements) if hasattr(p, "dim")]
+    cut_into = [1] * len(box)
+    while shards:
+        due = (x for x in shards if getattr(x[1], "split_factor", 1) in (1, cut_into[x[1].dim]))
+        if (shard := next(due, None)) is None:
+            return None
+        shards.remove(shard)
+        axis, dim = shard[0], shard[1].dim
+        start, stop = box[dim].start, box[dim].stop
+        size = -((start - stop) // mesh.size(axis))
+        first = min(stop, start + size * mesh.get_coordinate()[axis])
+        box[dim] = slice(first, min(stop, first + size))
+        cut_into[dim] *= mesh.size(axis)
+    return tuple(box)
 
 
 class Sharded(Source):

@@ -1,0 +1,37 @@
+"""Checksums that `load` leaves untested, because testing them takes a read of the whole file."""
+
+from collections.abc import Iterator
+
+from float_array._runtime.parallel import parallel_for
+from float_array._runtime.text import listed
+from float_array.arrays.origin import Damage
+from float_array.arrays.weight_map import WeightMap
+from float_array.errors import FormatError
+from float_array.sources.source import Source
+from float_array.sources.stored import FileTensor
+
+
+def verified(weights: WeightMap) -> WeightMap:
+    """`weights`, once its files have passed those checksums. Reads them all."""
+    for _, error in damage_in(weights):
+        raise error
+    return weights
+
+
+def damage_in(weights: WeightMap) -> Iterator[tuple[list[str], FormatError]]:
+    """Each checksum that fails, with the names of the tensors that it covers."""
+    found: list[Damage | None] = []
+    parallel_for(lambda test: found.append(test()), weights._origin.unverified)
+    for damage in sorted(filter(None, found), key=lambda each: str(each.error)):
+        names = [n for n, x in weights.items() if _lies_in(x._fa_source.settled(), damage)]
+        holds = f" It holds {listed(names, 5)}." if names else ""
+        yield names, FormatError(f"{damage.error}{holds}")
+
+
+def _lies_in(source: Source, damage: Damage) -> bool:
+    while not isinstance(source, FileTensor):
+        inner = getattr(source, "source", None) or source.packed
+        if inner is None:
+            return False
+        source = inner.settled()
+    return source.file is damage.file and damage.start <= source.offset < damage.stop

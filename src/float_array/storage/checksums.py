@@ -1,0 +1,175 @@
+"""Checksums of a file's blocks: computed while it is written, and tested while it is read.
+
+A file is a sequence of named parts, such as a header and each tensor. Each part is cut into blocks,
+so that a reader tests little more than it reads, and an error can name the damaged tensor.
+"""
+
+import os
+import threading
+from bisect import bisect_left, bisect_right
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from types import SimpleNamespace
+from typing import IO, Any
+
+import numpy as np
+import xxhash
+
+from float_array._runtime.parallel import parallel_for
+from float_array._runtime.text import quoted
+from float_array.errors import FormatError
+from float_array.storage.ahead import Need, ReadAhead
+from float_array.storage.bytes import Bytes
+from float_array.storage.content import Advance, Content, Parts
+
+BLOCK_BYTES = 1 << 20  # a part of the format
+_DIGEST_BYTES = 8
+
+
+class Checksums:
+    """The XXH3-64 of each block. An instance that tests a file belongs to one opening of it."""
+
+    def __init__(self, parts: Parts, digests: bytes | None = None) -> None:
+        self.parts = parts
+        self.edges, self._names = [0], list[str]()
+        for name, length in parts:
+            start = self.edges[-1]
+            ends = [*range(start + BLOCK_BYTES, start + length, BLOCK_BYTES), start + length]
+            self.edges += ends if length else []
+            self._names += [name] * len(ends) if length else []
+        self.count, self.size = len(self._names), self.edges[-1]
+        self.digests = bytearray(digests or _DIGEST_BYTES * self.count)
+        self._tested = bytearray(self.count)
+
+    @classmethod
+    def from_json(cls, fields: Any) -> "Checksums":
+        """Raises ValueError, TypeError or KeyError for what `to_json` would not give."""
+        parts = [(name, length) for name, length in fields["parts"]]
+        digests = bytes.fromhex(fields["xxh3"])
+        if not all(type(name) is str and type(n) is int and n >= 0 for name, n in parts) or (
+            len(digests) != _DIGEST_BYTES * sum(-(-n // BLOCK_BYTES) for _, n in parts)
+        ):
+            raise ValueError("The checksums do not match the parts.")
+        return cls(parts, digests)
+
+    def to_json(self) -> dict[str, Any]:
+        return {"parts": self.parts, "xxh3": self.digests.hex()}
+
+    def blocks_in(self, start: int, stop: int) -> range:
+        """The numbers of the blocks that these bytes touch."""
+        first = bisect_right(self.edges, start) - 1
+        return range(first, bisect_left(self.edges, stop) if start < stop else first)
+
+    def set(self, block: int, digest: bytes) -> None:
+        self.digests[_DIGEST_BYTES * block : _DIGEST_BYTES * (block + 1)] = digest
+
+    def compute(self, fd: int, block: int) -> bytes:
+        start, stop = self.edges[block : block + 2]
+        return xxhash.xxh3_64_digest(os.pread(fd, stop - start, start))
+
+    def _matches(self, block: int, content: Any) -> bool:
+        expected = self.digests[_DIGEST_BYTES * block : _DIGEST_BYTES * (block + 1)]
+        return xxhash.xxh3_64_digest(content) == expected
+
+    def read(self, file: Bytes, read: Callable[[int, Any], None], offset: int, out: Any) -> None:
+        """Fill `out` by calling `read`, once the blocks that it touches have passed their test."""
+        blocks = self.blocks_in(offset, offset + len(out))
+        if self._tested.find(0, blocks.start, blocks.stop) < 0:
+            read(offset, out)
+            return
+        start, stop = self.edges[blocks.start], self.edges[blocks.stop]
+        whole = out if stop - start == len(out) else np.empty(stop - start, np.uint8)
+        read(start, whole)
+        for block in blocks:
+            content = whole[self.edges[block] - start : self.edges[block + 1] - start]
+            if not self._matches(block, content):
+                raise checksum_error(file, self._names[block])
+            self._tested[block] = 1
+        if whole is not out:
+            np.asarray(out)[:] = whole[offset - start :][: len(out)]
+
+    def test(self, file: Bytes, start: int, stop: int) -> None:
+        """Read those blocks of `file`, which uses these checksums, that are not yet tested."""
+        blocks = self.blocks_in(start, stop)
+        if self._tested.find(0, blocks.start, blocks.stop) >= 0:
+            untested = [block for block in blocks if not self._tested[block]]
+            parallel_for(lambda block: self._content(file, block), untested)
+
+    def damaged_parts(self, file: Bytes) -> list[str]:
+        """The names of the parts that fail. Reads all of `file`, which uses no checksums itself."""
+        failed: list[int] = []
+
+        def test(block: int) -> None:
+            if not self._matches(block, self._content(file, block)):
+                failed.append(block)
+
+        with ReadAhead([[Need(file, 0, self.size)]] if file.far and self.size else []):
+            parallel_for(test, range(self.count))
+        return list(dict.fromkeys(self._names[block] for block in sorted(failed)))
+
+    def _content(self, file: Bytes, block: int) -> memoryview:
+        start, stop = self.edges[block : block + 2]
+        content = np.empty(stop - start, np.uint8).data
+        file.read_into(start, content, self._names[block] or file.name)
+        return content
+
+
+def checksum_error(file: Bytes, part: str) -> FormatError:
+    return FormatError(
+        f"{file.name} is damaged, or was edited: {quoted(part) if part else 'its content'} fails "
+        "its checksum. Restore the file from a copy, or use another version."
+    )
+
+
+class Checksummed(Content):
+    """A content whose `checksums` are complete once it has been written."""
+
+    def __init__(self, content: Content) -> None:
+        self.content, self.size = content, content.size
+        self.checksums = Checksums(content.parts())
+
+    def write(self, stream: IO[bytes], advance: Advance) -> None:
+        hasher, position = xxhash.xxh3_64(), 0
+
+        def write(data: Any) -> None:
+            nonlocal position
+            stream.write(data)
+            view = memoryview(data)
+            for block, length, is_last in self._pieces(position, position + view.nbytes):
+                hasher.update(view[:length])
+                view, position = view[length:], position + length
+                if is_last:
+                    self.checksums.set(block, hasher.digest())
+                    hasher.reset()
+
+        tee: Any = SimpleNamespace(write=write)
+        self.content.write(tee, advance)
+
+    def fill(self, fd: int, advance: Advance, wrote: Any = None) -> None:
+        """Reads each block back as soon as it is complete, while it is still in the cache."""
+        sums, lock = self.checksums, threading.Lock()
+        missing: list[int] = np.diff(sums.edges).tolist()
+
+        def hash_complete_blocks(offset: int, count: int) -> None:
+            for block, length, _ in self._pieces(offset, offset + count):
+                with lock:
+                    left = missing[block] = missing[block] - length
+                if not left:
+                    sums.set(block, sums.compute(fd, block))
+
+        self.content.fill(fd, advance, hash_complete_blocks)
+
+    def _pieces(self, start: int, stop: int) -> Iterator[tuple[int, int, bool]]:
+        """For each block in a span: its number, its bytes in the span, and whether it ends."""
+        edges = self.checksums.edges
+        for block in self.checksums.blocks_in(start, stop):
+            end = edges[block + 1]
+            yield block, min(stop, end) - max(start, edges[block]), end <= stop
+
+
+def compute_blocks(fd: int, parts: Parts, share: Sequence[int]) -> Iterable[tuple[int, str]]:
+    """The number and hex digest of each block in share `i` of `n`, given as `(i, n)`."""
+    sums, (index, shares) = Checksums(parts), share
+    found: list[tuple[int, str]] = []
+    blocks = range(sums.count * index // shares, sums.count * (index + 1) // shares)
+    parallel_for(lambda block: found.append((block, sums.compute(fd, block).hex())), blocks)
+    return found

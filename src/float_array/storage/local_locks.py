@@ -1,0 +1,151 @@
+"""Who is at work in a local folder, which several hosts may share.
+
+On NFS, an flock on a folder is seen on its own host alone, but mkdir is atomic for all. So a
+writer also names itself in a hidden folder. Its own host knows at once when it has died, and
+others go by how long that folder has been untouched.
+"""
+
+import fcntl
+import os
+import random
+import re
+import shutil
+import threading
+import time
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+from float_array._runtime.lifetime import after_fork
+from float_array._runtime.scope import stop_if_asked
+from float_array._runtime.text import printable
+from float_array.storage.mapping import Descriptor
+
+_OWNED = re.compile(r"\.float-array-[0-9a-f]{8}(?:-([0-9a-f]{8})-([0-9]{1,9}))?\.(partial|lock)")
+_EXPIRY_SECONDS = {"partial": 3600, "lock": 30}
+
+_ours: set[str] = set()  # the names that this process is using
+_held: dict[tuple[int, str], str] = {}  # the path of a lock, by thread and folder
+after_fork(_ours.clear)
+after_fork(_held.clear)
+
+
+def open_folder(path: str) -> Descriptor:
+    return Descriptor(os.open(path, os.O_RDONLY | os.O_DIRECTORY)).close_in_children()
+
+
+def _try_flock(descriptor: Descriptor) -> bool:
+    try:
+        fcntl.flock(descriptor.fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError as error:  # some file systems have no such locks
+        return not isinstance(error, BlockingIOError)
+    return True
+
+
+@contextmanager
+def host_lock(folder: str) -> Iterator[None]:
+    """Exclude the other processes of this host."""
+    descriptor = open_folder(folder)
+    try:
+        while not _try_flock(descriptor):  # a blocking flock would be deaf to Ctrl-C
+            stop_if_asked()
+            time.sleep(0.002)
+        yield
+    finally:
+        with suppress(OSError):  # closing is not enough: a child forked just now may have a copy
+            fcntl.flock(descriptor.fd, fcntl.LOCK_UN)
+        descriptor.close()
+
+
+@contextmanager
+def locked(folder: str) -> Iterator[None]:
+    """Exclude the savers of all hosts. A thread that has the lock may ask again."""
+    if (me := (threading.get_ident(), folder)) in _held:
+        yield
+        return
+    with host_lock(folder):
+        path = os.path.join(folder, owned_name(os.urandom(4).hex(), "lock"))
+        try:
+            # Of two who each create theirs and then look, at least one sees the other's.
+            while (lock := create_owned(path)) and remove_abandoned(folder) > 1:
+                remove_owned(path)
+                stop_if_asked()
+                time.sleep(random.Random().uniform(0.01, 0.1))
+            _held[me] = path
+            yield
+        finally:
+            if _held.pop(me, None) or os.path.basename(path) in _ours:
+                remove_owned(path)
+        lock.close()
+
+
+def check_lock(folder: str) -> None:
+    """If this thread has locked the folder, renew that lock, or raise if it has expired."""
+    try:
+        if path := _held.get((threading.get_ident(), folder)):
+            with suppress(PermissionError):
+                os.utime(path)
+    except FileNotFoundError:
+        raise TimeoutError(
+            f"The lock on {printable(folder)} expired after {_EXPIRY_SECONDS['lock']} s, and a "
+            "writer on another host took it. Retry the save."
+        ) from None
+
+
+def _host() -> str:
+    return f"{zlib.crc32(os.fsencode(os.uname().nodename)):08x}"
+
+
+def owned_name(tag: str, kind: str) -> str:
+    return f".float-array-{tag}-{_host()}-{os.getpid()}.{kind}"
+
+
+def create_owned(path: str) -> Descriptor:
+    """Create a folder with an `owned_name`. Keep the result open while it is in use."""
+    _ours.add(os.path.basename(path))
+    try:
+        os.mkdir(path)
+    except OSError as error:
+        _ours.discard(os.path.basename(path))
+        raise OSError(error.errno, error.strerror, os.path.dirname(path)) from None
+    _try_flock(descriptor := open_folder(path))
+    return descriptor
+
+
+def remove_owned(path: str) -> None:
+    shutil.rmtree(path, ignore_errors=True)
+    _ours.discard(os.path.basename(path))
+
+
+def remove_abandoned(folder: str) -> int:
+    """Remove what dead writers have left. Returns the number of locks that are in use."""
+    locks = 0
+    for match in filter(None, map(_OWNED.fullmatch, os.listdir(folder))):
+        path = os.path.join(folder, match[0])
+        with suppress(FileNotFoundError, NotADirectoryError):
+            if _is_abandoned(path, match):
+                shutil.rmtree(path, ignore_errors=True)
+            else:
+                locks += match[3] == "lock"
+    return locks
+
+
+def _is_abandoned(path: str, name: re.Match[str]) -> bool:
+    if name[0] in _ours:
+        return False
+    touched = os.stat(path).st_mtime
+    with suppress(PermissionError):  # another user's
+        if not _try_flock(open_folder(path)):
+            return False
+        touched = max([touched, *(entry.stat().st_mtime for entry in os.scandir(path))])
+    if name[1] == _host() and not _is_another_process(int(name[2])):
+        return True
+    return time.time() - touched > _EXPIRY_SECONDS[name[3]]
+
+
+def _is_another_process(pid: int) -> bool:
+    try:
+        os.kill(pid, 0)
+    except OSError as error:
+        return not isinstance(error, ProcessLookupError)
+    return pid != os.getpid()
