@@ -7,6 +7,8 @@ PYTEST = $(BIN)/python -m pytest -q -n 2 --dist loadfile
 MERGEKIT := --no-deps mergekit==0.1.5 immutables
 KERNELS := src/float_array/kernels
 OLDEST := numpy==2.1.3 ml-dtypes==0.5.0 tqdm==4.66.3 xxhash==3.5.0 backports.zstd==1.0.0
+OLDEST_TORCH := torch==2.6.0
+TORCH_TESTS := tests/ranks/test_collective.py tests/frameworks/test_torch.py
 # Beside tests/kernels, which tries every level, these run again on the kernels' NumPy twins.
 TWINNED := $(addprefix tests/,models/test_cast.py models/test_average.py models/test_compare.py \
 	sources/test_blockwise.py ops/test_chunked.py)
@@ -32,12 +34,17 @@ lint: $(VENV)/.dev
 	@# Tests start hundreds of processes, which may be forbidden to write bytecode.
 	$(BIN)/python -m compileall -q src
 
-# The same tests with the oldest versions of the required dependencies that pyproject.toml allows.
+# The same tests with the oldest versions of the dependencies that pyproject.toml allows.
 test-oldest: VENV = .venv-oldest
 test-oldest:
 	$(PYTHON) -m venv $(VENV)
 	$(VENV)/bin/python -m pip install --quiet --editable ".[dev]" $(OLDEST)
 	$(PYTEST)
+	@# The oldest torch has an environment of its own, since the tests' peers need a newer one.
+	$(PYTHON) -m venv $(VENV)-torch
+	$(VENV)-torch/bin/python -m pip install --quiet --editable ".[cloud]" $(OLDEST_TORCH) \
+		pytest pytest-timeout safetensors "moto[s3]" flask flask-cors
+	$(VENV)-torch/bin/python -m pytest -q $(TORCH_TESTS) -k "not e8m0"
 
 # The core's tests and the random graphs, on a Python such as python3.14t. The GIL must be off to
 # begin with, and an import that turns it on is an error.

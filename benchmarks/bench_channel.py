@@ -185,6 +185,15 @@ def deltas(scratch: Path) -> Iterator[Row]:
     yield Row("its extra memory", peak - without, "one copy and a tenth", 1024 * 1.1, 1, "MiB")
 
 
+def checksums(scratch: Path) -> Iterator[Row]:
+    weights = fa.WeightMap(bfloat16_gibibyte()).snapshot()
+    with fa.Channel(scratch / "checked", keep=1) as channel:
+        ours, plain = race(
+            lambda: channel.publish(weights).result(), lambda: fa.save(weights, scratch / "plain")
+        )
+    yield Row("a durable publish of 1 GiB, with checksums", ours, "fa.save", plain, 1 / 1.15)
+
+
 def traces(place: Path) -> dict[str, float]:
     status = Path("/proc/self/status").read_text()
     return {
@@ -221,4 +230,5 @@ def rows(scratch: Path) -> Iterator[Row]:
     yield from in_memory()
     yield from eight_followers()
     yield from deltas(scratch)
+    yield from checksums(scratch)
     yield from many_versions(scratch)

@@ -1,10 +1,13 @@
 import ctypes
+import itertools
 import multiprocessing
 import os
 import pickle
 import subprocess
 import sys
+import time
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from functools import partial
 
 import numpy as np
 import pytest
@@ -223,3 +226,11 @@ def test_more_versions_can_be_held_than_there_are_descriptors_and_all_go_at_the_
         eventually(lambda: traces() == before)
     """
     run_python(code, cwd=ROOT)
+
+
+def test_a_follower_that_keeps_reading_a_torn_list_waits_while_the_publisher_lives(monkeypatch):
+    publish(channel := fa.Channel(), 0)
+    pread, torn = os.pread, [True] * 50
+    monkeypatch.setattr(time, "monotonic", partial(next, itertools.count(0, 60)))
+    monkeypatch.setattr(os, "pread", lambda *a: pread(*a)[: -1 if torn and torn.pop() else None])
+    assert channel.versions() == [0] and not torn

@@ -175,3 +175,13 @@ def test_workers_read_its_pieces_themselves(tmp_path):
     with ProcessPoolExecutor(1) as pool:
         fa.save(weights, tmp_path / "model", executor=pool)
     same_bits(fa.load(tmp_path / "model")["w"], X)
+
+
+@pytest.mark.filterwarnings("ignore:.*single process")
+def test_pieces_that_are_stored_as_safetensors_are_read(tmp_path):
+    tensors = {"w": torch.rand(2, 3), "b": torch.rand(3).bfloat16()}
+    kind = dcp.filesystem.SerializationFormat.SAFETENSORS
+    writer = dcp.FileSystemWriter(tmp_path, serialization_format=kind)
+    dcp.save({**tensors, "step": 3}, storage_writer=writer, no_dist=True)
+    assert fa.digest(fa.load(tmp_path).select("w", "b").data()) == fa.digest(tensors)
+    assert fa.load(tmp_path).to_nested()["step"] == 3

@@ -1,6 +1,7 @@
 import json
 import multiprocessing
 import pickle
+import re
 from concurrent.futures import ProcessPoolExecutor
 
 import ml_dtypes
@@ -9,6 +10,7 @@ import pytest
 
 import float_array as fa
 from float_array.cli.main import main
+from float_array.models.adapter import _ModulePatterns
 from float_array.workers.recipes import Recipe
 from tests.models.adapters import by_hand, logits, reloaded, train, update
 from tests.support import ROOT, model_folder, random_view, run_python, same_bits, same_weights
@@ -333,3 +335,22 @@ def test_base_adapter_and_result_may_all_lie_in_a_bucket(bucket, tmp_path):
     folded = fa.load(f"{bucket}/out")
     np.testing.assert_allclose(folded["q.weight"], BASE["q.weight"] + update(adapter, "q"), 1e-5)
     same_weights(fa.apply_lora(BASE, f"{bucket}/adapter"), folded)
+
+
+def test_module_patterns_match_as_pefts_regular_expressions_do():
+    rng, words = np.random.default_rng(0), ["a", "b_a", "ab", "0", "a.b"]
+    for _ in range(200):
+        modules = [".".join(rng.choice(words, rng.integers(1, 4))) for _ in range(12)]
+        forms = [
+            str,
+            re.escape,
+            "^{}".format,
+            "{}$".format,
+            lambda x: x.replace("_", "."),
+            ".*{}".format,
+        ]
+        patterns = {forms[rng.integers(6)](module): i for i, module in enumerate(modules[:6])}
+        for module in modules:
+            first = (x for p, x in patterns.items() if re.match(rf"(.*\.)?({p})$", module))
+            assert _ModulePatterns(patterns).get(module, None) == next(first, None)
+    assert not _ModulePatterns({f"h.{i}.q": 1 for i in range(99)})._expressions

@@ -1,5 +1,6 @@
 """The methods and the indexing that people know from ndarrays, with NumPy as the oracle."""
 
+import tracemalloc
 from itertools import permutations, product
 
 import ml_dtypes
@@ -234,3 +235,17 @@ def test_numpys_dtype_by_position_and_its_idle_keywords_mean_what_they_do_there(
     for option in ("where", "initial"):
         with pytest.raises(TypeError, match=rf"max\(\) takes no {option}=\. Use x\.data"):
             x.max(**{option: True})
+
+
+@pytest.mark.parametrize("key", [np.s_[[1, 2], [3, 4]], np.s_[[1, 2], :, [3, 4]]], ids=str)
+@pytest.mark.parametrize("make", [fa.FloatBuffer, fa.asarray])
+def test_picking_from_a_strided_array_copies_only_what_it_picks(key, make):
+    values = np.arange(1 << 21, dtype=np.float32).reshape(128, 128, 128)
+    x = make(values)[:, :-1]
+    tracemalloc.start()
+    try:
+        picked = x[key].data()
+        assert tracemalloc.get_traced_memory()[1] < values.nbytes // 16
+    finally:
+        tracemalloc.stop()
+    assert np.array_equal(picked, values[:, :-1][key])

@@ -35,6 +35,7 @@ from float_array.storage.store import Draft, Location, Store
 from tests.support import PATIENCE, same_weights
 
 WORLD = 4
+IS_OLD = torch.__version__ < "2.9"  # as in `make test-oldest`
 
 
 class Run:
@@ -54,7 +55,8 @@ class Run:
         parallelize_module(model, self.grid["tp"], {"0": ColwiseParallel(), "1": RowwiseParallel()})
         fully_shard(model, mesh=self.grid["dp"])
         optimizer = torch.optim.AdamW(model.parameters())
-        model(torch.randn(3, 6)).sum().backward()
+        for parameter in model.parameters():  # older torch cannot run FSDP2's forward on a CPU
+            parameter.grad = parameter.detach().sin()
         optimizer.step()
         weights, moments = get_state_dict(model, optimizer)
         others = {
@@ -90,8 +92,9 @@ def holds(path, value):
 def check_load_reads_what_dcp_saved_with_and_without_collectives(run):
     expected = fa.WeightMap.from_nested(run.whole)
     dcp.save(run.state["model"], checkpoint_id="model")  # for the test of convert
-    for folder, together in [("together", True), ("apart", False)]:
-        dcp.save(run.state, checkpoint_id=folder, use_collectives=together)
+    ways = {"together": {}} | ({} if IS_OLD else {"apart": {"use_collectives": False}})
+    for folder, options in ways.items():
+        dcp.save(run.state, checkpoint_id=folder, **options)
         dist.barrier()
         same_weights(loaded := fa.load(folder), expected)
         assert (
@@ -99,7 +102,7 @@ def check_load_reads_what_dcp_saved_with_and_without_collectives(run):
             == (run.whole["optimizer"]["param_groups"])
         )
     dist.barrier()
-    if run.rank == 0:
+    if run.rank == 0 and not IS_OLD:
         os.unlink("apart/__3.metadata")
         with pytest.raises(fa.FormatError, match="do not cover it"):
             fa.load("apart")
@@ -172,7 +175,7 @@ def check_each_rank_gets_its_own_plain_tensors_and_values_back(run):
 
 
 def check_fsdp_over_tensor_parallel_takes_any_number_of_rows(run):
-    for rows in (5, 7, 9, 11, 13):
+    for rows in (8,) if IS_OLD else (5, 7, 9, 11, 13):  # it refuses uneven rows itself
         whole, model = torch.arange(2.0 * rows).reshape(-1, 2), torch.nn.Module()
         model.w = torch.nn.Parameter(distribute_tensor(whole, run.grid["tp"], [Shard(0)]))
         state = fully_shard(model, mesh=run.grid["dp"]).state_dict()

@@ -58,14 +58,21 @@ class Server:
     def set(self, delay=0.0, faults=()):
         """Each fault is (a pattern for "METHOD path range", what to do, how many times).
 
-        What to do is a status, "reset", "short", "stall", "no ranges", "no tag", "weak tag", or a
-        path to redirect to. Returns the requests since the last call.
+        What to do is a status, "STATUS Code message", "reset", "lost" (the reply), "short",
+        "stall", "no ranges", "no tag", "weak tag", "no validator", "no length", or a path to
+        redirect to. Returns the requests since the last call.
         """
         return json.loads(self.ask("POST", "/_set", json.dumps([delay, faults])))
 
     def requests(self):
         """Each is a dict of "line", "bytes" sent back, and "depth": the round trips up to it."""
         return self.set()
+
+    def delete_under(self, url):
+        """Free the memory of a folder's objects."""
+        listing = self.ask("GET", f"/bucket?list-type=2&prefix={url.removeprefix('s3://bucket/')}/")
+        for key in re.findall(r"<Key>(.*?)</Key>", listing.decode()):
+            self.ask("DELETE", f"/bucket/{key}")
 
     def open_uploads(self):
         return re.findall(r"<Key>(.*?)</Key>", self.ask("GET", "/bucket?uploads").decode())
@@ -91,22 +98,35 @@ class _Proxy(BaseHTTPRequestHandler):
         line, fault = f"{self.command} {self.path} {self.headers.get('Range', '')}", None
         with self.lock:
             self.log.append(entry := {"line": line, "bytes": 0, "depth": self.depth + 1})
+            entry["agent"], entry["token"] = map(
+                self.headers.get, ("User-Agent", "X-Amz-Security-Token")
+            )
             for rule in self.faults:
                 if fault is None and rule[2] and re.search(rule[0], line):
                     fault, rule[2] = rule[1], rule[2] - 1
         time.sleep(self.delay)
         if isinstance(fault, int):
             return self.reply(fault, {}, b"<Error><Code>Fault</Code></Error>")
+        if fault and (error := re.fullmatch(r"(\d+) (\w+) ?(.*)", fault)):
+            text = f"<Error><Code>{error[2]}</Code><Message>{error[3]}</Message></Error>"
+            return self.reply(int(error[1]), {}, text.encode())
         if fault and fault.startswith("/"):
             return self.reply(302, {"Location": fault}, b"")
         if fault == "reset":
             self.connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
             raise ConnectionError
-        if fault == "no ranges":
+        if fault in ("no ranges", "no length"):
             del self.headers["Range"]
         status, headers, content = self.server.forward(self.command, self.path, self.headers, body)
         if fault in ("no tag", "weak tag") and (tag := headers.pop("etag", None)):
             headers |= {"etag": f"W/{tag}"} if fault == "weak tag" else {}
+        if fault == "lost":
+            return self.reply(500, {}, b"<Error><Code>InternalError</Code></Error>")
+        if fault == "no validator":
+            headers = {k: x for k, x in headers.items() if k not in ("etag", "last-modified")}
+        if fault == "no length" and status == 200:
+            self.close_connection = True
+            return self.wfile.write(b"HTTP/1.1 200 OK\r\nConnection: close\r\n\r\n" + content)
         with self.lock:
             entry["bytes"], _Proxy.depth = len(content), max(self.depth, entry["depth"])
         self.reply(status, headers, content, fault in ("short", "stall"))

@@ -60,13 +60,14 @@ class BucketCommitter:
                 raise in_the_way(number, folder)
             files = version.files(os.urandom(4).hex() if is_reused else None)
             markers[self._mark(number, "coming")] = number
-            manifest = self._object(f"{number}/{MANIFEST}")
+            manifest, own_names = self._object(f"{number}/{MANIFEST}"), []
             try:
                 old, content = manifest.read()
                 lease.renew()
                 if content is not None and not content.startswith(PLACEHOLDER):
                     raise in_the_way(number, folder)
                 placeholder = replace(manifest, _placeholder(files.contents), old)
+                own_names = [*files.contents]
                 for name, file in files.contents.items():
                     self._upload(f"{number}/{name}", file, lease)
                 lease.renew()
@@ -74,7 +75,7 @@ class BucketCommitter:
                 replace(manifest, files.final_manifest(), placeholder)
             except BaseException as error:
                 with suppress(OSError):
-                    self._give_up(lease, number, files.manifest.id, [*files.contents])
+                    self._give_up(lease, number, files.manifest.id, own_names)
                 if isinstance(error, Conflict | LockLost):
                     version.check()  # if another publisher has won, that is the cause
                 raise

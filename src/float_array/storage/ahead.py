@@ -19,6 +19,7 @@ from float_array._runtime.lifetime import after_fork
 from float_array.kernels.dtypes import NDArray
 from float_array.kernels.memory import Memory, address_of, allocate
 from float_array.storage.bytes import Bytes
+from float_array.storage.mapping import libc
 from float_array.storage.network import REQUESTS, begin, outcome, together
 
 RANGE_BYTES = 8 << 20  # of one request
@@ -125,6 +126,7 @@ class ReadAhead:
         self._waiting = deque(sorted(everything, key=lambda each: each.first))
         self._held: list[_Range] = []
         self._spare: list[NDArray] = []
+        self._is_long = sum(each.stop - each.start for each in self._waiting) >= _AHEAD_BYTES
 
     def __bool__(self) -> bool:
         return bool(self._ranges)
@@ -142,6 +144,10 @@ class ReadAhead:
             with self._lock:
                 self._ranges, self._waiting, self._held = {}, deque(), []
                 self._spare = []
+            if self._is_long and hasattr(libc(), "malloc_trim"):
+                libc().malloc_trim(
+                    0
+                )  # glibc keeps obstore's freed buffers, for each of its threads
 
     def _over(self, file: Bytes, start: int, stop: int) -> list[_Range]:
         ranges = self._ranges.get(file, [])
