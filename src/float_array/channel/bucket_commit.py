@@ -9,14 +9,14 @@ number is first used, so a late upload or deletion never reaches a later version
 import json
 import os
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any
 
 from float_array._runtime.failure import log
 from float_array._runtime.scope import stop_if_asked
-from float_array.channel.new_version import NewVersion, in_the_way
+from float_array.channel.new_version import NewVersion, Removal, in_the_way
 from float_array.checkpoints.folders import MODEL_FILE, RANKS_MARK, checkpoint_of
 from float_array.checkpoints.formats.delta import DELTA
 from float_array.checkpoints.runs import MANIFEST, PLACEHOLDER, Run, is_relative
@@ -109,16 +109,22 @@ class BucketCommitter:
         self._settle(lease, self._clean_up(lease))
 
     @contextmanager
-    def removing(self, is_rollback: bool) -> Iterator[Callable[[int], None]]:
+    def removing(self, is_rollback: bool) -> Iterator[Removal]:
         with self._store.locked(self._place.path) as lease:
             markers = self._clean_up(lease)
-            yield partial(self._remove, lease, markers)
+            yield Removal(partial(self._remove, lease, markers), partial(self._rewrite, lease))
             with suppress(OSError):
                 self._settle(lease, markers)
+
+    def _rewrite(self, lease: Lease, number: int, content: bytes) -> None:
+        old = (manifest := self._object(f"{number}/{MANIFEST}")).meta()
+        lease.renew()
+        replace(manifest, content, old)
 
     def _remove(self, lease: Lease, markers: dict[str, int], number: int) -> None:
         old, content = (manifest := self._object(f"{number}/{MANIFEST}")).read()
         if content is None:
+            lease.renew()
             return
         marker = self._mark(number, "going")
         lease.renew()
@@ -171,7 +177,9 @@ class BucketCommitter:
             if own:
                 lease.check()
                 manifest.delete_if(own)
-        except (PermissionError, Conflict) as error:
+        except Conflict:  # another writer has taken over
+            return False
+        except PermissionError as error:
             log.warning("Version %d was not deleted: %s", number, error)
             return False
         return True

@@ -8,14 +8,14 @@ import errno
 import os
 import re
 import shutil
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
 from float_array._runtime.failure import log
 from float_array._runtime.scope import stop_if_asked
 from float_array._runtime.text import printable
-from float_array.channel.new_version import NewVersion, in_the_way
+from float_array.channel.new_version import NewVersion, Removal, in_the_way
 from float_array.checkpoints.runs import MANIFEST, Run, read_manifest
 from float_array.checkpoints.saving import naming_file
 from float_array.checkpoints.writing import Plan
@@ -92,7 +92,7 @@ class FolderCommitter:
             self._revoke(version.number)
 
     @contextmanager
-    def removing(self, is_rollback: bool) -> Iterator[Callable[[int], None]]:
+    def removing(self, is_rollback: bool) -> Iterator[Removal]:
         os.mkdir(trash := self._hidden(0, "trash"))
 
         def remove(number: int) -> None:
@@ -103,10 +103,20 @@ class FolderCommitter:
                     raise self._overtaken() from None
             sync_folder(self._path)
 
+        def replace_manifest(number: int, content: bytes) -> None:
+            folder = os.path.join(self._path, str(number))
+            try:
+                if not os.path.islink(folder):
+                    written = _write(trash, MANIFEST, Verbatim(Held(content)))
+                    os.rename(written, os.path.join(folder, MANIFEST))
+                    sync_folder(folder)
+            except FileNotFoundError:
+                raise self._overtaken() from None
+
         try:
             newest = self._run.newest()
             self._revoke(1 << 64 if is_rollback else newest.number if newest else -1, trash)
-            yield remove
+            yield Removal(remove, replace_manifest)
         finally:
             self._empty_trash(trash)
 
@@ -137,6 +147,7 @@ class FolderCommitter:
         with suppress(OSError):
             for name in filter(str.isdecimal, os.listdir(trash)):
                 self._delete(os.path.join(trash, name), int(name))
+            Path(trash, MANIFEST).unlink(missing_ok=True)
             os.rmdir(trash)
 
     def _delete(self, path: str, number: int) -> None:

@@ -27,6 +27,13 @@ class NewVersion(NamedTuple):
     ranks: Collective | None
 
 
+class Removal(NamedTuple):
+    """Each raises TimeoutError if another writer has overtaken this one since it began."""
+
+    remove: Callable[[int], None]
+    replace_manifest: Callable[[int, bytes], None]
+
+
 class Committer(Protocol):
     """Adds and removes whole versions. A writer may be paused between any two of its steps."""
 
@@ -38,11 +45,8 @@ class Committer(Protocol):
     def add(self, version: NewVersion) -> None:
         """Of the writers that add one number, only one succeeds."""
 
-    def removing(self, is_rollback: bool) -> AbstractContextManager[Callable[[int], None]]:
-        """Gives a function that removes one version. Decide what to remove inside the context.
-
-        The function raises TimeoutError if another writer has overtaken this one since then.
-        """
+    def removing(self, is_rollback: bool) -> AbstractContextManager[Removal]:
+        """Decide what to remove inside the context."""
 
 
 def in_the_way(number: int, path: str) -> FileExistsError:

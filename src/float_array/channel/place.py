@@ -31,7 +31,7 @@ from float_array.checkpoints.folders import MODEL_FILE, USUAL_NAMES
 from float_array.checkpoints.formats.delta import DELTA
 from float_array.checkpoints.index import INDEX_SUFFIX
 from float_array.checkpoints.placing import side_files_of, true_config
-from float_array.checkpoints.runs import MANIFEST, Manifest, Run, VersionId, read_manifest
+from float_array.checkpoints.runs import MANIFEST, Manifest, Run, VersionId
 from float_array.checkpoints.saving import Saving
 from float_array.checkpoints.side_files import SideFiles
 from float_array.errors import FormatError
@@ -222,11 +222,11 @@ class PlaceShelf:
 
     def _prune(self, keep: int) -> None:
         stuck: set[int] = set()
-        with self._committer.removing(is_rollback=False) as remove:
+        with self._committer.removing(is_rollback=False) as removal:
             surplus = self._surplus(keep, stuck)
             while surplus:
                 try:
-                    remove(number := surplus.pop(0))
+                    removal.remove(number := surplus.pop(0))
                 except (TimeoutError, ConnectionError):
                     raise
                 except OSError as error:
@@ -257,21 +257,18 @@ class PlaceShelf:
     def rollback(self, number: int) -> None:
         if self.identify(number) is None:
             raise no_version(number, self.numbers())
-        with self._committer.removing(is_rollback=True) as remove:
-            if number not in (numbers := self.numbers()):
-                raise no_version(number, numbers)
-            self._carry_keep_to(number)
-            for newer in reversed(numbers[numbers.index(number) + 1 :]):
-                remove(newer)
-
-    def _carry_keep_to(self, number: int) -> None:
-        """The newest manifest has the run's `keep`, and a smaller, older one must not come back."""
-        folder, newest = self._run.folder(number), next(self._run.manifests())[1]
-        manifest, keep = read_manifest(folder), getattr(newest, "keep", None)
-        if manifest is not None and manifest.keep != keep and not os.path.islink(folder.path):
-            with folder.store.draft(folder.path) as draft:
-                draft.write(MANIFEST, Verbatim(Held(manifest._replace(keep=keep).encoded())))
-                draft.publish(MANIFEST)
+        with self._committer.removing(is_rollback=True) as removal:
+            found = dict(self._run.manifests())
+            if number not in found:
+                raise no_version(number, sorted(found))
+            # The newest manifest has the run's `keep`, and a smaller, older one must not return.
+            target, keep = found[number], getattr(found[max(found)], "keep", None)
+            if isinstance(target, Exception):
+                raise target
+            if target.keep != keep:
+                removal.replace_manifest(number, target._replace(keep=keep).encoded())
+            for newer in filter(number.__lt__, found):
+                removal.remove(newer)
 
     def close(self) -> None:
         if self._editor is not None:
