@@ -72,7 +72,9 @@ def reading(server: Server, gpt2: fa.WeightMap) -> Iterator[Row]:
 
 def converting(server: Server, gigabytes: float) -> Iterator[Row]:
     layer = np.random.default_rng(0).random((3125, 4000), np.float32)  # 50 MB
-    weights = {f"h.{i}.weight": fa.chunked(layer) + i for i in range(round(gigabytes * 20))}
+    weights = {
+        f"h.{i}.weight": fa.chunked(layer, frozen=True) + i for i in range(round(gigabytes * 20))
+    }
     source, target = (f"s3://bucket/{name}-{gigabytes}/" for name in ("wide", "narrow"))
     fa.save(weights, source, max_shard_size="500MB")
     server.set(DELAY)

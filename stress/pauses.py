@@ -18,6 +18,7 @@ from unittest.mock import patch
 import numpy as np
 
 import float_array as fa
+from float_array._runtime.failure import log
 from float_array.checkpoints.destination import Destination
 from float_array.checkpoints.saving import Saving
 from float_array.storage import client, leases
@@ -186,6 +187,7 @@ def run(count: int, seed: int, step: int = 1) -> str:
         tempfile.TemporaryDirectory() as folder,
         patch.dict(os.environ, others | server.environment, clear=True),
         patch.object(leases, "SECONDS", 0.1),
+        patch.object(log, "disabled", True),  # each overtaken writer warns that it did not clean up
     ):
         everything = scenarios("s3://bucket/pauses", folder)
         for scenario in (chosen := rng.sample(everything, min(count, len(everything)))):

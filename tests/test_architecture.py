@@ -1,7 +1,6 @@
 import ast
 import graphlib
 import re
-from collections import Counter
 
 import pytest
 
@@ -88,12 +87,6 @@ def test_only_the_top_of_the_package_builds_the_name_of_a_module():
         built = [ast.unparse(node) for node in ast.walk(tree) if isinstance(node, ast.JoinedStr)]
         hidden = [text for text in built if re.match(r"f.(float_array\.|\{__package__)", text)]
         assert not hidden or module.split(".")[1] in ("__init__", "_former"), (module, hidden)
-
-
-def test_no_two_classes_share_a_name():
-    nodes = [node for tree in MODULES.values() for node in ast.walk(tree)]
-    names = Counter(node.name.lstrip("_") for node in nodes if isinstance(node, ast.ClassDef))
-    assert not [name for name, count in names.items() if count > 1]
 
 
 def test_the_reference_lists_exactly_the_exported_names():

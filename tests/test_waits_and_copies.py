@@ -9,6 +9,7 @@ from unittest import mock
 
 import numpy as np
 import pytest
+import torch
 
 import float_array as fa
 from float_array._runtime.cell import Cell
@@ -22,7 +23,14 @@ SHAPE = (4096, 2048)  # well above what streaming holds
 
 
 def evaluate(call, x, tmp_path):
-    names = {"fa": fa, "np": np, "pickle": pickle, "x": x, "w": fa.WeightMap({"x": x})}
+    names = {
+        "fa": fa,
+        "np": np,
+        "pickle": pickle,
+        "torch": torch,
+        "x": x,
+        "w": fa.WeightMap({"x": x}),
+    }
     return eval(call, names | {"path": tmp_path / "w.safetensors", "folder": tmp_path / "run"})
 
 

@@ -15,7 +15,14 @@ from float_array.arrays.chunked import ChunkedFloatArray, StorageLevel
 from float_array.arrays.deferred import DeferredFloatArray
 from float_array.arrays.layout import ChunkLayout
 from float_array.arrays.operators import operations as _operations
-from float_array.errors import DonatedError, DTypeError, FloatArrayError, FormatError, ShapeError
+from float_array.errors import (
+    DonatedError,
+    DTypeError,
+    FloatArrayError,
+    FormatError,
+    PendingError,
+    ShapeError,
+)
 from float_array.kernels.spec import Spec
 from float_array.sources.foreign.protocol import FloatArray
 
@@ -111,6 +118,7 @@ __all__ = [
     "FloatBuffer",
     "FloatScalar",
     "FormatError",
+    "PendingError",
     "ShapeError",
     "SharedFloatArray",
     "Spec",

@@ -31,7 +31,7 @@ def test_nothing_about_its_shape_waits(future, x):
     with pytest.raises(IndexError):
         x[2]
     future.set_result(VALUES)
-    assert np.shares_memory(view.data(), VALUES)
+    assert np.shares_memory(view.data(), x.data())
     same_bits(weights["view"], VALUES.T[1:2])
 
 

@@ -33,7 +33,7 @@ def test_all_bfloat16_patterns_pass_through_torch_us_jax_and_back():
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_every_dtype_is_shared_both_ways_with_its_bits(dtype):
     values = random_bits(dtype)
-    tensor = torch.from_dlpack(fa.asarray(values))
+    tensor = torch.from_dlpack(fa.asarray(values), copy=False)
     holds(tensor, values)
     back = fa.asarray(OnlyDLPack(tensor))
     same_bits(back, values)
@@ -73,7 +73,7 @@ def test_jax_shares_frozen_memory_through_the_unversioned_capsule():
 
 def test_an_array_with_gaps_is_shared_with_torch_and_copied_for_a_newer_jax():
     x = fa.FloatBuffer(VALUES)[:, ::2]
-    assert torch.from_dlpack(x).data_ptr() == address(x)
+    assert torch.from_dlpack(x, copy=False).data_ptr() == address(x)
     as_jax_asks = x.__dlpack__(stream=None, max_version=(1, 0))
     assert torch.from_dlpack(as_jax_asks).is_contiguous()
 
@@ -96,8 +96,8 @@ def test_what_dlpack_cannot_do_is_a_buffer_error():
 
 def test_the_owner_lives_as_long_as_the_consumer_or_the_unused_capsule():
     for export in (
-        torch.from_dlpack,
-        lambda x: x.__dlpack__(),
+        lambda x: torch.from_dlpack(x, copy=False),
+        lambda x: x.__dlpack__(max_version=(1, 0)),
         lambda x: fa.asarray(OnlyDLPack(x)),
     ):
         owner = np.ones(8, ml_dtypes.bfloat16)
@@ -122,7 +122,7 @@ def test_torch_writing_through_an_alias_neither_crashes_nor_changes_a_file(tmp_p
         with open("x.npy") as file:
             mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
         loaded = fa.load("x.safetensors")["x"]
-        assert torch.from_dlpack(loaded).data_ptr() == loaded.data().ctypes.data
+        assert torch.from_dlpack(loaded, copy=False).data_ptr() == loaded.data().ctypes.data
         visible = [loaded, bytes(64), mapped, np.load("x.npy", mmap_mode="r")[1:]]
         start = np.frombuffer(mapped, np.uint8).ctypes.data
         hidden = [

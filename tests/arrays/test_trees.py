@@ -161,10 +161,12 @@ def test_any_rename_keeps_every_name_and_value_of_any_tree():
         assert values(renamed) == values(weights)
 
 
-def test_filling_tensors_names_the_plain_values_that_it_cannot_fill(stored):
-    out = {"w": torch.zeros(1, dtype=torch.float64), "step": 0, "lr": 0.1}
+def test_filling_tensors_names_the_plain_values_that_have_no_place(stored):
+    out = {
+        "w": torch.zeros(1, dtype=torch.float64),
+    }
     with pytest.warns(UserWarning, match='values "step"\\.'):
-        fa.to_torch(stored({"w": ONE, "step": 9, "lr": 0.1}), out=out)
+        fa.to_torch(stored({"w": ONE, "step": 9}), out=out)
     assert out["w"].item() == 1
 
 

@@ -205,3 +205,17 @@ def test_a_chain_of_20_adds_needs_one_more_buffer_at_most():
     """
     result, grown = map(float, run_python(code).stdout.split())
     assert result == 21 and grown < 64 + 16
+
+
+@pytest.mark.skipif(not COUNTS_ARE_EXACT, reason="without the GIL, nothing is reused")
+def test_a_result_is_reused_though_the_thread_that_made_it_has_yet_to_return():
+    x, writer = fa.promise(fa.Spec(1 << 20))
+    first, addresses = ops.add(x, 1), []
+    cell = first._fa_source.pending
+    cell.subscribe(lambda ended: addresses.append(ended.value.kept.ctypes.data))
+    second, ended = ops.add(first, 1, allow_inplace=[True, False]), threading.Event()
+    second._fa_source.pending.subscribe(lambda _: ended.set(), urgent=True)
+    cell.subscribe(lambda _: ended.wait(PATIENCE))  # holds that thread back, as a busy machine does
+    del cell
+    writer.finish()
+    assert second.data().ctypes.data == addresses[0]

@@ -161,10 +161,10 @@ def test_picking_reads_only_its_rows_and_takes_pending_indices():
 def test_picking_along_any_axis_of_a_transposed_file_reads_it_at_most_once(
     order, tmp_path, monkeypatch
 ):
-    values, counts, read = counting(200, 90, 110), [], OpenFile.read_into
+    values, counts, read = counting(200, 90, 110), [], OpenFile.read_runs
     fa.save({"t": values}, tmp_path / "t.safetensors")
     x = fa.load(tmp_path / "t.safetensors", mmap=False)["t"].transpose(*order)
-    monkeypatch.setattr(OpenFile, "read_into", lambda *x: (counts.append(len(x[2])), read(*x))[1])
+    monkeypatch.setattr(OpenFile, "read_runs", lambda *x: (counts.append(len(x[4])), read(*x))[1])
     ids = np.random.default_rng(0).integers(-90, 90, 60)
     for axis in range(3):
         counts.clear()

@@ -58,7 +58,7 @@ def test_each_chunk_of_a_store_is_unpacked_once(tmp_path, small_budgets):
             touched.extend((i, j) for i in rows for j in columns)
             return inner[region]
 
-    x = fa.chunked(Watched())
+    x = fa.chunked(Watched(), frozen=True)
     for lazy, expected in ((x, values), (x.T, values.T), (fa.blockwise(np.abs, x), values)):
         touched.clear()
         same_bits(lazy.persist(fa.StorageLevel.MEMORY_AND_DISK), expected)

@@ -87,11 +87,18 @@ def test_threads_that_ask_during_a_build_share_it_and_its_arguments_may_be_pendi
     (late, writer), go, builds = fa.promise(fa.Spec(2)), threading.Event(), []
     inner = fa.per_worker(lambda x: builds.append(go.wait(PATIENCE)) or x + 1, late)
     outer = fa.per_worker(lambda x, y: [x + y], inner, np.ones(2))
-    calls = [fa.submit(lambda _, named: named["m"], late, {"m": outer}) for _ in range(9)]
+    calls = [
+        fa.submit(lambda _, named: (named["m"], id(named["m"])), late, {"m": outer})
+        for _ in range(9)
+    ]
     writer.finish()
     go.set()
     first, *others = [call.result(PATIENCE) for call in calls]
-    assert first[0].tolist() == [2, 2] and all(x is first for x in others) and builds == [True]
+    assert (
+        first[0][0].tolist() == [2, 2]
+        and all(x[1] == first[1] for x in others)
+        and builds == [True]
+    )
 
 
 @pytest.mark.slow

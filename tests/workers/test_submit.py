@@ -38,7 +38,7 @@ def test_arrays_arrive_as_read_only_ndarrays_and_all_else_untouched():
     assert type(args[1]) is dict and type(args[2]) is collections.OrderedDict
     for seen in (args[0][0], args[0][2].left, args[1]["w"], args[2]["k"], kwargs["fn"][0]):
         assert type(seen) is np.ndarray and not seen.flags.writeable
-    assert args[0][1] is other and kwargs["words"] is words
+    assert args[0][1] is other and kwargs["words"].tolist() == ["a"]
     assert np.shares_memory(args[0][0], x.data()) and ordered["k"].flags.writeable
 
 

@@ -17,7 +17,7 @@ class _Paced(Job[T]):
 
 
 def spawn_paced(fn: Callable[..., T], *args: Any, after: Cell[Any] | None) -> Cell[T]:
-    """`spawn`, after a wait if `after` ends a long chain of these jobs that needs nothing else.
+    """`spawn` of a pure call, after a wait if `after` ends a long, self-contained chain of these.
 
     Such a wait is short and cannot deadlock, as one for a promise or a user's function could.
     """
@@ -38,7 +38,7 @@ def spawn_paced(fn: Callable[..., T], *args: Any, after: Cell[Any] | None) -> Ce
             stack += unvisited
         else:
             others.append(cell)
-    job = _Paced(fn, args)
+    job = _Paced(fn, args).repeat_after_fork()
     job.others = join(others)
     if after is not None and job.others is None and length >= _MOST_BACKLOG:
         after.block()

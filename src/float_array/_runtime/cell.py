@@ -85,6 +85,25 @@ class Cell(Generic[T]):
         """Deliver the value. False if the cell had already ended."""
         return self._end(value, None)
 
+    def resolve_from(self, box: list[T]) -> None:
+        """Deliver the value that `box` holds, and run the callbacks once no frame refers to it.
+
+        An op may write into an input that nothing else refers to, and one of them may start it.
+        """
+        state = _continuations
+        outer, state.running = state.running, True
+        try:
+            self._end(box[0], None)
+            self.forget_work()
+            del box[:]
+        finally:
+            state.running = outer
+        if state.due and not outer:
+            _run_due()
+
+    def forget_work(self) -> None:
+        """Let go of what was kept in order to produce the value."""
+
     def fail(self, error: BaseException | Failure) -> bool:
         """Deliver an error, or pass on the failure of an input. False if it had already ended."""
         if isinstance(error, Failure):
@@ -111,20 +130,46 @@ class Cell(Generic[T]):
 
     def poll(self) -> bool:
         """Whether it has ended, after asking a producer that cannot always tell us."""
+        if self._process is not lifetime.process:
+            self._take_over()
         return self.done
 
     def subscribe(self, callback: Callback, *, urgent: bool = False) -> None:
         """Call `callback(cell)` once it ends. An urgent one only wakes a thread, and goes first."""
+        if self._process is not lifetime.process:
+            self._take_over()
         self._callbacks[callback] = urgent
         if self.done:  # only its own: an interrupt here must not lose the callbacks of others
             self._notify([callback])
-        elif self._process is not lifetime.process:
-            self.fail(
-                PendingError(
-                    "This result was still pending when the process forked, and its producer "
-                    "stayed in the parent. Wait for it before the fork, or pass it to submit()."
+
+    def _take_over(self) -> None:
+        """In a forked child, continue this cell and those beneath it, without their old readers."""
+        cells, stack = [], [self]
+        while stack:
+            cell, token = stack.pop(), object()
+            readers = list(cell._callbacks)
+            if cell._process is not lifetime.process and (
+                vars(cell).setdefault("_claims", {}).setdefault(lifetime.process, token) is token
+            ):
+                for reader in readers:  # such as the parent's saves, which must not run twice
+                    cell._callbacks.pop(reader, None)
+                cell._process = lifetime.process
+                cells.append(cell)
+                stack += cell.inputs
+        for cell in reversed(cells):
+            if cell._ends and not cell.done:
+                cell._end(*cell._ends[0])
+            if not cell.done and not cell.resume():
+                cell.fail(
+                    PendingError(
+                        "This result was still pending when the process forked, and its producer "
+                        "stayed in the parent. Wait for it before the fork, or pass it to submit()."
+                    )
                 )
-            )
+
+    def resume(self) -> bool:
+        """In a forked child, wait for the inputs or do the work again. False if it cannot."""
+        return False
 
     def unsubscribe(self, callback: Callback) -> None:
         self._callbacks.pop(callback, None)
@@ -261,23 +306,34 @@ class _Derived(Cell[U]):
         return any(source.cancel() for source in self.inputs)
 
     def poll(self) -> bool:
-        for source in self.inputs:
-            source.poll()
+        if not super().poll():
+            for source in self.inputs:
+                source.poll()
         return self.done
 
+    def resume(self) -> bool:
+        for source in self.inputs:
+            source.subscribe(self._derive)
+        return True
+
+    def forget_work(self) -> None:
+        vars(self).pop("_fn", None)
+
     def _derive(self, source: Cell[Any]) -> None:
-        fn = self.__dict__.pop("_fn")
+        fn = self._fn
         if source.failure is not None:
             self.fail(source.failure)
+            self.forget_work()
             return
         try:
-            value = fn(source.value)
+            box = [fn(source.value)]
         except BaseException as error:
             del fn, source  # the traceback keeps this frame
+            self.forget_work()
             self.fail(error)
             del self
         else:
-            self.resolve(value)
+            self.resolve_from(box)
 
 
 class Joined(Cell[None]):
@@ -287,6 +343,11 @@ class Joined(Cell[None]):
         self._left = cells
         for cell in self.inputs:
             cell.subscribe(self._arrived)
+
+    def resume(self) -> bool:
+        for cell in self.inputs:
+            cell.subscribe(self._arrived)
+        return True
 
     def _arrived(self, cell: Cell[Any]) -> None:
         if cell.failure is None:

@@ -1,6 +1,6 @@
 """Cells to and from the futures of `concurrent.futures` and asyncio."""
 
-from collections.abc import Generator
+from collections.abc import Callable, Generator
 from concurrent.futures import CancelledError, Future, InvalidStateError
 from contextlib import suppress
 from typing import Any, NoReturn, TypeVar
@@ -12,20 +12,23 @@ from float_array.errors import PendingError
 T = TypeVar("T")
 
 
-def settle(cell: Cell[Any], future: Any) -> None:
+Take = Callable[[Any], Any]  # gives the value for a future that has succeeded
+
+
+def settle(cell: Cell[Any], future: Any, take: Take | None = None) -> None:
     """End `cell` as the finished `future` did."""
     if future.cancelled():
         cell.fail(CancelledError("The work was cancelled, or its executor was shut down."))
     elif (error := future.exception()) is not None:
         cell.fail(error)
     else:
-        cell.resolve(future.result())
+        cell.resolve(future.result() if take is None else take(future))
 
 
 class _Follower(Cell[Any]):
-    def __init__(self, future: Any) -> None:
+    def __init__(self, future: Any, take: Take | None) -> None:
         super().__init__()
-        self._future = future
+        self._future, self._take = future, take
         self._listen(future)
 
     def stop(self) -> bool:
@@ -37,7 +40,7 @@ class _Follower(Cell[Any]):
 
     def _finished(self, future: Any) -> None:
         self._future = None
-        settle(self, future)
+        settle(self, future, self._take)
 
 
 class _LoopFollower(_Follower):
@@ -71,11 +74,11 @@ class _LoopFollower(_Follower):
         super()._finished(future)
 
 
-def follow(future: Any) -> Cell[Any]:
+def follow(future: Any, take: Take | None = None) -> Cell[Any]:
     """The cell that ends when `future` does."""
     if isinstance(future, CellFuture):
-        return future._cell
-    return _LoopFollower(future) if hasattr(future, "get_loop") else _Follower(future)
+        return future._cell if take is None else future._cell.then(lambda _: take(future))
+    return (_LoopFollower if hasattr(future, "get_loop") else _Follower)(future, take)
 
 
 class _Waiters(list[Any]):

@@ -15,12 +15,15 @@ if os.name != "posix":
 
 Hook = TypeVar("Hook", bound=Callable[[], object])
 
-_IMPORT_SECONDS = 10  # the longest that a fork waits for another thread's import
+_FORK_SECONDS = 10  # the longest that a fork waits for other threads
 
 HAS_GIL: bool = getattr(sys, "_is_gil_enabled", lambda: True)()
 
 process = object()  # replaced in a forked child
 _resets: list[Callable[[], object]] = []
+
+# Work that is overwriting its input, so that a child could not do it again; and its thread.
+unrepeatable: dict[object, int] = {}
 
 
 def after_fork(reset: Hook) -> Hook:
@@ -32,6 +35,7 @@ def after_fork(reset: Hook) -> Hook:
 def _reset() -> None:
     global process
     process = object()
+    unrepeatable.clear()
     for reset in _resets:
         reset()
 
@@ -46,29 +50,38 @@ def _imports_for_us(innermost: FrameType) -> bool:
     return False
 
 
-def _let_imports_end() -> None:
+def _before_fork() -> None:
     """A child would wait for ever for a module that a thread of its parent was importing."""
-    me, deadline = threading.get_ident(), time.monotonic() + _IMPORT_SECONDS
-    while time.monotonic() < deadline and any(
-        thread != me and _imports_for_us(frame) for thread, frame in sys._current_frames().items()
+    me, deadline = threading.get_ident(), time.monotonic() + _FORK_SECONDS
+    while time.monotonic() < deadline and (
+        {*unrepeatable.copy().values()} - {me}
+        or any(x != me and _imports_for_us(frame) for x, frame in sys._current_frames().items())
     ):
         time.sleep(0.005)
 
 
-os.register_at_fork(before=_let_imports_end, after_in_child=_reset)
+os.register_at_fork(before=_before_fork, after_in_child=_reset)
 
 
 class _ExitHook:
-    def __init__(self, hook: Callable[[], object]) -> None:
-        self._hook = hook
+    def __init__(self, hook: Callable[[], object], only_last: bool) -> None:
+        self._hook, self._only_last = hook, only_last
 
     def __call__(self) -> None:
-        self._hook()
+        if not self._only_last:
+            self._hook()
 
-    __del__ = __call__  # `atexit` drops its handlers when all have run, and threads still live
+    def __del__(self) -> None:  # `atexit` drops its handlers when all have run, and threads live
+        self._hook()
 
 
 def at_exit(hook: Hook) -> Hook:
     """Call `hook` among the exit handlers, and again after the last, which may have made work."""
-    atexit.register(_ExitHook(hook))
+    atexit.register(_ExitHook(hook, only_last=False))
+    return hook
+
+
+def last_at_exit(hook: Hook) -> Hook:
+    """Call `hook` after the last exit handler."""
+    atexit.register(_ExitHook(hook, only_last=True))
     return hook

@@ -2,7 +2,8 @@
 
 import sys
 from collections.abc import Awaitable, Callable
-from contextlib import suppress
+from contextlib import nullcontext, suppress
+from contextvars import copy_context
 from typing import Any
 
 
@@ -50,3 +51,33 @@ async def readable(fd: int, seconds: float) -> None:
     finally:
         loop.remove_reader(fd)
         timer.cancel()
+
+
+def new_event() -> Any:
+    return (_running_trio() or sys.modules["asyncio"]).Event()
+
+
+def start_task(work: Callable[[], Any], ended: Callable[[], object]) -> Callable[[], object]:
+    """Run `await work()` beside this task, and then `ended()`. Returns what cancels it."""
+    trio = _running_trio()
+    scope = trio.CancelScope() if trio else nullcontext()
+
+    async def run() -> None:
+        try:
+            with scope:
+                await work()
+        finally:
+            ended()
+
+    if trio:
+        trio.lowlevel.spawn_system_task(run, context=copy_context())
+        call_soon, stop = trio.lowlevel.current_trio_token().run_sync_soon, scope.cancel  # type: ignore[union-attr]
+    else:
+        task = sys.modules["asyncio"].create_task(run())
+        call_soon, stop = task.get_loop().call_soon_threadsafe, task.cancel
+
+    def cancel() -> None:
+        with suppress(RuntimeError):  # the loop has closed
+            call_soon(stop)
+
+    return cancel

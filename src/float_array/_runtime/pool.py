@@ -222,6 +222,10 @@ def finish() -> None:
         raise
 
 
+def was_interrupted() -> bool:
+    return _interrupted
+
+
 def finish_first_at_exit() -> None:
     """Finish before the exit hooks known so far, which make stock executors refuse work."""
     with suppress(RuntimeError):  # the exit has begun

@@ -1,12 +1,16 @@
 """Calls that start when their inputs have arrived, and hold no worker until then."""
 
+import operator
+import threading
 from collections.abc import Callable
 from concurrent.futures import Executor, Future
 from contextvars import copy_context
 from typing import Any, Self, TypeVar
 
 from float_array._runtime.cell import Cell
+from float_array._runtime.failure import Failure
 from float_array._runtime.futures import settle
+from float_array._runtime.lifetime import unrepeatable
 from float_array._runtime.pool import finish_first_at_exit, here, pool, unfinished, user_pool
 
 T = TypeVar("T")
@@ -17,6 +21,7 @@ class Job(Cell[T]):
     """`fn(*args)` on the library's pool. It lets go of both before its result appears."""
 
     _pool = pool
+    _again: Work | None = None  # what a forked child runs in its place
 
     def __init__(self, fn: Callable[..., T], args: tuple[Any, ...]) -> None:
         super().__init__()
@@ -31,6 +36,35 @@ class Job(Cell[T]):
             self.inputs = (inputs,)
             inputs.subscribe(self._inputs_ended)
         return self
+
+    def repeat_after_fork(self) -> Self:
+        """Have a forked child run it again if it had not ended. It must have no side effects."""
+        self._again = self._call[0]
+        return self
+
+    def on_fork(self, work: Work | None) -> None:
+        """From within the job: change what a child would run. With None, a fork waits for it."""
+        self._again = work
+        if work is None:
+            unrepeatable[self] = threading.get_ident()
+
+    def resume(self) -> bool:
+        if (work := self._again) is not None:
+            self._call = [work]
+            self.after(next(iter(self.inputs), None))
+        return work is not None
+
+    def forget_work(self) -> None:
+        self._again = None
+        unrepeatable.pop(self, None)
+
+    def fail(self, error: BaseException | Failure) -> bool:
+        self._again = None
+        try:
+            return super().fail(error)
+        finally:
+            self.forget_work()
+            del self, error
 
     def claim(self) -> Work | None:
         """Take the call. Of those who would run it or cancel it, only the first gets it."""
@@ -64,14 +98,16 @@ class Job(Cell[T]):
         if call is None:
             return
         try:
-            value = call[0](*call[1])
+            box = [call[0](*call[1])]
         except BaseException as error:
             del call
             self.fail(error)
             del self  # the traceback keeps this frame, and a cycle would delay the report
         else:
             del call
-            self.resolve(value)
+            if self._again is not None:
+                self._again = (operator.getitem, (box, 0))
+            self.resolve_from(box)
 
 
 class UserJob(Job[T]):

@@ -2,6 +2,8 @@
 
 import functools
 import inspect
+import mmap
+import sys
 from collections.abc import Callable, Generator, Iterable, Iterator
 from math import prod
 from typing import TYPE_CHECKING, Any, Self, SupportsIndex, TypeVar
@@ -18,9 +20,9 @@ from float_array.kernels.memory import copy_of, seal
 from float_array.sources.foreign import dlpack
 from float_array.sources.foreign.intake import as_source
 from float_array.sources.foreign.protocol import ThirdParty, checked_values
-from float_array.sources.keeping import materialized, snapshot, values_of
+from float_array.sources.keeping import materialized, snapshot, values_of, values_within
 from float_array.sources.pending import viewed
-from float_array.sources.source import Form, Source, arrived, as_payload, from_payload, owned
+from float_array.sources.source import Form, Source, as_payload, from_payload, owned
 from float_array.sources.steps import INDEX, RESHAPE, TRANSPOSE, Step, basic_key, whole_numbers
 
 H = TypeVar("H", bound="BaseFloatArray")
@@ -76,11 +78,11 @@ class BaseFloatArray(Methods["BaseFloatArray"], Guest):
     def data(self, *, timeout: float | None = None, contiguous: bool = False) -> NDArray:
         """The values, as a read-only ndarray that stays valid as long as anyone holds it.
 
-        Waits for a pending array, and raises its error or TimeoutError. With `contiguous`, copies
-        values that do not lie in C order.
+        Waits for a pending array, and raises its error. After `timeout` seconds of waiting, reading
+        or computing it raises TimeoutError. With `contiguous`, copies values not in C order.
         """
         source = self._fa_source  # which outlasts a donation meanwhile
-        values = values_of(source if timeout is None else arrived(source, timeout))
+        values = values_of(source) if timeout is None else values_within(source, timeout)
         if contiguous and not values.flags.c_contiguous:
             return seal(copy_of(values), True)
         return values.view()  # the caller's own, since an ndarray's shape can be assigned to
@@ -193,7 +195,11 @@ class BaseFloatArray(Methods["BaseFloatArray"], Guest):
         return np.array(_constant_values(self), dtype=dtype, copy=copy)
 
     def __dlpack__(self, **options: Any) -> Any:
-        return dlpack.export(_constant_values(self), **options)
+        consumer = sys._getframe(1).f_globals.get("__name__", "").partition(".")[0]
+        return dlpack.export(_constant_values(self), consumer=consumer, **options)
+
+    def __bytes__(self) -> bytes:
+        return self.tobytes()
 
     def __dlpack_device__(self) -> tuple[int, int]:
         return dlpack.CPU
@@ -270,7 +276,12 @@ def asarray(x: Any) -> BaseFloatArray:
 
 def restore(payload: Any, shape: Shape, dtype: str) -> BaseFloatArray:
     """Stored pickles call this with these arguments, so they may not change."""
-    return wrap(from_payload(payload, shape, dtype))
+    source = from_payload(payload, shape, dtype)
+    owner = memoryview(payload).obj
+    # Out of band, it may lie in a buffer that its receiver uses again.
+    if isinstance(owner, bytearray | np.ndarray | mmap.mmap) and not memoryview(owner).readonly:
+        source.form, source.frozen = "borrowed", False
+    return wrap(source)
 
 
 def state_of(array: BaseFloatArray) -> str:

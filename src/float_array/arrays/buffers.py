@@ -13,8 +13,9 @@ from float_array.errors import DTypeError, ShapeError
 from float_array.kernels.dtypes import NDArray, as_dtype
 from float_array.kernels.memory import Memory, allocate, copy_of
 from float_array.kernels.spec import as_shape
-from float_array.sources.foreign.buffers import borrow, require_usable, reshaped
+from float_array.sources.foreign.buffers import address_and_dtype, borrow, require_usable, reshaped
 from float_array.sources.foreign.python_values import from_python, is_python_value
+from float_array.sources.foreign.reachability import is_immutable, is_only_view
 from float_array.sources.source import InMemory, owned
 
 
@@ -39,7 +40,10 @@ class FloatBuffer(Handle, form="owned"):
 
     @classmethod
     def adopt(cls, ndarray: NDArray, shape: Any = None) -> Self:
-        """Take `ndarray` over with no copy. It becomes read-only; write through no view of it."""
+        """Take `ndarray` over with no copy. It becomes read-only, unlike views that it already has.
+
+        A view of memory that something else can reach, such as a slot of a ring, is copied.
+        """
         if not isinstance(ndarray, np.ndarray) or hasattr(ndarray, "mask"):
             raise DTypeError(
                 f"adopt() takes an ndarray, not {type(ndarray).__name__}. "
@@ -47,8 +51,11 @@ class FloatBuffer(Handle, form="owned"):
             )
         require_usable(ndarray)
         buffer = object.__new__(cls)
-        buffer._fa_source = owned(reshaped(ndarray.view(np.ndarray), shape))
-        ndarray.flags.writeable = False
+        if ndarray.flags.owndata or is_immutable(ndarray) or is_only_view(ndarray):
+            buffer._fa_source = owned(reshaped(ndarray.view(np.ndarray), shape))
+            ndarray.flags.writeable = False
+        else:
+            buffer._fa_source = owned(reshaped(copy_of(ndarray), shape))
         return buffer
 
 
@@ -82,9 +89,9 @@ class ExternalFloatArray(Handle, form="borrowed"):
     @classmethod
     def from_address(
         cls,
-        address: int,
+        address: Any,
         shape: Any,
-        dtype: Any = "float32",
+        dtype: Any = None,
         *,
         strides: Any = None,
         owner: object = None,
@@ -93,10 +100,15 @@ class ExternalFloatArray(Handle, form="borrowed"):
     ) -> Self:
         """Borrow the memory at `address`, with `strides` in bytes.
 
+        `address` is an integer, or a pointer of ctypes or cffi. Without a `dtype`, that is the type
+        that it points to, or else float32.
+
         `owner` is kept, and `release()` put off, until the last view or export is gone; then it
         runs once. If this call raises, `release` does not run: the memory is still the caller's.
         """
-        address, shape, dtype = operator.index(address), as_shape(shape), as_dtype(dtype)
+        pointer, (address, pointed_to) = address, address_and_dtype(address)
+        shape, dtype = as_shape(shape), as_dtype(pointed_to if dtype is None else dtype)
+        owner = (owner, pointer)  # a pointer may keep its memory alive
         if address < 0 or (address == 0 and prod(shape)):
             raise ShapeError(f"Address {address} cannot hold an array of shape {shape}.")
         if strides is not None:

@@ -1,8 +1,13 @@
 """Arrays that someone is producing now."""
 
+import sys
 from concurrent.futures import Future
 from functools import partial
+from itertools import islice
+from traceback import walk_stack
 from typing import Any
+
+import numpy as np
 
 from float_array._runtime.cell import Cell, ready
 from float_array._runtime.futures import CellFuture, follow
@@ -11,16 +16,22 @@ from float_array.errors import ShapeError
 from float_array.kernels.dtypes import DType, Shape
 from float_array.kernels.spec import Spec
 from float_array.sources.foreign.intake import accept_result
+from float_array.sources.foreign.reachability import private
 from float_array.sources.pending import Pending, Unnested
 from float_array.sources.source import Source
+
+_DELIVERING_FRAMES = {
+    ("concurrent.futures._base", "set_result"),
+    ("concurrent.futures.thread", "run"),
+}
 
 
 class DeferredFloatArray(Handle, form="pending"):
     """The array that a `concurrent.futures` or asyncio future will deliver.
 
-    The result is taken over with no copy, so its producer must not write to it again. A result
-    of another shape or dtype becomes a ShapeError or DTypeError for every reader. Given an array
-    in place of a future, it stands for a snapshot of that array.
+    A fresh ndarray is taken over with no copy, and turns read-only. One that its producer can still
+    reach is copied when it arrives. A result of another shape or dtype becomes a ShapeError or
+    DTypeError for every reader. Given an array in place of a future, it stands for a snapshot.
     """
 
     _future: Future[BaseFloatArray] | None = None
@@ -33,7 +44,7 @@ class DeferredFloatArray(Handle, form="pending"):
                 )
             spec = Spec(shape, "float32" if dtype is None else dtype)
             accept = partial(accept_result, spec, "The future gave", "DeferredFloatArray()")
-            cell = follow(future).then(accept)
+            cell = follow(future, _private_result).then(accept)
         else:
             array = asarray(future)
             spec = Spec(
@@ -63,6 +74,19 @@ class DeferredFloatArray(Handle, form="pending"):
         Returns whether the array is now cancelled. Readers then get CancelledError.
         """
         return self._cell.cancel()
+
+
+def _private_result(future: Any) -> Any:
+    box = [future.result()]
+    if type(box[0]) is not np.ndarray:
+        return box[0]
+    # Besides the future, a stock executor holds the result in two frames while it delivers it.
+    frames = (frame for frame, _ in walk_stack(sys._getframe()))
+    delivering = {(x.f_globals.get("__name__"), x.f_code.co_name) for x in islice(frames, 8)}
+    known = 1 + len(delivering & _DELIVERING_FRAMES) if not isinstance(future, CellFuture) else 0
+    values = private(box, known)
+    values.flags.writeable = False
+    return values
 
 
 def deferred(cell: Cell[Source], shape: Shape, dtype: DType) -> DeferredFloatArray:

@@ -40,18 +40,19 @@ def from_chunks(
 
 
 def chunked(
-    source: Any, max_chunk_size: int | None = None, *, frozen: bool = True
+    source: Any, max_chunk_size: int | None = None, *, frozen: bool | None = None
 ) -> ChunkedFloatArray:
     """Anything with a shape, a dtype and slicing, read only where and when it is asked for.
 
-    `frozen` promises that the source will not change. Without the promise, whatever would read it
-    later copies it first. One of our own arrays knows whether it is frozen, and is held to that.
+    `frozen=True` promises that the source will not change. Without that, only a memmap or an HDF5
+    file that is open for reading is frozen, and whatever would read any other source later copies
+    it first. One of our own arrays that is not frozen is copied now, unless `frozen` is False.
     """
     budget = checked_budget(max_chunk_size)
     if hasattr(source, "shape") and not is_float_array(source):
         return ChunkedFloatArray(sliced(source, budget, frozen))
     found = as_source(source)
-    found = (snapshot(found) if frozen else found).settled()
+    found = (found if frozen is False else snapshot(found)).settled()
     return cut_off(ChunkedFloatArray(found, budget), "chunked", [source])
 
 

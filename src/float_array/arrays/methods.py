@@ -64,7 +64,9 @@ class Methods(Operators[R]):
 
     clip: Callable[..., R] = _later("clip", "The values, held between `min` and `max`.")
     round: Callable[..., R] = _later("round", "The values rounded to `decimals`, halves to even.")
-    copy: Callable[..., R] = _later("copy", "A snapshot that keeps its gradient.")
+    copy: Callable[..., R] = _later(
+        "copy", "A snapshot with its gradient, which holds no larger array."
+    )
     flatten: Callable[..., R] = _later("flatten", "Such a snapshot, along one axis.")
     ravel: Callable[..., R] = _later("ravel", "A view along one axis.")
     squeeze: Callable[..., R] = _later("squeeze", "A view without some or all axes of size 1.")

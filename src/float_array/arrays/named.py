@@ -49,6 +49,11 @@ def all_of(weights: Named) -> Iterator[Cell[Any]]:
     with joined(cells.values()) as everything:
         try:
             yield everything
+        except TimeoutError as error:
+            if everything.done:
+                raise
+            late = [name for name, cell in cells.items() if cell and not cell.done]
+            raise TimeoutError(f"{error} The map is waiting for {listed(late, 5)}.") from None
         finally:
             _note_failure(cells, everything)
 

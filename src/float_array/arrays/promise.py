@@ -10,7 +10,9 @@ from float_array._runtime.cell import Cell
 from float_array.arrays.deferred import DeferredFloatArray, deferred
 from float_array.errors import DTypeError, PendingError
 from float_array.kernels.dtypes import NDArray
+from float_array.kernels.memory import copy_of
 from float_array.kernels.spec import as_spec
+from float_array.sources.foreign.reachability import ALONE
 from float_array.sources.source import Source, owned
 
 
@@ -19,7 +21,7 @@ class Writer:
 
     def __init__(self, cell: Cell[Source], buffer: NDArray) -> None:
         self._cell = cell
-        self._buffer = buffer
+        self._buffer = buffer.view()  # so that the references to its base count its views
 
     @property
     def buffer(self) -> NDArray:
@@ -32,9 +34,14 @@ class Writer:
             raise AttributeError("Fill the buffer in place: writer.buffer[...] = values.")
 
     def finish(self) -> None:
-        """Hand the buffer to the readers, with no copy. Raises PendingError the second time."""
-        self._buffer.flags.writeable = False
-        self._check(self._cell.resolve(owned(self._buffer.view())))
+        """Hand the buffer to the readers. Raises PendingError the second time.
+
+        It is not copied, unless a view of it is still alive, which could write to it later.
+        """
+        buffer = self._buffer
+        has_views = not self._cell.done and sys.getrefcount(buffer.base) > ALONE
+        buffer.flags.writeable = buffer.base.flags.writeable = False  # type: ignore[union-attr]
+        self._check(self._cell.resolve(owned(copy_of(buffer) if has_views else buffer.view())))
 
     def fail(self, error: BaseException) -> None:
         """Give every reader `error`."""

@@ -20,7 +20,7 @@ from float_array.sources.streaming import stream
 from float_array.sources.writing import Placement, write_all
 from float_array.storage.files import write_bytes
 from float_array.storage.mapping import Descriptor
-from float_array.storage.segments import new_descriptor
+from float_array.storage.segments import needing_shared_memory, new_descriptor
 
 _LENGTH_BYTES = 8
 
@@ -78,7 +78,8 @@ class Berth:
         # With room for metadata to grow. Pages that are never written take no memory.
         self.size = _aligned(size + (64 << 10), mmap.PAGESIZE)
         self.descriptor: Descriptor = new_descriptor()
-        os.ftruncate(self.descriptor.fd, self.size)
+        with needing_shared_memory(self.size):
+            os.ftruncate(self.descriptor.fd, self.size)
         self._mapped: mmap.mmap | None = None
 
     def suits(self, size: int) -> bool:
@@ -87,15 +88,16 @@ class Berth:
     def reuse(self) -> None:
         """New pages are filled fastest by writes, and old ones through a mapping that is kept."""
         if self._mapped is None:
-            self._mapped = mmap.mmap(
-                self.descriptor.fd, self.size, mmap.MAP_SHARED | mmap.MAP_POPULATE
-            )
+            with needing_shared_memory(self.size):
+                flags = mmap.MAP_SHARED | mmap.MAP_POPULATE
+                self._mapped = mmap.mmap(self.descriptor.fd, self.size, flags)
 
     def fill(self, placements: list[Placement], head: bytes = b"") -> None:
-        write_bytes(self.descriptor.fd, memoryview(head), 0)
-        if self._mapped is None:
-            write_all(self.descriptor.fd, placements)
-            return
+        with needing_shared_memory(self.size):
+            write_bytes(self.descriptor.fd, memoryview(head), 0)
+            if self._mapped is None:
+                write_all(self.descriptor.fd, placements)
+                return
         jobs = [
             ((name, source, np.ndarray(source.shape, source.dtype, self._mapped, offset)), source)
             for source, offset, name in placements

@@ -24,6 +24,7 @@ from float_array.channel import following
 from float_array.channel.memory import MemoryShelf
 from float_array.channel.place import PlaceShelf
 from float_array.channel.shelf import DEFAULT_KEEP, Shelf, Version, next_number
+from float_array.checkpoints.at_exit import expect_before_exit
 from float_array.checkpoints.collective import Collective, is_collective
 from float_array.errors import DTypeError
 from float_array.sources.foreign.torch_tensors import CpuTensor, brief_view, require_storage
@@ -152,6 +153,7 @@ class Channel:
             else:
                 commit, inputs = self._shelf.take(live, side_files), pending_of(live)
             cell = self._turns.run(commit, asked, pin, after=inputs)
+            expect_before_exit(cell, live, f"the channel in {self._shelf}")
             # Urgent, so that it has run before the next call in the queue, which may be `close`.
             cell.subscribe(partial(_note_failure, self._unlogged), urgent=True)
             return cell

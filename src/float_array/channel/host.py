@@ -14,7 +14,7 @@ from float_array.channel.shelf import Landing, next_number, no_version, staying
 from float_array.checkpoints.runs import VersionId
 from float_array.storage.addresses import Address
 from float_array.storage.reuse import is_leased
-from float_array.storage.segments import new_descriptor
+from float_array.storage.segments import needing_shared_memory, new_descriptor
 
 # Of the berths that hold no kept version. Past these, the kernel frees one with its last reader.
 _MOST_FREE = 1
@@ -107,8 +107,9 @@ class Host:
         _, berth = self._versions[max(self._versions)]
         done = 0
         try:
-            while done < berth.size:
-                done += os.sendfile(self._farewell.fd, berth.descriptor.fd, done, berth.size - done)
+            with needing_shared_memory(size := berth.size):
+                while done < size:
+                    done += os.sendfile(self._farewell.fd, berth.descriptor.fd, done, size - done)
         except BaseException:
             os.ftruncate(self._farewell.fd, 0)
             raise

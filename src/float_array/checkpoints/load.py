@@ -8,6 +8,7 @@ from functools import partial
 from typing import IO, Any
 
 from float_array._runtime.caller import warn
+from float_array._runtime.extras import imported
 from float_array._runtime.text import printable, quoted
 from float_array.arrays.origin import Omissions, described
 from float_array.arrays.weight_map import WeightMap
@@ -38,13 +39,13 @@ _OPENED_FIRST = r"((adapter_)?config|modules|.*\.index)\.json"
 
 
 def load(
-    path: str | os.PathLike[str] | IO[bytes],
+    path: str | os.PathLike[str] | IO[bytes] | bytes | bytearray | memoryview,
     *,
-    mmap: bool = True,
+    mmap: bool | None = None,
     download: bool | None = None,
     storage_options: Mapping[str, Any] | None = None,
 ) -> WeightMap:
-    """The tensors of a file, a shard index or a model folder, or of a binary file object.
+    """The tensors of a file, a shard index or a model folder, or of a file object or bytes.
 
     The folder of a run means its newest version, and "runs/a@best" or "runs/a@400" another.
     `path` is local, or starts with `s3://`, `gs://`, `az://`, `http(s)://` or `hf://owner/name`.
@@ -55,15 +56,19 @@ def load(
     what is neither an array nor a plain value is skipped, with a warning.
 
     Reads only headers. The map holds on to one whole version, whoever replaces the checkpoint
-    later. `mmap=False` uses plain reads, for network disks. Raises FileNotFoundError,
-    PermissionError, ConnectionError, or FormatError for a file that is damaged or is no checkpoint.
+    later. Safetensors files are mapped, and the other formats are read, since their own writers
+    rewrite a file in place. `mmap=True` maps those too, and `mmap=False` maps nothing.
+
+    Raises FileNotFoundError, PermissionError, ConnectionError, or FormatError for a file that is
+    damaged or is no checkpoint.
     """
-    if isinstance(path, str | bytes | os.PathLike):
+    if isinstance(path, str | os.PathLike):
         return load_from(locate(path, storage_options, download), mmap)
     return read_file(bytes_in(path))
 
 
-def load_from(place: Location, mmap: bool, as_base: bool = False) -> WeightMap:
+def load_from(place: Location, mmap: bool | None, as_base: bool = False) -> WeightMap:
+    imported("float_array.workers.handles").register()
     try:
         return _load(place, mmap, as_base)
     except FormatError:
@@ -72,7 +77,7 @@ def load_from(place: Location, mmap: bool, as_base: bool = False) -> WeightMap:
     return _load(place, mmap, as_base)
 
 
-def _load(given: Location, mmap: bool, as_base: bool) -> WeightMap:
+def _load(given: Location, mmap: bool | None, as_base: bool) -> WeightMap:
     looks, seen = 0, given
     for _ in range(_MOST_SAVES):
         try:
@@ -112,7 +117,7 @@ def _load(given: Location, mmap: bool, as_base: bool) -> WeightMap:
     return weights
 
 
-def _read(file: Bytes, store: Store, path: str, mmap: bool) -> WeightMap:
+def _read(file: Bytes, store: Store, path: str, mmap: bool | None) -> WeightMap:
     if (kind := format_of(file)) is None or kind.read_at is None:
         return read_file(file)
     load_full = partial(load_from, mmap=mmap, as_base=True)

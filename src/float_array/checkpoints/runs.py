@@ -120,7 +120,7 @@ class CheckedStore(StoreWrapper):
         super().__init__(store)
         self.folder, self.manifest = os.path.join(folder, ""), manifest
 
-    def open(self, path: str, mmap: bool) -> Bytes:
+    def open(self, path: str, mmap: bool | None) -> Bytes:
         name = path.removeprefix(self.folder)
         if name not in self.manifest.checksums:
             return self.inner.open(path, mmap)

@@ -13,10 +13,12 @@ from float_array._runtime.futures import CellFuture
 from float_array._runtime.lifetime import after_fork
 from float_array._runtime.naming import noting
 from float_array._runtime.scope import sheltered
+from float_array._runtime.text import printable
 from float_array._runtime.turns import Turns
 from float_array.arrays.base import BaseFloatArray, wrap
 from float_array.arrays.named import map_distinct, pending_of
 from float_array.arrays.weight_map import WeightMap, as_weights
+from float_array.checkpoints.at_exit import expect_before_exit
 from float_array.checkpoints.collective import Collective, is_collective
 from float_array.checkpoints.destination import Destination
 from float_array.checkpoints.saving import Saving
@@ -122,7 +124,9 @@ def save_async(
                     cell = _saves.run(_together, ranks, frozen, *options, key=key)
                     return CellFuture(cell, cancellable=False)  # the others count on it
                 saving = sheltered(Saving, frozen, *options)
-                return CellFuture(_saves.run(Saving.run, saving, after=pending_of(frozen), key=key))
+                cell = _saves.run(Saving.run, saving, after=pending_of(frozen), key=key)
+                expect_before_exit(cell, frozen, printable(key))
+                return CellFuture(cell)
 
 
 def _together(ranks: Collective, weights: WeightMap, *options: Any) -> None:

@@ -14,10 +14,11 @@ from float_array._runtime.parallel import parallel_for
 from float_array._runtime.text import listed, quoted
 from float_array.arrays.base import BaseFloatArray, source_of
 from float_array.arrays.named import check_alike
-from float_array.arrays.nested import Flattened, dotted, is_plain
+from float_array.arrays.nested import Flattened
 from float_array.arrays.structure import simplified
 from float_array.arrays.weight_map import WeightMap, plain_values
 from float_array.errors import DTypeError, ShapeError
+from float_array.frameworks.plain_values import plan_assignments, values_by_name
 from float_array.frameworks.tensors import fill
 from float_array.frameworks.trees import Leaf, as_tree
 from float_array.kernels.memory import bytes_of
@@ -39,7 +40,7 @@ _REFUSAL = "The weights do not fit out=, so nothing was written"
 
 
 def fill_out(tree: Any, out: Any) -> None:
-    """Write the arrays of `tree` into the tensors of `out` that have the same dotted names."""
+    """Write the arrays and plain values of `tree` into `out`, by their dotted names."""
     given, wanted = Flattened(as_tree(tree), simplified), Flattened(out, simplified)
     arrays, tensors = WeightMap(given.arrays()), wanted.arrays()
     ties: dict[Hashable, list[str]] = {}
@@ -55,12 +56,12 @@ def fill_out(tree: Any, out: Any) -> None:
     groups = [[name for name in names if name in arrays] or names for names in ties.values()]
     specs: Any = {n: Spec(tensors[n].shape, tensors[n].dtype) for names in groups for n in names}
     check_alike(specs, arrays, _REFUSAL)
-    new = plain_values(tree) if isinstance(tree, WeightMap) else _values(given)
-    old = _values(wanted)
-    if lost := [name for name in new if name not in old or repr(new[name]) != repr(old[name])]:
+    new = plain_values(tree) if isinstance(tree, WeightMap) else values_by_name(given)
+    assignments, lost = plan_assignments(new, out)
+    if lost:
         warnings.warn(
-            f"out= fills only tensors, so it did not get the plain values {listed(lost)}. "
-            "Take those from the tree, which a map gives by to_nested().",
+            f"out= has no place for the plain values {listed(lost)}. Add those keys to it, or take "
+            "them from the tree, which a map gives by to_nested().",
             stacklevel=3,
         )
     arrays.wait()
@@ -82,6 +83,8 @@ def fill_out(tree: Any, out: Any) -> None:
     finally:  # so that autograd refuses a backward pass through the old values
         for tensor in (*tensors.values(), *[local[name] for name in boxes]):
             torch.autograd.graph.increment_version(tensor)
+    for assign in assignments:
+        assign()
 
 
 def _tie(name: str, tensor: Any, local: Any) -> Hashable:
@@ -89,10 +92,6 @@ def _tie(name: str, tensor: Any, local: Any) -> Hashable:
     if local.numel():
         return place_of(local)
     return (local.untyped_storage()._cdata, tensor.shape) if tensor.numel() else name
-
-
-def _values(tree: Flattened) -> dict[str, Any]:
-    return {dotted(keys): leaf for keys, leaf in tree.leaves if keys and is_plain(leaf)}
 
 
 def _require_writable(tensor: Any) -> None:

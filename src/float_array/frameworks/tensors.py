@@ -9,12 +9,12 @@ import torch
 from float_array._runtime.naming import naming
 from float_array.errors import ShapeError
 from float_array.frameworks.pieces import for_each_piece, read_box
-from float_array.frameworks.remapping import remap
 from float_array.frameworks.trees import Leaf
 from float_array.frameworks.upload import upload
 from float_array.kernels.dtypes import NDArray
 from float_array.kernels.memory import address_of
 from float_array.sources.foreign.gpu import GpuTensor
+from float_array.sources.foreign.remapping import remap
 from float_array.sources.foreign.streams import mark, refuse_capture, wait_for_mark
 from float_array.sources.foreign.strides import obstacle_to_sharing, relabelled
 from float_array.sources.foreign.torch_tensors import (

@@ -18,9 +18,9 @@ def to_torch(
 
     `copy=False` gives tensors on the arrays' own memory, or raises ShapeError.
 
-    `out` is a tensor, or a map or tree of them, to fill and return. Names, shapes and dtypes are
-    checked before the first write: one ShapeError or DTypeError lists every mismatch. For a
-    DTensor it reads only this rank's part, and waits for no other rank.
+    `out` is a tensor, or a map or tree of them, to fill and return. Its plain values are set too.
+    Names, shapes and dtypes are checked before the first write: one ShapeError or DTypeError lists
+    every mismatch. For a DTensor it reads only this rank's part, and waits for no other rank.
     """
     require("torch", "torch", "to_torch()")
     from float_array.frameworks import targets, tensors  # they import torch

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from float_array.arrays.base import wrap
 from float_array.arrays.graph import is_differentiable
 from float_array.errors import ShapeError
 from float_array.kernels.dtypes import NDArray, as_dtype, is_extended
@@ -15,6 +16,7 @@ from float_array.ops.elementwise import Elementwise, astype
 from float_array.ops.picking import pick
 from float_array.ops.promotion import accumulator
 from float_array.ops.reductions import REDUCTIONS
+from float_array.sources.keeping import copied
 from float_array.sources.steps import outline
 
 
@@ -60,7 +62,7 @@ _round = _Round("round", _rounded, lambda dtype, decimals: [dtype], 1)
 
 
 def _copy(x: Any) -> Any:
-    copy = x.snapshot()
+    copy = wrap(copied(x._fa_source))
     copy._fa_node = x._fa_node
     return copy
 

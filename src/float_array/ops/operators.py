@@ -26,6 +26,8 @@ def _apply_ufunc(ufunc: np.ufunc, *inputs: Any) -> Any:
     for x in inputs:
         if not isinstance(x, BaseFloatArray) and not _is_operand(x):
             return NotImplemented
+    if type(ufunc) is not np.ufunc:  # Numba's may compile a loop for these dtypes when it is called
+        return ufunc(*[np.asarray(x) if isinstance(x, BaseFloatArray) else x for x in inputs])
     op, attributes = _SPECIAL.get(ufunc) or (op_for(ufunc), {})
     return run(op, inputs, attributes)
 

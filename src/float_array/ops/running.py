@@ -23,6 +23,7 @@ from float_array.sources.foreign.intake import accept_result
 from float_array.sources.keeping import values_of
 from float_array.sources.pending import Pending
 from float_array.sources.source import Source, arrived, owned
+from float_array.workers.containers import unshared
 from float_array.workers.submit import submit
 
 Flags: TypeAlias = bool | Sequence[bool] | None
@@ -92,7 +93,8 @@ def start(plan: OpPlan, held: list[Source], spare: list[int], streams: bool) -> 
 
 class _OpJob(Job[Any]):
     def __init__(self, plan: OpPlan, held: list[Source], spare: list[int], streams: bool) -> None:
-        super().__init__(_compute, (plan, held, spare, streams))
+        super().__init__(_compute, (plan, held, spare, streams, self))
+        self.repeat_after_fork()
         self._quick = plan.small and plan.ours
         if plan.may_sleep:
             self._pool = user_pool
@@ -109,25 +111,31 @@ class _OpJob(Job[Any]):
         return all(x.settled().kept is not None for x in inputs)
 
 
-def _compute(plan: OpPlan, held: list[Source], spare: list[int], streams: bool) -> Any:
+def _compute(
+    plan: OpPlan, held: list[Source], spare: list[int], streams: bool, job: Job[Any] | None = None
+) -> Any:
     """The result, or the list of them, from inputs that have arrived. Empties `held`."""
     kernel = plan.kernel
     for i in spare:
-        out = reclaim(held, i)
-        if out is not None:
+        if (out := reclaim(held, i)) is not None:
             held[i] = owned(out)
             kernel = partial(kernel, out=out)
+            del out
             break
+    if job is not None:
+        job.on_fork(None if kernel is not plan.kernel else (_compute, (plan, held[:], [], streams)))
     values: list[Any] = [x.settled() if streams and is_chunked(x) else values_of(x) for x in held]
     if not plan.ours:
         values = [x.view() for x in values]  # its own, since an ndarray's shape can be assigned to
     held.clear()  # the caller may still refer to the list, which must not count as a reader
     if recordings:
         kernel = partial(timed, plan.name, "op", kernel)
+    if not plan.ours:
+        box = [quietly(kernel, *values)]
+        del kernel, values  # which may hold the buffer that it was given to write to
+        return _accept(plan, unshared(box))
     result = quietly(kernel, *values)
-    if plan.ours:
-        return owned(np.asarray(result)) if plan.single else [owned(np.asarray(x)) for x in result]
-    return _accept(plan, result)
+    return owned(np.asarray(result)) if plan.single else [owned(np.asarray(x)) for x in result]
 
 
 def _accept(plan: OpPlan, result: Any) -> Any:

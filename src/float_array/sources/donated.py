@@ -5,9 +5,9 @@ from typing import NoReturn
 
 import numpy as np
 
-from float_array._runtime.lifetime import HAS_GIL
 from float_array.errors import DonatedError
 from float_array.kernels.dtypes import NDArray
+from float_array.sources.foreign.reachability import ALONE, COUNTS_ARE_EXACT
 from float_array.sources.pending import Pending
 from float_array.sources.source import InMemory, Source
 
@@ -30,14 +30,7 @@ class Donated(Source):
     pending = property(settled)
 
 
-# What getrefcount() says of an item or an attribute that nothing else refers to.
-_holder = [object()]
-_ALONE = getrefcount(_holder[0])
-_ALONE_IN_A_CELL = _ALONE + 1  # which has its value among its ends too
-
-# Without the GIL a count is the sum of two fields, read in turn, and misses a reference that passes
-# from one thread to another meanwhile.
-COUNTS_ARE_EXACT = HAS_GIL
+_ALONE_IN_A_CELL = ALONE + 1  # which has its value among its ends too
 
 
 def reclaim(sources: list[Source], position: int) -> NDArray | None:
@@ -46,7 +39,7 @@ def reclaim(sources: list[Source], position: int) -> NDArray | None:
     Every handle, view, export and waiting reader refers to the source, to its ndarray or to one of
     that one's bases. So reference counts tell, where they are exact.
     """
-    if not COUNTS_ARE_EXACT or getrefcount(sources[position]) > _ALONE:
+    if not COUNTS_ARE_EXACT or getrefcount(sources[position]) > ALONE:
         return None
     source = sources[position]
     if isinstance(source, Pending) and getrefcount(source.pending.value) <= _ALONE_IN_A_CELL:
@@ -55,11 +48,11 @@ def reclaim(sources: list[Source], position: int) -> NDArray | None:
         return None
     assert isinstance(source, InMemory)
     source.sealed = None
-    if getrefcount(source.kept) > _ALONE or not source.kept.flags.forc:
+    if getrefcount(source.kept) > ALONE or not source.kept.flags.forc:
         return None
     chain = [source.kept]
     while chain[-1].base is not None:
-        if type(chain[-1].base) is not np.ndarray or getrefcount(chain[-1].base) > _ALONE:
+        if type(chain[-1].base) is not np.ndarray or getrefcount(chain[-1].base) > ALONE:
             return None
         chain.append(chain[-1].base)
     if not chain[-1].flags.owndata:

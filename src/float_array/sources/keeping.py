@@ -1,6 +1,8 @@
 """All the values of a source: at hand, as they are now, or kept for good."""
 
 import os
+import time
+import weakref
 from contextlib import nullcontext
 from math import prod
 from typing import Any
@@ -8,19 +10,26 @@ from typing import Any
 import numpy as np
 
 from float_array._runtime.backlog import spawn_paced
-from float_array._runtime.cell import join
+from float_array._runtime.cell import Cell, join
+from float_array._runtime.pool import stand_ins
 from float_array._runtime.scope import sheltered
+from float_array._runtime.tasks import Job
 from float_array.kernels.dtypes import NDArray
-from float_array.kernels.memory import copy_of, seal
+from float_array.kernels.memory import ALIGNMENT, Memory, copy_of, seal
 from float_array.kernels.regions import DEFAULT_BUDGET
 from float_array.sources.ahead import read_ahead_to_keep
-from float_array.sources.pending import Pending, as_chunked
+from float_array.sources.pending import Pending, Viewed, as_chunked
 from float_array.sources.source import InMemory, Source, arrived, owned
 from float_array.sources.stored import FileTensor
 from float_array.sources.streaming import read_all
+from float_array.sources.views import View
 from float_array.sources.writing import Placement, write_all
 from float_array.storage.files import FileHandle, OpenFile
 from float_array.storage.mapping import Descriptor
+
+_LEAST_READ_SECONDS = 0.02  # so that timeout=0 gives a small array that is not in memory
+
+_late_reads: weakref.WeakKeyDictionary[Source, Cell[NDArray]] = weakref.WeakKeyDictionary()
 
 
 def values_of(source: Source) -> NDArray:
@@ -32,6 +41,27 @@ def values_of(source: Source) -> NDArray:
         if source.stored and source.frozen:
             values = vars(source).setdefault("kept", values)
     return values
+
+
+def values_within(source: Source, timeout: float) -> NDArray:
+    """`values_of`, or TimeoutError. A late read goes on, and the next such call joins it."""
+    deadline = time.monotonic() + timeout
+    source = arrived(source, timeout)
+    if (values := source.resident()) is not None:
+        return values
+    reading = _late_reads.pop(source, None) if source.frozen else None
+    reading = reading or _TimedRead(values_of, (source,)).repeat_after_fork().after(None)
+    try:
+        return reading.result(max(deadline - time.monotonic(), _LEAST_READ_SECONDS))
+    except TimeoutError:
+        if reading.done:
+            return reading.result()
+        _late_reads[source] = reading
+        raise TimeoutError(f"The values were not read or computed within {timeout} s.") from None
+
+
+class _TimedRead(Job[NDArray]):
+    _pool = stand_ins  # which the exit does not wait for
 
 
 def values_of_all(sources: list[Source]) -> list[NDArray]:
@@ -65,12 +95,32 @@ def _in_own_memory(source: Source) -> Source:
     source = source.settled()
     if source.form == "chunked":
         return owned(read_all(source))
-    # A worker's result or an adopted array may be a window on a file or a foreign buffer.
-    base: Any = source.kept
-    while base is not None and isinstance(base.base, np.ndarray):
-        base = base.base
-    ours = source.form == "owned" and base.base is None
-    return source if ours else owned(copy_of(values_of(source)))
+    is_alone = source.form == "owned" and _holds_only_itself(source.kept)
+    return source if is_alone else owned(copy_of(values_of(source)))
+
+
+def _holds_only_itself(values: NDArray | None) -> bool:
+    """Whether it is in our own memory, and no window on a larger array, a file or a buffer."""
+    base: Any = values
+    while type(base) is Memory or getattr(base, "base", None) is not None:
+        base = base.owner if type(base) is Memory else base.base
+    is_ours = isinstance(base, np.ndarray) and values is not None
+    return is_ours and base.nbytes <= values.nbytes + ALIGNMENT  # type: ignore[union-attr]
+
+
+def copied(source: Source) -> Source:
+    """A snapshot that holds on to no larger array and no foreign buffer, like NumPy's copy.
+
+    What is stored in a file, or is too large for memory, stays lazy.
+    """
+    if not source.frozen:
+        return snapshot(source)
+    settled = source.settled()
+    if settled.kept is not None:
+        is_alone = settled.form != "borrowed" and _holds_only_itself(settled.kept)
+        return source if is_alone else owned(copy_of(settled.kept))
+    is_part = isinstance(settled, View | Viewed) and not settled.stored
+    return materialized(source) if is_part and prod(source.shape) <= DEFAULT_BUDGET else source
 
 
 def persisted(

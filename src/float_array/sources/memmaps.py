@@ -12,6 +12,7 @@ from float_array.kernels.dtypes import NDArray
 from float_array.kernels.memory import address_of
 from float_array.kernels.regions import Region, extent, split, within
 from float_array.sources.source import BLOCK, Source, box_of
+from float_array.storage.files import OpenFile
 
 # One fault can map the pages around it too, up to this many bytes.
 _NEIGHBOURHOOD = 2 << 20
@@ -24,6 +25,14 @@ def shared_map_of(values: NDArray) -> mmap.mmap | None:
         if isinstance(base, np.memmap) and isinstance(base.base, mmap.mmap):
             return None if base.mode == "c" else base.base
         base = base.base
+    return None
+
+
+def read_only_file_of(values: object) -> OpenFile | None:
+    """The file of a memmap that cannot write to it, by which to notice that another writer has."""
+    if isinstance(values, np.memmap) and values.mode == "r" and values.filename:
+        with suppress(OSError):
+            return OpenFile.open(values.filename, mmap=False)
     return None
 
 
@@ -44,13 +53,17 @@ class _Pages:
 class Memmapped(Source):
     stored = True
 
-    def __init__(self, values: NDArray, shared: mmap.mmap, frozen: bool) -> None:
+    def __init__(
+        self, values: NDArray, shared: mmap.mmap, frozen: bool, file: OpenFile | None
+    ) -> None:
         super().__init__(values.shape, values.dtype)
         self.frozen = frozen
-        self._values = values
+        self._values, self._file = values, file
         self._pages = _Pages(shared)
 
     def resident(self) -> NDArray:
+        if self._file is not None:
+            self._file.check_unchanged()
         return self._values
 
     def travels(self) -> bool:
@@ -59,7 +72,8 @@ class Memmapped(Source):
     def read(self, region: Region) -> NDArray:
         out = np.empty(extent(region), self.dtype)
         for box in split(region, BLOCK):
-            values = box_of(self._values, box)
+            values = box_of(self.resident(), box)
             copy_into(out[within(box, region)], values)
             self._pages.release(values)
+        self.resident()  # which raises if the file changed meanwhile
         return out

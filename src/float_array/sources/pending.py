@@ -100,10 +100,14 @@ class Unnested(Cell[Source]):
         return self._source is None and any(cell.cancel() for cell in inputs)
 
     def poll(self) -> bool:
-        if self._source is None:
+        if not super().poll() and self._source is None:
             for cell in self.inputs:
                 cell.poll()
         return self.done
+
+    def resume(self) -> bool:
+        self._follow(self.inputs[0])
+        return True
 
     def _follow(self, cell: Cell[Any]) -> None:
         self.inputs = (cell,)

@@ -20,9 +20,10 @@ from float_array.kernels.regions import (
 )
 from float_array.kernels.spec import Spec, as_spec
 from float_array.sources.foreign.buffers import refuse_mask
-from float_array.sources.foreign.exporters import from_exporter
+from float_array.sources.foreign.exporters import from_exporter, is_from
+from float_array.sources.foreign.reachability import is_immutable
 from float_array.sources.keeping import values_of
-from float_array.sources.memmaps import Memmapped, shared_map_of
+from float_array.sources.memmaps import Memmapped, read_only_file_of, shared_map_of
 from float_array.sources.pending import as_chunked
 from float_array.sources.source import WIDE_BYTES, InMemory, Source
 
@@ -94,15 +95,24 @@ def _natural_chunk(source: Any, spec: Spec) -> Shape:
     return tuple(min(n * size, most) for n, size, most in zip(counts, own, spec.shape, strict=True))
 
 
-def sliced(source: Any, budget: int | None, frozen: bool) -> Source:
+def sliced(source: Any, budget: int | None, frozen: bool | None) -> Source:
     """Anything with a shape, a dtype and slicing, which is read only where it is asked for."""
     spec = as_spec(source)
     refuse_mask(source)
     found: Source
+    file = None
+    if frozen is None:
+        file = read_only_file_of(source)
+        is_read_only = is_from(source, "h5py", "Dataset") and source.file.mode == "r"
+        frozen = (
+            bool(file) or is_read_only or is_from(source, "jax", "Array") or is_immutable(source)
+        )
     if isinstance(source, np.ndarray) and is_usable(source):
         shared = shared_map_of(source)
         values = seal(source, frozen)
-        found = InMemory(values, frozen) if shared is None else Memmapped(values, shared, frozen)
+        found = (
+            InMemory(values, frozen) if shared is None else Memmapped(values, shared, frozen, file)
+        )
     else:
         chunk = chunk_shape_of(spec.shape, budget) if budget else _natural_chunk(source, spec)
         found = Produced(_Sliced(source), spec, chunk, f"The {type(source).__name__}")

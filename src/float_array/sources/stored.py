@@ -26,13 +26,13 @@ class FileTensor(Source):
         super().__init__(shape, dtype)
         self.file, self.offset = file.beneath(offset)
         self.name, self.far = name, self.file.far
+        self._length = prod(shape) * dtype.itemsize
 
     def resident(self) -> NDArray | None:
-        if self.sealed is not None:
-            return self.sealed
         aligned = self.offset % self.dtype.alignment == 0 and 0 not in self.shape
-        stop = self.offset + self.nbytes
-        if aligned and (mapped := self.file.mapped(self.offset, stop)) is not None:
+        # Asked each time, since that raises if the file has been rewritten.
+        mapped = self.file.mapped(self.offset, self.offset + self._length) if aligned else None
+        if mapped is not None and self.sealed is None:
             self.sealed = np.ndarray(self.shape, self.dtype, mapped, self.offset)
         return self.kept if self.sealed is None else self.sealed
 

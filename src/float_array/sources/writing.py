@@ -18,6 +18,7 @@ from float_array.kernels.regions import Region, extent, runs, split, whole, with
 from float_array.sources.source import BLOCK, Source, fetch
 from float_array.sources.streaming import TRANSFER_BYTES, stream, streamed_tile
 from float_array.storage.files import write_bytes
+from float_array.storage.segments import needing_shared_memory
 
 
 class Placement(NamedTuple):
@@ -88,11 +89,12 @@ def contiguous_bytes(values: NDArray) -> Iterator[NDArray]:
 
 
 def write_sources(fd: int, sources: Sequence[Source]) -> list[int]:
-    """Write the sources one after another, each aligned, and return their offsets."""
+    """Write the sources to shared memory, each aligned, and return their offsets."""
     offsets, end = [], 0
     for source in sources:
         offsets.append(end)
         end += -(-source.nbytes // ALIGNMENT) * ALIGNMENT
-    os.ftruncate(fd, max(end, 1))
-    write_all(fd, map(Placement, sources, offsets))
+    with needing_shared_memory(end):
+        os.ftruncate(fd, max(end, 1))
+        write_all(fd, map(Placement, sources, offsets))
     return offsets

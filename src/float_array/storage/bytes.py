@@ -58,6 +58,9 @@ class Bytes:
         """All of it as sealed bytes, for use of this span, if it can be mapped and should be."""
         return None
 
+    def allow_mapping(self) -> None:
+        """Map it, unless its user has said whether to."""
+
     def use_checksums(self, checksums: Any) -> None:
         """Hand out no bytes that fail these `Checksums`. By default, all are tested now."""
         for start, stop in pairwise(checksums.edges):

@@ -36,13 +36,13 @@ class Downloads(StoreWrapper):
         super().__init__(store)
         self._unpruned = [None]
 
-    def open(self, path: str, mmap: bool) -> Bytes:
+    def open(self, path: str, mmap: bool | None) -> Bytes:
         return sheltered(self._open, path, mmap)
 
     def each(self, fn: Callable[[Any], T], items: Iterable[Any]) -> list[T]:
         return [fn(item) for item in items]  # each download has many requests out already
 
-    def _open(self, path: str, mmap: bool) -> Bytes:
+    def _open(self, path: str, mmap: bool | None) -> Bytes:
         remote = self.inner.open(path, False)
         root = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
         cache, (folder, name) = Path(root, "float-array").absolute(), os.path.split(path)

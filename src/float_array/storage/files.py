@@ -78,14 +78,14 @@ class OpenFile(Bytes):
     checksums: Any = None
     _is_temporary = False
 
-    def __init__(self, handle: FileHandle, path: str, mmap: bool) -> None:
+    def __init__(self, handle: FileHandle, path: str, mmap: bool | None) -> None:
         self._handle, self.path, self.name = handle, path, printable(path)
         self.size, self.version = handle.status.st_size, version_of(handle.status)
         self.mmap = mmap
         self._mapped: NDArray | None = None
 
     @classmethod
-    def open(cls, path: str | os.PathLike[str], mmap: bool = True) -> "OpenFile":
+    def open(cls, path: str | os.PathLike[str], mmap: bool | None = True) -> "OpenFile":
         # Not blocking, since opening a named pipe would wait for a writer.
         descriptor, path = Descriptor(os.open(path, os.O_RDONLY | os.O_NONBLOCK)), os.fspath(path)
         if not stat.S_ISREG(descriptor.status.st_mode):
@@ -117,6 +117,14 @@ class OpenFile(Bytes):
             )
         return descriptor
 
+    def allow_mapping(self) -> None:
+        self.mmap = self.mmap is not False
+
+    def check_unchanged(self) -> None:
+        """Raise FormatError if the file was rewritten in place."""
+        if (descriptor := self._handle.descriptor()) is not None:
+            self._check_unchanged(descriptor, "")
+
     def use_checksums(self, checksums: Any) -> None:
         self.checksums = checksums
 
@@ -127,13 +135,15 @@ class OpenFile(Bytes):
         """Another process opens the same version of the file, or raises."""
         address = Address.of(self.descriptor, self._handle.status)
         place = os.path.realpath(self.path), os.uname().nodename, address
-        return _reopen, (*place, self._handle.status.st_mtime_ns), {"checksums": self.checksums}
+        state = {"checksums": self.checksums, "mmap": self.mmap}
+        return _reopen, (*place, self._handle.status.st_mtime_ns), state
 
     def mapped(self, start: int, stop: int) -> NDArray | None:
-        if self._mapped is None and self.mmap and self.size:
-            if (descriptor := self._handle.descriptor()) is None:
-                return None
+        if not (self.mmap and self.size):
+            return None
+        if (descriptor := self._handle.descriptor()) is not None:
             self._check_unchanged(descriptor, "")
+        if self._mapped is None and descriptor is not None:
             self._mapped = map_bytes(descriptor.fd, self.size, self._handle)
         if self._mapped is not None and self.checksums is not None:
             self.checksums.test(self, start, stop)
@@ -181,7 +191,7 @@ class OpenFile(Bytes):
         return FormatError(
             f"{self.name} was {how} in place after it was opened, so "
             f"{quoted(what) if what else 'the rest of it'} is gone. "
-            "Load it again; materialize() guards against programs that rewrite files in place."
+            "Load it again, or call materialize().wait() before the file is written to."
         )
 
 

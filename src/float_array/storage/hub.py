@@ -49,7 +49,7 @@ class HubStore(Store):
         self._cached: dict[str, str | None] = {}
         self._at = {"repo_type": match[1] or "model", "revision": unquote(match[3] or "") or None}
 
-    def open(self, path: str, mmap: bool) -> Bytes:
+    def open(self, path: str, mmap: bool | None) -> Bytes:
         if (cached := self._get(path)) is None:
             raise FileNotFoundError(errno.ENOENT, "The hub has no file", path)
         return LOCAL.open(cached, mmap)
@@ -186,7 +186,7 @@ class HubRanges(Served):
     def version(self, path: str) -> Hashable:
         return self._hub.address() if self._hub.inside(path) in self._pinned() else None
 
-    def open(self, path: str, mmap: bool) -> Bytes:
+    def open(self, path: str, mmap: bool | None) -> Bytes:
         file = super().open(path, mmap)
         file.version = self.version(path)
         return file

@@ -82,7 +82,7 @@ def check_replaceable(path: str) -> os.stat_result | None:
 class LocalStore(Store):
     holds_runs = True
 
-    def open(self, path: str, mmap: bool) -> Bytes:
+    def open(self, path: str, mmap: bool | None) -> Bytes:
         return OpenFile.open(path, mmap)
 
     def version(self, path: str) -> Hashable:

@@ -6,12 +6,15 @@ without one is still mapped; to be passed on, it is copied again.
 """
 
 import ctypes
+import errno
 import os
 import weakref
 from collections import OrderedDict
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from itertools import count
 
+from float_array._runtime.text import size_text
 from float_array.kernels.dtypes import NDArray
 from float_array.storage.files import OpenFile
 from float_array.storage.mapping import Descriptor, descriptor_budget, libc, map_bytes
@@ -20,6 +23,7 @@ from float_array.storage.mapping import Descriptor, descriptor_budget, libc, map
 LARGE = 256 << 10
 
 _CLOSE_ON_EXEC = 1
+_NO_ROOM = (errno.ENOSPC, errno.ENOMEM, errno.EFBIG, errno.EDQUOT)
 
 _numbers = count()
 _open: OrderedDict[int, Descriptor] = OrderedDict()
@@ -63,4 +67,19 @@ def map_segment(descriptor: Descriptor) -> NDArray:
     """Filled shared memory as sealed bytes, whose views can be shown to other processes."""
     # A forked child inherits the mapping, so closing its descriptor there would free nothing.
     descriptor.close_in_children(False)
-    return map_bytes(descriptor.fd, descriptor.status.st_size, Segment(descriptor))
+    with needing_shared_memory(size := descriptor.status.st_size):
+        return map_bytes(descriptor.fd, size, Segment(descriptor))
+
+
+@contextmanager
+def needing_shared_memory(nbytes: int) -> Iterator[None]:
+    """Have a lack of memory say how much was needed."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno in _NO_ROOM and "shared memory" not in str(error.strerror):
+            error.strerror = (
+                f"{error.strerror}: {nbytes} bytes ({size_text(nbytes)}) of shared memory are "
+                "needed. Free some memory, or raise the limit of the process or its container"
+            )
+        raise

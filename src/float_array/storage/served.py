@@ -70,7 +70,7 @@ class Served(Store):
         store.options = dict(options)
         return Downloads(store) if download else store
 
-    def open(self, path: str, mmap: bool) -> Bytes:
+    def open(self, path: str, mmap: bool | None) -> Bytes:
         return together(self.opened, [path])[0]
 
     def opened(self, path: str, size: int | None = None) -> Bytes:
@@ -188,7 +188,7 @@ class Glance(Store):
     def glance(self, path: str, soon: str = "") -> Store:
         return Glance(self._store, self._opened).at(path, soon)
 
-    def open(self, path: str, mmap: bool) -> Bytes:
+    def open(self, path: str, mmap: bool | None) -> Bytes:
         if path in self._opened:
             file = copy(self._opened[path])  # its `beside` will refer to this, which is no circle
             file.version = self._opened[path].version

@@ -24,7 +24,7 @@ class Store:
     can_list = True  # if not, `names` knows nothing, and files must be asked for one by one
     holds_runs = False  # whether a folder of it can be the numbered versions of a channel
 
-    def open(self, path: str, mmap: bool) -> Bytes:
+    def open(self, path: str, mmap: bool | None) -> Bytes:
         """The version of now. Raises FileNotFoundError."""
         raise NotImplementedError
 
@@ -146,12 +146,12 @@ class Location(NamedTuple):
     def exists(self) -> bool:
         return self.store.version(self.path) is not None
 
-    def open(self, mmap: bool = False) -> Bytes:
+    def open(self, mmap: bool | None = False) -> Bytes:
         file = self.store.open(self.path, mmap)
         file.beside = partial(self._beside, mmap)
         return file
 
-    def _beside(self, mmap: bool, name: str) -> Bytes:
+    def _beside(self, mmap: bool | None, name: str) -> Bytes:
         return self.sibling(name).open(mmap)
 
     def read(self) -> bytes:

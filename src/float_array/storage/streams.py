@@ -11,9 +11,10 @@ from typing import IO, Any
 from float_array._runtime.scope import stop_if_asked
 from float_array._runtime.text import printable, quoted
 from float_array.errors import DTypeError, FormatError
-from float_array.storage.bytes import Bytes, Window
+from float_array.storage.bytes import Bytes, Held, Window
 from float_array.storage.content import Advance, Content
-from float_array.storage.files import OpenFile, write_bytes
+from float_array.storage.files import FileHandle, OpenFile, write_bytes
+from float_array.storage.mapping import Descriptor
 from float_array.storage.store import Draft, Store
 
 _STEP_BYTES = 4 << 20
@@ -42,30 +43,45 @@ def _checked(stream: Any, method: str) -> str:
     return printable(name) if isinstance(name, str) and "?" not in name else "the file object"
 
 
-def bytes_in(stream: IO[bytes]) -> Bytes:
-    """From its position on; or from its start if it is at its end, as after a save."""
+def bytes_in(stream: Any) -> Bytes:
+    """From its position on; or from its start if it is at its end, as after a save.
+
+    What its owner could write to through it is copied first.
+    """
+    if isinstance(stream, bytes | bytearray | memoryview):
+        return Held(bytes(stream))
     name = _checked(stream, "read")
-    if getattr(stream, "seekable", partial(hasattr, stream, "seek"))():
-        return _Sought(stream, name)
-    return spooled(iter(partial(stream.read, _STEP_BYTES), b""), name)
+    if not getattr(stream, "seekable", partial(hasattr, stream, "seek"))():
+        return spooled(iter(partial(stream.read, _STEP_BYTES), b""), name)
+    start = stream.tell()
+    stream.seek(0, os.SEEK_END)
+    start, end = start if start < stream.tell() else 0, stream.tell()
+    whole: Bytes
+    if type(stream) is io.BytesIO:
+        whole = Held(stream.getvalue())  # which shares its memory until it is written to
+    elif getattr(stream, "writable", bool)():
+        stream.seek(start)
+        return spooled(iter(partial(stream.read, _STEP_BYTES), b""), name)
+    elif type(getattr(stream, "raw", stream)) is io.FileIO:
+        whole = OpenFile(FileHandle(Descriptor(os.dup(stream.fileno()))), name, mmap=False)
+    else:
+        whole = _Sought(stream, end)
+    whole.name = name
+    return Window(whole, start, end - start)
 
 
 class _Sought(Bytes):
-    def __init__(self, stream: IO[bytes], name: str) -> None:
-        self._stream, self.name = stream, name
+    def __init__(self, stream: IO[bytes], size: int) -> None:
+        self._stream, self.size = stream, size
         self._lock, self._process = threading.RLock(), os.getpid()
-        start = stream.tell()
-        stream.seek(0, os.SEEK_END)
-        self._start = start if start < stream.tell() else 0
-        self.size = stream.tell() - self._start
 
     def read_into(self, offset: int, out: memoryview, what: str = "") -> None:
-        if self._process != os.getpid() and not isinstance(self._stream, io.BytesIO):
+        if self._process != os.getpid():
             raise self._lost("shares its position with the process that this one forked from", what)
         with self._lock:
             if getattr(self._stream, "closed", False):
                 raise self._lost("was closed", what)
-            self._stream.seek(self._start + offset)
+            self._stream.seek(offset)
             while out:
                 if not (part := self._stream.read(min(len(out), _STEP_BYTES))):
                     raise self._lost("was cut short", what)

@@ -1,11 +1,10 @@
 """The arrays among a call's arguments: found, held as they are now, and put back as ndarrays."""
 
-import copy
 import itertools
 import os
 import weakref
-from collections.abc import Callable
-from concurrent.futures import Executor
+from collections.abc import Callable, Hashable, Iterable
+from concurrent.futures import Executor, Future
 from functools import cache, partial
 from itertools import pairwise, repeat
 from typing import Any, Generic, NamedTuple, NoReturn, TypeVar
@@ -13,17 +12,19 @@ from typing import Any, Generic, NamedTuple, NoReturn, TypeVar
 import numpy as np
 
 from float_array._runtime.cell import Cell, join
+from float_array._runtime.futures import follow
 from float_array.arrays.base import BaseFloatArray, asarray
 from float_array.arrays.weight_map import WeightMap
 from float_array.errors import DTypeError, ShapeError
 from float_array.kernels.dtypes import NDArray, is_supported
 from float_array.kernels.memory import copy_of, is_frozen
+from float_array.sources.foreign.exporters import is_from
 from float_array.sources.foreign.protocol import is_float_array
-from float_array.sources.keeping import snapshot
+from float_array.sources.keeping import snapshot, values_of_all
 from float_array.sources.source import Source, owned
+from float_array.workers.containers import MAX_DEPTH, PLAIN, items_of, replaced, snapshot_of
 from float_array.workers.residents import Claim, lower_flag, raise_flag, residents
 
-MAX_DEPTH = 100
 _MOST_GROUPS = 8
 
 T = TypeVar("T")
@@ -31,9 +32,6 @@ Read = Callable[[list[int]], list[NDArray]]  # gives the arrays that have these 
 
 _numbers = itertools.count()
 _living: set[int] = set()
-
-_CONTAINERS = (list, tuple, dict)
-_PLAIN = frozenset({int, float, str, bool, bytes, type(None)})
 
 
 class Slot(int):
@@ -45,7 +43,27 @@ class Slots(dict[str, int]):
 
 
 class Nest(tuple[Any, list[tuple[Any, Any]]]):
-    """Stands for a list, tuple or dict with arrays in it: its shell, and what goes at each key."""
+    """Stands for a container with arrays in it: its shell, and what goes at each key."""
+
+
+class Awaited:
+    """Stands for the result of a future, with a snapshot of its arrays as it resolved."""
+
+    def __init__(self, cell: Cell[Any]) -> None:
+        self.cell = cell.then(lambda value: Arguments((value,), {}))
+
+    def value(self) -> Any:
+        held = self.cell.result()
+        return call_with(
+            held.of(_same), lambda numbers: values_of_all([held.arrays[n] for n in numbers])
+        )
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _same, (self.value(),)
+
+
+def _same(value: Any) -> Any:
+    return value
 
 
 class Invocation(NamedTuple):
@@ -121,8 +139,11 @@ class Arguments:
         self._ends: list[int] = []  # how many arrays had been found by the end of each argument
         self._slots: dict[int, Slot] = {}
         self._inside: set[int] = set()
+        self._copies: dict[Hashable, Any] = {}
+        self._records = 0  # that the search is inside
         self.args = list(map(self._argument, args))
         self.kwargs = kwargs and {name: self._argument(value) for name, value in kwargs.items()}
+        del self._copies
 
     def of(self, fn: Callable[..., Any]) -> Invocation:
         return Invocation(fn, self.args, self.kwargs, [*self._slots.values()])
@@ -133,26 +154,28 @@ class Arguments:
         return [slice(start, stop) for start, stop in pairwise(bounds)]
 
     def _argument(self, value: Any) -> Any:
-        if type(value) in _PLAIN:
+        if type(value) in PLAIN:
             return value
         held = self._slot(value) if isinstance(value, BaseFloatArray) else self._hold(value)
         self._ends.append(len(self.arrays))
         return held
 
     def _hold(self, value: Any) -> Any:
-        if isinstance(value, BaseFloatArray):
+        if type(value) in (np.ndarray, np.memmap) and is_supported(value.dtype):
             return self._slot(value)
-        if isinstance(value, _CONTAINERS):
-            return self._hold_container(value)
         if isinstance(value, PerWorker):
             return self._built(value)
-        if isinstance(value, WeightMap):
-            return Slots({name: int(self._slot(array)) for name, array in value.items()})
-        if type(value) in (np.ndarray, np.memmap):
-            return self._slot(value) if is_supported(value.dtype) else value
-        if isinstance(value, np.ndarray):  # a subclass means more than its values, so it stays one
-            return value.copy(order="K") if is_supported(value.dtype) else value
-        return self._slot(value) if is_float_array(value) else value
+        if not self._records:  # an attribute keeps its type, since code expects its methods
+            if isinstance(value, WeightMap):
+                return Slots({name: int(self._slot(array)) for name, array in value.items()})
+            if isinstance(value, Future) or is_from(value, "asyncio", "Future"):
+                self.pending.append((awaited := Awaited(follow(value))).cell)
+                return awaited
+            if not isinstance(value, list | tuple | dict) and is_float_array(value):
+                return self._slot(value)
+        if (items := items_of(value)) is not None:
+            return self._hold_container(value, items)
+        return snapshot_of(value, self._copies)
 
     def _built(self, handle: PerWorker[Any]) -> Built:
         inner, start = handle._held, len(self.arrays)
@@ -181,7 +204,7 @@ class Arguments:
                     self.tracked.append(array)
         return slot
 
-    def _hold_container(self, value: list[Any] | tuple[Any, ...] | dict[Any, Any]) -> Any:
+    def _hold_container(self, value: Any, items: Iterable[tuple[Any, Any]]) -> Any:
         if id(value) in self._inside:  # it contains itself
             return value
         if len(self._inside) >= MAX_DEPTH:
@@ -190,25 +213,15 @@ class Arguments:
                 "Put it inside an object of your own, which submit() does not search."
             )
         self._inside.add(id(value))
+        self._records += (is_inside := not isinstance(value, list | tuple | dict))
         found = [
             (key, held)
-            for key, item in (value.items() if isinstance(value, dict) else enumerate(value))
-            if type(item) not in _PLAIN and (held := self._hold(item)) is not item
+            for key, item in items
+            if type(item) not in PLAIN and (held := self._hold(item)) is not item
         ]
+        self._records -= is_inside
         self._inside.remove(id(value))
-        return (
-            Nest((_replaced(value, [(key, None) for key, _ in found]), found)) if found else value
-        )
-
-
-def _replaced(container: Any, items: list[tuple[Any, Any]]) -> Any:
-    """A container of the same type, with other items at some keys."""
-    new = list(container) if isinstance(container, tuple) else copy.copy(container)
-    for key, item in items:
-        new[key] = item
-    if isinstance(container, tuple):
-        return getattr(container, "_make", type(container))(new)
-    return new
+        return Nest((replaced(value, [(key, None) for key, _ in found]), found)) if found else value
 
 
 def _fill(held: Any, values: dict[int, NDArray], read: Read) -> Any:
@@ -221,8 +234,10 @@ def _fill(held: Any, values: dict[int, NDArray], read: Read) -> Any:
     if kind is Built:
         build = partial(call_with, held.call, lambda own: read([held.start + n for n in own]))
         return residents.get(held.claim, build)
+    if kind is Awaited:
+        return held.value()
     if kind is Nest:
-        return _replaced(held[0], [(key, _fill(item, values, read)) for key, item in held[1]])
+        return replaced(held[0], [(key, _fill(item, values, read)) for key, item in held[1]])
     return held
 
 

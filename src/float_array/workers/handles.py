@@ -1,8 +1,9 @@
-"""Arrays in shared memory cross `multiprocessing`'s queues and pools as handles.
+"""Arrays in shared memory or files cross `multiprocessing`'s queues and pools as handles.
 
 Only `multiprocessing`'s own pickler is taught this. A plain pickle, which may be stored, is not.
 """
 
+import pickle
 import threading
 import weakref
 from multiprocessing.reduction import ForkingPickler
@@ -13,14 +14,18 @@ import numpy as np
 from float_array._runtime.cell import Cell
 from float_array.arrays.base import BaseFloatArray, own
 from float_array.arrays.buffers import ExternalFloatArray, FloatBuffer, SharedFloatArray
+from float_array.arrays.chunked import ChunkedFloatArray
 from float_array.arrays.deferred import DeferredFloatArray, deferred
-from float_array.errors import PendingError
+from float_array.errors import FormatError, PendingError
 from float_array.kernels.dtypes import DType, NDArray, Shape
 from float_array.sources.source import Source, arrived
+from float_array.sources.stored import FileTensor
+from float_array.sources.views import beneath
 from float_array.storage.mapping import Descriptor
-from float_array.storage.segments import map_segment
+from float_array.storage.segments import LARGE, map_segment
 from float_array.workers.courier import courier
 from float_array.workers.placement import shared_place
+from float_array.workers.recipes import Recipe
 
 # The segments that are mapped here, by inode, so that one which arrives again is not mapped again.
 _received: weakref.WeakValueDictionary[tuple[int, int], NDArray] = weakref.WeakValueDictionary()
@@ -49,12 +54,38 @@ _message = _Message()
 
 
 def _reduce(array: BaseFloatArray) -> tuple[Any, ...]:
-    found = shared_place(arrived(array._fa_source))
+    source = arrived(array._fa_source)
+    if _lies_in_local_file(source):
+        recipe = pickle.dumps(Recipe(array))
+        return _receive_stored, (recipe, array.shape, array.dtype)
+    found = shared_place(source)
     if found is None:
         return array.__reduce_ex__(4)
     place, descriptor = found
     enclosure = _message.enclosures.setdefault(descriptor, _Enclosure(descriptor))
     return _receive_array, (enclosure, array.shape, array.dtype, place.offset, place.strides)
+
+
+def _lies_in_local_file(source: Source) -> bool:
+    root, _ = beneath(source)
+    in_file = isinstance(root, FileTensor) and not root.far
+    return in_file and source.nbytes >= LARGE and root.travels()
+
+
+def _receive_stored(recipe: bytes, shape: Shape, dtype: DType) -> BaseFloatArray:
+    register()
+    try:
+        array: BaseFloatArray = pickle.loads(recipe).open()
+    except (OSError, FormatError) as error:
+        return _failed(error.with_traceback(None), shape, dtype)
+    return array
+
+
+def _failed(error: Exception, shape: Shape, dtype: DType) -> BaseFloatArray:
+    """An array that raises when read, since an error while unpickling hangs or breaks a pool."""
+    cell: Cell[Source] = Cell()
+    cell.fail(error)
+    return deferred(cell, shape, dtype)
 
 
 def _receive_segment(ticket: Any) -> NDArray | OSError:
@@ -77,18 +108,20 @@ def _receive_array(
 ) -> BaseFloatArray:
     if not isinstance(segment, OSError):
         return own(np.ndarray(shape, dtype, segment, offset, strides))
-    # An array that raises when read, since an error while unpickling hangs or breaks a pool.
-    cell: Cell[Source] = Cell()
-    cell.fail(
-        PendingError(
-            f"An array in shared memory could not be fetched from its sender ({segment}). "
-            "The sender must stay alive until the array has been received."
-        )
+    error = PendingError(
+        f"An array in shared memory could not be fetched from its sender ({segment}). "
+        "The sender must stay alive until the array has been received."
     )
-    return deferred(cell, shape, dtype)
+    return _failed(error, shape, dtype)
 
 
 def register() -> None:
     """Teach `multiprocessing`'s pickler. Any process that maps a segment needs it."""
-    for kind in (DeferredFloatArray, FloatBuffer, SharedFloatArray, ExternalFloatArray):
+    for kind in (
+        DeferredFloatArray,
+        FloatBuffer,
+        SharedFloatArray,
+        ExternalFloatArray,
+        ChunkedFloatArray,
+    ):
         ForkingPickler.register(kind, _reduce)

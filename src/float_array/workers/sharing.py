@@ -7,7 +7,7 @@ from typing import Any, overload
 import numpy as np
 
 from float_array._runtime.cell import join, ready
-from float_array._runtime.tasks import spawn
+from float_array._runtime.tasks import Job
 from float_array.arrays.base import asarray, cut_off
 from float_array.arrays.deferred import deferred
 from float_array.arrays.named import map_distinct
@@ -42,7 +42,8 @@ def to_shared_memory(array_or_map: Any) -> Any:
         cell = ready(_share(sources))  # straight there, not by way of a snapshot
     else:
         sources = {name: snapshot(source) for name, source in sources.items()}
-        cell = spawn(_share, sources, after=join(source.pending for source in sources.values()))
+        inputs = join(source.pending for source in sources.values())
+        cell = Job(_share, (sources,)).repeat_after_fork().after(inputs)
     shared = {
         name: deferred(cell.then(itemgetter(name)), source.shape, source.dtype)
         for name, source in sources.items()

@@ -15,6 +15,7 @@ from float_array.errors import DTypeError
 from float_array.sources.keeping import values_of_all
 from float_array.sources.source import Source
 from float_array.workers.arguments import Arguments, Invocation, call_with, name_of
+from float_array.workers.containers import unshared
 from float_array.workers.dask import DaskExecutor, DaskJob
 from float_array.workers.results import accept, pending_results, promised_by
 
@@ -97,11 +98,14 @@ def submit(
     """Run `fn(*args, **kwargs)` once its array arguments are ready. Never waits.
 
     Ndarrays and FloatArrays among the arguments, inside lists, tuples and dicts too, reach `fn` as
-    read-only ndarrays, and weight maps as dicts of them. Those that are not frozen are copied now.
+    read-only ndarrays, weight maps as dicts of them, and futures as their results. Other arrays and
+    buffers keep their types. All that are not frozen are copied now, in dataclasses, namespaces,
+    deques and other mappings too.
 
     `returns` is a Spec, an array to be like, or a tuple or mapping of those; the result is a
-    DeferredFloatArray, a tuple or a WeightMap to match, and takes over what `fn` returns. Without
-    it, the result is an awaitable Future. An error of `fn`, or of an argument, reaches each reader.
+    DeferredFloatArray, a tuple or a WeightMap to match. Without it, the result is an awaitable
+    Future. A fresh array that `fn` returns is taken over with no copy, and one that anything else
+    can still reach is copied. An error of `fn`, or of an argument, reaches each reader.
     """
     if not callable(fn):
         raise DTypeError(f"submit() takes a function first, not {type(fn).__name__}.")
@@ -133,7 +137,8 @@ def _keep(handles: object, _: object) -> None:
 def run(call: Invocation, arrays: list[Source], check: Check | None) -> Any:
     if recordings:
         call = call._replace(fn=partial(timed, name_of(call.fn), "submit", call.fn))
-    result = call_with(call, lambda numbers: values_of_all([arrays[n] for n in numbers]))
+    box = [call_with(call, lambda numbers: values_of_all([arrays[n] for n in numbers]))]
+    result = unshared(box)
     return result if check is None else check(result)
 
 

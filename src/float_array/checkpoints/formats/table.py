@@ -20,6 +20,7 @@ class Format(NamedTuple):
     read: Callable[[Bytes], WeightMap]  # reads only headers
     write: Callable[[Mapping[str, BaseFloatArray], Mapping[str, str]], Content] | None = None
     shards: bool = False  # whether a save may be split, and written by an executor
+    is_replaced_atomically: bool = False  # by its own library. If not, a mapping could be truncated
     # For one that builds on other checkpoints: it also gets its place, and ways to open those.
     read_at: Callable[..., WeightMap] | None = None
 
@@ -53,7 +54,8 @@ FORMATS = [
         rb".{4}\0{4}\s*\{",
         safetensors.read,
         safetensors.plan,
-        True,
+        shards=True,
+        is_replaced_atomically=True,
     ),
     Format(
         "torch",
@@ -172,4 +174,7 @@ def read_file(file: Bytes) -> WeightMap:
             "damaged. Check the path, or download it again."
         )
     # What starts with a small number is taken for safetensors, whose reader says what is amiss.
-    return (found or FORMATS[0]).read(file)
+    found = found or FORMATS[0]
+    if found.is_replaced_atomically:
+        file.allow_mapping()
+    return found.read(file)

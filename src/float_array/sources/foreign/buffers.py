@@ -1,6 +1,8 @@
 """Ndarrays on someone else's memory."""
 
 import array
+import ctypes
+import operator
 import sys
 from math import prod
 from typing import Any
@@ -9,7 +11,7 @@ import numpy as np
 
 from float_array.errors import DTypeError, ShapeError
 from float_array.kernels.dtypes import DType, NDArray, as_dtype
-from float_array.kernels.memory import copy_of, is_frozen, is_usable
+from float_array.kernels.memory import Memory, copy_of, is_frozen, is_usable
 from float_array.kernels.spec import as_shape
 from float_array.sources.source import InMemory, owned
 
@@ -38,6 +40,13 @@ def borrow(source: Any, shape: Any, dtype: DType | None) -> tuple[NDArray, bool]
     elif (cffi := sys.modules.get("_cffi_backend")) and isinstance(source, cffi.FFI.CData):
         values, raw = _from_cffi(cffi.FFI(), source, shape, dtype)
         immutable = False
+    elif isinstance(source, ctypes._Pointer | ctypes.c_void_p) and shape is not None:
+        address, element = address_and_dtype(source)
+        if not address:
+            raise ShapeError("A ctypes pointer must not be NULL.")
+        element = _ctypes_dtype(source) or dtype or element
+        values = Memory(address, source, False).array((prod(as_shape(shape)),), element)
+        raw = immutable = False
     elif (arrow := sys.modules.get("pyarrow")) and isinstance(source, arrow.Buffer):
         # Arrow labels its raw bytes int8.
         values, immutable, raw = np.frombuffer(source, np.uint8), not source.is_mutable, True
@@ -52,6 +61,32 @@ def borrow(source: Any, shape: Any, dtype: DType | None) -> tuple[NDArray, bool]
     return values, immutable
 
 
+def address_and_dtype(pointer: Any) -> tuple[int, DType]:
+    """Of an integer, or a pointer or array of ctypes or cffi. With no known type, it is float32."""
+    default = as_dtype("float32")
+    if (cffi := sys.modules.get("_cffi_backend")) and isinstance(pointer, cffi.FFI.CData):
+        ffi = cffi.FFI()
+        address = int(ffi.cast(cffi.new_primitive_type("uintptr_t"), pointer))
+        if not address or ffi.typeof(pointer).kind == "primitive":
+            return address, default
+        values, raw = _from_cffi(ffi, pointer, (1,), None)
+        return address, default if raw else values.dtype
+    is_ctypes = isinstance(
+        pointer, ctypes._Pointer | ctypes.Array | ctypes.c_void_p | ctypes.c_char_p
+    )
+    if is_ctypes or type(pointer).__name__ == "CArgObject":  # which byref() gives
+        return ctypes.cast(pointer, ctypes.c_void_p).value or 0, _ctypes_dtype(pointer) or default
+    return operator.index(pointer), default
+
+
+def _ctypes_dtype(pointer: Any) -> DType | None:
+    """None for `void *`, `char *` and structs."""
+    kind = type(getattr(pointer, "_obj", pointer))
+    while issubclass(kind, ctypes._Pointer | ctypes.Array):
+        kind = kind._type_  # type: ignore[assignment]
+    return np.dtype(kind) if getattr(kind, "_type_", "P") in "?bBhHiIlLqQfdg" else None
+
+
 def _from_buffer(source: Any) -> tuple[NDArray, bool]:
     """The buffer as an ndarray, which pins it, and whether it is bytes of no stated type."""
     try:
@@ -62,7 +97,7 @@ def _from_buffer(source: Any) -> tuple[NDArray, bool]:
             "Use asarray() for a tensor, or FloatBuffer() to copy values."
         ) from None
     if "&" in view.format or view.format.endswith(("P", "z", "Z")):
-        raise DTypeError("A pointer has no length. Use ExternalFloatArray.from_address().")
+        raise DTypeError("A pointer has no length. Use ExternalFloatArray(pointer, shape=...).")
     if view.format.endswith("c"):
         return np.asarray(view).view(np.uint8), True
     typed = isinstance(view.obj, array.array | np.ndarray) and view.itemsize == view.obj.itemsize

@@ -12,11 +12,13 @@ import numpy as np
 from float_array.errors import DTypeError
 from float_array.kernels.dtypes import DTYPES, NDArray, as_dtype, is_extended
 from float_array.kernels.memory import copy_of
+from float_array.sources.foreign.remapping import remap
 from float_array.sources.foreign.strides import is_dense, obstacle_to_sharing, relabelled
 
 CPU = (1, 0)
 
 _NOT_GIVEN = object()
+_LEAST_MAPPED_BYTES = 256 << 10  # fewer are copied faster
 _UNSIGNED = 1
 _IS_COPIED = 2
 _CODES = {name: row.dlpack for name, row in DTYPES.items() if row.dlpack}
@@ -75,8 +77,12 @@ def export(
     max_version: tuple[int, int] | None = None,
     dl_device: tuple[int, int] | None = None,
     copy: bool | None = None,
+    consumer: str = "",
 ) -> Any:
     """A capsule of `values`, or of a copy where they would crash or be refused by a consumer.
+
+    torch ignores the read-only flag, and an unversioned capsule has none. So such a `consumer`
+    gets a copy, or a copy-on-write mapping, unless `copy` is False.
 
     Raises BufferError for such values if `copy` is False, and for a dtype that DLPack lacks.
     """
@@ -95,7 +101,15 @@ def export(
     strict = stream is not _NOT_GIVEN or not versioned
     gaps = copy is None and strict and not is_dense(values)
     copied = bool(copy or obstacle or gaps)
-    if copied or not values.size:
+    may_write = copy is None and (consumer == "torch" or not (versioned or consumer == "jax"))
+    if (
+        may_write
+        and not copied
+        and values.nbytes >= _LEAST_MAPPED_BYTES
+        and (mapped := remap([values]))
+    ):
+        values, copied = mapped[0], True
+    elif (copied := copied or may_write) or not values.size:
         values = copy_of(values)
     # The unversioned capsule has no read-only flag, so NumPy makes it only of a writable array.
     shown = relabelled(values, carrier, writable=copied or not versioned)
@@ -107,7 +121,7 @@ def export(
     return capsule
 
 
-class _Offer:
+class Capsule:
     """A capsule in the form that `np.from_dlpack` takes."""
 
     def __init__(self, capsule: Any) -> None:
@@ -128,7 +142,7 @@ def take(producer: Any) -> NDArray:
         name = _NAMES.get(tensor.code)
         if name is not None:
             tensor.code = _UNSIGNED
-        values: NDArray = np.from_dlpack(_Offer(capsule))
+        values: NDArray = np.from_dlpack(Capsule(capsule))
     except (BufferError, RuntimeError) as error:
         raise DTypeError(
             f"{type(producer).__name__} cannot be taken through DLPack ({error}). "

@@ -8,6 +8,7 @@ from float_array.errors import DTypeError, ShapeError
 from float_array.kernels.dtypes import as_dtype, is_supported
 from float_array.kernels.memory import copy_of, is_usable
 from float_array.kernels.spec import Spec
+from float_array.sources.foreign import dlpack
 from float_array.sources.foreign.buffers import from_buffer
 from float_array.sources.foreign.exporters import from_exporter, is_from, is_from_arrow
 from float_array.sources.foreign.protocol import ThirdParty, is_float_array
@@ -35,6 +36,9 @@ def as_source(x: Any) -> Source:
         raise DTypeError(
             f"A sparse {type(x).__name__} has no faithful form here. Pass x.todense()."
         )
+    if type(x).__name__ == "PyCapsule":
+        return from_buffer(dlpack.take(dlpack.Capsule(x)))
+    refuse_nulls(x)
     if hasattr(x, "__dlpack__") or is_from_arrow(x) or is_from(x, "jax", "Array"):
         return from_exporter(x)
     if (interface := getattr(x, "__array_interface__", None)) is not None:
@@ -46,6 +50,25 @@ def as_source(x: Any) -> Source:
     elif not (hasattr(x, "__array__") or hasattr(x, "__array_struct__")):
         return _from_bytes(x)
     return from_buffer(np.asanyarray(x))
+
+
+def refuse_nulls(x: Any) -> None:
+    """pandas and polars turn a null into NaN, and with it a column of integers into floats."""
+    library, count = type(x).__module__.partition(".")[0], 0
+    if library in ("pandas", "polars"):
+        is_table = hasattr(type(x), "columns")
+        for column in (
+            ([c for _, c in x.items()] if library == "pandas" else x) if is_table else [x]
+        ):
+            if library == "polars":
+                count += column.null_count()
+            elif not isinstance(getattr(column, "dtype", np.dtype(int)), np.dtype):
+                count += int(column.isna().sum())
+    if count:
+        raise DTypeError(
+            f"The {type(x).__name__} has nulls ({count:,}), which have no faithful form here. "
+            "Fill them with a value, or drop them."
+        )
 
 
 def _from_bytes(x: Any) -> Source:
