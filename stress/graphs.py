@@ -224,7 +224,7 @@ def heap_mib() -> float:
 
 class Usage(NamedTuple):
     descriptors: int  # the workers' too
-    threads: int  # beyond the default pool, which grows to its size and stays
+    threads: int  # beyond the two pools and the main thread's two helpers, which stay when idle
     segments: int  # mapped here or in a worker
     mib: float
     objects: int
@@ -236,7 +236,7 @@ class Usage(NamedTuple):
         ours = sum(thread.name == "float-array" for thread in threading.enumerate())
         return cls(
             sum(len(os.listdir(f"/proc/{pid}/fd")) for pid in pids),
-            threading.active_count() - min(ours, 2 * SIZE + 1),
+            threading.active_count() - min(ours, 2 * SIZE + 2),
             sum(Path(f"/proc/{pid}/maps").read_text().count("memfd:float-array") for pid in pids),
             heap_mib(),
             len(gc.get_objects()),

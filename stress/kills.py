@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 
 import float_array as fa
-from float_array.storage.client import explained
+from float_array.storage.client import Client
 from float_array.storage.schemes import locate
 
 FULL_COUNT = 1000
@@ -69,7 +69,7 @@ def _save_until(call: int, folder: str, version: int, files: int, calls: Any) ->
     def watch(frame: FrameType, event: str, function: Any) -> None:
         ours = event == "c_call" and function is not os.fspath
         ours = ours and function.__module__ in ("posix", "fcntl")
-        if (event == "call" and frame.f_code is explained.__code__) if "://" in folder else ours:
+        if (event == "call" and frame.f_code is Client.run.__code__) if "://" in folder else ours:
             calls.value += 1
             if calls.value == call:
                 os.kill(os.getpid(), signal.SIGKILL)

@@ -138,7 +138,8 @@ def _act(channel: fa.Channel, action: str, value: int) -> dict[int, int]:
 def channels(root: str, request: int, options: Any, first: str, second: str) -> bool:
     place = f"{root}/{next(_places)}-run"
     paused = fa.Channel(place, keep=2, storage_options=_PAUSED, **options)
-    before = _act(paused, "publish, publish", 0)
+    # With another `keep`, so that a rollback has to rewrite this one's manifest.
+    before = _act(fa.Channel(place, keep=3, **options), "publish", 0) | _act(paused, "publish", 1)
     other = fa.Channel(place, keep=2, **options)
     results = _overtake(request, partial(_act, paused, first, 10), partial(_act, other, second, 20))
     if results is None:

@@ -92,6 +92,52 @@ def test_a_damaged_manifest_keeps_its_base_and_hides_no_newer_pin(tmp_path):
     publish(channel := fa.Channel(tmp_path, keep=1), 2, pin="best")
     publish(channel, 3, 4)
     assert channel.versions() == [0, 1, 2, 4] and channel.get("best").number == 2
+    publish(channel := fa.Channel(tmp_path, keep=2), 5)
+    (tmp_path / "4/.channel.json").write_bytes(b"")
+    assert channel.get("best").number == 2
+
+
+def test_a_version_behind_a_link_is_tested_and_a_broken_link_is_not_absent(tmp_path):
+    publish(fa.Channel(run := tmp_path / "run"), 0, 1)
+    (run / "1").rename(tmp_path / "archive")
+    (run / "1").symlink_to(tmp_path / "archive")
+    (tmp_path / "best.safetensors").symlink_to(run / "0/model.safetensors")
+    for path in (run / "0/model.safetensors", run / "1/model.safetensors"):
+        flip(path, -1)
+    for path in (run, f"{run}//0//", tmp_path / "best.safetensors"):
+        with pytest.raises(fa.FormatError, match="checksum"):
+            fa.load(path).data()
+    shutil.rmtree(tmp_path / "archive")
+    with pytest.raises(fa.FormatError, match="link"):
+        fa.load(run)
+    assert publish(fa.Channel(run), 2) == [2]
+
+
+def test_a_delta_has_the_configs_of_its_side_files(tmp_path):
+    fa.save(weights_of(0), tmp_path / "model/adapter_model.safetensors")
+    for name in ("config.json", "adapter_config.json"):
+        (tmp_path / "model" / name).write_text('{"r": 1}')
+    follower = (channel := fa.Channel(tmp_path / "run", deltas=True)).follow()
+    for number in (0, 1):
+        publish(channel, number, side_files_from=tmp_path / "model")
+        for weights in (next(follower).weights, fa.load(tmp_path / "run")):
+            assert weights._origin.config == weights._origin.adapter_config == {"r": 1}
+    assert main(["convert", str(tmp_path / "run"), str(tmp_path / "out")]) == 0
+    assert (tmp_path / "out/adapter_model.safetensors").exists()
+
+
+@pytest.mark.slow
+def test_a_bucket_keeps_a_users_weights_and_takes_few_requests_however_long_the_run(server, bucket):
+    channel = fa.Channel(bucket, keep=20)
+    publish(channel, *range(21))
+    server.set()
+    publish(channel, 21)
+    assert len(server.requests()) < 50
+    channel.rollback(10)
+    fa.save(weights_of(7), f"{bucket}/15", max_shard_size=100)
+    with pytest.raises(FileExistsError):
+        publish(channel, 15, version=15)
+    same_weights(fa.load(f"{bucket}/15"), weights_of(7))
 
 
 def test_a_version_without_permission_is_not_taken_as_absent(tmp_path, monkeypatch):
@@ -119,7 +165,7 @@ def test_no_flipped_bit_of_any_file_is_handed_out(tmp_path, options, capsys):
         lambda n: fa.load(tmp_path / str(n)).data(),
         lambda n: fa.digest(fa.load(f"{tmp_path}@{n}", mmap=False)),
     ]
-    for path in tmp_path.glob("*/model*"):
+    for path in tmp_path.glob("*/*"):
         for offset in [-1, *rng.integers(path.stat().st_size, size=4)]:
             flip(path, offset)
             for read in readers:

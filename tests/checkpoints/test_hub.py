@@ -62,7 +62,7 @@ class Hub(BaseHTTPRequestHandler):
         if self.command == "GET":
             self.server.sent.append(f"{repo}/{'/'.join(inside)}")
         content = file.read_bytes()
-        return self.reply(200, content, headers | {"ETag": hashlib.sha1(content).hexdigest()})
+        return self.reply(200, content, headers | {"ETag": hashlib.sha256(content).hexdigest()})
 
     do_HEAD = do_GET
 
@@ -110,6 +110,20 @@ def test_inspect_and_a_load_by_ranges_download_nothing(hub):
     done = run_python(code, env=environment(hub))
     assert done.returncode == 0 and "h.3.w" in done.stdout, done.stderr
     assert not hub.sent
+
+
+def test_a_damaged_file_in_the_cache_is_downloaded_again(hub):
+    fa.save({"w": np.arange(9.0)}, hub.root / "one" / COMMITS["main"])
+    code = """
+        import os, pathlib
+        assert fa.load("hf://us/one", mmap=False)["w"][-1].item() == 8
+        (cached,) = pathlib.Path(os.environ["HF_HOME"]).rglob("snapshots/*/model.safetensors")
+        os.truncate(cached, 100)
+        assert fa.load("hf://us/one")["w"][-1].item() == 8
+    """
+    done = run_python(code, env=environment(hub))
+    assert done.returncode == 0, done.stderr
+    assert hub.sent.count("one/model.safetensors") == 2
 
 
 def test_an_adapter_on_the_hub_is_folded_into_its_base_there(hub, tmp_path):

@@ -145,7 +145,8 @@ def test_numpy_loads_what_we_save_and_we_map_it(tmp_path):
     same_weights(np.load(path), weights)
     loaded = fa.load(path)
     assert loaded.metadata == {"step": "é"}
-    assert all(x._fa_source.resident().ctypes.data % 64 == 0 for x in loaded.values() if x.size)
+    mapped = fa.load(path, mmap=True).values()
+    assert all(x._fa_source.resident().ctypes.data % 64 == 0 for x in mapped if x.size)
     same_weights(loaded, weights)
 
 

@@ -295,6 +295,7 @@ def test_a_read_only_file_or_folder_is_refused_as_by_a_plain_write():
         import os, pytest
         os.chdir(sys.argv[1])
         fa.save({"a": np.ones(1)}, "warm-up")
+        fa.load("warm-up")
         os.chmod(".", 0o777)
         if os.geteuid() == 0:  # whom no mode stops
             os.seteuid(65534)

@@ -320,7 +320,8 @@ def test_it_travels_to_a_process_pool_as_a_recipe(tmp_path):
 def test_one_huge_tensor_is_merged_in_little_memory():
     code = """
         rows = np.random.default_rng(0).standard_normal((3, 8000), np.float32)
-        a, b, base = ({"w": fa.chunked(np.broadcast_to(row, (4000, 8000)))} for row in rows)
+        wide = [np.broadcast_to(row, (4000, 8000)) for row in rows]
+        a, b, base = ({"w": fa.chunked(x, frozen=True)} for x in wide)
         fa.digest(fa.merge([a, b], "slerp"))
         for method in "ties", "dare":
             fa.digest(fa.merge([a], method, base=base, density=0.5))

@@ -53,18 +53,20 @@ def test_a_publish_whose_reply_is_lost_is_not_called_failed(server, bucket):
 
 
 def test_one_stalled_read_is_retried(server, bucket):
-    fa.save(version(1), bucket)
-    server.set(faults=[("GET.*safetensors", "stall", 1)])
+    fa.save(version(1), bucket := f"{bucket}/certificate-classifier")
+    server.set(faults=[("GET.*safetensors", "reset", 1), ("GET.*safetensors", "stall", 1)])
     options = QUICK | {"client_options": {"read_timeout": "300ms"}}
     same_weights(fa.load(bucket, storage_options=options), version(1))
 
 
 @pytest.mark.parametrize("size", [None, 128])
 @pytest.mark.parametrize("denied", ["DELETE", "list-type", "GET"])
-def test_a_first_save_needs_only_the_right_to_write(server, bucket, denied, size):
+def test_a_first_save_needs_only_the_right_to_write(server, bucket, denied, size, tmp_path):
     server.set(faults=[(denied, 403, 999)])
     for number in (1, 2):
         fa.save(version(number), f"{bucket}/Llama-3.1-8B", max_shard_size=size)
+    fa.save(version(3), tmp_path)
+    assert main(["convert", str(tmp_path), f"{bucket}/converted"]) == 0
     server.set()
     same_weights(fa.load(f"{bucket}/Llama-3.1-8B"), version(2))
 

@@ -36,8 +36,10 @@ def test_what_a_file_object_cannot_do_is_refused(tmp_path):
         assert not stream.getvalue()
     with pytest.raises(fa.DTypeError, match="binary mode"):
         fa.load(io.StringIO())
+
+
+def test_weights_outlive_the_file_object_that_they_came_from():
     with io.BytesIO() as stream:
         fa.save(version(1), stream)
         weights = fa.load(stream)
-    with pytest.raises(fa.FormatError, match="was closed"):
-        weights.data()
+    same_weights(weights, version(1))

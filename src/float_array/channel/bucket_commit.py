@@ -19,6 +19,7 @@ from float_array._runtime.scope import stop_if_asked
 from float_array.channel.new_version import NewVersion, Removal, in_the_way
 from float_array.checkpoints.folders import MODEL_FILE, RANKS_MARK, checkpoint_of
 from float_array.checkpoints.formats.delta import DELTA
+from float_array.checkpoints.index import INDEX_SUFFIX
 from float_array.checkpoints.runs import MANIFEST, PLACEHOLDER, Run, is_relative
 from float_array.storage.leases import Lease, LockLost
 from float_array.storage.objects import Conflict, RemoteObject
@@ -26,7 +27,8 @@ from float_array.storage.store import Location
 from float_array.storage.uploads import Upload, meta_of, replace
 
 # "used" stays for the highest number that was given up, until the run has passed it.
-_MARKER = re.compile(r"\.float-array-([0-9]+)-[0-9a-f]{8}\.(coming|going|used)")
+# They start with "_", which a listing that must skip a key such as "run//log" still finds.
+_MARKER = re.compile(r"[._]float-array-([0-9]+)-[0-9a-f]{8}\.(coming|going|used)")
 _WEIGHTS = re.compile(rf".*(\.safetensors|\.delta|{RANKS_MARK})")
 _LARGEST_SIDE_FILE = 64 << 20  # that is written with a condition
 
@@ -37,6 +39,7 @@ class BucketCommitter:
     def __init__(self, place: Location) -> None:
         self._place, self._run = place, Run(place)
         self._store: Any = place.store
+        self._handled: set[str] = set()  # markers that are still there if we may not delete
 
     def loses_open_files(self) -> bool:
         return True
@@ -46,7 +49,7 @@ class BucketCommitter:
         return found
 
     def _mark(self, number: int, kind: str) -> str:
-        self._object(name := f".float-array-{number}-{os.urandom(4).hex()}.{kind}").put(b"")
+        self._object(name := f"_float-array-{number}-{os.urandom(4).hex()}.{kind}").put(b"")
         return name
 
     def add(self, version: NewVersion) -> None:
@@ -56,9 +59,12 @@ class BucketCommitter:
             version.check()
             is_reused = number <= max(markers.values(), default=-1)
             folder = self._run.folder(number).path
-            if not is_reused and {*(self._store.names(folder) or ())} - {MANIFEST}:
-                raise in_the_way(number, folder)
             files = version.files(os.urandom(4).hex() if is_reused else None)
+            # A user's notes may have stayed behind a rollback, and are no obstacle.
+            there = {*(self._store.names(folder) or ())} - {MANIFEST}
+            tops = {"".join(name.partition("/")[:2]) for name in files.contents}
+            if any(not is_reused or name in tops or _is_ours(name) for name in there):
+                raise in_the_way(number, folder)
             markers[self._mark(number, "coming")] = number
             manifest, own_names = self._object(f"{number}/{MANIFEST}"), []
             try:
@@ -103,8 +109,13 @@ class BucketCommitter:
             lease.renew()
         except LockLost:  # the next writer has cleaned up, but an upload may have landed since
             if version_id.encode() not in (self._object(f"{number}/{MANIFEST}").read()[1] or b""):
-                for name in filter(_WEIGHTS.fullmatch, names):
-                    self._object(f"{number}/{name}").delete()
+                for name in names:
+                    if _WEIGHTS.fullmatch(name):
+                        self._object(f"{number}/{name}").delete()
+                    elif name.endswith(INDEX_SUFFIX):  # which names shards that are ours alone
+                        meta, index = (target := self._object(f"{number}/{name}")).read()
+                        if index and any(f'"{x}"'.encode() in index for x in names):
+                            target.delete_if(meta)
             return
         self._settle(lease, self._clean_up(lease))
 
@@ -137,15 +148,17 @@ class BucketCommitter:
 
     def _clean_up(self, lease: Lease) -> dict[str, int]:
         """Undo what earlier writers left half done. Returns the markers, with their numbers."""
-        markers = {}
+        markers: dict[str, int] = {}
         for match in filter(
             None, map(_MARKER.fullmatch, self._store.names(self._place.path) or ())
         ):
             number = int(match[1])
-            if match[2] == "used" or self._discard(lease, number, match[2]):
+            is_new = match[2] != "used" and match[0] not in self._handled
+            if match[2] == "used" or (is_new and self._discard(lease, number, match[2])):
                 markers[match[0]] = number
             else:  # its marker must stay, but its number still counts as used
                 markers[""] = max(number, markers.get("", 0))
+            self._handled |= {match[0]}
         return markers
 
     def _discard(self, lease: Lease, number: int, kind: str) -> bool:
@@ -157,7 +170,8 @@ class BucketCommitter:
                 if kind == "going":  # a new ETag makes a paused writer's removal fail
                     replace(manifest, content + b" ", old)
                 return True
-            there = self._store.names(folder.path) or ()
+            # With no placeholder, they are of a late upload, or of float-array 0.2.0.
+            there = () if content else self._store.names(folder.path) or ()
             names = {*_files_in(content), *filter(_is_ours, there)}
             shared = {
                 n: meta_of(self._object(f"{number}/{n}"))
@@ -200,7 +214,7 @@ class BucketCommitter:
 
 
 def _is_ours(name: str) -> bool:
-    """Whether a publisher writes that name. A late upload is in no placeholder's list."""
+    """Whether a publisher writes weights under that name."""
     return checkpoint_of(name) in (MODEL_FILE, DELTA)
 
 

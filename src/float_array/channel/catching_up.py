@@ -13,7 +13,7 @@ from float_array.checkpoints.formats.delta import (
     strata_of,
     weights_of,
 )
-from float_array.checkpoints.load import load_from
+from float_array.checkpoints.load import load_from, with_configs
 from float_array.checkpoints.packed import stored_source
 from float_array.checkpoints.runs import Manifest, Run, open_delta, read_manifest
 from float_array.errors import FormatError
@@ -62,7 +62,8 @@ class CatchingUp:
                 for each in reversed(route):
                     delta = Delta(open_delta(self._run.folder(each)))
                     strata = delta.applied_to(strata)
-                return self._hold(number, strata, delta.metadata)
+                weights = self._hold(number, strata, delta.metadata)
+                return with_configs(weights, self._run.folder(number), manifest.files)
             route.append(step.base)
             step = read_manifest(self._run.folder(step.base))
         return None

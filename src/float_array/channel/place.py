@@ -1,6 +1,7 @@
 """A channel's versions as numbered model folders."""
 
 import os
+import random
 import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
@@ -68,6 +69,9 @@ _COMMITTERS: dict[type[Store], Callable[[Location], Committer]] = {
 _Model = tuple[SideFiles, str]
 
 
+_ROLLBACK_ATTEMPTS = 100
+
+
 class PlaceShelf:
     def __init__(
         self,
@@ -87,6 +91,9 @@ class PlaceShelf:
         self._keep, self._options = keep, storage_options
         self._shard_size = None if max_shard_size is None else parse_size(max_shard_size)
         self._editor = Editor(self._place) if deltas else None
+        # What pruning has read. It is valid while our last version is the run's newest.
+        self._known: dict[int, Manifest] = {}
+        self._last: tuple[VersionId, int | None] | None = None  # and the `keep` of that version
 
     def __reduce__(self) -> tuple[Any, ...]:
         deltas = self._editor is not None
@@ -155,13 +162,16 @@ class PlaceShelf:
     def _land(
         self, edit: Callable[[], Edition], model: _Model, asked: int | None, pin: str | None
     ) -> int:
-        number = next_number(asked, self.newest())
+        number = next_number(asked, previous := self.newest())
+        if self._last is None or self._last[0] != previous:
+            self._known = {}
         while asked is None and self._is_foreign(number):
             number += 1
-        edition, keep, token = edit(), self._kept_count(), os.urandom(8).hex()
+        edition, keep, token = edit(), self._kept_count(previous), os.urandom(8).hex()
         base = edition.base.number if edition.base else None
+        pins = self._run.pins(skip_damaged=True) | ({} if pin is None else {pin: number})
         fields = Manifest(
-            {}, edition.nbytes, pin, base, self.has_deltas, token, keep, None, None, {}
+            {}, edition.nbytes, pin, base, self.has_deltas, token, keep, None, None, {}, pins
         )
 
         def check() -> None:
@@ -177,7 +187,8 @@ class PlaceShelf:
             base if edition.full is None else None,
         )
         self._committer.add(NewVersion(number, needs, files, check, edition.ranks))
-        edition.landed(VersionId(number, token))
+        edition.landed(committed := VersionId(number, token))
+        self._last = committed, keep
         try:
             if keep is not None and self._surplus(keep, set()):
                 self._prune(keep)
@@ -185,12 +196,19 @@ class PlaceShelf:
             log.warning("Old versions in %s could not be removed: %s", self, error)
         return number
 
-    def _kept_count(self) -> int | None:
-        """The caller's `keep`, or else the run's. If that cannot be read, nothing is deleted."""
+    def _kept_count(self, newest: VersionId | None) -> int | None:
+        """The caller's `keep`, or else the run's. If that is not known, nothing is deleted."""
         if not isinstance(self._keep, EllipsisType):
             return self._keep
-        _, manifest = next(self._run.manifests(), (None, None))
-        return DEFAULT_KEEP if manifest is None else getattr(manifest, "keep", None)
+        if newest is None:
+            return DEFAULT_KEEP
+        manifest = self._run.read([newest.number]).get(newest.number)
+        if isinstance(manifest, Manifest):
+            return manifest.keep
+        if self._last is not None and self._last[0].number == newest.number:
+            return self._last[1]
+        log.warning("%s keeps all its versions until keep= is given, since: %s", self, manifest)
+        return None
 
     def _is_foreign(self, number: int) -> bool:
         store, path = folder = self._run.folder(number)
@@ -223,6 +241,10 @@ class PlaceShelf:
     def _prune(self, keep: int) -> None:
         stuck: set[int] = set()
         with self._committer.removing(is_rollback=False) as removal:
+            # Decide again, from fresh manifests of what is to go, or of all after another writer.
+            doomed = self._surplus(keep, stuck)
+            is_ours = self._last is not None and self._last[0] == self.newest()
+            self._known = {n: x for n, x in self._known.items() if is_ours and n not in doomed}
             surplus = self._surplus(keep, stuck)
             while surplus:
                 try:
@@ -239,8 +261,11 @@ class PlaceShelf:
 
         A version whose manifest cannot be read stays, and does not count towards `keep`.
         """
-        found = dict(self._run.manifests())
-        known = {number: x for number, x in found.items() if isinstance(x, Manifest)}
+        numbers = self._run.numbered()[::-1]
+        read = self._known | self._run.read([n for n in numbers if n not in self._known])
+        found = {number: read[number] for number in numbers if number in read}
+        known = {n: x._replace(checksums={}) for n, x in found.items() if isinstance(x, Manifest)}
+        self._known = known
         kept = staying({n: x.pin for n, x in known.items()}, keep) | stuck | ({*found} - {*known})
         for number, older in pairwise([*found, None]):
             if number in kept and number not in known and not self._has_full_weights(number):
@@ -255,10 +280,20 @@ class PlaceShelf:
         return False
 
     def rollback(self, number: int) -> None:
-        if self.identify(number) is None:
-            raise no_version(number, self.numbers())
+        seen = {n: getattr(x, "id", None) for n, x in self._run.manifests()}
+        if number not in seen:
+            raise no_version(number, sorted(seen))
+        for _ in range(_ROLLBACK_ATTEMPTS):
+            with suppress(TimeoutError):  # every rank may be doing the same
+                return self._roll_back(number, seen)
+            time.sleep(random.Random().uniform(0, 0.05))
+        return self._roll_back(number, seen)
+
+    def _roll_back(self, number: int, seen: dict[int, str | None]) -> None:
         with self._committer.removing(is_rollback=True) as removal:
             found = dict(self._run.manifests())
+            if not {(n, getattr(x, "id", None)) for n, x in found.items()} <= seen.items():
+                raise ValueError(f"Another writer published to {self} during this rollback. Retry.")
             if number not in found:
                 raise no_version(number, sorted(found))
             # The newest manifest has the run's `keep`, and a smaller, older one must not return.

@@ -4,12 +4,13 @@ import math
 import operator
 import os
 import re
+from collections.abc import Iterable
 from typing import IO, NamedTuple
 
 from float_array._runtime.text import printable
 from float_array.checkpoints.folders import MODEL_FILE, index_names, single_name
 from float_array.checkpoints.formats.table import FORMATS, written_as, written_suffixes
-from float_array.checkpoints.runs import entry_of, with_checksums
+from float_array.checkpoints.runs import CheckedStore, with_checksums
 from float_array.errors import FormatError
 from float_array.storage.local import LOCAL
 from float_array.storage.schemes import locate
@@ -53,7 +54,7 @@ class Destination(NamedTuple):
         store.draft(text)  # one that can only be read says so before it is asked anything
         destination = cls._named(store, text)._replace(store=store, options=options)
         store.target(destination.path)
-        _refuse_published(destination)
+        refuse_published(destination)
         return destination
 
     @classmethod
@@ -78,11 +79,14 @@ class Destination(NamedTuple):
         return cls(store.real(text), MODEL_FILE, is_model_folder=True)
 
 
-def _refuse_published(destination: Destination) -> None:
+def refuse_published(destination: Destination, side_files: Iterable[str] = ()) -> None:
     """A version's manifest would call the new weights damaged, and deltas may rest on the old."""
     folder = with_checksums(Location(destination.store, os.path.join(destination.folder, "")))
-    entry = entry_of(folder)
-    if entry and (destination.is_model_folder or destination.name == single_name(entry)):
+    if not isinstance(folder.store, CheckedStore):
+        return
+    names = {destination.name, *(os.path.relpath(x, destination.folder) for x in side_files)}
+    published = {name for file in folder.store.manifest.files for name in (file, single_name(file))}
+    if destination.is_model_folder or names & published:
         raise FormatError(
             f"{printable(destination.folder)} is a published version of a run, which cannot be "
             "changed. Save to another folder, or roll the channel back and publish it again."

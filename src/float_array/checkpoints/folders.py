@@ -52,6 +52,10 @@ _VARIANT_INDEX = re.compile(r"(\w+)(\.safetensors|\.bin)\.index\.([\w-]+)\.json"
 _NOT_WEIGHTS = re.compile(r"\.|(training_args|optimizer|scheduler|scaler|rng_state)(_\d+)?\.")
 
 
+class AmbiguousFolder(FormatError):
+    """A folder has several checkpoints."""
+
+
 def split_variant(name: str) -> tuple[str, str | None]:
     """`model.fp16.safetensors` is the variant "fp16" of `model.safetensors`."""
     match = _VARIANT.fullmatch(name)
@@ -136,7 +140,7 @@ def choose_entry(names: Collection[str], folder: str) -> str | None:
                 f"Download the *{INDEX_SUFFIX} file too, or name one shard to load just that."
             )
         if len(set(map(checkpoint_of, found))) > 1:
-            raise FormatError(
+            raise AmbiguousFolder(
                 f"{printable(folder)} has several checkpoints: {listed(found)}. Name just one."
             )
         if found:
@@ -153,7 +157,7 @@ def _distributed_entry(names: Collection[str], folder: str) -> str:
             f"{DISTRIBUTED[0]}. Its save did not finish, or a copy left out that hidden file."
         )
     if len(found) > 1:
-        raise FormatError(
+        raise AmbiguousFolder(
             f"{printable(folder)} has several checkpoints: {listed(found)}. Name just one."
         )
     return found[0]

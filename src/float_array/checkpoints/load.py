@@ -3,7 +3,7 @@
 import errno
 import os
 import re
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Collection, Hashable, Mapping
 from functools import partial
 from typing import IO, Any
 
@@ -111,9 +111,23 @@ def _load(given: Location, mmap: bool | None, as_base: bool) -> WeightMap:
     elif folders.library_name(os.path.basename(found.path)):
         config = _notes(found.sibling(folders.CONFIG))
     weights._origin = weights._origin._replace(replaced=replaced, config=_warning(config))
-    if folders.library_name(os.path.basename(found.path)) == folders.ADAPTER_FILE:
+    name = os.path.basename(found.path)
+    if folders.library_name(name) == folders.ADAPTER_FILE or name.endswith(".delta"):
         options = _warning(_notes(found.sibling(folders.ADAPTER_CONFIG)))
         weights._origin = weights._origin._replace(adapter_config=options)
+    return weights
+
+
+def with_configs(weights: WeightMap, folder: Location, names: Collection[str]) -> WeightMap:
+    """`weights`, with the configs of a version's folder, which has the files `names`."""
+    folder = (
+        with_checksums(folder) if {folders.CONFIG, folders.ADAPTER_CONFIG} & {*names} else folder
+    )
+    config, options = (
+        _warning(_notes(folder.child(name))) if name in names else None
+        for name in (folders.CONFIG, folders.ADAPTER_CONFIG)
+    )
+    weights._origin = weights._origin._replace(config=config, adapter_config=options)
     return weights
 
 

@@ -8,7 +8,7 @@ from contextlib import ExitStack, suppress
 
 from float_array.arrays.origin import Corrections, with_corrections
 from float_array.checkpoints import folders
-from float_array.checkpoints.destination import Destination
+from float_array.checkpoints.destination import Destination, refuse_published
 from float_array.checkpoints.folders import read_json
 from float_array.checkpoints.side_files import Folder, SideFiles, sparing_papers, warn_left_out
 from float_array.errors import FormatError
@@ -27,11 +27,12 @@ def place(
     if source is not None:
         files, name = side_files_of(source, destination)
         files = sparing_papers(files, destination.store)
+        refuse_published(destination, files)
     if not destination.is_model_folder:
         return destination, files
     there = Folder.at_place(Location(destination.store, destination.folder))
     with suppress(FormatError, PermissionError):  # `true_config` says so, if it needs that config
-        name = name or (_weights_name(there) if there else None)
+        name = name or (weights_name(there) if there else None)
     name = name or destination.name
     if there and name != destination.name:  # `load` would go on preferring these
         old = [file for file in there.files if folders.checkpoint_of(file) == destination.name]
@@ -61,7 +62,7 @@ def side_files_of(
         files |= part.copies(wanted, destination.folder)
         left += [os.path.join(part.at, name) for name in others]
     warn_left_out(model, left)
-    return files, _weights_name(model)
+    return files, weights_name(model)
 
 
 def _entry(folder: Folder) -> str | None:
@@ -70,8 +71,9 @@ def _entry(folder: Folder) -> str | None:
     return None
 
 
-def _weights_name(folder: Folder) -> str | None:
+def weights_name(folder: Folder) -> str | None:
     entry = _entry(folder) or ""
+    entry = "" if entry.endswith(".delta") else entry  # whose name says nothing of a library
     if entry.endswith(".safetensors") and folders.named_entry(folder.json(folders.CONFIG)):
         return os.path.basename(entry)
     if entry:

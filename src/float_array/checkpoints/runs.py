@@ -11,6 +11,9 @@ from collections.abc import Hashable, Iterator
 from contextlib import suppress
 from typing import Any, NamedTuple
 
+import xxhash
+
+from float_array._runtime.failure import log
 from float_array._runtime.text import listed, printable, quoted
 from float_array.checkpoints.folders import MODEL_FILE, index_names
 from float_array.checkpoints.formats.delta import DELTA, missing_file
@@ -27,6 +30,7 @@ MANIFEST = ".channel.json"
 # or deleted. The folder is no version meanwhile.
 PLACEHOLDER = b'{"pending":'
 
+_FIRST_FIELDS = 5  # all that the first version of the format has
 _NUMBER = re.compile(r"0|[1-9][0-9]{0,18}")
 
 
@@ -41,9 +45,14 @@ class Manifest(NamedTuple):
     entry: str | None  # the file or index of its full weights
     delta: str | None  # the file of its delta
     checksums: dict[str, Any]  # by file
+    pins: dict[str, int] | None  # the version that had each pin once this one was published
 
     def encoded(self) -> bytes:
-        return json.dumps(self._asdict()).encode()
+        return json.dumps({**self._asdict(), "xxh3": _checksum(self._asdict())}).encode()
+
+
+def _checksum(fields: dict[str, Any]) -> str:
+    return xxhash.xxh3_64_hexdigest(json.dumps(fields, separators=(",", ":")).encode())
 
 
 def is_relative(name: object) -> bool:
@@ -59,9 +68,11 @@ def parse_manifest(file: Bytes) -> Manifest | None:
     try:
         fields = json.loads(content)
         files = fields["files"]
-        if "id" not in fields and "checksums" not in fields:  # the first version of the format
+        if len(fields) > _FIRST_FIELDS and fields.pop("xxh3") != _checksum(fields):
+            raise ValueError("It fails its checksum.")
+        if len(fields) == _FIRST_FIELDS:
             entries = [name for name in (MODEL_FILE, *index_names(MODEL_FILE)) if name in files]
-            fields |= {"id": str(file.version), "keep": None, "checksums": {}}
+            fields |= {"id": str(file.version), "keep": None, "checksums": {}, "pins": None}
             fields |= {
                 "entry": min(entries, default=None),
                 "delta": DELTA if DELTA in files else None,
@@ -88,7 +99,16 @@ def read_manifest(folder: Location) -> Manifest | None:
     try:
         return parse_manifest(folder.child(MANIFEST).open())
     except (FileNotFoundError, NotADirectoryError):
+        if _is_broken_link(folder.path):
+            raise FormatError(
+                f"{printable(folder.path)} is a link to a version that is not there. Mount or "
+                "restore its target, or delete the link."
+            ) from None
         return None
+
+
+def _is_broken_link(path: str) -> bool:
+    return os.path.islink(path) and not os.path.exists(path)
 
 
 def checksums_of(folder: Location, manifest: Manifest, name: str) -> Checksums | None:
@@ -142,8 +162,14 @@ def with_checksums(place: Location) -> Location:
     store, path = place
     if isinstance(store, CheckedStore):
         return place
-    folder = path.rstrip("/") if store.seems_folder(path) else os.path.dirname(path)
-    if not _NUMBER.fullmatch(os.path.basename(store.real(folder))):
+    if store.seems_folder(path) or (os.path.basename(path).isdigit() and _is_broken_link(path)):
+        path = folder = path.rstrip("/")
+        names = [folder, store.real(folder)]
+    else:
+        names = [folder := os.path.dirname(path), real := os.path.dirname(store.real(path))]
+        if _NUMBER.fullmatch(os.path.basename(real)) and os.path.islink(path):
+            folder, path = real, store.real(path)
+    if not any(_NUMBER.fullmatch(os.path.basename(name)) for name in names):
         return place
     try:
         manifest = read_manifest(Location(store, folder))
@@ -187,15 +213,19 @@ class Run:
     def numbered(self) -> list[int]:
         """The folders that may be versions, in order."""
         names = self.place.store.names(self.place.path) or ()
-        return sorted(int(x[:-1]) for x in names if x[-1:] == "/" and _NUMBER.fullmatch(x[:-1]))
+        links = [x for x in names if x.isdigit() and _is_broken_link(self.place.child(x).path)]
+        folders = [*links, *(x[:-1] for x in names if x[-1:] == "/")]
+        return sorted(map(int, filter(_NUMBER.fullmatch, folders)))
 
     def identify(self, number: int) -> VersionId | None:
         """None if it is no version. Asking again for the same one reads no manifest."""
         folder, (then, known) = self.folder(number), self._latest
         try:
             now = number, folder.store.version(folder.child(MANIFEST).path)
-            if now[1] is None or now == then:
-                return None if now[1] is None else known
+            if now[1] is not None and now == then:
+                return known
+            if now[1] is None and not _is_broken_link(folder.path):
+                return None
             manifest = read_manifest(folder)
         except (FormatError, PermissionError):
             return VersionId(number, None)
@@ -204,7 +234,18 @@ class Run:
         return found
 
     def numbers(self) -> list[int]:
-        return [x.number for x in self.place.store.each(self.identify, self.numbered()) if x]
+        return sorted(self.read(self.numbered()))
+
+    def read(self, numbers: list[int]) -> dict[int, Manifest | Exception]:
+        """The manifests of those that are versions, or the error of each that cannot be read."""
+        found = zip(numbers, self.place.store.each(self._read, numbers), strict=True)
+        return {number: manifest for number, manifest in found if manifest is not None}
+
+    def _read(self, number: int) -> Manifest | Exception | None:
+        try:
+            return read_manifest(self.folder(number))
+        except (FormatError, PermissionError) as error:
+            return error
 
     def newest(self) -> VersionId | None:
         numbers = self.numbered()
@@ -218,24 +259,31 @@ class Run:
     def manifests(self) -> Iterator[tuple[int, Manifest | Exception]]:
         """Newest first, with the error in place of each that cannot be read."""
         for number in reversed(self.numbered()):
-            try:
-                if (manifest := read_manifest(self.folder(number))) is not None:
-                    yield number, manifest
-            except (FormatError, PermissionError) as error:
-                yield number, error
+            if (manifest := self._read(number)) is not None:
+                yield number, manifest
+
+    def pins(self, skip_damaged: bool = False) -> dict[str, int]:
+        """The version that has each pin. Raises the error of a manifest that may have taken one."""
+        pins: dict[str, int] = {}
+        for number, manifest in self.manifests():
+            if isinstance(manifest, Exception):
+                if not skip_damaged:
+                    raise manifest
+                log.warning("The pin of version %d, if it has one, is lost: %s", number, manifest)
+            elif manifest.pins is not None:
+                return manifest.pins | pins
+            elif manifest.pin is not None:
+                pins.setdefault(manifest.pin, number)
+        return pins
 
     def pinned(self, pin: str) -> int:
-        """Raises KeyError, or the error of a newer manifest, which may have taken the pin."""
+        """Raises KeyError."""
         while True:
-            newest, pins = self.newest(), set[str]()
-            for number, manifest in self.manifests():
-                if isinstance(manifest, Exception):
-                    raise manifest
-                if manifest.pin == pin:
-                    return number
-                pins |= {manifest.pin} if manifest.pin else set()
+            newest, pins = self.newest(), self.pins()
+            if pin in pins and self.identify(pins[pin]):
+                return pins[pin]
             if newest == self.newest():  # or the pin may have moved to one that was not listed
-                raise unknown_pin(pin, sorted(pins))
+                raise unknown_pin(pin, sorted(pins.keys() - {pin}))
 
 
 def unknown_pin(pin: str, pins: list[str]) -> KeyError:

@@ -66,6 +66,7 @@ def _finite(node: Any) -> Any:
 
 
 def refuse_to_overwrite(*paths: str, store: Store = LOCAL) -> None:
+    folders = {x: store.glance(os.path.join(x, "")) for x in {*map(os.path.dirname, paths)}}
     for path in paths:
-        if os.path.lexists(path) or store.version(path) is not None:
+        if os.path.lexists(path) or folders[os.path.dirname(path)].version(path) is not None:
             raise FileExistsError(f"{path} exists. Pass --force to overwrite it.")

@@ -6,11 +6,12 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial
 
-from float_array._runtime.text import printable, quoted
+from float_array._runtime.text import listed, printable, quoted
 from float_array.arrays.weight_map import WeightMap
 from float_array.checkpoints.damage import damage_in
-from float_array.checkpoints.folders import USUAL_NAMES
+from float_array.checkpoints.folders import USUAL_NAMES, AmbiguousFolder
 from float_array.checkpoints.formats.delta import missing_file
+from float_array.checkpoints.formats.table import read_file
 from float_array.checkpoints.load import load_from
 from float_array.checkpoints.packed import stored_source
 from float_array.checkpoints.runs import Manifest, Run, check_size, checksums_of, read_manifest
@@ -38,6 +39,8 @@ def run(options: Namespace) -> int:
     if versions:
         label += f", {counted(len(versions), 'version')}"
         problems = _in_run(Run(place), versions, remarks)
+        if others := [str(n) for n in Run(place).numbered() if n not in versions]:
+            remarks.append(f"These folders have no manifest, so are no versions: {listed(others)}.")
     else:
         problems = _caught(partial(_in_checkpoint, options.path, remarks))
     count = 0
@@ -52,6 +55,8 @@ def run(options: Namespace) -> int:
 def _caught(problems: Callable[[], Iterator[str]]) -> Iterator[str]:
     try:
         yield from problems()
+    except AmbiguousFolder:  # which is no damage
+        raise
     except FormatError as error:
         yield str(error)
 
@@ -103,6 +108,13 @@ def _in_checkpoint(path: str, remarks: list[str]) -> Iterator[str]:
             return
     for weights in load_parts(path).values():
         yield from _in_tensors(weights)
+        yield from [str(weights._origin.config)] * isinstance(weights._origin.config, FormatError)
+        if (name := weights._origin.rank_state) is not None:
+            state = folder.place.child(name) if folder else locate(path).sibling(name)
+            if state.exists():
+                yield from _in_tensors(read_file(state.open()))
+            else:
+                yield f"{state.path} is missing. It has the values that differ by rank."
         sources = [x for x in map(stored_source, weights.values()) if isinstance(x, FileTensor)]
         for cached in filter(fails_its_hash, dict.fromkeys(x.file.path for x in sources)):
             target = os.path.realpath(cached)

@@ -13,7 +13,7 @@ from float_array.checkpoints import folders
 from float_array.checkpoints.damage import verified
 from float_array.checkpoints.destination import Destination
 from float_array.checkpoints.load import load, load_from
-from float_array.checkpoints.placing import place
+from float_array.checkpoints.placing import place, weights_name
 from float_array.checkpoints.rank_state import RANKS_KEY
 from float_array.checkpoints.side_files import Folder, SideFiles, is_weights, warn_left_out
 from float_array.errors import FormatError, ShapeError
@@ -70,6 +70,8 @@ def rewrite(
     checkpoints = [part.at for part in first.parts if part.entry] if first else []
     if first is None or not destination.is_model_folder or not checkpoints:
         weights = _whole(make("", [_opened(source) for source in sources]))
+        if state := weights._origin.rank_state:
+            warn(f"{printable(state)}, which has the values that differ by rank, was left out.")
         for model in filter(None, models):
             if first is not None and model is not first:
                 check_side_files(first, model)
@@ -177,6 +179,8 @@ def _left_out(model: Folder) -> list[str]:
 
 def _weights_name(part: Folder, in_place: bool, dtype: DType | None) -> str:
     entry = folders.checkpoint_of(os.path.basename(part.entry or ""))
+    if entry.endswith(".delta"):
+        return weights_name(part) or folders.MODEL_FILE
     named = folders.named_entry(part.json(folders.CONFIG))
     if (named or in_place) and entry.endswith(".safetensors") and not folders.library_name(entry):
         return entry

@@ -24,8 +24,7 @@ from float_array.sources.stored import FileTensor
 from float_array.sources.streaming import read_all
 from float_array.sources.views import View
 from float_array.sources.writing import Placement, write_all
-from float_array.storage.files import FileHandle, OpenFile
-from float_array.storage.mapping import Descriptor
+from float_array.storage.files import OpenFile
 
 _LEAST_READ_SECONDS = 0.02  # so that timeout=0 gives a small array that is not in memory
 
@@ -142,5 +141,4 @@ def _spill(source: Source, folder: str | os.PathLike[str] | None) -> Source:
         file.descriptor.close()  # the traceback would keep the disk full
         error.add_note(f"persist() was writing {source.nbytes:,} bytes to {file.name}.")
         raise
-    filled = OpenFile(FileHandle(Descriptor(os.dup(file.descriptor.fd))), file.path, mmap=True)
-    return FileTensor(filled, 0, source.shape, source.dtype, "a persisted array")
+    return FileTensor(file.completed(mmap=True), 0, source.shape, source.dtype, "a persisted array")

@@ -46,7 +46,16 @@ class Client:
         self._obstore = _extension()
         self._retries = settings.retry_config(options)
         self._identity = repr(self.recipe[:3])
-        self._secrets = settings.strings_in([root, options, environment])
+        self._secrets = settings.strings_in(
+            [
+                root,
+                *(
+                    x
+                    for name, x in {**environment, **options}.items()
+                    if "region" not in name.lower()
+                ),
+            ]
+        )
         timeouts = {"read_timeout": _READ_TIMEOUTS[purpose]}
         keywords = settings.store_keywords(root, options, environment, timeouts)
         self._client_options = keywords["client_options"]

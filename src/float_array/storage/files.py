@@ -31,6 +31,7 @@ class FileHandle:
     """
 
     def __init__(self, descriptor: Descriptor, path: str | None = None) -> None:
+        """With no `path` it keeps its descriptor. With an empty one, only the mapping is left."""
         self.status, self._path = descriptor.status, path and os.path.abspath(path)
         self.pinned: NDArray | None = None
         self._use(descriptor)
@@ -66,7 +67,8 @@ class FileHandle:
     def _close(self) -> None:
         descriptor, size = self._descriptor, self.status.st_size
         # On a network disk, reading the mapping of a deleted file is a bus error.
-        if descriptor and self.pinned is None and size and not _is_network_disk(self.status.st_dev):
+        is_safe = not self._path or not _is_network_disk(self.status.st_dev)
+        if descriptor and self.pinned is None and size and is_safe:
             with suppress(OSError):
                 self.pinned = map_bytes(descriptor.fd, size, None)
         self._descriptor = None
@@ -107,6 +109,10 @@ class OpenFile(Bytes):
         temporary = cls(handle, f"a temporary file in {folder} (set TMPDIR to move it)", False)
         temporary._is_temporary = True
         return temporary
+
+    def completed(self, mmap: bool) -> "OpenFile":
+        """A temporary file that has been written, for reading."""
+        return OpenFile(FileHandle(Descriptor(os.dup(self.descriptor.fd)), ""), self.path, mmap)
 
     @property
     def descriptor(self) -> Descriptor:
@@ -174,9 +180,8 @@ class OpenFile(Bytes):
         if descriptor is None and (pinned := self._handle.pinned) is not None:
             memoryview(out)[:] = pinned[offset : offset + len(out)].data
             return
-        descriptor = descriptor or self.descriptor
         while len(out):
-            count = os.preadv(descriptor.fd, (out,), offset)
+            count = os.preadv((descriptor or self.descriptor).fd, (out,), offset)
             if not count:
                 raise self._changed("cut short", what)
             out, offset = out[count:], offset + count

@@ -60,6 +60,7 @@ _UNREACHABLE = {
 }
 _TRANSPORT = (
     r"Error performing|HTTP error|HttpError|[Bb]ody|urlopen|timed out|Connection|Incomplete"
+    r"|invalid list response"
 )
 _CREDENTIAL_SERVICES = r"/latest/api/token|/computeMetadata/|/metadata/identity/"
 
@@ -74,13 +75,16 @@ def translated(url: str, kind: str, text: str, secrets: Iterable[str] = ()) -> E
             "set skip_signature if this is public",
             url,
         )
+    text = re.sub(r"https?://[^\s\"<]+", "...", text)  # a key may spell any of the words below
+    text = re.sub(r'(?<=Object at location )\S+|(?<=path: ")[^"]*(?=",\s+source)', "...", text)
     found = re.search(r"(?:status code:|HTTP Error) (\d{3})", text)
     status = int(found[1]) if found else _STATUS_OF.get(kind, 0)
     if re.search("non-partial response|(Version|ETag) required", text):
         status = 501
     code = _element("Code", text)
     answer = f"the server answered {status or 200} {printable(code[:60])}".rstrip()
-    if message := _element("Message", text):
+    body = re.search(r"status code: \d{3}[^:\n]*: (\S[^\n]*)", text)
+    if message := _element("Message", text) or (body[1] if body and not code else ""):
         answer += f", {quoted(without(secrets, re.sub(r'[?][^ ]+', '?...', message)))}"
     if status in (408, 429) or (status >= 500 and status != 501) or _TRANSIENT_CODES.match(code):
         return Transient(_unreachable(url, answer))
@@ -105,7 +109,7 @@ def translated(url: str, kind: str, text: str, secrets: Iterable[str] = ()) -> E
             '".", ".." or unprintable. Rename or delete that object.'
         )
     if not re.search(_TRANSPORT, text):
-        cause = without(secrets, re.sub(r"https?://\S+", "...", text.partition("\n")[0]))
+        cause = without(secrets, text.partition("\n")[0])
         return OSError(f"A request for {url} failed: {printable(cause[:300])}")
     unreachable = _meaning(_UNREACHABLE, text)
     silent = "it timed out" if re.search("TimedOut|timed out", text) else None

@@ -27,7 +27,7 @@ def spooled(parts: Iterable[bytes], path: str) -> Bytes:
         stop_if_asked()
         write_bytes(file.descriptor.fd, memoryview(part), file.size)
         file.size += len(part)
-    whole = Window(file, 0, file.size)
+    whole = Window(file.completed(mmap=False), 0, file.size)
     whole.path, whole.name = path, printable(path)
     return whole
 

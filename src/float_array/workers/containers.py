@@ -127,7 +127,7 @@ def _copied(value: Any) -> Any:
     is_sized = hasattr(type(value), "shape") or hasattr(type(value), "__array_interface__")
     if (
         is_sized
-        and type(value).__module__.partition(".")[0] in _COPYABLE
+        and str(type(value).__module__).partition(".")[0] in _COPYABLE
         and hasattr(value, "copy")
     ):
         return value.copy()

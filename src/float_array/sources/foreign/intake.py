@@ -54,7 +54,7 @@ def as_source(x: Any) -> Source:
 
 def refuse_nulls(x: Any) -> None:
     """pandas and polars turn a null into NaN, and with it a column of integers into floats."""
-    library, count = type(x).__module__.partition(".")[0], 0
+    library, count = str(type(x).__module__).partition(".")[0], 0
     if library in ("pandas", "polars"):
         is_table = hasattr(type(x), "columns")
         for column in (
