@@ -36,6 +36,7 @@ from float_array.errors import DTypeError, ShapeError
 from float_array.kernels.dtypes import NDArray
 from float_array.sources.ahead import read_ahead_to_keep
 from float_array.sources.foreign.protocol import is_array
+from float_array.storage.files import checking_each_file_once
 
 
 class WeightMap(MutableMapping[str, BaseFloatArray]):
@@ -124,7 +125,8 @@ class WeightMap(MutableMapping[str, BaseFloatArray]):
 
     def data(self) -> dict[str, NDArray]:
         """Every array's `data()`, by name. Waits."""
-        with read_ahead_to_keep(array._fa_source for array in self.wait().values()):
+        sources = (array._fa_source for array in self.wait().values())
+        with read_ahead_to_keep(sources), checking_each_file_once():
             return {name: noting(name, array.data) for name, array in self.items()}
 
     def as_completed(self) -> Iterator[tuple[str, BaseFloatArray]]:

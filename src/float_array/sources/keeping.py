@@ -3,7 +3,6 @@
 import os
 import time
 import weakref
-from contextlib import nullcontext
 from math import prod
 from typing import Any
 
@@ -24,9 +23,10 @@ from float_array.sources.stored import FileTensor
 from float_array.sources.streaming import read_all
 from float_array.sources.views import View
 from float_array.sources.writing import Placement, write_all
-from float_array.storage.files import OpenFile
+from float_array.storage.files import OpenFile, checking_each_file_once
 
 _LEAST_READ_SECONDS = 0.02  # so that timeout=0 gives a small array that is not in memory
+_FEW_ARRAYS = 8
 
 _late_reads: weakref.WeakKeyDictionary[Source, Cell[NDArray]] = weakref.WeakKeyDictionary()
 
@@ -66,7 +66,9 @@ class _TimedRead(Job[NDArray]):
 def values_of_all(sources: list[Source]) -> list[NDArray]:
     """Those of each, as ndarrays of the caller's own. What is far is fetched together."""
     far = [source for source in sources if source.far]
-    with read_ahead_to_keep(far) if far else nullcontext():  # even an empty plan slows a small call
+    if not far and len(sources) <= _FEW_ARRAYS:  # even an empty plan slows a small call
+        return [values_of(source).view() for source in sources]
+    with read_ahead_to_keep(far), checking_each_file_once():
         return [values_of(source).view() for source in sources]
 
 

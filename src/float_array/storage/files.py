@@ -2,10 +2,11 @@
 
 import os
 import stat
+import threading
 import weakref
 from collections import OrderedDict
-from collections.abc import Iterable
-from contextlib import suppress
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from functools import cache, partial
 from typing import Any
 
@@ -21,6 +22,26 @@ _is_network_disk = cache(is_network_disk)
 
 # The handles that have a descriptor and a path, least recently used first.
 _recent: OrderedDict[int, weakref.ref["FileHandle"]] = OrderedDict()
+
+
+class _Batch(threading.local):
+    files: "set[OpenFile] | None" = None
+
+
+_batch = _Batch()
+
+
+@contextmanager
+def checking_each_file_once() -> Iterator[None]:
+    """Test a mapped file for changes at its first use and at the end, and not for each tensor."""
+    outer, files = _batch.files, set[OpenFile]()
+    try:
+        _batch.files = files
+        yield
+    finally:
+        _batch.files = outer
+    for file in files:
+        file.check_unchanged()
 
 
 class FileHandle:
@@ -147,10 +168,13 @@ class OpenFile(Bytes):
     def mapped(self, start: int, stop: int) -> NDArray | None:
         if not (self.mmap and self.size):
             return None
-        if (descriptor := self._handle.descriptor()) is not None:
-            self._check_unchanged(descriptor, "")
-        if self._mapped is None and descriptor is not None:
-            self._mapped = map_bytes(descriptor.fd, self.size, self._handle)
+        if (checked := _batch.files) is None or self not in checked:
+            if (descriptor := self._handle.descriptor()) is not None:
+                self._check_unchanged(descriptor, "")
+            if self._mapped is None and descriptor is not None:
+                self._mapped = map_bytes(descriptor.fd, self.size, self._handle)
+            if checked is not None:
+                checked.add(self)
         if self._mapped is not None and self.checksums is not None:
             self.checksums.test(self, start, stop)
         return self._mapped

@@ -28,6 +28,7 @@ from float_array.kernels.dtypes import NDArray
 from float_array.sources.keeping import values_of
 from float_array.sources.source import Source, as_payload, from_payload
 from float_array.storage.addresses import Address
+from float_array.storage.files import checking_each_file_once
 from float_array.storage.mapping import Descriptor
 from float_array.storage.segments import new_descriptor
 from float_array.workers import handles
@@ -108,7 +109,8 @@ class ProcessJob(ExecutorJob[Any]):
     ) -> tuple[list[Address], list[tuple[Any, ...] | None]]:
         placer = Placer()
         needed = ([*filter(None, sources[group])] for group in groups)
-        places = iter([place for some in needed for place in placer.place(some)])
+        with checking_each_file_once():
+            places = iter([place for some in needed for place in placer.place(some)])
         self._descriptors = list(placer.descriptors.values())
         numbers = {origin: i for i, origin in enumerate(placer.descriptors)}
 
