@@ -20,7 +20,7 @@ import numpy as np
 import float_array as fa
 from float_array._runtime.failure import log
 from float_array.checkpoints.destination import Destination
-from float_array.checkpoints.saving import Saving
+from float_array.checkpoints.saving import SaveOptions, Saving
 from float_array.storage import client, leases
 from tests.storage.servers import Server
 
@@ -105,7 +105,7 @@ _PAUSED = {"client_options": {"user_agent": "paused"}}
 def _save(place: str, value: int, size: int | None, options: Any = None) -> None:
     """Not through save(), which would put the two in line itself."""
     weights, destination = fa.WeightMap(_weights(value)), Destination.of(place, options)
-    Saving(weights, destination, None, size, None, None, False).run()
+    Saving(weights, destination, SaveOptions(max_shard_size=size)).run()
 
 
 def saves(root: str, request: int, old: Any, first: int | None, second: int | None) -> bool:

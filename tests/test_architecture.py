@@ -16,6 +16,7 @@ LAYERS = [
     "arrays",
     "workers",
     "ops",
+    "hf",
     "checkpoints",
     "models",
     "channel",

@@ -121,7 +121,7 @@ def test_a_delta_has_the_configs_of_its_side_files(tmp_path):
     for number in (0, 1):
         publish(channel, number, side_files_from=tmp_path / "model")
         for weights in (next(follower).weights, fa.load(tmp_path / "run")):
-            assert weights._origin.config == weights._origin.adapter_config == {"r": 1}
+            assert weights.description.config == weights.description.adapter_config == {"r": 1}
     assert main(["convert", str(tmp_path / "run"), str(tmp_path / "out")]) == 0
     assert (tmp_path / "out/adapter_model.safetensors").exists()
 

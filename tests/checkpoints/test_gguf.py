@@ -176,7 +176,7 @@ def test_each_part_of_a_split_model_is_held_to_the_limit_for_its_own_size(tmp_pa
 
 def test_a_second_file_joined_to_the_first_is_named(tmp_path):
     path = write(tmp_path / "a", {"w": blocks(Kind.Q8_0, 3, 64)})
-    assert not fa.load(path)._origin.skipped
+    assert not fa.load(path).description.skipped
     path.write_bytes(path.read_bytes() * 2)
     with pytest.warns(UserWarning, match="another checkpoint"):
         fa.load(path)

@@ -1,9 +1,11 @@
 import json
 import os
+import pickle
 from pathlib import Path
 
 import ml_dtypes
 import numpy as np
+import pytest
 
 import float_array as fa
 from tests.models.adapters import by_hand, update
@@ -78,3 +80,58 @@ def test_a_merge_dequantizes_its_sources_and_corrects_the_config(run):
     assert run("merge q q -o out --coefficients 1 2")[::2] == (0, "")
     same_weights(fa.load("out"), {"q.weight": (3 * VALUES).astype("float16")})
     assert config("out") == {"dtype": "float16"}
+
+
+def test_scales_are_selected_renamed_and_excluded_with_their_codes(run):
+    quantized_folder()
+    assert run("convert q out --select *.weight --rename ^q.weight$ k.weight")[::2] == (0, "")
+    assert list(fa.load("out")) == ["k.weight", "k.weight_scale_inv"]
+    assert config("out") == config("q")
+    assert run("convert q bare --exclude *scale*").is_error("q.weight_scale_inv", "--dtype")
+    fa.save(fa.load("q") | {"norm": np.ones(2, np.float16)}, "q")
+    assert run("convert q rest --exclude q.weight")[::2] == (0, "")
+    assert list(fa.load("rest")) == ["norm"] and config("rest") == {"dtype": "float16"}
+
+
+def test_diff_compares_dequantized_values_and_says_so(run):
+    quantized_folder()
+    run("convert q plain --dtype bfloat16")
+    outcome = run("diff plain q")
+    assert outcome.status == 0 and "q is dequantized to bfloat16" in outcome.out
+    halved = {
+        "q.weight": CODES * CODES.dtype.type(2),
+        "q.weight_scale_inv": np.float32([[0.25, 2]]),
+    }
+    fa.save(fa.load("q") | halved, "same")
+    assert run("diff q same").status == 0
+    for name, scale in (("q", 1), ("same", 2)):
+        fa.save(fa.load(name) | {"q.input_scale": np.float32(scale)}, name)
+    assert run("diff q same --json").json()["different"] == ["q.input_scale"]
+    fa.save({"q.qweight": np.ones((2, 3), np.int32), "q.scales": VALUES}, "gptq")
+    assert run("diff plain gptq").is_error("GPTQ")
+    assert "compared as stored" in run("diff gptq gptq").out
+
+
+@pytest.mark.parametrize("by_command", [True, False])
+def test_the_special_tokens_and_generation_config_are_the_adapters(run, by_command):
+    def fold(folder):
+        if by_command:
+            assert run(f"convert a {folder} --lora x").status == 0
+        else:
+            merged = pickle.loads(pickle.dumps(fa.apply_lora(fa.load("a"), "x")))
+            fa.save(merged, folder, side_files_from="a")
+        return json.loads(Path(folder, "generation_config.json").read_text())
+
+    fa.save({"q.weight": VALUES}, "a", config={"eos_token_id": 0, "num_beams": 2})
+    by_hand({"q.weight": CODES}, folder=Path("x"))
+    Path("x/vocab.json").write_text('{"</s>": 0, "<pad>": 1}')
+    Path("x/added_tokens.json").write_text('{"<done>": 7}')
+    tokens = {"eos_token": {"content": "<done>"}, "pad_token": "<pad>", "bos_token": None}
+    Path("x/tokenizer_config.json").write_text(json.dumps(tokens))
+    assert fold("made") == {"eos_token_id": [7, 0], "pad_token_id": 1, "num_beams": 2}
+    assert config("made") == config("a") | {"eos_token_id": 7, "pad_token_id": 1}
+    assert not Path("made/vocab.txt").exists()
+    Path("a/generation_config.json").write_text('{"eos_token_id": [0, 3], "top_k": 1}')
+    assert fold("changed") == {"eos_token_id": [7, 0, 3], "pad_token_id": 1, "top_k": 1}
+    Path("x/generation_config.json").write_text('{"eos_token_id": 7, "pad_token_id": 1}')
+    assert fold("own") == {"eos_token_id": 7, "pad_token_id": 1}

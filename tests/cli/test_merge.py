@@ -108,8 +108,8 @@ def test_a_base_may_have_a_head_of_its_own_but_nothing_else(run):
     assert '"cls.predictions.bias"' in run(f"merge x --base headed {line}").err
     assert fa.compare(fa.load("out"), x, atol=1e-6)
     fa.save(base | {"transformer.h.2.w": np.ones(6)}, "deeper")
-    assert run(f"merge x --base deeper {line}").is_error('the base also has "transformer.h.2.w"')
-    assert run(f"merge headed --base x {line}").is_error('the base lacks "cls.predictions.bias"')
+    assert run(f"merge x --base deeper {line}").is_error('deeper also has "transformer.h.2.w"')
+    assert run(f"merge headed --base x {line}").is_error('x lacks "cls.predictions.bias"')
 
 
 def test_unequal_vocabularies_and_idle_flags_are_errors(run):

@@ -30,13 +30,14 @@ def test_side_files_come_along_only_from_a_folder_to_a_folder(run):
         assert not Path("out", name).is_symlink()
     run("convert a alone/x.safetensors")
     run("convert a/model.safetensors bare")
-    assert (os.listdir("alone"), os.listdir("bare")) == (["x.safetensors"], ["model.safetensors"])
+    assert os.listdir("alone") == ["x.safetensors"]
+    assert sorted(os.listdir("bare")) == ["config.json", "model.safetensors"]
 
 
 def test_the_config_names_the_new_dtype_if_a_model_can_be_built_in_it(run):
     def settings(dtype):
         parts = {"text_config": {"dtype": dtype}, "vision_config": {"torch_dtype": None}}
-        return {"torch_dtype": dtype, "quantization_config": {"dtype": "float32"}, **parts}
+        return {"torch_dtype": dtype, **parts}
 
     Path("a/config.json").write_text(json.dumps(settings("float32")))
     run("convert a half --dtype half")
@@ -112,9 +113,9 @@ def test_a_failure_is_one_line_and_leaves_nothing(run, line, parts):
 
 
 def test_a_long_list_of_mismatches_is_cut_to_a_line(run):
-    fa.save({f"other.{i}": np.ones(1) for i in range(500)}, "c")
+    fa.save({f"other{i}": np.ones(1) for i in range(500)}, "c")
     outcome = run("merge a c -o out")
-    assert outcome.is_error('lacks "h.0.w"', 'also has "other.0"') and len(outcome.err) < 1100
+    assert outcome.is_error('lacks "h.0.w"', 'also has "other0"') and len(outcome.err) < 1100
 
 
 @pytest.mark.slow
@@ -149,3 +150,36 @@ def test_transformers_loads_a_converted_model_in_the_new_dtype_with_torchs_own_b
         assert ours[name].dtype == torch.bfloat16
         assert torch.equal(ours[name].view(torch.int16), tensor.bfloat16().view(torch.int16))
     assert AutoTokenizer.from_pretrained("out").tokenize("a word") == ["a", "word"]
+
+
+def test_entries_of_the_config_are_set_and_removed(run):
+    settings = ["a=[1]", 'b="c=d"', "torch_dtype=null"]
+    assert run("convert a out", *[f"--set-config={x}" for x in settings])[::2] == (0, "")
+    assert config("out") == {"a": [1], "b": "c=d"}
+    for setting in ("a=text", "a", "=1"):
+        assert run("convert a bad --set-config", setting).is_error("KEY=JSON")
+    assert run("convert a bad --exclude nothing").is_error("--exclude", "matches none")
+    assert not os.path.exists("bad")
+
+
+def test_select_and_exclude_take_the_ranges_that_inspect_prints(run):
+    names = [f"h.{i}.experts.{k}.w[0]" for i in (1, 2, 3, 11) for k in (0, 1)]
+    fa.save(dict.fromkeys(names, np.ones(1)), "c")
+    row = run("inspect c --fold").out.splitlines()[1].split()[0]
+    for glob, expected in [
+        (row, names),
+        ("h.{1,3}.*", names[:2] + names[4:6]),
+        ("*.{1..1}.w*", names[1::2]),
+        ("*{4..999999999}.*", names[6:]),
+    ]:
+        assert list(run("inspect c --json --select", glob).json()["tensors"]) == expected
+        assert run("convert c out --force --exclude", glob).status == 0
+        assert list(fa.load("out")) == [name for name in names if name not in expected]
+
+
+def test_a_runs_leftovers_stay_behind(run):
+    for name in ("trainer_state.json", "all_results.json", "zero_to_fp32.py", "logs/train.txt"):
+        Path("a", name).parent.mkdir(exist_ok=True)
+        Path("a", name).write_text("{}")
+    assert "trainer_state.json" in run("convert a out").err
+    assert sorted(os.listdir("out")) == ["config.json", "model.safetensors", "vocab.txt"]

@@ -10,7 +10,7 @@ import pytest
 
 import float_array as fa
 from float_array.cli.main import main
-from float_array.models.adapter import _ModulePatterns
+from float_array.models.adapter import _KNOWN, _REASONS, _ModulePatterns
 from float_array.workers.recipes import Recipe
 from tests.models.adapters import by_hand, logits, reloaded, train, update
 from tests.support import ROOT, model_folder, random_view, run_python, same_bits, same_weights
@@ -19,6 +19,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:The adapter has resized")
 
 ENDS = ["embed_tokens", "lm_head"]
 Q = {"target_modules": ["q_proj"]}
+TOKENS = "trainable_token_indices"
 BASE = {"q.weight": np.arange(12, dtype=np.float32).reshape(3, 4), "norm.weight": np.ones(3)}
 
 # The model, the adapter's options, and whether the result is untied.
@@ -66,6 +67,16 @@ KINDS = {
     "bert's head": ("bert", {"target_modules": ["decoder"], "bias": "all"}, True),
     "roberta's embedding": ("roberta", {"target_modules": ["word_embeddings"]}, True),
     "distilbert's embedding": ("distilbert", {"target_modules": ["word_embeddings"]}, True),
+    "tokens": ("llama", Q | {TOKENS: [9, 3, 4, 39]}, False),
+    "tied tokens": ("tied", Q | {TOKENS: [5, 3]}, False),
+    "new tokens": ("llama", Q | {TOKENS: [41, 5], "tokens": 44}, False),
+    "new tied tokens": ("tied", Q | {TOKENS: [41, 5], "tokens": 44}, False),
+    "tokens of both ends": ("tied", Q | {TOKENS: {"embed_tokens": [4], "lm_head": [4]}}, False),
+    "tokens of each end": ("tied", Q | {TOKENS: {"embed_tokens": [4], "lm_head": [7]}}, True),
+    "tokens of a tied head": ("tied", Q | {TOKENS: {"lm_head": [7]}}, True),
+    "tokens and an adapted head": ("tied", {TOKENS: [4], "target_modules": ENDS[1:]}, True),
+    "bert's tokens": ("bert", {TOKENS: [4]}, False),
+    "t5's tokens": ("t5", {TOKENS: [4]}, False),
     "renamed on loading": ("vit", {"target_modules": "all-linear"}, False),
     "moved on loading": ("llava", {"target_modules": ["q_proj", "linear_1", "lm_head"]}, False),
 }
@@ -154,7 +165,6 @@ def test_the_attention_of_torch_itself_is_folded_as_peft_merges_it(tmp_path):
     [
         ("llama", Q | {"init_lora_weights": "pissa"}, '"pissa".*rewritten'),
         ("llama", Q | {"init_lora_weights": "olora"}, '"olora".*rewritten'),
-        ("llama", Q | {"trainable_token_indices": [1]}, "trainable_token_indices"),
         ("llama", {"target_modules": ENDS[:1], "tokens": 44}, '44 tokens.*40.*"lm_head.weight"'),
         ("mixtral", {"target_modules": "all-linear"}, "fused experts"),
         ("t5", {"target_modules": ["lm_head"]}, "cannot be saved with them untied"),
@@ -177,7 +187,8 @@ ONES = np.ones((3, 2), np.float32)
         ({}, {"peft_type": "IA3"}, '"IA3"'),
         ({}, {"init_lora_weights": "pissa_niter_4"}, "pissa_niter_4"),
         ({}, {"alora_invocation_tokens": [1]}, "after certain tokens"),
-        ({}, {"use_novelty": True}, '"use_novelty" is set'),
+        ({}, {"use_qalora": True}, '"use_qalora" is set'),
+        ({KEY + "novelty": ONES}, {"use_novelty": True}, '"q.lora_novelty"'),
         ({}, {"r": 3}, 'rank 2 for "q".*rank "3"'),
         ({}, {"lora_alpha": "4"}, "alpha"),
         ({}, {"rank_pattern": {"(": 1}}, "rank_pattern"),
@@ -190,7 +201,8 @@ ONES = np.ones((3, 2), np.float32)
         ({KEY + "B.bias": ONES[:, 0]}, {"lora_bias": True}, '"q.bias", which the base does not'),
         ({KEY + "E": ONES}, {}, '"q.lora_E", which the base does not'),
         ({"base_model.model.norm.weight": np.ones(4)}, {}, r"\(4,\), and the base in \(3,\)"),
-        ({"base_model.model.score.weight": ONES}, {"modules_to_save": ["score"]}, "new head"),
+        ({"base_model.model.extra.weight": ONES}, {"modules_to_save": ["extra"]}, "extra.weight"),
+        ({KEY[:-5] + "token_adapter.trainable_tokens_delta": ONES}, {}, "trainable_token_indices"),
     ],
 )
 def test_an_adapter_that_is_not_understood_whole_is_refused(tensors, options, cause):
@@ -354,3 +366,29 @@ def test_module_patterns_match_as_pefts_regular_expressions_do():
             first = (x for p, x in patterns.items() if re.match(rf"(.*\.)?({p})$", module))
             assert _ModulePatterns(patterns).get(module, None) == next(first, None)
     assert not _ModulePatterns({f"h.{i}.q": 1 for i in range(99)})._expressions
+
+
+def test_a_stray_option_is_ignored_with_a_warning():
+    adapter, config = by_hand(BASE, alpha=64)
+    with pytest.warns(UserWarning, match='"alpha".*ignored'):
+        merged = fa.apply_lora(BASE, adapter, config=config)
+    close(merged["q.weight"].data(), BASE["q.weight"] + update(adapter, "q"))
+
+
+@pytest.mark.slow
+def test_no_option_that_peft_knows_is_taken_for_a_stray_one():
+    import peft
+
+    options = peft.LoraConfig().to_dict()
+    assert [key for key in options if not _KNOWN.fullmatch(key) and key not in _REASONS] == []
+
+
+@pytest.mark.parametrize("tied", [True, None])
+def test_a_head_that_is_a_copy_of_the_embedding_follows_it_and_another_does_not(tied):
+    old, new = np.zeros((5, 2), np.float32), np.ones((5, 2), np.float32)
+    adapter, config = by_hand(BASE)
+    adapter["base_model.model.model.embed_tokens.weight"] = new
+    for head, expected in [(old.copy(), new), (old + 2, old + 2)]:
+        base = fa.WeightMap(BASE | {"model.embed_tokens.weight": old, "lm_head.weight": head})
+        base.config = {"vocab_size": 5, "tie_word_embeddings": tied}
+        same_bits(fa.apply_lora(base, adapter, config=config)["lm_head.weight"], expected)

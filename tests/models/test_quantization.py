@@ -62,3 +62,20 @@ def test_plain_weights_with_such_names_and_unscaled_float8_are_not_refused():
     weights |= {"q.weight": FP8, "position_ids": WORDS}
     same_bits(fa.cast(weights, "float32")["q.weight"], FLOATS)
     same_bits(fa.average([weights, weights])["norm.weight"], FLOATS)
+
+
+@pytest.mark.parametrize("layer", LAYERS, ids="+".join)
+def test_scales_are_selected_and_renamed_with_their_codes(layer):
+    weights = fa.WeightMap({f"{m}.{name}": x for m in "qk" for name, x in layer.items()})
+    weights["q.bias"], codes = FLOATS, next(iter(layer))
+    assert list(weights.select(f"q.{codes}")) == [f"q.{name}" for name in layer]
+    moved = weights.rename({f"q.{codes}": f"v.{codes}"})
+    assert list(moved) == [*(f"{m}.{name}" for m in "vk" for name in layer), "q.bias"]
+
+
+def test_fused_experts_each_have_their_own_scales_and_a_scale_may_be_renamed_by_itself():
+    names = ["e.up", "e.up_scale_inv", "e.up_bias", "e.down", "e.down_scale_inv"]
+    weights = fa.WeightMap(zip(names, [FP8, FLOATS, FLOATS, FP8, FLOATS], strict=True))
+    assert list(weights.select("e.up")) == names[:2]
+    assert list(weights.select("*scale_inv")) == [names[1], names[4]]
+    assert list(weights.rename({"e.up": "a", "e.up_scale_inv": "b"}))[:2] == ["a", "b"]

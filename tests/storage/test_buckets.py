@@ -17,7 +17,7 @@ import torch
 import float_array as fa
 from float_array.arrays.base import wrap
 from float_array.checkpoints.destination import Destination
-from float_array.checkpoints.saving import Saving
+from float_array.checkpoints.saving import SaveOptions, Saving
 from float_array.cli.main import main
 from float_array.sources.stored import FileTensor
 from float_array.storage import ahead, leases, uploads
@@ -65,7 +65,7 @@ def test_shards_open_in_four_round_trips_with_only_their_headers(server, bucket)
     loaded = fa.load(bucket)
     requests = server.requests()
     assert len(requests) == 1 + 2 + 8 + 1  # a listing, the JSON files, the shards, a listing
-    assert sent(requests) < loaded.nbytes / 100 and loaded._origin.config == {"a": 1}
+    assert sent(requests) < loaded.nbytes / 100 and loaded.description.config == {"a": 1}
     same_weights(loaded, weights)
 
 
@@ -317,7 +317,7 @@ def test_savers_take_turns_and_a_dead_ones_turn_runs_out(server, bucket, monkeyp
     def save(number):  # not through save(), which would put them in line itself
         start.wait(PATIENCE)
         place = Destination.of(bucket)
-        Saving(fa.WeightMap(version(number)), place, None, 128, None, None, False).run()
+        Saving(fa.WeightMap(version(number)), place, SaveOptions(max_shard_size=128)).run()
 
     with ThreadPoolExecutor(3) as threads:
         list(threads.map(save, [1, 2, 3]))

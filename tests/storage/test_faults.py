@@ -120,7 +120,7 @@ def test_a_reply_with_no_length_is_read(server, bucket, on_web):
     server.set(faults=[(r"GET.*\.json", "no length", 999)])
     weights = fa.load(bucket.replace("s3:/", server.endpoint) if on_web else bucket)
     same_weights(weights, version(1))
-    assert weights._origin.config == {"a": 1}
+    assert weights.description.config == {"a": 1}
 
 
 def test_a_server_with_no_etag_or_date_never_gives_a_mix(server, bucket):

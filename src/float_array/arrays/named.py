@@ -12,8 +12,9 @@ from typing import Any, TypeVar
 
 from float_array._runtime.cell import Cell, join, joined
 from float_array._runtime.naming import note_names
-from float_array._runtime.text import listed, quoted
+from float_array._runtime.text import listed
 from float_array.arrays.base import BaseFloatArray
+from float_array.arrays.name_patterns import folded_lines, listed_folded
 from float_array.errors import DTypeError, ShapeError
 
 T = TypeVar("T")
@@ -69,20 +70,16 @@ def check_alike(expected: Named, given: Named, subject: str, *, names: bool = Tr
     """Raise one error that lists each name, shape and dtype in which the maps differ."""
     problems = []
     if names and (missing := [name for name in expected if name not in given]):
-        problems.append(f"missing: {listed(missing, len(missing))}")
+        problems.append(f"missing: {listed_folded(missing, len(missing))}")
     if names and (unexpected := [name for name in given if name not in expected]):
-        problems.append(f"unexpected: {listed(unexpected, len(unexpected))}")
+        problems.append(f"unexpected: {listed_folded(unexpected, len(unexpected))}")
     pairs = [(name, given[name], old) for name, old in expected.items() if name in given]
-    problems += [
-        f"{quoted(name)} has shape {new.shape}, not {old.shape}"
-        for name, new, old in pairs
-        if new.shape != old.shape
-    ]
+    problems += folded_lines(
+        {n: f"has shape {x.shape}, not {old.shape}" for n, x, old in pairs if x.shape != old.shape}
+    )
     kind = ShapeError if problems else DTypeError
-    problems += [
-        f"{quoted(name)} has dtype {new.dtype}, not {old.dtype}"
-        for name, new, old in pairs
-        if new.dtype != old.dtype
-    ]
+    problems += folded_lines(
+        {n: f"has dtype {x.dtype}, not {old.dtype}" for n, x, old in pairs if x.dtype != old.dtype}
+    )
     if problems:
         raise kind("\n  ".join([f"{subject}:", *problems]))

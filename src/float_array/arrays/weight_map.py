@@ -12,7 +12,7 @@ from collections.abc import (
     ValuesView,
 )
 from contextlib import ExitStack
-from fnmatch import fnmatchcase
+from copy import deepcopy
 from queue import SimpleQueue
 from typing import Any, Self
 
@@ -21,11 +21,14 @@ from float_array._runtime.naming import noting
 from float_array._runtime.text import quoted
 from float_array.arrays import display
 from float_array.arrays.base import BaseFloatArray, asarray
+from float_array.arrays.description import Description, Provenance
+from float_array.arrays.name_patterns import matcher
 from float_array.arrays.named import all_of, check_alike, map_distinct
 from float_array.arrays.nested import Keys, dotted
-from float_array.arrays.origin import Origin
 from float_array.arrays.renaming import renamed_entries
+from float_array.arrays.scales import scales_by_codes, scales_following
 from float_array.arrays.structure import (
+    TREE_KEY,
     build_tree,
     split_tree,
     values_in,
@@ -42,7 +45,8 @@ from float_array.storage.files import checking_each_file_once
 class WeightMap(MutableMapping[str, BaseFloatArray]):
     """A dict of name to array, in insertion order. Values go through `asarray`.
 
-    Building one never waits and reads no data. Maps compare and hash by identity.
+    Building one never waits and reads no data. Maps compare and hash by identity. A map that is
+    derived from another has its `metadata`, its `config` and the rest of its `description`.
     """
 
     __eq__ = object.__eq__
@@ -54,10 +58,11 @@ class WeightMap(MutableMapping[str, BaseFloatArray]):
         metadata: Mapping[str, str] | None = None,
     ) -> None:
         self._arrays: dict[str, BaseFloatArray] = {}
-        self._origin = Origin()
+        self._description, self._provenance = Description(), Provenance()
+        self._config: dict[str, Any] | None = None  # the copy that `config` has handed out
         self.metadata: dict[str, str] = dict(metadata or {})
         if isinstance(mapping, WeightMap):
-            self._origin = mapping._origin
+            self._description, self._provenance = mapping.description, mapping._provenance
             self.metadata.update(mapping.metadata if metadata is None else {})
         else:
             self.metadata.update(versions_entry({(): mapping}))
@@ -103,6 +108,63 @@ class WeightMap(MutableMapping[str, BaseFloatArray]):
 
     def values(self) -> ValuesView[BaseFloatArray]:
         return self._arrays.values()
+
+    def copy(self) -> "WeightMap":
+        """A new map of the same arrays."""
+        return WeightMap(self)
+
+    def __or__(self, other: Mapping[str, Any]) -> "WeightMap":
+        return self.copy().__ior__(other) if isinstance(other, Mapping) else NotImplemented
+
+    def __ror__(self, other: Mapping[str, Any]) -> "WeightMap":
+        return WeightMap(other).__ior__(self) if isinstance(other, Mapping) else NotImplemented
+
+    def __ior__(self, other: Mapping[str, Any]) -> Self:
+        """The arrays and metadata of `other` win. A config or a tree of this map's stays."""
+        added = WeightMap(other)
+        self._arrays.update(added._arrays)
+        tree = {TREE_KEY: self.metadata[TREE_KEY]} if TREE_KEY in self.metadata else {}
+        self.metadata.update(added.metadata | tree)
+        self.description = self.description.joined(added.description)
+        unverified = tuple(
+            dict.fromkeys(self._provenance.unverified + added._provenance.unverified)
+        )
+        own = self._provenance if self._provenance.label else added._provenance
+        self._provenance = own._replace(unverified=unverified)
+        return self
+
+    @property
+    def config(self) -> dict[str, Any] | None:
+        """The model's config.json, or None. Change it or set it, and `save` writes it.
+
+        Raises FormatError if the file is there, but could not be read.
+        """
+        if self._config is None:
+            self._config = deepcopy(self._description.read_config())
+        return self._config
+
+    @config.setter
+    def config(self, config: Mapping[str, Any] | None) -> None:
+        if not isinstance(config, Mapping | None):
+            raise DTypeError(
+                f"A config is a dict or None, not {type(config).__name__}. "
+                "For one of transformers, use its to_dict()."
+            )
+        self._config = None if config is None else deepcopy(dict(config))
+        self._description = self._description._replace(config=None)
+
+    @property
+    def description(self) -> Description:
+        """What it knows of its model now: `config`, `adapter_config` and what `load` `skipped`."""
+        if self._config is not None and self._config != self._description.config:
+            self._description = self._description._replace(config=deepcopy(self._config))
+        return self._description
+
+    @description.setter
+    def description(self, description: Description) -> None:
+        if description.config is not self._description.config:
+            self._config = None
+        self._description = description
 
     @property
     def nbytes(self) -> int:
@@ -171,37 +233,43 @@ class WeightMap(MutableMapping[str, BaseFloatArray]):
         return self._derive(copies.items())
 
     def select(self, *globs: str) -> "WeightMap":
-        """A new map of the names that match any of the globs, or are one of them."""
-        exact, patterns = set(globs), [glob for glob in globs if re.search(r"[*?[]", glob)]
+        """A new map of the names that match any of the globs, or are one of them.
 
-        def wanted(name: str) -> bool:
-            return name in exact or any(fnmatchcase(name, glob) for glob in patterns)
+        A glob may have ranges of numbers, such as {0..3,7}. Quantized weights bring their scales.
+        """
+        wanted = matcher(globs, self)
+        names = set(filter(wanted, self))
+        for codes, scales in scales_by_codes(self).items():
+            names.update(scales if codes in names else ())
 
         def may_hold_some(name: str) -> bool:
             inside = f"{name}." if name else ""
-            starts = (re.split(r"[*?[]", glob) for glob in globs)
+            starts = (re.split(r"[*?[{]", glob) for glob in globs)
             return any(
                 start.startswith(inside) or (rest and inside.startswith(start))
                 for start, *rest in starts
             )
 
-        chosen = self._derive((name, array) for name, array in self.items() if wanted(name))
-        origin = self._origin
-        chosen._origin = origin._replace(
-            skipped=tuple(s for s in origin.skipped if wanted(s[0]) or may_hold_some(s[0])),
-            unselected=origin.unselected | {n for n in plain_values(self) if not wanted(n)},
+        chosen = self._derive((name, array) for name, array in self.items() if name in names)
+        known = self.description
+        chosen.description = known._replace(
+            skipped=tuple(s for s in known.skipped if wanted(s[0]) or may_hold_some(s[0])),
+            unselected=known.unselected | {n for n in plain_values(self) if not wanted(n)},
         )
         return chosen
 
     def rename(self, fn_or_mapping: Callable[[str], str] | Mapping[str, str]) -> "WeightMap":
         """A new map under other names. Raises ShapeError if two would be the same.
 
-        The structure and the plain values of a tree move with its arrays.
+        The structure and the plain values of a tree move with its arrays, and scales with their
+        quantized weights.
         """
         if isinstance(fn_or_mapping, Mapping):
             names = [fn_or_mapping.get(name, name) for name in self]
         else:
             names = [fn_or_mapping(name) for name in self]
+        if moved := scales_following(self, dict(zip(self, names, strict=True))):
+            names = [moved.get(old, new) for old, new in zip(self, names, strict=True)]
         old_names: dict[str, str] = {}
         for old, new in zip(self, names, strict=True):
             if old_names.setdefault(new, old) != old:
@@ -214,7 +282,11 @@ class WeightMap(MutableMapping[str, BaseFloatArray]):
             new_names = dict(zip(self, names, strict=True))
             entries, unselected = renamed_entries(self.metadata, new_names, plain_values(self))
             renamed.metadata.update(entries)
-            renamed._origin = self._origin._replace(unselected=unselected)
+            known = self.description
+            former = {new: known.former_names.get(old, old) for old, new in new_names.items()}
+            renamed.description = known._replace(
+                unselected=unselected, former_names={} if known.config is None else former
+            )
         return renamed
 
     def map(self, fn: Callable[[str, BaseFloatArray], Any]) -> "WeightMap":
@@ -244,11 +316,11 @@ class WeightMap(MutableMapping[str, BaseFloatArray]):
         def opened(node: Any, keys: Keys) -> Any:
             if not isinstance(node, WeightMap):
                 return node
-            skipped.extend((dotted((*keys, name)), kind) for name, kind in node._origin.skipped)
+            skipped.extend((dotted((*keys, name)), kind) for name, kind in node.description.skipped)
             return node.to_nested() if plain_values(node) else node
 
         weights = cls(*split_tree(tree, opened))
-        weights._origin = Origin(skipped=tuple(skipped))
+        weights.description = Description(skipped=tuple(skipped))
         return weights
 
     def to_nested(self) -> Any:
@@ -257,7 +329,7 @@ class WeightMap(MutableMapping[str, BaseFloatArray]):
 
     def is_stale(self) -> bool:
         """Whether the checkpoint that this came from has since been replaced or removed."""
-        return self._origin.replaced is not None and self._origin.replaced()
+        return self._provenance.replaced is not None and self._provenance.replaced()
 
     def __repr__(self) -> str:
         return display.as_text(self)
@@ -268,21 +340,13 @@ class WeightMap(MutableMapping[str, BaseFloatArray]):
     def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
         printer.text(repr(self))
 
-    def __copy__(self) -> "WeightMap":
-        return WeightMap(self)
+    __copy__ = copy
 
     def __reduce__(self) -> tuple[Any, ...]:
-        # No comparison may forget these two, in whichever process it runs.
-        state: dict[str, Any] = {
-            "skipped": self._origin.skipped,
-            "unselected": self._origin.unselected,
-        }
-        if self._origin.corrections:  # nor any save these
-            state["corrections"] = self._origin.corrections
-        return WeightMap, (self._arrays, self.metadata), state if any(state.values()) else None
+        return WeightMap, (self._arrays, self.metadata), self.description.to_state() or None
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        self._origin = Origin(**state)
+        self.description = Description.from_state(state)
 
     @property
     def _metadata(self) -> dict[str, Any] | None:
@@ -290,9 +354,9 @@ class WeightMap(MutableMapping[str, BaseFloatArray]):
         return versions_in(self.metadata)
 
     def _derive(self, items: Iterable[tuple[str, Any]]) -> "WeightMap":
-        """A map of `items` that has this one's metadata and origin."""
+        """A map of `items` that has this one's metadata, description and provenance."""
         derived = WeightMap(items, self.metadata)
-        derived._origin = self._origin
+        derived._description, derived._provenance = self.description, self._provenance
         return derived
 
 
@@ -312,4 +376,4 @@ def as_weights(weights: Any) -> WeightMap:
 def plain_values(weights: WeightMap) -> dict[str, Any]:
     """What a tree holds beside its arrays, by dotted name, less what `select` left out."""
     values = values_in(weights.metadata)
-    return {name: x for name, x in values.items() if name not in weights._origin.unselected}
+    return {name: x for name, x in values.items() if name not in weights.description.unselected}

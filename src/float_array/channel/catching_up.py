@@ -79,7 +79,7 @@ class CatchingUp:
             return weights
         rebuilt = self._hold(number, strata_of(weights), weights.metadata)
         self._held = self._held if manifest.deltas else None
-        rebuilt._origin = weights._origin
+        rebuilt.description, rebuilt._provenance = weights.description, weights._provenance
         return rebuilt
 
     def _hold(self, number: int, strata: Strata, metadata: dict[str, str]) -> WeightMap:

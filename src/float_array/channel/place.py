@@ -31,9 +31,10 @@ from float_array.checkpoints.destination import Destination, parse_size
 from float_array.checkpoints.folders import MODEL_FILE, USUAL_NAMES
 from float_array.checkpoints.formats.delta import DELTA
 from float_array.checkpoints.index import INDEX_SUFFIX
-from float_array.checkpoints.placing import side_files_of, true_config
+from float_array.checkpoints.model_files import agreeing_files
+from float_array.checkpoints.placing import side_files_of
 from float_array.checkpoints.runs import MANIFEST, Manifest, Run, VersionId
-from float_array.checkpoints.saving import Saving
+from float_array.checkpoints.saving import SaveOptions, Saving
 from float_array.checkpoints.side_files import SideFiles
 from float_array.errors import FormatError
 from float_array.storage.buckets import BucketStore
@@ -124,7 +125,7 @@ class PlaceShelf:
         return _Polling(self._committer.poll_seconds)
 
     def take(self, weights: WeightMap, side_files_from: str | os.PathLike[str] | None) -> Landing:
-        model = self._model(weights, side_files_from)
+        model = self._model(weights, side_files_from, weights.done())
         weights.metadata.setdefault("format", "pt")  # as a model folder has it
         if self._editor is not None:
             return partial(self._land, self._editor.take(weights), model)
@@ -146,18 +147,21 @@ class PlaceShelf:
 
         def lead(asked: int | None, pin: str | None, whole: WeightMap) -> int:
             edit = partial(Edition, whole.nbytes, whole, ranks=ranks)
-            return self._land(edit, self._model(whole, side_files_from), asked, pin)
+            return self._land(edit, self._model(whole, side_files_from, False), asked, pin)
 
         return lambda asked, pin: ranks.run(frozen, partial(lead, asked, pin))
 
-    def _model(self, weights: WeightMap, source: str | os.PathLike[str] | None) -> _Model:
+    def _model(
+        self, weights: WeightMap, source: str | os.PathLike[str] | None, can_read: bool
+    ) -> _Model:
         if source is None:
             return {}, MODEL_FILE
         root = self._place.child("new")  # which stands for the version's folder
         target = Destination(root.path, MODEL_FILE, store=root.store, options=self._options)
         files, name = side_files_of(source, target)
-        files |= true_config(files, root, None, weights._origin.corrections)
-        return {x.removeprefix(f"{root.path}/"): files[x] for x in files}, name or MODEL_FILE
+        target = target._replace(name=name or MODEL_FILE)
+        files = agreeing_files(weights, target, files, {}, can_read)
+        return {x.removeprefix(f"{root.path}/"): files[x] for x in files}, target.name
 
     def _land(
         self, edit: Callable[[], Edition], model: _Model, asked: int | None, pin: str | None
@@ -227,9 +231,8 @@ class PlaceShelf:
         if edition.full is not None:
             index = f"{name}{INDEX_SUFFIX}" if tag and edition.full else None
             target = Destination(self._place.path, name, True, index, self._place.store)
-            saving = Saving(
-                edition.full, target, None, self._shard_size, {}, None, False, edition.ranks
-            )
+            options = SaveOptions(max_shard_size=self._shard_size, side_files={})
+            saving = Saving(edition.full, target, options, edition.ranks)
             entry, weights = saving.contents(tag)
             contents |= weights
         if edition.delta is not None:

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 from float_array._runtime.parallel import parallel_for
 from float_array._runtime.text import listed
-from float_array.arrays.origin import Damage
+from float_array.arrays.description import Damage
 from float_array.arrays.weight_map import WeightMap
 from float_array.errors import FormatError
 from float_array.sources.source import Source
@@ -21,7 +21,7 @@ def verified(weights: WeightMap) -> WeightMap:
 def damage_in(weights: WeightMap) -> Iterator[tuple[list[str], FormatError]]:
     """Each checksum that fails, with the names of the tensors that it covers."""
     found: list[Damage | None] = []
-    parallel_for(lambda test: found.append(test()), weights._origin.unverified)
+    parallel_for(lambda test: found.append(test()), weights._provenance.unverified)
     for damage in sorted(filter(None, found), key=lambda each: str(each.error)):
         names = [n for n, x in weights.items() if _lies_in(x._fa_source.settled(), damage)]
         holds = f" It holds {listed(names, 5)}." if names else ""

@@ -10,7 +10,7 @@ from typing import IO, Any
 from float_array._runtime.caller import warn
 from float_array._runtime.extras import imported
 from float_array._runtime.text import printable, quoted
-from float_array.arrays.origin import Omissions, described
+from float_array.arrays.description import SkippedEntries, described
 from float_array.arrays.weight_map import WeightMap
 from float_array.checkpoints import folders
 from float_array.checkpoints.formats.safetensors import natural_order
@@ -26,6 +26,7 @@ from float_array.checkpoints.runs import (
 )
 from float_array.errors import FormatError
 from float_array.storage.bytes import Bytes
+from float_array.storage.client import without_secrets
 from float_array.storage.schemes import locate
 from float_array.storage.store import Location, Store
 from float_array.storage.streams import bytes_in
@@ -110,12 +111,12 @@ def _load(given: Location, mmap: bool | None, as_base: bool) -> WeightMap:
         _lacks(weights, entry, tuple((at, "a module") for at in folders.weighted_modules(modules)))
     elif folders.library_name(os.path.basename(found.path)):
         config = _notes(found.sibling(folders.CONFIG))
-    weights._origin = weights._origin._replace(replaced=replaced, config=_warning(config))
-    name = os.path.basename(found.path)
+    label = printable(without_secrets(given.path))
+    weights._provenance = weights._provenance._replace(label=label, replaced=replaced)
+    name, options = os.path.basename(found.path), None
     if folders.library_name(name) == folders.ADAPTER_FILE or name.endswith(".delta"):
-        options = _warning(_notes(found.sibling(folders.ADAPTER_CONFIG)))
-        weights._origin = weights._origin._replace(adapter_config=options)
-    return weights
+        options = _notes(found.sibling(folders.ADAPTER_CONFIG))
+    return with_description(weights, config, options)
 
 
 def with_configs(weights: WeightMap, folder: Location, names: Collection[str]) -> WeightMap:
@@ -124,10 +125,20 @@ def with_configs(weights: WeightMap, folder: Location, names: Collection[str]) -
         with_checksums(folder) if {folders.CONFIG, folders.ADAPTER_CONFIG} & {*names} else folder
     )
     config, options = (
-        _warning(_notes(folder.child(name))) if name in names else None
+        _notes(folder.child(name)) if name in names else None
         for name in (folders.CONFIG, folders.ADAPTER_CONFIG)
     )
-    weights._origin = weights._origin._replace(config=config, adapter_config=options)
+    return with_description(weights, config, options)
+
+
+def with_description(weights: WeightMap, config: Any, adapter_config: Any) -> WeightMap:
+    config = config if isinstance(_warning(config), dict | FormatError) else None
+    weights.description = weights.description._replace(
+        config=config, loaded_config=config, adapter_config=_warning(adapter_config)
+    )
+    if config is not None:
+        shapes = {name: array._fa_source.shape for name, array in weights.items()}
+        weights._provenance = weights._provenance._replace(shapes=shapes)
     return weights
 
 
@@ -152,9 +163,11 @@ def _warning(notes: Any) -> Any:
     return notes
 
 
-def _lacks(weights: WeightMap, entry: Bytes, things: Omissions) -> None:
+def _lacks(weights: WeightMap, entry: Bytes, things: SkippedEntries) -> None:
     if things:
-        weights._origin = weights._origin._replace(skipped=weights._origin.skipped + things)
+        weights.description = weights.description._replace(
+            skipped=weights.description.skipped + things
+        )
         warn(
             f"The model has weights that {entry.name} does not name, so they were skipped: "
             f"{described(things)}. Load them by their own path."
@@ -259,9 +272,10 @@ def _read_shards(
                 "They are from different versions: download both again."
             )
         weights[name] = shards[shard][name]
-    skipped = [thing for contents in shards.values() for thing in contents._origin.skipped]
-    tests = [test for contents in shards.values() for test in contents._origin.unverified]
-    weights._origin = weights._origin._replace(skipped=tuple(skipped), unverified=tuple(tests))
+    skipped = [thing for contents in shards.values() for thing in contents.description.skipped]
+    tests = [test for contents in shards.values() for test in contents._provenance.unverified]
+    weights.description = weights.description._replace(skipped=tuple(skipped))
+    weights._provenance = weights._provenance._replace(unverified=tuple(tests))
     stray = [(n, f"in {shard}") for shard, held in shards.items() for n in held if n not in weights]
     _lacks(weights, index, tuple(stray))
     return weights

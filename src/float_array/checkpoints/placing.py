@@ -6,7 +6,6 @@ import os
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 
-from float_array.arrays.origin import Corrections, with_corrections
 from float_array.checkpoints import folders
 from float_array.checkpoints.destination import Destination, refuse_published
 from float_array.checkpoints.folders import read_json
@@ -31,7 +30,9 @@ def place(
     if not destination.is_model_folder:
         return destination, files
     there = Folder.at_place(Location(destination.store, destination.folder))
-    with suppress(FormatError, PermissionError):  # `true_config` says so, if it needs that config
+    with suppress(
+        FormatError, PermissionError
+    ):  # `agreeing_files` says so, if it needs that config
         name = name or (weights_name(there) if there else None)
     name = name or destination.name
     if there and name != destination.name:  # `load` would go on preferring these
@@ -85,27 +86,17 @@ def weights_name(folder: Folder) -> str | None:
     return folders.DIFFUSERS_FILE if diffusers and "model_type" not in config else None
 
 
-def true_config(
-    files: SideFiles, folder: Location, entry: str | None, corrections: Corrections
-) -> SideFiles:
-    """A new config, if the one that `folder` will have is not true of the checkpoint `entry`.
-
-    With no entry, the weights are not the folder's own, so only a config among `files` counts.
-    """
+def naming_entry(files: SideFiles, folder: Location, entry: str) -> SideFiles:
+    """A new config, if the one that `folder` will have names a checkpoint other than `entry`."""
     there = folder.child(folders.CONFIG)
     content = files.get(there.path)
-    if entry and there.path not in files:
+    if there.path not in files:
         content = Location(folder.store.glance(os.path.join(folder.path, "")), there.path)
-    try:
+    with suppress(FormatError, PermissionError):
         old = json.loads(content) if isinstance(content, bytes) else content and read_json(content)
-    except (FormatError, PermissionError):
-        if corrections or there.path in files:
-            raise
-        return {}
-    config = with_corrections(old, corrections)
-    if entry and isinstance(config, dict) and config.get(folders.WEIGHTS_KEY) is not None:
-        config[folders.WEIGHTS_KEY] = entry
-    return {} if config == old else {there.path: folders.json_bytes(config)}
+        if isinstance(old, dict) and old.get(folders.WEIGHTS_KEY) not in (None, entry):
+            return {there.path: folders.json_bytes(old | {folders.WEIGHTS_KEY: entry})}
+    return {}
 
 
 def stage_side_files(stack: ExitStack, store: Store, files: SideFiles) -> Callable[[], None]:

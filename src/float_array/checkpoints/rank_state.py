@@ -30,7 +30,7 @@ def restore_own_state(weights: WeightMap, entry: Bytes) -> None:
     name = weights.metadata.pop(RANKS_KEY, None)
     if name is None or not re.fullmatch(f"[^/\0]*{RANKS_MARK}", name):
         return
-    weights._origin = weights._origin._replace(rank_state=name)
+    weights._provenance = weights._provenance._replace(rank_state=name)
     dist = sys.modules.get("torch.distributed")
     if dist is None or not dist.is_available() or not dist.is_initialized():
         return

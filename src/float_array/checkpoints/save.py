@@ -21,7 +21,8 @@ from float_array.arrays.weight_map import WeightMap, as_weights
 from float_array.checkpoints.at_exit import expect_before_exit
 from float_array.checkpoints.collective import Collective, is_collective
 from float_array.checkpoints.destination import Destination
-from float_array.checkpoints.saving import Saving
+from float_array.checkpoints.model_files import checked_entries
+from float_array.checkpoints.saving import SaveOptions, Saving
 from float_array.sources.keeping import snapshot
 
 _saves = Turns()  # a line for each path
@@ -43,6 +44,7 @@ def save(
     metadata: Mapping[str, str] | None = None,
     max_shard_size: int | str | None = None,
     side_files_from: str | os.PathLike[str] | None = None,
+    config: Mapping[str, Any] | None = None,
     executor: Executor | None = None,
     progress: bool = False,
     storage_options: Mapping[str, Any] | None = None,
@@ -54,17 +56,20 @@ def save(
     disk; until then, and after any error or crash, a reader finds the old one whole.
 
     `metadata` is added to the map's own. `max_shard_size` is bytes, or text such as "5GB".
-    `side_files_from` names a model whose config and tokenizer come along. With an `executor`,
-    its workers compute and write the shards. `path` may be in a bucket (`s3://`, `gs://`, `az://`),
-    whose `storage_options` go to obstore, or be a binary file object.
+    `side_files_from` names a model whose config and tokenizer come along. A model folder's config
+    is corrected to agree with the tensors, and then gets the entries of `config`, in which None
+    removes one. With an `executor`, its workers compute and write the shards. `path` may be in a
+    bucket (`s3://`, `gs://`, `az://`), whose `storage_options` go to obstore, or be a binary file
+    object.
 
     With DTensors or a `group`, every rank of the group makes this call, and writes its own part.
     """
+    options = SaveOptions(metadata, max_shard_size, side_files_from, config, executor, progress)
     if is_collective(weights, group):
         with Collective(group) as ranks:
             destination = Destination.of(path, storage_options)
-            options = (destination, metadata, max_shard_size, side_files_from, executor, progress)
-            run = partial(_together, ranks, ranks.take(weights, destination.place), *options)
+            own = ranks.take(weights, destination.place)
+            run = partial(_together, ranks, own, destination, options)
             return sheltered(_saves.run_here, run, None, destination.store.real(destination.path))
     destination, live = Destination.of(path, storage_options), as_weights(weights)
     inputs = pending_of(live)
@@ -73,9 +78,7 @@ def save(
             inputs.block(0)  # raises if they need this thread's event loop
 
     def in_turn() -> None:
-        saving = Saving(
-            live, destination, metadata, max_shard_size, side_files_from, executor, progress
-        )
+        saving = Saving(live, destination, options)
         _saves.run_here(saving.run, inputs, destination.store.real(destination.path))
 
     sheltered(in_turn)
@@ -88,6 +91,7 @@ def save_async(
     metadata: Mapping[str, str] | None = None,
     max_shard_size: int | str | None = None,
     side_files_from: str | os.PathLike[str] | None = None,
+    config: Mapping[str, Any] | None = None,
     executor: Executor | None = None,
     progress: bool = False,
     storage_options: Mapping[str, Any] | None = None,
@@ -113,7 +117,8 @@ def save_async(
         destination = Destination.of(path, storage_options)
         live = ranks.take(weights, destination.place) if ranks else as_weights(weights)
         key, metadata = destination.store.real(destination.path), dict(metadata or {})
-        options = (destination, metadata, max_shard_size, side_files_from, executor, progress)
+        config = checked_entries(config)
+        options = SaveOptions(metadata, max_shard_size, side_files_from, config, executor, progress)
         while True:
             _saves.wait_for_room(max_pending)
             with _copying:
@@ -121,14 +126,15 @@ def save_async(
                     continue
                 frozen = live._derive(map_distinct(taken, live).items())
                 if ranks:
-                    cell = _saves.run(_together, ranks, frozen, *options, key=key)
+                    cell = _saves.run(_together, ranks, frozen, destination, options, key=key)
                     return CellFuture(cell, cancellable=False)  # the others count on it
-                saving = sheltered(Saving, frozen, *options)
+                saving = sheltered(Saving, frozen, destination, options)
                 cell = _saves.run(Saving.run, saving, after=pending_of(frozen), key=key)
                 expect_before_exit(cell, frozen, printable(key))
                 return CellFuture(cell)
 
 
-def _together(ranks: Collective, weights: WeightMap, *options: Any) -> None:
-    saving = partial(Saving, ranks=ranks)
-    ranks.run(weights, lambda whole: saving(whole, *options).run())
+def _together(
+    ranks: Collective, weights: WeightMap, destination: Destination, options: SaveOptions
+) -> None:
+    ranks.run(weights, lambda whole: Saving(whole, destination, options, ranks).run())

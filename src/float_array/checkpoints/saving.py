@@ -5,6 +5,7 @@ import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import Executor
 from contextlib import ExitStack, contextmanager
+from typing import Any, NamedTuple
 
 from float_array._runtime.caller import warn
 from float_array._runtime.scope import stop_if_asked
@@ -20,7 +21,8 @@ from float_array.checkpoints.formats.limits import MAX_HEADER_BYTES
 from float_array.checkpoints.formats.safetensors import natural_order
 from float_array.checkpoints.formats.table import FORMATS, written_as
 from float_array.checkpoints.index import index_bytes
-from float_array.checkpoints.placing import place, remove_stale, stage_side_files, true_config
+from float_array.checkpoints.model_files import agreeing_files, checked_entries
+from float_array.checkpoints.placing import naming_entry, place, remove_stale, stage_side_files
 from float_array.checkpoints.progress import progress_bar
 from float_array.checkpoints.rank_state import RANKS_KEY, new_file_name
 from float_array.checkpoints.remote import write_remotely
@@ -32,19 +34,28 @@ from float_array.storage.mounts import suggesting_url
 from float_array.storage.store import Draft, Location, spare_name
 
 
+class SaveOptions(NamedTuple):
+    metadata: Mapping[str, str] | None = None
+    max_shard_size: int | str | None = None
+    # A model to take them from. Or the files themselves, and then the destination's name is final.
+    side_files: str | os.PathLike[str] | SideFiles | None = None
+    config: Mapping[str, Any] | None = None  # entries to set in config.json
+    executor: Executor | None = None
+    progress: bool = False
+
+
 class Saving:
     def __init__(
         self,
         weights: WeightMap,
         destination: Destination,
-        metadata: Mapping[str, str] | None,
-        max_shard_size: int | str | None,
-        side_files: str | os.PathLike[str] | SideFiles | None,
-        executor: Executor | None,
-        progress: bool,
+        options: SaveOptions,
         ranks: Collective | None = None,
     ) -> None:
-        """`side_files` names a model to take them from. Or it is them, and the name is final."""
+        metadata, max_shard_size, side_files, config, executor, progress = options
+        self._entries = checked_entries(config)
+        if self._entries and not destination.folder:
+            raise FormatError("A config cannot go into a file object. Save to a folder.")
         if ranks and executor:
             raise ValueError("Each rank writes its own part of the files. Leave out executor=.")
         if not isinstance(side_files, dict):
@@ -97,22 +108,29 @@ class Saving:
             )
         self._size = size + sum(plan.size for plan in self._plans.values())
         self._side_files = side_files
-        entry = self._index if self._sharded else destination.name
-        side_files |= true_config(
-            side_files,
-            Location(destination.store, destination.folder),
-            entry if destination.is_model_folder else None,
-            weights._origin.corrections,
-        )
+        self._files_agree = False
+
+    def side_files(self, *others: "Saving") -> SideFiles:
+        """What goes beside the weights, made to agree with them. It may read them, so it waits.
+
+        `others` are further parts of the model, which share these files.
+        """
+        for saving in () if self._files_agree else (self, *others):
+            weights, destination = saving._weights.wait(), saving._destination
+            self._side_files = agreeing_files(
+                weights, destination, self._side_files, saving._entries, saving._ranks is None
+            )
+            if destination.is_model_folder:
+                folder = Location(destination.store, destination.folder)
+                entry = saving._index if saving._sharded else destination.name
+                self._side_files |= naming_entry(self._side_files, folder, entry)
+        self._files_agree = True
+        return self._side_files
 
     def run(self, *others: "Saving") -> None:
-        """Waits for the arrays. With `others`, it writes them all before it commits any.
-
-        They have one set of side files between them.
-        """
+        """Waits for the arrays. With `others`, it writes them all before it commits any."""
+        self.side_files(*others)
         savings = [self, *others]
-        for saving in savings:
-            saving._weights.wait()
         total = sum(saving._weights.nbytes for saving in savings)
         sizes = [new.open().size for new in self._side_files.values() if isinstance(new, Location)]
         with (

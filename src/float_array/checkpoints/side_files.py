@@ -31,6 +31,11 @@ _PAPER = re.compile(
     r"|authors|citation)s?([-_.].*)?(?<!\.py)(?<!\.json)",
     re.IGNORECASE,
 )
+# What a training run leaves in its folder, and the model has no use for.
+_LEFTOVER = re.compile(
+    r"(trainer_state|training_args|(all|train|eval|test|predict)_results|ds_config)\.(json|ya?ml)"
+    r"|zero_to_fp32\.py|checkpoint-\d+|global_step\d+|runs|logs|wandb"
+)
 _DEEPEST_PART = 3
 
 # What to ask a server for that lists nothing.
@@ -61,6 +66,7 @@ def is_weights(name: str) -> bool:
 
 def is_side_file(name: str) -> bool:
     plain = folders.single_name(name) == name and not is_weights(name)
+    plain = plain and not _LEFTOVER.fullmatch(name)
     return plain and bool(_SIDE_FILE.fullmatch(name) or _PAPER.fullmatch(name))
 
 
@@ -116,6 +122,9 @@ class Folder:
 
     def json(self, name: str) -> Any:
         return folders.read_json(self.place.child(name)) if name in self.files else None
+
+    def read(self, name: str) -> bytes | None:
+        return self.get(name).read() if name in self.files else None
 
     def is_same(self, other: "Folder") -> bool:
         ours, theirs = self.place.store, other.place.store
@@ -181,7 +190,7 @@ class Folder:
                 plain = not child.folders and all(map(is_side_file, child.files))
             except PermissionError:
                 plain = False
-            if plain:
+            if plain and not _LEFTOVER.fullmatch(name):
                 wanted += [f"{name}/{file}" for file in child.files]
             else:
                 left.append(f"{name}/")

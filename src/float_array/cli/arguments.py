@@ -138,12 +138,26 @@ def build_parser() -> argparse.ArgumentParser:
         help="keep only the names that match; may be repeated",
     )
     converting.add_argument(
+        "--exclude",
+        metavar="GLOB",
+        action="append",
+        default=[],
+        help="drop the names that match, after --select; may be repeated",
+    )
+    converting.add_argument(
+        "--set-config",
+        metavar="KEY=JSON",
+        action="append",
+        default=[],
+        help="set an entry of config.json, or remove it with null; may be repeated",
+    )
+    converting.add_argument(
         "--rename",
         metavar=("REGEX", "NEW"),
         nargs=2,
         action="append",
         default=[],
-        help="substitute in each name, after --select; may be repeated",
+        help="substitute in each name that is kept; may be repeated",
     )
 
     merging = command("merge", merge.run, "Make one model of several", sides)
@@ -172,6 +186,11 @@ def build_parser() -> argparse.ArgumentParser:
 
     for writing in (converting, merging):
         writing.add_argument("--dtype", help="of the floating-point tensors, such as bfloat16")
+        writing.add_argument(
+            "--cast-all",
+            action="store_true",
+            help="with --dtype, also cast what the model's release or library keeps in float32",
+        )
         writing.add_argument("--max-shard-size", metavar="SIZE", help="such as 5GB or 500MiB")
         writing.add_argument(
             "--scheduler", metavar="ADDRESS", help="have a Dask cluster compute and write"

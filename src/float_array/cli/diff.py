@@ -7,10 +7,11 @@ from math import inf
 from typing import Any
 
 from float_array._runtime.text import listed, printable, quoted
+from float_array.arrays.name_patterns import folded
+from float_array.arrays.scales import schemes_by_codes
 from float_array.arrays.structure import TREE_KEY
 from float_array.arrays.weight_map import WeightMap, plain_values
 from float_array.checkpoints.damage import verified
-from float_array.cli.folding import folded
 from float_array.cli.output import (
     counted,
     folds,
@@ -21,8 +22,13 @@ from float_array.cli.output import (
     selected,
 )
 from float_array.cli.plot import Plot
+from float_array.errors import DTypeError, FormatError, ShapeError
+from float_array.hf.config import MODEL_DTYPES
+from float_array.hf.precision import values_by_dtype
+from float_array.hf.quantization import quantized
 from float_array.kernels.differences import Difference
 from float_array.models.compare import Comparison, as_table, beside_tensors, compare_with_progress
+from float_array.models.dequantize import activation_scales, dequantize
 from float_array.models.lining_up import lined_up
 from float_array.models.pipelines import in_part, load_parts, named_in_whole
 from float_array.storage.client import without_secrets
@@ -37,6 +43,7 @@ class _Findings:
     values: int = 0  # the number of plain ones
     metadata: list[str] = field(default_factory=list)  # the keys that differ
     lined_up: list[str] = field(default_factory=list)
+    dequantized: list[str] = field(default_factory=list)
     not_finite: dict[str, list[str]] = field(default_factory=lambda: {"a": [], "b": []})
 
     def add(self, at: str, a: WeightMap, b: WeightMap, options: Namespace) -> None:
@@ -65,6 +72,8 @@ def run(options: Namespace) -> int:
     parts, findings, maps = list(models[0] | models[1]), _Findings(), []
     for at in parts:
         pair = [verified(model.get(at, WeightMap())) for model in models]
+        pair, notes = _in_values(pair, paths, options.select)
+        findings.dequantized += [f"in {quoted(at)}, {note}" if at else note for note in notes]
         if all(pair) and not options.exact_names:
             pair, notes = lined_up(pair, paths)
             findings.lined_up += [f"in {quoted(at)}, {note}" if at else note for note in notes]
@@ -81,9 +90,40 @@ def run(options: Namespace) -> int:
     return 0 if findings.found.ok else 1
 
 
+def _in_values(
+    pair: list[WeightMap], paths: tuple[str, str], globs: list[str]
+) -> tuple[list[WeightMap], list[str]]:
+    """Both, with their codes turned into weights, and a note on each that had any."""
+    are_plain = [
+        isinstance(x.description.config, FormatError) or quantized(x) is None for x in pair
+    ]
+    if all(are_plain) or not all(pair):
+        return pair, []
+    result, notes = [], []
+    for weights, other, is_plain, path in zip(pair, pair[::-1], are_plain, paths, strict=True):
+        # In the type of a plain side, so that a model equals its own dequantized copy.
+        counts = values_by_dtype(other, {}) if any(are_plain) else Counter()
+        dtype = next((name for name, _ in counts.most_common() if name in MODEL_DTYPES), "float32")
+        try:
+            plain = weights if is_plain else dequantize(weights, dtype)
+        except (DTypeError, ShapeError):
+            if not any(are_plain):
+                return pair, [
+                    "both are quantized, and their codes and scales are compared as stored"
+                ]
+            if globs and not schemes_by_codes(weights.select(*globs)):
+                return pair, []
+            raise
+        if not any(are_plain):
+            plain.update({name: weights[name] for name in activation_scales(weights)})
+        result.append(plain)
+        notes += [] if is_plain else [f"{printable(path)} is dequantized to {dtype} for this"]
+    return result, notes
+
+
 def _different_metadata(a: WeightMap, b: WeightMap) -> list[str]:
     """The keys. A save adds "format" to a model folder, and a split renumbers a GGUF's parts."""
-    x, y = (weights.metadata | dict(weights._origin.long_metadata) for weights in (a, b))
+    x, y = (weights.metadata | dict(weights.description.long_metadata) for weights in (a, b))
     keys = (
         key for key in x | y if key not in (TREE_KEY, "format") and not key.startswith("split.")
     )
@@ -105,6 +145,7 @@ def _report(findings: _Findings) -> dict[str, Any]:
         "skipped": [{"name": name, "kind": kind} for name, kind in found.skipped],
         "metadata": findings.metadata,
         "lined_up": findings.lined_up,
+        "dequantized": findings.dequantized,
         "not_finite": findings.not_finite,
     }
 
@@ -113,6 +154,7 @@ def _lines(findings: _Findings, paths: tuple[str, str], fold: bool) -> list[str]
     found = findings.found
     different = _folded(found.different) if fold else found.different
     lines = [as_table(different), ""] if different else []
+    lines += findings.dequantized
     lines += [f"lined up: {note}" for note in findings.lined_up]
     for path, alone in zip(paths, (found.missing, found.unexpected), strict=True):
         if alone:

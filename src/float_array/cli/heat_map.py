@@ -5,7 +5,7 @@ from math import inf
 from statistics import median
 from typing import Any, NamedTuple
 
-from float_array.cli.folding import at_numbers
+from float_array.arrays.name_patterns import at_numbers
 from float_array.cli.output import shortened
 from float_array.models.compare import Comparison
 

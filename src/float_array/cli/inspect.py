@@ -6,10 +6,10 @@ from contextlib import suppress
 from typing import Any
 
 from float_array._runtime.text import printable, quoted, size_text, table
-from float_array.arrays.origin import described
+from float_array.arrays.description import described
+from float_array.arrays.name_patterns import folded
 from float_array.arrays.weight_map import WeightMap
 from float_array.checkpoints.damage import verified
-from float_array.cli.folding import folded
 from float_array.cli.output import folds, named, on_terminal, print_json, selected, summary
 from float_array.cli.statistics import FIELDS, statistics
 from float_array.cli.versions import listed_versions
@@ -54,7 +54,7 @@ def _report(weights: WeightMap, stats: Statistics) -> dict[str, Any]:
     }
     totals = _totals(weights) | _oddities(stats)
     report = {"tensors": tensors, "totals": totals, "metadata": weights.metadata}
-    if omitted := weights._origin.skipped + weights._origin.long_metadata:
+    if omitted := weights.description.skipped + weights.description.long_metadata:
         return report | {"skipped": [{"name": name, "kind": kind} for name, kind in omitted]}
     return report
 
@@ -79,7 +79,7 @@ def _text(weights: WeightMap, parts: dict[str, WeightMap], stats: Statistics, fo
         if names := [name for name, found in stats.items() if found[kind]]:
             lines.append(f"{word} in {named(names, fold)}")
     lines += [f"metadata {quoted(key)}: {quoted(text)}" for key, text in weights.metadata.items()]
-    if omitted := weights._origin.skipped + weights._origin.long_metadata:
+    if omitted := weights.description.skipped + weights.description.long_metadata:
         lines.append(f"skipped: {described(omitted)}")
     return "\n".join(lines)
 

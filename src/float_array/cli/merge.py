@@ -7,7 +7,9 @@ from float_array._runtime.caller import warn
 from float_array._runtime.text import quoted
 from float_array.arrays.weight_map import WeightMap
 from float_array.cli.write import Output
+from float_array.hf.quantization import quantized
 from float_array.kernels.sums import working_dtype
+from float_array.models.cast import cast_except
 from float_array.models.dequantize import dequantized
 from float_array.models.leftovers import with_first_integers
 from float_array.models.lining_up import lined_up, without_head
@@ -31,6 +33,9 @@ def run(options: Namespace) -> int:
 
     def merged(at: str, maps: list[WeightMap]) -> WeightMap:
         wide = None if output.dtype is None else working_dtype([output.dtype])
+        kept = output.kept_in_float32(maps[0])
+        # Dequantized, the first no longer shows what its release kept in float32.
+        casts_later = options.cast_all or quantized(maps[0]) is not None
         maps, notes = lined_up([dequantized(weights, wide) for weights in maps], labels)
         base = None
         if has_base:
@@ -41,9 +46,11 @@ def run(options: Namespace) -> int:
             options.method,
             base=base,
             seed=options.seed,
-            dtype=output.dtype,
+            dtype=wide if casts_later else output.dtype,
             **numbers,
         )
+        if casts_later and output.dtype is not None:
+            result = cast_except(result, output.dtype, kept)
         if notes:
             warn(f"Lined up{f' in {quoted(at)}' if at else ''}: {'; '.join(notes)}.")
         return with_first_integers(result, maps)

@@ -108,8 +108,10 @@ def _in_checkpoint(path: str, remarks: list[str]) -> Iterator[str]:
             return
     for weights in load_parts(path).values():
         yield from _in_tensors(weights)
-        yield from [str(weights._origin.config)] * isinstance(weights._origin.config, FormatError)
-        if (name := weights._origin.rank_state) is not None:
+        yield from [str(weights.description.config)] * isinstance(
+            weights.description.config, FormatError
+        )
+        if (name := weights._provenance.rank_state) is not None:
             state = folder.place.child(name) if folder else locate(path).sibling(name)
             if state.exists():
                 yield from _in_tensors(read_file(state.open()))
@@ -119,7 +121,7 @@ def _in_checkpoint(path: str, remarks: list[str]) -> Iterator[str]:
         for cached in filter(fails_its_hash, dict.fromkeys(x.file.path for x in sources)):
             target = os.path.realpath(cached)
             yield f"{cached} differs from the file on the hub. Delete {target}, and load it again."
-        if not (manifest or weights._origin.unverified):
+        if not (manifest or weights._provenance.unverified):
             remarks.append(
                 "Every tensor was read. Values are tested only where a format has checksums."
             )

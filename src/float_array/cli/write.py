@@ -1,5 +1,6 @@
 """`float-array convert`, and the output that it shares with `merge`."""
 
+import json
 import os
 import re
 from argparse import Namespace
@@ -9,63 +10,70 @@ from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from functools import partial
 from itertools import cycle
 from pathlib import Path
+from typing import Any
 
 from float_array._runtime.caller import warn
 from float_array._runtime.extras import require
 from float_array._runtime.scope import sheltered
 from float_array._runtime.text import listed, printable, quoted
-from float_array.arrays.weight_map import WeightMap
+from float_array.arrays.name_patterns import listed_folded, matcher
+from float_array.arrays.weight_map import WeightMap, plain_values
 from float_array.checkpoints.destination import Destination, parse_size
-from float_array.checkpoints.folders import index_names
-from float_array.checkpoints.saving import Saving
-from float_array.checkpoints.side_files import Folder, sparing_papers
+from float_array.checkpoints.folders import CONFIG, index_names
+from float_array.checkpoints.saving import SaveOptions, Saving
+from float_array.checkpoints.side_files import sparing_papers
 from float_array.cli.output import on_terminal, refuse_to_overwrite, summary
 from float_array.errors import DTypeError
+from float_array.hf.agreement import stacks_with_gaps
+from float_array.hf.config import Config
+from float_array.hf.layers import layer_of, renumbered
+from float_array.hf.precision import kept_in_float32
+from float_array.hf.quantization import refuse_quantized
+from float_array.hf.vocabulary import HEAD
 from float_array.kernels.dtypes import DType, as_dtype
 from float_array.kernels.rounding import floating_dtype
 from float_array.models.adapter import Adapter
-from float_array.models.cast import cast
+from float_array.models.cast import cast_except
 from float_array.models.dequantize import dequantized
-from float_array.models.lora import warn_if_resized, with_adapter
+from float_array.models.lora import with_adapter
 from float_array.models.parts import Make, rewrite
-from float_array.models.quantization import refuse_quantized
 
 
 def convert(options: Namespace) -> int:
     output = Output(options)
     adapters = _adapters(options.lora, options.lora_scale)
-    folders = [adapter.folder for adapter, _ in reversed(adapters) if adapter.folder]
-    tokenizer = next((x for x in folders if "tokenizer_config.json" in x.files), None)
+    chooses = bool(options.select or options.exclude)
     has_top = False
 
     def converted(at: str, maps: list[WeightMap]) -> WeightMap:
         nonlocal has_top
         has_top |= not at
-        if (options.select or options.rename or adapters) and not has_top:
+        if (chooses or options.rename or adapters) and not has_top:
             raise ValueError(
-                "--select, --rename and --lora take one part of a pipeline. "
+                "--select, --exclude, --rename and --lora take one part of a pipeline. "
                 f"Name one, as {quoted(at)}."
             )
         weights = maps[0]
+        kept = output.kept_in_float32(weights)
         if adapters and not at:
             weights = _adapted(weights, adapters, output.dtype)
-            if tokenizer is None:
-                warn_if_resized(maps[0], weights)
         elif output.dtype is not None:
-            # What cannot be dequantized is no obstacle if --select leaves it out.
-            with suppress(DTypeError) if options.select else nullcontext():
+            # What cannot be dequantized is no obstacle if it is left out.
+            with suppress(DTypeError) if chooses else nullcontext():
                 weights = dequantized(weights, output.dtype)
         whole = weights
-        if options.select and not at:
-            weights = _selected(weights, options.select)
+        if not at:
+            weights = _without(_selected(weights, options.select), options.exclude)
         if output.dtype is not None:
             refuse_quantized(whole, "cast", among=weights)  # while it has all its names
-            weights = cast(weights, output.dtype)
+            weights = cast_except(weights, output.dtype, _named_in(weights, kept))
+        dropped = [name for name in whole if name not in weights]
         for pattern, replacement in () if at else options.rename:
             weights = _renamed(weights, pattern, replacement)
-        return weights
+        is_model = output.is_model_folder and all(layer_of(x) or HEAD.search(x) for x in dropped)
+        return _without_gaps(weights) if dropped and is_model else weights
 
-    output.write([options.source], converted, tokenizer)
+    output.write([options.source], converted, _entries(options.set_config))
     return 0
 
 
@@ -83,17 +91,70 @@ def _adapted(
 ) -> WeightMap:
     if dtype is not None:  # so that the sum is rounded to that, and not first to the base's
         wide = as_dtype("float64" if dtype.itemsize > 4 else "float32")
-        weights = cast(dequantized(weights, wide), wide)
+        weights = cast_except(dequantized(weights, wide), wide, ())
     for adapter, scale in adapters:
         weights = with_adapter(weights, adapter, scale)
     return weights
 
 
-def _selected(weights: WeightMap, globs: list[str]) -> WeightMap:
+def _selected(weights: WeightMap, globs: list[str], option: str = "--select") -> WeightMap:
     for glob in globs:
-        if not weights.select(glob):
-            raise _matches_nothing("--select", glob, weights)
-    return weights.select(*globs)
+        found = weights.select(glob)
+        excludes_other = option == "--exclude" and (
+            plain_values(found) or found.description.skipped
+        )
+        if not (found or excludes_other):
+            raise _matches_nothing(option, glob, weights)
+    return weights.select(*globs) if globs else weights
+
+
+def _without(weights: WeightMap, globs: list[str]) -> WeightMap:
+    """Less what the globs match. Scales go with their codes, and not otherwise."""
+    if not globs:
+        return weights
+    gone = _selected(weights, globs, "--exclude")
+    rest = weights.select(
+        *[name for name in (*weights, *plain_values(weights)) if name not in gone]
+    )
+    if scales := [name for name in rest if name in gone]:
+        raise ValueError(
+            f"--exclude would drop {listed_folded(scales, 3)}, without which the quantized weights "
+            "mean nothing. Exclude those weights too, or dequantize them with --dtype."
+        )
+    is_excluded = matcher(globs, plain_values(weights))
+    rest.description = weights.description._replace(
+        skipped=tuple(x for x in weights.description.skipped if not is_excluded(x[0])),
+        unselected=weights.description.unselected.union(filter(is_excluded, plain_values(weights))),
+    )
+    return rest
+
+
+def _without_gaps(weights: WeightMap) -> WeightMap:
+    """A model that has lost some layers, with the others numbered as a config can describe."""
+    config = weights.description.read_config() or {}
+    if stacks := [stack.name for stack in stacks_with_gaps(config, weights)]:
+        warn(f"The remaining layers of {listed(stacks)} are renumbered from 0.")
+    return weights.rename(renumbered(weights, stacks))
+
+
+def _named_in(weights: WeightMap, names: list[str]) -> list[str]:
+    """Those tensors, though an adapter may have added a prefix to their names."""
+    former, wanted = weights.description.former_names, {*names}
+    return [name for name in weights if former.get(name, name) in wanted]
+
+
+def _entries(settings: list[str]) -> dict[str, Any]:
+    entries = {}
+    for setting in settings:
+        key, _, text = setting.partition("=")
+        try:
+            entries[key] = json.loads(text if key else "")
+        except (ValueError, RecursionError):
+            raise ValueError(
+                f"--set-config takes KEY=JSON, not {quoted(setting)}. Text needs double quotes, "
+                """as in 'hidden_act="gelu"', and null removes an entry."""
+            ) from None
+    return entries
 
 
 def _renamed(weights: WeightMap, pattern: str, replacement: str) -> WeightMap:
@@ -121,13 +182,18 @@ class Output:
         self.dtype: DType | None = None
         if options.dtype is not None:
             self.dtype = floating_dtype(options.dtype, "--dtype")
+        self.is_model_folder = self._destination.is_model_folder
         self._check_free([self._destination])
 
-    def write(self, sources: Sequence[str], make: Make, tokenizer: Folder | None = None) -> None:
+    def kept_in_float32(self, source: WeightMap) -> list[str]:
+        """The tensors of a source, as it was released, that --dtype leaves."""
+        if self.dtype is None or self._options.cast_all:
+            return []
+        return kept_in_float32(source, self.dtype)
+
+    def write(self, sources: Sequence[str], make: Make, entries: Config | None = None) -> None:
         options = self._options
-        parts, side_files, strangers = rewrite(
-            sources, self._destination, make, self.dtype, tokenizer
-        )
+        parts, side_files, strangers = rewrite(sources, self._destination, make, self.dtype)
         if not options.force:
             side_files = sparing_papers(side_files, self._destination.store)
         self._check_free([part.destination for part in parts], *side_files)
@@ -141,21 +207,30 @@ class Output:
                 Saving(
                     part.weights,
                     part.destination,
-                    None,
-                    self._shard_size if part.shardable else None,
-                    side_files,
-                    executor,
-                    on_terminal(),
+                    SaveOptions(
+                        max_shard_size=self._shard_size if part.shardable else None,
+                        side_files=side_files,
+                        config=None if part.at else entries,
+                        executor=executor,
+                        progress=on_terminal(),
+                    ),
                 )
                 for part in parts
             ]
+            if entries and parts[0].at:
+                raise ValueError(
+                    f"--set-config takes one part of a pipeline, as {quoted(parts[0].at)}."
+                )
+            side_files = sheltered(first.side_files, *others)
+            # A config that is there already is only corrected.
+            self._check_free([], *[x for x in side_files if os.path.basename(x) != CONFIG])
             sheltered(first.run, *others)
         folder = self._destination.folder
         if gone := [
             os.path.relpath(path, folder) for path, new in side_files.items() if new is None
         ]:
             warn(f"Removed with the model that was in {printable(options.output)}: {listed(gone)}.")
-        if strangers:
+        if strangers := [x for x in strangers if os.path.join(folder, x) not in side_files]:
             warn(
                 f"Still in {printable(options.output)}, but not of this model: {listed(strangers)}."
             )

@@ -5,15 +5,22 @@ import re
 from math import isfinite, sqrt
 from typing import Any
 
+from float_array._runtime.caller import warn
 from float_array._runtime.text import listed, printable, quoted
 from float_array.arrays.base import BaseFloatArray
-from float_array.arrays.origin import described
+from float_array.arrays.description import described
 from float_array.arrays.weight_map import WeightMap, as_weights
 from float_array.checkpoints.damage import verified
 from float_array.checkpoints.folders import ADAPTER_CONFIG, ADAPTER_FILE, library_name
 from float_array.checkpoints.load import load, load_from
 from float_array.checkpoints.side_files import Folder
 from float_array.errors import DTypeError, FormatError
+from float_array.hf.tokenizer import (
+    GENERATION_CONFIG,
+    PROCESSOR_FILE,
+    TOKENIZER_CONFIG,
+    TOKENIZER_FILE,
+)
 from float_array.storage.client import without_secrets
 
 # The options that are read here, and those that make no difference to a trained model.
@@ -22,20 +29,26 @@ _KNOWN = re.compile(
     r"|modules_to_save|ensure_weight_tying|init_lora_weights|bias|(target|exclude)_modules"
     r"|(target_)?modules_to_tie|layers_to_transform|peft_(type|version)|task_type|auto_mapping"
     r"|base_model_name_or_path|revision|inference_mode|merge_weights|megatron_core"
-    r"|qalora_group_size|(runtime|loftq|eva|corda|astra|lora_ga)_config"
+    r"|trainable_token_indices|qalora_group_size|(velora|runtime|loftq|eva|corda|astra|lora_ga)_config"
 )
 _REASONS = {
     "target_parameters": "its factors are for fused experts or other bare parameters",
     "alora_invocation_tokens": "it acts only after certain tokens, which no weights can express",
     "layer_replication": "it repeats layers of its base",
-    "trainable_token_indices": "it trains single tokens",
+    "use_qalora": "it pools its inputs by the groups of a quantized base",
+    "use_bdlora": "its factors are block-diagonal",
+    "arrow_config": "it routes among several adapters",
+    "kasa_config": "it was trained on a base that PEFT had truncated",
+    "monteclora_config": "it samples its factors",
+    "megatron_config": "its layers are split among Megatron's ranks",
 }
 _LEAVE_THE_BASE = ("true", "false", "none", "gaussian", "eva", "orthogonal", "mica", "nora")
 
 _PART = re.compile(
     r"(.+)\.lora_(A\.weight|B\.weight|B\.bias|embedding_A|embedding_B|magnitude_vector)"
 )
-_WRAPPER = re.compile(r"^base_model\.model\.|(?<=\.)base_layer\.")
+_WRAPPER = re.compile(r"^base_model\.model\.|(?<=\.)(base_layer|token_adapter)\.")
+_TOKENS = ".trainable_tokens_delta"
 _COPY = re.compile(r"\.(modules_to_save|original_module)\.")
 
 
@@ -50,17 +63,20 @@ class Adapter:
             self.folder = Folder.of(source)
             source = _opened(source, self.folder)
         weights = as_weights(source).snapshot()
-        self.config = weights._origin.adapter_config if config is None else config
+        self.config = weights.description.adapter_config if config is None else config
         self._check_config()
-        if skipped := weights._origin.skipped:
+        if skipped := weights.description.skipped:
             raise FormatError(f"{self.label} is not whole: it lacks {described(skipped)}.")
         self._ranks, self._alphas = map(self._patterns, ("rank_pattern", "alpha_pattern"))
         self._copied = {*map(str, self.config.get("modules_to_save") or ())}
         self.layers: dict[str, dict[str, BaseFloatArray]] = {}  # each module's parts
         self.tensors: dict[str, BaseFloatArray] = {}  # to stand in place of the base's
+        self.tokens: dict[str, BaseFloatArray] = {}  # by module, to stand in place of some rows
         for key, array in weights.items():
             name = _WRAPPER.sub("", key)
-            if found := _PART.fullmatch(name):
+            if name.endswith(_TOKENS):
+                self.tokens[name.removesuffix(_TOKENS)] = array
+            elif found := _PART.fullmatch(name):
                 self.layers.setdefault(found[1], {})[found[2]] = array
             elif not (_COPY.search(key) and _COPY.sub(".", key) in weights):
                 self.tensors[name] = array
@@ -88,6 +104,37 @@ class Adapter:
         modules = (name[: dot.start()] for dot in re.finditer(r"\.", name))
         return any(x[at:] in self._copied for x in modules for at in range(len(x) + 1))
 
+    def token_indices(self, module: str) -> list[int]:
+        """The rows of a module's weight that `tokens` has."""
+        given = self.config.get("trainable_token_indices")
+        if isinstance(given, dict):  # an end of a tie that it does not name has the other's rows
+            named = [rows for key, rows in given.items() if module.endswith(key)]
+            given = (named or [*given.values()] or [None])[0]
+        fits = isinstance(given, list) and len(given) == self.tokens[module].shape[0]
+        if not fits or not all(type(index) is int for index in given):
+            raise FormatError(
+                f"{self.label} has trained tokens for {quoted(module)}, but its config's "
+                "trainable_token_indices do not list them. Use the config that was saved with it."
+            )
+        return list(given)
+
+    def trained_files(self) -> dict[str, bytes]:
+        """The tokenizer, processor and generation config in its folder."""
+        names = self.folder.survey(None)[0] if self.folder else []
+        patterns = [PROCESSOR_FILE, *[TOKENIZER_FILE] * (TOKENIZER_CONFIG in names)]
+        wanted = [
+            x for x in names if x == GENERATION_CONFIG or any(p.fullmatch(x) for p in patterns)
+        ]
+        return {name: self.folder.get(name).read() for name in wanted} if self.folder else {}
+
+    def warn_of_unknown_options(self) -> None:
+        """Call it once all its tensors have found their places, which shows it to be plain LoRA."""
+        if keys := [key for key, x in self.config.items() if x and not _KNOWN.fullmatch(str(key))]:
+            warn(
+                f"{self.label} sets {listed(keys)}, which is no known option of PEFT's LoRA. It is "
+                "ignored, as PEFT ignores what it does not know."
+            )
+
     def _check_config(self) -> None:
         config = self.config
         if isinstance(config, FormatError):
@@ -107,9 +154,8 @@ class Adapter:
                 "rewritten. Convert it to plain LoRA with path_initial_model_for_weight_conversion"
                 ", or set that entry to true if this base is the rewritten one"
             )
-        for key, value in config.items():
-            if value and not _KNOWN.fullmatch(str(key)):
-                reason = _REASONS.get(key, "what that does is not known here")
+        for key, reason in _REASONS.items():
+            if config.get(key):
                 raise self._refusal(f"{quoted(key)} is set, and {reason}")
 
     def _refusal(self, reason: str) -> FormatError:

@@ -6,6 +6,7 @@ from typing import Any
 from float_array.arrays.base import BaseFloatArray
 from float_array.arrays.lazy import blockwise
 from float_array.arrays.weight_map import WeightMap
+from float_array.hf.vocabulary import with_heads_alike
 from float_array.kernels.dtypes import DType
 from float_array.kernels.floats import Filling
 from float_array.kernels.rounding import floating_dtype
@@ -25,7 +26,7 @@ def average(
     lists all that does not match, and quantized weights raise DTypeError. Whatever reads a tensor
     raises OverflowError at a result that its dtype cannot hold.
     """
-    given = several(maps, "average()")
+    given = with_heads_alike(several(maps, "average()"))
     factors = None if coefficients is None else one_each(coefficients, len(given))
     target = None if dtype is None else floating_dtype(dtype, "average()")
     check_combinable(given, "averaged")

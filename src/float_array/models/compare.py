@@ -12,7 +12,7 @@ import numpy as np
 from float_array._runtime.naming import noting
 from float_array._runtime.text import listed, printable, quoted, table
 from float_array.arrays.base import BaseFloatArray
-from float_array.arrays.origin import Omissions, described
+from float_array.arrays.description import SkippedEntries, described
 from float_array.arrays.weight_map import WeightMap, as_weights, plain_values
 from float_array.checkpoints.packed import is_packed, stored_source
 from float_array.checkpoints.progress import progress_bar
@@ -35,7 +35,7 @@ class Comparison:
     unexpected: tuple[str, ...]  # in b, but not in a
     tensors: dict[str, Difference]  # of every name that both have
     values: tuple[tuple[str, str], ...] = ()  # the plain values that differ: name, and how
-    skipped: Omissions = ()  # what either file holds that was not read: name, and what it is
+    skipped: SkippedEntries = ()  # what either file holds that was not read: name, and what it is
 
     @property
     def different(self) -> dict[str, Difference]:
@@ -137,7 +137,7 @@ def compare_with_progress(
         tuple(name for name in right if name not in left),
         tensors,
         tuple(_different_values(left, right, rtol, atol)),
-        tuple(dict.fromkeys(left._origin.skipped + right._origin.skipped)),
+        tuple(dict.fromkeys(left.description.skipped + right.description.skipped)),
     )
     each = tallies.items()
     return found, [name for name, t in each if t.odd_a], [name for name, t in each if t.odd_b]

@@ -13,12 +13,18 @@ from float_array.arrays.lazy import blockwise
 from float_array.arrays.weight_map import WeightMap, as_weights
 from float_array.checkpoints.packed import is_packed
 from float_array.errors import DTypeError, ShapeError
+from float_array.hf.config import model_dtype, with_config
+from float_array.hf.quantization import (
+    CONFIG_KEYS,
+    METADATA_KEY,
+    quantized,
+    settings_in,
+    without_settings,
+)
 from float_array.kernels.dtypes import DType, NDArray, Shape, as_dtype, is_floating
 from float_array.kernels.regions import grid_of
 from float_array.kernels.rounding import floating_dtype, rounded, widened
 from float_array.models.codes import Spread, Unpacked
-from float_array.models.configs import corrected, model_dtype
-from float_array.models.quantization import CONFIG_KEYS, quantized, settings_in
 from float_array.models.scaling import (
     COMPRESSED,
     Scaling,
@@ -36,8 +42,15 @@ _OF_INPUTS = (
     ".output_zero_point",
     ".activation_scale",
     "_activation_scale",
+    ".qscale_act",
+    ".fake_quantizer.qscale_act",
+    ".scale_input",
 )
-_OF_CACHE = re.compile(r"(attn|attention|_proj)\.(q|k|v|kv|prob)_(scale|zero_point)$")
+_MARKER = re.compile(r"(^|\.)(scaled_fp8|comfy_quant)$")  # by which ComfyUI knows a quantized model
+_SCALES_BESIDE = ("scale", "qscale_weight", "scale_weight")  # of DeepSeek, Mistral and ComfyUI
+_OF_CACHE = re.compile(
+    r"(attn|attention|_proj)\.(q|k|v|kv|prob)_(scale|zero_point)$|kv_fake_quantizer\.qscale_act$"
+)
 
 
 class _Stored(NamedTuple):
@@ -68,15 +81,15 @@ def dequantize(weights: Any, dtype: Any = "bfloat16", *, config: Any = None) -> 
     if not isinstance(config, dict | None):
         raise DTypeError(f"config is a quantization_config as a dict, not {type(config).__name__}.")
     given = as_weights(weights).snapshot()
-    origin = given._origin
+    own = given.description.config
     if config is not None:
-        whole = config if settings_in(config) else {CONFIG_KEYS[0]: config}
-        given._origin = origin._replace(config=whole)
-    settings, found = settings_in(given._origin.read_config()), quantized(given)
+        given = with_config(given, config if settings_in(config) else {CONFIG_KEYS[0]: config})
+    settings, found = settings_in(given.description.read_config()), quantized(given)
     check_scheme(settings)
     layers = dict(_layers(given, found.codes if found else [], settings))
     gone = {name for stored in layers.values() for name in stored}
     gone |= {name.removesuffix(".weight") + end for name in layers for end in _OF_INPUTS}
+    gone.update(name for name in given if layers and _MARKER.search(name))
     for name in found.codes if found else ():
         # A model may keep tables of integers beside its layers.
         table = settings and given[name].dtype.itemsize > 1 and "weight" not in name
@@ -95,8 +108,14 @@ def dequantize(weights: Any, dtype: Any = "bfloat16", *, config: Any = None) -> 
         elif name not in gone and not ((settings or layers) and _OF_CACHE.search(name)):
             items.append((name, array))
     result = given._derive(items)
-    result._origin = origin
-    return corrected(result, dict.fromkeys(CONFIG_KEYS)) if settings or layers else result
+    if layers:
+        result.metadata.pop(METADATA_KEY, None)
+    return with_config(result, without_settings(own) if isinstance(own, dict) else own)
+
+
+def activation_scales(weights: WeightMap) -> list[str]:
+    """The scales that `dequantize` drops, and that leave no trace in its result."""
+    return [name for name in weights if name.endswith(_OF_INPUTS) or _OF_CACHE.search(name)]
 
 
 def dequantized(weights: WeightMap, dtype: DType | None = None) -> WeightMap:
@@ -121,7 +140,8 @@ def _layers(weights: WeightMap, names: list[str], settings: Any) -> Iterator[tup
             known = dtype.name.startswith("float8") and not is_packed(weights[codes])
         else:
             known = integers and dtype == np.int8
-        scales = first(f"{name}_scale_inv", f"{name}_scale", re.sub(r"\bweight$", "scale", name))
+        beside = (re.sub(r"\bweight$", end, name) for end in _SCALES_BESIDE)
+        scales = first(f"{name}_scale_inv", f"{name}_scale", *beside)
         if known and scales and scales != codes and f"{name}_global_scale" not in weights:
             others = (first(f"{name}_{end}") for end in ("zero_point", "shape", "g_idx"))
             yield name, _Stored(codes, scales, *others)

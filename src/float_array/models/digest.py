@@ -34,7 +34,7 @@ def digest(weights: Any) -> str:
                 f"{quoted(name)} is {array.dtype}, whose bits differ from machine to machine. "
                 "Convert it first."
             )
-    unseen = [name for name, _ in arrays._origin.skipped]
+    unseen = [name for name, _ in arrays.description.skipped]
     if unseen := unseen + ([] if arrays else list(plain_values(arrays))):
         warnings.warn(f"A digest is of tensors alone, so not of {listed(unseen)}.", stacklevel=2)
     records: dict[bytes, bytes] = {}

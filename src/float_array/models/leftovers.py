@@ -9,9 +9,9 @@ from float_array._runtime.caller import warn
 from float_array._runtime.text import listed
 from float_array.arrays.structure import TREE_KEY
 from float_array.arrays.weight_map import WeightMap, plain_values
+from float_array.hf.config import differing_keys
 from float_array.kernels.dtypes import NDArray
 from float_array.models.compare import compare
-from float_array.models.configs import differing_keys
 
 _FACTOR = re.compile(r"lora[._](embedding_)?(A|B|a|b|up|down)\b|\b(hada|lokr)_w")
 
@@ -59,7 +59,7 @@ def warn_leftovers(maps: list[WeightMap]) -> None:
             first, *others = [{k: repr(x) for k, x in entries(weights).items()} for weights in maps]
             if names := {k: None for x in others for k in first | x if first.get(k) != x.get(k)}:
                 _warn_from_first(what, list(names))
-    configs = [weights._origin.read_config() for weights in maps]
+    configs = [weights.description.read_config() for weights in maps]
     if keys := {key: None for other in configs[1:] for key in differing_keys(configs[0], other)}:
         _warn_from_first("entries of config.json", list(keys))
     if factors := [name for name in maps[0] if _FACTOR.search(name)]:

@@ -6,6 +6,8 @@ from collections.abc import Collection, Iterator, Sequence
 
 from float_array._runtime.text import listed, printable, quoted
 from float_array.arrays.weight_map import WeightMap
+from float_array.hf.heads import POOLER, PRETRAINING_HEAD
+from float_array.hf.vocabulary import with_heads_alike
 from float_array.models.compare import compare
 
 # What a model builds by itself, and only older versions of transformers saved.
@@ -20,9 +22,6 @@ _TWIN = re.compile(
     r"(^|\.)(lm_head|embed_tokens|proj_out|vocab_projector|(predictions|lm_head)\.decoder)"
     r"\.(weight|bias)$"
 )
-
-# What a base was trained with, and a fine-tune for another task does without.
-_HEAD = re.compile(r"(cls|lm_head|vocab_(transform|layer_norm|projector)|(\w+\.)?pooler)\.")
 
 _LONGEST_PREFIX = 4  # in parts between dots
 
@@ -56,14 +55,21 @@ def lined_up(maps: Sequence[WeightMap], labels: Sequence[str]) -> tuple[list[Wei
         result[i] = _without(weights, {*buffers, *(twins if i else ())})
         for other in result[1:] if i == 0 else ():
             other.update({name: other[twin] for name, twin in twins.items() if name not in other})
-    return result, list(dict.fromkeys(notes))
+    headed = with_heads_alike(result)
+    for old, new, label in zip(result, headed, labels, strict=True):
+        notes += [f"the head of {label} is its embedding"] * (len(new) > len(old))
+    return headed, list(dict.fromkeys(notes))
 
 
 def without_head(base: WeightMap, tuned: WeightMap, label: str) -> tuple[WeightMap, list[str]]:
     """The base, less any head that its fine-tune has dropped, and a note of that."""
-    head = [name for name in base if name not in tuned and _HEAD.match(name)]
+    head = [name for name in base if name not in tuned and _is_of_head(name)]
     note = f"the head that only {printable(label)} has is left out: {listed(head, 3)}"
     return _without(base, set(head)), [note] if head else []
+
+
+def _is_of_head(name: str) -> bool:
+    return bool(PRETRAINING_HEAD.match(name) or POOLER.match(name))
 
 
 def _without(weights: WeightMap, names: Collection[str]) -> WeightMap:

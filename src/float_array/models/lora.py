@@ -2,6 +2,7 @@
 
 from collections.abc import Hashable
 from functools import partial
+from itertools import groupby
 from math import isfinite, prod
 from typing import Any, NamedTuple
 
@@ -10,18 +11,22 @@ import numpy as np
 from float_array._runtime.caller import warn
 from float_array._runtime.text import listed, quoted
 from float_array.arrays.base import BaseFloatArray
-from float_array.arrays.lazy import blockwise
+from float_array.arrays.lazy import blockwise, concatenate
+from float_array.arrays.name_patterns import listed_folded
 from float_array.arrays.weight_map import WeightMap, as_weights
 from float_array.checkpoints.packed import is_packed
 from float_array.errors import DTypeError, FormatError, ShapeError
+from float_array.hf.agreement import has_same_values
+from float_array.hf.config import TIED, is_tied, setting, with_text_setting
+from float_array.hf.module_names import places
+from float_array.hf.tokenizer import TOKENIZER_CONFIG, special_tokens, with_special_tokens
+from float_array.hf.vocabulary import HEAD, Vocabulary, vocabulary_of
 from float_array.kernels.dtypes import NDArray, is_floating
 from float_array.kernels.rounding import rounded, widened
 from float_array.models.adapter import Adapter
-from float_array.models.configs import corrected, setting
 from float_array.models.dequantize import dequantized
 from float_array.models.low_rank import folded
-from float_array.models.module_names import places
-from float_array.models.vocabulary import TIED, Vocabulary, vocabulary_of
+from float_array.models.task_head import with_task_head
 
 # transformers' Conv1D is a linear layer that keeps its weight transposed.
 _CONV1D_LAYERS = ("c_attn", "c_fc", "c_proj", "q_attn")
@@ -42,38 +47,33 @@ def apply_lora(base: Any, adapter: Any, *, scale: float = 1.0, config: Any = Non
     folder has and a map from one knows. `scale` multiplies its alpha. Tensors keep the names and
     dtypes of the base, which is dequantized first. An adapter on one end of a tied pair unties it.
 
-    It snapshots what is not frozen, and reads no values. A kind of adapter that cannot be folded
-    raises FormatError, and a tensor that has no place in the base raises ShapeError.
+    A classifier's head takes the place of the base's own head. The tokenizer and the generation
+    config in the adapter's folder stay with the result, and `save` writes them.
+
+    It snapshots what is not frozen. It reads no values, but may compare a stored head with the
+    embedding. A kind of adapter that cannot be folded raises FormatError, and a tensor that has no
+    place in the base raises ShapeError.
     """
-    given, lora = as_weights(base), Adapter(adapter, config)
-    result = with_adapter(given, lora, scale)
-    warn_if_resized(given, result)
-    return result
-
-
-def warn_if_resized(base: WeightMap, result: WeightMap) -> None:
-    if size := dict(result._origin.corrections[len(base._origin.corrections) :]).get("vocab_size"):
-        warn(
-            f"The adapter has resized the vocabulary to {size:,} tokens. Save the tokenizer that "
-            "it was trained with beside the result, in place of the base's."
-        )
+    return with_adapter(as_weights(base), Adapter(adapter, config), scale)
 
 
 def with_adapter(base: WeightMap, lora: Adapter, scale: float) -> WeightMap:
     if not isfinite(scale := float(scale)):
         raise ValueError(f"The scale of an adapter is a finite number, not {scale}.")
-    weights = dequantized(base.snapshot())
-    wanted = [*[f"{module}.weight" for module in lora.layers], *lora.tensors]
+    wanted = [*[f"{module}.weight" for module in (*lora.layers, *lora.tokens)], *lora.tensors]
     wanted += [f"{module}.bias" for module, parts in lora.layers.items() if "B.bias" in parts]
+    wanted = [*dict.fromkeys(wanted)]
+    weights = with_task_head(lora, dequantized(base.snapshot()), wanted)
     kinds = lora.config.get("task_type"), lora.config.get("auto_mapping")
     vocabulary = vocabulary_of(weights, wanted, kinds)
     before = {**weights, **{name: weights[tie] for name, tie in vocabulary.implied.items()}}
     place = _placed(lora, wanted, before)
-    model = _replaced(lora, place, before, vocabulary, setting(weights, TIED) is True)
-    if lost := [place[n] for n in lora.tensors if place[n] in weights._origin.adapted]:
+    before |= _stored_ties(lora, place, weights, vocabulary)
+    model = _replaced(lora, place, before, vocabulary)
+    if lost := [place[n] for n in lora.tensors if place[n] in weights.description.adapted]:
         warn(f"{lora.label} replaces {listed(lost)}, and what an earlier one did there is lost.")
-    entries = _resized(lora, model, vocabulary)
-    apart = _copies(lora, place, vocabulary)
+    size = _new_size(lora, model, vocabulary)
+    apart = _copies(lora, place, vocabulary) | _train_tokens(lora, place, before, model)
     layers = {m: _factors(lora, m, model[place[f"{m}.weight"]]) for m in lora.layers}
     flipped = _flipped(lora, layers, setting(weights, "model_type"))
     for module, (a, b, magnitude, _) in layers.items():
@@ -90,25 +90,96 @@ def with_adapter(base: WeightMap, lora: Adapter, scale: float) -> WeightMap:
     result = weights._derive(
         (n, x) for n, x in model.items() if untied or n in weights or n in apart
     )
-    result._origin = result._origin._replace(adapted=weights._origin.adapted | apart)
-    return corrected(result, entries | ({TIED: False} if untied else {}))
+    known, files = weights.description, lora.trained_files()
+    lora.warn_of_unknown_options()
+    if size and TOKENIZER_CONFIG not in {*files, *known.trained_files}:
+        warn(
+            f"The adapter has resized the vocabulary to {size:,} tokens. Save the tokenizer that "
+            "it was trained with beside the result, in place of the base's."
+        )
+    if (config := known.read_config()) is not None:
+        config = with_text_setting(config, "vocab_size", size) if size else config
+        config = with_text_setting(config, TIED, False, everywhere=True) if untied else config
+        config = with_special_tokens(config, special_tokens(files.get), generation=False)
+    if TOKENIZER_CONFIG not in files:
+        files = {**known.trained_files, **files}
+    result.description = known._replace(
+        config=config, adapted=known.adapted | apart, trained_files=files
+    )
+    return result
 
 
 def _placed(lora: Adapter, wanted: list[str], base: dict[str, BaseFloatArray]) -> dict[str, str]:
     place = places(wanted, base)
     if homeless := [name for name in wanted if name not in place]:
-        new_head = all(map(lora.trains_a_copy, homeless))
         raise ShapeError(
-            f"{lora.label} changes {listed(homeless, 5)}, which the base does not have. "
-            + (
-                "If that is a new head, load the base in the class that was trained, such as "
-                "AutoModelForSequenceClassification with its num_labels, and save that first."
-                if new_head
-                else f"Its names are such as {listed(base, 2)}. Check that it is the model that "
-                "was trained, and rename() its tensors if its library renames them on loading."
-            )
+            f"{lora.label} changes {listed_folded(homeless, 5)}, which the base does not have. "
+            f"Its names are such as {listed(base, 2)}. Check that it is the model that was "
+            "trained, and rename() its tensors if its library renames them on loading."
         )
     return place
+
+
+def _stored_ties(
+    lora: Adapter, place: dict[str, str], base: WeightMap, vocabulary: Vocabulary
+) -> dict[str, BaseFloatArray]:
+    """A file may hold a tie as copies. This makes them one tensor, if the adapter needs it."""
+    ends = [name for name in vocabulary.names if name in base and base[name].ndim == 2]
+    changed = {place[name] for name in (*lora.tensors, *(f"{x}.weight" for x in lora.tokens))}
+    if base.description.read_config() is None or is_tied(base) is False:
+        return {}
+    if not changed & {*ends} or ({*ends} <= changed and not lora.tokens):
+        return {}
+    return {name: base[ends[0]] for name in ends[1:] if has_same_values(base[name], base[ends[0]])}
+
+
+def _train_tokens(
+    lora: Adapter,
+    place: dict[str, str],
+    base: dict[str, BaseFloatArray],
+    model: dict[str, BaseFloatArray],
+) -> set[str]:
+    """Put the trained rows into `model`. Returns the tensors that have left their ties by that.
+
+    PEFT gives an embedding's rows to its tied head too, unless the head lists other rows.
+    """
+    modules = {place[f"{module}.weight"]: module for module in lora.tokens}
+    apart: set[str] = set()
+    for name, module in modules.items():
+        indices, tie = lora.token_indices(module), base[name]._fa_source.identity()
+        tied = [other for other, array in base.items() if array._fa_source.identity() == tie]
+        ends = [other for other in tied if other in modules]
+        is_shared = any(not HEAD.search(end) for end in ends) and all(
+            lora.token_indices(modules[end]) == indices for end in ends
+        )
+        new = _with_rows(lora, name, model[name], indices, lora.tokens[module])
+        model.update(dict.fromkeys(tied if is_shared else [name], new))
+        apart.update(() if is_shared else [name])
+    return apart
+
+
+def _with_rows(
+    lora: Adapter, name: str, weight: BaseFloatArray, indices: list[int], rows: BaseFloatArray
+) -> BaseFloatArray:
+    if rows.shape[1:] != weight.shape[1:] or not all(0 <= i < weight.shape[0] for i in indices):
+        raise ShapeError(
+            f"{lora.label} has rows of shape {rows.shape}, up to token {max(indices):,}, for "
+            f"{quoted(name)}, whose shape is {weight.shape}. Resize the base as it was trained."
+        )
+    rows, parts, done = _in_dtype(lora, name, rows, weight), [], 0
+    in_order = sorted({index: row for row, index in enumerate(indices)}.items())
+    for _, group in groupby(enumerate(in_order), lambda x: (x[1][0] - x[0], x[1][1] - x[0])):
+        (index, row), *more = [pair for _, pair in group]
+        parts += [weight[done:index], rows[row : row + 1 + len(more)]]
+        done = index + 1 + len(more)
+    return concatenate([*parts, weight[done:]])
+
+
+def _in_dtype(lora: Adapter, name: str, new: BaseFloatArray, old: BaseFloatArray) -> BaseFloatArray:
+    if new.dtype == old.dtype:
+        return new
+    _check_floating(lora, name, new, old)
+    return blockwise(partial(rounded, dtype=old.dtype, name=name), new, dtype=old.dtype)
 
 
 def _replaced(
@@ -116,26 +187,19 @@ def _replaced(
     place: dict[str, str],
     base: dict[str, BaseFloatArray],
     vocabulary: Vocabulary,
-    said_to_be_tied: bool,
 ) -> dict[str, BaseFloatArray]:
     """The base with the adapter's whole tensors. One that is no copy stands for all its ties."""
     shared: dict[Hashable, BaseFloatArray] = {}
-    grown: dict[str, BaseFloatArray] = {}
     own = {}
     for key, array in lora.tensors.items():
         name, old = place[key], base[place[key]]
         resizable = name in vocabulary.names and array.ndim == old.ndim
         if not resizable or array.shape[1:] != old.shape[1:]:
             _check_shape(lora, name, array, old)
-        if array.dtype != old.dtype:
-            _check_floating(lora, name, array, old)
-            array = blockwise(partial(rounded, dtype=old.dtype, name=name), array, dtype=old.dtype)
-        own[name] = array
+        own[name] = array = _in_dtype(lora, name, array, old)
         if not lora.trains_a_copy(key):
             shared[old._fa_source.identity()] = array
-            if said_to_be_tied and array.shape != old.shape:  # a file may hold a tie as two copies
-                grown |= {n: array for n in vocabulary.names if base[n].shape == old.shape}
-    return {n: shared.get(x._fa_source.identity(), x) for n, x in base.items()} | grown | own
+    return {n: shared.get(x._fa_source.identity(), x) for n, x in base.items()} | own
 
 
 def _copies(lora: Adapter, place: dict[str, str], vocabulary: Vocabulary) -> set[str]:
@@ -148,14 +212,14 @@ def _copies(lora: Adapter, place: dict[str, str], vocabulary: Vocabulary) -> set
     return copies
 
 
-def _resized(
+def _new_size(
     lora: Adapter, model: dict[str, BaseFloatArray], vocabulary: Vocabulary
-) -> dict[str, Any]:
-    """The entry of the config, if the vocabulary has another size now."""
+) -> int | None:
+    """Of the vocabulary, if that has changed."""
     names = [name for name in vocabulary.names if not name.endswith("final_logits_bias")]
     size = next((n for name in names if (n := model[name].shape[0]) != vocabulary.size), None)
     if size is None:
-        return {}
+        return None
     if behind := [name for name in names if model[name].shape[0] != size]:
         raise ShapeError(
             f"{lora.label} has a vocabulary of {size:,} tokens and the base of {vocabulary.size:,}"
@@ -164,7 +228,7 @@ def _resized(
         )
     for name in {*vocabulary.names} - {*names}:  # BART's, which is zeros and is never trained
         model[name] = blockwise(np.multiply, model[name][:, :1], np.zeros(size, model[name].dtype))
-    return {"vocab_size": size}
+    return size
 
 
 def _is_untied(lora: Adapter, base: WeightMap, vocabulary: Vocabulary, apart: set[str]) -> bool:
@@ -172,7 +236,7 @@ def _is_untied(lora: Adapter, base: WeightMap, vocabulary: Vocabulary, apart: se
     ends = [name for name in vocabulary.names if name in apart]
     if not ends or (len(vocabulary.names) < 2 and vocabulary.separable):
         return False
-    tied = setting(base, TIED) is not False
+    tied = is_tied(base) is not False
     if not vocabulary.separable and (tied or any("lm_head" not in name for name in ends)):
         raise FormatError(
             f"{lora.label} cannot be folded: it changes {listed(ends)} apart from the other "

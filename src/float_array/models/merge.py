@@ -13,6 +13,7 @@ from float_array.arrays.base import BaseFloatArray, source_of, wrap
 from float_array.arrays.lazy import blockwise
 from float_array.arrays.weight_map import WeightMap, as_weights
 from float_array.errors import DTypeError, ShapeError
+from float_array.hf.vocabulary import with_heads_alike
 from float_array.kernels import merges
 from float_array.kernels.dtypes import DType, NDArray
 from float_array.kernels.floats import Filling, Tuned
@@ -159,7 +160,7 @@ def merge(
     options = {"coefficients": coefficients, "density": density, "t": t, "scale": scale}
     settings = merge_settings(method, len(given), base is not None, options, seed)
     target = None if dtype is None else floating_dtype(dtype, "merge()")
-    given += [] if base is None else [as_weights(base)]
+    given = with_heads_alike(given + ([] if base is None else [as_weights(base)]))
     check_combinable(given, "merged", last_is_base=base is not None)
     if len(given) > 1 or coefficients is not None:
         warn_leftovers(given)

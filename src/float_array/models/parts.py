@@ -7,29 +7,26 @@ from typing import NamedTuple
 
 from float_array._runtime.caller import warn
 from float_array._runtime.text import listed, printable
-from float_array.arrays.origin import described
+from float_array.arrays.description import described
 from float_array.arrays.weight_map import WeightMap
 from float_array.checkpoints import folders
 from float_array.checkpoints.damage import verified
 from float_array.checkpoints.destination import Destination
-from float_array.checkpoints.load import load, load_from
+from float_array.checkpoints.load import load, load_from, with_description
 from float_array.checkpoints.placing import place, weights_name
 from float_array.checkpoints.rank_state import RANKS_KEY
 from float_array.checkpoints.side_files import Folder, SideFiles, is_weights, warn_left_out
 from float_array.errors import FormatError, ShapeError
+from float_array.hf.tokenizer import TOKENIZER_FILE
 from float_array.kernels.dtypes import DType
-from float_array.models.configs import check_side_files, retyped
+from float_array.models.side_files import check_side_files
 from float_array.storage.client import without_secrets
 from float_array.storage.store import Location
 
 _VARIANT_DTYPES = {"fp16": "float16", "bf16": "bfloat16", "fp32": "float32"}
 
 # Files that a library acts on if it finds them, so that another model's must not stay.
-_TOKENIZER = re.compile(
-    r"(tokenizer|vocab|merges|added_tokens|special_tokens_map|spiece|sentencepiece|tekken"
-    r"|chat_template|additional_chat_templates)([._/].*)?(?<!\.py)"
-)
-_SETTINGS = re.compile(r"((adapter|generation|quantize)_config|modules|model_index)\.json")
+_SETTINGS = re.compile(r"((adapter|generation|(hf_)?quant(ize)?)_config|modules|model_index)\.json")
 
 # The name and kind of a skipped thing that is a model or a tensor, as against a setting.
 _HOLDS_WEIGHTS = re.compile(
@@ -59,18 +56,14 @@ def rewrite(
     destination: Destination,
     make: Make,
     dtype: DType | None,
-    tokenizer: Folder | None = None,
 ) -> Rewrite:
-    """What to write, with `make(where the part is, each source's map)` as each part's weights.
-
-    `tokenizer` is a folder whose tokenizer takes the place of the first source's.
-    """
+    """What to write, with `make(where the part is, each source's map)` as each part's weights."""
     models = [_folder(s, destination.is_model_folder and not i) for i, s in enumerate(sources)]
     first = models[0]
     checkpoints = [part.at for part in first.parts if part.entry] if first else []
     if first is None or not destination.is_model_folder or not checkpoints:
         weights = _whole(make("", [_opened(source) for source in sources]))
-        if state := weights._origin.rank_state:
+        if state := weights._provenance.rank_state:
             warn(f"{printable(state)}, which has the values that differ by rank, was left out.")
         for model in filter(None, models):
             if first is not None and model is not first:
@@ -96,17 +89,6 @@ def rewrite(
         files = part.copies(wanted, destination.folder)
         there = Folder.at_place(Location(target.store, target.folder))
         in_place = there is not None and there.is_same(part)
-        if tokenizer is not None and part is first:
-            # A processor's template is no part of a tokenizer.
-            old = [n for n in wanted if _TOKENIZER.fullmatch(n) and n != "chat_template.json"]
-            new = [*filter(_TOKENIZER.fullmatch, tokenizer.survey(None)[0])]
-            wanted = [name for name in wanted if name not in old]
-            files = part.copies(wanted, destination.folder)
-            files |= {
-                os.path.join(target.folder, name): None for name in {*old} - {*new} if in_place
-            }
-            files |= tokenizer.copies(new, destination.folder)
-            wanted += new
         if part.entry:
             target = target._replace(name=_weights_name(part, in_place, dtype))
             target.store.target(target.path)
@@ -115,15 +97,11 @@ def rewrite(
             own = folders.MODULES in first.files and "tokenizer_config.json" not in part.files
             weights = _whole(make(part.at, maps))
             result.parts.append(Part(part.at, weights, target, not (part.at and own)))
-            state = maps[0]._origin.rank_state
+            state = maps[0]._provenance.rank_state
             if state in part.files and len(maps) == 1 and not dtype and [*weights] == [*maps[0]]:
                 weights.metadata[RANKS_KEY] = state
                 files |= part.copies([state], destination.folder)
                 carried.add(os.path.join(part.at, state))
-            if dtype is not None and folders.CONFIG in wanted:
-                config = retyped(part.get(folders.CONFIG), dtype)
-                if isinstance(config, bytes):
-                    files[os.path.join(target.folder, folders.CONFIG)] = config
         for other in filter(None, alike[1:]):
             check_side_files(part, other)
         if there is not None:
@@ -154,15 +132,16 @@ def _opened(source: Folder | str) -> WeightMap:
         label, weights = without_secrets(source), load(source, mmap=False)
     else:
         label, weights = source.label, load_from(source.place.child(source.entry or ""), mmap=False)
-        weights._origin = weights._origin._replace(config=source.json(folders.CONFIG))
-    if long := weights._origin.long_metadata:
+        with_description(weights, source.json(folders.CONFIG), weights.description.adapter_config)
+        weights._provenance = weights._provenance._replace(label=printable(label.rstrip("/")))
+    if long := weights.description.long_metadata:
         warn(f"{printable(label)} has metadata that is too long to come along: {described(long)}.")
     return verified(weights)
 
 
 def _whole(weights: WeightMap) -> WeightMap:
     """`weights`, unless what `load` skipped is the model, or a part of it."""
-    skipped = weights._origin.skipped
+    skipped = weights.description.skipped
     if lost := [
         thing for thing in skipped if not weights or _HOLDS_WEIGHTS.search(" ".join(thing))
     ]:
@@ -201,9 +180,9 @@ def _outdated(
         ], []
     stale = [file for file in others if folders.library_name(file)]
     beside = [file for file in there.survey(None)[0] if file not in wanted]
-    has_tokenizer = any(map(_TOKENIZER.fullmatch, wanted))
+    has_tokenizer = any(map(TOKENIZER_FILE.fullmatch, wanted))
     for file in beside:
-        if _SETTINGS.fullmatch(file) or (has_tokenizer and _TOKENIZER.fullmatch(file)):
+        if _SETTINGS.fullmatch(file) or (has_tokenizer and TOKENIZER_FILE.fullmatch(file)):
             stale.append(file)
     beside += [file for file in others if is_weights(file)]
     beside += [f"{old.at}/" for old in there.parts[1:] if old.at.split("/")[0] not in part.folders]

@@ -31,8 +31,8 @@ def named_in_whole(at: str, weights: WeightMap) -> WeightMap:
     if not at:
         return weights
     named = weights.rename(lambda name: in_part(at, name))
-    skipped = tuple((in_part(at, name), kind) for name, kind in weights._origin.skipped)
-    named._origin = named._origin._replace(skipped=skipped)
+    skipped = tuple((in_part(at, name), kind) for name, kind in weights.description.skipped)
+    named.description = named.description._replace(skipped=skipped)
     return named
 
 
@@ -44,8 +44,8 @@ def joined_parts(parts: dict[str, WeightMap]) -> WeightMap:
     for at, part in parts.items():
         whole.update(part)
         whole.metadata.update({in_part(at, key): text for key, text in part.metadata.items()})
-        whole._origin = whole._origin._replace(
-            skipped=whole._origin.skipped + part._origin.skipped,
-            long_metadata=whole._origin.long_metadata + part._origin.long_metadata,
+        whole.description = whole.description._replace(
+            skipped=whole.description.skipped + part.description.skipped,
+            long_metadata=whole.description.long_metadata + part.description.long_metadata,
         )
     return whole

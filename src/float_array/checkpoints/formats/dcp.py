@@ -16,7 +16,7 @@ from float_array._runtime.parallel import parallel_for
 from float_array._runtime.text import quoted
 from float_array.arrays.base import BaseFloatArray, source_of
 from float_array.arrays.chunked import ChunkedFloatArray
-from float_array.arrays.origin import Damage
+from float_array.arrays.description import Damage
 from float_array.arrays.weight_map import WeightMap
 from float_array.checkpoints.formats import safetensors
 from float_array.checkpoints.formats.dcp_metadata import Extent, Item, read_items
@@ -86,7 +86,7 @@ def read(file: Bytes) -> WeightMap:
     stored = sum(each.size for each in files.values())
     weights = as_map(file, _nested(file, items, values))
     tests = tuple(partial(_test_piece, weakref.ref(piece)) for piece in pieces)
-    weights._origin = weights._origin._replace(unverified=tests)
+    weights._provenance = weights._provenance._replace(unverified=tests)
     return lacking(weights, file, skipped, stored)
 
 

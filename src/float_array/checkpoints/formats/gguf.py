@@ -19,8 +19,8 @@ from float_array._runtime.extras import require
 from float_array._runtime.text import printable, quoted
 from float_array.arrays.base import BaseFloatArray
 from float_array.arrays.chunked import ChunkedFloatArray
+from float_array.arrays.description import Description
 from float_array.arrays.nested import MAX_DEPTH
-from float_array.arrays.origin import Origin
 from float_array.arrays.weight_map import WeightMap
 from float_array.checkpoints.formats import npy
 from float_array.checkpoints.formats.cursor import Cursor
@@ -160,11 +160,8 @@ def read(file: Bytes) -> WeightMap:
             raise corrupt(file, f"{path} is not part {number + 1} of the same split model")
         whole.update(part)
         whole.metadata |= {k: v for k, v in part.metadata.items() if k not in whole.metadata}
-        whole._origin = Origin(
-            skipped=whole._origin.skipped + part._origin.skipped,
-            long_metadata=whole._origin.long_metadata + part._origin.long_metadata,
-        )
-    found = str(len(whole) + sum(1 for tensor, _ in whole._origin.skipped if tensor))
+        whole.description = whole.description.joined(part.description)
+    found = str(len(whole) + sum(1 for tensor, _ in whole.description.skipped if tensor))
     if (promised := whole.metadata.get("split.tensors.count", found)) != found:
         raise corrupt(file, f"the parts of its split model hold {found} tensors, not {promised}")
     return whole
@@ -191,7 +188,7 @@ def _read_part(file: Bytes) -> WeightMap:
             long.append((key, f"a list of {value.length:,} items, with CRC {value.crc:08x}"))
         else:
             weights.metadata[key] = value if type(value) is str else json.dumps(value)
-    weights._origin, end = Origin(long_metadata=tuple(long)), start
+    weights.description, end = Description(long_metadata=tuple(long)), start
     for name, shape, kind, offset in tensors:
         if name in weights:
             raise corrupt(file, f"it has two tensors called {quoted(name)}")

@@ -14,7 +14,7 @@ import numpy as np
 
 from float_array._runtime.text import quoted
 from float_array.arrays.base import BaseFloatArray, source_of
-from float_array.arrays.origin import Origin
+from float_array.arrays.description import Provenance
 from float_array.arrays.weight_map import WeightMap
 from float_array.checkpoints.formats import npy
 from float_array.checkpoints.formats.limits import MAX_HEADER_BYTES, MAX_TENSORS
@@ -64,7 +64,7 @@ def read(archive: Archive) -> WeightMap:
             f"{file.name} is a zip archive, but neither an npz nor a torch file. "
             "Unzip it, and load the checkpoint inside."
         )
-    weights._origin = Origin(unverified=tuple(archive.unverified))
+    weights._provenance = Provenance(unverified=tuple(archive.unverified))
     return lacking(weights, file, skipped + archive.trailing)
 
 

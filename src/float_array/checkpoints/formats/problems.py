@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from float_array._runtime.caller import warn
 from float_array._runtime.text import printable, quoted
-from float_array.arrays.origin import described
+from float_array.arrays.description import described
 from float_array.arrays.weight_map import WeightMap
 from float_array.checkpoints.formats.limits import most_unpacked
 from float_array.errors import FormatError, ShapeError
@@ -71,7 +71,9 @@ def lacking(
         raise over_limit(file, f"bytes of tensors for a file of {file.size:,}", limit)
     if not skipped:
         return weights
-    weights._origin = weights._origin._replace(skipped=(*weights._origin.skipped, *skipped))
+    weights.description = weights.description._replace(
+        skipped=(*weights.description.skipped, *skipped)
+    )
     warn(
         f"{file.name} holds things that cannot be read as arrays or plain values, so they were "
         f"skipped: {described(tuple(skipped))}."

@@ -38,7 +38,7 @@ def read_zip(archive: Archive, folder: str) -> WeightMap:
     others = [("", f"the member {quoted(m)}") for m in archive.members if not usual.fullmatch(m)]
     weights = weights_of(archive.file, unpickled(archive, folder), others + archive.trailing)
     weights.metadata = metadata_in(archive, f"{folder}/{METADATA_MEMBER}") | weights.metadata
-    weights._origin = weights._origin._replace(unverified=tuple(archive.unverified))
+    weights._provenance = weights._provenance._replace(unverified=tuple(archive.unverified))
     return weights
 
 

@@ -13,7 +13,7 @@ import numpy as np
 
 from float_array._runtime.scope import stop_if_asked
 from float_array._runtime.text import quoted
-from float_array.arrays.origin import Damage
+from float_array.arrays.description import Damage
 from float_array.checkpoints.formats.cursor import Cursor
 from float_array.checkpoints.formats.deflated import Deflated, Scratch
 from float_array.checkpoints.formats.limits import MAX_HEADER_BYTES, MAX_TENSORS

@@ -1,23 +1,25 @@
 """The tensors of a language model that have a row for each token, and how they are tied."""
 
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 from float_array.arrays.weight_map import WeightMap
-from float_array.models.configs import setting
+from float_array.hf.config import TIED, is_tied, setting, with_config, with_text_setting
 
-TIED = "tie_word_embeddings"
-
+TOKEN_EMBEDDING = re.compile(
+    r"(^|\.)(embed_tokens|embed_in|wte|shared|tokens_embed|(word|tok)_embeddings?|token_embedding"
+    r"|backbone\.embeddings)\.weight$"
+)
 _EMBEDDING = re.compile(
     r"(^|\.)(embed_tokens|embed_in|wte|w|shared|tokens_embed|(word_|tok_)?embeddings?)\.weight$"
 )
-_HEAD = re.compile(
+HEAD = re.compile(
     r"(^|\.)(lm_head(\.out_proj)?|embed_out|proj_out|output_projection|vocab_projector|lm_loss"
     r"|generator_lm_head|pred_layer\.proj|(lm_head|predictions|mlm_score|head)\.decoder)\.weight$"
     r"|^(decoder|head|output)\.weight$"
 )
-_HAS_HEAD = re.compile(r"CausalLM|MaskedLM|LMHead|ConditionalGeneration|_LM\b")
+HAS_HEAD = re.compile(r"CausalLM|MaskedLM|LMHead|ConditionalGeneration|_LM\b")
 
 # The heads that are not called lm_head, and have no bias to show their name.
 _HEADS = {
@@ -53,23 +55,23 @@ def vocabulary_of(
     sized = [name for name in matrices if weights[name].shape[0] == setting(weights, "vocab_size")]
     tables = (
         [*filter(_EMBEDDING.search, sized)]
-        or [name for name in sized if "emb" in name and not _HEAD.search(name)]
+        or [name for name in sized if "emb" in name and not HEAD.search(name)]
         or [*filter(_EMBEDDING.search, matrices)]
     )
     if not tables:  # a file may keep a tie under the name of its head alone
-        heads = [*filter(_HEAD.search, sized)] if setting(weights, TIED) else []
+        heads = [*filter(HEAD.search, sized)] if is_tied(weights) else []
         return Vocabulary(weights[heads[0]].shape[0] if heads else 0, heads, {}, not heads)
     table = max(tables, key=lambda name: (name.endswith("shared.weight"), weights[name].shape[0]))
     size = weights[table].shape[0]
     tables = [name for name in tables if weights[name].shape[0] == size]
-    heads = [n for n, x in weights.items() if x.shape[:1] == (size,) and _HEAD.search(n)]
+    heads = [n for n, x in weights.items() if x.shape[:1] == (size,) and HEAD.search(n)]
     biases = [
         name
         for name, x in weights.items()
-        if x.shape == (size,) and any(_HEAD.search(head) for head in _heads_of(name))
+        if x.shape == (size,) and any(HEAD.search(head) for head in _heads_of(name))
     ]
     implied = {}
-    if not heads and setting(weights, TIED) is not False:
+    if not heads and is_tied(weights) is not False:
         heads = _absent_head(weights, biases, modules, kinds)
         implied = dict.fromkeys(heads, table)
     for head in heads:  # BERT's head has its bias under two names
@@ -82,7 +84,7 @@ def vocabulary_of(
     extras = [name for name in weights if name.endswith("final_logits_bias")]
     names = list(dict.fromkeys([*tables, *heads, *biases, *implied, *extras]))
     # T5 takes an untied config to mean that its outputs are not scaled.
-    plain = len(tables) == 1 or not heads or setting(weights, TIED) is False
+    plain = len(tables) == 1 or not heads or is_tied(weights) is False
     return Vocabulary(size, names, implied, plain and not shared)
 
 
@@ -95,15 +97,31 @@ def _heads_of(bias: str) -> list[str]:
 def _absent_head(
     weights: WeightMap, biases: list[str], modules: Collection[str], kinds: Collection[object]
 ) -> list[str]:
-    if named := [name for name in modules if _HEAD.search(name) and name not in weights]:
+    if named := [name for name in modules if HEAD.search(name) and name not in weights]:
         return named[:1]
     for bias in biases:
         nested, plain = _heads_of(bias)
         inner = any(name.startswith(bias[:-4]) and name != bias for name in weights)
-        return [nested if inner and _HEAD.search(nested) else plain]
-    config = (
-        weights._origin.read_config() if isinstance(weights._origin.read_config(), dict) else {}
-    )
-    if any(_HAS_HEAD.search(str(kind)) for kind in [config.get("architectures"), *kinds]):
+        return [nested if inner and HEAD.search(nested) else plain]
+    config = weights.description.read_config() or {}
+    if any(HAS_HEAD.search(str(kind)) for kind in [config.get("architectures"), *kinds]):
         return [f"{_HEADS.get(str(config.get('model_type')), 'lm_head')}.weight"]
     return []
+
+
+def with_heads_alike(maps: Sequence[WeightMap]) -> list[WeightMap]:
+    """Where one has a head of its own, those whose head is their embedding get that as a head."""
+    heads = {name: x for x in maps for name in x if HEAD.search(name)}
+    result = []
+    for weights in maps:
+        lacking = [name for name in heads if name not in weights]
+        if lacking and weights.description.read_config() is not None:
+            vocabulary = vocabulary_of(weights, lacking, ())
+            if vocabulary.separable and (ties := vocabulary.implied):
+                donor = heads[lacking[0]]
+                weights = weights | {n: weights[tie] for n, tie in ties.items() if n in donor}
+                if is_tied(donor) is False:
+                    config = weights.description.config
+                    weights = with_config(weights, with_text_setting(config, TIED, False, True))
+        result.append(weights)
+    return result
