@@ -67,13 +67,15 @@ def start_task(work: Callable[[], Any], ended: Callable[[], object]) -> Callable
             with scope:
                 await work()
         finally:
-            ended()
+            if trio:
+                ended()
 
     if trio:
         trio.lowlevel.spawn_system_task(run, context=copy_context())
         call_soon, stop = trio.lowlevel.current_trio_token().run_sync_soon, scope.cancel  # type: ignore[union-attr]
     else:
         task = sys.modules["asyncio"].create_task(run())
+        task.add_done_callback(lambda _: ended())  # also if it is cancelled before it starts
         call_soon, stop = task.get_loop().call_soon_threadsafe, task.cancel
 
     def cancel() -> None:

@@ -3,7 +3,7 @@
 import sys
 from concurrent.futures import Future
 from functools import partial
-from itertools import islice
+from itertools import dropwhile, islice
 from traceback import walk_stack
 from typing import Any
 
@@ -14,16 +14,19 @@ from float_array._runtime.futures import CellFuture, follow
 from float_array.arrays.base import BaseFloatArray, Handle, asarray, cut_off, wrap
 from float_array.errors import ShapeError
 from float_array.kernels.dtypes import DType, Shape
+from float_array.kernels.memory import copy_of
 from float_array.kernels.spec import Spec
 from float_array.sources.foreign.intake import accept_result
-from float_array.sources.foreign.reachability import private
+from float_array.sources.foreign.reachability import is_fresh, is_immutable
 from float_array.sources.pending import Pending, Unnested
 from float_array.sources.source import Source
 
-_DELIVERING_FRAMES = {
+# The calls in which a stock executor delivers a result, innermost first. The last two hold it.
+_DELIVERY = [
+    ("concurrent.futures._base", "_invoke_callbacks"),
     ("concurrent.futures._base", "set_result"),
     ("concurrent.futures.thread", "run"),
-}
+]
 
 
 class DeferredFloatArray(Handle, form="pending"):
@@ -80,13 +83,19 @@ def _private_result(future: Any) -> Any:
     box = [future.result()]
     if type(box[0]) is not np.ndarray:
         return box[0]
-    # Besides the future, a stock executor holds the result in two frames while it delivers it.
-    frames = (frame for frame, _ in walk_stack(sys._getframe()))
-    delivering = {(x.f_globals.get("__name__"), x.f_code.co_name) for x in islice(frames, 8)}
-    known = 1 + len(delivering & _DELIVERING_FRAMES) if not isinstance(future, CellFuture) else 0
-    values = private(box, known)
+    known = 0 if isinstance(future, CellFuture) else 1 + _delivering_references()
+    values = box[0] if is_immutable(box[0]) or is_fresh(box, known) else copy_of(box[0])
     values.flags.writeable = False
     return values
+
+
+def _delivering_references() -> int:
+    """How many of our callers hold the result. If Python's frames differ, it is copied."""
+    calls = (
+        (x.f_globals.get("__name__"), x.f_code.co_name) for x, _ in walk_stack(sys._getframe())
+    )
+    outside = [*islice(dropwhile(lambda x: str(x[0]).startswith("float_array."), calls), 3)]
+    return 2 if outside == _DELIVERY else int(outside[:2] == _DELIVERY[:2])
 
 
 def deferred(cell: Cell[Source], shape: Shape, dtype: DType) -> DeferredFloatArray:

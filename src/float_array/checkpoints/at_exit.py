@@ -1,6 +1,9 @@
 """Background saves whose arrays are still pending when the interpreter exits."""
 
+import sys
+import threading
 import time
+from contextlib import suppress
 from typing import Any
 
 from float_array._runtime.cell import Cell
@@ -46,3 +49,14 @@ def _wait_and_report() -> None:
                 )
                 save.cancel()  # which lets the saves behind it go on
     finish()
+
+
+def _in_child_process() -> None:
+    """A forked child of `multiprocessing` runs no exit handlers but those of `threading`."""
+    process = sys.modules.get("multiprocessing.process")
+    if process is not None and process.parent_process() is not None:
+        _wait_and_report()
+
+
+with suppress(RuntimeError):  # the exit has begun
+    threading._register_atexit(_in_child_process)  # type: ignore[attr-defined]

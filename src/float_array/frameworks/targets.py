@@ -16,9 +16,9 @@ from float_array.arrays.base import BaseFloatArray, source_of
 from float_array.arrays.named import check_alike
 from float_array.arrays.nested import Flattened
 from float_array.arrays.structure import simplified
-from float_array.arrays.weight_map import WeightMap, plain_values
+from float_array.arrays.weight_map import WeightMap
 from float_array.errors import DTypeError, ShapeError
-from float_array.frameworks.plain_values import plan_assignments, values_by_name
+from float_array.frameworks.plain_values import plan_assignments
 from float_array.frameworks.tensors import fill
 from float_array.frameworks.trees import Leaf, as_tree
 from float_array.kernels.memory import bytes_of
@@ -56,8 +56,7 @@ def fill_out(tree: Any, out: Any) -> None:
     groups = [[name for name in names if name in arrays] or names for names in ties.values()]
     specs: Any = {n: Spec(tensors[n].shape, tensors[n].dtype) for names in groups for n in names}
     check_alike(specs, arrays, _REFUSAL)
-    new = plain_values(tree) if isinstance(tree, WeightMap) else values_by_name(given)
-    assignments, lost = plan_assignments(new, out)
+    assignments, lost = plan_assignments(as_tree(tree), out)
     if lost:
         warnings.warn(
             f"out= has no place for the plain values {listed(lost)}. Add those keys to it, or take "

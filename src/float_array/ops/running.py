@@ -23,7 +23,7 @@ from float_array.sources.foreign.intake import accept_result
 from float_array.sources.keeping import values_of
 from float_array.sources.pending import Pending
 from float_array.sources.source import Source, arrived, owned
-from float_array.workers.containers import unshared
+from float_array.workers.containers import with_private_arrays
 from float_array.workers.submit import submit
 
 Flags: TypeAlias = bool | Sequence[bool] | None
@@ -133,7 +133,7 @@ def _compute(
     if not plan.ours:
         box = [quietly(kernel, *values)]
         del kernel, values  # which may hold the buffer that it was given to write to
-        return _accept(plan, unshared(box))
+        return _accept(plan, with_private_arrays(box))
     result = quietly(kernel, *values)
     return owned(np.asarray(result)) if plan.single else [owned(np.asarray(x)) for x in result]
 

@@ -21,8 +21,9 @@ from float_array.sources.pending import Pending, Viewed, as_chunked
 from float_array.sources.source import InMemory, Source, arrived, owned
 from float_array.sources.stored import FileTensor
 from float_array.sources.streaming import read_all
-from float_array.sources.views import View
+from float_array.sources.views import View, beneath
 from float_array.sources.writing import Placement, write_all
+from float_array.storage.bytes import Held
 from float_array.storage.files import OpenFile, checking_each_file_once
 
 _LEAST_READ_SECONDS = 0.02  # so that timeout=0 gives a small array that is not in memory
@@ -120,7 +121,9 @@ def copied(source: Source) -> Source:
     if settled.kept is not None:
         is_alone = settled.form != "borrowed" and _holds_only_itself(settled.kept)
         return source if is_alone else owned(copy_of(settled.kept))
-    is_part = isinstance(settled, View | Viewed) and not settled.stored
+    root = beneath(settled)[0]
+    in_file = settled.stored and not (isinstance(root, FileTensor) and isinstance(root.file, Held))
+    is_part = isinstance(settled, View | Viewed) and not in_file
     return materialized(source) if is_part and prod(source.shape) <= DEFAULT_BUDGET else source
 
 

@@ -1,5 +1,6 @@
 """Values that a function gives, or that anything gives when it is sliced."""
 
+import os
 from collections.abc import Callable
 from itertools import product
 from math import prod
@@ -26,6 +27,7 @@ from float_array.sources.keeping import values_of
 from float_array.sources.memmaps import Memmapped, read_only_file_of, shared_map_of
 from float_array.sources.pending import as_chunked
 from float_array.sources.source import WIDE_BYTES, InMemory, Source
+from float_array.storage.files import OpenFile
 
 
 class Produced(Source):
@@ -77,11 +79,14 @@ class Produced(Source):
 class _Sliced:
     """Slicing as a function that can be pickled."""
 
-    def __init__(self, source: Any) -> None:
-        self._source = source
+    def __init__(self, source: Any, file: OpenFile | None) -> None:
+        self._source, self._file = source, file
 
     def __call__(self, region: Region) -> Any:
-        return self._source[region]
+        values = self._source[region]
+        if self._file is not None:
+            self._file.check_unchanged()
+        return values
 
 
 def _natural_chunk(source: Any, spec: Spec) -> Shape:
@@ -104,6 +109,8 @@ def sliced(source: Any, budget: int | None, frozen: bool | None) -> Source:
     if frozen is None:
         file = read_only_file_of(source)
         is_read_only = is_from(source, "h5py", "Dataset") and source.file.mode == "r"
+        if is_read_only and os.path.isfile(source.file.filename):
+            file = OpenFile.open(source.file.filename, mmap=False)
         frozen = (
             bool(file) or is_read_only or is_from(source, "jax", "Array") or is_immutable(source)
         )
@@ -115,7 +122,7 @@ def sliced(source: Any, budget: int | None, frozen: bool | None) -> Source:
         )
     else:
         chunk = chunk_shape_of(spec.shape, budget) if budget else _natural_chunk(source, spec)
-        found = Produced(_Sliced(source), spec, chunk, f"The {type(source).__name__}")
+        found = Produced(_Sliced(source, file), spec, chunk, f"The {type(source).__name__}")
         found.frozen = frozen
         found.budget = budget = budget or max(1, prod(chunk))
     return as_chunked(found, budget)

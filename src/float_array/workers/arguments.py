@@ -22,7 +22,13 @@ from float_array.sources.foreign.exporters import is_from
 from float_array.sources.foreign.protocol import is_float_array
 from float_array.sources.keeping import snapshot, values_of_all
 from float_array.sources.source import Source, owned
-from float_array.workers.containers import MAX_DEPTH, PLAIN, items_of, replaced, snapshot_of
+from float_array.workers.containers import (
+    MAX_DEPTH,
+    PLAIN,
+    items_of,
+    replaced,
+    snapshot_of,
+)
 from float_array.workers.residents import Claim, lower_flag, raise_flag, residents
 
 _MOST_GROUPS = 8
@@ -119,26 +125,28 @@ def _retire(key: tuple[bytes, int]) -> None:
 def per_worker(build: Callable[..., T], /, *args: Any, **kwargs: Any) -> PerWorker[T]:
     """An argument for `submit` that arrives as `build(*args, **kwargs)`, called once a process.
 
-    The arguments travel as those of `submit` do, with their values of now. Threads share one
+    The arguments travel as those of `submit` do, as snapshots. Threads share one
     result, and workers let go of it once this handle is gone. A build that fails gives its error
     to the calls that waited for it, and the next call tries again. Never waits.
     """
     if not callable(build):
         raise DTypeError(f"per_worker() takes a function first, not {type(build).__name__}.")
-    return PerWorker(build, Arguments(args, kwargs))
+    return PerWorker(build, Arguments(args, kwargs, detach=True))
 
 
 class Arguments:
     """The arguments of one call, with snapshots in place of their arrays."""
 
-    def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any], detach: bool = False) -> None:
+        """With `detach`, torch tensors leave their graphs, as they must to be pickled."""
+        self._detach = detach
         self.arrays: list[Source] = []
         self.pending: list[Cell[Any]] = []  # what those wait for
         self.tracked: list[BaseFloatArray] = []  # those that have a place in a gradient's graph
         self.handles: list[tuple[PerWorker[Any], Built]] = []  # they live as long as the call
         self._ends: list[int] = []  # how many arrays had been found by the end of each argument
         self._slots: dict[int, Slot] = {}
-        self._inside: set[int] = set()
+        self._depth = 0
         self._copies: dict[Hashable, Any] = {}
         self._records = 0  # that the search is inside
         self.args = list(map(self._argument, args))
@@ -175,7 +183,7 @@ class Arguments:
                 return self._slot(value)
         if (items := items_of(value)) is not None:
             return self._hold_container(value, items)
-        return snapshot_of(value, self._copies)
+        return snapshot_of(value, self._copies, self._detach)
 
     def _built(self, handle: PerWorker[Any]) -> Built:
         inner, start = handle._held, len(self.arrays)
@@ -205,23 +213,26 @@ class Arguments:
         return slot
 
     def _hold_container(self, value: Any, items: Iterable[tuple[Any, Any]]) -> Any:
-        if id(value) in self._inside:  # it contains itself
-            return value
-        if len(self._inside) >= MAX_DEPTH:
+        key = "held", id(value), bool(self._records)
+        if key in self._copies:
+            return self._copies[key][1]
+        if self._depth >= MAX_DEPTH:
+            if self._records:  # a long chain of a user's objects
+                return value
             raise ShapeError(
                 f"An argument is nested more than {MAX_DEPTH} deep. "
                 "Put it inside an object of your own, which submit() does not search."
             )
-        self._inside.add(id(value))
-        self._records += (is_inside := not isinstance(value, list | tuple | dict))
-        found = [
-            (key, held)
-            for key, item in items
-            if type(item) not in PLAIN and (held := self._hold(item)) is not item
-        ]
-        self._records -= is_inside
-        self._inside.remove(id(value))
-        return Nest((replaced(value, [(key, None) for key, _ in found]), found)) if found else value
+        self._copies[key] = value, value  # for as long as it might contain itself
+        is_record = not isinstance(value, list | tuple | dict)
+        self._depth, self._records = self._depth + 1, self._records + is_record
+        pairs = [(at, x, self._hold(x)) for at, x in items if type(x) not in PLAIN]
+        self._depth, self._records = self._depth - 1, self._records - is_record
+        found = [(at, new) for at, x, new in pairs if new is not x or isinstance(x, BaseFloatArray)]
+        if found:
+            shell = replaced(value, [(at, None) for at, _ in found])
+            self._copies[key] = value, Nest((shell, found))
+        return self._copies[key][1]
 
 
 def _fill(held: Any, values: dict[int, NDArray], read: Read) -> Any:
@@ -237,7 +248,10 @@ def _fill(held: Any, values: dict[int, NDArray], read: Read) -> Any:
     if kind is Awaited:
         return held.value()
     if kind is Nest:
-        return replaced(held[0], [(key, _fill(item, values, read)) for key, item in held[1]])
+        if (at := -id(held)) not in values:  # once, however many ways lead to it
+            items = [(key, _fill(item, values, read)) for key, item in held[1]]
+            values[at] = replaced(held[0], items)
+        return values[at]
     return held
 
 

@@ -5,9 +5,12 @@ import copy
 import copyreg
 import ctypes
 import dataclasses
+import gc
 import sys
-from collections import deque
+from collections import UserList, deque
 from collections.abc import Hashable, Iterable, Mapping
+from contextlib import suppress
+from itertools import compress
 from types import MappingProxyType, SimpleNamespace
 from typing import Any
 
@@ -23,6 +26,10 @@ from float_array.sources.foreign.torch_tensors import place_of
 PLAIN = frozenset({int, float, str, bool, bytes, type(None)})
 MAX_DEPTH = 100
 
+_BUILT_IN = frozenset({list, tuple, dict, set, deque})
+_MANY_ITEMS = 64  # from which on it pays to ask first whether any is an array
+_PLAIN_LEVELS = 8
+
 _HEAP_TYPE = 1 << 9  # the flag of a class that is defined in Python
 
 # The libraries whose arrays and tables have a `copy()` that takes a snapshot.
@@ -34,9 +41,11 @@ def is_record(value: Any) -> bool:
     kind = type(value)
     if isinstance(value, dict | list | tuple | deque | WeightMap | MappingProxyType):
         return False
+    if _is_copyable(value):
+        return False
     # One with a finalizer may own a resource, which the end of a copy would release.
     return not hasattr(kind, "__del__") and (
-        isinstance(value, SimpleNamespace | Mapping)
+        isinstance(value, SimpleNamespace | Mapping | UserList)
         or dataclasses.is_dataclass(kind)
         or hasattr(kind, "__attrs_attrs__")
         or hasattr(kind, "__pydantic_fields__")
@@ -45,11 +54,13 @@ def is_record(value: Any) -> bool:
 
 
 def items_of(value: Any) -> Iterable[tuple[Any, Any]] | None:
-    """What a container holds, by key or by attribute. None for anything else.
+    """What a container holds, by key or by attribute. None for anything else, or for plain data.
 
     Another kind of mapping is searched by its attributes, since asking it for its items might read
     a whole file, and assigning to a copy of it might change the original.
     """
+    if type(value) in _BUILT_IN and len(value) > _MANY_ITEMS and _is_all_plain(value):
+        return None
     if isinstance(value, dict):
         return dict.items(value)
     if isinstance(value, list | tuple | deque):
@@ -58,9 +69,37 @@ def items_of(value: Any) -> Iterable[tuple[Any, Any]] | None:
         return value.items()
     if not is_record(value):
         return None
-    slots = copyreg._slotnames(type(value))  # type: ignore[attr-defined]
-    in_slots = {name: getattr(value, name) for name in slots if hasattr(value, name)}
-    return (getattr(value, "__dict__", {}) | in_slots).items()
+    found: dict[str, Any] = {}
+    for name in ("__dict__", *copyreg._slotnames(type(value))):  # type: ignore[attr-defined]
+        with suppress(AttributeError):  # not by getattr(), whose hook may need the other attributes
+            item = object.__getattribute__(value, name)
+            found.update(item if name == "__dict__" else {name: item})
+    return found.items()
+
+
+def _is_all_plain(container: Any) -> bool:
+    """Whether it holds only numbers, text and built-in containers of those."""
+    level = [container]
+    for _ in range(_PLAIN_LEVELS):
+        if not (items := gc.get_referents(*level)):
+            return True
+        if not {*map(type, items)} <= PLAIN | _BUILT_IN:
+            return False
+        level = [*compress(items, map(_BUILT_IN.__contains__, map(type, items)))]
+        level = [*dict(zip(map(id, level), level, strict=True)).values()]
+    return False
+
+
+def _plain_copy(value: Any, copies: dict[Hashable, Any], depth: int = 0) -> Any:
+    """New lists, dicts, sets and deques, with all else in them as it is."""
+    if type(value) not in _BUILT_IN or type(value) is tuple or depth >= MAX_DEPTH:
+        return value
+    if (key := ("plain", id(value))) not in copies:
+        copies[key] = value, (new := value.copy())
+        for at, item in [*(new.items() if type(new) is dict else enumerate(new))]:
+            if type(item) in _BUILT_IN and type(new) is not set:
+                new[at] = _plain_copy(item, copies, depth + 1)
+    return copies[key][1]
 
 
 def replaced(container: Any, items: list[tuple[Any, Any]]) -> Any:
@@ -83,13 +122,16 @@ def replaced(container: Any, items: list[tuple[Any, Any]]) -> Any:
     return new
 
 
-def snapshot_of(value: Any, copies: dict[Hashable, Any]) -> Any:
-    """A copy of the same type, if it is an array or a buffer that can change. Ties stay tied."""
+def snapshot_of(value: Any, copies: dict[Hashable, Any], detach: bool = False) -> Any:
+    """A copy of the same type, if it is an array or a buffer that can change. Ties stay tied.
+
+    Unless it is to `detach` a tensor, a gradient flows through the copy to the original.
+    """
     is_tensor = is_from(value, "torch", "Tensor")
     is_plain = is_tensor and _is_plain_tensor(value) and value.numel() and not value.requires_grad
     key = place_of(value) if is_plain else id(value)
     if key not in copies:
-        copies[key] = value, _cloned(value) if is_tensor else _copied(value)
+        copies[key] = value, _cloned(value, detach) if is_tensor else _copied(value, copies)
     return copies[key][1]
 
 
@@ -101,22 +143,38 @@ def _is_plain_tensor(tensor: Any) -> bool:
     )
 
 
-def _cloned(tensor: Any) -> Any:
-    """A gradient flows through the copy to the original."""
-    with sys.modules["torch"].set_grad_enabled(tensor.requires_grad):
+def _cloned(tensor: Any, detach: bool) -> Any:
+    torch = sys.modules["torch"]
+    with torch.set_grad_enabled(tensor.requires_grad and not detach):
         clone = tensor.clone()
-        return clone if type(clone) is type(tensor) else clone.as_subclass(type(tensor))
+        clone = clone if type(clone) is type(tensor) else clone.as_subclass(type(tensor))
+    if tensor.requires_grad and detach:
+        clone.requires_grad_()
+    if tensor.is_leaf and tensor.grad is not None:
+        clone.grad = tensor.grad.detach().clone()
+    return clone
 
 
-def _copied(value: Any) -> Any:
+def _is_copyable(value: Any) -> bool:
+    kind = type(value)
+    if str(kind.__module__).partition(".")[0] not in _COPYABLE or not hasattr(kind, "copy"):
+        return False
+    return any(hasattr(kind, name) for name in ("shape", "sizes", "__array_interface__"))
+
+
+def _copied(value: Any, copies: dict[Hashable, Any]) -> Any:
     if isinstance(value, BaseFloatArray):
         return value if value.frozen else value.copy()
     if isinstance(value, WeightMap):
         return value.snapshot()
     if isinstance(value, np.ndarray | memoryview) and is_immutable(value):
         return value
-    if isinstance(value, np.ndarray):
-        return value.copy(order="K")
+    if isinstance(value, np.ndarray | np.void):
+        new: Any = np.array(value) if isinstance(value, np.memmap) else value.copy(order="K")
+        if new.dtype == object:  # as of ragged rows
+            for at, item in np.ndenumerate(new):
+                new[at] = item if type(item) in PLAIN else snapshot_of(item, copies)
+        return new
     if isinstance(value, memoryview):
         view = np.array(value).data
         return view.toreadonly() if value.readonly else view
@@ -124,26 +182,34 @@ def _copied(value: Any) -> Any:
         return copy.copy(value)
     if isinstance(value, ctypes.Array):
         return type(value).from_buffer_copy(value)
-    is_sized = hasattr(type(value), "shape") or hasattr(type(value), "__array_interface__")
-    if (
-        is_sized
-        and str(type(value).__module__).partition(".")[0] in _COPYABLE
-        and hasattr(value, "copy")
-    ):
-        return value.copy()
+    if (cffi := sys.modules.get("_cffi_backend")) and isinstance(value, cffi.FFI.CData):
+        return _copied_cdata(cffi, value)
+    if _is_copyable(value):
+        return value.copy(deep=True) if is_from(value, "xarray", "Dataset") else value.copy()
     return value
 
 
-def unshared(box: list[Any], ndarrays: bool = True) -> Any:
+def _copied_cdata(cffi: Any, value: Any) -> Any:
+    """A pointer has no length, so only an array is copied."""
+    if (kind := cffi.typeof(value)).kind != "array":
+        return value
+    new = cffi.newp(kind, len(value) if kind.length is None else None)
+    cffi.memmove(new, value, cffi.sizeof(value))
+    return new
+
+
+def with_private_arrays(box: list[Any], ndarrays: bool = True) -> Any:
     """The value in `box`, with a snapshot of each array in it that something else can reach.
 
-    The caller holds it in `box` alone. Without `ndarrays`, those are left as they are.
+    The caller holds it in `box` alone, since references are counted. Without `ndarrays`, those are
+    left as they are.
     """
     kind = type(box[0])
     if kind in PLAIN or (kind is np.ndarray and (not ndarrays or is_fresh(box))):
         return box[0]
-    shared = Reachability(box, _counted_items).shared
-    return _Unsharing(shared, ndarrays).of(box[0])
+    if kind in _BUILT_IN and _is_all_plain(box[0]):
+        return box[0]
+    return _Copier(Reachability(box, _counted_items), ndarrays).visit(box[0])[0]
 
 
 def _counted_items(value: Any) -> list[Any]:
@@ -152,26 +218,43 @@ def _counted_items(value: Any) -> list[Any]:
     return [item for _, item in items or () if type(item) not in PLAIN]
 
 
-class _Unsharing:
-    def __init__(self, shared: set[int], ndarrays: bool) -> None:
-        self._shared, self._ndarrays = shared, ndarrays
+class _Copier:
+    def __init__(self, found: Reachability, ndarrays: bool) -> None:
+        self._shared, self._ndarrays = found.shared, ndarrays
+        # A module is passed on as it is, and its parameters must stay its own.
+        module = getattr(sys.modules.get("torch.nn"), "Module", ())
+        self._has_module = any(issubclass(kind, module) for kind in found.types)
         self._copies: dict[Hashable, Any] = {}
-        self._inside: set[int] = set()
+        self._visited: dict[tuple[int, bool], tuple[Any, bool]] = {}
 
-    def of(self, value: Any, is_shared: bool = False) -> Any:
+    def visit(self, value: Any, is_shared: bool = False, depth: int = 0) -> tuple[Any, bool]:
+        """The value or its copy, and whether it has an array in it."""
         is_shared = is_shared or id(value) in self._shared or isinstance(value, MappingProxyType)
         if (items := items_of(value)) is None:
-            if isinstance(value, np.ndarray) and (not self._ndarrays or _is_read_only_file(value)):
-                return value
-            is_ours = isinstance(value, BaseFloatArray | WeightMap)  # which may borrow
-            return snapshot_of(value, self._copies) if is_shared or is_ours else value
-        if id(value) in self._inside or len(self._inside) >= MAX_DEPTH:
-            return value
-        self._inside.add(id(value))
-        pairs = ((k, x, self.of(x, is_shared)) for k, x in [*items] if type(x) not in PLAIN)
-        found = [(key, new) for key, old, new in pairs if new is not old]
-        self._inside.remove(id(value))
-        return replaced(value, found) if found else value
+            return self._leaf(value, is_shared)
+        if (key := (id(value), is_shared)) in self._visited or depth >= MAX_DEPTH:
+            return self._visited.get(key, (value, False))
+        self._visited[key] = value, False  # for as long as it might contain itself
+        items = [(at, x) for at, x in items if type(x) not in PLAIN]
+        found = [(at, x, *self.visit(x, is_shared, depth + 1)) for at, x in items]
+        changed = [(at, new) for at, old, new, _ in found if new is not old]
+        has_arrays = any(has_one for *_, has_one in found)
+        if is_shared and has_arrays:  # its owner may fill it anew
+            changed += [(at, _plain_copy(x, self._copies)) for at, x, _, has in found if not has]
+        is_copied = changed or (is_shared and has_arrays)
+        self._visited[key] = replaced(value, changed) if is_copied else value, has_arrays
+        return self._visited[key]
+
+    def _leaf(self, value: Any, is_shared: bool) -> tuple[Any, bool]:
+        is_ours = isinstance(value, BaseFloatArray | WeightMap)  # which may borrow
+        if isinstance(value, np.ndarray) and (not self._ndarrays or _is_read_only_file(value)):
+            return value, True
+        if self._has_module and is_from(value, "torch.nn", "Parameter"):
+            return value, False
+        # What a table or an image was made from cannot be told, and may be a reused buffer.
+        may_change = is_shared or is_ours or _is_copyable(value)
+        new = snapshot_of(value, self._copies) if may_change else value
+        return new, is_ours or new is not value or isinstance(value, np.ndarray)
 
 
 def _is_read_only_file(values: Any) -> bool:

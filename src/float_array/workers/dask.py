@@ -20,7 +20,7 @@ from float_array.sources.keeping import values_of_all
 from float_array.sources.source import Source, owned
 from float_array.storage.segments import LARGE
 from float_array.workers.arguments import Arguments, call_with, name_of
-from float_array.workers.containers import unshared
+from float_array.workers.containers import with_private_arrays
 from float_array.workers.on_cluster import Boxed, Reference, Remote, remote_results
 from float_array.workers.placement import key_of
 from float_array.workers.recipes import Recipe
@@ -132,7 +132,7 @@ class _DaskCall:
                 [x.follow(by_key[x.key]) if isinstance(x, Reference) else x for x in given]
             )
 
-        result = unshared([call_with(self._call, read)])
+        result = with_private_arrays([call_with(self._call, read)])
         return Boxed(
             result if self._promised is None else accept(self._promised, self.__name__, result)
         )

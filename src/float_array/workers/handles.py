@@ -3,9 +3,11 @@
 Only `multiprocessing`'s own pickler is taught this. A plain pickle, which may be stored, is not.
 """
 
+import os
 import pickle
 import threading
 import weakref
+from contextlib import suppress
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
@@ -21,6 +23,7 @@ from float_array.kernels.dtypes import DType, NDArray, Shape
 from float_array.sources.source import Source, arrived
 from float_array.sources.stored import FileTensor
 from float_array.sources.views import beneath
+from float_array.storage.files import OpenFile
 from float_array.storage.mapping import Descriptor
 from float_array.storage.segments import LARGE, map_segment
 from float_array.workers.courier import courier
@@ -55,9 +58,10 @@ _message = _Message()
 
 def _reduce(array: BaseFloatArray) -> tuple[Any, ...]:
     source = arrived(array._fa_source)
-    if _lies_in_local_file(source):
-        recipe = pickle.dumps(Recipe(array))
-        return _receive_stored, (recipe, array.shape, array.dtype)
+    if (file := _local_file_of(source)) is not None:
+        # The ticket keeps the file open here until it is received, even if it is replaced.
+        ticket = courier.ticket(file.descriptor)
+        return _receive_stored, (pickle.dumps(Recipe(array)), ticket, array.shape, array.dtype)
     found = shared_place(source)
     if found is None:
         return array.__reduce_ex__(4)
@@ -66,18 +70,22 @@ def _reduce(array: BaseFloatArray) -> tuple[Any, ...]:
     return _receive_array, (enclosure, array.shape, array.dtype, place.offset, place.strides)
 
 
-def _lies_in_local_file(source: Source) -> bool:
+def _local_file_of(source: Source) -> OpenFile | None:
     root, _ = beneath(source)
-    in_file = isinstance(root, FileTensor) and not root.far
-    return in_file and source.nbytes >= LARGE and root.travels()
+    if isinstance(root, FileTensor) and source.nbytes >= LARGE and root.travels():
+        return root.file if isinstance(root.file, OpenFile) else None
+    return None
 
 
-def _receive_stored(recipe: bytes, shape: Shape, dtype: DType) -> BaseFloatArray:
+def _receive_stored(recipe: bytes, ticket: Any, shape: Shape, dtype: DType) -> BaseFloatArray:
     register()
     try:
         array: BaseFloatArray = pickle.loads(recipe).open()
     except (OSError, FormatError) as error:
         return _failed(error.with_traceback(None), shape, dtype)
+    finally:
+        with suppress(OSError):  # the sender has exited
+            os.close(ticket.detach())
     return array
 
 

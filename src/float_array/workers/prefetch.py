@@ -6,7 +6,7 @@ from collections.abc import AsyncIterable, AsyncIterator, Callable, Iterable, It
 from typing import Any, Generic, Self, TypeVar
 
 from float_array._runtime.loops import new_event, sleep, start_task
-from float_array.workers.containers import unshared
+from float_array.workers.containers import with_private_arrays
 
 T = TypeVar("T")
 
@@ -18,14 +18,14 @@ class _Queue:
         self.items, self.ahead = items, ahead
         self.ready: deque[Any] = deque()
         self.end: Exception | None = None
-        self.is_awaited = False
+        self.is_awaited = self.is_filling = False
         self._changed: Any = None
 
     def wants_more(self) -> bool:
         return self.end is None and len(self.ready) < self.ahead + self.is_awaited
 
     def add(self, box: list[Any]) -> None:
-        self.ready.append(unshared(box) if self.ahead else box[0])
+        self.ready.append(with_private_arrays(box) if self.ahead else box[0])
 
     def fill(self) -> None:
         self.is_awaited = True
@@ -80,7 +80,9 @@ class Prefetched(Generic[T]):
         if queue.end is not None or isinstance(queue.items, Iterator):
             queue.fill()
             return self._take(StopAsyncIteration)
-        self._cancel = self._cancel or start_task(queue.keep_filling, self._ended(queue))
+        if self._cancel is None:
+            queue.is_filling = True
+            self._cancel = start_task(queue.keep_filling, self._ended(queue))
         queue.is_awaited = True
         try:
             queue.notify()
@@ -95,6 +97,7 @@ class Prefetched(Generic[T]):
     def _ended(queue: _Queue) -> Callable[[], None]:
         def ended() -> None:
             queue.end = queue.end or RuntimeError("The task that prefetched was cancelled.")
+            queue.is_filling = False
             queue.notify()
 
         return ended
@@ -108,6 +111,12 @@ class Prefetched(Generic[T]):
             self._cancel = None
 
     __del__ = close
+
+    async def aclose(self) -> None:
+        """The same, and wait until the iterable is no longer running, so that it can be closed."""
+        self.close()
+        while self._queue.is_filling:
+            await self._queue.changed()
 
     def _take(self, stop: type[Exception]) -> T:
         if self._queue.ready:
@@ -126,7 +135,7 @@ def prefetch(iterable: Iterable[T] | AsyncIterable[T], ahead: int = 2) -> Prefet
     copied when it is taken. An error of the iterable is raised after the items that came before it.
 
     In `async for`, the iterable may be asynchronous too. A task then takes the items, and each is
-    given as soon as it is there.
+    given as soon as it is there. Before you close such an iterable, await the result's `aclose()`.
     """
     if operator.index(ahead) < 0:
         raise ValueError(f"ahead counts items and is at least 0, not {ahead}.")

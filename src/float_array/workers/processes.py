@@ -34,7 +34,7 @@ from float_array.storage.segments import new_descriptor
 from float_array.workers import handles
 from float_array.workers.arguments import Arguments, call_with, name_of
 from float_array.workers.attachments import attach
-from float_array.workers.containers import unshared
+from float_array.workers.containers import with_private_arrays
 from float_array.workers.placement import Place, Placer
 from float_array.workers.replies import Reply, read_reply, write_error, write_result
 from float_array.workers.residents import residents
@@ -207,7 +207,9 @@ def _serve(packed: bytes) -> Reply | None:
             return None
         name = name_of(call.fn)
         box = [call_with(call, lambda numbers: [_unpack(mapped, *arrays[n]) for n in numbers])]
-        result = unshared(box, ndarrays=False)  # a tensor's pickle would share its memory
+        result = with_private_arrays(
+            box, ndarrays=False
+        )  # a tensor's pickle would share its memory
         reply = write_result(result, lambda: _open_output(output))
     except BaseException as error:
         reply = write_error(error)

@@ -1,7 +1,7 @@
 """Run a NumPy function in the background."""
 
 from collections.abc import Callable, Mapping
-from concurrent.futures import Executor
+from concurrent.futures import Executor, ThreadPoolExecutor
 from functools import partial
 from typing import Any, Protocol, TypeVar, overload
 
@@ -15,7 +15,7 @@ from float_array.errors import DTypeError
 from float_array.sources.keeping import values_of_all
 from float_array.sources.source import Source
 from float_array.workers.arguments import Arguments, Invocation, call_with, name_of
-from float_array.workers.containers import unshared
+from float_array.workers.containers import with_private_arrays
 from float_array.workers.dask import DaskExecutor, DaskJob
 from float_array.workers.results import accept, pending_results, promised_by
 
@@ -111,7 +111,9 @@ def submit(
         raise DTypeError(f"submit() takes a function first, not {type(fn).__name__}.")
     promised = None if returns is None else promised_by(returns)
     check = None if promised is None else partial(accept, promised, name_of(fn))
-    held = Arguments(args, kwargs)
+    held = Arguments(
+        args, kwargs, not (executor is None or isinstance(executor, ThreadPoolExecutor))
+    )
     inputs = join(held.pending) if held.pending else None
     cell: Cell[Any]
     call = (held.of(fn), held.arrays, check)
@@ -138,7 +140,7 @@ def run(call: Invocation, arrays: list[Source], check: Check | None) -> Any:
     if recordings:
         call = call._replace(fn=partial(timed, name_of(call.fn), "submit", call.fn))
     box = [call_with(call, lambda numbers: values_of_all([arrays[n] for n in numbers]))]
-    result = unshared(box)
+    result = with_private_arrays(box)
     return result if check is None else check(result)
 
 

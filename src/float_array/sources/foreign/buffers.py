@@ -44,7 +44,8 @@ def borrow(source: Any, shape: Any, dtype: DType | None) -> tuple[NDArray, bool]
         address, element = address_and_dtype(source)
         if not address:
             raise ShapeError("A ctypes pointer must not be NULL.")
-        element = _ctypes_dtype(source) or dtype or element
+        if dtype is not None and _ctypes_dtype(source) in (None, np.uint8):  # which points to bytes
+            element = dtype
         values = Memory(address, source, False).array((prod(as_shape(shape)),), element)
         raw = immutable = False
     elif (arrow := sys.modules.get("pyarrow")) and isinstance(source, arrow.Buffer):

@@ -4,6 +4,7 @@ import gc
 import sys
 from collections import Counter
 from collections.abc import Callable, Iterable
+from mmap import mmap
 from sys import getrefcount
 from typing import Any
 
@@ -11,7 +12,7 @@ import numpy as np
 
 from float_array._runtime.lifetime import HAS_GIL
 from float_array.kernels.dtypes import NDArray
-from float_array.kernels.memory import Memory, copy_of
+from float_array.kernels.memory import Memory
 
 # Without the GIL a count is the sum of two fields, read in turn, and misses a reference that passes
 # from one thread to another meanwhile. Everything counts as reachable there.
@@ -31,15 +32,12 @@ def is_fresh(box: list[Any], known: int = 0) -> bool:
     return id(box[0]) not in Reachability(box, lambda _: (), known).shared
 
 
-def private(box: list[NDArray], known: int = 0) -> NDArray:
-    """The ndarray in `box`, or a copy if something else could write to it."""
-    return box[0] if is_immutable(box[0]) or is_fresh(box, known) else copy_of(box[0])
-
-
 def is_only_view(view: NDArray) -> bool:
     """Whether only this view leads to its memory, as after `arange(6).reshape(2, 3)`."""
     box = [view.base]
-    return box[0] is not None and id(box[0]) not in Reachability(box, lambda _: (), 1, True).shared
+    if box[0] is None or isinstance(box[0], mmap | np.memmap):
+        return False
+    return id(box[0]) not in Reachability(box, lambda _: (), known=1, is_owner=True).shared
 
 
 def is_immutable(owner: Any) -> bool:
@@ -53,7 +51,8 @@ def is_immutable(owner: Any) -> bool:
 class Reachability:
     """Finds the objects in a tree that can also be reached from outside it.
 
-    An array counts as `shared` if its memory is. The caller holds the tree in `box` alone.
+    An array counts as `shared` if its memory is. The caller holds the tree in the list `box`, and
+    by `known` more references. With `is_owner`, the root is the owner of some array's memory.
     """
 
     def __init__(
@@ -81,7 +80,12 @@ class Reachability:
             owner = key
             while owner in self._owners:
                 owner = self._owners[owner]
-            self.shared |= {key} if owner in self.shared else set()
+            # Only a memmap says that it is a file, which others may write to.
+            hides_file = isinstance(self._objects[owner], mmap) and not isinstance(
+                self._objects[key], np.memmap
+            )
+            self.shared |= {key} if owner in self.shared or hides_file else set()
+        self.types = {*map(type, self._objects.values())}
         self._objects.clear()
 
     def _walk(self, items_of: Callable[[Any], Iterable[Any]], owners: set[int]) -> set[int]:
@@ -90,6 +94,8 @@ class Reachability:
         while todo:
             key = id(each := todo.pop())
             items = [*items_of(each)]
+            if isinstance(each, np.memmap) and vars(each).get("_mmap") is not None:
+                items.append(vars(each)["_mmap"])
             self._items[key] = [*map(id, items)]
             if (owner := _owner_of(each)) is not None:
                 self._owners[key] = id(owner)
@@ -118,7 +124,7 @@ def _is_alone_with_its_memory(value: Any, is_owner: bool) -> bool:
     if isinstance(value, np.ndarray):
         return bool(value.flags.owndata)
     if torch is None or not isinstance(value, torch.Tensor):
-        return not is_owner or type(value) is bytearray
+        return not is_owner or type(value) in (bytearray, mmap)
     if type(value) is not torch.Tensor or value.layout is not torch.strided:
         return False
     storage, usual = value.untyped_storage(), torch.empty(0)
