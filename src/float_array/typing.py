@@ -1,6 +1,7 @@
 """The types that public signatures name, for annotations. Our functions make their values."""
 
 from float_array._runtime.futures import CellFuture
+from float_array.arrays.description import Description
 from float_array.arrays.promise import Writer
 from float_array.channel.following import Following
 from float_array.kernels.differences import Difference
@@ -14,6 +15,7 @@ from float_array.workers.submit import Shaped
 __all__ = [
     "CellFuture",
     "DType",
+    "Description",
     "Difference",
     "Following",
     "NDArray",

@@ -177,7 +177,7 @@ def test_gpt2_with_every_matrix_transposed_reaches_a_bucket_intact(server, bucke
     fa.save(fa.load(folder).map(lambda _, x: x.T), bucket, max_shard_size="200MB")
     with safetensors.safe_open(folder / "model.safetensors", "np") as original:
         left = set(original.keys())
-        for shard in names(bucket)[:-1]:
+        for shard in (name for name in names(bucket) if name.endswith(".safetensors")):
             stored = safetensors.numpy.load(server.ask("GET", f"/{bucket[5:]}/{shard}"))
             same_weights(stored, {name: original.get_tensor(name).T for name in stored})
             left -= stored.keys()
