@@ -135,3 +135,21 @@ def test_the_special_tokens_and_generation_config_are_the_adapters(run, by_comma
     assert fold("changed") == {"eos_token_id": [7, 0, 3], "pad_token_id": 1, "top_k": 1}
     Path("x/generation_config.json").write_text('{"eos_token_id": 7, "pad_token_id": 1}')
     assert fold("own") == {"eos_token_id": 7, "pad_token_id": 1}
+
+
+def test_a_users_own_tokenizer_is_not_replaced_by_the_adapters(run):
+    fa.save({"q.weight": VALUES}, "a")
+    by_hand({"q.weight": CODES}, folder=Path("x"))
+    for folder, tokens in [("x", "a\nb"), ("mine", "a\nb\nc"), ("older", "a")]:
+        Path(folder).mkdir(exist_ok=True)
+        Path(folder, "vocab.txt").write_text(tokens)
+        Path(folder, "tokenizer_config.json").write_text("{}")
+    merged = fa.apply_lora(fa.load("a"), "x")
+    for source, expected in [("a", "x"), ("mine", "mine"), ("older", "x")]:
+        fa.save(merged, f"from-{source}", side_files_from=source)
+        assert (
+            Path(f"from-{source}/vocab.txt").read_text() == Path(expected, "vocab.txt").read_text()
+        )
+    with pytest.warns(UserWarning, match="tokenizer in .*older was kept"):
+        fa.save(merged, "older")
+    assert Path("older/vocab.txt").read_text() == "a"

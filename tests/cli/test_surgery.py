@@ -220,6 +220,7 @@ ENCODER = WIDER | {"hidden_dim": 24}
         ("GPT2Model", WIDER | {"pad_token_id": 0}, "SEQ_CLS", "c_attn"),
         ("BertForPreTraining", ENCODER, "SEQ_CLS", "query"),
         ("BertForPreTraining", ENCODER, "TOKEN_CLS", "query"),
+        ("BertForMaskedLM", ENCODER, "SEQ_CLS", "query"),
         ("RobertaModel", ENCODER, "SEQ_CLS", "query"),
         ("DistilBertForMaskedLM", ENCODER, "SEQ_CLS", "q_lin"),
         ("ViTForImageClassification", PICTURES | {"num_labels": 7}, None, "q_proj"),
@@ -232,13 +233,16 @@ def test_a_classifier_gets_the_head_that_its_base_lacks(name, options, task, mod
     build(name, **options)
     auto = getattr(transformers, TASKS[task])
     model = auto.from_pretrained("base", num_labels=3, ignore_mismatched_sizes=True)
-    saved = None if task else ["classifier"]
+    saved = {"ViTForImageClassification": ["classifier"], "BertForMaskedLM": ["pooler"]}.get(name)
     options = {"target_modules": [module], "init_lora_weights": False, "modules_to_save": saved}
     model = peft.get_peft_model(model, peft.LoraConfig(task_type=task, **options))
     model.save_pretrained("adapter")
     assert run("convert base out --lora adapter").status == 0
     np.testing.assert_allclose(logits(loaded("out")), logits(model), atol=1e-4)
     assert type(loaded("out", TASKS[task])) is type(loaded("out"))
+    fa.save(dict(fa.load("out")), "by-dict", side_files_from="base")
+    if "LM" in name or task is None:
+        np.testing.assert_allclose(logits(loaded("by-dict", TASKS[task])), logits(model), atol=1e-4)
 
 
 def test_a_trainers_checkpoint_with_a_new_stop_token_generates_as_it_was_trained_to(run):

@@ -1,5 +1,8 @@
 import json
 import os
+import threading
+from functools import partial
+from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import numpy as np
@@ -183,3 +186,21 @@ def test_a_runs_leftovers_stay_behind(run):
         Path("a", name).write_text("{}")
     assert "trainer_state.json" in run("convert a out").err
     assert sorted(os.listdir("out")) == ["config.json", "model.safetensors", "vocab.txt"]
+
+
+def test_the_config_beside_a_single_file_is_changed_only_with_force(run):
+    assert run("convert a a/x.safetensors --set-config k=1").is_error("config.json", "--force")
+
+
+def test_a_source_on_a_stock_web_server_brings_its_side_files(run):
+    handler = partial(SimpleHTTPRequestHandler, directory=os.getcwd())
+    with ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,)).start()
+        try:
+            for out, path in [("one", "a/"), ("two", "a")]:
+                assert (
+                    run(f"convert http://127.0.0.1:{server.server_port}/{path} {out}").status == 0
+                )
+                assert sorted(os.listdir(out)) == sorted(os.listdir("a"))
+        finally:
+            server.shutdown()

@@ -147,8 +147,8 @@ def test_a_config_at_the_destination_stays_unless_it_is_of_the_model_that_is_rep
     assert read("prepared") == {"model_type": "port", "vocab_size": 10} | UNTIED
     with pytest.warns(UserWarning, match="was kept.*model_type"):
         fa.save(fa.load("a"), "prepared")
-    fa.save(model("wider", width=6), "prepared")
-    assert read("prepared") == read("wider")
+    fa.save(model("more", tensors={"norm": np.ones(1, "f4")}, model_type="qwen3"), "prepared")
+    assert read("prepared") == read("more")
 
 
 def test_another_programs_config_is_left_alone():
@@ -174,6 +174,14 @@ def test_the_entries_for_each_layer_follow_the_layers():
     for _ in range(2):
         fa.save(swapped, "swapped", side_files_from="a")
         assert read("swapped")["layer_types"] == [*"bacd"]
+    fa.save(
+        dict(weights) | {up(0): weights[up(1)], up(1): weights[up(0)]}, "d", side_files_from="a"
+    )
+    assert read("d")["layer_types"] == [*"bacd"]
+    first = weights.select(EMBED, HEAD, up("{0,1}"))
+    first.config["num_hidden_layers"] = 2
+    fa.save(first, "counted")
+    assert read("counted")["layer_types"] == [*"ab"]
     with pytest.warns(UserWarning, match="taken to be the first"):
         copies = {name: x.data().copy() for name, x in without(weights, 1).items()}
         fa.save(copies, "guessed", side_files_from="a")
@@ -183,10 +191,11 @@ def test_the_entries_for_each_layer_follow_the_layers():
 
 def test_layers_with_gaps_are_refused_as_a_model_and_saved_as_a_part():
     part = model().select(EMBED, HEAD, up(0), up(2))
-    with pytest.raises(fa.ShapeError, match=r"layers \{0,2\}.*Rename"):
+    with pytest.raises(fa.ShapeError, match=r"layers \{0,2\}.*Renumber"):
         fa.save(part, "out", side_files_from="a")
     assert not Path("out").exists()
-    fa.save(part, "out")
+    with pytest.warns(UserWarning, match="No config.json"):
+        fa.save(part, "out")
     assert list(fa.load("out")) == sorted(part) and fa.load("out").config is None
     fa.save(part, "stage", side_files_from="a", config={"num_hidden_layers": 3})
     assert read("stage") == read("a")
@@ -291,3 +300,43 @@ def test_an_error_names_each_model_by_its_path_and_folds_its_layers():
     lines = str(raised.value).splitlines()
     assert "Against deep" in lines[0] and f'wide lacks "{up("{20..39}")}"' in lines[1]
     assert len(lines) == 5 and f'"{up("{0..19}")}" has shape (6, 6) in wide' in lines[-1]
+
+
+def test_the_modules_that_are_not_quantized_follow_their_layers_and_their_weights():
+    tensors = {up(i): CODES for i in (0, 2, 3)}
+    tensors |= {f"{name}_scale": np.float32(0.5) for name in tensors}
+    settings = {"quant_method": "compressed-tensors", "format": "float-quantized"}
+    settings["ignore"] = ["lm_head", up(1).removesuffix(".weight")]
+    weights = model(layers=4, tensors=tensors, quantization_config=settings)
+    later = weights.select(EMBED, HEAD, up("{1..3}")).rename({up(i + 1): up(i) for i in range(3)})
+    fa.save(later, "moved")
+    assert read("moved")["quantization_config"]["ignore"] == ["lm_head", up(0)[:-7]]
+    fa.save(weights.rename({up(2): up(1), up(1): up(2)}), "swapped")
+    assert read("swapped")["quantization_config"]["ignore"] == ["lm_head", up(2)[:-7]]
+    fa.save(weights | fa.dequantize(weights.select(up(2))), "mixed")
+    assert f"{up(2)}_scale" not in fa.load("mixed")
+    assert read("mixed")["quantization_config"]["ignore"] == [*settings["ignore"], up(2)[:-7]]
+
+
+def test_a_save_changes_no_file_that_is_not_of_its_model():
+    Path("other").mkdir()
+    Path("other/quant_config.json").write_text("{}")
+    fa.save({"w": np.ones(1)}, "other")
+    assert Path("other/quant_config.json").exists()
+    first, before = model().select(up(0)), read("a")
+    fa.save(first, "a/first.safetensors", config={"scaling.factor": 2})
+    assert read("a") == before | {"scaling": {"factor": 2}}
+
+
+def test_a_shrunk_vocabulary_loses_its_padding_token_and_mistrals_config_follows():
+    weights = dict(model(pad_token_id=9))
+    Path("a/params.json").write_text('{"n_layers": 3, "vocab_size": 10}')
+    small = without(weights, 2) | {name: weights[name][:5] for name in (EMBED, HEAD)}
+    fa.save(small, "out", side_files_from="a")
+    assert "pad_token_id" not in read("out")
+    assert read("out", "params.json") == {"n_layers": 2, "vocab_size": 5}
+
+
+def test_masks_do_not_make_a_release_narrow():
+    half = fa.cast(model(tensors={"mask": np.ones((99, 99), bool)}), "bfloat16")
+    assert half[EMBED].dtype.name == "bfloat16"

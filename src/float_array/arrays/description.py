@@ -75,6 +75,7 @@ class Provenance(NamedTuple):
     """The files behind a loaded map. It stays with derived maps, but only in this process."""
 
     label: str | None = None  # the path that was loaded, for messages
+    folder: str | None = None  # that its checkpoint is in, as its store spells it
     replaced: Callable[[], bool] | None = None  # whether the checkpoint has changed since
     unverified: tuple[Callable[[], Damage | None], ...] = ()  # each tests a checksum of a file
     rank_state: str | None = None  # the file beside it that has what differed by rank

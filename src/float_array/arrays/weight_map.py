@@ -26,7 +26,7 @@ from float_array.arrays.name_patterns import matcher
 from float_array.arrays.named import all_of, check_alike, map_distinct
 from float_array.arrays.nested import Keys, dotted
 from float_array.arrays.renaming import renamed_entries
-from float_array.arrays.scales import scales_by_codes, scales_following
+from float_array.arrays.scales import holds_codes, scales_by_codes, scales_following
 from float_array.arrays.structure import (
     TREE_KEY,
     build_tree,
@@ -122,6 +122,10 @@ class WeightMap(MutableMapping[str, BaseFloatArray]):
     def __ior__(self, other: Mapping[str, Any]) -> Self:
         """The arrays and metadata of `other` win. A config or a tree of this map's stays."""
         added = WeightMap(other)
+        for codes, scales in scales_by_codes(self).items():  # they go when plain weights come
+            if codes in added and holds_codes(self[codes]) and not holds_codes(added[codes]):
+                for name in scales:
+                    self._arrays.pop(name, None)
         self._arrays.update(added._arrays)
         tree = {TREE_KEY: self.metadata[TREE_KEY]} if TREE_KEY in self.metadata else {}
         self.metadata.update(added.metadata | tree)

@@ -112,7 +112,8 @@ def _load(given: Location, mmap: bool | None, as_base: bool) -> WeightMap:
     elif folders.library_name(os.path.basename(found.path)):
         config = _notes(found.sibling(folders.CONFIG))
     label = printable(without_secrets(given.path))
-    weights._provenance = weights._provenance._replace(label=label, replaced=replaced)
+    home = found.store.real(os.path.dirname(found.path))
+    weights._provenance = weights._provenance._replace(label=label, folder=home, replaced=replaced)
     name, options = os.path.basename(found.path), None
     if folders.library_name(name) == folders.ADAPTER_FILE or name.endswith(".delta"):
         options = _notes(found.sibling(folders.ADAPTER_CONFIG))

@@ -15,7 +15,13 @@ from float_array.checkpoints.load import load_from
 from float_array.checkpoints.side_files import Folder, SideFiles
 from float_array.errors import DTypeError, FloatArrayError, FormatError
 from float_array.hf import tokenizer
-from float_array.hf.agreement import corrected, is_plain, stacks_with_gaps, with_true_quantization
+from float_array.hf.agreement import (
+    corrected,
+    gaps_described,
+    is_plain,
+    stacks_with_gaps,
+    with_true_quantization,
+)
 from float_array.hf.config import Config, differing_keys, with_changes, with_entries
 from float_array.hf.quantization import (
     MISTRAL_CONFIG,
@@ -23,6 +29,9 @@ from float_array.hf.quantization import (
     settings_in,
     without_settings,
 )
+from float_array.hf.tokenizer import TOKENIZER_FILE
+from float_array.hf.vocabulary import TOKEN_EMBEDDING
+from float_array.sources.stored import FileTensor
 from float_array.storage.store import Location
 
 
@@ -50,20 +59,20 @@ def agreeing_files(
     can_read: bool = True,
 ) -> SideFiles:
     """`files`, changed to agree with the weights. `entries` are the user's for the config."""
-    plan = _Plan(destination, files)
+    folder = _PlannedFolder(destination, files)
     if destination.name == folders.ADAPTER_FILE:
         own = weights.description.adapter_config
-        if plan.is_model and isinstance(own, dict) and not plan.has(folders.ADAPTER_CONFIG):
-            plan.write(folders.ADAPTER_CONFIG, own)
+        if folder.is_model and isinstance(own, dict) and not folder.has(folders.ADAPTER_CONFIG):
+            folder.write(folders.ADAPTER_CONFIG, own)
         if entries:
-            plan.write(folders.CONFIG, with_entries(plan.json(folders.CONFIG) or {}, entries))
-    elif plan.is_model or files or entries:
-        _write_trained_files(plan, weights)
-        _write_config(plan, weights, entries, can_read)
-    return plan.files
+            folder.write(folders.CONFIG, with_entries(folder.json(folders.CONFIG) or {}, entries))
+    elif folder.is_model or files or entries:
+        _write_trained_files(folder, weights)
+        _write_config(folder, weights, entries, can_read)
+    return folder.files
 
 
-class _Plan:
+class _PlannedFolder:
     """A folder as it will be after the save."""
 
     def __init__(self, destination: Destination, files: SideFiles) -> None:
@@ -76,6 +85,18 @@ class _Plan:
 
     def brings(self, name: str) -> bool:
         return self.path(name) in self.files
+
+    def source_of(self, name: str) -> str | None:
+        """The folder that a file is copied from, or is in already."""
+        place = self.files.get(self.path(name), self.place.child(name))
+        return (
+            place.store.real(os.path.dirname(place.path)) if isinstance(place, Location) else None
+        )
+
+    @property
+    def had_model(self) -> bool:
+        there = self._there.files if self._there else []
+        return folders.CONFIG in there and any(map(folders.library_name, there))
 
     def has(self, name: str) -> bool:
         return name in self.names()
@@ -112,96 +133,144 @@ class _Plan:
             self.files[self.path(name)] = None
 
 
-def _write_trained_files(plan: _Plan, weights: WeightMap) -> None:
+def _write_trained_files(folder: _PlannedFolder, weights: WeightMap) -> None:
     """An adapter's tokenizer, in place of its base's, and a generation config to match."""
     if not (trained := weights.description.trained_files):
         return
-    has_vocabulary = any(map(tokenizer.VOCABULARY_FILE.fullmatch, trained))
-    for name in plan.names() if has_vocabulary else ():
-        # A processor's template is no part of a tokenizer.
-        if tokenizer.TOKENIZER_FILE.fullmatch(name) and name != "chat_template.json":
-            plan.remove(name)
-    plan.files |= {plan.path(name): content for name, content in trained.items()}
-    tokens = tokenizer.special_tokens(plan.read)
-    old = plan.json(tokenizer.GENERATION_CONFIG)
-    base = plan.json(folders.CONFIG) or weights.description.loaded_config
-    if old is None and isinstance(base, dict) and "eos_token_id" in tokens:
-        implied = tokenizer.implied_generation_config(base)
-        stop = {"eos_token_id": tokens["eos_token_id"]}
-        changes = tokenizer.with_special_tokens(implied, stop, generation=True) != implied
-        old = implied if changes and "eos_token_id" in implied else None
-    if isinstance(old, dict):
-        new = tokenizer.with_special_tokens(old, tokens, generation=True)
-        plan.write(tokenizer.GENERATION_CONFIG, new)
-    if weights.description.config is None and isinstance(base, dict):
-        plan.write(folders.CONFIG, tokenizer.with_special_tokens(base, tokens, generation=False))
+    # A processor's template is no part of a tokenizer.
+    old = [x for x in folder.names() if TOKENIZER_FILE.fullmatch(x) and x != "chat_template.json"]
+    if not old or _is_tokenizer_replaced(folder, weights, old):
+        for name in old if any(map(tokenizer.VOCABULARY_FILE.fullmatch, trained)) else ():
+            if folder.brings(name) or folder.source_of(name) == weights._provenance.folder:
+                folder.remove(name)
+        folder.files |= {folder.path(name): content for name, content in trained.items()}
+    tokens = tokenizer.special_tokens(folder.read)
+    generation = folder.json(tokenizer.GENERATION_CONFIG)
+    base = folder.json(folders.CONFIG) or weights.description.loaded_config
+    if generation is None and isinstance(base, dict):
+        generation = tokenizer.generation_config_for(base, tokens)
+    if isinstance(generation, dict):
+        generation = tokenizer.with_special_tokens(generation, tokens, generation=True)
+        folder.write(tokenizer.GENERATION_CONFIG, generation)
+    if weights.description.config is None and isinstance(base, dict):  # or the fold has done this
+        folder.write(folders.CONFIG, tokenizer.with_special_tokens(base, tokens, generation=False))
 
 
-def _write_config(plan: _Plan, weights: WeightMap, entries: Config, can_read: bool) -> None:
+def _is_tokenizer_replaced(folder: _PlannedFolder, weights: WeightMap, names: list[str]) -> bool:
+    """The base's own is. So is a copy that lacks trained tokens, but never a user's own files."""
+    copied, base = [name for name in names if folder.brings(name)], weights._provenance.folder
+    if folder.source_of((copied or names)[0]) == base or (copied and base is None):
+        return True
+    if tokenizer.has_tokens_of(folder.read, weights.description.trained_files.get):
+        return False
+    if not copied:
+        warn(
+            f"The tokenizer in {printable(folder.place.path)} was kept, though its tokens are not "
+            "those that the adapter was trained with. To replace it, pass the base as "
+            "side_files_from=, or remove it."
+        )
+    return bool(copied)
+
+
+def _write_config(
+    folder: _PlannedFolder, weights: WeightMap, entries: Config, can_read: bool
+) -> None:
     known = weights.description
-    own, loaded = (x if isinstance(x, dict) else None for x in (known.config, known.loaded_config))
-    is_asked_for = bool(plan.brings(folders.CONFIG) or entries or (own and own != loaded))
+    is_changed = isinstance(known.config, dict) and known.config != known.loaded_config
+    is_asked_for = bool(folder.brings(folders.CONFIG) or entries or is_changed)
     try:
-        found = plan.json(folders.CONFIG, anywhere=bool(entries or (own and plan.is_model)))
+        is_needed = bool(entries or (known.config and folder.is_model))
+        found = folder.json(folders.CONFIG, anywhere=is_needed)
     except (FormatError, PermissionError):
         if is_asked_for:
             raise
         return
-    if found is None:
-        # No config describes a part of a model.
-        is_whole = own is not None and plan.is_model and not stacks_with_gaps(own, weights)
-        config = (own or {}) if entries or is_whole else None
-    elif not isinstance(found, dict):  # it is some other program's
-        config = {} if entries else None
-    elif own is None:
-        config = found
-    elif loaded is None or _is_of_another_model(plan, weights, found, own, loaded):
-        config = own
-    else:
-        config = with_changes(found, loaded, own)
-    if config is not None:
-        config = with_true_quantization(config, weights, entries)
-        if is_asked_for or found is None or "model_type" in config:
-            config = corrected(config, weights, entries, can_read)
-        plan.write(folders.CONFIG, config := with_entries(config, entries))
-    _remove_quantization_notes(plan, weights, config or {})
-
-
-def _remove_quantization_notes(plan: _Plan, weights: WeightMap, config: Config) -> None:
-    """From a folder whose weights are plain. vLLM reads these where the config says nothing."""
-    notes = [name for name in plan.names() if QUANTIZATION_FILES.fullmatch(name)]
-    if not (notes or plan.has(MISTRAL_CONFIG)) or settings_in(config) or not is_plain({}, weights):
+    if isinstance(found, dict) and not (folder.is_model or folder.brings(folders.CONFIG)):
+        folder.write(folders.CONFIG, with_entries(found, entries))  # it describes another file
         return
-    for name in notes:
-        # Other programs have recipes too.
-        if name.endswith(".json") or b"Modifier" in (plan.read(name) or b""):
-            plan.remove(name)
-    # One that is there already describes consolidated.safetensors, which may be staying.
-    is_ours = plan.brings(MISTRAL_CONFIG) or plan.name.startswith("consolidated")
-    with suppress(FormatError):
-        if is_ours and isinstance(params := plan.json(MISTRAL_CONFIG), dict):
-            plan.write(MISTRAL_CONFIG, without_settings(params))
+    config = _chosen_config(folder, weights, found, bool(entries))
+    if config is not None:
+        if known.loaded_config is None and _comes_with_tensors(folder, weights):
+            weights = weights.copy()
+            weights.description = known._replace(loaded_config=found)
+        config = with_true_quantization(config, weights, entries)
+        if is_asked_for or found is None or "model_type" in config:  # or it is another program's
+            config = corrected(config, weights, entries, can_read)
+        folder.write(folders.CONFIG, config := with_entries(config, entries))
+    _correct_other_configs(folder, weights, config or {})
+
+
+def _chosen_config(
+    folder: _PlannedFolder, weights: WeightMap, found: Any, has_entries: bool
+) -> Config | None:
+    """The config to correct and write: the one that is `found` in the folder, or the map's own."""
+    known = weights.description
+    own, loaded = (x if isinstance(x, dict) else None for x in (known.config, known.loaded_config))
+    if isinstance(found, dict) and own is not None:
+        if loaded is None:  # the user has set it
+            return own
+        changed = with_changes(found, loaded, own)
+        return own if _is_of_another_model(folder, weights, changed, own) else changed
+    if isinstance(found, dict):
+        return found
+    if has_entries:
+        return own or {}
+    if own is None or found is not None or not folder.is_model:
+        return None
+    if stacks := stacks_with_gaps(own, weights):
+        if any(map(TOKEN_EMBEDDING.search, weights)):  # so it seems to be meant as a whole model
+            warn(f"No config.json was saved. {gaps_described(stacks[0])}")
+        return None
+    return own
 
 
 def _is_of_another_model(
-    plan: _Plan, weights: WeightMap, found: Config, own: Config, loaded: Config
+    folder: _PlannedFolder, weights: WeightMap, found: Config, own: Config
 ) -> bool:
-    """Whether the config in the folder describes weights of other shapes, which are being replaced.
+    """Whether the config at the destination describes other tensors, which this save replaces.
 
-    Otherwise the user has put it there for these, and it stays.
+    Otherwise the user may have put it there for these, so it stays.
     """
-    keys = differing_keys(with_changes(found, loaded, own), own)
-    if plan.brings(folders.CONFIG) or not keys:
+    keys = differing_keys(found, own)
+    is_port = "model_type" in keys and weights.description.former_names
+    if folder.brings(folders.CONFIG) or not keys or is_port:
         return False
     try:
-        old = load_from(plan.place, mmap=False)
+        old = load_from(folder.place, mmap=False)
     except (OSError, FloatArrayError):
         return False
-    alike = sum(name in old and old[name].shape == x.shape for name, x in weights.items())
-    if 2 * alike < len(weights) and not weights.description.former_names:
+    if {n: x.shape for n, x in old.items()} != {n: x.shape for n, x in weights.items()}:
         return True
     warn(
-        f"{printable(os.path.join(plan.place.path, folders.CONFIG))} was kept, though the config "
-        f"of these weights differs in {listed(keys, 5)}. To replace it, pass side_files_from=."
+        f"{printable(folder.path(folders.CONFIG))} was kept, though the config of these weights "
+        f"differs in {listed(keys, 5)}. To replace it, pass side_files_from= or config=."
     )
     return False
+
+
+def _comes_with_tensors(folder: _PlannedFolder, weights: WeightMap) -> bool:
+    """Whether the config is copied from the folder that the tensors of a plain dict lie in."""
+    sources = (array._fa_source for array in weights.values())
+    paths = {source.file.path for source in sources if isinstance(source, FileTensor)}
+    homes = {os.path.realpath(os.path.dirname(path)) for path in paths}
+    return folder.brings(folders.CONFIG) and folder.source_of(folders.CONFIG) in homes
+
+
+def _correct_other_configs(folder: _PlannedFolder, weights: WeightMap, config: Config) -> None:
+    """Mistral's own, and the files of quantization that vLLM reads if config.json has none."""
+    names = [name for name in folder.names() if QUANTIZATION_FILES.fullmatch(name)]
+    names = [name for name in names if folder.brings(name) or folder.had_model]
+    # One that is there already describes consolidated.safetensors, which may be staying.
+    has_params = folder.brings(MISTRAL_CONFIG) or folder.name.startswith("consolidated")
+    if not (names or has_params):
+        return
+    is_unquantized = not settings_in(config) and is_plain({}, weights)
+    for name in names if is_unquantized else ():
+        # Other programs have recipes too.
+        if name.endswith(".json") or b"Modifier" in (folder.read(name) or b""):
+            folder.remove(name)
+    with suppress(FormatError):
+        if has_params and isinstance(params := folder.json(MISTRAL_CONFIG), dict):
+            if "n_layers" in params and not stacks_with_gaps(params, weights):
+                params = corrected(params, weights, (), can_read=False)
+            folder.write(MISTRAL_CONFIG, without_settings(params) if is_unquantized else params)

@@ -54,6 +54,11 @@ def _is_file_name(place: Location) -> bool:
     return is_weights(folders.single_name(place.path)) and not place.store.seems_folder(place.path)
 
 
+def _may_be_folder(place: Location) -> bool:
+    """A web server answers for a folder with nothing, or with a page."""
+    return not place.exists() or place.open().head(256).lstrip().lower().startswith((b"<!", b"<h"))
+
+
 def _is_entry(name: str) -> bool:
     with suppress(FormatError):
         return name == folders.PIPELINE or folders.choose_entry([name], "") is not None
@@ -105,7 +110,7 @@ class Folder:
         if _is_file_name(place):
             return None  # known with no network
         names = (store := store.glance(path)).names(path)
-        if names is None and probe and not store.can_list and not Location(store, path).exists():
+        if names is None and probe and not store.can_list and _may_be_folder(Location(store, path)):
             paths = [os.path.join(path, name) for name in _USUAL_FILES]
             versions = store.each(store.version, paths)
             names = [name for name, x in zip(_USUAL_FILES, versions, strict=True) if x] or None

@@ -222,8 +222,9 @@ class Output:
                     f"--set-config takes one part of a pipeline, as {quoted(parts[0].at)}."
                 )
             side_files = sheltered(first.side_files, *others)
-            # A config that is there already is only corrected.
-            self._check_free([], *[x for x in side_files if os.path.basename(x) != CONFIG])
+            # A config that is waiting in a model folder is only corrected.
+            spared = CONFIG if self.is_model_folder else None
+            self._check_free([], *[x for x in side_files if os.path.basename(x) != spared])
             sheltered(first.run, *others)
         folder = self._destination.folder
         if gone := [

@@ -16,13 +16,12 @@ from float_array.hf import layers
 from float_array.hf.config import (
     TIED,
     Config,
-    differing_keys,
     text_setting,
     tie_in,
     with_config,
     with_text_setting,
 )
-from float_array.hf.heads import with_labels
+from float_array.hf.heads import TASK_HEAD, with_labels
 from float_array.hf.precision import retyped, values_by_dtype
 from float_array.hf.quantization import CONFIG_KEYS, quantized, settings_in, without_settings
 from float_array.hf.vocabulary import HAS_HEAD, HEAD, TOKEN_EMBEDDING, vocabulary_of
@@ -82,6 +81,30 @@ def with_true_quantization(config: Config, weights: WeightMap, given: Collection
     return config
 
 
+def _with_plain_modules(config: Config, weights: WeightMap) -> Config:
+    """The modules that were loaded with scales, and are plain now, are listed as not quantized."""
+    settings = config.get(CONFIG_KEYS[0])
+    if not isinstance(settings, dict) or settings.get("quant_method") not in _ALWAYS_SCALED:
+        return config
+
+    def has_scales(name: str, among: Collection[str]) -> bool:
+        return f"{name}_scale" in among or f"{name}_scale_inv" in among
+
+    former, loaded = weights.description.former_names, weights._provenance.shapes
+    plain = [
+        name.removesuffix(".weight")
+        for name, array in weights.items()
+        if has_scales(former.get(name, name), loaded)
+        and not (has_scales(name, weights) or holds_codes(array))
+    ]
+    key = "modules_to_not_convert" if "fp8" in settings["quant_method"] else "ignore"
+    old = settings.get(key)
+    if old is None:  # then transformers leaves out the head, and compressed-tensors nothing
+        old = [] if key == "ignore" else ["lm_head"]
+    entries = {key: [*dict.fromkeys([*old, *plain])]} if plain else {}
+    return config | {CONFIG_KEYS[0]: settings | entries}
+
+
 def corrected(config: Config, weights: WeightMap, given: Collection[str], can_read: bool) -> Config:
     """`config`, with what the tensors decide: their sizes, their ties and their dtype.
 
@@ -89,12 +112,13 @@ def corrected(config: Config, weights: WeightMap, given: Collection[str], can_re
     `can_read` are values read: those of a head, to see whether it is the embedding.
     """
     config = _with_true_layers(config, weights, given)
+    config = _with_plain_modules(config, weights)
     config = _with_true_vocabulary(config, weights, given)
     config = _with_true_tie(config, weights, given, can_read)
     config = with_labels(config, weights)
     counts = values_by_dtype(weights, config)
     if counts and is_plain(config, weights):
-        return retyped(config, counts.most_common(1)[0][0], sparing=counts)
+        return retyped(config, counts.most_common(1)[0][0], present=counts)
     return config
 
 
@@ -129,13 +153,16 @@ def _with_true_layers(config: Config, weights: WeightMap, given: Collection[str]
         count, old = len(stack.numbers), layers.configured_count(config, stack)
         if stack.has_gaps:
             if ".".join((*stack.path, stack.key)) not in given:
-                _report_gaps(stack, is_whole=any(map(TOKEN_EMBEDDING.search, weights)))
+                if any(map(TOKEN_EMBEDDING.search, weights)):  # so it is meant as a whole model
+                    raise ShapeError(gaps_described(stack))
+                warn(gaps_described(stack))
         elif count != old and not _is_stack_as_loaded(config, weights, stack):
             config = _recounted(config, weights, stack)
-        elif weights.description.former_names and count == old:  # they may be in another order
-            is_untouched = not differing_keys(config, weights.description.loaded_config)
+        elif count == old and isinstance(loaded := weights.description.loaded_config, dict):
             former = layers.former_numbers(weights, stack)
-            if is_untouched and former and sorted(former) == stack.numbers != former:
+            is_reordered = former and sorted(former) == stack.numbers != former
+            entries = layers.entries_by_layer
+            if is_reordered and entries(config, stack) == entries(loaded, stack):
                 config = _recounted(config, weights, stack)
     return config
 
@@ -161,15 +188,12 @@ def _recounted(config: Config, weights: WeightMap, stack: layers.Stack) -> Confi
     return guess
 
 
-def _report_gaps(stack: layers.Stack, is_whole: bool) -> None:
-    problem = (
-        f"{quoted(stack.name)} has the layers {as_ranges(stack.numbers)}, "
-        "and no config describes a model with gaps between its layers. Rename them to run from 0 "
-        f"to {len(stack.numbers) - 1}, or set {stack.key} yourself to save a part of a model."
+def gaps_described(stack: layers.Stack) -> str:
+    return (
+        f"{quoted(stack.name)} has the layers {as_ranges(stack.numbers)}, and no config describes "
+        f"a model with gaps between its layers. Renumber them from 0, or set {stack.key} yourself "
+        "to save a part of a model."
     )
-    if is_whole:
-        raise ShapeError(problem)
-    warn(problem)
 
 
 def _ends(weights: WeightMap) -> tuple[list[str], list[str]]:
@@ -189,6 +213,8 @@ def _with_true_vocabulary(config: Config, weights: WeightMap, given: Collection[
         is_same = all(shapes.get(name) == weights[name].shape for name in sizes)
         if size == old or (is_same and text_setting(loaded, "vocab_size") == old):
             return config
+        if type(pad := text_setting(config, "pad_token_id")) is int and pad >= size:
+            config = with_text_setting(config, "pad_token_id", None)  # or the model cannot be built
         return with_text_setting(config, "vocab_size", size)
     if len(tables) == len(heads) == 1 and "lm_head" in heads[0] and "vocab_size" not in given:
         warn(
@@ -221,7 +247,7 @@ def _lacks_head(config: Config, weights: WeightMap, table: str) -> bool:
     """Whether it is a whole language model, but for that."""
     size, classes = weights[table].shape[0], config.get("architectures")
     others = [name for name, x in weights.items() if x.ndim == 2 and x.shape[0] == size]
-    is_bare = table.count(".") < 2 or any("lm_head" in name for name in weights)
+    is_bare = table.count(".") < 2 or any("lm_head" in x or TASK_HEAD.match(x) for x in weights)
     wants_one = classes is None or HAS_HEAD.search(str(classes))
     heads = [name for name in others if name != table and not layers.layer_of(name)]
     return bool(wants_one and not is_bare and not heads and any(map(layers.layer_of, weights)))

@@ -89,8 +89,10 @@ def with_entries(config: Config, entries: Mapping[str, Any]) -> Config:
     """With a user's entries. A key such as "text_config.vocab_size" leads into a section."""
     for key, value in entries.items():
         head, dot, rest = key.partition(".")
-        if dot and key not in config and isinstance(config.get(head), dict):
-            config = config | {head: with_entries(config[head], {rest: value})}
+        section = config.get(head)
+        if dot and key not in config and (isinstance(section, dict) or value is not None):
+            section = section if isinstance(section, dict) else {}
+            config = config | {head: with_entries(section, {rest: value})}
         else:
             config = updated(config, (), {key: value})
     return config

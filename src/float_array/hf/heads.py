@@ -22,6 +22,8 @@ _CLASSES = {
     "TOKEN_CLS": "ForTokenClassification",
     "QUESTION_ANS": "ForQuestionAnswering",
 }
+# The families whose classifiers of a whole text have a pooler.
+POOLED_TYPES = ("albert", "bert", "deberta", "deberta-v2", "ernie", "megatron-bert", "rembert")
 
 
 def with_labels(config: Config, weights: Named) -> Config:
@@ -29,9 +31,17 @@ def with_labels(config: Config, weights: Named) -> Config:
     outputs = [x for name, x in weights.items() if _OUTPUT.fullmatch(name) and x.ndim == 2]
     labels = config.get("id2label")
     old = len(labels) if isinstance(labels, dict) else config.get("num_labels", 2)
-    if len(outputs) != 1 or (count := outputs[0].shape[0]) == old:
+    if len(outputs) != 1:
         return config
-    if "Classification" not in str(config.get("architectures")):
+    if "Classification" not in (classes := str(config.get("architectures"))):
+        # A language model's config, though its head has given way to a classifier's.
+        if not re.search("CausalLM|MaskedLM|LMHead", classes) or any(
+            map(PRETRAINING_HEAD.match, weights)
+        ):
+            return config
+        if "score.weight" in weights and "score.bias" not in weights:
+            config = with_task(config, {"task_type": "SEQ_CLS"})
+    if (count := outputs[0].shape[0]) == old:
         return config
     entries = {
         "id2label": {str(i): f"LABEL_{i}" for i in range(count)},

@@ -116,8 +116,24 @@ def _is_count(section: Config, key: str) -> bool:
 
 
 def configured_count(config: Config, stack: Stack) -> int:
+    """The number of layers that it describes. A user may have set the count, and not the list."""
     section = section_at(config, stack.path)
+    if stack.key in _COUNTS and isinstance(kinds := section.get("layer_types"), list) and kinds:
+        is_draft_listed = len(kinds) == section[stack.key] + (
+            section.get("num_nextn_predict_layers") or 0
+        )
+        return int(section[stack.key]) if is_draft_listed else len(kinds)
     return int(section.get(stack.key) or section.get("num_layers") or 0)
+
+
+def entries_by_layer(config: Config, stack: Stack) -> list[Any]:
+    """All that it says of single layers."""
+    section = (
+        section_at(config, stack.path) if stack.path[:1] in ((), *((x,) for x in config)) else {}
+    )
+    keys = [k for k in section if _FOR_EACH_LAYER.fullmatch(k) or _LAYER_NUMBERS.fullmatch(k)]
+    others = [*map(section.get, (*_FIRST_LAYERS, "per_layer_config"))]
+    return [*map(section.get, sorted(keys)), *others, config.get("quantization_config")]
 
 
 def former_numbers(weights: WeightMap, stack: Stack) -> list[int] | None:
@@ -161,4 +177,24 @@ def recounted(config: Config, stack: Stack, former: list[int]) -> Config:
         entries["per_layer_config"] = {str(i): by_number[n] for i, n in pairs if n in by_number}
     if "attention_layers" in entries and "attention_types" in section:  # GPT-Neo has it twice
         entries["attention_types"] = [[entries["attention_layers"], 1]]
-    return updated(config, stack.path, entries)
+    config = updated(config, stack.path, entries)
+    if isinstance(settings := config.get("quantization_config"), dict):
+        return config | {"quantization_config": _with_moved_modules(settings, stack, former)}
+    return config
+
+
+def _with_moved_modules(node: Any, stack: Stack, former: list[int]) -> Any:
+    """A quantization config, whose lists of modules follow their layers."""
+    if isinstance(node, dict):
+        return {key: _with_moved_modules(x, stack, former) for key, x in node.items()}
+    if not isinstance(node, list):
+        return node
+    items = []
+    for item in node:
+        at = layer_of(f"{item}.") if isinstance(item, str) else None
+        if at is None or not (stack.name.endswith(at[0]) or at[0].endswith(stack.name)):
+            items.append(item)
+            continue
+        rest = item[len(f"{at[0]}.{at[1]}") :]
+        items += [f"{at[0]}.{i}{rest}" for i, number in enumerate(former) if number == at[1]]
+    return items

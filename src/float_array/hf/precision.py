@@ -2,6 +2,7 @@
 
 import re
 from collections import Counter
+from collections.abc import Collection
 
 from float_array.arrays.scales import scales_by_codes
 from float_array.arrays.weight_map import WeightMap
@@ -106,23 +107,28 @@ def kept_in_float32(weights: WeightMap, target: DType) -> list[str]:
     wide = [name for name, array in weights.items() if array.dtype == "float32"]
     if target.itemsize >= 4 or not wide:
         return []
-    scales = {name for names in scales_by_codes(weights).values() for name in names}
+    codes = scales_by_codes(weights)
+    scales = {name for names in codes.values() for name in names}
     wide = [name for name in wide if name not in scales]
     if (config := weights.description.read_config()) is not None:
-        narrow = (x for x in weights.values() if x.dtype.itemsize < 4 or x.dtype == "int32")
+        narrow = (
+            x
+            for n, x in weights.items()
+            if n in codes or (is_floating(x.dtype) and x.dtype.itemsize < 4)
+        )
         if sum(weights[name].size for name in wide) < sum(x.size for x in narrow):
             return wide
     return [*filter(library_pattern(config, target != "bfloat16").search, wide)]
 
 
-def retyped(config: Config, dtype: str, sparing: Counter[str] | None = None) -> Config:
-    """With `dtype` in each entry that names another, but for those that `sparing` has.
+def retyped(config: Config, dtype: str, present: Collection[str] = ()) -> Config:
+    """With `dtype` in each entry that names another, unless that other is `present`.
 
     transformers casts what it loads to the config's dtype, which would undo a conversion.
     """
     for path, section in [*sections(config)] if dtype in MODEL_DTYPES else ():
         stale = [key for key in DTYPE_KEYS if section.get(key) in MODEL_DTYPES]
-        stale = [key for key in stale if section[key] not in (sparing or ())]
+        stale = [key for key in stale if section[key] not in present]
         config = updated(config, path, dict.fromkeys(stale, dtype))
     return config
 

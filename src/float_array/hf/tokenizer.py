@@ -72,6 +72,19 @@ def with_special_tokens(config: Config, tokens: dict[str, int], *, generation: b
     return config
 
 
-def implied_generation_config(config: Config) -> Config:
+def has_tokens_of(read: Read, trained: Read) -> bool:
+    """Whether one tokenizer has the special tokens of another, and all its tokens' numbers."""
+    has_special = special_tokens(trained).items() <= special_tokens(read).items()
+    return has_special and token_numbers(trained).items() <= token_numbers(read).items()
+
+
+def generation_config_for(config: Config, tokens: dict[str, int]) -> Config | None:
+    """What transformers would make of `config`, if a new stop token calls for such a file."""
+    old = text_setting(config, "eos_token_id")
+    if old is None or tokens.get("eos_token_id") in (
+        None,
+        *(old if isinstance(old, list) else [old]),
+    ):
+        return None
     parts = config | {key: text_setting(config, key) for key in ("bos_token_id", "eos_token_id")}
     return {key: x for key, x in parts.items() if _GENERATION_KEYS.fullmatch(key) and x is not None}

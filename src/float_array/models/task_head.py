@@ -2,10 +2,12 @@
 
 from collections import Counter
 
+from float_array._runtime.caller import warn
 from float_array.arrays.weight_map import WeightMap
 from float_array.checkpoints.folders import CONFIG
 from float_array.hf.config import with_config
 from float_array.hf.heads import (
+    POOLED_TYPES,
     POOLER,
     PRETRAINING_HEAD,
     TASK_HEAD,
@@ -27,6 +29,8 @@ def with_task_head(lora: Adapter, base: WeightMap, wanted: list[str]) -> WeightM
     head = {n: x for n, x in lora.tensors.items() if TASK_HEAD.match(n) and lora.trains_a_copy(n)}
     if all(name in base and base[name].shape == x.shape for name, x in head.items()):
         return base
+    poolers = {n: x for n, x in lora.tensors.items() if POOLER.match(n) and lora.trains_a_copy(n)}
+    head |= {} if any(map(POOLER.match, base)) else poolers
     body = [name for name in wanted if name not in head]
     found = places(body, base)
     prefixes = Counter(name.removesuffix(at) for name, at in found.items() if name.endswith(at))
@@ -44,6 +48,16 @@ def with_task_head(lora: Adapter, base: WeightMap, wanted: list[str]) -> WeightM
     result.update(cast_except(WeightMap(head), as_dtype(dtype), ()))
     if (config := base.description.read_config()) is None:
         return result
+    if (
+        not drops_pooler
+        and config.get("model_type") in POOLED_TYPES
+        and not any(map(POOLER.match, result))
+    ):
+        warn(
+            f"{lora.label} was trained over a pooler that neither it nor the base has saved, so "
+            'transformers will make a random one, as it does for PEFT. Train with "pooler" among '
+            "the modules_to_save."
+        )
     saved = lora.folder.json(CONFIG) if lora.folder else None
     config = {key: x for key, x in config.items() if key not in _LABELS}
     config |= {key: saved[key] for key in _LABELS if isinstance(saved, dict) and key in saved}
