@@ -1,6 +1,6 @@
 """Semantic search with a BERT-style model, in plain NumPy, on worker processes.
 
-The workers share one copy of the weights, and asyncio takes the batches as they finish.
+The workers share one copy of the weights, and asyncio collects the batches as they finish.
 
     python examples/embed.py "how do I keep bread fresh" --file notes.txt --model path/to/model
 """
@@ -54,7 +54,7 @@ Weights = dict[str, np.ndarray]
 
 
 def gelu(x: np.ndarray) -> np.ndarray:
-    """x times the normal distribution function, by Abramowitz and Stegun's 7.1.26 for erf."""
+    """Return the GELU of `x`, approximating erf by formula 7.1.26 of Abramowitz and Stegun."""
     z = np.abs(x) * 0.5**0.5
     t = 1 / (1 + 0.3275911 * z)
     series = t * (
@@ -64,7 +64,7 @@ def gelu(x: np.ndarray) -> np.ndarray:
 
 
 def embed(w: Weights, config: dict[str, Any], ids: np.ndarray, mask: np.ndarray) -> np.ndarray:
-    """One unit vector for each row of token ids: the mean of the last layer over its tokens."""
+    """Run BERT on rows of token ids, and return a mean-pooled unit vector for each row."""
     batch, length = ids.shape
 
     def linear(name: str, x: np.ndarray) -> np.ndarray:
@@ -109,7 +109,7 @@ class Model:
         self.weights = weights.rename(usual_name)
 
     def start(self, texts: list[str], pool: Executor) -> fa.DeferredFloatArray:
-        """The embeddings of a batch, pending."""
+        """Start embedding `texts` on the pool, and return a pending array without blocking."""
         tokens = self.tokenizer.encode_batch(texts)
         ids = np.array([t.ids for t in tokens])
         mask = np.array([t.attention_mask for t in tokens], dtype=bool)
@@ -118,7 +118,7 @@ class Model:
 
 
 def usual_name(name: str) -> str:
-    """Older BERT checkpoints have a prefix, and other names for a layer norm's weights."""
+    """Convert a tensor name from an older BERT checkpoint to the name that `embed` expects."""
     return name.removeprefix("bert.").replace(".gamma", ".weight").replace(".beta", ".bias")
 
 
@@ -133,7 +133,7 @@ def model_file(model: str, name: str) -> Path:
 async def search(
     model: Model, query: str, passages: list[str], pool: Executor
 ) -> list[tuple[float, str]]:
-    """Every passage with its similarity to the query, best first."""
+    """Return a (similarity to the query, passage) pair for each passage, most similar first."""
     wanted = model.start([query], pool)[0]  # a view of a pending array
     by_length = sorted(passages, key=len)  # so that a batch needs little padding
     batches = [by_length[i : i + BATCH] for i in range(0, len(passages), BATCH)]
@@ -175,7 +175,7 @@ def main() -> None:
     except (OSError, ValueError) as error:
         sys.exit(str(error))
 
-    os.environ["OPENBLAS_NUM_THREADS"] = "1"  # for the workers, which are the parallelism here
+    os.environ["OPENBLAS_NUM_THREADS"] = "1"  # the worker processes already use all the cores
     with ProcessPoolExecutor(options.workers, multiprocessing.get_context("spawn")) as pool:
         matches = asyncio.run(search(model, options.query, passages, pool))
         print(f"Best of {len(passages)} passages for {options.query!r}:")

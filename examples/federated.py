@@ -1,7 +1,7 @@
 """Federated averaging on scikit-learn's handwritten digits.
 
-Each worker process trains on its own share of the images, and only weights travel. The parent
-averages them after each round, and saves a checkpoint while the next round runs.
+Each worker process trains on its own share of the images, and returns only its weights. The parent
+process averages them after each round, and saves a checkpoint while the next round runs.
 
     python examples/federated.py [--workers 4] [--rounds 20] [--checkpoint digits.safetensors]
 """
@@ -18,7 +18,7 @@ import float_array as fa
 from float_array.training import SGD, Network, activation, cross_entropy, dense, layer_norm
 
 BATCH = 32
-EPOCHS = 2  # of each worker, in each round
+EPOCHS = 2  # per worker and round
 GOAL = 0.95
 
 
@@ -35,7 +35,7 @@ def build() -> Network:
 def train_locally(
     weights: dict[str, np.ndarray], images: np.ndarray, labels: np.ndarray, seed: int
 ) -> fa.WeightMap:
-    """One worker's part of a round."""
+    """Train from `weights` on one worker's images for one round, and return the new weights."""
     network = build()
     network.import_weights(weights)
     rng, steps = np.random.default_rng(seed), []
@@ -48,7 +48,7 @@ def train_locally(
 
 
 def main() -> None:
-    from sklearn.datasets import load_digits  # here, since the workers import this file too
+    from sklearn.datasets import load_digits  # imported late, so that workers skip it
 
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--workers", type=int, default=4, choices=range(1, 33), metavar="1..32")
@@ -73,10 +73,10 @@ def main() -> None:
         return float(np.mean(output.argmax(axis=1) == labels[held_out]))
 
     weights, saves = network.export_weights(), []
-    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # for the workers, who share the cores
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # the worker processes share the cores
     with ProcessPoolExecutor(options.workers, get_context("spawn")) as pool:
         for number in range(1, options.rounds + 1):
-            # Nothing here waits: each call starts when the weights that it needs arrive.
+            # `submit` does not block: each call starts when its input weights are ready.
             trained = [
                 fa.submit(train_locally, weights, *share, number, returns=weights, executor=pool)
                 for share in shares

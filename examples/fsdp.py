@@ -1,9 +1,9 @@
-"""Train a small Llama with FSDP2, save it in the background, and resume on other ranks.
+"""Train a small Llama with FSDP2, save it in the background, and resume on more or fewer ranks.
 
     torchrun --standalone --local-addr 127.0.0.1 --nproc-per-node 2 examples/fsdp.py run
     torchrun --standalone --local-addr 127.0.0.1 --nproc-per-node 3 examples/fsdp.py run --resume 3
 
-Both print the same losses from step 4 on, and transformers loads run/step-3 as it is.
+Both commands print the same losses from step 4 on. transformers can load run/step-3 directly.
 """
 
 import argparse
@@ -41,14 +41,14 @@ def sharded_model() -> Any:
 
 
 def batch(step: int) -> Any:
-    """Rows that count upwards from a random token."""
+    """Return the token ids for one step. Each row counts upwards from a random token."""
     first = torch.randint(VOCABULARY, (BATCH, 1), generator=torch.Generator().manual_seed(step))
     return (first + torch.arange(LENGTH)) % VOCABULARY
 
 
 def resume(model: Any, optimizer: Any, folder: Path) -> None:
     weights, moments = get_state_dict(model, optimizer)
-    fa.to_torch(fa.load(folder), out=weights)  # each rank reads only its own part
+    fa.to_torch(fa.load(folder), out=weights)  # each rank reads only its shard
     fa.to_torch(fa.load(folder / "optimizer.safetensors"), out=moments)
     set_state_dict(model, optimizer, model_state_dict=weights, optim_state_dict=moments)
 
@@ -76,7 +76,7 @@ def train(run: Path, done: int) -> None:
             if rank == 0:
                 model.config.save_pretrained(folder)
             weights, moments = get_state_dict(model, optimizer)
-            saves.append(fa.save_async(weights, folder))  # the next step starts at once
+            saves.append(fa.save_async(weights, folder))  # training continues during the save
             saves.append(fa.save_async(moments, folder / "optimizer.safetensors"))
     for save in saves:
         save.result()

@@ -1,9 +1,9 @@
-"""Fold a LoRA adapter into a model, in memory that does not grow with the model.
+"""Merge a LoRA adapter into a model, without holding the model in memory.
 
     python examples/lora.py path/to/model path/to/adapter merged/
 
-The model is a folder or hf://owner/name, and the adapter one that PEFT saved. The same on the
-command line is `float-array convert MODEL OUTPUT --lora ADAPTER`.
+The model is a folder or hf://owner/name, and the adapter is a folder that PEFT saved. The
+equivalent command is `float-array convert MODEL OUTPUT --lora ADAPTER`.
 """
 
 import argparse
@@ -17,8 +17,8 @@ def main() -> None:
         parser.add_argument(name)
     args = parser.parse_args()
 
-    merged = fa.apply_lora(fa.load(args.model), args.adapter)  # only a recipe: nothing is read
-    fa.save(merged, args.output, side_files_from=args.model)  # runs it, a block at a time
+    merged = fa.apply_lora(fa.load(args.model), args.adapter)  # lazy: nothing is computed yet
+    fa.save(merged, args.output, side_files_from=args.model)  # computes one block at a time
     print(f"Wrote {len(merged)} tensors to {args.output}.")
 
 

@@ -4,8 +4,8 @@
     python examples/rollouts.py --place runs/live --resume runs/state
 
 The trainer keeps float32 weights and publishes them as bfloat16. Through a folder it sends only
-the bits that changed. With --resume a second channel holds its checkpoints: kill it, start it
-again, and it goes on. It needs transformers.
+the bits that changed. With --resume, a second channel stores the trainer's checkpoints, so you can
+kill the program and restart it from the last one. This example needs transformers.
 """
 
 import argparse
@@ -19,15 +19,17 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, GPT2LM
 
 import float_array as fa
 
-PATIENCE = 600  # of a follower, in seconds
+PATIENCE = 600  # seconds that a follower waits for a new version
 
 
 def say(text: str) -> None:
-    os.write(sys.stdout.fileno(), f"{text}\n".encode())  # in one piece, as three processes speak
+    os.write(
+        sys.stdout.fileno(), f"{text}\n".encode()
+    )  # a single write, so lines do not interleave
 
 
 def generate(name: str, channel: fa.Channel, args: argparse.Namespace) -> None:
-    """A follower. It skips the versions that come while it is busy."""
+    """Generate text with the channel's latest weights, skipping versions published meanwhile."""
     torch.set_num_threads(1)
     config, tokenizer = (kind.from_pretrained(args.model) for kind in (AutoConfig, AutoTokenizer))
     policy = AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
@@ -44,11 +46,11 @@ def generate(name: str, channel: fa.Channel, args: argparse.Namespace) -> None:
 
 def publish(channel: fa.Channel, model: GPT2LMHeadModel, step: int, place: Path | None) -> None:
     weights = fa.cast(model.state_dict(), "bfloat16")
-    # The digest, and the wait, are here only to show and check what was sent.
+    # A real trainer needs neither the digest nor `result()`. They only check what was sent.
     notes = {"step": str(step), "digest": fa.digest(weights)}
     number = channel.publish(weights, metadata=notes).result()
     if place is None:
-        sent = sum(2 * tensor.numel() for tensor in model.parameters())  # tied ones go once
+        sent = sum(2 * tensor.numel() for tensor in model.parameters())  # tied weights count once
     else:
         folder = place / str(number)
         sent = min(file.stat().st_size for file in folder.glob("model.*"))
@@ -75,7 +77,7 @@ def train(channel: fa.Channel, args: argparse.Namespace) -> None:
         publish(channel, model, step, args.place)
         if checkpoints and step % args.every == 0:
             state = {"model": model.state_dict(), "optimizer": optimizer.state_dict()}
-            checkpoints.publish(state, version=step)  # written while training goes on
+            checkpoints.publish(state, version=step)  # written while training continues
     if checkpoints:
         checkpoints.close()
 
@@ -90,7 +92,7 @@ def main() -> None:
     parser.add_argument("--rate", type=float, default=1e-6, help="as is usual in RL")
     args = parser.parse_args()
 
-    fork = multiprocessing.get_context("fork")  # any start method works; this one imports once
+    fork = multiprocessing.get_context("fork")  # any method works, but fork starts fastest
     with fa.Channel(args.place, deltas=args.place is not None) as channel:
         followers = [
             fork.Process(target=generate, args=(f"follower {i}", channel, args), daemon=True)

@@ -1,6 +1,6 @@
 """An async server that batches requests, and swaps its weights from a channel under load.
 
-Run as it is, it also plays the trainer and the clients, and checks every answer.
+The program also simulates the trainer and the clients, and checks every answer.
 
     python examples/serve.py --requests 10000 --swaps 100
 """
@@ -26,7 +26,7 @@ Model = Callable[[NDArray], NDArray]
 
 
 def build(weights: dict[str, NDArray]) -> Model:
-    """Runs once in each worker, for each version."""
+    """Build the model from its weights. Each worker process calls this once per version."""
     return lambda words: np.tanh(weights["embed"][words]) @ weights["head"]
 
 
@@ -35,7 +35,7 @@ def predict(model: Model, words: NDArray) -> NDArray:
 
 
 class Server:
-    """Takes a word's number on a line, and answers with a version and that version's scores."""
+    """A TCP server that reads one word id per line, and replies with scores and their version."""
 
     current: tuple[int, PerWorker[Model]]
 
@@ -46,7 +46,7 @@ class Server:
 
     async def swap_weights(self) -> None:
         async for number, weights in self.channel.follow():
-            self.current = number, fa.per_worker(build, weights)  # batches under way keep theirs
+            self.current = number, fa.per_worker(build, weights)  # for new batches only
             self.ready.set()
 
     async def run_batches(self) -> None:
@@ -81,7 +81,7 @@ def trained(version: int) -> dict[str, NDArray]:
 
 
 def memory_mib() -> float:
-    """Of this process and its workers, with each shared page counted once."""
+    """Return the memory of this process and its workers in MiB, counting shared pages once."""
     pids = ["self", *(child.pid for child in multiprocessing.active_children())]
     texts = [Path(f"/proc/{pid}/smaps_rollup").read_text() for pid in pids]
     return sum(int(text.split("Pss:")[1].split()[0]) for text in texts) / 1024
@@ -114,7 +114,7 @@ async def put_under_load(port: int, channel: fa.Channel, requests: int, swaps: i
 
 
 async def main(requests: int, swaps: int) -> None:
-    spawn = multiprocessing.get_context("spawn")  # a forked worker would pin a version
+    spawn = multiprocessing.get_context("spawn")  # forked workers would keep old weights alive
     with fa.Channel() as channel, ProcessPoolExecutor(WORKERS, spawn) as pool:
         server = Server(channel, pool)
         listener = await asyncio.start_server(server.talk, "127.0.0.1")

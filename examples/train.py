@@ -1,9 +1,9 @@
-"""A torch training loop that checkpoints model and optimizer while it goes on.
+"""A torch training loop that saves its model and optimizer in the background.
 
     python examples/train.py checkpoints/
 
-Stop it at any point and run it again: it resumes from the last checkpoint, and ends with the very
-weights that an unbroken run would have. It uses a GPU if there is one.
+Stop it at any point and run it again: it resumes from the last checkpoint, and ends with exactly
+the weights of an uninterrupted run. It uses a GPU if there is one.
 """
 
 import argparse
@@ -18,7 +18,7 @@ import float_array as fa
 
 
 class Run:
-    """A small network that learns a fixed function of random inputs."""
+    """A training run in which a small network learns a fixed function of random inputs."""
 
     def __init__(self, device: str = "cpu", width: int = 256) -> None:
         torch.manual_seed(0)
@@ -45,7 +45,7 @@ class Run:
         return loss.detach()
 
     def state(self) -> dict[str, Any]:
-        """All that the next step depends on. The tensors are the live ones, not copies."""
+        """Return everything that is needed to resume training, without copying the tensors."""
         return {
             "step": self.step,
             "model": self.model.state_dict(),
@@ -72,7 +72,7 @@ def train(
     run: Run, folder: Path, steps: int, every: int, report: Callable[[str], object] = print
 ) -> None:
     folder.mkdir(parents=True, exist_ok=True)
-    # A file gets its name only once it is whole, so the last one is always fit to resume from.
+    # Saves are atomic, so the latest checkpoint file is always complete.
     if last := max(folder.glob("step-*.safetensors"), default=None):
         run.resume(last)
         report(f"resumed from {last}")
@@ -83,7 +83,7 @@ def train(
             saves.append(fa.save_async(run.state(), folder / f"step-{run.step:08}.safetensors"))
             report(f"step {run.step}: loss {loss.item():.4f}")
     for save in saves:
-        save.result()  # raises if it failed
+        save.result()  # raises if the save failed
 
 
 def main() -> None:

@@ -1,10 +1,12 @@
-"""Holds the docs' table of what waits and what copies true, by running each call in it."""
+"""Each call in the manual's table of what blocks and what copies behaves as its row says."""
 
 import pickle
 import re
 import threading
 import tracemalloc
 from concurrent.futures import Future
+from contextlib import suppress
+from pathlib import Path
 from unittest import mock
 
 import numpy as np
@@ -13,13 +15,12 @@ import torch
 
 import float_array as fa
 from float_array._runtime.cell import Cell
-from float_array.channel.berths import Berth
 from tests.support import ROOT
 
 TABLE = (ROOT / "docs/waits-and-copies.md").read_text().split("\n## ")[0]
 ROWS = [line.strip("| ").split(" | ") for line in TABLE.splitlines() if line.startswith("| `")]
 CALLS = [(call, *answers) for calls, *answers in ROWS for call in re.findall("`(.+?)`", calls)]
-SHAPE = (4096, 2048)  # well above what streaming holds
+SHAPE = (4096, 2048)  # much larger than the buffers that streaming uses
 
 
 def evaluate(call, x, tmp_path):
@@ -61,18 +62,30 @@ def waits(call, tmp_path, monkeypatch):
     return bool(waited)
 
 
-def copies(call, x, tmp_path):
-    """Whether the call allocates as much as `x`, or gives its values in other memory."""
-    fill, shared = Berth.fill, []  # a channel's memory, which tracemalloc does not see
+def shared_memory():
+    """Return the size of each shared-memory segment that this process has open, by inode."""
+    sizes = {}
+    for link in Path("/proc/self/fd").iterdir():
+        with suppress(FileNotFoundError):
+            if "memfd:" in str(link.readlink()):
+                status = link.stat()
+                sizes[status.st_ino] = status.st_size
+    return sizes
 
-    def spy(berth, placements, *rest):
-        shared.extend(placement.source.nbytes for placement in placements)
-        fill(berth, placements, *rest)
+
+def copies(call, x, tmp_path):
+    """Return whether the call allocates as much as `x`, or returns its values in other memory."""
+    open_channel, channels, before = fa.Channel, [], shared_memory()
+
+    def keep_open(*args, **options):  # so that the channel's shared memory can be measured
+        channels.append(open_channel(*args, **options))
+        return channels[-1]
 
     tracemalloc.start()
     try:
-        with mock.patch.object(Berth, "fill", spy):
+        with mock.patch.object(fa, "Channel", keep_open):
             result = finish(evaluate(call, x, tmp_path))
+        shared = [size for inode, size in shared_memory().items() if inode not in before]
         if max(tracemalloc.get_traced_memory()[1], sum(shared)) >= x.nbytes:
             return True
     finally:
