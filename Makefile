@@ -5,7 +5,7 @@ BIN = $(VENV)/bin
 PYTEST = $(BIN)/python -m pytest -q -n 2 --dist loadfile
 # A peer of the tests and benchmarks. Its own pins would not let it stand beside the others.
 MERGEKIT := --no-deps mergekit==0.1.5 immutables
-KERNELS := src/float_array/kernels
+KERNELS := src/float_array/kernels/native
 OLDEST := numpy==2.1.3 ml-dtypes==0.5.0 tqdm==4.66.3 xxhash==3.5.0 backports.zstd==1.0.0
 OLDEST_TORCH := torch==2.6.0
 TORCH_TESTS := tests/ranks/test_collective.py tests/frameworks/test_torch.py

@@ -9,7 +9,7 @@ from typing import Any
 
 from hatchling.builders.hooks.plugin.interface import BuildHookInterface
 
-KERNELS = "float_array/kernels"
+KERNELS = "float_array/kernels/native"
 
 
 class KernelsHook(BuildHookInterface):

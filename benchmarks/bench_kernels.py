@@ -18,14 +18,14 @@ import float_array as fa
 from benchmarks.bench_streaming import OURS, WIDTH, contest, noise
 from benchmarks.harness import Row, checkpoint, race
 from float_array._runtime.parallel import parallel_for
-from float_array.kernels import library
-from float_array.kernels.changes import apply_changes, find_changes
+from float_array.kernels.native import loader
+from float_array.kernels.xor_delta import apply_changes, find_changes
 
 ROWS = (1 << 26) // WIDTH  # of 64M values
 
 
 def forget_buffers() -> None:
-    if loops := library.compiled():
+    if loops := loader.compiled():
         loops.forget_buffers()
 
 

@@ -21,16 +21,16 @@ from unittest import mock
 import ml_dtypes
 import numpy as np
 
-from float_array.kernels import build, floats, library
 from float_array.kernels.casts import converted, converted_in_numpy
-from float_array.kernels.changes import apply_changes, find_changes
-from float_array.kernels.copying import in_c_order
-from float_array.kernels.differences import tally
+from float_array.kernels.checked_cast import rounded
+from float_array.kernels.copy import in_c_order
+from float_array.kernels.diff_stats import tally
 from float_array.kernels.memory import allocate
 from float_array.kernels.merges import add_deltas, nth_largest_delta
-from float_array.kernels.rounding import rounded
-from float_array.kernels.summaries import summarized
+from float_array.kernels.native import bindings, build, loader
+from float_array.kernels.stats import summarized
 from float_array.kernels.sums import weighted_sum, working_dtype
+from float_array.kernels.xor_delta import apply_changes, find_changes
 
 RUN = 1 << 18  # of float32 patterns in a row
 FULL_COUNT = (1 << 32) // RUN
@@ -42,14 +42,14 @@ DTYPES = [np.dtype(np.float64), np.dtype(np.float32), *NARROW]
 
 @contextmanager
 def using(level: str) -> Iterator[None]:
-    before, os.environ[library.VARIABLE] = os.environ.get(library.VARIABLE, ""), level
-    library.level.cache_clear()
+    before, os.environ[loader.VARIABLE] = os.environ.get(loader.VARIABLE, ""), level
+    loader.level.cache_clear()
     try:
-        library.level()
+        loader.level()
         yield
     finally:
-        os.environ[library.VARIABLE] = before
-        library.level.cache_clear()
+        os.environ[loader.VARIABLE] = before
+        loader.level.cache_clear()
 
 
 def in_range(values: np.ndarray, dtype: np.dtype) -> np.ndarray:
@@ -59,7 +59,7 @@ def in_range(values: np.ndarray, dtype: np.dtype) -> np.ndarray:
 
 def cast_patterns(runs: np.ndarray) -> int:
     """The loops must give the twin's bits for all that is in range, and decline the rest."""
-    assert library.levels(), "the kernels are not compiled"
+    assert loader.levels(), "the kernels are not compiled"
     compared, steps = 0, np.arange(RUN, dtype=np.uint32)
     room = np.empty(RUN, np.float64)
     for turn, run in enumerate(runs):
@@ -70,16 +70,16 @@ def cast_patterns(runs: np.ndarray) -> int:
             count = RUN if last else int(first and in_range(values, dtype).sum())
             cases.append((dtype, count, _twins_bits(values[:count], dtype)))
             compared += count
-        for rank, level in enumerate(reversed(library.levels())):
+        for rank, level in enumerate(reversed(loader.levels())):
             with using(level):
                 for dtype, count, bits in cases:
                     if dtype.itemsize == 1 and rank and turn % 8:
                         continue
-                    found = floats.cast(values[:count], dtype, room.view(dtype)[:count])
+                    found = bindings.cast(values[:count], dtype, room.view(dtype)[:count])
                     assert found is not None, (run, dtype, level)
                     assert (found.view(bits.dtype) == bits).all(), (run, dtype, level)
                     for rest in (values[count:][:1], values[count:][-1:]) if count < RUN else ():
-                        assert floats.cast(rest, dtype, None) is None, (run, dtype, level)
+                        assert bindings.cast(rest, dtype, None) is None, (run, dtype, level)
     return compared
 
 
@@ -132,7 +132,7 @@ def one_round(rng: np.random.Generator) -> None:
     matrix = placed(np.resize(old, rng.integers(100, 300, 2)), int(rng.integers(9)))
 
     tuned = [
-        floats.Tuned(x, rng.choice([1, 1, 0, 0.3, 2e38]).item(), *thinning)
+        bindings.Tuned(x, rng.choice([1, 1, 0, 0.3, 2e38]).item(), *thinning)
         for x in blocks
         for thinning in [[(), (scale / 99,), (0, placed(rng.random(size) < 0.6, 1), 0.6)][size % 3]]
     ]
@@ -159,9 +159,9 @@ def one_round(rng: np.random.Generator) -> None:
         exact = [*map(outcome, calls), found[:3], summary._replace(mean=0)]
         return exact, list(found[3:]), summary.mean
 
-    with using(library.TWINS):
+    with using(loader.TWINS):
         expected, norms, mean = everything()
-    for level in library.levels():
+    for level in loader.levels():
         with using(level):
             exact, our_norms, our_mean = everything()
         for i, (ours, theirs) in enumerate(zip(exact, expected, strict=True)):
@@ -208,6 +208,6 @@ def run(count: int, seed: int) -> str:
         clean.result()
     return (
         f"{len(runs) * RUN:,} float32 patterns to {len(NARROW) + 1} dtypes at "
-        f"{', '.join(library.levels())}: {compared:,} in range have the twins' bits; "
+        f"{', '.join(loader.levels())}: {compared:,} in range have the twins' bits; "
         f"{rounds:,} random rounds are clean under the sanitizers"
     )

@@ -16,8 +16,8 @@ from typing import Any
 import numpy as np
 
 import float_array as fa
-from float_array.storage.client import Client
-from float_array.storage.schemes import locate
+from float_array.storage.registry import locate
+from float_array.storage.remote.obstore_client import Client
 
 FULL_COUNT = 1000
 

@@ -33,8 +33,8 @@ import torch
 import torch.distributed.checkpoint as dcp
 
 import float_array as fa
-from float_array.checkpoints.formats.patches import ROW, compressed, decompressed
-from float_array.checkpoints.packed import PackedArray
+from float_array.formats.delta.blocks import ROW, compressed, decompressed
+from float_array.formats.packed import PackedArray
 
 FULL_COUNT = 100_000
 

@@ -20,8 +20,8 @@ import numpy as np
 import float_array as fa
 from float_array._runtime.failure import log
 from float_array.checkpoints.destination import Destination
-from float_array.checkpoints.saving import SaveOptions, Saving
-from float_array.storage import client, leases
+from float_array.checkpoints.save_plan import SaveOptions, Saving
+from float_array.storage.remote import lock, obstore_client
 from tests.storage.servers import Server
 
 _PATIENCE = 60
@@ -58,7 +58,9 @@ class _Pause:
 
     @contextmanager
     def installed(self) -> Iterator[None]:
-        def request(own: Any, *args: Any, run: Any = client.Client.run, **keywords: Any) -> Any:
+        def request(
+            own: Any, *args: Any, run: Any = obstore_client.Client.run, **keywords: Any
+        ) -> Any:
             if "client_options" in own.recipe[1] and args[1] is not next:
                 options = own.recipe[1]["client_options"]
                 self.before_request() if "user_agent" in options else None
@@ -69,7 +71,7 @@ class _Pause:
             return real(*args, **keywords)
 
         with ExitStack() as stack:
-            stack.enter_context(patch.object(client.Client, "run", request))
+            stack.enter_context(patch.object(obstore_client.Client, "run", request))
             for name in _LOCAL_CALLS:
                 stack.enter_context(patch.object(os, name, partial(call, getattr(os, name))))
             yield
@@ -187,7 +189,7 @@ def run(count: int, seed: int, step: int = 1) -> str:
         Server() as server,
         tempfile.TemporaryDirectory() as folder,
         patch.dict(os.environ, others | server.environment, clear=True),
-        patch.object(leases, "SECONDS", 0.1),
+        patch.object(lock, "SECONDS", 0.1),
         patch.object(log, "disabled", True),  # each overtaken writer warns that it did not clean up
     ):
         everything = scenarios("s3://bucket/pauses", folder)

@@ -3,7 +3,7 @@
 import os
 from unittest.mock import patch
 
-from float_array.storage import leases
+from float_array.storage.remote import lock
 from stress import kills
 from tests.storage.servers import Server
 
@@ -15,6 +15,6 @@ def run(count: int, seed: int) -> str:
     with (
         Server() as server,
         patch.dict(os.environ, others | server.environment, clear=True),
-        patch.object(leases, "SECONDS", 0.3),  # each killed saver leaves the next one waiting
+        patch.object(lock, "SECONDS", 0.3),  # each killed saver leaves the next one waiting
     ):
         return kills.run(count, seed, "s3://bucket/run")

@@ -21,11 +21,11 @@ import torch
 import torch.distributed.checkpoint as dcp
 
 import float_array as fa
-from float_array.channel.place import _COMMITTERS
-from float_array.checkpoints.formats.table import FORMATS
-from float_array.sources.source import WIDE_BYTES, Source
-from float_array.sources.streaming import TRANSFER_BYTES
-from float_array.storage import ahead, uploads
+from float_array.channel.store.backend import _COMMITTERS
+from float_array.formats.registry import FORMATS
+from float_array.sources.base import WIDE_BYTES, Source
+from float_array.sources.scan import TRANSFER_BYTES
+from float_array.storage.remote import multipart, prefetch
 from tests.arrays.test_conformance import Minimal
 from tests.frameworks.gpus import ModelGpu
 from tests.support import ROOT, same_bits
@@ -162,8 +162,8 @@ def test_no_kind_of_source_is_left_out(sources):
     covered = {kind for source in found for kind in type(source).__mro__}
     ours = {kind for kind in subclasses(Source) if kind.__module__.startswith("float_array.")}
     assert {kind.__name__ for kind in ours - covered} == set(ELSEWHERE)
-    assert VALUES.nbytes > max(uploads._PART_BYTES, ahead.RANGE_BYTES, TRANSFER_BYTES)
-    assert WIDE.nbytes > max(WIDE_BYTES, uploads._SENDING_BYTES)
+    assert VALUES.nbytes > max(multipart._PART_BYTES, prefetch.RANGE_BYTES, TRANSFER_BYTES)
+    assert WIDE.nbytes > max(WIDE_BYTES, multipart._SENDING_BYTES)
 
 
 READERS = {

@@ -3,18 +3,19 @@
 from typing import TYPE_CHECKING
 
 from float_array import _former as _former
-from float_array._runtime.extras import imported as _imported
+from float_array._runtime.imports import imported as _imported
 from float_array.arrays.base import BaseFloatArray, asarray
-from float_array.arrays.buffers import (
+from float_array.arrays.chunk_layout import ChunkLayout
+from float_array.arrays.chunked import ChunkedFloatArray, StorageLevel
+from float_array.arrays.deferred import DeferredFloatArray
+from float_array.arrays.in_memory import (
     ExternalFloatArray,
     FloatBuffer,
     FloatScalar,
     SharedFloatArray,
 )
-from float_array.arrays.chunked import ChunkedFloatArray, StorageLevel
-from float_array.arrays.deferred import DeferredFloatArray
-from float_array.arrays.layout import ChunkLayout
 from float_array.arrays.operators import operations as _operations
+from float_array.base.spec import Spec
 from float_array.errors import (
     DonatedError,
     DTypeError,
@@ -23,40 +24,39 @@ from float_array.errors import (
     PendingError,
     ShapeError,
 )
-from float_array.kernels.spec import Spec
 from float_array.sources.foreign.protocol import FloatArray
 
 _operations.load = lambda: _imported("float_array.ops")
 
 # All but the kinds of array is imported on first use, so a worker pays only for what it calls.
 _HOMES = {
-    "promise": "arrays.promise",
-    "WeightMap": "arrays.weight_map",
-    "apply_lora": "models.lora",
-    "average": "models.average",
+    "promise": "arrays.deferred",
+    "WeightMap": "weights.weight_map",
+    "apply_lora": "models.lora.apply",
+    "average": "models.merge.average",
     "cast": "models.cast",
     "Channel": "channel.channel",
-    "Version": "channel.shelf",
+    "Version": "channel.backend",
     "Comparison": "models.compare",
     "compare": "models.compare",
-    "dequantize": "models.dequantize",
+    "dequantize": "models.quant.dequantize",
     "digest": "models.digest",
-    "merge": "models.merge",
+    "merge": "models.merge.methods",
     "load": "checkpoints.load",
     "save": "checkpoints.save",
     "save_async": "checkpoints.save",
-    "blockwise": "arrays.lazy",
-    "chunked": "arrays.lazy",
-    "from_chunks": "arrays.lazy",
-    "concatenate": "arrays.lazy",
-    "stack": "arrays.lazy",
+    "blockwise": "arrays.creation",
+    "chunked": "arrays.creation",
+    "from_chunks": "arrays.creation",
+    "concatenate": "arrays.creation",
+    "stack": "arrays.creation",
     "to_jax": "frameworks.jax",
-    "to_torch": "frameworks.torch",
-    "DaskExecutor": "workers.dask",
-    "to_dask": "workers.dask_arrays",
+    "to_torch": "frameworks.torch.api",
+    "DaskExecutor": "workers.dask.executor",
+    "to_dask": "workers.dask.to_dask",
     "per_worker": "workers.arguments",
     "prefetch": "workers.prefetch",
-    "to_shared_memory": "workers.sharing",
+    "to_shared_memory": "workers.to_shared_memory",
     "submit": "workers.submit",
     "trace": "workers.trace",
 }
@@ -64,28 +64,28 @@ _HOMES = {
 if TYPE_CHECKING:
     from float_array import ops as ops
     from float_array import training as training
-    from float_array.arrays.lazy import blockwise, chunked, concatenate, from_chunks, stack
-    from float_array.arrays.promise import promise
-    from float_array.arrays.weight_map import WeightMap
+    from float_array.arrays.creation import blockwise, chunked, concatenate, from_chunks, stack
+    from float_array.arrays.deferred import promise
+    from float_array.channel.backend import Version
     from float_array.channel.channel import Channel
-    from float_array.channel.shelf import Version
     from float_array.checkpoints.load import load
     from float_array.checkpoints.save import save, save_async
     from float_array.frameworks.jax import to_jax
-    from float_array.frameworks.torch import to_torch
-    from float_array.models.average import average
+    from float_array.frameworks.torch.api import to_torch
     from float_array.models.cast import cast
     from float_array.models.compare import Comparison, compare
-    from float_array.models.dequantize import dequantize
     from float_array.models.digest import digest
-    from float_array.models.lora import apply_lora
-    from float_array.models.merge import merge
+    from float_array.models.lora.apply import apply_lora
+    from float_array.models.merge.average import average
+    from float_array.models.merge.methods import merge
+    from float_array.models.quant.dequantize import dequantize
+    from float_array.weights.weight_map import WeightMap
     from float_array.workers.arguments import per_worker
-    from float_array.workers.dask import DaskExecutor
-    from float_array.workers.dask_arrays import to_dask
+    from float_array.workers.dask.executor import DaskExecutor
+    from float_array.workers.dask.to_dask import to_dask
     from float_array.workers.prefetch import prefetch
-    from float_array.workers.sharing import to_shared_memory
     from float_array.workers.submit import submit
+    from float_array.workers.to_shared_memory import to_shared_memory
     from float_array.workers.trace import trace
 else:
 

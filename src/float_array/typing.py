@@ -1,13 +1,13 @@
 """The types that public signatures name, for annotations. Our functions make their values."""
 
 from float_array._runtime.futures import CellFuture
-from float_array.arrays.description import Description
-from float_array.arrays.promise import Writer
-from float_array.channel.following import Following
-from float_array.kernels.differences import Difference
-from float_array.kernels.dtypes import DType, NDArray, Shape
-from float_array.kernels.regions import Region
-from float_array.training.solvers import Solver
+from float_array.arrays.deferred import Writer
+from float_array.base.dtypes import DType, NDArray, Shape
+from float_array.base.regions import Region
+from float_array.channel.follower import Following
+from float_array.kernels.diff_stats import Difference
+from float_array.training.optimizers import Solver
+from float_array.weights.description import Description
 from float_array.workers.arguments import PerWorker
 from float_array.workers.prefetch import Prefetched
 from float_array.workers.submit import Shaped

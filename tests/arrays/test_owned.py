@@ -91,7 +91,7 @@ def test_a_pickle_out_of_band_holds_the_values_of_its_time():
 
 def test_a_stored_pickle_still_opens():
     stored = (
-        b"cfloat_array.arrays.weight_map\nWeightMap\n((dVw\n"
+        b"cfloat_array.weights.weight_map\nWeightMap\n((dVw\n"
         b"cfloat_array.arrays.pickling\nrestore\n(C\x04\x00\x00\xc0?(I1\ntVfloat32\ntRs(dVk\nVv\nstR."
     )
     weights = pickle.loads(stored)

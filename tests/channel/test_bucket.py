@@ -5,9 +5,9 @@ import numpy as np
 import pytest
 
 import float_array as fa
-from float_array.channel.bucket_commit import BucketCommitter
+from float_array.channel.store.bucket_commit import BucketCommitter
 from float_array.cli.main import main
-from float_array.storage.schemes import locate
+from float_array.storage.registry import locate
 from tests.channel.samples import check, publish, weights_of
 from tests.support import same_weights
 

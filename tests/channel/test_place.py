@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import float_array as fa
-from float_array.channel.folder_commit import FolderCommitter
+from float_array.channel.store.folder_commit import FolderCommitter
 from float_array.cli.main import main
 from tests.channel.samples import check, check_newest, publish, weights_of
 from tests.support import PATIENCE, same_weights

@@ -6,7 +6,7 @@ import pickle
 import numpy as np
 
 import float_array as fa
-from float_array.workers.recipes import Recipe
+from float_array.workers.lazy_pickle import Recipe
 from tests.support import random_view, run_python, same_bits, same_weights
 
 

@@ -12,9 +12,9 @@ from torch.distributed.checkpoint import metadata as meta
 from torch.distributed.checkpoint.filesystem import _StorageInfo
 
 import float_array as fa
-from float_array.checkpoints.formats import dcp_metadata
 from float_array.cli.main import main
-from float_array.sources.tiled import box_at, covers_once
+from float_array.formats.torch import dcp_metadata
+from float_array.sources.concat import box_at, covers_once
 from tests.support import random_view, run_python, same_bits, same_weights
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*single process")

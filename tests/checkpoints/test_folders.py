@@ -133,7 +133,7 @@ def test_a_tensor_that_the_index_leaves_out_is_named():
 
 
 def test_an_index_that_load_would_refuse_is_not_written(monkeypatch):
-    monkeypatch.setattr("float_array.checkpoints.saving.MAX_HEADER_BYTES", 200)
+    monkeypatch.setattr("float_array.checkpoints.save_plan.MAX_HEADER_BYTES", 200)
     with pytest.raises(fa.FormatError, match="The index would take"):
         fa.save(version(1), "m", max_shard_size=64)
     assert not os.listdir()

@@ -167,7 +167,7 @@ def test_any_part_of_a_split_model_loads_all_of_it_or_names_the_missing_one(tmp_
 
 
 def test_each_part_of_a_split_model_is_held_to_the_limit_for_its_own_size(tmp_path, monkeypatch):
-    monkeypatch.setattr("float_array.checkpoints.formats.problems.most_unpacked", lambda size: size)
+    monkeypatch.setattr("float_array.formats.validation.most_unpacked", lambda size: size)
     writer = gguf.GGUFWriter(tmp_path / "m.gguf", "x", split_max_tensors=1, small_first_shard=True)
     writer.add_tensor("w", np.ones(9000, np.float32))
     written(writer)

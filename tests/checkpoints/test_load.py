@@ -10,7 +10,7 @@ import pytest
 import safetensors.numpy
 
 import float_array as fa
-from float_array.storage.files import OpenFile
+from float_array.storage.local_file import OpenFile
 from tests.checkpoints.samples import version
 from tests.support import PATIENCE, eventually, run_python, same_weights
 from tests.workers.probes import open_files

@@ -7,7 +7,7 @@ import zipfile
 import pytest
 
 import float_array as fa
-from float_array.checkpoints.formats import pickles
+from float_array.formats.torch import safe_unpickle
 from tests.support import run_python
 
 
@@ -108,7 +108,7 @@ def test_a_pickle_that_makes_no_sense_is_refused_with_the_cause(steps, cause, tm
 
 
 def test_a_pickle_with_too_many_steps_is_refused(tmp_path, monkeypatch):
-    monkeypatch.setattr(pickles, "MAX_PICKLE_STEPS", 100)
+    monkeypatch.setattr(safe_unpickle, "MAX_PICKLE_STEPS", 100)
     with pytest.raises(fa.FormatError, match="limit of 100 steps"):
         fa.load(archive(tmp_path / "a", b"N0" * 50 + b"}"))
 

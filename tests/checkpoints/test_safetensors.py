@@ -9,7 +9,7 @@ import safetensors.torch
 import torch
 
 import float_array as fa
-from float_array.checkpoints.formats import safetensors as ours
+from float_array.formats import safetensors as ours
 from tests.checkpoints.samples import bytes_read, loads_as, random_bits, survives_replacement
 from tests.support import same_bits, same_weights, write_safetensors
 

@@ -11,7 +11,7 @@ import pytest
 from tqdm import tqdm
 
 import float_array as fa
-from float_array.storage import local
+from float_array.storage import local_store
 from tests.support import PATIENCE, run_python
 
 ONE, TWO = {"w": np.float32([1])}, {"w": np.float32([2])}
@@ -102,7 +102,7 @@ def test_ctrl_c_ends_a_wait_for_the_lock_of_another_saver(on_signal, monkeypatch
         tries.append(len(tries) == 1 and send())
         flock(*args)
 
-    with local.locked(tmp_path), pytest.raises(KeyboardInterrupt):
+    with local_store.locked(tmp_path), pytest.raises(KeyboardInterrupt):
         monkeypatch.setattr(fcntl, "flock", counting)
         fa.save(ONE, tmp_path)
     assert not os.listdir(tmp_path)

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import float_array as fa
-from float_array.kernels.dtypes import DTYPES, as_dtype
+from float_array.base.dtypes import DTYPES, as_dtype
 from tests.support import run_python, same_weights
 
 

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import float_array as fa
-from float_array.arrays.name_patterns import folded
+from float_array.weights.name_patterns import folded
 from tests.checkpoints.test_folders import fill
 from tests.cli.test_folders import PIPELINE
 

@@ -15,7 +15,8 @@ from itertools import cycle
 
 import torch
 
-from float_array.sources.foreign import driver, streams
+from float_array.sources.cuda import streams
+from float_array.sources.cuda import streams as driver
 
 DEVICE = torch.device("cuda", 0)
 

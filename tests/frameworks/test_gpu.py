@@ -13,8 +13,8 @@ import torch
 
 import float_array as fa
 from float_array._runtime.pool import CORES
-from float_array.frameworks import pieces, upload
-from float_array.sources.foreign import gpu as gpu_arrays
+from float_array.frameworks.torch import cuda_upload, read_into
+from float_array.sources.cuda import tensor as gpu_arrays
 from tests.frameworks.gpus import ModelGpu, RealGpu
 from tests.frameworks.tensors import DTYPES, holds, random_bits, tensor_of
 from tests.support import PATIENCE, file_tensor, random_view, same_bits
@@ -30,7 +30,7 @@ def gpu(request, monkeypatch):
 
 @pytest.fixture
 def small_pieces(monkeypatch):
-    for module in (pieces, gpu_arrays, upload):
+    for module in (read_into, gpu_arrays, cuda_upload):
         monkeypatch.setattr(module, "PIECE_BYTES", 256)
 
 
@@ -60,7 +60,7 @@ def test_files_recipes_and_views_stream_to_the_gpu(gpu, tmp_path):
 
 def test_pinned_memory_follows_the_piece_and_not_the_tensor(monkeypatch, tmp_path):
     gpu = ModelGpu(monkeypatch)
-    monkeypatch.setattr("float_array.sources.streaming.CORES", 2)
+    monkeypatch.setattr("float_array.sources.scan.CORES", 2)
     tensor = fa.to_torch(fa.chunked(ramp(12, 1 << 20)), device="cuda")
     fa.save({"x": tensor}, tmp_path)
     assert 0 < gpu.most_pinned <= 16 << 20

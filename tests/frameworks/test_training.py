@@ -9,7 +9,7 @@ import torch
 
 import float_array as fa
 from examples.train import Run, train
-from float_array.checkpoints.saving import Saving
+from float_array.checkpoints.save_plan import Saving
 from tests.frameworks.test_gpu import needs_gpu
 from tests.support import PATIENCE, model_folder, same_weights
 

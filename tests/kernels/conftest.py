@@ -1,28 +1,28 @@
 import pytest
 
-from float_array.kernels import build, library
+from float_array.kernels.native import build, loader
 from stress.kernels import using
 
 
 @pytest.fixture(scope="session")
 def built():
     """The levels that run here. A checkout whose libraries are missing or stale gets new ones."""
-    if not library.levels():
+    if not loader.levels():
         build.build()
-        library.levels.cache_clear()
-        library.level.cache_clear()
-    return list(library.levels())
+        loader.levels.cache_clear()
+        loader.level.cache_clear()
+    return list(loader.levels())
 
 
 @pytest.fixture
 def compiled(built):
     with using(built[-1]):
-        yield library.compiled()
+        yield loader.compiled()
 
 
-@pytest.fixture(params=[library.TWINS, *build.LEVELS])
+@pytest.fixture(params=[loader.TWINS, *build.LEVELS])
 def level(request, built):
-    if request.param not in (library.TWINS, *built):
+    if request.param not in (loader.TWINS, *built):
         pytest.skip(f"this processor lacks {request.param}")
     with using(request.param):
         yield request.param

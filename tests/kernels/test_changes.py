@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from float_array.kernels.changes import Changes, apply_changes, find_changes
+from float_array.kernels.xor_delta import Changes, apply_changes, find_changes
 from stress.kernels import placed
 from tests.support import same_bits
 

@@ -3,7 +3,7 @@ from itertools import permutations
 import numpy as np
 import pytest
 
-from float_array.kernels.copying import in_c_order, transposed_into
+from float_array.kernels.copy import in_c_order, transposed_into
 from stress.kernels import placed
 from tests.support import same_bits
 

@@ -5,11 +5,11 @@ import numpy as np
 import pytest
 
 import float_array as fa
-from float_array.kernels import floats
 from float_array.kernels.casts import converted, converted_in_numpy
-from float_array.kernels.differences import tally
-from float_array.kernels.rounding import rounded
-from float_array.kernels.summaries import summarized
+from float_array.kernels.checked_cast import rounded
+from float_array.kernels.diff_stats import tally
+from float_array.kernels.native import bindings
+from float_array.kernels.stats import summarized
 from float_array.kernels.sums import weighted_sum
 from stress.kernels import DTYPES, NARROW, RUN, cast_patterns, in_range, placed, random_rounds
 from tests.support import same_bits
@@ -25,7 +25,7 @@ def patterns(dtype):
 
 def cast(level, values, dtype):
     """With no falling back on the twin, which would hide a loop that declines everything."""
-    result = rounded(values, dtype, "w") if level == "numpy" else floats.cast(values, dtype, None)
+    result = rounded(values, dtype, "w") if level == "numpy" else bindings.cast(values, dtype, None)
     assert result is not None
     return result
 
@@ -48,7 +48,7 @@ def test_each_pattern_that_is_not_finite_is_left_to_the_twin(level, source):
     for i, code in enumerate(values[~in_range(values, F64)].view(f"u{source.itemsize}")):
         block[:] = 0
         block.view(code.dtype)[i % 16] = code
-        assert floats.cast(block, F32, None) is None
+        assert bindings.cast(block, F32, None) is None
 
 
 @pytest.mark.parametrize("dtype", NARROW, ids=str)
@@ -117,7 +117,7 @@ def test_a_sum_rounds_each_product_and_each_addition(level, dtype):
         for target in (dtype, total.dtype):
             found = weighted_sum(*blocks, coefficients=factors, dtype=target, name="w")
             same_bits(found, total.astype(target))
-    assert (floats.weighted_sum(blocks, [1] * 3, 3, dtype, None) is None) == (level == "numpy")
+    assert (bindings.weighted_sum(blocks, [1] * 3, 3, dtype, None) is None) == (level == "numpy")
 
 
 @pytest.mark.parametrize("dtype", DTYPES[:4], ids=str)
@@ -134,7 +134,7 @@ def test_the_figures_of_a_difference_are_those_of_float64(level, dtype, toleranc
         outside = np.count_nonzero(gap > size * tolerance + tolerance)
         assert found[:3] == (outside, gap.max(), (gap / size).max())
         assert found[3:5] == pytest.approx([np.linalg.norm(gap), np.linalg.norm(size)], rel=1e-6)
-    assert (floats.tally(a, b, 0, 0) is None) == (level == "numpy")
+    assert (bindings.tally(a, b, 0, 0) is None) == (level == "numpy")
 
 
 def test_a_record_by_less_than_float32_can_tell_is_not_missed(level):
@@ -150,7 +150,7 @@ def test_a_summary_is_of_the_finite_values(level, dtype):
     wide = values.astype(F64)
     figures = (1301, wide.min(), wide.max(), pytest.approx(wide.mean(), abs=1e-15))
     assert summarized(values) == (*figures, 0, 0)
-    assert (floats.summarize(values) is None) == (level == "numpy")
+    assert (bindings.summarize(values) is None) == (level == "numpy")
     assert summarized(np.append(values, np.array([np.nan, -np.inf], dtype))) == (*figures, 1, 1)
 
 
@@ -177,13 +177,15 @@ def test_the_loops_of_merges_take_ordinary_values_and_leave_the_rest(compiled, d
     a, b, base = np.random.default_rng(0).standard_normal((3, 1500)).astype(dtype)
     gaps = [x.astype(F32) - base.astype(F32) for x in (a, b)]
     digits = np.abs(gaps[0]).view("u4") >> 16
-    same_bits(floats.count_digits(a, base, 0, 16), np.bincount(digits, None, 1 << 16).astype("u4"))
+    same_bits(
+        bindings.count_digits(a, base, 0, 16), np.bincount(digits, None, 1 << 16).astype("u4")
+    )
     drawn = gaps[0] > 0
-    models = [floats.Tuned(a, 1, least=0.5), floats.Tuned(b, 2, drawn=drawn, density=0.25)]
+    models = [bindings.Tuned(a, 1, least=0.5), bindings.Tuned(b, 2, drawn=drawn, density=0.25)]
     total = gaps[0] * (np.abs(gaps[0]) >= 0.5) + gaps[1] * drawn * 8
     expected = (total * 3 + base.astype(F32)).astype(dtype)
-    same_bits(floats.add_deltas(models, base, False, 3, dtype, None), expected)
-    assert floats.add_deltas(models, base, True, 3, dtype, None) is not None
+    same_bits(bindings.add_deltas(models, base, False, 3, dtype, None), expected)
+    assert bindings.add_deltas(models, base, True, 3, dtype, None) is not None
     a[-1] = np.inf
-    assert floats.count_digits(a, base, 0, 16) is None
-    assert floats.add_deltas(models, base, True, 3, dtype, None) is None
+    assert bindings.count_digits(a, base, 0, 16) is None
+    assert bindings.add_deltas(models, base, True, 3, dtype, None) is None

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from float_array.cli.main import main
-from float_array.kernels import build, library
+from float_array.kernels.native import build, loader
 from stress.kernels import using
 from tests.support import run_python
 
@@ -15,7 +15,7 @@ def test_the_version_says_which_kernels_are_in_use(level, capsys):
         main(["--version"])
     said = capsys.readouterr().out
     assert ("NumPy kernels" if level == "numpy" else f"compiled kernels ({level})") in said
-    assert (library.compiled() is None) == (level == "numpy")
+    assert (loader.compiled() is None) == (level == "numpy")
 
 
 def test_an_unknown_level_is_refused(built):
@@ -30,10 +30,10 @@ def test_a_stale_library_is_not_used_and_that_is_said(built, tmp_path, monkeypat
     assert all(map(os.path.exists, build.library_paths(str(copy)).values()))
     assert not build.is_stale()
     (copy / name).write_text((copy / name).read_text() + "\n")
-    monkeypatch.setattr(library, "levels", dict)
-    monkeypatch.delenv(library.VARIABLE, raising=False)
+    monkeypatch.setattr(loader, "levels", dict)
+    monkeypatch.delenv(loader.VARIABLE, raising=False)
     with pytest.warns(UserWarning, match=r"source has changed.*build\.py"):
-        assert library.level.__wrapped__() == "numpy"
+        assert loader.level.__wrapped__() == "numpy"
     assert not any(map(os.path.exists, build.library_paths(str(copy)).values()))
 
 
@@ -47,7 +47,7 @@ def test_a_failed_build_leaves_nothing(tmp_path, monkeypatch, compiler):
 
 def test_a_pointer_is_where_the_values_start():
     for array in (np.ones(9)[3:], np.ones((4, 4), "f2")[::-1].T, np.array(1)):
-        assert library.pointer(array) == array.ctypes.data
+        assert loader.pointer(array) == array.ctypes.data
 
 
 def test_importing_the_package_loads_no_library():

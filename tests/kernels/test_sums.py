@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import float_array as fa
-from float_array.kernels import floats
+from float_array.kernels.native import bindings
 from tests.support import same_bits
 
 
@@ -46,9 +46,11 @@ def test_sums_of_multiples_of_chunked_arrays_have_numpys_bits(level, dtype):
 def test_a_blend_is_one_loop_and_can_be_sent(compiled, monkeypatch):
     values = np.random.default_rng(0).standard_normal((3, 1 << 20), np.float32)
     a, b, c = map(fa.chunked, values)
-    blend, counts, loop = 0.5 * a + b * 0.3 - 0.2 * c, set(), floats.weighted_sum
+    blend, counts, loop = 0.5 * a + b * 0.3 - 0.2 * c, set(), bindings.weighted_sum
     monkeypatch.setattr(
-        floats, "weighted_sum", lambda blocks, *rest: counts.add(len(blocks)) or loop(blocks, *rest)
+        bindings,
+        "weighted_sum",
+        lambda blocks, *rest: counts.add(len(blocks)) or loop(blocks, *rest),
     )
     same_bits(blend, 0.5 * values[0] + values[1] * 0.3 - 0.2 * values[2])
     assert counts == {3}

@@ -6,8 +6,8 @@ import pytest
 
 import float_array as fa
 from float_array.arrays.base import source_of
-from float_array.sources.streaming import read_all
-from float_array.workers.recipes import Recipe
+from float_array.sources.scan import read_all
+from float_array.workers.lazy_pickle import Recipe
 from tests.support import same_bits, same_weights, write_safetensors
 
 FLOATS = ["float64", "float32", "float16", "bfloat16", "float8_e4m3fn", "float8_e5m2"]

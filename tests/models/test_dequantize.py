@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import float_array as fa
-from float_array.workers.recipes import Recipe
+from float_array.workers.lazy_pickle import Recipe
 from tests.models.adapters import logits, reloaded, train
 from tests.models.test_quantization import LAYERS
 from tests.support import random_view, same_bits, same_weights

@@ -10,8 +10,8 @@ import pytest
 
 import float_array as fa
 from float_array.cli.main import main
-from float_array.models.adapter import _KNOWN, _REASONS, _ModulePatterns
-from float_array.workers.recipes import Recipe
+from float_array.models.lora.peft import _KNOWN, _REASONS, _ModulePatterns
+from float_array.workers.lazy_pickle import Recipe
 from tests.models.adapters import by_hand, logits, reloaded, train, update
 from tests.support import ROOT, model_folder, random_view, run_python, same_bits, same_weights
 

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import float_array as fa
-from float_array.workers.recipes import Recipe
+from float_array.workers.lazy_pickle import Recipe
 from tests.sources.recorded import recorded
 from tests.support import PATIENCE, file_tensor, run_python, same_bits, same_weights
 

@@ -6,7 +6,7 @@ import pytest
 
 import float_array as fa
 from float_array import ops
-from float_array.workers.recipes import Recipe
+from float_array.workers.lazy_pickle import Recipe
 from tests.ops.feeding import pending
 from tests.support import file_tensor, run_python, same_bits
 

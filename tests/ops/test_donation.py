@@ -6,8 +6,8 @@ import pytest
 
 import float_array as fa
 from float_array import ops
-from float_array.sources.donated import COUNTS_ARE_EXACT, reclaim
-from float_array.sources.source import owned
+from float_array.sources.base import owned
+from float_array.sources.donation import COUNTS_ARE_EXACT, reclaim
 from tests.ops.feeding import address, pending
 from tests.support import PATIENCE, eventually, file_tensor, run_python, same_bits
 

@@ -9,7 +9,7 @@ import torch
 
 import float_array as fa
 from float_array import ops
-from float_array.ops.derivatives import RULES
+from float_array.ops.vjp_rules import RULES
 from tests.ops.feeding import address, pending
 from tests.support import random_view, same_bits
 

@@ -10,7 +10,7 @@ import pytest
 import float_array as fa
 from float_array import ops
 from float_array.ops import reductions
-from float_array.storage.files import OpenFile
+from float_array.storage.local_file import OpenFile
 from tests.arrays.test_conformance import Subclass
 from tests.ops.feeding import pending
 from tests.sources.recorded import counting, recorded

@@ -27,10 +27,10 @@ from torch.distributed.tensor.placement_types import _StridedShard
 from torch.utils._pytree import tree_map_only
 
 import float_array as fa
-from float_array.checkpoints import collective
+from float_array.checkpoints.distributed import save as collective
 from float_array.cli.main import main
-from float_array.storage.files import OpenFile
-from float_array.storage.schemes import STORES
+from float_array.storage.local_file import OpenFile
+from float_array.storage.registry import STORES
 from float_array.storage.store import Draft, Location, Store
 from tests.support import PATIENCE, same_weights
 

@@ -56,7 +56,7 @@ def test_all_works_on_a_python_that_starts_no_more_threads(tmp_path):
     assert fa.load(tmp_path)["w"].item() == 4
 
 
-@pytest.mark.parametrize("module", ["float_array.checkpoints.saving", "tqdm.std"])
+@pytest.mark.parametrize("module", ["float_array.checkpoints.save_plan", "tqdm.std"])
 def test_a_fork_waits_for_an_import_that_the_child_would_need(module, tmp_path):
     code = """
         import os, signal, threading, time

@@ -11,13 +11,13 @@ import pytest
 
 import float_array as fa
 from float_array import ops
+from float_array._runtime.cancel_scope import Scope
 from float_array._runtime.cell import Cell, join
+from float_array._runtime.jobs import Job
 from float_array._runtime.pool import Pool
-from float_array._runtime.scope import Scope
-from float_array._runtime.tasks import Job
-from float_array._runtime.turns import Turns
+from float_array._runtime.serial_queue import Turns
 from float_array.errors import PendingError
-from float_array.storage.mapping import Descriptor
+from float_array.storage.mmap import Descriptor
 from tests.support import PATIENCE, eventually
 
 THREADS = 4

@@ -4,10 +4,10 @@ import threading
 import numpy as np
 import pytest
 
-from float_array._runtime import scope as scopes
+from float_array._runtime import cancel_scope as scopes
+from float_array._runtime.cancel_scope import sheltered
 from float_array._runtime.cell import Cell
 from float_array._runtime.parallel import parallel_for
-from float_array._runtime.scope import sheltered
 from tests.support import PATIENCE
 
 MAIN = threading.main_thread()

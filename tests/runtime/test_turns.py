@@ -3,7 +3,7 @@ import threading
 import pytest
 
 from float_array._runtime.cell import Cell
-from float_array._runtime.turns import Turns
+from float_array._runtime.serial_queue import Turns
 from tests.support import PATIENCE, run_python
 
 
@@ -66,7 +66,7 @@ def test_a_forked_child_runs_none_of_its_parents_calls():
         import os
         from float_array._runtime.cell import Cell
         from float_array._runtime.pool import finish
-        from float_array._runtime.turns import Turns
+        from float_array._runtime.serial_queue import Turns
         turns = Turns()
         first = turns.run(int, after=Cell())
         turns.run(os.write, 1, b"ran ")

@@ -24,4 +24,4 @@ def small_budgets(monkeypatch):
                 monkeypatch.setattr(module, constant, _SMALL[constant])
                 unused.discard(constant)
     assert not unused
-    monkeypatch.setattr(sys.modules["float_array.sources.source"].Source, "piece", _SMALL["BLOCK"])
+    monkeypatch.setattr(sys.modules["float_array.sources.base"].Source, "piece", _SMALL["BLOCK"])

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import float_array as fa
-from float_array.sources.source import BLOCK
+from float_array.sources.base import BLOCK
 from tests.sources.recorded import counting, recorded
 from tests.support import eventually, file_tensor, run_python, same_bits
 

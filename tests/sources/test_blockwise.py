@@ -9,7 +9,7 @@ import pytest
 
 import float_array as fa
 from float_array._runtime.pool import CORES
-from float_array.sources.source import BLOCK
+from float_array.sources.base import BLOCK
 from tests.sources.recorded import counting, recorded
 from tests.support import PATIENCE, eventually, same_bits
 

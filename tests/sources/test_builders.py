@@ -8,7 +8,7 @@ import zarr
 
 import float_array as fa
 from float_array.arrays.base import source_of
-from float_array.sources.streaming import read_all
+from float_array.sources.scan import read_all
 from tests.sources.recorded import counting
 from tests.support import same_bits
 

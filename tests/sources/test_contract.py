@@ -8,10 +8,10 @@ import torch
 
 import float_array as fa
 from float_array.arrays.base import wrap
-from float_array.kernels.regions import extent, whole
-from float_array.sources.keeping import snapshot, values_of
-from float_array.sources.source import Source, arrived, fetch
-from float_array.workers.recipes import Recipe
+from float_array.base.regions import extent, whole
+from float_array.sources.base import Source, arrived, fetch
+from float_array.sources.materialize import snapshot, values_of
+from float_array.workers.lazy_pickle import Recipe
 from tests.arrays.test_conformance import KINDS as ARRAYS
 from tests.frameworks.gpus import ModelGpu
 from tests.support import file_tensor, same_bits

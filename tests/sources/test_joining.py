@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import float_array as fa
-from float_array.sources import joined
+from float_array.sources import concat
 from tests.sources.recorded import counting
 from tests.support import same_bits
 
@@ -54,8 +54,8 @@ def test_parts_that_do_not_fit_are_refused_at_the_call(join, arrays, axis, error
 
 
 def test_a_loop_that_appends_copies_each_part_once(monkeypatch):
-    copied, copy_into = [], joined.copy_into
-    monkeypatch.setattr(joined, "copy_into", lambda o, x: (copied.append(x.size), copy_into(o, x)))
+    copied, copy_into = [], concat.copy_into
+    monkeypatch.setattr(concat, "copy_into", lambda o, x: (copied.append(x.size), copy_into(o, x)))
     x = np.zeros((0, 3), int)
     for i in range(2000):
         x = fa.concatenate([x, np.full((1, 3), i)])

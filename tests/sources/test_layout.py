@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import float_array as fa
-from float_array.kernels.regions import runs
+from float_array.base.regions import runs
 
 
 def test_whole_dimensions_are_taken_from_the_last_backwards():

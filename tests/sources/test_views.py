@@ -7,9 +7,9 @@ import pytest
 
 import float_array as fa
 from float_array.arrays.base import source_of
-from float_array.sources.source import fetch
-from float_array.sources.streaming import pieces
-from float_array.sources.writing import Placement, contiguous_bytes, write_all
+from float_array.sources.base import fetch
+from float_array.sources.scan import pieces
+from float_array.sources.write import Placement, contiguous_bytes, write_all
 from tests.sources.recorded import counting, recorded
 from tests.support import file_tensor, random_view, same_bits
 

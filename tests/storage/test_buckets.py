@@ -17,14 +17,14 @@ import torch
 import float_array as fa
 from float_array.arrays.base import wrap
 from float_array.checkpoints.destination import Destination
-from float_array.checkpoints.saving import SaveOptions, Saving
+from float_array.checkpoints.save_plan import SaveOptions, Saving
 from float_array.cli.main import main
-from float_array.sources.stored import FileTensor
-from float_array.storage import ahead, leases, uploads
-from float_array.storage.ranges import RemoteFile
-from float_array.storage.schemes import locate
-from float_array.storage.server_errors import translated
-from float_array.workers.recipes import Recipe
+from float_array.sources.file import FileTensor
+from float_array.storage.registry import locate
+from float_array.storage.remote import lock, multipart, prefetch
+from float_array.storage.remote.errors import translated
+from float_array.storage.remote.file import RemoteFile
+from float_array.workers.lazy_pickle import Recipe
 from tests.checkpoints.samples import version
 from tests.storage.servers import KEY, SECRET
 from tests.support import PATIENCE, ROOT, run_python, same_weights
@@ -195,7 +195,7 @@ def test_large_tensors_stay_in_the_memory_that_they_were_fetched_into(
 
 
 def test_overlapping_parts_of_a_far_tensor_are_each_read_right(table, monkeypatch):
-    monkeypatch.setattr(ahead, "_WIDELY_AHEAD_BYTES", 1)  # so that readers overtake the plan
+    monkeypatch.setattr(prefetch, "_WIDELY_AHEAD_BYTES", 1)  # so that readers overtake the plan
     array, rng = fa.load(table)["t"], np.random.default_rng(0)
     file, start = array._fa_source.file, array._fa_source.offset
     for _ in range(4):
@@ -324,19 +324,19 @@ def test_savers_take_turns_and_a_dead_ones_turn_runs_out(server, bucket, monkeyp
     weights = fa.load(bucket)
     same_weights(weights, version(int(weights["h.0.w"][0]) // 100))
     assert len(names(bucket)) == 3
-    server.ask("PUT", lease := f"/{bucket[5:]}/{leases.LEASE}", b"dead")
-    monkeypatch.setattr(leases, "SECONDS", 0.2)
+    server.ask("PUT", lease := f"/{bucket[5:]}/{lock.LEASE}", b"dead")
+    monkeypatch.setattr(lock, "SECONDS", 0.2)
     fa.save(version(4), bucket)
     assert b"NoSuchKey" in server.ask("GET", lease)
 
 
 def test_a_saver_that_has_lost_its_turn_commits_nothing(server, bucket, monkeypatch):
     fa.save(version(1), bucket, max_shard_size=128)
-    monkeypatch.setattr(leases, "SECONDS", 0)
-    monkeypatch.setattr(leases.Lease, "_keep", lambda _: None)
+    monkeypatch.setattr(lock, "SECONDS", 0)
+    monkeypatch.setattr(lock.Lease, "_keep", lambda _: None)
 
     def overtaken(values):
-        server.ask("PUT", f"/{bucket[5:]}/{leases.LEASE}", b"another")
+        server.ask("PUT", f"/{bucket[5:]}/{lock.LEASE}", b"another")
         return values
 
     slow = fa.WeightMap(version(2)).map(
@@ -441,7 +441,7 @@ def test_workers_of_a_pool_and_of_dask_fetch_and_upload_for_themselves(
         import multiprocessing, os
         from concurrent.futures import ProcessPoolExecutor
         import distributed, numpy as np
-        from float_array.storage.ranges import RemoteFile
+        from float_array.storage.remote.file import RemoteFile
         weights = fa.load({table!r}).map(lambda _, x: x[100:200] + 1)
         RemoteFile.fetch = None  # in this process
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
@@ -468,7 +468,7 @@ def test_workers_of_a_pool_and_of_dask_fetch_and_upload_for_themselves(
 def test_a_worker_that_outlives_a_failed_save_stops_and_leaves_nothing(
     server, bucket, seconds, monkeypatch
 ):
-    monkeypatch.setattr(uploads, "_CHECK_SECONDS", seconds)
+    monkeypatch.setattr(multipart, "_CHECK_SECONDS", seconds)
     begun, failed, made = threading.Event(), threading.Event(), []
 
     def late(box):

@@ -7,10 +7,10 @@ import zipfile
 import numpy as np
 import pytest
 
-from float_array.checkpoints.formats.zips import Archive
-from float_array.sources.stored import FileTensor
-from float_array.storage.bytes import Held, Window
-from float_array.storage.files import OpenFile
+from float_array.formats.zip import Archive
+from float_array.sources.file import FileTensor
+from float_array.storage.file import Held, Window
+from float_array.storage.local_file import OpenFile
 
 VALUES = np.random.default_rng(0).integers(0, 9, (3, 20_000), dtype=np.uint8)
 CONTENT = VALUES.tobytes()

@@ -12,9 +12,10 @@ import torch
 import torch.distributed.checkpoint
 
 import float_array as fa
-from float_array.checkpoints import writing
 from float_array.cli.main import main
-from float_array.storage import local_locks, settings
+from float_array.formats import flat_writer
+from float_array.storage import local_locks
+from float_array.storage.remote import options as settings
 from tests.checkpoints.samples import version
 from tests.storage.servers import SECRET
 from tests.storage.test_buckets import HASTY, TABLE, names, sent
@@ -280,7 +281,7 @@ def test_a_mount_that_cannot_rename_gets_the_url_to_use(tmp_path, monkeypatch, w
 
 def test_a_bucket_mount_is_written_in_order_and_synced_once(tmp_path, monkeypatch):
     synced, fsync = [], os.fsync
-    monkeypatch.setattr(writing, "is_bucket_mount", lambda _: True)
+    monkeypatch.setattr(flat_writer, "is_bucket_mount", lambda _: True)
     monkeypatch.setattr(os, "pwrite", None)
     monkeypatch.setattr(os, "fsync", lambda fd: synced.append(os.fstat(fd).st_size) or fsync(fd))
     fa.save(weights := dict.fromkeys("abc", TABLE.T), tmp_path)

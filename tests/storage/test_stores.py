@@ -6,11 +6,11 @@ import os
 import pytest
 
 import float_array as fa
-from float_array.checkpoints.formats.table import FORMATS, format_of
-from float_array.storage.bytes import Held
-from float_array.storage.content import Verbatim
-from float_array.storage.schemes import STORES, locate
+from float_array.formats.registry import FORMATS, format_of
+from float_array.storage.file import Held
+from float_array.storage.registry import STORES, locate
 from float_array.storage.store import Location
+from float_array.storage.writable import Verbatim
 from tests.checkpoints.samples import version
 from tests.storage.toys import TOY, Bucket
 from tests.support import same_weights

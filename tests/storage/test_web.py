@@ -6,7 +6,7 @@ import pytest
 
 import float_array as fa
 from float_array.cli.main import main
-from float_array.workers.recipes import Recipe
+from float_array.workers.lazy_pickle import Recipe
 from tests.checkpoints.samples import version
 from tests.support import same_weights
 

@@ -7,10 +7,10 @@ from types import SimpleNamespace
 import numpy as np
 
 import float_array as fa
-from float_array.checkpoints.formats.table import Format
-from float_array.storage.bytes import Held
-from float_array.storage.content import Verbatim
+from float_array.formats.registry import Format
+from float_array.storage.file import Held
 from float_array.storage.store import Draft, Store
+from float_array.storage.writable import Verbatim
 
 
 class Bucket(Store):

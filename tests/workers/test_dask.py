@@ -17,7 +17,7 @@ import pytest
 from distributed import Client, Event
 
 import float_array as fa
-from float_array.workers.recipes import Recipe
+from float_array.workers.lazy_pickle import Recipe
 from tests.support import PATIENCE, eventually, model_folder, same_bits, same_weights
 from tests.workers import probes
 from tests.workers.cluster import local_cluster
@@ -47,7 +47,7 @@ def tasks(client):
 def crossings(monkeypatch):
     """The size of each array that this process pickles or unpickles."""
     from float_array.arrays import base
-    from float_array.sources import source
+    from float_array.sources import base as source
 
     sizes, as_payload, from_payload = [], source.as_payload, source.from_payload
 

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 import float_array as fa
-from float_array.workers.residents import residents
+from float_array.workers.worker_cache import residents
 from tests.support import PATIENCE, eventually
 from tests.workers import probes
 

@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 
 import float_array as fa
-from float_array.workers import courier
+from float_array.workers.process import fd_server
 from tests.support import PATIENCE, ROOT, eventually, file_tensor, run_python, same_bits
 from tests.workers import probes
 
@@ -183,9 +183,9 @@ def test_a_worker_that_may_not_open_our_descriptors_gets_values():
 
 
 def test_a_system_without_proc_or_memfd_gets_the_same_results(monkeypatch):
-    monkeypatch.setattr("float_array.workers.processes.HAS_PROC", False)
-    monkeypatch.setattr(courier, "HAS_ABSTRACT_SOCKETS", False)
-    monkeypatch.setattr("float_array.storage.segments.libc", object)
+    monkeypatch.setattr("float_array.workers.process.job.HAS_PROC", False)
+    monkeypatch.setattr(fd_server, "HAS_ABSTRACT_SOCKETS", False)
+    monkeypatch.setattr("float_array.storage.shm.segment.libc", object)
     with new_pool() as pool:
         assert call(pool, probes.backing, BIG)[0] != SHARED
         same_bits(fa.submit(np.negative, BIG, returns=BIG, executor=pool), -BIG)

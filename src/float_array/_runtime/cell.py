@@ -15,9 +15,9 @@ from contextlib import contextmanager, suppress
 from queue import Empty, SimpleQueue
 from typing import Any, Generic, TypeVar
 
-from float_array._runtime import lifetime
+from float_array._runtime import process_hooks
+from float_array._runtime.event_loops import for_this_task
 from float_array._runtime.failure import Failure, log
-from float_array._runtime.loops import for_this_task
 from float_array._runtime.pool import here, pool
 from float_array.errors import PendingError
 
@@ -40,7 +40,7 @@ _continuations = _Continuations()
 on_loops: "weakref.WeakSet[Cell[Any]]" = weakref.WeakSet()
 
 
-@lifetime.after_fork
+@process_hooks.after_fork
 def _after_fork() -> None:
     global _continuations
     _continuations = _Continuations()
@@ -78,7 +78,7 @@ class Cell(Generic[T]):
 
     def __init__(self) -> None:
         self._ends: list[tuple[Any, Failure | None]] = []  # only the first counts
-        self._process = lifetime.process
+        self._process = process_hooks.process
         self._callbacks: dict[Callback, bool] = {}
 
     def resolve(self, value: T) -> bool:
@@ -130,13 +130,13 @@ class Cell(Generic[T]):
 
     def poll(self) -> bool:
         """Whether it has ended, after asking a producer that cannot always tell us."""
-        if self._process is not lifetime.process:
+        if self._process is not process_hooks.process:
             self._take_over()
         return self.done
 
     def subscribe(self, callback: Callback, *, urgent: bool = False) -> None:
         """Call `callback(cell)` once it ends. An urgent one only wakes a thread, and goes first."""
-        if self._process is not lifetime.process:
+        if self._process is not process_hooks.process:
             self._take_over()
         self._callbacks[callback] = urgent
         if self.done:  # only its own: an interrupt here must not lose the callbacks of others
@@ -148,12 +148,13 @@ class Cell(Generic[T]):
         while stack:
             cell, token = stack.pop(), object()
             readers = list(cell._callbacks)
-            if cell._process is not lifetime.process and (
-                vars(cell).setdefault("_claims", {}).setdefault(lifetime.process, token) is token
+            if cell._process is not process_hooks.process and (
+                vars(cell).setdefault("_claims", {}).setdefault(process_hooks.process, token)
+                is token
             ):
                 for reader in readers:  # such as the parent's saves, which must not run twice
                     cell._callbacks.pop(reader, None)
-                cell._process = lifetime.process
+                cell._process = process_hooks.process
                 cells.append(cell)
                 stack += cell.inputs
         for cell in reversed(cells):
@@ -199,7 +200,7 @@ class Cell(Generic[T]):
         self.subscribe(wake, urgent=True)
         stepped = pool.step_aside()
         try:
-            if timeout is None and not polled and here.check is None and lifetime.HAS_GIL:
+            if timeout is None and not polled and here.check is None and process_hooks.HAS_GIL:
                 gate.get()
             else:
                 _pass(gate, timeout)
@@ -280,7 +281,7 @@ def _pass(gate: SimpleQueue[object], timeout: float | None) -> None:
     # Without the GIL, what this thread made and another dropped is freed only when this one runs,
     # and it may be a writer whose finalizer ends the cell.
     while True:
-        pause = 0.002 if not lifetime.HAS_GIL else 0.05 if check or on_loops else 3600
+        pause = 0.002 if not process_hooks.HAS_GIL else 0.05 if check or on_loops else 3600
         left = min(max(deadline - time.monotonic(), 0), pause)
         with suppress(Empty):
             gate.get(timeout=left)

@@ -7,8 +7,8 @@ from contextlib import suppress
 from inspect import CO_ASYNC_GENERATOR, CO_COROUTINE, CO_GENERATOR
 from traceback import walk_tb
 
-from float_array._runtime.lifetime import after_fork, at_exit
 from float_array._runtime.pool import finish
+from float_array._runtime.process_hooks import after_fork, at_exit
 
 log = logging.getLogger("float_array")
 

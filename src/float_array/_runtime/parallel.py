@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterable, Iterator
 from itertools import chain, islice
 from typing import Any, TypeVar
 
+from float_array._runtime.cancel_scope import Scope, stop_if_asked
 from float_array._runtime.pool import CORES
-from float_array._runtime.scope import Scope, stop_if_asked
 
 T = TypeVar("T")
 _END: Any = object()

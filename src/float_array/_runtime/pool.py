@@ -20,7 +20,7 @@ from functools import partial
 from queue import Empty, SimpleQueue
 from typing import Any
 
-from float_array._runtime.lifetime import HAS_GIL, after_fork, at_exit
+from float_array._runtime.process_hooks import HAS_GIL, after_fork, at_exit
 
 CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 

@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable
 from typing import Any, NamedTuple, TypeVar
 
-from float_array._runtime.lifetime import after_fork
+from float_array._runtime.process_hooks import after_fork
 
 T = TypeVar("T")
 

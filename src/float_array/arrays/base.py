@@ -10,20 +10,20 @@ from typing import TYPE_CHECKING, Any, Self, SupportsIndex, TypeVar
 
 import numpy as np
 
-from float_array.arrays.graph import Cut, Node, is_differentiable
-from float_array.arrays.guests import Guest
+from float_array.arrays.grad_graph import Cut, Node, is_differentiable
+from float_array.arrays.interop import Guest
 from float_array.arrays.methods import Methods
 from float_array.arrays.operators import operations
+from float_array.base.dtypes import DType, NDArray, Shape
 from float_array.errors import DonatedError, DTypeError, ShapeError
-from float_array.kernels.dtypes import DType, NDArray, Shape
 from float_array.kernels.memory import copy_of, seal
+from float_array.sources.base import Form, Source, as_payload, from_payload, owned
 from float_array.sources.foreign import dlpack
-from float_array.sources.foreign.intake import as_source
+from float_array.sources.foreign.convert import as_source
 from float_array.sources.foreign.protocol import ThirdParty, checked_values
-from float_array.sources.keeping import materialized, snapshot, values_of, values_within
+from float_array.sources.materialize import materialized, snapshot, values_of, values_within
 from float_array.sources.pending import viewed
-from float_array.sources.source import Form, Source, as_payload, from_payload, owned
-from float_array.sources.steps import INDEX, RESHAPE, TRANSPOSE, Step, basic_key, whole_numbers
+from float_array.sources.view_ops import INDEX, RESHAPE, TRANSPOSE, Step, basic_key, whole_numbers
 
 H = TypeVar("H", bound="BaseFloatArray")
 

@@ -5,17 +5,16 @@ import os
 from collections.abc import Iterator
 from typing import Any
 
-from float_array._runtime.text import size_text
+from float_array._runtime.messages import size_text
 from float_array.arrays.base import Handle, cut_off, source_of, state_of
-from float_array.arrays.layout import ChunkLayout, checked_budget
-from float_array.kernels.dtypes import NDArray
+from float_array.arrays.chunk_layout import ChunkLayout, checked_budget
+from float_array.base.dtypes import NDArray
+from float_array.base.regions import DEFAULT_CHUNK_BYTES, Region
 from float_array.kernels.memory import seal
-from float_array.kernels.regions import DEFAULT_CHUNK_BYTES, Region
-from float_array.sources.ahead import read_ahead
-from float_array.sources.keeping import persisted
+from float_array.sources.base import Source, arrived
+from float_array.sources.materialize import persisted
 from float_array.sources.pending import as_chunked
-from float_array.sources.source import Source, arrived
-from float_array.sources.streaming import read_all
+from float_array.sources.scan import read_ahead, read_all
 
 
 class StorageLevel(enum.Enum):

@@ -1,6 +1,10 @@
-"""Arrays that someone is producing now."""
+"""Arrays that someone is producing now.
+
+An array that the caller fills, from a thread or a C callback.
+"""
 
 import sys
+from collections.abc import Callable
 from concurrent.futures import Future
 from functools import partial
 from itertools import dropwhile, islice
@@ -12,14 +16,14 @@ import numpy as np
 from float_array._runtime.cell import Cell, ready
 from float_array._runtime.futures import CellFuture, follow
 from float_array.arrays.base import BaseFloatArray, Handle, asarray, cut_off, wrap
-from float_array.errors import ShapeError
-from float_array.kernels.dtypes import DType, Shape
+from float_array.base.dtypes import DType, NDArray, Shape
+from float_array.base.spec import Spec, as_spec
+from float_array.errors import DTypeError, PendingError, ShapeError
 from float_array.kernels.memory import copy_of
-from float_array.kernels.spec import Spec
-from float_array.sources.foreign.intake import accept_result
-from float_array.sources.foreign.reachability import is_fresh, is_immutable
+from float_array.sources.base import Source, owned
+from float_array.sources.foreign.convert import accept_result
+from float_array.sources.foreign.reachability import ALONE, is_fresh, is_immutable
 from float_array.sources.pending import Pending, Unnested
-from float_array.sources.source import Source
 
 # The calls in which a stock executor delivers a result, innermost first. The last two hold it.
 _DELIVERY = [
@@ -103,3 +107,58 @@ def deferred(cell: Cell[Source], shape: Shape, dtype: DType) -> DeferredFloatArr
     array = object.__new__(DeferredFloatArray)
     array._fa_source = Pending(cell, shape, dtype)
     return array
+
+
+class Writer:
+    """The producer's end of a promise. Dropping it unfinished fails the array."""
+
+    def __init__(self, cell: Cell[Source], buffer: NDArray) -> None:
+        self._cell = cell
+        self._buffer = buffer.view()  # so that the references to its base count its views
+
+    @property
+    def buffer(self) -> NDArray:
+        """The zeroed, C-ordered ndarray to fill. It turns read-only at `finish()`."""
+        return self._buffer
+
+    @buffer.setter
+    def buffer(self, values: NDArray) -> None:
+        if values is not self._buffer:  # `writer.buffer += x` assigns it to itself
+            raise AttributeError("Fill the buffer in place: writer.buffer[...] = values.")
+
+    def finish(self) -> None:
+        """Hand the buffer to the readers. Raises PendingError the second time.
+
+        It is not copied, unless a view of it is still alive, which could write to it later.
+        """
+        buffer = self._buffer
+        has_views = not self._cell.done and sys.getrefcount(buffer.base) > ALONE
+        buffer.flags.writeable = buffer.base.flags.writeable = False  # type: ignore[union-attr]
+        self._check(self._cell.resolve(owned(copy_of(buffer) if has_views else buffer.view())))
+
+    def fail(self, error: BaseException) -> None:
+        """Give every reader `error`."""
+        if not isinstance(error, BaseException):
+            raise DTypeError(f"fail() takes an exception, such as RuntimeError({error!r}).")
+        self._check(self._cell.fail(error))
+
+    def _check(self, first: bool) -> None:
+        # The writer cannot know of a cancellation, so ending after one is no mistake.
+        if not first and not self._cell.cancelled:
+            raise PendingError("This promise has already ended. Call finish() or fail() once.")
+
+    def __del__(self, _exiting: Callable[[], bool] = sys.is_finalizing) -> None:
+        if not self._cell.done and not _exiting():
+            self._cell.fail(
+                PendingError(
+                    "The writer of this promise was dropped unfinished. "
+                    "Keep it until you have called finish() or fail()."
+                )
+            )
+
+
+def promise(spec: Any) -> tuple[DeferredFloatArray, Writer]:
+    """A pending array, and the writer that fills it. `spec` is a Spec, or an array to be like."""
+    spec = as_spec(spec)
+    cell: Cell[Source] = Cell()
+    return deferred(cell, spec.shape, spec.dtype), Writer(cell, np.zeros(spec.shape, spec.dtype))

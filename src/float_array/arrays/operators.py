@@ -5,10 +5,10 @@ from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 import numpy as np
 
+from float_array.base.dtypes import is_extended
 from float_array.errors import DTypeError
-from float_array.kernels.dtypes import is_extended
-from float_array.kernels.rounding import widened
-from float_array.sources.steps import Step
+from float_array.kernels.checked_cast import widened
+from float_array.sources.view_ops import Step
 
 
 class Operations:

@@ -9,27 +9,26 @@ from operator import index
 from types import EllipsisType
 from typing import Any, Self
 
+from float_array._runtime.cancel_scope import sheltered
 from float_array._runtime.cell import Cell
 from float_array._runtime.failure import Failure, log
 from float_array._runtime.futures import CellFuture
-from float_array._runtime.lifetime import after_fork
-from float_array._runtime.naming import noting
-from float_array._runtime.scope import sheltered
-from float_array._runtime.text import quoted
-from float_array._runtime.turns import Turns
+from float_array._runtime.messages import noting, quoted
+from float_array._runtime.process_hooks import after_fork
+from float_array._runtime.serial_queue import Turns
 from float_array.arrays.base import BaseFloatArray, wrap
-from float_array.arrays.named import map_distinct, pending_of
-from float_array.arrays.weight_map import WeightMap, as_weights
-from float_array.channel import following
-from float_array.channel.memory import MemoryShelf
-from float_array.channel.place import PlaceShelf
-from float_array.channel.shelf import DEFAULT_KEEP, Shelf, Version, next_number
+from float_array.channel import follower
+from float_array.channel.backend import DEFAULT_KEEP, Shelf, Version, next_number
+from float_array.channel.shm.backend import MemoryShelf
+from float_array.channel.store.backend import PlaceShelf
 from float_array.checkpoints.at_exit import expect_before_exit
-from float_array.checkpoints.collective import Collective, is_collective
+from float_array.checkpoints.distributed.save import Collective, is_collective
 from float_array.errors import DTypeError
+from float_array.sources.base import InMemory
 from float_array.sources.foreign.torch_tensors import CpuTensor, brief_view, require_storage
-from float_array.sources.keeping import snapshot
-from float_array.sources.source import InMemory
+from float_array.sources.materialize import snapshot
+from float_array.weights.ties import map_distinct, pending_of
+from float_array.weights.weight_map import WeightMap, as_weights
 
 _MOST_IN_FLIGHT = 2
 _MOST_FAILURES = 100  # that are kept for `close`
@@ -192,7 +191,7 @@ class Channel:
         `timeout` seconds. Raises KeyError for one that is gone, and for an unknown pin.
         """
         wanted = version if version is None or isinstance(version, str) else index(version)
-        return following.get(self._shelf, wanted, timeout)
+        return follower.get(self._shelf, wanted, timeout)
 
     def versions(self) -> list[int]:
         """The numbers that `get` can give now, oldest first. Never waits for one."""
@@ -200,7 +199,7 @@ class Channel:
 
     def follow(
         self, *, after: int | None = None, timeout: float | None = None
-    ) -> following.Following:
+    ) -> follower.Following:
         """The newest version, each time that it changes, in `for` or `async for`.
 
         After a rollback or a restart of the run, that may have a lower number. It starts past the
@@ -209,7 +208,7 @@ class Channel:
         raises if the publisher dies.
         """
         start = None if after is None else index(after)
-        return following.Following(self._shelf, start, timeout, lambda: self._has_ended)
+        return follower.Following(self._shelf, start, timeout, lambda: self._has_ended)
 
     def close(self) -> None:
         """Wait for the publishes in flight, refuse more, and end this object's `follow` loops.

@@ -8,10 +8,10 @@ from typing import Any
 
 from float_array._runtime.cell import Cell
 from float_array._runtime.failure import log
-from float_array._runtime.lifetime import after_fork, last_at_exit
+from float_array._runtime.messages import listed
 from float_array._runtime.pool import finish, was_interrupted
-from float_array._runtime.text import listed
-from float_array.arrays.weight_map import WeightMap
+from float_array._runtime.process_hooks import after_fork, last_at_exit
+from float_array.weights.weight_map import WeightMap
 
 SECONDS = 10.0  # that the exit waits for a producer which it knows nothing of, as a native thread
 

@@ -11,12 +11,12 @@ from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 
 from float_array._runtime.failure import log
-from float_array._runtime.text import printable
-from float_array.checkpoints.folders import RANKS_MARK, SHARD_MARK, index_names
-from float_array.checkpoints.index import index_bytes
-from float_array.storage.bytes import Held
-from float_array.storage.content import Content, Verbatim
+from float_array._runtime.messages import printable
+from float_array.checkpoints.hf_filenames import RANKS_MARK, SHARD_MARK, index_names
+from float_array.checkpoints.shard_index import index_bytes
+from float_array.storage.file import Held
 from float_array.storage.store import Draft, Location
+from float_array.storage.writable import Content, Verbatim
 
 SPARE_BYTES = len(".new-01234567")  # what a spare name adds to a shard's
 

@@ -2,13 +2,13 @@
 
 from collections.abc import Iterator
 
+from float_array._runtime.messages import listed
 from float_array._runtime.parallel import parallel_for
-from float_array._runtime.text import listed
-from float_array.arrays.description import Damage
-from float_array.arrays.weight_map import WeightMap
 from float_array.errors import FormatError
-from float_array.sources.source import Source
-from float_array.sources.stored import FileTensor
+from float_array.sources.base import Source
+from float_array.sources.file import FileTensor
+from float_array.weights.description import Damage
+from float_array.weights.weight_map import WeightMap
 
 
 def verified(weights: WeightMap) -> WeightMap:

@@ -7,16 +7,16 @@ import re
 from collections.abc import Iterable
 from typing import IO, NamedTuple
 
-from float_array._runtime.text import printable
-from float_array.checkpoints.folders import MODEL_FILE, index_names, single_name
-from float_array.checkpoints.formats.table import FORMATS, written_as, written_suffixes
+from float_array._runtime.messages import printable
+from float_array.checkpoints.hf_filenames import MODEL_FILE, index_names, single_name
 from float_array.checkpoints.runs import CheckedStore, with_checksums
 from float_array.errors import FormatError
-from float_array.storage.local import LOCAL
-from float_array.storage.schemes import locate
-from float_array.storage.settings import Options
+from float_array.formats.registry import FORMATS, written_as, written_suffixes
+from float_array.storage.fileobj import StreamStore
+from float_array.storage.local_store import LOCAL
+from float_array.storage.registry import locate
+from float_array.storage.remote.options import Options
 from float_array.storage.store import Location, Store
-from float_array.storage.streams import StreamStore
 
 # The suffixes of other formats. Nobody means a folder, or safetensors, by one of them.
 FOREIGN = re.compile(

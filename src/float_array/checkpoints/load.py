@@ -7,16 +7,10 @@ from collections.abc import Callable, Collection, Hashable, Mapping
 from functools import partial
 from typing import IO, Any
 
-from float_array._runtime.caller import warn
-from float_array._runtime.extras import imported
-from float_array._runtime.text import printable, quoted
-from float_array.arrays.description import SkippedEntries, described
-from float_array.arrays.weight_map import WeightMap
-from float_array.checkpoints import folders
-from float_array.checkpoints.formats.safetensors import natural_order
-from float_array.checkpoints.formats.table import format_of, read_file
-from float_array.checkpoints.index import is_index, read_index
-from float_array.checkpoints.rank_state import restore_own_state
+from float_array._runtime.imports import imported
+from float_array._runtime.messages import printable, quoted, warn
+from float_array.checkpoints import hf_filenames
+from float_array.checkpoints.distributed.rank_state import restore_own_state
 from float_array.checkpoints.runs import (
     CheckedStore,
     entry_of,
@@ -24,12 +18,17 @@ from float_array.checkpoints.runs import (
     version_in_run,
     with_checksums,
 )
+from float_array.checkpoints.shard_index import is_index, read_index
 from float_array.errors import FormatError
-from float_array.storage.bytes import Bytes
-from float_array.storage.client import without_secrets
-from float_array.storage.schemes import locate
+from float_array.formats.registry import format_of, read_file
+from float_array.formats.safetensors import natural_order
+from float_array.storage.file import Bytes
+from float_array.storage.fileobj import bytes_in
+from float_array.storage.registry import locate
+from float_array.storage.remote.obstore_client import without_secrets
 from float_array.storage.store import Location, Store
-from float_array.storage.streams import bytes_in
+from float_array.weights.description import SkippedEntries, described
+from float_array.weights.weight_map import WeightMap
 
 # A save that goes between one file and shards can hide each from one look, but not from several.
 _LOOKS = 3
@@ -69,7 +68,7 @@ def load(
 
 
 def load_from(place: Location, mmap: bool | None, as_base: bool = False) -> WeightMap:
-    imported("float_array.workers.handles").register()
+    imported("float_array.workers.process.reductions").register()
     try:
         return _load(place, mmap, as_base)
     except FormatError:
@@ -107,27 +106,31 @@ def _load(given: Location, mmap: bool | None, as_base: bool) -> WeightMap:
         )
     restore_own_state(weights, entry)
     if folder is not None:
-        modules = _warning(_notes(folder.child(folders.MODULES)))
-        _lacks(weights, entry, tuple((at, "a module") for at in folders.weighted_modules(modules)))
-    elif folders.library_name(os.path.basename(found.path)):
-        config = _notes(found.sibling(folders.CONFIG))
+        modules = _warning(_notes(folder.child(hf_filenames.MODULES)))
+        _lacks(
+            weights, entry, tuple((at, "a module") for at in hf_filenames.weighted_modules(modules))
+        )
+    elif hf_filenames.library_name(os.path.basename(found.path)):
+        config = _notes(found.sibling(hf_filenames.CONFIG))
     label = printable(without_secrets(given.path))
     home = found.store.real(os.path.dirname(found.path))
     weights._provenance = weights._provenance._replace(label=label, folder=home, replaced=replaced)
     name, options = os.path.basename(found.path), None
-    if folders.library_name(name) == folders.ADAPTER_FILE or name.endswith(".delta"):
-        options = _notes(found.sibling(folders.ADAPTER_CONFIG))
+    if hf_filenames.library_name(name) == hf_filenames.ADAPTER_FILE or name.endswith(".delta"):
+        options = _notes(found.sibling(hf_filenames.ADAPTER_CONFIG))
     return with_description(weights, config, options)
 
 
 def with_configs(weights: WeightMap, folder: Location, names: Collection[str]) -> WeightMap:
     """`weights`, with the configs of a version's folder, which has the files `names`."""
     folder = (
-        with_checksums(folder) if {folders.CONFIG, folders.ADAPTER_CONFIG} & {*names} else folder
+        with_checksums(folder)
+        if {hf_filenames.CONFIG, hf_filenames.ADAPTER_CONFIG} & {*names}
+        else folder
     )
     config, options = (
         _notes(folder.child(name)) if name in names else None
-        for name in (folders.CONFIG, folders.ADAPTER_CONFIG)
+        for name in (hf_filenames.CONFIG, hf_filenames.ADAPTER_CONFIG)
     )
     return with_description(weights, config, options)
 
@@ -153,7 +156,7 @@ def _read(file: Bytes, store: Store, path: str, mmap: bool | None) -> WeightMap:
 def _notes(place: Location) -> Any:
     """A JSON file's content, or the error that whoever needs that content must raise."""
     try:
-        return folders.read_json(place)
+        return hf_filenames.read_json(place)
     except (ConnectionError, PermissionError, FormatError) as error:
         return FormatError(str(error))
 
@@ -200,32 +203,32 @@ def _find_in(place: Location) -> tuple[Location, Location | None, Any]:
     store, path = place = with_checksums(place)
     if not store.seems_folder(path) and (found := _single_or_index(place)):
         return found, None, None
-    config = _notes(place.child(folders.CONFIG))
+    config = _notes(place.child(hf_filenames.CONFIG))
     if (published := entry_of(place)) is not None:
         return place.child(published), place, config
     # Only a listing, which is one look, may show that neither is there and an older file counts.
-    for usual in filter(None, [folders.named_entry(config), folders.MODEL_FILE]):
+    for usual in filter(None, [hf_filenames.named_entry(config), hf_filenames.MODEL_FILE]):
         if found := _single_or_index(place.child(usual)):
             return found, place, config
-    if guessed := store.guess(os.path.join(path, name) for name in folders.USUAL_NAMES):
+    if guessed := store.guess(os.path.join(path, name) for name in hf_filenames.USUAL_NAMES):
         return Location(store, guessed), place, config
     if (names := store.names(path)) is None:
         return _single_or_index(place) or place, None, None
-    if (chosen := folders.choose_entry(names, path)) is None:
-        raise folders.no_checkpoint(place)
+    if (chosen := hf_filenames.choose_entry(names, path)) is None:
+        raise hf_filenames.no_checkpoint(place)
     return place.child(chosen), place, config
 
 
 def _single_or_index(place: Location) -> Location | None:
     # An index is found under either of a variant's names, but does not stand for a single file.
-    indexes = folders.index_names(folders.single_name(os.path.basename(place.path)))
+    indexes = hf_filenames.index_names(hf_filenames.single_name(os.path.basename(place.path)))
     return next(filter(Location.exists, [place, *map(place.sibling, indexes)]), None)
 
 
 def _is_replaced(place: Location, then: Hashable, shards: Mapping[str, Hashable]) -> bool:
     """The shards count too: a bucket tells versions apart by content, and indexes may be alike."""
     try:
-        store = place.store.glance(place.path, re.escape(folders.CONFIG))
+        store = place.store.glance(place.path, re.escape(hf_filenames.CONFIG))
         entry = _find_entry(Location(store, place.path))[0]
         paths = [entry.path, *(entry.sibling(shard).path for shard in shards)]
         return store.each(entry.store.version, paths) != [then, *shards.values()]

@@ -6,23 +6,22 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
-from float_array._runtime.caller import warn
-from float_array._runtime.text import listed, printable
-from float_array.arrays.weight_map import WeightMap
-from float_array.checkpoints import folders
+from float_array._runtime.messages import listed, printable, warn
+from float_array.checkpoints import hf_filenames
 from float_array.checkpoints.destination import Destination
 from float_array.checkpoints.load import load_from
-from float_array.checkpoints.side_files import Folder, SideFiles
+from float_array.checkpoints.model_dir import Folder, SideFiles
 from float_array.errors import DTypeError, FloatArrayError, FormatError
 from float_array.hf import tokenizer
-from float_array.hf.agreement import (
+from float_array.hf.config import Config, differing_keys, with_changes, with_entries
+from float_array.hf.consistency import (
     corrected,
     gaps_described,
     is_plain,
     stacks_with_gaps,
     with_true_quantization,
 )
-from float_array.hf.config import Config, differing_keys, with_changes, with_entries
+from float_array.hf.embeddings import TOKEN_EMBEDDING
 from float_array.hf.quantization import (
     MISTRAL_CONFIG,
     QUANTIZATION_FILES,
@@ -30,9 +29,9 @@ from float_array.hf.quantization import (
     without_settings,
 )
 from float_array.hf.tokenizer import TOKENIZER_FILE
-from float_array.hf.vocabulary import TOKEN_EMBEDDING
-from float_array.sources.stored import FileTensor
+from float_array.sources.file import FileTensor
 from float_array.storage.store import Location
+from float_array.weights.weight_map import WeightMap
 
 
 def checked_entries(entries: Mapping[str, Any] | None) -> Config:
@@ -46,7 +45,7 @@ def checked_entries(entries: Mapping[str, Any] | None) -> Config:
 
 def _json_bytes(config: Config) -> bytes:
     try:
-        return folders.json_bytes(config)
+        return hf_filenames.json_bytes(config)
     except (TypeError, ValueError) as error:
         raise DTypeError(f"The config cannot be saved as JSON: {error}.") from None
 
@@ -60,12 +59,18 @@ def agreeing_files(
 ) -> SideFiles:
     """`files`, changed to agree with the weights. `entries` are the user's for the config."""
     folder = _PlannedFolder(destination, files)
-    if destination.name == folders.ADAPTER_FILE:
+    if destination.name == hf_filenames.ADAPTER_FILE:
         own = weights.description.adapter_config
-        if folder.is_model and isinstance(own, dict) and not folder.has(folders.ADAPTER_CONFIG):
-            folder.write(folders.ADAPTER_CONFIG, own)
+        if (
+            folder.is_model
+            and isinstance(own, dict)
+            and not folder.has(hf_filenames.ADAPTER_CONFIG)
+        ):
+            folder.write(hf_filenames.ADAPTER_CONFIG, own)
         if entries:
-            folder.write(folders.CONFIG, with_entries(folder.json(folders.CONFIG) or {}, entries))
+            folder.write(
+                hf_filenames.CONFIG, with_entries(folder.json(hf_filenames.CONFIG) or {}, entries)
+            )
     elif folder.is_model or files or entries:
         _write_trained_files(folder, weights)
         _write_config(folder, weights, entries, can_read)
@@ -96,7 +101,7 @@ class _PlannedFolder:
     @property
     def had_model(self) -> bool:
         there = self._there.files if self._there else []
-        return folders.CONFIG in there and any(map(folders.library_name, there))
+        return hf_filenames.CONFIG in there and any(map(hf_filenames.library_name, there))
 
     def has(self, name: str) -> bool:
         return name in self.names()
@@ -118,7 +123,9 @@ class _PlannedFolder:
         content = self.files.get(self.path(name), self.place.child(name))
         if content is None or not (anywhere or self.has(name)):
             return None
-        return json.loads(content) if isinstance(content, bytes) else folders.read_json(content)
+        return (
+            json.loads(content) if isinstance(content, bytes) else hf_filenames.read_json(content)
+        )
 
     def write(self, name: str, content: Config) -> None:
         """A file that needs no change keeps its bytes."""
@@ -146,14 +153,16 @@ def _write_trained_files(folder: _PlannedFolder, weights: WeightMap) -> None:
         folder.files |= {folder.path(name): content for name, content in trained.items()}
     tokens = tokenizer.special_tokens(folder.read)
     generation = folder.json(tokenizer.GENERATION_CONFIG)
-    base = folder.json(folders.CONFIG) or weights.description.loaded_config
+    base = folder.json(hf_filenames.CONFIG) or weights.description.loaded_config
     if generation is None and isinstance(base, dict):
         generation = tokenizer.generation_config_for(base, tokens)
     if isinstance(generation, dict):
         generation = tokenizer.with_special_tokens(generation, tokens, generation=True)
         folder.write(tokenizer.GENERATION_CONFIG, generation)
     if weights.description.config is None and isinstance(base, dict):  # or the fold has done this
-        folder.write(folders.CONFIG, tokenizer.with_special_tokens(base, tokens, generation=False))
+        folder.write(
+            hf_filenames.CONFIG, tokenizer.with_special_tokens(base, tokens, generation=False)
+        )
 
 
 def _is_tokenizer_replaced(folder: _PlannedFolder, weights: WeightMap, names: list[str]) -> bool:
@@ -177,16 +186,16 @@ def _write_config(
 ) -> None:
     known = weights.description
     is_changed = isinstance(known.config, dict) and known.config != known.loaded_config
-    is_asked_for = bool(folder.brings(folders.CONFIG) or entries or is_changed)
+    is_asked_for = bool(folder.brings(hf_filenames.CONFIG) or entries or is_changed)
     try:
         is_needed = bool(entries or (known.config and folder.is_model))
-        found = folder.json(folders.CONFIG, anywhere=is_needed)
+        found = folder.json(hf_filenames.CONFIG, anywhere=is_needed)
     except (FormatError, PermissionError):
         if is_asked_for:
             raise
         return
-    if isinstance(found, dict) and not (folder.is_model or folder.brings(folders.CONFIG)):
-        folder.write(folders.CONFIG, with_entries(found, entries))  # it describes another file
+    if isinstance(found, dict) and not (folder.is_model or folder.brings(hf_filenames.CONFIG)):
+        folder.write(hf_filenames.CONFIG, with_entries(found, entries))  # it describes another file
         return
     config = _chosen_config(folder, weights, found, bool(entries))
     if config is not None:
@@ -196,7 +205,7 @@ def _write_config(
         config = with_true_quantization(config, weights, entries)
         if is_asked_for or found is None or "model_type" in config:  # or it is another program's
             config = corrected(config, weights, entries, can_read)
-        folder.write(folders.CONFIG, config := with_entries(config, entries))
+        folder.write(hf_filenames.CONFIG, config := with_entries(config, entries))
     _correct_other_configs(folder, weights, config or {})
 
 
@@ -233,7 +242,7 @@ def _is_of_another_model(
     """
     keys = differing_keys(found, own)
     is_port = "model_type" in keys and weights.description.former_names
-    if folder.brings(folders.CONFIG) or not keys or is_port:
+    if folder.brings(hf_filenames.CONFIG) or not keys or is_port:
         return False
     try:
         old = load_from(folder.place, mmap=False)
@@ -242,7 +251,7 @@ def _is_of_another_model(
     if {n: x.shape for n, x in old.items()} != {n: x.shape for n, x in weights.items()}:
         return True
     warn(
-        f"{printable(folder.path(folders.CONFIG))} was kept, though the config of these weights "
+        f"{printable(folder.path(hf_filenames.CONFIG))} was kept, though the config of these weights "
         f"differs in {listed(keys, 5)}. To replace it, pass side_files_from= or config=."
     )
     return False
@@ -253,7 +262,7 @@ def _comes_with_tensors(folder: _PlannedFolder, weights: WeightMap) -> bool:
     sources = (array._fa_source for array in weights.values())
     paths = {source.file.path for source in sources if isinstance(source, FileTensor)}
     homes = {os.path.realpath(os.path.dirname(path)) for path in paths}
-    return folder.brings(folders.CONFIG) and folder.source_of(folders.CONFIG) in homes
+    return folder.brings(hf_filenames.CONFIG) and folder.source_of(hf_filenames.CONFIG) in homes
 
 
 def _correct_other_configs(folder: _PlannedFolder, weights: WeightMap, config: Config) -> None:

@@ -4,8 +4,8 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from float_array._runtime.scope import stop_if_asked
-from float_array.storage.content import Advance
+from float_array._runtime.cancel_scope import stop_if_asked
+from float_array.storage.writable import Advance
 
 
 @contextmanager

@@ -14,14 +14,13 @@ from typing import Any, NamedTuple
 import xxhash
 
 from float_array._runtime.failure import log
-from float_array._runtime.text import listed, printable, quoted
-from float_array.checkpoints.folders import MODEL_FILE, index_names
-from float_array.checkpoints.formats.delta import DELTA, missing_file
-from float_array.checkpoints.formats.limits import MAX_HEADER_BYTES
-from float_array.checkpoints.formats.problems import corrupt, cut_short, is_count
+from float_array._runtime.messages import listed, printable, quoted
+from float_array.checkpoints.hf_filenames import MODEL_FILE, index_names
 from float_array.errors import FormatError
-from float_array.storage.bytes import Bytes
+from float_array.formats.delta.file import DELTA, missing_file
+from float_array.formats.validation import MAX_HEADER_BYTES, corrupt, cut_short, is_count
 from float_array.storage.checksums import Checksums
+from float_array.storage.file import Bytes
 from float_array.storage.store import Location, Store, StoreWrapper
 
 MANIFEST = ".channel.json"

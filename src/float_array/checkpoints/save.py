@@ -9,21 +9,20 @@ from functools import partial
 from operator import index
 from typing import IO, Any, Literal
 
+from float_array._runtime.cancel_scope import sheltered
 from float_array._runtime.futures import CellFuture
-from float_array._runtime.lifetime import after_fork
-from float_array._runtime.naming import noting
-from float_array._runtime.scope import sheltered
-from float_array._runtime.text import printable
-from float_array._runtime.turns import Turns
+from float_array._runtime.messages import noting, printable
+from float_array._runtime.process_hooks import after_fork
+from float_array._runtime.serial_queue import Turns
 from float_array.arrays.base import BaseFloatArray, wrap
-from float_array.arrays.named import map_distinct, pending_of
-from float_array.arrays.weight_map import WeightMap, as_weights
 from float_array.checkpoints.at_exit import expect_before_exit
-from float_array.checkpoints.collective import Collective, is_collective
 from float_array.checkpoints.destination import Destination
+from float_array.checkpoints.distributed.save import Collective, is_collective
 from float_array.checkpoints.model_files import checked_entries
-from float_array.checkpoints.saving import SaveOptions, Saving
-from float_array.sources.keeping import snapshot
+from float_array.checkpoints.save_plan import SaveOptions, Saving
+from float_array.sources.materialize import snapshot
+from float_array.weights.ties import map_distinct, pending_of
+from float_array.weights.weight_map import WeightMap, as_weights
 
 _saves = Turns()  # a line for each path
 

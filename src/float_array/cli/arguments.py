@@ -4,10 +4,10 @@ import argparse
 import re
 from typing import Any, NoReturn
 
-from float_array.checkpoints.formats.table import written_suffixes
-from float_array.cli import diff, digest, inspect, merge, verify, write
-from float_array.kernels import library
-from float_array.models.merge import METHODS
+from float_array.cli import convert, diff, digest, inspect, merge, verify
+from float_array.formats.registry import written_suffixes
+from float_array.kernels.native import loader
+from float_array.models.merge.methods import METHODS
 
 PROGRAM = "float-array"
 
@@ -31,7 +31,7 @@ class _ShowVersion(argparse.Action):
     def __call__(self, parser: argparse.ArgumentParser, *_: Any, **__: Any) -> NoReturn:
         from importlib.metadata import version  # slow
 
-        print(f"{PROGRAM} {version(PROGRAM)}, with {library.described()}")
+        print(f"{PROGRAM} {version(PROGRAM)}, with {loader.described()}")
         parser.exit()
 
 
@@ -112,7 +112,7 @@ def build_parser() -> argparse.ArgumentParser:
     verifying.add_argument("path", metavar="PATH", help=_SOURCE)
 
     sides = "From a folder to a folder, the config, tokenizer, licence and parts come along."
-    converting = command("convert", write.convert, "Write a checkpoint anew", sides)
+    converting = command("convert", convert.convert, "Write a checkpoint anew", sides)
     converting.add_argument("source", metavar="SRC", help=_SOURCE)
     converting.add_argument("output", metavar="DST", help=_TARGET)
     converting.add_argument(

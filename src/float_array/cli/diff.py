@@ -6,11 +6,7 @@ from dataclasses import asdict, astuple, dataclass, field
 from math import inf
 from typing import Any
 
-from float_array._runtime.text import listed, printable, quoted
-from float_array.arrays.name_patterns import folded
-from float_array.arrays.scales import schemes_by_codes
-from float_array.arrays.structure import TREE_KEY
-from float_array.arrays.weight_map import WeightMap, plain_values
+from float_array._runtime.messages import listed, printable, quoted
 from float_array.checkpoints.damage import verified
 from float_array.cli.output import (
     counted,
@@ -26,12 +22,16 @@ from float_array.errors import DTypeError, FormatError, ShapeError
 from float_array.hf.config import MODEL_DTYPES
 from float_array.hf.precision import values_by_dtype
 from float_array.hf.quantization import quantized
-from float_array.kernels.differences import Difference
+from float_array.kernels.diff_stats import Difference
+from float_array.models.align_names import lined_up
 from float_array.models.compare import Comparison, as_table, beside_tensors, compare_with_progress
-from float_array.models.dequantize import activation_scales, dequantize
-from float_array.models.lining_up import lined_up
 from float_array.models.pipelines import in_part, load_parts, named_in_whole
-from float_array.storage.client import without_secrets
+from float_array.models.quant.dequantize import activation_scales, dequantize
+from float_array.storage.remote.obstore_client import without_secrets
+from float_array.weights.name_patterns import folded
+from float_array.weights.scales import schemes_by_codes
+from float_array.weights.treedef import TREE_KEY
+from float_array.weights.weight_map import WeightMap, plain_values
 
 
 @dataclass

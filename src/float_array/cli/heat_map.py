@@ -5,9 +5,9 @@ from math import inf
 from statistics import median
 from typing import Any, NamedTuple
 
-from float_array.arrays.name_patterns import at_numbers
 from float_array.cli.output import shortened
 from float_array.models.compare import Comparison
+from float_array.weights.name_patterns import at_numbers
 
 _MOST_ROWS, _MOST_COLUMNS = 150, 128
 _MOST_KINDS = 60  # with more, the experts of a layer and their like share a row

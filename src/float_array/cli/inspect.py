@@ -5,15 +5,15 @@ from collections import Counter
 from contextlib import suppress
 from typing import Any
 
-from float_array._runtime.text import printable, quoted, size_text, table
-from float_array.arrays.description import described
-from float_array.arrays.name_patterns import folded
-from float_array.arrays.weight_map import WeightMap
+from float_array._runtime.messages import printable, quoted, size_text, table
 from float_array.checkpoints.damage import verified
 from float_array.cli.output import folds, named, on_terminal, print_json, selected, summary
 from float_array.cli.statistics import FIELDS, statistics
 from float_array.cli.versions import listed_versions
 from float_array.models.pipelines import joined_parts, load_parts, named_in_whole
+from float_array.weights.description import described
+from float_array.weights.name_patterns import folded
+from float_array.weights.weight_map import WeightMap
 
 Statistics = dict[str, dict[str, Any]]
 

@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import NoReturn
 
-from float_array._runtime.text import printable
+from float_array._runtime.messages import printable
 from float_array.cli.arguments import PROGRAM, build_parser
 
 _ERROR = 2  # 1 is for checkpoints that differ

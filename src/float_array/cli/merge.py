@@ -3,18 +3,17 @@
 from argparse import Namespace
 from itertools import chain
 
-from float_array._runtime.caller import warn
-from float_array._runtime.text import quoted
-from float_array.arrays.weight_map import WeightMap
-from float_array.cli.write import Output
+from float_array._runtime.messages import quoted, warn
+from float_array.cli.convert import Output
 from float_array.hf.quantization import quantized
 from float_array.kernels.sums import working_dtype
+from float_array.models.align_names import lined_up, without_head
 from float_array.models.cast import cast_except
-from float_array.models.dequantize import dequantized
-from float_array.models.leftovers import with_first_integers
-from float_array.models.lining_up import lined_up, without_head
-from float_array.models.merge import merge, merge_settings
-from float_array.storage.client import without_secrets
+from float_array.models.merge.methods import merge, merge_settings
+from float_array.models.merge.unmerged import with_first_integers
+from float_array.models.quant.dequantize import dequantized
+from float_array.storage.remote.obstore_client import without_secrets
+from float_array.weights.weight_map import WeightMap
 
 
 def run(options: Namespace) -> int:

@@ -8,11 +8,11 @@ from argparse import Namespace
 from collections.abc import Sequence
 from typing import Any
 
-from float_array._runtime.text import listed, printable, quoted, size_text
-from float_array.arrays.name_patterns import folded
-from float_array.arrays.weight_map import WeightMap, plain_values
-from float_array.storage.local import LOCAL
+from float_array._runtime.messages import listed, printable, quoted, size_text
+from float_array.storage.local_store import LOCAL
 from float_array.storage.store import Store
+from float_array.weights.name_patterns import folded
+from float_array.weights.weight_map import WeightMap, plain_values
 
 
 def on_terminal() -> bool:

@@ -7,10 +7,10 @@ from math import inf
 from pathlib import Path
 from typing import Any
 
-from float_array._runtime.extras import require
+from float_array._runtime.imports import require
 from float_array.cli import heat_map
 from float_array.cli.output import shortened
-from float_array.kernels.differences import Difference
+from float_array.kernels.diff_stats import Difference
 from float_array.models.compare import Comparison
 
 _FORMATS = ("png", "svg", "pdf")

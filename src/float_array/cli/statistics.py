@@ -6,13 +6,13 @@ from math import prod
 import numpy as np
 
 from float_array.arrays.base import source_of
-from float_array.arrays.weight_map import WeightMap
-from float_array.checkpoints.packed import is_packed
+from float_array.base.regions import Region, extent, split, whole
 from float_array.checkpoints.progress import progress_bar
-from float_array.kernels.regions import Region, extent, split, whole
-from float_array.kernels.summaries import Summary, summarized
-from float_array.sources.source import BLOCK, Source, fetch
-from float_array.sources.streaming import stream
+from float_array.formats.packed import is_packed
+from float_array.kernels.stats import Summary, summarized
+from float_array.sources.base import BLOCK, Source, fetch
+from float_array.sources.scan import stream
+from float_array.weights.weight_map import WeightMap
 
 FIELDS = ("min", "max", "mean", "nan", "inf")
 

@@ -6,27 +6,27 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial
 
-from float_array._runtime.text import listed, printable, quoted
-from float_array.arrays.weight_map import WeightMap
+from float_array._runtime.messages import listed, printable, quoted
 from float_array.checkpoints.damage import damage_in
-from float_array.checkpoints.folders import USUAL_NAMES, AmbiguousFolder
-from float_array.checkpoints.formats.delta import missing_file
-from float_array.checkpoints.formats.table import read_file
+from float_array.checkpoints.hf_filenames import USUAL_NAMES, AmbiguousFolder
 from float_array.checkpoints.load import load_from
-from float_array.checkpoints.packed import stored_source
+from float_array.checkpoints.model_dir import Folder
 from float_array.checkpoints.runs import Manifest, Run, check_size, checksums_of, read_manifest
-from float_array.checkpoints.side_files import Folder
 from float_array.cli.output import counted
 from float_array.errors import FormatError
+from float_array.formats.delta.file import missing_file
+from float_array.formats.packed import stored_source
+from float_array.formats.registry import read_file
 from float_array.models.pipelines import load_parts
-from float_array.sources.source import fetch
-from float_array.sources.stored import FileTensor
-from float_array.sources.streaming import stream
+from float_array.sources.base import fetch
+from float_array.sources.file import FileTensor
+from float_array.sources.scan import stream
 from float_array.storage.checksums import checksum_error
-from float_array.storage.client import without_secrets
-from float_array.storage.hub import fails_its_hash
-from float_array.storage.schemes import locate
+from float_array.storage.registry import locate
+from float_array.storage.remote.huggingface import fails_its_hash
+from float_array.storage.remote.obstore_client import without_secrets
 from float_array.storage.store import Location, StoreWrapper
+from float_array.weights.weight_map import WeightMap
 
 
 def run(options: Namespace) -> int:

@@ -2,14 +2,13 @@
 
 from argparse import Namespace
 
-from float_array._runtime.caller import warn
-from float_array._runtime.text import size_text, table
-from float_array.channel.shelf import holders
-from float_array.checkpoints.folders import USUAL_NAMES
+from float_array._runtime.messages import size_text, table, warn
+from float_array.channel.backend import holders
+from float_array.checkpoints.hf_filenames import USUAL_NAMES
 from float_array.checkpoints.runs import Manifest, Run
 from float_array.cli.output import print_json
-from float_array.storage.schemes import locate
-from float_array.storage.server_errors import InvalidKey
+from float_array.storage.registry import locate
+from float_array.storage.remote.errors import InvalidKey
 
 
 def listed_versions(options: Namespace) -> bool:

@@ -5,17 +5,16 @@ from contextlib import ExitStack
 from functools import cache
 from typing import Any
 
-from float_array._runtime.extras import require
-from float_array._runtime.naming import naming, noting
+from float_array._runtime.imports import require
+from float_array._runtime.messages import naming, noting
 from float_array.arrays.base import source_of, wrap
+from float_array.base.dtypes import NDArray
+from float_array.base.spec import Spec
 from float_array.errors import DTypeError, ShapeError
 from float_array.frameworks.trees import Leaf, convert_tree
-from float_array.kernels.dtypes import NDArray
-from float_array.kernels.spec import Spec
-from float_array.sources.ahead import read_ahead_to_keep
+from float_array.sources.base import Source
 from float_array.sources.foreign.jax_arrays import keeping_widths
-from float_array.sources.source import Source
-from float_array.sources.streaming import read_all
+from float_array.sources.scan import read_ahead_to_keep, read_all
 
 
 def to_jax(array_or_map_or_tree: Any, *, sharding: Any = None) -> Any:

@@ -4,13 +4,13 @@ import copy
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
-from float_array._runtime.naming import naming
+from float_array._runtime.messages import naming
 from float_array.arrays.base import asarray, source_of
-from float_array.arrays.named import map_distinct
-from float_array.arrays.nested import Flattened, Keys, dotted, is_plain
-from float_array.arrays.structure import simplified
-from float_array.arrays.weight_map import WeightMap
-from float_array.sources.source import Source
+from float_array.sources.base import Source
+from float_array.weights.ties import map_distinct
+from float_array.weights.tree import Flattened, Keys, dotted, is_plain
+from float_array.weights.treedef import simplified
+from float_array.weights.weight_map import WeightMap
 
 
 class Leaf(NamedTuple):

@@ -3,8 +3,8 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from float_array.arrays.weight_map import WeightMap
-from float_array.kernels.dtypes import DType, as_dtype
+from float_array.base.dtypes import DType, as_dtype
+from float_array.weights.weight_map import WeightMap
 
 Config = dict[str, Any]
 Path = tuple[str, ...]  # the keys that lead to a section

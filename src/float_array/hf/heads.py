@@ -4,8 +4,8 @@ import re
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from float_array.arrays.named import Named
 from float_array.hf.config import Config, updated
+from float_array.weights.ties import Named
 
 TASK_HEAD = re.compile(r"(classifier|pre_classifier|score|qa_outputs|classification_head)\.")
 

@@ -4,8 +4,8 @@ import re
 from collections.abc import Collection, Iterable
 from typing import Any, NamedTuple
 
-from float_array.arrays.weight_map import WeightMap
 from float_array.hf.config import Config, Path, section_at, text_paths, updated
+from float_array.weights.weight_map import WeightMap
 
 _LAYER = re.compile(
     r"((?:[^.\d][^.]*\.)*?(?:layers?|h|blocks?|resblocks|transformer_blocks))\.(0|[1-9]\d{0,8})\."

@@ -4,10 +4,10 @@ import re
 from collections import Counter
 from collections.abc import Collection
 
-from float_array.arrays.scales import scales_by_codes
-from float_array.arrays.weight_map import WeightMap
+from float_array.base.dtypes import DType, is_floating
 from float_array.hf.config import DTYPE_KEYS, MODEL_DTYPES, Config, sections, updated
-from float_array.kernels.dtypes import DType, is_floating
+from float_array.weights.scales import scales_by_codes
+from float_array.weights.weight_map import WeightMap
 
 # These biases choose a token's experts, by differences that 16 bits cannot hold.
 _IN_ANY_MODEL = ("e_score_correction_bias", "expert_bias")

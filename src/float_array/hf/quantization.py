@@ -4,11 +4,10 @@ import re
 from collections.abc import Collection
 from typing import Any, NamedTuple
 
-from float_array._runtime.caller import warn
-from float_array._runtime.text import quoted
-from float_array.arrays.scales import holds_codes, schemes_by_codes
-from float_array.arrays.weight_map import WeightMap
+from float_array._runtime.messages import quoted, warn
 from float_array.errors import DTypeError
+from float_array.weights.scales import holds_codes, schemes_by_codes
+from float_array.weights.weight_map import WeightMap
 
 CONFIG_KEYS = ("quantization_config", "compression_config", "quantization")
 

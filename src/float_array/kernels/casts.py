@@ -4,9 +4,9 @@ from functools import cache
 
 import numpy as np
 
-from float_array.kernels import floats
-from float_array.kernels.copying import delivered
-from float_array.kernels.dtypes import DType, NDArray, is_extended, is_floating
+from float_array.base.dtypes import DType, NDArray, is_extended, is_floating
+from float_array.kernels.copy import delivered
+from float_array.kernels.native import bindings
 
 _HALF, _SINGLE = np.dtype(np.float16), np.dtype(np.float32)
 
@@ -21,7 +21,7 @@ def converted(values: NDArray, dtype: DType, out: NDArray | None = None) -> NDAr
 
     The result is `out`, if that is given. It has the same shape, and does not overlap `values`.
     """
-    if values.size >= _FEW and (result := floats.cast(values, dtype, out)) is not None:
+    if values.size >= _FEW and (result := bindings.cast(values, dtype, out)) is not None:
         return result
     return delivered(converted_in_numpy(values, dtype), out)
 

@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from float_array.kernels.buffers import LEAST_BYTES, recycled
-from float_array.kernels.dtypes import DType, NDArray, Shape
-from float_array.kernels.library import pointer
+from float_array.base.dtypes import DType, NDArray, Shape
+from float_array.kernels.allocator import LEAST_BYTES, recycled
+from float_array.kernels.native.loader import pointer
 
 ALIGNMENT = 64  # a cache line, and what JAX needs in order to share memory
 

@@ -7,10 +7,10 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from float_array.kernels import floats
-from float_array.kernels.dtypes import DType, NDArray, Shape
-from float_array.kernels.regions import Region, extent, runs
-from float_array.kernels.rounding import out_of_range, rounded, widened
+from float_array.base.dtypes import DType, NDArray, Shape
+from float_array.base.regions import Region, extent, runs
+from float_array.kernels.checked_cast import out_of_range, rounded, widened
+from float_array.kernels.native import bindings
 from float_array.kernels.sums import working_dtype
 
 # Makes one pass: calls its argument, on several threads, with the inputs' values in each block.
@@ -76,7 +76,7 @@ def _digit_counts(scan: Scan, kind: DType, above: int, shift: int) -> NDArray:
     counts, lock = np.zeros(1 << _DIGIT_BITS, np.int64), threading.Lock()
 
     def count(model: NDArray, base: NDArray) -> None:
-        found = floats.count_digits(model, base, above, shift) if kind.char == "f" else None
+        found = bindings.count_digits(model, base, above, shift) if kind.char == "f" else None
         if found is None:
             found = _count_in_numpy(model, base, kind, above, shift)
         with lock:
@@ -110,7 +110,7 @@ def draws(region: Region, shape: Shape, key: int, chance: float) -> NDArray:
 
 
 def add_deltas(
-    models: Sequence[floats.Tuned],
+    models: Sequence[bindings.Tuned],
     base: NDArray,
     *,
     elects: bool,
@@ -123,7 +123,7 @@ def add_deltas(
 
     It is taken in at least float32, and rounded once. Raises RangeError for what `dtype` lacks.
     """
-    if (result := floats.add_deltas(models, base, elects, scale, dtype, out)) is not None:
+    if (result := bindings.add_deltas(models, base, elects, scale, dtype, out)) is not None:
         return result
     kind = working_dtype([dtype, base.dtype, *[x.values.dtype for x in models]])
     base = widened(base)
@@ -140,7 +140,7 @@ def add_deltas(
     return rounded(total, dtype, name, out)
 
 
-def _weighted_delta(model: floats.Tuned, base: NDArray, kind: DType) -> NDArray:
+def _weighted_delta(model: bindings.Tuned, base: NDArray, kind: DType) -> NDArray:
     term = delta(model.values, base, kind)
     if model.drawn is not None:
         term *= model.drawn

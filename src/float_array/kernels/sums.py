@@ -6,10 +6,10 @@ from functools import reduce
 
 import numpy as np
 
-from float_array.kernels import floats
-from float_array.kernels.copying import delivered
-from float_array.kernels.dtypes import DType, NDArray
-from float_array.kernels.rounding import out_of_range, rounded, widened
+from float_array.base.dtypes import DType, NDArray
+from float_array.kernels.checked_cast import out_of_range, rounded, widened
+from float_array.kernels.copy import delivered
+from float_array.kernels.native import bindings
 
 
 def working_dtype(dtypes: Iterable[DType]) -> DType:
@@ -30,7 +30,7 @@ def weighted_sum(
     """
     count = len(blocks)
     factors, divisor = ([1.0] * count, count) if coefficients is None else (coefficients, 1)
-    if (result := floats.weighted_sum(blocks, factors, divisor, dtype, out)) is not None:
+    if (result := bindings.weighted_sum(blocks, factors, divisor, dtype, out)) is not None:
         return result
     usual = working_dtype([dtype, *[block.dtype for block in blocks]])
     # A sum can overflow on the way to a result that does not, as the mean of three masks does.
@@ -57,7 +57,7 @@ def _sum(blocks: Sequence[NDArray], coefficients: Sequence[float] | None, kind: 
     return total
 
 
-class Linear(floats.Filling):
+class Linear(bindings.Filling):
     """`p * a + q * b + ...` in one pass, with the bits that NumPy gives from left to right.
 
     The blocks are all float32 or all float64, and have one shape.
@@ -74,7 +74,7 @@ class Linear(floats.Filling):
 
 def _linear(factors: Sequence[float], *blocks: NDArray, out: NDArray | None = None) -> NDArray:
     dtype = blocks[0].dtype
-    if (result := floats.weighted_sum(blocks, factors, 1, dtype, out)) is not None:
+    if (result := bindings.weighted_sum(blocks, factors, 1, dtype, out)) is not None:
         return result
     with np.errstate(all="ignore"):
         terms = (x if p == 1 else x * p for x, p in zip(blocks, factors, strict=True))

@@ -4,19 +4,19 @@ import re
 from collections.abc import Collection, Hashable
 from typing import Any
 
-from float_array._runtime.caller import warn
+from float_array._runtime.messages import warn
 from float_array.arrays.base import BaseFloatArray, cut_off
-from float_array.arrays.lazy import blockwise
-from float_array.arrays.name_patterns import listed_folded
-from float_array.arrays.named import map_distinct
-from float_array.arrays.weight_map import WeightMap, as_weights
-from float_array.checkpoints.packed import is_packed
+from float_array.arrays.creation import blockwise
+from float_array.base.dtypes import DType, is_floating
+from float_array.formats.packed import is_packed
 from float_array.hf.config import with_config
 from float_array.hf.precision import kept_in_float32, retyped
 from float_array.hf.quantization import refuse_quantized
-from float_array.kernels.dtypes import DType, is_floating
-from float_array.kernels.floats import Filling
-from float_array.kernels.rounding import floating_dtype, rounded
+from float_array.kernels.checked_cast import floating_dtype, rounded
+from float_array.kernels.native.bindings import Filling
+from float_array.weights.name_patterns import listed_folded
+from float_array.weights.ties import map_distinct
+from float_array.weights.weight_map import WeightMap, as_weights
 
 # torch's optimizers count their steps in float32, and bfloat16 cannot count past 256.
 _COUNTER = re.compile(r"(^|[._/])(step|steps|count)$")

@@ -9,19 +9,17 @@ from typing import Any
 
 import numpy as np
 
-from float_array._runtime.naming import noting
-from float_array._runtime.text import listed, printable, quoted, table
+from float_array._runtime.messages import listed, noting, printable, quoted, table
 from float_array.arrays.base import BaseFloatArray
-from float_array.arrays.description import SkippedEntries, described
-from float_array.arrays.weight_map import WeightMap, as_weights, plain_values
-from float_array.checkpoints.packed import is_packed, stored_source
+from float_array.base.regions import Region, extent
 from float_array.checkpoints.progress import progress_bar
-from float_array.kernels.differences import Difference, Tally, tally
-from float_array.kernels.regions import Region, extent
-from float_array.sources.ahead import needs_of
-from float_array.sources.source import Source, fetch
-from float_array.sources.streaming import stream
-from float_array.storage.ahead import ReadAhead
+from float_array.formats.packed import is_packed, stored_source
+from float_array.kernels.diff_stats import Difference, Tally, tally
+from float_array.sources.base import Source, fetch
+from float_array.sources.scan import needs_of, stream
+from float_array.storage.remote.prefetch import ReadAhead
+from float_array.weights.description import SkippedEntries, described
+from float_array.weights.weight_map import WeightMap, as_weights, plain_values
 
 _MOST_ROWS = 20
 _shown = reprlib.repr

@@ -7,17 +7,15 @@ import struct
 import warnings
 from typing import Any
 
-from float_array._runtime.naming import noting
+from float_array._runtime.messages import listed, noting, quoted
 from float_array._runtime.parallel import parallel_for
 from float_array._runtime.pool import CORES
-from float_array._runtime.text import listed, quoted
-from float_array.arrays.weight_map import as_weights, plain_values
-from float_array.checkpoints.packed import stored_source
 from float_array.errors import DTypeError
-from float_array.sources.ahead import read_ahead
-from float_array.sources.source import fetch
-from float_array.sources.streaming import MOST_THREADS, pieces
-from float_array.sources.writing import contiguous_bytes
+from float_array.formats.packed import stored_source
+from float_array.sources.base import fetch
+from float_array.sources.scan import MOST_THREADS, pieces, read_ahead
+from float_array.sources.write import contiguous_bytes
+from float_array.weights.weight_map import as_weights, plain_values
 
 
 def digest(weights: Any) -> str:

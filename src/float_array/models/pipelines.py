@@ -2,10 +2,10 @@
 
 from contextlib import suppress
 
-from float_array.arrays.weight_map import WeightMap
-from float_array.checkpoints.folders import MODULES, PIPELINE
+from float_array.checkpoints.hf_filenames import MODULES, PIPELINE
 from float_array.checkpoints.load import load, load_from
-from float_array.checkpoints.side_files import Folder
+from float_array.checkpoints.model_dir import Folder
+from float_array.weights.weight_map import WeightMap
 
 
 def load_parts(source: str, download: bool | None = None) -> dict[str, WeightMap]:

@@ -1,6 +1,7 @@
 """Ops on arrays that need not be ready, and their gradients."""
 
-from float_array.ops import operators as _operators  # noqa: F401  # gives arrays their operators
+from float_array.ops import register as _operators  # noqa: F401  # gives arrays their operators
+from float_array.ops.autodiff import grad, stop_gradient, variable
 from float_array.ops.elementwise import (
     add,
     astype,
@@ -17,9 +18,8 @@ from float_array.ops.elementwise import (
     tanh,
     where,
 )
-from float_array.ops.gradients import grad, stop_gradient, variable
+from float_array.ops.matmul import matmul
 from float_array.ops.op import Op, dispatch
-from float_array.ops.products import matmul
 from float_array.ops.reductions import max, mean, sum
 
 __all__ = [

@@ -9,22 +9,20 @@ from typing import Any
 import numpy as np
 
 from float_array.arrays.base import BaseFloatArray, asarray, own
+from float_array.base.dtypes import DType, NDArray, as_dtype
+from float_array.base.spec import Spec
 from float_array.errors import DTypeError
 from float_array.kernels.casts import converted
-from float_array.kernels.dtypes import DType, NDArray, as_dtype
-from float_array.kernels.spec import Spec
 from float_array.kernels.sums import Linear
-from float_array.ops.blocks import in_blocks
-from float_array.ops.builtin import Builtin
-from float_array.ops.derivatives import RULES, reads, same
-from float_array.ops.lazy import is_chunked, is_due
+from float_array.ops.blocked import in_blocks
+from float_array.ops.errstate import quietly
+from float_array.ops.execute import Flags, OpPlan, is_chunked, is_due
 from float_array.ops.modulo import remainder
-from float_array.ops.op import Function, run
+from float_array.ops.op import Builtin, Function, run
 from float_array.ops.promotion import Kind, accumulator, broadcast, number_as, promote, resolve
-from float_array.ops.quiet import quietly
-from float_array.ops.running import Flags, OpPlan
-from float_array.sources.computed import computed
-from float_array.sources.source import BLOCK, Source
+from float_array.ops.vjp_rules import RULES, reads, same
+from float_array.sources.base import BLOCK, Source
+from float_array.sources.blockwise import computed
 
 _COMPARISONS = (np.equal, np.not_equal, np.less, np.less_equal, np.greater, np.greater_equal)
 

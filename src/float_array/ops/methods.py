@@ -8,16 +8,16 @@ from typing import Any
 import numpy as np
 
 from float_array.arrays.base import wrap
-from float_array.arrays.graph import is_differentiable
+from float_array.arrays.grad_graph import is_differentiable
+from float_array.base.dtypes import NDArray, as_dtype, is_extended
 from float_array.errors import ShapeError
-from float_array.kernels.dtypes import NDArray, as_dtype, is_extended
-from float_array.kernels.rounding import widened
+from float_array.kernels.checked_cast import widened
 from float_array.ops.elementwise import Elementwise, astype
-from float_array.ops.picking import pick
+from float_array.ops.indexing import pick
 from float_array.ops.promotion import accumulator
 from float_array.ops.reductions import REDUCTIONS
-from float_array.sources.keeping import copied
-from float_array.sources.steps import outline
+from float_array.sources.materialize import copied
+from float_array.sources.view_ops import outline
 
 
 def _reduce(name: str, x: Any, axis: Any, keepdims: bool, dtype: Any = None) -> Any:

@@ -7,8 +7,8 @@ gives `n`. That leaves exact multiples, huge quotients, infinities and NaN, whic
 
 import numpy as np
 
+from float_array.base.dtypes import DType, NDArray, Shape, is_floating
 from float_array.kernels.casts import converted
-from float_array.kernels.dtypes import DType, NDArray, Shape, is_floating
 
 _SINGLE, _DOUBLE = np.dtype(np.float32), np.dtype(np.float64)
 

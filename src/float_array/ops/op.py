@@ -1,4 +1,7 @@
-"""An op: a name, the shapes and dtypes of its results, its kernels and its gradient."""
+"""An op: a name, the shapes and dtypes of its results, its kernels and its gradient.
+
+Our own ops, whose plans are kept from call to call.
+"""
 
 import inspect
 import sys
@@ -10,21 +13,20 @@ from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 
-from float_array._runtime.text import printable
+from float_array._runtime.messages import listed, printable
 from float_array.arrays.base import BaseFloatArray, Handle, asarray, own, wrap
-from float_array.arrays.graph import Cut, Node, OpCall, is_differentiable
+from float_array.arrays.grad_graph import Cut, Node, OpCall, is_differentiable
+from float_array.base.dtypes import DType, as_dtype
+from float_array.base.spec import Spec
 from float_array.errors import DTypeError
-from float_array.kernels.dtypes import DType, as_dtype
-from float_array.kernels.spec import Spec
-from float_array.ops.lazy import is_chunked
+from float_array.ops.errstate import quietly
+from float_array.ops.execute import Flags, OpPlan, at_once, flagged, is_chunked, start, start_on
 from float_array.ops.promotion import Kind, number_as, promote
-from float_array.ops.quiet import quietly
-from float_array.ops.recording import note_results, saved
-from float_array.ops.running import Flags, OpPlan, at_once, flagged, start, start_on
-from float_array.sources.donated import Donated
-from float_array.sources.foreign.exporters import is_from
-from float_array.sources.keeping import snapshot
-from float_array.sources.source import Source
+from float_array.ops.record import note_results, saved
+from float_array.sources.base import Source
+from float_array.sources.donation import Donated
+from float_array.sources.foreign.from_tensor import is_from
+from float_array.sources.materialize import snapshot
 
 Function: TypeAlias = Callable[..., Any]
 F = TypeVar("F", bound=Function)
@@ -286,3 +288,52 @@ def _takes_out(kernel: Function) -> bool:
         return "out" in inspect.signature(kernel).parameters
     except (TypeError, ValueError):
         return False
+
+
+_MOST_PLANS = 1024
+
+
+class Builtin(Op):
+    """An op of ours. Its `infer` is pure and its attributes are plain, so plans can be kept."""
+
+    _attributes: tuple[str, ...] = ()
+
+    def __init__(
+        self, name: str, forward: Function, infer: Function, backward: Function | None, arity: int
+    ) -> None:
+        self._plans: dict[tuple[Any, ...], OpPlan] = {}
+        self._arity = arity
+        super().__init__(name, forward, infer, backward)
+
+    def register(self, kernel: F, dtypes: Any = None, when: Function | None = None) -> F:
+        super().register(kernel, dtypes, when)
+        self._plans = {}
+        return kernel
+
+    def _arrays(self, inputs: Sequence[Any]) -> Sequence[BaseFloatArray]:
+        if len(inputs) != self._arity:
+            count = f"{self._arity} input{'s' * (self._arity != 1)}"
+            raise DTypeError(f"{self.name}() takes {count}, not {len(inputs)}.")
+        for x in inputs:
+            if not isinstance(x, BaseFloatArray):
+                return super()._arrays(inputs)
+        return inputs
+
+    def _plan(self, arrays: Sequence[BaseFloatArray], attributes: dict[str, Any]) -> OpPlan:
+        plans = self._plans
+        key: tuple[Any, ...] = tuple(attributes.items()) if attributes else ()
+        for array in arrays:
+            source = array._fa_source
+            key += (source.shape, source.dtype)
+        try:
+            return plans[key]
+        except (KeyError, TypeError) as miss:
+            hashable = isinstance(miss, KeyError)  # a list of axes is not
+        if unknown := attributes.keys() - self._attributes:
+            raise DTypeError(f"{self.name}() has no attribute {listed(sorted(unknown))}.")
+        plan = super()._plan(arrays, attributes)
+        if len(plans) >= _MOST_PLANS:
+            plans.clear()
+        if hashable and not any(kernel.when for kernel in self._kernels):
+            plans[key] = plan
+        return plan

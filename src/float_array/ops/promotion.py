@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from float_array.base.dtypes import DType, NDArray, Shape, is_extended, is_floating
 from float_array.errors import DTypeError, ShapeError
-from float_array.kernels.dtypes import DType, NDArray, Shape, is_extended, is_floating
 
 Kind = DType | type  # a Python number's type stands for a number with no width of its own
 

@@ -15,20 +15,19 @@ from numpy.lib.array_utils import normalize_axis_tuple
 
 from float_array._runtime.parallel import parallel_for
 from float_array._runtime.pool import CORES
+from float_array.base.dtypes import DType, NDArray, Shape, is_extended, is_floating
+from float_array.base.regions import Region, flat_position, part_of, split, whole
+from float_array.base.spec import Spec
 from float_array.errors import DTypeError, ShapeError
-from float_array.kernels.dtypes import DType, NDArray, Shape, is_extended, is_floating
-from float_array.kernels.regions import Region, flat_position, part_of, split, whole
-from float_array.kernels.rounding import widened
-from float_array.kernels.spec import Spec
-from float_array.ops.builtin import Builtin
+from float_array.kernels.checked_cast import widened
 from float_array.ops.elementwise import where
-from float_array.ops.op import Function, run
+from float_array.ops.errstate import quietly
+from float_array.ops.execute import Flags
+from float_array.ops.op import Builtin, Function, run
 from float_array.ops.promotion import accumulator
-from float_array.ops.quiet import quietly
-from float_array.ops.running import Flags
-from float_array.ops.views import broadcast_to
-from float_array.sources.ahead import read_ahead
-from float_array.sources.source import Source, box_of, fetch
+from float_array.ops.view_vjps import broadcast_to
+from float_array.sources.base import Source, box_of, fetch
+from float_array.sources.scan import read_ahead
 
 _BOX = 1 << 20  # elements of an array in memory that one thread reduces at a time
 _WAVE = builtins.min(8 * CORES, 32)  # boxes whose results are held, to be combined in order

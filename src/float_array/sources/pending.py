@@ -3,11 +3,11 @@
 from typing import Any
 
 from float_array._runtime.cell import Cell
-from float_array.kernels.dtypes import DType, NDArray, Shape
-from float_array.kernels.regions import Region
-from float_array.sources.source import Form, Reading, Source, arrived
-from float_array.sources.steps import INDEX, Step, outline
-from float_array.sources.viewing import take_step
+from float_array.base.dtypes import DType, NDArray, Shape
+from float_array.base.regions import Region
+from float_array.sources.base import Form, Reading, Source, arrived
+from float_array.sources.view_ops import INDEX, Step, outline
+from float_array.sources.views import take_step
 
 _new = object.__new__
 

@@ -14,12 +14,12 @@ from typing import IO, Any
 import numpy as np
 import xxhash
 
+from float_array._runtime.messages import quoted
 from float_array._runtime.parallel import parallel_for
-from float_array._runtime.text import quoted
 from float_array.errors import FormatError
-from float_array.storage.ahead import Need, ReadAhead
-from float_array.storage.bytes import Bytes
-from float_array.storage.content import Advance, Content, Parts
+from float_array.storage.file import Bytes
+from float_array.storage.remote.prefetch import Need, ReadAhead
+from float_array.storage.writable import Advance, Content, Parts
 
 BLOCK_BYTES = 1 << 20  # a part of the format
 _DIGEST_BYTES = 8

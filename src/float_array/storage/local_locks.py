@@ -16,10 +16,10 @@ import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
-from float_array._runtime.lifetime import after_fork
-from float_array._runtime.scope import stop_if_asked
-from float_array._runtime.text import printable
-from float_array.storage.mapping import Descriptor
+from float_array._runtime.cancel_scope import stop_if_asked
+from float_array._runtime.messages import printable
+from float_array._runtime.process_hooks import after_fork
+from float_array.storage.mmap import Descriptor
 
 _OWNED = re.compile(r"\.float-array-[0-9a-f]{8}(?:-([0-9a-f]{8})-([0-9]{1,9}))?\.(partial|lock)")
 _EXPIRY_SECONDS = {"partial": 3600, "lock": 30}

@@ -7,10 +7,10 @@ from copy import copy
 from functools import partial
 from typing import Any, NamedTuple, Self, TypeVar
 
-from float_array._runtime.text import printable
+from float_array._runtime.messages import printable
 from float_array.errors import FormatError
-from float_array.storage.bytes import Bytes
-from float_array.storage.content import Advance, Content
+from float_array.storage.file import Bytes
+from float_array.storage.writable import Advance, Content
 
 T = TypeVar("T")
 

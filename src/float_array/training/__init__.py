@@ -4,8 +4,8 @@ from float_array.training.backend import ModelBackend
 from float_array.training.layers import Layer, activation, dense, layer_norm
 from float_array.training.losses import cross_entropy, squared_error
 from float_array.training.network import Network
+from float_array.training.optimizers import SGD, Adam
 from float_array.training.schedule import Schedule
-from float_array.training.solvers import SGD, Adam
 from float_array.training.task import CUSTOM_TASK_START, Task, TaskKind
 from float_array.training.torch_backend import TorchBackend
 

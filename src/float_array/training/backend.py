@@ -7,18 +7,18 @@ from typing import Any, Protocol, runtime_checkable
 import numpy as np
 
 from float_array._runtime.cell import Cell
-from float_array._runtime.text import listed
-from float_array._runtime.turns import Turns
+from float_array._runtime.messages import listed
+from float_array._runtime.serial_queue import Turns
 from float_array.arrays.base import BaseFloatArray, source_of, wrap
 from float_array.arrays.deferred import deferred
-from float_array.arrays.named import check_alike, pending_of
-from float_array.arrays.weight_map import WeightMap
+from float_array.base.dtypes import DType, Shape, as_dtype
+from float_array.base.spec import Spec, as_spec
 from float_array.errors import DTypeError, PendingError, ShapeError
-from float_array.kernels.dtypes import DType, Shape, as_dtype
-from float_array.kernels.spec import Spec, as_spec
-from float_array.sources.source import Source, owned
-from float_array.training.solvers import at_least_zero
-from float_array.workers.results import pending_results
+from float_array.sources.base import Source, owned
+from float_array.training.optimizers import at_least_zero
+from float_array.weights.ties import check_alike, pending_of
+from float_array.weights.weight_map import WeightMap
+from float_array.workers.returns import pending_results
 
 MOST_AHEAD = 8  # unfinished calls that hold a batch, or new weights
 _MOST_SPECS = 256  # input shapes whose output shape is remembered

@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 
 from float_array import ops
-from float_array.kernels.dtypes import NDArray
-from float_array.kernels.spec import Spec
-from float_array.ops.builtin import Builtin
-from float_array.ops.products import product
+from float_array.base.dtypes import NDArray
+from float_array.base.spec import Spec
+from float_array.ops.matmul import product
+from float_array.ops.op import Builtin
 from float_array.ops.promotion import accumulator, promote
 
 # From this many multiplications on, BLAS spreads a product over all its threads.

@@ -7,14 +7,14 @@ from typing import Any
 import numpy as np
 
 from float_array import ops
-from float_array._runtime.text import listed, quoted
+from float_array._runtime.messages import listed, quoted
 from float_array.arrays.base import BaseFloatArray
-from float_array.arrays.buffers import FloatBuffer
-from float_array.arrays.weight_map import WeightMap
+from float_array.arrays.in_memory import FloatBuffer
+from float_array.base.dtypes import DType, as_dtype, is_floating
 from float_array.errors import DTypeError, ShapeError
-from float_array.kernels.dtypes import DType, as_dtype, is_floating
 from float_array.training.fused import linear, relu
-from float_array.training.solvers import at_least_zero
+from float_array.training.optimizers import at_least_zero
+from float_array.weights.weight_map import WeightMap
 
 
 class Layer:

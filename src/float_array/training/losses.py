@@ -4,8 +4,8 @@ from typing import Any
 
 from float_array import ops
 from float_array.arrays.base import BaseFloatArray, asarray
+from float_array.base.dtypes import is_floating
 from float_array.errors import DTypeError, ShapeError
-from float_array.kernels.dtypes import is_floating
 from float_array.training.fused import class_entropy
 
 

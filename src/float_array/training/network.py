@@ -3,16 +3,16 @@
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from float_array._runtime.text import quoted
+from float_array._runtime.messages import quoted
 from float_array.arrays.base import BaseFloatArray
-from float_array.arrays.weight_map import WeightMap
+from float_array.base.spec import Spec, as_spec
 from float_array.errors import DTypeError, ShapeError
-from float_array.kernels.spec import Spec, as_spec
 from float_array.training.backend import NoValuesError, OrderedBackend, placeholder
 from float_array.training.layers import Layer
+from float_array.training.optimizers import Parameter, Solver
 from float_array.training.schedule import Schedule
-from float_array.training.solvers import Parameter, Solver
 from float_array.training.stages import FORWARD, LayerStage, LossStage, Pass
+from float_array.weights.weight_map import WeightMap
 
 
 class Network(OrderedBackend):

@@ -5,8 +5,8 @@ from concurrent.futures import Executor
 from graphlib import CycleError, TopologicalSorter
 
 from float_array._runtime.futures import CellFuture
-from float_array._runtime.text import printable, quoted
-from float_array.training.run import Graph, Run
+from float_array._runtime.messages import printable, quoted
+from float_array.training.scheduler_run import Graph, Run
 from float_array.training.task import Task, checked_task
 
 _MOST_SHOWN = 40  # tasks of a cycle

@@ -7,17 +7,17 @@ from typing import Any
 import numpy as np
 
 from float_array import ops
-from float_array._runtime.text import quoted
+from float_array._runtime.messages import quoted
 from float_array.arrays.base import BaseFloatArray, asarray, own, wrap
-from float_array.arrays.weight_map import WeightMap
+from float_array.base.dtypes import is_floating
 from float_array.errors import DTypeError
-from float_array.kernels.dtypes import is_floating
+from float_array.sources.base import InMemory
 from float_array.sources.foreign.protocol import is_array
-from float_array.sources.source import InMemory
 from float_array.training.backend import check_losses
 from float_array.training.layers import Layer
-from float_array.training.solvers import Parameter, Solver
+from float_array.training.optimizers import Parameter, Solver
 from float_array.training.task import Task, TaskKind
+from float_array.weights.weight_map import WeightMap
 
 FORWARD, BACKWARD, WEIGHT_GRADIENT, SOLVE = TaskKind
 Arrays = dict[str, BaseFloatArray]

@@ -4,7 +4,7 @@ from enum import IntEnum
 from operator import index
 from typing import Any
 
-from float_array._runtime.text import quoted
+from float_array._runtime.messages import quoted
 from float_array.errors import DTypeError
 
 CUSTOM_TASK_START = 100

@@ -7,14 +7,14 @@ from functools import partial
 from itertools import chain
 from typing import Any
 
-from float_array._runtime.extras import require
+from float_array._runtime.imports import require
 from float_array.arrays.base import BaseFloatArray, asarray
-from float_array.arrays.buffers import ExternalFloatArray
-from float_array.arrays.weight_map import WeightMap
+from float_array.arrays.in_memory import ExternalFloatArray
+from float_array.base.spec import Spec, as_spec
 from float_array.errors import DTypeError
-from float_array.frameworks.torch import to_torch
-from float_array.kernels.spec import Spec, as_spec
+from float_array.frameworks.torch.api import to_torch
 from float_array.training.backend import OrderedBackend, check_losses
+from float_array.weights.weight_map import WeightMap
 
 
 class TorchBackend(OrderedBackend):

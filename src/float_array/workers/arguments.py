@@ -14,14 +14,14 @@ import numpy as np
 from float_array._runtime.cell import Cell, join
 from float_array._runtime.futures import follow
 from float_array.arrays.base import BaseFloatArray, asarray
-from float_array.arrays.weight_map import WeightMap
+from float_array.base.dtypes import NDArray, is_supported
 from float_array.errors import DTypeError, ShapeError
-from float_array.kernels.dtypes import NDArray, is_supported
 from float_array.kernels.memory import copy_of, is_frozen
-from float_array.sources.foreign.exporters import is_from
+from float_array.sources.base import Source, owned
+from float_array.sources.foreign.from_tensor import is_from
 from float_array.sources.foreign.protocol import is_float_array
-from float_array.sources.keeping import snapshot, values_of_all
-from float_array.sources.source import Source, owned
+from float_array.sources.materialize import snapshot, values_of_all
+from float_array.weights.weight_map import WeightMap
 from float_array.workers.containers import (
     MAX_DEPTH,
     PLAIN,
@@ -29,7 +29,7 @@ from float_array.workers.containers import (
     replaced,
     snapshot_of,
 )
-from float_array.workers.residents import Claim, lower_flag, raise_flag, residents
+from float_array.workers.worker_cache import Claim, lower_flag, raise_flag, residents
 
 _MOST_GROUPS = 8
 

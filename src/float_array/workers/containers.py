@@ -17,11 +17,11 @@ from typing import Any
 import numpy as np
 
 from float_array.arrays.base import BaseFloatArray
-from float_array.arrays.weight_map import WeightMap
 from float_array.kernels.memory import Memory
-from float_array.sources.foreign.exporters import is_from
+from float_array.sources.foreign.from_tensor import is_from
 from float_array.sources.foreign.reachability import Reachability, is_fresh, is_immutable
 from float_array.sources.foreign.torch_tensors import place_of
+from float_array.weights.weight_map import WeightMap
 
 PLAIN = frozenset({int, float, str, bool, bytes, type(None)})
 MAX_DEPTH = 100

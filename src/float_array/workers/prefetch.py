@@ -5,7 +5,7 @@ from collections import deque
 from collections.abc import AsyncIterable, AsyncIterator, Callable, Iterable, Iterator
 from typing import Any, Generic, Self, TypeVar
 
-from float_array._runtime.loops import new_event, sleep, start_task
+from float_array._runtime.event_loops import new_event, sleep, start_task
 from float_array.workers.containers import with_private_arrays
 
 T = TypeVar("T")

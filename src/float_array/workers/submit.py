@@ -7,17 +7,17 @@ from typing import Any, Protocol, TypeVar, overload
 
 from float_array._runtime.cell import Cell, join
 from float_array._runtime.futures import CellFuture
-from float_array._runtime.tasks import ExecutorJob, UserJob
+from float_array._runtime.jobs import ExecutorJob, UserJob
 from float_array._runtime.tracing import recordings, timed
 from float_array.arrays.deferred import DeferredFloatArray
-from float_array.arrays.weight_map import WeightMap
 from float_array.errors import DTypeError
-from float_array.sources.keeping import values_of_all
-from float_array.sources.source import Source
+from float_array.sources.base import Source
+from float_array.sources.materialize import values_of_all
+from float_array.weights.weight_map import WeightMap
 from float_array.workers.arguments import Arguments, Invocation, call_with, name_of
 from float_array.workers.containers import with_private_arrays
-from float_array.workers.dask import DaskExecutor, DaskJob
-from float_array.workers.results import accept, pending_results, promised_by
+from float_array.workers.dask.executor import DaskExecutor, DaskJob
+from float_array.workers.returns import accept, pending_results, promised_by
 
 T = TypeVar("T")
 Check = Callable[[Any], Any]
@@ -122,7 +122,7 @@ def submit(
     elif isinstance(executor, DaskExecutor):
         cell = DaskJob(fn, held, promised, executor).after(inputs)
     elif _is_process_pool(executor):
-        from float_array.workers.processes import ProcessJob
+        from float_array.workers.process.job import ProcessJob
 
         cell = ProcessJob(fn, held, check, executor).after(inputs)
     else:

@@ -5,15 +5,15 @@ from typing import Any
 
 import numpy as np
 
-from float_array._runtime.text import printable
+from float_array._runtime.messages import printable
+from float_array.base.dtypes import as_dtype
 from float_array.errors import DTypeError
-from float_array.kernels.dtypes import as_dtype
+from float_array.sources.base import Source, owned
+from float_array.sources.concat import Concatenated
 from float_array.sources.foreign.buffers import borrow, from_memory
-from float_array.sources.joined import Concatenated
-from float_array.sources.keeping import snapshot
-from float_array.sources.source import Source, owned
-from float_array.sources.steps import RESHAPE, TRANSPOSE
-from float_array.sources.viewing import take_step
+from float_array.sources.materialize import snapshot
+from float_array.sources.view_ops import RESHAPE, TRANSPOSE
+from float_array.sources.views import take_step
 
 
 def from_arrow(x: Any) -> Source:

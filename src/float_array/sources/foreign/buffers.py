@@ -9,11 +9,11 @@ from typing import Any
 
 import numpy as np
 
+from float_array.base.dtypes import DType, NDArray, as_dtype
+from float_array.base.spec import as_shape
 from float_array.errors import DTypeError, ShapeError
-from float_array.kernels.dtypes import DType, NDArray, as_dtype
 from float_array.kernels.memory import Memory, copy_of, is_frozen, is_usable
-from float_array.kernels.spec import as_shape
-from float_array.sources.source import InMemory, owned
+from float_array.sources.base import InMemory, owned
 
 
 def from_buffer(source: Any) -> InMemory:

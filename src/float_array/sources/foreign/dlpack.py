@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
+from float_array.base.dtypes import DTYPES, NDArray, as_dtype, is_extended
 from float_array.errors import DTypeError
-from float_array.kernels.dtypes import DTYPES, NDArray, as_dtype, is_extended
 from float_array.kernels.memory import copy_of
-from float_array.sources.foreign.remapping import remap
+from float_array.sources.foreign.cow_mmap import remap
 from float_array.sources.foreign.strides import is_dense, obstacle_to_sharing, relabelled
 
 CPU = (1, 0)

@@ -4,13 +4,13 @@ import sys
 from collections.abc import Hashable
 from typing import Any, NoReturn
 
+from float_array.base.dtypes import DType, Shape
+from float_array.base.regions import Region, extent, whole
 from float_array.errors import DTypeError, ShapeError
-from float_array.kernels.dtypes import DType, Shape
-from float_array.kernels.regions import Region, extent, whole
-from float_array.sources.foreign.exporters import from_exporter, is_from
+from float_array.sources.base import Source
+from float_array.sources.foreign.from_tensor import from_exporter, is_from
 from float_array.sources.foreign.torch_tensors import numpy_dtype
-from float_array.sources.keeping import snapshot
-from float_array.sources.source import Source
+from float_array.sources.materialize import snapshot
 
 DTENSORS = "torch.distributed.tensor"
 

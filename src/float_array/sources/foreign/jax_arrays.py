@@ -5,12 +5,12 @@ from typing import Any
 
 import numpy as np
 
+from float_array.base.dtypes import as_dtype
 from float_array.errors import DTypeError
-from float_array.kernels.dtypes import as_dtype
+from float_array.sources.base import Source
 from float_array.sources.foreign.buffers import from_memory
-from float_array.sources.foreign.watching import watch
+from float_array.sources.foreign.device_waits import watch
 from float_array.sources.pending import Pending
-from float_array.sources.source import Source
 
 
 def from_jax(x: Any) -> Source:

@@ -6,13 +6,13 @@ from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
 
-from float_array._runtime.turns import Turns
+from float_array._runtime.serial_queue import Turns
+from float_array.base.dtypes import DType, NDArray, Shape, as_dtype
+from float_array.base.regions import Region
+from float_array.base.spec import as_shape
 from float_array.errors import DTypeError, ShapeError
-from float_array.kernels.dtypes import DType, NDArray, Shape, as_dtype
 from float_array.kernels.memory import copy_of, is_usable, seal
-from float_array.kernels.regions import Region
-from float_array.kernels.spec import as_shape
-from float_array.sources.source import Form, Source, box_of
+from float_array.sources.base import Form, Source, box_of
 
 
 def is_float_array(value: object) -> bool:

@@ -4,10 +4,10 @@ from typing import Any
 
 import numpy as np
 
+from float_array.base.dtypes import DType, NDArray, as_dtype
 from float_array.errors import DTypeError, ShapeError
-from float_array.kernels.dtypes import DType, NDArray, as_dtype
-from float_array.sources.foreign.exporters import from_exporter
-from float_array.sources.keeping import values_of
+from float_array.sources.foreign.from_tensor import from_exporter
+from float_array.sources.materialize import values_of
 
 
 def is_python_value(x: object) -> bool:

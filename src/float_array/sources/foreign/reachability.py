@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from float_array._runtime.lifetime import HAS_GIL
-from float_array.kernels.dtypes import NDArray
+from float_array._runtime.process_hooks import HAS_GIL
+from float_array.base.dtypes import NDArray
 from float_array.kernels.memory import Memory
 
 # Without the GIL a count is the sum of two fields, read in turn, and misses a reference that passes

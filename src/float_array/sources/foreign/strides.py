@@ -2,9 +2,9 @@
 
 from collections.abc import Sequence
 
-from float_array.kernels.dtypes import DType, NDArray
+from float_array.base.dtypes import DType, NDArray
 from float_array.kernels.memory import Memory, address_of
-from float_array.storage.mapping import is_write_protected
+from float_array.storage.mmap import is_write_protected
 
 
 def _axes(shape: Sequence[int], strides: Sequence[int]) -> list[tuple[int, int]]:

@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 
+from float_array.base.dtypes import DTYPES, DType, NDArray, as_dtype
+from float_array.base.regions import Region
 from float_array.errors import DTypeError
-from float_array.kernels.dtypes import DTYPES, DType, NDArray, as_dtype
 from float_array.kernels.memory import Memory, copy_of, seal
-from float_array.kernels.regions import Region
+from float_array.sources.base import Form, Source, box_of, owned
 from float_array.sources.foreign.strides import span
-from float_array.sources.source import Form, Source, box_of, owned
-from float_array.sources.steps import INDEX, RESHAPE, Step, outline
+from float_array.sources.view_ops import INDEX, RESHAPE, Step, outline
 
 # The dtypes that NumPy and torch both have, under the same name and with the same bits.
 _COMMON = {name for name, row in DTYPES.items() if row.torch is not None}

@@ -1,0 +1,27 @@
+"""What is imported on first use: optional dependencies, and the upper layers."""
+
+import _imp
+import importlib
+import sys
+from typing import Any
+
+from float_array._runtime.cancel_scope import sheltered
+
+
+def imported(module: str) -> Any:
+    """One of our modules. A signal handler that needs it too never finds it half made."""
+    if module in sys.modules or _imp.lock_held():  # another thread might wait for this one
+        return importlib.import_module(module)
+    return sheltered(importlib.import_module, module)
+
+
+def require(module: str, extra: str, purpose: str) -> Any:
+    """Import `module`, or raise an ImportError that says which extra `purpose` needs."""
+    try:
+        return importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        raise ModuleNotFoundError(
+            f"{purpose} needs {error.name}, which is not installed. Install float-array's "
+            f'"{extra}" extra: pip install ".[{extra}]" in its source folder.',
+            name=error.name,
+        ) from error

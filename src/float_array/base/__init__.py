@@ -1,0 +1,1 @@
+"""Dtypes, shapes and regions, which every higher layer uses."""

@@ -1,0 +1,1 @@
+"""The channel backend that keeps versions in shared memory."""

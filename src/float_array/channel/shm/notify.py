@@ -1,0 +1,35 @@
+"""One pipe that wakes every follower. They watch its edges and never read, so none can fill it."""
+
+import os
+import select
+from contextlib import suppress
+
+from float_array._runtime.event_loops import readable
+from float_array.storage.mmap import Descriptor
+
+# A dead publisher's pipe hangs up, unless a child that was forked behind Python's back holds it.
+_LONGEST_WAIT = 1.0
+
+
+class Bell:
+    def __init__(self) -> None:
+        ends = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+        self.ear, self._rope = (Descriptor(fd).close_in_children() for fd in ends)
+
+    def ring(self) -> None:
+        with suppress(BlockingIOError):
+            os.read(self.ear.fd, 1)
+        os.write(self._rope.fd, b".")
+
+
+class BellWatch:
+    def __init__(self, ear: Descriptor) -> None:
+        self._ear, self._edges = ear, select.epoll(1)
+        self._edges.register(ear.fd, select.EPOLLIN | select.EPOLLET)
+
+    def wait(self, seconds: float) -> None:
+        self._edges.poll(min(seconds, _LONGEST_WAIT))
+
+    async def wait_async(self, seconds: float) -> None:
+        await readable(self._edges.fileno(), min(seconds, _LONGEST_WAIT))
+        self._edges.poll(0)

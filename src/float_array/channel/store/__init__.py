@@ -1,0 +1,1 @@
+"""The channel backend that keeps versions as numbered folders in a store."""

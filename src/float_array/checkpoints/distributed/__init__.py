@@ -1,0 +1,1 @@
+"""Saving one checkpoint from all the ranks of a torch process group."""

@@ -1,0 +1,191 @@
+"""Which rank writes which box of a collective save, and the writing itself."""
+
+import fcntl
+import os
+from collections.abc import Iterable, Sequence
+from math import prod
+from secrets import randbits
+from typing import Any, NamedTuple
+
+import xxhash
+
+from float_array._runtime.cancel_scope import Scope
+from float_array._runtime.messages import listed, noting, quoted
+from float_array._runtime.parallel import parallel_for
+from float_array.arrays.base import BaseFloatArray, wrap
+from float_array.base.dtypes import Shape, as_dtype
+from float_array.base.regions import Region, extent, runs, whole
+from float_array.errors import ShapeError
+from float_array.formats.flat_writer import Writeback
+from float_array.formats.packed import stored_source
+from float_array.sources.base import Source, fetch
+from float_array.sources.concat import box_at, covers_once
+from float_array.sources.foreign.dtensors import Sharded
+from float_array.sources.scan import pieces, stream
+from float_array.sources.write import contiguous_bytes, contiguous_parts
+from float_array.storage.local_file import write_bytes
+from float_array.storage.local_store import sync_file
+from float_array.storage.mmap import Descriptor
+from float_array.storage.mounts import is_network_disk, refresh_names
+from float_array.storage.writable import Advance
+from float_array.weights.treedef import TREE_KEY
+from float_array.weights.weight_map import WeightMap
+
+
+class Holding(NamedTuple):
+    """What one rank has of one tensor. It travels as JSON."""
+
+    shape: Sequence[int]
+    dtype: str
+    plain: bool
+    box: tuple[Sequence[int], Sequence[int]] | None  # its corner and sizes
+    digest: str | None  # of a plain tensor's bytes
+
+
+# For each name in a file: the ranks that write a box of it, and the name that they have for it.
+Writers = dict[str, list[tuple[int, str]]]
+
+
+def _held(array: BaseFloatArray) -> tuple[Shape, Region, Source | None]:
+    """The shape in the file, and the box of it that this rank has values for."""
+    source = stored_source(array)
+    if isinstance(source, Sharded):
+        return source.shape, source.box, source.part
+    return source.shape, whole(source.shape), None if 0 in source.shape else source
+
+
+def holdings(weights: WeightMap, with_digests: bool) -> dict[str, Holding]:
+    found = {}
+    for name, array in weights.items():
+        _, box, part = _held(array)
+        place = None if part is None else ([axis.start for axis in box], extent(box))
+        plain = not isinstance(array._fa_source, Sharded)
+        digest = noting(name, _digest, part) if plain and part and with_digests else None
+        found[name] = Holding(array.shape, array.dtype.name, plain, place, digest)
+    return found
+
+
+def _digest(source: Source) -> str:
+    hasher = xxhash.xxh3_128()
+
+    def add(box: Region) -> None:
+        for part in contiguous_bytes(fetch(source, box)):
+            hasher.update(part.data)
+
+    parallel_for(add, pieces(source), threads=1)
+    return hasher.hexdigest()
+
+
+def differing_tensors(
+    ranks: Sequence[dict[str, Any]], numbers: list[int]
+) -> tuple[WeightMap, Writers]:
+    """The plain tensors that are not the same as on the first rank that has them, by rank."""
+    tensors, firsts = WeightMap(), dict[str, Any]()
+    writers: Writers = {}
+    for rank, held in enumerate(ranks):
+        for name, fields in held.items():
+            holding = Holding(*fields)
+            content = _described(holding), holding.digest
+            if holding.plain and firsts.setdefault(name, content) != content:
+                key = f"{numbers[rank]}/{name}"
+                tensors[key] = wrap(Sharded(tuple(holding.shape), as_dtype(holding.dtype)))
+                writers[key] = [] if holding.box is None else [(rank, name)]
+    return tensors, writers
+
+
+def share_out(
+    own: WeightMap, ranks: Sequence[dict[str, Any]], numbers: list[int]
+) -> tuple[WeightMap, Writers]:
+    """On the first rank: the whole map, and for each name the ranks that write their box of it.
+
+    Of ranks with the same box, the least busy writes it; of those with a plain tensor, the first.
+    """
+    weights, loads = WeightMap(own), [0] * len(ranks)
+    writers: Writers = {}
+    for number, held in zip(numbers, ranks, strict=True):
+        if TREE_KEY in own.metadata and (extra := [name for name in held if name not in own]):
+            raise ShapeError(
+                f"Rank {number} has {listed(extra)}, which the tree of rank {numbers[0]} lacks. "
+                "Give all ranks the same tree, or save each stage with a group= of its own."
+            )
+    for name in dict.fromkeys(name for held in ranks for name in held):
+        having = {rank: Holding(*held[name]) for rank, held in enumerate(ranks) if name in held}
+        leader, first = next(iter(having.items()))
+        shape, dtype = tuple(first.shape), as_dtype(first.dtype)
+        by_box: dict[tuple[Shape, ...], list[int]] = {}
+        for rank, holding in having.items():
+            theirs = _described(holding)
+            if theirs != _described(first) and not (first.plain and holding.plain):
+                raise ShapeError(
+                    f"{quoted(name)} is {_described(first)} on rank {numbers[leader]}, and "
+                    f"{theirs} on rank {numbers[rank]}. Give what differs a name for each rank."
+                )
+            if holding.box is not None and (rank == leader or not holding.plain):
+                by_box.setdefault(tuple(map(tuple, holding.box)), []).append(rank)
+        if not first.plain and not covers_once([box_at(*box) for box in by_box], shape):
+            raise ShapeError(
+                f"The parts of {quoted(name)} in this group do not cover it exactly once. "
+                "Pass a group= that has all the ranks of its mesh."
+            )
+        writers[name] = []
+        for (_, sizes), holders in by_box.items():
+            writers[name].append((rank := min(holders, key=loads.__getitem__), name))
+            loads[rank] += prod(sizes) * dtype.itemsize
+        if name not in weights:
+            weights[name] = wrap(Sharded(shape, dtype))
+    return weights, writers
+
+
+def _described(holding: Holding) -> str:
+    kind = "a plain tensor" if holding.plain else "a DTensor"
+    return f"{kind} of {holding.dtype} and shape {tuple(holding.shape)}"
+
+
+def open_shared(path: str, flags: int) -> Descriptor:
+    """A file that the first rank has created."""
+    refresh_names(path)
+    try:
+        return Descriptor(os.open(path, flags)).close_in_children()
+    except FileNotFoundError as error:
+        error.strerror = (
+            f"A rank on {os.uname().nodename} does not see the first rank's files. Save to a file "
+            "system that all ranks have at the same path. It lacks"
+        )
+        raise
+
+
+def write_share(
+    weights: WeightMap, path: str, offsets: Iterable[tuple[str, int]], advance: Advance
+) -> None:
+    """Write this rank's box of each tensor, given where that starts in the staged file. Syncs."""
+    file = open_shared(path, os.O_WRONLY)
+    try:
+        # NFS may widen a write to its whole page, over other hosts' bytes, unless the file has a
+        # byte-range lock or O_DSYNC. This byte lies past the end, so no other rank waits for it.
+        fcntl.lockf(file.fd, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, (1 << 62) + randbits(60))
+    except OSError:
+        if is_network_disk(file.status.st_dev):
+            file = open_shared(path, os.O_WRONLY | os.O_DSYNC)
+    scope = Scope()
+    writeback = Writeback(file.fd, scope)
+
+    def write(job: tuple[str, int, Shape, Region, Source], box: Region) -> None:
+        name, offset, shape, outer, source = job
+        for part, buffer in contiguous_parts(noting(name, fetch, source, box), box):
+            corner = [a.start + b.start for a, b in zip(outer, part, strict=True)]
+            starts, run = runs(box_at(corner, extent(part)), shape, source.dtype.itemsize)
+            for at, start in zip(range(0, len(buffer), run), starts, strict=True):
+                write_bytes(file.fd, buffer[at : at + run], offset + start)
+            writeback.wrote(offset + start + run - len(buffer), len(buffer))
+            advance(len(buffer))
+
+    jobs = []
+    for name, offset in offsets:
+        shape, outer, source = _held(weights[name])
+        assert source is not None
+        jobs.append(((name, offset, shape, outer, source), source))
+    try:
+        scope.run(lambda: stream(write, jobs))
+        sync_file(file.fd)
+    finally:
+        file.close()

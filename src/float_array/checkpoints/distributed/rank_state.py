@@ -1,0 +1,55 @@
+"""What differs between the ranks of a collective save, such as a random state or a data position.
+
+The checkpoint has the first rank's. The others' lie in one safetensors file beside it, which its
+metadata names. There, tensor `x` of rank 3 is "3/x", and metadata entry "3" is that rank's tree.
+"""
+
+import os
+import re
+import sys
+
+from float_array._runtime.messages import quoted, warn
+from float_array.checkpoints.hf_filenames import RANKS_MARK
+from float_array.formats import safetensors
+from float_array.storage.file import Bytes
+from float_array.weights.treedef import TREE_KEY
+from float_array.weights.weight_map import WeightMap
+
+RANKS_KEY = "float_array.ranks"
+WORLD_SIZE_KEY = "world_size"
+
+
+def new_file_name(checkpoint: str) -> str:
+    """A name of its own, so that it is replaced in the same step as the checkpoint."""
+    return f"{os.path.splitext(checkpoint)[0]}.ranks-{os.urandom(4).hex()}"
+
+
+def restore_own_state(weights: WeightMap, entry: Bytes) -> None:
+    """In a process that is a rank, put its own values in place of the first rank's."""
+    name = weights.metadata.pop(RANKS_KEY, None)
+    if name is None or not re.fullmatch(f"[^/\0]*{RANKS_MARK}", name):
+        return
+    weights._provenance = weights._provenance._replace(rank_state=name)
+    dist = sys.modules.get("torch.distributed")
+    if dist is None or not dist.is_available() or not dist.is_initialized():
+        return
+    try:
+        state = safetensors.read(entry.beside(name))
+    except FileNotFoundError:
+        warn(
+            f"{entry.name} was saved with values that differ by rank, but {quoted(name)} is not "
+            "beside it, so every rank gets those of the first. Copy that file too."
+        )
+        return
+    rank, saved_by = str(dist.get_rank()), state.metadata.get(WORLD_SIZE_KEY)
+    if saved_by != str(dist.get_world_size()):
+        warn(
+            f"{entry.name} has values that differ by rank, from a job of {saved_by} ranks. In this "
+            f"job of {dist.get_world_size()}, a rank that was not in that one gets the first's."
+        )
+    for key, array in state.items():
+        owner, _, own_name = key.partition("/")
+        if owner == rank:
+            weights[own_name] = array
+    if rank in state.metadata:
+        weights.metadata[TREE_KEY] = state.metadata[rank]

@@ -1,0 +1,63 @@
+"""The index of a sharded checkpoint: JSON that says which file holds each tensor."""
+
+import json
+import os
+import re
+from collections.abc import Mapping
+
+from float_array._runtime.messages import quoted
+from float_array.errors import FormatError
+from float_array.formats.registry import format_of
+from float_array.formats.safetensors import unique_keys
+from float_array.formats.validation import MAX_HEADER_BYTES
+from float_array.storage.file import Bytes
+
+INDEX_SUFFIX = ".index.json"
+
+
+def is_index(file: Bytes) -> bool:
+    """Whether the file is JSON, or is meant to be, as against a file of tensors."""
+    if format_of(file) is not None:
+        return False
+    start = file.head(64)
+    return file.path.endswith(".json") or re.match(rb'\s*\{\s*"', start) is not None
+
+
+def read_index(file: Bytes) -> dict[str, str]:
+    """The shard of each tensor, as a path inside the index's folder."""
+
+    def invalid(cause: str) -> FormatError:
+        return FormatError(
+            f"{file.name} is not a valid shard index: {cause}. Mend it, or download it again."
+        )
+
+    format_of(file)  # refuses a Git LFS pointer and the like by name
+    if not file.size:
+        raise invalid("it is empty")
+    if file.size > MAX_HEADER_BYTES:
+        raise invalid(f"it has {file.size} bytes, and the limit is {MAX_HEADER_BYTES}")
+    try:
+        index = json.loads(file.read(0, file.size), object_pairs_hook=unique_keys)
+    except (ValueError, RecursionError) as error:
+        raise invalid(f"it is not valid JSON ({error})") from None
+    shards = index.get("weight_map") if isinstance(index, dict) else None
+    if not isinstance(shards, dict):
+        raise invalid('it has no "weight_map" object')
+    checked: dict[str, str] = {}
+    for name, shard in shards.items():
+        if not isinstance(shard, str) or not shard.isprintable() or not shard:
+            raise invalid(f"the shard of {quoted(name)} is not a file name")
+        if shard not in checked:
+            # Judged by the text alone: a hub cache's files are symlinks that lead outside.
+            checked[shard] = path = os.path.normpath(shard)
+            if os.path.isabs(path) or path.split(os.sep)[0] == os.pardir:
+                raise FormatError(
+                    f"{file.name} puts {quoted(name)} in {quoted(shard)}, outside its own folder. "
+                    "Move the shard beside the index, and name it there."
+                )
+    return {name: checked[shard] for name, shard in shards.items()}
+
+
+def index_bytes(shards: Mapping[str, str], total_size: int) -> bytes:
+    index = {"metadata": {"total_size": total_size}, "weight_map": shards}
+    return json.dumps(index, indent=2).encode() + b"\n"

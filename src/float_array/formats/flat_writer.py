@@ -1,0 +1,91 @@
+"""A file that is a header and then tensors, each at an offset that is known beforehand."""
+
+import os
+import threading
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import IO
+
+from float_array._runtime.cancel_scope import Scope
+from float_array._runtime.messages import noting
+from float_array._runtime.parallel import parallel_for
+from float_array.arrays.base import BaseFloatArray, source_of
+from float_array.base.regions import Region
+from float_array.sources.base import fetch
+from float_array.sources.scan import pieces, read_ahead
+from float_array.sources.write import Placement, contiguous_bytes, write_all
+from float_array.storage.local_file import write_bytes
+from float_array.storage.mounts import is_bucket_mount
+from float_array.storage.writable import Advance, Content, Parts, Wrote
+
+_STRETCH_BYTES = 8 << 20
+
+
+class Writeback:
+    """Keeps the disk at work while the file is written, so that the final sync is short."""
+
+    def __init__(self, fd: int, scope: Scope) -> None:
+        self._fd, self._scope = fd, scope
+        self._lock = threading.Lock()
+        self._unsynced = 0
+
+    def wrote(self, offset: int, count: int) -> None:
+        # One stretch behind, since other threads may still be filling the latest.
+        first, last = offset // _STRETCH_BYTES - 1, (offset + count) // _STRETCH_BYTES - 1
+        if last > first >= 0 and hasattr(os, "posix_fadvise"):
+            with suppress(OSError):  # starts writing dirty pages, and leaves those in the cache
+                span = (last - first) * _STRETCH_BYTES
+                os.posix_fadvise(self._fd, first * _STRETCH_BYTES, span, os.POSIX_FADV_DONTNEED)
+        # A disk with a large cache of its own, as a virtual one has, empties that only for a sync.
+        with self._lock:
+            self._unsynced += count
+            if self._unsynced >= 2 * _STRETCH_BYTES and not self._scope.busy:
+                self._unsynced = 0
+                self._scope.start(lambda: os.fsync(self._fd))
+
+
+@dataclass
+class Plan(Content):
+    header: bytes
+    tensors: list[tuple[str, BaseFloatArray, int]]  # name, array, offset; in order, with no gaps
+    size: int
+
+    def write(self, stream: IO[bytes], advance: Advance) -> None:
+        stream.write(self.header)
+        with read_ahead(source_of(array) for _, array, _ in self.tensors):
+            for name, array, _ in self.tensors:
+                write_values(stream, name, array, advance)
+
+    def parts(self) -> Parts:
+        return [("", len(self.header)), *[(name, x.nbytes) for name, x, _ in self.tensors]]
+
+    def fill(self, fd: int, advance: Advance, wrote: Wrote | None = None) -> None:
+        if is_bucket_mount(os.fstat(fd).st_dev):
+            super().fill(fd, advance, wrote)
+            return
+        scope = Scope()  # raises an early sync's error: the kernel tells of a lost write only once
+        writeback = Writeback(fd, scope)
+
+        def report(offset: int, count: int) -> None:
+            if wrote is not None:
+                wrote(offset, count)
+            writeback.wrote(offset, count)
+            advance(count)
+
+        placements = (Placement(source_of(array), at, name) for name, array, at in self.tensors)
+        write_bytes(fd, memoryview(self.header), 0)
+        if wrote is not None:
+            wrote(0, len(self.header))
+        scope.run(lambda: write_all(fd, placements, report))
+
+
+def write_values(stream: IO[bytes], name: str, array: BaseFloatArray, advance: Advance) -> None:
+    """In C order, a little at a time."""
+    source = source_of(array)
+
+    def write(box: Region) -> None:
+        for part in contiguous_bytes(noting(name, fetch, source, box)):
+            stream.write(part.data)
+            advance(part.size)
+
+    parallel_for(write, pieces(source), threads=1)  # as one loop, which waits for a GPU once

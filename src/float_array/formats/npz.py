@@ -1,0 +1,112 @@
+"""NumPy's npz format: a zip archive of npy files.
+
+Metadata is JSON in the archive's comment, where `np.load` does not see it. If it is too long for
+that, it is a member.
+"""
+
+import io
+import json
+import zipfile
+from collections.abc import Mapping
+from typing import IO
+
+import numpy as np
+
+from float_array._runtime.messages import quoted
+from float_array.arrays.base import BaseFloatArray, source_of
+from float_array.base.dtypes import as_dtype, is_extended
+from float_array.errors import DTypeError, FormatError
+from float_array.formats import npy
+from float_array.formats.flat_writer import write_values
+from float_array.formats.safetensors import natural_order
+from float_array.formats.validation import MAX_HEADER_BYTES, MAX_TENSORS, lacking
+from float_array.formats.zip import Archive, aligned_member, metadata_in
+from float_array.sources.scan import read_ahead
+from float_array.storage.writable import Advance, Content
+from float_array.weights.description import Provenance
+from float_array.weights.weight_map import WeightMap
+
+_SUFFIX = ".npy"
+_METADATA_MARK = b"float_array.metadata:"
+_METADATA_MEMBER = "__metadata__.json"
+_LONGEST_FIELD = 0xFFFF  # of a name or a comment
+
+# By a member that gives them away.
+_OTHER_ARCHIVES = {
+    ".weights.h5": "a Keras model. Load it with Keras, and save its get_weights() as a tree",
+    "/archive_format": "a torch.export program. Load it with torch, and save its state_dict",
+    ".data/extern_modules": "a torch package. Load it with torch, and save its state_dict()",
+}
+
+
+def read(archive: Archive) -> WeightMap:
+    """The arrays, in the archive's order. Reads only their headers."""
+    file, weights, skipped = archive.file, WeightMap(metadata=_read_metadata(archive)), []
+    for member in archive.members:
+        name = member.removesuffix(_SUFFIX)
+        if member == _METADATA_MEMBER or member.endswith("/") or member.startswith("__MACOSX/"):
+            continue
+        found = (
+            "not an npy file"
+            if name == member
+            else npy.read_array(file, archive.span(member), name)
+        )
+        if isinstance(found, str):
+            skipped.append((name, found))
+        else:
+            weights[name] = found[0]
+    if skipped and not any(member.endswith(_SUFFIX) for member in archive.members):
+        for ending, what in _OTHER_ARCHIVES.items():
+            if any(member.endswith(ending) for member in archive.members):
+                raise FormatError(f"{file.name} is {what}.")
+        raise FormatError(
+            f"{file.name} is a zip archive, but neither an npz nor a torch file. "
+            "Unzip it, and load the checkpoint inside."
+        )
+    weights._provenance = Provenance(unverified=tuple(archive.unverified))
+    return lacking(weights, file, skipped + archive.trailing)
+
+
+def _read_metadata(archive: Archive) -> dict[str, str]:
+    marked = archive.comment.startswith(_METADATA_MARK)
+    in_comment = archive.comment.removeprefix(_METADATA_MARK) if marked else b"{}"
+    return metadata_in(archive, _METADATA_MEMBER, in_comment)
+
+
+class NpzWriter(Content):
+    """One npz file. Its bytes depend on the content alone."""
+
+    def __init__(self, arrays: Mapping[str, BaseFloatArray], metadata: Mapping[str, str]) -> None:
+        self._arrays = {name: arrays[name] for name in sorted(arrays, key=natural_order)}
+        self._metadata = json.dumps(metadata, sort_keys=True).encode() if metadata else b""
+        self.size = sum(array.nbytes for array in arrays.values())
+        if len(arrays) >= MAX_TENSORS or len(self._metadata) > MAX_HEADER_BYTES:
+            raise FormatError("That is too much for one npz file. Save to a folder, in shards.")
+        for name, array in arrays.items():
+            if is_extended(as_dtype(array.dtype)):
+                raise DTypeError(
+                    f"{quoted(name)} has dtype {array.dtype}, which npz cannot name, so it would "
+                    'come back as raw bytes. Save as safetensors, or cast it to "float32".'
+                )
+            encoded = (name + _SUFFIX).encode(errors="replace")
+            if "\0" in name or len(encoded) > _LONGEST_FIELD or encoded.decode() != name + _SUFFIX:
+                raise FormatError(f"A zip archive cannot hold the name {quoted(name)}. Rename it.")
+
+    def write(self, stream: IO[bytes], advance: Advance) -> None:
+        sources = map(source_of, self._arrays.values())
+        with read_ahead(sources), zipfile.ZipFile(stream, "w") as archive:
+            for name, array in self._arrays.items():
+                info = aligned_member(name + _SUFFIX, archive.start_dir)
+                with archive.open(info, "w", force_zip64=True) as member:
+                    member.write(_header(array))
+                    write_values(member, name, array, advance)
+            if len(_METADATA_MARK + self._metadata) > _LONGEST_FIELD:
+                archive.writestr(zipfile.ZipInfo(_METADATA_MEMBER), self._metadata)
+            elif self._metadata:
+                archive.comment = _METADATA_MARK + self._metadata
+
+
+def _header(array: BaseFloatArray) -> bytes:
+    fields = {"descr": as_dtype(array.dtype).str, "fortran_order": False, "shape": array.shape}
+    np.lib.format.write_array_header_1_0(header := io.BytesIO(), fields)
+    return header.getvalue()

@@ -1,0 +1,1 @@
+"""PyTorch's file formats, read and written without importing torch."""

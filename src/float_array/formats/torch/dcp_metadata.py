@@ -1,0 +1,132 @@
+"""The `.metadata` of a torch distributed checkpoint: which piece of what lies in which file."""
+
+import io
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from float_array._runtime.messages import quoted
+from float_array.base.dtypes import Shape
+from float_array.errors import FormatError
+from float_array.formats.torch.safe_unpickle import Call, Global, read_pickle
+from float_array.formats.torch.tensors import sizes_in
+from float_array.formats.validation import (
+    MAX_PIECE_LIST_BYTES,
+    MAX_PIECE_LIST_STEPS,
+    checked_shape,
+    corrupt,
+    is_count,
+    over_limit,
+)
+from float_array.storage.file import Bytes
+from float_array.weights.tree import MAX_DEPTH, Keys, dotted
+
+
+class Extent(NamedTuple):
+    """Where one `torch.save` archive lies."""
+
+    file: str
+    offset: int
+    length: int
+
+
+@dataclass
+class Item:
+    """A tensor, or with no dtype, any other value. Its pieces go by their corner and sizes."""
+
+    keys: Keys
+    dtype: str | None = None  # torch's name
+    shape: Shape = ()
+    pieces: dict[tuple[Shape, Shape], Extent] = field(default_factory=dict)
+
+
+def read_items(file: Bytes) -> dict[str, Item]:
+    """What the checkpoint holds, by torch's flat names, in the order of the state dict."""
+    if file.size > MAX_PIECE_LIST_BYTES:
+        raise over_limit(file, "bytes in its list of pieces", MAX_PIECE_LIST_BYTES)
+    root, _ = read_pickle(file, io.BytesIO(file.head(file.size)), MAX_PIECE_LIST_STEPS)
+    fields = _fields(root)
+    if _class_of(root) != "Metadata" or not isinstance(fields.get("state_dict_metadata"), Call):
+        raise corrupt(file, "it does not list the contents of a distributed checkpoint")
+    listing = _Listing(file, fields.get("storage_data"))
+    paths, entries = _named(fields.get("planner_data")), _named(fields["state_dict_metadata"])
+    if 2 * len(entries) != len(fields["state_dict_metadata"].items):
+        raise corrupt(file, "its names are not all different strings")
+    names = [name for name in paths | entries if name in entries]
+    return {name: listing.item(name, entries[name], paths.get(name, (name,))) for name in names}
+
+
+class _Listing:
+    def __init__(self, file: Bytes, storage: Any) -> None:
+        self._file = file
+        # Each is taken just once, so a pickle that repeats a part cannot make more work of it.
+        self._stored: dict[tuple[str, Shape], Any] = {}
+        for index, info in _pairs(storage):
+            fields = _fields(index)
+            if type(name := fields.get("fqn")) is not str:
+                raise corrupt(file, "a piece has no name")
+            corner = () if fields.get("offset") is None else self._sizes(name, fields["offset"])
+            self._stored[name, corner] = info
+
+    def _sizes(self, name: str, node: Any) -> Shape:
+        return checked_shape(self._file, name, sizes_in(node))
+
+    def item(self, name: str, entry: Any, path: Any) -> Item:
+        file, fields = self._file, _fields(entry)
+        usable = type(path) is tuple and 0 < len(path) <= MAX_DEPTH and type(path[0]) is str
+        if not usable or not all(is_count(k) or (type(k) is str and k in name) for k in path):
+            raise corrupt(file, f"{quoted(name)} has no valid place in the state dict")
+        item = Item(path if dotted(path) == name else (name,))
+        if _class_of(entry) == "BytesStorageMetadata":
+            item.pieces[(), ()] = self._extent(name, ())
+            return item
+        match fields.get("properties"), fields.get("chunks"):
+            case Call(state=(Global(kind), *_)), list(chunks):
+                item.dtype = kind.removeprefix("torch.")
+            case _:
+                raise corrupt(file, f"{quoted(name)} lacks a dtype or a list of pieces")
+        item.shape = self._sizes(name, fields.get("size"))
+        for chunk in map(_fields, chunks):
+            corner, sizes = (self._sizes(name, chunk.get(key)) for key in ("offsets", "sizes"))
+            if not len(corner) == len(sizes) == len(item.shape):
+                raise corrupt(file, f"a piece of {quoted(name)} has the wrong number of axes")
+            if 0 not in sizes:
+                item.pieces[corner, sizes] = self._extent(name, corner)
+        chunks.clear()
+        return item
+
+    def _extent(self, name: str, corner: Shape) -> Extent:
+        fields = _fields(self._stored.pop((name, corner), None))
+        if fields.get("transform_descriptors"):
+            raise FormatError(
+                f"{self._file.name} has {quoted(name)} compressed or transformed by an extension, "
+                "such as ZStandard. Save it without `_extensions`, or join it with "
+                "torch.distributed.checkpoint.format_utils.dcp_to_torch_save."
+            )
+        path, offset, length = map(fields.get, ("relative_path", "offset", "length"))
+        if type(path) is not str or not is_count(offset) or not is_count(length):
+            raise corrupt(self._file, f"it does not say where a piece of {quoted(name)} lies")
+        if len(path) > 255 or not path.isprintable() or "/" in path or path in ("", ".", ".."):
+            raise corrupt(self._file, f"it puts {quoted(name)} in {quoted(path)}, not beside it")
+        return Extent(path, fields["offset"], fields["length"])
+
+
+def _pairs(node: Any) -> list[tuple[Any, Any]]:
+    items = node.items if isinstance(node, Call) else []
+    return list(zip(items[::2], items[1::2], strict=True))
+
+
+def _named(node: Any) -> dict[str, Any]:
+    return {key: value for key, value in _pairs(node) if type(key) is str}
+
+
+def _fields(node: Any) -> dict[str, Any]:
+    """The attributes of an object. torch's have a handful."""
+    state = node.state if isinstance(node, Call) else None
+    return _named(state) if isinstance(state, Call) and len(state.items) <= 32 else {}
+
+
+def _class_of(node: Any) -> str | None:
+    match node:
+        case Call(Global(name)):
+            return name.rpartition(".")[2]
+    return None

@@ -1,0 +1,104 @@
+"""What `torch.save` writes, read without torch: a pickle, and the storages that it refers to."""
+
+import io
+import re
+
+from float_array._runtime.messages import quoted
+from float_array.errors import FormatError
+from float_array.formats.cursor import Cursor
+from float_array.formats.torch.safe_unpickle import Persistent, read_pickle
+from float_array.formats.torch.state_dict import Unpickled, weights_of
+from float_array.formats.torch.tensors import Arrays, storage_of
+from float_array.formats.validation import (
+    MAX_PICKLE_BYTES,
+    corrupt,
+    cut_short,
+    over_limit,
+    trailing,
+)
+from float_array.formats.zip import Archive, metadata_in
+from float_array.storage.file import Bytes, Window
+from float_array.weights.weight_map import WeightMap
+
+METADATA_MEMBER = ".float_array.metadata"  # torch has no place for any, and passes this by
+
+_LEGACY_VERSION = 1001
+_USUAL_MEMBER = r"(data\.pkl|data/.*|version|byteorder|\..*)"
+
+
+def pickle_folder(archive: Archive) -> str | None:
+    """None if the archive is not torch's."""
+    parts = (member.partition("/") for member in archive.members)
+    return next((folder for folder, _, name in parts if name == "data.pkl"), None)
+
+
+def read_zip(archive: Archive, folder: str) -> WeightMap:
+    """The format since torch 1.6: `folder` holds the pickle, and a member for each storage."""
+    usual = re.compile(rf"{re.escape(folder)}/{_USUAL_MEMBER}|.*/|__MACOSX/.*")
+    others = [("", f"the member {quoted(m)}") for m in archive.members if not usual.fullmatch(m)]
+    weights = weights_of(archive.file, unpickled(archive, folder), others + archive.trailing)
+    weights.metadata = metadata_in(archive, f"{folder}/{METADATA_MEMBER}") | weights.metadata
+    weights._provenance = weights._provenance._replace(unverified=tuple(archive.unverified))
+    return weights
+
+
+def unpickled(archive: Archive, folder: str) -> Unpickled:
+    file, pickle = archive.file, archive.span(f"{folder}/data.pkl")
+    if f"{folder}/constants.pkl" in archive.members:
+        raise FormatError(
+            f"{file.name} is a TorchScript module, and only running its code would rebuild that. "
+            "Load it with torch.jit.load if you trust it, and save its state_dict()."
+        )
+    # torch compresses nothing, and another tool gains far less than this on a real pickle.
+    if pickle.size > (limit := min(MAX_PICKLE_BYTES, 16 * file.size)):
+        raise over_limit(file, "bytes in its pickle", limit)
+    root, _ = read_pickle(file, io.BytesIO(archive.content(f"{folder}/data.pkl")))
+    note = f"{folder}/byteorder"
+    order = archive.span(note).head(8) if note in archive.members else b"little"
+    if order not in (b"little", b"big"):
+        raise corrupt(file, "its byte order is neither little nor big")
+    arrays = Arrays(file, lambda key: archive.span(f"{folder}/data/{key[:200]}"), order == b"big")
+    return Unpickled(root, arrays, min(pickle.size, file.size))
+
+
+def read_legacy(file: Bytes) -> WeightMap:
+    """Five pickles, the fourth the checkpoint and the fifth its storages' keys, then those."""
+    cursor = Cursor(file, "its pickles", MAX_PICKLE_BYTES)
+    _, version, _ = (read_pickle(file, cursor)[0] for _ in range(3))
+    if version != _LEGACY_VERSION:
+        raise corrupt(file, f"it does not have version {_LEGACY_VERSION} of torch's format")
+    root, references = read_pickle(file, cursor)
+    keys, _ = read_pickle(file, cursor)
+    spans, end = _find_storages(file, references, keys, cursor.tell())
+
+    def span_of(key: str) -> Bytes:
+        if key not in spans:
+            raise corrupt(file, f"the storage {quoted(key)} is missing")
+        return spans[key]
+
+    # Whatever the machine, this format's storages are little-endian.
+    arrays = Arrays(file, span_of, big_endian=False)
+    return weights_of(file, Unpickled(root, arrays, cursor.tell()), trailing(file, end))
+
+
+def _find_storages(
+    file: Bytes, references: list[Persistent], keys: object, position: int
+) -> tuple[dict[str, Bytes], int]:
+    """And where the last ends. Each is a count, then elements whose size only the pickle says."""
+    itemsizes: dict[str, int] = {}
+    for reference in references:
+        match reference.id:
+            case ("storage", *_):  # the others are the source code of modules
+                storage = storage_of(file, reference)
+                itemsizes.setdefault(storage.key, storage.dtype.itemsize)
+    if type(keys) is not list or not all(type(key) is str and key in itemsizes for key in keys):
+        raise corrupt(file, "its list of storages does not match its tensors")
+    spans: dict[str, Bytes] = {}
+    for key in keys:
+        start, size = position + 8, 0
+        if start <= file.size:
+            size = int.from_bytes(file.read(position, 8), "little") * itemsizes[key]
+        if (position := start + size) > file.size:
+            raise cut_short(file, f"the storage {quoted(key)}", position)
+        spans[key] = Window(file, start, size)
+    return spans, position

@@ -1,0 +1,214 @@
+"""The torch tensors and NumPy arrays that a pickle describes."""
+
+from collections.abc import Callable, Hashable
+from functools import partial
+from math import prod
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from float_array._runtime.messages import quoted
+from float_array.arrays.base import BaseFloatArray
+from float_array.arrays.creation import blockwise
+from float_array.base.dtypes import DTYPES, DType, as_dtype
+from float_array.errors import DTypeError
+from float_array.formats import npy
+from float_array.formats.packed import PackedArray
+from float_array.formats.strided import laid_out, reach, swapped
+from float_array.formats.torch.safe_unpickle import Call, Global, Persistent
+from float_array.formats.validation import checked_shape, corrupt, is_count
+from float_array.storage.file import Bytes, Held
+
+# What each class of storage holds. Quantized tensors are skipped, but their size must be known.
+_STORAGES = {
+    f"{kind}Storage": name for name, row in DTYPES.items() for kind in (row.torch or "").split()
+}
+
+# The dtypes that torch names beside untyped storage, where NumPy's name for them is another.
+PAIRS_OF_FLOAT4 = "float4_e2m1fn_x2"
+_RAW = dict.fromkeys([PAIRS_OF_FLOAT4, "bits8", "bits1x8", "bits2x4", "bits4x2"], "uint8")
+_RAW["bits16"] = "uint16"
+
+
+class Storage(NamedTuple):
+    key: str
+    dtype: DType
+    size: int  # in elements
+    start: int  # of the part that is meant: very old files have views of storages
+
+
+def storage_of(file: Bytes, reference: Any) -> Storage:
+    match reference:
+        case Persistent(("storage", Global(kind), str(key), _, size, *_) as fields):
+            view = fields[5] if len(fields) > 5 else None
+            start = view[1] if type(view) is tuple and len(view) == 3 else 0
+            dtype = _STORAGES.get(kind.rpartition(".")[2])
+            if dtype is not None and is_count(size) and is_count(start):
+                return Storage(key, as_dtype(dtype), size, start)
+    raise corrupt(file, "it refers to a storage of no known kind or size")
+
+
+class Arrays:
+    """Makes the arrays of one pickle. Those that have the same values in it are one array."""
+
+    def __init__(self, file: Bytes, span_of: Callable[[str], Bytes], big_endian: bool) -> None:
+        self._file, self._span_of, self._big_endian = file, span_of, big_endian
+        self._tensors: dict[Hashable, BaseFloatArray] = {}
+        self._ndarrays: dict[Call, BaseFloatArray | str | None] = {}
+        self._contents: dict[int, Held] = {}  # by the id of a string that outlives this
+
+    def make(self, call: Call, name: str) -> BaseFloatArray | str | None:
+        """The array; or what it holds, if that is not numbers; or None if `call` is no array."""
+        match call.function:
+            case Global("torch._utils._rebuild_tensor" | "torch._utils._rebuild_tensor_v2"):
+                return self._tensor(call.arguments, name, typed=True)
+            case Global("torch._utils._rebuild_tensor_v3"):
+                return self._tensor(call.arguments, name, typed=False)
+            case Global(function) if function.startswith(("numpy.core.", "numpy._core.")):
+                if call not in self._ndarrays:
+                    self._ndarrays[call] = self._numpy(function.rpartition(".")[2], call, name)
+                return self._ndarrays[call]
+        return None
+
+    def converted(self, array: BaseFloatArray, kind: Any) -> BaseFloatArray | str:
+        """A tensor that left its device in another dtype, in the one that it had there."""
+        name = _name_in("torch.", kind)
+        if name == array.dtype.name:
+            return array
+        if (dtype := _named_dtype(name)) is None:
+            return f"a tensor of dtype {name}"
+        return blockwise(partial(np.asarray, dtype=dtype), array, dtype=dtype)
+
+    def _tensor(self, arguments: Any, name: str, *, typed: bool) -> BaseFloatArray | str:
+        file = self._file
+        if type(arguments) is not tuple or not 4 <= len(arguments) <= 8:
+            raise corrupt(file, f"{quoted(name)} lacks a storage, an offset, a shape or strides")
+        reference, offset, sizes, strides = arguments[:4]
+        storage, shape = storage_of(file, reference), checked_shape(file, name, sizes_in(sizes))
+        strides = sizes_in(strides)
+        if len(strides) != len(shape) or not all(map(is_count, (offset, *strides))):
+            raise corrupt(file, f"the offset and strides of {quoted(name)} do not fit its shape")
+        kind, dtype = "", storage.dtype
+        if not typed:
+            kind = _name_in("torch.", arguments[6] if len(arguments) > 6 else None)
+            if (found := _named_dtype(_RAW.get(kind, kind))) is None:
+                return f"a tensor of dtype {kind}"
+            dtype = found
+        flags = _flags(arguments[6 if typed else 7 :])
+        if "neg" in flags and dtype.kind == "b":
+            raise corrupt(file, f"{quoted(name)} holds negated booleans")
+        key = (storage, offset, shape, strides, kind, *flags)
+        if key not in self._tensors:
+            span = self._span_of(storage.key)
+            skip = storage.start * storage.dtype.itemsize + offset * dtype.itemsize
+            if 0 not in shape and skip + reach(shape, strides) * dtype.itemsize > span.size:
+                raise corrupt(file, f"{quoted(name)} reaches past the end of its storage")
+            decoders: list[Any] = [swapped] * self._big_endian + [np.negative] * ("neg" in flags)
+            decoders += [np.conjugate] * ("conj" in flags and dtype.name.startswith("complex"))
+            array: BaseFloatArray = laid_out(span, skip, shape, strides, dtype, name, decoders)
+            if kind == PAIRS_OF_FLOAT4:
+                halves = (*shape[:-1], 2 * prod(shape[-1:]))
+                array = PackedArray(array, halves, as_dtype("float4_e2m1fn"), name)
+            self._tensors[key] = array
+        return self._tensors[key]
+
+    def _numpy(self, function: str, call: Call, name: str) -> BaseFloatArray | str | None:
+        axes: Any = None
+        match function, call.arguments, call.state:
+            case "_reconstruct", _, (_, sizes, kind, fortran, content):
+                pass
+            case "_frombuffer", (content, kind, sizes, order), _:
+                fortran = order == "F"
+            case "_frombuffer", (content, kind, sizes, "K", tuple(axes)), _:
+                fortran = False
+            case "scalar", (kind, content), _:
+                sizes, fortran = (), False
+            case _:
+                return None
+        dtype, swap = _numpy_dtype(kind)
+        if dtype is None:
+            return "NumPy values that are not numbers"
+        shape, span = checked_shape(self._file, name, sizes), self.bytes_in(content)
+        if span is None or span.size != prod(shape) * dtype.itemsize:
+            raise corrupt(self._file, f"the bytes of {quoted(name)} do not fill its shape")
+        array = npy.dense(span, 0, shape, dtype, name, fortran=bool(fortran), swap=swap)
+        if axes is None:
+            return array
+        if sorted(checked_shape(self._file, name, axes)) != list(range(len(shape))):
+            raise corrupt(self._file, f"the axes of {quoted(name)} do not fit its shape")
+        return array.transpose(axes)
+
+    def bytes_in(self, content: Any) -> Held | None:
+        match content:  # before protocol 3, bytes are pickled as text
+            case Call(Global("_codecs.encode"), (str(text), "latin1")):
+                content = text
+            case Call(Global("builtins.bytes" | "builtins.bytearray"), ()):
+                content = b""
+        if not isinstance(content, str | bytes | bytearray):
+            return None
+        if id(content) not in self._contents:
+            try:
+                held = content.encode("latin-1") if isinstance(content, str) else bytes(content)
+            except UnicodeEncodeError:
+                return None
+            self._contents[id(content)] = Held(held)
+        return self._contents[id(content)]
+
+
+def dtype_named_by(node: Any) -> str | None:
+    """What `str` gives for a dtype of torch or NumPy."""
+    if (name := _name_in("torch.", node)) != "unknown":
+        return node.name if name == "bool" or _named_dtype(name) is not None else None
+    dtype, swap = _numpy_dtype(node)
+    return None if dtype is None else str(dtype.newbyteorder(">") if swap else dtype)
+
+
+def stored_dtype(name: str) -> DType | None:
+    """The dtype of the array for a tensor whose dtype torch calls `name`, unless it is packed."""
+    if name == "bool":
+        return as_dtype(name)
+    return None if name == PAIRS_OF_FLOAT4 else _named_dtype(_RAW.get(name, name))
+
+
+def sizes_in(sizes: Any) -> tuple[Any, ...]:
+    match sizes:
+        case tuple(found) | Call(Global("torch.Size"), (tuple(found),)):
+            return found
+    return (None,)
+
+
+def _flags(rest: tuple[Any, ...]) -> list[str]:
+    """Which of its lazy bits a tensor has set."""
+    items = rest[0].items[:16] if rest and isinstance(rest[0], Call) else []
+    pairs = zip(items[::2], items[1::2], strict=True)
+    return [key for key, value in pairs if key in ("neg", "conj") and value is True]
+
+
+def _name_in(module: str, value: Any) -> str:
+    found = isinstance(value, Global) and value.name.startswith(module)
+    return value.name.removeprefix(module) if found else "unknown"
+
+
+def _named_dtype(name: str) -> DType | None:
+    if not name.isidentifier():  # np.dtype would parse anything else as a record or a date
+        return None
+    if name == "complex32":
+        as_dtype("bfloat16")  # newer versions of ml_dtypes bring it along
+    try:
+        return (
+            as_dtype(name)
+            if name.startswith(("bfloat", "float", "int", "uint", "complex"))
+            else None
+        )
+    except DTypeError:
+        return None
+
+
+def _numpy_dtype(kind: Any) -> tuple[DType | None, bool]:
+    """The dtype, if it is one of numbers, and whether it is big-endian."""
+    match kind:
+        case Call(Global("numpy.dtype"), (code, *_), (_, order, *_)):
+            if isinstance(code, str):
+                return npy.number_type(code), order == ">"
+            return _named_dtype(_name_in("ml_dtypes.", code)), order == ">"
+    return None, False

@@ -1,0 +1,150 @@
+"""What `torch.load(weights_only=True)` reads, written without torch.
+
+The pickle is put together by hand, since `pickle` would import each function that it names.
+"""
+
+import json
+import pickle
+import struct
+import zipfile
+from collections.abc import Iterable, Iterator, Mapping
+from math import prod
+from typing import IO, Any, NamedTuple
+
+from float_array._runtime.messages import quoted
+from float_array.arrays.base import BaseFloatArray, source_of, wrap
+from float_array.base.dtypes import DTYPES, Shape
+from float_array.errors import DTypeError, FormatError
+from float_array.formats.flat_writer import write_values
+from float_array.formats.packed import is_packed, stored_source
+from float_array.formats.torch.reader import METADATA_MEMBER
+from float_array.formats.torch.tensors import PAIRS_OF_FLOAT4
+from float_array.formats.validation import MAX_HEADER_BYTES, MAX_PICKLE_STEPS
+from float_array.formats.zip import aligned_member
+from float_array.sources.scan import read_ahead
+from float_array.storage.writable import Advance, Content
+from float_array.weights.ties import map_distinct
+from float_array.weights.tree import with_versions
+from float_array.weights.treedef import TREE_KEY, VERSIONS_KEY, build_tree, versions_in
+
+_FOLDER = "archive"
+_MOST_INT_BITS = 2039  # more take an opcode that torch refuses
+
+Opcodes = Iterator[bytes]
+
+
+class _Saved(NamedTuple):
+    """A tensor, and the storage that it has to itself and its ties."""
+
+    key: str
+    name: str
+    array: BaseFloatArray  # of what is stored
+    shape: Shape
+    dtype: str  # torch's name
+
+
+class TorchWriter(Content):
+    """One torch zip file. Its bytes depend on the content and the ties alone."""
+
+    def __init__(self, arrays: Mapping[str, BaseFloatArray], metadata: Mapping[str, str]) -> None:
+        self._tensors: list[_Saved] = []
+        saved = map_distinct(self._add, arrays)
+        if TREE_KEY in metadata:
+            tree = build_tree(saved, metadata)
+        else:
+            tree = with_versions(saved, versions_in(metadata))
+        opcodes = [pickle.PROTO + b"\2", *_pickled(tree), pickle.STOP]
+        self._members = {"data.pkl": b"".join(opcodes), "byteorder": b"little", "version": b"3\n"}
+        if notes := {k: text for k, text in metadata.items() if k not in (TREE_KEY, VERSIONS_KEY)}:
+            self._members[METADATA_MEMBER] = json.dumps(notes, sort_keys=True).encode()
+        self.size = sum(map(len, self._members.values()))
+        if len(opcodes) > MAX_PICKLE_STEPS or self.size > MAX_HEADER_BYTES:
+            raise FormatError("That is too much for one torch file. Save to a folder, in shards.")
+        self.size += sum(tensor.array.nbytes for tensor in self._tensors)
+
+    def _add(self, name: str, array: BaseFloatArray) -> _Saved:
+        shape, dtype = array.shape, array.dtype.name
+        if is_packed(array) and dtype == "float4_e2m1fn" and shape and shape[-1] % 2 == 0:
+            shape, dtype = (*shape[:-1], shape[-1] // 2), PAIRS_OF_FLOAT4
+        elif is_packed(array) or dtype not in DTYPES or DTYPES[dtype].torch is None:
+            raise DTypeError(
+                f"{quoted(name)} has dtype {dtype}, which torch lacks. Convert it, or leave it out."
+            )
+        key = str(len(self._tensors))
+        self._tensors.append(_Saved(key, name, wrap(stored_source(array)), shape, dtype))
+        return self._tensors[-1]
+
+    def write(self, stream: IO[bytes], advance: Advance) -> None:
+        sources = (source_of(tensor.array) for tensor in self._tensors)
+        with read_ahead(sources), zipfile.ZipFile(stream, "w") as archive:
+            for name, content in self._members.items():
+                archive.writestr(zipfile.ZipInfo(f"{_FOLDER}/{name}"), content)
+            for tensor in self._tensors:
+                info = aligned_member(f"{_FOLDER}/data/{tensor.key}", archive.start_dir)
+                with archive.open(info, "w", force_zip64=True) as member:
+                    write_values(member, tensor.name, tensor.array, advance)
+
+
+def _pickled(node: Any) -> Opcodes:
+    """In protocol 2, the only one that torch trusts. An item that is an iterator is opcodes."""
+    match node:
+        case Iterator():
+            yield from node
+        case _Saved():
+            yield from _tensor(node)
+        case str():
+            text = node.encode(errors="surrogatepass")
+            yield pickle.BINUNICODE + struct.pack("<I", len(text)) + text
+        case bytes():
+            yield from _call("_codecs.encode", node.decode("latin-1"), "latin1")
+        case tuple():
+            yield from _marked(node, pickle.TUPLE)
+        case list():
+            yield pickle.EMPTY_LIST
+            yield from _marked(node, pickle.APPENDS)
+        case dict():
+            versions = getattr(node, "_metadata", None)
+            yield from [pickle.EMPTY_DICT] if versions is None else _call("collections.OrderedDict")
+            yield from _marked([part for pair in node.items() for part in pair], pickle.SETITEMS)
+            if versions is not None:
+                yield from (*_pickled({"_metadata": versions}), pickle.BUILD)
+        case int() if node.bit_length() > _MOST_INT_BITS:
+            raise DTypeError(
+                f"The tree has an integer of {node.bit_length()} bits, and torch reads none of "
+                f"over {_MOST_INT_BITS}. Store it as text."
+            )
+        case _:  # None, a bool or a number: one opcode, between those of the protocol and the end
+            yield pickle.dumps(node, 2)[2:-1]
+
+
+def _marked(items: Iterable[Any], end: bytes) -> Opcodes:
+    yield pickle.MARK
+    for item in items:
+        yield from _pickled(item)
+    yield end
+
+
+def _global(name: str) -> Opcodes:
+    module, _, attribute = name.rpartition(".")
+    yield pickle.GLOBAL + f"{module}\n{attribute}\n".encode()
+
+
+def _call(function: str, *arguments: Any) -> Opcodes:
+    yield from (*_global(function), *_pickled(arguments), pickle.REDUCE)
+
+
+def _tensor(tensor: _Saved) -> Opcodes:
+    """The dtypes that have a class of storage use it, as every torch since 1.6 expects."""
+    classes = (DTYPES[tensor.dtype].torch or "" if tensor.dtype in DTYPES else "").split()
+    if classes:
+        version, kind, count, dtype = 2, f"{classes[0]}Storage", prod(tensor.shape), []
+    else:
+        version, kind, count = 3, "storage.UntypedStorage", tensor.array.nbytes
+        dtype = [_global(f"torch.{tensor.dtype}")]
+    reference = ("storage", _global(f"torch.{kind}"), tensor.key, "cpu", count)
+    storage = iter((*_pickled(reference), pickle.BINPERSID))
+    sizes = [max(1, size) for size in tensor.shape]
+    strides = tuple(prod(sizes[axis + 1 :]) for axis in range(len(sizes)))
+    hooks = _call("collections.OrderedDict")
+    rebuild = f"torch._utils._rebuild_tensor_v{version}"
+    return _call(rebuild, storage, 0, tensor.shape, strides, False, hooks, *dtype)

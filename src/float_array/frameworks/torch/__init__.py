@@ -1,0 +1,1 @@
+"""Converting arrays to torch tensors, and loading them into existing tensors."""

@@ -1,0 +1,210 @@
+"""A PEFT adapter: its options, and what each of its tensors is for."""
+
+import os
+import re
+from math import isfinite, sqrt
+from typing import Any
+
+from float_array._runtime.messages import listed, printable, quoted, warn
+from float_array.arrays.base import BaseFloatArray
+from float_array.checkpoints.damage import verified
+from float_array.checkpoints.hf_filenames import ADAPTER_CONFIG, ADAPTER_FILE, library_name
+from float_array.checkpoints.load import load, load_from
+from float_array.checkpoints.model_dir import Folder
+from float_array.errors import DTypeError, FormatError
+from float_array.hf.tokenizer import (
+    GENERATION_CONFIG,
+    PROCESSOR_FILE,
+    TOKENIZER_CONFIG,
+    TOKENIZER_FILE,
+)
+from float_array.storage.remote.obstore_client import without_secrets
+from float_array.weights.description import described
+from float_array.weights.weight_map import WeightMap, as_weights
+
+# The options that are read here, and those that make no difference to a trained model.
+_KNOWN = re.compile(
+    r"r|lora_(alpha|bias|dropout)|use_(rslora|dora)|(rank|alpha|layers)_pattern|fan_in_fan_out"
+    r"|modules_to_save|ensure_weight_tying|init_lora_weights|bias|(target|exclude)_modules"
+    r"|(target_)?modules_to_tie|layers_to_transform|peft_(type|version)|task_type|auto_mapping"
+    r"|base_model_name_or_path|revision|inference_mode|merge_weights|megatron_core"
+    r"|trainable_token_indices|qalora_group_size|(velora|runtime|loftq|eva|corda|astra|lora_ga)_config"
+)
+_REASONS = {
+    "target_parameters": "its factors are for fused experts or other bare parameters",
+    "alora_invocation_tokens": "it acts only after certain tokens, which no weights can express",
+    "layer_replication": "it repeats layers of its base",
+    "use_qalora": "it pools its inputs by the groups of a quantized base",
+    "use_bdlora": "its factors are block-diagonal",
+    "arrow_config": "it routes among several adapters",
+    "kasa_config": "it was trained on a base that PEFT had truncated",
+    "monteclora_config": "it samples its factors",
+    "megatron_config": "its layers are split among Megatron's ranks",
+}
+_LEAVE_THE_BASE = ("true", "false", "none", "gaussian", "eva", "orthogonal", "mica", "nora")
+
+_PART = re.compile(
+    r"(.+)\.lora_(A\.weight|B\.weight|B\.bias|embedding_A|embedding_B|magnitude_vector)"
+)
+_WRAPPER = re.compile(r"^base_model\.model\.|(?<=\.)(base_layer|token_adapter)\.")
+_TOKENS = ".trainable_tokens_delta"
+_COPY = re.compile(r"\.(modules_to_save|original_module)\.")
+
+
+class Adapter:
+    """Checked as far as can be without its base. Names are those of the trained model's modules."""
+
+    def __init__(self, source: Any, config: Any = None) -> None:
+        self.label = "The adapter"
+        self.folder: Folder | None = None
+        if isinstance(source, str | os.PathLike):
+            self.label += f" {printable(without_secrets(source))}"
+            self.folder = Folder.of(source)
+            source = _opened(source, self.folder)
+        weights = as_weights(source).snapshot()
+        self.config = weights.description.adapter_config if config is None else config
+        self._check_config()
+        if skipped := weights.description.skipped:
+            raise FormatError(f"{self.label} is not whole: it lacks {described(skipped)}.")
+        self._ranks, self._alphas = map(self._patterns, ("rank_pattern", "alpha_pattern"))
+        self._copied = {*map(str, self.config.get("modules_to_save") or ())}
+        self.layers: dict[str, dict[str, BaseFloatArray]] = {}  # each module's parts
+        self.tensors: dict[str, BaseFloatArray] = {}  # to stand in place of the base's
+        self.tokens: dict[str, BaseFloatArray] = {}  # by module, to stand in place of some rows
+        for key, array in weights.items():
+            name = _WRAPPER.sub("", key)
+            if name.endswith(_TOKENS):
+                self.tokens[name.removesuffix(_TOKENS)] = array
+            elif found := _PART.fullmatch(name):
+                self.layers.setdefault(found[1], {})[found[2]] = array
+            elif not (_COPY.search(key) and _COPY.sub(".", key) in weights):
+                self.tensors[name] = array
+        if not self.layers:
+            raise FormatError(
+                f"{self.label} has no factors named as PEFT names them (lora_A.weight and "
+                f"lora_B.weight) among {listed(weights, 3) or 'no tensors'}. "
+                "Save it with PEFT's save_pretrained()."
+            )
+
+    def factor(self, module: str, rank: int) -> float:
+        """What the product of a module's factors is multiplied by."""
+        wanted = self._ranks.get(module, self.config.get("r", 8))
+        alpha = self._alphas.get(module, self.config.get("lora_alpha", 8))
+        if wanted != rank or not rank or type(alpha) not in (int, float) or not isfinite(alpha):
+            raise FormatError(
+                f"{self.label} has factors of rank {rank} for {quoted(module)}, but its config "
+                f"gives rank {quoted(wanted)} and alpha {quoted(alpha)}. Use the config that was "
+                "saved with it."
+            )
+        return float(alpha / (sqrt(rank) if self.config.get("use_rslora") else rank))
+
+    def trains_a_copy(self, name: str) -> bool:
+        """Whether the tensor is of `modules_to_save`, and so is tied to no other."""
+        modules = (name[: dot.start()] for dot in re.finditer(r"\.", name))
+        return any(x[at:] in self._copied for x in modules for at in range(len(x) + 1))
+
+    def token_indices(self, module: str) -> list[int]:
+        """The rows of a module's weight that `tokens` has."""
+        given = self.config.get("trainable_token_indices")
+        if isinstance(given, dict):  # an end of a tie that it does not name has the other's rows
+            named = [rows for key, rows in given.items() if module.endswith(key)]
+            given = (named or [*given.values()] or [None])[0]
+        fits = isinstance(given, list) and len(given) == self.tokens[module].shape[0]
+        if not fits or not all(type(index) is int for index in given):
+            raise FormatError(
+                f"{self.label} has trained tokens for {quoted(module)}, but its config's "
+                "trainable_token_indices do not list them. Use the config that was saved with it."
+            )
+        return list(given)
+
+    def trained_files(self) -> dict[str, bytes]:
+        """The tokenizer, processor and generation config in its folder."""
+        names = self.folder.survey(None)[0] if self.folder else []
+        patterns = [PROCESSOR_FILE, *[TOKENIZER_FILE] * (TOKENIZER_CONFIG in names)]
+        wanted = [
+            x for x in names if x == GENERATION_CONFIG or any(p.fullmatch(x) for p in patterns)
+        ]
+        return {name: self.folder.get(name).read() for name in wanted} if self.folder else {}
+
+    def warn_of_unknown_options(self) -> None:
+        """Call it once all its tensors have found their places, which shows it to be plain LoRA."""
+        if keys := [key for key, x in self.config.items() if x and not _KNOWN.fullmatch(str(key))]:
+            warn(
+                f"{self.label} sets {listed(keys)}, which is no known option of PEFT's LoRA. It is "
+                "ignored, as PEFT ignores what it does not know."
+            )
+
+    def _check_config(self) -> None:
+        config = self.config
+        if isinstance(config, FormatError):
+            raise FormatError(*config.args)
+        if config is None:
+            raise FormatError(
+                f"{self.label} has no {ADAPTER_CONFIG} that can be read, so its alpha is not "
+                "known. Name a folder that PEFT saved, or pass that file's content as config=."
+            )
+        if not isinstance(config, dict):
+            raise DTypeError(f"An adapter's config is a dict, not {type(config).__name__}.")
+        if (kind := config.get("peft_type", "LORA")) != "LORA":
+            raise self._refusal(f"it is of the type {quoted(kind)}, not LoRA")
+        if str(start := config.get("init_lora_weights")).lower() not in _LEAVE_THE_BASE:
+            raise self._refusal(
+                f"init_lora_weights is {quoted(start)}, so it was trained on a base that PEFT had "
+                "rewritten. Convert it to plain LoRA with path_initial_model_for_weight_conversion"
+                ", or set that entry to true if this base is the rewritten one"
+            )
+        for key, reason in _REASONS.items():
+            if config.get(key):
+                raise self._refusal(f"{quoted(key)} is set, and {reason}")
+
+    def _refusal(self, reason: str) -> FormatError:
+        return FormatError(f"{self.label} cannot be folded: {reason}. PEFT can load it as it is.")
+
+    def _patterns(self, key: str) -> "_ModulePatterns":
+        try:
+            return _ModulePatterns(dict(self.config.get(key) or {}))
+        except (re.error, TypeError, ValueError) as error:
+            raise FormatError(
+                f"{self.label} has a {key} that does not map patterns to numbers: {error}."
+            ) from None
+
+
+class _ModulePatterns:
+    """PEFT's patterns: the first that matches a module's name, or all of it after a dot, wins.
+
+    A config may have one for each of many thousand modules, so those that are just names are
+    looked up. Their dots still match any character, as they do in a regular expression.
+    """
+
+    def __init__(self, patterns: dict[str, Any]) -> None:
+        self._values = list(patterns.values())
+        self._expressions: list[tuple[int, re.Pattern[str]]] = []
+        self._names: dict[tuple[bool, str], int] = {}  # by whether it must be the whole name
+        self._wildcards: dict[int, set[tuple[int, ...]]] = {}  # their positions, by name length
+        for order, text in enumerate(map(str, patterns)):
+            if found := re.fullmatch(r"(\^?)((?:[\w.-]|\\[.-])+)\$?", text):
+                name = re.sub(r"(?<!\\)\.", "*", found[2]).replace("\\", "")
+                self._names.setdefault((bool(found[1]), name), order)
+                positions = tuple(at.start() for at in re.finditer(r"\*", name))
+                self._wildcards.setdefault(len(name), set()).add(positions)
+            else:
+                self._expressions.append((order, re.compile(rf"(.*\.)?({text})")))
+
+    def get(self, module: str, default: Any) -> Any:
+        first = none = len(self._values)
+        for start in [0, *(dot.end() for dot in re.finditer(r"\.", module))]:
+            for positions in self._wildcards.get(len(module) - start, ()):
+                name = "".join("*" if i in positions else c for i, c in enumerate(module[start:]))
+                first = min(first, *(self._names.get((x, name), none) for x in (False, not start)))
+        matches = (order for order, x in self._expressions if order < first and x.fullmatch(module))
+        first = next(matches, first)
+        return default if first == none else self._values[first]
+
+
+def _opened(path: str | os.PathLike[str], folder: Folder | None) -> WeightMap:
+    """The adapter, though a whole model may lie beside it."""
+    names = [name for name in folder.files if library_name(name) == ADAPTER_FILE] if folder else []
+    if folder is None or not names:
+        return verified(load(path, mmap=False))
+    entry = folder.get(ADAPTER_FILE if ADAPTER_FILE in names else min(names))
+    return verified(load_from(entry, mmap=False))

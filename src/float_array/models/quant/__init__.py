@@ -1,0 +1,1 @@
+"""Dequantizing the weights of quantized models."""

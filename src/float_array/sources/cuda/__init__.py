@@ -1,0 +1,1 @@
+"""CUDA tensors as sources, and the streams on which they are copied."""

@@ -1,0 +1,82 @@
+"""Tensors that lie in a file, or in any other bytes."""
+
+from math import prod
+
+import numpy as np
+
+from float_array.base.dtypes import DType, NDArray, Shape
+from float_array.base.regions import Region, extent, run_axis, runs, whole
+from float_array.kernels.memory import bytes_of
+from float_array.sources.base import Source, rows_around
+from float_array.storage.file import Bytes
+
+# Reading past a gap of this many bytes costs about as much as one more system call.
+_SMALL_GAP = 8192
+
+
+class FileTensor(Source):
+    """Little-endian values in C order at `offset`.
+
+    Streaming uses plain reads even where the file is mapped, so that no page stays resident.
+    """
+
+    stored = direct = True
+
+    def __init__(self, file: Bytes, offset: int, shape: Shape, dtype: DType, name: str) -> None:
+        super().__init__(shape, dtype)
+        self.file, self.offset = file.beneath(offset)
+        self.name, self.far = name, self.file.far
+        self._length = prod(shape) * dtype.itemsize
+
+    def resident(self) -> NDArray | None:
+        aligned = self.offset % self.dtype.alignment == 0 and 0 not in self.shape
+        # Asked each time, since that raises if the file has been rewritten.
+        mapped = self.file.mapped(self.offset, self.offset + self._length) if aligned else None
+        if mapped is not None and self.sealed is None:
+            self.sealed = np.ndarray(self.shape, self.dtype, mapped, self.offset)
+        return self.kept if self.sealed is None else self.sealed
+
+    def travels(self) -> bool:
+        return self.file.travels()
+
+    def span(self, region: Region) -> tuple[Bytes, int, int] | None:
+        if self._has_small_gaps(region):
+            axis = run_axis(region, self.shape)
+            region = (*region[:axis], *whole(self.shape[axis:]))
+        starts, run = runs(region, self.shape, self.dtype.itemsize)
+        if run < prod(extent(region)) * self.dtype.itemsize:
+            return None
+        start = self.offset + next(starts)
+        return self.file, start, start + run
+
+    def _has_small_gaps(self, region: Region) -> bool:
+        sizes, axis = extent(region), run_axis(region, self.shape)
+        gap = prod(self.shape[axis:]) - prod(sizes[axis:])
+        return prod(sizes[:axis]) > 1 and gap * self.dtype.itemsize < _SMALL_GAP
+
+    def rows(self, positions: NDArray) -> NDArray | None:
+        run = prod(self.shape[1:]) * self.dtype.itemsize
+        span = (int(positions[-1] - positions[0]) + 1) * run
+        if self.kept is not None or (run < _SMALL_GAP // 2 and span < len(positions) * _SMALL_GAP):
+            return None  # short ones that lie close are better read with their gaps
+        out = np.empty((len(positions), *self.shape[1:]), self.dtype)
+        starts = (positions * run).tolist()
+        self.file.read_runs(self.offset, starts, run, bytes_of(out).data, self.name)
+        return out
+
+    def read(self, region: Region) -> NDArray:
+        out = np.empty(extent(region), self.dtype)
+        self.read_into(region, out)
+        return out
+
+    def read_into(self, region: Region, out: NDArray) -> None:
+        if self.kept is not None or not out.flags.c_contiguous:
+            super().read_into(region, out)
+            return
+        shape, itemsize = self.shape, self.dtype.itemsize
+        starts, run = runs(region, shape, itemsize)
+        if run < out.nbytes and self._has_small_gaps(region):
+            for place, box, wanted in rows_around(region, shape, run_axis(region, shape)):
+                out[place] = self.read(box)[wanted]
+            return
+        self.file.read_runs(self.offset, starts, run, bytes_of(out).data, self.name)

@@ -1,0 +1,113 @@
+"""From anything array-like to a source, by the cheapest faithful way."""
+
+from typing import Any
+
+import numpy as np
+
+from float_array.base.dtypes import as_dtype, is_supported
+from float_array.base.spec import Spec
+from float_array.errors import DTypeError, ShapeError
+from float_array.kernels.memory import copy_of, is_usable
+from float_array.sources.base import Source, owned
+from float_array.sources.callback import sliced
+from float_array.sources.foreign import dlpack
+from float_array.sources.foreign.buffers import from_buffer
+from float_array.sources.foreign.from_tensor import from_exporter, is_from, is_from_arrow
+from float_array.sources.foreign.protocol import ThirdParty, is_float_array
+from float_array.sources.foreign.python_values import from_python, is_python_value
+from float_array.sources.materialize import snapshot
+
+
+def as_source(x: Any) -> Source:
+    """Never waits. Raises DTypeError for what has no faithful form."""
+    if isinstance(x, np.generic):
+        as_dtype(x.dtype)
+        return owned(np.array(x))
+    if is_python_value(x):
+        return owned(from_python(x, None, keep_integers=True))
+    if hasattr(type(x), "_fa_source"):  # a handle, which is all that this layer knows of one
+        source: Source = x._fa_source
+        return source
+    if is_float_array(x):
+        return ThirdParty(x, frozen=False)
+    if isinstance(x, np.ndarray):
+        return from_buffer(x)
+    if hasattr(type(x), "todense"):
+        raise DTypeError(
+            f"A sparse {type(x).__name__} has no faithful form here. Pass x.todense()."
+        )
+    if type(x).__name__ == "PyCapsule":
+        return from_buffer(dlpack.take(dlpack.Capsule(x)))
+    refuse_nulls(x)
+    if hasattr(x, "__dlpack__") or is_from_arrow(x) or is_from(x, "jax", "Array"):
+        return from_exporter(x)
+    if (interface := getattr(x, "__array_interface__", None)) is not None:
+        if interface.get("mask") is not None:  # NumPy would ignore it
+            raise DTypeError(f"A masked {type(x).__name__} has no faithful form here. Fill it.")
+    elif hasattr(x, "__array__") and hasattr(x, "chunks") and hasattr(x, "shape"):
+        # Converting an array of h5py, zarr or Dask would read or compute it all.
+        return sliced(x, None, frozen=False)
+    elif not (hasattr(x, "__array__") or hasattr(x, "__array_struct__")):
+        return _from_bytes(x)
+    return from_buffer(np.asanyarray(x))
+
+
+def refuse_nulls(x: Any) -> None:
+    """pandas and polars turn a null into NaN, and with it a column of integers into floats."""
+    library, count = str(type(x).__module__).partition(".")[0], 0
+    if library in ("pandas", "polars"):
+        is_table = hasattr(type(x), "columns")
+        for column in (
+            ([c for _, c in x.items()] if library == "pandas" else x) if is_table else [x]
+        ):
+            if library == "polars":
+                count += column.null_count()
+            elif not isinstance(getattr(column, "dtype", np.dtype(int)), np.dtype):
+                count += int(column.isna().sum())
+    if count:
+        raise DTypeError(
+            f"The {type(x).__name__} has nulls ({count:,}), which have no faithful form here. "
+            "Fill them with a value, or drop them."
+        )
+
+
+def _from_bytes(x: Any) -> Source:
+    if not str(type(x).__module__).startswith("_cffi_backend"):
+        try:
+            memoryview(x).release()
+        except TypeError:
+            way = (
+                "its state_dict()" if hasattr(x, "state_dict") else "an array, a buffer or numbers"
+            )
+            raise DTypeError(f"{type(x).__name__} is not an array. Pass {way}.") from None
+    return from_buffer(x)
+
+
+def accept_result(spec: Spec, gave: str, promiser: str, result: Any) -> Source:
+    """A producer's result as a frozen source, if it is what was promised."""
+    source: Source
+    if type(result) is np.ndarray and is_supported(result.dtype):
+        source = owned(result.view() if is_usable(result) else copy_of(result))
+    else:
+        try:
+            if is_python_value(result):  # Python's numbers have no width of their own
+                values = from_python(result, None, keep_integers=True)
+                fits = np.can_cast(values.dtype, spec.dtype, "same_kind")
+                source = owned(
+                    from_python(result, spec.dtype, keep_integers=True) if fits else values
+                )
+            else:
+                source = snapshot(as_source(result))
+        except DTypeError as error:
+            raise DTypeError(
+                f"{gave} {type(result).__name__}, but {promiser} promised an array of shape "
+                f"{spec.shape}. {error}"
+            ) from None
+    if source.shape != spec.shape:
+        raise ShapeError(f"{gave} shape {source.shape}, but {promiser} promised {spec.shape}.")
+    if source.dtype != spec.dtype:
+        raise DTypeError(
+            f"{gave} dtype {source.dtype}, but {promiser} promised {spec.dtype}. "
+            "Nothing is converted: change the one or the other."
+        )
+    return source

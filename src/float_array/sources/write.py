@@ -1,0 +1,100 @@
+"""Sources written to a file, a piece at a time on all cores."""
+
+import os
+import threading
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from math import prod
+from typing import NamedTuple
+
+import numpy as np
+
+from float_array._runtime.cancel_scope import stop_if_asked
+from float_array._runtime.messages import noting
+from float_array.base.dtypes import NDArray
+from float_array.base.regions import Region, extent, runs, split, whole, within
+from float_array.kernels.copy import copy_into
+from float_array.kernels.memory import ALIGNMENT, bytes_of
+from float_array.sources.base import BLOCK, Source, fetch
+from float_array.sources.scan import TRANSFER_BYTES, stream, streamed_tile
+from float_array.storage.local_file import write_bytes
+from float_array.storage.shm.segment import needing_shared_memory
+
+
+class Placement(NamedTuple):
+    """Where a source's values go."""
+
+    source: Source
+    offset: int
+    name: str = ""
+
+
+def write_all(
+    fd: int, placements: Iterable[Placement], wrote: Callable[[int, int], object] | None = None
+) -> None:
+    """Write each source in C order at its offset.
+
+    `wrote(offset, count)` hears of each stretch of the file once there is no hole in it.
+    """
+    filled: Counter[int] = Counter()  # the bytes written of each stretch, by its offset
+    lock = threading.Lock()
+
+    def write(placement: Placement, box: Region) -> None:
+        source, offset, name = placement
+        itemsize = source.dtype.itemsize
+        values = noting(name, fetch, source, box)
+        for part, buffer in contiguous_parts(values, box):
+            starts, run = runs(part, source.shape, itemsize)
+            for at, start in zip(range(0, len(buffer), run), starts, strict=True):
+                write_bytes(fd, buffer[at : at + run], offset + start)
+        if wrote is not None:
+            starts, count = runs(_stretch_around(box, source), source.shape, itemsize)
+            start = offset + next(starts)
+            with lock:
+                filled[start] += values.nbytes
+                if filled[start] < count:
+                    return
+                del filled[start]
+            wrote(start, count)
+
+    stream(write, ((placement, placement.source) for placement in placements))
+
+
+def _stretch_around(box: Region, source: Source) -> Region:
+    """The shortest run in C order that is made of whole boxes, this one among them."""
+    if (tile := streamed_tile(source)) is None:
+        return box
+    axis = next((i for i, size in enumerate(tile) if size > 1), len(box))
+    return (*box[: axis + 1], *whole(source.shape[axis + 1 :]))
+
+
+def contiguous_parts(values: NDArray, box: Region) -> Iterator[tuple[Region, memoryview]]:
+    """Parts of `box` in order, each with the bytes of its `values`, valid until the next."""
+    if values.flags.c_contiguous or values.size <= BLOCK:
+        yield box, bytes_of(values).data
+        return
+    budget = TRANSFER_BYTES // values.itemsize
+    scratch = np.empty(min(budget, values.size), values.dtype)
+    for part in split(box, budget):
+        copy = scratch[: prod(extent(part))].reshape(extent(part))
+        copy_into(copy, values[within(part, box)])
+        yield part, bytes_of(copy).data
+
+
+def contiguous_bytes(values: NDArray) -> Iterator[NDArray]:
+    """The bytes of `values` in C order, a little at a time. Each part is valid until the next."""
+    for _, buffer in contiguous_parts(values, whole(values.shape)):
+        stop_if_asked()
+        yield np.asarray(buffer)
+
+
+def write_sources(fd: int, sources: Sequence[Source]) -> list[int]:
+    """Write the sources to shared memory, each aligned, and return their offsets."""
+    offsets, end = [], 0
+    for source in sources:
+        offsets.append(end)
+        end += -(-source.nbytes // ALIGNMENT) * ALIGNMENT
+    with needing_shared_memory(end):
+        os.ftruncate(fd, max(end, 1))
+        write_all(fd, map(Placement, sources, offsets))
+    return offsets

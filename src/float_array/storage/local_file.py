@@ -1,0 +1,254 @@
+"""Open local files."""
+
+import os
+import stat
+import threading
+import weakref
+from collections import OrderedDict
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from functools import cache, partial
+from typing import Any
+
+from float_array._runtime.messages import printable, quoted
+from float_array.base.dtypes import NDArray
+from float_array.errors import FormatError
+from float_array.storage.file import Bytes
+from float_array.storage.mmap import Descriptor, descriptor_budget, map_bytes
+from float_array.storage.mounts import is_network_disk
+from float_array.storage.shm.proc_fd import Address
+
+_is_network_disk = cache(is_network_disk)
+
+# The handles that have a descriptor and a path, least recently used first.
+_recent: OrderedDict[int, weakref.ref["FileHandle"]] = OrderedDict()
+
+
+class _Batch(threading.local):
+    files: "set[OpenFile] | None" = None
+
+
+_batch = _Batch()
+
+
+@contextmanager
+def checking_each_file_once() -> Iterator[None]:
+    """Test a mapped file for changes at its first use and at the end, and not for each tensor."""
+    outer, files = _batch.files, set[OpenFile]()
+    try:
+        _batch.files = files
+        yield
+    finally:
+        _batch.files = outer
+    for file in files:
+        file.check_unchanged()
+
+
+class FileHandle:
+    """Keeps one version of a file readable, without needing a descriptor all the time.
+
+    When too many files are open, the least recently used is closed, and is opened again by its
+    path when it is needed. Meanwhile a mapping keeps its content, in case the path is replaced.
+    """
+
+    def __init__(self, descriptor: Descriptor, path: str | None = None) -> None:
+        """With no `path` it keeps its descriptor. With an empty one, only the mapping is left."""
+        self.status, self._path = descriptor.status, path and os.path.abspath(path)
+        self.pinned: NDArray | None = None
+        self._use(descriptor)
+
+    def descriptor(self) -> Descriptor | None:
+        """Open while the caller holds it. None if it was closed, and its path leads elsewhere."""
+        descriptor = self._descriptor
+        if descriptor is not None:
+            with suppress(KeyError):
+                _recent.move_to_end(id(self))
+        elif (address := self.address()) is not None:
+            with suppress(FileNotFoundError):
+                found = Descriptor(os.open(address.path, os.O_RDONLY | os.O_NONBLOCK))
+                descriptor = self._use(found) if address.is_current(found.fd) else None
+        return descriptor
+
+    def address(self) -> Address | None:
+        """Its own path, if that still leads to it."""
+        status = self.status
+        address = Address(self._path or "", status.st_dev, status.st_ino, status.st_size)
+        return address if address.is_current() else None
+
+    def _use(self, descriptor: Descriptor) -> Descriptor:
+        self._descriptor: Descriptor | None = descriptor
+        if self._path is not None:
+            _recent[id(self)] = weakref.ref(self, partial(_recent.pop, id(self)))
+            with suppress(KeyError):
+                for _ in range(len(_recent) - descriptor_budget()):
+                    if (oldest := _recent.popitem(last=False)[1]()) is not None:
+                        oldest._close()
+        return descriptor
+
+    def _close(self) -> None:
+        descriptor, size = self._descriptor, self.status.st_size
+        # On a network disk, reading the mapping of a deleted file is a bus error.
+        is_safe = not self._path or not _is_network_disk(self.status.st_dev)
+        if descriptor and self.pinned is None and size and is_safe:
+            with suppress(OSError):
+                self.pinned = map_bytes(descriptor.fd, size, None)
+        self._descriptor = None
+
+
+class OpenFile(Bytes):
+    """One version of a file, whatever happens to its name. If it is rewritten, reads raise."""
+
+    checksums: Any = None
+    _is_temporary = False
+
+    def __init__(self, handle: FileHandle, path: str, mmap: bool | None) -> None:
+        self._handle, self.path, self.name = handle, path, printable(path)
+        self.size, self.version = handle.status.st_size, version_of(handle.status)
+        self.mmap = mmap
+        self._mapped: NDArray | None = None
+
+    @classmethod
+    def open(cls, path: str | os.PathLike[str], mmap: bool | None = True) -> "OpenFile":
+        # Not blocking, since opening a named pipe would wait for a writer.
+        descriptor, path = Descriptor(os.open(path, os.O_RDONLY | os.O_NONBLOCK)), os.fspath(path)
+        if not stat.S_ISREG(descriptor.status.st_mode):
+            raise FormatError(
+                f"{printable(path)} is not a regular file. Copy its content to one first."
+            )
+        return cls(FileHandle(descriptor, path), path, mmap)
+
+    @classmethod
+    def temporary(cls, folder: str | os.PathLike[str] | None) -> "OpenFile":
+        """An empty file with no name, which goes with its last user however the process ends."""
+        import tempfile  # slow to import
+
+        if folder is None:  # /tmp is often memory
+            on_disk = "TMPDIR" not in os.environ and os.access("/var/tmp", os.W_OK)
+            folder = "/var/tmp" if on_disk else tempfile.gettempdir()
+        with tempfile.TemporaryFile(dir=folder) as file:
+            handle = FileHandle(Descriptor(os.dup(file.fileno())))
+        temporary = cls(handle, f"a temporary file in {folder} (set TMPDIR to move it)", False)
+        temporary._is_temporary = True
+        return temporary
+
+    def completed(self, mmap: bool) -> "OpenFile":
+        """A temporary file that has been written, for reading."""
+        return OpenFile(FileHandle(Descriptor(os.dup(self.descriptor.fd)), ""), self.path, mmap)
+
+    @property
+    def descriptor(self) -> Descriptor:
+        if (descriptor := self._handle.descriptor()) is None:
+            raise FormatError(
+                f"{self.name} was replaced or removed after it was opened, and too many files "
+                "were open to keep it. Load it again, or raise the limit with `ulimit -n`."
+            )
+        return descriptor
+
+    def allow_mapping(self) -> None:
+        self.mmap = self.mmap is not False
+
+    def check_unchanged(self) -> None:
+        """Raise FormatError if the file was rewritten in place."""
+        if (descriptor := self._handle.descriptor()) is not None:
+            self._check_unchanged(descriptor, "")
+
+    def use_checksums(self, checksums: Any) -> None:
+        self.checksums = checksums
+
+    def travels(self) -> bool:
+        return self._handle.address() is not None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Another process opens the same version of the file, or raises."""
+        address = Address.of(self.descriptor, self._handle.status)
+        place = os.path.realpath(self.path), os.uname().nodename, address
+        state = {"checksums": self.checksums, "mmap": self.mmap}
+        return _reopen, (*place, self._handle.status.st_mtime_ns), state
+
+    def mapped(self, start: int, stop: int) -> NDArray | None:
+        if not (self.mmap and self.size):
+            return None
+        if (checked := _batch.files) is None or self not in checked:
+            if (descriptor := self._handle.descriptor()) is not None:
+                self._check_unchanged(descriptor, "")
+            if self._mapped is None and descriptor is not None:
+                self._mapped = map_bytes(descriptor.fd, self.size, self._handle)
+            if checked is not None:
+                checked.add(self)
+        if self._mapped is not None and self.checksums is not None:
+            self.checksums.test(self, start, stop)
+        return self._mapped
+
+    def read_into(self, offset: int, out: memoryview, what: str = "") -> None:
+        self.read_runs(offset, (0,) if out else (), len(out) or 1, out, what)
+
+    def head(self, count: int) -> bytes:
+        """Not tested against checksums, since a look at the format may reach into a tensor."""
+        content = bytearray(min(count, self.size))
+        self._read(self._handle.descriptor(), "", 0, memoryview(content))
+        return bytes(content)
+
+    def read_runs(
+        self, offset: int, starts: Iterable[int], run: int, out: memoryview, what: str
+    ) -> None:
+        descriptor = self._handle.descriptor()
+        read = partial(self._read, descriptor, what)
+        if self.checksums is not None:
+            read = partial(self.checksums.read, self, read)
+        for at, start in zip(range(0, len(out), run), starts, strict=True):
+            read(offset + start, out[at : at + run])
+        if descriptor is not None:  # afterwards, since a writer sets the time before it writes
+            self._check_unchanged(descriptor, what)
+
+    def _read(self, descriptor: Descriptor | None, what: str, offset: int, out: Any) -> None:
+        if descriptor is None and (pinned := self._handle.pinned) is not None:
+            memoryview(out)[:] = pinned[offset : offset + len(out)].data
+            return
+        while len(out):
+            count = os.preadv((descriptor or self.descriptor).fd, (out,), offset)
+            if not count:
+                raise self._changed("cut short", what)
+            out, offset = out[count:], offset + count
+
+    def _check_unchanged(self, descriptor: Descriptor, what: str) -> None:
+        now, then = os.fstat(descriptor.fd), self._handle.status
+        changed = (now.st_mtime_ns, now.st_size) != (then.st_mtime_ns, then.st_size)
+        if changed and not self._is_temporary:
+            raise self._changed("cut short" if now.st_size < then.st_size else "rewritten", what)
+
+    def _changed(self, how: str, what: str) -> FormatError:
+        return FormatError(
+            f"{self.name} was {how} in place after it was opened, so "
+            f"{quoted(what) if what else 'the rest of it'} is gone. "
+            "Load it again, or call materialize().wait() before the file is written to."
+        )
+
+
+def version_of(status: os.stat_result) -> tuple[int, ...]:
+    return status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns
+
+
+def write_bytes(fd: int, buffer: memoryview, offset: int) -> None:
+    while buffer:
+        count = os.pwrite(fd, buffer, offset)
+        buffer, offset = buffer[count:], offset + count
+
+
+def _reopen(path: str, host: str, address: Address, modified: int) -> OpenFile:
+    here = host == os.uname().nodename  # some mounts number inodes anew on each host
+    file = None
+    with suppress(OSError):  # the sender's descriptor outlives the file's name
+        file = OpenFile(FileHandle(address.open(os.O_RDONLY), path), path, False) if here else None
+    try:
+        file = file or OpenFile.open(path, mmap=False)
+    except FileNotFoundError as error:
+        error.add_note(f"A worker on {os.uname().nodename} needs this file, at the same path.")
+        raise
+    status = file._handle.status
+    moved = here and status.st_ino != address.inode
+    if moved or (status.st_size, status.st_mtime_ns) != (address.size, modified):
+        raise FormatError(
+            f"{printable(path)} is no longer the file that was loaded, so a worker cannot read it. "
+            "Load it again."
+        )
+    return file

@@ -1,0 +1,43 @@
+"""`http://` and `https://`."""
+
+from base64 import b64encode
+from urllib.parse import unquote, urlsplit
+
+from float_array.errors import FormatError
+from float_array.storage.remote.base import Served, not_served
+from float_array.storage.remote.obstore_client import Client, client_for, without_secrets
+from float_array.storage.remote.options import with_headers
+from float_array.storage.store import Location
+
+
+def on_web(url: str) -> Location:
+    store = WebStore(url)
+    return Location(store, store.path)
+
+
+class WebStore(Served):
+    """Its paths have no password and no query. It adds those of `url` to each request."""
+
+    def __init__(self, url: str) -> None:
+        try:
+            parts = urlsplit(url)
+        except ValueError:
+            parts = urlsplit("")
+        login, _, host = parts.netloc.rpartition("@")
+        if not host:
+            raise FormatError(f"{without_secrets(url)} names no server.")
+        self._root = f"{parts.scheme}://{host}"
+        self._query = f"?{parts.query}" if parts.query else ""
+        self._login = unquote(login if ":" in login or not login else f"{login}:")
+        self.path, self._spelled = self._root + unquote(parts.path), self._root + parts.path
+
+    def route(self, path: str) -> tuple[Client, str]:
+        if not path.startswith(f"{self._root}/"):
+            raise not_served(path)
+        options = self.options
+        if self._login:
+            login = b64encode(self._login.encode()).decode()
+            options = with_headers(options, {"authorization": f"Basic {login}"})
+        if path == self.path != self._spelled:  # a signature is of the very spelling
+            return client_for(self._spelled + self._query, options), ""
+        return client_for(f"{self._root}/{self._query}", options), path[len(self._root) + 1 :]

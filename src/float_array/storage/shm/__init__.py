@@ -1,0 +1,1 @@
+"""Shared-memory segments, and how they are passed to other processes."""

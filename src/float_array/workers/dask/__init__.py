@@ -1,0 +1,1 @@
+"""Running calls on a Dask cluster, and converting arrays to Dask arrays."""

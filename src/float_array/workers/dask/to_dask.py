@@ -1,0 +1,45 @@
+"""Our arrays as dask arrays."""
+
+import os
+from typing import Any
+
+import numpy as np
+
+from float_array._runtime.imports import require
+from float_array.arrays.base import BaseFloatArray
+from float_array.arrays.chunked import ChunkedFloatArray
+from float_array.base.dtypes import NDArray
+from float_array.sources.foreign.convert import as_source
+from float_array.sources.materialize import snapshot
+from float_array.workers.lazy_pickle import Recipe
+
+
+class _Sliceable:
+    """What `dask.array.from_array` slices. On a cluster it travels as a recipe."""
+
+    def __init__(self, array: BaseFloatArray) -> None:
+        self.shape, self.dtype, self.ndim = array.shape, array.dtype, array.ndim
+        self._array: BaseFloatArray | None = array
+        self._recipe = Recipe(array)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_array": None}
+
+    def __getitem__(self, key: Any) -> NDArray:
+        if self._array is None:
+            self._array = self._recipe.open()
+        return self._array[key].data()
+
+
+def to_dask(array: Any) -> Any:
+    """A dask array of the same chunks. It snapshots what is not frozen, and computes nothing."""
+    dask_array = require("dask.array", "dask", "to_dask()")
+    array = ChunkedFloatArray(snapshot(as_source(array)))
+    return dask_array.from_array(
+        _Sliceable(array),
+        chunks=tuple(max(1, size) for size in array.layout.chunk_shape),
+        name=f"float-array-{os.urandom(16).hex()}",  # or Dask would pickle it to hash it
+        asarray=False,
+        fancy=False,
+        meta=np.empty((0,) * array.ndim, array.dtype),
+    )

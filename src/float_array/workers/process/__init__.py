@@ -1,0 +1,1 @@
+"""Running calls on process pools, with arrays passed through shared memory."""

@@ -1,0 +1,75 @@
+"""What `returns=` promises, and how a function's result is held to it."""
+
+from collections.abc import Mapping, Sequence
+from operator import itemgetter
+from typing import Any
+
+import numpy as np
+
+from float_array._runtime.cell import Cell
+from float_array._runtime.messages import listed, quoted
+from float_array.arrays.base import cut_off
+from float_array.arrays.deferred import deferred
+from float_array.base.spec import Spec, as_spec
+from float_array.errors import ShapeError
+from float_array.sources.base import arrived, owned
+from float_array.sources.foreign.convert import accept_result
+from float_array.weights.weight_map import WeightMap
+
+Promised = Spec | tuple["Promised", ...] | dict[str, Spec]
+
+
+def promised_by(returns: Any) -> Promised:
+    if type(returns) is Spec:
+        return returns
+    if isinstance(returns, Mapping):
+        return {name: as_spec(like) for name, like in returns.items()}
+    if isinstance(returns, tuple | list):
+        if any(isinstance(item, int) for item in returns):
+            raise ShapeError(f"returns={returns} is a bare shape. Write Spec({tuple(returns)}).")
+        return tuple(promised_by(item) for item in returns)
+    return as_spec(returns)
+
+
+def accept(promised: Promised, name: str, result: Any, where: str = "") -> Any:
+    """`result` in the promised form, with a frozen, ready source at each leaf."""
+    if isinstance(promised, Spec):
+        plain = type(result) is np.ndarray and result.flags.aligned
+        if plain and result.dtype is promised.dtype and result.shape == promised.shape:
+            return owned(result.view())  # as below, in a third of the time
+        return arrived(accept_result(promised, f"{name}() returned{where}", "submit()", result))
+    if isinstance(promised, tuple):
+        if not isinstance(result, tuple | list) or len(result) != len(promised):
+            got = f"{len(result)} results" if isinstance(result, tuple | list) else _kind(result)
+            raise ShapeError(
+                f"{name}() returned{where} {got}, but submit() promised a tuple of {len(promised)}."
+            )
+        return [accept(p, name, result[i], f", as result {i},") for i, p in enumerate(promised)]
+    if not isinstance(result, Mapping):
+        raise ShapeError(f"{name}() returned{where} {_kind(result)}, but submit() promised a map.")
+    if result.keys() != promised.keys():
+        missing = [key for key in promised if key not in result]
+        unexpected = [key for key in result if key not in promised]
+        raise ShapeError(
+            f"{name}() returned other names than submit() promised. "
+            f"Missing: {listed(missing) or 'none'}. Unexpected: {listed(unexpected) or 'none'}."
+        )
+    return {k: accept(spec, name, result[k], f", for {quoted(k)},") for k, spec in promised.items()}
+
+
+def _kind(result: Any) -> str:
+    return "None" if result is None else f"one {type(result).__name__}"
+
+
+def pending_results(promised: Promised, cell: Cell[Any], inputs: Sequence[Any] = ()) -> Any:
+    """The pending arrays for a cell of what `accept` gives. Each is freed on its own."""
+    if isinstance(promised, Spec):
+        array = deferred(cell, promised.shape, promised.dtype)
+        return cut_off(array, "submit", inputs) if inputs else array
+
+    def part(key: Any, spec: Promised) -> Any:
+        return pending_results(spec, cell.then(itemgetter(key)), inputs)
+
+    if isinstance(promised, tuple):
+        return tuple(part(i, spec) for i, spec in enumerate(promised))
+    return WeightMap({name: part(name, spec) for name, spec in promised.items()})
