@@ -21,14 +21,14 @@ from unittest import mock
 import ml_dtypes
 import numpy as np
 
-from float_array.kernels.casts import converted, converted_in_numpy
-from float_array.kernels.checked_cast import rounded
+from float_array.kernels.casts import cast_block, cast_block_numpy
+from float_array.kernels.checked_cast import checked_cast
 from float_array.kernels.copy import in_c_order
-from float_array.kernels.diff_stats import tally
+from float_array.kernels.diff_stats import compute_diff_stats
 from float_array.kernels.memory import allocate
 from float_array.kernels.merges import add_deltas, nth_largest_delta
 from float_array.kernels.native import bindings, build, loader
-from float_array.kernels.stats import summarized
+from float_array.kernels.stats import summarize
 from float_array.kernels.sums import weighted_sum, working_dtype
 from float_array.kernels.xor_delta import apply_changes, find_changes
 
@@ -86,8 +86,8 @@ def cast_patterns(runs: np.ndarray) -> int:
 def _twins_bits(values: np.ndarray, dtype: np.dtype) -> np.ndarray:
     """Rounding keeps the order, so if both ends give the same bits, those stand for all."""
     bits = f"u{dtype.itemsize}"
-    ends = converted_in_numpy(np.append(values[:1], values[-1:]), dtype).view(bits)
-    return ends[:1] if len(set(ends)) < 2 else converted_in_numpy(values, dtype).view(bits)
+    ends = cast_block_numpy(np.append(values[:1], values[-1:]), dtype).view(bits)
+    return ends[:1] if len(set(ends)) < 2 else cast_block_numpy(values, dtype).view(bits)
 
 
 def placed(values: np.ndarray, offset: int) -> np.ndarray:
@@ -132,7 +132,7 @@ def one_round(rng: np.random.Generator) -> None:
     matrix = placed(np.resize(old, rng.integers(100, 300, 2)), int(rng.integers(9)))
 
     tuned = [
-        bindings.Tuned(x, rng.choice([1, 1, 0, 0.3, 2e38]).item(), *thinning)
+        bindings.TaskVector(x, rng.choice([1, 1, 0, 0.3, 2e38]).item(), *thinning)
         for x in blocks
         for thinning in [[(), (scale / 99,), (0, placed(rng.random(size) < 0.6, 1), 0.6)][size % 3]]
     ]
@@ -146,10 +146,10 @@ def one_round(rng: np.random.Generator) -> None:
         return [part.tobytes() for part in changes]
 
     def everything() -> tuple[list[Any], list[float], float]:
-        found, summary = tally(a, b, *tolerances), summarized(a)
+        found, summary = compute_diff_stats(a, b, *tolerances), summarize(a)
         calls = [
-            lambda: converted(a, dtype),
-            lambda: rounded(a, dtype, "w", out),
+            lambda: cast_block(a, dtype),
+            lambda: checked_cast(a, dtype, "w", out),
             lambda: weighted_sum(*blocks, coefficients=factors, dtype=dtype, name="w"),
             lambda: in_c_order(matrix[::-1, 1:].T),
             lambda: add_deltas(tuned, b, name="w", **options),
@@ -159,7 +159,7 @@ def one_round(rng: np.random.Generator) -> None:
         exact = [*map(outcome, calls), found[:3], summary._replace(mean=0)]
         return exact, list(found[3:]), summary.mean
 
-    with using(loader.TWINS):
+    with using(loader.NUMPY_FALLBACK):
         expected, norms, mean = everything()
     for level in loader.levels():
         with using(level):

@@ -20,7 +20,7 @@ import numpy as np
 import float_array as fa
 from float_array._runtime.failure import log
 from float_array.checkpoints.destination import Destination
-from float_array.checkpoints.save_plan import SaveOptions, Saving
+from float_array.checkpoints.save_plan import SaveOptions, SavePlan
 from float_array.storage.remote import lock, obstore_client
 from tests.storage.servers import Server
 
@@ -107,7 +107,7 @@ _PAUSED = {"client_options": {"user_agent": "paused"}}
 def _save(place: str, value: int, size: int | None, options: Any = None) -> None:
     """Not through save(), which would put the two in line itself."""
     weights, destination = fa.WeightMap(_weights(value)), Destination.of(place, options)
-    Saving(weights, destination, SaveOptions(max_shard_size=size)).run()
+    SavePlan(weights, destination, SaveOptions(max_shard_size=size)).run()
 
 
 def saves(root: str, request: int, old: Any, first: int | None, second: int | None) -> bool:
@@ -132,7 +132,7 @@ def _act(channel: fa.Channel, action: str, value: int) -> dict[int, int]:
             with suppress(KeyError):  # the other writer has pruned it
                 shelf.rollback(0)
         else:
-            number = shelf.take(fa.WeightMap(_weights(value)), None)(None, None)
+            number = shelf.stage(fa.WeightMap(_weights(value)), None)(None, None)
             published[number], value = value, value + 1
     return published
 

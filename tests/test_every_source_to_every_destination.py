@@ -23,7 +23,7 @@ import torch.distributed.checkpoint as dcp
 import float_array as fa
 from float_array.channel.store.backend import _COMMITTERS
 from float_array.formats.registry import FORMATS
-from float_array.sources.base import WIDE_BYTES, Source
+from float_array.sources.base import MAX_BLOCK_BYTES, Source
 from float_array.sources.scan import TRANSFER_BYTES
 from float_array.storage.remote import multipart, prefetch
 from tests.arrays.test_conformance import Minimal
@@ -146,7 +146,7 @@ def kinds_in(thing, seen):
             kinds_in(each, seen)
     elif isinstance(thing, Source) and id(thing) not in seen:
         seen[id(thing)] = thing
-        kinds_in([*vars(thing).values(), thing.settled()], seen)
+        kinds_in([*vars(thing).values(), thing.resolve_nowait()], seen)
     return seen
 
 
@@ -163,7 +163,7 @@ def test_no_kind_of_source_is_left_out(sources):
     ours = {kind for kind in subclasses(Source) if kind.__module__.startswith("float_array.")}
     assert {kind.__name__ for kind in ours - covered} == set(ELSEWHERE)
     assert VALUES.nbytes > max(multipart._PART_BYTES, prefetch.RANGE_BYTES, TRANSFER_BYTES)
-    assert WIDE.nbytes > max(WIDE_BYTES, multipart._SENDING_BYTES)
+    assert WIDE.nbytes > max(MAX_BLOCK_BYTES, multipart._SENDING_BYTES)
 
 
 READERS = {

@@ -265,8 +265,8 @@ def test_only_safetensors_is_mapped_by_default_and_a_rewritten_file_raises(tmp_p
     fa.save({"x": np.ones(1 << 19, np.float32)}, path := tmp_path / name)
     os.utime(path, (1, 1))
     default, mapped = fa.load(path)["x"], fa.load(path, mmap=True)["x"]
-    assert (default._fa_source.resident() is None) == (name != "x.safetensors")
-    assert mapped._fa_source.resident() is not None
+    assert (default._fa_source.peek() is None) == (name != "x.safetensors")
+    assert mapped._fa_source.peek() is not None
     path.write_bytes(path.read_bytes())
     for read in (default.data, mapped.data, mapped[:2].data, mapped.sum().data):
         with pytest.raises(fa.FormatError, match="rewritten in place"):
@@ -514,7 +514,7 @@ def test_a_loaded_array_crosses_multiprocessing_as_a_handle(tmp_path):
     handle = ForkingPickler.dumps(x[1:])
     fa.save({"x": np.zeros(1)}, tmp_path)
     arrived = pickle.loads(handle)
-    assert len(handle) < 5000 and arrived.data().all() and arrived._fa_source.resident() is not None
+    assert len(handle) < 5000 and arrived.data().all() and arrived._fa_source.peek() is not None
     assert pickle.loads(ForkingPickler.dumps(x)).data().all()  # by value, since it is replaced
 
 

@@ -3,7 +3,7 @@
 from typing import TYPE_CHECKING
 
 from float_array import _former as _former
-from float_array._runtime.imports import imported as _imported
+from float_array._runtime.imports import import_lazily as _imported
 from float_array.arrays.base import BaseFloatArray, asarray
 from float_array.arrays.chunk_layout import ChunkLayout
 from float_array.arrays.chunked import ChunkedFloatArray, StorageLevel

@@ -6,7 +6,7 @@ import pickle
 import numpy as np
 
 import float_array as fa
-from float_array.workers.lazy_pickle import Recipe
+from float_array.workers.lazy_pickle import LazyPickle
 from tests.support import random_view, run_python, same_bits, same_weights
 
 
@@ -41,7 +41,7 @@ def loads_as(path, expected):
     weights = fa.load(path)
     for name, array in weights.items():
         same_bits(array.persist(fa.StorageLevel.MEMORY_AND_DISK), expected[name])
-    same_weights(pickle.loads(pickle.dumps(Recipe(dict(weights)))).open(), expected)
+    same_weights(pickle.loads(pickle.dumps(LazyPickle(dict(weights)))).open(), expected)
 
 
 def survives_replacement(path, expected):
@@ -49,7 +49,7 @@ def survives_replacement(path, expected):
     os.unlink(path)
     path.write_bytes(b"something else")
     assert weights.is_stale()
-    same_weights(pickle.loads(pickle.dumps(Recipe(dict(weights)))).open(), expected)
+    same_weights(pickle.loads(pickle.dumps(LazyPickle(dict(weights)))).open(), expected)
     same_weights(weights, expected)
 
 

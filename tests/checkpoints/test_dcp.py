@@ -14,7 +14,7 @@ from torch.distributed.checkpoint.filesystem import _StorageInfo
 import float_array as fa
 from float_array.cli.main import main
 from float_array.formats.torch import dcp_metadata
-from float_array.sources.concat import box_at, covers_once
+from float_array.sources.concat import covers_once, region_at
 from tests.support import random_view, run_python, same_bits, same_weights
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*single process")
@@ -25,7 +25,7 @@ def write_pieces(folder, x, places, change=lambda metadata: None):
     folder.mkdir(exist_ok=True)
     chunks, stored = [], {}
     for rank, (corner, sizes) in enumerate(places):
-        piece, stream = x[box_at(corner, sizes)].clone(), io.BytesIO()
+        piece, stream = x[region_at(corner, sizes)].clone(), io.BytesIO()
         torch.save(piece.mT.contiguous().mT if rank % 2 and x.ndim > 1 else piece, stream)
         (folder / f"__{rank}_0.distcp").write_bytes(stream.getvalue())
         chunks.append(meta.ChunkStorageMetadata(torch.Size(corner), torch.Size(sizes)))
@@ -79,9 +79,9 @@ def test_boxes_pass_for_a_cover_only_if_counting_each_element_agrees():
             places[0] = tuple(rng.integers(3, size=2).tolist()), places[0][1]
         counts = np.zeros((8, 8), int)
         for place in places:
-            counts[box_at(*place)] += 1
+            counts[region_at(*place)] += 1
         verdicts.add(expected := bool((counts[:4, :5] == 1).all() and counts.sum() == 20))
-        assert covers_once([box_at(*place) for place in places], (4, 5)) == expected
+        assert covers_once([region_at(*place) for place in places], (4, 5)) == expected
     assert verdicts == {True, False}
 
 

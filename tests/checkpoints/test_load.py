@@ -10,7 +10,7 @@ import pytest
 import safetensors.numpy
 
 import float_array as fa
-from float_array.storage.local_file import OpenFile
+from float_array.storage.local_file import LocalFile
 from tests.checkpoints.samples import version
 from tests.support import PATIENCE, eventually, run_python, same_weights
 from tests.workers.probes import open_files
@@ -167,14 +167,14 @@ def test_a_save_in_the_middle_of_a_load_gives_one_whole_version(
     before, after, opens, tmp_path, monkeypatch
 ):
     fa.save(version(1), tmp_path, max_shard_size=before)
-    real, counts = OpenFile.open, iter(range(100))
+    real, counts = LocalFile.open, iter(range(100))
 
     def open_late(*args):
         if next(counts) == opens:
             fa.save(version(2), tmp_path, max_shard_size=after)
         return real(*args)
 
-    monkeypatch.setattr(OpenFile, "open", open_late)
+    monkeypatch.setattr(LocalFile, "open", open_late)
     same_weights(fa.load(tmp_path), version(1 if opens and not before else 2))
 
 

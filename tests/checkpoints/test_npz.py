@@ -146,7 +146,7 @@ def test_numpy_loads_what_we_save_and_we_map_it(tmp_path):
     loaded = fa.load(path)
     assert loaded.metadata == {"step": "é"}
     mapped = fa.load(path, mmap=True).values()
-    assert all(x._fa_source.resident().ctypes.data % 64 == 0 for x in mapped if x.size)
+    assert all(x._fa_source.peek().ctypes.data % 64 == 0 for x in mapped if x.size)
     same_weights(loaded, weights)
 
 

@@ -9,7 +9,7 @@ import torch
 
 import float_array as fa
 from examples.train import Run, train
-from float_array.checkpoints.save_plan import Saving
+from float_array.checkpoints.save_plan import SavePlan
 from tests.frameworks.test_gpu import needs_gpu
 from tests.support import PATIENCE, model_folder, same_weights
 
@@ -35,7 +35,7 @@ def states_of_an_unbroken_run(device, steps):
 @pytest.mark.parametrize("device", DEVICES)
 def test_each_file_holds_its_own_step_though_training_has_gone_on(device, tmp_path, monkeypatch):
     states, run = states_of_an_unbroken_run(device, 13), Run(device, width=16)
-    stepped, write, advance = threading.Condition(), Saving.run, run.advance
+    stepped, write, advance = threading.Condition(), SavePlan.run, run.advance
 
     def write_after_another_step(saving):
         step = saving._weights.to_nested()["step"]
@@ -49,7 +49,7 @@ def test_each_file_holds_its_own_step_though_training_has_gone_on(device, tmp_pa
             stepped.notify_all()
         return loss
 
-    monkeypatch.setattr(Saving, "run", write_after_another_step)
+    monkeypatch.setattr(SavePlan, "run", write_after_another_step)
     monkeypatch.setattr(run, "advance", advance_and_tell)
     train(run, tmp_path, steps=13, every=3)
     files = sorted(tmp_path.glob("step-*"))

@@ -20,9 +20,9 @@ def compiled(built):
         yield loader.compiled()
 
 
-@pytest.fixture(params=[loader.TWINS, *build.LEVELS])
+@pytest.fixture(params=[loader.NUMPY_FALLBACK, *build.LEVELS])
 def level(request, built):
-    if request.param not in (loader.TWINS, *built):
+    if request.param not in (loader.NUMPY_FALLBACK, *built):
         pytest.skip(f"this processor lacks {request.param}")
     with using(request.param):
         yield request.param

@@ -5,11 +5,11 @@ import numpy as np
 import pytest
 
 import float_array as fa
-from float_array.kernels.casts import converted, converted_in_numpy
-from float_array.kernels.checked_cast import rounded
-from float_array.kernels.diff_stats import tally
+from float_array.kernels.casts import cast_block, cast_block_numpy
+from float_array.kernels.checked_cast import checked_cast
+from float_array.kernels.diff_stats import compute_diff_stats
 from float_array.kernels.native import bindings
-from float_array.kernels.stats import summarized
+from float_array.kernels.stats import summarize
 from float_array.kernels.sums import weighted_sum
 from stress.kernels import DTYPES, NARROW, RUN, cast_patterns, in_range, placed, random_rounds
 from tests.support import same_bits
@@ -25,7 +25,9 @@ def patterns(dtype):
 
 def cast(level, values, dtype):
     """With no falling back on the twin, which would hide a loop that declines everything."""
-    result = rounded(values, dtype, "w") if level == "numpy" else bindings.cast(values, dtype, None)
+    result = (
+        checked_cast(values, dtype, "w") if level == "numpy" else bindings.cast(values, dtype, None)
+    )
     assert result is not None
     return result
 
@@ -39,7 +41,7 @@ def test_every_narrow_pattern_casts_to_every_dtype(level, source):
             same_bits(cast(level, plain, dtype), plain.astype(F32).astype(dtype))
             with np.errstate(all="ignore"):
                 many = np.resize(values, 1 << 16)
-                same_bits(converted(many, dtype), converted_in_numpy(many, dtype))
+                same_bits(cast_block(many, dtype), cast_block_numpy(many, dtype))
 
 
 @pytest.mark.parametrize("source", NARROW, ids=str)
@@ -71,10 +73,10 @@ def test_an_overflow_is_found_wherever_it_lies(level, dtype):
     for source in {F64, F32 if most < 1e38 else F64}:
         for place in (0, 7, 511, 512, 1030):
             values = np.full(1031, most, source)
-            assert rounded(values, dtype, "w")[place] == most
+            assert checked_cast(values, dtype, "w")[place] == most
             values[place] = -most * 1.25
             with pytest.raises(OverflowError, match=f'"w" holds -.* overflows {dtype}'):
-                rounded(values, dtype, "w")
+                checked_cast(values, dtype, "w")
 
 
 def test_nan_keeps_the_payload_that_numpy_gives_it(level):
@@ -83,7 +85,7 @@ def test_nan_keeps_the_payload_that_numpy_gives_it(level):
     for dtype in (F64, F16, BF16):
         with np.errstate(invalid="ignore"):
             expected = values.astype(dtype)
-        same_bits(rounded(values, dtype, "w"), expected)
+        same_bits(checked_cast(values, dtype, "w"), expected)
 
 
 def test_any_length_from_any_start_fills_just_its_place(level):
@@ -93,7 +95,7 @@ def test_any_length_from_any_start_fills_just_its_place(level):
             values = placed(noise[:size].astype(source), offset)
             around = np.ones(size + 2, dtype)
             out = around[1:-1]
-            assert rounded(values, dtype, "w", out) is out
+            assert checked_cast(values, dtype, "w", out) is out
             same_bits(out, values.astype(dtype))
             assert around[0] == around[-1] == 1
 
@@ -102,7 +104,7 @@ def test_strided_and_swapped_blocks_are_cast_too(level):
     values = np.random.default_rng(0).standard_normal((200, 300), F32)
     for block in (values.T, values[::-2, 1::3], values.astype(">f4"), values[0, 0, ...]):
         out = np.empty((*block.shape, 2), BF16)[..., 0]
-        assert rounded(block, BF16, "w", out) is out
+        assert checked_cast(block, BF16, "w", out) is out
         same_bits(out, block.astype(F32).astype(BF16))
 
 
@@ -130,18 +132,18 @@ def test_the_figures_of_a_difference_are_those_of_float64(level, dtype, toleranc
     a[1, 77], b[1, 77] = 512, -(2.0**-20)  # float32 would round their difference
     gap, size = abs(a.astype(F64) - b.astype(F64)), abs(b.astype(F64))
     for x, y in ((a, b), (a.T, b.T)):
-        found = tally(x, y, tolerance, tolerance)
+        found = compute_diff_stats(x, y, tolerance, tolerance)
         outside = np.count_nonzero(gap > size * tolerance + tolerance)
         assert found[:3] == (outside, gap.max(), (gap / size).max())
         assert found[3:5] == pytest.approx([np.linalg.norm(gap), np.linalg.norm(size)], rel=1e-6)
-    assert (bindings.tally(a, b, 0, 0) is None) == (level == "numpy")
+    assert (bindings.diff_stats(a, b, 0, 0) is None) == (level == "numpy")
 
 
 def test_a_record_by_less_than_float32_can_tell_is_not_missed(level):
     a, b = np.ones(3000, BF16), np.ones(3000, BF16)
     a[[5, 2000]], b[[5, 2000]] = 2.0**30, [2, 1.5]
     a[9], b[9] = 1, 2.0**-40  # the largest ratio, so that the second pair is no record in that
-    assert tally(a, b, 0, 0).absolute == 2**30 - 1.5
+    assert compute_diff_stats(a, b, 0, 0).absolute == 2**30 - 1.5
 
 
 @pytest.mark.parametrize("dtype", DTYPES[:5], ids=str)
@@ -149,9 +151,9 @@ def test_a_summary_is_of_the_finite_values(level, dtype):
     values = np.random.default_rng(0).standard_normal(1301).astype(dtype)
     wide = values.astype(F64)
     figures = (1301, wide.min(), wide.max(), pytest.approx(wide.mean(), abs=1e-15))
-    assert summarized(values) == (*figures, 0, 0)
+    assert summarize(values) == (*figures, 0, 0)
     assert (bindings.summarize(values) is None) == (level == "numpy")
-    assert summarized(np.append(values, np.array([np.nan, -np.inf], dtype))) == (*figures, 1, 1)
+    assert summarize(np.append(values, np.array([np.nan, -np.inf], dtype))) == (*figures, 1, 1)
 
 
 def test_whole_tensors_are_written_straight_into_their_results(level):
@@ -181,7 +183,10 @@ def test_the_loops_of_merges_take_ordinary_values_and_leave_the_rest(compiled, d
         bindings.count_digits(a, base, 0, 16), np.bincount(digits, None, 1 << 16).astype("u4")
     )
     drawn = gaps[0] > 0
-    models = [bindings.Tuned(a, 1, least=0.5), bindings.Tuned(b, 2, drawn=drawn, density=0.25)]
+    models = [
+        bindings.TaskVector(a, 1, least=0.5),
+        bindings.TaskVector(b, 2, drawn=drawn, density=0.25),
+    ]
     total = gaps[0] * (np.abs(gaps[0]) >= 0.5) + gaps[1] * drawn * 8
     expected = (total * 3 + base.astype(F32)).astype(dtype)
     same_bits(bindings.add_deltas(models, base, False, 3, dtype, None), expected)

@@ -7,7 +7,7 @@ import pytest
 import float_array as fa
 from float_array.arrays.base import source_of
 from float_array.sources.scan import read_all
-from float_array.workers.lazy_pickle import Recipe
+from float_array.workers.lazy_pickle import LazyPickle
 from tests.support import same_bits, same_weights, write_safetensors
 
 FLOATS = ["float64", "float32", "float16", "bfloat16", "float8_e4m3fn", "float8_e5m2"]
@@ -98,7 +98,7 @@ def test_an_overflow_stops_a_save_and_leaves_the_old_checkpoint(tmp_path):
 def test_the_recipe_and_its_error_survive_plain_pickle():
     weights = {"fine": np.float32([1, 2]), "big": np.float32([1e6])}
     lazy = fa.cast(fa.average([weights, weights]), "float16")
-    fine, big = pickle.loads(pickle.dumps(Recipe(list(map(source_of, lazy.values()))))).open()
+    fine, big = pickle.loads(pickle.dumps(LazyPickle(list(map(source_of, lazy.values()))))).open()
     same_bits(read_all(fine), np.float16([1, 2]))
     with pytest.raises(OverflowError) as caught:
         read_all(big)

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import float_array as fa
-from float_array.workers.lazy_pickle import Recipe
+from float_array.workers.lazy_pickle import LazyPickle
 from tests.models.adapters import logits, reloaded, train
 from tests.models.test_quantization import LAYERS
 from tests.support import random_view, same_bits, same_weights
@@ -71,7 +71,7 @@ def test_the_values_are_those_of_compressed_tensors(form, shape, grid, layer, tm
     fa.save(stored, tmp_path)
     weights = fa.dequantize(fa.load(tmp_path), "float32", config=compressed(form, **layer))
     same_weights(weights, {"q.weight": expected})
-    same_weights(pickle.loads(pickle.dumps(Recipe(weights))).open(), weights)
+    same_weights(pickle.loads(pickle.dumps(LazyPickle(weights))).open(), weights)
     rng = np.random.default_rng(0)
     for view in [random_view(rng, shape) for _ in range(10)]:
         same_bits(view(weights["q.weight"]), view(expected))

@@ -11,7 +11,7 @@ import pytest
 import float_array as fa
 from float_array.cli.main import main
 from float_array.models.lora.peft import _KNOWN, _REASONS, _ModulePatterns
-from float_array.workers.lazy_pickle import Recipe
+from float_array.workers.lazy_pickle import LazyPickle
 from tests.models.adapters import by_hand, logits, reloaded, train, update
 from tests.support import ROOT, model_folder, random_view, run_python, same_bits, same_weights
 
@@ -331,7 +331,7 @@ def test_a_fold_into_a_quantized_base_travels_as_a_recipe(tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(config))
     adapter, options = by_hand({"q.weight": codes}, folder=tmp_path / "adapter", use_dora=True)
     merged = fa.apply_lora(fa.load(tmp_path), tmp_path / "adapter")
-    assert len(pickle.dumps(Recipe(merged))) < 5000
+    assert len(pickle.dumps(LazyPickle(merged))) < 5000
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         fa.save(merged, tmp_path / "out", executor=pool)
     plain = {"q.weight": 2 * codes.astype(np.float32)}

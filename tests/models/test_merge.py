@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import float_array as fa
-from float_array.workers.lazy_pickle import Recipe
+from float_array.workers.lazy_pickle import LazyPickle
 from tests.sources.recorded import recorded
 from tests.support import PATIENCE, file_tensor, run_python, same_bits, same_weights
 
@@ -300,7 +300,7 @@ def counted_ones(region):
 
 
 def test_copies_of_a_recipe_in_one_process_share_their_figure():
-    sent = dumps(Recipe(merged("slerp", fa.from_chunks(counted_ones, (9,)), *family((9,))[1:])))
+    sent = dumps(LazyPickle(merged("slerp", fa.from_chunks(counted_ones, (9,)), *family((9,))[1:])))
     for i in range(3):
         loads(sent).open()[i : i + 1].data()
     assert READS.count((slice(0, 9),)) == 1
@@ -310,7 +310,7 @@ def test_copies_of_a_recipe_in_one_process_share_their_figure():
 def test_it_travels_to_a_process_pool_as_a_recipe(tmp_path):
     inputs = [file_tensor(tmp_path / str(i), x) for i, x in enumerate(family(LARGE))]
     results = fa.WeightMap({method: merged(method, *inputs) for method in OPTIONS})
-    assert len(dumps(Recipe(dict(results)))) < 20_000
+    assert len(dumps(LazyPickle(dict(results)))) < 20_000
     with ProcessPoolExecutor(2, multiprocessing.get_context("spawn")) as pool:
         fa.save(results, tmp_path / "out", max_shard_size=1, executor=pool)
     same_weights(fa.load(tmp_path / "out"), results)

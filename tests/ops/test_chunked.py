@@ -6,7 +6,7 @@ import pytest
 
 import float_array as fa
 from float_array import ops
-from float_array.workers.lazy_pickle import Recipe
+from float_array.workers.lazy_pickle import LazyPickle
 from tests.ops.feeding import pending
 from tests.support import file_tensor, run_python, same_bits
 
@@ -59,7 +59,7 @@ def test_the_recipes_of_built_in_ops_travel_by_plain_pickle(tmp_path, monkeypatc
     v = ops.variable(file_tensor(tmp_path / "x", VALUES))
     y = ops.where(v > 3, np.modf(ops.stop_gradient(v))[1], ops.tanh(v % 5)).astype("float64") @ v.T
     for result in (y, ops.grad(ops.tanh(v), v)):
-        copy = pickle.loads(pickle.dumps(Recipe(result))).open()
+        copy = pickle.loads(pickle.dumps(LazyPickle(result))).open()
         assert isinstance(copy, fa.ChunkedFloatArray)
         same_bits(copy, result)
 

@@ -212,7 +212,7 @@ def test_a_result_is_reused_though_the_thread_that_made_it_has_yet_to_return():
     x, writer = fa.promise(fa.Spec(1 << 20))
     first, addresses = ops.add(x, 1), []
     cell = first._fa_source.pending
-    cell.subscribe(lambda ended: addresses.append(ended.value.kept.ctypes.data))
+    cell.subscribe(lambda ended: addresses.append(ended.value.cached.ctypes.data))
     second, ended = ops.add(first, 1, allow_inplace=[True, False]), threading.Event()
     second._fa_source.pending.subscribe(lambda _: ended.set(), urgent=True)
     cell.subscribe(lambda _: ended.wait(PATIENCE))  # holds that thread back, as a busy machine does

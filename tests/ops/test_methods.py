@@ -10,7 +10,7 @@ import pytest
 import float_array as fa
 from float_array import ops
 from float_array.ops import reductions
-from float_array.storage.local_file import OpenFile
+from float_array.storage.local_file import LocalFile
 from tests.arrays.test_conformance import Subclass
 from tests.ops.feeding import pending
 from tests.sources.recorded import counting, recorded
@@ -161,10 +161,10 @@ def test_picking_reads_only_its_rows_and_takes_pending_indices():
 def test_picking_along_any_axis_of_a_transposed_file_reads_it_at_most_once(
     order, tmp_path, monkeypatch
 ):
-    values, counts, read = counting(200, 90, 110), [], OpenFile.read_runs
+    values, counts, read = counting(200, 90, 110), [], LocalFile.read_runs
     fa.save({"t": values}, tmp_path / "t.safetensors")
     x = fa.load(tmp_path / "t.safetensors", mmap=False)["t"].transpose(*order)
-    monkeypatch.setattr(OpenFile, "read_runs", lambda *x: (counts.append(len(x[4])), read(*x))[1])
+    monkeypatch.setattr(LocalFile, "read_runs", lambda *x: (counts.append(len(x[4])), read(*x))[1])
     ids = np.random.default_rng(0).integers(-90, 90, 60)
     for axis in range(3):
         counts.clear()

@@ -29,9 +29,9 @@ from torch.utils._pytree import tree_map_only
 import float_array as fa
 from float_array.checkpoints.distributed import save as collective
 from float_array.cli.main import main
-from float_array.storage.local_file import OpenFile
+from float_array.storage.local_file import LocalFile
 from float_array.storage.registry import STORES
-from float_array.storage.store import Draft, Location, Store
+from float_array.storage.store import Location, Store, Transaction
 from tests.support import PATIENCE, same_weights
 
 WORLD = 4
@@ -135,7 +135,9 @@ def check_out_fills_dtensors_from_either_kind_of_checkpoint(run):
 def check_out_reads_only_the_part_of_this_rank(run):
     fa.save({"w": run.sharded(torch.ones(400, 100))}, "w")
     weights, out = fa.load("w", mmap=False), {"w": run.sharded(torch.zeros(400, 100))}
-    with mock.patch.object(OpenFile, "read_runs", autospec=True, wraps=OpenFile.read_runs) as read:
+    with mock.patch.object(
+        LocalFile, "read_runs", autospec=True, wraps=LocalFile.read_runs
+    ) as read:
         fa.to_torch(weights, out=out)
     assert sum(len(call.args[4]) for call in read.call_args_list) == 100 * 100 * 4
     with pytest.raises(fa.ShapeError, match=r"shape \(100, 100\), not \(400, 100\)"):
@@ -288,8 +290,8 @@ def check_a_rank_that_fails_makes_all_raise_and_leaves_the_old_checkpoint(run):
 
 def check_what_cannot_be_saved_together_is_refused_on_every_rank(run):
     class Elsewhere(Store):
-        def draft(self, folder, like=()):
-            return Draft(self, folder)
+        def transaction(self, folder, like=()):
+            return Transaction(self, folder)
 
     with (
         mock.patch.dict(STORES, toy=lambda url: Location(Elsewhere(), url)),

@@ -11,11 +11,11 @@ import pytest
 
 import float_array as fa
 from float_array import ops
-from float_array._runtime.cancel_scope import Scope
+from float_array._runtime.cancel_scope import CancelScope
 from float_array._runtime.cell import Cell, join
 from float_array._runtime.jobs import Job
 from float_array._runtime.pool import Pool
-from float_array._runtime.serial_queue import Turns
+from float_array._runtime.serial_queue import SerialQueue
 from float_array.errors import PendingError
 from float_array.storage.mmap import Descriptor
 from tests.support import PATIENCE, eventually
@@ -94,8 +94,8 @@ def test_a_pool_runs_every_job_and_ends_with_all_its_places():
     pool = Pool(2, unfinished)
 
     def job():
-        if len(ran) % 2 and pool.step_aside() and len(ran) % 3:
-            pool.step_back()
+        if len(ran) % 2 and pool.release_slot() and len(ran) % 3:
+            pool.reacquire_slot()
         ran.append(None)
 
     together(lambda _: [pool.post(job) for _ in range(100)])
@@ -111,7 +111,7 @@ def test_no_job_is_left_behind_by_a_worker_that_is_about_to_rest():
 
 
 def test_a_scope_waits_for_all_its_helpers():
-    scope, left = Scope(), []
+    scope, left = CancelScope(), []
 
     def body():
         scope._unstarted += [lambda: left.append(None)] * (100 * THREADS)
@@ -123,7 +123,7 @@ def test_a_scope_waits_for_all_its_helpers():
 
 
 def test_each_line_keeps_its_order_while_threads_join_and_leave_it():
-    turns, seen, alone = Turns(), ([], []), (threading.Lock(), threading.Lock())
+    turns, seen, alone = SerialQueue(), ([], []), (threading.Lock(), threading.Lock())
 
     def visit(key, mark):
         assert alone[key].acquire(blocking=False)
@@ -133,7 +133,7 @@ def test_each_line_keeps_its_order_while_threads_join_and_leave_it():
 
     def work(me):
         for i in range(20):
-            turns.wait_for_room(2)
+            turns.wait_for_capacity(2)
             call = turns.run(visit, me % 2, (me, i), key=me % 2)
             turns.run(int, after=(broken := Cell()), key=me % 2).subscribe(
                 lambda c: c.failure.read()
@@ -144,7 +144,7 @@ def test_each_line_keeps_its_order_while_threads_join_and_leave_it():
     together(work)
     for me in range(THREADS):
         assert [i for who, i in seen[me % 2] if who == me] == list(range(20))
-    eventually(lambda: not turns._lines.turns and turns.has_room(1))
+    eventually(lambda: not turns._lines.turns and turns.has_capacity(1))
 
 
 def test_threads_that_read_one_view_of_a_pending_array_agree():

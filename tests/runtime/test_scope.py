@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from float_array._runtime import cancel_scope as scopes
-from float_array._runtime.cancel_scope import sheltered
+from float_array._runtime.cancel_scope import run_shielded
 from float_array._runtime.cell import Cell
 from float_array._runtime.parallel import parallel_for
 from tests.support import PATIENCE
@@ -61,7 +61,7 @@ def test_ctrl_c_stops_sheltered_work_that_waits_or_loops(ctrl_c, work):
             cleaned.append(True)
 
     with pytest.raises(KeyboardInterrupt):
-        sheltered(call)
+        run_shielded(call)
     assert cleaned
 
 
@@ -76,13 +76,13 @@ def test_a_later_ctrl_c_leaves_sheltered_work_that_does_not_stop(ctrl_c, monkeyp
         seen.resolve(returned.wait(PATIENCE))
 
     with pytest.raises(KeyboardInterrupt):
-        sheltered(stuck)
+        run_shielded(stuck)
     returned.set()
     assert seen.result(PATIENCE)
 
 
 def test_sheltered_work_leaves_the_main_thread_but_keeps_its_context():
-    assert sheltered(threading.current_thread) is not MAIN
-    assert sheltered(lambda: sheltered(threading.get_ident) == threading.get_ident())
+    assert run_shielded(threading.current_thread) is not MAIN
+    assert run_shielded(lambda: run_shielded(threading.get_ident) == threading.get_ident())
     with np.errstate(divide="raise"), pytest.raises(FloatingPointError):
-        sheltered(np.divide, 1.0, 0.0)
+        run_shielded(np.divide, 1.0, 0.0)

@@ -3,12 +3,12 @@ import threading
 import pytest
 
 from float_array._runtime.cell import Cell
-from float_array._runtime.serial_queue import Turns
+from float_array._runtime.serial_queue import SerialQueue
 from tests.support import PATIENCE, run_python
 
 
 def test_calls_keep_their_order_whichever_has_its_inputs_first():
-    turns, seen, inputs = Turns(), [], [Cell() for _ in range(200)]
+    turns, seen, inputs = SerialQueue(), [], [Cell() for _ in range(200)]
     calls = [turns.run(seen.append, i, after=cell) for i, cell in enumerate(inputs)]
     for cell in reversed(inputs):
         cell.resolve(None)
@@ -17,14 +17,14 @@ def test_calls_keep_their_order_whichever_has_its_inputs_first():
 
 
 def test_each_key_has_a_line_of_its_own():
-    turns = Turns()
+    turns = SerialQueue()
     held = turns.run(int, after=Cell(), key="a")
     assert turns.run(abs, -1, key="b").result(PATIENCE) == 1
     assert held.cancel() and all(turn.key == "b" for turn in turns._lines.turns[:])
 
 
 def test_a_call_that_ends_early_lets_none_overtake_the_one_before_it():
-    turns, first, broken = Turns(), Cell(), Cell()
+    turns, first, broken = SerialQueue(), Cell(), Cell()
     turns.run(int, after=first)
     cancelled, failed, last = turns.run(int), turns.run(int, after=broken), turns.run_quick(abs, -1)
     broken.fail(KeyError())
@@ -36,11 +36,11 @@ def test_a_call_that_ends_early_lets_none_overtake_the_one_before_it():
 
 
 def test_a_quick_call_in_an_empty_line_has_ended_when_it_returns():
-    assert Turns().run_quick(abs, -1).result(0) == 1
+    assert SerialQueue().run_quick(abs, -1).result(0) == 1
 
 
 def test_calls_from_many_threads_never_overlap():
-    turns, alone = Turns(), threading.Lock()
+    turns, alone = SerialQueue(), threading.Lock()
 
     def visit():
         assert alone.acquire(blocking=False)
@@ -48,7 +48,7 @@ def test_calls_from_many_threads_never_overlap():
 
     def call():
         for _ in range(100):
-            turns.wait_for_room(2)
+            turns.wait_for_capacity(2)
             background = turns.run(visit)
             turns.run_here(visit, None, None)
             assert background.done and not background.failure
@@ -66,8 +66,8 @@ def test_a_forked_child_runs_none_of_its_parents_calls():
         import os
         from float_array._runtime.cell import Cell
         from float_array._runtime.pool import finish
-        from float_array._runtime.serial_queue import Turns
-        turns = Turns()
+        from float_array._runtime.serial_queue import SerialQueue
+        turns = SerialQueue()
         first = turns.run(int, after=Cell())
         turns.run(os.write, 1, b"ran ")
         if not os.fork():

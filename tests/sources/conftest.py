@@ -3,8 +3,8 @@ import sys
 import pytest
 
 _SMALL = {
-    "BLOCK": 24,
-    "WIDE_BYTES": 400,
+    "BLOCK_SIZE": 24,
+    "MAX_BLOCK_BYTES": 400,
     "DEFAULT_CHUNK_BYTES": 200,
     "TRANSFER_BYTES": 120,
     "_GOOD_RUN_BYTES": 32,
@@ -24,4 +24,4 @@ def small_budgets(monkeypatch):
                 monkeypatch.setattr(module, constant, _SMALL[constant])
                 unused.discard(constant)
     assert not unused
-    monkeypatch.setattr(sys.modules["float_array.sources.base"].Source, "piece", _SMALL["BLOCK"])
+    monkeypatch.setattr(sys.modules["float_array.sources.base"].Source, "read_size", _SMALL["BLOCK_SIZE"])

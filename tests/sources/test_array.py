@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import float_array as fa
-from float_array.sources.base import BLOCK
+from float_array.sources.base import BLOCK_SIZE
 from tests.sources.recorded import counting, recorded
 from tests.support import eventually, file_tensor, run_python, same_bits
 
@@ -57,11 +57,11 @@ def test_a_third_party_array_is_asked_for_its_values_once_by_a_save(tmp_path):
     calls = []
 
     class Costly(fa.BaseFloatArray):
-        shape, dtype = (4 * BLOCK,), np.dtype(np.float32)
+        shape, dtype = (4 * BLOCK_SIZE,), np.dtype(np.float32)
 
         def data(self):
             calls.append(1)
-            return counting(4 * BLOCK)
+            return counting(4 * BLOCK_SIZE)
 
     class Frozen(Costly):
         frozen = True

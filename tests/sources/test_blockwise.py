@@ -9,7 +9,7 @@ import pytest
 
 import float_array as fa
 from float_array._runtime.pool import CORES
-from float_array.sources.base import BLOCK
+from float_array.sources.base import BLOCK_SIZE
 from tests.sources.recorded import counting, recorded
 from tests.support import PATIENCE, eventually, same_bits
 
@@ -48,7 +48,7 @@ def test_given_a_dtype_it_calls_nothing_until_it_is_read():
 
 
 def test_a_shared_input_is_computed_once_for_each_block():
-    values = np.ones(2 * BLOCK + 5, np.float32)
+    values = np.ones(2 * BLOCK_SIZE + 5, np.float32)
     x, reads = recorded(values)
     for _ in range(20):  # a million paths lead to the leaf
         x = fa.blockwise(np.add, x, fa.blockwise(np.positive, x))
@@ -58,7 +58,7 @@ def test_a_shared_input_is_computed_once_for_each_block():
 
 @pytest.mark.parametrize("chunk", [10_000, 1 << 30])
 def test_blocks_fit_the_cache_and_use_all_cores_whatever_the_chunk(chunk):
-    values = np.ones(8 * BLOCK, np.float32)
+    values = np.ones(8 * BLOCK_SIZE, np.float32)
     sizes, threads, company = [], set(), threading.Event()
 
     def note(block):
@@ -71,7 +71,7 @@ def test_blocks_fit_the_cache_and_use_all_cores_whatever_the_chunk(chunk):
 
     x = fa.blockwise(note, recorded(values, chunk)[0], dtype="float32")
     same_bits(x, values)
-    assert max(sizes) <= BLOCK and len(sizes) <= 16
+    assert max(sizes) <= BLOCK_SIZE and len(sizes) <= 16
 
 
 @pytest.mark.slow
@@ -100,14 +100,14 @@ def peak_mib_of(x):
 
 @pytest.mark.parametrize("order", [1, -1])
 def test_a_long_sum_holds_few_of_its_terms_at_once(order):
-    x = fresh(BLOCK)
+    x = fresh(BLOCK_SIZE)
     for _ in range(100):
-        x = fa.blockwise(np.add, *(x, fa.blockwise(np.negative, fresh(BLOCK)))[::order])
+        x = fa.blockwise(np.add, *(x, fa.blockwise(np.negative, fresh(BLOCK_SIZE)))[::order])
     assert peak_mib_of(x) < 12
 
 
 def test_a_function_of_many_inputs_works_in_smaller_blocks():
-    x = fa.blockwise(lambda *terms: sum(terms), *[fresh(4 * BLOCK) for _ in range(60)])
+    x = fa.blockwise(lambda *terms: sum(terms), *[fresh(4 * BLOCK_SIZE) for _ in range(60)])
     assert peak_mib_of(x) < 100  # the inputs are 240 MiB
 
 
@@ -132,18 +132,18 @@ def test_it_holds_the_values_of_its_call():
 
 
 def test_it_is_pending_while_an_input_is():
-    pending, writer = fa.promise(fa.Spec((2 * BLOCK,)))
+    pending, writer = fa.promise(fa.Spec((2 * BLOCK_SIZE,)))
     x = fa.blockwise(np.add, pending[::-1], 1)
     assert not x.done() and not x[:0].done() and "pending" in repr(x)
     with pytest.raises(TimeoutError):
         x.data(timeout=0)
 
     async def main():
-        writer.buffer[...] = counting(2 * BLOCK)
+        writer.buffer[...] = counting(2 * BLOCK_SIZE)
         asyncio.get_running_loop().call_soon(writer.finish)
         return await x
 
-    same_bits(asyncio.run(main()), counting(2 * BLOCK)[::-1] + 1)
+    same_bits(asyncio.run(main()), counting(2 * BLOCK_SIZE)[::-1] + 1)
 
 
 def test_a_failed_input_reaches_every_way_of_reading(tmp_path):
@@ -161,11 +161,11 @@ def test_a_failed_input_reaches_every_way_of_reading(tmp_path):
 
 def test_an_error_in_one_block_reaches_the_reader_each_time():
     def picky(block):
-        if block.max() > 3 * BLOCK:
+        if block.max() > 3 * BLOCK_SIZE:
             raise ArithmeticError("too large")
         return block
 
-    x = fa.blockwise(picky, counting(4 * BLOCK))
+    x = fa.blockwise(picky, counting(4 * BLOCK_SIZE))
     for _ in range(2):
         with pytest.raises(ArithmeticError, match="too large"):
             x.data()

@@ -8,10 +8,10 @@ import torch
 
 import float_array as fa
 from float_array.arrays.base import wrap
-from float_array.base.regions import extent, whole
-from float_array.sources.base import Source, arrived, fetch
+from float_array.base.regions import full_region, region_shape
+from float_array.sources.base import Source, read_region, wait_resolved
 from float_array.sources.materialize import snapshot, values_of
-from float_array.workers.lazy_pickle import Recipe
+from float_array.workers.lazy_pickle import LazyPickle
 from tests.arrays.test_conformance import KINDS as ARRAYS
 from tests.frameworks.gpus import ModelGpu
 from tests.support import file_tensor, same_bits
@@ -77,17 +77,17 @@ def source(request, tmp_path, monkeypatch):
 def test_any_box_can_be_read_or_read_into_memory_with_gaps(source):
     rng = np.random.default_rng(0)
     assert (source.shape, source.dtype, source.nbytes) == (VALUES.shape, VALUES.dtype, 480)
-    for each in (source, arrived(source)):
+    for each in (source, wait_resolved(source)):
         for _ in range(20):
             box = tuple(slice(*sorted(map(int, rng.choice(n + 1, 2, False)))) for n in VALUES.shape)
-            same_bits(fetch(each, box), VALUES[box])
-            for out in np.empty(extent(box), "f"), np.empty(extent(box)[::-1], "f").T:
+            same_bits(read_region(each, box), VALUES[box])
+            for out in np.empty(region_shape(box), "f"), np.empty(region_shape(box)[::-1], "f").T:
                 each.read_into(box, out)
                 same_bits(out, VALUES[box])
 
 
 def test_what_it_has_at_hand_is_all_its_values_and_sealed(source):
-    for values in (arrived(source).resident(), source.at_once(), values_of(source)):
+    for values in (wait_resolved(source).peek(), source.try_read_whole(), values_of(source)):
         if values is not None:
             same_bits(values, VALUES)
             with pytest.raises(ValueError, match="WRITEABLE"):
@@ -95,8 +95,8 @@ def test_what_it_has_at_hand_is_all_its_values_and_sealed(source):
 
 
 def test_it_settles_once_and_keeps_its_identity(source):
-    identity, settled = source.identity(), arrived(source)
-    assert settled.settled() is settled and source.settled() is settled
+    identity, settled = source.identity(), wait_resolved(source)
+    assert settled.resolve_nowait() is settled and source.resolve_nowait() is settled
     assert (
         source.identity() == identity != snapshot(Counting(VALUES.shape, VALUES.dtype)).identity()
     )
@@ -113,8 +113,8 @@ def test_its_snapshot_is_frozen_and_a_copy_only_where_needed(source, on_host):
 def test_it_travels_by_value_and_as_a_recipe(source):
     same_bits(values_of(pickle.loads(pickle.dumps(source))), VALUES)
     for sent, values in (source, VALUES), (wrap(source)[1:].T._fa_source, VALUES[1:].T):
-        arrival = pickle.loads(pickle.dumps(Recipe(sent))).open()
-        same_bits(fetch(arrival, whole(values.shape)), values)
+        arrival = pickle.loads(pickle.dumps(LazyPickle(sent))).open()
+        same_bits(read_region(arrival, full_region(values.shape)), values)
 
 
 def test_every_layer_takes_it_behind_a_handle(source, tmp_path):

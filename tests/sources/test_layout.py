@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 import float_array as fa
-from float_array.base.regions import runs
+from float_array.base.regions import contiguous_runs
 
 
 def test_whole_dimensions_are_taken_from_the_last_backwards():
@@ -64,6 +64,6 @@ def test_the_runs_of_a_box_are_its_elements_in_order():
     for _ in range(200):
         shape = tuple(map(int, rng.integers(1, 5, rng.integers(5))))
         box = tuple(slice(*sorted(map(int, rng.choice(n + 1, 2, replace=False)))) for n in shape)
-        starts, length = runs(box, shape)
+        starts, length = contiguous_runs(box, shape)
         expected = np.arange(np.prod(shape, dtype=int)).reshape(shape)[box]
         assert [s + i for s in starts for i in range(length)] == expected.ravel().tolist()

@@ -7,7 +7,7 @@ import pytest
 
 import float_array as fa
 from float_array.arrays.base import source_of
-from float_array.sources.base import fetch
+from float_array.sources.base import read_region
 from float_array.sources.scan import pieces
 from float_array.sources.write import Placement, contiguous_bytes, write_all
 from tests.sources.recorded import counting, recorded
@@ -81,7 +81,9 @@ def test_any_expression_read_piece_by_piece_agrees_with_numpy(leaf, tmp_path, sm
             x, values = random_step(rng, x, values)
         assert written(x, tmp_path / "out") == values.tobytes()
         source = source_of(x)
-        parts = (part for box in pieces(source) for part in contiguous_bytes(fetch(source, box)))
+        parts = (
+            part for box in pieces(source) for part in contiguous_bytes(read_region(source, box))
+        )
         assert b"".join(part.tobytes() for part in parts) == values.tobytes()
         for region, chunk in x.chunks():
             same_bits(chunk, values[region])

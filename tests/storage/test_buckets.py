@@ -17,14 +17,14 @@ import torch
 import float_array as fa
 from float_array.arrays.base import wrap
 from float_array.checkpoints.destination import Destination
-from float_array.checkpoints.save_plan import SaveOptions, Saving
+from float_array.checkpoints.save_plan import SaveOptions, SavePlan
 from float_array.cli.main import main
 from float_array.sources.file import FileTensor
 from float_array.storage.registry import locate
 from float_array.storage.remote import lock, multipart, prefetch
 from float_array.storage.remote.errors import translated
 from float_array.storage.remote.file import RemoteFile
-from float_array.workers.lazy_pickle import Recipe
+from float_array.workers.lazy_pickle import LazyPickle
 from tests.checkpoints.samples import version
 from tests.storage.servers import KEY, SECRET
 from tests.support import PATIENCE, ROOT, run_python, same_weights
@@ -317,7 +317,7 @@ def test_savers_take_turns_and_a_dead_ones_turn_runs_out(server, bucket, monkeyp
     def save(number):  # not through save(), which would put them in line itself
         start.wait(PATIENCE)
         place = Destination.of(bucket)
-        Saving(fa.WeightMap(version(number)), place, SaveOptions(max_shard_size=128)).run()
+        SavePlan(fa.WeightMap(version(number)), place, SaveOptions(max_shard_size=128)).run()
 
     with ThreadPoolExecutor(3) as threads:
         list(threads.map(save, [1, 2, 3]))
@@ -365,10 +365,10 @@ def test_a_download_is_fetched_once_and_again_when_it_is_replaced(
 
 
 def test_a_recipe_has_the_options_that_were_given_and_none_from_the_environment(server, table):
-    recipe = pickle.dumps(Recipe(fa.load(table)["t"]))
+    recipe = pickle.dumps(LazyPickle(fa.load(table)["t"]))
     assert len(recipe) < 2000 and SECRET.encode() not in recipe
     given = fa.load(table, storage_options=server.options)
-    assert SECRET.encode() in pickle.dumps(Recipe(given["t"]))
+    assert SECRET.encode() in pickle.dumps(LazyPickle(given["t"]))
     assert SECRET not in repr(given) and SECRET.encode() not in pickle.dumps(given)
 
 

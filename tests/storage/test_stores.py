@@ -7,10 +7,10 @@ import pytest
 
 import float_array as fa
 from float_array.formats.registry import FORMATS, format_of
-from float_array.storage.file import Held
+from float_array.storage.file import MemoryFile
 from float_array.storage.registry import STORES, locate
 from float_array.storage.store import Location
-from float_array.storage.writable import Verbatim
+from float_array.storage.writable import CopyWriter
 from tests.checkpoints.samples import version
 from tests.storage.toys import TOY, Bucket
 from tests.support import same_weights
@@ -28,8 +28,8 @@ def root(request, tmp_path, monkeypatch):
 
 
 def put(folder, name, content):
-    with folder.store.draft(folder.path) as draft:
-        draft.write(name, Verbatim(Held(content)))
+    with folder.store.transaction(folder.path) as draft:
+        draft.write(name, CopyWriter(MemoryFile(content)))
         draft.publish(name)
 
 
@@ -39,7 +39,7 @@ def test_a_store_lists_opens_and_removes_and_what_is_open_keeps_its_version(root
     store, path = place = root.child("a")
     assert sorted(store.names(root.path)) == ["a", "inner/"] and store.names(path) is None
     old = place.open()
-    assert old.version == store.version(path) and old.beside("inner/b").size == 0
+    assert old.version == store.version(path) and old.open_sibling("inner/b").size == 0
     put(root, "a", b"newer")
     assert old.version != store.version(path)
     assert (old.head(9), place.read()) == (b"old", b"newer")
@@ -51,9 +51,9 @@ def test_a_store_lists_opens_and_removes_and_what_is_open_keeps_its_version(root
 
 def test_a_draft_shows_and_leaves_nothing_that_it_did_not_publish(root):
     put(root, "a", b"old")
-    with root.store.draft(root.path) as draft:
+    with root.store.transaction(root.path) as draft:
         for name in "ab":
-            draft.write(name, Verbatim(Held(b"new")))
+            draft.write(name, CopyWriter(MemoryFile(b"new")))
         assert not root.child("b").exists()
     assert root.store.names(root.path) == ["a"] and root.child("a").read() == b"old"
 

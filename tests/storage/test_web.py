@@ -6,7 +6,7 @@ import pytest
 
 import float_array as fa
 from float_array.cli.main import main
-from float_array.workers.lazy_pickle import Recipe
+from float_array.workers.lazy_pickle import LazyPickle
 from tests.checkpoints.samples import version
 from tests.support import same_weights
 
@@ -29,7 +29,7 @@ def test_a_file_is_read_whatever_the_server_lacks(server, site, habit):
     same_weights(weights, WEIGHTS)
     assert len(server.set(faults=[("GET", habit, 99)])) == (habit != "no ranges")
     assert not weights.is_stale()
-    same_weights(pickle.loads(pickle.dumps(Recipe(weights))).open(), WEIGHTS)
+    same_weights(pickle.loads(pickle.dumps(LazyPickle(weights))).open(), WEIGHTS)
 
 
 def test_an_index_leads_to_its_shards_and_a_redirect_is_followed(server, bucket, site):

@@ -8,9 +8,9 @@ import numpy as np
 
 import float_array as fa
 from float_array.formats.registry import Format
-from float_array.storage.file import Held
-from float_array.storage.store import Draft, Store
-from float_array.storage.writable import Verbatim
+from float_array.storage.file import MemoryFile
+from float_array.storage.store import Store, Transaction
+from float_array.storage.writable import CopyWriter
 
 
 class Bucket(Store):
@@ -30,11 +30,11 @@ class Bucket(Store):
         below = [path.removeprefix(start) for path in self.objects if path.startswith(start)]
         return sorted({"".join(name.partition("/")[:2]) for name in below}) or None
 
-    def draft(self, folder, like=()):
+    def transaction(self, folder, like=()):
         return Uploads(self, folder)
 
     def put(self, path, content):
-        self.objects[path] = file = Held(content)
+        self.objects[path] = file = MemoryFile(content)
         file.path, file.name, file.version = path, path, next(self._versions)
 
     def remove(self, *paths):
@@ -42,7 +42,7 @@ class Bucket(Store):
             self.objects.pop(path, None)
 
 
-class Uploads(Draft):
+class Uploads(Transaction):
     def __enter__(self):
         self._parts = {}
         return self
@@ -67,7 +67,7 @@ def read_toy(file):
 
 def write_toy(arrays, metadata):
     lists = {name: (np.asarray(x).tolist(), x.dtype.name) for name, x in arrays.items()}
-    return Verbatim(Held(b"TOY!" + json.dumps(lists).encode()))
+    return CopyWriter(MemoryFile(b"TOY!" + json.dumps(lists).encode()))
 
 
 TOY = Format("toy", (".toy",), rb"TOY!", read_toy, write_toy)

@@ -16,7 +16,7 @@ def test_the_run_catches_a_save_that_stays_on_the_main_thread(tmp_path):
         from float_array.checkpoints import save
         from stress import interrupts
 
-        save.sheltered = lambda fn, *args: fn(*args)
+        save.run_shielded = lambda fn, *args: fn(*args)
         interrupts._PATIENCE = 2
         interrupts.try_call("save", 5000, 1)
     """

@@ -17,7 +17,7 @@ import pytest
 from distributed import Client, Event
 
 import float_array as fa
-from float_array.workers.lazy_pickle import Recipe
+from float_array.workers.lazy_pickle import LazyPickle
 from tests.support import PATIENCE, eventually, model_folder, same_bits, same_weights
 from tests.workers import probes
 from tests.workers.cluster import local_cluster
@@ -160,11 +160,11 @@ def test_a_recipe_holds_no_values_however_deep_or_much_read(tmp_path):
     y = fa.concatenate([x.T[:2], x[:2]])
     for _ in range(3000):
         y = fa.blockwise(np.add, y, 1)
-    stream = pickle.dumps(Recipe(y))
+    stream = pickle.dumps(LazyPickle(y))
     assert len(stream) < BIG.nbytes / 4
     same_bits(pickle.loads(stream).open(), np.concatenate([BIG.T[:2], BIG[:2]]) + 3000)
     fa.save({"x": -BIG}, tmp_path)
-    same_bits(pickle.loads(pickle.dumps(Recipe(x[5]))).open(), BIG[5])  # now only by value
+    same_bits(pickle.loads(pickle.dumps(LazyPickle(x[5]))).open(), BIG[5])  # now only by value
     del x, y  # and with them the last way to the old file
     with pytest.raises(fa.FormatError, match="no longer the file"):
         pickle.loads(stream).open()

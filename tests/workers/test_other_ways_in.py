@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import float_array as fa
-from float_array.workers.lazy_pickle import Recipe
+from float_array.workers.lazy_pickle import LazyPickle
 from tests.support import PATIENCE, file_tensor, same_bits
 from tests.workers import probes
 
@@ -42,11 +42,11 @@ def test_lokys_workers_map_a_loaded_file_and_take_lambdas(tmp_path):
 def test_a_recipe_outlives_the_name_of_its_file(tmp_path):
     fa.save({"x": np.ones(3)}, tmp_path)
     x = fa.load(tmp_path)["x"]
-    sent = pickle.dumps(Recipe(x))
+    sent = pickle.dumps(LazyPickle(x))
     fa.save({"x": np.zeros(3)}, tmp_path)
     same_bits(pickle.loads(sent).open(), np.ones(3))
 
 
 def test_a_recipe_holds_only_the_part_of_an_array_in_memory_that_it_needs(tmp_path):
     for large in np.zeros((1000, 1000)), np.memmap(tmp_path / "m", "f8", "w+", shape=(1000, 1000)):
-        assert len(pickle.dumps(Recipe(fa.chunked(large)[:1] + 1))) < 20_000
+        assert len(pickle.dumps(LazyPickle(fa.chunked(large)[:1] + 1))) < 20_000

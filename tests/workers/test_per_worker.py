@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 import float_array as fa
-from float_array.workers.worker_cache import residents
+from float_array.workers.worker_cache import worker_cache
 from tests.support import PATIENCE, eventually
 from tests.workers import probes
 
@@ -135,7 +135,7 @@ def test_a_pool_whose_workers_all_have_it_is_not_sent_its_arguments_again():
 
 
 def forget_all():
-    residents._cells.clear()
+    worker_cache._cells.clear()
 
 
 @pytest.mark.slow

@@ -16,7 +16,7 @@ class _Paced(Job[T]):
     others: Cell[Any] | None = None  # all else that the chain waits for
 
 
-def spawn_paced(fn: Callable[..., T], *args: Any, after: Cell[Any] | None) -> Cell[T]:
+def spawn_with_backpressure(fn: Callable[..., T], *args: Any, after: Cell[Any] | None) -> Cell[T]:
     """`spawn` of a pure call, after a wait if `after` ends a long, self-contained chain of these.
 
     Such a wait is short and cannot deadlock, as one for a promise or a user's function could.

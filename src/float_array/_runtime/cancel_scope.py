@@ -2,7 +2,7 @@
 
 Python runs signal handlers on the main thread alone, at any call or loop. No `with` or `finally`
 that calls Python code is proof against one that raises, and one that saves would wait for ever for
-a lock of the frame beneath it. So what holds descriptors, locks or a turn runs `sheltered`.
+a lock of the frame beneath it. So what holds descriptors, locks or a turn runs `run_shielded`.
 """
 
 import inspect
@@ -21,7 +21,7 @@ from typing import Any, TypeVar
 
 from float_array._runtime import process_hooks
 from float_array._runtime.cell import Cell
-from float_array._runtime.pool import Pool, here, pool, stand_ins
+from float_array._runtime.pool import Pool, here, pool, shield_pool
 from float_array.errors import PendingError
 
 T = TypeVar("T")
@@ -31,7 +31,7 @@ _PATIENCE_SECONDS = 5  # with sheltered work that has been asked to stop
 _questions: list[Cell[bool]] = []  # of `in_signal_handler`, for the main thread
 
 
-class Scope:
+class CancelScope:
     """However `run` ends, it starts no more helpers, waits for those at work, and then raises.
 
     It has a method and no `__exit__`, since an interrupt can come before the first line of that.
@@ -121,30 +121,30 @@ class Scope:
         self._left.put(None)
 
 
-def stop_if_asked() -> None:
+def check_cancelled() -> None:
     """Raise if the call that this thread helps has been given up. Waits for cells do so too."""
     if here.check is not None:
         here.check()
 
 
-def sheltered(fn: Callable[..., T], *args: Any) -> T:
+def run_shielded(fn: Callable[..., T], *args: Any) -> T:
     """`fn(*args)`, on a thread that no signal interrupts. Ctrl-C asks it to stop, and waits.
 
     If a user's function keeps it from stopping, a later Ctrl-C leaves it to clean up on its own.
     """
     if threading.get_ident() != threading.main_thread().ident:
         return fn(*args)
-    return on_own_thread(fn, *args)
+    return run_on_new_thread(fn, *args)
 
 
-def on_own_thread(fn: Callable[..., T], *args: Any) -> T:
+def run_on_new_thread(fn: Callable[..., T], *args: Any) -> T:
     """The same from any thread. `fn` is then inside no loop, and may spread one of its own."""
     if sys.is_finalizing():
         return fn(*args)
-    scope, context, results = Scope(_PATIENCE_SECONDS), copy_context(), list[T]()
+    scope, context, results = CancelScope(_PATIENCE_SECONDS), copy_context(), list[T]()
 
     def body() -> None:
-        scope.start(lambda: results.append(context.run(fn, *args)), stand_ins)
+        scope.start(lambda: results.append(context.run(fn, *args)), shield_pool)
         scope.wait(_answer)
 
     scope.run(body)
@@ -153,7 +153,7 @@ def on_own_thread(fn: Callable[..., T], *args: Any) -> T:
 
 def in_signal_handler() -> bool:
     """Whether a signal handler waits for this thread. False, too, if the main thread is busy."""
-    if here.pool is not stand_ins:
+    if here.pool is not shield_pool:
         return False
     _questions.append(question := Cell[bool]())
     with suppress(TimeoutError):

@@ -198,7 +198,7 @@ class Cell(Generic[T]):
         gate: SimpleQueue[object] = SimpleQueue()
         wake = gate.put
         self.subscribe(wake, urgent=True)
-        stepped = pool.step_aside()
+        stepped = pool.release_slot()
         try:
             if timeout is None and not polled and here.check is None and process_hooks.HAS_GIL:
                 gate.get()
@@ -206,7 +206,7 @@ class Cell(Generic[T]):
                 _pass(gate, timeout)
         finally:
             if stepped:
-                pool.step_back()
+                pool.reacquire_slot()
             self._callbacks.pop(wake, None)
         if not self.done:
             raise TimeoutError(
@@ -217,7 +217,7 @@ class Cell(Generic[T]):
         if not self.poll():
             arrived, wake = for_this_task()
             self.subscribe(wake, urgent=True)
-            pool.step_aside()
+            pool.release_slot()
             try:
                 yield from arrived.__await__()
             finally:

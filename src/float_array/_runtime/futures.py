@@ -85,7 +85,7 @@ class _Waiters(list[Any]):
     """`wait` and `as_completed` add a waiter just before they block: our only sign of it."""
 
     def append(self, waiter: Any) -> None:
-        pool.step_aside()
+        pool.release_slot()
         super().append(waiter)
 
 

@@ -5,17 +5,17 @@ import importlib
 import sys
 from typing import Any
 
-from float_array._runtime.cancel_scope import sheltered
+from float_array._runtime.cancel_scope import run_shielded
 
 
-def imported(module: str) -> Any:
+def import_lazily(module: str) -> Any:
     """One of our modules. A signal handler that needs it too never finds it half made."""
     if module in sys.modules or _imp.lock_held():  # another thread might wait for this one
         return importlib.import_module(module)
-    return sheltered(importlib.import_module, module)
+    return run_shielded(importlib.import_module, module)
 
 
-def require(module: str, extra: str, purpose: str) -> Any:
+def require_extra(module: str, extra: str, purpose: str) -> Any:
     """Import `module`, or raise an ImportError that says which extra `purpose` needs."""
     try:
         return importlib.import_module(module)

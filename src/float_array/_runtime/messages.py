@@ -28,13 +28,13 @@ def quoted(name: object) -> str:
     return f'"{printable(text[:200])}{"..." if len(text) > 200 else ""}"'
 
 
-def listed(names: Collection[object], most: int = 20) -> str:
+def format_list(names: Collection[object], most: int = 20) -> str:
     """The first few names, and how many more there are."""
     shown = ", ".join(quoted(name) for name, _ in zip(names, range(most), strict=False))
     return shown if len(names) <= most else f"{shown} and {len(names) - most:,} more"
 
 
-def size_text(nbytes: int) -> str:
+def format_size(nbytes: int) -> str:
     """A number of bytes in the largest binary unit that keeps it above 1."""
     for power, unit in ((40, "TiB"), (30, "GiB"), (20, "MiB"), (10, "KiB")):
         if nbytes >> power:
@@ -42,7 +42,7 @@ def size_text(nbytes: int) -> str:
     return f"{nbytes} B"
 
 
-def table(rows: Sequence[Sequence[str]], right: Collection[int] = ()) -> str:
+def format_table(rows: Sequence[Sequence[str]], right: Collection[int] = ()) -> str:
     """Rows in aligned columns; the columns numbered in `right` align to the right."""
     cells = [[printable(cell) for cell in row] for row in rows]
     # One very long name must not pad every other row to its length.
@@ -68,7 +68,7 @@ T = TypeVar("T")
 
 
 @contextmanager
-def naming(name: str) -> Iterator[None]:
+def prefix_errors(name: str) -> Iterator[None]:
     """For our own checks of an array: puts its name before the message."""
     try:
         yield
@@ -78,19 +78,19 @@ def naming(name: str) -> Iterator[None]:
         raise type(error)(f"{quoted(name)}: {error}") from None
 
 
-def note_names(error: BaseException, names: Collection[str]) -> None:
+def add_tensor_note(error: BaseException, names: Collection[str]) -> None:
     """For an error of reading, which may be anybody's and arrives as itself: adds a note."""
-    note = f"Raised for {listed(names, 5)}."
+    note = f"Raised for {format_list(names, 5)}."
     said = [str(error), *getattr(error, "__notes__", ())]
     # One error may reach a great many readers.
-    if any(names) and len(said) < 10 and not any(listed(names, 5) in text for text in said):
+    if any(names) and len(said) < 10 and not any(format_list(names, 5) in text for text in said):
         error.add_note(note)
 
 
-def noting(name: str, read: Callable[..., T], *args: Any) -> T:
+def call_with_tensor_note(name: str, read: Callable[..., T], *args: Any) -> T:
     """`read(*args)`, of the tensor `name`."""
     try:
         return read(*args)
     except Exception as error:
-        note_names(error, [name])
+        add_tensor_note(error, [name])
         raise

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 from itertools import chain, islice
 from typing import Any, TypeVar
 
-from float_array._runtime.cancel_scope import Scope, stop_if_asked
+from float_array._runtime.cancel_scope import CancelScope, check_cancelled
 from float_array._runtime.pool import CORES
 
 T = TypeVar("T")
@@ -42,21 +42,21 @@ def parallel_for(fn: Callable[[T], object], items: Iterable[T], threads: int = C
     try:
         _nesting.began = time.monotonic_ns()
         for item in chain(first, items):
-            stop_if_asked()
+            check_cancelled()
             fn(item)
     finally:
         _nesting.began = outer
 
 
 def _spread(fn: Callable[[T], object], items: Iterator[T], helpers: int) -> None:
-    scope, taking, began = Scope(), threading.Lock(), time.monotonic_ns()
+    scope, taking, began = CancelScope(), threading.Lock(), time.monotonic_ns()
 
     def work() -> None:
         outer = _nesting.began
         try:
             _nesting.inside, _nesting.began = True, began
             while not scope.stopped:
-                stop_if_asked()
+                check_cancelled()
                 with taking:
                     item = next(items, _END)
                 if item is _END:

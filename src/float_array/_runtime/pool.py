@@ -125,7 +125,7 @@ class Pool:
         return here.placed
 
     @staticmethod
-    def step_aside() -> bool:
+    def release_slot() -> bool:
         """If this is a worker, let another take its place until the present job ends."""
         own = here.pool
         if own is None or not here.placed:
@@ -139,7 +139,7 @@ class Pool:
         return True
 
     @staticmethod
-    def step_back() -> None:
+    def reacquire_slot() -> None:
         """Take a place again, after a `step_aside` that returned True. Never waits."""
         if (own := here.pool) is not None:
             here.placed = True
@@ -174,7 +174,7 @@ class Pool:
         while True:
             while self._run_next():
                 if not here.placed:
-                    self.step_back()
+                    self.reacquire_slot()
                 if self._owed and _take(self._owed):
                     self._moved = time.monotonic()
                     return
@@ -200,7 +200,7 @@ pool = Pool(SIZE, unfinished)  # for the library's own work
 user_pool = Pool(SIZE, unfinished)  # for users' functions, which may sleep for as long as they like
 
 # For what the main thread waits for, which must start at once, however deep its handlers nest.
-stand_ins = Pool(1024)
+shield_pool = Pool(1024)
 
 _interrupted = False
 

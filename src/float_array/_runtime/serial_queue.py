@@ -5,7 +5,7 @@ from contextlib import suppress
 from typing import Any, TypeVar
 
 from float_array._runtime import process_hooks
-from float_array._runtime.cancel_scope import in_signal_handler, sheltered
+from float_array._runtime.cancel_scope import in_signal_handler, run_shielded
 from float_array._runtime.cell import Cell
 from float_array._runtime.jobs import Job
 from float_array._runtime.pool import pool
@@ -21,7 +21,7 @@ _LAST = slice(-1, None), slice(None, None, -1)
 
 
 class _Turn(Job[T]):
-    turns: "Turns"
+    turns: "SerialQueue"
     key: Hashable
     begin: Begin  # may be called twice, as only one claims the call
     needs: Cell[Any] | None
@@ -49,7 +49,7 @@ class _Lines:
         return None
 
 
-class Turns:
+class SerialQueue:
     """One line for each key. A call that fails or is cancelled holds up no other.
 
     Joining a line is one step, and whoever comes by moves it on, so it does not matter where a
@@ -72,10 +72,10 @@ class Turns:
 
     def run_quick(self, fn: Callable[..., T], *args: Any) -> Cell[T]:
         """`fn(*args)` as soon as the call before it ends, or at once if there is none."""
-        return self._join(_Turn(fn, args), sheltered, None, None)
+        return self._join(_Turn(fn, args), run_shielded, None, None)
 
     def run_here(self, fn: Callable[[], None], after: Cell[Any] | None, key: Hashable) -> None:
-        """`run(...).result()` on this thread, which must be `sheltered`.
+        """`run(...).result()` on this thread, which must be `run_shielded`.
 
         In a signal handler, it stands in for earlier calls whose inputs do not come, since those
         may be the interrupted code's to give. They then end as it does.
@@ -95,17 +95,17 @@ class Turns:
             del fn, due
         turn.result()
 
-    def has_room(self, most: int) -> bool:
+    def has_capacity(self, most: int) -> bool:
         """Whether fewer than `most` calls of `run` are unfinished."""
         return len(self._lines.background) < most
 
-    def wait_for_room(self, most: int) -> None:
-        while not self.has_room(most):
+    def wait_for_capacity(self, most: int) -> None:
+        while not self.has_capacity(most):
             room, lines = Cell[None](), self._lines
             room.inputs = tuple(lines.background.copy())[:1]
             try:
                 lines.rooms.add(room)
-                if not self.has_room(most):
+                if not self.has_capacity(most):
                     room.block()
             finally:
                 lines.rooms.discard(room)

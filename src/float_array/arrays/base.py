@@ -10,35 +10,35 @@ from typing import TYPE_CHECKING, Any, Self, SupportsIndex, TypeVar
 
 import numpy as np
 
-from float_array.arrays.grad_graph import Cut, Node, is_differentiable
-from float_array.arrays.interop import Guest
+from float_array.arrays.grad_graph import Node, NonDifferentiable, is_differentiable
+from float_array.arrays.interop import InteropMixin
 from float_array.arrays.methods import Methods
 from float_array.arrays.operators import operations
 from float_array.base.dtypes import DType, NDArray, Shape
 from float_array.errors import DonatedError, DTypeError, ShapeError
-from float_array.kernels.memory import copy_of, seal
+from float_array.kernels.memory import as_readonly, copy_of
 from float_array.sources.base import Form, Source, as_payload, from_payload, owned
 from float_array.sources.foreign import dlpack
 from float_array.sources.foreign.convert import as_source
-from float_array.sources.foreign.protocol import ThirdParty, checked_values
-from float_array.sources.materialize import materialized, snapshot, values_of, values_within
-from float_array.sources.pending import viewed
-from float_array.sources.view_ops import INDEX, RESHAPE, TRANSPOSE, Step, basic_key, whole_numbers
+from float_array.sources.foreign.protocol import ProtocolSource, checked_values
+from float_array.sources.materialize import materialize_source, snapshot, values_of, values_within
+from float_array.sources.pending import make_view
+from float_array.sources.view_ops import INDEX, RESHAPE, TRANSPOSE, ViewOp, basic_key, whole_numbers
 
 H = TypeVar("H", bound="BaseFloatArray")
 
 
-class BaseFloatArray(Methods["BaseFloatArray"], Guest):
+class BaseFloatArray(Methods["BaseFloatArray"], InteropMixin):
     """Gives a subclass that has `shape`, `dtype` and `data()` everything else."""
 
     # The two have names that no subclass would choose, and are set on our own handles alone.
-    _fa_node: Node | Cut | None = None  # its place in a gradient's graph
+    _fa_node: Node | NonDifferentiable | None = None  # its place in a gradient's graph
 
     @property
     def _fa_source(self) -> Source:
         if type(self).data is BaseFloatArray.data:
             raise NotImplementedError(f"{type(self).__name__} must define data().")
-        return ThirdParty(self, self.frozen)
+        return ProtocolSource(self, self.frozen)
 
     if TYPE_CHECKING:  # at run time a subclass may use attributes or properties
 
@@ -84,7 +84,7 @@ class BaseFloatArray(Methods["BaseFloatArray"], Guest):
         source = self._fa_source  # which outlasts a donation meanwhile
         values = values_of(source) if timeout is None else values_within(source, timeout)
         if contiguous and not values.flags.c_contiguous:
-            return seal(copy_of(values), True)
+            return as_readonly(copy_of(values), True)
         return values.view()  # the caller's own, since an ndarray's shape can be assigned to
 
     def done(self) -> bool:
@@ -116,7 +116,9 @@ class BaseFloatArray(Methods["BaseFloatArray"], Guest):
         What is not frozen is copied now, and the rest is read in the background. It waits only to
         hold back a loop that runs several of these ahead, each made from the one before.
         """
-        return cut_off(wrap(materialized(self._fa_source)), "materialize", [self])
+        return mark_non_differentiable(
+            wrap(materialize_source(self._fa_source)), "materialize", [self]
+        )
 
     def __getitem__(self, key: Any) -> "BaseFloatArray":
         """A view, or for arrays and lists of integers the values that they pick.
@@ -260,7 +262,7 @@ def own(values: NDArray) -> Handle:
 
 def source_of(array: BaseFloatArray) -> Source:
     """What to read for an array, as far as that is known. Never waits, and takes no snapshot."""
-    return array._fa_source.settled()
+    return array._fa_source.resolve_nowait()
 
 
 def asarray(x: Any) -> BaseFloatArray:
@@ -295,18 +297,18 @@ def state_of(array: BaseFloatArray) -> str:
     return array._fa_source.state() if cell is None or cell.failure is None else "failed"
 
 
-def cut_off(result: H, name: str, inputs: Iterable[Any]) -> H:
+def mark_non_differentiable(result: H, name: str, inputs: Iterable[Any]) -> H:
     """A new handle that `name` made of `inputs`, noted as one that no gradient can pass."""
     nodes = [x._fa_node for x in inputs if isinstance(x, BaseFloatArray) and x._fa_node]
     if nodes and is_differentiable(result.dtype):
-        result._fa_node = Cut(nodes, name)
+        result._fa_node = NonDifferentiable(nodes, name)
     return result
 
 
-def _view(array: BaseFloatArray, step: Step, argument: Any) -> BaseFloatArray:
+def _view(array: BaseFloatArray, step: ViewOp, argument: Any) -> BaseFloatArray:
     source = array._fa_source
-    at_once = source.kept is not None and source.view(step, argument)
-    source = at_once or viewed(source, step, argument)
+    at_once = source.cached is not None and source.view(step, argument)
+    source = at_once or make_view(source, step, argument)
     view = _new(_classes[source.form])  # wrap(), written out: the call is a tenth of the cost
     view._fa_source = source
     if array._fa_node is not None:
@@ -331,7 +333,7 @@ def _guarded(read: Callable[..., Any]) -> Callable[..., NDArray]:
     def data(self: Any, *, timeout: float | None = None, contiguous: bool = False) -> NDArray:
         values = checked_values(self, read(self, timeout=timeout) if takes_timeout else read(self))
         if contiguous and not values.flags.c_contiguous:
-            return seal(copy_of(values), True)
+            return as_readonly(copy_of(values), True)
         return values
 
     return data

@@ -8,13 +8,13 @@ from typing import Any
 
 from float_array.base.dtypes import Shape
 from float_array.base.regions import (
-    DEFAULT_BUDGET,
+    DEFAULT_MAX_CHUNK_SIZE,
     Region,
     chunk_shape_of,
     flat_position,
+    full_region,
     grid_of,
-    tiles,
-    whole,
+    split_by_grid,
 )
 from float_array.base.spec import as_shape
 from float_array.errors import ShapeError
@@ -31,8 +31,8 @@ class ChunkLayout:
     shape: Shape
     chunk_shape: Shape
 
-    def __init__(self, shape: Any, max_chunk_size: int = DEFAULT_BUDGET) -> None:
-        budget = checked_budget(max_chunk_size) or DEFAULT_BUDGET
+    def __init__(self, shape: Any, max_chunk_size: int = DEFAULT_MAX_CHUNK_SIZE) -> None:
+        budget = check_max_chunk_size(max_chunk_size) or DEFAULT_MAX_CHUNK_SIZE
         object.__setattr__(self, "shape", as_shape(shape))
         object.__setattr__(self, "chunk_shape", chunk_shape_of(self.shape, budget))
 
@@ -60,7 +60,7 @@ class ChunkLayout:
 
     def regions(self) -> Iterator[Region]:
         """Each chunk as a tuple of slices, in C order."""
-        return tiles(whole(self.shape), self.chunk_shape)
+        return split_by_grid(full_region(self.shape), self.chunk_shape)
 
     def _checked(self, index: Sequence[int]) -> list[int]:
         if len(index) != len(self.shape):
@@ -72,7 +72,7 @@ class ChunkLayout:
         return [operator.index(i) for i in index]
 
 
-def checked_budget(max_chunk_size: int | None) -> int | None:
+def check_max_chunk_size(max_chunk_size: int | None) -> int | None:
     budget = None if max_chunk_size is None else operator.index(max_chunk_size)
     if budget is not None and budget < 1:
         raise ShapeError(f"max_chunk_size counts elements and is at least 1, not {budget}.")

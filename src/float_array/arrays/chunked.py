@@ -5,14 +5,14 @@ import os
 from collections.abc import Iterator
 from typing import Any
 
-from float_array._runtime.messages import size_text
-from float_array.arrays.base import Handle, cut_off, source_of, state_of
-from float_array.arrays.chunk_layout import ChunkLayout, checked_budget
+from float_array._runtime.messages import format_size
+from float_array.arrays.base import Handle, mark_non_differentiable, source_of, state_of
+from float_array.arrays.chunk_layout import ChunkLayout, check_max_chunk_size
 from float_array.base.dtypes import NDArray
 from float_array.base.regions import DEFAULT_CHUNK_BYTES, Region
-from float_array.kernels.memory import seal
-from float_array.sources.base import Source, arrived
-from float_array.sources.materialize import persisted
+from float_array.kernels.memory import as_readonly
+from float_array.sources.base import Source, wait_resolved
+from float_array.sources.materialize import persist_source
 from float_array.sources.pending import as_chunked
 from float_array.sources.scan import read_ahead, read_all
 
@@ -32,11 +32,11 @@ class ChunkedFloatArray(Handle, form="chunked"):
     """
 
     def __init__(self, source: Any, max_chunk_size: int | None = None) -> None:
-        self._fa_source = as_chunked(source, checked_budget(max_chunk_size))
+        self._fa_source = as_chunked(source, check_max_chunk_size(max_chunk_size))
 
     @property
     def layout(self) -> ChunkLayout:
-        budget = self._fa_source.budget or DEFAULT_CHUNK_BYTES // self.dtype.itemsize
+        budget = self._fa_source.max_chunk_size or DEFAULT_CHUNK_BYTES // self.dtype.itemsize
         return ChunkLayout(self.shape, budget)
 
     @property
@@ -46,14 +46,14 @@ class ChunkedFloatArray(Handle, form="chunked"):
     def chunks(self) -> Iterator[tuple[Region, NDArray]]:
         """Each region of the layout with its read-only values, one at a time. Waits."""
         source = self._fa_source
-        source.settled()  # refuses one that was given up
+        source.resolve_nowait()  # refuses one that was given up
         return _read_in_turn(source, self.layout.regions())
 
     def describe(self) -> str:
         """The shape, chunk shape, grid and storage, as text. Reads nothing."""
         layout = self.layout
         return (
-            f"shape        {self.shape}, {self.dtype}, {size_text(self.nbytes)}\n"
+            f"shape        {self.shape}, {self.dtype}, {format_size(self.nbytes)}\n"
             f"chunk shape  {layout.chunk_shape}\n"
             f"chunk grid   {layout.chunk_grid}, {layout.num_chunks:,} in all\n"
             f"storage      {self.storage_level.name} ({state_of(self)})"
@@ -73,11 +73,11 @@ class ChunkedFloatArray(Handle, form="chunked"):
             on_disk = None if directory is None else True
         else:
             on_disk = StorageLevel(storage) is StorageLevel.MEMORY_AND_DISK
-        kept = ChunkedFloatArray(persisted(source, on_disk, directory), source.budget)
-        return cut_off(kept, "persist", [self])
+        kept = ChunkedFloatArray(persist_source(source, on_disk, directory), source.max_chunk_size)
+        return mark_non_differentiable(kept, "persist", [self])
 
 
 def _read_in_turn(source: Source, boxes: Iterator[Region]) -> Iterator[tuple[Region, NDArray]]:
     with read_ahead([source]):
         for box in boxes:
-            yield box, seal(read_all(arrived(source), box), True)
+            yield box, as_readonly(read_all(wait_resolved(source), box), True)

@@ -6,16 +6,16 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
-from float_array.arrays.base import asarray, cut_off
-from float_array.arrays.chunk_layout import checked_budget
+from float_array.arrays.base import asarray, mark_non_differentiable
+from float_array.arrays.chunk_layout import check_max_chunk_size
 from float_array.arrays.chunked import ChunkedFloatArray
 from float_array.base.dtypes import as_dtype
 from float_array.base.regions import DEFAULT_CHUNK_BYTES, Region, chunk_shape_of
 from float_array.base.spec import Spec
 from float_array.errors import DTypeError, ShapeError
 from float_array.sources.base import Source
-from float_array.sources.blockwise import Operand, computed, elementwise
-from float_array.sources.callback import Produced, sliced
+from float_array.sources.blockwise import Operand, compute_blockwise, elementwise
+from float_array.sources.callback import CallbackSource, sliced
 from float_array.sources.concat import Concatenated
 from float_array.sources.foreign.convert import as_source
 from float_array.sources.foreign.protocol import is_float_array
@@ -34,9 +34,11 @@ def from_chunks(
     element's value depends on its position alone.
     """
     spec = Spec(shape, dtype)
-    budget = checked_budget(max_chunk_size) or DEFAULT_CHUNK_BYTES // spec.dtype.itemsize
+    budget = check_max_chunk_size(max_chunk_size) or DEFAULT_CHUNK_BYTES // spec.dtype.itemsize
     name = f"{getattr(fn, '__name__', 'The function')}()"
-    return ChunkedFloatArray(Produced(fn, spec, chunk_shape_of(spec.shape, budget), name), budget)
+    return ChunkedFloatArray(
+        CallbackSource(fn, spec, chunk_shape_of(spec.shape, budget), name), budget
+    )
 
 
 def chunked(
@@ -48,12 +50,12 @@ def chunked(
     file that is open for reading is frozen, and whatever would read any other source later copies
     it first. One of our own arrays that is not frozen is copied now, unless `frozen` is False.
     """
-    budget = checked_budget(max_chunk_size)
+    budget = check_max_chunk_size(max_chunk_size)
     if hasattr(source, "shape") and not is_float_array(source):
         return ChunkedFloatArray(sliced(source, budget, frozen))
     found = as_source(source)
-    found = (found if frozen is False else snapshot(found)).settled()
-    return cut_off(ChunkedFloatArray(found, budget), "chunked", [source])
+    found = (found if frozen is False else snapshot(found)).resolve_nowait()
+    return mark_non_differentiable(ChunkedFloatArray(found, budget), "chunked", [source])
 
 
 def blockwise(fn: Callable[..., Any], *arrays: Any, dtype: Any = None) -> ChunkedFloatArray:
@@ -83,8 +85,8 @@ def blockwise(fn: Callable[..., Any], *arrays: Any, dtype: Any = None) -> Chunke
         samples = [np.ones((1,), x.dtype) if isinstance(x, Source) else x for x in operands]
         with np.errstate(all="ignore"):
             dtype = elementwise(fn, samples, (1,)).dtype
-    source = computed(fn, operands, shape, as_dtype(dtype))
-    return cut_off(ChunkedFloatArray(source), "blockwise", arrays)
+    source = compute_blockwise(fn, operands, shape, as_dtype(dtype))
+    return mark_non_differentiable(ChunkedFloatArray(source), "blockwise", arrays)
 
 
 def concatenate(arrays: Iterable[Any], axis: int = 0) -> ChunkedFloatArray:
@@ -109,8 +111,8 @@ def concatenate(arrays: Iterable[Any], axis: int = 0) -> ChunkedFloatArray:
                 f"Array {i} has dtype {part.dtype} and array 0 has {first.dtype}. "
                 "Nothing is converted: use astype() first."
             )
-    joined = Concatenated([snapshot(part._fa_source).settled() for part in parts], axis)
-    return cut_off(ChunkedFloatArray(joined), "concatenate", parts)
+    joined = Concatenated([snapshot(part._fa_source).resolve_nowait() for part in parts], axis)
+    return mark_non_differentiable(ChunkedFloatArray(joined), "concatenate", parts)
 
 
 def stack(arrays: Iterable[Any], axis: int = 0) -> ChunkedFloatArray:

@@ -15,7 +15,7 @@ import numpy as np
 
 from float_array._runtime.cell import Cell, ready
 from float_array._runtime.futures import CellFuture, follow
-from float_array.arrays.base import BaseFloatArray, Handle, asarray, cut_off, wrap
+from float_array.arrays.base import BaseFloatArray, Handle, asarray, mark_non_differentiable, wrap
 from float_array.base.dtypes import DType, NDArray, Shape
 from float_array.base.spec import Spec, as_spec
 from float_array.errors import DTypeError, PendingError, ShapeError
@@ -23,7 +23,7 @@ from float_array.kernels.memory import copy_of
 from float_array.sources.base import Source, owned
 from float_array.sources.foreign.convert import accept_result
 from float_array.sources.foreign.reachability import ALONE, is_fresh, is_immutable
-from float_array.sources.pending import Pending, Unnested
+from float_array.sources.pending import FlattenedFuture, Pending
 
 # The calls in which a stock executor delivers a result, innermost first. The last two hold it.
 _DELIVERY = [
@@ -58,8 +58,8 @@ class DeferredFloatArray(Handle, form="pending"):
                 array.shape if shape is None else shape, array.dtype if dtype is None else dtype
             )
             cell = ready(accept_result(spec, "The array has", "DeferredFloatArray()", array))
-        self._fa_source = Pending(Unnested(cell), spec.shape, spec.dtype)
-        cut_off(self, "DeferredFloatArray", [future])
+        self._fa_source = Pending(FlattenedFuture(cell), spec.shape, spec.dtype)
+        mark_non_differentiable(self, "DeferredFloatArray", [future])
 
     @property
     def _cell(self) -> Cell[Any]:
@@ -70,7 +70,7 @@ class DeferredFloatArray(Handle, form="pending"):
         """A future of the ready array. Its holders can neither cancel it nor resolve it."""
         source, cell = self._fa_source, self._cell
         if self._future is None:
-            cell = cell.then(lambda _: wrap(source.settled()))
+            cell = cell.then(lambda _: wrap(source.resolve_nowait()))
             self.__dict__.setdefault("_future", CellFuture(cell, cancellable=False))
         assert self._future is not None
         return self._future

@@ -28,7 +28,7 @@ class OpCall:
         self,
         name: str,
         backward: Callable[..., Any] | None,
-        places: Sequence["Node | Cut | None"],
+        places: Sequence["Node | NonDifferentiable | None"],
         inputs: Sequence[Any],
         attributes: dict[str, Any],
     ) -> None:
@@ -36,23 +36,23 @@ class OpCall:
         self.name, self.backward, self.attributes = name, backward, attributes
         self.inputs = tuple(inputs)
         self.parents = tuple([place if isinstance(place, Node) else None for place in places])
-        self.cuts = [place for place in places if isinstance(place, Cut)]
+        self.cuts = [place for place in places if isinstance(place, NonDifferentiable)]
 
 
-class Cut:
+class NonDifferentiable:
     """In place of a node, for values that depend on a variable by a way that no gradient can go.
 
     They count as constants, unless `grad` is asked for what lies behind them: a zero would be
     wrong. It keeps nothing alive, so a loop that feeds such values back does not grow.
     """
 
-    def __init__(self, places: Iterable["Node | Cut"], name: str = "") -> None:
+    def __init__(self, places: Iterable["Node | NonDifferentiable"], name: str = "") -> None:
         self.behind: WeakKeyDictionary[OpCall, str] = WeakKeyDictionary()  # and what cut each off
-        stack: list[Node | Cut | None] = list(places)
+        stack: list[Node | NonDifferentiable | None] = list(places)
         visited = set()
         while stack:
             place = stack.pop()
-            if isinstance(place, Cut):
+            if isinstance(place, NonDifferentiable):
                 self.behind.update(place.behind)
             elif place is not None and place.call not in visited:
                 visited.add(place.call)

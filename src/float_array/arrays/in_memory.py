@@ -8,7 +8,13 @@ from typing import Any, Self
 
 import numpy as np
 
-from float_array.arrays.base import BaseFloatArray, Handle, asarray, cut_off, source_of
+from float_array.arrays.base import (
+    BaseFloatArray,
+    Handle,
+    asarray,
+    mark_non_differentiable,
+    source_of,
+)
 from float_array.base.dtypes import NDArray, as_dtype
 from float_array.base.spec import as_shape
 from float_array.errors import DTypeError, ShapeError
@@ -36,7 +42,7 @@ class FloatBuffer(Handle, form="owned"):
             copy = allocate(source.shape, wanted)
             np.copyto(copy, source, casting="unsafe")
         self._fa_source = owned(reshaped(copy, shape))
-        cut_off(self, "FloatBuffer", [values])
+        mark_non_differentiable(self, "FloatBuffer", [values])
 
     @classmethod
     def adopt(cls, ndarray: NDArray, shape: Any = None) -> Self:

@@ -9,7 +9,7 @@ from numpy.lib.array_utils import byte_bounds
 from float_array.kernels.memory import Memory, address_of, is_frozen
 
 
-class Guest:
+class InteropMixin:
     """Each of these waits for the values."""
 
     @property

@@ -7,8 +7,8 @@ import numpy as np
 
 from float_array.base.dtypes import is_extended
 from float_array.errors import DTypeError
-from float_array.kernels.checked_cast import widened
-from float_array.sources.view_ops import Step
+from float_array.kernels.checked_cast import widen
+from float_array.sources.view_ops import ViewOp
 
 
 class Operations:
@@ -17,7 +17,7 @@ class Operations:
     load: Callable[[], object]  # imports it
     apply_ufunc: Callable[..., Any]
     methods: dict[str, Callable[..., Any]]
-    track_view: Callable[[Any, Any, Step, Any], None]
+    track_view: Callable[[Any, Any, ViewOp, Any], None]
 
     if not TYPE_CHECKING:
 
@@ -142,7 +142,7 @@ def _call_with(fn: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
             return x
         values = np.asarray(x)
         dtypes.add(values.dtype)
-        return widened(values) if accumulates and is_extended(values.dtype) else values
+        return widen(values) if accumulates and is_extended(values.dtype) else values
 
     result = fn(*map(plain, args), **{key: plain(x) for key, x in kwargs.items()})
     if accumulates and len(dtypes) == 1 and getattr(result, "dtype", None) == np.float32:

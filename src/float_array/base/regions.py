@@ -10,7 +10,7 @@ from float_array.base.dtypes import Shape
 # A box in an array: one slice for each axis, with a start, a stop and no step.
 Region: TypeAlias = tuple[slice, ...]
 
-DEFAULT_BUDGET = 65536 * 1024
+DEFAULT_MAX_CHUNK_SIZE = 65536 * 1024
 DEFAULT_CHUNK_BYTES = 4 << 20
 
 
@@ -33,15 +33,15 @@ def flat_position(index: Sequence[int], shape: Shape) -> int:
     return position
 
 
-def whole(shape: Shape) -> Region:
+def full_region(shape: Shape) -> Region:
     return tuple([slice(0, size) for size in shape])
 
 
-def extent(region: Region) -> Shape:
+def region_shape(region: Region) -> Shape:
     return tuple([part.stop - part.start for part in region])
 
 
-def within(region: Region, outer: Region) -> tuple[Any, ...]:
+def relative_to(region: Region, outer: Region) -> tuple[Any, ...]:
     """The key that picks `region` out of the values of `outer`, as a view even if it is 0-d."""
     parts = zip(region, outer, strict=True)
     return (*[slice(r.start - o.start, r.stop - o.start) for r, o in parts], ...)
@@ -55,9 +55,9 @@ def part_of(region: Region, shape: Shape) -> Region:
     return tuple([slice(0, 1) if n == 1 else part for part, n in zip(region, shape, strict=True)])
 
 
-def tiles(region: Region, tile: Shape) -> Iterator[Region]:
+def split_by_grid(region: Region, tile: Shape) -> Iterator[Region]:
     """`region` cut into boxes of shape `tile`, smaller at the far edges, in C order."""
-    grid = grid_of(extent(region), tile)
+    grid = grid_of(region_shape(region), tile)
     axes = list(zip(region, tile, grid, strict=True))[::-1]
     for number in range(prod(grid)):
         box = []
@@ -68,12 +68,12 @@ def tiles(region: Region, tile: Shape) -> Iterator[Region]:
         yield tuple(box[::-1])
 
 
-def split(region: Region, budget: int) -> Iterator[Region]:
+def split_by_size(region: Region, budget: int) -> Iterator[Region]:
     """`region` cut by the chunk rule into boxes of at most `budget` elements."""
-    shape = extent(region)
+    shape = region_shape(region)
     if 0 < prod(shape) <= budget:
         return iter((region,))
-    return tiles(region, chunk_shape_of(shape, budget))
+    return split_by_grid(region, chunk_shape_of(shape, budget))
 
 
 def run_axis(region: Region, shape: Shape) -> int:
@@ -84,11 +84,11 @@ def run_axis(region: Region, shape: Shape) -> int:
     return 0
 
 
-def runs(region: Region, shape: Shape, itemsize: int = 1) -> tuple[Iterator[int], int]:
+def contiguous_runs(region: Region, shape: Shape, itemsize: int = 1) -> tuple[Iterator[int], int]:
     """Where each run of a box starts in C order, and how long they all are, times `itemsize`."""
     axis = run_axis(region, shape)
     first = flat_position([part.start for part in region], shape) * itemsize
-    sizes = extent(region)
+    sizes = region_shape(region)
     length = prod(sizes[axis:]) * itemsize
     if not axis:
         return iter((first,)), length

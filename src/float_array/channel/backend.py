@@ -10,7 +10,7 @@ from float_array.weights.weight_map import WeightMap
 DEFAULT_KEEP = 2  # for a new run
 
 # Makes a version current, under a number (None for the next) and a pin, and returns the number.
-Landing = Callable[[int | None, str | None], int]
+Commit = Callable[[int | None, str | None], int]
 
 # A version's weights by its number, or None if it has gone.
 Opener = Callable[[int], WeightMap | None]
@@ -31,7 +31,7 @@ class Watch(Protocol):
     async def wait_async(self, seconds: float) -> None: ...
 
 
-class Shelf(Protocol):
+class ChannelBackend(Protocol):
     """`take` is called by one thread at a time, and landings run one at a time, in that order."""
 
     def numbers(self) -> list[int]:
@@ -53,7 +53,7 @@ class Shelf(Protocol):
 
     def watch(self) -> Watch: ...
 
-    def take(self, weights: WeightMap, side_files_from: str | os.PathLike[str] | None) -> Landing:
+    def stage(self, weights: WeightMap, side_files_from: str | os.PathLike[str] | None) -> Commit:
         """Take a snapshot. Each source is frozen, or is in memory and has arrived."""
 
     def rollback(self, number: int) -> None:
@@ -85,6 +85,6 @@ def holders(pins: Mapping[int, str | None]) -> dict[str, int]:
     return {pin: number for number in sorted(pins) if (pin := pins[number]) is not None}
 
 
-def staying(pins: Mapping[int, str | None], keep: int | None) -> set[int]:
+def retained(pins: Mapping[int, str | None], keep: int | None) -> set[int]:
     """Of the versions, each with the pin that it was published with, those that are kept."""
     return {*sorted(pins)[-(keep or 0) :], *holders(pins).values()}

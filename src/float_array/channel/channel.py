@@ -9,18 +9,18 @@ from operator import index
 from types import EllipsisType
 from typing import Any, Self
 
-from float_array._runtime.cancel_scope import sheltered
+from float_array._runtime.cancel_scope import run_shielded
 from float_array._runtime.cell import Cell
 from float_array._runtime.failure import Failure, log
 from float_array._runtime.futures import CellFuture
-from float_array._runtime.messages import noting, quoted
+from float_array._runtime.messages import call_with_tensor_note, quoted
 from float_array._runtime.process_hooks import after_fork
-from float_array._runtime.serial_queue import Turns
+from float_array._runtime.serial_queue import SerialQueue
 from float_array.arrays.base import BaseFloatArray, wrap
 from float_array.channel import follower
-from float_array.channel.backend import DEFAULT_KEEP, Shelf, Version, next_number
-from float_array.channel.shm.backend import MemoryShelf
-from float_array.channel.store.backend import PlaceShelf
+from float_array.channel.backend import DEFAULT_KEEP, ChannelBackend, Version, next_number
+from float_array.channel.shm.backend import ShmBackend
+from float_array.channel.store.backend import StoreBackend
 from float_array.checkpoints.at_exit import expect_before_exit
 from float_array.checkpoints.distributed.save import Collective, is_collective
 from float_array.errors import DTypeError
@@ -57,17 +57,17 @@ class Channel:
         if keep is not None and not isinstance(keep, EllipsisType):
             keep = _counted("keep", keep, least=1)
         if place is not None:
-            self._open(PlaceShelf(place, keep, deltas, max_shard_size, storage_options))
+            self._open(StoreBackend(place, keep, deltas, max_shard_size, storage_options))
         elif deltas or max_shard_size is not None or storage_options is not None:
             raise ValueError(
                 "deltas, max_shard_size and storage_options are for a channel in a place, such as "
                 'Channel("runs/a"). In memory, followers map the pages that the publisher filled.'
             )
         else:
-            self._open(MemoryShelf.new(DEFAULT_KEEP if isinstance(keep, EllipsisType) else keep))
+            self._open(ShmBackend.new(DEFAULT_KEEP if isinstance(keep, EllipsisType) else keep))
 
-    def _open(self, shelf: Shelf) -> None:
-        self._shelf, self._turns, self._closed = shelf, Turns(), False
+    def _open(self, shelf: ChannelBackend) -> None:
+        self._shelf, self._turns, self._closed = shelf, SerialQueue(), False
         self._taking = threading.Lock()  # never on the main thread, so no signal finds it held
         self._has_ended = False  # it is closed, and its publishes are done
         self._failures: list[Failure] = []  # of publishes, which nobody had read when last seen
@@ -97,12 +97,12 @@ class Channel:
             live = as_weights(weights)
             return CellFuture(self._publish(live, version, metadata, pin, side_files_from, None))
         with Collective(group) as ranks:
-            if not isinstance(self._shelf, PlaceShelf) or self._shelf.has_deltas:
+            if not isinstance(self._shelf, StoreBackend) or self._shelf.has_deltas:
                 raise ValueError(
                     "Ranks publish together only to a channel in a folder that they all see, with "
                     "no deltas. For this one, gather the weights, and publish from one rank."
                 )
-            live = ranks.take(weights, self._shelf.place)
+            live = ranks.stage(weights, self._shelf.place)
             cell = self._publish(live, version, metadata, pin, side_files_from, ranks)
             return CellFuture(cell, cancellable=False)
 
@@ -125,11 +125,11 @@ class Channel:
                     f"Metadata maps strings to strings, and {quoted(key)} does not. "
                     "Use str(), or put the value in a nested tree."
                 )
-        self._turns.wait_for_room(_MOST_IN_FLIGHT)
+        self._turns.wait_for_capacity(_MOST_IN_FLIGHT)
         self._log_failures()
         live = live._derive(map_distinct(_within_reach, live).items())
-        while (cell := sheltered(self._begin, live, asked, pin, side_files, ranks)) is None:
-            self._turns.wait_for_room(_MOST_IN_FLIGHT)
+        while (cell := run_shielded(self._begin, live, asked, pin, side_files, ranks)) is None:
+            self._turns.wait_for_capacity(_MOST_IN_FLIGHT)
         return cell
 
     def _begin(
@@ -142,15 +142,15 @@ class Channel:
     ) -> Cell[int] | None:
         with self._taking:
             self._require_open()
-            if not self._turns.has_room(_MOST_IN_FLIGHT):
+            if not self._turns.has_capacity(_MOST_IN_FLIGHT):
                 return None
             if asked is not None:
                 next_number(asked, self._shelf.newest())
             if ranks is not None:  # it waits for the arrays itself, to tell the others if one fails
-                assert isinstance(self._shelf, PlaceShelf)
+                assert isinstance(self._shelf, StoreBackend)
                 commit, inputs = self._shelf.take_together(live, side_files, ranks), None
             else:
-                commit, inputs = self._shelf.take(live, side_files), pending_of(live)
+                commit, inputs = self._shelf.stage(live, side_files), pending_of(live)
             cell = self._turns.run(commit, asked, pin, after=inputs)
             expect_before_exit(cell, live, f"the channel in {self._shelf}")
             # Urgent, so that it has run before the next call in the queue, which may be `close`.
@@ -182,7 +182,7 @@ class Channel:
                 self._require_open()
                 return self._turns.run(self._shelf.rollback, number)
 
-        sheltered(begin).result()
+        run_shielded(begin).result()
 
     def get(self, version: int | str | None = None, *, timeout: float | None = None) -> Version:
         """The newest version, the one with a number, or the one with a pin.
@@ -223,7 +223,7 @@ class Channel:
             raise unread[0].read()
 
     def _close(self) -> None:
-        sheltered(self._end).result()
+        run_shielded(self._end).result()
         self._has_ended = True
 
     def _end(self) -> Cell[None]:
@@ -260,18 +260,18 @@ def _within_reach(name: str, array: BaseFloatArray) -> BaseFloatArray:
     source = array._fa_source
     if source.frozen:
         return wrap(source)
-    if isinstance(settled := source.settled(), CpuTensor):
-        noting(name, require_storage, settled.tensor)
+    if isinstance(settled := source.resolve_nowait(), CpuTensor):
+        call_with_tensor_note(name, require_storage, settled.tensor)
         return wrap(InMemory(brief_view(settled.tensor), frozen=False))
-    if source.pending is None and (values := source.resident()) is not None:
+    if source.pending is None and (values := source.peek()) is not None:
         return wrap(InMemory(values, frozen=False))
-    return wrap(noting(name, snapshot, source, True))
+    return wrap(call_with_tensor_note(name, snapshot, source, True))
 
 
 _channels: weakref.WeakSet[Channel] = weakref.WeakSet()
 
 
-def _arrive(shelf: Shelf) -> Channel:
+def _arrive(shelf: ChannelBackend) -> Channel:
     for channel in list(_channels):
         if channel._shelf is shelf:  # it has come home, and its publishes must keep one order
             return channel

@@ -7,10 +7,10 @@ from contextlib import suppress
 from typing import NamedTuple, Self
 
 from float_array._runtime import process_hooks
-from float_array._runtime.cancel_scope import stop_if_asked
+from float_array._runtime.cancel_scope import check_cancelled
 from float_array._runtime.jobs import spawn
 from float_array._runtime.pool import here, pool
-from float_array.channel.backend import Opener, Shelf, Version, Watch, no_version
+from float_array.channel.backend import ChannelBackend, Opener, Version, Watch, no_version
 from float_array.checkpoints.runs import VersionId
 from float_array.errors import FormatError, PendingError
 
@@ -29,16 +29,16 @@ class _Deadline:
 
     def wait(self, watch: Watch) -> None:
         seconds = min(self.left(), 0.05) if here.check else self.left()
-        stepped = pool.step_aside()
+        stepped = pool.release_slot()
         try:
             watch.wait(seconds)
         finally:
             if stepped:
-                pool.step_back()
-        stop_if_asked()
+                pool.reacquire_slot()
+        check_cancelled()
 
 
-def _opened(shelf: Shelf, found: VersionId, opener: Opener) -> Version | None:
+def _opened(shelf: ChannelBackend, found: VersionId, opener: Opener) -> Version | None:
     """None if it was pruned, or replaced under its number, before it was open."""
     weights = opener(found.number)
     if weights is None or shelf.identify(found.number) not in (found, None):
@@ -46,7 +46,7 @@ def _opened(shelf: Shelf, found: VersionId, opener: Opener) -> Version | None:
     return Version(found.number, weights)
 
 
-def get(shelf: Shelf, wanted: int | str | None, timeout: float | None) -> Version:
+def get(shelf: ChannelBackend, wanted: int | str | None, timeout: float | None) -> Version:
     what = "version" if wanted is None else f"version {wanted}"
     deadline, watch, gone = _Deadline(timeout, f"No {what}"), shelf.watch(), None
     while True:
@@ -82,7 +82,11 @@ class Following:
     """
 
     def __init__(
-        self, shelf: Shelf, after: int | None, timeout: float | None, is_closed: Callable[[], bool]
+        self,
+        shelf: ChannelBackend,
+        after: int | None,
+        timeout: float | None,
+        is_closed: Callable[[], bool],
     ) -> None:
         self._shelf, self._timeout, self._is_closed = shelf, timeout, is_closed
         self._after = -1 if after is None else after

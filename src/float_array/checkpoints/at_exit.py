@@ -8,7 +8,7 @@ from typing import Any
 
 from float_array._runtime.cell import Cell
 from float_array._runtime.failure import log
-from float_array._runtime.messages import listed
+from float_array._runtime.messages import format_list
 from float_array._runtime.pool import finish, was_interrupted
 from float_array._runtime.process_hooks import after_fork, last_at_exit
 from float_array.weights.weight_map import WeightMap
@@ -45,7 +45,7 @@ def _wait_and_report() -> None:
                     "Nothing was saved to %s, since %s had not arrived when the program exited. "
                     "Wait for the future of the save before the program ends.",
                     destination,
-                    listed(late, 5),
+                    format_list(late, 5),
                 )
                 save.cancel()  # which lets the saves behind it go on
     finish()

@@ -14,9 +14,9 @@ from float_array._runtime.failure import log
 from float_array._runtime.messages import printable
 from float_array.checkpoints.hf_filenames import RANKS_MARK, SHARD_MARK, index_names
 from float_array.checkpoints.shard_index import index_bytes
-from float_array.storage.file import Held
-from float_array.storage.store import Draft, Location
-from float_array.storage.writable import Content, Verbatim
+from float_array.storage.file import MemoryFile
+from float_array.storage.store import Location, Transaction
+from float_array.storage.writable import CopyWriter, FileWriter
 
 SPARE_BYTES = len(".new-01234567")  # what a spare name adds to a shard's
 
@@ -27,7 +27,7 @@ def shard_names(name: str, count: int) -> list[str]:
 
 
 def commit_single(
-    draft: Draft, name: str, replaced: Location | None, keep: Collection[str]
+    draft: Transaction, name: str, replaced: Location | None, keep: Collection[str]
 ) -> None:
     """Publish a written file, and remove the shards and index of the checkpoint `replaced`."""
     with draft.store.locked(draft.folder):
@@ -43,7 +43,7 @@ def commit_single(
 
 
 def commit_shards(
-    draft: Draft,
+    draft: Transaction,
     name: str,
     index: str,
     shard_of: Mapping[str, str],
@@ -52,9 +52,9 @@ def commit_shards(
 ) -> None:
     """Publish the written shards and their index, in place of the checkpoint called `name`."""
 
-    def listing(called: Mapping[str, str]) -> Content:
+    def listing(called: Mapping[str, str]) -> FileWriter:
         shards = {key: called.get(shard, shard) for key, shard in shard_of.items()}
-        return Verbatim(Held(index_bytes(shards, total_size)))
+        return CopyWriter(MemoryFile(index_bytes(shards, total_size)))
 
     # Whatever else a reader might take for the checkpoint, its first choice last.
     rivals = [draft.final(other) for other in (*index_names(name), name) if other != index]
@@ -75,7 +75,7 @@ def _old_files(single: Location) -> tuple[dict[str, str], list[str]]:
     folder, name = os.path.split(single.path)
     stem, suffix = map(re.escape, os.path.splitext(name))
     part = re.compile(f"{stem}({SHARD_MARK}{suffix}|{RANKS_MARK})")
-    store = single.store.glance(os.path.join(folder, ""))
+    store = single.store.cached_listing(os.path.join(folder, ""))
     names = store.names(folder) or ()
     indexes = [x for x in index_names(name) if x in names or not store.can_list]
     old = {x: os.path.join(folder, x) for x in names if part.fullmatch(x)}

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from float_array._runtime.messages import listed
+from float_array._runtime.messages import format_list
 from float_array._runtime.parallel import parallel_for
 from float_array.errors import FormatError
 from float_array.sources.base import Source
@@ -23,8 +23,8 @@ def damage_in(weights: WeightMap) -> Iterator[tuple[list[str], FormatError]]:
     found: list[Damage | None] = []
     parallel_for(lambda test: found.append(test()), weights._provenance.unverified)
     for damage in sorted(filter(None, found), key=lambda each: str(each.error)):
-        names = [n for n, x in weights.items() if _lies_in(x._fa_source.settled(), damage)]
-        holds = f" It holds {listed(names, 5)}." if names else ""
+        names = [n for n, x in weights.items() if _lies_in(x._fa_source.resolve_nowait(), damage)]
+        holds = f" It holds {format_list(names, 5)}." if names else ""
         yield names, FormatError(f"{damage.error}{holds}")
 
 
@@ -33,5 +33,5 @@ def _lies_in(source: Source, damage: Damage) -> bool:
         inner = getattr(source, "source", None) or source.packed
         if inner is None:
             return False
-        source = inner.settled()
+        source = inner.resolve_nowait()
     return source.file is damage.file and damage.start <= source.offset < damage.stop

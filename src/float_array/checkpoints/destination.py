@@ -51,7 +51,7 @@ class Destination(NamedTuple):
         if not isinstance(path, str | bytes | os.PathLike):
             return cls("", MODEL_FILE, store=StreamStore(path))
         store, text = locate(path, options)
-        store.draft(text)  # one that can only be read says so before it is asked anything
+        store.transaction(text)  # one that can only be read says so before it is asked anything
         destination = cls._named(store, text)._replace(store=store, options=options)
         store.target(destination.path)
         refuse_published(destination)
@@ -72,7 +72,7 @@ class Destination(NamedTuple):
             file = cls(store.real(folder), single, index_name=None if single == name else name)
             if file.index_name or written_as(name) or FORMATS[0].suffixes[0] in name.lower():
                 return file
-            seen = store.glance(text)
+            seen = store.cached_listing(text)
             taken = any(Location(seen, there).exists() for there in [text, *index_names(text)])
             if taken and not seen.seems_folder(text):  # which another save may have just made
                 return file

@@ -5,14 +5,17 @@ from concurrent.futures import Executor
 
 from float_array._runtime.cell import join
 from float_array._runtime.futures import follow
-from float_array.storage.store import Draft
-from float_array.storage.writable import Advance, Content
-from float_array.workers.lazy_pickle import Recipe
+from float_array.storage.store import Transaction
+from float_array.storage.writable import FileWriter, ProgressCallback
+from float_array.workers.lazy_pickle import LazyPickle
 from float_array.workers.submit import submit
 
 
 def write_remotely(
-    executor: Executor, draft: Draft, files: Iterable[tuple[str, Content, int]], advance: Advance
+    executor: Executor,
+    draft: Transaction,
+    files: Iterable[tuple[str, FileWriter, int]],
+    advance: ProgressCallback,
 ) -> None:
     """Write each name's content, and wait for all. `advance` hears its count as it is finished."""
     cells = []
@@ -21,7 +24,9 @@ def write_remotely(
             if (write := draft.delegate(name)) is None:
                 draft.write(name, content, advance)
                 continue
-            cells.append(cell := follow(submit(_write, write, Recipe(content), executor=executor)))
+            cells.append(
+                cell := follow(submit(_write, write, LazyPickle(content), executor=executor))
+            )
             cell.subscribe(lambda ended, n=count: ended.failure or advance(n))  # type: ignore[misc]
         if (everything := join(cells)) is not None:
             everything.result()
@@ -33,6 +38,6 @@ def write_remotely(
         raise
 
 
-def _write(write: Callable[[Content], None], recipe: Recipe) -> None:
+def _write(write: Callable[[FileWriter], None], recipe: LazyPickle) -> None:
     """Runs on a worker. A second try, after a worker was killed, writes the same bytes again."""
     write(recipe.open())

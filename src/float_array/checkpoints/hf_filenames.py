@@ -7,7 +7,7 @@ import re
 from collections.abc import Collection
 from typing import Any
 
-from float_array._runtime.messages import listed, printable
+from float_array._runtime.messages import format_list, printable
 from float_array.checkpoints.shard_index import INDEX_SUFFIX
 from float_array.errors import FormatError
 from float_array.formats.registry import suffixes
@@ -135,12 +135,12 @@ def choose_entry(names: Collection[str], folder: str) -> str | None:
         shards = [n for n in found if re.search(SHARD_MARK, n) and not n.endswith(".gguf")]
         if shards and len(shards) == len(found):
             raise FormatError(
-                f"{printable(folder)} has shards ({listed(shards, 3)}) but no index. "
+                f"{printable(folder)} has shards ({format_list(shards, 3)}) but no index. "
                 f"Download the *{INDEX_SUFFIX} file too, or name one shard to load just that."
             )
         if len(set(map(checkpoint_of, found))) > 1:
             raise AmbiguousFolder(
-                f"{printable(folder)} has several checkpoints: {listed(found)}. Name just one."
+                f"{printable(folder)} has several checkpoints: {format_list(found)}. Name just one."
             )
         if found:
             single = single_name(min(found, key=len))
@@ -157,7 +157,7 @@ def _distributed_entry(names: Collection[str], folder: str) -> str:
         )
     if len(found) > 1:
         raise AmbiguousFolder(
-            f"{printable(folder)} has several checkpoints: {listed(found)}. Name just one."
+            f"{printable(folder)} has several checkpoints: {format_list(found)}. Name just one."
         )
     return found[0]
 
@@ -167,7 +167,7 @@ def no_checkpoint(folder: Location) -> FileNotFoundError:
     text = f"No {MODEL_FILE} or other checkpoint in"
     if isinstance(index := read_json(folder.child(PIPELINE)), dict):
         parts = [name for name, kind in index.items() if isinstance(kind, list) and any(kind)]
-        text = f"A pipeline's weights are in its parts. Name one of {listed(parts)} in"
+        text = f"A pipeline's weights are in its parts. Name one of {format_list(parts)} in"
     return FileNotFoundError(errno.ENOENT, text, folder.path)
 
 

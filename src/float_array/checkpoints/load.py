@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection, Hashable, Mapping
 from functools import partial
 from typing import IO, Any
 
-from float_array._runtime.imports import imported
+from float_array._runtime.imports import import_lazily
 from float_array._runtime.messages import printable, quoted, warn
 from float_array.checkpoints import hf_filenames
 from float_array.checkpoints.distributed.rank_state import restore_own_state
@@ -22,7 +22,7 @@ from float_array.checkpoints.shard_index import is_index, read_index
 from float_array.errors import FormatError
 from float_array.formats.registry import format_of, read_file
 from float_array.formats.safetensors import natural_order
-from float_array.storage.file import Bytes
+from float_array.storage.file import RandomAccessFile
 from float_array.storage.fileobj import bytes_in
 from float_array.storage.registry import locate
 from float_array.storage.remote.obstore_client import without_secrets
@@ -68,7 +68,7 @@ def load(
 
 
 def load_from(place: Location, mmap: bool | None, as_base: bool = False) -> WeightMap:
-    imported("float_array.workers.process.reductions").register()
+    import_lazily("float_array.workers.process.reductions").register()
     try:
         return _load(place, mmap, as_base)
     except FormatError:
@@ -81,7 +81,7 @@ def _load(given: Location, mmap: bool | None, as_base: bool) -> WeightMap:
     looks, seen = 0, given
     for _ in range(_MOST_SAVES):
         try:
-            seen = Location(seen.store.glance(given.path, _OPENED_FIRST), given.path)
+            seen = Location(seen.store.cached_listing(given.path, _OPENED_FIRST), given.path)
             found, folder, config = _find_entry(seen)
             entry = found.open(mmap)
         except (FileNotFoundError, FormatError):
@@ -146,7 +146,7 @@ def with_description(weights: WeightMap, config: Any, adapter_config: Any) -> We
     return weights
 
 
-def _read(file: Bytes, store: Store, path: str, mmap: bool | None) -> WeightMap:
+def _read(file: RandomAccessFile, store: Store, path: str, mmap: bool | None) -> WeightMap:
     if (kind := format_of(file)) is None or kind.read_at is None:
         return read_file(file)
     load_full = partial(load_from, mmap=mmap, as_base=True)
@@ -167,7 +167,7 @@ def _warning(notes: Any) -> Any:
     return notes
 
 
-def _lacks(weights: WeightMap, entry: Bytes, things: SkippedEntries) -> None:
+def _lacks(weights: WeightMap, entry: RandomAccessFile, things: SkippedEntries) -> None:
     if things:
         weights.description = weights.description._replace(
             skipped=weights.description.skipped + things
@@ -191,7 +191,9 @@ def _find_entry(place: Location) -> tuple[Location, Location | None, Any]:
     except FileNotFoundError as error:
         missing = error
     if (version := version_in_run(place)) is not None:
-        return _find_in(Location(place.store.glance(version.path, _OPENED_FIRST), version.path))
+        return _find_in(
+            Location(place.store.cached_listing(version.path, _OPENED_FIRST), version.path)
+        )
     if missing is not None:
         raise missing
     return found
@@ -228,10 +230,10 @@ def _single_or_index(place: Location) -> Location | None:
 def _is_replaced(place: Location, then: Hashable, shards: Mapping[str, Hashable]) -> bool:
     """The shards count too: a bucket tells versions apart by content, and indexes may be alike."""
     try:
-        store = place.store.glance(place.path, re.escape(hf_filenames.CONFIG))
+        store = place.store.cached_listing(place.path, re.escape(hf_filenames.CONFIG))
         entry = _find_entry(Location(store, place.path))[0]
         paths = [entry.path, *(entry.sibling(shard).path for shard in shards)]
-        return store.each(entry.store.version, paths) != [then, *shards.values()]
+        return store.map_concurrent(entry.store.version, paths) != [then, *shards.values()]
     except ConnectionError:
         raise
     except (OSError, FormatError):
@@ -239,32 +241,37 @@ def _is_replaced(place: Location, then: Hashable, shards: Mapping[str, Hashable]
 
 
 def _read_shards(
-    store: Store, index: Bytes, versions: dict[str, Hashable], replaced: Callable[[], bool]
+    store: Store,
+    index: RandomAccessFile,
+    versions: dict[str, Hashable],
+    replaced: Callable[[], bool],
 ) -> WeightMap | None:
     """None if a save replaced the index before all its shards were open. Notes their `versions`."""
     shard_of = read_index(index)
 
-    def opened(shard: str) -> Bytes | None:
+    def opened(shard: str) -> RandomAccessFile | None:
         try:
-            return index.beside(shard)
+            return index.open_sibling(shard)
         except OSError as error:
             if error.errno not in (errno.ENOENT, errno.ENOTDIR, errno.ENAMETOOLONG, errno.ELOOP):
                 raise
             return None
 
     names = list(dict.fromkeys(shard_of.values()))
-    found = zip(names, store.each(opened, names), strict=True)
+    found = zip(names, store.map_concurrent(opened, names), strict=True)
     files = {shard: file for shard, file in found if file is not None}
     versions.update({shard: file.version for shard, file in files.items()})
     if replaced():
         return None
     if missing := [shard for shard in names if shard not in files]:
-        if store.glance(index.path).version(os.path.join(os.path.dirname(index.path), missing[0])):
+        if store.cached_listing(index.path).version(
+            os.path.join(os.path.dirname(index.path), missing[0])
+        ):
             return None  # it has come since, with an index just like this one
         raise FormatError(
             f"{index.name} names the shard {quoted(missing[0])}, which is missing. Download it too."
         )
-    shards = dict(zip(files, store.each(read_file, files.values()), strict=True))
+    shards = dict(zip(files, store.map_concurrent(read_file, files.values()), strict=True))
     weights = WeightMap()
     for contents in shards.values():
         weights.metadata.update(contents.metadata)

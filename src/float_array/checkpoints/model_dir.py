@@ -8,7 +8,7 @@ from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
-from float_array._runtime.messages import listed, printable, warn
+from float_array._runtime.messages import format_list, printable, warn
 from float_array.checkpoints import hf_filenames
 from float_array.checkpoints.runs import entry_of, version_in_run, with_checksums
 from float_array.errors import FormatError
@@ -115,10 +115,10 @@ class Folder:
         store, path = place
         if _is_file_name(place):
             return None  # known with no network
-        names = (store := store.glance(path)).names(path)
+        names = (store := store.cached_listing(path)).names(path)
         if names is None and probe and not store.can_list and _may_be_folder(Location(store, path)):
             paths = [os.path.join(path, name) for name in _USUAL_FILES]
-            versions = store.each(store.version, paths)
+            versions = store.map_concurrent(store.version, paths)
             names = [name for name, x in zip(_USUAL_FILES, versions, strict=True) if x] or None
         return None if names is None else cls(label or path, Location(store, path), names)
 
@@ -232,7 +232,7 @@ def same_content(one: Location, other: Location) -> bool:
     return a.size == b.size and all(a.read(*part) == b.read(*part) for part in parts)
 
 
-def sparing_papers(files: SideFiles, store: Store) -> SideFiles:
+def keep_existing_docs(files: SideFiles, store: Store) -> SideFiles:
     """`files`, less the readmes and licences that the destination has its own of."""
     there = {
         path: new
@@ -242,7 +242,7 @@ def sparing_papers(files: SideFiles, store: Store) -> SideFiles:
         and Location(store, path).exists()
     }
     if own := [path for path, new in there.items() if not same_content(Location(store, path), new)]:
-        warn(f"These were kept, though the source has others of their names: {listed(own)}.")
+        warn(f"These were kept, though the source has others of their names: {format_list(own)}.")
     return {path: new for path, new in files.items() if path not in there}
 
 
@@ -250,5 +250,5 @@ def warn_left_out(folder: Folder, names: list[str]) -> None:
     if names:
         warn(
             f"Left out of {printable(folder.label)}, as neither its checkpoint nor a file that "
-            f"goes with it: {listed(names, 50)}. Copy or convert what you need of them."
+            f"goes with it: {format_list(names, 50)}. Copy or convert what you need of them."
         )

@@ -9,12 +9,12 @@ from contextlib import ExitStack, suppress
 from float_array.checkpoints import hf_filenames
 from float_array.checkpoints.destination import Destination, refuse_published
 from float_array.checkpoints.hf_filenames import read_json
-from float_array.checkpoints.model_dir import Folder, SideFiles, sparing_papers, warn_left_out
+from float_array.checkpoints.model_dir import Folder, SideFiles, keep_existing_docs, warn_left_out
 from float_array.errors import FormatError
-from float_array.storage.file import Held
+from float_array.storage.file import MemoryFile
 from float_array.storage.remote.obstore_client import without_secrets
-from float_array.storage.store import Draft, Location, Store
-from float_array.storage.writable import Verbatim
+from float_array.storage.store import Location, Store, Transaction
+from float_array.storage.writable import CopyWriter
 
 
 def place(
@@ -25,7 +25,7 @@ def place(
     name = None
     if source is not None:
         files, name = side_files_of(source, destination)
-        files = sparing_papers(files, destination.store)
+        files = keep_existing_docs(files, destination.store)
         refuse_published(destination, files)
     if not destination.is_model_folder:
         return destination, files
@@ -93,7 +93,7 @@ def naming_entry(files: SideFiles, folder: Location, entry: str) -> SideFiles:
     there = folder.child(hf_filenames.CONFIG)
     content = files.get(there.path)
     if there.path not in files:
-        content = Location(folder.store.glance(os.path.join(folder.path, "")), there.path)
+        content = Location(folder.store.cached_listing(os.path.join(folder.path, "")), there.path)
     with suppress(FormatError, PermissionError):
         old = json.loads(content) if isinstance(content, bytes) else content and read_json(content)
         if isinstance(old, dict) and old.get(hf_filenames.WEIGHTS_KEY) not in (None, entry):
@@ -103,16 +103,18 @@ def naming_entry(files: SideFiles, folder: Location, entry: str) -> SideFiles:
 
 def stage_side_files(stack: ExitStack, store: Store, files: SideFiles) -> Callable[[], None]:
     """Write the files out of sight, and return the call that puts them in place."""
-    staged: dict[str, tuple[Draft, list[str]]] = {}
+    staged: dict[str, tuple[Transaction, list[str]]] = {}
     for path, content in files.items():
         folder, name = os.path.split(path)
         if content is None:
             continue
         if folder not in staged:
             store.target(path)
-            staged[folder] = stack.enter_context(store.draft(folder)), []
+            staged[folder] = stack.enter_context(store.transaction(folder)), []
         draft, names = staged[folder]
-        draft.write(name, Verbatim(Held(content) if isinstance(content, bytes) else content.open()))
+        draft.write(
+            name, CopyWriter(MemoryFile(content) if isinstance(content, bytes) else content.open())
+        )
         names.append(name)
 
     def publish() -> None:

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
-from float_array._runtime.messages import listed, printable, warn
+from float_array._runtime.messages import format_list, printable, warn
 from float_array.checkpoints import hf_filenames
 from float_array.checkpoints.destination import Destination
 from float_array.checkpoints.load import load_from
@@ -252,7 +252,7 @@ def _is_of_another_model(
         return True
     warn(
         f"{printable(folder.path(hf_filenames.CONFIG))} was kept, though the config of these weights "
-        f"differs in {listed(keys, 5)}. To replace it, pass side_files_from= or config=."
+        f"differs in {format_list(keys, 5)}. To replace it, pass side_files_from= or config=."
     )
     return False
 

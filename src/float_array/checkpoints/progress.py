@@ -4,22 +4,22 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from float_array._runtime.cancel_scope import stop_if_asked
-from float_array.storage.writable import Advance
+from float_array._runtime.cancel_scope import check_cancelled
+from float_array.storage.writable import ProgressCallback
 
 
 @contextmanager
-def progress_bar(shown: bool, total: int, label: str) -> Iterator[Advance]:
+def progress_bar(shown: bool, total: int, label: str) -> Iterator[ProgressCallback]:
     """Gives a function that any thread calls with a number of bytes, and where Ctrl-C acts."""
     if not shown:
-        yield lambda _: stop_if_asked()
+        yield lambda _: check_cancelled()
         return
     from tqdm import tqdm
 
     lock = threading.Lock()
 
     def advance(count: int) -> None:
-        stop_if_asked()
+        check_cancelled()
         with lock:
             bar.update(count)
 

@@ -14,13 +14,13 @@ from typing import Any, NamedTuple
 import xxhash
 
 from float_array._runtime.failure import log
-from float_array._runtime.messages import listed, printable, quoted
+from float_array._runtime.messages import format_list, printable, quoted
 from float_array.checkpoints.hf_filenames import MODEL_FILE, index_names
 from float_array.errors import FormatError
 from float_array.formats.delta.file import DELTA, missing_file
-from float_array.formats.validation import MAX_HEADER_BYTES, corrupt, cut_short, is_count
+from float_array.formats.validation import MAX_HEADER_BYTES, corrupt, is_count, truncated
 from float_array.storage.checksums import Checksums
-from float_array.storage.file import Bytes
+from float_array.storage.file import RandomAccessFile
 from float_array.storage.store import Location, Store, StoreWrapper
 
 MANIFEST = ".channel.json"
@@ -59,7 +59,7 @@ def is_relative(name: object) -> bool:
     return isinstance(name, str) and "\0" not in name and not {"", ".", ".."} & {*name.split("/")}
 
 
-def parse_manifest(file: Bytes) -> Manifest | None:
+def parse_manifest(file: RandomAccessFile) -> Manifest | None:
     """None for a placeholder. Raises FormatError."""
     content = file.head(MAX_HEADER_BYTES)
     if content.startswith(PLACEHOLDER):
@@ -122,9 +122,9 @@ def checksums_of(folder: Location, manifest: Manifest, name: str) -> Checksums |
     raise corrupt(folder.child(MANIFEST).open(), cause)
 
 
-def check_size(file: Bytes, size: int) -> None:
+def check_size(file: RandomAccessFile, size: int) -> None:
     if file.size < size:
-        raise cut_short(file, "its content", size)
+        raise truncated(file, "its content", size)
     if file.size > size:
         raise FormatError(
             f"{file.name} is damaged, or was edited: it has {file.size} bytes, and was published "
@@ -139,7 +139,7 @@ class CheckedStore(StoreWrapper):
         super().__init__(store)
         self.folder, self.manifest = os.path.join(folder, ""), manifest
 
-    def open(self, path: str, mmap: bool | None) -> Bytes:
+    def open(self, path: str, mmap: bool | None) -> RandomAccessFile:
         name = path.removeprefix(self.folder)
         if name not in self.manifest.checksums:
             return self.inner.open(path, mmap)
@@ -149,7 +149,7 @@ class CheckedStore(StoreWrapper):
             raise missing_file(path) from None
         check_size(file, self.manifest.files[name])
         folder = Location(self.inner, self.folder)
-        file.beneath(0)[0].use_checksums(checksums_of(folder, self.manifest, name))
+        file.unwrap(0)[0].use_checksums(checksums_of(folder, self.manifest, name))
         return file
 
 
@@ -173,7 +173,7 @@ def with_checksums(place: Location) -> Location:
     try:
         manifest = read_manifest(Location(store, folder))
     except PermissionError:  # also what S3 says of a missing key, to those who may not list
-        if store.glance(folder).version(os.path.join(folder, MANIFEST)) is not None:
+        if store.cached_listing(folder).version(os.path.join(folder, MANIFEST)) is not None:
             raise
         return place
     if manifest is None or not manifest.checksums:
@@ -189,7 +189,7 @@ def entry_of(place: Location) -> str | None:
     return None
 
 
-def open_delta(folder: Location) -> Bytes:
+def open_delta(folder: Location) -> RandomAccessFile:
     store = (folder := with_checksums(folder)).store
     return folder.child((isinstance(store, CheckedStore) and store.manifest.delta) or DELTA).open()
 
@@ -237,7 +237,7 @@ class Run:
 
     def read(self, numbers: list[int]) -> dict[int, Manifest | Exception]:
         """The manifests of those that are versions, or the error of each that cannot be read."""
-        found = zip(numbers, self.place.store.each(self._read, numbers), strict=True)
+        found = zip(numbers, self.place.store.map_concurrent(self._read, numbers), strict=True)
         return {number: manifest for number, manifest in found if manifest is not None}
 
     def _read(self, number: int) -> Manifest | Exception | None:
@@ -286,7 +286,7 @@ class Run:
 
 
 def unknown_pin(pin: str, pins: list[str]) -> KeyError:
-    return KeyError(f"No version has the pin {quoted(pin)}. Pins: {listed(pins) or 'none'}.")
+    return KeyError(f"No version has the pin {quoted(pin)}. Pins: {format_list(pins) or 'none'}.")
 
 
 def version_in_run(place: Location) -> Location | None:

@@ -9,22 +9,22 @@ from functools import partial
 from operator import index
 from typing import IO, Any, Literal
 
-from float_array._runtime.cancel_scope import sheltered
+from float_array._runtime.cancel_scope import run_shielded
 from float_array._runtime.futures import CellFuture
-from float_array._runtime.messages import noting, printable
+from float_array._runtime.messages import call_with_tensor_note, printable
 from float_array._runtime.process_hooks import after_fork
-from float_array._runtime.serial_queue import Turns
+from float_array._runtime.serial_queue import SerialQueue
 from float_array.arrays.base import BaseFloatArray, wrap
 from float_array.checkpoints.at_exit import expect_before_exit
 from float_array.checkpoints.destination import Destination
 from float_array.checkpoints.distributed.save import Collective, is_collective
 from float_array.checkpoints.model_files import checked_entries
-from float_array.checkpoints.save_plan import SaveOptions, Saving
+from float_array.checkpoints.save_plan import SaveOptions, SavePlan
 from float_array.sources.materialize import snapshot
 from float_array.weights.ties import map_distinct, pending_of
 from float_array.weights.weight_map import WeightMap, as_weights
 
-_saves = Turns()  # a line for each path
+_saves = SerialQueue()  # a line for each path
 
 # Held while a background save takes its copy. A signal handler's save may take it again.
 _copying = threading.RLock()
@@ -67,9 +67,11 @@ def save(
     if is_collective(weights, group):
         with Collective(group) as ranks:
             destination = Destination.of(path, storage_options)
-            own = ranks.take(weights, destination.place)
+            own = ranks.stage(weights, destination.place)
             run = partial(_together, ranks, own, destination, options)
-            return sheltered(_saves.run_here, run, None, destination.store.real(destination.path))
+            return run_shielded(
+                _saves.run_here, run, None, destination.store.real(destination.path)
+            )
     destination, live = Destination.of(path, storage_options), as_weights(weights)
     inputs = pending_of(live)
     if inputs is not None:
@@ -77,10 +79,10 @@ def save(
             inputs.block(0)  # raises if they need this thread's event loop
 
     def in_turn() -> None:
-        saving = Saving(live, destination, options)
+        saving = SavePlan(live, destination, options)
         _saves.run_here(saving.run, inputs, destination.store.real(destination.path))
 
-    sheltered(in_turn)
+    run_shielded(in_turn)
 
 
 def save_async(
@@ -110,25 +112,25 @@ def save_async(
         raise ValueError(f'staging is "device" or "host", not {staging!r}.')
 
     def taken(name: str, array: BaseFloatArray) -> BaseFloatArray:
-        return wrap(noting(name, snapshot, array._fa_source, staging == "host"))
+        return wrap(call_with_tensor_note(name, snapshot, array._fa_source, staging == "host"))
 
     with Collective(group) if is_collective(weights, group) else nullcontext() as ranks:
         destination = Destination.of(path, storage_options)
-        live = ranks.take(weights, destination.place) if ranks else as_weights(weights)
+        live = ranks.stage(weights, destination.place) if ranks else as_weights(weights)
         key, metadata = destination.store.real(destination.path), dict(metadata or {})
         config = checked_entries(config)
         options = SaveOptions(metadata, max_shard_size, side_files_from, config, executor, progress)
         while True:
-            _saves.wait_for_room(max_pending)
+            _saves.wait_for_capacity(max_pending)
             with _copying:
-                if not _saves.has_room(max_pending):
+                if not _saves.has_capacity(max_pending):
                     continue
                 frozen = live._derive(map_distinct(taken, live).items())
                 if ranks:
                     cell = _saves.run(_together, ranks, frozen, destination, options, key=key)
                     return CellFuture(cell, cancellable=False)  # the others count on it
-                saving = sheltered(Saving, frozen, destination, options)
-                cell = _saves.run(Saving.run, saving, after=pending_of(frozen), key=key)
+                saving = run_shielded(SavePlan, frozen, destination, options)
+                cell = _saves.run(SavePlan.run, saving, after=pending_of(frozen), key=key)
                 expect_before_exit(cell, frozen, printable(key))
                 return CellFuture(cell)
 
@@ -136,4 +138,4 @@ def save_async(
 def _together(
     ranks: Collective, weights: WeightMap, destination: Destination, options: SaveOptions
 ) -> None:
-    ranks.run(weights, lambda whole: Saving(whole, destination, options, ranks).run())
+    ranks.run(weights, lambda whole: SavePlan(whole, destination, options, ranks).run())

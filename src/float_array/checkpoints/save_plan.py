@@ -7,8 +7,8 @@ from concurrent.futures import Executor
 from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
 
-from float_array._runtime.cancel_scope import stop_if_asked
-from float_array._runtime.messages import printable, quoted, size_text, warn
+from float_array._runtime.cancel_scope import check_cancelled
+from float_array._runtime.messages import format_size, printable, quoted, warn
 from float_array.arrays.base import BaseFloatArray
 from float_array.checkpoints.commit import SPARE_BYTES, commit_shards, commit_single, shard_names
 from float_array.checkpoints.destination import Destination, parse_size
@@ -31,10 +31,10 @@ from float_array.formats import safetensors
 from float_array.formats.registry import FORMATS, written_as
 from float_array.formats.safetensors import natural_order
 from float_array.formats.validation import MAX_HEADER_BYTES
-from float_array.storage.file import Held
+from float_array.storage.file import MemoryFile
 from float_array.storage.mounts import suggesting_url
-from float_array.storage.store import Draft, Location, spare_name
-from float_array.storage.writable import Advance, Content, Verbatim
+from float_array.storage.store import Location, Transaction, temp_name
+from float_array.storage.writable import CopyWriter, FileWriter, ProgressCallback
 from float_array.weights.weight_map import WeightMap
 
 
@@ -48,7 +48,7 @@ class SaveOptions(NamedTuple):
     progress: bool = False
 
 
-class Saving:
+class SavePlan:
     def __init__(
         self,
         weights: WeightMap,
@@ -77,7 +77,7 @@ class Saving:
                     f"{type(key).__name__} to {type(value).__name__}. "
                     "Use str(), or put the value in a nested tree."
                 )
-        self._rank_state: dict[str, Content] = {}
+        self._rank_state: dict[str, FileWriter] = {}
         if ranks is not None and ranks.state is not None:
             notes[RANKS_KEY] = new_file_name(destination.name)
             self._rank_state[notes[RANKS_KEY]] = safetensors.plan(ranks.state, ranks.state.metadata)
@@ -114,7 +114,7 @@ class Saving:
         self._side_files = side_files
         self._files_agree = False
 
-    def side_files(self, *others: "Saving") -> SideFiles:
+    def side_files(self, *others: "SavePlan") -> SideFiles:
         """What goes beside the weights, made to agree with them. It may read them, so it waits.
 
         `others` are further parts of the model, which share these files.
@@ -131,7 +131,7 @@ class Saving:
         self._files_agree = True
         return self._side_files
 
-    def run(self, *others: "Saving") -> None:
+    def run(self, *others: "SavePlan") -> None:
         """Waits for the arrays. With `others`, it writes them all before it commits any."""
         self.side_files(*others)
         savings = [self, *others]
@@ -144,42 +144,48 @@ class Saving:
         ):
             commits = [saving._stage(stack, advance) for saving in savings]
             commits.insert(0, stage_side_files(stack, self._destination.store, self._side_files))
-            stop_if_asked()
+            check_cancelled()
             if self._side_files:  # or they might end up beside another saver's weights
                 stack.enter_context(self._destination.store.locked(self._destination.folder))
             for commit in commits:
                 commit()
             remove_stale(self._destination.store, self._side_files)
 
-    def contents(self, tag: str | None) -> tuple[str, dict[str, Content]]:
+    def contents(self, tag: str | None) -> tuple[str, dict[str, FileWriter]]:
         """For a new folder: the file to load, and all files by name. Shards get the `tag`."""
-        names = {n: n if tag is None else spare_name(n, tag) for n in self._plans}
+        names = {n: n if tag is None else temp_name(n, tag) for n in self._plans}
         files = {names[name]: plan for name, plan in self._plans.items()} | self._rank_state
         if not self._sharded:
             return self._destination.name, files
         shards = {key: names[name] for key, name in self._shard_of.items()}
-        index = Verbatim(Held(index_bytes(shards, self._weights.nbytes)))
+        index = CopyWriter(MemoryFile(index_bytes(shards, self._weights.nbytes)))
         return self._index, files | {self._index: index}
 
-    def _stage(self, stack: ExitStack, advance: Advance) -> Callable[[], None]:
+    def _stage(self, stack: ExitStack, advance: ProgressCallback) -> Callable[[], None]:
         """Write the weights out of sight, and return the call that commits them."""
         destination, store = self._destination, self._destination.store
         index = os.path.join(destination.folder, self._index)
         if self._sharded:
-            draft = stack.enter_context(store.draft(destination.folder, [index, destination.path]))
-            called = {name: draft.vacant(name, self._executor is not None) for name in self._plans}
+            draft = stack.enter_context(
+                store.transaction(destination.folder, [index, destination.path])
+            )
+            called = {
+                name: draft.unused_name(name, self._executor is not None) for name in self._plans
+            }
             self._write(draft, called.values(), advance)
             shard_of = {key: called[name] for key, name in self._shard_of.items()}
             return lambda: commit_shards(
                 draft, destination.name, self._index, shard_of, self._weights.nbytes, self._kept
             )
         folder, name = os.path.split(store.target(destination.path))
-        draft = stack.enter_context(store.draft(folder, [index] if self._replaces_shards else []))
+        draft = stack.enter_context(
+            store.transaction(folder, [index] if self._replaces_shards else [])
+        )
         self._write(draft, [name], advance)
         replaced = destination.place if self._replaces_shards else None
         return lambda: commit_single(draft, name, replaced, self._kept)
 
-    def _write(self, draft: Draft, names: Iterable[str], advance: Advance) -> None:
+    def _write(self, draft: Transaction, names: Iterable[str], advance: ProgressCallback) -> None:
         plans = zip(names, self._plans.values(), strict=True)
         if self._ranks is not None:
             files = dict(plans) | self._rank_state
@@ -204,7 +210,7 @@ def naming_file(path: str, size: int) -> Iterator[None]:
             error.filename = path
         if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
             error.strerror = (
-                f"{error.strerror}. The save needs {size} bytes ({size_text(size)}), beside any "
+                f"{error.strerror}. The save needs {size} bytes ({format_size(size)}), beside any "
                 "version that it replaces. Make room, or choose another place than this"
             )
         raise

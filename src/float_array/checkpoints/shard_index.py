@@ -10,12 +10,12 @@ from float_array.errors import FormatError
 from float_array.formats.registry import format_of
 from float_array.formats.safetensors import unique_keys
 from float_array.formats.validation import MAX_HEADER_BYTES
-from float_array.storage.file import Bytes
+from float_array.storage.file import RandomAccessFile
 
 INDEX_SUFFIX = ".index.json"
 
 
-def is_index(file: Bytes) -> bool:
+def is_index(file: RandomAccessFile) -> bool:
     """Whether the file is JSON, or is meant to be, as against a file of tensors."""
     if format_of(file) is not None:
         return False
@@ -23,7 +23,7 @@ def is_index(file: Bytes) -> bool:
     return file.path.endswith(".json") or re.match(rb'\s*\{\s*"', start) is not None
 
 
-def read_index(file: Bytes) -> dict[str, str]:
+def read_index(file: RandomAccessFile) -> dict[str, str]:
     """The shard of each tensor, as a path inside the index's folder."""
 
     def invalid(cause: str) -> FormatError:

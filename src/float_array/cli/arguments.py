@@ -31,7 +31,7 @@ class _ShowVersion(argparse.Action):
     def __call__(self, parser: argparse.ArgumentParser, *_: Any, **__: Any) -> NoReturn:
         from importlib.metadata import version  # slow
 
-        print(f"{PROGRAM} {version(PROGRAM)}, with {loader.described()}")
+        print(f"{PROGRAM} {version(PROGRAM)}, with {loader.describe_kernels()}")
         parser.exit()
 
 

@@ -12,14 +12,14 @@ from itertools import cycle
 from pathlib import Path
 from typing import Any
 
-from float_array._runtime.cancel_scope import sheltered
-from float_array._runtime.imports import require
-from float_array._runtime.messages import listed, printable, quoted, warn
+from float_array._runtime.cancel_scope import run_shielded
+from float_array._runtime.imports import require_extra
+from float_array._runtime.messages import format_list, printable, quoted, warn
 from float_array.base.dtypes import DType, as_dtype
 from float_array.checkpoints.destination import Destination, parse_size
 from float_array.checkpoints.hf_filenames import CONFIG, index_names
-from float_array.checkpoints.model_dir import sparing_papers
-from float_array.checkpoints.save_plan import SaveOptions, Saving
+from float_array.checkpoints.model_dir import keep_existing_docs
+from float_array.checkpoints.save_plan import SaveOptions, SavePlan
 from float_array.cli.output import on_terminal, refuse_to_overwrite, summary
 from float_array.errors import DTypeError
 from float_array.hf.config import Config
@@ -132,7 +132,7 @@ def _without_gaps(weights: WeightMap) -> WeightMap:
     """A model that has lost some layers, with the others numbered as a config can describe."""
     config = weights.description.read_config() or {}
     if stacks := [stack.name for stack in stacks_with_gaps(config, weights)]:
-        warn(f"The remaining layers of {listed(stacks)} are renumbered from 0.")
+        warn(f"The remaining layers of {format_list(stacks)} are renumbered from 0.")
     return weights.rename(renumbered(weights, stacks))
 
 
@@ -167,7 +167,7 @@ def _renamed(weights: WeightMap, pattern: str, replacement: str) -> WeightMap:
 
 
 def _matches_nothing(option: str, pattern: str, weights: WeightMap) -> ValueError:
-    return ValueError(f"{option} {quoted(pattern)} matches none of {listed(weights, 3)}.")
+    return ValueError(f"{option} {quoted(pattern)} matches none of {format_list(weights, 3)}.")
 
 
 class Output:
@@ -194,7 +194,7 @@ class Output:
         options = self._options
         parts, side_files, strangers = rewrite(sources, self._destination, make, self.dtype)
         if not options.force:
-            side_files = sparing_papers(side_files, self._destination.store)
+            side_files = keep_existing_docs(side_files, self._destination.store)
         self._check_free([part.destination for part in parts], *side_files)
         with ExitStack() as stack:
             paths = [*side_files, *[part.destination.path for part in parts]]
@@ -203,7 +203,7 @@ class Output:
             if options.scheduler is not None:
                 executor = stack.enter_context(_cluster(options.scheduler))
             first, *others = [
-                Saving(
+                SavePlan(
                     part.weights,
                     part.destination,
                     SaveOptions(
@@ -220,19 +220,21 @@ class Output:
                 raise ValueError(
                     f"--set-config takes one part of a pipeline, as {quoted(parts[0].at)}."
                 )
-            side_files = sheltered(first.side_files, *others)
+            side_files = run_shielded(first.side_files, *others)
             # A config that is waiting in a model folder is only corrected.
             spared = CONFIG if self.is_model_folder else None
             self._check_free([], *[x for x in side_files if os.path.basename(x) != spared])
-            sheltered(first.run, *others)
+            run_shielded(first.run, *others)
         folder = self._destination.folder
         if gone := [
             os.path.relpath(path, folder) for path, new in side_files.items() if new is None
         ]:
-            warn(f"Removed with the model that was in {printable(options.output)}: {listed(gone)}.")
+            warn(
+                f"Removed with the model that was in {printable(options.output)}: {format_list(gone)}."
+            )
         if strangers := [x for x in strangers if os.path.join(folder, x) not in side_files]:
             warn(
-                f"Still in {printable(options.output)}, but not of this model: {listed(strangers)}."
+                f"Still in {printable(options.output)}, but not of this model: {format_list(strangers)}."
             )
         for part in parts:
             where = os.path.join(options.output, part.at) if part.at else options.output
@@ -262,7 +264,7 @@ def _no_empty_folders_left(paths: Iterable[str]) -> Iterator[None]:
 
 @contextmanager
 def _cluster(address: str) -> Iterator[Executor]:
-    distributed = require("distributed", "dask", "--scheduler")
+    distributed = require_extra("distributed", "dask", "--scheduler")
     from float_array.workers.dask.executor import DaskExecutor
 
     with distributed.Client(address) as client:

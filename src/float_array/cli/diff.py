@@ -6,7 +6,7 @@ from dataclasses import asdict, astuple, dataclass, field
 from math import inf
 from typing import Any
 
-from float_array._runtime.messages import listed, printable, quoted
+from float_array._runtime.messages import format_list, printable, quoted
 from float_array.checkpoints.damage import verified
 from float_array.cli.output import (
     counted,
@@ -167,7 +167,7 @@ def _lines(findings: _Findings, paths: tuple[str, str], fold: bool) -> list[str]
             lines.append(f"{x} against {y} in {counted(count, 'tensor')}")
     lines += beside_tensors(found, len(found.values))
     if findings.metadata:
-        lines.append(f"metadata, which does not count, differs in {listed(findings.metadata)}")
+        lines.append(f"metadata, which does not count, differs in {format_list(findings.metadata)}")
     return lines
 
 

@@ -5,7 +5,7 @@ from collections import Counter
 from contextlib import suppress
 from typing import Any
 
-from float_array._runtime.messages import printable, quoted, size_text, table
+from float_array._runtime.messages import format_size, format_table, printable, quoted
 from float_array.checkpoints.damage import verified
 from float_array.cli.output import folds, named, on_terminal, print_json, selected, summary
 from float_array.cli.statistics import FIELDS, statistics
@@ -72,7 +72,7 @@ def _text(weights: WeightMap, parts: dict[str, WeightMap], stats: Statistics, fo
     for array in weights.values():
         by_dtype[array.dtype.name] += array.nbytes
     if len(by_dtype) > 1:
-        lines.append(", ".join(f"{size_text(n)} of {kind}" for kind, n in by_dtype.most_common()))
+        lines.append(", ".join(f"{format_size(n)} of {kind}" for kind, n in by_dtype.most_common()))
     if odd := _oddities(stats):
         lines.append(f"{odd['nan']:,} NaN, {odd['inf']:,} infinite")
     for kind, word in ("nan", "NaN"), ("inf", "infinity"):
@@ -92,13 +92,13 @@ def _table(weights: WeightMap, stats: Statistics, fold: bool) -> str:
     for label, names in (folded(kinds) if fold else {name: [name] for name in kinds}).items():
         array = weights[names[0]]
         size = (
-            size_text(array.nbytes)
+            format_size(array.nbytes)
             if len(names) == 1
-            else f"{len(names):,} x {size_text(array.nbytes)}"
+            else f"{len(names):,} x {format_size(array.nbytes)}"
         )
         figures = _together([stats[name] for name in names], array.size) if stats else ()
         rows.append((label, str(array.shape), array.dtype.name, size, *map(_figure, figures)))
-    return table(rows, right=range(3, len(rows[0])))
+    return format_table(rows, right=range(3, len(rows[0])))
 
 
 def _together(each: list[dict[str, Any]], size: int) -> list[Any]:

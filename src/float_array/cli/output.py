@@ -8,7 +8,7 @@ from argparse import Namespace
 from collections.abc import Sequence
 from typing import Any
 
-from float_array._runtime.messages import listed, printable, quoted, size_text
+from float_array._runtime.messages import format_list, format_size, printable, quoted
 from float_array.storage.local_store import LOCAL
 from float_array.storage.store import Store
 from float_array.weights.name_patterns import folded
@@ -27,7 +27,7 @@ def folds(options: Namespace) -> bool:
 
 def named(names: Sequence[str], fold: bool) -> str:
     """All of them."""
-    return listed(folded(dict.fromkeys(names)) if fold else names, len(names))
+    return format_list(folded(dict.fromkeys(names)) if fold else names, len(names))
 
 
 def shortened(text: str, most: int) -> str:
@@ -41,7 +41,7 @@ def selected(maps: list[WeightMap], globs: list[str]) -> list[WeightMap]:
         found = (weights.select(glob) for weights in maps)
         if not any(x or plain_values(x) for x in found):
             names = {name: None for weights in maps for name in weights}
-            raise ValueError(f"--select {quoted(glob)} matches none of {listed(names, 3)}.")
+            raise ValueError(f"--select {quoted(glob)} matches none of {format_list(names, 3)}.")
     return [weights.select(*globs) for weights in maps] if globs else maps
 
 
@@ -51,7 +51,7 @@ def counted(count: int, noun: str) -> str:
 
 def summary(weights: WeightMap) -> str:
     values = counted(sum(array.size for array in weights.values()), "value")
-    return f"{counted(len(weights), 'tensor')}, {values}, {size_text(weights.nbytes)}"
+    return f"{counted(len(weights), 'tensor')}, {values}, {format_size(weights.nbytes)}"
 
 
 def print_json(report: dict[str, Any]) -> None:
@@ -66,7 +66,7 @@ def _finite(node: Any) -> Any:
 
 
 def refuse_to_overwrite(*paths: str, store: Store = LOCAL) -> None:
-    folders = {x: store.glance(os.path.join(x, "")) for x in {*map(os.path.dirname, paths)}}
+    folders = {x: store.cached_listing(os.path.join(x, "")) for x in {*map(os.path.dirname, paths)}}
     for path in paths:
         if os.path.lexists(path) or folders[os.path.dirname(path)].version(path) is not None:
             raise FileExistsError(f"{path} exists. Pass --force to overwrite it.")

@@ -7,7 +7,7 @@ from math import inf
 from pathlib import Path
 from typing import Any
 
-from float_array._runtime.imports import require
+from float_array._runtime.imports import require_extra
 from float_array.cli import heat_map
 from float_array.cli.output import shortened
 from float_array.kernels.diff_stats import Difference
@@ -29,7 +29,7 @@ class Plot:
             raise ValueError(f"{path} names no kind of picture. End it in .png, .svg or .pdf.")
         if not os.path.isdir(folder := os.path.dirname(self.path) or "."):
             raise FileNotFoundError(errno.ENOENT, "No such folder for the plot", folder)
-        self._figures = require("matplotlib.figure", "plot", "--plot")
+        self._figures = require_extra("matplotlib.figure", "plot", "--plot")
 
     def draw(self, found: Comparison, a: str, b: str) -> None:
         figure = self._figures.Figure(layout="constrained")

@@ -6,11 +6,11 @@ from math import prod
 import numpy as np
 
 from float_array.arrays.base import source_of
-from float_array.base.regions import Region, extent, split, whole
+from float_array.base.regions import Region, full_region, region_shape, split_by_size
 from float_array.checkpoints.progress import progress_bar
 from float_array.formats.packed import is_packed
-from float_array.kernels.stats import Summary, summarized
-from float_array.sources.base import BLOCK, Source, fetch
+from float_array.kernels.stats import Summary, summarize
+from float_array.sources.base import BLOCK_SIZE, Source, read_region
 from float_array.sources.scan import stream
 from float_array.weights.weight_map import WeightMap
 
@@ -25,13 +25,13 @@ def statistics(weights: WeightMap, progress: bool) -> dict[str, dict[str, float 
 
     def measure(job: tuple[str, Source], box: Region) -> None:
         name, source = job
-        values = np.atleast_1d(fetch(source, box))
-        for block in split(whole(values.shape), BLOCK):
-            found = summarized(values[block])
+        values = np.atleast_1d(read_region(source, box))
+        for block in split_by_size(full_region(values.shape), BLOCK_SIZE):
+            found = summarize(values[block])
             with lock:
                 summaries[name] = summaries[name].merged(found)
         if advance is not None:
-            advance(prod(extent(box)) * values.itemsize)
+            advance(prod(region_shape(box)) * values.itemsize)
 
     sources = [(name, source_of(array)) for name, array in readable.items()]
     total = sum(x.nbytes for x in readable.values())

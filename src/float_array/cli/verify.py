@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import partial
 
-from float_array._runtime.messages import listed, printable, quoted
+from float_array._runtime.messages import format_list, printable, quoted
 from float_array.checkpoints.damage import damage_in
 from float_array.checkpoints.hf_filenames import USUAL_NAMES, AmbiguousFolder
 from float_array.checkpoints.load import load_from
@@ -18,7 +18,7 @@ from float_array.formats.delta.file import missing_file
 from float_array.formats.packed import stored_source
 from float_array.formats.registry import read_file
 from float_array.models.pipelines import load_parts
-from float_array.sources.base import fetch
+from float_array.sources.base import read_region
 from float_array.sources.file import FileTensor
 from float_array.sources.scan import stream
 from float_array.storage.checksums import checksum_error
@@ -40,7 +40,9 @@ def run(options: Namespace) -> int:
         label += f", {counted(len(versions), 'version')}"
         problems = _in_run(Run(place), versions, remarks)
         if others := [str(n) for n in Run(place).numbered() if n not in versions]:
-            remarks.append(f"These folders have no manifest, so are no versions: {listed(others)}.")
+            remarks.append(
+                f"These folders have no manifest, so are no versions: {format_list(others)}."
+            )
     else:
         problems = _caught(partial(_in_checkpoint, options.path, remarks))
     count = 0
@@ -135,6 +137,6 @@ def _in_tensors(weights: WeightMap) -> Iterator[str]:
     for name in filter(lambda name: name not in reported, weights):
         source = stored_source(weights[name])
         try:
-            stream(fetch, [(source, source)])
+            stream(read_region, [(source, source)])
         except FormatError as error:
             yield str(error) if quoted(name) in str(error) else f"{quoted(name)}: {error}"

@@ -2,7 +2,7 @@
 
 from argparse import Namespace
 
-from float_array._runtime.messages import size_text, table, warn
+from float_array._runtime.messages import format_size, format_table, warn
 from float_array.channel.backend import holders
 from float_array.checkpoints.hf_filenames import USUAL_NAMES
 from float_array.checkpoints.runs import Manifest, Run
@@ -42,10 +42,10 @@ def listed_versions(options: Namespace) -> bool:
         return True
     rows: list[tuple[str, ...]] = [("version", "stored as", "stored", "weights", "pin")]
     for number, manifest in manifests.items():
-        sizes = map(size_text, (sum(manifest.files.values()), manifest.nbytes))
+        sizes = map(format_size, (sum(manifest.files.values()), manifest.nbytes))
         rows.append((str(number), _form(manifest), *sizes, pins.get(number, "")))
-    stored = size_text(sum(sum(manifest.files.values()) for manifest in manifests.values()))
-    print(f"{table(rows, right=(0, 2, 3))}\n\n{stored} in all")
+    stored = format_size(sum(sum(manifest.files.values()) for manifest in manifests.values()))
+    print(f"{format_table(rows, right=(0, 2, 3))}\n\n{stored} in all")
     return True
 
 

@@ -2,8 +2,8 @@
 
 import os
 
-from float_array.formats.validation import cut_short, over_limit
-from float_array.storage.file import Bytes
+from float_array.formats.validation import over_limit, truncated
+from float_array.storage.file import RandomAccessFile
 
 _BUFFER_BYTES = 1 << 16
 
@@ -11,7 +11,7 @@ _BUFFER_BYTES = 1 << 16
 class Cursor:
     """An open file as a stream that allocates only what the file holds, and `limit` in all."""
 
-    def __init__(self, file: Bytes, what: str, limit: int) -> None:
+    def __init__(self, file: RandomAccessFile, what: str, limit: int) -> None:
         self.file = file
         self._what, self._limit = what, limit
         self._position = self._count = 0
@@ -48,7 +48,7 @@ class Cursor:
     def take(self, count: int) -> bytes:
         """Exactly `count` bytes."""
         if self._position + count > self.file.size:
-            raise cut_short(self.file, self._what, self._position + count)
+            raise truncated(self.file, self._what, self._position + count)
         return self.read(count)
 
     def readline(self) -> bytes:

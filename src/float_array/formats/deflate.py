@@ -7,20 +7,20 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from float_array._runtime.cancel_scope import sheltered, stop_if_asked
+from float_array._runtime.cancel_scope import check_cancelled, run_shielded
 from float_array._runtime.messages import quoted
 from float_array.formats.validation import corrupt
-from float_array.storage.file import Bytes
-from float_array.storage.local_file import OpenFile, write_bytes
+from float_array.storage.file import RandomAccessFile
+from float_array.storage.local_file import LocalFile, write_bytes
 
 _STEP_BYTES = 1 << 20
 
 
 @dataclass(eq=False)
-class Deflated(Bytes):
+class Deflated(RandomAccessFile):
     """A deflate stream cannot be read from its middle, so it is unpacked once, when first read."""
 
-    packed: Bytes
+    packed: RandomAccessFile
     size: int
     crc: int
     member: str
@@ -33,8 +33,8 @@ class Deflated(Bytes):
     def head(self, count: int) -> bytes:
         return b"".join(self.inflate(min(count, self.size)))
 
-    def travels(self) -> bool:
-        return self.packed.travels()
+    def pickles_by_reference(self) -> bool:
+        return self.packed.pickles_by_reference()
 
     def inflate(self, count: int) -> Iterator[bytes]:
         """The first `count` bytes, in parts. If that is all, their checksum is tested too."""
@@ -63,28 +63,28 @@ class Scratch:
     """One temporary file, with no name, for all that is unpacked from one archive."""
 
     def __init__(self) -> None:
-        self._file: OpenFile | None = None
+        self._file: LocalFile | None = None
         self._filled: set[int] = set()
         self._locks: dict[tuple[int, int | None], threading.Lock] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Scratch, ()  # another process unpacks for itself
 
-    def holding(self, member: Deflated) -> OpenFile:
+    def holding(self, member: Deflated) -> LocalFile:
         """The file, with `member` at its place."""
         if member.place not in self._filled:
-            sheltered(self._fill, member)  # or a signal handler could wait for its own thread
+            run_shielded(self._fill, member)  # or a signal handler could wait for its own thread
         assert self._file is not None
         return self._file
 
     def _fill(self, member: Deflated) -> None:
         with self._lock(None):
-            file = self._file = self._file or OpenFile.temporary(None)
+            file = self._file = self._file or LocalFile.temporary(None)
         with self._lock(member.place):
             if member.place not in self._filled:
                 position = member.place
                 for part in member.inflate(member.size):
-                    stop_if_asked()
+                    check_cancelled()
                     try:
                         write_bytes(file.descriptor.fd, memoryview(part), position)
                     except OSError as error:

@@ -6,17 +6,17 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import IO
 
-from float_array._runtime.cancel_scope import Scope
-from float_array._runtime.messages import noting
+from float_array._runtime.cancel_scope import CancelScope
+from float_array._runtime.messages import call_with_tensor_note
 from float_array._runtime.parallel import parallel_for
 from float_array.arrays.base import BaseFloatArray, source_of
 from float_array.base.regions import Region
-from float_array.sources.base import fetch
+from float_array.sources.base import read_region
 from float_array.sources.scan import pieces, read_ahead
 from float_array.sources.write import Placement, contiguous_bytes, write_all
 from float_array.storage.local_file import write_bytes
 from float_array.storage.mounts import is_bucket_mount
-from float_array.storage.writable import Advance, Content, Parts, Wrote
+from float_array.storage.writable import FileWriter, Parts, ProgressCallback, WriteCallback
 
 _STRETCH_BYTES = 8 << 20
 
@@ -24,7 +24,7 @@ _STRETCH_BYTES = 8 << 20
 class Writeback:
     """Keeps the disk at work while the file is written, so that the final sync is short."""
 
-    def __init__(self, fd: int, scope: Scope) -> None:
+    def __init__(self, fd: int, scope: CancelScope) -> None:
         self._fd, self._scope = fd, scope
         self._lock = threading.Lock()
         self._unsynced = 0
@@ -45,12 +45,12 @@ class Writeback:
 
 
 @dataclass
-class Plan(Content):
+class Plan(FileWriter):
     header: bytes
     tensors: list[tuple[str, BaseFloatArray, int]]  # name, array, offset; in order, with no gaps
     size: int
 
-    def write(self, stream: IO[bytes], advance: Advance) -> None:
+    def write(self, stream: IO[bytes], advance: ProgressCallback) -> None:
         stream.write(self.header)
         with read_ahead(source_of(array) for _, array, _ in self.tensors):
             for name, array, _ in self.tensors:
@@ -59,11 +59,13 @@ class Plan(Content):
     def parts(self) -> Parts:
         return [("", len(self.header)), *[(name, x.nbytes) for name, x, _ in self.tensors]]
 
-    def fill(self, fd: int, advance: Advance, wrote: Wrote | None = None) -> None:
+    def fill(self, fd: int, advance: ProgressCallback, wrote: WriteCallback | None = None) -> None:
         if is_bucket_mount(os.fstat(fd).st_dev):
             super().fill(fd, advance, wrote)
             return
-        scope = Scope()  # raises an early sync's error: the kernel tells of a lost write only once
+        scope = (
+            CancelScope()
+        )  # raises an early sync's error: the kernel tells of a lost write only once
         writeback = Writeback(fd, scope)
 
         def report(offset: int, count: int) -> None:
@@ -79,12 +81,14 @@ class Plan(Content):
         scope.run(lambda: write_all(fd, placements, report))
 
 
-def write_values(stream: IO[bytes], name: str, array: BaseFloatArray, advance: Advance) -> None:
+def write_values(
+    stream: IO[bytes], name: str, array: BaseFloatArray, advance: ProgressCallback
+) -> None:
     """In C order, a little at a time."""
     source = source_of(array)
 
     def write(box: Region) -> None:
-        for part in contiguous_bytes(noting(name, fetch, source, box)):
+        for part in contiguous_bytes(call_with_tensor_note(name, read_region, source, box)):
             stream.write(part.data)
             advance(part.size)
 

@@ -15,12 +15,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from float_array._runtime.imports import require
+from float_array._runtime.imports import require_extra
 from float_array._runtime.messages import printable, quoted
 from float_array.arrays.base import BaseFloatArray
 from float_array.arrays.chunked import ChunkedFloatArray
 from float_array.base.dtypes import NDArray, Shape, as_dtype
-from float_array.base.regions import Region, extent
+from float_array.base.regions import Region, region_shape
 from float_array.base.spec import MAX_RANK
 from float_array.errors import FormatError
 from float_array.formats import npy
@@ -30,14 +30,14 @@ from float_array.formats.validation import (
     MAX_TENSORS,
     checked_shape,
     corrupt,
-    cut_short,
-    lacking,
+    finish_read,
     over_limit,
     trailing,
+    truncated,
 )
-from float_array.sources.base import BLOCK, Reading, Source
+from float_array.sources.base import BLOCK_SIZE, ReadGenerator, Source
 from float_array.sources.file import FileTensor
-from float_array.storage.file import Bytes, Window
+from float_array.storage.file import FileSlice, RandomAccessFile
 from float_array.weights.description import Description
 from float_array.weights.tree import MAX_DEPTH
 from float_array.weights.weight_map import WeightMap
@@ -70,7 +70,7 @@ class _Long(NamedTuple):
 class _Header:
     """The values of a header, one after another."""
 
-    def __init__(self, file: Bytes) -> None:
+    def __init__(self, file: RandomAccessFile) -> None:
         self.file = file
         self.cursor = Cursor(file, "its header", MAX_HEADER_BYTES)
         if self.cursor.take(4) != b"GGUF":
@@ -117,7 +117,7 @@ class _Header:
     def count(self, count: int) -> int:
         """A number of things of 8 bytes or more, if the header has room for them."""
         if (end := self.cursor.tell() + 8 * count) > self.file.size:
-            raise cut_short(self.file, "its header", end)
+            raise truncated(self.file, "its header", end)
         if end > MAX_HEADER_BYTES:
             raise over_limit(self.file, "bytes in its header", MAX_HEADER_BYTES)
         return count
@@ -131,7 +131,7 @@ class _Header:
         return name, shape, kind, offset
 
 
-def read(file: Bytes) -> WeightMap:
+def read(file: RandomAccessFile) -> WeightMap:
     """The tensors, in the file's order, with quantized ones as float32. Reads only headers.
 
     Any part of a split model stands for all of them.
@@ -150,7 +150,7 @@ def read(file: Bytes) -> WeightMap:
     for number in range(int(count)):
         path = f"{named[1]}{number + 1:05}{named[3]}"
         try:
-            part = weights if path == name else _read_part(file.beside(path))
+            part = weights if path == name else _read_part(file.open_sibling(path))
         except FileNotFoundError:
             raise FormatError(
                 f"{file.name} is part of a split model, and {printable(path)} is missing. "
@@ -168,7 +168,7 @@ def read(file: Bytes) -> WeightMap:
     return whole
 
 
-def _read_part(file: Bytes) -> WeightMap:
+def _read_part(file: RandomAccessFile) -> WeightMap:
     header = _Header(file)
     tensor_count, key_count = map(header.count, header.numbers("QQ"))
     if tensor_count > MAX_TENSORS:
@@ -202,11 +202,11 @@ def _read_part(file: Bytes) -> WeightMap:
             count, nbytes = block or (1, found.dtype.itemsize)
             end = max(end, start + offset + found.size // count * nbytes)
     # The size of what was skipped is not known, and so neither is the end.
-    return lacking(weights, file, skipped or trailing(file, end + -end % alignment))
+    return finish_read(weights, file, skipped or trailing(file, end + -end % alignment))
 
 
 def _tensor(
-    file: Bytes, name: str, shape: Shape, kind: int, offset: int, big_endian: bool
+    file: RandomAccessFile, name: str, shape: Shape, kind: int, offset: int, big_endian: bool
 ) -> BaseFloatArray | str:
     """The tensor, or why it cannot be read."""
     if kind in _PLAIN:
@@ -226,14 +226,14 @@ def _tensor(
     return ChunkedFloatArray(_Dequantized(blocks, shape, kind, block))
 
 
-def _span(file: Bytes, name: str, offset: int, size: int) -> Window:
+def _span(file: RandomAccessFile, name: str, offset: int, size: int) -> FileSlice:
     if size and offset + size > file.size:
-        raise cut_short(file, quoted(name), offset + size)
-    return Window(file, offset, size)
+        raise truncated(file, quoted(name), offset + size)
+    return FileSlice(file, offset, size)
 
 
 def _package() -> Any:
-    return require("gguf", "gguf", "Reading quantized GGUF tensors")
+    return require_extra("gguf", "gguf", "Reading quantized GGUF tensors")
 
 
 @cache
@@ -262,13 +262,13 @@ class _Dequantized(Source):
         super().__init__(shape, as_dtype("float32"), [blocks])
         self._blocks, self._kind, self._block = blocks, kind, block
 
-    def read(self, region: Region) -> Reading:
+    def read(self, region: Region) -> ReadGenerator:
         (count, nbytes), (*rows, columns) = self._block, region
         first, last = columns.start // count, -(-columns.stop // count)
         stored = yield self._blocks, (*rows, slice(first * nbytes, last * nbytes))
         blocks = stored.reshape(-1, nbytes)
-        values, step = np.empty((len(blocks), count), self.dtype), BLOCK // count
+        values, step = np.empty((len(blocks), count), self.dtype), BLOCK_SIZE // count
         for i in range(0, len(blocks), step):  # the package's temporaries are several times this
             values[i : i + step] = _dequantize(blocks[i : i + step], self._kind).reshape(-1, count)
-        values = values.reshape(*extent(region)[:-1], -1)
+        values = values.reshape(*region_shape(region)[:-1], -1)
         return values[..., columns.start - first * count : columns.stop - first * count]

@@ -14,11 +14,11 @@ from float_array.formats.validation import (
     MAX_TENSORS,
     checked_shape,
     corrupt,
-    lacking,
+    finish_read,
     over_limit,
     trailing,
 )
-from float_array.storage.file import Bytes, Window
+from float_array.storage.file import FileSlice, RandomAccessFile
 from float_array.weights.weight_map import WeightMap
 
 MAGIC = b"\x93NUMPY"
@@ -34,10 +34,10 @@ _SHAPE = re.compile(r"""['"]shape['"]\s*:\s*\(((?:\s*+[0-9]{1,20}+L?\s*+(?:,|(?=
 _NUMBERS = {f"{dtype.kind}{dtype.itemsize}": dtype for dtype in map(np.dtype, "?bhiqBHIQefdgFDG")}
 
 
-def read(file: Bytes) -> WeightMap:
+def read(file: RandomAccessFile) -> WeightMap:
     """One array, or several if `np.save` was called again on the open file."""
     weights, position = WeightMap(), 0
-    while (rest := Window(file, position, file.size - position)).head(len(MAGIC)) == MAGIC:
+    while (rest := FileSlice(file, position, file.size - position)).head(len(MAGIC)) == MAGIC:
         if len(weights) == MAX_TENSORS:
             raise over_limit(file, "tensors", MAX_TENSORS)
         found = read_array(file, rest, name := f"arr_{len(weights)}")
@@ -49,7 +49,7 @@ def read(file: Bytes) -> WeightMap:
                 "Save numbers, or use safetensors for bfloat16 and float8."
             )
         weights[name], position = found[0], position + found[1]
-    return lacking(weights, file, trailing(file, position))
+    return finish_read(weights, file, trailing(file, position))
 
 
 def number_type(code: str) -> DType | None:
@@ -58,14 +58,23 @@ def number_type(code: str) -> DType | None:
 
 
 def dense(
-    span: Bytes, skip: int, shape: Shape, dtype: DType, name: str, *, fortran: bool, swap: bool
+    span: RandomAccessFile,
+    skip: int,
+    shape: Shape,
+    dtype: DType,
+    name: str,
+    *,
+    fortran: bool,
+    swap: bool,
 ) -> BaseFloatArray:
     """An array as NumPy stores one."""
     strides = dense_strides(shape[::-1])[::-1] if fortran else dense_strides(shape)
     return laid_out(span, skip, shape, strides, dtype, name, [swapped] * swap)
 
 
-def read_array(file: Bytes, span: Bytes, name: str) -> tuple[BaseFloatArray, int] | str:
+def read_array(
+    file: RandomAccessFile, span: RandomAccessFile, name: str
+) -> tuple[BaseFloatArray, int] | str:
     """The array and where it ends, or what it holds if that is not numbers. Reads the header."""
     start = span.head(256)
     if not start.startswith(MAGIC) or start[6:8] not in (b"\1\0", b"\2\0", b"\3\0"):

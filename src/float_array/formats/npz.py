@@ -19,10 +19,10 @@ from float_array.errors import DTypeError, FormatError
 from float_array.formats import npy
 from float_array.formats.flat_writer import write_values
 from float_array.formats.safetensors import natural_order
-from float_array.formats.validation import MAX_HEADER_BYTES, MAX_TENSORS, lacking
+from float_array.formats.validation import MAX_HEADER_BYTES, MAX_TENSORS, finish_read
 from float_array.formats.zip import Archive, aligned_member, metadata_in
 from float_array.sources.scan import read_ahead
-from float_array.storage.writable import Advance, Content
+from float_array.storage.writable import FileWriter, ProgressCallback
 from float_array.weights.description import Provenance
 from float_array.weights.weight_map import WeightMap
 
@@ -49,7 +49,7 @@ def read(archive: Archive) -> WeightMap:
         found = (
             "not an npy file"
             if name == member
-            else npy.read_array(file, archive.span(member), name)
+            else npy.read_array(file, archive.byte_range(member), name)
         )
         if isinstance(found, str):
             skipped.append((name, found))
@@ -64,7 +64,7 @@ def read(archive: Archive) -> WeightMap:
             "Unzip it, and load the checkpoint inside."
         )
     weights._provenance = Provenance(unverified=tuple(archive.unverified))
-    return lacking(weights, file, skipped + archive.trailing)
+    return finish_read(weights, file, skipped + archive.trailing)
 
 
 def _read_metadata(archive: Archive) -> dict[str, str]:
@@ -73,7 +73,7 @@ def _read_metadata(archive: Archive) -> dict[str, str]:
     return metadata_in(archive, _METADATA_MEMBER, in_comment)
 
 
-class NpzWriter(Content):
+class NpzWriter(FileWriter):
     """One npz file. Its bytes depend on the content alone."""
 
     def __init__(self, arrays: Mapping[str, BaseFloatArray], metadata: Mapping[str, str]) -> None:
@@ -92,7 +92,7 @@ class NpzWriter(Content):
             if "\0" in name or len(encoded) > _LONGEST_FIELD or encoded.decode() != name + _SUFFIX:
                 raise FormatError(f"A zip archive cannot hold the name {quoted(name)}. Rename it.")
 
-    def write(self, stream: IO[bytes], advance: Advance) -> None:
+    def write(self, stream: IO[bytes], advance: ProgressCallback) -> None:
         sources = map(source_of, self._arrays.values())
         with read_ahead(sources), zipfile.ZipFile(stream, "w") as archive:
             for name, array in self._arrays.items():

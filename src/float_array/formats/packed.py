@@ -26,7 +26,7 @@ class Packed(Source):
             "cannot show. It can be saved as it is; to read the rest, leave it out with select()."
         )
 
-    at_once = read
+    try_read_whole = read
 
     def state(self) -> str:
         return "packed"
@@ -59,4 +59,4 @@ def is_packed(array: BaseFloatArray) -> bool:
 
 def stored_source(array: BaseFloatArray) -> Source:
     """The values of an array, or the bytes of a packed one."""
-    return (array._fa_source.packed or array._fa_source).settled()
+    return (array._fa_source.packed or array._fa_source).resolve_nowait()

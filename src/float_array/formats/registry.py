@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 from float_array.arrays.base import BaseFloatArray
 from float_array.errors import FormatError
 from float_array.formats import safetensors
-from float_array.storage.file import Bytes
-from float_array.storage.writable import Content
+from float_array.storage.file import RandomAccessFile
+from float_array.storage.writable import FileWriter
 from float_array.weights.weight_map import WeightMap
 
 
@@ -17,8 +17,8 @@ class Format(NamedTuple):
     name: str
     suffixes: tuple[str, ...]  # by which it is picked in a folder, and for a save
     start: bytes  # a pattern for its first 512 bytes. Content alone decides how a file is read
-    read: Callable[[Bytes], WeightMap]  # reads only headers
-    write: Callable[[Mapping[str, BaseFloatArray], Mapping[str, str]], Content] | None = None
+    read: Callable[[RandomAccessFile], WeightMap]  # reads only headers
+    write: Callable[[Mapping[str, BaseFloatArray], Mapping[str, str]], FileWriter] | None = None
     shards: bool = False  # whether a save may be split, and written by an executor
     is_replaced_atomically: bool = False  # by its own library. If not, a mapping could be truncated
     # For one that builds on other checkpoints: it also gets its place, and ways to open those.
@@ -30,7 +30,7 @@ def _later(module: str, function: str = "read") -> Callable[..., Any]:
     return lambda *arguments: getattr(import_module(module), function)(*arguments)
 
 
-def _read_zip(file: Bytes) -> WeightMap:
+def _read_zip(file: RandomAccessFile) -> WeightMap:
     from float_array.formats import npz, zip
     from float_array.formats.torch import reader
 
@@ -39,7 +39,7 @@ def _read_zip(file: Bytes) -> WeightMap:
     return npz.read(archive) if folder is None else reader.read_zip(archive, folder)
 
 
-def _read_alone(file: Bytes) -> WeightMap:
+def _read_alone(file: RandomAccessFile) -> WeightMap:
     raise FormatError(
         f"{file.name} is a delta, and whole weights are needed here. Load a delta by its folder, "
         "beside the other versions of its channel."
@@ -145,7 +145,7 @@ def written_as(name: str) -> Format | None:
     return next((row for row in FORMATS if row.write and name.lower().endswith(row.suffixes)), None)
 
 
-def format_of(file: Bytes) -> Format | None:
+def format_of(file: RandomAccessFile) -> Format | None:
     """None if the file starts as no format does. Refuses what is plainly something else."""
     start = file.head(512)
     for row in FORMATS:
@@ -166,7 +166,7 @@ def format_of(file: Bytes) -> Format | None:
     return None
 
 
-def read_file(file: Bytes) -> WeightMap:
+def read_file(file: RandomAccessFile) -> WeightMap:
     """The tensors of one file."""
     found = format_of(file)
     if found is None and any(file.head(8)[4:]):

@@ -18,13 +18,13 @@ from float_array.formats.validation import (
     MAX_TENSORS,
     checked_shape,
     corrupt,
-    cut_short,
     is_count,
     over_limit,
+    truncated,
 )
 from float_array.kernels.memory import ALIGNMENT
 from float_array.sources.file import FileTensor
-from float_array.storage.file import Bytes
+from float_array.storage.file import RandomAccessFile
 from float_array.weights.weight_map import WeightMap
 
 CODES = {row.safetensors: (name, row.bits) for name, row in DTYPES.items() if row.safetensors}
@@ -39,7 +39,7 @@ class _Entry(NamedTuple):
     shape: Shape
 
 
-def read(file: Bytes) -> WeightMap:
+def read(file: RandomAccessFile) -> WeightMap:
     """The file's tensors, in the natural order of their names. Reads only the header."""
     header, start = _read_header(file)
     metadata = header.pop(_METADATA, None)
@@ -55,16 +55,16 @@ def read(file: Bytes) -> WeightMap:
     return WeightMap({entry.name: _tensor(file, entry, start) for entry in entries}, metadata)
 
 
-def _read_header(file: Bytes) -> tuple[dict[str, Any], int]:
+def _read_header(file: RandomAccessFile) -> tuple[dict[str, Any], int]:
     if file.size < 8:
-        raise cut_short(file, "the length of its header", 8)
+        raise truncated(file, "the length of its header", 8)
     length = int.from_bytes(file.read(0, 8), "little")
     if length > MAX_HEADER_BYTES:
         raise corrupt(
             file, f"its header claims {length} bytes, and the limit is {MAX_HEADER_BYTES}"
         )
     if 8 + length > file.size:
-        raise cut_short(file, "its header", 8 + length)
+        raise truncated(file, "its header", 8 + length)
     try:
         header = json.loads(file.read(8, length).decode(), object_pairs_hook=unique_keys)
     except (ValueError, RecursionError) as error:
@@ -84,7 +84,7 @@ def unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return found
 
 
-def _entry(file: Bytes, name: str, fields: Any) -> _Entry:
+def _entry(file: RandomAccessFile, name: str, fields: Any) -> _Entry:
     try:
         code, shape, (begin, end) = fields["dtype"], fields["shape"], fields["data_offsets"]
         known = code in CODES
@@ -105,7 +105,7 @@ def _entry(file: Bytes, name: str, fields: Any) -> _Entry:
     return _Entry(begin, end, name, code, sizes)
 
 
-def _check_coverage(file: Bytes, entries: list[_Entry], start: int) -> None:
+def _check_coverage(file: RandomAccessFile, entries: list[_Entry], start: int) -> None:
     position, previous = 0, ""
     for begin, end, name, _, _ in sorted(entries):
         if begin < position:
@@ -115,13 +115,13 @@ def _check_coverage(file: Bytes, entries: list[_Entry], start: int) -> None:
                 file, f"there is a hole of {begin - position} bytes before {quoted(name)}"
             )
         if start + end > file.size:
-            raise cut_short(file, quoted(name), start + end)
+            raise truncated(file, quoted(name), start + end)
         position, previous = end, name
     if start + position < file.size:
         raise corrupt(file, f"{file.size - start - position} trailing bytes belong to no tensor")
 
 
-def _tensor(file: Bytes, entry: _Entry, start: int) -> BaseFloatArray:
+def _tensor(file: RandomAccessFile, entry: _Entry, start: int) -> BaseFloatArray:
     begin, end, name, code, shape = entry
     dtype, bits = CODES[code]
     if bits >= 8:

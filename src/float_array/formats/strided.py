@@ -9,12 +9,12 @@ import numpy as np
 from float_array.arrays.base import BaseFloatArray
 from float_array.arrays.chunked import ChunkedFloatArray
 from float_array.base.dtypes import DType, NDArray, Shape, is_extended
-from float_array.base.regions import Region, extent, within
-from float_array.kernels.memory import bytes_of, seal
-from float_array.sources.base import BLOCK, InMemory, Reading, Source
+from float_array.base.regions import Region, region_shape, relative_to
+from float_array.kernels.memory import as_readonly, bytes_of
+from float_array.sources.base import BLOCK_SIZE, InMemory, ReadGenerator, Source
 from float_array.sources.file import FileTensor
 from float_array.sources.views import View
-from float_array.storage.file import Bytes, Held
+from float_array.storage.file import MemoryFile, RandomAccessFile
 
 # Turns stored values into true ones. It has a name in its module, so that a recipe pickles.
 Decoder: TypeAlias = Callable[[NDArray], NDArray]
@@ -44,7 +44,7 @@ def reach(shape: Shape, strides: Shape) -> int:
 
 
 def laid_out(
-    span: Bytes,
+    span: RandomAccessFile,
     skip: int,
     shape: Shape,
     strides: Shape,
@@ -57,7 +57,7 @@ def laid_out(
     `strides` count elements, and none is negative.
     """
     if 0 in shape:
-        return ChunkedFloatArray(_values(Held(b""), 0, shape, dtype, name))
+        return ChunkedFloatArray(_values(MemoryFile(b""), 0, shape, dtype, name))
     # With its axes in the order of their strides, nearly every tensor is dense.
     axes = [axis for axis, size in enumerate(shape) if size > 1]
     order = sorted(axes, key=lambda axis: -strides[axis])
@@ -73,9 +73,9 @@ def laid_out(
     return view if view.shape == shape else view.reshape(shape)
 
 
-def _values(span: Bytes, skip: int, shape: Shape, dtype: DType, name: str) -> Source:
-    if isinstance(span, Held):
-        return InMemory(seal(np.ndarray(shape, dtype, span.content, skip), True))
+def _values(span: RandomAccessFile, skip: int, shape: Shape, dtype: DType, name: str) -> Source:
+    if isinstance(span, MemoryFile):
+        return InMemory(as_readonly(np.ndarray(shape, dtype, span.content, skip), True))
     return FileTensor(span, skip, shape, dtype, name)
 
 
@@ -86,7 +86,7 @@ class _Decoded(Source):
         super().__init__(source.shape, source.dtype, [source])
         self.source, self._decoder = source, decoder
 
-    def read(self, region: Region) -> Reading:
+    def read(self, region: Region) -> ReadGenerator:
         return np.asarray(self._decoder((yield self.source, region)))
 
 
@@ -100,16 +100,16 @@ class _Strided(View):
     def of(self, values: NDArray) -> NDArray:
         return self._over(values, self.shape)
 
-    def read(self, region: Region) -> Reading:
-        out, boxes = np.empty(extent(region), self.dtype), [region]
+    def read(self, region: Region) -> ReadGenerator:
+        out, boxes = np.empty(region_shape(region), self.dtype), [region]
         while boxes:
             box = boxes.pop()
-            sizes = extent(box)
+            sizes = region_shape(box)
             count, length = prod(sizes), reach(sizes, self._strides)
-            if length <= max(count, min(BLOCK, _SMALL_GAP * count)):
+            if length <= max(count, min(BLOCK_SIZE, _SMALL_GAP * count)):
                 start = sum(p.start * step for p, step in zip(box, self._strides, strict=True))
                 values = yield self.source, (slice(start, start + length),)
-                out[within(box, region)] = self._over(values, sizes)
+                out[relative_to(box, region)] = self._over(values, sizes)
                 continue
             axis = max(range(len(box)), key=lambda i: (sizes[i] - 1) * self._strides[i])
             start, stop = box[axis].start, box[axis].stop

@@ -9,7 +9,7 @@ from float_array._runtime.messages import printable, quoted, warn
 from float_array.base.dtypes import Shape
 from float_array.base.spec import MAX_RANK, as_shape
 from float_array.errors import FormatError, ShapeError
-from float_array.storage.file import Bytes
+from float_array.storage.file import RandomAccessFile
 from float_array.weights.description import described
 from float_array.weights.weight_map import WeightMap
 
@@ -36,27 +36,27 @@ def most_unpacked(stored: int) -> int:
 _MOST_PADDING = 1 << 16
 
 
-def corrupt(file: Bytes, cause: str) -> FormatError:
+def corrupt(file: RandomAccessFile, cause: str) -> FormatError:
     return FormatError(
         f"{file.name} is damaged: {printable(cause[:1000])}. Download or save it again."
     )
 
 
-def cut_short(file: Bytes, what: str, end: int) -> FormatError:
+def truncated(file: RandomAccessFile, what: str, end: int) -> FormatError:
     return FormatError(
         f"{file.name} is cut short: {what} ends at byte {end}, the file at {file.size}. "
         "Download it again."
     )
 
 
-def over_limit(file: Bytes, what: str, limit: int) -> FormatError:
+def over_limit(file: RandomAccessFile, what: str, limit: int) -> FormatError:
     return FormatError(
         f"{file.name} is over the limit of {limit:,} {what}. "
         "If it is not damaged, save it again in smaller parts."
     )
 
 
-def trailing(file: Bytes, end: int) -> list[tuple[str, str]]:
+def trailing(file: RandomAccessFile, end: int) -> list[tuple[str, str]]:
     """What is skipped if the content ends at `end`. A few zeros are only padding."""
     count = file.size - end
     if count <= 0 or (count <= _MOST_PADDING and not any(file.read(end, count))):
@@ -64,7 +64,7 @@ def trailing(file: Bytes, end: int) -> list[tuple[str, str]]:
     return [("", f"{count:,} bytes after its end at byte {end:,}, which may be another checkpoint")]
 
 
-def checked_shape(file: Bytes, name: str, sizes: object) -> Shape:
+def checked_shape(file: RandomAccessFile, name: str, sizes: object) -> Shape:
     """A shape that a file gives. It may be anything at all."""
     if not isinstance(sizes, list | tuple) or len(sizes) > MAX_RANK:
         raise corrupt(file, f"the shape of {quoted(name)} is not up to {MAX_RANK} sizes")
@@ -80,8 +80,8 @@ def is_count(value: object) -> bool:
     return type(value) is int and 0 <= value < 1 << 63
 
 
-def lacking(
-    weights: WeightMap, file: Bytes, skipped: Sequence[tuple[str, str]], beside: int = 0
+def finish_read(
+    weights: WeightMap, file: RandomAccessFile, skipped: Sequence[tuple[str, str]], beside: int = 0
 ) -> WeightMap:
     """A reader's last step: `weights`, which now knows the name and kind of what it lacks.
 

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from float_array._runtime.cancel_scope import stop_if_asked
+from float_array._runtime.cancel_scope import check_cancelled
 from float_array._runtime.messages import quoted
 from float_array.errors import FormatError
 from float_array.formats.cursor import Cursor
@@ -20,13 +20,13 @@ from float_array.formats.validation import (
     MAX_HEADER_BYTES,
     MAX_TENSORS,
     corrupt,
-    cut_short,
     over_limit,
     trailing,
+    truncated,
 )
 from float_array.kernels.memory import ALIGNMENT
-from float_array.storage.file import Bytes, Window
-from float_array.storage.remote.prefetch import Need, ReadAhead
+from float_array.storage.file import FileSlice, RandomAccessFile
+from float_array.storage.remote.prefetch import Prefetcher, RangeRequest
 from float_array.weights.description import Damage
 
 # What stands before each member: a signature, and at its end the lengths of two more fields.
@@ -46,14 +46,14 @@ _BEST_RATIO = 1032  # of deflate
 AnyBytes = TypeVar("AnyBytes", bytes, bytearray)
 
 
-def _test_crc(file: Bytes | None, start: int, member: zipfile.ZipInfo) -> Damage | None:
+def _test_crc(file: RandomAccessFile | None, start: int, member: zipfile.ZipInfo) -> Damage | None:
     """Of a stored member. With no file, no tensor can read from it any more."""
     if file is None:
         return None
     stop, crc = start + member.file_size, 0
-    with ReadAhead([[Need(file, start, stop)]] if file.far else [], again=True):
+    with Prefetcher([[RangeRequest(file, start, stop)]] if file.is_remote else [], again=True):
         for at in range(start, stop, _STEP_BYTES):
-            stop_if_asked()
+            check_cancelled()
             part = np.empty(min(_STEP_BYTES, stop - at), np.uint8).data
             file.read_into(at, part, member.filename)
             crc = zlib.crc32(part, crc)
@@ -61,14 +61,14 @@ def _test_crc(file: Bytes | None, start: int, member: zipfile.ZipInfo) -> Damage
     return None if crc == member.CRC else Damage(file, start, stop, corrupt(file, cause))
 
 
-def _crc_test(span: Bytes, member: zipfile.ZipInfo) -> Callable[[], Damage | None]:
+def _crc_test(span: RandomAccessFile, member: zipfile.ZipInfo) -> Callable[[], Damage | None]:
     """It does not hold the file, or a materialized map would keep a replaced one on the disk."""
-    file, start = span.beneath(0)
+    file, start = span.unwrap(0)
     reference = weakref.ref(file)
     return lambda: _test_crc(reference(), start, member)
 
 
-def _several(file: Bytes) -> FormatError:
+def _several(file: RandomAccessFile) -> FormatError:
     return FormatError(
         f"{file.name} holds several archives, one after another, as a shard of a torch "
         "distributed checkpoint does. Load the folder of that checkpoint, or save each "
@@ -76,7 +76,7 @@ def _several(file: Bytes) -> FormatError:
     )
 
 
-def _ends_twice(file: Bytes) -> bool:
+def _ends_twice(file: RandomAccessFile) -> bool:
     """Whether the last archive's zip64 locator leads to the end of an earlier one, of its size."""
     last = file.size - _END_BYTES
     if last < _LOCATOR.size:
@@ -96,7 +96,7 @@ def _start_of(member: zipfile.ZipInfo) -> tuple[int, int]:
 class Archive:
     """Reads only the directory, until a member is asked for."""
 
-    def __init__(self, file: Bytes) -> None:
+    def __init__(self, file: RandomAccessFile) -> None:
         self.file = file
         stream: Any = Cursor(file, "its zip directory", MAX_HEADER_BYTES)
         try:
@@ -127,15 +127,15 @@ class Archive:
                 raise corrupt(file, f"{quoted(one.filename)} overlaps {quoted(other.filename)}")
         file.will_read(map(_start_of, members))
         self._scratch, self._scratch_size = Scratch(), 0
-        self._spans: dict[str, Bytes] = {}
+        self._spans: dict[str, RandomAccessFile] = {}
         self.unverified: list[Callable[[], Damage | None]] = []  # of members in use
 
-    def span(self, name: str) -> Bytes:
+    def byte_range(self, name: str) -> RandomAccessFile:
         if name not in self._spans:
             if name not in self.members:
                 raise corrupt(self.file, f"its member {quoted(name)} is missing")
             span = self._spans[name] = self._locate(self.members[name])
-            if isinstance(span, Window):  # the others are tested as they are unpacked
+            if isinstance(span, FileSlice):  # the others are tested as they are unpacked
                 if span.size <= _SMALL_MEMBER or self.file.size <= _SMALL_FILE:
                     self._tested(name, span.read(0, span.size))
                 elif self.members[name].CRC:
@@ -144,7 +144,7 @@ class Archive:
 
     def content(self, name: str) -> bytes:
         """A whole member, once it has passed its checksum."""
-        span = self.span(name)
+        span = self.byte_range(name)
         return self._tested(name, span.head(span.size))
 
     def _tested(self, name: str, content: AnyBytes) -> AnyBytes:
@@ -153,7 +153,7 @@ class Archive:
             raise corrupt(self.file, f"{quoted(name)} fails its checksum")
         return content
 
-    def _locate(self, member: zipfile.ZipInfo) -> Bytes:
+    def _locate(self, member: zipfile.ZipInfo) -> RandomAccessFile:
         file, name, size = self.file, member.filename, member.file_size
         if not 0 <= member.header_offset <= file.size - LOCAL_HEADER.size:
             raise corrupt(file, f"{quoted(name)} starts outside the file")
@@ -161,9 +161,9 @@ class Archive:
         if mark != b"PK\x03\x04":
             raise corrupt(file, f"{quoted(name)} is not where its zip directory says")
         start = member.header_offset + LOCAL_HEADER.size + sum(lengths)
-        packed = Window(file, start, member.compress_size)
+        packed = FileSlice(file, start, member.compress_size)
         if start + packed.size > file.size:
-            raise cut_short(file, quoted(name), start + packed.size)
+            raise truncated(file, quoted(name), start + packed.size)
         stored = member.compress_type == zipfile.ZIP_STORED
         if member.flag_bits & _ENCRYPTED or not (
             stored or member.compress_type == zipfile.ZIP_DEFLATED
@@ -186,7 +186,9 @@ def metadata_in(archive: Archive, member: str, otherwise: bytes = b"{}") -> dict
     """The JSON of that member, if the archive has it."""
     text = otherwise
     if member in archive.members:
-        if archive.span(member).size > (limit := min(MAX_HEADER_BYTES, 100 * archive.file.size)):
+        if archive.byte_range(member).size > (
+            limit := min(MAX_HEADER_BYTES, 100 * archive.file.size)
+        ):
             raise over_limit(archive.file, "bytes of metadata", limit)
         text = archive.content(member)
     try:

@@ -5,8 +5,8 @@ from contextlib import ExitStack
 from functools import cache
 from typing import Any
 
-from float_array._runtime.imports import require
-from float_array._runtime.messages import naming, noting
+from float_array._runtime.imports import require_extra
+from float_array._runtime.messages import call_with_tensor_note, prefix_errors
 from float_array.arrays.base import source_of, wrap
 from float_array.base.dtypes import NDArray
 from float_array.base.spec import Spec
@@ -27,7 +27,7 @@ def to_jax(array_or_map_or_tree: Any, *, sharding: Any = None) -> Any:
     `sharding` is a Sharding for all arrays, or `fn(name, spec)` that gives one for each; None is
     JAX's default device. Only the parts that this process's devices hold are read.
     """
-    jax = require("jax", "jax", "to_jax()")
+    jax = require_extra("jax", "jax", "to_jax()")
     made: dict[Hashable, Any] = {}  # so that tied arrays stay one, where their shardings agree
 
     chosen = cache(sharding) if callable(sharding) else None
@@ -44,9 +44,9 @@ def to_jax(array_or_map_or_tree: Any, *, sharding: Any = None) -> Any:
     def planned(leaves: list[Leaf]) -> list[Source]:
         wanted: list[Source] = []
         for name, source in leaves:
-            if source.far:
+            if source.is_remote:
                 where = sharding_of(name, source)
-                with naming(name):
+                with prefix_errors(name):
                     wanted += _parts(source, where).values()
         stack.enter_context(read_ahead_to_keep(wanted))
         return [leaf.source for leaf in leaves]
@@ -56,7 +56,7 @@ def to_jax(array_or_map_or_tree: Any, *, sharding: Any = None) -> Any:
         if isinstance(x, jax.Array):
             return x if where is None else jax.device_put(x, where)
         if (id(x), where) not in made:
-            with keeping_widths(jax), naming(name):
+            with keeping_widths(jax), prefix_errors(name):
                 made[id(x), where] = _put(jax, name, x, where)
         return made[id(x), where]
 
@@ -84,8 +84,8 @@ def _parts(source: Source, sharding: Any) -> dict[Hashable, Source]:
 
 def _values(name: str, source: Source) -> NDArray:
     # JAX takes it that the memory never changes, and may read it after this returns.
-    values = source.resident() if source.frozen else None
-    return noting(name, read_all, source) if values is None else values
+    values = source.peek() if source.frozen else None
+    return call_with_tensor_note(name, read_all, source) if values is None else values
 
 
 def _put(jax: Any, name: str, source: Source, sharding: Any) -> Any:

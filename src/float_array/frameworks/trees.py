@@ -4,7 +4,7 @@ import copy
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 
-from float_array._runtime.messages import naming
+from float_array._runtime.messages import prefix_errors
 from float_array.arrays.base import asarray, source_of
 from float_array.sources.base import Source
 from float_array.weights.ties import map_distinct
@@ -39,7 +39,7 @@ def convert_tree(
     for keys, leaf in flat.leaves:
         if id(leaf) not in names and not keep(leaf) and not _is_setting(leaf):
             name = dotted(keys)
-            with naming(name):
+            with prefix_errors(name):
                 name += f" ({len(names)})" * (name in weights)  # as for "a.b" beside {"a": {"b"}}
                 names[id(leaf)], weights[name] = name, asarray(leaf)
     firsts = map_distinct(lambda name, _: name, weights.wait())

@@ -5,10 +5,10 @@ from collections.abc import Collection, Mapping
 
 import numpy as np
 
-from float_array._runtime.messages import listed, quoted, warn
+from float_array._runtime.messages import format_list, quoted, warn
 from float_array.arrays.base import BaseFloatArray
 from float_array.base.dtypes import Shape
-from float_array.base.regions import split, whole
+from float_array.base.regions import full_region, split_by_size
 from float_array.errors import DTypeError, ShapeError
 from float_array.hf import layers
 from float_array.hf.config import (
@@ -23,7 +23,7 @@ from float_array.hf.embeddings import HAS_HEAD, HEAD, TOKEN_EMBEDDING, vocabular
 from float_array.hf.heads import TASK_HEAD, with_labels
 from float_array.hf.precision import retyped, values_by_dtype
 from float_array.hf.quantization import CONFIG_KEYS, quantized, settings_in, without_settings
-from float_array.sources.base import BLOCK, fetch
+from float_array.sources.base import BLOCK_SIZE, read_region
 from float_array.weights.name_patterns import as_ranges, listed_folded
 from float_array.weights.scales import holds_codes, schemes_by_codes
 from float_array.weights.weight_map import WeightMap
@@ -172,7 +172,7 @@ def _recounted(config: Config, weights: WeightMap, stack: layers.Stack) -> Confi
     if former is not None and max(former) < old:
         if former != first and (keys := layers.periodic_keys(config, stack)):
             warn(
-                f"The layers of {quoted(stack.name)} have moved, and the config's {listed(keys)} "
+                f"The layers of {quoted(stack.name)} have moved, and the config's {format_list(keys)} "
                 "gives each its kind by its position. Check that they still have the right kinds, "
                 "or set layer_types."
             )
@@ -258,9 +258,9 @@ def has_same_values(a: BaseFloatArray, b: BaseFloatArray) -> bool:
         return True
     if a.shape != b.shape or holds_codes(a) or holds_codes(b):
         return a.shape == b.shape
-    sources = [x._fa_source.settled() for x in (a, b)]
-    for box in split(whole(a.shape), 8 * BLOCK) if a.size else ():
-        x, y = (np.ascontiguousarray(fetch(source, box)) for source in sources)
+    sources = [x._fa_source.resolve_nowait() for x in (a, b)]
+    for box in split_by_size(full_region(a.shape), 8 * BLOCK_SIZE) if a.size else ():
+        x, y = (np.ascontiguousarray(read_region(source, box)) for source in sources)
         if x.dtype != y.dtype:
             x, y = x.astype(np.float64), y.astype(np.float64)
         if x.tobytes() != y.tobytes():

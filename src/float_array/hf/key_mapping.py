@@ -4,7 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Collection
 
-from float_array._runtime.messages import listed, quoted
+from float_array._runtime.messages import format_list, quoted
 from float_array.errors import ShapeError
 
 # transformers renames these as it loads them. Each rule takes both spellings to one.
@@ -65,7 +65,7 @@ def places(wanted: Collection[str], names: Collection[str]) -> dict[str, str]:
     if len(best) > 1:
         raise ShapeError(
             f"{quoted(next(iter(options[best[0]])))} has no place in the base as it is named, and "
-            f"any of {listed(best)} could be the prefix that one side lacks. Rename one side."
+            f"any of {format_list(best)} could be the prefix that one side lacks. Rename one side."
         )
     found |= options[best[0]] if best else {}
     return {name: at for at, name in {at: name for name, at in reversed(found.items())}.items()}

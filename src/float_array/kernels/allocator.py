@@ -12,12 +12,12 @@ import numpy as np
 from float_array.base.dtypes import NDArray
 from float_array.kernels.native.loader import compiled
 
-LEAST_BYTES = 4 << 20  # malloc recycles smaller ones well enough
+MIN_CACHED_BYTES = 4 << 20  # malloc recycles smaller ones well enough
 
 _SET_HANDLER = 304  # the place of PyDataMem_SetHandler in NumPy's C API, which only ever grows
 
 
-def recycled(nbytes: int) -> NDArray | None:
+def allocate_cached(nbytes: int) -> NDArray | None:
     """Aligned bytes that own their memory, and leave it to the cache. None if there is no cache."""
     library = compiled()
     # A context can be entered only once at a time, so each call takes a copy.

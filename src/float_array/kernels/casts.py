@@ -5,7 +5,7 @@ from functools import cache
 import numpy as np
 
 from float_array.base.dtypes import DType, NDArray, is_extended, is_floating
-from float_array.kernels.copy import delivered
+from float_array.kernels.copy import write_out
 from float_array.kernels.native import bindings
 
 _HALF, _SINGLE = np.dtype(np.float16), np.dtype(np.float32)
@@ -16,17 +16,17 @@ _FEW = 4096
 _HALF_OVERFLOWS = 65520  # halfway from the largest float16 to the next power of two
 
 
-def converted(values: NDArray, dtype: DType, out: NDArray | None = None) -> NDArray:
+def cast_block(values: NDArray, dtype: DType, out: NDArray | None = None) -> NDArray:
     """`values.astype(dtype, copy=False)`, but that floating-point values never round twice.
 
     The result is `out`, if that is given. It has the same shape, and does not overlap `values`.
     """
     if values.size >= _FEW and (result := bindings.cast(values, dtype, out)) is not None:
         return result
-    return delivered(converted_in_numpy(values, dtype), out)
+    return write_out(cast_block_numpy(values, dtype), out)
 
 
-def converted_in_numpy(values: NDArray, dtype: DType) -> NDArray:
+def cast_block_numpy(values: NDArray, dtype: DType) -> NDArray:
     source = values.dtype
     if source == dtype:
         return values

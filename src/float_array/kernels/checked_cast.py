@@ -9,8 +9,8 @@ import numpy as np
 from float_array._runtime.messages import quoted
 from float_array.base.dtypes import DType, NDArray, as_dtype, is_extended, is_floating
 from float_array.errors import DTypeError, FloatArrayError
-from float_array.kernels.casts import converted, converted_in_numpy
-from float_array.kernels.copy import delivered
+from float_array.kernels.casts import cast_block, cast_block_numpy
+from float_array.kernels.copy import write_out
 from float_array.kernels.native import bindings
 
 
@@ -27,20 +27,20 @@ def floating_dtype(dtype: Any, caller: str) -> DType:
     return found
 
 
-def widened(values: NDArray) -> NDArray:
+def widen(values: NDArray) -> NDArray:
     """Floating-point values in at least float32, where NumPy is quick; any others as they are."""
     narrow = values.itemsize < 4 and is_floating(values.dtype)
-    return converted(values, np.dtype(np.float32)) if narrow else values
+    return cast_block(values, np.dtype(np.float32)) if narrow else values
 
 
-def rounded(values: NDArray, dtype: DType, name: str, out: NDArray | None = None) -> NDArray:
+def checked_cast(values: NDArray, dtype: DType, name: str, out: NDArray | None = None) -> NDArray:
     """A block of the tensor `name`, rounded once. Raises RangeError for what `dtype` lacks.
 
     The result is `out`, if that is given. It has the same shape, and does not overlap `values`.
     """
     if (result := bindings.cast(values, dtype, out)) is not None:
         return result
-    return delivered(_rounded_in_numpy(values, dtype, name), out)
+    return write_out(_rounded_in_numpy(values, dtype, name), out)
 
 
 def _rounded_in_numpy(values: NDArray, dtype: DType, name: str) -> NDArray:
@@ -48,16 +48,16 @@ def _rounded_in_numpy(values: NDArray, dtype: DType, name: str) -> NDArray:
         return values
     with np.errstate(all="ignore"):
         if dtype.kind != "c" and np.can_cast(values.dtype, dtype) and dtype.itemsize >= 4:
-            return converted_in_numpy(values, dtype)
-        values = widened(values)
-        result = converted_in_numpy(values, dtype)
+            return cast_block_numpy(values, dtype)
+        values = widen(values)
+        result = cast_block_numpy(values, dtype)
         if dtype.kind == "c":
             lost = np.isfinite(values) & ~np.isfinite(result)
         else:
             least, most, limit = _range(dtype)
             if least <= values.min() and values.max() <= most:  # not so if any is NaN
                 return result
-            back = widened(result)
+            back = widen(result)
             # Without an infinity, a type gives NaN or its largest value for what is too large.
             lost = np.where(
                 np.isfinite(values),

@@ -3,7 +3,7 @@
 import numpy as np
 
 from float_array.base.dtypes import NDArray
-from float_array.base.regions import tiles, whole
+from float_array.base.regions import full_region, split_by_grid
 from float_array.kernels.native.loader import compiled, pointer
 
 _SIDE = 256  # of the square that is transposed at a time
@@ -30,10 +30,10 @@ def in_c_order(values: NDArray) -> NDArray:
     """A block itself if it lies that way, else a copy."""
     if values.flags.c_contiguous:
         return np.asarray(values)  # a scalar has flags too
-    return delivered(values, np.empty(values.shape, values.dtype))
+    return write_out(values, np.empty(values.shape, values.dtype))
 
 
-def delivered(result: NDArray, out: NDArray | None) -> NDArray:
+def write_out(result: NDArray, out: NDArray | None) -> NDArray:
     """`result`, or `out` with its values if that is given."""
     if out is None:
         return result
@@ -77,10 +77,10 @@ def _copy_crosswise(out: NDArray, values: NDArray) -> None:
     scratch = np.empty((_SIDE, _SIDE + 16), values.dtype).T
     tile = (*[1] * (values.ndim - 2), _SIDE, _SIDE)
     if values.shape[-2] < 32:  # too little work in a tile to pay for a second call
-        for box in tiles(whole(values.shape), (*values.shape[:-1], 4 * _SIDE)):
+        for box in split_by_grid(full_region(values.shape), (*values.shape[:-1], 4 * _SIDE)):
             out[box] = values[box]
         return
-    for box in tiles(whole(values.shape), tile):
+    for box in split_by_grid(full_region(values.shape), tile):
         part = values[box]
         padded = scratch[: part.shape[-2], : part.shape[-1]]
         padded[...] = part

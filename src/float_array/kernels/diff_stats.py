@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from float_array.base.dtypes import NDArray, is_floating
-from float_array.kernels.checked_cast import widened
+from float_array.kernels.checked_cast import widen
 from float_array.kernels.native import bindings
 
 _BLOCK = 1 << 17  # smaller than usual, since the work is in float64
@@ -24,7 +24,7 @@ class Difference:
     mismatch: str | None = None  # why the values could not be set against each other
 
 
-class Tally(NamedTuple):
+class DiffStats(NamedTuple):
     """What is known of a difference so far."""
 
     outside: int = 0
@@ -35,8 +35,8 @@ class Tally(NamedTuple):
     odd_a: bool = False  # it holds NaN or infinity
     odd_b: bool = False
 
-    def merged(self, other: "Tally") -> "Tally":
-        return Tally(
+    def merged(self, other: "DiffStats") -> "DiffStats":
+        return DiffStats(
             self.outside + other.outside,
             max(self.absolute, other.absolute),
             max(self.relative, other.relative),
@@ -51,26 +51,28 @@ class Tally(NamedTuple):
         return Difference(self.outside, self.absolute, self.relative, self.gap_norm and drift)
 
 
-def tally(a: NDArray, b: NDArray, rtol: float, atol: float) -> Tally:
+def compute_diff_stats(a: NDArray, b: NDArray, rtol: float, atol: float) -> DiffStats:
     """Of two arrays of one shape, with at least one axis. It copies at most a block of them."""
     if a.size <= _BLOCK or (a.flags.c_contiguous and b.flags.c_contiguous):
-        figures = bindings.tally(a, b, rtol, atol)
+        figures = bindings.diff_stats(a, b, rtol, atol)
         if figures is not None:
-            return Tally(*figures)
+            return DiffStats(*figures)
     if a.size <= _BLOCK:
         return _tally_in_numpy(a, b, rtol, atol)
     a, b = a.squeeze(), b.squeeze()
     half = len(a) // 2
-    return tally(a[:half], b[:half], rtol, atol).merged(tally(a[half:], b[half:], rtol, atol))
+    return compute_diff_stats(a[:half], b[:half], rtol, atol).merged(
+        compute_diff_stats(a[half:], b[half:], rtol, atol)
+    )
 
 
-def _tally_in_numpy(a: NDArray, b: NDArray, rtol: float, atol: float) -> Tally:
+def _tally_in_numpy(a: NDArray, b: NDArray, rtol: float, atol: float) -> DiffStats:
     with np.errstate(all="ignore"):
         bits = f"u{min(a.itemsize, 8)}"
         if a.dtype == b.dtype and a.itemsize <= 8 and np.array_equal(a.view(bits), b.view(bits)):
-            odd = not np.isfinite(b := widened(b)).all()
-            return Tally(norm=_norm(b), odd_a=odd, odd_b=odd)
-        a, b = widened(a), widened(b)
+            odd = not np.isfinite(b := widen(b)).all()
+            return DiffStats(norm=_norm(b), odd_a=odd, odd_b=odd)
+        a, b = widen(a), widen(b)
         kind = np.result_type(_exact_kind(a), _exact_kind(b))
         gap, size = a.astype(kind), b.astype(kind)
         gap -= size
@@ -88,7 +90,9 @@ def _tally_in_numpy(a: NDArray, b: NDArray, rtol: float, atol: float) -> Tally:
         gap_norm, norm = _norm(gap) if largest < inf else inf, _norm(size)
         gap /= size
         relative = np.fmax.reduce(gap, None, initial=0)  # skips the NaN of 0 / 0
-        return Tally(int(outside), float(largest), float(relative), gap_norm, norm, odd_a, odd_b)
+        return DiffStats(
+            int(outside), float(largest), float(relative), gap_norm, norm, odd_a, odd_b
+        )
 
 
 def _exact_kind(values: NDArray) -> np.dtype[np.inexact]:

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from float_array.base.dtypes import DType, NDArray, Shape
-from float_array.kernels.allocator import LEAST_BYTES, recycled
+from float_array.kernels.allocator import MIN_CACHED_BYTES, allocate_cached
 from float_array.kernels.native.loader import pointer
 
 ALIGNMENT = 64  # a cache line, and what JAX needs in order to share memory
@@ -57,7 +57,7 @@ def is_frozen(array: NDArray) -> bool:
     return memory is not None and memory.frozen
 
 
-def seal(array: NDArray, frozen: bool) -> NDArray:
+def as_readonly(array: NDArray, frozen: bool) -> NDArray:
     """A view of `array` that cannot be made writable."""
     memory = memory_of(array)
     if memory is not None and (memory.frozen or not frozen) and not array.flags.writeable:
@@ -69,7 +69,11 @@ def allocate(shape: Shape, dtype: DType) -> NDArray:
     """Memory in C order, aligned to a cache line. Write all of it: it may hold former values."""
     nbytes = prod(shape) * dtype.itemsize
     # Writing a long double leaves its padding as it was.
-    if nbytes >= LEAST_BYTES and dtype.char not in "gG" and (block := recycled(nbytes)) is not None:
+    if (
+        nbytes >= MIN_CACHED_BYTES
+        and dtype.char not in "gG"
+        and (block := allocate_cached(nbytes)) is not None
+    ):
         return np.ndarray(shape, dtype, block)
     block = np.empty(nbytes + ALIGNMENT, np.uint8)
     return np.ndarray(shape, dtype, block, -address_of(block) % ALIGNMENT)

@@ -8,8 +8,8 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from float_array.base.dtypes import DType, NDArray, Shape
-from float_array.base.regions import Region, extent, runs
-from float_array.kernels.checked_cast import out_of_range, rounded, widened
+from float_array.base.regions import Region, contiguous_runs, region_shape
+from float_array.kernels.checked_cast import checked_cast, out_of_range, widen
 from float_array.kernels.native import bindings
 from float_array.kernels.sums import working_dtype
 
@@ -24,7 +24,7 @@ _DIGIT_BITS = 16
 
 def delta(model: NDArray, base: NDArray, kind: DType) -> NDArray:
     """In new memory. An infinity that both have, as masks do, has not moved."""
-    model, base = widened(model), widened(base)
+    model, base = widen(model), widen(base)
     try:
         with np.errstate(invalid="raise"):
             gap: NDArray = np.subtract(model, base, dtype=kind)
@@ -40,7 +40,7 @@ def cosine(scan: Scan, kind: DType) -> float:
     sums = []
 
     def multiply(*blocks: NDArray) -> None:
-        a, b = (widened(block).astype(wide, order="C").reshape(-1) for block in blocks)
+        a, b = (widen(block).astype(wide, order="C").reshape(-1) for block in blocks)
         a, b = a.view(a.real.dtype), b.view(b.real.dtype)
         with np.errstate(all="ignore"):  # not a dot product: BLAS would start threads of its own
             sums.append([np.einsum("i,i", x, y) for x, y in ((a, b), (a, a), (b, b))])
@@ -99,8 +99,8 @@ def _count_in_numpy(model: NDArray, base: NDArray, kind: DType, above: int, shif
 
 def draws(region: Region, shape: Shape, key: int, chance: float) -> NDArray:
     """True by that chance, which is under 1. Element i takes number i of the stream of `key`."""
-    out = np.empty(extent(region), bool)
-    starts, run = runs(region, shape)
+    out = np.empty(region_shape(region), bool)
+    starts, run = contiguous_runs(region, shape)
     stream, at, limit = np.random.PCG64(key), 0, np.uint64(chance * 2**64)
     for row, start in zip(out.reshape(-1, run), starts, strict=True):
         stream.advance(start - at)
@@ -110,7 +110,7 @@ def draws(region: Region, shape: Shape, key: int, chance: float) -> NDArray:
 
 
 def add_deltas(
-    models: Sequence[bindings.Tuned],
+    models: Sequence[bindings.TaskVector],
     base: NDArray,
     *,
     elects: bool,
@@ -126,7 +126,7 @@ def add_deltas(
     if (result := bindings.add_deltas(models, base, elects, scale, dtype, out)) is not None:
         return result
     kind = working_dtype([dtype, base.dtype, *[x.values.dtype for x in models]])
-    base = widened(base)
+    base = widen(base)
     try:
         with np.errstate(all="ignore", over="raise"):
             terms = [_weighted_delta(x, base, kind) for x in models]
@@ -137,10 +137,10 @@ def add_deltas(
             total += base
     except FloatingPointError:
         raise out_of_range(name, "has a delta or a sum", kind) from None
-    return rounded(total, dtype, name, out)
+    return checked_cast(total, dtype, name, out)
 
 
-def _weighted_delta(model: bindings.Tuned, base: NDArray, kind: DType) -> NDArray:
+def _weighted_delta(model: bindings.TaskVector, base: NDArray, kind: DType) -> NDArray:
     term = delta(model.values, base, kind)
     if model.drawn is not None:
         term *= model.drawn

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from float_array.base.dtypes import NDArray
-from float_array.kernels.checked_cast import widened
+from float_array.kernels.checked_cast import widen
 from float_array.kernels.native import bindings
 
 
@@ -36,17 +36,17 @@ class Summary(NamedTuple):
         return (*extremes, self.nans, self.infinities)
 
 
-def summarized(values: NDArray) -> Summary:
+def summarize(values: NDArray) -> Summary:
     """Of a block that is not empty. Complex values count by their magnitude."""
     if (figures := bindings.summarize(values)) is not None:
         return Summary(values.size, *figures)
     with np.errstate(all="ignore"):
-        values = np.abs(values) if values.dtype.kind == "c" else widened(values)
+        values = np.abs(values) if values.dtype.kind == "c" else widen(values)
         number: Any = float if values.dtype.kind == "f" else int
         least, most = number(values.min()), number(values.max())
         if not -inf < least <= most < inf:
             finite, nans = values[np.isfinite(values)], int(np.count_nonzero(np.isnan(values)))
-            rest = summarized(finite) if finite.size else Summary()
+            rest = summarize(finite) if finite.size else Summary()
             return rest._replace(nans=nans, infinities=values.size - finite.size - nans)
         mean = float(values.mean(dtype=np.float64))
         if not -inf < mean < inf:  # the sum overflowed

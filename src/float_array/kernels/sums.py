@@ -7,8 +7,8 @@ from functools import reduce
 import numpy as np
 
 from float_array.base.dtypes import DType, NDArray
-from float_array.kernels.checked_cast import out_of_range, rounded, widened
-from float_array.kernels.copy import delivered
+from float_array.kernels.checked_cast import checked_cast, out_of_range, widen
+from float_array.kernels.copy import write_out
 from float_array.kernels.native import bindings
 
 
@@ -36,12 +36,12 @@ def weighted_sum(
     # A sum can overflow on the way to a result that does not, as the mean of three masks does.
     for kind in (usual, np.promote_types(usual, "f8" if usual.char in "fF" else "g")):
         with suppress(FloatingPointError), np.errstate(all="ignore", over="raise"):
-            return rounded(_sum(blocks, coefficients, kind), dtype, name, out)
+            return checked_cast(_sum(blocks, coefficients, kind), dtype, name, out)
     raise out_of_range(name, "has a sum", dtype)
 
 
 def _sum(blocks: Sequence[NDArray], coefficients: Sequence[float] | None, kind: DType) -> NDArray:
-    terms = map(widened, blocks)
+    terms = map(widen, blocks)
     total: NDArray
     if coefficients is None:
         if len(blocks) == 1:
@@ -57,7 +57,7 @@ def _sum(blocks: Sequence[NDArray], coefficients: Sequence[float] | None, kind: 
     return total
 
 
-class Linear(bindings.Filling):
+class Linear(bindings.OutKernel):
     """`p * a + q * b + ...` in one pass, with the bits that NumPy gives from left to right.
 
     The blocks are all float32 or all float64, and have one shape.
@@ -78,4 +78,4 @@ def _linear(factors: Sequence[float], *blocks: NDArray, out: NDArray | None = No
         return result
     with np.errstate(all="ignore"):
         terms = (x if p == 1 else x * p for x, p in zip(blocks, factors, strict=True))
-        return delivered(reduce(np.add, terms), out)
+        return write_out(reduce(np.add, terms), out)

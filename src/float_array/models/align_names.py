@@ -4,7 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 
-from float_array._runtime.messages import listed, printable, quoted
+from float_array._runtime.messages import format_list, printable, quoted
 from float_array.hf.embeddings import with_heads_alike
 from float_array.hf.heads import POOLER, PRETRAINING_HEAD
 from float_array.models.compare import compare
@@ -49,9 +49,9 @@ def lined_up(maps: Sequence[WeightMap], labels: Sequence[str]) -> tuple[list[Wei
             if (i == 0 or name not in result[0]) and (twin := _twin_of(weights, name, common))
         }
         if buffers:
-            notes.append(f"the old buffers of {label} are left out: {listed(buffers, 2)}")
+            notes.append(f"the old buffers of {label} are left out: {format_list(buffers, 2)}")
         if twins:
-            notes.append(f"{label} has tied weights under a second name: {listed(twins, 3)}")
+            notes.append(f"{label} has tied weights under a second name: {format_list(twins, 3)}")
         result[i] = _without(weights, {*buffers, *(twins if i else ())})
         for other in result[1:] if i == 0 else ():
             other.update({name: other[twin] for name, twin in twins.items() if name not in other})
@@ -64,7 +64,7 @@ def lined_up(maps: Sequence[WeightMap], labels: Sequence[str]) -> tuple[list[Wei
 def without_head(base: WeightMap, tuned: WeightMap, label: str) -> tuple[WeightMap, list[str]]:
     """The base, less any head that its fine-tune has dropped, and a note of that."""
     head = [name for name in base if name not in tuned and _is_of_head(name)]
-    note = f"the head that only {printable(label)} has is left out: {listed(head, 3)}"
+    note = f"the head that only {printable(label)} has is left out: {format_list(head, 3)}"
     return _without(base, set(head)), [note] if head else []
 
 

@@ -5,15 +5,15 @@ from collections.abc import Collection, Hashable
 from typing import Any
 
 from float_array._runtime.messages import warn
-from float_array.arrays.base import BaseFloatArray, cut_off
+from float_array.arrays.base import BaseFloatArray, mark_non_differentiable
 from float_array.arrays.creation import blockwise
 from float_array.base.dtypes import DType, is_floating
 from float_array.formats.packed import is_packed
 from float_array.hf.config import with_config
 from float_array.hf.precision import kept_in_float32, retyped
 from float_array.hf.quantization import refuse_quantized
-from float_array.kernels.checked_cast import floating_dtype, rounded
-from float_array.kernels.native.bindings import Filling
+from float_array.kernels.checked_cast import checked_cast, floating_dtype
+from float_array.kernels.native.bindings import OutKernel
 from float_array.weights.name_patterns import listed_folded
 from float_array.weights.ties import map_distinct
 from float_array.weights.weight_map import WeightMap, as_weights
@@ -50,8 +50,8 @@ def cast_except(weights: WeightMap, target: DType, kept: Collection[str]) -> Wei
         plain = is_floating(array.dtype) and not is_packed(array)
         plain = plain and array._fa_source.identity() not in spared
         if not plain or dtype_for(name, array, target) == array.dtype:
-            return cut_off(array.snapshot(), "cast", [array])
-        return blockwise(Filling(rounded, dtype=target, name=name), array, dtype=target)
+            return mark_non_differentiable(array.snapshot(), "cast", [array])
+        return blockwise(OutKernel(checked_cast, dtype=target, name=name), array, dtype=target)
 
     return with_dtype(weights._derive(map_distinct(one, weights).items()), target)
 

@@ -9,15 +9,21 @@ from typing import Any
 
 import numpy as np
 
-from float_array._runtime.messages import listed, noting, printable, quoted, table
+from float_array._runtime.messages import (
+    call_with_tensor_note,
+    format_list,
+    format_table,
+    printable,
+    quoted,
+)
 from float_array.arrays.base import BaseFloatArray
-from float_array.base.regions import Region, extent
+from float_array.base.regions import Region, region_shape
 from float_array.checkpoints.progress import progress_bar
 from float_array.formats.packed import is_packed, stored_source
-from float_array.kernels.diff_stats import Difference, Tally, tally
-from float_array.sources.base import Source, fetch
-from float_array.sources.scan import needs_of, stream
-from float_array.storage.remote.prefetch import ReadAhead
+from float_array.kernels.diff_stats import Difference, DiffStats, compute_diff_stats
+from float_array.sources.base import Source, read_region
+from float_array.sources.scan import range_requests, stream
+from float_array.storage.remote.prefetch import Prefetcher
 from float_array.weights.description import SkippedEntries, described
 from float_array.weights.weight_map import WeightMap, as_weights, plain_values
 
@@ -57,9 +63,9 @@ class Comparison:
         different = self.different
         lines = [f"Comparison: {len(different):,} of {len(self.tensors):,} tensors differ"]
         if self.missing:
-            lines.append(f"missing: {listed(self.missing)}")
+            lines.append(f"missing: {format_list(self.missing)}")
         if self.unexpected:
-            lines.append(f"unexpected: {listed(self.unexpected)}")
+            lines.append(f"unexpected: {format_list(self.unexpected)}")
         if different:
             lines.append(as_table(dict(list(different.items())[:_MOST_ROWS])))
         if len(different) > _MOST_ROWS:
@@ -82,7 +88,7 @@ def as_table(differences: dict[str, Difference]) -> str:
     for name, d in differences.items():
         figures = (f"{d.count:,}", f"{d.absolute:.3g}", f"{d.relative:.3g}", f"{d.drift:.3g}")
         rows.append((name, "", "", "", "", d.mismatch) if d.mismatch else (name, *figures, ""))
-    return table(rows, right={1, 2, 3, 4})
+    return format_table(rows, right={1, 2, 3, 4})
 
 
 def compare(a: Any, b: Any, *, rtol: float = 0, atol: float = 0) -> Comparison:
@@ -102,27 +108,33 @@ def compare_with_progress(
         raise ValueError(f"rtol and atol are finite and at least 0, not {rtol} and {atol}.")
     left, right = as_weights(a).wait(), as_weights(b).wait()
     mismatches = {name: _mismatch(left[name], right[name]) for name in left if name in right}
-    tallies = {name: Tally() for name, mismatch in mismatches.items() if mismatch is None}
+    tallies = {name: DiffStats() for name, mismatch in mismatches.items() if mismatch is None}
     lock = threading.Lock()
 
     def jobs() -> Iterator[tuple[tuple[str, Source, Source], Source]]:
         for name in tallies:
             x, y = stored_source(left[name]), stored_source(right[name])
-            yield (name, x, y), max(x, y, key=lambda source: (source.kept is None, source.piece))
+            yield (
+                (name, x, y),
+                max(x, y, key=lambda source: (source.cached is None, source.read_size)),
+            )
 
     def measure(job: tuple[str, Source, Source], box: Region) -> None:
         name, *sources = job
-        x, y = (np.atleast_1d(noting(name, fetch, source, box)) for source in sources)
+        x, y = (
+            np.atleast_1d(call_with_tensor_note(name, read_region, source, box))
+            for source in sources
+        )
         tolerances = (0, 0) if is_packed(left[name]) else (rtol, atol)
-        found = tally(x, y, *tolerances)
+        found = compute_diff_stats(x, y, *tolerances)
         with lock:
             tallies[name] = tallies[name].merged(found)
         if advance is not None:
-            advance(prod(extent(box)) * x.itemsize)
+            advance(prod(region_shape(box)) * x.itemsize)
 
     with progress_bar(shown, sum(left[name].nbytes for name in tallies), "comparing") as advance:
-        pairs = ((x, y) for (_, x, y), _ in jobs() if x.far or y.far)
-        with ReadAhead([*needs_of(x), *needs_of(y)] for x, y in pairs):
+        pairs = ((x, y) for (_, x, y), _ in jobs() if x.is_remote or y.is_remote)
+        with Prefetcher([*range_requests(x), *range_requests(y)] for x, y in pairs):
             stream(measure, jobs())
     tensors = {}
     for name, mismatch in mismatches.items():

@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from float_array._runtime.messages import listed, printable, warn
+from float_array._runtime.messages import format_list, printable, warn
 from float_array.base.dtypes import DType
 from float_array.checkpoints import hf_filenames
 from float_array.checkpoints.damage import verified
@@ -76,7 +76,7 @@ def rewrite(
         if odd := sorted({*theirs} ^ {*checkpoints}):
             raise ShapeError(
                 f"Only one of {labels[0]} and {label} has weights in "
-                f"{listed([at or '.' for at in odd])}. Merge the parts that both have, one by one."
+                f"{format_list([at or '.' for at in odd])}. Merge the parts that both have, one by one."
             )
     result, carried = Rewrite([], {}, []), set[str]()
     for part in first.parts:

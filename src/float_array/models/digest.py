@@ -7,13 +7,13 @@ import struct
 import warnings
 from typing import Any
 
-from float_array._runtime.messages import listed, noting, quoted
+from float_array._runtime.messages import call_with_tensor_note, format_list, quoted
 from float_array._runtime.parallel import parallel_for
 from float_array._runtime.pool import CORES
 from float_array.errors import DTypeError
 from float_array.formats.packed import stored_source
-from float_array.sources.base import fetch
-from float_array.sources.scan import MOST_THREADS, pieces, read_ahead
+from float_array.sources.base import read_region
+from float_array.sources.scan import MAX_THREADS, pieces, read_ahead
 from float_array.sources.write import contiguous_bytes
 from float_array.weights.weight_map import as_weights, plain_values
 
@@ -34,7 +34,9 @@ def digest(weights: Any) -> str:
             )
     unseen = [name for name, _ in arrays.description.skipped]
     if unseen := unseen + ([] if arrays else list(plain_values(arrays))):
-        warnings.warn(f"A digest is of tensors alone, so not of {listed(unseen)}.", stacklevel=2)
+        warnings.warn(
+            f"A digest is of tensors alone, so not of {format_list(unseen)}.", stacklevel=2
+        )
     records: dict[bytes, bytes] = {}
 
     def record(name: str) -> None:
@@ -42,14 +44,14 @@ def digest(weights: Any) -> str:
         source = stored_source(array)
         values = sha256()
         for box in pieces(source):
-            for part in contiguous_bytes(noting(name, fetch, source, box)):
+            for part in contiguous_bytes(call_with_tensor_note(name, read_region, source, box)):
                 values.update(part.data)
         key = name.encode(errors="surrogatepass")
         shape = struct.pack(f"<{array.ndim + 1}Q", array.ndim, *array.shape)
         records[key] = _counted(key) + _counted(array.dtype.name.encode()) + shape + values.digest()
 
     with read_ahead(map(stored_source, arrays.wait().values())):
-        parallel_for(record, arrays, min(CORES, MOST_THREADS))
+        parallel_for(record, arrays, min(CORES, MAX_THREADS))
     return sha256(b"".join(records[key] for key in sorted(records))).hexdigest()
 
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from float_array._runtime.messages import quoted
 from float_array.arrays.base import BaseFloatArray, asarray, own, wrap
-from float_array.arrays.grad_graph import Cut, Node, OpCall
+from float_array.arrays.grad_graph import Node, NonDifferentiable, OpCall
 from float_array.base.dtypes import is_floating
 from float_array.errors import DTypeError, FloatArrayError, ShapeError
 from float_array.ops.record import note_results
@@ -66,11 +66,11 @@ def grad(output: Any, inputs: Any, seed: Any = None) -> Any:
     seed = _seed_for(output, seed)
     last = output._fa_node
     found = _propagate(last, seed, nodes) if isinstance(last, Node) else {}
-    _refuse_cuts([last] if isinstance(last, Cut) else [], nodes)
+    _refuse_cuts([last] if isinstance(last, NonDifferentiable) else [], nodes)
     # Each is a handle of its own, so that one can be given up and the others read.
     results = [_lent(found[_key(n)]) if _key(n) in found else _filled(n, 0) for n in nodes]
     if last is not None:  # a gradient has no gradient of its own
-        cut = Cut([last], "grad")
+        cut = NonDifferentiable([last], "grad")
         for result in results:
             result._fa_node = cut
     if isinstance(inputs, Mapping):
@@ -81,7 +81,7 @@ def grad(output: Any, inputs: Any, seed: Any = None) -> Any:
     return results[0]
 
 
-def _refuse_cuts(cuts: Iterable[Cut], wanted: list[Node]) -> None:
+def _refuse_cuts(cuts: Iterable[NonDifferentiable], wanted: list[Node]) -> None:
     for cut in cuts:
         for node in wanted:
             if name := cut.behind.get(node.call):

@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 
 from float_array.base.dtypes import DType, NDArray, Shape
-from float_array.base.regions import Region, part_of, whole
+from float_array.base.regions import Region, full_region, part_of
 from float_array.kernels.memory import allocate
 from float_array.ops.errstate import quietly
 from float_array.ops.promotion import broadcast
-from float_array.sources.base import BLOCK
+from float_array.sources.base import BLOCK_SIZE
 from float_array.sources.scan import for_each_block
 
 
@@ -22,14 +22,14 @@ def in_blocks(
     shapes = {x.shape for x in values}
     shape = shapes.pop() if len(shapes) == 1 else broadcast("An op", list(shapes))
     size = prod(shape)
-    if size > BLOCK and all(not x.ndim or _is_flipped(x, shape) for x in values):
+    if size > BLOCK_SIZE and all(not x.ndim or _is_flipped(x, shape) for x in values):
         # Work in the order in which they lie.
         flipped = in_blocks(fn, dtypes, *[x.T for x in values], out=None if out is None else out.T)
         return flipped.T if len(dtypes) == 1 else tuple(x.T for x in flipped)
-    empty = np.empty if size <= BLOCK else allocate
+    empty = np.empty if size <= BLOCK_SIZE else allocate
     outs = [empty(shape, dtype) for dtype in dtypes] if out is None else [out]
     result = outs[0] if len(outs) == 1 else tuple(outs)
-    if size <= BLOCK:
+    if size <= BLOCK_SIZE:
         fn(*values, out=result)
         return result
     if all(not x.ndim or (x.shape == shape and x.flags.c_contiguous) for x in (*values, *outs)):
@@ -40,7 +40,7 @@ def in_blocks(
         parts = [x[part_of(box, x.shape)] if x.ndim else x for x in values]
         quietly(fn, *parts, out=outs[0][box] if len(outs) == 1 else tuple(x[box] for x in outs))
 
-    for_each_block(work, whole(shape), outs[0].itemsize)
+    for_each_block(work, full_region(shape), outs[0].itemsize)
     return result
 
 

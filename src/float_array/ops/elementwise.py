@@ -12,7 +12,7 @@ from float_array.arrays.base import BaseFloatArray, asarray, own
 from float_array.base.dtypes import DType, NDArray, as_dtype
 from float_array.base.spec import Spec
 from float_array.errors import DTypeError
-from float_array.kernels.casts import converted
+from float_array.kernels.casts import cast_block
 from float_array.kernels.sums import Linear
 from float_array.ops.blocked import in_blocks
 from float_array.ops.errstate import quietly
@@ -21,8 +21,8 @@ from float_array.ops.modulo import remainder
 from float_array.ops.op import Builtin, Function, run
 from float_array.ops.promotion import Kind, accumulator, broadcast, number_as, promote, resolve
 from float_array.ops.vjp_rules import RULES, reads, same
-from float_array.sources.base import BLOCK, Source
-from float_array.sources.blockwise import computed
+from float_array.sources.base import BLOCK_SIZE, Source
+from float_array.sources.blockwise import compute_blockwise
 
 _COMPARISONS = (np.equal, np.not_equal, np.less, np.less_equal, np.greater, np.greater_equal)
 
@@ -46,7 +46,7 @@ class Elementwise(Builtin):
     ) -> Function | None:
         if kernel is not self.forward:
             return None
-        if isinstance(kernel, np.ufunc) and prod(results[0].shape) <= BLOCK:
+        if isinstance(kernel, np.ufunc) and prod(results[0].shape) <= BLOCK_SIZE:
             return kernel
         bound = partial(kernel, **attributes) if attributes else kernel
         return partial(in_blocks, bound, tuple(spec.dtype for spec in results))
@@ -58,9 +58,11 @@ class Elementwise(Builtin):
         if (full and not any(full)) or is_due(inputs, shape):
             return None
         if plan.ours and (found := _as_linear(self.forward, plan.results[0], inputs)):
-            return [computed(found[0], [*found[1]], shape, plan.results[0].dtype)]
+            return [compute_blockwise(found[0], [*found[1]], shape, plan.results[0].dtype)]
         return [
-            computed(partial(_lazy_block, plan, position), [*inputs], spec.shape, spec.dtype)
+            compute_blockwise(
+                partial(_lazy_block, plan, position), [*inputs], spec.shape, spec.dtype
+            )
             for position, spec in enumerate(plan.results)
         ]
 
@@ -79,7 +81,7 @@ def _as_linear(
         return Linear.of(1, 1 if ufunc is np.add else -1), inputs
     if ufunc is np.multiply:
         for number, x in (inputs, inputs[::-1]):
-            value = None if number.shape else number.kept
+            value = None if number.shape else number.cached
             if value is not None and isfinite(value) and abs(value) != 1:
                 return Linear.of(float(value)), [x]
     return None
@@ -171,7 +173,7 @@ def _target(source: DType, dtype: Any) -> list[DType]:
 
 
 def _convert(x: NDArray, out: NDArray, dtype: Any) -> None:
-    converted(x, out.dtype, out)
+    cast_block(x, out.dtype, out)
 
 
 def _backward(name: str, grads: Any, inputs: Any, outputs: Any, needs: Any, **_: Any) -> list[Any]:

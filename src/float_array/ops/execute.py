@@ -18,11 +18,11 @@ from float_array._runtime.pool import pool, user_pool
 from float_array._runtime.tracing import recordings, timed
 from float_array.arrays.base import BaseFloatArray, wrap
 from float_array.base.dtypes import NDArray, Shape
-from float_array.base.regions import DEFAULT_BUDGET
+from float_array.base.regions import DEFAULT_MAX_CHUNK_SIZE
 from float_array.base.spec import Spec
 from float_array.errors import DTypeError, ShapeError
 from float_array.ops.errstate import QUIET, quietly
-from float_array.sources.base import Source, arrived, owned
+from float_array.sources.base import Source, owned, wait_resolved
 from float_array.sources.donation import reclaim
 from float_array.sources.foreign.convert import accept_result
 from float_array.sources.materialize import values_of
@@ -39,12 +39,14 @@ PRODUCT_DEPTH = 500  # what a matrix product counts as
 def is_chunked(source: Source) -> bool:
     """Whether it is, or stands for, a chunked array, if that is known without waiting."""
     form = source.form
-    return form == "chunked" or (form == "pending" and source.settled().form == "chunked")
+    return form == "chunked" or (form == "pending" and source.resolve_nowait().form == "chunked")
 
 
 def is_due(inputs: Sequence[Source], shape: Shape) -> bool:
     """Whether a result of `shape` should be computed now, rather than lengthen these recipes."""
-    return prod(shape) <= DEFAULT_BUDGET and any(x.settled().depth >= _DEEPEST for x in inputs)
+    return prod(shape) <= DEFAULT_MAX_CHUNK_SIZE and any(
+        x.resolve_nowait().depth >= _DEEPEST for x in inputs
+    )
 
 
 Flags: TypeAlias = bool | Sequence[bool] | None
@@ -68,9 +70,9 @@ def at_once(plan: OpPlan, arrays: Sequence[BaseFloatArray]) -> BaseFloatArray | 
     values = []
     for array in arrays:
         source = array._fa_source
-        if source.kept is None or source.form == "chunked" or array._fa_node is not None:
+        if source.cached is None or source.form == "chunked" or array._fa_node is not None:
             return None
-        values.append(source.kept)
+        values.append(source.cached)
     if recordings or not plan.single:
         return None
     try:
@@ -95,7 +97,7 @@ def start(plan: OpPlan, held: list[Source], spare: list[int], streams: bool) -> 
     inputs = join([source.pending for source in held])
     # One of our own workers is in the background already, so it has nothing to gain from a hop.
     here = inputs is None and (plan.small or pool.is_worker())
-    if here and all(source.resident() is not None for source in held):
+    if here and all(source.peek() is not None for source in held):
         try:
             results = _compute(plan, held, spare, streams)
         except Exception as error:  # for the readers, as if the inputs had come later
@@ -129,7 +131,7 @@ class _OpJob(Job[Any]):
 
     def _in_memory(self) -> bool:
         inputs = [x for _, (_, held, *_) in self._call[:] for x in held]  # none, if cancelled
-        return all(x.settled().kept is not None for x in inputs)
+        return all(x.resolve_nowait().cached is not None for x in inputs)
 
 
 def _compute(
@@ -145,7 +147,9 @@ def _compute(
             break
     if job is not None:
         job.on_fork(None if kernel is not plan.kernel else (_compute, (plan, held[:], [], streams)))
-    values: list[Any] = [x.settled() if streams and is_chunked(x) else values_of(x) for x in held]
+    values: list[Any] = [
+        x.resolve_nowait() if streams and is_chunked(x) else values_of(x) for x in held
+    ]
     if not plan.ours:
         values = [x.view() for x in values]  # its own, since an ndarray's shape can be assigned to
     held.clear()  # the caller may still refer to the list, which must not count as a reader
@@ -161,7 +165,7 @@ def _compute(
 
 def _accept(plan: OpPlan, result: Any) -> Any:
     def one(spec: Spec, values: Any) -> Source:
-        return arrived(accept_result(spec, f"{plan.name}() returned", "its infer()", values))
+        return wait_resolved(accept_result(spec, f"{plan.name}() returned", "its infer()", values))
 
     if plan.single:
         return one(plan.results[0], result)

@@ -15,10 +15,10 @@ from float_array.ops.op import Op
 from float_array.ops.promotion import accumulator
 from float_array.sources.base import Source
 from float_array.sources.foreign.python_values import is_python_value
-from float_array.sources.gather import gathered
+from float_array.sources.gather import gather_source
 from float_array.sources.scan import read_all
 from float_array.sources.view_ops import RESHAPE, basic_key, picks
-from float_array.sources.views import take_step
+from float_array.sources.views import apply_view
 
 
 def pick(x: BaseFloatArray, key: Any) -> BaseFloatArray:
@@ -48,7 +48,7 @@ def pick(x: BaseFloatArray, key: Any) -> BaseFloatArray:
     stop = first + len(picked)
     before, sizes, after = x.shape[:first], x.shape[first:stop], x.shape[stop:]
     indices = list(picked.values())
-    ready = all(index._fa_source.resident() is not None for index in indices)
+    ready = all(index._fa_source.peek() is not None for index in indices)
     if ready:
         positions = own(_flat(*[index.data() for index in indices], sizes=sizes))
     else:
@@ -122,7 +122,7 @@ class _Take(Op):
         if not is_chunked(x) or is_due(inputs, shape):
             return None
         keywords = plan.kernel.keywords  # type: ignore[attr-defined]
-        return [_gathered(x.settled(), positions.settled(), **keywords)]
+        return [_gathered(x.resolve_nowait(), positions.resolve_nowait(), **keywords)]
 
     def _saves(self, needs: tuple[bool, ...]) -> Container[int]:
         return [1]
@@ -131,8 +131,8 @@ class _Take(Op):
 def _gathered(x: Source, positions: Source, axis: int, sizes: Shape) -> Source:
     """`positions` count in C order through the axes from `axis` on, which have these `sizes`."""
     if len(sizes) > 1:
-        x = take_step(x, RESHAPE, (*x.shape[:axis], prod(sizes), *x.shape[axis + len(sizes) :]))
-    return gathered(x, positions, axis)
+        x = apply_view(x, RESHAPE, (*x.shape[:axis], prod(sizes), *x.shape[axis + len(sizes) :]))
+    return gather_source(x, positions, axis)
 
 
 def _key(positions: NDArray, axis: int, sizes: Shape) -> Any:

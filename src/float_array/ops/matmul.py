@@ -6,19 +6,19 @@ from typing import Any
 
 import numpy as np
 
-from float_array.arrays.grad_graph import Cut, Node
+from float_array.arrays.grad_graph import Node, NonDifferentiable
 from float_array.base.dtypes import DType, NDArray, Shape
-from float_array.base.regions import Region, extent, part_of, split, within
+from float_array.base.regions import Region, part_of, region_shape, relative_to, split_by_size
 from float_array.base.spec import Spec
 from float_array.errors import ShapeError
 from float_array.ops.errstate import quietly
 from float_array.ops.execute import PRODUCT_DEPTH, OpPlan, is_chunked, is_due
 from float_array.ops.op import Builtin, Function
 from float_array.ops.promotion import accumulator, broadcast, promote
-from float_array.sources.base import Reading, Source
+from float_array.sources.base import ReadGenerator, Source
 from float_array.sources.pending import as_chunked
 from float_array.sources.view_ops import RESHAPE, TRANSPOSE
-from float_array.sources.views import take_step
+from float_array.sources.views import apply_view
 
 _TILE = 1 << 20  # elements of a chunked left side that are read at a time
 _WIDEST_PIECE = 1 << 22
@@ -78,18 +78,18 @@ class Product(Source):
         self.depth += PRODUCT_DEPTH
         self.cost = 1 + left.cost + right.cost
         # Each piece reads the right side anew, so it should be no smaller than that.
-        self.piece = max(self.piece, min(prod(right.shape[-2:]), _WIDEST_PIECE))
+        self.read_size = max(self.read_size, min(prod(right.shape[-2:]), _WIDEST_PIECE))
 
-    def read(self, region: Region) -> Reading:
+    def read(self, region: Region) -> ReadGenerator:
         dtype = accumulator(self.dtype)
-        out = np.zeros(extent(region), dtype)
+        out = np.zeros(region_shape(region), dtype)
         at_hand = b = None
-        for box in split((*region[:-1], slice(0, self.left.shape[-1])), _TILE):
+        for box in split_by_size((*region[:-1], slice(0, self.left.shape[-1])), _TILE):
             wanted = part_of((*box[:-2], box[-1], region[-1]), self.right.shape)
             if b is None or wanted != at_hand:
                 at_hand, b = wanted, _for_blas((yield self.right, wanted), dtype)
             a = yield self.left, part_of(box, self.left.shape)
-            target = out[within(box[:-1], region[:-1])]
+            target = out[relative_to(box[:-1], region[:-1])]
             quietly(np.add, target, quietly(_wide_product, a, b, dtype), out=target)
         return quietly(out.astype, self.dtype, copy=False)
 
@@ -109,14 +109,17 @@ class _Matmul(Builtin):
         if not plan.ours or not is_chunked(a) or is_due(inputs, spec.shape):
             return None
         left, right, shape = _as_matrices(a.shape, b.shape)
-        sides = take_step(a.settled(), RESHAPE, left), take_step(b.settled(), RESHAPE, right)
-        result = take_step(Product(*sides, shape, spec.dtype), RESHAPE, spec.shape)
+        sides = (
+            apply_view(a.resolve_nowait(), RESHAPE, left),
+            apply_view(b.resolve_nowait(), RESHAPE, right),
+        )
+        result = apply_view(Product(*sides, shape, spec.dtype), RESHAPE, spec.shape)
         return [as_chunked(result, None)]
 
     def _saves(self, needs: tuple[bool, ...]) -> Container[int]:
         return [1 - i for i, needed in enumerate(needs) if needed]
 
-    def _hints(self, places: list[Node | Cut | None]) -> dict[str, Any]:
+    def _hints(self, places: list[Node | NonDifferentiable | None]) -> dict[str, Any]:
         return {"flip": isinstance(places[1], Node) and places[1].call.name == TRANSPOSE.__name__}
 
 

@@ -11,13 +11,13 @@ from float_array.arrays.base import wrap
 from float_array.arrays.grad_graph import is_differentiable
 from float_array.base.dtypes import NDArray, as_dtype, is_extended
 from float_array.errors import ShapeError
-from float_array.kernels.checked_cast import widened
+from float_array.kernels.checked_cast import widen
 from float_array.ops.elementwise import Elementwise, astype
 from float_array.ops.indexing import pick
 from float_array.ops.promotion import accumulator
 from float_array.ops.reductions import REDUCTIONS
-from float_array.sources.materialize import copied
-from float_array.sources.view_ops import outline
+from float_array.sources.materialize import copy_source
+from float_array.sources.view_ops import shape_proxy
 
 
 def _reduce(name: str, x: Any, axis: Any, keepdims: bool, dtype: Any = None) -> Any:
@@ -51,7 +51,7 @@ def _clip(x: Any, min: Any = None, max: Any = None) -> Any:
 
 
 def _rounded(x: NDArray, out: NDArray, decimals: int) -> None:
-    out[...] = np.round(widened(x) if is_extended(x.dtype) else x, decimals)
+    out[...] = np.round(widen(x) if is_extended(x.dtype) else x, decimals)
 
 
 class _Round(Elementwise):
@@ -62,7 +62,7 @@ _round = _Round("round", _rounded, lambda dtype, decimals: [dtype], 1)
 
 
 def _copy(x: Any) -> Any:
-    copy = wrap(copied(x._fa_source))
+    copy = wrap(copy_source(x._fa_source))
     copy._fa_node = x._fa_node
     return copy
 
@@ -75,7 +75,7 @@ def _ravel(x: Any, order: str = "C") -> Any:
 
 def _squeeze(x: Any, axis: Any = None) -> Any:
     try:
-        return x.reshape(outline(tuple(x.shape)).squeeze(axis).shape)
+        return x.reshape(shape_proxy(tuple(x.shape)).squeeze(axis).shape)
     except ValueError:
         raise ShapeError(f"Axes {axis} of shape {x.shape} are not all of size 1.") from None
 

@@ -8,7 +8,7 @@ gives `n`. That leaves exact multiples, huge quotients, infinities and NaN, whic
 import numpy as np
 
 from float_array.base.dtypes import DType, NDArray, Shape, is_floating
-from float_array.kernels.casts import converted
+from float_array.kernels.casts import cast_block
 
 _SINGLE, _DOUBLE = np.dtype(np.float32), np.dtype(np.float64)
 
@@ -28,7 +28,7 @@ def remainder(x: NDArray, y: NDArray, out: NDArray, fmod: bool = False) -> None:
         (np.fmod if fmod else np.mod)(x, y, out=out)
         return
     double = out.itemsize == 8
-    x, y = (converted(v, _DOUBLE if double else _SINGLE) for v in (x, y))
+    x, y = (cast_block(v, _DOUBLE if double else _SINGLE) for v in (x, y))
     quotient = x / y
     n = np.trunc(quotient) if fmod or double else np.floor(quotient)
     aside = n == quotient

@@ -13,9 +13,9 @@ from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 
-from float_array._runtime.messages import listed, printable
+from float_array._runtime.messages import format_list, printable
 from float_array.arrays.base import BaseFloatArray, Handle, asarray, own, wrap
-from float_array.arrays.grad_graph import Cut, Node, OpCall, is_differentiable
+from float_array.arrays.grad_graph import Node, NonDifferentiable, OpCall, is_differentiable
 from float_array.base.dtypes import DType, as_dtype
 from float_array.base.spec import Spec
 from float_array.errors import DTypeError
@@ -181,7 +181,7 @@ class Op:
         """The positions of the inputs whose values `backward` reads; -1 for the outputs."""
         return range(-1, len(needs))
 
-    def _hints(self, places: list[Node | Cut | None]) -> dict[str, Any]:
+    def _hints(self, places: list[Node | NonDifferentiable | None]) -> dict[str, Any]:
         """More attributes for `backward`, from where the inputs came from."""
         return {}
 
@@ -330,7 +330,7 @@ class Builtin(Op):
         except (KeyError, TypeError) as miss:
             hashable = isinstance(miss, KeyError)  # a list of axes is not
         if unknown := attributes.keys() - self._attributes:
-            raise DTypeError(f"{self.name}() has no attribute {listed(sorted(unknown))}.")
+            raise DTypeError(f"{self.name}() has no attribute {format_list(sorted(unknown))}.")
         plan = super()._plan(arrays, attributes)
         if len(plans) >= _MOST_PLANS:
             plans.clear()

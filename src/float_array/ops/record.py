@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from float_array.arrays.base import BaseFloatArray, wrap
-from float_array.arrays.grad_graph import Cut, Node, OpCall, is_differentiable
+from float_array.arrays.grad_graph import Node, NonDifferentiable, OpCall, is_differentiable
 from float_array.base.dtypes import DType, Shape
 from float_array.sources.base import Source
 
@@ -26,7 +26,7 @@ def note_results(call: OpCall, results: Sequence[BaseFloatArray], keep: bool = F
     call.outputs = tuple([saved(x._fa_source, keep) for x in results])
     cut = None
     if call.cuts and not any(call.parents):
-        cut = call.cuts[0] if len(set(call.cuts)) == 1 else Cut(call.cuts)
+        cut = call.cuts[0] if len(set(call.cuts)) == 1 else NonDifferentiable(call.cuts)
     for position, result in enumerate(results):
         if is_differentiable(result.dtype):
             result._fa_node = cut or Node(call, position, result.shape, result.dtype)

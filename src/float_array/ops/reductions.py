@@ -16,17 +16,17 @@ from numpy.lib.array_utils import normalize_axis_tuple
 from float_array._runtime.parallel import parallel_for
 from float_array._runtime.pool import CORES
 from float_array.base.dtypes import DType, NDArray, Shape, is_extended, is_floating
-from float_array.base.regions import Region, flat_position, part_of, split, whole
+from float_array.base.regions import Region, flat_position, full_region, part_of, split_by_size
 from float_array.base.spec import Spec
 from float_array.errors import DTypeError, ShapeError
-from float_array.kernels.checked_cast import widened
+from float_array.kernels.checked_cast import widen
 from float_array.ops.elementwise import where
 from float_array.ops.errstate import quietly
 from float_array.ops.execute import Flags
 from float_array.ops.op import Builtin, Function, run
 from float_array.ops.promotion import accumulator
 from float_array.ops.view_vjps import broadcast_to
-from float_array.sources.base import Source, box_of, fetch
+from float_array.sources.base import Source, read_region, slice_region
 from float_array.sources.scan import read_ahead
 
 _BOX = 1 << 20  # elements of an array in memory that one thread reduces at a time
@@ -134,14 +134,14 @@ def _combined(
         return np.asarray(reduce(x))
     total = np.empty(shape, dtype)
     for _, place, is_first, part in _in_boxes(x, reduce, shape):
-        target = box_of(total, place)
+        target = slice_region(total, place)
         target[...] = part if is_first else ufunc(target, part)
     return total
 
 
 def _position(x: NDArray | Source, choose: Function, axis: int | None, shape: Shape) -> NDArray:
     def best_of(values: NDArray) -> tuple[NDArray, NDArray]:
-        values = widened(values)
+        values = widen(values)
         at = np.asarray(choose(values, axis, keepdims=True))
         return at, values.flat[at] if axis is None else np.take_along_axis(values, at, axis)
 
@@ -150,9 +150,9 @@ def _position(x: NDArray | Source, choose: Function, axis: int | None, shape: Sh
         starts = [part.start for part in box]
         at = at + (flat_position(starts, x.shape) if axis is None else starts[axis])
         # Choosing again between the two keeps NumPy's way with ties and NaN.
-        wins = is_first or choose(np.stack([box_of(best, place), values]), 0) == 1
-        np.copyto(box_of(found, place), at, where=wins)
-        np.copyto(box_of(best, place), values, where=wins)
+        wins = is_first or choose(np.stack([slice_region(best, place), values]), 0) == 1
+        np.copyto(slice_region(found, place), at, where=wins)
+        np.copyto(slice_region(best, place), values, where=wins)
     return found
 
 
@@ -163,8 +163,8 @@ def _in_boxes(
 
     The order is fixed, so every run rounds in the same way.
     """
-    read = partial(fetch, x) if isinstance(x, Source) else partial(box_of, x)
-    boxes = split(whole(x.shape), x.piece if isinstance(x, Source) else _BOX)
+    read = partial(read_region, x) if isinstance(x, Source) else partial(slice_region, x)
+    boxes = split_by_size(full_region(x.shape), x.read_size if isinstance(x, Source) else _BOX)
     parts: dict[int, Any] = {}
 
     def reduce_box(job: tuple[int, Region]) -> None:

@@ -10,16 +10,16 @@ from float_array.base.dtypes import NDArray, Shape
 from float_array.base.spec import Spec
 from float_array.ops.op import Op
 from float_array.ops.record import note_results
-from float_array.sources.view_ops import INDEX, RESHAPE, Step
+from float_array.sources.view_ops import INDEX, RESHAPE, ViewOp
 
 
-def track_view(view: BaseFloatArray, source: BaseFloatArray, step: Step, argument: Any) -> None:
+def track_view(view: BaseFloatArray, source: BaseFloatArray, step: ViewOp, argument: Any) -> None:
     """Let the gradient of `view`, a new handle, reach `source`."""
     attributes = {"shape": source.shape, "step": step, "argument": argument}
     note_results(OpCall(step.__name__, _view_gradient, [source._fa_node], [], attributes), [view])
 
 
-def _view_gradient(grads: Any, *_: Any, shape: Shape, step: Step, argument: Any) -> list[Any]:
+def _view_gradient(grads: Any, *_: Any, shape: Shape, step: ViewOp, argument: Any) -> list[Any]:
     if step is RESHAPE:
         return [grads[0].reshape(shape)]
     if step is INDEX:

@@ -10,17 +10,17 @@ import numpy as np
 
 from float_array._runtime.cell import Cell, join
 from float_array.base.dtypes import DType, NDArray, Shape, as_dtype
-from float_array.base.regions import Region, extent, split, whole, within
+from float_array.base.regions import Region, full_region, region_shape, relative_to, split_by_size
 from float_array.kernels.copy import copy_into
-from float_array.kernels.memory import address_of, bytes_of, copy_of, seal
-from float_array.sources.view_ops import RESHAPE, Step
-from float_array.storage.file import Bytes
+from float_array.kernels.memory import address_of, as_readonly, bytes_of, copy_of
+from float_array.sources.view_ops import RESHAPE, ViewOp
+from float_array.storage.file import RandomAccessFile
 
 # Elements worked on at a time: few enough to stay in cache, enough to leave the GIL mostly free.
-BLOCK = 1 << 18
+BLOCK_SIZE = 1 << 18
 
 # The most that is held in order to make reads worth their cost, as for a transpose.
-WIDE_BYTES = 32 << 20
+MAX_BLOCK_BYTES = 32 << 20
 
 
 # glibc returns freed memory to the system, and faults it in again for the next block, until it has
@@ -28,8 +28,8 @@ WIDE_BYTES = 32 << 20
 np.empty(16 << 20, np.uint8)
 
 # A source with inputs yields each (input, region) that it needs, is sent the values, and returns
-# its own. `fetch` drives these from a loop, so a graph may be deeper than the stack.
-Reading: TypeAlias = Generator[tuple["Source", Region], NDArray, NDArray]
+# its own. `read_region` drives these from a loop, so a graph may be deeper than the stack.
+ReadGenerator: TypeAlias = Generator[tuple["Source", Region], NDArray, NDArray]
 
 
 # Which public class stands for a source. Only "chunked" changes behaviour: ops on it stay lazy.
@@ -48,18 +48,18 @@ class Source:
     form: Form = "chunked"
     pending: Cell[Any] | None = None  # must end before any read
     frozen = True
-    kept: NDArray | None = None  # all the values, if they are in memory. Never handed out
-    sealed: NDArray | None = None  # what `resident` gave, where that is worth keeping
+    cached: NDArray | None = None  # all the values, if they are in memory. Never handed out
+    readonly_view: NDArray | None = None  # what `resident` gave, where that is worth keeping
     packed: "Source | None" = None  # its bytes, if its values are too narrow to be read
 
     # How it is best read.
     stored = False  # it is read, not computed, so `data()` keeps what it has read
-    direct = False  # `read_into` needs no memory of its own, however large the box
-    far = False  # some of it comes from a server, so it pays to read ahead
-    far_inputs: tuple["Source", ...] = ()
-    piece = BLOCK  # the number of elements that it is best asked for at once
-    tile: Shape | None = None  # a box that suits it better than any run in C order does
-    budget: int | None = None  # the `max_chunk_size` that its user chose
+    reads_in_place = False  # `read_into` needs no memory of its own, however large the box
+    is_remote = False  # some of it comes from a server, so it pays to read ahead
+    remote_inputs: tuple["Source", ...] = ()
+    read_size = BLOCK_SIZE  # the number of elements that it is best asked for at once
+    preferred_chunks: Shape | None = None  # a box that suits it better than any run in C order does
+    max_chunk_size: int | None = None  # the `max_chunk_size` that its user chose
     depth = 0  # the longest chain of inputs beneath it
     cost = 0  # the number of expressions that one read evaluates
 
@@ -68,55 +68,59 @@ class Source:
         self.dtype = dtype
         if inputs := tuple(inputs):
             self.pending = join(source.pending for source in inputs)
-            self.piece = BLOCK
+            self.read_size = BLOCK_SIZE
             for source in inputs:
                 self.frozen &= source.frozen
-                self.piece = max(self.piece, source.piece)
+                self.read_size = max(self.read_size, source.read_size)
                 self.depth = max(self.depth, source.depth + 1)
                 self.cost = max(self.cost, source.cost)
-                if source.far:
-                    self.far, self.far_inputs = True, (*self.far_inputs, source)
+                if source.is_remote:
+                    self.is_remote, self.remote_inputs = True, (*self.remote_inputs, source)
 
     @property
     def nbytes(self) -> int:
         return self.packed.nbytes if self.packed else prod(self.shape) * self.dtype.itemsize
 
-    def read(self, region: Region) -> NDArray | Reading:
+    def read(self, region: Region) -> NDArray | ReadGenerator:
         """The values of a box that is not empty, with any strides. Nobody writes to them."""
         raise NotImplementedError
 
     def read_into(self, region: Region, out: NDArray) -> None:
-        for box in split(region, max(BLOCK, self.piece)) if self.tile is None else (region,):
-            copy_into(out[within(box, region)], fetch(self, box))
+        for box in (
+            split_by_size(region, max(BLOCK_SIZE, self.read_size))
+            if self.preferred_chunks is None
+            else (region,)
+        ):
+            copy_into(out[relative_to(box, region)], read_region(self, box))
 
-    def needs(self, region: Region) -> Iterator[tuple["Source", Region]]:
+    def dependencies(self, region: Region) -> Iterator[tuple["Source", Region]]:
         """The boxes of far inputs that reading this one is likely to take. Only a hint."""
-        for source in self.far_inputs:
+        for source in self.remote_inputs:
             if source.shape == self.shape:
                 yield source, region
-            elif region == whole(self.shape):
-                yield source, whole(source.shape)
+            elif region == full_region(self.shape):
+                yield source, full_region(source.shape)
 
-    def span(self, region: Region) -> tuple[Bytes, int, int] | None:
+    def byte_range(self, region: Region) -> tuple[RandomAccessFile, int, int] | None:
         """The file, start and stop that a box is read from, if that is one stretch.
 
         One that is no longer than the box's values is those values, as they would lie in memory.
         """
         return None
 
-    def resident(self) -> NDArray | None:
+    def peek(self) -> NDArray | None:
         """All the values, sealed, if that takes no waiting, reading, computing or copying."""
-        return self.kept
+        return self.cached
 
-    def at_once(self) -> NDArray | None:
+    def try_read_whole(self) -> NDArray | None:
         """The same, or fetched in one go. None if they must be put together from boxes."""
-        return self.resident()
+        return self.peek()
 
-    def settled(self) -> "Source":
+    def resolve_nowait(self) -> "Source":
         """The source that this one stands in for, as far as that is known. Never waits."""
         return self
 
-    def view(self, step: Step, argument: Any) -> "Source | None":
+    def view(self, step: ViewOp, argument: Any) -> "Source | None":
         """A view of its own kind, if it has one for this step."""
         return None
 
@@ -132,21 +136,25 @@ class Source:
         """Equal for two living sources only if they are the same values, as tied weights are."""
         return id(self)
 
-    def travels(self) -> bool:
+    def pickles_by_reference(self) -> bool:
         """Whether another process could read it from its attributes. If not, its values go."""
         return True
 
     def state(self) -> str:
         """One word for a table or a repr, once it is not pending."""
-        if self.kept is not None or self.form != "chunked":
+        if self.cached is not None or self.form != "chunked":
             return "ready"
         return "on disk" if self.stored else "lazy"
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
-        values = arrived(self).at_once()
+        values = wait_resolved(self).try_read_whole()
         if values is None:
             empty = 0 in self.shape
-            values = np.empty(self.shape, self.dtype) if empty else fetch(self, whole(self.shape))
+            values = (
+                np.empty(self.shape, self.dtype)
+                if empty
+                else read_region(self, full_region(self.shape))
+            )
         return from_payload, as_payload(values, self.frozen, int(protocol))
 
 
@@ -154,24 +162,24 @@ class InMemory(Source):
     """An ndarray that is aligned and native-endian."""
 
     form: Form = "borrowed"
-    kept: NDArray
+    cached: NDArray
 
     def __init__(self, values: NDArray, frozen: bool = True) -> None:
         super().__init__(values.shape, values.dtype)
-        self.kept, self.frozen = values, frozen
+        self.cached, self.frozen = values, frozen
 
     def read(self, region: Region) -> NDArray:
-        return box_of(self.kept, region)
+        return slice_region(self.cached, region)
 
-    def resident(self) -> NDArray:
-        if self.sealed is None:  # made on first use, since it costs as much as a small op
-            self.sealed = seal(self.kept, self.frozen)
-        return self.sealed
+    def peek(self) -> NDArray:
+        if self.readonly_view is None:  # made on first use, since it costs as much as a small op
+            self.readonly_view = as_readonly(self.cached, self.frozen)
+        return self.readonly_view
 
-    def view(self, step: Step, argument: Any) -> Source | None:
-        values = self.sealed
+    def view(self, step: ViewOp, argument: Any) -> Source | None:
+        values = self.readonly_view
         if values is None:
-            values = self.resident()
+            values = self.peek()
         if step is RESHAPE and not values.flags.c_contiguous:
             try:
                 values = values.reshape(argument, copy=False)
@@ -181,16 +189,16 @@ class InMemory(Source):
             values = step(values, argument)
         view = _new(InMemory)  # __init__, written out: the calls would double a view's cost
         view.shape, view.dtype, view.form = values.shape, self.dtype, "view"
-        view.kept = view.sealed = values
+        view.cached = view.readonly_view = values
         view.frozen = self.frozen
         return view
 
     def identity(self) -> Hashable:
-        kept = self.kept
+        kept = self.cached
         # Empty arrays may all have one address, and are not tied for that.
         return (address_of(kept), kept.shape, kept.strides, kept.dtype) if kept.size else id(self)
 
-    def travels(self) -> bool:
+    def pickles_by_reference(self) -> bool:
         return False
 
 
@@ -198,7 +206,7 @@ def owned(values: NDArray) -> InMemory:
     """A usable ndarray that nobody will write to again. Checks nothing."""
     source = _new(InMemory)
     source.shape, source.dtype, source.form = values.shape, values.dtype, "owned"
-    source.kept = values
+    source.cached = values
     return source
 
 
@@ -216,30 +224,30 @@ def from_payload(payload: Any, shape: Shape, dtype: str) -> InMemory:
     return owned(values if values.flags.aligned else copy_of(values))
 
 
-def arrived(source: Source, timeout: float | None = None) -> Source:
+def wait_resolved(source: Source, timeout: float | None = None) -> Source:
     """What `source` stands for. Waits, and raises its producer's error or TimeoutError."""
     if source.pending is not None:
         source.pending.result(timeout)
-    return source.settled()
+    return source.resolve_nowait()
 
 
-def box_of(values: NDArray, region: Region) -> NDArray:
+def slice_region(values: NDArray, region: Region) -> NDArray:
     """`values[region]`, as a view even if it is 0-d."""
     return values[region] if region else values[...]
 
 
-def fetch(source: Source, region: Region) -> NDArray:
+def read_region(source: Source, region: Region) -> NDArray:
     """The values of a box of `source`."""
-    return finish(_start(source, region))
+    return run_reader(_start(source, region))
 
 
-def _start(source: Source, region: Region) -> NDArray | Reading:
-    return source.read(region) if source.kept is None else box_of(source.kept, region)
+def _start(source: Source, region: Region) -> NDArray | ReadGenerator:
+    return source.read(region) if source.cached is None else slice_region(source.cached, region)
 
 
-def finish(reading: NDArray | Reading) -> NDArray:
+def run_reader(reading: NDArray | ReadGenerator) -> NDArray:
     """What a reading returns, once it has been sent all that it asks for."""
-    stack: list[Reading] = []
+    stack: list[ReadGenerator] = []
     got: Any = reading
     while True:
         if isinstance(got, GeneratorType):
@@ -263,6 +271,6 @@ def rows_around(region: Region, shape: Shape, axis: int) -> Iterator[tuple[Any, 
     Each comes as its place in the region's values, the box, and the part of it that is wanted.
     """
     row = shape[axis:]
-    for rows in split(region[:axis], max(1, BLOCK // prod(row))):
-        wanted = (*whole(extent(rows)), *region[axis:])
-        yield within(rows, region[:axis]), (*rows, *whole(row)), wanted
+    for rows in split_by_size(region[:axis], max(1, BLOCK_SIZE // prod(row))):
+        wanted = (*full_region(region_shape(rows)), *region[axis:])
+        yield relative_to(rows, region[:axis]), (*rows, *full_region(row)), wanted

@@ -6,19 +6,26 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from float_array._runtime.backpressure import spawn_paced
+from float_array._runtime.backpressure import spawn_with_backpressure
 from float_array._runtime.pool import CORES
 from float_array.base.dtypes import DType, NDArray, Shape
-from float_array.base.regions import Region, extent, part_of, split, within
+from float_array.base.regions import Region, part_of, region_shape, relative_to, split_by_size
 from float_array.errors import ShapeError
-from float_array.kernels.casts import converted
+from float_array.kernels.casts import cast_block
 from float_array.kernels.copy import copy_into
-from float_array.kernels.native.bindings import Filling
+from float_array.kernels.native.bindings import OutKernel
 from float_array.kernels.native.loader import compiled
 from float_array.kernels.sums import Linear
-from float_array.sources.base import BLOCK, WIDE_BYTES, Reading, Source, box_of, finish
-from float_array.sources.cached import for_rereading
-from float_array.sources.materialize import persisted
+from float_array.sources.base import (
+    BLOCK_SIZE,
+    MAX_BLOCK_BYTES,
+    ReadGenerator,
+    Source,
+    run_reader,
+    slice_region,
+)
+from float_array.sources.cached import cache_if_remote
+from float_array.sources.materialize import persist_source
 from float_array.sources.pending import Pending, as_chunked
 
 Operand = Source | int | float | complex  # a Python number stays one, so that it widens no dtype
@@ -27,7 +34,7 @@ Operand = Source | int | float | complex  # a Python number stays one, so that i
 _MOST_BLOCKS = 6
 
 # A compiled loop from memory to memory holds nothing, so its blocks need not fit the cache.
-_LONE_BLOCK = 8 * BLOCK
+_LONE_BLOCK = 8 * BLOCK_SIZE
 
 # A graph that is deeper than this comes from a loop.
 _SHALLOW = 8
@@ -57,42 +64,45 @@ class Blockwise(Source):
         # About how much memory of ours it keeps alive.
         self.held: int = max([x.held for x in inputs if isinstance(x, Blockwise)], default=0)
         self.held += sum([x.nbytes for x in inputs if x.form == "owned"])
-        if self.piece > BLOCK:
-            self.tile = next((x.tile for x in inputs if x.tile and x.shape == shape), None)
+        if self.read_size > BLOCK_SIZE:
+            self.preferred_chunks = next(
+                (x.preferred_chunks for x in inputs if x.preferred_chunks and x.shape == shape),
+                None,
+            )
             # However large the chunks of its inputs are, there is a piece for each core.
-            self.piece = max(BLOCK, min(self.piece, -(-prod(shape) // CORES)))
+            self.read_size = max(BLOCK_SIZE, min(self.read_size, -(-prod(shape) // CORES)))
 
-    def needs(self, region: Region) -> Iterator[tuple[Source, Region]]:
-        return ((source, part_of(region, source.shape)) for source in self.far_inputs)
+    def dependencies(self, region: Region) -> Iterator[tuple[Source, Region]]:
+        return ((source, part_of(region, source.shape)) for source in self.remote_inputs)
 
     def read_into(self, region: Region, out: NDArray) -> None:
-        finish(self.read(region, out))
+        run_reader(self.read(region, out))
 
-    def read(self, region: Region, out: NDArray | None = None) -> Reading:
+    def read(self, region: Region, out: NDArray | None = None) -> ReadGenerator:
         # Fused anew each time, which costs less than one block. A program that was kept would refer
         # to this source, and the cycle would hold its inputs until the collector ran.
         program, width = _fuse(self)
-        block_size = max(BLOCK // 64, BLOCK * _MOST_BLOCKS // max(width, _MOST_BLOCKS))
+        block_size = max(BLOCK_SIZE // 64, BLOCK_SIZE * _MOST_BLOCKS // max(width, _MOST_BLOCKS))
         if self._is_lone_loop():
             block_size = _LONE_BLOCK
-        if out is None and prod(extent(region)) <= block_size:
+        if out is None and prod(region_shape(region)) <= block_size:
             return (yield from _run(program, region, {}, region))
         # Inputs that are slow to read in small boxes are read for many blocks at once.
         slow = {
             slot: source
             for slot, (source, arguments, _) in enumerate(program)
-            if arguments is None and isinstance(source, Source) and source.piece > BLOCK
+            if arguments is None and isinstance(source, Source) and source.read_size > BLOCK_SIZE
         }
         itemsizes = sum(source.dtype.itemsize for source in slow.values())
         if out is None:
-            out = np.empty(extent(region), self.dtype)
-        for part in split(region, max(block_size, WIDE_BYTES // max(1, itemsizes))):
+            out = np.empty(region_shape(region), self.dtype)
+        for part in split_by_size(region, max(block_size, MAX_BLOCK_BYTES // max(1, itemsizes))):
             wide = {}
-            if prod(extent(part)) > block_size:
+            if prod(region_shape(part)) > block_size:
                 for slot, source in slow.items():
                     wide[slot] = yield source, part_of(part, source.shape)
-            for block in split(part, block_size):
-                room = out[within(block, region)]
+            for block in split_by_size(part, block_size):
+                room = out[relative_to(block, region)]
                 values = yield from _run(program, block, wide, part, room)
                 if values is not room:
                     copy_into(room, values)
@@ -101,24 +111,24 @@ class Blockwise(Source):
 
     def _is_lone_loop(self) -> bool:
         return (
-            isinstance(self.fn, Filling)
+            isinstance(self.fn, OutKernel)
             and all(_lies_in_order(x) for x in self.operands)
             and compiled() is not None
         )
 
     def compute(self, arguments: list[Any], region: Region, out: NDArray | None) -> NDArray:
         """The values of a block: in `out` if the function can put them there, else anywhere."""
-        shape = extent(part_of(region, self.shape))
-        if shape and isinstance(self.fn, Filling):
+        shape = region_shape(part_of(region, self.shape))
+        if shape and isinstance(self.fn, OutKernel):
             return self.fn(*arguments, out=out)
         if not shape:  # arithmetic on 0-d arrays gives scalars, which much NumPy code cannot take
             arguments = [x[None] if isinstance(x, np.ndarray) else x for x in arguments]
-            return converted(elementwise(self.fn, arguments, (1,)), self.dtype).reshape(())
-        return converted(elementwise(self.fn, arguments, shape), self.dtype)
+            return cast_block(elementwise(self.fn, arguments, (1,)), self.dtype).reshape(())
+        return cast_block(elementwise(self.fn, arguments, shape), self.dtype)
 
 
 def _lies_in_order(x: Operand) -> bool:
-    return isinstance(x, Source) and x.kept is not None and x.kept.flags.c_contiguous
+    return isinstance(x, Source) and x.cached is not None and x.cached.flags.c_contiguous
 
 
 def _one_sum(
@@ -195,12 +205,12 @@ def _run(
             if values is room:
                 break
         elif (
-            operand.kept is not None
+            operand.cached is not None
         ):  # a block leaves the interpreter's own code cold, so be brief
-            values = box_of(operand.kept, part_of(block, operand.shape))
+            values = slice_region(operand.cached, part_of(block, operand.shape))
         elif slot in wide:
             shape = operand.shape
-            values = wide[slot][within(part_of(block, shape), part_of(outer, shape))]
+            values = wide[slot][relative_to(part_of(block, shape), part_of(outer, shape))]
         else:
             values = yield operand, part_of(block, operand.shape)
         if values.flags.writeable:
@@ -213,21 +223,28 @@ def _run(
     return values
 
 
-def computed(fn: Callable[..., Any], operands: list[Operand], shape: Shape, dtype: DType) -> Source:
+def compute_blockwise(
+    fn: Callable[..., Any], operands: list[Operand], shape: Shape, dtype: DType
+) -> Source:
     """`fn(*operands)`, of frozen ones. It has the smallest budget of those that have its shape."""
     sources = [x for x in operands if isinstance(x, Source) and x.shape == shape]
-    budget = min([x.budget for x in sources if x.budget], default=None)
-    settled = tuple([x.settled() if isinstance(x, Source) else x for x in operands])
-    if prod(shape) > BLOCK:  # each block reads an operand that is broadcast
+    budget = min([x.max_chunk_size for x in sources if x.max_chunk_size], default=None)
+    settled = tuple([x.resolve_nowait() if isinstance(x, Source) else x for x in operands])
+    if prod(shape) > BLOCK_SIZE:  # each block reads an operand that is broadcast
         settled = tuple(
-            [for_rereading(x) if isinstance(x, Source) and x.shape != shape else x for x in settled]
+            [
+                cache_if_remote(x) if isinstance(x, Source) and x.shape != shape else x
+                for x in settled
+            ]
         )
     source: Source
     source = new = Blockwise(fn, settled, shape, dtype)
     # Each round of `x = x + x.T` doubles the work, and each of a running mean keeps one more copy.
     if new.depth > _SHALLOW and (
-        new.cost > new.depth or new.held > max(_SHALLOW * new.nbytes, WIDE_BYTES)
+        new.cost > new.depth or new.held > max(_SHALLOW * new.nbytes, MAX_BLOCK_BYTES)
     ):
-        source = Pending(spawn_paced(persisted, new, after=new.pending), shape, dtype)
-    source.budget = budget
+        source = Pending(
+            spawn_with_backpressure(persist_source, new, after=new.pending), shape, dtype
+        )
+    source.max_chunk_size = budget
     return as_chunked(source, budget)

@@ -13,33 +13,33 @@ from float_array.base.regions import (
     DEFAULT_CHUNK_BYTES,
     Region,
     chunk_shape_of,
-    extent,
     grid_of,
-    within,
+    region_shape,
+    relative_to,
 )
 from float_array.base.spec import Spec, as_spec
 from float_array.errors import DTypeError, ShapeError
-from float_array.kernels.memory import copy_of, is_usable, seal
-from float_array.sources.base import WIDE_BYTES, InMemory, Source
+from float_array.kernels.memory import as_readonly, copy_of, is_usable
+from float_array.sources.base import MAX_BLOCK_BYTES, InMemory, Source
 from float_array.sources.foreign.buffers import refuse_mask
 from float_array.sources.foreign.from_tensor import from_exporter, is_from
 from float_array.sources.foreign.reachability import is_immutable
 from float_array.sources.materialize import values_of
 from float_array.sources.memmap import Memmapped, read_only_file_of, shared_map_of
 from float_array.sources.pending import as_chunked
-from float_array.storage.local_file import OpenFile
+from float_array.storage.local_file import LocalFile
 
 
-class Produced(Source):
+class CallbackSource(Source):
     """The values that `fn(region)` gives. No region crosses the edge of a chunk."""
 
     def __init__(self, fn: Callable[[Region], Any], spec: Spec, chunk: Shape, name: str) -> None:
         super().__init__(spec.shape, spec.dtype)
         self._fn, self._chunk, self._name = fn, chunk, name
-        size, widest = max(1, prod(chunk)), WIDE_BYTES // spec.dtype.itemsize
-        self.piece = min(size, widest)
+        size, widest = max(1, prod(chunk)), MAX_BLOCK_BYTES // spec.dtype.itemsize
+        self.read_size = min(size, widest)
         if chunk != chunk_shape_of(spec.shape, size):
-            self.tile, self.piece = chunk, widest
+            self.preferred_chunks, self.read_size = chunk, widest
 
     def read(self, region: Region) -> NDArray:
         cuts = [
@@ -51,9 +51,9 @@ class Produced(Source):
         ]
         if all(len(parts) == 1 for parts in cuts):
             return self._produce(region)
-        out = np.empty(extent(region), self.dtype)
+        out = np.empty(region_shape(region), self.dtype)
         for box in product(*cuts):
-            out[within(box, region)] = self._produce(box)
+            out[relative_to(box, region)] = self._produce(box)
         return out
 
     def _produce(self, region: Region) -> NDArray:
@@ -64,9 +64,9 @@ class Produced(Source):
         values = values_of(from_exporter(values)) if foreign else np.asarray(values)
         if not is_usable(values):
             values = copy_of(values)
-        if values.shape != extent(region):
+        if values.shape != region_shape(region):
             raise ShapeError(
-                f"{self._name} gave shape {values.shape} for {region}, not {extent(region)}."
+                f"{self._name} gave shape {values.shape} for {region}, not {region_shape(region)}."
             )
         if values.dtype != self.dtype:
             raise DTypeError(
@@ -79,7 +79,7 @@ class Produced(Source):
 class _Sliced:
     """Slicing as a function that can be pickled."""
 
-    def __init__(self, source: Any, file: OpenFile | None) -> None:
+    def __init__(self, source: Any, file: LocalFile | None) -> None:
         self._source, self._file = source, file
 
     def __call__(self, region: Region) -> Any:
@@ -110,19 +110,19 @@ def sliced(source: Any, budget: int | None, frozen: bool | None) -> Source:
         file = read_only_file_of(source)
         is_read_only = is_from(source, "h5py", "Dataset") and source.file.mode == "r"
         if is_read_only and os.path.isfile(source.file.filename):
-            file = OpenFile.open(source.file.filename, mmap=False)
+            file = LocalFile.open(source.file.filename, mmap=False)
         frozen = (
             bool(file) or is_read_only or is_from(source, "jax", "Array") or is_immutable(source)
         )
     if isinstance(source, np.ndarray) and is_usable(source):
         shared = shared_map_of(source)
-        values = seal(source, frozen)
+        values = as_readonly(source, frozen)
         found = (
             InMemory(values, frozen) if shared is None else Memmapped(values, shared, frozen, file)
         )
     else:
         chunk = chunk_shape_of(spec.shape, budget) if budget else _natural_chunk(source, spec)
-        found = Produced(_Sliced(source, file), spec, chunk, f"The {type(source).__name__}")
+        found = CallbackSource(_Sliced(source, file), spec, chunk, f"The {type(source).__name__}")
         found.frozen = frozen
-        found.budget = budget = budget or max(1, prod(chunk))
+        found.max_chunk_size = budget = budget or max(1, prod(chunk))
     return as_chunked(found, budget)

@@ -12,9 +12,9 @@ from math import prod
 import numpy as np
 
 from float_array.base.dtypes import DType, NDArray, Shape
-from float_array.base.regions import Region, extent, whole, within
+from float_array.base.regions import Region, full_region, region_shape, relative_to
 from float_array.kernels.copy import copy_into
-from float_array.sources.base import Reading, Source
+from float_array.sources.base import ReadGenerator, Source
 
 
 class Concatenated(Source):
@@ -25,14 +25,14 @@ class Concatenated(Source):
         super().__init__(
             (*first[:axis], self._starts[-1], *first[axis + 1 :]), parts[0].dtype, parts
         )
-        self.tile = max(parts, key=lambda part: part.shape[axis]).tile
+        self.preferred_chunks = max(parts, key=lambda part: part.shape[axis]).preferred_chunks
 
-    def needs(self, region: Region) -> Iterator[tuple[Source, Region]]:
+    def dependencies(self, region: Region) -> Iterator[tuple[Source, Region]]:
         axis = self._axis
         for part, begin, end in self._spans(region[axis].start, region[axis].stop):
             yield part, (*region[:axis], slice(begin, end), *region[axis + 1 :])
 
-    def read(self, region: Region) -> Reading:
+    def read(self, region: Region) -> ReadGenerator:
         axis, before = self._axis, (slice(None),) * self._axis
         out, at = None, 0
         # It goes into nested ones itself, or a loop that appends would copy once for each level.
@@ -45,7 +45,7 @@ class Concatenated(Source):
             values = yield part, (*region[:axis], slice(begin, end), *region[axis + 1 :])
             if out is None and not stack:
                 return values
-            out = np.empty(extent(region), self.dtype) if out is None else out
+            out = np.empty(region_shape(region), self.dtype) if out is None else out
             copy_into(out[(*before, slice(at, at + end - begin))], values)
             at += end - begin
         assert out is not None
@@ -59,7 +59,7 @@ class Concatenated(Source):
             at = stop
 
 
-def box_at(corner: Sequence[int], sizes: Sequence[int]) -> Region:
+def region_at(corner: Sequence[int], sizes: Sequence[int]) -> Region:
     return tuple([slice(at, at + size) for at, size in zip(corner, sizes, strict=True)])
 
 
@@ -78,13 +78,13 @@ def covers_once(boxes: Sequence[Region], shape: Shape) -> bool:
     def volume(box: Region) -> int:
         return prod([at(axis, part.stop) - at(axis, part.start) for axis, part in enumerate(box)])
 
-    return sum(map(volume, boxes)) == volume(whole(shape))
+    return sum(map(volume, boxes)) == volume(full_region(shape))
 
 
-class Tiled(Source):
+class Assembled(Source):
     """Stored parts, each with its box. The caller has seen that they cover the shape once."""
 
-    stored = direct = True
+    stored = reads_in_place = True
 
     def __init__(
         self, shape: Shape, dtype: DType, boxes: Sequence[Region], parts: Sequence[Source]
@@ -102,20 +102,20 @@ class Tiled(Source):
         for i in np.flatnonzero(touched).tolist():
             pairs = zip(region, self._boxes[i], strict=True)
             shared = tuple([slice(max(a.start, b.start), min(a.stop, b.stop)) for a, b in pairs])
-            yield self._parts[i], within(shared, self._boxes[i])[:-1], shared
+            yield self._parts[i], relative_to(shared, self._boxes[i])[:-1], shared
 
-    def needs(self, region: Region) -> Iterator[tuple[Source, Region]]:
+    def dependencies(self, region: Region) -> Iterator[tuple[Source, Region]]:
         return ((part, box) for part, box, _ in self._touched(region))
 
-    def read(self, region: Region) -> Reading:
-        out = np.empty(extent(region), self.dtype)
+    def read(self, region: Region) -> ReadGenerator:
+        out = np.empty(region_shape(region), self.dtype)
         for part, box, shared in self._touched(region):
             values = yield part, box
             if shared == region:
                 return values
-            copy_into(out[within(shared, region)], values)
+            copy_into(out[relative_to(shared, region)], values)
         return out
 
     def read_into(self, region: Region, out: NDArray) -> None:
         for part, box, shared in self._touched(region):
-            part.read_into(box, out[within(shared, region)])
+            part.read_into(box, out[relative_to(shared, region)])

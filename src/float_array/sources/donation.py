@@ -21,13 +21,13 @@ class Donated(Source):
         super().__init__(former.shape, former.dtype)
         self._taker = taker
 
-    def settled(self) -> NoReturn:
+    def resolve_nowait(self) -> NoReturn:
         raise DonatedError(
             f"This array of shape {self.shape} was given up to {self._taker}() by allow_inplace. "
             "Use the result, or take a snapshot() before the call."
         )
 
-    pending = property(settled)
+    pending = property(resolve_nowait)
 
 
 _ALONE_IN_A_CELL = ALONE + 1  # which has its value among its ends too
@@ -47,10 +47,10 @@ def reclaim(sources: list[Source], position: int) -> NDArray | None:
     if source.form != "owned":
         return None
     assert isinstance(source, InMemory)
-    source.sealed = None
-    if getrefcount(source.kept) > ALONE or not source.kept.flags.forc:
+    source.readonly_view = None
+    if getrefcount(source.cached) > ALONE or not source.cached.flags.forc:
         return None
-    chain = [source.kept]
+    chain = [source.cached]
     while chain[-1].base is not None:
         if type(chain[-1].base) is not np.ndarray or getrefcount(chain[-1].base) > ALONE:
             return None
@@ -59,5 +59,5 @@ def reclaim(sources: list[Source], position: int) -> NDArray | None:
         return None
     for values in reversed(chain):
         values.flags.writeable = True
-    del source.kept  # the cell may keep this source a little longer
+    del source.cached  # the cell may keep this source a little longer
     return chain[0]

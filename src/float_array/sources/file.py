@@ -5,10 +5,10 @@ from math import prod
 import numpy as np
 
 from float_array.base.dtypes import DType, NDArray, Shape
-from float_array.base.regions import Region, extent, run_axis, runs, whole
+from float_array.base.regions import Region, contiguous_runs, full_region, region_shape, run_axis
 from float_array.kernels.memory import bytes_of
 from float_array.sources.base import Source, rows_around
-from float_array.storage.file import Bytes
+from float_array.storage.file import RandomAccessFile
 
 # Reading past a gap of this many bytes costs about as much as one more system call.
 _SMALL_GAP = 8192
@@ -20,44 +20,48 @@ class FileTensor(Source):
     Streaming uses plain reads even where the file is mapped, so that no page stays resident.
     """
 
-    stored = direct = True
+    stored = reads_in_place = True
 
-    def __init__(self, file: Bytes, offset: int, shape: Shape, dtype: DType, name: str) -> None:
+    def __init__(
+        self, file: RandomAccessFile, offset: int, shape: Shape, dtype: DType, name: str
+    ) -> None:
         super().__init__(shape, dtype)
-        self.file, self.offset = file.beneath(offset)
-        self.name, self.far = name, self.file.far
+        self.file, self.offset = file.unwrap(offset)
+        self.name, self.is_remote = name, self.file.is_remote
         self._length = prod(shape) * dtype.itemsize
 
-    def resident(self) -> NDArray | None:
+    def peek(self) -> NDArray | None:
         aligned = self.offset % self.dtype.alignment == 0 and 0 not in self.shape
         # Asked each time, since that raises if the file has been rewritten.
         mapped = self.file.mapped(self.offset, self.offset + self._length) if aligned else None
-        if mapped is not None and self.sealed is None:
-            self.sealed = np.ndarray(self.shape, self.dtype, mapped, self.offset)
-        return self.kept if self.sealed is None else self.sealed
+        if mapped is not None and self.readonly_view is None:
+            self.readonly_view = np.ndarray(self.shape, self.dtype, mapped, self.offset)
+        return self.cached if self.readonly_view is None else self.readonly_view
 
-    def travels(self) -> bool:
-        return self.file.travels()
+    def pickles_by_reference(self) -> bool:
+        return self.file.pickles_by_reference()
 
-    def span(self, region: Region) -> tuple[Bytes, int, int] | None:
+    def byte_range(self, region: Region) -> tuple[RandomAccessFile, int, int] | None:
         if self._has_small_gaps(region):
             axis = run_axis(region, self.shape)
-            region = (*region[:axis], *whole(self.shape[axis:]))
-        starts, run = runs(region, self.shape, self.dtype.itemsize)
-        if run < prod(extent(region)) * self.dtype.itemsize:
+            region = (*region[:axis], *full_region(self.shape[axis:]))
+        starts, run = contiguous_runs(region, self.shape, self.dtype.itemsize)
+        if run < prod(region_shape(region)) * self.dtype.itemsize:
             return None
         start = self.offset + next(starts)
         return self.file, start, start + run
 
     def _has_small_gaps(self, region: Region) -> bool:
-        sizes, axis = extent(region), run_axis(region, self.shape)
+        sizes, axis = region_shape(region), run_axis(region, self.shape)
         gap = prod(self.shape[axis:]) - prod(sizes[axis:])
         return prod(sizes[:axis]) > 1 and gap * self.dtype.itemsize < _SMALL_GAP
 
     def rows(self, positions: NDArray) -> NDArray | None:
         run = prod(self.shape[1:]) * self.dtype.itemsize
         span = (int(positions[-1] - positions[0]) + 1) * run
-        if self.kept is not None or (run < _SMALL_GAP // 2 and span < len(positions) * _SMALL_GAP):
+        if self.cached is not None or (
+            run < _SMALL_GAP // 2 and span < len(positions) * _SMALL_GAP
+        ):
             return None  # short ones that lie close are better read with their gaps
         out = np.empty((len(positions), *self.shape[1:]), self.dtype)
         starts = (positions * run).tolist()
@@ -65,16 +69,16 @@ class FileTensor(Source):
         return out
 
     def read(self, region: Region) -> NDArray:
-        out = np.empty(extent(region), self.dtype)
+        out = np.empty(region_shape(region), self.dtype)
         self.read_into(region, out)
         return out
 
     def read_into(self, region: Region, out: NDArray) -> None:
-        if self.kept is not None or not out.flags.c_contiguous:
+        if self.cached is not None or not out.flags.c_contiguous:
             super().read_into(region, out)
             return
         shape, itemsize = self.shape, self.dtype.itemsize
-        starts, run = runs(region, shape, itemsize)
+        starts, run = contiguous_runs(region, shape, itemsize)
         if run < out.nbytes and self._has_small_gaps(region):
             for place, box, wanted in rows_around(region, shape, run_axis(region, shape)):
                 out[place] = self.read(box)[wanted]

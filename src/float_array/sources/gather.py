@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 
 from float_array.base.dtypes import NDArray
-from float_array.base.regions import Region, extent, split, within
-from float_array.sources.base import BLOCK, Reading, Source
-from float_array.sources.scan import needs_of
+from float_array.base.regions import Region, region_shape, relative_to, split_by_size
+from float_array.sources.base import BLOCK_SIZE, ReadGenerator, Source
+from float_array.sources.scan import range_requests
 from float_array.sources.view_ops import TRANSPOSE
-from float_array.sources.views import Selected, take_step
-from float_array.storage.remote.prefetch import SMALL_GAP, ReadAhead
+from float_array.sources.views import Selected, apply_view
+from float_array.storage.remote.prefetch import SMALL_GAP, Prefetcher
 
 # Reading past this many elements costs about as much as one more read.
 _SMALL_GAP = 2048
@@ -28,50 +28,52 @@ class Gathered(Source):
         self._source, self._positions, self._axis = source, positions, axis
         self.stored = source.stored
 
-    def needs(self, region: Region) -> Iterator[tuple[Source, Region]]:
+    def dependencies(self, region: Region) -> Iterator[tuple[Source, Region]]:
         return iter(())  # known only once the positions are read
 
-    def read(self, region: Region) -> Reading:
+    def read(self, region: Region) -> ReadGenerator:
         wanted = yield self._positions, (region[self._axis],)
-        if self._axis == 0 and extent(region)[1:] == self.shape[1:]:
+        if self._axis == 0 and region_shape(region)[1:] == self.shape[1:]:
             distinct, places = np.unique(wanted, return_inverse=True)
             if (rows := self._source.rows(distinct)) is not None:
                 return rows[places]
         return (yield from self._read_groups(region, wanted))
 
-    def _read_groups(self, region: Region, wanted: NDArray) -> Reading:
-        axis, out = self._axis, np.empty(extent(region), self.dtype)
+    def _read_groups(self, region: Region, wanted: NDArray) -> ReadGenerator:
+        axis, out = self._axis, np.empty(region_shape(region), self.dtype)
         inner = prod(out.shape[axis + 1 :])
         order = np.argsort(wanted, kind="stable")
         rising = wanted[order]
         # Neighbours are read together, a block at a time.
-        blocks = rising // max(1, BLOCK // inner)
-        gap = SMALL_GAP // out.itemsize if self._source.far else _SMALL_GAP
+        blocks = rising // max(1, BLOCK_SIZE // inner)
+        gap = SMALL_GAP // out.itemsize if self._source.is_remote else _SMALL_GAP
         apart = (np.diff(rising) > 1 + gap // inner) | (np.diff(blocks) > 0)
         ends = [0, *(np.flatnonzero(apart) + 1).tolist(), len(rising)]
         reads = []
         for start, stop in pairwise(ends):
             span = slice(int(rising[start]), int(rising[stop - 1]) + 1)
-            for rows in split(region[:axis], max(1, BLOCK // (inner * (span.stop - span.start)))):
+            for rows in split_by_size(
+                region[:axis], max(1, BLOCK_SIZE // (inner * (span.stop - span.start)))
+            ):
                 reads.append((slice(start, stop), (*rows, span, *region[axis + 1 :])))
-        with ReadAhead(needs_of(self._source, box) for _, box in reads if self.far):
+        with Prefetcher(range_requests(self._source, box) for _, box in reads if self.is_remote):
             for group, box in reads:
                 values = yield self._source, box
-                place = out[within(box[:axis], region[:axis])]
+                place = out[relative_to(box[:axis], region[:axis])]
                 picked = rising[group] - box[axis].start
                 place[along(axis, order[group])] = values[along(axis, picked)]
         return out
 
 
-def gathered(source: Source, positions: Source, axis: int) -> Source:
+def gather_source(source: Source, positions: Source, axis: int) -> Source:
     """A transpose is put off until afterwards, so that neighbours are those of its source."""
     if not isinstance(source, Selected) or None in source.axes:
         return Gathered(source, positions, axis)
     order = sorted(range(len(source.shape)), key=lambda i: source.axes[i] or 0)
     if order == sorted(order):
         return Gathered(source, positions, axis)
-    taken = Gathered(take_step(source, TRANSPOSE, order), positions, order.index(axis))
-    return take_step(taken, TRANSPOSE, [order.index(i) for i in range(len(order))])
+    taken = Gathered(apply_view(source, TRANSPOSE, order), positions, order.index(axis))
+    return apply_view(taken, TRANSPOSE, [order.index(i) for i in range(len(order))])
 
 
 def along(axis: int, positions: NDArray) -> Any:

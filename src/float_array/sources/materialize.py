@@ -8,22 +8,22 @@ from typing import Any
 
 import numpy as np
 
-from float_array._runtime.backpressure import spawn_paced
-from float_array._runtime.cancel_scope import sheltered
+from float_array._runtime.backpressure import spawn_with_backpressure
+from float_array._runtime.cancel_scope import run_shielded
 from float_array._runtime.cell import Cell, join
 from float_array._runtime.jobs import Job
-from float_array._runtime.pool import stand_ins
+from float_array._runtime.pool import shield_pool
 from float_array.base.dtypes import NDArray
-from float_array.base.regions import DEFAULT_BUDGET
-from float_array.kernels.memory import ALIGNMENT, Memory, copy_of, seal
-from float_array.sources.base import InMemory, Source, arrived, owned
+from float_array.base.regions import DEFAULT_MAX_CHUNK_SIZE
+from float_array.kernels.memory import ALIGNMENT, Memory, as_readonly, copy_of
+from float_array.sources.base import InMemory, Source, owned, wait_resolved
 from float_array.sources.file import FileTensor
-from float_array.sources.pending import Pending, Viewed, as_chunked
+from float_array.sources.pending import LazyView, Pending, as_chunked
 from float_array.sources.scan import read_ahead_to_keep, read_all
-from float_array.sources.views import View, beneath
+from float_array.sources.views import View, unwrap_views
 from float_array.sources.write import Placement, write_all
-from float_array.storage.file import Held
-from float_array.storage.local_file import OpenFile, checking_each_file_once
+from float_array.storage.file import MemoryFile
+from float_array.storage.local_file import LocalFile, checking_each_file_once
 
 _LEAST_READ_SECONDS = 0.02  # so that timeout=0 gives a small array that is not in memory
 _FEW_ARRAYS = 8
@@ -33,20 +33,20 @@ _late_reads: weakref.WeakKeyDictionary[Source, Cell[NDArray]] = weakref.WeakKeyD
 
 def values_of(source: Source) -> NDArray:
     """Sealed, and not to be handed out, since an ndarray's shape can be assigned to. Waits."""
-    source = source.settled() if source.pending is None else arrived(source)
-    values = source.at_once()
+    source = source.resolve_nowait() if source.pending is None else wait_resolved(source)
+    values = source.try_read_whole()
     if values is None:
-        values = seal(read_all(source), True)
+        values = as_readonly(read_all(source), True)
         if source.stored and source.frozen:
-            values = vars(source).setdefault("kept", values)
+            values = vars(source).setdefault("cached", values)
     return values
 
 
 def values_within(source: Source, timeout: float) -> NDArray:
     """`values_of`, or TimeoutError. A late read goes on, and the next such call joins it."""
     deadline = time.monotonic() + timeout
-    source = arrived(source, timeout)
-    if (values := source.resident()) is not None:
+    source = wait_resolved(source, timeout)
+    if (values := source.peek()) is not None:
         return values
     reading = _late_reads.pop(source, None) if source.frozen else None
     reading = reading or _TimedRead(values_of, (source,)).repeat_after_fork().after(None)
@@ -60,12 +60,12 @@ def values_within(source: Source, timeout: float) -> NDArray:
 
 
 class _TimedRead(Job[NDArray]):
-    _pool = stand_ins  # which the exit does not wait for
+    _pool = shield_pool  # which the exit does not wait for
 
 
 def values_of_all(sources: list[Source]) -> list[NDArray]:
     """Those of each, as ndarrays of the caller's own. What is far is fetched together."""
-    far = [source for source in sources if source.far]
+    far = [source for source in sources if source.is_remote]
     if not far and len(sources) <= _FEW_ARRAYS:  # even an empty plan slows a small call
         return [values_of(source).view() for source in sources]
     with read_ahead_to_keep(far), checking_each_file_once():
@@ -76,27 +76,29 @@ def snapshot(source: Source, on_host: bool = False) -> Source:
     """The values of now, frozen. With `on_host`, a copy takes no memory on a GPU."""
     if source.frozen:
         return source
-    if (copy := source.settled().copy(on_host)) is not None:
+    if (copy := source.resolve_nowait().copy(on_host)) is not None:
         return copy
     if source.form == "chunked":
-        return as_chunked(persisted(source), source.budget)
+        return as_chunked(persist_source(source), source.max_chunk_size)
     return owned(copy_of(values_of(source)))
 
 
-def materialized(source: Source) -> Source:
+def materialize_source(source: Source) -> Source:
     """A pending copy in memory that we own."""
     frozen = snapshot(source)
     inputs = join([frozen.pending])
-    if not source.frozen and inputs is None and frozen.resident() is not None:
+    if not source.frozen and inputs is None and frozen.peek() is not None:
         return frozen
-    return Pending(spawn_paced(_in_own_memory, frozen, after=inputs), source.shape, source.dtype)
+    return Pending(
+        spawn_with_backpressure(_in_own_memory, frozen, after=inputs), source.shape, source.dtype
+    )
 
 
 def _in_own_memory(source: Source) -> Source:
-    source = source.settled()
+    source = source.resolve_nowait()
     if source.form == "chunked":
         return owned(read_all(source))
-    is_alone = source.form == "owned" and _holds_only_itself(source.kept)
+    is_alone = source.form == "owned" and _holds_only_itself(source.cached)
     return source if is_alone else owned(copy_of(values_of(source)))
 
 
@@ -109,35 +111,41 @@ def _holds_only_itself(values: NDArray | None) -> bool:
     return is_ours and base.nbytes <= values.nbytes + ALIGNMENT  # type: ignore[union-attr]
 
 
-def copied(source: Source) -> Source:
+def copy_source(source: Source) -> Source:
     """A snapshot that holds on to no larger array and no foreign buffer, like NumPy's copy.
 
     What is stored in a file, or is too large for memory, stays lazy.
     """
     if not source.frozen:
         return snapshot(source)
-    settled = source.settled()
-    if settled.kept is not None:
-        is_alone = settled.form != "borrowed" and _holds_only_itself(settled.kept)
-        return source if is_alone else owned(copy_of(settled.kept))
-    root = beneath(settled)[0]
-    in_file = settled.stored and not (isinstance(root, FileTensor) and isinstance(root.file, Held))
-    is_part = isinstance(settled, View | Viewed) and not in_file
-    return materialized(source) if is_part and prod(source.shape) <= DEFAULT_BUDGET else source
+    settled = source.resolve_nowait()
+    if settled.cached is not None:
+        is_alone = settled.form != "borrowed" and _holds_only_itself(settled.cached)
+        return source if is_alone else owned(copy_of(settled.cached))
+    root = unwrap_views(settled)[0]
+    in_file = settled.stored and not (
+        isinstance(root, FileTensor) and isinstance(root.file, MemoryFile)
+    )
+    is_part = isinstance(settled, View | LazyView) and not in_file
+    return (
+        materialize_source(source)
+        if is_part and prod(source.shape) <= DEFAULT_MAX_CHUNK_SIZE
+        else source
+    )
 
 
-def persisted(
+def persist_source(
     source: Source, on_disk: bool | None = None, folder: str | os.PathLike[str] | None = None
 ) -> Source:
     """A copy in memory or in a file with no name; by default, whichever suits its size. Waits."""
-    source = arrived(source)
-    if not (prod(source.shape) > DEFAULT_BUDGET if on_disk is None else on_disk):
+    source = wait_resolved(source)
+    if not (prod(source.shape) > DEFAULT_MAX_CHUNK_SIZE if on_disk is None else on_disk):
         return InMemory(read_all(source))
-    return sheltered(_spill, source, folder)
+    return run_shielded(_spill, source, folder)
 
 
 def _spill(source: Source, folder: str | os.PathLike[str] | None) -> Source:
-    file = OpenFile.temporary(folder)
+    file = LocalFile.temporary(folder)
     try:
         # Written, not mapped: a full disk is then an error, not a bus error.
         write_all(file.descriptor.fd, [Placement(source, 0)])

@@ -8,11 +8,11 @@ import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
 from float_array.base.dtypes import NDArray
-from float_array.base.regions import Region, extent, split, within
+from float_array.base.regions import Region, region_shape, relative_to, split_by_size
 from float_array.kernels.copy import copy_into
 from float_array.kernels.memory import address_of
-from float_array.sources.base import BLOCK, Source, box_of
-from float_array.storage.local_file import OpenFile
+from float_array.sources.base import BLOCK_SIZE, Source, slice_region
+from float_array.storage.local_file import LocalFile
 
 # One fault can map the pages around it too, up to this many bytes.
 _NEIGHBOURHOOD = 2 << 20
@@ -28,11 +28,11 @@ def shared_map_of(values: NDArray) -> mmap.mmap | None:
     return None
 
 
-def read_only_file_of(values: object) -> OpenFile | None:
+def read_only_file_of(values: object) -> LocalFile | None:
     """The file of a memmap that cannot write to it, by which to notice that another writer has."""
     if isinstance(values, np.memmap) and values.mode == "r" and values.filename:
         with suppress(OSError):
-            return OpenFile.open(values.filename, mmap=False)
+            return LocalFile.open(values.filename, mmap=False)
     return None
 
 
@@ -54,26 +54,26 @@ class Memmapped(Source):
     stored = True
 
     def __init__(
-        self, values: NDArray, shared: mmap.mmap, frozen: bool, file: OpenFile | None
+        self, values: NDArray, shared: mmap.mmap, frozen: bool, file: LocalFile | None
     ) -> None:
         super().__init__(values.shape, values.dtype)
         self.frozen = frozen
         self._values, self._file = values, file
         self._pages = _Pages(shared)
 
-    def resident(self) -> NDArray:
+    def peek(self) -> NDArray:
         if self._file is not None:
             self._file.check_unchanged()
         return self._values
 
-    def travels(self) -> bool:
+    def pickles_by_reference(self) -> bool:
         return False
 
     def read(self, region: Region) -> NDArray:
-        out = np.empty(extent(region), self.dtype)
-        for box in split(region, BLOCK):
-            values = box_of(self.resident(), box)
-            copy_into(out[within(box, region)], values)
+        out = np.empty(region_shape(region), self.dtype)
+        for box in split_by_size(region, BLOCK_SIZE):
+            values = slice_region(self.peek(), box)
+            copy_into(out[relative_to(box, region)], values)
             self._pages.release(values)
-        self.resident()  # which raises if the file changed meanwhile
+        self.peek()  # which raises if the file changed meanwhile
         return out

@@ -5,29 +5,29 @@ from typing import Any
 from float_array._runtime.cell import Cell
 from float_array.base.dtypes import DType, NDArray, Shape
 from float_array.base.regions import Region
-from float_array.sources.base import Form, Reading, Source, arrived
-from float_array.sources.view_ops import INDEX, Step, outline
-from float_array.sources.views import take_step
+from float_array.sources.base import Form, ReadGenerator, Source, wait_resolved
+from float_array.sources.view_ops import INDEX, ViewOp, shape_proxy
+from float_array.sources.views import apply_view
 
 _new = object.__new__
 
 
-class _StandIn(Source):
-    def read(self, region: Region) -> Reading:
-        return (yield arrived(self), region)
+class _Proxy(Source):
+    def read(self, region: Region) -> ReadGenerator:
+        return (yield wait_resolved(self), region)
 
-    def resident(self) -> NDArray | None:
-        source = self.settled()
-        return None if source is self else source.resident()
+    def peek(self) -> NDArray | None:
+        source = self.resolve_nowait()
+        return None if source is self else source.peek()
 
-    def at_once(self) -> NDArray | None:
-        return arrived(self).at_once()
+    def try_read_whole(self) -> NDArray | None:
+        return wait_resolved(self).try_read_whole()
 
     def state(self) -> str:
-        return self.settled().state()
+        return self.resolve_nowait().state()
 
 
-class Pending(_StandIn):
+class Pending(_Proxy):
     """What a cell will hold: a frozen source like this, that has itself arrived and settled.
 
     Nobody else may read the cell's value: `reclaim` counts the references to this source.
@@ -39,55 +39,55 @@ class Pending(_StandIn):
     def __init__(self, cell: Cell[Source], shape: Shape, dtype: DType) -> None:
         self.shape, self.dtype, self.pending = shape, dtype, cell
 
-    def settled(self) -> Source:
+    def resolve_nowait(self) -> Source:
         cell = self.pending
         return cell.value if cell.done and cell.failure is None else self
 
 
-class Viewed(_StandIn):
+class LazyView(_Proxy):
     """A step that has been checked and noted. Merging it, which costs far more, waits for a use."""
 
-    link: tuple[Source, Step, Any] | None
+    link: tuple[Source, ViewOp, Any] | None
     _target: Source
 
-    def settled(self) -> Source:
+    def resolve_nowait(self) -> Source:
         cell = self.pending
         if self.form == "pending" and cell is not None and (not cell.done or cell.failure):
             return self
         steps = []
         source: Source = self
-        while isinstance(source, Viewed) and (link := source.link) is not None:
+        while isinstance(source, LazyView) and (link := source.link) is not None:
             steps.append((source, link[1], link[2]))
             source = link[0]
-        source = (source._target if isinstance(source, Viewed) else source).settled()
+        source = (source._target if isinstance(source, LazyView) else source).resolve_nowait()
         for viewed, step, argument in reversed(steps):
-            source = source if argument is ... else take_step(source, step, argument)
+            source = source if argument is ... else apply_view(source, step, argument)
             viewed._target, viewed.link = source, None
         return source
 
 
-def viewed(source: Source, step: Step, argument: Any) -> Viewed:
+def make_view(source: Source, step: ViewOp, argument: Any) -> LazyView:
     """Raises what NumPy would for a step that does not fit. The argument must not change later."""
-    view = _new(Viewed)
+    view = _new(LazyView)
     shape, form = source.shape, source.form  # only `T` has no argument
-    view.shape = shape[::-1] if argument is None else step(outline(shape), argument).shape
+    view.shape = shape[::-1] if argument is None else step(shape_proxy(shape), argument).shape
     view.form = form if form == "chunked" or form == "pending" else "view"
     view.dtype, view.pending, view.frozen = source.dtype, source.pending, source.frozen
-    view.budget, view.far = source.budget, source.far
+    view.max_chunk_size, view.is_remote = source.max_chunk_size, source.is_remote
     view.link = (source, step, argument)
     return view
 
 
 def as_chunked(source: Source, budget: int | None) -> Source:
     """The same values, in the form of a chunked array with that budget."""
-    if source.form == "chunked" and budget in (None, source.budget):
+    if source.form == "chunked" and budget in (None, source.max_chunk_size):
         return source
-    view = viewed(source, INDEX, ...)
-    view.form, view.budget = "chunked", budget
+    view = make_view(source, INDEX, ...)
+    view.form, view.max_chunk_size = "chunked", budget
     return view
 
 
-class Unnested(Cell[Source]):
+class FlattenedFuture(Cell[Source]):
     """Ends when its input has, and then the source that the input gave has too."""
 
     def __init__(self, cell: Cell[Source]) -> None:
@@ -121,7 +121,7 @@ class Unnested(Cell[Source]):
         if cell.failure is not None:
             self.fail(cell.failure)
         elif source is not None or cell.value.pending is None:
-            self.resolve((source or cell.value).settled())
+            self.resolve((source or cell.value).resolve_nowait())
         else:
             self._source = cell.value
             self._follow(cell.value.pending)

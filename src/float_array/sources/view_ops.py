@@ -9,10 +9,10 @@ import numpy as np
 
 from float_array.base.dtypes import NDArray, Shape
 
-Step: TypeAlias = Callable[[NDArray, Any], NDArray]
-INDEX: Step = getitem
-RESHAPE: Step = np.ndarray.reshape
-TRANSPOSE: Step = np.ndarray.transpose
+ViewOp: TypeAlias = Callable[[NDArray, Any], NDArray]
+INDEX: ViewOp = getitem
+RESHAPE: ViewOp = np.ndarray.reshape
+TRANSPOSE: ViewOp = np.ndarray.transpose
 
 
 def basic_key(key: Any) -> Any:
@@ -68,7 +68,7 @@ def _position(part: Any) -> int:
 
 
 @lru_cache(maxsize=1024)
-def outline(shape: Shape) -> NDArray:
+def shape_proxy(shape: Shape) -> NDArray:
     """An ndarray of that shape with no memory: NumPy checks a step on it, and gives the shape."""
     return np.ndarray(shape, np.uint8, b"\0", strides=(0,) * len(shape))
 

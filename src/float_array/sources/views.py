@@ -15,20 +15,20 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from float_array.base.dtypes import NDArray, Shape
-from float_array.base.regions import Region, extent, run_axis, runs, whole
+from float_array.base.regions import Region, contiguous_runs, full_region, region_shape, run_axis
 from float_array.kernels.copy import copy_into
 from float_array.sources.base import (
-    BLOCK,
-    WIDE_BYTES,
+    BLOCK_SIZE,
+    MAX_BLOCK_BYTES,
     InMemory,
-    Reading,
+    ReadGenerator,
     Source,
-    box_of,
     rows_around,
+    slice_region,
 )
 from float_array.sources.file import FileTensor
-from float_array.sources.view_ops import INDEX, RESHAPE, Step, basic_key, outline
-from float_array.storage.file import Bytes
+from float_array.sources.view_ops import INDEX, RESHAPE, ViewOp, basic_key, shape_proxy
+from float_array.storage.file import RandomAccessFile
 from float_array.storage.remote.prefetch import SMALL_GAP
 
 # A step that skips fewer elements than this reads them and drops them.
@@ -46,33 +46,33 @@ class View(Source):
         """This view of all the source's values. Raises ValueError if that takes a copy."""
         raise NotImplementedError
 
-    def resident(self) -> NDArray | None:
-        root, views = beneath(self)
-        return seen_through(views, root.resident()) if views else self.kept
+    def peek(self) -> NDArray | None:
+        root, views = unwrap_views(self)
+        return apply_views(views, root.peek()) if views else self.cached
 
-    def at_once(self) -> NDArray | None:
-        root, views = beneath(self)
-        return seen_through(views, root.at_once()) if views else self.kept
+    def try_read_whole(self) -> NDArray | None:
+        root, views = unwrap_views(self)
+        return apply_views(views, root.try_read_whole()) if views else self.cached
 
-    def travels(self) -> bool:
-        root, views = beneath(self)
-        return bool(views) and root.travels()  # or only the view's values go
+    def pickles_by_reference(self) -> bool:
+        root, views = unwrap_views(self)
+        return bool(views) and root.pickles_by_reference()  # or only the view's values go
 
     def state(self) -> str:
-        root, views = beneath(self)
+        root, views = unwrap_views(self)
         return root.state() if views else "ready"
 
 
-def beneath(source: Source) -> tuple[Source, list[View]]:
+def unwrap_views(source: Source) -> tuple[Source, list[View]]:
     """The first source down that is no view or has its values, and the views on it in order."""
     views = []
-    while isinstance(source, View) and source.kept is None:
+    while isinstance(source, View) and source.cached is None:
         views.append(source)
         source = source.source
     return source, views[::-1]
 
 
-def seen_through(views: list[View], values: NDArray | None) -> NDArray | None:
+def apply_views(views: list[View], values: NDArray | None) -> NDArray | None:
     """None if one of the views would have to copy."""
     try:
         for view in views:
@@ -98,18 +98,20 @@ class Selected(View):
         named = [axis for axis in axes if axis is not None]
         self._order = named + [axis for axis in range(len(picks)) if axis not in named]
         long = [axis for axis in named if len(picks[axis]) > 1]
-        if source.tile is not None:
-            self.tile = tuple(1 if axis is None else source.tile[axis] for axis in axes)
-        elif long != sorted(long) and source.kept is None:
+        if source.preferred_chunks is not None:
+            self.preferred_chunks = tuple(
+                1 if axis is None else source.preferred_chunks[axis] for axis in axes
+            )
+        elif long != sorted(long) and source.cached is None:
             # A run of a transpose touches every row of its source, and must be wide to be worth it.
-            budget = WIDE_BYTES // self.dtype.itemsize
-            self.piece = max(self.piece, budget)
+            budget = MAX_BLOCK_BYTES // self.dtype.itemsize
+            self.read_size = max(self.read_size, budget)
             fastest_first = [axes.index(axis) for axis in sorted(long, reverse=True)]
-            self.tile = _crosswise_tile(self.shape, fastest_first, budget)
+            self.preferred_chunks = _crosswise_tile(self.shape, fastest_first, budget)
 
     def of(self, values: NDArray) -> NDArray:
         key = [slice(p.start, p.stop if p.stop >= 0 else None, p.step) for p in self.picks]
-        return box_of(values, tuple(key)).transpose(self._order).reshape(self.shape)
+        return slice_region(values, tuple(key)).transpose(self._order).reshape(self.shape)
 
     def _picked(self, region: Region) -> list[range]:
         picks = list(self.picks)
@@ -118,12 +120,12 @@ class Selected(View):
                 picks[axis] = picks[axis][part]
         return picks
 
-    def needs(self, region: Region) -> Iterator[tuple[Source, Region]]:
+    def dependencies(self, region: Region) -> Iterator[tuple[Source, Region]]:
         picks = self._picked(region)
         for box in self._dense_boxes(picks):
             yield self.source, _span([pick[part] for pick, part in zip(picks, box, strict=True)])
 
-    def read(self, region: Region) -> Reading:
+    def read(self, region: Region) -> ReadGenerator:
         picks = self._picked(region)
         counts = tuple(map(len, picks))
         if _skip_nothing(picks):
@@ -133,21 +135,21 @@ class Selected(View):
             for box in self._dense_boxes(picks):
                 part_picks = [pick[part] for pick, part in zip(picks, box, strict=True)]
                 values[box] = yield from self._read_span(part_picks)
-        return values.transpose(self._order).reshape(extent(region))
+        return values.transpose(self._order).reshape(region_shape(region))
 
-    def _read_span(self, picks: list[range]) -> Reading:
+    def _read_span(self, picks: list[range]) -> ReadGenerator:
         values = yield self.source, _span(picks)
-        return box_of(values, tuple(slice(None, None, pick.step) for pick in picks))
+        return slice_region(values, tuple(slice(None, None, pick.step) for pick in picks))
 
     def _dense_boxes(self, picks: list[range]) -> Iterable[Region]:
         """Boxes of `picks` whose spans in the source are small, and skip little."""
         if _skip_nothing(picks):
-            return [whole(tuple(map(len, picks)))]
-        small = SMALL_GAP // self.dtype.itemsize if self.far else SMALL_SKIP
+            return [full_region(tuple(map(len, picks)))]
+        small = SMALL_GAP // self.dtype.itemsize if self.is_remote else SMALL_SKIP
         tile, inner = [], 1
         for pick in reversed(picks):
             step = abs(pick.step)
-            count = min(len(pick), max(1, BLOCK // (inner * step)))
+            count = min(len(pick), max(1, BLOCK_SIZE // (inner * step)))
             tile.append(1 if (step - 1) * inner >= small else count)
             inner *= (tile[-1] - 1) * step + 1
         parts = [
@@ -196,26 +198,26 @@ class Reshaped(View):
     def _twin(self) -> FileTensor | None:
         """The same bytes of a file, taken in this shape."""
         source = self.source
-        if source.kept is not None or type(source) is not FileTensor:
+        if source.cached is not None or type(source) is not FileTensor:
             return None
         return FileTensor(source.file, source.offset, self.shape, self.dtype, source.name)
 
-    def span(self, region: Region) -> tuple[Bytes, int, int] | None:
-        return None if (twin := self._twin()) is None else twin.span(region)
+    def byte_range(self, region: Region) -> tuple[RandomAccessFile, int, int] | None:
+        return None if (twin := self._twin()) is None else twin.byte_range(region)
 
-    def needs(self, region: Region) -> Iterator[tuple[Source, Region]]:
+    def dependencies(self, region: Region) -> Iterator[tuple[Source, Region]]:
         if self._twin() is not None:
             return
         while gaps := self._small_gaps(region):
             axis, stop = gaps
-            region = (*region[:axis], *whole(self.shape[axis:stop]), *region[stop:])
+            region = (*region[:axis], *full_region(self.shape[axis:stop]), *region[stop:])
         for parts in product(*self._runs(region)):
             yield self.source, tuple(part for _, box in parts for part in box)
 
-    def read(self, region: Region) -> NDArray | Reading:
+    def read(self, region: Region) -> NDArray | ReadGenerator:
         source = self.source
-        if source.kept is not None and source.kept.flags.c_contiguous:
-            return box_of(self.of(source.kept), region)
+        if source.cached is not None and source.cached.flags.c_contiguous:
+            return slice_region(self.of(source.cached), region)
         if (twin := self._twin()) is not None:
             return twin.read(region)
         if gaps := self._small_gaps(region):
@@ -225,10 +227,13 @@ class Reshaped(View):
     def _small_gaps(self, region: Region) -> tuple[int, int] | None:
         """The start and stop of some axes that are better read in full."""
         for ours, _ in self._groups:
-            shape, sizes = self.shape[ours], extent(region[ours])
+            shape, sizes = self.shape[ours], region_shape(region[ours])
             axis = run_axis(region[ours], shape)
             gap = prod(shape[axis:]) - prod(sizes[axis:])
-            if prod(sizes[:axis]) > 1 and gap * prod(extent(region[ours.stop :])) < SMALL_SKIP:
+            if (
+                prod(sizes[:axis]) > 1
+                and gap * prod(region_shape(region[ours.stop :])) < SMALL_SKIP
+            ):
                 return ours.start + axis, ours.stop
         return None
 
@@ -239,29 +244,29 @@ class Reshaped(View):
             for ours, theirs in self._groups
         ]
 
-    def _read_across_gaps(self, region: Region, axis: int, stop: int) -> Reading:
+    def _read_across_gaps(self, region: Region, axis: int, stop: int) -> ReadGenerator:
         """Reads the axes from `axis` to `stop` in full."""
-        out = np.empty(extent(region), self.dtype)
+        out = np.empty(region_shape(region), self.dtype)
         rest = region[stop:]
-        shape = (*self.shape[:stop], *extent(rest))
+        shape = (*self.shape[:stop], *region_shape(rest))
         for place, box, wanted in rows_around(region[:stop], shape, axis):
             out[place] = (yield self, (*box[:stop], *rest))[wanted]
         return out
 
-    def _read_runs(self, region: Region) -> Reading:
+    def _read_runs(self, region: Region) -> ReadGenerator:
         boxes = self._runs(region)
-        sizes = tuple(prod(extent(region[ours])) for ours, _ in self._groups)
+        sizes = tuple(prod(region_shape(region[ours])) for ours, _ in self._groups)
         out = None if all(len(run) == 1 for run in boxes) else np.empty(sizes, self.dtype)
         for parts in product(*boxes):
             values = yield self.source, tuple(part for _, box in parts for part in box)
             if out is None:
-                if values.flags.c_contiguous or values.size <= BLOCK:
-                    return values.reshape(extent(region))
+                if values.flags.c_contiguous or values.size <= BLOCK_SIZE:
+                    return values.reshape(region_shape(region))
                 out = np.empty(sizes, self.dtype)
             target = out[tuple(place for place, _ in parts)]
             copy_into(target.reshape(values.shape, copy=False), values)
         assert out is not None
-        return out.reshape(extent(region))
+        return out.reshape(region_shape(region))
 
 
 def _groups(ours: Shape, theirs: Shape) -> Iterator[tuple[slice, slice]]:
@@ -277,10 +282,10 @@ def _groups(ours: Shape, theirs: Shape) -> Iterator[tuple[slice, slice]]:
 
 def _boxes(region: Region, shape: Shape, target: Shape) -> Iterator[tuple[slice, Region]]:
     """Boxes of `target` that cover a region of `shape` in C order, each with its place in it."""
-    (starts, run), done = runs(region, shape), 0
+    (starts, run), done = contiguous_runs(region, shape), 0
     for start in starts:
         for box in _run_as_boxes(start, start + run, target):
-            count = prod(extent(box))
+            count = prod(region_shape(box))
             yield slice(done, done + count), box
             done += count
 
@@ -294,7 +299,7 @@ def _run_as_boxes(start: int, stop: int, shape: Shape) -> Iterator[Region]:
     while start < stop:
         row, column = divmod(start, inner)
         if rows := 0 if column else (stop - start) // inner:
-            yield (slice(row, row + rows), *whole(shape[1:]))
+            yield (slice(row, row + rows), *full_region(shape[1:]))
             start += rows * inner
         else:
             end = min(inner, column + stop - start)
@@ -303,21 +308,21 @@ def _run_as_boxes(start: int, stop: int, shape: Shape) -> Iterator[Region]:
             start += end - column
 
 
-def take_step(source: Source, step: Step, argument: Any) -> Source:
+def apply_view(source: Source, step: ViewOp, argument: Any) -> Source:
     """A view of `source`, for a step that is known to be valid."""
     if (view := source.view(step, argument)) is not None:
         return view
-    shape = step(outline(source.shape), argument).shape
+    shape = step(shape_proxy(source.shape), argument).shape
     if 0 in shape:
         empty = InMemory(np.empty(shape, source.dtype))
         empty.pending = source.pending
         return empty
     if step is RESHAPE:
-        if isinstance(source, Reshaped) and source.kept is None:
+        if isinstance(source, Reshaped) and source.cached is None:
             source = source.source
         return source if shape == source.shape else Reshaped(source, shape)
     axes: Axes
-    if isinstance(source, Selected) and source.kept is None:
+    if isinstance(source, Selected) and source.cached is None:
         picks, axes, source = source.picks, source.axes, source.source
     else:
         picks, axes = tuple(map(range, source.shape)), tuple(range(len(source.shape)))

@@ -9,13 +9,20 @@ from typing import NamedTuple
 
 import numpy as np
 
-from float_array._runtime.cancel_scope import stop_if_asked
-from float_array._runtime.messages import noting
+from float_array._runtime.cancel_scope import check_cancelled
+from float_array._runtime.messages import call_with_tensor_note
 from float_array.base.dtypes import NDArray
-from float_array.base.regions import Region, extent, runs, split, whole, within
+from float_array.base.regions import (
+    Region,
+    contiguous_runs,
+    full_region,
+    region_shape,
+    relative_to,
+    split_by_size,
+)
 from float_array.kernels.copy import copy_into
 from float_array.kernels.memory import ALIGNMENT, bytes_of
-from float_array.sources.base import BLOCK, Source, fetch
+from float_array.sources.base import BLOCK_SIZE, Source, read_region
 from float_array.sources.scan import TRANSFER_BYTES, stream, streamed_tile
 from float_array.storage.local_file import write_bytes
 from float_array.storage.shm.segment import needing_shared_memory
@@ -42,13 +49,13 @@ def write_all(
     def write(placement: Placement, box: Region) -> None:
         source, offset, name = placement
         itemsize = source.dtype.itemsize
-        values = noting(name, fetch, source, box)
+        values = call_with_tensor_note(name, read_region, source, box)
         for part, buffer in contiguous_parts(values, box):
-            starts, run = runs(part, source.shape, itemsize)
+            starts, run = contiguous_runs(part, source.shape, itemsize)
             for at, start in zip(range(0, len(buffer), run), starts, strict=True):
                 write_bytes(fd, buffer[at : at + run], offset + start)
         if wrote is not None:
-            starts, count = runs(_stretch_around(box, source), source.shape, itemsize)
+            starts, count = contiguous_runs(_stretch_around(box, source), source.shape, itemsize)
             start = offset + next(starts)
             with lock:
                 filled[start] += values.nbytes
@@ -65,26 +72,26 @@ def _stretch_around(box: Region, source: Source) -> Region:
     if (tile := streamed_tile(source)) is None:
         return box
     axis = next((i for i, size in enumerate(tile) if size > 1), len(box))
-    return (*box[: axis + 1], *whole(source.shape[axis + 1 :]))
+    return (*box[: axis + 1], *full_region(source.shape[axis + 1 :]))
 
 
 def contiguous_parts(values: NDArray, box: Region) -> Iterator[tuple[Region, memoryview]]:
     """Parts of `box` in order, each with the bytes of its `values`, valid until the next."""
-    if values.flags.c_contiguous or values.size <= BLOCK:
+    if values.flags.c_contiguous or values.size <= BLOCK_SIZE:
         yield box, bytes_of(values).data
         return
     budget = TRANSFER_BYTES // values.itemsize
     scratch = np.empty(min(budget, values.size), values.dtype)
-    for part in split(box, budget):
-        copy = scratch[: prod(extent(part))].reshape(extent(part))
-        copy_into(copy, values[within(part, box)])
+    for part in split_by_size(box, budget):
+        copy = scratch[: prod(region_shape(part))].reshape(region_shape(part))
+        copy_into(copy, values[relative_to(part, box)])
         yield part, bytes_of(copy).data
 
 
 def contiguous_bytes(values: NDArray) -> Iterator[NDArray]:
     """The bytes of `values` in C order, a little at a time. Each part is valid until the next."""
-    for _, buffer in contiguous_parts(values, whole(values.shape)):
-        stop_if_asked()
+    for _, buffer in contiguous_parts(values, full_region(values.shape)):
+        check_cancelled()
         yield np.asarray(buffer)
 
 

@@ -17,9 +17,9 @@ import xxhash
 from float_array._runtime.messages import quoted
 from float_array._runtime.parallel import parallel_for
 from float_array.errors import FormatError
-from float_array.storage.file import Bytes
-from float_array.storage.remote.prefetch import Need, ReadAhead
-from float_array.storage.writable import Advance, Content, Parts
+from float_array.storage.file import RandomAccessFile
+from float_array.storage.remote.prefetch import Prefetcher, RangeRequest
+from float_array.storage.writable import FileWriter, Parts, ProgressCallback
 
 BLOCK_BYTES = 1 << 20  # a part of the format
 _DIGEST_BYTES = 8
@@ -70,7 +70,9 @@ class Checksums:
         expected = self.digests[_DIGEST_BYTES * block : _DIGEST_BYTES * (block + 1)]
         return xxhash.xxh3_64_digest(content) == expected
 
-    def read(self, file: Bytes, read: Callable[[int, Any], None], offset: int, out: Any) -> None:
+    def read(
+        self, file: RandomAccessFile, read: Callable[[int, Any], None], offset: int, out: Any
+    ) -> None:
         """Fill `out` by calling `read`, once the blocks that it touches have passed their test."""
         blocks = self.blocks_in(offset, offset + len(out))
         if self._tested.find(0, blocks.start, blocks.stop) < 0:
@@ -87,14 +89,14 @@ class Checksums:
         if whole is not out:
             np.asarray(out)[:] = whole[offset - start :][: len(out)]
 
-    def test(self, file: Bytes, start: int, stop: int) -> None:
+    def test(self, file: RandomAccessFile, start: int, stop: int) -> None:
         """Read those blocks of `file`, which uses these checksums, that are not yet tested."""
         blocks = self.blocks_in(start, stop)
         if self._tested.find(0, blocks.start, blocks.stop) >= 0:
             untested = [block for block in blocks if not self._tested[block]]
             parallel_for(lambda block: self._content(file, block), untested)
 
-    def damaged_parts(self, file: Bytes) -> list[str]:
+    def damaged_parts(self, file: RandomAccessFile) -> list[str]:
         """The names of the parts that fail. Reads all of `file`, which uses no checksums itself."""
         failed: list[int] = []
 
@@ -102,32 +104,34 @@ class Checksums:
             if not self._matches(block, self._content(file, block)):
                 failed.append(block)
 
-        with ReadAhead([[Need(file, 0, self.size)]] if file.far and self.size else []):
+        with Prefetcher(
+            [[RangeRequest(file, 0, self.size)]] if file.is_remote and self.size else []
+        ):
             parallel_for(test, range(self.count))
         return list(dict.fromkeys(self._names[block] for block in sorted(failed)))
 
-    def _content(self, file: Bytes, block: int) -> memoryview:
+    def _content(self, file: RandomAccessFile, block: int) -> memoryview:
         start, stop = self.edges[block : block + 2]
         content = np.empty(stop - start, np.uint8).data
         file.read_into(start, content, self._names[block] or file.name)
         return content
 
 
-def checksum_error(file: Bytes, part: str) -> FormatError:
+def checksum_error(file: RandomAccessFile, part: str) -> FormatError:
     return FormatError(
         f"{file.name} is damaged, or was edited: {quoted(part) if part else 'its content'} fails "
         "its checksum. Restore the file from a copy, or use another version."
     )
 
 
-class Checksummed(Content):
+class Checksummed(FileWriter):
     """A content whose `checksums` are complete once it has been written."""
 
-    def __init__(self, content: Content) -> None:
+    def __init__(self, content: FileWriter) -> None:
         self.content, self.size = content, content.size
         self.checksums = Checksums(content.parts())
 
-    def write(self, stream: IO[bytes], advance: Advance) -> None:
+    def write(self, stream: IO[bytes], advance: ProgressCallback) -> None:
         hasher, position = xxhash.xxh3_64(), 0
 
         def write(data: Any) -> None:
@@ -144,7 +148,7 @@ class Checksummed(Content):
         tee: Any = SimpleNamespace(write=write)
         self.content.write(tee, advance)
 
-    def fill(self, fd: int, advance: Advance, wrote: Any = None) -> None:
+    def fill(self, fd: int, advance: ProgressCallback, wrote: Any = None) -> None:
         """Reads each block back as soon as it is complete, while it is still in the cache."""
         sums, lock = self.checksums, threading.Lock()
         missing: list[int] = np.diff(sums.edges).tolist()

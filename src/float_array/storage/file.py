@@ -8,11 +8,11 @@ from typing import Any
 from float_array.base.dtypes import NDArray
 
 
-def _alone(name: str) -> "Bytes":
+def _alone(name: str) -> "RandomAccessFile":
     raise FileNotFoundError(errno.ENOENT, "These bytes lie in no folder, so there is no", name)
 
 
-class Bytes:
+class RandomAccessFile:
     """One version of some content, readable from any thread, whatever happens to its name.
 
     A kind defines `read_into`. The rest has defaults, to override where it has a better way.
@@ -22,8 +22,10 @@ class Bytes:
     path = ""  # where a store has it
     name = "the data"  # for messages
     version: Hashable = None  # what its store's `version` gives, until it is replaced
-    far = False  # each read waits for a server, so it pays to ask early and for much at once
-    beside: Callable[[str], "Bytes"] = staticmethod(_alone)  # opens another name in its folder
+    is_remote = False  # each read waits for a server, so it pays to ask early and for much at once
+    open_sibling: Callable[[str], "RandomAccessFile"] = staticmethod(
+        _alone
+    )  # opens another name in its folder
 
     def read_into(self, offset: int, out: memoryview, what: str = "") -> None:
         """Fill `out`, which the caller has seen to fit. If `what` is gone, raise FormatError."""
@@ -66,20 +68,20 @@ class Bytes:
         for start, stop in pairwise(checksums.edges):
             checksums.read(self, self.read_into, start, memoryview(bytearray(stop - start)))
 
-    def travels(self) -> bool:
+    def pickles_by_reference(self) -> bool:
         """Whether its pickle lets another process read this version. If not, values are sent."""
         return False
 
-    def beneath(self, offset: int) -> tuple["Bytes", int]:
+    def unwrap(self, offset: int) -> tuple["RandomAccessFile", int]:
         """Where the byte at `offset` really lies."""
         return self, offset
 
 
-class Window(Bytes):
+class FileSlice(RandomAccessFile):
     """A stretch of other bytes, such as a stored member of a zip archive."""
 
-    def __init__(self, whole: Bytes, start: int, size: int) -> None:
-        self._whole, self._start = whole.beneath(start)
+    def __init__(self, whole: RandomAccessFile, start: int, size: int) -> None:
+        self._whole, self._start = whole.unwrap(start)
         self.size, self.name = size, whole.name
 
     def will_read(self, spans: Iterable[tuple[int, int]]) -> None:
@@ -88,14 +90,14 @@ class Window(Bytes):
     def read_into(self, offset: int, out: memoryview, what: str = "") -> None:
         self._whole.read_into(self._start + offset, out, what)
 
-    def travels(self) -> bool:
-        return self._whole.travels()
+    def pickles_by_reference(self) -> bool:
+        return self._whole.pickles_by_reference()
 
-    def beneath(self, offset: int) -> tuple[Bytes, int]:
+    def unwrap(self, offset: int) -> tuple[RandomAccessFile, int]:
         return self._whole, self._start + offset
 
 
-class Held(Bytes):
+class MemoryFile(RandomAccessFile):
     """Bytes in memory."""
 
     def __init__(self, content: bytes) -> None:

@@ -8,26 +8,26 @@ from functools import partial
 from types import SimpleNamespace
 from typing import IO, Any
 
-from float_array._runtime.cancel_scope import stop_if_asked
+from float_array._runtime.cancel_scope import check_cancelled
 from float_array._runtime.messages import printable, quoted
 from float_array.errors import DTypeError, FormatError
-from float_array.storage.file import Bytes, Held, Window
-from float_array.storage.local_file import FileHandle, OpenFile, write_bytes
+from float_array.storage.file import FileSlice, MemoryFile, RandomAccessFile
+from float_array.storage.local_file import FileHandle, LocalFile, write_bytes
 from float_array.storage.mmap import Descriptor
-from float_array.storage.store import Draft, Store
-from float_array.storage.writable import Advance, Content
+from float_array.storage.store import Store, Transaction
+from float_array.storage.writable import FileWriter, ProgressCallback
 
 _STEP_BYTES = 4 << 20
 
 
-def spooled(parts: Iterable[bytes], path: str) -> Bytes:
+def spooled(parts: Iterable[bytes], path: str) -> RandomAccessFile:
     """What can be read only once and in order, made fit to read anywhere."""
-    file = OpenFile.temporary(None)
+    file = LocalFile.temporary(None)
     for part in parts:
-        stop_if_asked()
+        check_cancelled()
         write_bytes(file.descriptor.fd, memoryview(part), file.size)
         file.size += len(part)
-    whole = Window(file.completed(mmap=False), 0, file.size)
+    whole = FileSlice(file.completed(mmap=False), 0, file.size)
     whole.path, whole.name = path, printable(path)
     return whole
 
@@ -43,34 +43,34 @@ def _checked(stream: Any, method: str) -> str:
     return printable(name) if isinstance(name, str) and "?" not in name else "the file object"
 
 
-def bytes_in(stream: Any) -> Bytes:
+def bytes_in(stream: Any) -> RandomAccessFile:
     """From its position on; or from its start if it is at its end, as after a save.
 
     What its owner could write to through it is copied first.
     """
     if isinstance(stream, bytes | bytearray | memoryview):
-        return Held(bytes(stream))
+        return MemoryFile(bytes(stream))
     name = _checked(stream, "read")
     if not getattr(stream, "seekable", partial(hasattr, stream, "seek"))():
         return spooled(iter(partial(stream.read, _STEP_BYTES), b""), name)
     start = stream.tell()
     stream.seek(0, os.SEEK_END)
     start, end = start if start < stream.tell() else 0, stream.tell()
-    whole: Bytes
+    whole: RandomAccessFile
     if type(stream) is io.BytesIO:
-        whole = Held(stream.getvalue())  # which shares its memory until it is written to
+        whole = MemoryFile(stream.getvalue())  # which shares its memory until it is written to
     elif getattr(stream, "writable", bool)():
         stream.seek(start)
         return spooled(iter(partial(stream.read, _STEP_BYTES), b""), name)
     elif type(getattr(stream, "raw", stream)) is io.FileIO:
-        whole = OpenFile(FileHandle(Descriptor(os.dup(stream.fileno()))), name, mmap=False)
+        whole = LocalFile(FileHandle(Descriptor(os.dup(stream.fileno()))), name, mmap=False)
     else:
-        whole = _Sought(stream, end)
+        whole = SeekableFile(stream, end)
     whole.name = name
-    return Window(whole, start, end - start)
+    return FileSlice(whole, start, end - start)
 
 
-class _Sought(Bytes):
+class SeekableFile(RandomAccessFile):
     def __init__(self, stream: IO[bytes], size: int) -> None:
         self._stream, self.size = stream, size
         self._lock, self._process = threading.RLock(), os.getpid()
@@ -112,11 +112,11 @@ class StreamStore(Store):
     def remove(self, *paths: str) -> None:
         pass
 
-    def draft(self, folder: str, like: Iterable[str] = ()) -> Draft:
-        return _Pour(self, self.stream)
+    def transaction(self, folder: str, like: Iterable[str] = ()) -> Transaction:
+        return StreamTransaction(self, self.stream)
 
 
-class _Pour(Draft):
+class StreamTransaction(Transaction):
     def __init__(self, store: StreamStore, stream: IO[bytes]) -> None:
         super().__init__(store, store.name)
         self._stream = stream
@@ -124,10 +124,12 @@ class _Pour(Draft):
     def __exit__(self, *_: object) -> None:
         pass
 
-    def vacant(self, name: str, delegated: bool = False) -> str:
+    def unused_name(self, name: str, delegated: bool = False) -> str:
         raise FormatError(f"Shards cannot go into {self.folder}. Save to a folder, or as one file.")
 
-    def write(self, name: str, content: Content, advance: Advance = lambda _: None) -> None:
+    def write(
+        self, name: str, content: FileWriter, advance: ProgressCallback = lambda _: None
+    ) -> None:
         stream: Any = SimpleNamespace(write=self._write)
         content.write(stream, advance)
 

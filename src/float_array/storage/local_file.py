@@ -13,10 +13,10 @@ from typing import Any
 from float_array._runtime.messages import printable, quoted
 from float_array.base.dtypes import NDArray
 from float_array.errors import FormatError
-from float_array.storage.file import Bytes
+from float_array.storage.file import RandomAccessFile
 from float_array.storage.mmap import Descriptor, descriptor_budget, map_bytes
 from float_array.storage.mounts import is_network_disk
-from float_array.storage.shm.proc_fd import Address
+from float_array.storage.shm.proc_fd import ProcFd
 
 _is_network_disk = cache(is_network_disk)
 
@@ -25,7 +25,7 @@ _recent: OrderedDict[int, weakref.ref["FileHandle"]] = OrderedDict()
 
 
 class _Batch(threading.local):
-    files: "set[OpenFile] | None" = None
+    files: "set[LocalFile] | None" = None
 
 
 _batch = _Batch()
@@ -34,7 +34,7 @@ _batch = _Batch()
 @contextmanager
 def checking_each_file_once() -> Iterator[None]:
     """Test a mapped file for changes at its first use and at the end, and not for each tensor."""
-    outer, files = _batch.files, set[OpenFile]()
+    outer, files = _batch.files, set[LocalFile]()
     try:
         _batch.files = files
         yield
@@ -69,10 +69,10 @@ class FileHandle:
                 descriptor = self._use(found) if address.is_current(found.fd) else None
         return descriptor
 
-    def address(self) -> Address | None:
+    def address(self) -> ProcFd | None:
         """Its own path, if that still leads to it."""
         status = self.status
-        address = Address(self._path or "", status.st_dev, status.st_ino, status.st_size)
+        address = ProcFd(self._path or "", status.st_dev, status.st_ino, status.st_size)
         return address if address.is_current() else None
 
     def _use(self, descriptor: Descriptor) -> Descriptor:
@@ -95,7 +95,7 @@ class FileHandle:
         self._descriptor = None
 
 
-class OpenFile(Bytes):
+class LocalFile(RandomAccessFile):
     """One version of a file, whatever happens to its name. If it is rewritten, reads raise."""
 
     checksums: Any = None
@@ -108,7 +108,7 @@ class OpenFile(Bytes):
         self._mapped: NDArray | None = None
 
     @classmethod
-    def open(cls, path: str | os.PathLike[str], mmap: bool | None = True) -> "OpenFile":
+    def open(cls, path: str | os.PathLike[str], mmap: bool | None = True) -> "LocalFile":
         # Not blocking, since opening a named pipe would wait for a writer.
         descriptor, path = Descriptor(os.open(path, os.O_RDONLY | os.O_NONBLOCK)), os.fspath(path)
         if not stat.S_ISREG(descriptor.status.st_mode):
@@ -118,7 +118,7 @@ class OpenFile(Bytes):
         return cls(FileHandle(descriptor, path), path, mmap)
 
     @classmethod
-    def temporary(cls, folder: str | os.PathLike[str] | None) -> "OpenFile":
+    def temporary(cls, folder: str | os.PathLike[str] | None) -> "LocalFile":
         """An empty file with no name, which goes with its last user however the process ends."""
         import tempfile  # slow to import
 
@@ -131,9 +131,9 @@ class OpenFile(Bytes):
         temporary._is_temporary = True
         return temporary
 
-    def completed(self, mmap: bool) -> "OpenFile":
+    def completed(self, mmap: bool) -> "LocalFile":
         """A temporary file that has been written, for reading."""
-        return OpenFile(FileHandle(Descriptor(os.dup(self.descriptor.fd)), ""), self.path, mmap)
+        return LocalFile(FileHandle(Descriptor(os.dup(self.descriptor.fd)), ""), self.path, mmap)
 
     @property
     def descriptor(self) -> Descriptor:
@@ -155,12 +155,12 @@ class OpenFile(Bytes):
     def use_checksums(self, checksums: Any) -> None:
         self.checksums = checksums
 
-    def travels(self) -> bool:
+    def pickles_by_reference(self) -> bool:
         return self._handle.address() is not None
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Another process opens the same version of the file, or raises."""
-        address = Address.of(self.descriptor, self._handle.status)
+        address = ProcFd.of(self.descriptor, self._handle.status)
         place = os.path.realpath(self.path), os.uname().nodename, address
         state = {"checksums": self.checksums, "mmap": self.mmap}
         return _reopen, (*place, self._handle.status.st_mtime_ns), state
@@ -234,13 +234,13 @@ def write_bytes(fd: int, buffer: memoryview, offset: int) -> None:
         buffer, offset = buffer[count:], offset + count
 
 
-def _reopen(path: str, host: str, address: Address, modified: int) -> OpenFile:
+def _reopen(path: str, host: str, address: ProcFd, modified: int) -> LocalFile:
     here = host == os.uname().nodename  # some mounts number inodes anew on each host
     file = None
     with suppress(OSError):  # the sender's descriptor outlives the file's name
-        file = OpenFile(FileHandle(address.open(os.O_RDONLY), path), path, False) if here else None
+        file = LocalFile(FileHandle(address.open(os.O_RDONLY), path), path, False) if here else None
     try:
-        file = file or OpenFile.open(path, mmap=False)
+        file = file or LocalFile.open(path, mmap=False)
     except FileNotFoundError as error:
         error.add_note(f"A worker on {os.uname().nodename} needs this file, at the same path.")
         raise

@@ -16,7 +16,7 @@ import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 
-from float_array._runtime.cancel_scope import stop_if_asked
+from float_array._runtime.cancel_scope import check_cancelled
 from float_array._runtime.messages import printable
 from float_array._runtime.process_hooks import after_fork
 from float_array.storage.mmap import Descriptor
@@ -48,7 +48,7 @@ def host_lock(folder: str) -> Iterator[None]:
     descriptor = open_folder(folder)
     try:
         while not _try_flock(descriptor):  # a blocking flock would be deaf to Ctrl-C
-            stop_if_asked()
+            check_cancelled()
             time.sleep(0.002)
         yield
     finally:
@@ -69,7 +69,7 @@ def locked(folder: str) -> Iterator[None]:
             # Of two who each create theirs and then look, at least one sees the other's.
             while (lock := create_owned(path)) and remove_abandoned(folder) > 1:
                 remove_owned(path)
-                stop_if_asked()
+                check_cancelled()
                 time.sleep(random.Random().uniform(0.01, 0.1))
             _held[me] = path
             yield

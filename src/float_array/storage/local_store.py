@@ -13,8 +13,8 @@ from typing import Self
 
 from float_array._runtime.messages import printable
 from float_array.errors import FormatError
-from float_array.storage.file import Bytes
-from float_array.storage.local_file import OpenFile, version_of
+from float_array.storage.file import RandomAccessFile
+from float_array.storage.local_file import LocalFile, version_of
 from float_array.storage.local_locks import (
     check_lock,
     create_owned,
@@ -27,8 +27,8 @@ from float_array.storage.local_locks import (
 )
 from float_array.storage.mmap import Descriptor
 from float_array.storage.mounts import refresh_names
-from float_array.storage.store import Draft, Listing, Store
-from float_array.storage.writable import Advance, Content
+from float_array.storage.store import Listing, Store, Transaction
+from float_array.storage.writable import FileWriter, ProgressCallback
 
 # What says that a path leads to nothing, as against to something that cannot be read.
 _ABSENT = (errno.ENOENT, errno.ENOTDIR, errno.ENAMETOOLONG, errno.ELOOP, errno.ESTALE)
@@ -82,8 +82,8 @@ def check_replaceable(path: str) -> os.stat_result | None:
 class LocalStore(Store):
     holds_runs = True
 
-    def open(self, path: str, mmap: bool | None) -> Bytes:
-        return OpenFile.open(path, mmap)
+    def open(self, path: str, mmap: bool | None) -> RandomAccessFile:
+        return LocalFile.open(path, mmap)
 
     def version(self, path: str) -> Hashable:
         try:
@@ -105,12 +105,12 @@ class LocalStore(Store):
                 raise
             return None
 
-    def glance(self, path: str, soon: str = "") -> Store:
+    def cached_listing(self, path: str, soon: str = "") -> Store:
         refresh_names(path)
         return self
 
-    def draft(self, folder: str, like: Iterable[str] = ()) -> Draft:
-        return LocalDraft(folder, like)
+    def transaction(self, folder: str, like: Iterable[str] = ()) -> Transaction:
+        return LocalTransaction(folder, like)
 
     def remove(self, *paths: str) -> None:
         for path in paths:
@@ -145,7 +145,7 @@ class LocalStore(Store):
 LOCAL = LocalStore()
 
 
-class LocalDraft(Draft):
+class LocalTransaction(Transaction):
     """A hidden folder beside the destination, locked for as long as its saver lives.
 
     Opening one removes those of savers that were killed.
@@ -190,10 +190,12 @@ class LocalDraft(Draft):
         self._create(name, self._like).close()
         return self.staged(name)
 
-    def delegate(self, name: str) -> Callable[[Content], None]:
+    def delegate(self, name: str) -> Callable[[FileWriter], None]:
         return partial(_fill_reserved, self.reserve(name))
 
-    def write(self, name: str, content: Content, advance: Advance = lambda _: None) -> None:
+    def write(
+        self, name: str, content: FileWriter, advance: ProgressCallback = lambda _: None
+    ) -> None:
         with closing(self._create(name, self._like)) as file:
             content.fill(file.fd, advance)
             sync_file(file.fd)
@@ -204,16 +206,16 @@ class LocalDraft(Draft):
             os.replace(self.staged(name), self.final(name))
         sync_folder(self.folder)
 
-    def vacant(self, name: str, delegated: bool = False) -> str:
+    def unused_name(self, name: str, delegated: bool = False) -> str:
         return name  # `commit` clears the way
 
     def interim_names(self, parts: list[str]) -> list[str]:
-        return [*map(self.spare, parts)]
+        return [*map(self.temp_name, parts)]
 
     def commit(self, parts: list[str], index: str, listing: Listing, rivals: list[str]) -> set[str]:
         if any(os.path.lexists(self.final(part)) for part in parts):
             # The old version may need these names, so the new one goes live under others first.
-            spare = {part: self.spare(part) for part in parts}
+            spare = {part: self.temp_name(part) for part in parts}
             self._like = os.stat(self.staged(index))
             self.write("interim", listing(spare))
             linked = self._publish_as(spare, index)
@@ -243,7 +245,7 @@ class LocalDraft(Draft):
         return linked
 
 
-def _fill_reserved(path: str, content: Content) -> None:
+def _fill_reserved(path: str, content: FileWriter) -> None:
     refresh_names(path)
     try:
         file = Descriptor(os.open(path, os.O_WRONLY))  # never creates: the save may have given up

@@ -9,13 +9,13 @@ from typing import Any, NamedTuple, Self, TypeVar
 
 from float_array._runtime.messages import printable
 from float_array.errors import FormatError
-from float_array.storage.file import Bytes
-from float_array.storage.writable import Advance, Content
+from float_array.storage.file import RandomAccessFile
+from float_array.storage.writable import FileWriter, ProgressCallback
 
 T = TypeVar("T")
 
 # The bytes of an index, if some of its parts go under other names.
-Listing = Callable[[Mapping[str, str]], Content]
+Listing = Callable[[Mapping[str, str]], FileWriter]
 
 
 class Store:
@@ -24,7 +24,7 @@ class Store:
     can_list = True  # if not, `names` knows nothing, and files must be asked for one by one
     holds_runs = False  # whether a folder of it can be the numbered versions of a channel
 
-    def open(self, path: str, mmap: bool | None) -> Bytes:
+    def open(self, path: str, mmap: bool | None) -> RandomAccessFile:
         """The version of now. Raises FileNotFoundError."""
         raise NotImplementedError
 
@@ -36,7 +36,7 @@ class Store:
         """Its files, and its folders with a `/` at their end. None if it is no folder."""
         raise NotImplementedError
 
-    def draft(self, folder: str, like: Iterable[str] = ()) -> "Draft":
+    def transaction(self, folder: str, like: Iterable[str] = ()) -> "Transaction":
         """Does nothing until it is entered. Its files stand in for those at the paths `like`."""
         raise FormatError(f"{printable(folder)} can only be read. Save to another place.")
 
@@ -64,14 +64,14 @@ class Store:
         """This one, with a user's `storage_options` and `download`, if it has a use for them."""
         return self
 
-    def glance(self, path: str, soon: str = "") -> "Store":
+    def cached_listing(self, path: str, soon: str = "") -> "Store":
         """One to look round `path` with, which may answer from what it has seen already.
 
         The files in it whose names match the pattern `soon` are about to be opened.
         """
         return self
 
-    def each(self, fn: Callable[[Any], T], items: Iterable[Any]) -> list[T]:
+    def map_concurrent(self, fn: Callable[[Any], T], items: Iterable[Any]) -> list[T]:
         """`fn` of each item, where `fn` asks this store. One that is far has many at work."""
         return [fn(item) for item in items]
 
@@ -118,13 +118,13 @@ class StoreWrapper(Store):
     def guess(self, paths: Iterable[str]) -> str | None:
         return self.inner.guess(paths)
 
-    def glance(self, path: str, soon: str = "") -> Store:
+    def cached_listing(self, path: str, soon: str = "") -> Store:
         wrapper = copy(self)
-        wrapper.inner = self.inner.glance(path, soon)
+        wrapper.inner = self.inner.cached_listing(path, soon)
         return wrapper
 
-    def each(self, fn: Callable[[Any], T], items: Iterable[Any]) -> list[T]:
-        return self.inner.each(fn, items)
+    def map_concurrent(self, fn: Callable[[Any], T], items: Iterable[Any]) -> list[T]:
+        return self.inner.map_concurrent(fn, items)
 
     def absolute(self, path: str) -> str:
         return self.inner.absolute(path)
@@ -146,12 +146,12 @@ class Location(NamedTuple):
     def exists(self) -> bool:
         return self.store.version(self.path) is not None
 
-    def open(self, mmap: bool | None = False) -> Bytes:
+    def open(self, mmap: bool | None = False) -> RandomAccessFile:
         file = self.store.open(self.path, mmap)
-        file.beside = partial(self._beside, mmap)
+        file.open_sibling = partial(self._beside, mmap)
         return file
 
-    def _beside(self, mmap: bool | None, name: str) -> Bytes:
+    def _beside(self, mmap: bool | None, name: str) -> RandomAccessFile:
         return self.sibling(name).open(mmap)
 
     def read(self) -> bytes:
@@ -159,12 +159,12 @@ class Location(NamedTuple):
         return file.head(file.size)
 
 
-def spare_name(name: str, tag: str) -> str:
+def temp_name(name: str, tag: str) -> str:
     """A name that no other writer uses."""
     return f".new-{tag}".join(os.path.splitext(name))
 
 
-class Draft:
+class Transaction:
     """New files for one folder. Leaving it drops those that were not published.
 
     A kind defines `write`, `publish` and `__exit__`.
@@ -180,7 +180,9 @@ class Draft:
     def __exit__(self, *_: object) -> None:
         raise NotImplementedError
 
-    def write(self, name: str, content: Content, advance: Advance = lambda _: None) -> None:
+    def write(
+        self, name: str, content: FileWriter, advance: ProgressCallback = lambda _: None
+    ) -> None:
         """A new file, which no reader sees yet."""
         raise NotImplementedError
 
@@ -198,7 +200,7 @@ class Draft:
             "For others to take part, save to a folder that they all see."
         )
 
-    def delegate(self, name: str) -> Callable[[Content], None] | None:
+    def delegate(self, name: str) -> Callable[[FileWriter], None] | None:
         """A call that pickles, by which another process writes a new file. None if it must be this.
 
         It may be made again, and fails once the draft is given up.
@@ -208,12 +210,12 @@ class Draft:
     def final(self, name: str) -> str:
         return os.path.join(self.folder, name)
 
-    def spare(self, name: str) -> str:
-        return spare_name(name, self.tag)
+    def temp_name(self, name: str) -> str:
+        return temp_name(name, self.tag)
 
-    def vacant(self, name: str, delegated: bool = False) -> str:
+    def unused_name(self, name: str, delegated: bool = False) -> str:
         """What to call a part, so that it replaces none that another version needs."""
-        return name if self.store.version(self.final(name)) is None else self.spare(name)
+        return name if self.store.version(self.final(name)) is None else self.temp_name(name)
 
     def interim_names(self, parts: list[str]) -> list[str]:
         """Other names that `commit` may give the parts for a while."""

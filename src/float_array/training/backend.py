@@ -7,8 +7,8 @@ from typing import Any, Protocol, runtime_checkable
 import numpy as np
 
 from float_array._runtime.cell import Cell
-from float_array._runtime.messages import listed
-from float_array._runtime.serial_queue import Turns
+from float_array._runtime.messages import format_list
+from float_array._runtime.serial_queue import SerialQueue
 from float_array.arrays.base import BaseFloatArray, source_of, wrap
 from float_array.arrays.deferred import deferred
 from float_array.base.dtypes import DType, Shape, as_dtype
@@ -62,7 +62,7 @@ class OrderedBackend(ABC):
 
     def __init__(self, weights: Mapping[str, Spec]) -> None:
         self._specs = dict(weights)
-        self._line = Turns()
+        self._line = SerialQueue()
         self._outputs: dict[Spec, Spec | None] = {}
 
     def train(self, inputs: Mapping[str, Any]) -> WeightMap:
@@ -80,7 +80,7 @@ class OrderedBackend(ABC):
             )
         wide = np.float64 in (x.dtype, labels.dtype, *(spec.dtype for spec in self._specs.values()))
         dtype = as_dtype("float64" if wide else "float32")
-        self._line.wait_for_room(MOST_AHEAD)
+        self._line.wait_for_capacity(MOST_AHEAD)
         batch = WeightMap({"input": x, "labels": labels}).snapshot()
         cell = self._line.run(self._losses, *batch.values(), dtype, after=pending_of(batch))
         return WeightMap({"loss": deferred(cell, x.shape[:1], dtype)})
@@ -93,7 +93,7 @@ class OrderedBackend(ABC):
         """
         (x,) = _pick(inputs, "predict", "input")
         spec = self._output_for(as_spec(x))
-        self._line.wait_for_room(MOST_AHEAD)
+        self._line.wait_for_capacity(MOST_AHEAD)
         x = x.snapshot()
         cell = self._line.run(self._output, x, spec, after=x._fa_source.pending)
         output = wrap(cell.result()) if spec is None else deferred(cell, spec.shape, spec.dtype)
@@ -117,7 +117,7 @@ class OrderedBackend(ABC):
         new = WeightMap(weights)
         expected = WeightMap({name: placeholder(spec) for name, spec in self._specs.items()})
         check_alike(expected, new, "The new weights do not fit, so nothing was changed")
-        self._line.wait_for_room(MOST_AHEAD)
+        self._line.wait_for_capacity(MOST_AHEAD)
         for array in new.values():
             if array.done():
                 array.wait()  # raises the error of one that has failed already
@@ -182,9 +182,11 @@ def check_losses(shape: Shape, examples: int, way_out: str) -> None:
 
 def _pick(inputs: Mapping[str, Any], call: str, *names: str) -> list[BaseFloatArray]:
     if not isinstance(inputs, Mapping):
-        raise DTypeError(f"{call}() takes a map of {listed(names)}, not {type(inputs).__name__}.")
+        raise DTypeError(
+            f"{call}() takes a map of {format_list(names)}, not {type(inputs).__name__}."
+        )
     if missing := [name for name in names if name not in inputs]:
         raise ShapeError(
-            f"{call}() needs {listed(missing)} in its map, which has {listed(inputs) or 'nothing'}."
+            f"{call}() needs {format_list(missing)} in its map, which has {format_list(inputs) or 'nothing'}."
         )
     return list(WeightMap({name: inputs[name] for name in names}).values())

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from float_array import ops
-from float_array._runtime.messages import listed, quoted
+from float_array._runtime.messages import format_list, quoted
 from float_array.arrays.base import BaseFloatArray
 from float_array.arrays.in_memory import FloatBuffer
 from float_array.base.dtypes import DType, as_dtype, is_floating
@@ -39,7 +39,7 @@ class Layer:
         self.weights = WeightMap(() if weights is None else weights).snapshot()
 
     def __repr__(self) -> str:
-        return f"Layer({quoted(self.name)}, weights=[{listed(self.weights)}])"
+        return f"Layer({quoted(self.name)}, weights=[{format_list(self.weights)}])"
 
 
 def dense(
@@ -87,7 +87,7 @@ def activation(name: str) -> Layer:
     """The function "relu", "sigmoid" or "tanh", as a layer of that name."""
     if name not in _ACTIVATIONS:
         raise ValueError(
-            f"No activation is called {quoted(name)}. There are {listed(_ACTIVATIONS)}; "
+            f"No activation is called {quoted(name)}. There are {format_list(_ACTIVATIONS)}; "
             "for another, write Layer(name, lambda weights, x: ...)."
         )
     return Layer(name, lambda _, x: _ACTIVATIONS[name](x))

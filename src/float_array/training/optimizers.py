@@ -13,7 +13,7 @@ import numpy as np
 
 from float_array.arrays.base import BaseFloatArray, wrap
 from float_array.base.dtypes import NDArray
-from float_array.kernels.memory import allocate, seal
+from float_array.kernels.memory import allocate, as_readonly
 from float_array.ops.promotion import accumulator
 from float_array.sources.base import InMemory
 
@@ -72,7 +72,7 @@ class Solver(ABC):
                 self._change(out, g, [m[block] for m in old], [m[block] for m in new], rate, steps)
                 np.subtract(w, out, out=out)
             result = result.astype(values.dtype, copy=False)
-        return Parameter(seal(result.reshape(values.shape), True), tuple(new), steps)
+        return Parameter(as_readonly(result.reshape(values.shape), True), tuple(new), steps)
 
     def _check(self, *names: str) -> None:
         for name in names:

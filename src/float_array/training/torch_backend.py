@@ -7,7 +7,7 @@ from functools import partial
 from itertools import chain
 from typing import Any
 
-from float_array._runtime.imports import require
+from float_array._runtime.imports import require_extra
 from float_array.arrays.base import BaseFloatArray, asarray
 from float_array.arrays.in_memory import ExternalFloatArray
 from float_array.base.spec import Spec, as_spec
@@ -26,7 +26,7 @@ class TorchBackend(OrderedBackend):
     """
 
     def __init__(self, module: Any, loss: Callable[[Any, Any], Any], optimizer: Any) -> None:
-        self._torch = torch = require("torch", "torch", "TorchBackend")
+        self._torch = torch = require_extra("torch", "torch", "TorchBackend")
         if not (
             isinstance(module, torch.nn.Module)
             and callable(loss)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from float_array._runtime.messages import printable, quoted
 from float_array.base.dtypes import Shape
 from float_array.errors import FormatError
-from float_array.storage.file import Bytes
+from float_array.storage.file import RandomAccessFile
 
 _MOST_NAMED = 50
 
@@ -65,7 +65,7 @@ class Description(NamedTuple):
 class Damage(NamedTuple):
     """A span of a file that fails its checksum."""
 
-    file: Bytes
+    file: RandomAccessFile
     start: int
     stop: int
     error: FormatError

@@ -3,7 +3,7 @@
 import html
 from collections.abc import Mapping
 
-from float_array._runtime.messages import printable, size_text, table
+from float_array._runtime.messages import format_size, format_table, printable
 from float_array.arrays.base import BaseFloatArray, state_of
 
 _HEADINGS = ("name", "shape", "dtype", "size", "state")
@@ -14,13 +14,19 @@ def _title(arrays: Mapping[str, BaseFloatArray]) -> str:
     values = sum(array.size for array in arrays.values())
     nbytes = sum(array.nbytes for array in arrays.values())
     count = f"{len(arrays):,} array{'' if len(arrays) == 1 else 's'}"
-    return f"WeightMap: {count}, {values:,} values, {size_text(nbytes)}"
+    return f"WeightMap: {count}, {values:,} values, {format_size(nbytes)}"
 
 
 def _rows(arrays: Mapping[str, BaseFloatArray]) -> list[tuple[str, ...]]:
     def row(name: str) -> tuple[str, ...]:
         array = arrays[name]
-        return (name, str(array.shape), str(array.dtype), size_text(array.nbytes), state_of(array))
+        return (
+            name,
+            str(array.shape),
+            str(array.dtype),
+            format_size(array.nbytes),
+            state_of(array),
+        )
 
     names, half = list(arrays), _MOST_ROWS // 2
     if len(names) <= _MOST_ROWS:
@@ -32,7 +38,7 @@ def _rows(arrays: Mapping[str, BaseFloatArray]) -> list[tuple[str, ...]]:
 def as_text(arrays: Mapping[str, BaseFloatArray]) -> str:
     if not arrays:
         return _title(arrays)
-    return f"{_title(arrays)}\n{table([_HEADINGS, *_rows(arrays)], right={3})}"
+    return f"{_title(arrays)}\n{format_table([_HEADINGS, *_rows(arrays)], right={3})}"
 
 
 def as_html(arrays: Mapping[str, BaseFloatArray]) -> str:

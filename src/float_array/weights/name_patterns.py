@@ -6,7 +6,7 @@ from fnmatch import translate
 from glob import escape
 from itertools import groupby
 
-from float_array._runtime.messages import listed, quoted
+from float_array._runtime.messages import format_list, quoted
 
 _ALONE = re.compile(r"(?<![^./])(0|[1-9][0-9]{0,8})(?![^./])")  # as in "h.3.ln_1"
 _IN_A_WORD = re.compile(r"(?<=_)(0|[1-9][0-9]{0,8})(?![^._/])")  # as in "layers_3.kernel"
@@ -52,7 +52,7 @@ def as_ranges(numbers: list[int]) -> str:
 
 def listed_folded(names: Collection[str], most: int = 20) -> str:
     """For a message. In a long list, repeated layers share an entry."""
-    return listed(names if len(names) <= _FEW_NAMES else folded(dict.fromkeys(names)), most)
+    return format_list(names if len(names) <= _FEW_NAMES else folded(dict.fromkeys(names)), most)
 
 
 def folded_lines(problems: Mapping[str, str]) -> list[str]:

@@ -11,7 +11,7 @@ from functools import partial
 from typing import Any, TypeVar
 
 from float_array._runtime.cell import Cell, join, joined
-from float_array._runtime.messages import listed, note_names
+from float_array._runtime.messages import add_tensor_note, format_list
 from float_array.arrays.base import BaseFloatArray
 from float_array.errors import DTypeError, ShapeError
 from float_array.weights.name_patterns import folded_lines, listed_folded
@@ -53,14 +53,14 @@ def all_of(weights: Named) -> Iterator[Cell[Any]]:
             if everything.done:
                 raise
             late = [name for name, cell in cells.items() if cell and not cell.done]
-            raise TimeoutError(f"{error} The map is waiting for {listed(late, 5)}.") from None
+            raise TimeoutError(f"{error} The map is waiting for {format_list(late, 5)}.") from None
         finally:
             _note_failure(cells, everything)
 
 
 def _note_failure(cells: dict[str, Cell[Any] | None], everything: Cell[Any]) -> None:
     if (failure := everything.failure) is not None:
-        note_names(
+        add_tensor_note(
             failure.error, [n for n, cell in cells.items() if cell and cell.failure is failure]
         )
 

@@ -17,7 +17,7 @@ from queue import SimpleQueue
 from typing import Any, Self
 
 from float_array._runtime.cell import Cell, join
-from float_array._runtime.messages import noting, quoted
+from float_array._runtime.messages import call_with_tensor_note, quoted
 from float_array.arrays.base import BaseFloatArray, asarray
 from float_array.base.dtypes import NDArray
 from float_array.errors import DTypeError, ShapeError
@@ -192,7 +192,7 @@ class WeightMap(MutableMapping[str, BaseFloatArray]):
         """Every array's `data()`, by name. Waits."""
         sources = (array._fa_source for array in self.wait().values())
         with read_ahead_to_keep(sources), checking_each_file_once():
-            return {name: noting(name, array.data) for name, array in self.items()}
+            return {name: call_with_tensor_note(name, array.data) for name, array in self.items()}
 
     def as_completed(self) -> Iterator[tuple[str, BaseFloatArray]]:
         """Each name and array as it ends. One that failed raises when it is read."""

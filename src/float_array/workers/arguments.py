@@ -29,7 +29,7 @@ from float_array.workers.containers import (
     replaced,
     snapshot_of,
 )
-from float_array.workers.worker_cache import Claim, lower_flag, raise_flag, residents
+from float_array.workers.worker_cache import CacheKey, lower_flag, raise_flag, worker_cache
 
 _MOST_GROUPS = 8
 
@@ -84,7 +84,7 @@ class Invocation(NamedTuple):
 class Built(NamedTuple):
     """Stands for what a call gives, once in each process."""
 
-    claim: Claim
+    claim: CacheKey
     call: Invocation
     start: int  # the number of its first array
     stop: int
@@ -119,7 +119,7 @@ def _retire(key: tuple[bytes, int]) -> None:
     _living.discard(key[1])
     if key[0] == _process_name(os.getpid()):
         lower_flag(key[1])
-    residents.forget(key)
+    worker_cache.forget(key)
 
 
 def per_worker(build: Callable[..., T], /, *args: Any, **kwargs: Any) -> PerWorker[T]:
@@ -190,7 +190,7 @@ class Arguments:
         self.arrays += inner.arrays
         self.pending += inner.pending
         self._ends += [start, *[start + end for end in inner._ends]]
-        claim = Claim(*handle._key, frozenset(_living), handle._sign)
+        claim = CacheKey(*handle._key, frozenset(_living), handle._sign)
         built = Built(claim, inner.of(handle._build), start, len(self.arrays))
         self.handles.append((handle, built))
         return built
@@ -244,7 +244,7 @@ def _fill(held: Any, values: dict[int, NDArray], read: Read) -> Any:
         return {name: values[number] for name, number in held.items()}
     if kind is Built:
         build = partial(call_with, held.call, lambda own: read([held.start + n for n in own]))
-        return residents.get(held.claim, build)
+        return worker_cache.get(held.claim, build)
     if kind is Awaited:
         return held.value()
     if kind is Nest:

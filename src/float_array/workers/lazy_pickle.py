@@ -12,10 +12,10 @@ from typing import Any
 
 from float_array._runtime.cell import Cell
 from float_array.arrays.base import BaseFloatArray, wrap
-from float_array.sources.base import Source, arrived
+from float_array.sources.base import Source, wait_resolved
 
 
-class Recipe:
+class LazyPickle:
     """Holds any object, and pickles the lazy arrays and sources in it as recipes.
 
     Unless it is `with_files`, what lies in a local file goes by value.
@@ -28,7 +28,7 @@ class Recipe:
         # A cluster has brought cloudpickle, and its users expect lambdas to travel.
         base = getattr(sys.modules.get("cloudpickle"), "Pickler", pickle.Pickler)
         stream = io.BytesIO()
-        writer = type("Pickler", (_RecipeWriter, base), {})(stream, pickle.HIGHEST_PROTOCOL)
+        writer = type("Pickler", (_LazyPickler, base), {})(stream, pickle.HIGHEST_PROTOCOL)
         writer.unfilled, writer.with_files = [], self._with_files
         writer.dump(self.content)
         # Each source is an empty shell at first and is filled afterwards, so no graph is too deep.
@@ -42,7 +42,7 @@ class Recipe:
         return self.content
 
 
-class _Written(Recipe):
+class _Written(LazyPickle):
     """A recipe that has arrived. It opens its files only where it is followed."""
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -56,7 +56,7 @@ class _Written(Recipe):
         return content
 
 
-class _RecipeWriter:
+class _LazyPickler:
     unfilled: list[Source]
     with_files: bool
 
@@ -65,7 +65,7 @@ class _RecipeWriter:
             return type(None), ()
         if isinstance(value, BaseFloatArray):
             return wrap, (value._fa_source,)
-        if isinstance(value, Source) and (source := arrived(value)) is not value:
+        if isinstance(value, Source) and (source := wait_resolved(value)) is not value:
             return itemgetter(0), ([source],)
         if isinstance(value, Source) and self._is_sent_as_recipe(value):
             self.unfilled.append(value)
@@ -75,9 +75,11 @@ class _RecipeWriter:
         return NotImplemented if inherited is None else inherited(value)
 
     def _is_sent_as_recipe(self, source: Source) -> bool:
-        return source.travels() and (self.with_files or source.far or not source.stored)
+        return source.pickles_by_reference() and (
+            self.with_files or source.is_remote or not source.stored
+        )
 
 
 def _state(source: Source) -> dict[str, Any]:
     """Without what it has read or mapped so far."""
-    return {name: x for name, x in vars(source).items() if name not in ("kept", "sealed")}
+    return {name: x for name, x in vars(source).items() if name not in ("cached", "readonly_view")}

@@ -19,7 +19,7 @@ class Watched(Protocol):
     def is_current(self) -> bool: ...
 
 
-class _Sweeper:
+class _Reaper:
     def __init__(self) -> None:
         after_fork(self._reset)()
 
@@ -52,4 +52,4 @@ class _Sweeper:
                     return
 
 
-sweeper = _Sweeper()
+reaper = _Reaper()

@@ -7,12 +7,12 @@ from typing import Any
 import numpy as np
 
 from float_array._runtime.cell import Cell
-from float_array._runtime.messages import listed, quoted
-from float_array.arrays.base import cut_off
+from float_array._runtime.messages import format_list, quoted
+from float_array.arrays.base import mark_non_differentiable
 from float_array.arrays.deferred import deferred
 from float_array.base.spec import Spec, as_spec
 from float_array.errors import ShapeError
-from float_array.sources.base import arrived, owned
+from float_array.sources.base import owned, wait_resolved
 from float_array.sources.foreign.convert import accept_result
 from float_array.weights.weight_map import WeightMap
 
@@ -37,7 +37,9 @@ def accept(promised: Promised, name: str, result: Any, where: str = "") -> Any:
         plain = type(result) is np.ndarray and result.flags.aligned
         if plain and result.dtype is promised.dtype and result.shape == promised.shape:
             return owned(result.view())  # as below, in a third of the time
-        return arrived(accept_result(promised, f"{name}() returned{where}", "submit()", result))
+        return wait_resolved(
+            accept_result(promised, f"{name}() returned{where}", "submit()", result)
+        )
     if isinstance(promised, tuple):
         if not isinstance(result, tuple | list) or len(result) != len(promised):
             got = f"{len(result)} results" if isinstance(result, tuple | list) else _kind(result)
@@ -52,7 +54,7 @@ def accept(promised: Promised, name: str, result: Any, where: str = "") -> Any:
         unexpected = [key for key in result if key not in promised]
         raise ShapeError(
             f"{name}() returned other names than submit() promised. "
-            f"Missing: {listed(missing) or 'none'}. Unexpected: {listed(unexpected) or 'none'}."
+            f"Missing: {format_list(missing) or 'none'}. Unexpected: {format_list(unexpected) or 'none'}."
         )
     return {k: accept(spec, name, result[k], f", for {quoted(k)},") for k, spec in promised.items()}
 
@@ -65,7 +67,7 @@ def pending_results(promised: Promised, cell: Cell[Any], inputs: Sequence[Any] =
     """The pending arrays for a cell of what `accept` gives. Each is freed on its own."""
     if isinstance(promised, Spec):
         array = deferred(cell, promised.shape, promised.dtype)
-        return cut_off(array, "submit", inputs) if inputs else array
+        return mark_non_differentiable(array, "submit", inputs) if inputs else array
 
     def part(key: Any, spec: Promised) -> Any:
         return pending_results(spec, cell.then(itemgetter(key)), inputs)

@@ -10,11 +10,11 @@ import numpy as np
 from float_array.base.dtypes import NDArray, Shape
 from float_array.kernels.memory import address_of, memory_of
 from float_array.sources.base import InMemory, Source
-from float_array.sources.views import beneath, seen_through
+from float_array.sources.views import apply_views, unwrap_views
 from float_array.sources.write import write_sources
 from float_array.storage.local_file import FileHandle
 from float_array.storage.mmap import Backing, Descriptor, Mapped
-from float_array.storage.shm.proc_fd import Address
+from float_array.storage.shm.proc_fd import ProcFd
 from float_array.storage.shm.segment import LARGE, Segment, new_descriptor
 
 _MOST_FILES = 32  # whose descriptors one call holds open
@@ -47,8 +47,8 @@ Key = NDArray | Source
 
 def key_of(source: Source) -> Key:
     """What stays the same object for as long as the source's values live."""
-    source = source.settled()
-    values = source.resident()
+    source = source.resolve_nowait()
+    values = source.peek()
     if values is not None and (id(values) in _places or isinstance(memory_of(values), Mapped)):
         return values
     return source if values is None or source.stored else values
@@ -57,7 +57,7 @@ def key_of(source: Source) -> Key:
 def _root(key: Key) -> Key | None:
     """The block without gaps, or the source, of which `key` is a view."""
     if isinstance(key, Source):
-        root, views = beneath(key)
+        root, views = unwrap_views(key)
         return root if views else None
     base = key.base
     return base if type(base) is np.ndarray and base.flags.forc else None
@@ -71,7 +71,7 @@ def _strided(key: Key, root: Key) -> tuple[int, Shape] | None:
     # Address space that is never touched, on which NumPy can work them out.
     space = mmap.mmap(-1, root.nbytes, mmap.MAP_PRIVATE, mmap.PROT_READ)
     start = np.ndarray(root.shape, root.dtype, space)
-    values = seen_through(beneath(key)[1], start)
+    values = apply_views(unwrap_views(key)[1], start)
     return None if values is None else _strided(values, start)
 
 
@@ -87,7 +87,7 @@ class Placer:
     """Finds or makes the places of frozen, ready sources, and holds their descriptors open."""
 
     def __init__(self) -> None:
-        self.descriptors: dict[Backing, Descriptor | Address] = {}
+        self.descriptors: dict[Backing, Descriptor | ProcFd] = {}
 
     def place(self, sources: Sequence[Source]) -> list[Place | None]:
         """Copies those that have no place to one new segment, unless all of them are small."""
@@ -150,7 +150,7 @@ class Placer:
 
 def shared_place(source: Source) -> tuple[Place, Descriptor] | None:
     """The place of a ready source that lies in shared memory, and that segment's descriptor."""
-    values = source.resident()
+    values = source.peek()
     place = None if values is None else mapped_place(values)
     descriptor = place.origin.descriptor() if place and isinstance(place.origin, Segment) else None
     return (place, descriptor) if place and descriptor else None

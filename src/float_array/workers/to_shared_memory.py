@@ -8,7 +8,7 @@ import numpy as np
 
 from float_array._runtime.cell import join, ready
 from float_array._runtime.jobs import Job
-from float_array.arrays.base import asarray, cut_off
+from float_array.arrays.base import asarray, mark_non_differentiable
 from float_array.arrays.deferred import deferred
 from float_array.sources.base import Source, owned
 from float_array.sources.materialize import snapshot
@@ -48,11 +48,13 @@ def to_shared_memory(array_or_map: Any) -> Any:
         name: deferred(cell.then(itemgetter(name)), source.shape, source.dtype)
         for name, source in sources.items()
     }
-    return weights.map(lambda name, x: cut_off(shared[firsts[name]], "to_shared_memory", [x]))
+    return weights.map(
+        lambda name, x: mark_non_differentiable(shared[firsts[name]], "to_shared_memory", [x])
+    )
 
 
 def _share(sources: dict[str, Source]) -> dict[str, Source]:
-    shared = {name: source.settled() for name, source in sources.items()}
+    shared = {name: source.resolve_nowait() for name, source in sources.items()}
     missing = {n: x for n, x in shared.items() if not x.frozen or shared_place(x) is None}
     if missing:
         descriptor = new_descriptor()

@@ -7,10 +7,10 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 from float_array._runtime.process_hooks import after_fork
-from float_array.channel.backend import Landing, Opener, holders
-from float_array.channel.shm.manifest import Board, Notice
-from float_array.channel.shm.notify import BellWatch
-from float_array.channel.shm.publisher import Doors, Host
+from float_array.channel.backend import Commit, Opener, holders
+from float_array.channel.shm.manifest import Manifest, VersionEntry
+from float_array.channel.shm.notify import NotifierWatch
+from float_array.channel.shm.publisher import Endpoints, Publisher
 from float_array.channel.shm.slots import unpacked
 from float_array.checkpoints.runs import VersionId, unknown_pin
 from float_array.errors import PendingError
@@ -19,26 +19,26 @@ from float_array.storage.shm.reader_locks import KeptMappings, take_lease
 from float_array.weights.weight_map import WeightMap
 
 
-class _Admission(NamedTuple):
+class Connection(NamedTuple):
     """What a follower holds open."""
 
     board: Descriptor
     ear: Descriptor
-    farewell: Descriptor | None  # the host's own process needs none
+    final_version_fd: Descriptor | None  # the host's own process needs none
 
 
-class MemoryShelf:
-    def __init__(self, doors: Doors, host: Host | None = None) -> None:
+class ShmBackend:
+    def __init__(self, doors: Endpoints, host: Publisher | None = None) -> None:
         self._doors, self._host = doors, host
-        self._admission = None if host is None else _Admission(host.board, host.bell.ear, None)
+        self._admission = None if host is None else Connection(host.board, host.bell.ear, None)
         self._mappings = KeptMappings()
         _shelves.add(self)
 
     @classmethod
-    def new(cls, keep: int | None) -> "MemoryShelf":
+    def new(cls, keep: int | None) -> "ShmBackend":
         if sys.platform != "linux":
             raise OSError('A channel in memory needs Linux. Give it a folder: Channel("runs/a").')
-        host = Host(keep)
+        host = Publisher(keep)
         return cls(host.doors, host)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -47,7 +47,7 @@ class MemoryShelf:
     def __str__(self) -> str:
         return f"the memory of process {self._doors.board.path.split('/')[2]}"
 
-    def _enter(self) -> _Admission:
+    def _enter(self) -> Connection:
         if self._admission is None:
             try:
                 flags = os.O_RDONLY | os.O_NONBLOCK
@@ -57,7 +57,7 @@ class MemoryShelf:
                     raise
                 raise self._lost() from error
             take_lease(farewell)
-            self._admission = _Admission(board, ear, farewell)
+            self._admission = Connection(board, ear, farewell)
         return self._admission
 
     def _lost(self) -> PendingError:
@@ -66,8 +66,8 @@ class MemoryShelf:
             'of another user or machine. A channel in a place outlives those: Channel("runs/a").'
         )
 
-    def _board(self) -> Board:
-        board = Board.read(self._enter().board.fd, self._doors.board.is_current)
+    def _board(self) -> Manifest:
+        board = Manifest.read(self._enter().board.fd, self._doors.board.is_current)
         self._mappings.keep_only({*board.inodes, *(n.segment.inode for n in board.versions)})
         return board
 
@@ -111,11 +111,11 @@ class MemoryShelf:
         # Only now is it certain that the segment has not been given to a later version.
         return None if self._notice(number) != notice else unpacked(self._mappings.held(lease))
 
-    def _notice(self, number: int) -> Notice | None:
+    def _notice(self, number: int) -> VersionEntry | None:
         return next((n for n in self._board().versions if n.number == number), None)
 
     def _left_behind(self, number: int) -> Descriptor:
-        board, farewell = self._board(), self._enter().farewell
+        board, farewell = self._board(), self._enter().final_version_fd
         last = board.closed and number == board.versions[-1].number
         if not (last and farewell and os.fstat(farewell.fd).st_size):
             raise self._lost() from None
@@ -124,20 +124,20 @@ class MemoryShelf:
     def opener(self) -> Opener:
         return self._open
 
-    def watch(self) -> BellWatch:
-        return BellWatch(self._enter().ear)
+    def watch(self) -> NotifierWatch:
+        return NotifierWatch(self._enter().ear)
 
-    def take(self, weights: WeightMap, side_files_from: str | os.PathLike[str] | None) -> Landing:
+    def stage(self, weights: WeightMap, side_files_from: str | os.PathLike[str] | None) -> Commit:
         if side_files_from is not None:
             raise ValueError(
                 'A channel in memory holds no files. For side_files_from, use Channel("runs/a").'
             )
-        return self._publisher().take(weights)
+        return self._publisher().stage(weights)
 
     def rollback(self, number: int) -> None:
         self._publisher().rollback(number)
 
-    def _publisher(self) -> Host:
+    def _publisher(self) -> Publisher:
         if self._host is None:
             raise RuntimeError(
                 "Only the process that made a channel in memory publishes to it. Make the channel "
@@ -151,14 +151,14 @@ class MemoryShelf:
             self._host.close()
 
 
-_shelves: weakref.WeakSet[MemoryShelf] = weakref.WeakSet()
+_shelves: weakref.WeakSet[ShmBackend] = weakref.WeakSet()
 
 
-def _visit(doors: Doors) -> MemoryShelf:
+def _visit(doors: Endpoints) -> ShmBackend:
     for shelf in list(_shelves):
         if shelf._doors == doors and shelf._host is not None:
             return shelf
-    shelf = MemoryShelf(doors)
+    shelf = ShmBackend(doors)
     # At once, so that the host knows of us. But an error while unpickling would break a pool.
     with suppress(OSError, PendingError):
         shelf._enter()

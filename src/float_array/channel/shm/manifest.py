@@ -8,23 +8,23 @@ import zlib
 from collections.abc import Callable
 from typing import NamedTuple
 
-from float_array._runtime.cancel_scope import stop_if_asked
+from float_array._runtime.cancel_scope import check_cancelled
 from float_array.errors import PendingError
 from float_array.storage.local_file import write_bytes
-from float_array.storage.shm.proc_fd import Address
+from float_array.storage.shm.proc_fd import ProcFd
 
 _HEAD = struct.Struct("<II")  # the length and the checksum of the text
 
 
-class Notice(NamedTuple):
+class VersionEntry(NamedTuple):
     number: int
     pin: str | None
-    segment: Address
+    segment: ProcFd
     token: str  # differs when the number is used again
 
 
-class Board(NamedTuple):
-    versions: list[Notice]  # oldest first
+class Manifest(NamedTuple):
+    versions: list[VersionEntry]  # oldest first
     inodes: list[int]  # of the segments that may be filled again
     closed: bool = False
 
@@ -33,7 +33,7 @@ class Board(NamedTuple):
         write_bytes(fd, memoryview(_HEAD.pack(len(text), zlib.crc32(text)) + text), 0)
 
     @classmethod
-    def read(cls, fd: int, is_alive: Callable[[], bool]) -> "Board":
+    def read(cls, fd: int, is_alive: Callable[[], bool]) -> "Manifest":
         """Takes no lock, which could hold the publisher back: it reads again after a torn read."""
         was_alive = True
         while True:
@@ -42,10 +42,12 @@ class Board(NamedTuple):
             text = content[_HEAD.size : _HEAD.size + length]
             if zlib.crc32(text) == checksum:
                 versions, inodes, closed = json.loads(text)
-                notices = [Notice(n, pin, Address(*at), token) for n, pin, at, token in versions]
+                notices = [
+                    VersionEntry(n, pin, ProcFd(*at), token) for n, pin, at, token in versions
+                ]
                 return cls(notices, inodes, closed)
             if not was_alive:
                 raise PendingError("The channel's publisher died in the middle of a publish.")
             was_alive = is_alive()
-            stop_if_asked()
+            check_cancelled()
             time.sleep(0)

@@ -11,7 +11,7 @@ from float_array.storage.mmap import Descriptor
 _LONGEST_WAIT = 1.0
 
 
-class Bell:
+class Notifier:
     def __init__(self) -> None:
         ends = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
         self.ear, self._rope = (Descriptor(fd).close_in_children() for fd in ends)
@@ -22,7 +22,7 @@ class Bell:
         os.write(self._rope.fd, b".")
 
 
-class BellWatch:
+class NotifierWatch:
     def __init__(self, ear: Descriptor) -> None:
         self._ear, self._edges = ear, select.epoll(1)
         self._edges.register(ear.fd, select.EPOLLIN | select.EPOLLET)

@@ -6,12 +6,12 @@ from collections import deque
 from functools import partial
 from typing import NamedTuple
 
-from float_array.channel.backend import Landing, next_number, no_version, staying
-from float_array.channel.shm.manifest import Board, Notice
-from float_array.channel.shm.notify import Bell
-from float_array.channel.shm.slots import Berth, Packing
+from float_array.channel.backend import Commit, next_number, no_version, retained
+from float_array.channel.shm.manifest import Manifest, VersionEntry
+from float_array.channel.shm.notify import Notifier
+from float_array.channel.shm.slots import Packing, ShmSlot
 from float_array.checkpoints.runs import VersionId
-from float_array.storage.shm.proc_fd import Address
+from float_array.storage.shm.proc_fd import ProcFd
 from float_array.storage.shm.reader_locks import is_leased
 from float_array.storage.shm.segment import needing_shared_memory, new_descriptor
 from float_array.weights.weight_map import WeightMap
@@ -21,29 +21,29 @@ _MOST_FREE = 1
 _MOST_LEASED = 16
 
 
-class Doors(NamedTuple):
+class Endpoints(NamedTuple):
     """The way to a host from another process."""
 
-    board: Address
-    bell: Address
-    farewell: Address
+    board: ProcFd
+    bell: ProcFd
+    final_version_fd: ProcFd
 
 
-class Host:
+class Publisher:
     def __init__(self, keep: int | None) -> None:
         self._keep = keep
-        self.board, self.bell = new_descriptor(), Bell()
+        self.board, self.bell = new_descriptor(), Notifier()
         # Followers hold this from the start, and so can read the last version after we have gone.
         self._farewell = new_descriptor()
-        self._versions: dict[int, tuple[Notice, Berth]] = {}
-        self._retired: list[Berth] = []
+        self._versions: dict[int, tuple[VersionEntry, ShmSlot]] = {}
+        self._retired: list[ShmSlot] = []
         self._filling: deque[int] = deque(maxlen=2)  # the inodes of the latest to be used again
         self._lock = threading.Lock()  # of those two, since a `take` and a landing run at once
         self._closed = False
-        Board([], []).write(self.board.fd)
-        self.doors = Doors(*map(Address.of, (self.board, self.bell.ear, self._farewell)))
+        Manifest([], []).write(self.board.fd)
+        self.doors = Endpoints(*map(ProcFd.of, (self.board, self.bell.ear, self._farewell)))
 
-    def take(self, weights: WeightMap) -> Landing:
+    def stage(self, weights: WeightMap) -> Commit:
         packing = Packing(weights)
         if not (live := packing.placements(frozen=False)):
             return partial(self._land, packing, None)
@@ -51,7 +51,7 @@ class Host:
         berth.fill(live)
         return partial(self._land, packing, berth)
 
-    def _free_berth(self, size: int) -> Berth:
+    def _free_berth(self, size: int) -> ShmSlot:
         # A reader that takes its lease after this finds that the board no longer lists the berth.
         with self._lock:
             free = [berth for berth in self._retired if not is_leased(berth.descriptor)]
@@ -59,21 +59,23 @@ class Host:
             free = [berth for berth in free if berth.suits(size)]
             self._retired = leased[-_MOST_LEASED:] + free[1 : 1 + _MOST_FREE]
             if not free:
-                return Berth(size)
+                return ShmSlot(size)
             self._filling.append(free[0].descriptor.status.st_ino)
         free[0].reuse()
         return free[0]
 
     def _land(
-        self, packing: Packing, berth: Berth | None, asked: int | None, pin: str | None
+        self, packing: Packing, berth: ShmSlot | None, asked: int | None, pin: str | None
     ) -> int:
         newest = max(self._versions, default=None)
         number = next_number(asked, None if newest is None else VersionId(newest, None))
         berth = berth or self._free_berth(packing.size)
         berth.fill(packing.placements(frozen=True), packing.head)
-        notice = Notice(number, pin, Address.of(berth.descriptor), os.urandom(8).hex())
+        notice = VersionEntry(number, pin, ProcFd.of(berth.descriptor), os.urandom(8).hex())
         versions = self._versions | {number: (notice, berth)}
-        self._keep_only(versions, staying({n: x.pin for n, (x, _) in versions.items()}, self._keep))
+        self._keep_only(
+            versions, retained({n: x.pin for n, (x, _) in versions.items()}, self._keep)
+        )
         return number
 
     def rollback(self, number: int) -> None:
@@ -81,12 +83,12 @@ class Host:
             raise no_version(number, list(self._versions))
         self._keep_only(dict(self._versions), {n for n in self._versions if n <= number})
 
-    def _keep_only(self, versions: dict[int, tuple[Notice, Berth]], kept: set[int]) -> None:
+    def _keep_only(self, versions: dict[int, tuple[VersionEntry, ShmSlot]], kept: set[int]) -> None:
         with self._lock:
             leaving = [versions.pop(n)[1] for n in list(versions) if n not in kept]
             inodes = [each.descriptor.status.st_ino for each in self._retired + leaving]
             notices = [notice for notice, _ in versions.values()]
-            Board(notices, [*inodes, *self._filling]).write(self.board.fd)
+            Manifest(notices, [*inodes, *self._filling]).write(self.board.fd)
             self._versions = versions
             self._retired += leaving
         self.bell.ring()
@@ -100,7 +102,9 @@ class Host:
             if self._versions and is_leased(self._farewell):
                 self._leave_the_last()
         finally:
-            Board([notice for notice, _ in self._versions.values()], [], True).write(self.board.fd)
+            Manifest([notice for notice, _ in self._versions.values()], [], True).write(
+                self.board.fd
+            )
             self.bell.ring()
 
     def _leave_the_last(self) -> None:

@@ -6,14 +6,14 @@ import pickle
 
 import numpy as np
 
-from float_array._runtime.messages import noting
+from float_array._runtime.messages import call_with_tensor_note
 from float_array.arrays.base import BaseFloatArray, own
 from float_array.base.dtypes import NDArray, as_dtype
 from float_array.base.regions import Region
 from float_array.formats.packed import PackedArray, is_packed, stored_source
 from float_array.kernels.copy import copy_into
 from float_array.kernels.memory import ALIGNMENT
-from float_array.sources.base import Source, box_of
+from float_array.sources.base import Source, slice_region
 from float_array.sources.scan import stream
 from float_array.sources.write import Placement, write_all
 from float_array.storage.local_file import write_bytes
@@ -71,7 +71,7 @@ def unpacked(segment: NDArray) -> WeightMap:
     return WeightMap({name: arrays[first] for name, first in firsts.items()}, metadata)
 
 
-class Berth:
+class ShmSlot:
     """A segment, as its owner fills it. Its size never changes, or readers would get SIGBUS."""
 
     def __init__(self, size: int) -> None:
@@ -107,7 +107,7 @@ class Berth:
 
 def _copy(job: tuple[str, Source, NDArray], box: Region) -> None:
     name, source, out = job
-    if source.kept is None:
-        noting(name, source.read_into, box, box_of(out, box))
+    if source.cached is None:
+        call_with_tensor_note(name, source.read_into, box, slice_region(out, box))
     else:
-        copy_into(box_of(out, box), box_of(source.kept, box))
+        copy_into(slice_region(out, box), slice_region(source.cached, box))

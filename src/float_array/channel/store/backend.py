@@ -15,15 +15,15 @@ from float_array._runtime.failure import log
 from float_array._runtime.messages import printable
 from float_array.channel.backend import (
     DEFAULT_KEEP,
-    Landing,
+    Commit,
     next_number,
     no_version,
-    staying,
+    retained,
 )
 from float_array.channel.store.bucket_commit import BucketCommitter
 from float_array.channel.store.commit import Committer, NewVersion, VersionFiles
-from float_array.channel.store.delta_policy import Edition, Editor
-from float_array.channel.store.delta_reader import CatchingUp
+from float_array.channel.store.delta_policy import DeltaPolicy, StagedVersion
+from float_array.channel.store.delta_reader import DeltaReader
 from float_array.channel.store.folder_commit import FolderCommitter
 from float_array.checkpoints.destination import Destination, parse_size
 from float_array.checkpoints.distributed.save import Collective
@@ -32,17 +32,17 @@ from float_array.checkpoints.model_dir import SideFiles
 from float_array.checkpoints.model_dir_write import side_files_of
 from float_array.checkpoints.model_files import agreeing_files
 from float_array.checkpoints.runs import MANIFEST, Manifest, Run, VersionId
-from float_array.checkpoints.save_plan import SaveOptions, Saving
+from float_array.checkpoints.save_plan import SaveOptions, SavePlan
 from float_array.checkpoints.shard_index import INDEX_SUFFIX
 from float_array.errors import FormatError
 from float_array.formats.delta.file import DELTA
 from float_array.storage.checksums import Checksummed
-from float_array.storage.file import Held
+from float_array.storage.file import MemoryFile
 from float_array.storage.local_store import LocalStore
 from float_array.storage.registry import locate
 from float_array.storage.remote.object_store import BucketStore
-from float_array.storage.store import Location, Store, spare_name
-from float_array.storage.writable import Content, Verbatim
+from float_array.storage.store import Location, Store, temp_name
+from float_array.storage.writable import CopyWriter, FileWriter
 from float_array.weights.weight_map import WeightMap
 
 
@@ -73,7 +73,7 @@ _Model = tuple[SideFiles, str]
 _ROLLBACK_ATTEMPTS = 100
 
 
-class PlaceShelf:
+class StoreBackend:
     def __init__(
         self,
         place: str | os.PathLike[str],
@@ -91,14 +91,14 @@ class PlaceShelf:
         self._run, self._committer = Run(self._place), _COMMITTERS[type(store)](self._place)
         self._keep, self._options = keep, storage_options
         self._shard_size = None if max_shard_size is None else parse_size(max_shard_size)
-        self._editor = Editor(self._place) if deltas else None
+        self._editor = DeltaPolicy(self._place) if deltas else None
         # What pruning has read. It is valid while our last version is the run's newest.
         self._known: dict[int, Manifest] = {}
         self._last: tuple[VersionId, int | None] | None = None  # and the `keep` of that version
 
     def __reduce__(self) -> tuple[Any, ...]:
         deltas = self._editor is not None
-        return PlaceShelf, (self._place.path, self._keep, deltas, self._shard_size, self._options)
+        return StoreBackend, (self._place.path, self._keep, deltas, self._shard_size, self._options)
 
     def __str__(self) -> str:
         return printable(self._place.path)
@@ -118,18 +118,20 @@ class PlaceShelf:
     def has_ended(self) -> bool:
         return False
 
-    def opener(self) -> CatchingUp:
-        return CatchingUp(self._place, self._committer)
+    def opener(self) -> DeltaReader:
+        return DeltaReader(self._place, self._committer)
 
     def watch(self) -> _Polling:
         return _Polling(self._committer.poll_seconds)
 
-    def take(self, weights: WeightMap, side_files_from: str | os.PathLike[str] | None) -> Landing:
+    def stage(self, weights: WeightMap, side_files_from: str | os.PathLike[str] | None) -> Commit:
         model = self._model(weights, side_files_from, weights.done())
         weights.metadata.setdefault("format", "pt")  # as a model folder has it
         if self._editor is not None:
-            return partial(self._land, self._editor.take(weights), model)
-        return partial(self._land, partial(Edition, weights.nbytes, weights.snapshot()), model)
+            return partial(self._land, self._editor.stage(weights), model)
+        return partial(
+            self._land, partial(StagedVersion, weights.nbytes, weights.snapshot()), model
+        )
 
     @property
     def place(self) -> Location:
@@ -141,12 +143,12 @@ class PlaceShelf:
 
     def take_together(
         self, weights: WeightMap, side_files_from: str | os.PathLike[str] | None, ranks: Collective
-    ) -> Landing:
+    ) -> Commit:
         """The same on each rank of a group. The first numbers the version, and prunes."""
         frozen = weights.snapshot()
 
         def lead(asked: int | None, pin: str | None, whole: WeightMap) -> int:
-            edit = partial(Edition, whole.nbytes, whole, ranks=ranks)
+            edit = partial(StagedVersion, whole.nbytes, whole, ranks=ranks)
             return self._land(edit, self._model(whole, side_files_from, False), asked, pin)
 
         return lambda asked, pin: ranks.run(frozen, partial(lead, asked, pin))
@@ -164,7 +166,7 @@ class PlaceShelf:
         return {x.removeprefix(f"{root.path}/"): files[x] for x in files}, target.name
 
     def _land(
-        self, edit: Callable[[], Edition], model: _Model, asked: int | None, pin: str | None
+        self, edit: Callable[[], StagedVersion], model: _Model, asked: int | None, pin: str | None
     ) -> int:
         number = next_number(asked, previous := self.newest())
         if self._last is None or self._last[0] != previous:
@@ -220,11 +222,11 @@ class PlaceShelf:
         return folder.exists() if names is None else bool(names) and MANIFEST not in names
 
     def _files(
-        self, edition: Edition, model: _Model, fields: Manifest, tag: str | None
+        self, edition: StagedVersion, model: _Model, fields: Manifest, tag: str | None
     ) -> VersionFiles:
         (side_files, name), entry, delta = model, None, None
-        contents: dict[str, Content] = {
-            at: Verbatim(Held(x) if isinstance(x, bytes) else x.open())
+        contents: dict[str, FileWriter] = {
+            at: CopyWriter(MemoryFile(x) if isinstance(x, bytes) else x.open())
             for at, x in side_files.items()
             if x is not None
         }
@@ -232,11 +234,11 @@ class PlaceShelf:
             index = f"{name}{INDEX_SUFFIX}" if tag and edition.full else None
             target = Destination(self._place.path, name, True, index, self._place.store)
             options = SaveOptions(max_shard_size=self._shard_size, side_files={})
-            saving = Saving(edition.full, target, options, edition.ranks)
+            saving = SavePlan(edition.full, target, options, edition.ranks)
             entry, weights = saving.contents(tag)
             contents |= weights
         if edition.delta is not None:
-            contents[delta := spare_name(DELTA, tag) if tag else DELTA] = edition.delta
+            contents[delta := temp_name(DELTA, tag) if tag else DELTA] = edition.delta
         sizes = {at: content.size for at, content in contents.items()}
         checked = {at: Checksummed(content) for at, content in contents.items()}
         return VersionFiles(checked, fields._replace(files=sizes, entry=entry, delta=delta))
@@ -269,7 +271,7 @@ class PlaceShelf:
         found = {number: read[number] for number in numbers if number in read}
         known = {n: x._replace(checksums={}) for n, x in found.items() if isinstance(x, Manifest)}
         self._known = known
-        kept = staying({n: x.pin for n, x in known.items()}, keep) | stuck | ({*found} - {*known})
+        kept = retained({n: x.pin for n, x in known.items()}, keep) | stuck | ({*found} - {*known})
         for number, older in pairwise([*found, None]):
             if number in kept and number not in known and not self._has_full_weights(number):
                 kept |= {older} if older is not None else set()
@@ -310,4 +312,4 @@ class PlaceShelf:
 
     def close(self) -> None:
         if self._editor is not None:
-            self._editor = Editor(self._place)  # without the copy of the weights
+            self._editor = DeltaPolicy(self._place)  # without the copy of the weights

@@ -14,7 +14,7 @@ from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any
 
-from float_array._runtime.cancel_scope import stop_if_asked
+from float_array._runtime.cancel_scope import check_cancelled
 from float_array._runtime.failure import log
 from float_array.channel.store.commit import NewVersion, Removal, in_the_way
 from float_array.checkpoints.hf_filenames import MODEL_FILE, RANKS_MARK, checkpoint_of
@@ -77,7 +77,7 @@ class BucketCommitter:
                 for name, file in files.contents.items():
                     self._upload(f"{number}/{name}", file, lease)
                 lease.renew()
-                stop_if_asked()
+                check_cancelled()
                 replace(manifest, files.final_manifest(), placeholder)
             except BaseException as error:
                 with suppress(OSError):
@@ -90,7 +90,7 @@ class BucketCommitter:
 
     def _upload(self, name: str, content: Any, lease: Lease) -> None:
         upload = Upload(
-            self._store, self._place.child(name).path, content, lambda _: stop_if_asked()
+            self._store, self._place.child(name).path, content, lambda _: check_cancelled()
         )
         try:
             is_unique = _WEIGHTS.fullmatch(name)

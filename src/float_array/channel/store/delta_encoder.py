@@ -7,24 +7,24 @@ from typing import NamedTuple
 
 import numpy as np
 
-from float_array._runtime.messages import noting
+from float_array._runtime.messages import call_with_tensor_note
 from float_array._runtime.parallel import parallel_for
 from float_array._runtime.pool import CORES
 from float_array.base.dtypes import NDArray
 from float_array.formats.delta.blocks import ROW, blocks_of, checksum, encoded
 from float_array.formats.delta.file import (
+    BaseTensor,
+    BaseTensors,
     Changed,
     DeltaFile,
-    Kind,
-    Strata,
-    Stratum,
+    TensorInfo,
     flattened,
     weights_of,
 )
 from float_array.kernels.xor_delta import apply_changes, find_changes
-from float_array.sources.base import Source, fetch, owned
-from float_array.sources.scan import MOST_THREADS, needs_of
-from float_array.storage.remote.prefetch import ReadAhead
+from float_array.sources.base import Source, owned, read_region
+from float_array.sources.scan import MAX_THREADS, range_requests
+from float_array.storage.remote.prefetch import Prefetcher
 from float_array.weights.ties import map_distinct
 from float_array.weights.weight_map import WeightMap
 
@@ -38,7 +38,7 @@ DeltaMaker = Callable[[list[int]], DeltaFile | None]
 
 
 class _Copy(NamedTuple):
-    kind: Kind
+    kind: TensorInfo
     values: NDArray  # flat
     checksums: NDArray
 
@@ -66,7 +66,7 @@ class _Account:
             self.is_open = False
 
 
-class Mirror:
+class DeltaEncoder:
     def __init__(self) -> None:
         self._copies: dict[str, _Copy] = {}
         self._firsts: dict[str, str] = {}  # for each name, the first of those tied to it
@@ -74,13 +74,17 @@ class Mirror:
 
     def weights(self) -> WeightMap:
         """Valid until the next `advance`."""
-        strata: Strata = {n: Stratum(x.kind, owned(x.values)) for n, x in self._copies.items()}
+        strata: BaseTensors = {
+            n: BaseTensor(x.kind, owned(x.values)) for n, x in self._copies.items()
+        }
         return weights_of({n: strata[first] for n, first in self._firsts.items()}, self._metadata)
 
     def advance(self, weights: WeightMap, compare: bool) -> DeltaMaker | None:
         """Take on the values of `weights`. If it is to `compare`, and few changed, say which."""
         firsts = map_distinct(lambda name, _: name, weights)
-        kinds = {name: Kind.of(name, weights[name]) for name in dict.fromkeys(firsts.values())}
+        kinds = {
+            name: TensorInfo.of(name, weights[name]) for name in dict.fromkeys(firsts.values())
+        }
         self._copies = {n: x for n, x in self._copies.items() if x.kind == kinds.get(n)}
         self._firsts, self._metadata = firsts, dict(weights.metadata)
         tensors, blocks = {}, []
@@ -98,8 +102,8 @@ class Mirror:
         account = _Account(sum(x.values.nbytes for x in self._copies.values()), compare)
         if compare:  # so that the first blocks are a fair sample of all
             random.Random(0).shuffle(blocks)
-        with ReadAhead(needs_of(x.source, (x.where,)) for x in blocks if x.source.far):
-            parallel_for(lambda block: _advance(block, account), blocks, min(CORES, MOST_THREADS))
+        with Prefetcher(range_requests(x.source, (x.where,)) for x in blocks if x.source.is_remote):
+            parallel_for(lambda block: _advance(block, account), blocks, min(CORES, MAX_THREADS))
         if not account.is_open:
             return None
         entries: dict[str, Changed | str] = {n: tensors.get(n, to) for n, to in firsts.items()}
@@ -118,7 +122,7 @@ def _delta(
 
 def _advance(block: _Block, account: _Account) -> None:
     name, number, where, source, copy, changed = block
-    old, new = copy.values[where], noting(name, fetch, source, (where,))
+    old, new = copy.values[where], call_with_tensor_note(name, read_region, source, (where,))
     if not account.is_open:
         old[...] = new
         copy.checksums[number] = checksum(old)

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
-from float_array.channel.store.delta_encoder import DeltaMaker, Mirror
+from float_array.channel.store.delta_encoder import DeltaEncoder, DeltaMaker
 from float_array.checkpoints.distributed.save import Collective
 from float_array.checkpoints.runs import Run, VersionId
 from float_array.formats.delta.file import DeltaFile
@@ -27,7 +27,7 @@ class _Lineage:
         self.committed: VersionId | None = None
 
 
-class Edition(NamedTuple):
+class StagedVersion(NamedTuple):
     nbytes: int
     full: WeightMap | None
     delta: DeltaFile | None = None
@@ -45,19 +45,19 @@ class _Step(NamedTuple):
     nbytes: int
 
 
-class Editor:
+class DeltaPolicy:
     """Has one copy of the weights, which a publish brings up to date in place if it can.
 
     While an earlier publish needs that copy, a later one takes a snapshot instead of waiting.
     """
 
     def __init__(self, place: Location) -> None:
-        self._run, self._mirror = Run(place), Mirror()
+        self._run, self._mirror = Run(place), DeltaEncoder()
         self._last: _Lineage | None = None  # of what the mirror holds
         # The publishes in flight that may still read or change the mirror.
-        self._borrowers: weakref.WeakSet[Callable[[], Edition]] = weakref.WeakSet()
+        self._borrowers: weakref.WeakSet[Callable[[], StagedVersion]] = weakref.WeakSet()
 
-    def take(self, weights: WeightMap) -> Callable[[], Edition]:
+    def stage(self, weights: WeightMap) -> Callable[[], StagedVersion]:
         """Secure the values of now. Call the result in its turn, and keep it until that ends."""
         frozen = all(array.frozen for array in weights.values())
         if frozen or self._borrowers or pending_of(weights) is not None:
@@ -70,7 +70,7 @@ class Editor:
         self._borrowers.add(edit)
         return edit
 
-    def _in_turn(self, weights: WeightMap) -> Edition:
+    def _in_turn(self, weights: WeightMap) -> StagedVersion:
         return self._edit(self._advance(weights))
 
     def _advance(self, weights: WeightMap) -> _Step:
@@ -79,7 +79,7 @@ class Editor:
         self._last = _Lineage()
         return _Step(base or _Lineage(), self._last, changes, weights.nbytes)
 
-    def _edit(self, step: _Step) -> Edition:
+    def _edit(self, step: _Step) -> StagedVersion:
         chain, delta = step.base.chain, None
         if chain and step.changes and self._run.newest() == step.base.committed:
             delta = step.changes(chain)
@@ -90,7 +90,7 @@ class Editor:
             and spent < step.nbytes
             and set(chain) <= set(self._run.numbered())
         )
-        return Edition(
+        return StagedVersion(
             step.nbytes,
             None if alone else self._mirror.weights(),
             delta,

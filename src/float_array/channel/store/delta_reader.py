@@ -2,18 +2,18 @@
 
 from contextlib import suppress
 
-from float_array._runtime.messages import noting
+from float_array._runtime.messages import call_with_tensor_note
 from float_array._runtime.parallel import parallel_for
-from float_array.base.regions import split, whole
+from float_array.base.regions import full_region, split_by_size
 from float_array.channel.store.commit import Committer
 from float_array.checkpoints.load import load_from, with_configs
 from float_array.checkpoints.runs import Manifest, Run, open_delta, read_manifest
 from float_array.errors import FormatError
 from float_array.formats.delta.file import (
+    BaseTensors,
     Delta,
-    Strata,
+    base_tensors_of,
     missing_file,
-    strata_of,
     weights_of,
 )
 from float_array.formats.packed import stored_source
@@ -25,10 +25,10 @@ from float_array.storage.store import Location
 from float_array.weights.weight_map import WeightMap
 
 
-class CatchingUp:
+class DeltaReader:
     def __init__(self, place: Location, committer: Committer) -> None:
         self._run, self._committer = Run(place), committer
-        self._held: tuple[int, Strata] | None = None
+        self._held: tuple[int, BaseTensors] | None = None
 
     def __call__(self, number: int) -> WeightMap | None:
         folder = self._run.folder(number)
@@ -76,30 +76,31 @@ class CatchingUp:
                 file.mapped(0, file.size)  # which tests its checksums, on all cores
         if not (manifest.deltas or at_once):
             return weights
-        rebuilt = self._hold(number, strata_of(weights), weights.metadata)
+        rebuilt = self._hold(number, base_tensors_of(weights), weights.metadata)
         self._held = self._held if manifest.deltas else None
         rebuilt.description, rebuilt._provenance = weights.description, weights._provenance
         return rebuilt
 
-    def _hold(self, number: int, strata: Strata, metadata: dict[str, str]) -> WeightMap:
+    def _hold(self, number: int, strata: BaseTensors, metadata: dict[str, str]) -> WeightMap:
         strata = _in_memory(strata)
         self._held = number, strata
         return weights_of(strata, metadata)
 
 
-def _in_memory(strata: Strata) -> Strata:
+def _in_memory(strata: BaseTensors) -> BaseTensors:
     """Read and checked now, so that no damage comes to light in the middle of their use."""
     done, jobs = {}, []
     for name, stratum in strata.items():
         if id(stratum) not in done:
             source = stratum.source
-            if (values := source.resident()) is None:
+            if (values := source.peek()) is None:
                 values = allocate(source.shape, source.dtype)
-                size = max(source.piece, TRANSFER_BYTES)
+                size = max(source.read_size, TRANSFER_BYTES)
                 jobs += [
-                    (name, source.read_into, x, values[x]) for x in split(whole(source.shape), size)
+                    (name, source.read_into, x, values[x])
+                    for x in split_by_size(full_region(source.shape), size)
                 ]
             done[id(stratum)] = stratum._replace(source=owned(values))
     with read_ahead((stratum.source for stratum in strata.values()), wide=True):
-        parallel_for(lambda job: noting(*job), jobs)
+        parallel_for(lambda job: call_with_tensor_note(*job), jobs)
     return {name: done[id(stratum)] for name, stratum in strata.items()}

@@ -12,7 +12,7 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
-from float_array._runtime.cancel_scope import stop_if_asked
+from float_array._runtime.cancel_scope import check_cancelled
 from float_array._runtime.failure import log
 from float_array._runtime.messages import printable
 from float_array.channel.store.commit import NewVersion, Removal, in_the_way
@@ -20,12 +20,12 @@ from float_array.checkpoints.runs import MANIFEST, Run, read_manifest
 from float_array.checkpoints.save_plan import naming_file
 from float_array.errors import FormatError
 from float_array.formats.flat_writer import Plan
-from float_array.storage.file import Held
+from float_array.storage.file import MemoryFile
 from float_array.storage.local_store import LOCAL, make_folder, sync_file, sync_folder
 from float_array.storage.mmap import Descriptor
 from float_array.storage.mounts import is_network_disk
 from float_array.storage.store import Location
-from float_array.storage.writable import Content, Verbatim
+from float_array.storage.writable import CopyWriter, FileWriter
 
 # A version that is being written, with the least number that would overtake it; one that is being
 # deleted; and a folder into which a writer moves the versions that it removes.
@@ -62,18 +62,18 @@ class FolderCommitter:
                 os.mkdir(staging)
                 for name, content in files.contents.items():
                     if ranks is not None and isinstance(content.content, Plan):
-                        shared[_write(staging, name, Verbatim(Held(b"")))] = content
+                        shared[_write(staging, name, CopyWriter(MemoryFile(b"")))] = content
                     else:
                         _write(staging, name, content)
                 if ranks is not None:
                     ranks.write({at: x.content for at, x in shared.items()}, _unless_stopped)
                     ranks.compute_checksums({at: x.checksums for at, x in shared.items()})
-                _write(staging, MANIFEST, Verbatim(Held(files.final_manifest())))
+                _write(staging, MANIFEST, CopyWriter(MemoryFile(files.final_manifest())))
                 for folder, _, _ in os.walk(staging):
                     sync_folder(folder)
                 self._revoke(-1)
                 version.check()  # a number that has been pruned could be claimed again
-                stop_if_asked()
+                check_cancelled()
                 os.rename(staging, final)
         except OSError as error:
             was_revoked = isinstance(error, FileNotFoundError) and not os.path.lexists(staging)
@@ -107,7 +107,7 @@ class FolderCommitter:
             folder = os.path.join(self._path, str(number))
             try:
                 if not os.path.islink(folder):
-                    written = _write(trash, MANIFEST, Verbatim(Held(content)))
+                    written = _write(trash, MANIFEST, CopyWriter(MemoryFile(content)))
                     os.rename(written, os.path.join(folder, MANIFEST))
                     sync_folder(folder)
             except FileNotFoundError:
@@ -175,10 +175,10 @@ class FolderCommitter:
 
 
 def _unless_stopped(_: int) -> None:
-    stop_if_asked()
+    check_cancelled()
 
 
-def _write(staging: str, name: str, content: Content) -> str:
+def _write(staging: str, name: str, content: FileWriter) -> str:
     """Never creates `staging` itself, which another writer may have taken away."""
     for folder in reversed(Path(name).parents[:-1]):
         Path(staging, folder).mkdir(exist_ok=True)

@@ -19,7 +19,7 @@ _TAGS = 1 << 30
 _networks: WeakKeyDictionary[Any, tuple[Any, "count[int]"]] = WeakKeyDictionary()
 
 
-class Conversation:
+class RankComm:
     """All ranks of the group make theirs in the same order. The first waits for them all."""
 
     def __init__(self, group: Any) -> None:
@@ -59,7 +59,7 @@ class Conversation:
         return json.loads(content.numpy().tobytes())
 
     def _move(self, start: Any, tensor: Any, rank: int) -> None:
-        pool.step_aside()  # or later saves might fill the pool, and keep out the one that is due
+        pool.release_slot()  # or later saves might fill the pool, and keep out the one that is due
         try:
             start([tensor], rank, self._tag).wait()
         except RuntimeError as error:

@@ -9,17 +9,17 @@ from typing import Any, NamedTuple
 
 import xxhash
 
-from float_array._runtime.cancel_scope import Scope
-from float_array._runtime.messages import listed, noting, quoted
+from float_array._runtime.cancel_scope import CancelScope
+from float_array._runtime.messages import call_with_tensor_note, format_list, quoted
 from float_array._runtime.parallel import parallel_for
 from float_array.arrays.base import BaseFloatArray, wrap
 from float_array.base.dtypes import Shape, as_dtype
-from float_array.base.regions import Region, extent, runs, whole
+from float_array.base.regions import Region, contiguous_runs, full_region, region_shape
 from float_array.errors import ShapeError
 from float_array.formats.flat_writer import Writeback
 from float_array.formats.packed import stored_source
-from float_array.sources.base import Source, fetch
-from float_array.sources.concat import box_at, covers_once
+from float_array.sources.base import Source, read_region
+from float_array.sources.concat import covers_once, region_at
 from float_array.sources.foreign.dtensors import Sharded
 from float_array.sources.scan import pieces, stream
 from float_array.sources.write import contiguous_bytes, contiguous_parts
@@ -27,12 +27,12 @@ from float_array.storage.local_file import write_bytes
 from float_array.storage.local_store import sync_file
 from float_array.storage.mmap import Descriptor
 from float_array.storage.mounts import is_network_disk, refresh_names
-from float_array.storage.writable import Advance
+from float_array.storage.writable import ProgressCallback
 from float_array.weights.treedef import TREE_KEY
 from float_array.weights.weight_map import WeightMap
 
 
-class Holding(NamedTuple):
+class ShardInfo(NamedTuple):
     """What one rank has of one tensor. It travels as JSON."""
 
     shape: Sequence[int]
@@ -51,17 +51,19 @@ def _held(array: BaseFloatArray) -> tuple[Shape, Region, Source | None]:
     source = stored_source(array)
     if isinstance(source, Sharded):
         return source.shape, source.box, source.part
-    return source.shape, whole(source.shape), None if 0 in source.shape else source
+    return source.shape, full_region(source.shape), None if 0 in source.shape else source
 
 
-def holdings(weights: WeightMap, with_digests: bool) -> dict[str, Holding]:
+def local_shards(weights: WeightMap, with_digests: bool) -> dict[str, ShardInfo]:
     found = {}
     for name, array in weights.items():
         _, box, part = _held(array)
-        place = None if part is None else ([axis.start for axis in box], extent(box))
+        place = None if part is None else ([axis.start for axis in box], region_shape(box))
         plain = not isinstance(array._fa_source, Sharded)
-        digest = noting(name, _digest, part) if plain and part and with_digests else None
-        found[name] = Holding(array.shape, array.dtype.name, plain, place, digest)
+        digest = (
+            call_with_tensor_note(name, _digest, part) if plain and part and with_digests else None
+        )
+        found[name] = ShardInfo(array.shape, array.dtype.name, plain, place, digest)
     return found
 
 
@@ -69,7 +71,7 @@ def _digest(source: Source) -> str:
     hasher = xxhash.xxh3_128()
 
     def add(box: Region) -> None:
-        for part in contiguous_bytes(fetch(source, box)):
+        for part in contiguous_bytes(read_region(source, box)):
             hasher.update(part.data)
 
     parallel_for(add, pieces(source), threads=1)
@@ -84,7 +86,7 @@ def differing_tensors(
     writers: Writers = {}
     for rank, held in enumerate(ranks):
         for name, fields in held.items():
-            holding = Holding(*fields)
+            holding = ShardInfo(*fields)
             content = _described(holding), holding.digest
             if holding.plain and firsts.setdefault(name, content) != content:
                 key = f"{numbers[rank]}/{name}"
@@ -93,7 +95,7 @@ def differing_tensors(
     return tensors, writers
 
 
-def share_out(
+def assign_writers(
     own: WeightMap, ranks: Sequence[dict[str, Any]], numbers: list[int]
 ) -> tuple[WeightMap, Writers]:
     """On the first rank: the whole map, and for each name the ranks that write their box of it.
@@ -105,11 +107,11 @@ def share_out(
     for number, held in zip(numbers, ranks, strict=True):
         if TREE_KEY in own.metadata and (extra := [name for name in held if name not in own]):
             raise ShapeError(
-                f"Rank {number} has {listed(extra)}, which the tree of rank {numbers[0]} lacks. "
+                f"Rank {number} has {format_list(extra)}, which the tree of rank {numbers[0]} lacks. "
                 "Give all ranks the same tree, or save each stage with a group= of its own."
             )
     for name in dict.fromkeys(name for held in ranks for name in held):
-        having = {rank: Holding(*held[name]) for rank, held in enumerate(ranks) if name in held}
+        having = {rank: ShardInfo(*held[name]) for rank, held in enumerate(ranks) if name in held}
         leader, first = next(iter(having.items()))
         shape, dtype = tuple(first.shape), as_dtype(first.dtype)
         by_box: dict[tuple[Shape, ...], list[int]] = {}
@@ -122,7 +124,7 @@ def share_out(
                 )
             if holding.box is not None and (rank == leader or not holding.plain):
                 by_box.setdefault(tuple(map(tuple, holding.box)), []).append(rank)
-        if not first.plain and not covers_once([box_at(*box) for box in by_box], shape):
+        if not first.plain and not covers_once([region_at(*box) for box in by_box], shape):
             raise ShapeError(
                 f"The parts of {quoted(name)} in this group do not cover it exactly once. "
                 "Pass a group= that has all the ranks of its mesh."
@@ -136,7 +138,7 @@ def share_out(
     return weights, writers
 
 
-def _described(holding: Holding) -> str:
+def _described(holding: ShardInfo) -> str:
     kind = "a plain tensor" if holding.plain else "a DTensor"
     return f"{kind} of {holding.dtype} and shape {tuple(holding.shape)}"
 
@@ -155,7 +157,7 @@ def open_shared(path: str, flags: int) -> Descriptor:
 
 
 def write_share(
-    weights: WeightMap, path: str, offsets: Iterable[tuple[str, int]], advance: Advance
+    weights: WeightMap, path: str, offsets: Iterable[tuple[str, int]], advance: ProgressCallback
 ) -> None:
     """Write this rank's box of each tensor, given where that starts in the staged file. Syncs."""
     file = open_shared(path, os.O_WRONLY)
@@ -166,14 +168,18 @@ def write_share(
     except OSError:
         if is_network_disk(file.status.st_dev):
             file = open_shared(path, os.O_WRONLY | os.O_DSYNC)
-    scope = Scope()
+    scope = CancelScope()
     writeback = Writeback(file.fd, scope)
 
     def write(job: tuple[str, int, Shape, Region, Source], box: Region) -> None:
         name, offset, shape, outer, source = job
-        for part, buffer in contiguous_parts(noting(name, fetch, source, box), box):
+        for part, buffer in contiguous_parts(
+            call_with_tensor_note(name, read_region, source, box), box
+        ):
             corner = [a.start + b.start for a, b in zip(outer, part, strict=True)]
-            starts, run = runs(box_at(corner, extent(part)), shape, source.dtype.itemsize)
+            starts, run = contiguous_runs(
+                region_at(corner, region_shape(part)), shape, source.dtype.itemsize
+            )
             for at, start in zip(range(0, len(buffer), run), starts, strict=True):
                 write_bytes(file.fd, buffer[at : at + run], offset + start)
             writeback.wrote(offset + start + run - len(buffer), len(buffer))

@@ -11,7 +11,7 @@ import sys
 from float_array._runtime.messages import quoted, warn
 from float_array.checkpoints.hf_filenames import RANKS_MARK
 from float_array.formats import safetensors
-from float_array.storage.file import Bytes
+from float_array.storage.file import RandomAccessFile
 from float_array.weights.treedef import TREE_KEY
 from float_array.weights.weight_map import WeightMap
 
@@ -24,7 +24,7 @@ def new_file_name(checkpoint: str) -> str:
     return f"{os.path.splitext(checkpoint)[0]}.ranks-{os.urandom(4).hex()}"
 
 
-def restore_own_state(weights: WeightMap, entry: Bytes) -> None:
+def restore_own_state(weights: WeightMap, entry: RandomAccessFile) -> None:
     """In a process that is a rank, put its own values in place of the first rank's."""
     name = weights.metadata.pop(RANKS_KEY, None)
     if name is None or not re.fullmatch(f"[^/\0]*{RANKS_MARK}", name):
@@ -34,7 +34,7 @@ def restore_own_state(weights: WeightMap, entry: Bytes) -> None:
     if dist is None or not dist.is_available() or not dist.is_initialized():
         return
     try:
-        state = safetensors.read(entry.beside(name))
+        state = safetensors.read(entry.open_sibling(name))
     except FileNotFoundError:
         warn(
             f"{entry.name} was saved with values that differ by rank, but {quoted(name)} is not "

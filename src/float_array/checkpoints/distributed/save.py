@@ -13,15 +13,15 @@ from contextlib import closing, suppress
 from functools import partial
 from typing import Any, Self, TypeVar
 
-from float_array._runtime.cancel_scope import stop_if_asked
-from float_array._runtime.messages import naming, printable
+from float_array._runtime.cancel_scope import check_cancelled
+from float_array._runtime.messages import prefix_errors, printable
 from float_array._runtime.pool import pool
 from float_array.arrays.base import wrap
 from float_array.checkpoints.distributed.planner import (
+    assign_writers,
     differing_tensors,
-    holdings,
+    local_shards,
     open_shared,
-    share_out,
     write_share,
 )
 from float_array.checkpoints.distributed.rank_state import WORLD_SIZE_KEY
@@ -35,7 +35,7 @@ from float_array.storage.local_store import LOCAL, sync_file
 from float_array.storage.mmap import Descriptor
 from float_array.storage.mounts import refresh_names
 from float_array.storage.store import Location
-from float_array.storage.writable import Advance, Content
+from float_array.storage.writable import FileWriter, ProgressCallback
 from float_array.weights.tree import Flattened, Keys, dotted
 from float_array.weights.treedef import TREE_KEY, simplified
 from float_array.weights.weight_map import WeightMap, as_weights
@@ -70,7 +70,7 @@ def _weights_of(tree: Any) -> WeightMap:
     def taken(keys: Keys, leaf: Any) -> Any:
         if isinstance(leaf, _Unopened):
             return leaf.weights
-        with naming(dotted(keys)):
+        with prefix_errors(dotted(keys)):
             return wrap(Sharded.of(leaf)) if is_dtensor(leaf) else leaf
 
     flat = _flattened(tree)
@@ -81,9 +81,9 @@ class Collective:
     """A context round the caller's part, so that the others hear if `run` is never reached."""
 
     def __init__(self, group: Any) -> None:
-        from float_array.checkpoints.distributed.comm import Conversation  # imports torch
+        from float_array.checkpoints.distributed.comm import RankComm  # imports torch
 
-        self._talk = Conversation(group)
+        self._talk = RankComm(group)
         self._others = list(range(1, len(self._talk.numbers)))  # that have not failed
         self.state: WeightMap | None = None  # on the first rank: what differs by rank
         self._unclaimed = [None]
@@ -99,7 +99,7 @@ class Collective:
                 self._unclaimed.pop()
                 pool.post(partial(self._fail, self._as_failure(error)))
 
-    def take(self, tree: Any, place: Location) -> WeightMap:
+    def stage(self, tree: Any, place: Location) -> WeightMap:
         """The tree as a map that borrows this rank's parts, to be saved at `place`."""
         if place.store is not LOCAL:
             raise FormatError(
@@ -129,7 +129,7 @@ class Collective:
         self._answer(lambda _: {"value": {"result": result}})
         return result
 
-    def write(self, plans: Mapping[str, Content], advance: Advance) -> None:
+    def write(self, plans: Mapping[str, FileWriter], advance: ProgressCallback) -> None:
         """Have all ranks fill the staged, empty files whose paths are the keys of `plans`."""
         orders: list[dict[str, list[tuple[str, int]]]] = [{} for _ in self._talk.numbers]
         for path, plan in plans.items():
@@ -156,7 +156,9 @@ class Collective:
                 for block, digest in digests:
                     files[path].set(block, bytes.fromhex(digest))
 
-    def _distribute(self, tasks: list[dict[str, Any]], advance: Advance | None = None) -> list[Any]:
+    def _distribute(
+        self, tasks: list[dict[str, Any]], advance: ProgressCallback | None = None
+    ) -> list[Any]:
         """On the first rank: the result of each rank's task."""
         self._answer(lambda rank: {"value": tasks[rank]})
         try:
@@ -165,7 +167,7 @@ class Collective:
             reports = self._listen()
         return [own, *map(self._value_of, reports)]
 
-    def _do(self, task: Mapping[str, Any], advance: Advance | None = None) -> Any:
+    def _do(self, task: Mapping[str, Any], advance: ProgressCallback | None = None) -> Any:
         if "write" in task:
             return self._write_mine(task["write"], advance)
         digests = {}
@@ -176,7 +178,7 @@ class Collective:
 
     def _offer(self) -> list[Any]:
         weights, is_alone = self._weights.wait(), len(self._talk.numbers) == 1
-        return [self._path, holdings(weights, not is_alone), weights.metadata.get(TREE_KEY)]
+        return [self._path, local_shards(weights, not is_alone), weights.metadata.get(TREE_KEY)]
 
     def _gathered(self) -> WeightMap:
         offers = [self._offer(), *map(self._value_of, self._listen())]
@@ -188,7 +190,7 @@ class Collective:
                     f"Rank {number} saves to {printable(path)}, and rank {numbers[0]} "
                     f"to {printable(self._path)}. All ranks make the same saves, in one order."
                 )
-        weights, self._writers = share_out(self._weights, held, numbers)
+        weights, self._writers = assign_writers(self._weights, held, numbers)
         state, self._state_writers = differing_tensors(held, numbers)
         for number, tree in zip(numbers, trees, strict=True):
             state.metadata |= {str(number): tree} if tree not in (None, trees[0]) else {}
@@ -197,11 +199,13 @@ class Collective:
             self.state = state
         return weights
 
-    def _write_mine(self, orders: Mapping[str, Any], advance: Advance | None = None) -> int:
+    def _write_mine(
+        self, orders: Mapping[str, Any], advance: ProgressCallback | None = None
+    ) -> int:
         counts: list[int] = []
 
         def wrote(count: int) -> None:
-            stop_if_asked()
+            check_cancelled()
             counts.append(count)
 
         for path, offsets in orders.items():

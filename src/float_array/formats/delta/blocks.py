@@ -10,13 +10,13 @@ import numpy as np
 
 from float_array._runtime.messages import quoted
 from float_array.base.dtypes import DType, NDArray
-from float_array.base.regions import Region, whole
+from float_array.base.regions import Region, full_region
 from float_array.errors import FormatError
 from float_array.formats.validation import corrupt
 from float_array.kernels.xor_delta import Changes, apply_changes
-from float_array.sources.base import Source, fetch
+from float_array.sources.base import Source, read_region
 from float_array.sources.file import FileTensor
-from float_array.storage.file import Bytes
+from float_array.storage.file import RandomAccessFile
 
 if sys.version_info >= (3, 14):
     from compression import zstd
@@ -81,7 +81,7 @@ def _decoded(frame: bytearray, count: int, itemsize: int) -> Changes:
 class Patch(NamedTuple):
     """What one delta does to one tensor."""
 
-    file: Bytes
+    file: RandomAccessFile
     name: str
     rows: NDArray  # of ROW
     starts: NDArray  # where the changes to each block lie in the file
@@ -104,7 +104,7 @@ class Patch(NamedTuple):
                 raise corrupt(self.file, cause) from None
 
 
-def other_base(file: Bytes, name: str) -> FormatError:
+def other_base(file: RandomAccessFile, name: str) -> FormatError:
     return FormatError(
         f"{file.name} was made from other values of {quoted(name)} than its base has: the base is "
         "damaged, or is of another run. Copy it again, or take a later, full version."
@@ -131,20 +131,22 @@ class Patched(Source):
     ) -> None:
         super().__init__((size,), dtype, [] if root is None else [root])
         self.root, self.patches = root, patches
-        self.piece = 4 * BLOCK_VALUES  # a read that ends inside a block still pays for all of it
+        self.read_size = (
+            4 * BLOCK_VALUES
+        )  # a read that ends inside a block still pays for all of it
         self._token = object()
-        self.far |= any(patch.file.far for patch in patches)
+        self.is_remote |= any(patch.file.is_remote for patch in patches)
 
-    def needs(self, region: Region) -> Iterator[tuple[Source, Region]]:
+    def dependencies(self, region: Region) -> Iterator[tuple[Source, Region]]:
         first, last = region[0].start // BLOCK_VALUES, (region[0].stop - 1) // BLOCK_VALUES
         if self.root is not None:
             stop = min((last + 1) * BLOCK_VALUES, self.shape[0])
             yield self.root, (slice(first * BLOCK_VALUES, stop),)
         for patch in self.patches:
             frames = patch.frames(first, last)
-            yield frames, whole(frames.shape)
+            yield frames, full_region(frames.shape)
 
-    def travels(self) -> bool:
+    def pickles_by_reference(self) -> bool:
         return False
 
     def read(self, region: Region) -> NDArray:
@@ -173,7 +175,7 @@ class Patched(Source):
         if self.root is None:
             block.view(np.uint8)[...] = 0
         else:
-            block[...] = fetch(self.root, (slice(first, first + block.size),))
+            block[...] = read_region(self.root, (slice(first, first + block.size),))
         for patch in self.patches:
             if careful and checksum(block) != patch.rows[number]["old"]:
                 raise other_base(patch.file, patch.name)

@@ -27,17 +27,17 @@ from float_array.formats.validation import (
     MAX_TENSORS,
     checked_shape,
     corrupt,
-    cut_short,
     is_count,
     most_unpacked,
     over_limit,
+    truncated,
 )
 from float_array.sources.base import Source
 from float_array.sources.view_ops import RESHAPE
-from float_array.sources.views import take_step
-from float_array.storage.file import Bytes
+from float_array.sources.views import apply_view
+from float_array.storage.file import RandomAccessFile
 from float_array.storage.store import Location
-from float_array.storage.writable import Advance, Content, Parts
+from float_array.storage.writable import FileWriter, Parts, ProgressCallback
 from float_array.weights.ties import map_distinct
 from float_array.weights.weight_map import WeightMap
 
@@ -53,14 +53,14 @@ def _most_header(stored: int) -> int:
     return min(MAX_HEADER_BYTES, 1100 * stored + (1 << 20))
 
 
-class Kind(NamedTuple):
+class TensorInfo(NamedTuple):
     """A tensor's dtype, as safetensors names it, and shape. It is worked on as flat values."""
 
     code: str
     shape: Shape
 
     @classmethod
-    def of(cls, name: str, array: BaseFloatArray) -> "Kind":
+    def of(cls, name: str, array: BaseFloatArray) -> "TensorInfo":
         return cls(code_of(name, array), array.shape)
 
     @property
@@ -75,30 +75,30 @@ class Kind(NamedTuple):
         dtype, bits = CODES[self.code]
         if bits < 8:
             return PackedArray(wrap(flat), self.shape, as_dtype(dtype), name)
-        return wrap(take_step(flat, RESHAPE, self.shape))
+        return wrap(apply_view(flat, RESHAPE, self.shape))
 
 
 def flattened(array: BaseFloatArray) -> Source:
     source = stored_source(array)
-    return take_step(source, RESHAPE, (prod(source.shape),))
+    return apply_view(source, RESHAPE, (prod(source.shape),))
 
 
-class Stratum(NamedTuple):
+class BaseTensor(NamedTuple):
     """A tensor, as the next delta needs to know it. Tied names have the same one."""
 
-    kind: Kind
+    kind: TensorInfo
     source: Source  # flat
     checksums: NDArray | None = None  # of its blocks, if a delta has said them
 
 
-Strata = dict[str, Stratum]
+BaseTensors = dict[str, BaseTensor]
 
 
-def strata_of(weights: WeightMap) -> Strata:
-    return map_distinct(lambda name, x: Stratum(Kind.of(name, x), flattened(x)), weights)
+def base_tensors_of(weights: WeightMap) -> BaseTensors:
+    return map_distinct(lambda name, x: BaseTensor(TensorInfo.of(name, x), flattened(x)), weights)
 
 
-def weights_of(strata: Strata, metadata: Mapping[str, str]) -> WeightMap:
+def weights_of(strata: BaseTensors, metadata: Mapping[str, str]) -> WeightMap:
     arrays = {id(x): x.kind.array(name, x.source) for name, x in reversed(strata.items())}
     return WeightMap(
         {n: arrays[id(strata[n])] for n in sorted(strata, key=natural_order)}, metadata
@@ -108,7 +108,7 @@ def weights_of(strata: Strata, metadata: Mapping[str, str]) -> WeightMap:
 class Delta:
     """A file whose header has been read and checked."""
 
-    def __init__(self, file: Bytes) -> None:
+    def __init__(self, file: RandomAccessFile) -> None:
         self.file = file
         header, rows, start = _read_header(file)
         chain, metadata, tensors = map(header.get, ("chain", "metadata", "tensors"))
@@ -127,14 +127,14 @@ class Delta:
         self.chain: list[int] = chain  # the full version, and each delta up to its base
         self.metadata: dict[str, str] = metadata
         self._ties = {name: first for name, first in tensors.items() if isinstance(first, str)}
-        self._tensors: dict[str, tuple[Kind, bool, Patch]] = {}
+        self._tensors: dict[str, tuple[TensorInfo, bool, Patch]] = {}
         self._read_tensors(tensors, rows, start)
 
     def _read_tensors(self, tensors: dict[str, Any], rows: NDArray, start: int) -> None:
         file, row, new_bytes = self.file, 0, 0
         starts = start + np.concatenate([[0], np.cumsum(rows["length"], dtype=np.int64)])
         if starts[-1] > file.size:
-            raise cut_short(file, "its last change", starts[-1])
+            raise truncated(file, "its last change", starts[-1])
         if starts[-1] < file.size:
             raise corrupt(file, f"{file.size - starts[-1]} trailing bytes belong to no tensor")
         if (rows["count"] > BLOCK_VALUES).any():
@@ -154,7 +154,7 @@ class Delta:
             if first not in self._tensors:
                 raise corrupt(file, f"{quoted(name)} is tied to {quoted(first)}, which it lacks")
 
-    def applied_to(self, base: Strata) -> Strata:
+    def applied_to(self, base: BaseTensors) -> BaseTensors:
         """Reads nothing. Raises FormatError if what is known of the base does not fit."""
         strata = {}
         for name, (kind, is_new, patch) in self._tensors.items():
@@ -172,22 +172,22 @@ class Delta:
             elif not is_new:
                 raise other_base(self.file, name)
             source = Patched(root, (*earlier, patch), *kind.flat)
-            strata[name] = Stratum(kind, source, patch.rows["new"])
+            strata[name] = BaseTensor(kind, source, patch.rows["new"])
         return strata | {name: strata[first] for name, first in self._ties.items()}
 
 
 def read(
-    file: Bytes,
+    file: RandomAccessFile,
     place: Location,
     load_full: Callable[[Location], WeightMap],
-    open_delta: Callable[[Location], Bytes],
+    open_delta: Callable[[Location], RandomAccessFile],
 ) -> WeightMap:
     """The whole weights of the delta at `place`, lazily. Reads the headers of all its chain."""
     top, store = Delta(file), place.store
     channel = Location(store, os.path.dirname(store.real(os.path.dirname(place.path) or ".")))
     needed = channel.child(str(top.chain[0]))
     try:
-        strata = strata_of(load_full(needed))
+        strata = base_tensors_of(load_full(needed))
         for number in top.chain[1:]:
             needed = channel.child(f"{number}/{DELTA}")
             strata = Delta(open_delta(channel.child(str(number)))).applied_to(strata)
@@ -205,9 +205,9 @@ def missing_file(path: str) -> FormatError:
     )
 
 
-def _read_header(file: Bytes) -> tuple[dict[str, Any], NDArray, int]:
+def _read_header(file: RandomAccessFile) -> tuple[dict[str, Any], NDArray, int]:
     if file.size < _START.size:
-        raise cut_short(file, "its start", _START.size)
+        raise truncated(file, "its start", _START.size)
     mark, version, checksum, header_bytes, table_bytes = _START.unpack(file.read(0, _START.size))
     if mark != _MARK:
         raise corrupt(file, "it does not start as a delta does")
@@ -217,7 +217,7 @@ def _read_header(file: Bytes) -> tuple[dict[str, Any], NDArray, int]:
             "If it is not damaged, upgrade float-array."
         )
     if (end := _START.size + header_bytes + table_bytes) > file.size:
-        raise cut_short(file, "its header", end)
+        raise truncated(file, "its header", end)
     if header_bytes + table_bytes > MAX_HEADER_BYTES:
         raise over_limit(file, "bytes of header", MAX_HEADER_BYTES)
     both = file.read(_START.size, header_bytes + table_bytes)
@@ -233,13 +233,13 @@ def _read_header(file: Bytes) -> tuple[dict[str, Any], NDArray, int]:
     return header, np.frombuffer(both[header_bytes:], ROW), end
 
 
-def _entry(file: Bytes, name: str, fields: Any) -> tuple[Kind, bool]:
+def _entry(file: RandomAccessFile, name: str, fields: Any) -> tuple[TensorInfo, bool]:
     try:
         code, shape = fields["dtype"], fields["shape"]
         _, bits = CODES[code]
     except (TypeError, KeyError):
         raise corrupt(file, f"{quoted(name)} lacks a shape or a known dtype") from None
-    kind = Kind(code, checked_shape(file, name, shape))
+    kind = TensorInfo(code, checked_shape(file, name, shape))
     if prod(kind.shape) * bits % 8:
         raise corrupt(file, f"{quoted(name)} does not end at a whole byte")
     return kind, fields.get("new") is True
@@ -248,13 +248,13 @@ def _entry(file: Bytes, name: str, fields: Any) -> tuple[Kind, bool]:
 class Changed(NamedTuple):
     """What goes into a delta for one tensor."""
 
-    kind: Kind
+    kind: TensorInfo
     is_new: bool  # so its base is zeros
     rows: NDArray
     frames: list[bytes]
 
 
-class DeltaFile(Content):
+class DeltaFile(FileWriter):
     def __init__(
         self,
         chain: Iterable[int],
@@ -283,7 +283,7 @@ class DeltaFile(Content):
         header = sum(map(len, self._parts[:3]))
         return [("", header), *self._lengths]
 
-    def write(self, stream: IO[bytes], advance: Advance) -> None:
+    def write(self, stream: IO[bytes], advance: ProgressCallback) -> None:
         for part in self._parts:
             stream.write(part)
 

@@ -17,18 +17,18 @@ from float_array._runtime.parallel import parallel_for
 from float_array.arrays.base import BaseFloatArray, source_of
 from float_array.arrays.chunked import ChunkedFloatArray
 from float_array.base.dtypes import DType, NDArray, Shape
-from float_array.base.regions import Region, whole
+from float_array.base.regions import Region, full_region
 from float_array.errors import FormatError
 from float_array.formats import safetensors
 from float_array.formats.torch.dcp_metadata import Extent, Item, read_items
 from float_array.formats.torch.reader import pickle_folder, unpickled
 from float_array.formats.torch.state_dict import Unpickled, as_map, values_of_pickles
 from float_array.formats.torch.tensors import stored_dtype
-from float_array.formats.validation import corrupt, cut_short, lacking
+from float_array.formats.validation import corrupt, finish_read, truncated
 from float_array.formats.zip import Archive
-from float_array.sources.base import Reading, Source
-from float_array.sources.concat import Tiled, box_at, covers_once
-from float_array.storage.file import Bytes, Window
+from float_array.sources.base import ReadGenerator, Source
+from float_array.sources.concat import Assembled, covers_once, region_at
+from float_array.storage.file import FileSlice, RandomAccessFile
 from float_array.weights.description import Damage
 from float_array.weights.weight_map import WeightMap
 
@@ -36,19 +36,19 @@ _AT_ONCE = 16  # files that are being opened, for a store that is slow to answer
 _MOST_GAPS = 1 << 16  # in all lists. torch leaves one for each empty dict
 
 
-def read(file: Bytes) -> WeightMap:
+def read(file: RandomAccessFile) -> WeightMap:
     """Reads the metadata and the plain values. A piece's own header is read with its values."""
     items = _joined(file, map(read_items, _all_metadata(file)))
     files = _open_files(file, items)
 
-    def span(name: str, extent: Extent) -> Bytes:
-        window = Window(files[extent.file], extent.offset, extent.length)
+    def span(name: str, extent: Extent) -> RandomAccessFile:
+        window = FileSlice(files[extent.file], extent.offset, extent.length)
         window.name = f"The piece of {quoted(name)} in {window.name}"
         return window
 
     @cache
     def safetensors_at(where: str, offset: int) -> WeightMap:
-        return safetensors.read(Window(files[where], offset, files[where].size - offset))
+        return safetensors.read(FileSlice(files[where], offset, files[where].size - offset))
 
     def unzipped(name: str, extent: Extent, sizes: Shape, dtype: DType) -> Source:
         found = safetensors_at(extent.file, extent.offset).get(name)
@@ -69,7 +69,7 @@ def read(file: Bytes) -> WeightMap:
         if (dtype := stored_dtype(item.dtype)) is None:
             skipped.append((name, f"a tensor of dtype {item.dtype}"))
             continue
-        boxes = [box_at(*place) for place in item.pieces]
+        boxes = [region_at(*place) for place in item.pieces]
         if not covers_once(boxes, item.shape):
             raise FormatError(
                 f"The pieces of {quoted(name)} that {file.name} lists do not cover it exactly "
@@ -81,13 +81,13 @@ def read(file: Bytes) -> WeightMap:
             else _Archived(span(name, x), sizes, dtype)
             for (_, sizes), x in item.pieces.items()
         ]
-        values[name] = ChunkedFloatArray(Tiled(item.shape, dtype, boxes, parts))
+        values[name] = ChunkedFloatArray(Assembled(item.shape, dtype, boxes, parts))
         pieces += [part for part in parts if isinstance(part, _Archived)]
     stored = sum(each.size for each in files.values())
     weights = as_map(file, _nested(file, items, values))
     tests = tuple(partial(_test_piece, weakref.ref(piece)) for piece in pieces)
     weights._provenance = weights._provenance._replace(unverified=tests)
-    return lacking(weights, file, skipped, stored)
+    return finish_read(weights, file, skipped, stored)
 
 
 def _test_piece(reference: "weakref.ref[_Archived]") -> Damage | None:
@@ -97,28 +97,28 @@ def _test_piece(reference: "weakref.ref[_Archived]") -> Damage | None:
     try:
         archive = Archive(span)
         for member in archive.members:
-            archive.span(member)
+            archive.byte_range(member)
         failed = [found for test in archive.unverified if (found := test())]
     except FormatError as error:
         return Damage(span, 0, 0, error)
     return Damage(span, 0, 0, corrupt(span, "it fails its checksum")) if failed else None
 
 
-def _all_metadata(file: Bytes) -> Iterable[Bytes]:
+def _all_metadata(file: RandomAccessFile) -> Iterable[RandomAccessFile]:
     """With `use_collectives=False`, each rank lists its own pieces."""
     if not re.fullmatch(r"__\d+\.metadata", os.path.basename(file.path)):
         yield file
         return
     for rank in count():
         try:
-            yield file.beside(f"__{rank}.metadata")
+            yield file.open_sibling(f"__{rank}.metadata")
         except FileNotFoundError:
             if not rank:
                 raise _missing(file, "__0.metadata") from None
             return
 
 
-def _joined(file: Bytes, listings: Iterable[dict[str, Item]]) -> dict[str, Item]:
+def _joined(file: RandomAccessFile, listings: Iterable[dict[str, Item]]) -> dict[str, Item]:
     """What several ranks hold is taken from the first."""
     items: dict[str, Item] = {}
     for listing in listings:
@@ -132,13 +132,13 @@ def _joined(file: Bytes, listings: Iterable[dict[str, Item]]) -> dict[str, Item]
     return items
 
 
-def _open_files(file: Bytes, items: dict[str, Item]) -> dict[str, Bytes]:
+def _open_files(file: RandomAccessFile, items: dict[str, Item]) -> dict[str, RandomAccessFile]:
     extents = sorted((x, name) for name, item in items.items() for x in item.pieces.values())
-    files: dict[str, Bytes] = {}
+    files: dict[str, RandomAccessFile] = {}
 
     def open_one(name: str) -> None:
         try:
-            files[name] = file.beside(name)
+            files[name] = file.open_sibling(name)
         except FileNotFoundError:
             raise _missing(file, name) from None
 
@@ -151,7 +151,7 @@ def _open_files(file: Bytes, items: dict[str, Item]) -> dict[str, Bytes]:
             raise corrupt(file, f"{quoted(name)} overlaps {quoted(next_name)}")
     for (where, offset, length), name in extents:
         if offset + length > files[where].size:
-            raise cut_short(files[where], quoted(name), offset + length)
+            raise truncated(files[where], quoted(name), offset + length)
     return files
 
 
@@ -164,13 +164,15 @@ def _is_bare(item: Item, sizes: Shape, extent: Extent) -> bool:
     return dtype is not None and extent.length == prod(sizes) * dtype.itemsize
 
 
-def _missing(file: Bytes, name: str) -> FormatError:
+def _missing(file: RandomAccessFile, name: str) -> FormatError:
     return FormatError(
         f"{file.name} needs {quoted(name)}, which is missing. Copy the files of all ranks to it."
     )
 
 
-def _nested(file: Bytes, items: dict[str, Item], values: dict[str, Any]) -> dict[str, Any]:
+def _nested(
+    file: RandomAccessFile, items: dict[str, Item], values: dict[str, Any]
+) -> dict[str, Any]:
     """The state dict. An integer among an item's keys is a place in a list."""
     root: dict[str, Any] = {}
     ours, room = {id(root)}, len(items) + _MOST_GAPS
@@ -196,7 +198,7 @@ def _nested(file: Bytes, items: dict[str, Item], values: dict[str, Any]) -> dict
     return root
 
 
-def _opened(span: Bytes) -> Unpickled:
+def _opened(span: RandomAccessFile) -> Unpickled:
     archive = Archive(span)
     if (folder := pickle_folder(archive)) is None:
         raise corrupt(span, "it is not what torch.save writes")
@@ -206,16 +208,16 @@ def _opened(span: Bytes) -> Unpickled:
 class _Archived(Source):
     """One archive, which is opened on first use: a reader may want few of a great many."""
 
-    stored = direct = True
+    stored = reads_in_place = True
     _inner: Source | None = None
 
-    def __init__(self, span: Bytes, shape: Shape, dtype: DType) -> None:
+    def __init__(self, span: RandomAccessFile, shape: Shape, dtype: DType) -> None:
         super().__init__(shape, dtype)
-        self._span, self.far = span, span.beneath(0)[0].far
+        self._span, self.is_remote = span, span.unwrap(0)[0].is_remote
 
-    def span(self, region: Region) -> tuple[Bytes, int, int] | None:
-        file, start = self._span.beneath(0)
-        return (file, start, start + self._span.size) if region == whole(self.shape) else None
+    def byte_range(self, region: Region) -> tuple[RandomAccessFile, int, int] | None:
+        file, start = self._span.unwrap(0)
+        return (file, start, start + self._span.size) if region == full_region(self.shape) else None
 
     def _tensor(self) -> Source:
         if self._inner is None:
@@ -231,11 +233,11 @@ class _Archived(Source):
             self._inner = source_of(found)
         return self._inner
 
-    def read(self, region: Region) -> Reading:
+    def read(self, region: Region) -> ReadGenerator:
         return (yield self._tensor(), region)
 
     def read_into(self, region: Region, out: NDArray) -> None:
         self._tensor().read_into(region, out)
 
-    def travels(self) -> bool:
-        return self._span.travels()
+    def pickles_by_reference(self) -> bool:
+        return self._span.pickles_by_reference()

@@ -17,7 +17,7 @@ from float_array.formats.validation import (
     is_count,
     over_limit,
 )
-from float_array.storage.file import Bytes
+from float_array.storage.file import RandomAccessFile
 from float_array.weights.tree import MAX_DEPTH, Keys, dotted
 
 
@@ -39,7 +39,7 @@ class Item:
     pieces: dict[tuple[Shape, Shape], Extent] = field(default_factory=dict)
 
 
-def read_items(file: Bytes) -> dict[str, Item]:
+def read_items(file: RandomAccessFile) -> dict[str, Item]:
     """What the checkpoint holds, by torch's flat names, in the order of the state dict."""
     if file.size > MAX_PIECE_LIST_BYTES:
         raise over_limit(file, "bytes in its list of pieces", MAX_PIECE_LIST_BYTES)
@@ -56,7 +56,7 @@ def read_items(file: Bytes) -> dict[str, Item]:
 
 
 class _Listing:
-    def __init__(self, file: Bytes, storage: Any) -> None:
+    def __init__(self, file: RandomAccessFile, storage: Any) -> None:
         self._file = file
         # Each is taken just once, so a pickle that repeats a part cannot make more work of it.
         self._stored: dict[tuple[str, Shape], Any] = {}

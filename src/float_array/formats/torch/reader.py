@@ -12,12 +12,12 @@ from float_array.formats.torch.tensors import Arrays, storage_of
 from float_array.formats.validation import (
     MAX_PICKLE_BYTES,
     corrupt,
-    cut_short,
     over_limit,
     trailing,
+    truncated,
 )
 from float_array.formats.zip import Archive, metadata_in
-from float_array.storage.file import Bytes, Window
+from float_array.storage.file import FileSlice, RandomAccessFile
 from float_array.weights.weight_map import WeightMap
 
 METADATA_MEMBER = ".float_array.metadata"  # torch has no place for any, and passes this by
@@ -43,7 +43,7 @@ def read_zip(archive: Archive, folder: str) -> WeightMap:
 
 
 def unpickled(archive: Archive, folder: str) -> Unpickled:
-    file, pickle = archive.file, archive.span(f"{folder}/data.pkl")
+    file, pickle = archive.file, archive.byte_range(f"{folder}/data.pkl")
     if f"{folder}/constants.pkl" in archive.members:
         raise FormatError(
             f"{file.name} is a TorchScript module, and only running its code would rebuild that. "
@@ -54,14 +54,16 @@ def unpickled(archive: Archive, folder: str) -> Unpickled:
         raise over_limit(file, "bytes in its pickle", limit)
     root, _ = read_pickle(file, io.BytesIO(archive.content(f"{folder}/data.pkl")))
     note = f"{folder}/byteorder"
-    order = archive.span(note).head(8) if note in archive.members else b"little"
+    order = archive.byte_range(note).head(8) if note in archive.members else b"little"
     if order not in (b"little", b"big"):
         raise corrupt(file, "its byte order is neither little nor big")
-    arrays = Arrays(file, lambda key: archive.span(f"{folder}/data/{key[:200]}"), order == b"big")
+    arrays = Arrays(
+        file, lambda key: archive.byte_range(f"{folder}/data/{key[:200]}"), order == b"big"
+    )
     return Unpickled(root, arrays, min(pickle.size, file.size))
 
 
-def read_legacy(file: Bytes) -> WeightMap:
+def read_legacy(file: RandomAccessFile) -> WeightMap:
     """Five pickles, the fourth the checkpoint and the fifth its storages' keys, then those."""
     cursor = Cursor(file, "its pickles", MAX_PICKLE_BYTES)
     _, version, _ = (read_pickle(file, cursor)[0] for _ in range(3))
@@ -71,7 +73,7 @@ def read_legacy(file: Bytes) -> WeightMap:
     keys, _ = read_pickle(file, cursor)
     spans, end = _find_storages(file, references, keys, cursor.tell())
 
-    def span_of(key: str) -> Bytes:
+    def span_of(key: str) -> RandomAccessFile:
         if key not in spans:
             raise corrupt(file, f"the storage {quoted(key)} is missing")
         return spans[key]
@@ -82,8 +84,8 @@ def read_legacy(file: Bytes) -> WeightMap:
 
 
 def _find_storages(
-    file: Bytes, references: list[Persistent], keys: object, position: int
-) -> tuple[dict[str, Bytes], int]:
+    file: RandomAccessFile, references: list[Persistent], keys: object, position: int
+) -> tuple[dict[str, RandomAccessFile], int]:
     """And where the last ends. Each is a count, then elements whose size only the pickle says."""
     itemsizes: dict[str, int] = {}
     for reference in references:
@@ -93,12 +95,12 @@ def _find_storages(
                 itemsizes.setdefault(storage.key, storage.dtype.itemsize)
     if type(keys) is not list or not all(type(key) is str and key in itemsizes for key in keys):
         raise corrupt(file, "its list of storages does not match its tensors")
-    spans: dict[str, Bytes] = {}
+    spans: dict[str, RandomAccessFile] = {}
     for key in keys:
         start, size = position + 8, 0
         if start <= file.size:
             size = int.from_bytes(file.read(position, 8), "little") * itemsizes[key]
         if (position := start + size) > file.size:
-            raise cut_short(file, f"the storage {quoted(key)}", position)
-        spans[key] = Window(file, start, size)
+            raise truncated(file, f"the storage {quoted(key)}", position)
+        spans[key] = FileSlice(file, start, size)
     return spans, position

@@ -11,7 +11,7 @@ from typing import Any
 
 from float_array.errors import FormatError
 from float_array.formats.validation import MAX_PICKLE_STEPS, corrupt, over_limit
-from float_array.storage.file import Bytes
+from float_array.storage.file import RandomAccessFile
 
 
 @dataclass(slots=True, eq=False, repr=False)
@@ -57,7 +57,7 @@ _STEPS = {
 
 
 def read_pickle(
-    file: Bytes, stream: Any, most_steps: int | None = None
+    file: RandomAccessFile, stream: Any, most_steps: int | None = None
 ) -> tuple[Any, list[Persistent]]:
     """The next pickle of a stream: its value, and its references to what lies outside it.
 

@@ -12,8 +12,14 @@ from float_array.errors import FormatError, ShapeError
 from float_array.formats.npy import UNNAMED
 from float_array.formats.torch.safe_unpickle import Call, Global, Persistent
 from float_array.formats.torch.tensors import Arrays, dtype_named_by
-from float_array.formats.validation import MAX_HEADER_BYTES, corrupt, is_count, lacking, over_limit
-from float_array.storage.file import Bytes
+from float_array.formats.validation import (
+    MAX_HEADER_BYTES,
+    corrupt,
+    finish_read,
+    is_count,
+    over_limit,
+)
+from float_array.storage.file import RandomAccessFile
 from float_array.weights.tree import MAX_DEPTH, with_versions
 from float_array.weights.treedef import in_order
 from float_array.weights.weight_map import WeightMap
@@ -47,7 +53,9 @@ class Unpickled(NamedTuple):
     size: int  # of the pickle, or of its file if that is less
 
 
-def weights_of(file: Bytes, pickle: Unpickled, unread: list[tuple[str, str]]) -> WeightMap:
+def weights_of(
+    file: RandomAccessFile, pickle: Unpickled, unread: list[tuple[str, str]]
+) -> WeightMap:
     """Warns of what it leaves out, and of the `unread` parts of the file."""
     builder = _Builder(file, pickle.size)
     tree = builder.build_root(pickle, "")
@@ -58,11 +66,11 @@ def weights_of(file: Bytes, pickle: Unpickled, unread: list[tuple[str, str]]) ->
         )
     if isinstance(tree, BaseFloatArray):
         tree = {UNNAMED: tree}
-    return lacking(as_map(file, tree), file, builder.skipped + unread)
+    return finish_read(as_map(file, tree), file, builder.skipped + unread)
 
 
 def values_of_pickles(
-    file: Bytes, pickles: Mapping[str, Unpickled]
+    file: RandomAccessFile, pickles: Mapping[str, Unpickled]
 ) -> tuple[dict[str, Any], list[tuple[str, str]]]:
     """The value of each, within one limit for them all, and what was skipped."""
     builder = _Builder(file, sum(pickle.size for pickle in pickles.values()))
@@ -70,7 +78,7 @@ def values_of_pickles(
     return {name: value for name, value in built.items() if value is not _SKIPPED}, builder.skipped
 
 
-def as_map(file: Bytes, tree: Any) -> WeightMap:
+def as_map(file: RandomAccessFile, tree: Any) -> WeightMap:
     flat = isinstance(tree, dict) and all(
         isinstance(name, str) and isinstance(value, BaseFloatArray) for name, value in tree.items()
     )
@@ -81,7 +89,7 @@ def as_map(file: Bytes, tree: Any) -> WeightMap:
 
 
 class _Builder:
-    def __init__(self, file: Bytes, pickle_bytes: int) -> None:
+    def __init__(self, file: RandomAccessFile, pickle_bytes: int) -> None:
         self.skipped: list[tuple[str, str]] = []
         self._file = file
         self._budget = self._left = min(64 * pickle_bytes + (4 << 20), 2 * MAX_HEADER_BYTES)

@@ -17,7 +17,7 @@ from float_array.formats.packed import PackedArray
 from float_array.formats.strided import laid_out, reach, swapped
 from float_array.formats.torch.safe_unpickle import Call, Global, Persistent
 from float_array.formats.validation import checked_shape, corrupt, is_count
-from float_array.storage.file import Bytes, Held
+from float_array.storage.file import MemoryFile, RandomAccessFile
 
 # What each class of storage holds. Quantized tensors are skipped, but their size must be known.
 _STORAGES = {
@@ -37,7 +37,7 @@ class Storage(NamedTuple):
     start: int  # of the part that is meant: very old files have views of storages
 
 
-def storage_of(file: Bytes, reference: Any) -> Storage:
+def storage_of(file: RandomAccessFile, reference: Any) -> Storage:
     match reference:
         case Persistent(("storage", Global(kind), str(key), _, size, *_) as fields):
             view = fields[5] if len(fields) > 5 else None
@@ -51,11 +51,13 @@ def storage_of(file: Bytes, reference: Any) -> Storage:
 class Arrays:
     """Makes the arrays of one pickle. Those that have the same values in it are one array."""
 
-    def __init__(self, file: Bytes, span_of: Callable[[str], Bytes], big_endian: bool) -> None:
+    def __init__(
+        self, file: RandomAccessFile, span_of: Callable[[str], RandomAccessFile], big_endian: bool
+    ) -> None:
         self._file, self._span_of, self._big_endian = file, span_of, big_endian
         self._tensors: dict[Hashable, BaseFloatArray] = {}
         self._ndarrays: dict[Call, BaseFloatArray | str | None] = {}
-        self._contents: dict[int, Held] = {}  # by the id of a string that outlives this
+        self._contents: dict[int, MemoryFile] = {}  # by the id of a string that outlives this
 
     def make(self, call: Call, name: str) -> BaseFloatArray | str | None:
         """The array; or what it holds, if that is not numbers; or None if `call` is no array."""
@@ -138,7 +140,7 @@ class Arrays:
             raise corrupt(self._file, f"the axes of {quoted(name)} do not fit its shape")
         return array.transpose(axes)
 
-    def bytes_in(self, content: Any) -> Held | None:
+    def bytes_in(self, content: Any) -> MemoryFile | None:
         match content:  # before protocol 3, bytes are pickled as text
             case Call(Global("_codecs.encode"), (str(text), "latin1")):
                 content = text
@@ -151,7 +153,7 @@ class Arrays:
                 held = content.encode("latin-1") if isinstance(content, str) else bytes(content)
             except UnicodeEncodeError:
                 return None
-            self._contents[id(content)] = Held(held)
+            self._contents[id(content)] = MemoryFile(held)
         return self._contents[id(content)]
 
 

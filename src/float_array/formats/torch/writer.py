@@ -22,7 +22,7 @@ from float_array.formats.torch.tensors import PAIRS_OF_FLOAT4
 from float_array.formats.validation import MAX_HEADER_BYTES, MAX_PICKLE_STEPS
 from float_array.formats.zip import aligned_member
 from float_array.sources.scan import read_ahead
-from float_array.storage.writable import Advance, Content
+from float_array.storage.writable import FileWriter, ProgressCallback
 from float_array.weights.ties import map_distinct
 from float_array.weights.tree import with_versions
 from float_array.weights.treedef import TREE_KEY, VERSIONS_KEY, build_tree, versions_in
@@ -43,7 +43,7 @@ class _Saved(NamedTuple):
     dtype: str  # torch's name
 
 
-class TorchWriter(Content):
+class TorchWriter(FileWriter):
     """One torch zip file. Its bytes depend on the content and the ties alone."""
 
     def __init__(self, arrays: Mapping[str, BaseFloatArray], metadata: Mapping[str, str]) -> None:
@@ -74,7 +74,7 @@ class TorchWriter(Content):
         self._tensors.append(_Saved(key, name, wrap(stored_source(array)), shape, dtype))
         return self._tensors[-1]
 
-    def write(self, stream: IO[bytes], advance: Advance) -> None:
+    def write(self, stream: IO[bytes], advance: ProgressCallback) -> None:
         sources = (source_of(tensor.array) for tensor in self._tensors)
         with read_ahead(sources), zipfile.ZipFile(stream, "w") as archive:
             for name, content in self._members.items():

@@ -3,7 +3,7 @@
 from functools import partial
 from typing import Any
 
-from float_array._runtime.imports import require
+from float_array._runtime.imports import require_extra
 from float_array.frameworks.trees import convert_tree
 
 
@@ -22,7 +22,7 @@ def to_torch(
     Names, shapes and dtypes are checked before the first write: one ShapeError or DTypeError lists
     every mismatch. For a DTensor it reads only this rank's part, and waits for no other rank.
     """
-    require("torch", "torch", "to_torch()")
+    require_extra("torch", "torch", "to_torch()")
     from float_array.frameworks.torch import (
         fill_out,
         tensors,  # they import torch

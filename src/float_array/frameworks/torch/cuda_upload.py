@@ -9,11 +9,11 @@ from typing import Any
 import torch
 
 from float_array.base.dtypes import DType, NDArray
-from float_array.base.regions import Region, extent, split, within
-from float_array.frameworks.torch.read_into import for_each_piece, read_box
+from float_array.base.regions import Region, region_shape, relative_to, split_by_size
+from float_array.frameworks.torch.read_into import for_each_piece, read_region_into
 from float_array.frameworks.trees import Leaf
 from float_array.kernels.copy import copy_into
-from float_array.sources.base import Source, fetch
+from float_array.sources.base import Source, read_region
 from float_array.sources.cuda.streams import (
     PIECE_BYTES,
     Pinned,
@@ -88,9 +88,13 @@ def upload(pairs: Iterable[tuple[Leaf, Any]], device: Any) -> None:
 
 def _send(lane: _Lane, source: Source, box: Region, target: Any) -> None:
     budget = PIECE_BYTES // source.dtype.itemsize
-    if prod(extent(box)) <= budget:
-        lane.send(target[box], source.dtype, partial(read_box, source, box))
+    if prod(region_shape(box)) <= budget:
+        lane.send(target[box], source.dtype, partial(read_region_into, source, box))
         return
-    values = fetch(source, box)  # a source that is slow in smaller pieces, such as a transpose
-    for part in split(box, budget):
-        lane.send(target[part], source.dtype, partial(copy_into, values=values[within(part, box)]))
+    values = read_region(
+        source, box
+    )  # a source that is slow in smaller pieces, such as a transpose
+    for part in split_by_size(box, budget):
+        lane.send(
+            target[part], source.dtype, partial(copy_into, values=values[relative_to(part, box)])
+        )

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from float_array._runtime.messages import listed, naming, quoted
+from float_array._runtime.messages import format_list, prefix_errors, quoted
 from float_array._runtime.parallel import parallel_for
 from float_array.arrays.base import BaseFloatArray, source_of
 from float_array.base.regions import Region
@@ -19,7 +19,7 @@ from float_array.frameworks.torch.plain_values import plan_assignments
 from float_array.frameworks.torch.tensors import fill
 from float_array.frameworks.trees import Leaf, as_tree
 from float_array.kernels.memory import bytes_of
-from float_array.sources.base import Source, arrived, fetch
+from float_array.sources.base import Source, read_region, wait_resolved
 from float_array.sources.foreign.dtensors import is_dtensor, local_part
 from float_array.sources.foreign.strides import may_overlap_itself
 from float_array.sources.foreign.torch_tensors import (
@@ -46,7 +46,7 @@ def fill_out(tree: Any, out: Any) -> None:
     boxes: dict[str, Region] = {}  # of the DTensors
     local = dict(tensors)
     for name, tensor in tensors.items():
-        with naming(name):
+        with prefix_errors(name):
             if is_dtensor(tensor):
                 boxes[name], local[name] = local_part(tensor)
             _require_writable(local[name])
@@ -58,7 +58,7 @@ def fill_out(tree: Any, out: Any) -> None:
     assignments, lost = plan_assignments(as_tree(tree), out)
     if lost:
         warnings.warn(
-            f"out= has no place for the plain values {listed(lost)}. Add those keys to it, or take "
+            f"out= has no place for the plain values {format_list(lost)}. Add those keys to it, or take "
             "them from the tree, which a map gives by to_nested().",
             stacklevel=3,
         )
@@ -110,11 +110,11 @@ def _same_bits(a: BaseFloatArray, b: BaseFloatArray) -> bool:
     def check(box: Region) -> None:
         if differing:
             return
-        if not np.array_equal(bytes_of(fetch(left, box)), bytes_of(fetch(right, box))):
+        if not np.array_equal(bytes_of(read_region(left, box)), bytes_of(read_region(right, box))):
             differing.append(box)
 
     if left.identity() != right.identity():
-        parallel_for(check, pieces(left if left.piece >= right.piece else right), threads=1)
+        parallel_for(check, pieces(left if left.read_size >= right.read_size else right), threads=1)
     return not differing
 
 
@@ -138,6 +138,6 @@ def _out_of_the_way(source: Source, written: _Ranges) -> Source:
     if isinstance(source, TensorSource):
         safe = not written.touch(*byte_range(source.tensor))
     else:
-        values = source.resident()
+        values = source.peek()
         safe = values is not None and not written.touch(*np.lib.array_utils.byte_bounds(values))
-    return source if safe else arrived(snapshot(source))
+    return source if safe else wait_resolved(snapshot(source))

@@ -6,14 +6,14 @@ from typing import Any
 
 import torch
 
-from float_array._runtime.messages import naming
+from float_array._runtime.messages import prefix_errors
 from float_array.base.dtypes import NDArray
 from float_array.errors import ShapeError
 from float_array.frameworks.torch.cuda_upload import upload
-from float_array.frameworks.torch.read_into import for_each_piece, read_box
+from float_array.frameworks.torch.read_into import for_each_piece, read_region_into
 from float_array.frameworks.trees import Leaf
 from float_array.kernels.memory import address_of
-from float_array.sources.base import Source, box_of
+from float_array.sources.base import Source, slice_region
 from float_array.sources.cuda.streams import mark, refuse_capture, wait_for_mark
 from float_array.sources.cuda.tensor import GpuTensor
 from float_array.sources.foreign.cow_mmap import remap
@@ -48,7 +48,7 @@ def _home(source: Source) -> Any:
 
 
 def _dtype(leaf: Leaf) -> Any:
-    with naming(leaf.name):
+    with prefix_errors(leaf.name):
         return torch_dtype(leaf.source.dtype)
 
 
@@ -64,7 +64,7 @@ def copies(leaves: list[Leaf], device: Any) -> list[Any]:
     dtypes = [_dtype(leaf) for leaf in leaves]
     sources = [leaf.source for leaf in leaves]
     on_host = device in (None, _CPU)
-    mapped = remap([x.resident() if on_host and x.frozen else None for x in sources])
+    mapped = remap([x.peek() if on_host and x.frozen else None for x in sources])
     tensors = [
         _on_memory(mapped[number], dtype)
         if number in mapped
@@ -79,7 +79,7 @@ def aliases(leaves: list[Leaf], device: Any) -> Iterator[Any]:
     """A tensor on the very memory of each. Raises ShapeError where there can be none."""
     for leaf in leaves:
         dtype, source = _dtype(leaf), leaf.source
-        with naming(leaf.name):
+        with prefix_errors(leaf.name):
             if device not in (None, _home(source)):
                 raise _needs_copy(f"it is on {_home(source)}, not on {device}")
             yield _alias(source, dtype)
@@ -90,7 +90,7 @@ def _alias(source: Source, dtype: Any) -> Any:
         return source.lend()
     if 0 in source.shape:
         return torch.empty(source.shape, dtype=dtype, device=_CPU)
-    values = source.resident()
+    values = source.peek()
     if values is None:
         if source.form == "chunked":
             raise _needs_copy("its values are computed, or lie in a file unmapped or misaligned")
@@ -117,7 +117,9 @@ def fill(pairs: Iterable[tuple[Leaf, Any]]) -> None:
             by_device.setdefault(tensor.device, []).append((leaf, tensor))
     _copy_across(across)
     on_host = ((leaf, brief_view(tensor)) for leaf, tensor in by_device.pop(_CPU, []))
-    for_each_piece(lambda source, box, out: read_box(source, box, box_of(out, box)), on_host)
+    for_each_piece(
+        lambda source, box, out: read_region_into(source, box, slice_region(out, box)), on_host
+    )
     for device, bound in by_device.items():
         upload(bound, device)
 

@@ -14,7 +14,7 @@ from typing import NamedTuple
 import numpy as np
 
 from float_array.base.dtypes import DType, NDArray, is_extended, is_floating
-from float_array.kernels.copy import delivered, in_c_order
+from float_array.kernels.copy import in_c_order, write_out
 from float_array.kernels.native.loader import compiled, pointer
 
 _TERM = struct.Struct("PPd")
@@ -24,11 +24,11 @@ _FIGURES = ctypes.c_double * 5
 _TINY = 1e-280  # a smaller sum of squares may have lost terms to underflow
 
 
-class Filling(partial[NDArray]):
+class OutKernel(partial[NDArray]):
     """An elementwise function that also takes `out=`, which saves its caller a copy."""
 
 
-class Tuned(NamedTuple):
+class TaskVector(NamedTuple):
     """A block of a fine-tuned model, and what becomes of its delta."""
 
     values: NDArray
@@ -80,7 +80,7 @@ def cast(values: NDArray, dtype: DType, out: NDArray | None) -> NDArray | None:
     values, room = in_c_order(values), _room(values, dtype, out)
     if not library.cast(source, pointer(values), target, pointer(room), room.size):
         return None
-    return room if room is out else delivered(room, out)
+    return room if room is out else write_out(room, out)
 
 
 def weighted_sum(
@@ -101,10 +101,10 @@ def weighted_sum(
     )
     if not library.weighted_sum(terms, len(blocks), divisor, target, pointer(room), room.size):
         return None
-    return room if room is out else delivered(room, out)
+    return room if room is out else write_out(room, out)
 
 
-def tally(
+def diff_stats(
     a: NDArray, b: NDArray, rtol: float, atol: float
 ) -> tuple[int, float, float, float, float] | None:
     """The fields of a `Tally`."""
@@ -149,7 +149,7 @@ def count_digits(model: NDArray, base: NDArray, above: int, shift: int) -> NDArr
 
 
 def add_deltas(
-    models: Sequence[Tuned],
+    models: Sequence[TaskVector],
     base: NDArray,
     elects: bool,
     scale: float,
@@ -175,4 +175,4 @@ def add_deltas(
     given = terms, len(models), formats[-2], pointer(base), elects, scale
     if not library.add_deltas(*given, formats[-1], pointer(room), room.size):
         return None
-    return room if room is out else delivered(room, out)
+    return room if room is out else write_out(room, out)

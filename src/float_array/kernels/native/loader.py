@@ -13,7 +13,7 @@ from float_array.base.dtypes import NDArray
 from float_array.kernels.native.build import HERE, LEVELS, is_stale, library_paths
 
 VARIABLE = "FLOAT_ARRAY_KERNELS"
-TWINS = "numpy"
+NUMPY_FALLBACK = "numpy"
 
 _SLOW = f"NumPy kernels. To compile quicker ones, run: python {os.path.join(HERE, 'build.py')}"
 
@@ -46,7 +46,7 @@ def levels() -> dict[str, str]:
 @cache
 def level() -> str:
     """What is in use. Raises ValueError if the environment asks for what is not here."""
-    usable = [TWINS, *levels()]
+    usable = [NUMPY_FALLBACK, *levels()]
     wanted = os.environ.get(VARIABLE) or usable[-1]
     if not os.environ.get(VARIABLE) and is_stale():
         warn(f"The kernels' C source has changed since it was compiled, so these are {_SLOW}")
@@ -58,9 +58,9 @@ def level() -> str:
     return wanted
 
 
-def described() -> str:
+def describe_kernels() -> str:
     """What is in use, and why if it is not compiled."""
-    if level() != TWINS:
+    if level() != NUMPY_FALLBACK:
         return f"compiled kernels ({level()})"
     if levels():
         return f"NumPy kernels, as {VARIABLE} asks"
@@ -74,7 +74,7 @@ def pointer(array: NDArray) -> int | None:
 
 def compiled() -> ctypes.CDLL | None:
     """The loops, or None if their NumPy twins are in use."""
-    return None if level() == TWINS else load(levels()[level()])
+    return None if level() == NUMPY_FALLBACK else load(levels()[level()])
 
 
 @cache

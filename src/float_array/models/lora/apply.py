@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from float_array._runtime.messages import listed, quoted, warn
+from float_array._runtime.messages import format_list, quoted, warn
 from float_array.arrays.base import BaseFloatArray
 from float_array.arrays.creation import blockwise, concatenate
 from float_array.base.dtypes import NDArray, is_floating
@@ -19,7 +19,7 @@ from float_array.hf.consistency import has_same_values
 from float_array.hf.embeddings import HEAD, Vocabulary, vocabulary_of
 from float_array.hf.key_mapping import places
 from float_array.hf.tokenizer import TOKENIZER_CONFIG, special_tokens, with_special_tokens
-from float_array.kernels.checked_cast import rounded, widened
+from float_array.kernels.checked_cast import checked_cast, widen
 from float_array.models.lora.math import folded
 from float_array.models.lora.peft import Adapter
 from float_array.models.lora.task_head import with_task_head
@@ -70,7 +70,9 @@ def with_adapter(base: WeightMap, lora: Adapter, scale: float) -> WeightMap:
     before |= _stored_ties(lora, place, weights, vocabulary)
     model = _replaced(lora, place, before, vocabulary)
     if lost := [place[n] for n in lora.tensors if place[n] in weights.description.adapted]:
-        warn(f"{lora.label} replaces {listed(lost)}, and what an earlier one did there is lost.")
+        warn(
+            f"{lora.label} replaces {format_list(lost)}, and what an earlier one did there is lost."
+        )
     size = _new_size(lora, model, vocabulary)
     apart = _copies(lora, place, vocabulary) | _train_tokens(lora, place, before, model)
     layers = {m: _factors(lora, m, model[place[f"{m}.weight"]]) for m in lora.layers}
@@ -113,7 +115,7 @@ def _placed(lora: Adapter, wanted: list[str], base: dict[str, BaseFloatArray]) -
     if homeless := [name for name in wanted if name not in place]:
         raise ShapeError(
             f"{lora.label} changes {listed_folded(homeless, 5)}, which the base does not have. "
-            f"Its names are such as {listed(base, 2)}. Check that it is the model that was "
+            f"Its names are such as {format_list(base, 2)}. Check that it is the model that was "
             "trained, and rename() its tensors if its library renames them on loading."
         )
     return place
@@ -178,7 +180,7 @@ def _in_dtype(lora: Adapter, name: str, new: BaseFloatArray, old: BaseFloatArray
     if new.dtype == old.dtype:
         return new
     _check_floating(lora, name, new, old)
-    return blockwise(partial(rounded, dtype=old.dtype, name=name), new, dtype=old.dtype)
+    return blockwise(partial(checked_cast, dtype=old.dtype, name=name), new, dtype=old.dtype)
 
 
 def _replaced(
@@ -222,7 +224,7 @@ def _new_size(
     if behind := [name for name in names if model[name].shape[0] != size]:
         raise ShapeError(
             f"{lora.label} has a vocabulary of {size:,} tokens and the base of {vocabulary.size:,}"
-            f", but it lacks {listed(behind)} in the new size. Resize the base as it was for "
+            f", but it lacks {format_list(behind)} in the new size. Resize the base as it was for "
             "training, and save that first."
         )
     for name in {*vocabulary.names} - {*names}:  # BART's, which is zeros and is never trained
@@ -238,7 +240,7 @@ def _is_untied(lora: Adapter, base: WeightMap, vocabulary: Vocabulary, apart: se
     tied = is_tied(base) is not False
     if not vocabulary.separable and (tied or any("lm_head" not in name for name in ends)):
         raise FormatError(
-            f"{lora.label} cannot be folded: it changes {listed(ends)} apart from the other "
+            f"{lora.label} cannot be folded: it changes {format_list(ends)} apart from the other "
             "embeddings, and this model cannot be saved with them untied. PEFT can load it as it "
             "is."
         )
@@ -316,4 +318,4 @@ def _check_floating(lora: Adapter, name: str, *arrays: BaseFloatArray) -> None:
 
 
 def _plus(name: str, factor: float, bias: NDArray, update: NDArray) -> NDArray:
-    return rounded(widened(bias) + factor * widened(update), bias.dtype, name)
+    return checked_cast(widen(bias) + factor * widen(update), bias.dtype, name)

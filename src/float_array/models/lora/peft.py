@@ -5,7 +5,7 @@ import re
 from math import isfinite, sqrt
 from typing import Any
 
-from float_array._runtime.messages import listed, printable, quoted, warn
+from float_array._runtime.messages import format_list, printable, quoted, warn
 from float_array.arrays.base import BaseFloatArray
 from float_array.checkpoints.damage import verified
 from float_array.checkpoints.hf_filenames import ADAPTER_CONFIG, ADAPTER_FILE, library_name
@@ -82,7 +82,7 @@ class Adapter:
         if not self.layers:
             raise FormatError(
                 f"{self.label} has no factors named as PEFT names them (lora_A.weight and "
-                f"lora_B.weight) among {listed(weights, 3) or 'no tensors'}. "
+                f"lora_B.weight) among {format_list(weights, 3) or 'no tensors'}. "
                 "Save it with PEFT's save_pretrained()."
             )
 
@@ -130,7 +130,7 @@ class Adapter:
         """Call it once all its tensors have found their places, which shows it to be plain LoRA."""
         if keys := [key for key, x in self.config.items() if x and not _KNOWN.fullmatch(str(key))]:
             warn(
-                f"{self.label} sets {listed(keys)}, which is no known option of PEFT's LoRA. It is "
+                f"{self.label} sets {format_list(keys)}, which is no known option of PEFT's LoRA. It is "
                 "ignored, as PEFT ignores what it does not know."
             )
 

@@ -8,7 +8,7 @@ from float_array.arrays.creation import blockwise
 from float_array.base.dtypes import DType
 from float_array.hf.embeddings import with_heads_alike
 from float_array.kernels.checked_cast import floating_dtype
-from float_array.kernels.native.bindings import Filling
+from float_array.kernels.native.bindings import OutKernel
 from float_array.kernels.sums import weighted_sum
 from float_array.models.merge.common import check_combinable, combined, one_each, several
 from float_array.models.merge.unmerged import warn_leftovers
@@ -42,5 +42,5 @@ def average(
 def summed(
     name: str, arrays: list[BaseFloatArray], factors: tuple[float, ...] | None, dtype: DType
 ) -> BaseFloatArray:
-    total = Filling(weighted_sum, coefficients=factors, dtype=dtype, name=name)
+    total = OutKernel(weighted_sum, coefficients=factors, dtype=dtype, name=name)
     return blockwise(total, *arrays, dtype=dtype)

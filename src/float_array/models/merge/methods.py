@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from float_array._runtime.messages import listed, quoted
+from float_array._runtime.messages import format_list, quoted
 from float_array.arrays.base import BaseFloatArray, source_of, wrap
 from float_array.arrays.creation import blockwise
 from float_array.base.dtypes import DType, NDArray
@@ -18,14 +18,14 @@ from float_array.errors import DTypeError, ShapeError
 from float_array.hf.embeddings import with_heads_alike
 from float_array.kernels import merges
 from float_array.kernels.checked_cast import floating_dtype
-from float_array.kernels.native.bindings import Filling, Tuned
+from float_array.kernels.native.bindings import OutKernel, TaskVector
 from float_array.kernels.sums import weighted_sum, working_dtype
 from float_array.models.merge.average import summed
 from float_array.models.merge.common import check_combinable, combined, one_each, several
 from float_array.models.merge.unmerged import warn_leftovers
-from float_array.sources.base import BLOCK
-from float_array.sources.cached import Measured
-from float_array.sources.callback import Produced
+from float_array.sources.base import BLOCK_SIZE
+from float_array.sources.cached import CachedScalar
+from float_array.sources.callback import CallbackSource
 from float_array.weights.weight_map import WeightMap, as_weights
 
 Numbers = Iterable[float]
@@ -79,7 +79,7 @@ def _from_base(
     thinned = {i: thin(x, i, d) for i, d in enumerate(x.setting.densities) if thin and d < 1}
     densities = {i: x.setting.densities[i] for i in thinned}
     options = {"elects": elects, "scale": x.setting.scale, "dtype": x.dtype, "name": x.name}
-    fn = Filling(_with_deltas, weights, densities, **options)
+    fn = OutKernel(_with_deltas, weights, densities, **options)
     return blockwise(fn, *x.arrays, *thinned.values(), dtype=x.dtype)
 
 
@@ -96,11 +96,13 @@ def _draws(x: _Merging, model: int, density: float) -> BaseFloatArray:
     shape = x.arrays[0].shape
     key = int.from_bytes(f"{x.setting.seed} {model} {x.name}".encode(errors="surrogatepass"))
     draw = partial(merges.draws, shape=shape, key=key, chance=density)
-    return wrap(Produced(draw, Spec(shape, bool), chunk_shape_of(shape, BLOCK), "The draw"))
+    return wrap(
+        CallbackSource(draw, Spec(shape, bool), chunk_shape_of(shape, BLOCK_SIZE), "The draw")
+    )
 
 
 def _measured(fn: Callable[..., Any], arrays: list[BaseFloatArray], dtype: DType) -> BaseFloatArray:
-    return wrap(Measured(fn, list(map(source_of, arrays)), dtype))
+    return wrap(CachedScalar(fn, list(map(source_of, arrays)), dtype))
 
 
 def _with_deltas(
@@ -110,7 +112,7 @@ def _with_deltas(
     **options: Any,
 ) -> NDArray:
     """Takes a block of each model and of the base, then a threshold or draws for each density."""
-    models = list(map(Tuned, blocks, weights))
+    models = list(map(TaskVector, blocks, weights))
     base, *thinning = blocks[len(weights) :]
     for (i, density), by in zip(densities.items(), thinning, strict=True):
         kept = {"drawn": by, "density": density} if by.dtype == bool else {"least": by.item()}
@@ -178,7 +180,9 @@ def merge_settings(
 ) -> Callable[[str], _Setting]:
     """The options by a tensor's name. All that does not depend on that is checked now."""
     if method not in METHODS:
-        raise ValueError(f"{quoted(method)} is no method of merging. There are {listed(METHODS)}.")
+        raise ValueError(
+            f"{quoted(method)} is no method of merging. There are {format_list(METHODS)}."
+        )
     _, needs, takes = METHODS[method]
     given = [k for k, x in options.items() if x is not None and not (k == "scale" and x == 1)]
     given += ["base"] * has_base
@@ -186,8 +190,8 @@ def merge_settings(
         raise ValueError(f"The method {quoted(method)} needs a {' and a '.join(lacking)}.")
     if idle := [option for option in given if option not in needs + takes]:
         raise ValueError(
-            f"The method {quoted(method)} has no use for {listed(idle)}. "
-            f"It takes {listed(needs + takes)}."
+            f"The method {quoted(method)} has no use for {format_list(idle)}. "
+            f"It takes {format_list(needs + takes)}."
         )
     if method == "slerp" and count != 2:
         raise ShapeError(f'"slerp" goes from one model to another, so it takes two, not {count}.')

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from float_array._runtime.messages import listed, printable, quoted, warn
+from float_array._runtime.messages import format_list, printable, quoted, warn
 from float_array.base.dtypes import NDArray
 from float_array.checkpoints.hf_filenames import CONFIG, read_json
 from float_array.checkpoints.model_dir import Folder, same_content
@@ -50,7 +50,7 @@ def with_first_integers(result: WeightMap, maps: list[WeightMap]) -> WeightMap:
 def _warn_from_first(what: str, names: list[str]) -> None:
     warn(
         f"The {what} are not averaged, but taken from the first checkpoint, "
-        f"and another differs in {listed(names)}."
+        f"and another differs in {format_list(names)}."
     )
 
 
@@ -70,7 +70,7 @@ def warn_leftovers(maps: list[WeightMap]) -> None:
         _warn_from_first("entries of config.json", list(keys))
     if factors := [name for name in maps[0] if _FACTOR.search(name)]:
         warn(
-            f"The factors of a LoRA adapter ({listed(factors, 2)}) are averaged one by one, and "
+            f"The factors of a LoRA adapter ({format_list(factors, 2)}) are averaged one by one, and "
             "the product of their means is not the mean of the adapters' updates. For that, fold "
             "each adapter into its base first."
         )
@@ -93,14 +93,14 @@ def check_side_files(first: Folder, other: Folder) -> None:
         elif name == CONFIG and first.entry:
             continue  # the maps know it, and `average` says how it differs
         elif keys := differing_keys(a, b):
-            found.append(f"{quoted(name)} ({listed(keys, 5)})")
+            found.append(f"{quoted(name)} ({format_list(keys, 5)})")
     if not found:
         return
     a, b = token_numbers(first.read), token_numbers(other.read)
     if moved := [token for token in a if b.get(token, a[token]) != a[token]]:
         raise ShapeError(
             f"{printable(first.label)} and {printable(other.label)} have different vocabularies: "
-            f"{listed(moved, 3)} stand at other numbers, so a merge would mix the embeddings of "
+            f"{format_list(moved, 3)} stand at other numbers, so a merge would mix the embeddings of "
             "different tokens. Merge models of one tokenizer, or name their weights files alone."
         )
     warn(

@@ -22,7 +22,7 @@ from float_array.hf.quantization import (
     settings_in,
     without_settings,
 )
-from float_array.kernels.checked_cast import floating_dtype, rounded, widened
+from float_array.kernels.checked_cast import checked_cast, floating_dtype, widen
 from float_array.models.quant.config import (
     COMPRESSED,
     Scaling,
@@ -193,7 +193,7 @@ def _opened(
         raise ShapeError(f"{quoted(stored.groups)} does not give a group for each of the columns.")
     if any(1 < n < size for n, size in zip(grid, shape, strict=True)) or groups is not None:
         order = None if groups is None else groups._fa_source
-        wide = [blockwise(widened, x, dtype=_wide(x.dtype)) for x in grids]
+        wide = [blockwise(widen, x, dtype=_wide(x.dtype)) for x in grids]
         grids = [wrap(Spread(x._fa_source, block, shape, order)) for x in wide]
     return blockwise(partial(_values, name, dtype), codes, *grids, dtype=dtype)
 
@@ -236,13 +236,13 @@ def _wide(dtype: DType) -> DType:
 
 
 def _powers_of_two(exponents: NDArray) -> NDArray:
-    return widened(exponents.view(as_dtype("float8_e8m0fnu")))
+    return widen(exponents.view(as_dtype("float8_e8m0fnu")))
 
 
 def _values(name: str, dtype: DType, codes: NDArray, scales: NDArray, *zeros: NDArray) -> NDArray:
-    values = widened(codes).astype(np.result_type(_wide(dtype), _wide(scales.dtype)), copy=False)
+    values = widen(codes).astype(np.result_type(_wide(dtype), _wide(scales.dtype)), copy=False)
     with np.errstate(all="ignore"):
         for zero in zeros:
-            values -= widened(zero)
-        values *= widened(scales)
-    return rounded(values, dtype, name)
+            values -= widen(zero)
+        values *= widen(scales)
+    return checked_cast(values, dtype, name)

@@ -5,7 +5,7 @@ import numpy as np
 from float_array.base.dtypes import NDArray, Shape
 from float_array.base.regions import Region, part_of
 from float_array.errors import FormatError
-from float_array.sources.base import Reading, Source
+from float_array.sources.base import ReadGenerator, Source
 
 
 class Unpacked(Source):
@@ -18,7 +18,7 @@ class Unpacked(Source):
         super().__init__(shape, np.dtype(np.int8), [words])
         self._words, self._bits, self._axis = words, bits, axis
 
-    def read(self, region: Region) -> Reading:
+    def read(self, region: Region) -> ReadGenerator:
         axis, count = self._axis, 32 // self._bits
         wanted, box = region[axis], list(region)
         box[axis] = slice(wanted.start // count, -(-wanted.stop // count))
@@ -45,7 +45,7 @@ class Spread(Source):
         super().__init__(shape, grid.dtype, filter(None, [grid, groups]))
         self._grid, self._block, self._groups = grid, block, groups
 
-    def read(self, region: Region) -> Reading:
+    def read(self, region: Region) -> ReadGenerator:
         cells = [np.arange(r.start, r.stop) // n for r, n in zip(region, self._block, strict=True)]
         if self._groups is not None:
             groups = yield self._groups, part_of(region, self._groups.shape)

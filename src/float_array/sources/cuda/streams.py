@@ -16,10 +16,10 @@ from typing import Any, Literal
 import torch
 
 from float_array.base.dtypes import DType, NDArray, Shape
-from float_array.base.regions import Region, whole
+from float_array.base.regions import Region, full_region
 from float_array.sources.foreign.strides import span
 from float_array.sources.foreign.torch_tensors import carrier, torch_dtype
-from float_array.sources.scan import MOST_THREADS
+from float_array.sources.scan import MAX_THREADS
 
 _NON_BLOCKING = 1  # CU_STREAM_NON_BLOCKING: the stream does not wait for the default one
 _THREAD_LOCAL = 1  # CU_STREAM_CAPTURE_MODE_THREAD_LOCAL
@@ -82,7 +82,7 @@ def our_stream(device: Any, way: Literal["up", "down"]) -> Any:
 
 @cache
 def _streams(device: Any, way: str) -> Iterator[Any]:
-    return cycle([new_stream(device) for _ in range(MOST_THREADS)])
+    return cycle([new_stream(device) for _ in range(MAX_THREADS)])
 
 
 @contextmanager
@@ -139,7 +139,7 @@ def stretches(tensor: Any, most: int = 0) -> Iterator[tuple[Region, Any]]:
     To move anything else, torch takes memory on the device. A stretch has no gaps, or else at
     `most` so many elements.
     """
-    boxes = [whole(tuple(tensor.shape))]
+    boxes = [full_region(tuple(tensor.shape))]
     while boxes:
         part = tensor[box := boxes.pop()]
         length = span(part.shape, part.stride(), 1)

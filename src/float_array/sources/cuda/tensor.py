@@ -11,7 +11,7 @@ import torch
 from float_array._runtime.cell import Cell
 from float_array._runtime.parallel import loop_began
 from float_array.base.dtypes import NDArray
-from float_array.base.regions import Region, extent, split, within
+from float_array.base.regions import Region, region_shape, relative_to, split_by_size
 from float_array.sources.base import Source, owned
 from float_array.sources.cuda.streams import (
     PIECE_BYTES,
@@ -40,7 +40,7 @@ class GpuTensor(TensorSource):
         """`taken` makes it a snapshot, and ends when the tensor holds its values."""
         super().__init__(tensor)
         self.pending, self.frozen = taken, taken is not None
-        self.piece = PIECE_BYTES // self.dtype.itemsize
+        self.read_size = PIECE_BYTES // self.dtype.itemsize
         self._borrowed = time.monotonic_ns()
 
     def like(self, tensor: Any) -> Source:
@@ -63,16 +63,16 @@ class GpuTensor(TensorSource):
 
     def read(self, region: Region) -> NDArray:
         self.wait_for_writers(loop_began())  # so once for all the pieces of a call
-        if prod(extent(region)) <= self.piece:  # which is all that is pinned
+        if prod(region_shape(region)) <= self.read_size:  # which is all that is pinned
             return self._download(region)
-        out = np.empty(extent(region), self.dtype)
-        for box in split(region, self.piece):
-            out[within(box, region)] = self._download(box)
+        out = np.empty(region_shape(region), self.dtype)
+        for box in split_by_size(region, self.read_size):
+            out[relative_to(box, region)] = self._download(box)
         return out
 
     def _download(self, box: Region) -> NDArray:
         """It blocks, so nothing is in flight when the tensor is freed or written again."""
-        shape, dtype = extent(box), self.dtype
+        shape, dtype = region_shape(box), self.dtype
         with working_on(our_stream(self.tensor.device, "down")):
             pinned = Pinned(prod(shape) * dtype.itemsize)
             self._move(bits_of(self.tensor)[box], pinned.bits(shape, dtype))

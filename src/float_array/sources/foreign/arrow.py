@@ -13,7 +13,7 @@ from float_array.sources.concat import Concatenated
 from float_array.sources.foreign.buffers import borrow, from_memory
 from float_array.sources.materialize import snapshot
 from float_array.sources.view_ops import RESHAPE, TRANSPOSE
-from float_array.sources.views import take_step
+from float_array.sources.views import apply_view
 
 
 def from_arrow(x: Any) -> Source:
@@ -45,14 +45,14 @@ def _from_array(pa: Any, x: Any) -> Source:
         )
     kind = x.type
     if isinstance(kind, pa.FixedShapeTensorType):
-        stored = take_step(_from_array(pa, x.storage), RESHAPE, (len(x), *kind.shape))
+        stored = apply_view(_from_array(pa, x.storage), RESHAPE, (len(x), *kind.shape))
         order = kind.permutation or range(len(kind.shape))
-        return take_step(stored, TRANSPOSE, (0, *(axis + 1 for axis in order)))
+        return apply_view(stored, TRANSPOSE, (0, *(axis + 1 for axis in order)))
     if pa.types.is_fixed_size_list(kind):
         # `values` is all of the child array, whatever slice of the lists this is.
         size = kind.list_size
         items = _from_array(pa, x.values.slice(x.offset * size, len(x) * size))
-        return take_step(items, RESHAPE, (len(x), size, *items.shape[1:]))
+        return apply_view(items, RESHAPE, (len(x), size, *items.shape[1:]))
     if pa.types.is_boolean(kind):  # packed eight to a byte, so this copies
         return owned(x.to_numpy(zero_copy_only=False))
     if not (pa.types.is_floating(kind) or pa.types.is_integer(kind)):

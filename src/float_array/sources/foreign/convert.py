@@ -13,7 +13,7 @@ from float_array.sources.callback import sliced
 from float_array.sources.foreign import dlpack
 from float_array.sources.foreign.buffers import from_buffer
 from float_array.sources.foreign.from_tensor import from_exporter, is_from, is_from_arrow
-from float_array.sources.foreign.protocol import ThirdParty, is_float_array
+from float_array.sources.foreign.protocol import ProtocolSource, is_float_array
 from float_array.sources.foreign.python_values import from_python, is_python_value
 from float_array.sources.materialize import snapshot
 
@@ -29,7 +29,7 @@ def as_source(x: Any) -> Source:
         source: Source = x._fa_source
         return source
     if is_float_array(x):
-        return ThirdParty(x, frozen=False)
+        return ProtocolSource(x, frozen=False)
     if isinstance(x, np.ndarray):
         return from_buffer(x)
     if hasattr(type(x), "todense"):

@@ -5,7 +5,7 @@ from collections.abc import Hashable
 from typing import Any, NoReturn
 
 from float_array.base.dtypes import DType, Shape
-from float_array.base.regions import Region, extent, whole
+from float_array.base.regions import Region, full_region, region_shape
 from float_array.errors import DTypeError, ShapeError
 from float_array.sources.base import Source
 from float_array.sources.foreign.from_tensor import from_exporter, is_from
@@ -32,7 +32,7 @@ def local_part(tensor: Any) -> tuple[Region, Any]:
     if hasattr(local, "trigger_wait"):  # the result of a collective that is still under way
         local = local.trigger_wait()
     box = _box_of(tensor)
-    if box is None or extent(box) != tuple(local.shape):
+    if box is None or region_shape(box) != tuple(local.shape):
         raise ShapeError(
             f"This rank's part, of shape {tuple(local.shape)}, is not one box where torch's "
             f"placements {tensor.placements} would put it. Give it plain Shard placements, with "
@@ -47,7 +47,7 @@ def _box_of(tensor: Any) -> Region | None:
     FSDP2 over tensor parallel cuts after the later axes, and calls that a strided shard. torch's
     own offsets for those are wrong where the rows do not divide evenly.
     """
-    mesh, box = tensor.device_mesh, list(whole(tuple(tensor.shape)))
+    mesh, box = tensor.device_mesh, list(full_region(tuple(tensor.shape)))
     shards = [(i, p) for i, p in enumerate(tensor.placements) if hasattr(p, "dim")]
     cut_into = [1] * len(box)
     while shards:

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from float_array._runtime.imports import require
+from float_array._runtime.imports import require_extra
 from float_array.errors import DTypeError
 from float_array.sources.base import Source
 from float_array.sources.foreign import dlpack
@@ -37,7 +37,7 @@ def from_exporter(x: Any) -> Source:
         return from_buffer(np.asarray(x))
     device = x.__dlpack_device__()[0] if hasattr(x, "__dlpack_device__") else dlpack.CPU[0]
     if device in _GPUS:
-        torch = require("torch", "torch", f"A {type(x).__name__} on a GPU")
+        torch = require_extra("torch", "torch", f"A {type(x).__name__} on a GPU")
         return _from_torch(torch.from_dlpack(x))
     if device not in _HOSTS:
         raise DTypeError(

@@ -6,13 +6,13 @@ from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
 
-from float_array._runtime.serial_queue import Turns
+from float_array._runtime.serial_queue import SerialQueue
 from float_array.base.dtypes import DType, NDArray, Shape, as_dtype
 from float_array.base.regions import Region
 from float_array.base.spec import as_shape
 from float_array.errors import DTypeError, ShapeError
-from float_array.kernels.memory import copy_of, is_usable, seal
-from float_array.sources.base import Form, Source, box_of
+from float_array.kernels.memory import as_readonly, copy_of, is_usable
+from float_array.sources.base import Form, Source, slice_region
 
 
 def is_float_array(value: object) -> bool:
@@ -59,10 +59,10 @@ def is_array(x: object) -> bool:
     )
 
 
-_builds = Turns()
+_builds = SerialQueue()
 
 
-class ThirdParty(Source):
+class ProtocolSource(Source):
     """An array of a user's own class, which gives all its values or none."""
 
     form: Form = "view"
@@ -71,23 +71,25 @@ class ThirdParty(Source):
         super().__init__(as_shape(array.shape), as_dtype(array.dtype))
         self._array, self.frozen = array, frozen
         if not frozen:  # nothing can be kept, so each read builds the whole array
-            self.piece = max(self.piece, prod(self.shape))
+            self.read_size = max(self.read_size, prod(self.shape))
 
-    def at_once(self) -> NDArray:
-        return checked_values(self._array, self._array.data()) if self.kept is None else self.kept
+    def try_read_whole(self) -> NDArray:
+        return (
+            checked_values(self._array, self._array.data()) if self.cached is None else self.cached
+        )
 
     def read(self, region: Region) -> NDArray:
-        if self.frozen and self.kept is None:  # one thread builds the values, not each
+        if self.frozen and self.cached is None:  # one thread builds the values, not each
             _builds.run(self._build, key=id(self)).result()
-        return box_of(self.at_once(), region)
+        return slice_region(self.try_read_whole(), region)
 
     def _build(self) -> None:
-        self.kept = self.at_once()
+        self.cached = self.try_read_whole()
 
     def identity(self) -> Hashable:
         return id(self._array)
 
-    def travels(self) -> bool:
+    def pickles_by_reference(self) -> bool:
         return False
 
 
@@ -101,4 +103,4 @@ def checked_values(source: Any, values: Any) -> NDArray:
         values = copy_of(values)
     if values.dtype != dtype:
         raise DTypeError(f"{name}.data() returned dtype {values.dtype}, but its dtype is {dtype}.")
-    return seal(values, False)
+    return as_readonly(values, False)

@@ -10,10 +10,10 @@ import numpy as np
 from float_array.base.dtypes import DTYPES, DType, NDArray, as_dtype
 from float_array.base.regions import Region
 from float_array.errors import DTypeError
-from float_array.kernels.memory import Memory, copy_of, seal
-from float_array.sources.base import Form, Source, box_of, owned
+from float_array.kernels.memory import Memory, as_readonly, copy_of
+from float_array.sources.base import Form, Source, owned, slice_region
 from float_array.sources.foreign.strides import span
-from float_array.sources.view_ops import INDEX, RESHAPE, Step, outline
+from float_array.sources.view_ops import INDEX, RESHAPE, ViewOp, shape_proxy
 
 # The dtypes that NumPy and torch both have, under the same name and with the same bits.
 _COMMON = {name for name, row in DTYPES.items() if row.torch is not None}
@@ -129,12 +129,12 @@ class TensorSource(Source):
         require_storage(self.tensor)
         return self.tensor.detach()
 
-    def view(self, step: Step, argument: Any) -> Source | None:
+    def view(self, step: ViewOp, argument: Any) -> Source | None:
         try:
             if step is INDEX:
                 return self.like(self.tensor[argument])
             if step is RESHAPE:
-                return self.like(self.tensor.view(step(outline(self.shape), argument).shape))
+                return self.like(self.tensor.view(step(shape_proxy(self.shape), argument).shape))
             return self.like(self.tensor.permute(argument or tuple(range(len(self.shape)))[::-1]))
         except (ValueError, RuntimeError):  # a negative step, or a reshape that must copy
             return None
@@ -142,7 +142,7 @@ class TensorSource(Source):
     def identity(self) -> Hashable:
         return id(self) if 0 in self.shape else place_of(self.tensor)
 
-    def travels(self) -> bool:
+    def pickles_by_reference(self) -> bool:
         return False
 
 
@@ -153,15 +153,15 @@ class CpuTensor(TensorSource):
     _values: tuple[int, NDArray] | None = None  # and the address at which they were found
 
     def read(self, region: Region) -> NDArray:
-        return box_of(self.resident(), region)
+        return slice_region(self.peek(), region)
 
-    def resident(self) -> NDArray:
+    def peek(self) -> NDArray:
         known, address = self._values, self.tensor.data_ptr()
         if known is None or known[0] != address:
             require_storage(self.tensor)
             # From here on torch refuses to resize the storage, which keeps the ndarray valid.
             values = bits_of(self.tensor).numpy().view(self.dtype)
-            known = self._values = address, seal(values, False)
+            known = self._values = address, as_readonly(values, False)
         return known[1]
 
     def copy(self, on_host: bool) -> Source:

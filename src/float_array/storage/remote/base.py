@@ -11,12 +11,12 @@ from copy import copy
 from functools import cached_property, partial
 from typing import Any, Self, TypeVar
 
-from float_array.storage.file import Bytes
+from float_array.storage.file import RandomAccessFile
 from float_array.storage.fileobj import spooled
-from float_array.storage.remote.cache import Downloads
+from float_array.storage.remote.cache import DownloadCacheStore
 from float_array.storage.remote.errors import InvalidKey, NoCredentials, NoLength, Refused
 from float_array.storage.remote.file import RemoteFile, version_in
-from float_array.storage.remote.io_pool import together
+from float_array.storage.remote.io_pool import gather
 from float_array.storage.remote.obstore_client import Client
 from float_array.storage.remote.options import Options
 from float_array.storage.store import Store
@@ -51,7 +51,7 @@ class _ContentVersion:
         return 0
 
 
-class Served(Store):
+class RemoteStore(Store):
     """A kind defines `route`, and `listing` if it has folders."""
 
     options: Options = {}  # noqa: RUF012
@@ -68,12 +68,12 @@ class Served(Store):
     def using(self, options: Options, download: bool | None) -> Store:
         store = copy(self)
         store.options = dict(options)
-        return Downloads(store) if download else store
+        return DownloadCacheStore(store) if download else store
 
-    def open(self, path: str, mmap: bool | None) -> Bytes:
-        return together(self.opened, [path])[0]
+    def open(self, path: str, mmap: bool | None) -> RandomAccessFile:
+        return gather(self.opened, [path])[0]
 
-    def opened(self, path: str, size: int | None = None) -> Bytes:
+    def opened(self, path: str, size: int | None = None) -> RandomAccessFile:
         """In one request, which also tells its size and its version.
 
         A file is downloaded whole if the server has no ranges, or cannot tell versions apart.
@@ -84,7 +84,7 @@ class Served(Store):
             partial(self._open, path, _JSON_BYTES if ".json" in path[-5:] else count)
         )
 
-    def _open(self, path: str, count: int | None) -> Bytes:
+    def _open(self, path: str, count: int | None) -> RandomAccessFile:
         client, key = self.route(path)
         try:
             reply, ranged = self._start_of(path, count)
@@ -102,7 +102,7 @@ class Served(Store):
             return self._open(path, None)
         return self._downloaded(client.chunks(path, reply), path, version if version[0] else None)
 
-    def _downloaded(self, chunks: Iterable[Any], path: str, version: Hashable) -> Bytes:
+    def _downloaded(self, chunks: Iterable[Any], path: str, version: Hashable) -> RandomAccessFile:
         hasher = hashlib.sha256()
 
         def hashed(chunk: Any) -> Any:
@@ -127,7 +127,7 @@ class Served(Store):
     def version(self, path: str) -> Hashable:
         try:  # of an empty file, not all servers can answer for one byte
             attempt = partial(self._start_of, path, 2)
-            version = version_in(together(self.route(path)[0].retry, [attempt])[0][0].meta)
+            version = version_in(gather(self.route(path)[0].retry, [attempt])[0][0].meta)
             if version[0]:
                 return version
         except FileNotFoundError:
@@ -137,21 +137,21 @@ class Served(Store):
         return _ContentVersion(lambda: getattr(self.open(path, False).version, "digest", b""))
 
     def names(self, folder: str) -> list[str] | None:
-        return sorted(together(self.listing, [folder])[0] or ()) or None
+        return sorted(gather(self.listing, [folder])[0] or ()) or None
 
-    def each(self, fn: Callable[[Any], T], items: Iterable[Any]) -> list[T]:
-        return together(fn, items)
+    def map_concurrent(self, fn: Callable[[Any], T], items: Iterable[Any]) -> list[T]:
+        return gather(fn, items)
 
-    def glance(self, path: str, soon: str = "") -> Store:
-        return Glance(self, {}).at(path, soon)
+    def cached_listing(self, path: str, soon: str = "") -> Store:
+        return CachedListing(self, {}).at(path, soon)
 
 
-class Glance(Store):
+class CachedListing(Store):
     """A served store, as one listing found it. It only reads."""
 
-    def __init__(self, store: Served, earlier: dict[str, Bytes]) -> None:
+    def __init__(self, store: RemoteStore, earlier: dict[str, RandomAccessFile]) -> None:
         self._store, self._earlier, self.holds_runs = store, earlier, store.holds_runs
-        self._opened: dict[str, Bytes] = {}
+        self._opened: dict[str, RandomAccessFile] = {}
         self._versions: dict[str, Hashable] = {}
         self._listed: dict[str, Hashable] | None = None
         self._denied: Exception | None = None
@@ -161,13 +161,13 @@ class Glance(Store):
         looks = [self._list]
         if not self._store.seems_folder(path):
             looks.append(partial(self._try, path))
-        together(lambda look: look(), looks)
+        gather(lambda look: look(), looks)
         self.can_list = self._listed is not None
         if self._listed and path in self._opened and not self._opened[path].size:
             del self._opened[path]  # some tools mark a folder with an empty object of its name
             self._versions[path] = None
         wanted = [name for name in self._listed or () if soon and re.fullmatch(soon, name)]
-        together(self._try, [os.path.join(self._folder, name) for name in wanted])
+        gather(self._try, [os.path.join(self._folder, name) for name in wanted])
         return self
 
     def _list(self) -> None:
@@ -185,23 +185,25 @@ class Glance(Store):
                 file = self._open_listed(path)
             self._opened[path], self._versions[path] = file, file.version
 
-    def glance(self, path: str, soon: str = "") -> Store:
-        return Glance(self._store, self._opened).at(path, soon)
+    def cached_listing(self, path: str, soon: str = "") -> Store:
+        return CachedListing(self._store, self._opened).at(path, soon)
 
-    def open(self, path: str, mmap: bool | None) -> Bytes:
+    def open(self, path: str, mmap: bool | None) -> RandomAccessFile:
         if path in self._opened:
             file = copy(self._opened[path])  # its `beside` will refer to this, which is no circle
             file.version = self._opened[path].version
             return file
         if self._denied and path.rstrip("/") == self._folder and self.seems_folder(path):
             raise copy(self._denied)
-        return together(self._open_listed, [path])[0]
+        return gather(self._open_listed, [path])[0]
 
-    def _open_listed(self, path: str) -> Bytes:
+    def _open_listed(self, path: str) -> RandomAccessFile:
         folder, name = os.path.split(path)
         known: Any = (self._listed or {}).get(name) if folder == self._folder else None
         file = self._store.opened(path, known and known[1])
-        if known and not file.far:  # a server that decompresses a file gives it another version
+        if (
+            known and not file.is_remote
+        ):  # a server that decompresses a file gives it another version
             file.version = known
         return file
 
@@ -232,12 +234,10 @@ class Glance(Store):
         if self._listed is not None:
             return None
         paths = list(paths)
-        return next(
-            (p for p, v in zip(paths, together(self.version, paths), strict=True) if v), None
-        )
+        return next((p for p, v in zip(paths, gather(self.version, paths), strict=True) if v), None)
 
-    def each(self, fn: Callable[[Any], T], items: Iterable[Any]) -> list[T]:
-        return together(fn, items)
+    def map_concurrent(self, fn: Callable[[Any], T], items: Iterable[Any]) -> list[T]:
+        return gather(fn, items)
 
 
 def not_served(path: str) -> FileNotFoundError:

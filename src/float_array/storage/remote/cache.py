@@ -9,13 +9,13 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
-from float_array._runtime.cancel_scope import sheltered
+from float_array._runtime.cancel_scope import run_shielded
 from float_array.storage.checksums import Checksummed, Checksums
-from float_array.storage.file import Bytes
+from float_array.storage.file import RandomAccessFile
 from float_array.storage.local_locks import host_lock
 from float_array.storage.local_store import LOCAL, make_folder
 from float_array.storage.store import Store, StoreWrapper
-from float_array.storage.writable import Verbatim
+from float_array.storage.writable import CopyWriter
 
 T = TypeVar("T")
 
@@ -26,7 +26,7 @@ def _digest(value: object) -> str:
     return hashlib.sha256(repr(value).encode()).hexdigest()[:32]
 
 
-class Downloads(StoreWrapper):
+class DownloadCacheStore(StoreWrapper):
     """The cache has FOLDER/NAME/VERSION/name, in digests, and only the latest version of each.
 
     FOLDER/NAME/note.json has the file's URL, and the checksums of its download.
@@ -36,13 +36,13 @@ class Downloads(StoreWrapper):
         super().__init__(store)
         self._unpruned = [None]
 
-    def open(self, path: str, mmap: bool | None) -> Bytes:
-        return sheltered(self._open, path, mmap)
+    def open(self, path: str, mmap: bool | None) -> RandomAccessFile:
+        return run_shielded(self._open, path, mmap)
 
-    def each(self, fn: Callable[[Any], T], items: Iterable[Any]) -> list[T]:
+    def map_concurrent(self, fn: Callable[[Any], T], items: Iterable[Any]) -> list[T]:
         return [fn(item) for item in items]  # each download has many requests out already
 
-    def _open(self, path: str, mmap: bool | None) -> Bytes:
+    def _open(self, path: str, mmap: bool | None) -> RandomAccessFile:
         remote = self.inner.open(path, False)
         root = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
         cache, (folder, name) = Path(root, "float-array").absolute(), os.path.split(path)
@@ -55,8 +55,8 @@ class Downloads(StoreWrapper):
                 self._prune(cache, path)
                 for old in os.listdir(home):
                     shutil.rmtree(os.path.join(home, old), ignore_errors=True)
-                with LOCAL.draft(os.path.dirname(local)) as draft:
-                    draft.write(name, content := Checksummed(Verbatim(remote)))
+                with LOCAL.transaction(os.path.dirname(local)) as draft:
+                    draft.write(name, content := Checksummed(CopyWriter(remote)))
                     note.write_text(json.dumps({"url": path, **content.checksums.to_json()}))
                     draft.publish(name)
             file = LOCAL.open(local, mmap)
@@ -76,7 +76,9 @@ class Downloads(StoreWrapper):
                 if url != path and os.path.dirname(os.path.dirname(url)) == parent:
                     notes[url] = note
         with suppress(OSError):
-            for url, version in zip(notes, self.inner.each(self.version, notes), strict=True):
+            for url, version in zip(
+                notes, self.inner.map_concurrent(self.version, notes), strict=True
+            ):
                 if version is None:
                     shutil.rmtree(notes[url].parent, ignore_errors=True)
                     with suppress(OSError):

@@ -12,14 +12,14 @@ from float_array._runtime import process_hooks
 from float_array._runtime.messages import printable, quoted
 from float_array.base.dtypes import NDArray
 from float_array.errors import FormatError
-from float_array.storage.file import Bytes
+from float_array.storage.file import RandomAccessFile
 from float_array.storage.remote.errors import Refused, Transient
-from float_array.storage.remote.io_pool import together
+from float_array.storage.remote.io_pool import gather
 from float_array.storage.remote.obstore_client import Client
 from float_array.storage.remote.prefetch import (
     RANGE_BYTES,
     SMALL_GAP,
-    Span,
+    ByteRange,
     is_planned,
     scratch_buffer,
     take_planned,
@@ -47,10 +47,10 @@ def version_in(meta: dict[str, Any]) -> tuple[str | float, int]:
     return tag or meta["last_modified"].timestamp(), meta["size"]
 
 
-class RemoteFile(Bytes):
+class RemoteFile(RandomAccessFile):
     """Every answer is checked to be of the version that was opened."""
 
-    far = True
+    is_remote = True
 
     def __init__(
         self, route: Route, path: str, size: int, version: Hashable, head: bytes = b""
@@ -64,7 +64,7 @@ class RemoteFile(Bytes):
         self._kept: list[_Fetched] = []
         self._routed: tuple[object, Client, str] | None = None
 
-    def travels(self) -> bool:
+    def pickles_by_reference(self) -> bool:
         return True
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -141,7 +141,7 @@ class RemoteFile(Bytes):
         count = min(2 * len(latest.content), RANGE_BYTES) if straight else 0
         count = 0 if self._checksums else max(count, _LEAST_BYTES)
         stop = min(self.size, offset + max(count, len(out)))
-        self._latest = latest = together(self._piece, [(offset, stop)])[0]
+        self._latest = latest = gather(self._piece, [(offset, stop)])[0]
         latest.fill(offset, out)
 
     def read_runs(
@@ -159,8 +159,8 @@ class RemoteFile(Bytes):
 
         self._fill(parts(), what)
 
-    def will_read(self, spans: Iterable[Span]) -> None:
-        wanted: list[Span] = []
+    def will_read(self, spans: Iterable[ByteRange]) -> None:
+        wanted: list[ByteRange] = []
         if not (spans := [x for x in spans if not (self._has(*x) or is_planned(self, x[0]))]):
             return
         room = _KEPT_BYTES
@@ -173,7 +173,7 @@ class RemoteFile(Bytes):
             wanted.append((start, stop))
             if (room := room - (stop - start)) < 0:
                 break
-        self._kept = together(self._piece, wanted)
+        self._kept = gather(self._piece, wanted)
 
     def _has(self, start: int, stop: int) -> _Fetched | None:
         kept = self._kept
@@ -183,7 +183,7 @@ class RemoteFile(Bytes):
                 return piece
         return None
 
-    def _piece(self, span: Span) -> _Fetched:
+    def _piece(self, span: ByteRange) -> _Fetched:
         self.fetch(span[0], content := np.empty(span[1] - span[0], np.uint8))
         return _Fetched(span[0], content)
 
@@ -216,7 +216,7 @@ class RemoteFile(Bytes):
                     np.asarray(out)[:] = content[start - first : start - first + len(out)]
 
         try:
-            together(fill, self._joined(parts))
+            gather(fill, self._joined(parts))
         finally:
             with lock:  # after an error, the memory may be a user's again
                 ended = True

@@ -4,7 +4,7 @@ from base64 import b64encode
 from urllib.parse import unquote, urlsplit
 
 from float_array.errors import FormatError
-from float_array.storage.remote.base import Served, not_served
+from float_array.storage.remote.base import RemoteStore, not_served
 from float_array.storage.remote.obstore_client import Client, client_for, without_secrets
 from float_array.storage.remote.options import with_headers
 from float_array.storage.store import Location
@@ -15,7 +15,7 @@ def on_web(url: str) -> Location:
     return Location(store, store.path)
 
 
-class WebStore(Served):
+class WebStore(RemoteStore):
     """Its paths have no password and no query. It adds those of `url` to each request."""
 
     def __init__(self, url: str) -> None:

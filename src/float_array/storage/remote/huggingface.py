@@ -10,15 +10,15 @@ from functools import cached_property
 from typing import Any
 from urllib.parse import unquote
 
-from float_array._runtime.imports import require
+from float_array._runtime.imports import require_extra
 from float_array._runtime.messages import printable
 from float_array.errors import FormatError
-from float_array.storage.file import Bytes
+from float_array.storage.file import RandomAccessFile
 from float_array.storage.local_store import LOCAL
-from float_array.storage.remote.base import Served, not_served
+from float_array.storage.remote.base import RemoteStore, not_served
 from float_array.storage.remote.obstore_client import Client, client_for
 from float_array.storage.remote.options import Options, with_headers
-from float_array.storage.store import Draft, Location, Store
+from float_array.storage.store import Location, Store, Transaction
 
 _TYPES = "model|dataset|space|kernel"
 _URL = re.compile(
@@ -49,7 +49,7 @@ class HubStore(Store):
         self._cached: dict[str, str | None] = {}
         self._at = {"repo_type": match[1] or "model", "revision": unquote(match[3] or "") or None}
 
-    def open(self, path: str, mmap: bool | None) -> Bytes:
+    def open(self, path: str, mmap: bool | None) -> RandomAccessFile:
         if (cached := self._get(path)) is None:
             raise FileNotFoundError(errno.ENOENT, "The hub has no file", path)
         return LOCAL.open(cached, mmap)
@@ -65,7 +65,7 @@ class HubStore(Store):
     def using(self, options: Options, download: bool | None) -> Store:
         return HubRanges(self).using(options, False) if download is False else self
 
-    def draft(self, folder: str, like: Iterable[str] = ()) -> Draft:
+    def transaction(self, folder: str, like: Iterable[str] = ()) -> Transaction:
         raise FormatError(
             f"{printable(self.url)} can only be read. Save to a local folder, and send that "
             "with `hf upload`."
@@ -161,7 +161,7 @@ class HubStore(Store):
             ) from error
 
 
-class HubRanges(Served):
+class HubRanges(RemoteStore):
     """The same repository, at one commit, with nothing downloaded."""
 
     is_immutable = True
@@ -186,7 +186,7 @@ class HubRanges(Served):
     def version(self, path: str) -> Hashable:
         return self._hub.address() if self._hub.inside(path) in self._pinned() else None
 
-    def open(self, path: str, mmap: bool | None) -> Bytes:
+    def open(self, path: str, mmap: bool | None) -> RandomAccessFile:
         file = super().open(path, mmap)
         file.version = self.version(path)
         return file
@@ -198,7 +198,7 @@ class HubRanges(Served):
     def seems_folder(self, path: str) -> bool:
         return self._hub.seems_folder(path)
 
-    def glance(self, path: str, soon: str = "") -> Store:
+    def cached_listing(self, path: str, soon: str = "") -> Store:
         self._pinned()
         return self
 
@@ -213,5 +213,5 @@ def fails_its_hash(path: str) -> bool:
 
 
 def _hub() -> Any:
-    require("huggingface_hub.errors", "hub", "Reading from hf://")
-    return require("huggingface_hub", "hub", "Reading from hf://")
+    require_extra("huggingface_hub.errors", "hub", "Reading from hf://")
+    return require_extra("huggingface_hub", "hub", "Reading from hf://")

@@ -7,7 +7,7 @@ from functools import partial
 from queue import Empty, SimpleQueue
 from typing import Any, TypeVar
 
-from float_array._runtime.cancel_scope import stop_if_asked
+from float_array._runtime.cancel_scope import check_cancelled
 from float_array._runtime.pool import Pool, here
 
 T = TypeVar("T")
@@ -17,7 +17,7 @@ REQUESTS = 24  # that one call has out at once
 _network = Pool(4 * REQUESTS)
 
 
-def begin(fn: Callable[..., T], *args: Any) -> Future[T]:
+def submit_request(fn: Callable[..., T], *args: Any) -> Future[T]:
     future: Future[T] = Future()
     _network.post(partial(_run, [future], fn, args))
     return future
@@ -31,31 +31,31 @@ def _run(holder: list[Future[T]], fn: Callable[..., T], args: tuple[Any, ...]) -
             holder.pop().set_exception(error)  # its traceback keeps this frame
 
 
-def outcome(future: Future[T]) -> T:
+def request_result(future: Future[T]) -> T:
     """Waits, unless the call that this thread helps is given up."""
     ended: SimpleQueue[object] = SimpleQueue()
     future.add_done_callback(lambda _: ended.put(None))
-    aside = here.pool is _network and Pool.step_aside()
+    aside = here.pool is _network and Pool.release_slot()
     try:
         while True:
             try:
                 ended.get(timeout=0.1)
                 break
             except Empty:
-                stop_if_asked()
+                check_cancelled()
     finally:
         if aside:
-            Pool.step_back()
+            Pool.reacquire_slot()
     return future.result()
 
 
-def together(fn: Callable[[Any], T], items: Iterable[Any]) -> list[T]:
+def gather(fn: Callable[[Any], T], items: Iterable[Any]) -> list[T]:
     """`fn` of each item, many at a time. If one raises, others may still be running."""
     running: deque[Future[T]] = deque()
     results = []
     for item in items:
         if len(running) == REQUESTS:
-            results.append(outcome(running.popleft()))
-        stop_if_asked()
-        running.append(begin(fn, item))
-    return results + [outcome(future) for future in running]
+            results.append(request_result(running.popleft()))
+        check_cancelled()
+        running.append(submit_request(fn, item))
+    return results + [request_result(future) for future in running]

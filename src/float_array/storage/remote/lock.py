@@ -13,7 +13,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 
-from float_array._runtime.cancel_scope import stop_if_asked
+from float_array._runtime.cancel_scope import check_cancelled
 from float_array._runtime.messages import printable
 from float_array._runtime.pool import start_thread
 from float_array._runtime.process_hooks import after_fork
@@ -79,7 +79,7 @@ class Lease:
                     break
                 if time.monotonic() - since > SECONDS:
                     break
-                stop_if_asked()
+                check_cancelled()
                 time.sleep(pause := min(2 * pause, SECONDS / 30))
         self.is_first = over is None
         start_thread(self._keep)

@@ -15,8 +15,8 @@ from float_array.storage.remote.conditional_writes import Meta, RemoteObject
 from float_array.storage.remote.errors import NoCredentials, Refused
 from float_array.storage.remote.lock import Lease
 from float_array.storage.remote.obstore_client import Client, Purpose
-from float_array.storage.store import Draft, Store
-from float_array.storage.writable import Advance, Content
+from float_array.storage.store import Store, Transaction
+from float_array.storage.writable import FileWriter, ProgressCallback
 
 _PART_BYTES = 8 << 20
 _MOST_PARTS = 9000  # S3 takes 10,000, and a content may be a little larger than it says
@@ -39,7 +39,9 @@ class Upload:
     has none in obstore.
     """
 
-    def __init__(self, bucket: Bucket, path: str, content: Content, advance: Advance) -> None:
+    def __init__(
+        self, bucket: Bucket, path: str, content: FileWriter, advance: ProgressCallback
+    ) -> None:
         self._bucket, self._path, self._content, self._advance = bucket, path, content, advance
         self._reported = 0
         self._writer: Any = None
@@ -130,7 +132,7 @@ def replace(target: RemoteObject, content: bytes, old: Meta) -> Meta:
     return target.put(content)
 
 
-class Uploads(Draft):
+class BucketTransaction(Transaction):
     """Files wait as unfinished uploads, and publishing finishes them.
 
     But an unfinished one holds its last part in memory. So a shard, which has an unused name that
@@ -168,20 +170,22 @@ class Uploads(Draft):
         assert self._lease is not None
         return self._lease
 
-    def vacant(self, name: str, delegated: bool = False) -> str:
+    def unused_name(self, name: str, delegated: bool = False) -> str:
         """The usual name only in a folder's first checkpoint, which no late write can reach."""
         if self._is_empty is None:
             self._is_empty = False
             if self.lock().is_first:
-                listed = self.store.glance(self.folder + "/")
+                listed = self.store.cached_listing(self.folder + "/")
                 names = listed.names(self.folder) or ()
                 stem = name.rsplit("-", 3)[0]
                 self._is_empty = listed.can_list and not any(x.startswith(stem) for x in names)
         # A worker may outlive its save, and must not then replace a later one's shard.
-        self._shards.add(name := name if self._is_empty and not delegated else self.spare(name))
+        self._shards.add(name := name if self._is_empty and not delegated else self.temp_name(name))
         return name
 
-    def write(self, name: str, content: Content, advance: Advance = lambda _: None) -> None:
+    def write(
+        self, name: str, content: FileWriter, advance: ProgressCallback = lambda _: None
+    ) -> None:
         upload = self._uploads[name] = Upload(self.store, self.final(name), content, advance)
         upload.start()
         if name in self._shards:
@@ -189,7 +193,7 @@ class Uploads(Draft):
             upload.finish(self.lock().check)
             del self._uploads[name]
 
-    def delegate(self, name: str) -> Callable[[Content], None] | None:
+    def delegate(self, name: str) -> Callable[[FileWriter], None] | None:
         if name not in self._shards:
             return None  # the end of its upload is the commit
         self._unindexed.append(name)
@@ -201,7 +205,9 @@ class Uploads(Draft):
         if not uploads:
             return
         small = [name for name, upload in uploads.items() if upload.small is not None]
-        old = self.store.each(lambda n: meta_of(self.store.object(self.final(n), "read")), small)
+        old = self.store.map_concurrent(
+            lambda n: meta_of(self.store.object(self.final(n), "read")), small
+        )
         lease.renew()
         for name, upload in uploads.items():
             if upload.small is None:
@@ -223,7 +229,7 @@ class Uploads(Draft):
         return set(parts)
 
 
-def _upload_in_place(bucket: Bucket, path: str, content: Content) -> None:
+def _upload_in_place(bucket: Bucket, path: str, content: FileWriter) -> None:
     due = 0.0
 
     def check_if_due(_: int) -> None:

@@ -7,14 +7,14 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 from float_array.errors import FormatError
-from float_array.storage.remote.base import PartialListing, Served, not_served
+from float_array.storage.remote.base import PartialListing, RemoteStore, not_served
 from float_array.storage.remote.conditional_writes import RemoteObject
 from float_array.storage.remote.errors import InvalidKey
 from float_array.storage.remote.file import version_in
 from float_array.storage.remote.lock import LEASE, Lease, held_lease, leased
-from float_array.storage.remote.multipart import Uploads, meta_of
+from float_array.storage.remote.multipart import BucketTransaction, meta_of
 from float_array.storage.remote.obstore_client import Client, Purpose, client_for
-from float_array.storage.store import Draft, Location
+from float_array.storage.store import Location, Transaction
 
 
 def in_bucket(url: str) -> Location:
@@ -28,7 +28,7 @@ def in_bucket(url: str) -> Location:
     return Location(BucketStore(match[0]), url)
 
 
-class BucketStore(Served):
+class BucketStore(RemoteStore):
     holds_runs = True
 
     def __init__(self, root: str) -> None:
@@ -73,11 +73,11 @@ class BucketStore(Served):
     def seems_folder(self, path: str) -> bool:
         return not self._key(path) or super().seems_folder(path)
 
-    def draft(self, folder: str, like: Iterable[str] = ()) -> Draft:
-        return Uploads(self, folder)
+    def transaction(self, folder: str, like: Iterable[str] = ()) -> Transaction:
+        return BucketTransaction(self, folder)
 
     def remove_unique(self, *paths: str) -> None:
-        self.each(RemoteObject.delete, map(self.object, paths))
+        self.map_concurrent(RemoteObject.delete, map(self.object, paths))
 
     def remove(self, *paths: str) -> None:
         for path in paths:

@@ -17,8 +17,8 @@ from typing import Any, Literal, TypeVar
 from urllib.parse import quote
 from weakref import WeakSet
 
-from float_array._runtime.cancel_scope import stop_if_asked
-from float_array._runtime.imports import require
+from float_array._runtime.cancel_scope import check_cancelled
+from float_array._runtime.imports import require_extra
 from float_array._runtime.messages import printable
 from float_array._runtime.process_hooks import after_fork
 from float_array.storage.remote import options as settings
@@ -151,7 +151,7 @@ class Client:
 
 def _sleep(seconds: float) -> None:
     for _ in range(steps := 1 + int(seconds * 10)):
-        stop_if_asked()
+        check_cancelled()
         time.sleep(seconds / steps)
 
 
@@ -197,7 +197,7 @@ def _extension() -> Any:
     Its threads start once, and are gone after a fork, where any request would hang. So a forked
     child loads a copy of the file, which starts its own.
     """
-    module = require("obstore", "cloud", "Reading from a URL or saving to one")._obstore
+    module = require_extra("obstore", "cloud", "Reading from a URL or saving to one")._obstore
     if not _inherited:
         return module
     import shutil

@@ -18,9 +18,9 @@ import numpy as np
 from float_array._runtime.process_hooks import after_fork
 from float_array.base.dtypes import NDArray
 from float_array.kernels.memory import Memory, address_of, allocate
-from float_array.storage.file import Bytes
+from float_array.storage.file import RandomAccessFile
 from float_array.storage.mmap import libc
-from float_array.storage.remote.io_pool import REQUESTS, begin, outcome, together
+from float_array.storage.remote.io_pool import REQUESTS, gather, request_result, submit_request
 
 RANGE_BYTES = 8 << 20  # of one request
 SMALL_GAP = 32 << 10  # reading past this many bytes costs less than one more request
@@ -29,11 +29,11 @@ _WIDELY_AHEAD_BYTES = REQUESTS * RANGE_BYTES
 _LEAST_KEPT_BYTES = 1 << 20  # copying fewer costs less than a request of their own
 _SLACK = 16  # how many steps behind the foremost reader another may be
 
-Span = tuple[int, int]  # start and stop
+ByteRange = tuple[int, int]  # start and stop
 
 
-class Need(NamedTuple):
-    file: Bytes
+class RangeRequest(NamedTuple):
+    file: RandomAccessFile
     start: int
     stop: int
     begin: float = 0.0  # how far into its step it is first read
@@ -57,7 +57,7 @@ class _Whole:
 
 @dataclass(eq=False)
 class _Range:
-    file: Bytes
+    file: RandomAccessFile
     start: int
     stop: int
     unread: int  # of the bytes in it that are needed
@@ -91,11 +91,11 @@ def scratch_buffer(size: int, spare: list[NDArray] | None = None) -> NDArray:
     return memory.array((size,), block.dtype, writable=True)
 
 
-_plans: list["ReadAhead"] = []
+_plans: list["Prefetcher"] = []
 after_fork(_plans.clear)
 
 
-class ReadAhead:
+class Prefetcher:
     """Steps come in order. Each need is read once, from its start.
 
     What a plan round this one has is left to that, unless it will be read `again` for that one.
@@ -103,12 +103,12 @@ class ReadAhead:
     """
 
     def __init__(
-        self, steps: Iterable[Iterable[Need]], again: bool = False, wide: bool = False
+        self, steps: Iterable[Iterable[RangeRequest]], again: bool = False, wide: bool = False
     ) -> None:
         self._window = _WIDELY_AHEAD_BYTES if wide else _AHEAD_BYTES
         self._lock = threading.RLock()
-        self._ranges: dict[Bytes, list[_Range]] = {}
-        cuts: defaultdict[Bytes, list[_Range]] = defaultdict(list)
+        self._ranges: dict[RandomAccessFile, list[_Range]] = {}
+        cuts: defaultdict[RandomAccessFile, list[_Range]] = defaultdict(list)
         for step, needs in enumerate(steps):
             for file, start, stop, early, share, kept in needs:
                 if again or not any(plan._has(file, start) for plan in _plans[:]):
@@ -149,19 +149,19 @@ class ReadAhead:
                     0
                 )  # glibc keeps obstore's freed buffers, for each of its threads
 
-    def _over(self, file: Bytes, start: int, stop: int) -> list[_Range]:
+    def _over(self, file: RandomAccessFile, start: int, stop: int) -> list[_Range]:
         ranges = self._ranges.get(file, [])
         first = bisect_right(ranges, start, key=lambda each: each.stop)
         return ranges[first : bisect_right(ranges, stop - 1, key=lambda each: each.start)]
 
-    def _has(self, file: Bytes, offset: int) -> bool:
+    def _has(self, file: RandomAccessFile, offset: int) -> bool:
         return any(each.unread > 0 for each in self._over(file, offset, offset + 1))
 
     def _fetch_more(self) -> None:
         room = self._window - sum(each.stop - each.start for each in self._held)
         while self._waiting and room > 0 and len(self._held) < 8 * REQUESTS:
             if (each := self._waiting.popleft()).unread > 0:
-                each.content = begin(self._fetch, each, each.room(self._spare))
+                each.content = submit_request(self._fetch, each, each.room(self._spare))
                 self._held.append(each)
                 room -= each.stop - each.start
 
@@ -194,19 +194,21 @@ class ReadAhead:
                 self._drop([wanted])
             return content
 
-    def take(self, file: Bytes, offset: int, out: memoryview, span: Span, used: bool) -> list[Span]:
+    def take(
+        self, file: RandomAccessFile, offset: int, out: memoryview, span: ByteRange, used: bool
+    ) -> list[ByteRange]:
         missing = []
         at, end = span
         for each in self._over(file, at, end):
             start, stop = max(at, each.start), min(end, each.stop)
             if (content := self._claim(each, (stop - start) * used)) is not None:
-                values = outcome(content)[start - each.start : stop - each.start]
+                values = request_result(content)[start - each.start : stop - each.start]
                 np.asarray(out)[start - offset : stop - offset] = values
                 missing += [(at, start)] * (at < start)
                 at = stop
         return missing + [(at, end)] * (at < end)
 
-    def take_whole(self, file: Bytes, span: Span) -> NDArray | None:
+    def take_whole(self, file: RandomAccessFile, span: ByteRange) -> NDArray | None:
         with self._lock:
             ranges = self._over(file, *span)
             whole = ranges[0].whole if ranges else None
@@ -215,9 +217,9 @@ class ReadAhead:
             coming = [each.content for each in ranges if each.content is not None]
             rest = [(each.start, each.room()) for each in ranges if each.content is None]
             self._drop(ranges)
-        together(lambda part: file.fetch(*part), rest)
+        gather(lambda part: file.fetch(*part), rest)
         for content in coming:
-            outcome(content)
+            request_result(content)
         return whole.part(*span)
 
 
@@ -245,13 +247,15 @@ def _joined(cuts: list[_Range]) -> list[_Range]:
     return ranges
 
 
-def is_planned(file: Bytes, offset: int) -> bool:
+def is_planned(file: RandomAccessFile, offset: int) -> bool:
     """Whether a plan has asked for that byte, and still holds it."""
     ranges = (each for plan in _plans[:] for each in plan._over(file, offset, offset + 1))
     return any(each.content is not None for each in ranges)
 
 
-def take_planned(file: Bytes, offset: int, out: memoryview, used: bool = True) -> list[Span]:
+def take_planned(
+    file: RandomAccessFile, offset: int, out: memoryview, used: bool = True
+) -> list[ByteRange]:
     """Fill what plans have of `out`, and return the spans of the file that are still missing.
 
     Bytes that are not `used` by this are only looked at, and stay for their reader.
@@ -262,7 +266,7 @@ def take_planned(file: Bytes, offset: int, out: memoryview, used: bool = True) -
     return missing
 
 
-def take_whole(file: Bytes, start: int, stop: int) -> NDArray | None:
+def take_whole(file: RandomAccessFile, start: int, stop: int) -> NDArray | None:
     """Those bytes in aligned memory that is now the caller's, if a plan has them as `kept`."""
     taken = (plan.take_whole(file, (start, stop)) for plan in _plans[::-1])
     return next((memory for memory in taken if memory is not None), None)

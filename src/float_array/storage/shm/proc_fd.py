@@ -6,7 +6,7 @@ from typing import NamedTuple
 from float_array.storage.mmap import Descriptor
 
 
-class Address(NamedTuple):
+class ProcFd(NamedTuple):
     """A descriptor of another process, and what it must turn out to be."""
 
     path: str
@@ -15,7 +15,7 @@ class Address(NamedTuple):
     size: int
 
     @classmethod
-    def of(cls, descriptor: Descriptor, status: os.stat_result | None = None) -> "Address":
+    def of(cls, descriptor: Descriptor, status: os.stat_result | None = None) -> "ProcFd":
         status = status or descriptor.status
         path = f"/proc/{os.getpid()}/fd/{descriptor.fd}"
         return cls(path, status.st_dev, status.st_ino, status.st_size)

@@ -14,9 +14,9 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from itertools import count
 
-from float_array._runtime.messages import size_text
+from float_array._runtime.messages import format_size
 from float_array.base.dtypes import NDArray
-from float_array.storage.local_file import OpenFile
+from float_array.storage.local_file import LocalFile
 from float_array.storage.mmap import Descriptor, descriptor_budget, libc, map_bytes
 
 # Below this many bytes, the pipe is as fast.
@@ -36,7 +36,7 @@ def new_descriptor() -> Descriptor:
         if (fd := libc().memfd_create(b"float-array", _CLOSE_ON_EXEC)) < 0:
             raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()), "shared memory")
         return Descriptor(fd).close_in_children()
-    empty = OpenFile.temporary(None)  # not its own descriptor, which has noted its size as 0
+    empty = LocalFile.temporary(None)  # not its own descriptor, which has noted its size as 0
     return Descriptor(os.dup(empty.descriptor.fd)).close_in_children()
 
 
@@ -79,7 +79,7 @@ def needing_shared_memory(nbytes: int) -> Iterator[None]:
     except OSError as error:
         if error.errno in _NO_ROOM and "shared memory" not in str(error.strerror):
             error.strerror = (
-                f"{error.strerror}: {nbytes} bytes ({size_text(nbytes)}) of shared memory are "
+                f"{error.strerror}: {nbytes} bytes ({format_size(nbytes)}) of shared memory are "
                 "needed. Free some memory, or raise the limit of the process or its container"
             )
         raise

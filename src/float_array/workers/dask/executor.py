@@ -10,7 +10,7 @@ from operator import getitem
 from typing import Any
 
 from float_array._runtime.futures import CellFuture
-from float_array._runtime.imports import require
+from float_array._runtime.imports import require_extra
 from float_array._runtime.jobs import Job
 from float_array._runtime.pool import finish_first_at_exit, pool, start_thread, unfinished
 from float_array._runtime.process_hooks import after_fork
@@ -22,7 +22,7 @@ from float_array.storage.shm.segment import LARGE
 from float_array.workers.arguments import Arguments, call_with, name_of
 from float_array.workers.containers import with_private_arrays
 from float_array.workers.dask.remote_source import Boxed, Reference, Remote, remote_results
-from float_array.workers.lazy_pickle import Recipe
+from float_array.workers.lazy_pickle import LazyPickle
 from float_array.workers.returns import Promised, accept
 from float_array.workers.shm_placement import key_of
 
@@ -35,7 +35,7 @@ class DaskExecutor(Executor):
     """
 
     def __init__(self, client: Any) -> None:
-        distributed = require("distributed", "dask", "DaskExecutor")
+        distributed = require_extra("distributed", "dask", "DaskExecutor")
         if not isinstance(client, distributed.Client) or client.asynchronous:
             raise DTypeError(
                 f"DaskExecutor takes a blocking distributed.Client, not {client!r}. "
@@ -70,7 +70,7 @@ class DaskExecutor(Executor):
     def _references(self, held: Arguments) -> tuple[list[Any], list[Any]]:
         """For each array, the array itself or a Reference into the futures that come with them."""
         futures: dict[Hashable, Any] = {}
-        arrays: list[Any] = [source.settled() for source in held.arrays]
+        arrays: list[Any] = [source.resolve_nowait() for source in held.arrays]
         with self._lock:
             for group in held.groups():
                 self._send([x for x in arrays[group] if not self._holds(x)])
@@ -92,13 +92,13 @@ class DaskExecutor(Executor):
         keyed = [(key_of(array), array) for array in arrays]
         new = {id(key): (key, array) for key, array in keyed if id(key) not in self._sent}
         sources = [array for _, array in new.values()]
-        if sum(x.nbytes for x in sources) < LARGE and not any(x.far for x in sources):
+        if sum(x.nbytes for x in sources) < LARGE and not any(x.is_remote for x in sources):
             return
         # As a task, not scattered: the scheduler can then restore it after any worker is lost.
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Sending large graph")
-            far = Recipe([x for x in sources if x.far], with_files=False)
-            near = Boxed([None if x.far else x for x in sources])
+            far = LazyPickle([x for x in sources if x.is_remote], with_files=False)
+            near = Boxed([None if x.is_remote else x for x in sources])
             future = self._client.submit(_weights, near, far, pure=False)
         sent = self._sent
         for position, (number, (key, _)) in enumerate(new.items()):
@@ -106,7 +106,7 @@ class DaskExecutor(Executor):
             sent[number] = (forget, future, position)
 
 
-def _weights(near: Boxed, far: Recipe) -> Boxed:
+def _weights(near: Boxed, far: LazyPickle) -> Boxed:
     """What lies on a server is fetched by the worker, and fills the gaps in the rest."""
     fetched = map(owned, values_of_all(far.open()))
     return Boxed([source or next(fetched) for source in near.value])

@@ -9,10 +9,10 @@ from typing import Any, NamedTuple
 from float_array.base.dtypes import NDArray
 from float_array.base.regions import Region
 from float_array.base.spec import Spec
-from float_array.sources.base import Form, Source, box_of
+from float_array.sources.base import Form, Source, slice_region
 from float_array.sources.materialize import values_of
-from float_array.sources.view_ops import Step, outline
-from float_array.sources.views import take_step
+from float_array.sources.view_ops import ViewOp, shape_proxy
+from float_array.sources.views import apply_view
 from float_array.workers.returns import Promised
 
 Steps = list[tuple[Callable[[Any, Any], Any], Any]]
@@ -48,7 +48,7 @@ class Reference(NamedTuple):
         value = held.value
         for step, argument in self.steps:
             is_view = isinstance(value, Source)
-            value = take_step(value, step, argument) if is_view else step(value, argument)
+            value = apply_view(value, step, argument) if is_view else step(value, argument)
         return value
 
 
@@ -88,7 +88,7 @@ class Remote(Source):
         super().__init__(spec.shape, spec.dtype)
         self._part, self._name = part, name
         self._views: Steps = []
-        self.piece = max(self.piece, prod(self.shape))
+        self.read_size = max(self.read_size, prod(self.shape))
 
     @property
     def client(self) -> Any:
@@ -101,26 +101,28 @@ class Remote(Source):
         return [*([] if self._name is None else [(getitem, self._name)]), *self._views]
 
     def read(self, region: Region) -> NDArray:
-        return box_of(self.at_once(), region)
+        return slice_region(self.try_read_whole(), region)
 
-    def at_once(self) -> NDArray:
+    def try_read_whole(self) -> NDArray:
         part = self._part
-        if self.sealed is None:
+        if self.readonly_view is None:
             if part.fetched is None and self._views:
-                self.sealed = values_of(part.fetch(self._inside()))
+                self.readonly_view = values_of(part.fetch(self._inside()))
             else:
                 if part.fetched is None:
                     part.fetched = part.fetch([])
-                self.sealed = values_of(Reference(None, self._inside()).follow(Boxed(part.fetched)))
-        return self.sealed
+                self.readonly_view = values_of(
+                    Reference(None, self._inside()).follow(Boxed(part.fetched))
+                )
+        return self.readonly_view
 
-    def view(self, step: Step, argument: Any) -> Source:
-        shape = step(outline(self.shape), argument).shape
+    def view(self, step: ViewOp, argument: Any) -> Source:
+        shape = step(shape_proxy(self.shape), argument).shape
         view = Remote(self._part, self._name, Spec(shape, self.dtype))
         view._views = [*self._views, (step, argument)]
         return view
 
-    def travels(self) -> bool:
+    def pickles_by_reference(self) -> bool:
         return False
 
 

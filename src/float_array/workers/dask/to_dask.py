@@ -5,13 +5,13 @@ from typing import Any
 
 import numpy as np
 
-from float_array._runtime.imports import require
+from float_array._runtime.imports import require_extra
 from float_array.arrays.base import BaseFloatArray
 from float_array.arrays.chunked import ChunkedFloatArray
 from float_array.base.dtypes import NDArray
 from float_array.sources.foreign.convert import as_source
 from float_array.sources.materialize import snapshot
-from float_array.workers.lazy_pickle import Recipe
+from float_array.workers.lazy_pickle import LazyPickle
 
 
 class _Sliceable:
@@ -20,7 +20,7 @@ class _Sliceable:
     def __init__(self, array: BaseFloatArray) -> None:
         self.shape, self.dtype, self.ndim = array.shape, array.dtype, array.ndim
         self._array: BaseFloatArray | None = array
-        self._recipe = Recipe(array)
+        self._recipe = LazyPickle(array)
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_array": None}
@@ -33,7 +33,7 @@ class _Sliceable:
 
 def to_dask(array: Any) -> Any:
     """A dask array of the same chunks. It snapshots what is not frozen, and computes nothing."""
-    dask_array = require("dask.array", "dask", "to_dask()")
+    dask_array = require_extra("dask.array", "dask", "to_dask()")
     array = ChunkedFloatArray(snapshot(as_source(array)))
     return dask_array.from_array(
         _Sliceable(array),

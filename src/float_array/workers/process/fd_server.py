@@ -13,7 +13,7 @@ from contextlib import suppress
 from multiprocessing.reduction import DupFd
 from typing import Any
 
-from float_array._runtime.cancel_scope import sheltered
+from float_array._runtime.cancel_scope import run_shielded
 from float_array._runtime.pool import start_thread
 from float_array._runtime.process_hooks import after_fork
 from float_array.storage.mmap import Descriptor
@@ -24,7 +24,7 @@ _PATIENCE_SECONDS = 60
 HAS_ABSTRACT_SOCKETS = sys.platform == "linux"
 
 
-class Ticket:
+class FdToken:
     def __init__(self, address: bytes, secret: bytes) -> None:
         self._address, self._secret = address, secret
 
@@ -41,7 +41,7 @@ class Ticket:
         return fds[0]
 
 
-class _Courier:
+class _FdServer:
     def __init__(self) -> None:
         self._listener: socket.socket | None = None
         self.reset()
@@ -57,10 +57,10 @@ class _Courier:
         """A picklable object whose `detach()` gives a duplicate of the descriptor."""
         if not HAS_ABSTRACT_SOCKETS:
             return DupFd(descriptor.fd)
-        listener = self._listener or sheltered(self._listen)
+        listener = self._listener or run_shielded(self._listen)
         secret = os.urandom(_SECRET_BYTES)
         self._promised[secret] = descriptor
-        return Ticket(listener.getsockname(), secret)
+        return FdToken(listener.getsockname(), secret)
 
     def _listen(self) -> socket.socket:
         with self._lock:
@@ -85,5 +85,5 @@ class _Courier:
                 socket.send_fds(line, [b"."], [descriptor.fd])
 
 
-courier = _Courier()
-after_fork(courier.reset)
+fd_server = _FdServer()
+after_fork(fd_server.reset)

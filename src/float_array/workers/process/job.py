@@ -29,7 +29,7 @@ from float_array.sources.base import Source, as_payload, from_payload
 from float_array.sources.materialize import values_of
 from float_array.storage.local_file import checking_each_file_once
 from float_array.storage.mmap import Descriptor
-from float_array.storage.shm.proc_fd import Address
+from float_array.storage.shm.proc_fd import ProcFd
 from float_array.storage.shm.segment import new_descriptor
 from float_array.workers.arguments import Arguments, call_with, name_of
 from float_array.workers.containers import with_private_arrays
@@ -37,7 +37,7 @@ from float_array.workers.process import reductions
 from float_array.workers.process.attach import attach
 from float_array.workers.process.results import Reply, read_reply, write_error, write_result
 from float_array.workers.shm_placement import Place, Placer
-from float_array.workers.worker_cache import residents
+from float_array.workers.worker_cache import worker_cache
 
 HAS_PROC = os.path.isdir("/proc/self/fd")
 
@@ -57,7 +57,7 @@ class ProcessJob(ExecutorJob[Any]):
         super().__init__(fn, (held,), executor)
         self._check = check
         self._sent: Work | None = None  # kept until the reply, and its segments with it
-        self._descriptors: list[Descriptor | Address] = []
+        self._descriptors: list[Descriptor | ProcFd] = []
         self._output: Descriptor | None = None
         self._awaited: Cell[Any] | None = None
         self._builders: list[set[int]] = []  # of each `per_worker` among its arguments
@@ -69,7 +69,7 @@ class ProcessJob(ExecutorJob[Any]):
         return self.claim() is not None
 
     def send(self) -> Future[Any] | None:
-        parcel: Any = _Parcel(self)  # bytes, by the time that it arrives
+        parcel: Any = LazyPayload(self)  # bytes, by the time that it arrives
         return None if self.done else self.executor.submit(_serve, parcel)
 
     def pack(self) -> bytes:
@@ -85,7 +85,7 @@ class ProcessJob(ExecutorJob[Any]):
         for each in built:
             sources[each.start : each.stop] = [None] * (each.stop - each.start)
         self._is_partial = bool(built)
-        addresses: list[Address] = []
+        addresses: list[ProcFd] = []
         arrays: list[tuple[Any, ...] | None]
         output = None
         if self.executor in _by_value_only or not HAS_PROC:
@@ -93,20 +93,22 @@ class ProcessJob(ExecutorJob[Any]):
         else:
             addresses, arrays = self._share(sources, held.groups())
             self._output = new_descriptor()
-            output = Address.of(self._output, os.fstat(self._output.fd))
+            output = ProcFd.of(self._output, os.fstat(self._output.fd))
         claims = [each.claim for each in built]
         message = (held.of(fn), claims, addresses, arrays, output)
         stream = io.BytesIO()
         try:
             _pickler_for(_home_of(self.executor))(stream).dump(message)
-        except _NotYet as signal:  # the call goes out empty, and again once the array has arrived
+        except (
+            ArgumentPending
+        ) as signal:  # the call goes out empty, and again once the array has arrived
             self._awaited = signal.args[0]
             return b""
         return stream.getvalue()
 
     def _share(
         self, sources: list[Source | None], groups: list[slice]
-    ) -> tuple[list[Address], list[tuple[Any, ...] | None]]:
+    ) -> tuple[list[ProcFd], list[tuple[Any, ...] | None]]:
         placer = Placer()
         needed = ([*filter(None, sources[group])] for group in groups)
         with checking_each_file_once():
@@ -120,7 +122,7 @@ class ProcessJob(ExecutorJob[Any]):
             return numbers[place.origin], source.shape, source.dtype, place.offset, place.strides
 
         arrays = [described(source, next(places)) if source else None for source in sources]
-        return [x if isinstance(x, Address) else Address.of(x) for x in self._descriptors], arrays
+        return [x if isinstance(x, ProcFd) else ProcFd.of(x) for x in self._descriptors], arrays
 
     def receive(self, future: Future[Any]) -> None:
         output, self._output, self._descriptors = self._output, None, []
@@ -151,7 +153,7 @@ def _inline(source: Source) -> tuple[Any, ...]:
     return (None, *as_payload(values_of(source), True, pickle.HIGHEST_PROTOCOL))
 
 
-class _NotYet(Exception):
+class ArgumentPending(Exception):
     """Its argument is the cell of an array that was found inside an object, and is pending."""
 
 
@@ -173,13 +175,13 @@ def _pickler_for(home: str) -> type[pickle.Pickler]:
 
         def reducer_override(self, value: Any) -> Any:
             if isinstance(value, BaseFloatArray) and not value.done():
-                raise _NotYet(value._fa_source.pending)
+                raise ArgumentPending(value._fa_source.pending)
             return getattr(super(), "reducer_override", lambda _: NotImplemented)(value)
 
     return Impatient
 
 
-class _Parcel:
+class LazyPayload:
     """Packs the call when the pool pickles it, which it does for only a few calls at a time.
 
     So `submit` does not wait for the copying, and a long queue holds no descriptors.
@@ -199,7 +201,7 @@ def _serve(packed: bytes) -> Reply | None:
     start, name = time.monotonic_ns(), "fn"
     try:
         call, claims, addresses, arrays, output = pickle.loads(packed)
-        if not all(map(residents.has, claims)):
+        if not all(map(worker_cache.has, claims)):
             return None
         try:
             mapped = [attach(address) for address in addresses]
@@ -218,12 +220,12 @@ def _serve(packed: bytes) -> Reply | None:
 
 def _unpack(mapped: list[NDArray], number: int | None, *fields: Any) -> NDArray:
     if number is None:
-        return from_payload(*fields).resident()
+        return from_payload(*fields).peek()
     shape, dtype, offset, strides = fields
     return np.ndarray(shape, dtype, mapped[number], offset, strides)
 
 
-def _open_output(output: Address | None) -> Descriptor | None:
+def _open_output(output: ProcFd | None) -> Descriptor | None:
     try:
         return output.open(os.O_WRONLY) if output else None
     except OSError:

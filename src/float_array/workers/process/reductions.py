@@ -20,35 +20,35 @@ from float_array.arrays.deferred import DeferredFloatArray, deferred
 from float_array.arrays.in_memory import ExternalFloatArray, FloatBuffer, SharedFloatArray
 from float_array.base.dtypes import DType, NDArray, Shape
 from float_array.errors import FormatError, PendingError
-from float_array.sources.base import Source, arrived
+from float_array.sources.base import Source, wait_resolved
 from float_array.sources.file import FileTensor
-from float_array.sources.views import beneath
-from float_array.storage.local_file import OpenFile
+from float_array.sources.views import unwrap_views
+from float_array.storage.local_file import LocalFile
 from float_array.storage.mmap import Descriptor
 from float_array.storage.shm.segment import LARGE, map_segment
-from float_array.workers.lazy_pickle import Recipe
-from float_array.workers.process.fd_server import courier
+from float_array.workers.lazy_pickle import LazyPickle
+from float_array.workers.process.fd_server import fd_server
 from float_array.workers.shm_placement import shared_place
 
 # The segments that are mapped here, by inode, so that one which arrives again is not mapped again.
 _received: weakref.WeakValueDictionary[tuple[int, int], NDArray] = weakref.WeakValueDictionary()
 
 
-class _Enclosure:
+class PickledSegment:
     """A segment within one message. However many arrays lie in it, it takes one ticket."""
 
     def __init__(self, descriptor: Descriptor) -> None:
         self._descriptor = descriptor
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _receive_segment, (courier.ticket(self._descriptor),)
+        return _receive_segment, (fd_server.ticket(self._descriptor),)
 
 
 class _Message(threading.local):
     """The pickler's memo keeps an enclosure alive for just as long as its message is written."""
 
     def __init__(self) -> None:
-        self.enclosures: weakref.WeakValueDictionary[Descriptor, _Enclosure] = (
+        self.enclosures: weakref.WeakValueDictionary[Descriptor, PickledSegment] = (
             weakref.WeakValueDictionary()
         )
 
@@ -57,23 +57,23 @@ _message = _Message()
 
 
 def _reduce(array: BaseFloatArray) -> tuple[Any, ...]:
-    source = arrived(array._fa_source)
+    source = wait_resolved(array._fa_source)
     if (file := _local_file_of(source)) is not None:
         # The ticket keeps the file open here until it is received, even if it is replaced.
-        ticket = courier.ticket(file.descriptor)
-        return _receive_stored, (pickle.dumps(Recipe(array)), ticket, array.shape, array.dtype)
+        ticket = fd_server.ticket(file.descriptor)
+        return _receive_stored, (pickle.dumps(LazyPickle(array)), ticket, array.shape, array.dtype)
     found = shared_place(source)
     if found is None:
         return array.__reduce_ex__(4)
     place, descriptor = found
-    enclosure = _message.enclosures.setdefault(descriptor, _Enclosure(descriptor))
+    enclosure = _message.enclosures.setdefault(descriptor, PickledSegment(descriptor))
     return _receive_array, (enclosure, array.shape, array.dtype, place.offset, place.strides)
 
 
-def _local_file_of(source: Source) -> OpenFile | None:
-    root, _ = beneath(source)
-    if isinstance(root, FileTensor) and source.nbytes >= LARGE and root.travels():
-        return root.file if isinstance(root.file, OpenFile) else None
+def _local_file_of(source: Source) -> LocalFile | None:
+    root, _ = unwrap_views(source)
+    if isinstance(root, FileTensor) and source.nbytes >= LARGE and root.pickles_by_reference():
+        return root.file if isinstance(root.file, LocalFile) else None
     return None
 
 

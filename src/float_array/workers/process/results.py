@@ -17,7 +17,7 @@ from float_array.arrays.base import BaseFloatArray, own
 from float_array.base.dtypes import NDArray, Shape, as_dtype, is_supported
 from float_array.errors import FloatArrayError
 from float_array.kernels.memory import bytes_of
-from float_array.sources.base import InMemory, Source, arrived
+from float_array.sources.base import InMemory, Source, wait_resolved
 from float_array.sources.scan import read_all
 from float_array.sources.write import write_sources
 from float_array.storage.mmap import Descriptor, map_bytes
@@ -52,7 +52,7 @@ class _ReplyWriter(ForkingPickler):
     def reducer_override(self, value: Any) -> Any:
         ours = isinstance(value, BaseFloatArray)
         if ours:
-            source = arrived(value._fa_source)
+            source = wait_resolved(value._fa_source)
         elif type(value) is np.ndarray and value.nbytes >= _SLOT_BYTES and _is_plain(value):
             source = InMemory(value)
         else:
