@@ -28,7 +28,7 @@ LAYERS = [
     "training",
     "cli",
     "typing",
-    "_former",
+    "_old_pickles",
     "__init__",
     "__main__",
 ]
@@ -91,7 +91,7 @@ def test_only_the_top_of_the_package_builds_the_name_of_a_module():
     for module, tree in MODULES.items():
         built = [ast.unparse(node) for node in ast.walk(tree) if isinstance(node, ast.JoinedStr)]
         hidden = [text for text in built if re.match(r"f.(float_array\.|\{__package__)", text)]
-        assert not hidden or module.split(".")[1] in ("__init__", "_former"), (module, hidden)
+        assert not hidden or module.split(".")[1] in ("__init__", "_old_pickles"), (module, hidden)
 
 
 def test_the_reference_lists_exactly_the_exported_names():

@@ -2,8 +2,9 @@
 
 from typing import TYPE_CHECKING
 
-from float_array import _former as _former
+from float_array import _old_pickles as _old_pickles
 from float_array._runtime.imports import import_lazily as _imported
+from float_array._runtime.imports import stable_path as _stable_path
 from float_array.arrays.base import BaseFloatArray, asarray
 from float_array.arrays.chunk_layout import ChunkLayout
 from float_array.arrays.chunked import ChunkedFloatArray, StorageLevel
@@ -26,6 +27,7 @@ from float_array.errors import (
 )
 from float_array.sources.foreign.protocol import FloatArray
 
+_stable_path(asarray)
 _operations.load = lambda: _imported("float_array.ops")
 
 # All but the kinds of array is imported on first use, so a worker pays only for what it calls.
@@ -35,7 +37,7 @@ _HOMES = {
     "apply_lora": "models.lora.apply",
     "average": "models.merge.average",
     "cast": "models.cast",
-    "Channel": "channel.channel",
+    "Channel": "channel.api",
     "Version": "channel.backend",
     "Comparison": "models.compare",
     "compare": "models.compare",
@@ -59,6 +61,12 @@ _HOMES = {
     "to_shared_memory": "workers.to_shared_memory",
     "submit": "workers.submit",
     "trace": "workers.trace",
+    # Stored pickles name these, so they keep their names and arguments in every release.
+    "Difference": "kernels.diff_stats",
+    "_restore_array": "arrays.base",
+    "_restore_channel": "channel.api",
+    "_restore_packed_array": "formats.packed",
+    "_restore_store_backend": "channel.store.backend",
 }
 
 if TYPE_CHECKING:
@@ -66,8 +74,8 @@ if TYPE_CHECKING:
     from float_array import training as training
     from float_array.arrays.creation import blockwise, chunked, concatenate, from_chunks, stack
     from float_array.arrays.deferred import promise
+    from float_array.channel.api import Channel
     from float_array.channel.backend import Version
-    from float_array.channel.channel import Channel
     from float_array.checkpoints.load import load
     from float_array.checkpoints.save import save, save_async
     from float_array.frameworks.jax import to_jax
@@ -95,7 +103,7 @@ else:
         if name not in _HOMES:
             raise AttributeError(f"module 'float_array' has no attribute {name!r}")
         found = getattr(_imported(f"float_array.{_HOMES[name]}"), name)
-        globals()[name] = found
+        globals()[name] = found if isinstance(found, type) else _stable_path(found)
         return found
 
     def __dir__() -> list[str]:

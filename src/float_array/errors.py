@@ -23,3 +23,11 @@ class DonatedError(FloatArrayError, RuntimeError):
 
 class PendingError(FloatArrayError, RuntimeError):
     """A pending result can never arrive, or waiting for it here would hang."""
+
+
+class RangeError(FloatArrayError, OverflowError):
+    """A value has no counterpart in the type that it was to be rounded to."""
+
+
+class NoGradientError(FloatArrayError, NotImplementedError):
+    """A gradient had to pass through an op that has no rule for it."""

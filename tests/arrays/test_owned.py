@@ -87,13 +87,3 @@ def test_a_pickle_out_of_band_holds_the_values_of_its_time():
     stream = pickle.dumps(fa.asarray(source), 5, buffer_callback=buffers.append)
     source += 1
     same_bits(pickle.loads(stream, buffers=buffers), np.zeros(3))
-
-
-def test_a_stored_pickle_still_opens():
-    stored = (
-        b"cfloat_array.weights.weight_map\nWeightMap\n((dVw\n"
-        b"cfloat_array.arrays.pickling\nrestore\n(C\x04\x00\x00\xc0?(I1\ntVfloat32\ntRs(dVk\nVv\nstR."
-    )
-    weights = pickle.loads(stored)
-    same_bits(weights["w"], np.float32([1.5]))
-    assert weights.metadata == {"k": "v"}

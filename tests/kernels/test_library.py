@@ -51,4 +51,4 @@ def test_a_pointer_is_where_the_values_start():
 
 
 def test_importing_the_package_loads_no_library():
-    run_python("assert not fa.kernels.library.levels.cache_info().currsize")
+    run_python("assert not fa.kernels.native.loader.levels.cache_info().currsize")

@@ -11,7 +11,7 @@ def test_one_module_hooks_the_fork_and_the_exit():
     texts = {path.name: path.read_text() for path in (ROOT / "src").rglob("*.py")}
     hooks = ("register_at_fork", "atexit.register")
     hooking = [name for name, text in texts.items() if any(x in text for x in hooks)]
-    assert hooking == ["lifetime.py"]
+    assert hooking == ["process_hooks.py"]
 
 
 def test_ctrl_c_ends_the_wait_at_exit():

@@ -3,9 +3,21 @@
 import _imp
 import importlib
 import sys
-from typing import Any
+from typing import Any, TypeVar
 
 from float_array._runtime.cancel_scope import run_shielded
+
+T = TypeVar("T")
+
+
+def stable_path(target: T) -> T:
+    """Make pickles name a class or function as `float_array.<name>`, wherever it is defined.
+
+    Users store pickles, so a pickle must not name a private module that may move. The package's
+    `__init__` must provide the name.
+    """
+    target.__module__ = "float_array"
+    return target
 
 
 def import_lazily(module: str) -> Any:

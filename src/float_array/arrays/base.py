@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, Self, SupportsIndex, TypeVar
 
 import numpy as np
 
+from float_array._runtime.imports import stable_path
 from float_array.arrays.grad_graph import Node, NonDifferentiable, is_differentiable
 from float_array.arrays.interop import InteropMixin
 from float_array.arrays.methods import Methods
@@ -207,7 +208,7 @@ class BaseFloatArray(Methods["BaseFloatArray"], InteropMixin):
         return dlpack.CPU
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
-        return restore, as_payload(self.data(), self.frozen, int(protocol))
+        return _restore_array, as_payload(self.data(), self.frozen, int(protocol))
 
     def __repr__(self) -> str:
         state = state_of(self)
@@ -276,7 +277,8 @@ def asarray(x: Any) -> BaseFloatArray:
     return x if isinstance(x, BaseFloatArray) else wrap(as_source(x))
 
 
-def restore(payload: Any, shape: Shape, dtype: str) -> BaseFloatArray:
+@stable_path
+def _restore_array(payload: Any, shape: Shape, dtype: str) -> BaseFloatArray:
     """Stored pickles call this with these arguments, so they may not change."""
     source = from_payload(payload, shape, dtype)
     owner = memoryview(payload).obj

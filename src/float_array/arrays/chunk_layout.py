@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from math import prod
 from typing import Any
 
+from float_array._runtime.imports import stable_path
 from float_array.base.dtypes import Shape
 from float_array.base.regions import (
     DEFAULT_MAX_CHUNK_SIZE,
@@ -20,6 +21,7 @@ from float_array.base.spec import as_shape
 from float_array.errors import ShapeError
 
 
+@stable_path
 @dataclass(frozen=True, init=False)
 class ChunkLayout:
     """A shape cut into chunks of at most `max_chunk_size` elements.

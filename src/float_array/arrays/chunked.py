@@ -5,6 +5,7 @@ import os
 from collections.abc import Iterator
 from typing import Any
 
+from float_array._runtime.imports import stable_path
 from float_array._runtime.messages import format_size
 from float_array.arrays.base import Handle, mark_non_differentiable, source_of, state_of
 from float_array.arrays.chunk_layout import ChunkLayout, check_max_chunk_size
@@ -17,6 +18,7 @@ from float_array.sources.pending import as_chunked
 from float_array.sources.scan import read_ahead, read_all
 
 
+@stable_path
 class StorageLevel(enum.Enum):
     """Where a chunked array keeps its values."""
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from math import prod
 from typing import Any
 
+from float_array._runtime.imports import stable_path
 from float_array.base.dtypes import DType, Shape, as_dtype
 from float_array.errors import ShapeError
 
@@ -27,6 +28,7 @@ def as_shape(shape: Any) -> Shape:
     return sizes
 
 
+@stable_path
 @dataclass(frozen=True, init=False, repr=False, slots=True)
 class Spec:
     """A shape and a dtype, which may be given as torch's or JAX's."""

@@ -4,6 +4,7 @@ import os
 from collections.abc import Callable, Mapping
 from typing import NamedTuple, Protocol
 
+from float_array._runtime.imports import stable_path
 from float_array.checkpoints.runs import VersionId
 from float_array.weights.weight_map import WeightMap
 
@@ -16,6 +17,7 @@ Commit = Callable[[int | None, str | None], int]
 Opener = Callable[[int], WeightMap | None]
 
 
+@stable_path
 class Version(NamedTuple):
     """Frozen and whole. It stays valid while anyone holds it, or any of its arrays."""
 

@@ -251,7 +251,8 @@ def _is_of_another_model(
     if {n: x.shape for n, x in old.items()} != {n: x.shape for n, x in weights.items()}:
         return True
     warn(
-        f"{printable(folder.path(hf_filenames.CONFIG))} was kept, though the config of these weights "
+        f"{printable(folder.path(hf_filenames.CONFIG))} was kept, though the "
+        "config of these weights "
         f"differs in {format_list(keys, 5)}. To replace it, pass side_files_from= or config=."
     )
     return False

@@ -230,11 +230,13 @@ class Output:
             os.path.relpath(path, folder) for path, new in side_files.items() if new is None
         ]:
             warn(
-                f"Removed with the model that was in {printable(options.output)}: {format_list(gone)}."
+                f"Removed with the model that was in {printable(options.output)}: "
+                f"{format_list(gone)}."
             )
         if strangers := [x for x in strangers if os.path.join(folder, x) not in side_files]:
             warn(
-                f"Still in {printable(options.output)}, but not of this model: {format_list(strangers)}."
+                f"Still in {printable(options.output)}, but not of this model: "
+                f"{format_list(strangers)}."
             )
         for part in parts:
             where = os.path.join(options.output, part.at) if part.at else options.output

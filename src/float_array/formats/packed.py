@@ -2,6 +2,7 @@
 
 from typing import Any, NoReturn
 
+from float_array._runtime.imports import stable_path
 from float_array._runtime.messages import quoted
 from float_array.arrays.base import BaseFloatArray, Handle, wrap
 from float_array.base.dtypes import DType, Shape
@@ -50,7 +51,12 @@ class PackedArray(Handle, form="packed"):
         return PackedArray(self.packed.materialize(), self.shape, self.dtype, self._fa_source.name)
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
-        return PackedArray, (self.packed, self.shape, self.dtype, self._fa_source.name)
+        return _restore_packed_array, (self.packed, self.shape, self.dtype, self._fa_source.name)
+
+
+@stable_path
+def _restore_packed_array(*arguments: Any) -> PackedArray:
+    return PackedArray(*arguments)
 
 
 def is_packed(array: BaseFloatArray) -> bool:

@@ -172,7 +172,8 @@ def _recounted(config: Config, weights: WeightMap, stack: layers.Stack) -> Confi
     if former is not None and max(former) < old:
         if former != first and (keys := layers.periodic_keys(config, stack)):
             warn(
-                f"The layers of {quoted(stack.name)} have moved, and the config's {format_list(keys)} "
+                f"The layers of {quoted(stack.name)} have moved, and the config's "
+                f"{format_list(keys)} "
                 "gives each its kind by its position. Check that they still have the right kinds, "
                 "or set layer_types."
             )

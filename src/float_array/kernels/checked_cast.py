@@ -8,14 +8,10 @@ import numpy as np
 
 from float_array._runtime.messages import quoted
 from float_array.base.dtypes import DType, NDArray, as_dtype, is_extended, is_floating
-from float_array.errors import DTypeError, FloatArrayError
+from float_array.errors import DTypeError, RangeError
 from float_array.kernels.casts import cast_block, cast_block_numpy
 from float_array.kernels.copy import write_out
 from float_array.kernels.native import bindings
-
-
-class RangeError(FloatArrayError, OverflowError):
-    """A value has no counterpart in the type that it was to be rounded to."""
 
 
 def floating_dtype(dtype: Any, caller: str) -> DType:

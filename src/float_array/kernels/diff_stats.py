@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from float_array._runtime.imports import stable_path
 from float_array.base.dtypes import NDArray, is_floating
 from float_array.kernels.checked_cast import widen
 from float_array.kernels.native import bindings
@@ -13,6 +14,7 @@ from float_array.kernels.native import bindings
 _BLOCK = 1 << 17  # smaller than usual, since the work is in float64
 
 
+@stable_path
 @dataclass(frozen=True, slots=True)
 class Difference:
     """Between a tensor `a` and its namesake `b`. NaN or infinity against anything else is inf."""

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from float_array._runtime.imports import stable_path
 from float_array._runtime.messages import (
     call_with_tensor_note,
     format_list,
@@ -31,6 +32,7 @@ _MOST_ROWS = 20
 _shown = reprlib.repr
 
 
+@stable_path
 @dataclass(frozen=True, repr=False)
 class Comparison:
     """What `compare(a, b)` found. It is true if `ok`, and prints as a table."""

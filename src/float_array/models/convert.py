@@ -76,7 +76,8 @@ def rewrite(
         if odd := sorted({*theirs} ^ {*checkpoints}):
             raise ShapeError(
                 f"Only one of {labels[0]} and {label} has weights in "
-                f"{format_list([at or '.' for at in odd])}. Merge the parts that both have, one by one."
+                f"{format_list([at or '.' for at in odd])}. Merge the parts that "
+                "both have, one by one."
             )
     result, carried = Rewrite([], {}, []), set[str]()
     for part in first.parts:

@@ -9,15 +9,11 @@ from float_array._runtime.messages import quoted
 from float_array.arrays.base import BaseFloatArray, asarray, own, wrap
 from float_array.arrays.grad_graph import Node, NonDifferentiable, OpCall
 from float_array.base.dtypes import is_floating
-from float_array.errors import DTypeError, FloatArrayError, ShapeError
+from float_array.errors import DTypeError, NoGradientError, ShapeError
 from float_array.ops.record import note_results
 from float_array.weights.weight_map import WeightMap
 
 _Key = tuple[int, int]  # a call's serial number, and a position among its results
-
-
-class NoGradientError(FloatArrayError, NotImplementedError):
-    """A gradient had to pass through an op that has no rule for it."""
 
 
 def variable(x: Any) -> BaseFloatArray:

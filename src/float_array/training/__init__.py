@@ -26,3 +26,7 @@ __all__ = [
     "layer_norm",
     "squared_error",
 ]
+
+# Users store pickles of these, so the pickles name this public module.
+for _pickled in (SGD, Adam, TaskKind):
+    _pickled.__module__ = __name__

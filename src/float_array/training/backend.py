@@ -187,6 +187,7 @@ def _pick(inputs: Mapping[str, Any], call: str, *names: str) -> list[BaseFloatAr
         )
     if missing := [name for name in names if name not in inputs]:
         raise ShapeError(
-            f"{call}() needs {format_list(missing)} in its map, which has {format_list(inputs) or 'nothing'}."
+            f"{call}() needs {format_list(missing)} in its map, which has "
+            f"{format_list(inputs) or 'nothing'}."
         )
     return list(WeightMap({name: inputs[name] for name in names}).values())

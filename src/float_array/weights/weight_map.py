@@ -17,6 +17,7 @@ from queue import SimpleQueue
 from typing import Any, Self
 
 from float_array._runtime.cell import Cell, join
+from float_array._runtime.imports import stable_path
 from float_array._runtime.messages import call_with_tensor_note, quoted
 from float_array.arrays.base import BaseFloatArray, asarray
 from float_array.base.dtypes import NDArray
@@ -41,6 +42,7 @@ from float_array.weights.treedef import (
 )
 
 
+@stable_path
 class WeightMap(MutableMapping[str, BaseFloatArray]):
     """A dict of name to array, in insertion order. Values go through `asarray`.
 

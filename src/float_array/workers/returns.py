@@ -54,7 +54,8 @@ def accept(promised: Promised, name: str, result: Any, where: str = "") -> Any:
         unexpected = [key for key in result if key not in promised]
         raise ShapeError(
             f"{name}() returned other names than submit() promised. "
-            f"Missing: {format_list(missing) or 'none'}. Unexpected: {format_list(unexpected) or 'none'}."
+            f"Missing: {format_list(missing) or 'none'}. Unexpected: "
+            f"{format_list(unexpected) or 'none'}."
         )
     return {k: accept(spec, name, result[k], f", for {quoted(k)},") for k, spec in promised.items()}
 

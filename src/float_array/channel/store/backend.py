@@ -12,6 +12,7 @@ from typing import Any
 
 from float_array._runtime.event_loops import sleep
 from float_array._runtime.failure import log
+from float_array._runtime.imports import stable_path
 from float_array._runtime.messages import printable
 from float_array.channel.backend import (
     DEFAULT_KEEP,
@@ -98,7 +99,13 @@ class StoreBackend:
 
     def __reduce__(self) -> tuple[Any, ...]:
         deltas = self._editor is not None
-        return StoreBackend, (self._place.path, self._keep, deltas, self._shard_size, self._options)
+        return _restore_store_backend, (
+            self._place.path,
+            self._keep,
+            deltas,
+            self._shard_size,
+            self._options,
+        )
 
     def __str__(self) -> str:
         return printable(self._place.path)
@@ -313,3 +320,8 @@ class StoreBackend:
     def close(self) -> None:
         if self._editor is not None:
             self._editor = DeltaPolicy(self._place)  # without the copy of the weights
+
+
+@stable_path
+def _restore_store_backend(*arguments: Any) -> StoreBackend:
+    return StoreBackend(*arguments)

@@ -107,7 +107,8 @@ def assign_writers(
     for number, held in zip(numbers, ranks, strict=True):
         if TREE_KEY in own.metadata and (extra := [name for name in held if name not in own]):
             raise ShapeError(
-                f"Rank {number} has {format_list(extra)}, which the tree of rank {numbers[0]} lacks. "
+                f"Rank {number} has {format_list(extra)}, which the tree of rank "
+                f"{numbers[0]} lacks. "
                 "Give all ranks the same tree, or save each stage with a group= of its own."
             )
     for name in dict.fromkeys(name for held in ranks for name in held):

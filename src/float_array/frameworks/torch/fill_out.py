@@ -58,7 +58,8 @@ def fill_out(tree: Any, out: Any) -> None:
     assignments, lost = plan_assignments(as_tree(tree), out)
     if lost:
         warnings.warn(
-            f"out= has no place for the plain values {format_list(lost)}. Add those keys to it, or take "
+            f"out= has no place for the plain values {format_list(lost)}. Add "
+            "those keys to it, or take "
             "them from the tree, which a map gives by to_nested().",
             stacklevel=3,
         )

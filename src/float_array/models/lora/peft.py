@@ -130,7 +130,8 @@ class Adapter:
         """Call it once all its tensors have found their places, which shows it to be plain LoRA."""
         if keys := [key for key, x in self.config.items() if x and not _KNOWN.fullmatch(str(key))]:
             warn(
-                f"{self.label} sets {format_list(keys)}, which is no known option of PEFT's LoRA. It is "
+                f"{self.label} sets {format_list(keys)}, which is no known option "
+                "of PEFT's LoRA. It is "
                 "ignored, as PEFT ignores what it does not know."
             )
 

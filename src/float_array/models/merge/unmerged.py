@@ -70,7 +70,8 @@ def warn_leftovers(maps: list[WeightMap]) -> None:
         _warn_from_first("entries of config.json", list(keys))
     if factors := [name for name in maps[0] if _FACTOR.search(name)]:
         warn(
-            f"The factors of a LoRA adapter ({format_list(factors, 2)}) are averaged one by one, and "
+            f"The factors of a LoRA adapter ({format_list(factors, 2)}) are "
+            "averaged one by one, and "
             "the product of their means is not the mean of the adapters' updates. For that, fold "
             "each adapter into its base first."
         )
@@ -100,7 +101,8 @@ def check_side_files(first: Folder, other: Folder) -> None:
     if moved := [token for token in a if b.get(token, a[token]) != a[token]]:
         raise ShapeError(
             f"{printable(first.label)} and {printable(other.label)} have different vocabularies: "
-            f"{format_list(moved, 3)} stand at other numbers, so a merge would mix the embeddings of "
+            f"{format_list(moved, 3)} stand at other numbers, so a merge would "
+            "mix the embeddings of "
             "different tokens. Merge models of one tokenizer, or name their weights files alone."
         )
     warn(

@@ -13,6 +13,7 @@ from float_array._runtime.cancel_scope import run_shielded
 from float_array._runtime.cell import Cell
 from float_array._runtime.failure import Failure, log
 from float_array._runtime.futures import CellFuture
+from float_array._runtime.imports import stable_path
 from float_array._runtime.messages import call_with_tensor_note, quoted
 from float_array._runtime.process_hooks import after_fork
 from float_array._runtime.serial_queue import SerialQueue
@@ -238,7 +239,7 @@ class Channel:
         self.close() if error is None else self._close()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _arrive, (self._shelf,)
+        return _restore_channel, (self._shelf,)
 
     def __repr__(self) -> str:
         return f"<Channel in {self._shelf}>"
@@ -271,7 +272,8 @@ def _within_reach(name: str, array: BaseFloatArray) -> BaseFloatArray:
 _channels: weakref.WeakSet[Channel] = weakref.WeakSet()
 
 
-def _arrive(shelf: ChannelBackend) -> Channel:
+@stable_path
+def _restore_channel(shelf: ChannelBackend) -> Channel:
     for channel in list(_channels):
         if channel._shelf is shelf:  # it has come home, and its publishes must keep one order
             return channel
