@@ -8,13 +8,13 @@ MERGEKIT := --no-deps mergekit==0.1.5 immutables
 KERNELS := src/float_array/kernels/native
 OLDEST := numpy==2.1.3 ml-dtypes==0.5.0 tqdm==4.66.3 xxhash==3.5.0 backports.zstd==1.0.0
 OLDEST_TORCH := torch==2.6.0
-TORCH_TESTS := tests/ranks/test_collective.py tests/frameworks/test_torch.py
+TORCH_TESTS := tests/checkpoints/distributed/test_collective.py tests/frameworks/test_torch.py
 # Beside tests/kernels, which tries every level, these run again on the kernels' NumPy twins.
 TWINNED := $(addprefix tests/,models/test_cast.py models/test_average.py models/test_compare.py \
 	sources/test_blockwise.py ops/test_chunked.py)
 CORE_TESTS := tests/runtime tests/stress/test_graphs.py tests/workers/test_submit.py \
-	$(patsubst %,tests/arrays/test_%.py,conformance deferred owned weight_map) \
-	$(patsubst %,tests/sources/test_%.py,array blockwise joining views) \
+	$(patsubst %,tests/arrays/test_%.py,conformance deferred owned) tests/weights/test_weight_map.py \
+	$(patsubst %,tests/sources/test_%.py,array blockwise concat views) \
 	$(patsubst %,tests/ops/test_%.py,chunked dispatch donation)
 
 .PHONY: check lint test test-oldest test-free-threaded demo bench stress kernels gpu

@@ -27,7 +27,8 @@ from typing import Any
 import numpy as np
 
 import float_array as fa
-from float_array._runtime.pool import CORES, Pool, finish
+from float_array._runtime.pool import Pool, finish
+from float_array.system.process import CORES
 from float_array.training import SGD, Network, Schedule, Task, TaskKind, dense, squared_error
 
 FULL_COUNT = 10_000  # of interrupted calls; a tenth as many forks come on top

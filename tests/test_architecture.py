@@ -94,6 +94,38 @@ def test_only_the_top_of_the_package_builds_the_name_of_a_module():
         assert not hidden or module.split(".")[1] in ("__init__", "_old_pickles"), (module, hidden)
 
 
+PLATFORM_MODULES = {"fcntl", "resource", "select", "termios", "pwd", "grp", "msvcrt", "winreg"}
+PLATFORM_CALLS = re.compile(
+    r"os\.(p(read|write)v?|posix_\w+|sendfile|copy_file_range|memfd_create|pipe2|uname|sched_\w+"
+    r"|register_at_fork|fork|fch(own|mod)|fdatasync|major|minor|get[eu]+id|sysconf"
+    r"|O_(?!RDONLY|WRONLY|RDWR|CREAT|EXCL|TRUNC|APPEND)\w+)$"
+    r"|sys\.platform$|mmap\.(MAP|PROT|MADV)_|socket\.(AF_UNIX|send_fds|recv_fds)|.*\.madvise$"
+)
+
+
+def platform_uses(tree):
+    """The imports, calls, flags and paths in a file that not every operating system has."""
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            for name in named_in(node):
+                if name.partition(".")[0] in PLATFORM_MODULES or PLATFORM_CALLS.match(name):
+                    yield name
+        elif isinstance(node, ast.Attribute) and PLATFORM_CALLS.match(ast.unparse(node)):
+            yield ast.unparse(node)
+        elif isinstance(node, ast.Constant) and str(node.value).startswith("/proc/"):
+            yield node.value
+        elif isinstance(node, ast.Call) and ast.unparse(node).startswith("ctypes.CDLL(None"):
+            yield "libc"
+
+
+def test_only_the_system_package_makes_calls_that_differ_by_platform():
+    found = {module: set(platform_uses(tree)) for module, tree in MODULES.items()}
+    assert {"fcntl", "os.pwrite", "os.O_DSYNC"} <= found["float_array.system.files"]
+    assert {"libc", "/proc/self/pagemap", "sys.platform"} <= found["float_array.system.memory"]
+    outside = {name: uses for name, uses in found.items() if uses and ".system." not in name}
+    assert not outside
+
+
 def test_the_reference_lists_exactly_the_exported_names():
     sections = re.split(r"^## ", (ROOT / "docs/api.md").read_text(), flags=re.MULTILINE)[1:]
     listed = {

@@ -40,9 +40,9 @@ WIDE = rng.random((2080, 4096), np.float32)
 ELSEWHERE = {
     "Donated": "tests/ops/test_donation.py",  # has no values
     "_Sparing": "tests/frameworks/test_gpu.py",
-    "Sharded": "tests/ranks/checks.py",
+    "Sharded": "tests/checkpoints/distributed/checks.py",
     "Remote": "tests/workers/test_dask.py",
-    "Packed": "tests/checkpoints/test_safetensors.py",  # is saved as its bytes, a FileTensor
+    "Packed": "tests/formats/test_safetensors.py",  # is saved as its bytes, a FileTensor
 }
 
 

@@ -12,9 +12,9 @@ import pytest
 import torch
 
 import float_array as fa
-from float_array._runtime.pool import CORES
 from float_array.frameworks.torch import cuda_upload, read_into
 from float_array.sources.cuda import tensor as gpu_arrays
+from float_array.system.process import CORES
 from tests.frameworks.gpus import ModelGpu, RealGpu
 from tests.frameworks.tensors import DTYPES, holds, random_bits, tensor_of
 from tests.support import PATIENCE, file_tensor, random_view, same_bits

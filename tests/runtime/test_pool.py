@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 import float_array as fa
-from float_array._runtime.pool import CORES, SIZE
+from float_array._runtime.pool import SIZE
+from float_array.system.process import CORES
 from float_array.training import SGD, Network, dense, squared_error
 from tests.support import PATIENCE
 

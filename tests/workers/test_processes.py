@@ -185,7 +185,7 @@ def test_a_worker_that_may_not_open_our_descriptors_gets_values():
 def test_a_system_without_proc_or_memfd_gets_the_same_results(monkeypatch):
     monkeypatch.setattr("float_array.workers.process.job.HAS_PROC", False)
     monkeypatch.setattr(fd_server, "HAS_ABSTRACT_SOCKETS", False)
-    monkeypatch.setattr("float_array.storage.shm.segment.libc", object)
+    monkeypatch.setattr("float_array.system.memory._libc", object)
     with new_pool() as pool:
         assert call(pool, probes.backing, BIG)[0] != SHARED
         same_bits(fa.submit(np.negative, BIG, returns=BIG, executor=pool), -BIG)

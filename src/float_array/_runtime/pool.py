@@ -9,7 +9,6 @@ and `del [0]` takes from it, or raises IndexError. Both are atomic, and neither 
 which a signal's handler could run.
 """
 
-import os
 import threading
 import time
 from _thread import start_new_thread
@@ -21,8 +20,7 @@ from queue import Empty, SimpleQueue
 from typing import Any
 
 from float_array._runtime.process_hooks import HAS_GIL, after_fork, at_exit
-
-CORES = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+from float_array.system.process import CORES
 
 # A few more threads than cores, since some work waits on a disk or a network.
 SIZE = CORES + 4

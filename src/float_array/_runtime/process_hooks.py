@@ -1,7 +1,6 @@
 """What the library does when its process forks, and when it exits."""
 
 import atexit
-import os
 import sys
 import threading
 import time
@@ -10,8 +9,7 @@ from traceback import walk_stack
 from types import FrameType
 from typing import TypeVar
 
-if os.name != "posix":
-    raise ImportError("float-array needs a POSIX system, such as Linux. On Windows, use WSL.")
+from float_array.system.process import on_fork
 
 Hook = TypeVar("Hook", bound=Callable[[], object])
 
@@ -60,7 +58,7 @@ def _before_fork() -> None:
         time.sleep(0.005)
 
 
-os.register_at_fork(before=_before_fork, after_in_child=_reset)
+on_fork(before=_before_fork, after_in_child=_reset)
 
 
 class _ExitHook:

@@ -11,7 +11,8 @@ from float_array._runtime.cancel_scope import check_cancelled, run_shielded
 from float_array._runtime.messages import quoted
 from float_array.formats.validation import corrupt
 from float_array.storage.file import RandomAccessFile
-from float_array.storage.local_file import LocalFile, write_bytes
+from float_array.storage.local_file import LocalFile
+from float_array.system.files import write_at
 
 _STEP_BYTES = 1 << 20
 
@@ -86,7 +87,7 @@ class Scratch:
                 for part in member.inflate(member.size):
                     check_cancelled()
                     try:
-                        write_bytes(file.descriptor.fd, memoryview(part), position)
+                        write_at(file.descriptor.fd, memoryview(part), position)
                     except OSError as error:
                         error.filename = file.path
                         raise

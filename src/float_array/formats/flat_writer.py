@@ -2,7 +2,6 @@
 
 import os
 import threading
-from contextlib import suppress
 from dataclasses import dataclass
 from typing import IO
 
@@ -14,9 +13,9 @@ from float_array.base.regions import Region
 from float_array.sources.base import read_region
 from float_array.sources.scan import pieces, read_ahead
 from float_array.sources.write import Placement, contiguous_bytes, write_all
-from float_array.storage.local_file import write_bytes
-from float_array.storage.mounts import is_bucket_mount
 from float_array.storage.writable import FileWriter, Parts, ProgressCallback, WriteCallback
+from float_array.system.files import start_writeback, write_at
+from float_array.system.mounts import is_bucket_mount
 
 _STRETCH_BYTES = 8 << 20
 
@@ -32,10 +31,8 @@ class Writeback:
     def wrote(self, offset: int, count: int) -> None:
         # One stretch behind, since other threads may still be filling the latest.
         first, last = offset // _STRETCH_BYTES - 1, (offset + count) // _STRETCH_BYTES - 1
-        if last > first >= 0 and hasattr(os, "posix_fadvise"):
-            with suppress(OSError):  # starts writing dirty pages, and leaves those in the cache
-                span = (last - first) * _STRETCH_BYTES
-                os.posix_fadvise(self._fd, first * _STRETCH_BYTES, span, os.POSIX_FADV_DONTNEED)
+        if last > first >= 0:
+            start_writeback(self._fd, first * _STRETCH_BYTES, (last - first) * _STRETCH_BYTES)
         # A disk with a large cache of its own, as a virtual one has, empties that only for a sync.
         with self._lock:
             self._unsynced += count
@@ -75,7 +72,7 @@ class Plan(FileWriter):
             advance(count)
 
         placements = (Placement(source_of(array), at, name) for name, array, at in self.tensors)
-        write_bytes(fd, memoryview(self.header), 0)
+        write_at(fd, memoryview(self.header), 0)
         if wrote is not None:
             wrote(0, len(self.header))
         scope.run(lambda: write_all(fd, placements, report))

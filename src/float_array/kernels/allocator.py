@@ -1,7 +1,6 @@
 """Large buffers that are used again once nobody holds them. The cache itself is in buffers.c."""
 
 import ctypes
-import os
 from contextvars import Context
 from ctypes import PYFUNCTYPE, c_char_p, c_void_p, py_object
 from functools import cache
@@ -11,6 +10,7 @@ import numpy as np
 
 from float_array.base.dtypes import NDArray
 from float_array.kernels.native.loader import compiled
+from float_array.system.process import on_fork
 
 MIN_CACHED_BYTES = 4 << 20  # malloc recycles smaller ones well enough
 
@@ -37,5 +37,5 @@ def _context(library: ctypes.CDLL) -> Context:
     context = Context()
     context.run(set_handler, wrap(library.allocator, library.capsule_name, None))
     # Or parent and child would each pin the pages, and copy them in order to overwrite them.
-    os.register_at_fork(before=library.forget_buffers)
+    on_fork(before=library.forget_buffers)
     return context

@@ -9,12 +9,12 @@ from typing import Any
 
 from float_array._runtime.messages import call_with_tensor_note, format_list, quoted
 from float_array._runtime.parallel import parallel_for
-from float_array._runtime.pool import CORES
 from float_array.errors import DTypeError
 from float_array.formats.packed import stored_source
 from float_array.sources.base import read_region
 from float_array.sources.scan import MAX_THREADS, pieces, read_ahead
 from float_array.sources.write import contiguous_bytes
+from float_array.system.process import CORES
 from float_array.weights.weight_map import as_weights, plain_values
 
 

@@ -14,7 +14,6 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
 from float_array._runtime.parallel import parallel_for
-from float_array._runtime.pool import CORES
 from float_array.base.dtypes import DType, NDArray, Shape, is_extended, is_floating
 from float_array.base.regions import Region, flat_position, full_region, part_of, split_by_size
 from float_array.base.spec import Spec
@@ -28,6 +27,7 @@ from float_array.ops.promotion import accumulator
 from float_array.ops.view_vjps import broadcast_to
 from float_array.sources.base import Source, read_region, slice_region
 from float_array.sources.scan import read_ahead
+from float_array.system.process import CORES
 
 _BOX = 1 << 20  # elements of an array in memory that one thread reduces at a time
 _WAVE = builtins.min(8 * CORES, 32)  # boxes whose results are held, to be combined in order

@@ -15,6 +15,7 @@ from float_array.kernels.copy import copy_into
 from float_array.kernels.memory import address_of, as_readonly, bytes_of, copy_of
 from float_array.sources.view_ops import RESHAPE, ViewOp
 from float_array.storage.file import RandomAccessFile
+from float_array.system.memory import keep_freed_blocks
 
 # Elements worked on at a time: few enough to stay in cache, enough to leave the GIL mostly free.
 BLOCK_SIZE = 1 << 18
@@ -23,9 +24,7 @@ BLOCK_SIZE = 1 << 18
 MAX_BLOCK_BYTES = 32 << 20
 
 
-# glibc returns freed memory to the system, and faults it in again for the next block, until it has
-# once freed something larger. This touches no page, and takes a third off a fused expression.
-np.empty(16 << 20, np.uint8)
+keep_freed_blocks()  # blocks are allocated and freed again and again
 
 # A source with inputs yields each (input, region) that it needs, is sent the values, and returns
 # its own. `read_region` drives these from a loop, so a graph may be deeper than the stack.

@@ -7,7 +7,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from float_array._runtime.backpressure import spawn_with_backpressure
-from float_array._runtime.pool import CORES
 from float_array.base.dtypes import DType, NDArray, Shape
 from float_array.base.regions import Region, part_of, region_shape, relative_to, split_by_size
 from float_array.errors import ShapeError
@@ -27,6 +26,7 @@ from float_array.sources.base import (
 from float_array.sources.cached import cache_if_remote
 from float_array.sources.materialize import persist_source
 from float_array.sources.pending import Pending, as_chunked
+from float_array.system.process import CORES
 
 Operand = Source | int | float | complex  # a Python number stays one, so that it widens no dtype
 

@@ -16,7 +16,6 @@ import numpy as np
 
 from float_array._runtime.cancel_scope import check_cancelled, run_on_new_thread, run_shielded
 from float_array._runtime.parallel import parallel_for
-from float_array._runtime.pool import CORES
 from float_array._runtime.serial_queue import SerialQueue
 from float_array.base.dtypes import DType, NDArray
 from float_array.base.regions import Region, chunk_shape_of, full_region, relative_to, split_by_grid
@@ -32,6 +31,7 @@ from float_array.sources.base import (
 )
 from float_array.sources.scan import MAX_LARGE_BLOCKS, MAX_THREADS, range_requests
 from float_array.storage.remote.prefetch import Prefetcher
+from float_array.system.process import CORES
 
 _measuring = SerialQueue()
 

@@ -13,6 +13,7 @@ from float_array.kernels.copy import copy_into
 from float_array.kernels.memory import address_of
 from float_array.sources.base import BLOCK_SIZE, Source, slice_region
 from float_array.storage.local_file import LocalFile
+from float_array.system.memory import release_pages
 
 # One fault can map the pages around it too, up to this many bytes.
 _NEIGHBOURHOOD = 2 << 20
@@ -46,8 +47,7 @@ class _Pages:
         low, high = byte_bounds(values)
         start = max(0, low - low % _NEIGHBOURHOOD - self._address)
         stop = high + -high % _NEIGHBOURHOOD - self._address
-        with suppress(OSError):  # as for locked pages
-            self._map.madvise(mmap.MADV_DONTNEED, start, stop - start)
+        release_pages(self._map, start, stop - start)
 
 
 class Memmapped(Source):

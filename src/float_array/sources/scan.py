@@ -9,7 +9,6 @@ from queue import SimpleQueue
 from typing import TypeVar
 
 from float_array._runtime.parallel import parallel_for
-from float_array._runtime.pool import CORES
 from float_array.base.dtypes import NDArray, Shape
 from float_array.base.regions import (
     Region,
@@ -23,6 +22,7 @@ from float_array.kernels.memory import allocate
 from float_array.sources.base import BLOCK_SIZE, MAX_BLOCK_BYTES, Source
 from float_array.storage.file import RandomAccessFile
 from float_array.storage.remote.prefetch import Prefetcher, RangeRequest, take_whole
+from float_array.system.process import CORES
 
 
 def read_ahead(sources: Iterable[Source], wide: bool = False) -> Prefetcher:

@@ -24,8 +24,8 @@ from float_array.kernels.copy import copy_into
 from float_array.kernels.memory import ALIGNMENT, bytes_of
 from float_array.sources.base import BLOCK_SIZE, Source, read_region
 from float_array.sources.scan import TRANSFER_BYTES, stream, streamed_tile
-from float_array.storage.local_file import write_bytes
 from float_array.storage.shm.segment import needing_shared_memory
+from float_array.system.files import write_at
 
 
 class Placement(NamedTuple):
@@ -53,7 +53,7 @@ def write_all(
         for part, buffer in contiguous_parts(values, box):
             starts, run = contiguous_runs(part, source.shape, itemsize)
             for at, start in zip(range(0, len(buffer), run), starts, strict=True):
-                write_bytes(fd, buffer[at : at + run], offset + start)
+                write_at(fd, buffer[at : at + run], offset + start)
         if wrote is not None:
             starts, count = contiguous_runs(_stretch_around(box, source), source.shape, itemsize)
             start = offset + next(starts)

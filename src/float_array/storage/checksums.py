@@ -4,7 +4,6 @@ A file is a sequence of named parts, such as a header and each tensor. Each part
 so that a reader tests little more than it reads, and an error can name the damaged tensor.
 """
 
-import os
 import threading
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -20,6 +19,7 @@ from float_array.errors import FormatError
 from float_array.storage.file import RandomAccessFile
 from float_array.storage.remote.prefetch import Prefetcher, RangeRequest
 from float_array.storage.writable import FileWriter, Parts, ProgressCallback
+from float_array.system.files import read_at
 
 BLOCK_BYTES = 1 << 20  # a part of the format
 _DIGEST_BYTES = 8
@@ -64,7 +64,7 @@ class Checksums:
 
     def compute(self, fd: int, block: int) -> bytes:
         start, stop = self.edges[block : block + 2]
-        return xxhash.xxh3_64_digest(os.pread(fd, stop - start, start))
+        return xxhash.xxh3_64_digest(read_at(fd, stop - start, start))
 
     def _matches(self, block: int, content: Any) -> bool:
         expected = self.digests[_DIGEST_BYTES * block : _DIGEST_BYTES * (block + 1)]

@@ -12,10 +12,11 @@ from float_array._runtime.cancel_scope import check_cancelled
 from float_array._runtime.messages import printable, quoted
 from float_array.errors import DTypeError, FormatError
 from float_array.storage.file import FileSlice, MemoryFile, RandomAccessFile
-from float_array.storage.local_file import FileHandle, LocalFile, write_bytes
+from float_array.storage.local_file import FileHandle, LocalFile
 from float_array.storage.mmap import Descriptor
 from float_array.storage.store import Store, Transaction
 from float_array.storage.writable import FileWriter, ProgressCallback
+from float_array.system.files import write_at
 
 _STEP_BYTES = 4 << 20
 
@@ -25,7 +26,7 @@ def spooled(parts: Iterable[bytes], path: str) -> RandomAccessFile:
     file = LocalFile.temporary(None)
     for part in parts:
         check_cancelled()
-        write_bytes(file.descriptor.fd, memoryview(part), file.size)
+        write_at(file.descriptor.fd, memoryview(part), file.size)
         file.size += len(part)
     whole = FileSlice(file.completed(mmap=False), 0, file.size)
     whole.path, whole.name = path, printable(path)

@@ -15,8 +15,10 @@ from float_array.base.dtypes import NDArray
 from float_array.errors import FormatError
 from float_array.storage.file import RandomAccessFile
 from float_array.storage.mmap import Descriptor, descriptor_budget, map_bytes
-from float_array.storage.mounts import is_network_disk
 from float_array.storage.shm.proc_fd import ProcFd
+from float_array.system.files import NONBLOCKING, read_into_at
+from float_array.system.mounts import is_network_disk
+from float_array.system.process import hostname
 
 _is_network_disk = cache(is_network_disk)
 
@@ -65,7 +67,7 @@ class FileHandle:
                 _recent.move_to_end(id(self))
         elif (address := self.address()) is not None:
             with suppress(FileNotFoundError):
-                found = Descriptor(os.open(address.path, os.O_RDONLY | os.O_NONBLOCK))
+                found = Descriptor(os.open(address.path, os.O_RDONLY | NONBLOCKING))
                 descriptor = self._use(found) if address.is_current(found.fd) else None
         return descriptor
 
@@ -110,7 +112,7 @@ class LocalFile(RandomAccessFile):
     @classmethod
     def open(cls, path: str | os.PathLike[str], mmap: bool | None = True) -> "LocalFile":
         # Not blocking, since opening a named pipe would wait for a writer.
-        descriptor, path = Descriptor(os.open(path, os.O_RDONLY | os.O_NONBLOCK)), os.fspath(path)
+        descriptor, path = Descriptor(os.open(path, os.O_RDONLY | NONBLOCKING)), os.fspath(path)
         if not stat.S_ISREG(descriptor.status.st_mode):
             raise FormatError(
                 f"{printable(path)} is not a regular file. Copy its content to one first."
@@ -161,7 +163,7 @@ class LocalFile(RandomAccessFile):
     def __reduce__(self) -> tuple[Any, ...]:
         """Another process opens the same version of the file, or raises."""
         address = ProcFd.of(self.descriptor, self._handle.status)
-        place = os.path.realpath(self.path), os.uname().nodename, address
+        place = os.path.realpath(self.path), hostname(), address
         state = {"checksums": self.checksums, "mmap": self.mmap}
         return _reopen, (*place, self._handle.status.st_mtime_ns), state
 
@@ -205,7 +207,7 @@ class LocalFile(RandomAccessFile):
             memoryview(out)[:] = pinned[offset : offset + len(out)].data
             return
         while len(out):
-            count = os.preadv((descriptor or self.descriptor).fd, (out,), offset)
+            count = read_into_at((descriptor or self.descriptor).fd, out, offset)
             if not count:
                 raise self._changed("cut short", what)
             out, offset = out[count:], offset + count
@@ -228,21 +230,15 @@ def version_of(status: os.stat_result) -> tuple[int, ...]:
     return status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns
 
 
-def write_bytes(fd: int, buffer: memoryview, offset: int) -> None:
-    while buffer:
-        count = os.pwrite(fd, buffer, offset)
-        buffer, offset = buffer[count:], offset + count
-
-
 def _reopen(path: str, host: str, address: ProcFd, modified: int) -> LocalFile:
-    here = host == os.uname().nodename  # some mounts number inodes anew on each host
+    here = host == hostname()  # some mounts number inodes anew on each host
     file = None
     with suppress(OSError):  # the sender's descriptor outlives the file's name
         file = LocalFile(FileHandle(address.open(os.O_RDONLY), path), path, False) if here else None
     try:
         file = file or LocalFile.open(path, mmap=False)
     except FileNotFoundError as error:
-        error.add_note(f"A worker on {os.uname().nodename} needs this file, at the same path.")
+        error.add_note(f"A worker on {hostname()} needs this file, at the same path.")
         raise
     status = file._handle.status
     moved = here and status.st_ino != address.inode

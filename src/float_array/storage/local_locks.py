@@ -5,7 +5,6 @@ writer also names itself in a hidden folder. Its own host knows at once when it 
 others go by how long that folder has been untouched.
 """
 
-import fcntl
 import os
 import random
 import re
@@ -20,6 +19,8 @@ from float_array._runtime.cancel_scope import check_cancelled
 from float_array._runtime.messages import printable
 from float_array._runtime.process_hooks import after_fork
 from float_array.storage.mmap import Descriptor
+from float_array.system.files import DIRECTORY, try_lock, unlock
+from float_array.system.process import hostname
 
 _OWNED = re.compile(r"\.float-array-[0-9a-f]{8}(?:-([0-9a-f]{8})-([0-9]{1,9}))?\.(partial|lock)")
 _EXPIRY_SECONDS = {"partial": 3600, "lock": 30}
@@ -31,15 +32,14 @@ after_fork(_held.clear)
 
 
 def open_folder(path: str) -> Descriptor:
-    return Descriptor(os.open(path, os.O_RDONLY | os.O_DIRECTORY)).close_in_children()
+    return Descriptor(os.open(path, os.O_RDONLY | DIRECTORY)).close_in_children()
 
 
 def _try_flock(descriptor: Descriptor) -> bool:
     try:
-        fcntl.flock(descriptor.fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except OSError as error:  # some file systems have no such locks
-        return not isinstance(error, BlockingIOError)
-    return True
+        return try_lock(descriptor.fd)
+    except OSError:  # some file systems have no such locks
+        return True
 
 
 @contextmanager
@@ -53,7 +53,7 @@ def host_lock(folder: str) -> Iterator[None]:
         yield
     finally:
         with suppress(OSError):  # closing is not enough: a child forked just now may have a copy
-            fcntl.flock(descriptor.fd, fcntl.LOCK_UN)
+            unlock(descriptor.fd)
         descriptor.close()
 
 
@@ -93,7 +93,7 @@ def check_lock(folder: str) -> None:
 
 
 def _host() -> str:
-    return f"{zlib.crc32(os.fsencode(os.uname().nodename)):08x}"
+    return f"{zlib.crc32(os.fsencode(hostname())):08x}"
 
 
 def owned_name(tag: str, kind: str) -> str:

@@ -1,7 +1,6 @@
 """Local folders. Files are written out of sight, made durable, and put in place by a rename."""
 
 import errno
-import fcntl
 import os
 import re
 import stat
@@ -20,15 +19,16 @@ from float_array.storage.local_locks import (
     create_owned,
     host_lock,
     locked,
-    open_folder,
     owned_name,
     remove_abandoned,
     remove_owned,
 )
 from float_array.storage.mmap import Descriptor
-from float_array.storage.mounts import refresh_names
 from float_array.storage.store import Listing, Store, Transaction
 from float_array.storage.writable import FileWriter, ProgressCallback
+from float_array.system.files import copy_permissions, sync_file, sync_folder
+from float_array.system.mounts import refresh_names
+from float_array.system.process import hostname
 
 # What says that a path leads to nothing, as against to something that cannot be read.
 _ABSENT = (errno.ENOENT, errno.ENOTDIR, errno.ENAMETOOLONG, errno.ELOOP, errno.ESTALE)
@@ -36,24 +36,6 @@ _ABSENT = (errno.ENOENT, errno.ENOTDIR, errno.ENAMETOOLONG, errno.ELOOP, errno.E
 _CACHE = re.compile(
     r"/(model|dataset|space|kernel)s--[^/]+/(blobs|snapshots)/|/blobs/([0-9a-f]{2})/\3[0-9a-f]{62}$"
 )
-
-
-def sync_folder(path: str) -> None:
-    """Make the names in a folder durable."""
-    folder = open_folder(path)
-    try:
-        os.fsync(folder.fd)
-    except OSError as error:
-        if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # some file systems have no such call
-            raise
-
-
-def sync_file(fd: int) -> None:
-    if hasattr(fcntl, "F_FULLFSYNC"):  # on macOS, fsync stops short of the disk
-        with suppress(OSError):
-            fcntl.fcntl(fd, fcntl.F_FULLFSYNC)
-            return
-    os.fsync(fd)
 
 
 def make_folder(path: str) -> None:
@@ -178,12 +160,7 @@ class LocalTransaction(Transaction):
         flags = os.O_RDWR | os.O_CREAT | os.O_EXCL
         file = Descriptor(os.open(self.staged(name), flags, 0o666 if old is None else 0o600))
         if old is not None:
-            for owner in (old.st_uid, -1):  # only root may give a file away; the group may do
-                with suppress(OSError):
-                    os.fchown(file.fd, owner, old.st_gid)
-                    break
-            with suppress(OSError):
-                os.fchmod(file.fd, stat.S_IMODE(old.st_mode))
+            copy_permissions(old, file.fd)
         return file.close_in_children()
 
     def reserve(self, name: str) -> str:
@@ -250,7 +227,7 @@ def _fill_reserved(path: str, content: FileWriter) -> None:
     try:
         file = Descriptor(os.open(path, os.O_WRONLY))  # never creates: the save may have given up
     except FileNotFoundError as error:
-        error.add_note(f"The worker on {os.uname().nodename} must see the folder at the same path.")
+        error.add_note(f"The worker on {hostname()} must see the folder at the same path.")
         raise
     content.fill(file.fd, lambda _: os.stat(path))  # and stops if it does so later
     sync_file(file.fd)

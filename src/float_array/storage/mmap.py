@@ -1,12 +1,8 @@
 """Open descriptors, and their contents mapped as sealed arrays."""
 
-import ctypes
 import mmap
 import os
-import resource
-import sys
 import weakref
-from functools import cache
 from typing import Any, Protocol
 
 import numpy as np
@@ -14,12 +10,8 @@ import numpy as np
 from float_array._runtime.process_hooks import after_fork
 from float_array.base.dtypes import NDArray
 from float_array.kernels.memory import Memory, address_of
-
-# Without it, Linux refuses a private mapping that is larger than memory.
-_NO_RESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000 if sys.platform == "linux" else 0)
-
-# Linux's advice to make pages ready for a write. It fails where a write would, and changes nothing.
-_POPULATE_WRITE = 23
+from float_array.system.files import max_open_files
+from float_array.system.memory import is_page_writable, map_copy_on_write, unmap
 
 
 class Descriptor:
@@ -68,8 +60,7 @@ def _close_in_child() -> None:
 
 def descriptor_budget() -> int:
     """How many descriptors one cache of ours may keep open."""
-    soft_limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
-    return 1024 if soft_limit < 0 else max(1, min(1024, soft_limit // 4))
+    return max(1, min(1024, (max_open_files() or 4096) // 4))
 
 
 class Backing(Protocol):
@@ -86,30 +77,16 @@ class Mapped(Memory):
     origin: Backing | None
 
 
-@cache
-def libc() -> ctypes.CDLL:
-    c = ctypes.CDLL(None, use_errno=True)
-    c.mmap.restype = ctypes.c_void_p
-    c.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_long]
-    c.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
-    c.madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
-    return c
-
-
 def map_bytes(fd: int, size: int, origin: Backing | None, *, writable: bool = False) -> NDArray:
     """The first `size` bytes, mapped until the last view of them is gone.
 
     The mapping is copy-on-write, so a consumer that ignores the read-only flag neither crashes nor
-    reaches the file. It is made through libc because `mmap.mmap` keeps a descriptor open.
+    reaches the file.
     """
-    access, flags = mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_PRIVATE | _NO_RESERVE
-    address = libc().mmap(None, size, access, flags, fd, 0)
-    if address == ctypes.c_void_p(-1).value:
-        code = ctypes.get_errno()
-        raise OSError(code, f"{os.strerror(code)} while mapping {size} bytes")
+    address = map_copy_on_write(fd, size)
     memory = Mapped(address, None, frozen=not writable)
     memory.origin = None if writable else origin
-    weakref.finalize(memory, libc().munmap, address, size).atexit = False
+    weakref.finalize(memory, unmap, address, size).atexit = False
     return memory.array((size,), np.dtype(np.uint8), writable=writable)
 
 
@@ -125,14 +102,5 @@ def is_write_protected(values: NDArray) -> bool:
             return False
         else:
             owner = owner.base if isinstance(owner, np.ndarray) else owner.obj
-    return not _takes_writes(values) if _system_can_tell() else isinstance(owner, mmap.mmap)
-
-
-def _takes_writes(values: NDArray) -> bool:
-    page = address_of(values) // mmap.PAGESIZE * mmap.PAGESIZE
-    return not libc().madvise(page, 1, _POPULATE_WRITE)
-
-
-@cache
-def _system_can_tell() -> bool:
-    return sys.platform == "linux" and _takes_writes(np.zeros(1))
+    is_writable = is_page_writable(address_of(values))
+    return isinstance(owner, mmap.mmap) if is_writable is None else not is_writable

@@ -1,6 +1,5 @@
 """Where another process can find an array's values: in a file, or in shared memory."""
 
-import mmap
 import weakref
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -16,6 +15,7 @@ from float_array.storage.local_file import FileHandle
 from float_array.storage.mmap import Backing, Descriptor, Mapped
 from float_array.storage.shm.proc_fd import ProcFd
 from float_array.storage.shm.segment import LARGE, Segment, new_descriptor
+from float_array.system.memory import reserve_addresses
 
 _MOST_FILES = 32  # whose descriptors one call holds open
 
@@ -69,7 +69,7 @@ def _strided(key: Key, root: Key) -> tuple[int, Shape] | None:
         assert not isinstance(root, Source)
         return address_of(key) - address_of(root), key.strides
     # Address space that is never touched, on which NumPy can work them out.
-    space = mmap.mmap(-1, root.nbytes, mmap.MAP_PRIVATE, mmap.PROT_READ)
+    space = reserve_addresses(root.nbytes)
     start = np.ndarray(root.shape, root.dtype, space)
     values = apply_views(unwrap_views(key)[1], start)
     return None if values is None else _strided(values, start)

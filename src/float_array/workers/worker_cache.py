@@ -10,6 +10,7 @@ from float_array._runtime.process_hooks import after_fork
 from float_array.storage.mmap import Descriptor
 from float_array.storage.shm.proc_fd import ProcFd
 from float_array.storage.shm.segment import new_descriptor
+from float_array.system.files import read_at, write_at
 from float_array.workers.reaper import reaper
 
 
@@ -24,7 +25,7 @@ class Flag(NamedTuple):
             table = self.table.open(os.O_RDONLY)
         except OSError:
             return False
-        return os.pread(table.fd, 1, self.number) == b"\1"
+        return read_at(table.fd, 1, self.number) == b"\1"
 
 
 _tables: dict[int, Descriptor] = {}  # by process, so that all its handles take one descriptor
@@ -32,12 +33,12 @@ _tables: dict[int, Descriptor] = {}  # by process, so that all its handles take 
 
 def raise_flag(number: int) -> Flag:
     table = _tables.get(os.getpid()) or _tables.setdefault(os.getpid(), new_descriptor())
-    os.pwrite(table.fd, b"\1", number)
+    write_at(table.fd, b"\1", number)
     return Flag(ProcFd.of(table), number)
 
 
 def lower_flag(number: int) -> None:
-    os.pwrite(_tables[os.getpid()].fd, b"\0", number)
+    write_at(_tables[os.getpid()].fd, b"\0", number)
 
 
 class CacheKey(NamedTuple):

@@ -1,7 +1,6 @@
 """A channel's versions in shared memory, as any process sees them."""
 
 import os
-import sys
 import weakref
 from contextlib import suppress
 from typing import Any, NamedTuple
@@ -16,6 +15,9 @@ from float_array.checkpoints.runs import VersionId, unknown_pin
 from float_array.errors import PendingError
 from float_array.storage.mmap import Descriptor
 from float_array.storage.shm.reader_locks import KeptMappings, take_lease
+from float_array.system.files import NONBLOCKING
+from float_array.system.ipc import HAS_EPOLL
+from float_array.system.process import descriptor_path
 from float_array.weights.weight_map import WeightMap
 
 
@@ -36,7 +38,7 @@ class ShmBackend:
 
     @classmethod
     def new(cls, keep: int | None) -> "ShmBackend":
-        if sys.platform != "linux":
+        if not HAS_EPOLL:
             raise OSError('A channel in memory needs Linux. Give it a folder: Channel("runs/a").')
         host = Publisher(keep)
         return cls(host.doors, host)
@@ -50,7 +52,7 @@ class ShmBackend:
     def _enter(self) -> Connection:
         if self._admission is None:
             try:
-                flags = os.O_RDONLY | os.O_NONBLOCK
+                flags = os.O_RDONLY | NONBLOCKING
                 board, ear, farewell = (at.open(flags).close_in_children() for at in self._doors)
             except OSError as error:
                 if self._doors.board.is_current():  # such as too many open files
@@ -119,7 +121,7 @@ class ShmBackend:
         last = board.closed and number == board.versions[-1].number
         if not (last and farewell and os.fstat(farewell.fd).st_size):
             raise self._lost() from None
-        return Descriptor(os.open(f"/proc/self/fd/{farewell.fd}", os.O_RDONLY))
+        return Descriptor(os.open(descriptor_path(farewell.fd), os.O_RDONLY))
 
     def opener(self) -> Opener:
         return self._open

@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 from float_array._runtime.cancel_scope import check_cancelled
 from float_array.errors import PendingError
-from float_array.storage.local_file import write_bytes
 from float_array.storage.shm.proc_fd import ProcFd
+from float_array.system.files import read_at, write_at
 
 _HEAD = struct.Struct("<II")  # the length and the checksum of the text
 
@@ -30,14 +30,14 @@ class Manifest(NamedTuple):
 
     def write(self, fd: int) -> None:
         text = json.dumps(self).encode()
-        write_bytes(fd, memoryview(_HEAD.pack(len(text), zlib.crc32(text)) + text), 0)
+        write_at(fd, memoryview(_HEAD.pack(len(text), zlib.crc32(text)) + text), 0)
 
     @classmethod
     def read(cls, fd: int, is_alive: Callable[[], bool]) -> "Manifest":
         """Takes no lock, which could hold the publisher back: it reads again after a torn read."""
         was_alive = True
         while True:
-            content = os.pread(fd, os.fstat(fd).st_size, 0)
+            content = read_at(fd, os.fstat(fd).st_size, 0)
             length, checksum = _HEAD.unpack_from(content)
             text = content[_HEAD.size : _HEAD.size + length]
             if zlib.crc32(text) == checksum:

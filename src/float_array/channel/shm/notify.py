@@ -1,11 +1,11 @@
 """One pipe that wakes every follower. They watch its edges and never read, so none can fill it."""
 
 import os
-import select
 from contextlib import suppress
 
 from float_array._runtime.event_loops import readable
 from float_array.storage.mmap import Descriptor
+from float_array.system.ipc import EdgeWatcher, nonblocking_pipe
 
 # A dead publisher's pipe hangs up, unless a child that was forked behind Python's back holds it.
 _LONGEST_WAIT = 1.0
@@ -13,7 +13,7 @@ _LONGEST_WAIT = 1.0
 
 class Notifier:
     def __init__(self) -> None:
-        ends = os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+        ends = nonblocking_pipe()
         self.ear, self._rope = (Descriptor(fd).close_in_children() for fd in ends)
 
     def ring(self) -> None:
@@ -24,12 +24,11 @@ class Notifier:
 
 class NotifierWatch:
     def __init__(self, ear: Descriptor) -> None:
-        self._ear, self._edges = ear, select.epoll(1)
-        self._edges.register(ear.fd, select.EPOLLIN | select.EPOLLET)
+        self._ear, self._edges = ear, EdgeWatcher(ear.fd)
 
     def wait(self, seconds: float) -> None:
-        self._edges.poll(min(seconds, _LONGEST_WAIT))
+        self._edges.wait(min(seconds, _LONGEST_WAIT))
 
     async def wait_async(self, seconds: float) -> None:
-        await readable(self._edges.fileno(), min(seconds, _LONGEST_WAIT))
-        self._edges.poll(0)
+        await readable(self._edges.fd, min(seconds, _LONGEST_WAIT))
+        self._edges.wait(0)

@@ -14,6 +14,7 @@ from float_array.checkpoints.runs import VersionId
 from float_array.storage.shm.proc_fd import ProcFd
 from float_array.storage.shm.reader_locks import is_leased
 from float_array.storage.shm.segment import needing_shared_memory, new_descriptor
+from float_array.system.files import copy_contents
 from float_array.weights.weight_map import WeightMap
 
 # Of the berths that hold no kept version. Past these, the kernel frees one with its last reader.
@@ -109,11 +110,9 @@ class Publisher:
 
     def _leave_the_last(self) -> None:
         _, berth = self._versions[max(self._versions)]
-        done = 0
         try:
             with needing_shared_memory(size := berth.size):
-                while done < size:
-                    done += os.sendfile(self._farewell.fd, berth.descriptor.fd, done, size - done)
+                copy_contents(berth.descriptor.fd, self._farewell.fd, size)
         except BaseException:
             os.ftruncate(self._farewell.fd, 0)
             raise

@@ -16,9 +16,10 @@ from float_array.kernels.memory import ALIGNMENT
 from float_array.sources.base import Source, slice_region
 from float_array.sources.scan import stream
 from float_array.sources.write import Placement, write_all
-from float_array.storage.local_file import write_bytes
 from float_array.storage.mmap import Descriptor
 from float_array.storage.shm.segment import needing_shared_memory, new_descriptor
+from float_array.system.files import write_at
+from float_array.system.memory import PAGE_BYTES, map_for_writing
 from float_array.weights.ties import map_distinct
 from float_array.weights.weight_map import WeightMap
 
@@ -76,7 +77,7 @@ class ShmSlot:
 
     def __init__(self, size: int) -> None:
         # With room for metadata to grow. Pages that are never written take no memory.
-        self.size = _aligned(size + (64 << 10), mmap.PAGESIZE)
+        self.size = _aligned(size + (64 << 10), PAGE_BYTES)
         self.descriptor: Descriptor = new_descriptor()
         with needing_shared_memory(self.size):
             os.ftruncate(self.descriptor.fd, self.size)
@@ -89,12 +90,11 @@ class ShmSlot:
         """New pages are filled fastest by writes, and old ones through a mapping that is kept."""
         if self._mapped is None:
             with needing_shared_memory(self.size):
-                flags = mmap.MAP_SHARED | mmap.MAP_POPULATE
-                self._mapped = mmap.mmap(self.descriptor.fd, self.size, flags)
+                self._mapped = map_for_writing(self.descriptor.fd, self.size)
 
     def fill(self, placements: list[Placement], head: bytes = b"") -> None:
         with needing_shared_memory(self.size):
-            write_bytes(self.descriptor.fd, memoryview(head), 0)
+            write_at(self.descriptor.fd, memoryview(head), 0)
             if self._mapped is None:
                 write_all(self.descriptor.fd, placements)
                 return

@@ -9,7 +9,6 @@ import numpy as np
 
 from float_array._runtime.messages import call_with_tensor_note
 from float_array._runtime.parallel import parallel_for
-from float_array._runtime.pool import CORES
 from float_array.base.dtypes import NDArray
 from float_array.formats.delta.blocks import ROW, blocks_of, checksum, encoded
 from float_array.formats.delta.file import (
@@ -25,6 +24,7 @@ from float_array.kernels.xor_delta import apply_changes, find_changes
 from float_array.sources.base import Source, owned, read_region
 from float_array.sources.scan import MAX_THREADS, range_requests
 from float_array.storage.remote.prefetch import Prefetcher
+from float_array.system.process import CORES
 from float_array.weights.ties import map_distinct
 from float_array.weights.weight_map import WeightMap
 

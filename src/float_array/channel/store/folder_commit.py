@@ -21,11 +21,12 @@ from float_array.checkpoints.save_plan import naming_file
 from float_array.errors import FormatError
 from float_array.formats.flat_writer import Plan
 from float_array.storage.file import MemoryFile
-from float_array.storage.local_store import LOCAL, make_folder, sync_file, sync_folder
+from float_array.storage.local_store import LOCAL, make_folder
 from float_array.storage.mmap import Descriptor
-from float_array.storage.mounts import is_network_disk
 from float_array.storage.store import Location
 from float_array.storage.writable import CopyWriter, FileWriter
+from float_array.system.files import sync_file, sync_folder
+from float_array.system.mounts import is_network_disk
 
 # A version that is being written, with the least number that would overtake it; one that is being
 # deleted; and a folder into which a writer moves the versions that it removes.

@@ -1,10 +1,8 @@
 """Which rank writes which box of a collective save, and the writing itself."""
 
-import fcntl
 import os
 from collections.abc import Iterable, Sequence
 from math import prod
-from secrets import randbits
 from typing import Any, NamedTuple
 
 import xxhash
@@ -23,11 +21,11 @@ from float_array.sources.concat import covers_once, region_at
 from float_array.sources.foreign.dtensors import Sharded
 from float_array.sources.scan import pieces, stream
 from float_array.sources.write import contiguous_bytes, contiguous_parts
-from float_array.storage.local_file import write_bytes
-from float_array.storage.local_store import sync_file
 from float_array.storage.mmap import Descriptor
-from float_array.storage.mounts import is_network_disk, refresh_names
 from float_array.storage.writable import ProgressCallback
+from float_array.system.files import SYNCED_WRITES, lock_unused_byte, sync_file, write_at
+from float_array.system.mounts import is_network_disk, refresh_names
+from float_array.system.process import hostname
 from float_array.weights.treedef import TREE_KEY
 from float_array.weights.weight_map import WeightMap
 
@@ -151,7 +149,7 @@ def open_shared(path: str, flags: int) -> Descriptor:
         return Descriptor(os.open(path, flags)).close_in_children()
     except FileNotFoundError as error:
         error.strerror = (
-            f"A rank on {os.uname().nodename} does not see the first rank's files. Save to a file "
+            f"A rank on {hostname()} does not see the first rank's files. Save to a file "
             "system that all ranks have at the same path. It lacks"
         )
         raise
@@ -164,11 +162,11 @@ def write_share(
     file = open_shared(path, os.O_WRONLY)
     try:
         # NFS may widen a write to its whole page, over other hosts' bytes, unless the file has a
-        # byte-range lock or O_DSYNC. This byte lies past the end, so no other rank waits for it.
-        fcntl.lockf(file.fd, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, (1 << 62) + randbits(60))
+        # byte-range lock or O_DSYNC.
+        lock_unused_byte(file.fd)
     except OSError:
         if is_network_disk(file.status.st_dev):
-            file = open_shared(path, os.O_WRONLY | os.O_DSYNC)
+            file = open_shared(path, os.O_WRONLY | SYNCED_WRITES)
     scope = CancelScope()
     writeback = Writeback(file.fd, scope)
 
@@ -182,7 +180,7 @@ def write_share(
                 region_at(corner, region_shape(part)), shape, source.dtype.itemsize
             )
             for at, start in zip(range(0, len(buffer), run), starts, strict=True):
-                write_bytes(file.fd, buffer[at : at + run], offset + start)
+                write_at(file.fd, buffer[at : at + run], offset + start)
             writeback.wrote(offset + start + run - len(buffer), len(buffer))
             advance(len(buffer))
 

@@ -30,12 +30,12 @@ from float_array.errors import DTypeError, FormatError, ShapeError
 from float_array.formats.flat_writer import Plan
 from float_array.sources.foreign.dtensors import DTENSORS, Sharded, is_dtensor
 from float_array.storage.checksums import Checksums, compute_blocks
-from float_array.storage.local_file import write_bytes
-from float_array.storage.local_store import LOCAL, sync_file
+from float_array.storage.local_store import LOCAL
 from float_array.storage.mmap import Descriptor
-from float_array.storage.mounts import refresh_names
 from float_array.storage.store import Location
 from float_array.storage.writable import FileWriter, ProgressCallback
+from float_array.system.files import SYNCED_WRITES, sync_file, write_at
+from float_array.system.mounts import refresh_names
 from float_array.weights.tree import Flattened, Keys, dotted
 from float_array.weights.treedef import TREE_KEY, simplified
 from float_array.weights.weight_map import WeightMap, as_weights
@@ -144,8 +144,8 @@ class Collective:
         for path, plan in plans.items():
             assert isinstance(plan, Plan)
             # Without O_DSYNC, NFS may widen this write to its page, over another host's bytes.
-            with closing(Descriptor(os.open(path, os.O_WRONLY | os.O_DSYNC))) as file:
-                write_bytes(file.fd, memoryview(plan.header), 0)
+            with closing(Descriptor(os.open(path, os.O_WRONLY | SYNCED_WRITES))) as file:
+                write_at(file.fd, memoryview(plan.header), 0)
                 sync_file(file.fd)
 
     def compute_checksums(self, files: Mapping[str, Checksums]) -> None:

@@ -5,13 +5,14 @@ before NumPy is installed, so it imports the standard library alone.
 """
 
 import os
+import platform
 import sys
 
 HERE = os.path.dirname(os.path.abspath(__file__))
 
 # Each needs all that those before it need; processor.c tells how far a processor gets.
 LEVELS: dict[str, str] = {"portable": ""}
-if os.uname().machine in ("x86_64", "amd64"):
+if platform.machine() in ("x86_64", "amd64"):
     LEVELS["avx2"] = "-mavx2 -mf16c"
     LEVELS["avx512"] = "-mf16c -mavx512bw -mavx512dq -mavx512vl -mprefer-vector-width=512"
 
@@ -29,7 +30,7 @@ def library_paths(folder: str = HERE) -> dict[str, str]:
     """By level. The names hold a checksum of the source, so a stale library is never found."""
     from zlib import crc32
 
-    checksum = crc32(f"{_FLAGS} {LEVELS} {os.uname().machine}".encode())
+    checksum = crc32(f"{_FLAGS} {LEVELS} {platform.machine()}".encode())
     for path in _sources(".c", ".h"):
         with open(path, "rb") as file:
             checksum = crc32(file.read(), checksum)

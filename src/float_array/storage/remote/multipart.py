@@ -2,7 +2,6 @@
 
 import errno
 import io
-import os
 import time
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
@@ -17,6 +16,7 @@ from float_array.storage.remote.lock import Lease
 from float_array.storage.remote.obstore_client import Client, Purpose
 from float_array.storage.store import Store, Transaction
 from float_array.storage.writable import FileWriter, ProgressCallback
+from float_array.system.process import hostname
 
 _PART_BYTES = 8 << 20
 _MOST_PARTS = 9000  # S3 takes 10,000, and a content may be a little larger than it says
@@ -242,7 +242,7 @@ def _upload_in_place(bucket: Bucket, path: str, content: FileWriter) -> None:
         if bucket.version(path) is None:
             raise FileNotFoundError(
                 errno.ENOENT,
-                f"The save was given up, or the worker on {os.uname().nodename} reaches another "
+                f"The save was given up, or the worker on {hostname()} reaches another "
                 "store, since it does not find",
                 path,
             )

@@ -24,6 +24,8 @@ from float_array._runtime.process_hooks import after_fork
 from float_array.storage.remote import options as settings
 from float_array.storage.remote.errors import NoCredentials, Transient, translated, without
 from float_array.storage.remote.options import Options, environment_for
+from float_array.system.memory import create_memory_file
+from float_array.system.process import descriptor_path
 
 T = TypeVar("T")
 Purpose = Literal["read", "write", "multipart", "lock"]
@@ -204,8 +206,9 @@ def _extension() -> Any:
     import tempfile
 
     theirs = {name: x for name, x in sys.modules.copy().items() if name.startswith("obstore")}
-    if hasattr(os, "memfd_create"):  # /tmp may forbid code. It stays open, to keep its name its own
-        path = f"/proc/self/fd/{os.memfd_create('obstore')}"
+    # /tmp may forbid running code. The descriptor stays open, so that its path is not reused.
+    if (fd := create_memory_file()) is not None:
+        path = descriptor_path(fd)
     else:
         descriptor, path = tempfile.mkstemp()
         os.close(descriptor)

@@ -3,7 +3,6 @@
 A plan is only a hint. What it lacks is fetched when it is read, and what it has wrong is dropped.
 """
 
-import mmap
 import threading
 import weakref
 from bisect import bisect_right
@@ -19,8 +18,8 @@ from float_array._runtime.process_hooks import after_fork
 from float_array.base.dtypes import NDArray
 from float_array.kernels.memory import Memory, address_of, allocate
 from float_array.storage.file import RandomAccessFile
-from float_array.storage.mmap import libc
 from float_array.storage.remote.io_pool import REQUESTS, gather, request_result, submit_request
+from float_array.system.memory import map_anonymous, trim_heap
 
 RANGE_BYTES = 8 << 20  # of one request
 SMALL_GAP = 32 << 10  # reading past this many bytes costs less than one more request
@@ -81,7 +80,7 @@ def scratch_buffer(size: int, spare: list[NDArray] | None = None) -> NDArray:
     if size < 2 * SMALL_GAP:
         return np.empty(size, np.uint8)
     if spare is None or size < RANGE_BYTES // 4:
-        return np.frombuffer(mmap.mmap(-1, size, mmap.MAP_PRIVATE), np.uint8)
+        return np.frombuffer(map_anonymous(size), np.uint8)
     try:
         block = spare.pop()
     except IndexError:
@@ -144,10 +143,8 @@ class Prefetcher:
             with self._lock:
                 self._ranges, self._waiting, self._held = {}, deque(), []
                 self._spare = []
-            if self._is_long and hasattr(libc(), "malloc_trim"):
-                libc().malloc_trim(
-                    0
-                )  # glibc keeps obstore's freed buffers, for each of its threads
+            if self._is_long:
+                trim_heap()  # of obstore's freed buffers
 
     def _over(self, file: RandomAccessFile, start: int, stop: int) -> list[_Range]:
         ranges = self._ranges.get(file, [])

@@ -4,6 +4,7 @@ import os
 from typing import NamedTuple
 
 from float_array.storage.mmap import Descriptor
+from float_array.system.process import descriptor_path
 
 
 class ProcFd(NamedTuple):
@@ -17,7 +18,7 @@ class ProcFd(NamedTuple):
     @classmethod
     def of(cls, descriptor: Descriptor, status: os.stat_result | None = None) -> "ProcFd":
         status = status or descriptor.status
-        path = f"/proc/{os.getpid()}/fd/{descriptor.fd}"
+        path = descriptor_path(descriptor.fd, os.getpid())
         return cls(path, status.st_dev, status.st_ino, status.st_size)
 
     def is_current(self, file: int | None = None) -> bool:

@@ -5,7 +5,6 @@ process, so the least recently used ones are closed to stay within the process's
 without one is still mapped; to be passed on, it is copied again.
 """
 
-import ctypes
 import errno
 import os
 import weakref
@@ -17,12 +16,12 @@ from itertools import count
 from float_array._runtime.messages import format_size
 from float_array.base.dtypes import NDArray
 from float_array.storage.local_file import LocalFile
-from float_array.storage.mmap import Descriptor, descriptor_budget, libc, map_bytes
+from float_array.storage.mmap import Descriptor, descriptor_budget, map_bytes
+from float_array.system.memory import create_memory_file
 
 # Below this many bytes, the pipe is as fast.
 LARGE = 256 << 10
 
-_CLOSE_ON_EXEC = 1
 _NO_ROOM = (errno.ENOSPC, errno.ENOMEM, errno.EFBIG, errno.EDQUOT)
 
 _numbers = count()
@@ -31,10 +30,7 @@ _open: OrderedDict[int, Descriptor] = OrderedDict()
 
 def new_descriptor() -> Descriptor:
     """Of an empty file with no name."""
-    # Through libc, since a Python that was built for an old one lacks os.memfd_create.
-    if hasattr(libc(), "memfd_create"):
-        if (fd := libc().memfd_create(b"float-array", _CLOSE_ON_EXEC)) < 0:
-            raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()), "shared memory")
+    if (fd := create_memory_file()) is not None:
         return Descriptor(fd).close_in_children()
     empty = LocalFile.temporary(None)  # not its own descriptor, which has noted its size as 0
     return Descriptor(os.dup(empty.descriptor.fd)).close_in_children()

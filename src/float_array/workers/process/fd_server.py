@@ -7,7 +7,6 @@ leaves no file behind. Any local process can reach such a socket, so a ticket is
 
 import os
 import socket
-import sys
 import threading
 from contextlib import suppress
 from multiprocessing.reduction import DupFd
@@ -17,11 +16,16 @@ from float_array._runtime.cancel_scope import run_shielded
 from float_array._runtime.pool import start_thread
 from float_array._runtime.process_hooks import after_fork
 from float_array.storage.mmap import Descriptor
+from float_array.system.ipc import (
+    HAS_ABSTRACT_SOCKETS,
+    listen_locally,
+    local_socket,
+    receive_descriptor,
+    send_descriptor,
+)
 
 _SECRET_BYTES = 16
 _PATIENCE_SECONDS = 60
-
-HAS_ABSTRACT_SOCKETS = sys.platform == "linux"
 
 
 class FdToken:
@@ -30,15 +34,14 @@ class FdToken:
 
     def detach(self) -> int:
         """The descriptor, once. Raises OSError if the sender has gone."""
-        with socket.socket(socket.AF_UNIX) as line:
+        with local_socket() as line:
             line.connect(self._address)
             line.settimeout(_PATIENCE_SECONDS)
             line.sendall(self._secret)
-            _, fds, _, _ = socket.recv_fds(line, 1, 1)
-        if not fds:
+            fd = receive_descriptor(line)
+        if fd is None:
             raise OSError("its ticket has been used already")
-        os.set_inheritable(fds[0], False)
-        return fds[0]
+        return fd
 
 
 class _FdServer:
@@ -65,9 +68,7 @@ class _FdServer:
     def _listen(self) -> socket.socket:
         with self._lock:
             if self._listener is None:
-                listener = socket.socket(socket.AF_UNIX)
-                listener.bind(b"\0float-array-" + os.urandom(8).hex().encode())
-                listener.listen(socket.SOMAXCONN)
+                listener = listen_locally()
                 start_thread(lambda: self._serve(listener))
                 self._listener = listener
             return self._listener
@@ -82,7 +83,7 @@ class _FdServer:
             line.settimeout(5)
             descriptor = self._promised.pop(line.recv(_SECRET_BYTES), None)
             if descriptor is not None:
-                socket.send_fds(line, [b"."], [descriptor.fd])
+                send_descriptor(line, descriptor.fd)
 
 
 fd_server = _FdServer()

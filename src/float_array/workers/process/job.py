@@ -31,6 +31,7 @@ from float_array.storage.local_file import checking_each_file_once
 from float_array.storage.mmap import Descriptor
 from float_array.storage.shm.proc_fd import ProcFd
 from float_array.storage.shm.segment import new_descriptor
+from float_array.system.process import HAS_PROC
 from float_array.workers.arguments import Arguments, call_with, name_of
 from float_array.workers.containers import with_private_arrays
 from float_array.workers.process import reductions
@@ -38,8 +39,6 @@ from float_array.workers.process.attach import attach
 from float_array.workers.process.results import Reply, read_reply, write_error, write_result
 from float_array.workers.shm_placement import Place, Placer
 from float_array.workers.worker_cache import worker_cache
-
-HAS_PROC = os.path.isdir("/proc/self/fd")
 
 _by_value_only: weakref.WeakSet[Executor] = weakref.WeakSet()
 

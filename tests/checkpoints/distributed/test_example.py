@@ -6,7 +6,7 @@ import sys
 import pytest
 import torch
 
-from tests.ranks.test_collective import LOOPBACK
+from tests.checkpoints.distributed.test_collective import LOOPBACK
 from tests.support import ROOT
 
 pytestmark = pytest.mark.slow

@@ -9,7 +9,7 @@ from tests.support import ROOT, run_python
 
 def test_one_module_hooks_the_fork_and_the_exit():
     texts = {path.name: path.read_text() for path in (ROOT / "src").rglob("*.py")}
-    hooks = ("register_at_fork", "atexit.register")
+    hooks = ("after_in_child", "atexit.register")
     hooking = [name for name, text in texts.items() if any(x in text for x in hooks)]
     assert hooking == ["process_hooks.py"]
 

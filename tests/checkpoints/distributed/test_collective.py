@@ -17,14 +17,18 @@ from tests.support import ROOT, same_weights
 
 pytestmark = pytest.mark.slow
 
-NAMES = re.findall(r"^def check_(\w+)", (ROOT / "tests/ranks/checks.py").read_text(), re.MULTILINE)
+NAMES = re.findall(
+    r"^def check_(\w+)",
+    (ROOT / "tests/checkpoints/distributed/checks.py").read_text(),
+    re.MULTILINE,
+)
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
 
 
 @pytest.fixture(scope="module")
 def launch(tmp_path_factory):
     root = tmp_path_factory.mktemp("ranks")
-    command = [sys.executable, "-m", "tests.ranks.checks", root]
+    command = [sys.executable, "-m", "tests.checkpoints.distributed.checks", root]
     options = {"cwd": ROOT, "env": os.environ | LOOPBACK, "capture_output": True, "text": True}
     return root, subprocess.run(command, **options)
 
