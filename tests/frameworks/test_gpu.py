@@ -12,7 +12,7 @@ import pytest
 import torch
 
 import float_array as fa
-from float_array.frameworks.torch import cuda_upload, read_into
+from float_array.frameworks.torch import cuda_upload
 from float_array.sources.cuda import tensor as gpu_arrays
 from float_array.system.process import CORES
 from tests.frameworks.gpus import ModelGpu, RealGpu
@@ -30,8 +30,9 @@ def gpu(request, monkeypatch):
 
 @pytest.fixture
 def small_pieces(monkeypatch):
-    for module in (read_into, gpu_arrays, cuda_upload):
+    for module in (gpu_arrays, cuda_upload):
         monkeypatch.setattr(module, "PIECE_BYTES", 256)
+    monkeypatch.setattr("float_array.sources.scan.TRANSFER_BYTES", 256)
 
 
 def ramp(*shape):

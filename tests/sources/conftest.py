@@ -24,6 +24,3 @@ def small_budgets(monkeypatch):
                 monkeypatch.setattr(module, constant, _SMALL[constant])
                 unused.discard(constant)
     assert not unused
-    monkeypatch.setattr(
-        sys.modules["float_array.sources.base"].Source, "read_size", _SMALL["BLOCK_SIZE"]
-    )

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import float_array as fa
-from float_array.arrays.base import wrap
+from float_array.arrays.base import state_of, wrap
 from float_array.base.regions import full_region, region_shape
 from float_array.sources.base import Source, read_region, wait_resolved
 from float_array.sources.materialize import snapshot, values_of
@@ -87,7 +87,7 @@ def test_any_box_can_be_read_or_read_into_memory_with_gaps(source):
 
 
 def test_what_it_has_at_hand_is_all_its_values_and_sealed(source):
-    for values in (wait_resolved(source).peek(), source.try_read_whole(), values_of(source)):
+    for values in (wait_resolved(source).peek(), values_of(source)):
         if values is not None:
             same_bits(values, VALUES)
             with pytest.raises(ValueError, match="WRITEABLE"):
@@ -100,7 +100,7 @@ def test_it_settles_once_and_keeps_its_identity(source):
     assert (
         source.identity() == identity != snapshot(Counting(VALUES.shape, VALUES.dtype)).identity()
     )
-    assert source.state() in ("ready", "lazy", "on disk", "on cuda:0")
+    assert state_of(wrap(source)) in ("ready", "lazy", "on disk", "on cuda:0")
 
 
 @pytest.mark.parametrize("on_host", [False, True])

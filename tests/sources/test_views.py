@@ -1,15 +1,16 @@
 """Random expressions of views, joins and arithmetic, against NumPy."""
 
+import io
 import os
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
 
 import float_array as fa
 from float_array.arrays.base import source_of
-from float_array.sources.base import read_region
-from float_array.sources.scan import pieces
-from float_array.sources.write import Placement, contiguous_bytes, write_all
+from float_array.formats.flat_writer import write_tensors
+from float_array.sources.write import Placement, write_all
 from tests.sources.recorded import counting, recorded
 from tests.support import file_tensor, random_view, same_bits
 
@@ -56,6 +57,12 @@ def random_step(rng, x, values):
     return view(x), view(values)
 
 
+def streamed(x):
+    stream = io.BytesIO()
+    write_tensors([("x", x, lambda: nullcontext(stream))], lambda _: None)
+    return stream.getvalue()
+
+
 def written(x, path):
     """What `write_all` gives. It must report each stretch once, and only when that is final."""
     heard = []
@@ -80,11 +87,7 @@ def test_any_expression_read_piece_by_piece_agrees_with_numpy(leaf, tmp_path, sm
         for _ in range(rng.integers(1, 7)):
             x, values = random_step(rng, x, values)
         assert written(x, tmp_path / "out") == values.tobytes()
-        source = source_of(x)
-        parts = (
-            part for box in pieces(source) for part in contiguous_bytes(read_region(source, box))
-        )
-        assert b"".join(part.tobytes() for part in parts) == values.tobytes()
+        assert streamed(x) == values.tobytes()
         for region, chunk in x.chunks():
             same_bits(chunk, values[region])
         same_bits(x, values)

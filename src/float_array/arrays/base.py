@@ -25,6 +25,7 @@ from float_array.sources.foreign.protocol import ProtocolSource, checked_values
 from float_array.sources.materialize import materialize_source, snapshot, values_of, values_within
 from float_array.sources.pending import make_view
 from float_array.sources.view_ops import INDEX, RESHAPE, TRANSPOSE, ViewOp, basic_key, whole_numbers
+from float_array.sources.views import unwrap_views
 
 H = TypeVar("H", bound="BaseFloatArray")
 
@@ -296,7 +297,14 @@ def state_of(array: BaseFloatArray) -> str:
         return "donated"
     if cell is not None and not cell.poll():
         return "pending"
-    return array._fa_source.state() if cell is None or cell.failure is None else "failed"
+    if cell is not None and cell.failure is not None:
+        return "failed"
+    root = unwrap_views(source_of(array))[0].resolve_nowait()
+    if root.hints.device != "cpu":
+        return f"on {root.hints.device}"
+    if root.cached is not None or root.form != "chunked":
+        return "packed" if root.form == "packed" else "ready"
+    return "on disk" if root.hints.is_stored else "lazy"
 
 
 def mark_non_differentiable(result: H, name: str, inputs: Iterable[Any]) -> H:

@@ -7,15 +7,13 @@ from typing import Any
 
 from float_array._runtime.imports import stable_path
 from float_array._runtime.messages import format_size
-from float_array.arrays.base import Handle, mark_non_differentiable, source_of, state_of
+from float_array.arrays.base import Handle, mark_non_differentiable, state_of
 from float_array.arrays.chunk_layout import ChunkLayout, check_max_chunk_size
 from float_array.base.dtypes import NDArray
 from float_array.base.regions import DEFAULT_CHUNK_BYTES, Region
-from float_array.kernels.memory import as_readonly
-from float_array.sources.base import Source, wait_resolved
 from float_array.sources.materialize import persist_source
 from float_array.sources.pending import as_chunked
-from float_array.sources.scan import read_ahead, read_all
+from float_array.sources.scan import iter_regions
 
 
 @stable_path
@@ -43,13 +41,15 @@ class ChunkedFloatArray(Handle, form="chunked"):
 
     @property
     def storage_level(self) -> StorageLevel:
-        return StorageLevel.MEMORY_AND_DISK if source_of(self).stored else StorageLevel.MEMORY
+        return (
+            StorageLevel.MEMORY_AND_DISK if self._fa_source.hints.is_stored else StorageLevel.MEMORY
+        )
 
     def chunks(self) -> Iterator[tuple[Region, NDArray]]:
         """Each region of the layout with its read-only values, one at a time. Waits."""
         source = self._fa_source
         source.resolve_nowait()  # refuses one that was given up
-        return _read_in_turn(source, self.layout.regions())
+        return iter_regions(source, self.layout.regions())
 
     def describe(self) -> str:
         """The shape, chunk shape, grid and storage, as text. Reads nothing."""
@@ -77,9 +77,3 @@ class ChunkedFloatArray(Handle, form="chunked"):
             on_disk = StorageLevel(storage) is StorageLevel.MEMORY_AND_DISK
         kept = ChunkedFloatArray(persist_source(source, on_disk, directory), source.max_chunk_size)
         return mark_non_differentiable(kept, "persist", [self])
-
-
-def _read_in_turn(source: Source, boxes: Iterator[Region]) -> Iterator[tuple[Region, NDArray]]:
-    with read_ahead([source]):
-        for box in boxes:
-            yield box, as_readonly(read_all(wait_resolved(source), box), True)

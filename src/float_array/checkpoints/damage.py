@@ -30,7 +30,7 @@ def damage_in(weights: WeightMap) -> Iterator[tuple[list[str], FormatError]]:
 
 def _lies_in(source: Source, damage: Damage) -> bool:
     while not isinstance(source, FileTensor):
-        inner = getattr(source, "source", None) or source.packed
+        inner = getattr(source, "source", None) or getattr(source, "packed", None)
         if inner is None:
             return False
         source = inner.resolve_nowait()

@@ -18,9 +18,8 @@ from float_array.formats.delta.file import missing_file
 from float_array.formats.packed import stored_source
 from float_array.formats.registry import read_file
 from float_array.models.pipelines import load_parts
-from float_array.sources.base import read_region
 from float_array.sources.file import FileTensor
-from float_array.sources.scan import stream
+from float_array.sources.scan import ScanItem, scan
 from float_array.storage.checksums import checksum_error
 from float_array.storage.registry import locate
 from float_array.storage.remote.huggingface import fails_its_hash
@@ -135,8 +134,7 @@ def _in_tensors(weights: WeightMap) -> Iterator[str]:
         reported.update(names)
         yield str(error)
     for name in filter(lambda name: name not in reported, weights):
-        source = stored_source(weights[name])
         try:
-            stream(read_region, [(source, source)])
+            scan([ScanItem("", [stored_source(weights[name])])], lambda *_: None)
         except FormatError as error:
             yield str(error) if quoted(name) in str(error) else f"{quoted(name)}: {error}"

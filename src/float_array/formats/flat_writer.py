@@ -2,16 +2,15 @@
 
 import os
 import threading
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import IO
 
 from float_array._runtime.cancel_scope import CancelScope
-from float_array._runtime.messages import call_with_tensor_note
-from float_array._runtime.parallel import parallel_for
 from float_array.arrays.base import BaseFloatArray, source_of
-from float_array.base.regions import Region
-from float_array.sources.base import read_region
-from float_array.sources.scan import pieces, read_ahead
+from float_array.base.dtypes import NDArray
+from float_array.sources.scan import ScanItem, scan_in_order
 from float_array.sources.write import Placement, contiguous_bytes, write_all
 from float_array.storage.writable import FileWriter, Parts, ProgressCallback, WriteCallback
 from float_array.system.files import start_writeback, write_at
@@ -49,9 +48,9 @@ class Plan(FileWriter):
 
     def write(self, stream: IO[bytes], advance: ProgressCallback) -> None:
         stream.write(self.header)
-        with read_ahead(source_of(array) for _, array, _ in self.tensors):
-            for name, array, _ in self.tensors:
-                write_values(stream, name, array, advance)
+        write_tensors(
+            [(name, array, lambda: nullcontext(stream)) for name, array, _ in self.tensors], advance
+        )
 
     def parts(self) -> Parts:
         return [("", len(self.header)), *[(name, x.nbytes) for name, x, _ in self.tensors]]
@@ -78,15 +77,18 @@ class Plan(FileWriter):
         scope.run(lambda: write_all(fd, placements, report))
 
 
-def write_values(
-    stream: IO[bytes], name: str, array: BaseFloatArray, advance: ProgressCallback
+OpenStream = Callable[[], AbstractContextManager[IO[bytes]]]
+
+
+def write_tensors(
+    tensors: Iterable[tuple[str, BaseFloatArray, OpenStream]], advance: ProgressCallback
 ) -> None:
-    """In C order, a little at a time."""
-    source = source_of(array)
+    """Write each (name, array, open_stream) in turn, in C order, to the stream that it opens."""
 
-    def write(box: Region) -> None:
-        for part in contiguous_bytes(call_with_tensor_note(name, read_region, source, box)):
-            stream.write(part.data)
-            advance(part.size)
+    def write(open_stream: OpenStream, blocks: Iterator[list[NDArray]]) -> None:
+        with open_stream() as stream:
+            for buffer in contiguous_bytes(blocks):
+                stream.write(buffer)
+                advance(len(buffer))
 
-    parallel_for(write, pieces(source), threads=1)  # as one loop, which waits for a GPU once
+    scan_in_order((ScanItem(name, [source_of(x)], opener) for name, x, opener in tensors), write)

@@ -256,10 +256,8 @@ def _dequantize(blocks: NDArray, kind: int) -> NDArray:
 
 
 class _Dequantized(Source):
-    stored = True
-
     def __init__(self, blocks: Source, shape: Shape, kind: int, block: tuple[int, int]) -> None:
-        super().__init__(shape, as_dtype("float32"), [blocks])
+        super().__init__(shape, as_dtype("float32"), [blocks], is_stored=True)
         self._blocks, self._kind, self._block = blocks, kind, block
 
     def read(self, region: Region) -> ReadGenerator:

@@ -7,21 +7,22 @@ that, it is a member.
 import io
 import json
 import zipfile
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from functools import partial
 from typing import IO
 
 import numpy as np
 
 from float_array._runtime.messages import quoted
-from float_array.arrays.base import BaseFloatArray, source_of
+from float_array.arrays.base import BaseFloatArray
 from float_array.base.dtypes import as_dtype, is_extended
 from float_array.errors import DTypeError, FormatError
 from float_array.formats import npy
-from float_array.formats.flat_writer import write_values
+from float_array.formats.flat_writer import write_tensors
 from float_array.formats.safetensors import natural_order
 from float_array.formats.validation import MAX_HEADER_BYTES, MAX_TENSORS, finish_read
 from float_array.formats.zip import Archive, aligned_member, metadata_in
-from float_array.sources.scan import read_ahead
 from float_array.storage.writable import FileWriter, ProgressCallback
 from float_array.weights.description import Provenance
 from float_array.weights.weight_map import WeightMap
@@ -93,13 +94,17 @@ class NpzWriter(FileWriter):
                 raise FormatError(f"A zip archive cannot hold the name {quoted(name)}. Rename it.")
 
     def write(self, stream: IO[bytes], advance: ProgressCallback) -> None:
-        sources = map(source_of, self._arrays.values())
-        with read_ahead(sources), zipfile.ZipFile(stream, "w") as archive:
-            for name, array in self._arrays.items():
-                info = aligned_member(name + _SUFFIX, archive.start_dir)
-                with archive.open(info, "w", force_zip64=True) as member:
-                    member.write(_header(array))
-                    write_values(member, name, array, advance)
+        @contextmanager
+        def open_member(name: str) -> Iterator[IO[bytes]]:
+            info = aligned_member(name + _SUFFIX, archive.start_dir)
+            with archive.open(info, "w", force_zip64=True) as member:
+                member.write(_header(self._arrays[name]))
+                yield member
+
+        with zipfile.ZipFile(stream, "w") as archive:
+            write_tensors(
+                [(n, x, partial(open_member, n)) for n, x in self._arrays.items()], advance
+            )
             if len(_METADATA_MARK + self._metadata) > _LONGEST_FIELD:
                 archive.writestr(zipfile.ZipInfo(_METADATA_MEMBER), self._metadata)
             elif self._metadata:

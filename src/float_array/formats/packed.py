@@ -6,31 +6,28 @@ from float_array._runtime.imports import stable_path
 from float_array._runtime.messages import quoted
 from float_array.arrays.base import BaseFloatArray, Handle, wrap
 from float_array.base.dtypes import DType, Shape
-from float_array.base.regions import Region
 from float_array.errors import DTypeError
-from float_array.sources.base import Form, Source
+from float_array.sources.base import Form, Source, WholeSource
 
 
-class Packed(Source):
+class Packed(WholeSource):
     """Has a shape and a dtype, and is saved again bit for bit, but has no values to give."""
 
     form: Form = "packed"
-    packed: Source
 
     def __init__(self, packed: Source, shape: Shape, dtype: DType, name: str) -> None:
         super().__init__(shape, dtype, [packed])
         self.packed, self.name = packed, name
 
-    def read(self, region: Region = ()) -> NoReturn:
+    @property
+    def nbytes(self) -> int:
+        return self.packed.nbytes
+
+    def read_whole(self) -> NoReturn:
         raise DTypeError(
             f"{quoted(self.name)} holds {self.dtype} values packed into bytes, which NumPy "
             "cannot show. It can be saved as it is; to read the rest, leave it out with select()."
         )
-
-    try_read_whole = read
-
-    def state(self) -> str:
-        return "packed"
 
 
 class PackedArray(Handle, form="packed"):
@@ -60,9 +57,10 @@ def _restore_packed_array(*arguments: Any) -> PackedArray:
 
 
 def is_packed(array: BaseFloatArray) -> bool:
-    return array._fa_source.packed is not None
+    return isinstance(array._fa_source, Packed)
 
 
 def stored_source(array: BaseFloatArray) -> Source:
     """The values of an array, or the bytes of a packed one."""
-    return (array._fa_source.packed or array._fa_source).resolve_nowait()
+    source = array._fa_source
+    return (source.packed if isinstance(source, Packed) else source).resolve_nowait()

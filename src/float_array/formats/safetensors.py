@@ -12,7 +12,7 @@ from float_array.arrays.chunked import ChunkedFloatArray
 from float_array.base.dtypes import DTYPES, Shape, as_dtype
 from float_array.errors import DTypeError, FormatError
 from float_array.formats.flat_writer import Plan
-from float_array.formats.packed import PackedArray, is_packed
+from float_array.formats.packed import PackedArray, is_packed, stored_source
 from float_array.formats.validation import (
     MAX_HEADER_BYTES,
     MAX_TENSORS,
@@ -172,7 +172,7 @@ def plan(arrays: Mapping[str, BaseFloatArray], metadata: Mapping[str, str]) -> P
 
 
 def _stored(array: BaseFloatArray) -> BaseFloatArray:
-    return wrap(packed) if (packed := array._fa_source.packed) else array
+    return wrap(stored_source(array)) if is_packed(array) else array
 
 
 def code_of(name: str, array: BaseFloatArray) -> str:

@@ -80,10 +80,8 @@ def _values(span: RandomAccessFile, skip: int, shape: Shape, dtype: DType, name:
 
 
 class _Decoded(Source):
-    stored = True
-
     def __init__(self, source: Source, decoder: Decoder) -> None:
-        super().__init__(source.shape, source.dtype, [source])
+        super().__init__(source.shape, source.dtype, [source], is_stored=True)
         self.source, self._decoder = source, decoder
 
     def read(self, region: Region) -> ReadGenerator:

@@ -14,7 +14,7 @@ from float_array.errors import DTypeError, ShapeError
 from float_array.frameworks.trees import Leaf, convert_tree
 from float_array.sources.base import Source
 from float_array.sources.foreign.jax_arrays import keeping_widths
-from float_array.sources.scan import read_ahead_to_keep, read_all
+from float_array.sources.scan import prefetch_whole, read_all
 
 
 def to_jax(array_or_map_or_tree: Any, *, sharding: Any = None) -> Any:
@@ -44,11 +44,11 @@ def to_jax(array_or_map_or_tree: Any, *, sharding: Any = None) -> Any:
     def planned(leaves: list[Leaf]) -> list[Source]:
         wanted: list[Source] = []
         for name, source in leaves:
-            if source.is_remote:
+            if source.hints.is_remote:
                 where = sharding_of(name, source)
                 with prefix_errors(name):
                     wanted += _parts(source, where).values()
-        stack.enter_context(read_ahead_to_keep(wanted))
+        stack.enter_context(prefetch_whole(wanted))
         return [leaf.source for leaf in leaves]
 
     def placed(name: str, x: Any) -> Any:

@@ -7,8 +7,7 @@ import numpy as np
 
 from float_array._runtime.messages import format_list, quoted, warn
 from float_array.arrays.base import BaseFloatArray
-from float_array.base.dtypes import Shape
-from float_array.base.regions import full_region, split_by_size
+from float_array.base.dtypes import NDArray, Shape
 from float_array.errors import DTypeError, ShapeError
 from float_array.hf import layers
 from float_array.hf.config import (
@@ -23,7 +22,7 @@ from float_array.hf.embeddings import HAS_HEAD, HEAD, TOKEN_EMBEDDING, vocabular
 from float_array.hf.heads import TASK_HEAD, with_labels
 from float_array.hf.precision import retyped, values_by_dtype
 from float_array.hf.quantization import CONFIG_KEYS, quantized, settings_in, without_settings
-from float_array.sources.base import BLOCK_SIZE, read_region
+from float_array.sources.scan import all_blocks
 from float_array.weights.name_patterns import as_ranges, listed_folded
 from float_array.weights.scales import holds_codes, schemes_by_codes
 from float_array.weights.weight_map import WeightMap
@@ -259,11 +258,10 @@ def has_same_values(a: BaseFloatArray, b: BaseFloatArray) -> bool:
         return True
     if a.shape != b.shape or holds_codes(a) or holds_codes(b):
         return a.shape == b.shape
-    sources = [x._fa_source.resolve_nowait() for x in (a, b)]
-    for box in split_by_size(full_region(a.shape), 8 * BLOCK_SIZE) if a.size else ():
-        x, y = (np.ascontiguousarray(read_region(source, box)) for source in sources)
-        if x.dtype != y.dtype:
-            x, y = x.astype(np.float64), y.astype(np.float64)
-        if x.tobytes() != y.tobytes():
-            return False
-    return True
+    return all_blocks([x._fa_source.resolve_nowait() for x in (a, b)], _are_equal)
+
+
+def _are_equal(x: NDArray, y: NDArray) -> bool:
+    if x.dtype != y.dtype:
+        x, y = x.astype(np.float64), y.astype(np.float64)
+    return x.tobytes() == y.tobytes()

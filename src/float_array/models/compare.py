@@ -4,27 +4,25 @@ import reprlib
 import threading
 from collections.abc import Iterator
 from dataclasses import dataclass
-from math import inf, prod
+from math import inf
 from typing import Any
 
 import numpy as np
 
 from float_array._runtime.imports import stable_path
 from float_array._runtime.messages import (
-    call_with_tensor_note,
     format_list,
     format_table,
     printable,
     quoted,
 )
 from float_array.arrays.base import BaseFloatArray
-from float_array.base.regions import Region, region_shape
+from float_array.base.dtypes import NDArray
+from float_array.base.regions import Region
 from float_array.checkpoints.progress import progress_bar
 from float_array.formats.packed import is_packed, stored_source
 from float_array.kernels.diff_stats import Difference, DiffStats, compute_diff_stats
-from float_array.sources.base import Source, read_region
-from float_array.sources.scan import range_requests, stream
-from float_array.storage.remote.prefetch import Prefetcher
+from float_array.sources.scan import ScanItem, scan
 from float_array.weights.description import SkippedEntries, described
 from float_array.weights.weight_map import WeightMap, as_weights, plain_values
 
@@ -113,31 +111,15 @@ def compare_with_progress(
     tallies = {name: DiffStats() for name, mismatch in mismatches.items() if mismatch is None}
     lock = threading.Lock()
 
-    def jobs() -> Iterator[tuple[tuple[str, Source, Source], Source]]:
-        for name in tallies:
-            x, y = stored_source(left[name]), stored_source(right[name])
-            yield (
-                (name, x, y),
-                max(x, y, key=lambda source: (source.cached is None, source.read_size)),
-            )
-
-    def measure(job: tuple[str, Source, Source], box: Region) -> None:
-        name, *sources = job
-        x, y = (
-            np.atleast_1d(call_with_tensor_note(name, read_region, source, box))
-            for source in sources
-        )
+    def measure(name: str, _: Region, x: NDArray, y: NDArray) -> None:
         tolerances = (0, 0) if is_packed(left[name]) else (rtol, atol)
-        found = compute_diff_stats(x, y, *tolerances)
+        found = compute_diff_stats(np.atleast_1d(x), np.atleast_1d(y), *tolerances)
         with lock:
             tallies[name] = tallies[name].merged(found)
-        if advance is not None:
-            advance(prod(region_shape(box)) * x.itemsize)
 
     with progress_bar(shown, sum(left[name].nbytes for name in tallies), "comparing") as advance:
-        pairs = ((x, y) for (_, x, y), _ in jobs() if x.is_remote or y.is_remote)
-        with Prefetcher([*range_requests(x), *range_requests(y)] for x, y in pairs):
-            stream(measure, jobs())
+        items = (ScanItem(n, [stored_source(left[n]), stored_source(right[n])], n) for n in tallies)
+        scan(items, measure, advance)
     tensors = {}
     for name, mismatch in mismatches.items():
         if mismatch is None and is_packed(left[name]) and tallies[name].outside:

@@ -5,16 +5,15 @@ People store these, so the definition in docs/formats.md can never change.
 
 import struct
 import warnings
+from collections.abc import Iterator
 from typing import Any
 
-from float_array._runtime.messages import call_with_tensor_note, format_list, quoted
-from float_array._runtime.parallel import parallel_for
+from float_array._runtime.messages import format_list, quoted
+from float_array.base.dtypes import NDArray
 from float_array.errors import DTypeError
 from float_array.formats.packed import stored_source
-from float_array.sources.base import read_region
-from float_array.sources.scan import MAX_THREADS, pieces, read_ahead
+from float_array.sources.scan import ScanItem, scan_in_order
 from float_array.sources.write import contiguous_bytes
-from float_array.system.process import CORES
 from float_array.weights.weight_map import as_weights, plain_values
 
 
@@ -39,19 +38,16 @@ def digest(weights: Any) -> str:
         )
     records: dict[bytes, bytes] = {}
 
-    def record(name: str) -> None:
-        array = arrays[name]
-        source = stored_source(array)
-        values = sha256()
-        for box in pieces(source):
-            for part in contiguous_bytes(call_with_tensor_note(name, read_region, source, box)):
-                values.update(part.data)
+    def record(name: str, blocks: Iterator[list[NDArray]]) -> None:
+        array, values = arrays[name], sha256()
+        for buffer in contiguous_bytes(blocks):
+            values.update(buffer)
         key = name.encode(errors="surrogatepass")
         shape = struct.pack(f"<{array.ndim + 1}Q", array.ndim, *array.shape)
         records[key] = _counted(key) + _counted(array.dtype.name.encode()) + shape + values.digest()
 
-    with read_ahead(map(stored_source, arrays.wait().values())):
-        parallel_for(record, arrays, min(CORES, MAX_THREADS))
+    items = (ScanItem(name, [stored_source(x)], name) for name, x in arrays.wait().items())
+    scan_in_order(items, record, parallel=True)
     return sha256(b"".join(records[key] for key in sorted(records))).hexdigest()
 
 

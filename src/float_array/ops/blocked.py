@@ -6,13 +6,14 @@ from typing import Any
 
 import numpy as np
 
+from float_array._runtime.parallel import parallel_for
 from float_array.base.dtypes import DType, NDArray, Shape
-from float_array.base.regions import Region, full_region, part_of
+from float_array.base.regions import Region, full_region, part_of, split_by_size
 from float_array.kernels.memory import allocate
 from float_array.ops.errstate import quietly
 from float_array.ops.promotion import broadcast
 from float_array.sources.base import BLOCK_SIZE
-from float_array.sources.scan import for_each_block
+from float_array.sources.scan import split_for_threads
 
 
 def in_blocks(
@@ -36,11 +37,12 @@ def in_blocks(
         values = tuple([x.reshape(-1) if x.ndim else x for x in values])
         outs, shape = [x.reshape(-1) for x in outs], (size,)
 
-    def work(box: Region) -> None:
-        parts = [x[part_of(box, x.shape)] if x.ndim else x for x in values]
-        quietly(fn, *parts, out=outs[0][box] if len(outs) == 1 else tuple(x[box] for x in outs))
+    def work(share: Region) -> None:
+        for box in split_by_size(share, BLOCK_SIZE):
+            parts = [x[part_of(box, x.shape)] if x.ndim else x for x in values]
+            quietly(fn, *parts, out=outs[0][box] if len(outs) == 1 else tuple(x[box] for x in outs))
 
-    for_each_block(work, full_region(shape), outs[0].itemsize)
+    parallel_for(work, split_for_threads(full_region(shape), outs[0].itemsize))
     return result
 
 

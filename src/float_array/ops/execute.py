@@ -44,9 +44,7 @@ def is_chunked(source: Source) -> bool:
 
 def is_due(inputs: Sequence[Source], shape: Shape) -> bool:
     """Whether a result of `shape` should be computed now, rather than lengthen these recipes."""
-    return prod(shape) <= DEFAULT_MAX_CHUNK_SIZE and any(
-        x.resolve_nowait().depth >= _DEEPEST for x in inputs
-    )
+    return prod(shape) <= DEFAULT_MAX_CHUNK_SIZE and any(x.hints.depth >= _DEEPEST for x in inputs)
 
 
 Flags: TypeAlias = bool | Sequence[bool] | None

@@ -75,10 +75,12 @@ class Product(Source):
     def __init__(self, left: Source, right: Source, shape: Shape, dtype: DType) -> None:
         super().__init__(shape, dtype, [left, right])
         self.left, self.right = left, right
-        self.depth += PRODUCT_DEPTH
-        self.cost = 1 + left.cost + right.cost
-        # Each piece reads the right side anew, so it should be no smaller than that.
-        self.read_size = max(self.read_size, min(prod(right.shape[-2:]), _WIDEST_PIECE))
+        self.hints = self.hints._replace(
+            depth=self.hints.depth + PRODUCT_DEPTH,
+            cost=1 + left.hints.cost + right.hints.cost,
+            # Each block reads the right side again, so it should be no smaller than that.
+            preferred_size=max(self.hints.block_size, min(prod(right.shape[-2:]), _WIDEST_PIECE)),
+        )
 
     def read(self, region: Region) -> ReadGenerator:
         dtype = accumulator(self.dtype)

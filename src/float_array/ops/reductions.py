@@ -1,21 +1,17 @@
 """Reductions, a box at a time, so that a chunked input is never whole in memory."""
 
-import builtins
 import operator
-from collections.abc import Container, Iterator
+from collections.abc import Container
 from concurrent.futures import Executor
-from contextlib import nullcontext
 from functools import partial
-from itertools import islice
 from math import prod
 from typing import Any
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
-from float_array._runtime.parallel import parallel_for
 from float_array.base.dtypes import DType, NDArray, Shape, is_extended, is_floating
-from float_array.base.regions import Region, flat_position, full_region, part_of, split_by_size
+from float_array.base.regions import Region, flat_position, part_of
 from float_array.base.spec import Spec
 from float_array.errors import DTypeError, ShapeError
 from float_array.kernels.checked_cast import widen
@@ -25,12 +21,11 @@ from float_array.ops.execute import Flags
 from float_array.ops.op import Builtin, Function, run
 from float_array.ops.promotion import accumulator
 from float_array.ops.view_vjps import broadcast_to
-from float_array.sources.base import Source, read_region, slice_region
-from float_array.sources.scan import read_ahead
-from float_array.system.process import CORES
+from float_array.sources.base import Source, owned, slice_region
+from float_array.sources.scan import map_reduce
 
 _BOX = 1 << 20  # elements of an array in memory that one thread reduces at a time
-_WAVE = builtins.min(8 * CORES, 32)  # boxes whose results are held, to be combined in order
+
 
 # What combines two values. The positions of the extremes are found by NumPy's function of the name.
 _UFUNCS = {
@@ -116,11 +111,10 @@ def _reduce(name: str, x: NDArray | Source, axis: Any = None, keepdims: bool = F
     if isinstance(x, Source) and 0 in x.shape:
         x = np.empty(x.shape, x.dtype)
     shape = _reduced(x.shape, axes, True)
-    with read_ahead([x]) if isinstance(x, Source) else nullcontext():
-        if name in _UFUNCS:
-            total = _combined(x, _UFUNCS[name], axes, shape, accumulator(dtype))
-        else:
-            total = _position(x, getattr(np, name), None if axis is None else axes[0], shape)
+    if name in _UFUNCS:
+        total = _combined(x, _UFUNCS[name], axes, shape, accumulator(dtype))
+    else:
+        total = _position(x, getattr(np, name), None if axis is None else axes[0], shape)
     if name == "mean":
         total /= prod(x.shape[i] for i in axes)
     return total.astype(dtype, copy=False).reshape(_reduced(x.shape, axes, keepdims))
@@ -133,9 +127,12 @@ def _combined(
     if not isinstance(x, Source) and x.size <= _BOX:
         return np.asarray(reduce(x))
     total = np.empty(shape, dtype)
-    for _, place, is_first, part in _in_boxes(x, reduce, shape):
+
+    def combine(_: Region, place: Region, is_first: bool, part: NDArray) -> None:
         target = slice_region(total, place)
         target[...] = part if is_first else ufunc(target, part)
+
+    _reduce_blocks(x, reduce, combine, shape)
     return total
 
 
@@ -146,36 +143,33 @@ def _position(x: NDArray | Source, choose: Function, axis: int | None, shape: Sh
         return at, values.flat[at] if axis is None else np.take_along_axis(values, at, axis)
 
     found, best = np.zeros(shape, np.intp), np.empty(shape, accumulator(x.dtype))
-    for box, place, is_first, (at, values) in _in_boxes(x, best_of, shape):
+
+    def combine(box: Region, place: Region, is_first: bool, part: tuple[NDArray, NDArray]) -> None:
+        at, values = part
         starts = [part.start for part in box]
         at = at + (flat_position(starts, x.shape) if axis is None else starts[axis])
         # Choosing again between the two keeps NumPy's way with ties and NaN.
         wins = is_first or choose(np.stack([slice_region(best, place), values]), 0) == 1
         np.copyto(slice_region(found, place), at, where=wins)
         np.copyto(slice_region(best, place), values, where=wins)
+
+    _reduce_blocks(x, best_of, combine, shape)
     return found
 
 
-def _in_boxes(
-    x: NDArray | Source, reduce: Function, shape: Shape
-) -> Iterator[tuple[Region, Region, bool, Any]]:
-    """Each box, its place in the result, whether it is the first there, and what it reduces to.
+def _reduce_blocks(x: NDArray | Source, reduce: Function, combine: Function, shape: Shape) -> None:
+    """Reduce each block of `x`, and pass the partial results to `combine` in C order.
 
-    The order is fixed, so every run rounds in the same way.
+    `combine` gets the block's region, its region in a result of `shape`, whether it is the first
+    block to reach that part of the result, and what `reduce` returned for it.
     """
-    read = partial(read_region, x) if isinstance(x, Source) else partial(slice_region, x)
-    boxes = split_by_size(full_region(x.shape), x.read_size if isinstance(x, Source) else _BOX)
-    parts: dict[int, Any] = {}
 
-    def reduce_box(job: tuple[int, Region]) -> None:
-        parts[job[0]] = quietly(reduce, read(job[1]))
+    def add(box: Region, part: Any) -> None:
+        place = part_of(box, shape)
+        combine(box, place, all(a.start == b.start for a, b in zip(box, place, strict=True)), part)
 
-    while wave := list(enumerate(islice(boxes, _WAVE))):
-        parallel_for(reduce_box, wave)
-        for i, box in wave:
-            place = part_of(box, shape)
-            is_first = all(a.start == b.start for a, b in zip(box, place, strict=True))
-            yield box, place, is_first, parts.pop(i)
+    source, size = (x, x.hints.block_size) if isinstance(x, Source) else (owned(x), _BOX)
+    map_reduce(source, size, partial(quietly, reduce), add)
 
 
 def _kept(x: Any, like: Any, axis: Any) -> Any:

@@ -1,10 +1,14 @@
-"""Where an array's values come from: a graph of sources, each read a box at a time."""
+"""`Source`, the contract for where an array's values come from.
+
+Sources form a graph: a view, a concatenation or an elementwise expression has other sources as its
+inputs. Every source is read one rectangular region at a time, so no array has to fit in memory.
+"""
 
 from collections.abc import Generator, Hashable, Iterable, Iterator
 from math import prod
 from pickle import PickleBuffer
 from types import GeneratorType
-from typing import Any, Literal, SupportsIndex, TypeAlias
+from typing import Any, Literal, NamedTuple, SupportsIndex, TypeAlias
 
 import numpy as np
 
@@ -17,144 +21,156 @@ from float_array.sources.view_ops import RESHAPE, ViewOp
 from float_array.storage.file import RandomAccessFile
 from float_array.system.memory import keep_freed_blocks
 
-# Elements worked on at a time: few enough to stay in cache, enough to leave the GIL mostly free.
+# The usual number of elements in a block. It is small enough to stay in the CPU's cache, and large
+# enough that threads spend most of their time outside the GIL.
 BLOCK_SIZE = 1 << 18
 
-# The most that is held in order to make reads worth their cost, as for a transpose.
+# The largest block that is held for a source that is slow to read in small ones, like a transpose.
 MAX_BLOCK_BYTES = 32 << 20
-
 
 keep_freed_blocks()  # blocks are allocated and freed again and again
 
-# A source with inputs yields each (input, region) that it needs, is sent the values, and returns
-# its own. `read_region` drives these from a loop, so a graph may be deeper than the stack.
+# What `Source.read` returns if it needs values of its inputs. It yields each (input, region), is
+# sent those values, and returns its own. `run_reader` drives these generators from a loop, so a
+# graph may be deeper than Python's stack.
 ReadGenerator: TypeAlias = Generator[tuple["Source", Region], NDArray, NDArray]
 
-
-# Which public class stands for a source. Only "chunked" changes behaviour: ops on it stay lazy.
+# Which public array class `wrap` chooses for a source. Ops on a "chunked" array stay lazy.
 Form: TypeAlias = Literal["owned", "borrowed", "view", "pending", "chunked", "packed"]
 
 _new = object.__new__
 
 
-class Source:
-    """Values that can be read a box at a time, from any thread.
+class ReadHints(NamedTuple):
+    """How a source is read most efficiently. Ignoring a hint costs time, but changes no value."""
 
-    A kind defines `read`. The rest has defaults, which it overrides where it has a better way.
-    A source's values and shape are never swapped, so holding it is holding those values.
+    preferred_size: int = 0  # elements per read, if that should differ from BLOCK_SIZE
+    preferred_chunks: Shape | None = None  # a block shape that is faster to read than C order is
+    reads_in_place: bool = False  # `read_into` needs no memory of its own, however large the region
+    is_stored: bool = False  # the values are read and not computed, so `data()` caches them
+    is_remote: bool = False  # some values come from a server, so prefetching pays
+    remote_inputs: tuple["Source", ...] = ()
+    device: str = "cpu"
+    depth: int = 0  # the length of the longest chain of inputs
+    cost: int = 0  # the number of expressions that one read evaluates
+
+    @property
+    def block_size(self) -> int:
+        """The number of elements to ask for in one read."""
+        return self.preferred_size or BLOCK_SIZE
+
+
+class Source:
+    """The values of an array, which any thread can read one region at a time.
+
+    A subclass defines `read`. The other methods have defaults, which a subclass overrides if it has
+    a faster way. A source is never repointed at other values, so holding it keeps its values alive.
     """
 
+    frozen = True  # whether the values can never change
+    pending: Cell[Any] | None = None  # what must be done before the first read
+    cached: NDArray | None = None  # all the values, if they are in memory; never given to users
+    hints = ReadHints()
+
+    # What `wrap` needs to rebuild the public array from a source that a job or a pickle delivers.
     form: Form = "chunked"
-    pending: Cell[Any] | None = None  # must end before any read
-    frozen = True
-    cached: NDArray | None = None  # all the values, if they are in memory. Never handed out
-    readonly_view: NDArray | None = None  # what `resident` gave, where that is worth keeping
-    packed: "Source | None" = None  # its bytes, if its values are too narrow to be read
+    max_chunk_size: int | None = None
 
-    # How it is best read.
-    stored = False  # it is read, not computed, so `data()` keeps what it has read
-    reads_in_place = False  # `read_into` needs no memory of its own, however large the box
-    is_remote = False  # some of it comes from a server, so it pays to read ahead
-    remote_inputs: tuple["Source", ...] = ()
-    read_size = BLOCK_SIZE  # the number of elements that it is best asked for at once
-    preferred_chunks: Shape | None = None  # a box that suits it better than any run in C order does
-    max_chunk_size: int | None = None  # the `max_chunk_size` that its user chose
-    depth = 0  # the longest chain of inputs beneath it
-    cost = 0  # the number of expressions that one read evaluates
-
-    def __init__(self, shape: Shape, dtype: DType, inputs: Iterable["Source"] = ()) -> None:
+    def __init__(
+        self, shape: Shape, dtype: DType, inputs: Iterable["Source"] = (), **hints: Any
+    ) -> None:
+        """Derive `frozen`, `pending` and the hints from `inputs`. Keywords override those hints."""
         self.shape = shape
         self.dtype = dtype
         if inputs := tuple(inputs):
             self.pending = join(source.pending for source in inputs)
-            self.read_size = BLOCK_SIZE
+            size, depth, cost, remote = BLOCK_SIZE, 0, 0, []
             for source in inputs:
                 self.frozen &= source.frozen
-                self.read_size = max(self.read_size, source.read_size)
-                self.depth = max(self.depth, source.depth + 1)
-                self.cost = max(self.cost, source.cost)
-                if source.is_remote:
-                    self.is_remote, self.remote_inputs = True, (*self.remote_inputs, source)
+                theirs = source.hints
+                size = max(size, theirs.preferred_size)
+                depth, cost = max(depth, theirs.depth + 1), max(cost, theirs.cost)
+                if theirs.is_remote:
+                    remote.append(source)
+            derived = {"preferred_size": size, "depth": depth, "cost": cost}
+            hints = derived | {"is_remote": bool(remote), "remote_inputs": tuple(remote)} | hints
+        if hints:
+            self.hints = ReadHints(**hints)
 
     @property
     def nbytes(self) -> int:
-        return self.packed.nbytes if self.packed else prod(self.shape) * self.dtype.itemsize
+        return prod(self.shape) * self.dtype.itemsize
 
     def read(self, region: Region) -> NDArray | ReadGenerator:
-        """The values of a box that is not empty, with any strides. Nobody writes to them."""
+        """Return the values of a non-empty region, with any strides. No caller writes to them."""
         raise NotImplementedError
 
     def read_into(self, region: Region, out: NDArray) -> None:
-        for box in (
-            split_by_size(region, max(BLOCK_SIZE, self.read_size))
-            if self.preferred_chunks is None
-            else (region,)
-        ):
-            copy_into(out[relative_to(box, region)], read_region(self, box))
+        """Write the values of a non-empty region into `out`, which has the region's shape."""
+        hints = self.hints
+        size = max(BLOCK_SIZE, hints.preferred_size)
+        for block in (region,) if hints.preferred_chunks else split_by_size(region, size):
+            copy_into(out[relative_to(block, region)], read_region(self, block))
+
+    def peek(self) -> NDArray | None:
+        """Return all values, read-only, or None if that would mean waiting, reading or copying."""
+        return self.cached
+
+    def resolve_nowait(self) -> "Source":
+        """Return the source that this one is a placeholder for, if known yet, or else itself."""
+        return self
 
     def dependencies(self, region: Region) -> Iterator[tuple["Source", Region]]:
-        """The boxes of far inputs that reading this one is likely to take. Only a hint."""
-        for source in self.remote_inputs:
+        """Yield the regions of remote inputs that reading `region` will need, for prefetching."""
+        for source in self.hints.remote_inputs:
             if source.shape == self.shape:
                 yield source, region
             elif region == full_region(self.shape):
                 yield source, full_region(source.shape)
 
     def byte_range(self, region: Region) -> tuple[RandomAccessFile, int, int] | None:
-        """The file, start and stop that a box is read from, if that is one stretch.
+        """Return the file, start and stop that `region` is read from, if that is one byte range.
 
-        One that is no longer than the box's values is those values, as they would lie in memory.
+        A range that is exactly as long as the region's values must hold them in C order.
         """
         return None
 
-    def peek(self) -> NDArray | None:
-        """All the values, sealed, if that takes no waiting, reading, computing or copying."""
-        return self.cached
-
-    def try_read_whole(self) -> NDArray | None:
-        """The same, or fetched in one go. None if they must be put together from boxes."""
-        return self.peek()
-
-    def resolve_nowait(self) -> "Source":
-        """The source that this one stands in for, as far as that is known. Never waits."""
-        return self
-
-    def view(self, step: ViewOp, argument: Any) -> "Source | None":
-        """A view of its own kind, if it has one for this step."""
-        return None
-
-    def rows(self, positions: NDArray) -> NDArray | None:
-        """The values at these rising positions of the first axis, if it has its own way to them."""
+    def view(self, op: ViewOp, argument: Any) -> "Source | None":
+        """Return a slice, reshape or transpose of this source, or None to use the generic views."""
         return None
 
     def copy(self, on_host: bool) -> "Source | None":
-        """A frozen copy of the values of now, if it has its own way to make one."""
+        """Return a frozen copy of the current values, or None to use the generic way to copy."""
         return None
 
     def identity(self) -> Hashable:
-        """Equal for two living sources only if they are the same values, as tied weights are."""
+        """Return a key that two live sources share only if they are one (tied) tensor."""
         return id(self)
 
     def pickles_by_reference(self) -> bool:
-        """Whether another process could read it from its attributes. If not, its values go."""
+        """Return whether another process could read the values, given this source's attributes."""
         return True
 
-    def state(self) -> str:
-        """One word for a table or a repr, once it is not pending."""
-        if self.cached is not None or self.form != "chunked":
-            return "ready"
-        return "on disk" if self.stored else "lazy"
-
     def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
-        values = wait_resolved(self).try_read_whole()
-        if values is None:
-            empty = 0 in self.shape
-            values = (
-                np.empty(self.shape, self.dtype)
-                if empty
-                else read_region(self, full_region(self.shape))
-            )
+        values = wait_resolved(self).peek()
+        if values is None and 0 in self.shape:
+            values = np.empty(self.shape, self.dtype)
+        elif values is None:
+            values = read_region(self, full_region(self.shape))
         return from_payload, as_payload(values, self.frozen, int(protocol))
+
+
+class WholeSource(Source):
+    """A source that can only produce all its values at once, such as a user's array class."""
+
+    form: Form = "view"
+
+    def read_whole(self) -> NDArray:
+        """Return all the values, read-only."""
+        raise NotImplementedError
+
+    def read(self, region: Region) -> NDArray:
+        return slice_region(self.read_whole(), region)
 
 
 class InMemory(Source):
@@ -162,6 +178,7 @@ class InMemory(Source):
 
     form: Form = "borrowed"
     cached: NDArray
+    readonly_view: NDArray | None = None
 
     def __init__(self, values: NDArray, frozen: bool = True) -> None:
         super().__init__(values.shape, values.dtype)

@@ -53,27 +53,26 @@ class Blockwise(Source):
         self, fn: Callable[..., Any], operands: tuple[Operand, ...], shape: Shape, dtype: DType
     ) -> None:
         inputs = [x for x in operands if isinstance(x, Source)]
-        super().__init__(shape, dtype, inputs)
         self.fn, self.operands = _one_sum(fn, operands)
         # Inputs that are computed but not fused with it, as one behind a view is.
         self._unfused: dict[int, int] = {}
         for x in inputs:
-            if x.cost:
-                self._unfused |= x._unfused if isinstance(x, Blockwise) else {id(x): x.cost}
-        self.cost = 1 + sum(self._unfused.values())
+            if cost := x.hints.cost:
+                self._unfused |= x._unfused if isinstance(x, Blockwise) else {id(x): cost}
+        super().__init__(shape, dtype, inputs, cost=1 + sum(self._unfused.values()))
         # About how much memory of ours it keeps alive.
         self.held: int = max([x.held for x in inputs if isinstance(x, Blockwise)], default=0)
         self.held += sum([x.nbytes for x in inputs if x.form == "owned"])
-        if self.read_size > BLOCK_SIZE:
-            self.preferred_chunks = next(
-                (x.preferred_chunks for x in inputs if x.preferred_chunks and x.shape == shape),
-                None,
+        if (size := self.hints.preferred_size) > BLOCK_SIZE:
+            chunks = (x.hints.preferred_chunks for x in inputs if x.shape == shape)
+            self.hints = self.hints._replace(
+                preferred_chunks=next(filter(None, chunks), None),
+                # However large the chunks of the inputs are, there is a block for each core.
+                preferred_size=max(BLOCK_SIZE, min(size, -(-prod(shape) // CORES))),
             )
-            # However large the chunks of its inputs are, there is a piece for each core.
-            self.read_size = max(BLOCK_SIZE, min(self.read_size, -(-prod(shape) // CORES)))
 
     def dependencies(self, region: Region) -> Iterator[tuple[Source, Region]]:
-        return ((source, part_of(region, source.shape)) for source in self.remote_inputs)
+        return ((source, part_of(region, source.shape)) for source in self.hints.remote_inputs)
 
     def read_into(self, region: Region, out: NDArray) -> None:
         run_reader(self.read(region, out))
@@ -91,7 +90,9 @@ class Blockwise(Source):
         slow = {
             slot: source
             for slot, (source, arguments, _) in enumerate(program)
-            if arguments is None and isinstance(source, Source) and source.read_size > BLOCK_SIZE
+            if arguments is None
+            and isinstance(source, Source)
+            and source.hints.preferred_size > BLOCK_SIZE
         }
         itemsizes = sum(source.dtype.itemsize for source in slow.values())
         if out is None:
@@ -171,7 +172,7 @@ def _fuse(root: Blockwise) -> tuple[list[_Instruction], int]:
             unmet = [x for x in node.operands if id(x) not in slots]
             if unmet:
                 # The deepest goes first, so that the others are not held all the way down a chain.
-                stack += sorted(unmet, key=lambda x: getattr(x, "depth", 0))
+                stack += sorted(unmet, key=lambda x: x.hints.depth if isinstance(x, Source) else 0)
                 continue
             arguments = tuple([slots[id(x)] for x in node.operands])
             last_use.update(dict.fromkeys(arguments, len(steps)))
@@ -240,8 +241,8 @@ def compute_blockwise(
     source: Source
     source = new = Blockwise(fn, settled, shape, dtype)
     # Each round of `x = x + x.T` doubles the work, and each of a running mean keeps one more copy.
-    if new.depth > _SHALLOW and (
-        new.cost > new.depth or new.held > max(_SHALLOW * new.nbytes, MAX_BLOCK_BYTES)
+    if new.hints.depth > _SHALLOW and (
+        new.hints.cost > new.hints.depth or new.held > max(_SHALLOW * new.nbytes, MAX_BLOCK_BYTES)
     ):
         source = Pending(
             spawn_with_backpressure(persist_source, new, after=new.pending), shape, dtype

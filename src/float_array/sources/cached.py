@@ -9,13 +9,11 @@ from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from functools import lru_cache, partial
-from math import prod
 from typing import Any
 
 import numpy as np
 
 from float_array._runtime.cancel_scope import check_cancelled, run_on_new_thread, run_shielded
-from float_array._runtime.parallel import parallel_for
 from float_array._runtime.serial_queue import SerialQueue
 from float_array.base.dtypes import DType, NDArray
 from float_array.base.regions import Region, chunk_shape_of, full_region, relative_to, split_by_grid
@@ -24,14 +22,13 @@ from float_array.sources.base import (
     BLOCK_SIZE,
     MAX_BLOCK_BYTES,
     ReadGenerator,
+    ReadHints,
     Source,
     read_region,
     slice_region,
     wait_resolved,
 )
-from float_array.sources.scan import MAX_LARGE_BLOCKS, MAX_THREADS, range_requests
-from float_array.storage.remote.prefetch import Prefetcher
-from float_array.system.process import CORES
+from float_array.sources.scan import ScanItem, scan
 
 _measuring = SerialQueue()
 
@@ -45,8 +42,7 @@ class CachedScalar(Source):
 
     def __init__(self, fn: Callable[[Scan], Any], inputs: Sequence[Source], dtype: DType) -> None:
         super().__init__((), dtype, inputs)
-        # Whatever its inputs take, they are read for it once.
-        self.read_size, self.cost, self.is_remote, self.remote_inputs = BLOCK_SIZE, 0, False, ()
+        self.hints = ReadHints(depth=self.hints.depth)  # its inputs are read only once
         self._fn, self._inputs = fn, inputs
         self._token = os.urandom(16)
         self._found: list[NDArray] = []
@@ -59,7 +55,7 @@ class CachedScalar(Source):
     def _measure(self) -> None:
         found = self._found or _shared(self._token)
         if not found:
-            found.append(np.array(self._fn(partial(_scan_ahead, self._inputs)), self.dtype))
+            found.append(np.array(self._fn(partial(_scan, self._inputs)), self.dtype))
         self._found = found
 
 
@@ -67,13 +63,6 @@ class CachedScalar(Source):
 def _shared(token: bytes) -> list[NDArray]:
     """For all copies in this process: a worker may be sent the recipe anew for each chunk."""
     return []
-
-
-def _scan_ahead(inputs: Sequence[Source], visit: Callable[..., object]) -> None:
-    with Prefetcher(
-        [[need for x in inputs if x.is_remote for need in range_requests(x)]], again=True
-    ):
-        _scan(inputs, visit)
 
 
 def _scan(inputs: Sequence[Source], visit: Callable[..., object]) -> None:
@@ -84,18 +73,16 @@ def _scan(inputs: Sequence[Source], visit: Callable[..., object]) -> None:
     # What is slow to read in small boxes is read for many blocks at once.
     room = MAX_BLOCK_BYTES // sum(source.dtype.itemsize for source in sources)
     wide = chunk_shape_of(
-        shape, max(BLOCK_SIZE, min(room, max(source.read_size for source in sources)))
+        shape, max(BLOCK_SIZE, min(room, max(source.hints.block_size for source in sources)))
     )
     wide = tuple(w if w == n else w - w % b for w, b, n in zip(wide, block, shape, strict=True))
 
-    def read(box: Region) -> None:
-        values = [read_region(source, box) for source in sources]
-        for part in split_by_grid(box, block):
+    def visit_blocks(_: None, region: Region, *values: NDArray) -> None:
+        for part in split_by_grid(region, block):
             check_cancelled()
-            visit(*[np.atleast_1d(x[relative_to(part, box)]) for x in values])
+            visit(*[np.atleast_1d(x[relative_to(part, region)]) for x in values])
 
-    threads = MAX_LARGE_BLOCKS if 4 * prod(wide) > room else MAX_THREADS
-    parallel_for(read, split_by_grid(full_region(shape), wide), min(CORES, threads))
+    scan([ScanItem("", sources, block_shape=wide)], visit_blocks, will_reread=True)
 
 
 _MOST_BYTES = 16 << 20  # of one input
@@ -108,7 +95,7 @@ _fetching = SerialQueue()
 def cache_if_remote(source: Source) -> Source:
     """The same values, fetched once for as long as they are in use, if they are remote."""
     is_small = 0 < source.nbytes <= _MOST_BYTES
-    return CachedRemote(source) if source.is_remote and source.frozen and is_small else source
+    return CachedRemote(source) if source.hints.is_remote and source.frozen and is_small else source
 
 
 class CachedRemote(Source):

@@ -20,7 +20,7 @@ from float_array.base.regions import (
 from float_array.base.spec import Spec, as_spec
 from float_array.errors import DTypeError, ShapeError
 from float_array.kernels.memory import as_readonly, copy_of, is_usable
-from float_array.sources.base import MAX_BLOCK_BYTES, InMemory, Source
+from float_array.sources.base import MAX_BLOCK_BYTES, InMemory, ReadHints, Source
 from float_array.sources.foreign.buffers import refuse_mask
 from float_array.sources.foreign.from_tensor import from_exporter, is_from
 from float_array.sources.foreign.reachability import is_immutable
@@ -37,9 +37,9 @@ class CallbackSource(Source):
         super().__init__(spec.shape, spec.dtype)
         self._fn, self._chunk, self._name = fn, chunk, name
         size, widest = max(1, prod(chunk)), MAX_BLOCK_BYTES // spec.dtype.itemsize
-        self.read_size = min(size, widest)
+        self.hints = ReadHints(min(size, widest))
         if chunk != chunk_shape_of(spec.shape, size):
-            self.preferred_chunks, self.read_size = chunk, widest
+            self.hints = ReadHints(widest, preferred_chunks=chunk)
 
     def read(self, region: Region) -> NDArray:
         cuts = [

@@ -22,10 +22,9 @@ class Concatenated(Source):
         self._parts, self._axis = parts, axis
         self._starts = list(accumulate((part.shape[axis] for part in parts), initial=0))
         first = parts[0].shape
-        super().__init__(
-            (*first[:axis], self._starts[-1], *first[axis + 1 :]), parts[0].dtype, parts
-        )
-        self.preferred_chunks = max(parts, key=lambda part: part.shape[axis]).preferred_chunks
+        shape = (*first[:axis], self._starts[-1], *first[axis + 1 :])
+        chunks = max(parts, key=lambda part: part.shape[axis]).hints.preferred_chunks
+        super().__init__(shape, parts[0].dtype, parts, preferred_chunks=chunks)
 
     def dependencies(self, region: Region) -> Iterator[tuple[Source, Region]]:
         axis = self._axis
@@ -84,12 +83,10 @@ def covers_once(boxes: Sequence[Region], shape: Shape) -> bool:
 class Assembled(Source):
     """Stored parts, each with its box. The caller has seen that they cover the shape once."""
 
-    stored = reads_in_place = True
-
     def __init__(
         self, shape: Shape, dtype: DType, boxes: Sequence[Region], parts: Sequence[Source]
     ) -> None:
-        super().__init__(shape, dtype, parts)
+        super().__init__(shape, dtype, parts, is_stored=True, reads_in_place=True)
         self._boxes, self._parts = boxes, parts
         ends = [[(part.start, part.stop) for part in box] for box in boxes]
         self._starts, self._stops = np.array(ends, np.int64).reshape(len(boxes), len(shape), 2).T

@@ -7,11 +7,14 @@ import numpy as np
 from float_array.base.dtypes import DType, NDArray, Shape
 from float_array.base.regions import Region, contiguous_runs, full_region, region_shape, run_axis
 from float_array.kernels.memory import bytes_of
-from float_array.sources.base import Source, rows_around
+from float_array.sources.base import ReadHints, Source, rows_around
 from float_array.storage.file import RandomAccessFile
 
 # Reading past a gap of this many bytes costs about as much as one more system call.
 _SMALL_GAP = 8192
+
+_LOCAL = ReadHints(is_stored=True, reads_in_place=True)
+_REMOTE = _LOCAL._replace(is_remote=True)
 
 
 class FileTensor(Source):
@@ -20,14 +23,15 @@ class FileTensor(Source):
     Streaming uses plain reads even where the file is mapped, so that no page stays resident.
     """
 
-    stored = reads_in_place = True
+    readonly_view: NDArray | None = None
 
     def __init__(
         self, file: RandomAccessFile, offset: int, shape: Shape, dtype: DType, name: str
     ) -> None:
         super().__init__(shape, dtype)
         self.file, self.offset = file.unwrap(offset)
-        self.name, self.is_remote = name, self.file.is_remote
+        self.name = name
+        self.hints = _REMOTE if self.file.is_remote else _LOCAL
         self._length = prod(shape) * dtype.itemsize
 
     def peek(self) -> NDArray | None:
@@ -56,7 +60,8 @@ class FileTensor(Source):
         gap = prod(self.shape[axis:]) - prod(sizes[axis:])
         return prod(sizes[:axis]) > 1 and gap * self.dtype.itemsize < _SMALL_GAP
 
-    def rows(self, positions: NDArray) -> NDArray | None:
+    def read_rows(self, positions: NDArray) -> NDArray | None:
+        """Read the rows at these increasing positions, or return None if one read is faster."""
         run = prod(self.shape[1:]) * self.dtype.itemsize
         span = (int(positions[-1] - positions[0]) + 1) * run
         if self.cached is not None or (

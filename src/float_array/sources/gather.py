@@ -10,10 +10,11 @@ import numpy as np
 from float_array.base.dtypes import NDArray
 from float_array.base.regions import Region, region_shape, relative_to, split_by_size
 from float_array.sources.base import BLOCK_SIZE, ReadGenerator, Source
-from float_array.sources.scan import range_requests
+from float_array.sources.file import FileTensor
+from float_array.sources.scan import ScanItem, prefetch
 from float_array.sources.view_ops import TRANSPOSE
 from float_array.sources.views import Selected, apply_view
-from float_array.storage.remote.prefetch import SMALL_GAP, Prefetcher
+from float_array.storage.remote.prefetch import SMALL_GAP
 
 # Reading past this many elements costs about as much as one more read.
 _SMALL_GAP = 2048
@@ -24,18 +25,18 @@ class Gathered(Source):
 
     def __init__(self, source: Source, positions: Source, axis: int) -> None:
         shape = (*source.shape[:axis], *positions.shape, *source.shape[axis + 1 :])
-        super().__init__(shape, source.dtype, [source, positions])
+        super().__init__(shape, source.dtype, [source, positions], is_stored=source.hints.is_stored)
         self._source, self._positions, self._axis = source, positions, axis
-        self.stored = source.stored
 
     def dependencies(self, region: Region) -> Iterator[tuple[Source, Region]]:
         return iter(())  # known only once the positions are read
 
     def read(self, region: Region) -> ReadGenerator:
         wanted = yield self._positions, (region[self._axis],)
-        if self._axis == 0 and region_shape(region)[1:] == self.shape[1:]:
+        has_whole_rows = self._axis == 0 and region_shape(region)[1:] == self.shape[1:]
+        if has_whole_rows and isinstance(self._source, FileTensor):
             distinct, places = np.unique(wanted, return_inverse=True)
-            if (rows := self._source.rows(distinct)) is not None:
+            if (rows := self._source.read_rows(distinct)) is not None:
                 return rows[places]
         return (yield from self._read_groups(region, wanted))
 
@@ -46,7 +47,7 @@ class Gathered(Source):
         rising = wanted[order]
         # Neighbours are read together, a block at a time.
         blocks = rising // max(1, BLOCK_SIZE // inner)
-        gap = SMALL_GAP // out.itemsize if self._source.is_remote else _SMALL_GAP
+        gap = SMALL_GAP // out.itemsize if self._source.hints.is_remote else _SMALL_GAP
         apart = (np.diff(rising) > 1 + gap // inner) | (np.diff(blocks) > 0)
         ends = [0, *(np.flatnonzero(apart) + 1).tolist(), len(rising)]
         reads = []
@@ -56,7 +57,7 @@ class Gathered(Source):
                 region[:axis], max(1, BLOCK_SIZE // (inner * (span.stop - span.start)))
             ):
                 reads.append((slice(start, stop), (*rows, span, *region[axis + 1 :])))
-        with Prefetcher(range_requests(self._source, box) for _, box in reads if self.is_remote):
+        with prefetch(ScanItem("", [self._source], region=box) for _, box in reads):
             for group, box in reads:
                 values = yield self._source, box
                 place = out[relative_to(box[:axis], region[:axis])]

@@ -16,11 +16,11 @@ from float_array._runtime.pool import shield_pool
 from float_array.base.dtypes import NDArray
 from float_array.base.regions import DEFAULT_MAX_CHUNK_SIZE
 from float_array.kernels.memory import ALIGNMENT, Memory, as_readonly, copy_of
-from float_array.sources.base import InMemory, Source, owned, wait_resolved
+from float_array.sources.base import InMemory, Source, WholeSource, owned, wait_resolved
 from float_array.sources.file import FileTensor
 from float_array.sources.pending import LazyView, Pending, as_chunked
-from float_array.sources.scan import read_ahead_to_keep, read_all
-from float_array.sources.views import View, unwrap_views
+from float_array.sources.scan import prefetch_whole, read_all
+from float_array.sources.views import View, apply_views, unwrap_views
 from float_array.sources.write import Placement, write_all
 from float_array.storage.file import MemoryFile
 from float_array.storage.local_file import LocalFile, checking_each_file_once
@@ -34,12 +34,21 @@ _late_reads: weakref.WeakKeyDictionary[Source, Cell[NDArray]] = weakref.WeakKeyD
 def values_of(source: Source) -> NDArray:
     """Sealed, and not to be handed out, since an ndarray's shape can be assigned to. Waits."""
     source = source.resolve_nowait() if source.pending is None else wait_resolved(source)
-    values = source.try_read_whole()
-    if values is None:
+    values = source.peek()
+    if values is None and (values := _read_if_whole(source)) is None:
         values = as_readonly(read_all(source), True)
-        if source.stored and source.frozen:
+        if source.hints.is_stored and source.frozen:
             values = vars(source).setdefault("cached", values)
     return values
+
+
+def _read_if_whole(source: Source) -> NDArray | None:
+    """Return the values of a `WholeSource`, or of a view of one, without copying them."""
+    root, views = unwrap_views(source)
+    if (resolved := wait_resolved(root)) is not root:
+        values = resolved.peek()
+        return apply_views(views, _read_if_whole(resolved) if values is None else values)
+    return apply_views(views, root.read_whole()) if isinstance(root, WholeSource) else None
 
 
 def values_within(source: Source, timeout: float) -> NDArray:
@@ -65,10 +74,10 @@ class _TimedRead(Job[NDArray]):
 
 def values_of_all(sources: list[Source]) -> list[NDArray]:
     """Those of each, as ndarrays of the caller's own. What is far is fetched together."""
-    far = [source for source in sources if source.is_remote]
+    far = [source for source in sources if source.hints.is_remote]
     if not far and len(sources) <= _FEW_ARRAYS:  # even an empty plan slows a small call
         return [values_of(source).view() for source in sources]
-    with read_ahead_to_keep(far), checking_each_file_once():
+    with prefetch_whole(far), checking_each_file_once():
         return [values_of(source).view() for source in sources]
 
 
@@ -123,7 +132,7 @@ def copy_source(source: Source) -> Source:
         is_alone = settled.form != "borrowed" and _holds_only_itself(settled.cached)
         return source if is_alone else owned(copy_of(settled.cached))
     root = unwrap_views(settled)[0]
-    in_file = settled.stored and not (
+    in_file = settled.hints.is_stored and not (
         isinstance(root, FileTensor) and isinstance(root.file, MemoryFile)
     )
     is_part = isinstance(settled, View | LazyView) and not in_file

@@ -11,7 +11,7 @@ from float_array.base.dtypes import NDArray
 from float_array.base.regions import Region, region_shape, relative_to, split_by_size
 from float_array.kernels.copy import copy_into
 from float_array.kernels.memory import address_of
-from float_array.sources.base import BLOCK_SIZE, Source, slice_region
+from float_array.sources.base import BLOCK_SIZE, ReadHints, Source, slice_region
 from float_array.storage.local_file import LocalFile
 from float_array.system.memory import release_pages
 
@@ -51,7 +51,7 @@ class _Pages:
 
 
 class Memmapped(Source):
-    stored = True
+    hints = ReadHints(is_stored=True)
 
     def __init__(
         self, values: NDArray, shared: mmap.mmap, frozen: bool, file: LocalFile | None

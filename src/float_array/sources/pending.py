@@ -5,7 +5,7 @@ from typing import Any
 from float_array._runtime.cell import Cell
 from float_array.base.dtypes import DType, NDArray, Shape
 from float_array.base.regions import Region
-from float_array.sources.base import Form, ReadGenerator, Source, wait_resolved
+from float_array.sources.base import Form, ReadGenerator, ReadHints, Source, wait_resolved
 from float_array.sources.view_ops import INDEX, ViewOp, shape_proxy
 from float_array.sources.views import apply_view
 
@@ -20,11 +20,11 @@ class _Proxy(Source):
         source = self.resolve_nowait()
         return None if source is self else source.peek()
 
-    def try_read_whole(self) -> NDArray | None:
-        return wait_resolved(self).try_read_whole()
-
-    def state(self) -> str:
-        return self.resolve_nowait().state()
+    @property
+    def hints(self) -> ReadHints:  # type: ignore[override]
+        """The hints of the source behind this placeholder, or the defaults until that is known."""
+        source = self.resolve_nowait()
+        return Source.hints if source is self else source.hints
 
 
 class Pending(_Proxy):
@@ -73,7 +73,7 @@ def make_view(source: Source, step: ViewOp, argument: Any) -> LazyView:
     view.shape = shape[::-1] if argument is None else step(shape_proxy(shape), argument).shape
     view.form = form if form == "chunked" or form == "pending" else "view"
     view.dtype, view.pending, view.frozen = source.dtype, source.pending, source.frozen
-    view.max_chunk_size, view.is_remote = source.max_chunk_size, source.is_remote
+    view.max_chunk_size = source.max_chunk_size
     view.link = (source, step, argument)
     return view
 

@@ -1,13 +1,17 @@
-"""What reading some sources will take from servers, told to them beforehand.
+"""The loop that reads whole tensors one block at a time, so that none has to fit in memory.
 
-Whole sources, read a piece at a time on all cores.
+This module chooses the block size, bounds memory and threads, prefetches remote values, stops on
+cancellation, and adds the tensor's name to an error. Callers only say what to do with a block.
 """
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from itertools import islice
 from math import prod
 from queue import SimpleQueue
-from typing import TypeVar
+from typing import Any, NamedTuple, TypeVar
 
+from float_array._runtime.cancel_scope import check_cancelled
+from float_array._runtime.messages import call_with_tensor_note
 from float_array._runtime.parallel import parallel_for
 from float_array.base.dtypes import NDArray, Shape
 from float_array.base.regions import (
@@ -18,169 +22,306 @@ from float_array.base.regions import (
     split_by_grid,
     split_by_size,
 )
-from float_array.kernels.memory import allocate
-from float_array.sources.base import BLOCK_SIZE, MAX_BLOCK_BYTES, Source
+from float_array.kernels.copy import copy_into
+from float_array.kernels.memory import allocate, as_readonly
+from float_array.sources.base import (
+    BLOCK_SIZE,
+    MAX_BLOCK_BYTES,
+    Source,
+    read_region,
+    slice_region,
+    wait_resolved,
+)
 from float_array.storage.file import RandomAccessFile
 from float_array.storage.remote.prefetch import Prefetcher, RangeRequest, take_whole
 from float_array.system.process import CORES
 
+T = TypeVar("T")
 
-def read_ahead(sources: Iterable[Source], wide: bool = False) -> Prefetcher:
-    """A context in which they are read whole, in this order. Costs nothing if none is far."""
-    return Prefetcher((range_requests(source) for source in sources if source.is_remote), wide=wide)
+# The size of a block that is only moved, and so does not have to fit in the CPU's cache.
+TRANSFER_BYTES = 4 << 20
 
+# Each thread holds one block, so these two limits bound memory on a machine of any size.
+MAX_THREADS = 8
+_MAX_LARGE_BLOCKS = 3
 
-def read_ahead_to_keep(sources: Iterable[Source], box: Region | None = None) -> Prefetcher:
-    """The same for `read_all`, which takes over the very memory that values were fetched into."""
-
-    def needs(source: Source) -> Iterable[RangeRequest]:
-        region = full_region(source.shape) if box is None else box
-        span = _span_of_values(source, region)
-        return [RangeRequest(*span, kept=True)] if span else range_requests(source, region)
-
-    return Prefetcher((needs(source) for source in sources if source.is_remote), wide=True)
-
-
-def taken_over(source: Source, region: Region) -> NDArray | None:
-    """The values of a box, if such a context has fetched them into memory of their own."""
-    span = _span_of_values(source, region)
-    memory = take_whole(*span) if span else None
-    return None if memory is None else memory.view(source.dtype).reshape(region_shape(region))
+# Writing a block takes one system call for each of its contiguous runs. Chunks are combined into
+# blocks with runs of the first length, if memory allows. If the runs stay shorter than the second
+# length, it is faster to read the source in C order.
+_GOOD_RUN_BYTES = 16 << 10
+_SHORTEST_RUN_BYTES = 512
 
 
-def _span_of_values(source: Source, region: Region) -> tuple[RandomAccessFile, int, int] | None:
-    size, source = prod(region_shape(region)) * source.dtype.itemsize, source.resolve_nowait()
-    span = (
-        source.byte_range(region) if size and source.is_remote and source.cached is None else None
+class ScanItem(NamedTuple):
+    """One tensor to scan, or several of the same shape whose blocks are needed together."""
+
+    name: str  # for error messages
+    sources: Sequence[Source]
+    context: Any = None  # passed to the caller's function with each block
+    region: Region | None = None  # the part to scan, if not all of it
+    block_shape: Shape | None = None  # for a caller that needs a fixed grid of blocks
+
+
+def scan(
+    items: Iterable[ScanItem],
+    fn: Callable[..., object],
+    progress: Callable[[int], object] | None = None,
+    will_reread: bool = False,
+) -> None:
+    """Call `fn(context, region, *values)` for every block of every item, on several threads.
+
+    Blocks come in no fixed order. `values` has one ndarray for each of the item's sources, which
+    `fn` must not write to, and must copy if it needs them after it returns. `progress` is given
+    the number of bytes in each block of an item's first source. Set `will_reread` inside another
+    scan of the same sources, so that this one does not use up what the other has prefetched.
+    """
+
+    def visit(item: ScanItem, region: Region) -> None:
+        values = _read_block(item, region)
+        fn(item.context, region, *values)
+        if progress is not None:
+            progress(values[0].nbytes)
+
+    with prefetch(items := list(items), will_reread=will_reread):
+        _for_each_block(items, visit)
+
+
+def scan_in_order(
+    items: Iterable[ScanItem], fn: Callable[[Any, Iterator[Any]], object], parallel: bool = False
+) -> None:
+    """Call `fn(context, blocks)` once for each item, to hash it or to write it to a stream.
+
+    `blocks` yields, in C order, a list with the block of each of the item's sources. A block is
+    valid until the next one is taken, and `fn` may stop early. Items are handled in order, on the
+    calling thread, unless `parallel` is set.
+    """
+
+    def blocks(item: ScanItem) -> Iterator[list[NDArray]]:
+        size = max(source.hints.block_size for source in item.sources)
+        for region in split_by_size(_region_of(item), size):
+            check_cancelled()
+            yield _read_block(item, region)
+
+    with prefetch(items := list(items)):
+        threads = min(CORES, MAX_THREADS) if parallel else 1
+        parallel_for(lambda item: fn(item.context, blocks(item)), items, threads)
+
+
+def all_blocks(sources: Sequence[Source], test: Callable[..., bool]) -> bool:
+    """Return whether `test(*blocks)` holds throughout sources of one shape. Stops if it fails."""
+    verdict: list[bool] = []
+
+    def check(_: None, blocks: Iterator[list[NDArray]]) -> None:
+        verdict.append(all(test(*values) for values in blocks))
+
+    scan_in_order([ScanItem("", sources)], check)
+    return verdict[0]
+
+
+def scan_regions(items: Iterable[ScanItem], fn: Callable[[Any, Source, Region], object]) -> None:
+    """Call `fn(context, source, region)` for every block. `fn` reads the block itself."""
+
+    def visit(item: ScanItem, region: Region) -> None:
+        call_with_tensor_note(item.name, fn, item.context, item.sources[0], region)
+
+    with prefetch(items := list(items), wide=True):
+        _for_each_block(items, visit, TRANSFER_BYTES)
+
+
+def scan_into(targets: Iterable[tuple[str, Source, NDArray]]) -> None:
+    """Fill the ndarray of each (name, source, ndarray) with the source's values."""
+
+    def fill(out: NDArray, source: Source, region: Region) -> None:
+        read_region_into(source, region, slice_region(out, region))
+
+    scan_regions((ScanItem(name, [source], out) for name, source, out in targets), fill)
+
+
+def read_region_into(source: Source, region: Region, out: NDArray) -> None:
+    """Fill `out` with a region's values, in cache-sized steps if they have to be computed."""
+    hints = source.hints
+    if source.cached is not None:
+        copy_into(out, slice_region(source.cached, region))
+    elif hints.preferred_chunks or hints.reads_in_place:
+        source.read_into(region, out)
+    else:
+        for part in split_by_size(region, hints.block_size):
+            source.read_into(part, out[relative_to(part, region)])
+
+
+def map_reduce(
+    source: Source, size: int, fn: Callable[[NDArray], T], combine: Callable[[Region, T], object]
+) -> None:
+    """Apply `fn` to blocks of `size` elements on all cores, and `combine` the results in C order.
+
+    The order is fixed so that a floating-point sum rounds the same way in every run.
+    """
+    regions = split_by_size(full_region(source.shape), size)
+    results: dict[int, T] = {}
+
+    def visit(number: int) -> None:
+        results[number] = fn(read_region(source, batch[number]))
+
+    with prefetch([ScanItem("", [source])]):
+        while batch := list(islice(regions, min(8 * CORES, 32))):  # which bounds the results held
+            parallel_for(visit, range(len(batch)))
+            for number, region in enumerate(batch):
+                combine(region, results.pop(number))
+
+
+def iter_regions(source: Source, regions: Iterable[Region]) -> Iterator[tuple[Region, NDArray]]:
+    """Yield each of the regions that cover a source, with a read-only copy of its values."""
+    with prefetch([ScanItem("", [source])]):
+        for region in regions:
+            yield region, as_readonly(read_all(wait_resolved(source), region), True)
+
+
+def read_all(source: Source, region: Region | None = None) -> NDArray:
+    """Read all the values of a source, or of one region, into new memory, on all cores."""
+    region = full_region(source.shape) if region is None else region
+    if not source.hints.is_remote:
+        return _read_to_new_memory(source, region)
+    with prefetch_whole([source], region):
+        byte_range = _range_of_values(source, region)
+        if byte_range and (memory := take_whole(*byte_range)) is not None:
+            return memory.view(source.dtype).reshape(region_shape(region))
+        return _read_to_new_memory(source, region)
+
+
+def _read_to_new_memory(source: Source, region: Region) -> NDArray:
+    out, hints = allocate(region_shape(region), source.dtype), source.hints
+    if hints.reads_in_place:  # so the CPU's cache is no reason for small blocks
+        blocks = split_by_size(region, 4 * TRANSFER_BYTES // out.itemsize)
+    elif hints.block_size == BLOCK_SIZE and not hints.preferred_chunks:
+        blocks = split_for_threads(region, out.itemsize)
+    elif hints.preferred_chunks and source.cached is None:
+        blocks = split_by_grid(region, hints.preferred_chunks)
+    else:
+        blocks = split_by_size(region, _block_size(source))
+    parallel_for(lambda block: source.read_into(block, out[relative_to(block, region)]), blocks)
+    return out
+
+
+def split_for_threads(region: Region, itemsize: int) -> Iterator[Region]:
+    """Split a region of new memory into runs of several blocks, for threads to fill.
+
+    Adjacent blocks share a huge page, and threads that fault on one page at once each clear a copy.
+    """
+    size = min(2 * TRANSFER_BYTES // itemsize, prod(region_shape(region)) // (4 * CORES))
+    return split_by_size(region, max(1, size // BLOCK_SIZE) * BLOCK_SIZE)
+
+
+def block_shape_for(source: Source) -> Shape | None:
+    """Return a block shape made of the source's preferred chunks, or None to read it in C order."""
+    chunks = source.hints.preferred_chunks
+    if chunks is None or source.cached is not None or 0 in source.shape:
+        return None
+    block, run = list(map(min, chunks, source.shape)), source.dtype.itemsize
+    for axis, size in reversed(list(enumerate(source.shape))):
+        wanted = -(-_GOOD_RUN_BYTES // (run * block[axis]))
+        allowed = MAX_BLOCK_BYTES // source.dtype.itemsize // prod(block)
+        block[axis] = min(size, block[axis] * max(1, min(wanted, allowed)))
+        run *= block[axis]
+        if block[axis] < size:
+            break
+    return tuple(block) if run >= _SHORTEST_RUN_BYTES else None
+
+
+def _block_size(source: Source) -> int:
+    in_memory = source.cached is not None
+    return TRANSFER_BYTES // source.dtype.itemsize if in_memory else source.hints.block_size
+
+
+def _region_of(item: ScanItem) -> Region:
+    return full_region(item.sources[0].shape) if item.region is None else item.region
+
+
+def _read_block(item: ScanItem, region: Region) -> list[NDArray]:
+    return [call_with_tensor_note(item.name, read_region, x, region) for x in item.sources]
+
+
+def _for_each_block(
+    items: list[ScanItem], visit: Callable[[ScanItem, Region], object], min_bytes: int = 0
+) -> None:
+    permits: SimpleQueue[None] = SimpleQueue()  # Ctrl-C could leave a Semaphore locked
+    for _ in range(_MAX_LARGE_BLOCKS):
+        permits.put(None)
+
+    def blocks() -> Iterator[tuple[ScanItem, Region, bool]]:
+        for item in items:
+            # The source that is slowest to read in small blocks decides their shape.
+            lead = max(item.sources, key=lambda x: (x.cached is None, x.hints.block_size))
+            shape = item.block_shape or block_shape_for(lead)
+            size = max(_block_size(lead), min_bytes // lead.dtype.itemsize)
+            held = prod(item.block_shape) if item.block_shape else lead.hints.block_size
+            is_large = held * sum(x.dtype.itemsize for x in item.sources) > MAX_BLOCK_BYTES // 4
+            outer = _region_of(item)
+            for region in split_by_grid(outer, shape) if shape else split_by_size(outer, size):
+                yield item, region, is_large
+
+    def run(block: tuple[ScanItem, Region, bool]) -> None:
+        item, region, is_large = block
+        if is_large:
+            permits.get()
+        try:
+            visit(item, region)
+        finally:
+            if is_large:
+                permits.put(None)
+
+    parallel_for(run, blocks(), min(CORES, MAX_THREADS))
+
+
+def prefetch(
+    items: Iterable[ScanItem], will_reread: bool = False, wide: bool = False
+) -> Prefetcher:
+    """Return a context that downloads the items' remote values ahead of a reader, in order."""
+    remote = (item for item in items if any(x.hints.is_remote for x in item.sources))
+    steps = (
+        [request for x in item.sources for request in _range_requests(x, _region_of(item))]
+        for item in remote
     )
-    return span if span and span[2] - span[1] == size else None
+    return Prefetcher(steps, again=will_reread, wide=wide)
 
 
-def range_requests(source: Source, region: Region | None = None) -> Iterator[RangeRequest]:
-    # Each with the share of the time in which it is read.
-    todo = [(source, full_region(source.shape) if region is None else region, 0.0, 1.0)]
+def prefetch_whole(sources: Iterable[Source], region: Region | None = None) -> Prefetcher:
+    """Return a context that downloads remote sources into the memory that `read_all` returns."""
+
+    def requests(source: Source) -> Iterable[RangeRequest]:
+        wanted = full_region(source.shape) if region is None else region
+        byte_range = _range_of_values(source, wanted)
+        if byte_range is None:
+            return _range_requests(source, wanted)
+        return [RangeRequest(*byte_range, kept=True)]
+
+    return Prefetcher((requests(x) for x in sources if x.hints.is_remote), wide=True)
+
+
+def _range_of_values(source: Source, region: Region) -> tuple[RandomAccessFile, int, int] | None:
+    """Return the remote byte range that holds exactly a region's values, if there is one."""
+    size, source = prod(region_shape(region)) * source.dtype.itemsize, source.resolve_nowait()
+    is_unread = size and source.hints.is_remote and source.cached is None
+    found = source.byte_range(region) if is_unread else None
+    return found if found and found[2] - found[1] == size else None
+
+
+def _range_requests(source: Source, region: Region) -> Iterator[RangeRequest]:
+    """Yield the remote byte ranges that reading a region needs, by walking the source's inputs."""
+    # The two numbers say when a region is first read and for how long, as fractions of the read.
+    todo = [(source, region, 0.0, 1.0)]
     seen = set()
     while todo:
         source, region, begin, share = todo.pop()
         source = source.resolve_nowait()
-        if not source.is_remote or source.cached is not None or 0 in source.shape:
+        if not source.hints.is_remote or source.cached is not None or 0 in source.shape:
             continue
         if (key := (source, *[(part.start, part.stop) for part in region])) in seen:
             continue
         seen.add(key)
-        if span := source.byte_range(region):
-            yield RangeRequest(*span, begin, share)
-        needs = list(source.dependencies(region))
-        stacked = all(x.shape[:1] < source.shape[:1] for x, _ in needs)  # so one after another
-        step = share / len(needs) if needs and stacked else 0.0
-        todo += [(x, box, begin + i * step, step or share) for i, (x, box) in enumerate(needs)]
-
-
-T = TypeVar("T")
-
-# The most that one system call moves, where no piece has to be held for it.
-TRANSFER_BYTES = 4 << 20
-
-# Each run of a tile is one write. Tiles are joined to make runs this long, if memory allows; and
-# if they stay shorter than the second figure, it is quicker to read the source in C order.
-_GOOD_RUN_BYTES = 16 << 10
-_SHORTEST_RUN_BYTES = 512
-
-# Each thread holds a piece, so these bound the memory of a stream on a machine of any size.
-MAX_THREADS = 8
-MAX_LARGE_BLOCKS = 3
-
-
-def pieces(source: Source) -> Iterator[Region]:
-    """Boxes of a size that suits the source. Each is one run in C order, and they come in order."""
-    return split_by_size(full_region(source.shape), source.read_size)
-
-
-def _boxes(source: Source, region: Region, tile: Shape | None) -> Iterator[Region]:
-    if source.cached is not None:
-        return split_by_size(region, TRANSFER_BYTES // source.dtype.itemsize)
-    return split_by_size(region, source.read_size) if tile is None else split_by_grid(region, tile)
-
-
-def streamed_tile(source: Source) -> Shape | None:
-    """A box of the source's tiles that is worth writing run by run, if there is one."""
-    if source.preferred_chunks is None or source.cached is not None or 0 in source.shape:
-        return None
-    tile, run = list(map(min, source.preferred_chunks, source.shape)), source.dtype.itemsize
-    for axis, size in reversed(list(enumerate(source.shape))):
-        wanted = -(-_GOOD_RUN_BYTES // (run * tile[axis]))
-        room = MAX_BLOCK_BYTES // source.dtype.itemsize // prod(tile)
-        tile[axis] = min(size, tile[axis] * max(1, min(wanted, room)))
-        run *= tile[axis]
-        if tile[axis] < size:
-            break
-    return tuple(tile) if run >= _SHORTEST_RUN_BYTES else None
-
-
-def _shares(region: Region, itemsize: int) -> Iterator[Region]:
-    """Runs of several blocks, for the threads that fill new memory.
-
-    Adjacent blocks share a huge page, and threads that fault on it at once each clear one.
-    """
-    blocks = (
-        min(2 * TRANSFER_BYTES // itemsize, prod(region_shape(region)) // (4 * CORES)) // BLOCK_SIZE
-    )
-    return split_by_size(region, max(1, blocks) * BLOCK_SIZE)
-
-
-def for_each_block(fn: Callable[[Region], object], region: Region, itemsize: int) -> None:
-    """Call `fn` on all cores, for cache-sized boxes that cover `region` of new memory."""
-
-    def work(share: Region) -> None:
-        for box in split_by_size(share, BLOCK_SIZE):
-            fn(box)
-
-    parallel_for(work, _shares(region, itemsize))
-
-
-def read_all(source: Source, region: Region | None = None) -> NDArray:
-    """All the values, or all those of a box, in new memory."""
-    outer = full_region(source.shape) if region is None else region
-    if not source.is_remote:
-        return _read_anew(source, outer)
-    with read_ahead_to_keep([source], outer):
-        values = taken_over(source, outer)
-        return _read_anew(source, outer) if values is None else values
-
-
-def _read_anew(source: Source, outer: Region) -> NDArray:
-    out = allocate(region_shape(outer), source.dtype)
-    boxes = _boxes(source, outer, source.preferred_chunks)
-    if source.reads_in_place:  # so the cache is no reason to cut it small
-        boxes = split_by_size(outer, 4 * TRANSFER_BYTES // out.itemsize)
-    elif source.read_size == BLOCK_SIZE and source.preferred_chunks is None:
-        boxes = _shares(outer, out.itemsize)
-    parallel_for(lambda box: source.read_into(box, out[relative_to(box, outer)]), boxes)
-    return out
-
-
-def stream(fn: Callable[[T, Region], object], jobs: Iterable[tuple[T, Source]]) -> None:
-    """Call `fn(job, box)` on several threads, for boxes that cover each job's source once."""
-    jobs = list(jobs)
-    places: SimpleQueue[None] = SimpleQueue()  # Ctrl-C can leave a Semaphore locked
-    for _ in range(MAX_LARGE_BLOCKS):
-        places.put(None)
-
-    def steps() -> Iterator[tuple[T, Region, bool]]:
-        for job, source in jobs:
-            wide = source.read_size * source.dtype.itemsize > MAX_BLOCK_BYTES // 4
-            for box in _boxes(source, full_region(source.shape), streamed_tile(source)):
-                yield job, box, wide
-
-    def take(step: tuple[T, Region, bool]) -> None:
-        job, box, wide = step
-        if wide:
-            places.get()
-        try:
-            fn(job, box)
-        finally:
-            if wide:
-                places.put(None)
-
-    with read_ahead(source for _, source in jobs):
-        parallel_for(take, steps(), min(CORES, MAX_THREADS))
+        if byte_range := source.byte_range(region):
+            yield RangeRequest(*byte_range, begin, share)
+        inputs = list(source.dependencies(region))
+        # Inputs that are joined along the first axis are read one after another.
+        are_stacked = inputs and all(x.shape[:1] < source.shape[:1] for x, _ in inputs)
+        step = share / len(inputs) if are_stacked else 0.0
+        todo += [(x, part, begin + i * step, step or share) for i, (x, part) in enumerate(inputs)]

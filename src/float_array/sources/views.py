@@ -37,9 +37,8 @@ SMALL_SKIP = 1024
 
 class View(Source):
     def __init__(self, source: Source, shape: Shape) -> None:
-        super().__init__(shape, source.dtype, [source])
+        super().__init__(shape, source.dtype, [source], is_stored=source.hints.is_stored)
         self.source = source
-        self.stored = source.stored
         self.form = "chunked" if source.form == "chunked" else "view"
 
     def of(self, values: NDArray) -> NDArray:
@@ -50,17 +49,9 @@ class View(Source):
         root, views = unwrap_views(self)
         return apply_views(views, root.peek()) if views else self.cached
 
-    def try_read_whole(self) -> NDArray | None:
-        root, views = unwrap_views(self)
-        return apply_views(views, root.try_read_whole()) if views else self.cached
-
     def pickles_by_reference(self) -> bool:
         root, views = unwrap_views(self)
         return bool(views) and root.pickles_by_reference()  # or only the view's values go
-
-    def state(self) -> str:
-        root, views = unwrap_views(self)
-        return root.state() if views else "ready"
 
 
 def unwrap_views(source: Source) -> tuple[Source, list[View]]:
@@ -98,16 +89,17 @@ class Selected(View):
         named = [axis for axis in axes if axis is not None]
         self._order = named + [axis for axis in range(len(picks)) if axis not in named]
         long = [axis for axis in named if len(picks[axis]) > 1]
-        if source.preferred_chunks is not None:
-            self.preferred_chunks = tuple(
-                1 if axis is None else source.preferred_chunks[axis] for axis in axes
-            )
+        if (chunks := source.hints.preferred_chunks) is not None:
+            chunks = tuple(1 if axis is None else chunks[axis] for axis in axes)
+            self.hints = self.hints._replace(preferred_chunks=chunks)
         elif long != sorted(long) and source.cached is None:
             # A run of a transpose touches every row of its source, and must be wide to be worth it.
             budget = MAX_BLOCK_BYTES // self.dtype.itemsize
-            self.read_size = max(self.read_size, budget)
             fastest_first = [axes.index(axis) for axis in sorted(long, reverse=True)]
-            self.preferred_chunks = _crosswise_tile(self.shape, fastest_first, budget)
+            self.hints = self.hints._replace(
+                preferred_size=max(self.hints.block_size, budget),
+                preferred_chunks=_crosswise_tile(self.shape, fastest_first, budget),
+            )
 
     def of(self, values: NDArray) -> NDArray:
         key = [slice(p.start, p.stop if p.stop >= 0 else None, p.step) for p in self.picks]
@@ -145,7 +137,7 @@ class Selected(View):
         """Boxes of `picks` whose spans in the source are small, and skip little."""
         if _skip_nothing(picks):
             return [full_region(tuple(map(len, picks)))]
-        small = SMALL_GAP // self.dtype.itemsize if self.is_remote else SMALL_SKIP
+        small = SMALL_GAP // self.dtype.itemsize if self.hints.is_remote else SMALL_SKIP
         tile, inner = [], 1
         for pick in reversed(picks):
             step = abs(pick.step)

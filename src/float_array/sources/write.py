@@ -10,7 +10,6 @@ from typing import NamedTuple
 import numpy as np
 
 from float_array._runtime.cancel_scope import check_cancelled
-from float_array._runtime.messages import call_with_tensor_note
 from float_array.base.dtypes import NDArray
 from float_array.base.regions import (
     Region,
@@ -22,8 +21,8 @@ from float_array.base.regions import (
 )
 from float_array.kernels.copy import copy_into
 from float_array.kernels.memory import ALIGNMENT, bytes_of
-from float_array.sources.base import BLOCK_SIZE, Source, read_region
-from float_array.sources.scan import TRANSFER_BYTES, stream, streamed_tile
+from float_array.sources.base import BLOCK_SIZE, Source
+from float_array.sources.scan import TRANSFER_BYTES, ScanItem, scan
 from float_array.storage.shm.segment import needing_shared_memory
 from float_array.system.files import write_at
 
@@ -46,10 +45,9 @@ def write_all(
     filled: Counter[int] = Counter()  # the bytes written of each stretch, by its offset
     lock = threading.Lock()
 
-    def write(placement: Placement, box: Region) -> None:
-        source, offset, name = placement
+    def write(placement: Placement, box: Region, values: NDArray) -> None:
+        source, offset, _ = placement
         itemsize = source.dtype.itemsize
-        values = call_with_tensor_note(name, read_region, source, box)
         for part, buffer in contiguous_parts(values, box):
             starts, run = contiguous_runs(part, source.shape, itemsize)
             for at, start in zip(range(0, len(buffer), run), starts, strict=True):
@@ -64,14 +62,12 @@ def write_all(
                 del filled[start]
             wrote(start, count)
 
-    stream(write, ((placement, placement.source) for placement in placements))
+    scan((ScanItem(x.name, [x.source], x) for x in placements), write)
 
 
 def _stretch_around(box: Region, source: Source) -> Region:
-    """The shortest run in C order that is made of whole boxes, this one among them."""
-    if (tile := streamed_tile(source)) is None:
-        return box
-    axis = next((i for i, size in enumerate(tile) if size > 1), len(box))
+    """Return the shortest contiguous run of whole blocks that contains the block `box`."""
+    axis = next((i for i, part in enumerate(box) if part.stop - part.start > 1), len(box))
     return (*box[: axis + 1], *full_region(source.shape[axis + 1 :]))
 
 
@@ -88,11 +84,12 @@ def contiguous_parts(values: NDArray, box: Region) -> Iterator[tuple[Region, mem
         yield part, bytes_of(copy).data
 
 
-def contiguous_bytes(values: NDArray) -> Iterator[NDArray]:
-    """The bytes of `values` in C order, a little at a time. Each part is valid until the next."""
-    for _, buffer in contiguous_parts(values, full_region(values.shape)):
-        check_cancelled()
-        yield np.asarray(buffer)
+def contiguous_bytes(blocks: Iterable[Sequence[NDArray]]) -> Iterator[memoryview]:
+    """Yield the bytes of what `scan_in_order` reads, in parts that are valid until the next."""
+    for (values,) in blocks:
+        for _, buffer in contiguous_parts(values, full_region(values.shape)):
+            check_cancelled()
+            yield buffer
 
 
 def write_sources(fd: int, sources: Sequence[Source]) -> list[int]:

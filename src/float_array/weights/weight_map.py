@@ -23,7 +23,7 @@ from float_array.arrays.base import BaseFloatArray, asarray
 from float_array.base.dtypes import NDArray
 from float_array.errors import DTypeError, ShapeError
 from float_array.sources.foreign.protocol import is_array
-from float_array.sources.scan import read_ahead_to_keep
+from float_array.sources.scan import prefetch_whole
 from float_array.storage.local_file import checking_each_file_once
 from float_array.weights import display
 from float_array.weights.description import Description, Provenance
@@ -193,7 +193,7 @@ class WeightMap(MutableMapping[str, BaseFloatArray]):
     def data(self) -> dict[str, NDArray]:
         """Every array's `data()`, by name. Waits."""
         sources = (array._fa_source for array in self.wait().values())
-        with read_ahead_to_keep(sources), checking_each_file_once():
+        with prefetch_whole(sources), checking_each_file_once():
             return {name: call_with_tensor_note(name, array.data) for name, array in self.items()}
 
     def as_completed(self) -> Iterator[tuple[str, BaseFloatArray]]:
@@ -228,7 +228,7 @@ class WeightMap(MutableMapping[str, BaseFloatArray]):
 
     def materialize(self) -> "WeightMap":
         """A pending map in memory that we own, read in order on all cores. Never waits."""
-        plan = read_ahead_to_keep(array._fa_source for array in self.values())
+        plan = prefetch_whole(array._fa_source for array in self.values())
         with ExitStack() as stack:
             stack.enter_context(plan)
             copies = map_distinct(lambda _, array: array.materialize(), self)

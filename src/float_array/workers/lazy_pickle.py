@@ -76,7 +76,7 @@ class _LazyPickler:
 
     def _is_sent_as_recipe(self, source: Source) -> bool:
         return source.pickles_by_reference() and (
-            self.with_files or source.is_remote or not source.stored
+            self.with_files or source.hints.is_remote or not source.hints.is_stored
         )
 
 

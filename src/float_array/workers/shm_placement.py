@@ -51,7 +51,7 @@ def key_of(source: Source) -> Key:
     values = source.peek()
     if values is not None and (id(values) in _places or isinstance(memory_of(values), Mapped)):
         return values
-    return source if values is None or source.stored else values
+    return source if values is None or source.hints.is_stored else values
 
 
 def _root(key: Key) -> Key | None:

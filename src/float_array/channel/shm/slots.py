@@ -6,15 +6,11 @@ import pickle
 
 import numpy as np
 
-from float_array._runtime.messages import call_with_tensor_note
 from float_array.arrays.base import BaseFloatArray, own
 from float_array.base.dtypes import NDArray, as_dtype
-from float_array.base.regions import Region
 from float_array.formats.packed import PackedArray, is_packed, stored_source
-from float_array.kernels.copy import copy_into
 from float_array.kernels.memory import ALIGNMENT
-from float_array.sources.base import Source, slice_region
-from float_array.sources.scan import stream
+from float_array.sources.scan import scan_into
 from float_array.sources.write import Placement, write_all
 from float_array.storage.mmap import Descriptor
 from float_array.storage.shm.segment import needing_shared_memory, new_descriptor
@@ -98,16 +94,7 @@ class ShmSlot:
             if self._mapped is None:
                 write_all(self.descriptor.fd, placements)
                 return
-        jobs = [
-            ((name, source, np.ndarray(source.shape, source.dtype, self._mapped, offset)), source)
+        scan_into(
+            (name, source, np.ndarray(source.shape, source.dtype, self._mapped, offset))
             for source, offset, name in placements
-        ]
-        stream(_copy, jobs)
-
-
-def _copy(job: tuple[str, Source, NDArray], box: Region) -> None:
-    name, source, out = job
-    if source.cached is None:
-        call_with_tensor_note(name, source.read_into, box, slice_region(out, box))
-    else:
-        copy_into(slice_region(out, box), slice_region(source.cached, box))
+        )

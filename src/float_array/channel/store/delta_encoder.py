@@ -7,10 +7,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from float_array._runtime.messages import call_with_tensor_note
-from float_array._runtime.parallel import parallel_for
 from float_array.base.dtypes import NDArray
-from float_array.formats.delta.blocks import ROW, blocks_of, checksum, encoded
+from float_array.base.regions import Region
+from float_array.formats.delta.blocks import BLOCK_VALUES, ROW, blocks_of, checksum, encoded
 from float_array.formats.delta.file import (
     BaseTensor,
     BaseTensors,
@@ -21,10 +20,8 @@ from float_array.formats.delta.file import (
     weights_of,
 )
 from float_array.kernels.xor_delta import apply_changes, find_changes
-from float_array.sources.base import Source, owned, read_region
-from float_array.sources.scan import MAX_THREADS, range_requests
-from float_array.storage.remote.prefetch import Prefetcher
-from float_array.system.process import CORES
+from float_array.sources.base import Source, owned
+from float_array.sources.scan import ScanItem, scan
 from float_array.weights.ties import map_distinct
 from float_array.weights.weight_map import WeightMap
 
@@ -102,8 +99,8 @@ class DeltaEncoder:
         account = _Account(sum(x.values.nbytes for x in self._copies.values()), compare)
         if compare:  # so that the first blocks are a fair sample of all
             random.Random(0).shuffle(blocks)
-        with Prefetcher(range_requests(x.source, (x.where,)) for x in blocks if x.source.is_remote):
-            parallel_for(lambda block: _advance(block, account), blocks, min(CORES, MAX_THREADS))
+        items = (ScanItem(x.name, [x.source], x, (x.where,), (BLOCK_VALUES,)) for x in blocks)
+        scan(items, partial(_advance, account))
         if not account.is_open:
             return None
         entries: dict[str, Changed | str] = {n: tensors.get(n, to) for n, to in firsts.items()}
@@ -120,9 +117,9 @@ def _delta(
     return delta if delta.size <= most and delta.is_within_limits else None
 
 
-def _advance(block: _Block, account: _Account) -> None:
-    name, number, where, source, copy, changed = block
-    old, new = copy.values[where], call_with_tensor_note(name, read_region, source, (where,))
+def _advance(account: _Account, block: _Block, region: Region, new: NDArray) -> None:
+    number, copy, changed = block.number, block.copy, block.changed
+    old = copy.values[region]
     if not account.is_open:
         old[...] = new
         copy.checksums[number] = checksum(old)

@@ -2,9 +2,6 @@
 
 from contextlib import suppress
 
-from float_array._runtime.messages import call_with_tensor_note
-from float_array._runtime.parallel import parallel_for
-from float_array.base.regions import full_region, split_by_size
 from float_array.channel.store.commit import Committer
 from float_array.checkpoints.load import load_from, with_configs
 from float_array.checkpoints.runs import Manifest, Run, open_delta, read_manifest
@@ -20,7 +17,7 @@ from float_array.formats.packed import stored_source
 from float_array.kernels.memory import allocate
 from float_array.sources.base import owned
 from float_array.sources.file import FileTensor
-from float_array.sources.scan import TRANSFER_BYTES, read_ahead
+from float_array.sources.scan import scan_into
 from float_array.storage.store import Location
 from float_array.weights.weight_map import WeightMap
 
@@ -95,12 +92,7 @@ def _in_memory(strata: BaseTensors) -> BaseTensors:
             source = stratum.source
             if (values := source.peek()) is None:
                 values = allocate(source.shape, source.dtype)
-                size = max(source.read_size, TRANSFER_BYTES)
-                jobs += [
-                    (name, source.read_into, x, values[x])
-                    for x in split_by_size(full_region(source.shape), size)
-                ]
+                jobs.append((name, source, values))
             done[id(stratum)] = stratum._replace(source=owned(values))
-    with read_ahead((stratum.source for stratum in strata.values()), wide=True):
-        parallel_for(lambda job: call_with_tensor_note(*job), jobs)
+    scan_into(jobs)
     return {name: done[id(stratum)] for name, stratum in strata.items()}

@@ -1,7 +1,7 @@
 """Which rank writes which box of a collective save, and the writing itself."""
 
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from math import prod
 from typing import Any, NamedTuple
 
@@ -9,17 +9,16 @@ import xxhash
 
 from float_array._runtime.cancel_scope import CancelScope
 from float_array._runtime.messages import call_with_tensor_note, format_list, quoted
-from float_array._runtime.parallel import parallel_for
 from float_array.arrays.base import BaseFloatArray, wrap
-from float_array.base.dtypes import Shape, as_dtype
+from float_array.base.dtypes import NDArray, Shape, as_dtype
 from float_array.base.regions import Region, contiguous_runs, full_region, region_shape
 from float_array.errors import ShapeError
 from float_array.formats.flat_writer import Writeback
 from float_array.formats.packed import stored_source
-from float_array.sources.base import Source, read_region
+from float_array.sources.base import Source
 from float_array.sources.concat import covers_once, region_at
 from float_array.sources.foreign.dtensors import Sharded
-from float_array.sources.scan import pieces, stream
+from float_array.sources.scan import ScanItem, scan, scan_in_order
 from float_array.sources.write import contiguous_bytes, contiguous_parts
 from float_array.storage.mmap import Descriptor
 from float_array.storage.writable import ProgressCallback
@@ -68,11 +67,11 @@ def local_shards(weights: WeightMap, with_digests: bool) -> dict[str, ShardInfo]
 def _digest(source: Source) -> str:
     hasher = xxhash.xxh3_128()
 
-    def add(box: Region) -> None:
-        for part in contiguous_bytes(read_region(source, box)):
-            hasher.update(part.data)
+    def add(_: None, blocks: Iterator[list[NDArray]]) -> None:
+        for buffer in contiguous_bytes(blocks):
+            hasher.update(buffer)
 
-    parallel_for(add, pieces(source), threads=1)
+    scan_in_order([ScanItem("", [source])], add)
     return hasher.hexdigest()
 
 
@@ -170,14 +169,12 @@ def write_share(
     scope = CancelScope()
     writeback = Writeback(file.fd, scope)
 
-    def write(job: tuple[str, int, Shape, Region, Source], box: Region) -> None:
-        name, offset, shape, outer, source = job
-        for part, buffer in contiguous_parts(
-            call_with_tensor_note(name, read_region, source, box), box
-        ):
+    def write(job: tuple[int, Shape, Region], box: Region, values: NDArray) -> None:
+        offset, shape, outer = job
+        for part, buffer in contiguous_parts(values, box):
             corner = [a.start + b.start for a, b in zip(outer, part, strict=True)]
             starts, run = contiguous_runs(
-                region_at(corner, region_shape(part)), shape, source.dtype.itemsize
+                region_at(corner, region_shape(part)), shape, values.itemsize
             )
             for at, start in zip(range(0, len(buffer), run), starts, strict=True):
                 write_at(file.fd, buffer[at : at + run], offset + start)
@@ -188,9 +185,9 @@ def write_share(
     for name, offset in offsets:
         shape, outer, source = _held(weights[name])
         assert source is not None
-        jobs.append(((name, offset, shape, outer, source), source))
+        jobs.append(ScanItem(name, [source], (offset, shape, outer)))
     try:
-        scope.run(lambda: stream(write, jobs))
+        scope.run(lambda: scan(jobs, write))
         sync_file(file.fd)
     finally:
         file.close()

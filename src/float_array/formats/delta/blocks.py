@@ -124,18 +124,17 @@ _latest = _Latest()
 class Patched(Source):
     """Flat values: those of `root`, or zeros, with patches applied. Each block is checked."""
 
-    stored = True
-
     def __init__(
         self, root: Source | None, patches: tuple[Patch, ...], size: int, dtype: DType
     ) -> None:
         super().__init__((size,), dtype, [] if root is None else [root])
         self.root, self.patches = root, patches
-        self.read_size = (
-            4 * BLOCK_VALUES
-        )  # a read that ends inside a block still pays for all of it
         self._token = object()
-        self.is_remote |= any(patch.file.is_remote for patch in patches)
+        self.hints = self.hints._replace(
+            preferred_size=4 * BLOCK_VALUES,  # a read that ends inside a block decodes all of it
+            is_stored=True,
+            is_remote=self.hints.is_remote or any(patch.file.is_remote for patch in patches),
+        )
 
     def dependencies(self, region: Region) -> Iterator[tuple[Source, Region]]:
         first, last = region[0].start // BLOCK_VALUES, (region[0].stop - 1) // BLOCK_VALUES

@@ -208,12 +208,12 @@ def _opened(span: RandomAccessFile) -> Unpickled:
 class _Archived(Source):
     """One archive, which is opened on first use: a reader may want few of a great many."""
 
-    stored = reads_in_place = True
     _inner: Source | None = None
 
     def __init__(self, span: RandomAccessFile, shape: Shape, dtype: DType) -> None:
-        super().__init__(shape, dtype)
-        self._span, self.is_remote = span, span.unwrap(0)[0].is_remote
+        is_remote = span.unwrap(0)[0].is_remote
+        super().__init__(shape, dtype, is_stored=True, reads_in_place=True, is_remote=is_remote)
+        self._span = span
 
     def byte_range(self, region: Region) -> tuple[RandomAccessFile, int, int] | None:
         file, start = self._span.unwrap(0)

@@ -8,20 +8,20 @@ import pickle
 import struct
 import zipfile
 from collections.abc import Iterable, Iterator, Mapping
+from functools import partial
 from math import prod
 from typing import IO, Any, NamedTuple
 
 from float_array._runtime.messages import quoted
-from float_array.arrays.base import BaseFloatArray, source_of, wrap
+from float_array.arrays.base import BaseFloatArray, wrap
 from float_array.base.dtypes import DTYPES, Shape
 from float_array.errors import DTypeError, FormatError
-from float_array.formats.flat_writer import write_values
+from float_array.formats.flat_writer import write_tensors
 from float_array.formats.packed import is_packed, stored_source
 from float_array.formats.torch.reader import METADATA_MEMBER
 from float_array.formats.torch.tensors import PAIRS_OF_FLOAT4
 from float_array.formats.validation import MAX_HEADER_BYTES, MAX_PICKLE_STEPS
 from float_array.formats.zip import aligned_member
-from float_array.sources.scan import read_ahead
 from float_array.storage.writable import FileWriter, ProgressCallback
 from float_array.weights.ties import map_distinct
 from float_array.weights.tree import with_versions
@@ -75,14 +75,16 @@ class TorchWriter(FileWriter):
         return self._tensors[-1]
 
     def write(self, stream: IO[bytes], advance: ProgressCallback) -> None:
-        sources = (source_of(tensor.array) for tensor in self._tensors)
-        with read_ahead(sources), zipfile.ZipFile(stream, "w") as archive:
+        def open_member(key: str) -> IO[bytes]:
+            info = aligned_member(f"{_FOLDER}/data/{key}", archive.start_dir)
+            return archive.open(info, "w", force_zip64=True)
+
+        with zipfile.ZipFile(stream, "w") as archive:
             for name, content in self._members.items():
                 archive.writestr(zipfile.ZipInfo(f"{_FOLDER}/{name}"), content)
-            for tensor in self._tensors:
-                info = aligned_member(f"{_FOLDER}/data/{tensor.key}", archive.start_dir)
-                with archive.open(info, "w", force_zip64=True) as member:
-                    write_values(member, tensor.name, tensor.array, advance)
+            write_tensors(
+                [(x.name, x.array, partial(open_member, x.key)) for x in self._tensors], advance
+            )
 
 
 def _pickled(node: Any) -> Opcodes:

@@ -10,7 +10,6 @@ import torch
 
 from float_array.base.dtypes import DType, NDArray
 from float_array.base.regions import Region, region_shape, relative_to, split_by_size
-from float_array.frameworks.torch.read_into import for_each_piece, read_region_into
 from float_array.frameworks.trees import Leaf
 from float_array.kernels.copy import copy_into
 from float_array.sources.base import Source, read_region
@@ -25,6 +24,7 @@ from float_array.sources.cuda.streams import (
     working_on,
 )
 from float_array.sources.foreign.torch_tensors import bits_of
+from float_array.sources.scan import ScanItem, read_region_into, scan_regions
 
 
 class _Lane:
@@ -69,7 +69,7 @@ def upload(pairs: Iterable[tuple[Leaf, Any]], device: Any) -> None:
     start = mark(torch.cuda.current_stream(device))
     idle: list[_Lane] = []
 
-    def send(source: Source, box: Region, target: Any) -> None:
+    def send(target: Any, source: Source, box: Region) -> None:
         try:
             lane = idle.pop()
         except IndexError:
@@ -80,7 +80,7 @@ def upload(pairs: Iterable[tuple[Leaf, Any]], device: Any) -> None:
             idle.append(lane)
 
     try:
-        for_each_piece(send, ((leaf, bits_of(tensor)) for leaf, tensor in pairs))
+        scan_regions((ScanItem(x.name, [x.source], bits_of(tensor)) for x, tensor in pairs), send)
     finally:  # after an error too, since the tensors are about to be freed
         for lane in idle:
             lane.finish()

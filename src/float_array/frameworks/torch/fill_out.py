@@ -10,7 +10,6 @@ import numpy as np
 import torch
 
 from float_array._runtime.messages import format_list, prefix_errors, quoted
-from float_array._runtime.parallel import parallel_for
 from float_array.arrays.base import BaseFloatArray, source_of
 from float_array.base.regions import Region
 from float_array.base.spec import Spec
@@ -19,7 +18,7 @@ from float_array.frameworks.torch.plain_values import plan_assignments
 from float_array.frameworks.torch.tensors import fill
 from float_array.frameworks.trees import Leaf, as_tree
 from float_array.kernels.memory import bytes_of
-from float_array.sources.base import Source, read_region, wait_resolved
+from float_array.sources.base import Source, wait_resolved
 from float_array.sources.foreign.dtensors import is_dtensor, local_part
 from float_array.sources.foreign.strides import may_overlap_itself
 from float_array.sources.foreign.torch_tensors import (
@@ -29,7 +28,7 @@ from float_array.sources.foreign.torch_tensors import (
     require_plain,
 )
 from float_array.sources.materialize import snapshot
-from float_array.sources.scan import pieces
+from float_array.sources.scan import all_blocks
 from float_array.weights.ties import check_alike
 from float_array.weights.tree import Flattened
 from float_array.weights.treedef import simplified
@@ -106,17 +105,9 @@ def _require_writable(tensor: Any) -> None:
 
 def _same_bits(a: BaseFloatArray, b: BaseFloatArray) -> bool:
     left, right = source_of(a), source_of(b)
-    differing: list[Region] = []
-
-    def check(box: Region) -> None:
-        if differing:
-            return
-        if not np.array_equal(bytes_of(read_region(left, box)), bytes_of(read_region(right, box))):
-            differing.append(box)
-
-    if left.identity() != right.identity():
-        parallel_for(check, pieces(left if left.read_size >= right.read_size else right), threads=1)
-    return not differing
+    return left.identity() == right.identity() or all_blocks(
+        [left, right], lambda x, y: np.array_equal(bytes_of(x), bytes_of(y))
+    )
 
 
 class _Ranges:

@@ -10,10 +10,9 @@ from float_array._runtime.messages import prefix_errors
 from float_array.base.dtypes import NDArray
 from float_array.errors import ShapeError
 from float_array.frameworks.torch.cuda_upload import upload
-from float_array.frameworks.torch.read_into import for_each_piece, read_region_into
 from float_array.frameworks.trees import Leaf
 from float_array.kernels.memory import address_of
-from float_array.sources.base import Source, slice_region
+from float_array.sources.base import Source
 from float_array.sources.cuda.streams import mark, refuse_capture, wait_for_mark
 from float_array.sources.cuda.tensor import GpuTensor
 from float_array.sources.foreign.cow_mmap import remap
@@ -26,6 +25,7 @@ from float_array.sources.foreign.torch_tensors import (
     torch_dtype,
 )
 from float_array.sources.materialize import values_of
+from float_array.sources.scan import scan_into
 
 _CPU = torch.device("cpu")
 
@@ -116,10 +116,7 @@ def fill(pairs: Iterable[tuple[Leaf, Any]]) -> None:
         elif tensor.numel():
             by_device.setdefault(tensor.device, []).append((leaf, tensor))
     _copy_across(across)
-    on_host = ((leaf, brief_view(tensor)) for leaf, tensor in by_device.pop(_CPU, []))
-    for_each_piece(
-        lambda source, box, out: read_region_into(source, box, slice_region(out, box)), on_host
-    )
+    scan_into((*leaf, brief_view(tensor)) for leaf, tensor in by_device.pop(_CPU, []))
     for device, bound in by_device.items():
         upload(bound, device)
 

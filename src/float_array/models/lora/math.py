@@ -39,12 +39,12 @@ class Update(Source):
 
     def __init__(self, a: Source, b: Source, factor: float, flipped: bool, dtype: DType) -> None:
         shape = (a.shape[1], b.shape[0]) if flipped else (b.shape[0], a.shape[1])
-        super().__init__(shape, dtype, [a, b])
         self._a, self._b, self._factor, self._flipped = a, b, factor, flipped
         width = min(_CELL_COLUMNS, max(16, _SMALL_PRODUCT // (_CELL_ROWS * a.shape[0])), shape[1])
         self._cell = _CELL_ROWS, 1 << max(1, width).bit_length() - 1
         band = max(1, _CELL_ROWS * shape[1])
-        self.read_size = min(band * max(2, BLOCK_SIZE // band), 4 * BLOCK_SIZE)
+        size = min(band * max(2, BLOCK_SIZE // band), 4 * BLOCK_SIZE)
+        super().__init__(shape, dtype, [a, b], preferred_size=size)
 
     def read(self, region: Region) -> ReadGenerator:
         around = tuple(
@@ -82,15 +82,14 @@ class Norms(Source):
 
     def __init__(self, matrix: Source, axis: int) -> None:
         shape = (1, matrix.shape[1]) if axis == 0 else (matrix.shape[0], 1)
-        super().__init__(shape, matrix.dtype, [matrix])
-        self.cost = 0  # however many read it, the matrix is read for it once
+        super().__init__(shape, matrix.dtype, [matrix], cost=0)  # the matrix is read only once
         self._matrix, self._axis = matrix, axis
         self._found: NDArray | None = None
 
     def read(self, region: Region) -> ReadGenerator:
         # With no lock: a thread that makes the same pass ends when one that waited would.
         squares = np.zeros(self.shape) if self._found is None else np.zeros(0)
-        boxes = split_by_size(full_region(self._matrix.shape), self._matrix.read_size)
+        boxes = split_by_size(full_region(self._matrix.shape), self._matrix.hints.block_size)
         while self._found is None:
             check_cancelled()
             if (box := next(boxes, None)) is None:

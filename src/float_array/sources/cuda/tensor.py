@@ -12,7 +12,7 @@ from float_array._runtime.cell import Cell
 from float_array._runtime.parallel import loop_began
 from float_array.base.dtypes import NDArray
 from float_array.base.regions import Region, region_shape, relative_to, split_by_size
-from float_array.sources.base import Source, owned
+from float_array.sources.base import ReadHints, Source, owned
 from float_array.sources.cuda.streams import (
     PIECE_BYTES,
     Pinned,
@@ -40,7 +40,7 @@ class GpuTensor(TensorSource):
         """`taken` makes it a snapshot, and ends when the tensor holds its values."""
         super().__init__(tensor)
         self.pending, self.frozen = taken, taken is not None
-        self.read_size = PIECE_BYTES // self.dtype.itemsize
+        self.hints = ReadHints(PIECE_BYTES // self.dtype.itemsize, device=str(tensor.device))
         self._borrowed = time.monotonic_ns()
 
     def like(self, tensor: Any) -> Source:
@@ -63,10 +63,10 @@ class GpuTensor(TensorSource):
 
     def read(self, region: Region) -> NDArray:
         self.wait_for_writers(loop_began())  # so once for all the pieces of a call
-        if prod(region_shape(region)) <= self.read_size:  # which is all that is pinned
+        if prod(region_shape(region)) <= self.hints.block_size:  # which is all that is pinned
             return self._download(region)
         out = np.empty(region_shape(region), self.dtype)
-        for box in split_by_size(region, self.read_size):
+        for box in split_by_size(region, self.hints.block_size):
             out[relative_to(box, region)] = self._download(box)
         return out
 
@@ -102,9 +102,6 @@ class GpuTensor(TensorSource):
         # In the order in which it lies, or each piece of a transpose would move all of it.
         order = sorted(range(tensor.ndim), key=tensor.stride, reverse=True)
         return owned(read_all(_Sparing(tensor.permute(order))).transpose(np.argsort(order)))
-
-    def state(self) -> str:
-        return f"on {self.tensor.device}"
 
 
 class _Sparing(GpuTensor):

@@ -12,7 +12,7 @@ from float_array.base.regions import Region
 from float_array.base.spec import as_shape
 from float_array.errors import DTypeError, ShapeError
 from float_array.kernels.memory import as_readonly, copy_of, is_usable
-from float_array.sources.base import Form, Source, slice_region
+from float_array.sources.base import BLOCK_SIZE, ReadHints, WholeSource
 
 
 def is_float_array(value: object) -> bool:
@@ -62,18 +62,16 @@ def is_array(x: object) -> bool:
 _builds = SerialQueue()
 
 
-class ProtocolSource(Source):
+class ProtocolSource(WholeSource):
     """An array of a user's own class, which gives all its values or none."""
-
-    form: Form = "view"
 
     def __init__(self, array: Any, frozen: bool) -> None:
         super().__init__(as_shape(array.shape), as_dtype(array.dtype))
         self._array, self.frozen = array, frozen
         if not frozen:  # nothing can be kept, so each read builds the whole array
-            self.read_size = max(self.read_size, prod(self.shape))
+            self.hints = ReadHints(max(BLOCK_SIZE, prod(self.shape)))
 
-    def try_read_whole(self) -> NDArray:
+    def read_whole(self) -> NDArray:
         return (
             checked_values(self._array, self._array.data()) if self.cached is None else self.cached
         )
@@ -81,10 +79,10 @@ class ProtocolSource(Source):
     def read(self, region: Region) -> NDArray:
         if self.frozen and self.cached is None:  # one thread builds the values, not each
             _builds.run(self._build, key=id(self)).result()
-        return slice_region(self.try_read_whole(), region)
+        return super().read(region)
 
     def _build(self) -> None:
-        self.cached = self.try_read_whole()
+        self.cached = self.read_whole()
 
     def identity(self) -> Hashable:
         return id(self._array)

@@ -92,13 +92,13 @@ class DaskExecutor(Executor):
         keyed = [(key_of(array), array) for array in arrays]
         new = {id(key): (key, array) for key, array in keyed if id(key) not in self._sent}
         sources = [array for _, array in new.values()]
-        if sum(x.nbytes for x in sources) < LARGE and not any(x.is_remote for x in sources):
+        if sum(x.nbytes for x in sources) < LARGE and not any(x.hints.is_remote for x in sources):
             return
         # As a task, not scattered: the scheduler can then restore it after any worker is lost.
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Sending large graph")
-            far = LazyPickle([x for x in sources if x.is_remote], with_files=False)
-            near = Boxed([None if x.is_remote else x for x in sources])
+            far = LazyPickle([x for x in sources if x.hints.is_remote], with_files=False)
+            near = Boxed([None if x.hints.is_remote else x for x in sources])
             future = self._client.submit(_weights, near, far, pure=False)
         sent = self._sent
         for position, (number, (key, _)) in enumerate(new.items()):

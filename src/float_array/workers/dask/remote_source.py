@@ -7,9 +7,8 @@ from operator import getitem
 from typing import Any, NamedTuple
 
 from float_array.base.dtypes import NDArray
-from float_array.base.regions import Region
 from float_array.base.spec import Spec
-from float_array.sources.base import Form, Source, slice_region
+from float_array.sources.base import BLOCK_SIZE, ReadHints, Source, WholeSource
 from float_array.sources.materialize import values_of
 from float_array.sources.view_ops import ViewOp, shape_proxy
 from float_array.sources.views import apply_view
@@ -79,16 +78,16 @@ class _Fetchable:
         return future.result().value
 
 
-class Remote(Source):
+class Remote(WholeSource):
     """A finished result on a worker. Reading it fetches it, once; reading a view, just the view."""
 
-    form: Form = "view"
+    _values: NDArray | None = None
 
     def __init__(self, part: _Fetchable, name: str | None, spec: Spec) -> None:
         super().__init__(spec.shape, spec.dtype)
         self._part, self._name = part, name
         self._views: Steps = []
-        self.read_size = max(self.read_size, prod(self.shape))
+        self.hints = ReadHints(max(BLOCK_SIZE, prod(self.shape)))
 
     @property
     def client(self) -> Any:
@@ -100,21 +99,18 @@ class Remote(Source):
     def _inside(self) -> Steps:
         return [*([] if self._name is None else [(getitem, self._name)]), *self._views]
 
-    def read(self, region: Region) -> NDArray:
-        return slice_region(self.try_read_whole(), region)
-
-    def try_read_whole(self) -> NDArray:
+    def read_whole(self) -> NDArray:
         part = self._part
-        if self.readonly_view is None:
+        if self._values is None:
             if part.fetched is None and self._views:
-                self.readonly_view = values_of(part.fetch(self._inside()))
+                self._values = values_of(part.fetch(self._inside()))
             else:
                 if part.fetched is None:
                     part.fetched = part.fetch([])
-                self.readonly_view = values_of(
+                self._values = values_of(
                     Reference(None, self._inside()).follow(Boxed(part.fetched))
                 )
-        return self.readonly_view
+        return self._values
 
     def view(self, step: ViewOp, argument: Any) -> Source:
         shape = step(shape_proxy(self.shape), argument).shape
