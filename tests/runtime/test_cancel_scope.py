@@ -15,7 +15,7 @@ MAIN = threading.main_thread()
 
 @pytest.fixture
 def ctrl_c():
-    """Interrupts the main thread from another, and returns once that has been raised."""
+    """Yield a function that interrupts the main thread, and returns once the handler has run."""
     raised = threading.Semaphore(0)
 
     def handler(*_):
@@ -33,10 +33,10 @@ def ctrl_c():
 
 @pytest.mark.parametrize("presses", [1, 3])
 def test_an_interrupted_loop_raises_only_when_no_item_is_running(ctrl_c, presses):
-    meeting, returned, seen = threading.Barrier(2, timeout=PATIENCE), threading.Event(), []
+    barrier, returned, seen = threading.Barrier(2, timeout=PATIENCE), threading.Event(), []
 
     def visit(_):
-        meeting.wait()
+        barrier.wait()
         if threading.current_thread() is not MAIN:
             for _ in range(presses):
                 returned.wait(0.02)
@@ -50,7 +50,7 @@ def test_an_interrupted_loop_raises_only_when_no_item_is_running(ctrl_c, presses
 
 
 @pytest.mark.parametrize("work", [Cell().block, lambda: parallel_for(abs, range(10**15))])
-def test_ctrl_c_stops_sheltered_work_that_waits_or_loops(ctrl_c, work):
+def test_ctrl_c_stops_shielded_work_that_blocks_or_loops(ctrl_c, work):
     cleaned = []
 
     def call():
@@ -65,8 +65,8 @@ def test_ctrl_c_stops_sheltered_work_that_waits_or_loops(ctrl_c, work):
     assert cleaned
 
 
-def test_a_later_ctrl_c_leaves_sheltered_work_that_does_not_stop(ctrl_c, monkeypatch):
-    monkeypatch.setattr(scopes, "_PATIENCE_SECONDS", 0)
+def test_a_later_ctrl_c_abandons_shielded_work_that_does_not_stop(ctrl_c, monkeypatch):
+    monkeypatch.setattr(scopes, "_GRACE_SECONDS", 0)
     returned, seen = threading.Event(), Cell()
 
     def stuck():
@@ -81,7 +81,7 @@ def test_a_later_ctrl_c_leaves_sheltered_work_that_does_not_stop(ctrl_c, monkeyp
     assert seen.result(PATIENCE)
 
 
-def test_sheltered_work_leaves_the_main_thread_but_keeps_its_context():
+def test_shielded_work_leaves_the_main_thread_but_keeps_its_context():
     assert run_shielded(threading.current_thread) is not MAIN
     assert run_shielded(lambda: run_shielded(threading.get_ident) == threading.get_ident())
     with np.errstate(divide="raise"), pytest.raises(FloatingPointError):

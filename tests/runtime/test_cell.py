@@ -7,7 +7,7 @@ from float_array._runtime.cell import Cell, join, joined, ready
 from tests.support import PATIENCE
 
 
-def test_only_the_first_end_counts():
+def test_only_the_first_outcome_counts():
     cell = Cell()
     assert cell.resolve(1)
     assert not cell.resolve(2) and not cell.fail(KeyError()) and not cell.cancel()
@@ -16,9 +16,9 @@ def test_only_the_first_end_counts():
 
 def test_each_reader_gets_the_error_itself():
     cell, error = Cell(), KeyError("lost")
-    follower = cell.then(str)
+    derived = cell.then(str)
     cell.fail(error)
-    for reader in (cell, follower, cell):
+    for reader in (cell, derived, cell):
         with pytest.raises(KeyError) as raised:
             reader.result()
         assert raised.value is error
@@ -31,14 +31,14 @@ def test_a_timeout_leaves_it_pending_and_keeps_no_callback():
     assert not cell.done and not cell._callbacks
 
 
-def test_cancelling_a_follower_cancels_its_source():
+def test_cancelling_a_derived_cell_cancels_its_source():
     source = Cell()
     assert source.then(str).cancel()
     with pytest.raises(CancelledError):
         source.result()
 
 
-def test_a_chain_longer_than_the_stack_ends():
+def test_a_chain_longer_than_the_stack_resolves():
     first = last = Cell()
     for _ in range(5000):
         last = last.then(lambda n: n + 1)
@@ -54,29 +54,29 @@ def test_a_callback_that_fails_is_logged_and_the_others_run(caplog):
     assert seen == [cell] and "ZeroDivisionError" in caplog.text
 
 
-def test_an_interrupt_in_one_callback_does_not_strand_the_next():
+def test_an_interrupt_in_one_callback_does_not_lose_the_next():
     def interrupt(_):
         raise KeyboardInterrupt
 
     cell = Cell()
     cell.subscribe(interrupt)
-    follower = cell.then(str)
+    derived = cell.then(str)
     with pytest.raises(KeyboardInterrupt):
         cell.resolve(7)
-    assert follower.result(PATIENCE) == "7"
+    assert derived.result(PATIENCE) == "7"
 
 
 def test_each_callback_runs_once_whichever_thread_comes_first():
     cells, seen = [Cell() for _ in range(3000)], []
-    ender = threading.Thread(target=lambda: [cell.resolve(None) for cell in cells])
-    ender.start()
+    resolver = threading.Thread(target=lambda: [cell.resolve(None) for cell in cells])
+    resolver.start()
     for cell in reversed(cells):
         cell.subscribe(seen.append)
-    ender.join(PATIENCE)
+    resolver.join(PATIENCE)
     assert len(seen) == len(set(seen)) == len(cells)
 
 
-def test_a_join_ends_with_the_last_value_or_the_first_failure():
+def test_a_join_resolves_after_the_last_value_or_fails_with_the_first_failure():
     a, b, c = Cell(), Cell(), Cell()
     both, failing = join([a, b, None]), join([b, c])
     a.resolve(1)
@@ -88,7 +88,7 @@ def test_a_join_ends_with_the_last_value_or_the_first_failure():
     assert both.done and join([a, b, ready(3)]) is None
 
 
-def test_a_reader_that_gives_up_a_join_leaves_nothing_behind():
+def test_a_reader_that_abandons_a_join_leaves_no_callback():
     cell = Cell()
     with joined([cell]) as own:
         assert not own.done

@@ -6,12 +6,12 @@ from float_array._runtime.parallel import parallel_for
 from tests.support import PATIENCE
 
 
-def test_items_run_side_by_side_and_each_once():
-    meeting, seen = threading.Barrier(2, timeout=PATIENCE), []
+def test_items_run_concurrently_and_each_once():
+    barrier, seen = threading.Barrier(2, timeout=PATIENCE), []
 
     def visit(item):
         if item < 2:
-            meeting.wait()
+            barrier.wait()
         seen.append(item)
 
     parallel_for(visit, range(1000), threads=2)

@@ -34,14 +34,14 @@ def test_calls_that_wait_for_work_of_their_own_share_a_few_threads(inner):
     assert max(call.result(PATIENCE) for call in calls) - before < 100 + 5 * CORES
 
 
-def test_a_crowd_of_calls_may_wait_for_one_that_was_submitted_after_them():
+def test_many_calls_may_wait_for_one_that_was_submitted_after_them():
     x, writer = fa.promise(fa.Spec(()))
     calls = [fa.submit(lambda: x.item()) for _ in range(100 + 3 * CORES)]
     fa.submit(lambda: writer.finish())
     assert not cf.wait(calls, PATIENCE).not_done
 
 
-def test_calls_that_sleep_hold_up_none_of_the_librarys_work(tmp_path):
+def test_calls_that_sleep_delay_none_of_the_librarys_work(tmp_path):
     wake, large = threading.Event(), fa.asarray(np.ones(1 << 17, np.float32))
     for _ in range(2 * SIZE):
         fa.submit(wake.wait)

@@ -17,9 +17,10 @@ def test_one_module_hooks_the_fork_and_the_exit():
 def test_ctrl_c_ends_the_wait_at_exit():
     code = """
         import signal, threading
+        from float_array._runtime.pool import finish
         signal.signal(signal.SIGINT, signal.default_int_handler)
-        def endless():
-            while not any(f.f_code.co_name == "finish" for f in sys._current_frames().values()):
+        def endless(code=finish.__code__):
+            while not any(f.f_code is code for f in sys._current_frames().values()):
                 threading.Event().wait(0.05)
             signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
             threading.Event().wait(60)

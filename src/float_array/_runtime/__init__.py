@@ -1,1 +1,1 @@
-"""What lies beneath every layer: the default thread pool, and continuations without recursion."""
+"""Concurrency for the higher layers: futures, thread pools, cancellation, fork and exit."""

@@ -1,4 +1,4 @@
-"""Jobs that hold their caller back when it runs too far ahead of them."""
+"""Backpressure keeps a caller from queuing a long chain of jobs faster than the jobs can run."""
 
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -8,42 +8,51 @@ from float_array._runtime.jobs import Job
 
 T = TypeVar("T")
 
-_MOST_BACKLOG = 3
+_MAX_CHAIN_LENGTH = 3
 
 
-class _Paced(Job[T]):
-    length = 1  # of the chain of such jobs that it ends
-    others: Cell[Any] | None = None  # all else that the chain waits for
+class _ChainedJob(Job[T]):
+    """A job that knows how long its chain is, so that backpressure can limit the chain.
+
+    Attributes:
+        length: The number of unfinished jobs of this class in the chain that ends with this job.
+        external: A cell for everything else that the chain waits for, or None if there is nothing.
+    """
+    length = 1
+    external: Cell[Any] | None = None
 
 
 def spawn_with_backpressure(fn: Callable[..., T], *args: Any, after: Cell[Any] | None) -> Cell[T]:
-    """`spawn` of a pure call, after a wait if `after` ends a long, self-contained chain of these.
+    """Run `fn(*args)` in the background once the cell `after` has resolved.
 
-    Such a wait is short and cannot deadlock, as one for a promise or a user's function could.
+    The call first blocks on `after` if that is the end of a long chain of jobs started by this
+    function, and the chain waits for nothing else. Such a wait is short and cannot deadlock, unlike
+    a wait for a promise or for a user's function. `fn` must have no side effects, because a forked
+    child may run it again.
     """
     length = 0
-    others: list[Cell[Any] | None] = []
+    external: list[Cell[Any] | None] = []
     stack = [] if after is None else [after]
     visited = set(stack)
     while stack:
         cell = stack.pop()
         if cell.done:
             continue
-        if isinstance(cell, _Paced):
+        if isinstance(cell, _ChainedJob):
             length = max(length, cell.length)
-            others.append(cell.others)
+            external.append(cell.external)
         elif isinstance(cell, Joined):
             unvisited = set(cell.inputs) - visited
             visited |= unvisited
             stack += unvisited
         else:
-            others.append(cell)
-    job = _Paced(fn, args).repeat_after_fork()
-    job.others = join(others)
-    if after is not None and job.others is None and length >= _MOST_BACKLOG:
+            external.append(cell)
+    job = _ChainedJob(fn, args).repeat_after_fork()
+    job.external = join(external)
+    if after is not None and job.external is None and length >= _MAX_CHAIN_LENGTH:
         after.block()
     else:
         job.length = length + 1
-    if job.others is not None:  # once it has ended, it would only keep a value alive
-        job.others.subscribe(lambda _: setattr(job, "others", None))
+    if job.external is not None:  # once done, that cell would only keep a value alive
+        job.external.subscribe(lambda _: setattr(job, "others", None))
     return job.after(after)

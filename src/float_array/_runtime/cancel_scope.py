@@ -1,8 +1,10 @@
-"""The work that one blocking call has on other threads, and shelter from signals.
+"""Cancelling the helper threads of a blocking call, and shielding code from signal handlers.
 
-Python runs signal handlers on the main thread alone, at any call or loop. No `with` or `finally`
-that calls Python code is proof against one that raises, and one that saves would wait for ever for
-a lock of the frame beneath it. So what holds descriptors, locks or a turn runs `run_shielded`.
+Python runs signal handlers only on the main thread, at any function call or loop iteration. That
+causes two problems. A handler that raises, as Ctrl-C does, can interrupt the cleanup code of a
+`with` or `finally` block. And a handler that saves a checkpoint would deadlock on a lock that the
+interrupted code holds. So code that holds file descriptors, locks or the front of a `SerialQueue`
+runs on another thread, through `run_shielded`.
 """
 
 import inspect
@@ -26,31 +28,36 @@ from float_array.errors import PendingError
 
 T = TypeVar("T")
 
-_PATIENCE_SECONDS = 5  # with sheltered work that has been asked to stop
+_GRACE_SECONDS = 5  # the time that cancelled work gets before another Ctrl-C abandons it
 
-_questions: list[Cell[bool]] = []  # of `in_signal_handler`, for the main thread
+_handler_queries: list[Cell[bool]] = []  # asked by `in_signal_handler`, answered by the main thread
 
 
 class CancelScope:
-    """However `run` ends, it starts no more helpers, waits for those at work, and then raises.
+    """The helper threads of one blocking call, which must not outlive the call.
 
-    It has a method and no `__exit__`, since an interrupt can come before the first line of that.
-    Further interrupts do not end the wait, until it has lasted for `patience` seconds.
+    However `run` exits, it starts no more helpers, waits for the running ones, and only then
+    returns or raises. Further interrupts do not end that wait until it has lasted `grace_seconds`.
+    The scope is not a context manager, because an interrupt can be raised before the first line of
+    `__exit__`.
     """
 
-    stopped = False  # by an error or an interrupt
+    stopped = False  # set after an error or an interrupt
 
-    def __init__(self, patience: float = math.inf) -> None:
-        self._patience = patience
+    def __init__(self, grace_seconds: float = math.inf) -> None:
+        self._grace_seconds = grace_seconds
         self._process = process_hooks.process
         self._check_outer = here.check
         self._unstarted: list[Callable[[], object]] = []
-        self._running: list[None] = []  # one for each helper at work
-        self._left: SimpleQueue[None] = SimpleQueue()
+        self._running: list[None] = []  # one entry for each running helper
+        self._exits: SimpleQueue[None] = SimpleQueue()
         self._errors: list[BaseException] = []
 
     def run(self, body: Callable[[], object]) -> None:
-        """Call `body`, which may `start` helpers. Raises its error, or else their first."""
+        """Call `body`, which may `start` helpers, and wait for the helpers that are running.
+
+        Raises the error of `body` if there is one, or else the first error of a helper.
+        """
         try:
             body()
         except BaseException:
@@ -63,7 +70,7 @@ class CancelScope:
                 try:
                     if interrupt is not None and time.monotonic() > deadline:
                         break
-                    deadline = min(deadline, time.monotonic() + self._patience)
+                    deadline = min(deadline, time.monotonic() + self._grace_seconds)
                     self.wait()
                 except BaseException as error:
                     self.stopped, interrupt = True, error
@@ -73,64 +80,71 @@ class CancelScope:
             try:
                 raise self._errors[0]
             finally:
-                self._errors.clear()  # the traceback keeps this frame
+                self._errors.clear()  # avoids a reference cycle: the traceback holds this frame
         self.check()
 
     def start(self, work: Callable[[], object], on: Pool = pool) -> None:
-        """Call `work` on another thread, if one is free before the end."""
+        """Call `work` on a thread of the pool `on`. It is skipped if the scope exits first."""
         self._unstarted.append(work)
-        on.post(self._help)
+        on.post(self._run_helper)
 
     @property
     def busy(self) -> bool:
         return bool(self._unstarted or self._running)
 
-    def wait(self, meanwhile: Callable[[], object] = int) -> None:
-        """Wait until every helper has come and gone."""
+    def wait(self, on_idle: Callable[[], object] = int) -> None:
+        """Block until every helper has started and finished, calling `on_idle` every 0.1 s."""
         while self.busy and self._process is process_hooks.process:
             try:
-                self._left.get(timeout=0.1)
+                self._exits.get(timeout=0.1)
             except Empty:
-                meanwhile()
+                on_idle()
 
     def check(self) -> None:
-        """Raise if the call, or one that it is a part of, has been given up."""
+        """Raise if this scope or an enclosing scope was cancelled, or if the process has forked."""
         if self._process is not process_hooks.process:
-            raise PendingError("The process forked during this call, which stayed in the parent.")
+            raise PendingError("The process forked during this call, so only the parent finishes it.")
         if self.stopped:
-            raise CancelledError("The call was given up.")
+            raise CancelledError("The call was cancelled.")
         if self._check_outer is not None:
             self._check_outer()
 
-    def _take(self) -> Callable[[], object]:
+    def _take_work(self) -> Callable[[], object]:
         try:
             return self._unstarted.pop()
         except IndexError:
-            return int  # nothing to do: this helper came after the end
+            return int  # a no-op: the scope exited before this helper started
 
-    def _help(self) -> None:
-        self._running.append(None)  # first, so that `run` sees this or leaves nothing to take
+    def _run_helper(self) -> None:
+        # Register before taking work. Then `run` either waits for us or has removed the work.
+        self._running.append(None)
         outer, here.check = here.check, self.check
         try:
-            self._take()()
+            self._take_work()()
         except BaseException as error:
             self._errors.append(error)
             self.stopped = True
         here.check = outer
         self._running.pop()
-        self._left.put(None)
+        self._exits.put(None)
 
 
 def check_cancelled() -> None:
-    """Raise if the call that this thread helps has been given up. Waits for cells do so too."""
+    """Raise if this thread is a helper of a `CancelScope` that has been cancelled.
+
+    Blocking on a cell makes the same check.
+    """
     if here.check is not None:
         here.check()
 
 
 def run_shielded(fn: Callable[..., T], *args: Any) -> T:
-    """`fn(*args)`, on a thread that no signal interrupts. Ctrl-C asks it to stop, and waits.
+    """Return `fn(*args)`, computed on a thread that no signal handler can interrupt.
 
-    If a user's function keeps it from stopping, a later Ctrl-C leaves it to clean up on its own.
+    On the main thread, the call moves to another thread and the caller blocks. Ctrl-C then cancels
+    the call, which stops at its next `check_cancelled`, and waits for it. If the call is stuck in a
+    user's function, a second Ctrl-C after the grace period stops the wait, and the call cleans up
+    later in the background.
     """
     if threading.get_ident() != threading.main_thread().ident:
         return fn(*args)
@@ -138,39 +152,53 @@ def run_shielded(fn: Callable[..., T], *args: Any) -> T:
 
 
 def run_on_new_thread(fn: Callable[..., T], *args: Any) -> T:
-    """The same from any thread. `fn` is then inside no loop, and may spread one of its own."""
+    """Return `fn(*args)`, computed on another thread even if the caller is not the main thread.
+
+    The other thread is not inside any `parallel_for`, so `fn` can run a parallel loop of its own.
+    Cancellation works as in `run_shielded`.
+    """
     if sys.is_finalizing():
         return fn(*args)
-    scope, context, results = CancelScope(_PATIENCE_SECONDS), copy_context(), list[T]()
+    scope, context, results = CancelScope(_GRACE_SECONDS), copy_context(), list[T]()
 
     def body() -> None:
         scope.start(lambda: results.append(context.run(fn, *args)), shield_pool)
-        scope.wait(_answer)
+        scope.wait(_answer_handler_queries)
 
     scope.run(body)
     return results.pop()
 
 
 def in_signal_handler() -> bool:
-    """Whether a signal handler waits for this thread. False, too, if the main thread is busy."""
+    """Return whether this thread runs a shielded call on behalf of a signal handler.
+
+    The main thread has to answer. If it does not answer within a second, the result is False.
+    """
     if here.pool is not shield_pool:
         return False
-    _questions.append(question := Cell[bool]())
+    _handler_queries.append(query := Cell[bool]())
     with suppress(TimeoutError):
-        return question.result(1)
+        return query.result(1)
     return False
 
 
-def _answer() -> None:
-    # Only the main thread may read its variables: without the GIL, another could crash on them.
-    while _questions and threading.get_ident() == threading.main_thread().ident:
+def _answer_handler_queries() -> None:
+    """On the main thread, tell each caller of `in_signal_handler` whether a handler is running.
+
+    Only the main thread may inspect the variables of its own frames: without the GIL, another
+    thread could crash while reading them.
+    """
+    while _handler_queries and threading.get_ident() == threading.main_thread().ident:
         found = any(_is_handler(frame) for frame, _ in walk_stack(sys._getframe(1)))
-        with suppress(IndexError):  # a handler has come by, and answered
-            _questions.pop().resolve(found)
+        with suppress(IndexError):  # a signal handler ran just now, and answered the query
+            _handler_queries.pop().resolve(found)
 
 
 def _is_handler(frame: FrameType) -> bool:
-    """Whether it is of a function that was given the frame beneath it."""
-    names, rest, _, values = inspect.getargvalues(frame)
-    given = [*map(values.get, names), *((rest and values.get(rest)) or ())]
-    return frame.f_back is not None and any(value is frame.f_back for value in given)
+    """Return whether a frame belongs to a signal handler.
+
+    A handler is recognized by its arguments: Python passes it the frame that it interrupted.
+    """
+    names, varargs, _, values = inspect.getargvalues(frame)
+    arguments = [*map(values.get, names), *((varargs and values.get(varargs)) or ())]
+    return frame.f_back is not None and any(value is frame.f_back for value in arguments)

@@ -1,7 +1,8 @@
-"""The write-once result beneath everything that is pending.
+"""`Cell`, our internal future, which holds every pending result in the library.
 
-A cell takes no lock. Each step that must happen once is one operation on a list or a dict, which is
-atomic with or without the GIL. So a finalizer may settle a cell, and a fork cannot catch it locked.
+A cell takes no lock. Each step that must happen exactly once is a single operation on a list or a
+dict, which is atomic with or without the GIL. So a finalizer can safely resolve or fail a cell, and
+a forked child never inherits a locked one.
 """
 
 import sys
@@ -16,7 +17,7 @@ from queue import Empty, SimpleQueue
 from typing import Any, Generic, TypeVar
 
 from float_array._runtime import process_hooks
-from float_array._runtime.event_loops import for_this_task
+from float_array._runtime.event_loops import new_waiter
 from float_array._runtime.failure import Failure, log
 from float_array._runtime.pool import here, pool
 from float_array.errors import PendingError
@@ -26,29 +27,32 @@ U = TypeVar("U")
 Callback = Callable[["Cell[Any]"], object]
 
 
-class _Continuations(threading.local):
-    """This thread's callbacks that are due. They run in a loop, so a long chain needs no stack."""
+class _CallbackQueue(threading.local):
+    """The cell callbacks that the current thread still has to run.
+
+    They run in a loop and not recursively, so a long chain of cells cannot overflow the stack.
+    """
 
     def __init__(self) -> None:
         self.due: deque[tuple[Callback, Cell[Any]]] = deque()
         self.running = False
 
 
-_continuations = _Continuations()
+_callback_queue = _CallbackQueue()
 
-# Pending cells that an event loop will settle. The loop may be blocked or closed, so waits poll.
+# Pending cells that depend on an event loop. Waits poll them, as the loop may be blocked or closed.
 on_loops: "weakref.WeakSet[Cell[Any]]" = weakref.WeakSet()
 
 
 @process_hooks.after_fork
 def _after_fork() -> None:
-    global _continuations
-    _continuations = _Continuations()
+    global _callback_queue
+    _callback_queue = _CallbackQueue()
     on_loops.clear()
 
 
 def _run_due() -> None:
-    state = _continuations
+    state = _callback_queue
     due, outer = state.due, state.running
     state.running = True
     try:
@@ -59,7 +63,7 @@ def _run_due() -> None:
             except Exception:
                 log.exception("A callback of a pending result failed.")
     except BaseException:
-        while due:  # an interrupt must not strand the rest
+        while due:  # after an interrupt, the pool runs the remaining callbacks
             callback, cell = due.popleft()
             pool.post(lambda c=cell, f=callback: c.subscribe(f))  # type: ignore[misc]
         raise
@@ -68,54 +72,64 @@ def _run_due() -> None:
 
 
 class Cell(Generic[T]):
-    """A value or a failure that arrives once."""
+    """A result that is pending until it is resolved with a value or fails with an error.
+
+    Attributes:
+        done: Whether the cell has resolved or failed. Only the first outcome counts.
+        value: The value, once the cell has resolved.
+        failure: The error, if the cell has failed.
+        inputs: The cells that this cell is still waiting for.
+        loop: The event loop that must run for this cell to finish, if there is one.
+    """
 
     done = False
     value: T
     failure: Failure | None = None
-    inputs: "tuple[Cell[Any], ...]" = ()  # what it waits for, while it does
-    loop: object = None  # the event loop that must run for it to end
+    inputs: "tuple[Cell[Any], ...]" = ()
+    loop: object = None
 
     def __init__(self) -> None:
-        self._ends: list[tuple[Any, Failure | None]] = []  # only the first counts
+        self._outcomes: list[tuple[Any, Failure | None]] = []
         self._process = process_hooks.process
         self._callbacks: dict[Callback, bool] = {}
 
     def resolve(self, value: T) -> bool:
-        """Deliver the value. False if the cell had already ended."""
-        return self._end(value, None)
+        """Set the cell's value and run its callbacks. Return False if it was already done."""
+        return self._set_outcome(value, None)
 
-    def resolve_from(self, box: list[T]) -> None:
-        """Deliver the value that `box` holds, and run the callbacks once no frame refers to it.
+    def resolve_from(self, holder: list[T]) -> None:
+        """Resolve the cell with the value in the one-item list `holder`, and empty the list.
 
-        An op may write into an input that nothing else refers to, and one of them may start it.
+        The callbacks run only once no stack frame refers to the value. That matters because a
+        callback may start an op, and an op can reuse an input's memory only if nothing else refers
+        to the input.
         """
-        state = _continuations
+        state = _callback_queue
         outer, state.running = state.running, True
         try:
-            self._end(box[0], None)
+            self._set_outcome(holder[0], None)
             self.forget_work()
-            del box[:]
+            del holder[:]
         finally:
             state.running = outer
         if state.due and not outer:
             _run_due()
 
     def forget_work(self) -> None:
-        """Let go of what was kept in order to produce the value."""
+        """Drop the references that the cell held only in order to compute its value."""
 
     def fail(self, error: BaseException | Failure) -> bool:
-        """Deliver an error, or pass on the failure of an input. False if it had already ended."""
+        """Fail the cell with an exception or an input's failure. Return False if already done."""
         if isinstance(error, Failure):
-            return self._end(None, error)
+            return self._set_outcome(None, error)
         failure = Failure(error)
-        first = self._end(None, failure)
+        first = self._set_outcome(None, failure)
         if not first:
-            failure.seen = True  # the readers have been told of another end
+            failure.seen = True  # do not log it: readers already have another outcome
         return first
 
     def cancel(self) -> bool:
-        """Stop the producer if it has not started. True if the cell is now cancelled."""
+        """Cancel the cell's work if it has not started. Return whether the cell is cancelled."""
         if not self.done and self.stop():
             self.fail(CancelledError("The work was cancelled before it gave a result."))
         return self.cancelled
@@ -125,41 +139,47 @@ class Cell(Generic[T]):
         return self.failure is not None and isinstance(self.failure.error, CancelledError)
 
     def stop(self) -> bool:
-        """Keep the producer from starting, and say whether that worked."""
+        """Try to prevent the cell's work from starting, and return whether that succeeded."""
         return True
 
     def poll(self) -> bool:
-        """Whether it has ended, after asking a producer that cannot always tell us."""
+        """Return whether the cell is done, first checking on a producer that may not notify it."""
         if self._process is not process_hooks.process:
-            self._take_over()
+            self._adopt_after_fork()
         return self.done
 
     def subscribe(self, callback: Callback, *, urgent: bool = False) -> None:
-        """Call `callback(cell)` once it ends. An urgent one only wakes a thread, and goes first."""
+        """Call `callback(cell)` when the cell is done, or now if it is done already.
+
+        An `urgent` callback runs before the others. It must do no more than wake a thread.
+        """
         if self._process is not process_hooks.process:
-            self._take_over()
+            self._adopt_after_fork()
         self._callbacks[callback] = urgent
-        if self.done:  # only its own: an interrupt here must not lose the callbacks of others
+        if self.done:  # notify only this callback, so that an interrupt cannot lose others
             self._notify([callback])
 
-    def _take_over(self) -> None:
-        """In a forked child, continue this cell and those beneath it, without their old readers."""
+    def _adopt_after_fork(self) -> None:
+        """In a forked child, resume this cell and the cells that it depends on, or fail them.
+
+        The callbacks that the parent process had registered are dropped.
+        """
         cells, stack = [], [self]
         while stack:
             cell, token = stack.pop(), object()
-            readers = list(cell._callbacks)
+            callbacks = list(cell._callbacks)
             if cell._process is not process_hooks.process and (
                 vars(cell).setdefault("_claims", {}).setdefault(process_hooks.process, token)
                 is token
             ):
-                for reader in readers:  # such as the parent's saves, which must not run twice
-                    cell._callbacks.pop(reader, None)
+                for callback in callbacks:  # the parent's saves, for example, must not run twice
+                    cell._callbacks.pop(callback, None)
                 cell._process = process_hooks.process
                 cells.append(cell)
                 stack += cell.inputs
         for cell in reversed(cells):
-            if cell._ends and not cell.done:
-                cell._end(*cell._ends[0])
+            if cell._outcomes and not cell.done:
+                cell._set_outcome(*cell._outcomes[0])
             if not cell.done and not cell.resume():
                 cell.fail(
                     PendingError(
@@ -169,18 +189,21 @@ class Cell(Generic[T]):
                 )
 
     def resume(self) -> bool:
-        """In a forked child, wait for the inputs or do the work again. False if it cannot."""
+        """In a forked child, wait for the inputs or redo the work. Return False if impossible."""
         return False
 
     def unsubscribe(self, callback: Callback) -> None:
         self._callbacks.pop(callback, None)
 
     def then(self, fn: Callable[[T], U]) -> "Cell[U]":
-        """A cell of `fn(value)`. `fn` must be quick: it runs on the thread that ends this one."""
+        """Return a cell for `fn(value)`.
+
+        `fn` must be fast, because it runs on the thread that resolves this cell.
+        """
         return _Derived(self, fn)
 
     def result(self, timeout: float | None = None) -> T:
-        """Wait, then return the value or raise the error."""
+        """Block until the cell is done, then return its value or raise its error."""
         if not self.done:
             self.block(timeout)
         if self.failure is not None:
@@ -188,61 +211,69 @@ class Cell(Generic[T]):
         return self.value
 
     def block(self, timeout: float | None = None) -> None:
-        """Wait for the end, good or bad. Raises TimeoutError, which affects nobody else."""
-        if _continuations.due:  # we are inside a callback, and may be waiting for the next one
+        """Block until the cell has resolved or failed, without raising the cell's error.
+
+        Raises TimeoutError after `timeout` seconds. The cell then stays pending, and other readers
+        are not affected.
+        """
+        if _callback_queue.due:  # inside a callback: a queued one may resolve this cell
             _run_due()
         if polled := bool(on_loops):
-            self._refuse_to_block_own_loop()
+            self._check_loop_deadlock()
         if self.done:
             return
-        gate: SimpleQueue[object] = SimpleQueue()
-        wake = gate.put
+        wakeups: SimpleQueue[object] = SimpleQueue()
+        wake = wakeups.put
         self.subscribe(wake, urgent=True)
-        stepped = pool.release_slot()
+        released = pool.release_slot()
         try:
             if timeout is None and not polled and here.check is None and process_hooks.HAS_GIL:
-                gate.get()
+                wakeups.get()
             else:
-                _pass(gate, timeout)
+                _wait_polling(wakeups, timeout)
         finally:
-            if stepped:
+            if released:
                 pool.reacquire_slot()
             self._callbacks.pop(wake, None)
         if not self.done:
             raise TimeoutError(
-                f"The result did not arrive within {timeout} s. It is still pending."
+                f"The result is still pending after {timeout} s."
             )
 
     def __await__(self) -> Generator[Any, None, T]:
         if not self.poll():
-            arrived, wake = for_this_task()
+            awaitable, wake = new_waiter()
             self.subscribe(wake, urgent=True)
             pool.release_slot()
             try:
-                yield from arrived.__await__()
+                yield from awaitable.__await__()
             finally:
                 self.unsubscribe(wake)
         return self.result()
 
-    def _end(self, value: Any, failure: Failure | None) -> bool:
-        # No call comes before `done`, so no signal does. Whoever loses the race sets the winner's
-        # end too, so that it has no need to wait for it.
-        own, ends = (value, failure), self._ends
-        ends += (own,)
-        self.value, self.failure = first = ends[0]
+    def _set_outcome(self, value: Any, failure: Failure | None) -> bool:
+        """Record a value or a failure, and return whether it is the first outcome of the cell.
+
+        There is no function call before `done` is set, so no signal handler can run in between. A
+        thread that loses the race also stores the winner's outcome, so it does not have to wait for
+        the winner.
+        """
+        outcome, outcomes = (value, failure), self._outcomes
+        outcomes += (outcome,)
+        self.value, self.failure = first = outcomes[0]
         self.done = True
-        if first is not own:
-            del ends[1:]
+        if first is not outcome:
+            del outcomes[1:]
             return False
         self.inputs = ()
         if self._callbacks:
             self._notify(list(self._callbacks))
         return True
 
-    def _notify(self, which: list[Callback]) -> None:
-        callbacks, state = self._callbacks, _continuations
-        for callback in which:
-            urgent = callbacks.pop(callback, None)  # None: another thread took it
+    def _notify(self, selected: list[Callback]) -> None:
+        callbacks, state = self._callbacks, _callback_queue
+        for callback in selected:
+            urgent = callbacks.pop(callback, None)  # None if another thread has taken it
             if urgent:
                 callback(self)
             elif urgent is not None:
@@ -250,7 +281,8 @@ class Cell(Generic[T]):
         if state.due and not state.running:
             _run_due()
 
-    def _refuse_to_block_own_loop(self) -> None:
+    def _check_loop_deadlock(self) -> None:
+        """Raise PendingError if the cell depends on the event loop that this thread is running."""
         loop = sys.modules["asyncio"]._get_running_loop()
         _poll_loops()
         if loop is None:
@@ -270,23 +302,28 @@ class Cell(Generic[T]):
 
 
 def _poll_loops() -> None:
-    with suppress(RuntimeError):  # another thread changed the set; the next poll will do
+    with suppress(RuntimeError):  # another thread changed the set; the next poll retries
         for cell in list(on_loops):
             cell.poll()
 
 
-def _pass(gate: SimpleQueue[object], timeout: float | None) -> None:
+def _wait_polling(wakeups: SimpleQueue[object], timeout: float | None) -> None:
+    """Block until `wakeups` has an item or the timeout expires, waking up at intervals.
+
+    Each time, it checks for cancellation and polls the cells that depend on event loops. Without
+    the GIL, it wakes every 2 ms. There, an object that this thread created and another thread
+    dropped is freed only when this thread runs, and the object may be a writer whose finalizer
+    fails the cell that we wait for.
+    """
     deadline = time.monotonic() + (threading.TIMEOUT_MAX if timeout is None else timeout)
     check = here.check
-    # Without the GIL, what this thread made and another dropped is freed only when this one runs,
-    # and it may be a writer whose finalizer ends the cell.
     while True:
         pause = 0.002 if not process_hooks.HAS_GIL else 0.05 if check or on_loops else 3600
-        left = min(max(deadline - time.monotonic(), 0), pause)
+        seconds = min(max(deadline - time.monotonic(), 0), pause)
         with suppress(Empty):
-            gate.get(timeout=left)
+            wakeups.get(timeout=seconds)
             return
-        if not left:
+        if not seconds:
             return
         if check is not None:
             check()
@@ -294,6 +331,7 @@ def _pass(gate: SimpleQueue[object], timeout: float | None) -> None:
 
 
 class _Derived(Cell[U]):
+    """The cell that `Cell.then` returns: a function applied to the value of another cell."""
     def __init__(self, source: Cell[T], fn: Callable[[T], U]) -> None:
         super().__init__()
         self.inputs = (source,)
@@ -327,66 +365,73 @@ class _Derived(Cell[U]):
             self.forget_work()
             return
         try:
-            box = [fn(source.value)]
+            holder = [fn(source.value)]
         except BaseException as error:
-            del fn, source  # the traceback keeps this frame
+            del fn, source  # the traceback holds this frame and would keep these alive
             self.forget_work()
             self.fail(error)
             del self
         else:
-            self.resolve_from(box)
+            self.resolve_from(holder)
 
 
 class Joined(Cell[None]):
+    """A cell that resolves when all its inputs have resolved, or fails with the first failure."""
     def __init__(self, cells: set[Cell[Any]]) -> None:
         super().__init__()
         self.inputs = tuple(cells)
-        self._left = cells
+        self._remaining = cells
         for cell in self.inputs:
-            cell.subscribe(self._arrived)
+            cell.subscribe(self._input_done)
 
     def resume(self) -> bool:
         for cell in self.inputs:
-            cell.subscribe(self._arrived)
+            cell.subscribe(self._input_done)
         return True
 
-    def _arrived(self, cell: Cell[Any]) -> None:
+    def _input_done(self, cell: Cell[Any]) -> None:
         if cell.failure is None:
-            self._left.discard(cell)
-            if not self._left:
+            self._remaining.discard(cell)
+            if not self._remaining:
                 self.resolve(None)
             return
         others = self.inputs
         self.fail(cell.failure)
-        self.leave(others)
+        self.detach(others)
 
-    def leave(self, cells: Iterable[Cell[Any]]) -> None:
-        """Stop listening, so that they no longer keep it."""
+    def detach(self, cells: Iterable[Cell[Any]]) -> None:
+        """Unsubscribe from `cells`, so that they no longer keep this cell alive."""
         for cell in cells:
-            cell.unsubscribe(self._arrived)
-        self._left = set(self.inputs)
+            cell.unsubscribe(self._input_done)
+        self._remaining = set(self.inputs)
 
 
 def join(cells: Iterable[Cell[Any] | None]) -> Cell[Any] | None:
-    """A cell that ends when all have, or with the first failure. None if all are ready."""
-    left = {cell for cell in cells if cell is not None and (not cell.done or cell.failure)}
-    if len(left) > 1:
-        return Joined(left)
-    return left.pop() if left else None
+    """Return a cell that resolves when all `cells` have, or fails with the first failure.
+
+    Returns None if all of them have already resolved. Items that are None are ignored.
+    """
+    pending = {cell for cell in cells if cell is not None and (not cell.done or cell.failure)}
+    if len(pending) > 1:
+        return Joined(pending)
+    return pending.pop() if pending else None
 
 
 @contextmanager
 def joined(cells: Iterable[Cell[Any] | None]) -> Iterator[Cell[Any]]:
-    """A `join` for one reader, which leaves nothing behind if that reader gives up."""
-    own = Joined({cell for cell in cells if cell is not None} or {ready(None)})
+    """Yield a cell that waits for all `cells`, and unsubscribe it from them on exit.
+
+    Unlike `join`, this leaves no callbacks behind if the reader times out or is interrupted.
+    """
+    result = Joined({cell for cell in cells if cell is not None} or {ready(None)})
     try:
-        yield own
+        yield result
     finally:
-        own.leave(own.inputs)
+        result.detach(result.inputs)
 
 
 def ready(value: T) -> Cell[T]:
-    """A cell that already holds `value`."""
+    """Return a cell that is already resolved with `value`."""
     cell: Cell[T] = Cell()
     cell.resolve(value)
     return cell

@@ -1,4 +1,7 @@
-"""Waiting inside an event loop: asyncio's or trio's, and so anyio's. Neither is imported here."""
+"""Asynchronous waits that work under both asyncio and trio, and therefore under anyio.
+
+This module imports neither library. It uses the one that the running task belongs to.
+"""
 
 import sys
 from collections.abc import Awaitable, Callable
@@ -8,28 +11,28 @@ from typing import Any
 
 
 def _running_trio() -> Any:
-    """The module, unless this task is asyncio's."""
+    """Return the trio module, or None if asyncio is running or trio has not been imported."""
     asyncio = sys.modules.get("asyncio")
     return None if asyncio and asyncio._get_running_loop() else sys.modules.get("trio")
 
 
-def for_this_task() -> tuple[Awaitable[object], Callable[[object], None]]:
-    """Something of its own to await, and what ends that from any thread."""
+def new_waiter() -> tuple[Awaitable[object], Callable[[object], None]]:
+    """Return an awaitable for the current task, and a function that wakes it from any thread."""
     if trio := _running_trio():
         event, call_soon = trio.Event(), trio.lowlevel.current_trio_token().run_sync_soon
-        arrived, end = event.wait(), event.set
+        awaitable, set_done = event.wait(), event.set
     else:
         future = sys.modules["asyncio"].get_running_loop().create_future()
-        arrived, call_soon = future, future.get_loop().call_soon_threadsafe
+        awaitable, call_soon = future, future.get_loop().call_soon_threadsafe
 
-        def end() -> object:
+        def set_done() -> object:
             return future.done() or future.set_result(None)
 
     def wake(_: object) -> None:
         with suppress(RuntimeError):  # the loop has closed
-            call_soon(end)
+            call_soon(set_done)
 
-    return arrived, wake
+    return awaitable, wake
 
 
 async def sleep(seconds: float) -> None:
@@ -37,17 +40,17 @@ async def sleep(seconds: float) -> None:
 
 
 async def readable(fd: int, seconds: float) -> None:
-    """Ends when `fd` can be read, or after that long."""
+    """Wait until the file descriptor `fd` is readable, or for at most `seconds`."""
     if trio := _running_trio():
         with trio.move_on_after(seconds):
             await trio.lowlevel.wait_readable(fd)
         return
     asyncio = sys.modules["asyncio"]
-    loop, ended = asyncio.get_running_loop(), asyncio.Event()
-    timer = loop.call_later(seconds, ended.set)
-    loop.add_reader(fd, ended.set)
+    loop, event = asyncio.get_running_loop(), asyncio.Event()
+    timer = loop.call_later(seconds, event.set)
+    loop.add_reader(fd, event.set)
     try:
-        await ended.wait()
+        await event.wait()
     finally:
         loop.remove_reader(fd)
         timer.cancel()
@@ -57,8 +60,11 @@ def new_event() -> Any:
     return (_running_trio() or sys.modules["asyncio"]).Event()
 
 
-def start_task(work: Callable[[], Any], ended: Callable[[], object]) -> Callable[[], object]:
-    """Run `await work()` beside this task, and then `ended()`. Returns what cancels it."""
+def start_task(work: Callable[[], Any], on_done: Callable[[], object]) -> Callable[[], object]:
+    """Run `await work()` as a background task, and call `on_done()` when the task exits.
+
+    Returns a function that cancels the task from any thread.
+    """
     trio = _running_trio()
     scope = trio.CancelScope() if trio else nullcontext()
 
@@ -68,14 +74,14 @@ def start_task(work: Callable[[], Any], ended: Callable[[], object]) -> Callable
                 await work()
         finally:
             if trio:
-                ended()
+                on_done()
 
     if trio:
         trio.lowlevel.spawn_system_task(run, context=copy_context())
         call_soon, stop = trio.lowlevel.current_trio_token().run_sync_soon, scope.cancel  # type: ignore[union-attr]
     else:
         task = sys.modules["asyncio"].create_task(run())
-        task.add_done_callback(lambda _: ended())  # also if it is cancelled before it starts
+        task.add_done_callback(lambda _: on_done())  # even if cancelled before it starts
         call_soon, stop = task.get_loop().call_soon_threadsafe, task.cancel
 
     def cancel() -> None:

@@ -1,4 +1,4 @@
-"""An error on its way to the readers of a pending result."""
+"""The errors of background work, which are passed to readers, or logged if nobody reads them."""
 
 import logging
 import weakref
@@ -14,7 +14,10 @@ log = logging.getLogger("float_array")
 
 
 class Failure:
-    """One error, shared by everything downstream of it, and logged if nobody reads it."""
+    """The error of a failed cell, shared by all the cells that depend on that cell.
+
+    If no reader has seen the error when this object is freed or the process exits, it is logged.
+    """
 
     __slots__ = ("__weakref__", "error", "seen", "traceback")
 
@@ -26,7 +29,10 @@ class Failure:
         _failures.add(self)
 
     def read(self) -> BaseException:
-        """The error, with its traceback as it first was: each raise would lengthen it."""
+        """Mark the error as seen, and return it with its original traceback.
+
+        The traceback is restored because each `raise` would otherwise make it longer.
+        """
         self.seen = True
         return self.error.with_traceback(self.traceback)
 
@@ -38,7 +44,7 @@ class Failure:
 
 
 def _drop_locals(first: BaseException) -> None:
-    """Keep a traceback's lines but not its variables, which hold the inputs of the failed work."""
+    """Clear the local variables in an error's tracebacks, so that failed work frees its inputs."""
     errors: list[BaseException | None] = [first]
     visited = set()
     while errors:
@@ -54,7 +60,7 @@ def _drop_locals(first: BaseException) -> None:
         for frame, _ in walk_tb(error.__traceback__):
             # Clearing the frame of a suspended generator would close the generator.
             if not frame.f_code.co_flags & (CO_GENERATOR | CO_COROUTINE | CO_ASYNC_GENERATOR):
-                with suppress(RuntimeError):  # still running
+                with suppress(RuntimeError):  # the frame is still running
                     frame.clear()
 
 
@@ -70,5 +76,6 @@ def _report_at_exit() -> None:
 
 @after_fork
 def _leave_to_parent() -> None:
+    """Keep a forked child from logging the failures that its parent will log."""
     for failure in list(_failures):
         failure.seen = True

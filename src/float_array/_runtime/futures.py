@@ -1,4 +1,4 @@
-"""Cells to and from the futures of `concurrent.futures` and asyncio."""
+"""Adapters between cells and the futures of `concurrent.futures` and asyncio."""
 
 from collections.abc import Callable, Generator
 from concurrent.futures import CancelledError, Future, InvalidStateError
@@ -12,23 +12,27 @@ from float_array.errors import PendingError
 T = TypeVar("T")
 
 
-Take = Callable[[Any], Any]  # gives the value for a future that has succeeded
+_Extract = Callable[[Any], Any]  # returns the value of a future that has succeeded
 
 
-def settle(cell: Cell[Any], future: Any, take: Take | None = None) -> None:
-    """End `cell` as the finished `future` did."""
+def settle(cell: Cell[Any], future: Any, extract: _Extract | None = None) -> None:
+    """Resolve or fail `cell` with the outcome of a finished future.
+
+    If `extract` is given, the value is `extract(future)` and not `future.result()`.
+    """
     if future.cancelled():
         cell.fail(CancelledError("The work was cancelled, or its executor was shut down."))
     elif (error := future.exception()) is not None:
         cell.fail(error)
     else:
-        cell.resolve(future.result() if take is None else take(future))
+        cell.resolve(future.result() if extract is None else extract(future))
 
 
-class _Follower(Cell[Any]):
-    def __init__(self, future: Any, take: Take | None) -> None:
+class _FutureCell(Cell[Any]):
+    """A cell that takes its outcome from a `concurrent.futures` future."""
+    def __init__(self, future: Any, extract: _Extract | None) -> None:
         super().__init__()
-        self._future, self._take = future, take
+        self._future, self._extract = future, extract
         self._listen(future)
 
     def stop(self) -> bool:
@@ -40,11 +44,14 @@ class _Follower(Cell[Any]):
 
     def _finished(self, future: Any) -> None:
         self._future = None
-        settle(self, future, self._take)
+        settle(self, future, self._extract)
 
 
-class _LoopFollower(_Follower):
-    """Follows an asyncio future, which may be touched only through its loop."""
+class _AsyncioCell(_FutureCell):
+    """A cell that takes its outcome from an asyncio future.
+
+    An asyncio future is not thread-safe, so every change to it goes through its event loop.
+    """
 
     def poll(self) -> bool:
         future = self._future
@@ -66,7 +73,7 @@ class _LoopFollower(_Follower):
         self.loop = loop = future.get_loop()
         on_loops.add(self)
         if not self.poll():
-            with suppress(RuntimeError):  # closed just now, which the next poll will find
+            with suppress(RuntimeError):  # the loop has just closed; the next poll reports that
                 loop.call_soon_threadsafe(future.add_done_callback, self._finished)
 
     def _finished(self, future: Any) -> None:
@@ -74,15 +81,19 @@ class _LoopFollower(_Follower):
         super()._finished(future)
 
 
-def follow(future: Any, take: Take | None = None) -> Cell[Any]:
-    """The cell that ends when `future` does."""
+def follow(future: Any, extract: _Extract | None = None) -> Cell[Any]:
+    """Return a cell that resolves or fails when `future` does."""
     if isinstance(future, CellFuture):
-        return future._cell if take is None else future._cell.then(lambda _: take(future))
-    return (_LoopFollower if hasattr(future, "get_loop") else _Follower)(future, take)
+        return future._cell if extract is None else future._cell.then(lambda _: extract(future))
+    return (_AsyncioCell if hasattr(future, "get_loop") else _FutureCell)(future, extract)
 
 
 class _Waiters(list[Any]):
-    """`wait` and `as_completed` add a waiter just before they block: our only sign of it."""
+    """A future's list of waiters, which frees the pool slot of a worker that is about to block.
+
+    `concurrent.futures.wait` and `as_completed` add a waiter just before they block, and that is
+    the only sign of the wait that we get.
+    """
 
     def append(self, waiter: Any) -> None:
         pool.release_slot()
@@ -90,10 +101,11 @@ class _Waiters(list[Any]):
 
 
 class CellFuture(Future[T]):
-    """A cell as a standard future that can also be awaited. Its holders cannot resolve it.
+    """A standard `Future` for a background result. It can also be awaited.
 
-    The common calls ask the cell. A `Future`'s own state, which costs a third of a round trip,
-    is built and kept up only once something else asks for it.
+    Only the producer can set the result: `set_result` and `set_exception` raise. The common methods
+    read the underlying cell directly. The internal state of `Future` would add a third to the cost
+    of a round trip to a worker, so it is created only when other code asks for it.
     """
 
     def __init__(self, cell: Cell[T], *, cancellable: bool = True) -> None:
@@ -106,9 +118,9 @@ class CellFuture(Future[T]):
         for key, value in (vars(Future()) | {"_waiters": _Waiters()}).items():
             self.__dict__.setdefault(key, value)  # another thread may be doing the same
         if self._cell.done:
-            self._mirror(self._cell)
+            self._sync_state(self._cell)
         else:
-            self._cell.subscribe(self._mirror)
+            self._cell.subscribe(self._sync_state)
         return self.__dict__[name]
 
     def cancel(self) -> bool:
@@ -122,8 +134,8 @@ class CellFuture(Future[T]):
     def done(self) -> bool:
         if not self._cell.poll():
             return False
-        if "_state" in self.__dict__:  # this reader may have woken before the callback has run
-            self._mirror(self._cell)
+        if "_state" in self.__dict__:  # this reader may wake before the callback has run
+            self._sync_state(self._cell)
         return True
 
     def result(self, timeout: float | None = None) -> T:
@@ -140,7 +152,7 @@ class CellFuture(Future[T]):
         return None if failure is None else failure.read()
 
     def set_result(self, result: object) -> NoReturn:
-        raise InvalidStateError("Only its producer can end this future.")
+        raise InvalidStateError("Only the producer of this future can set its result.")
 
     set_exception = set_result  # type: ignore[assignment]
 
@@ -150,15 +162,15 @@ class CellFuture(Future[T]):
         finally:
             self.done()
 
-    def _mirror(self, cell: Cell[T]) -> None:
-        with suppress(InvalidStateError):  # done already
+    def _sync_state(self, cell: Cell[T]) -> None:
+        with suppress(InvalidStateError):  # the state was already copied
             if cell.failure is None:
                 super().set_result(cell.value)
             elif not cell.cancelled:
                 super().set_exception(cell.failure.error)
             elif super().cancel():
                 with self._condition:
-                    if self._state == "CANCELLED":  # `wait` hears of it only through this call
+                    if self._state == "CANCELLED":  # only this call notifies `wait`
                         self.set_running_or_notify_cancel()
 
 

@@ -1,4 +1,4 @@
-"""What is imported on first use: optional dependencies, and the upper layers."""
+"""Imports on first use, and the stable import paths that pickles refer to."""
 
 import _imp
 import importlib
@@ -21,14 +21,22 @@ def stable_path(target: T) -> T:
 
 
 def import_lazily(module: str) -> Any:
-    """One of our modules. A signal handler that needs it too never finds it half made."""
-    if module in sys.modules or _imp.lock_held():  # another thread might wait for this one
+    """Import one of the library's own modules on first use, and return it.
+
+    The import is shielded from signals, so a signal handler that needs the same module never finds
+    it half initialized.
+    """
+    if module in sys.modules or _imp.lock_held():  # another thread could deadlock on that lock
         return importlib.import_module(module)
     return run_shielded(importlib.import_module, module)
 
 
 def require_extra(module: str, extra: str, purpose: str) -> Any:
-    """Import `module`, or raise an ImportError that says which extra `purpose` needs."""
+    """Import and return an optional dependency.
+
+    If it is missing, the ModuleNotFoundError says that `purpose` needs it, and which extra installs
+    it.
+    """
     try:
         return importlib.import_module(module)
     except ModuleNotFoundError as error:

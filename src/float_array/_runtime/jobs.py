@@ -1,4 +1,4 @@
-"""Calls that start when their inputs have arrived, and hold no worker until then."""
+"""Background calls that start when their inputs are ready, and use no thread until then."""
 
 import operator
 import threading
@@ -18,10 +18,14 @@ Work = tuple[Callable[..., Any], tuple[Any, ...]]
 
 
 class Job(Cell[T]):
-    """`fn(*args)` on the library's pool. It lets go of both before its result appears."""
+    """A cell that computes `fn(*args)` on the library's thread pool.
+
+    The job drops its references to `fn` and `args` before it resolves, so a long chain of jobs
+    frees its intermediate values as it runs.
+    """
 
     _pool = pool
-    _again: Work | None = None  # what a forked child runs in its place
+    _fork_work: Work | None = None  # the call that a forked child runs to redo this job
 
     def __init__(self, fn: Callable[..., T], args: tuple[Any, ...]) -> None:
         super().__init__()
@@ -29,37 +33,41 @@ class Job(Cell[T]):
         self._call: list[Work] = [(fn, args)]
 
     def after(self, inputs: Cell[Any] | None) -> Self:
-        """Start once `inputs` has ended well, or end with its failure."""
+        """Start the job once the cell `inputs` has resolved. If that cell fails, fail the job."""
         if inputs is None or (inputs.done and inputs.failure is None):
             self.start()
         else:
             self.inputs = (inputs,)
-            inputs.subscribe(self._inputs_ended)
+            inputs.subscribe(self._inputs_done)
         return self
 
     def repeat_after_fork(self) -> Self:
-        """Have a forked child run it again if it had not ended. It must have no side effects."""
-        self._again = self._call[0]
+        """Make a forked child run the job again if it is unfinished. It must have no side effects.
+        """
+        self._fork_work = self._call[0]
         return self
 
     def on_fork(self, work: Work | None) -> None:
-        """From within the job: change what a child would run. With None, a fork waits for it."""
-        self._again = work
+        """Set the call that a forked child runs to redo this job. Call it from the running job.
+
+        None means that the job cannot be redone, so a fork waits until the job has finished.
+        """
+        self._fork_work = work
         if work is None:
             unrepeatable[self] = threading.get_ident()
 
     def resume(self) -> bool:
-        if (work := self._again) is not None:
+        if (work := self._fork_work) is not None:
             self._call = [work]
             self.after(next(iter(self.inputs), None))
         return work is not None
 
     def forget_work(self) -> None:
-        self._again = None
+        self._fork_work = None
         unrepeatable.pop(self, None)
 
     def fail(self, error: BaseException | Failure) -> bool:
-        self._again = None
+        self._fork_work = None
         try:
             return super().fail(error)
         finally:
@@ -67,7 +75,7 @@ class Job(Cell[T]):
             del self, error
 
     def claim(self) -> Work | None:
-        """Take the call. Of those who would run it or cancel it, only the first gets it."""
+        """Take the job's call in order to run or cancel it. Return None if it was already taken."""
         try:
             return self._call.pop()
         except IndexError:
@@ -77,7 +85,7 @@ class Job(Cell[T]):
         if self.claim() is None:
             return False
         for cell in self.inputs:
-            cell.unsubscribe(self._inputs_ended)
+            cell.unsubscribe(self._inputs_done)
         return True
 
     def start(self) -> None:
@@ -86,7 +94,7 @@ class Job(Cell[T]):
     def _start_from_callback(self) -> None:
         self.start()
 
-    def _inputs_ended(self, inputs: Cell[Any]) -> None:
+    def _inputs_done(self, inputs: Cell[Any]) -> None:
         self.inputs = ()
         if inputs.failure is None:
             self._start_from_callback()
@@ -98,20 +106,23 @@ class Job(Cell[T]):
         if call is None:
             return
         try:
-            box = [call[0](*call[1])]
+            holder = [call[0](*call[1])]
         except BaseException as error:
             del call
             self.fail(error)
-            del self  # the traceback keeps this frame, and a cycle would delay the report
+            del self  # the traceback holds this frame; a cycle would delay logging the error
         else:
             del call
-            if self._again is not None:
-                self._again = (operator.getitem, (box, 0))
-            self.resolve_from(box)
+            if self._fork_work is not None:
+                self._fork_work = (operator.getitem, (holder, 0))
+            self.resolve_from(holder)
 
 
 class UserJob(Job[T]):
-    """A job that runs a user's function. However long it sleeps, the library's work goes on."""
+    """A job that runs a user's function.
+
+    It uses a separate thread pool, so a function that blocks cannot delay the library's own work.
+    """
 
     _pool = user_pool
 
@@ -119,20 +130,20 @@ class UserJob(Job[T]):
         super().__init__(copy_context().run, (fn, *args))
 
 
-_executor_kinds: set[type] = set()
+_executor_types: set[type] = set()
 
 
 class ExecutorJob(Job[T]):
-    """`fn(*args)` on an executor of the user's."""
+    """A cell that computes `fn(*args)` on an executor that the user supplied."""
 
     _future: Future[Any] | None = None
 
     def __init__(self, fn: Callable[..., T], args: tuple[Any, ...], executor: Executor) -> None:
         super().__init__(fn, args)
         self.executor = executor
-        if type(executor) not in _executor_kinds:
+        if type(executor) not in _executor_types:
             finish_first_at_exit()
-            _executor_kinds.add(type(executor))
+            _executor_types.add(type(executor))
 
     def stop(self) -> bool:
         future = self._future
@@ -154,21 +165,21 @@ class ExecutorJob(Job[T]):
             try:
                 unfinished[future] = None
                 future.add_done_callback(self._finished)
-            except BaseException:  # an interrupt: the exit must not wait for a callback
+            except BaseException:  # interrupted: the callback may never run, so do not wait at exit
                 unfinished.pop(future, None)
                 raise
 
     def send(self) -> Future[Any] | None:
-        """Hand the call to the executor."""
+        """Submit the call to the executor. Return its future, or None if the job was cancelled."""
         call = self.claim()
         return call and self.executor.submit(call[0], *call[1])
 
     def receive(self, future: Future[Any]) -> None:
-        """Take in what the executor gave back."""
+        """Resolve or fail the job with the outcome of the executor's finished future."""
         settle(self, future)
 
     def _start_from_callback(self) -> None:
-        # A callback may be running under the executor's own lock, as during its shutdown.
+        # Submit from another thread: a callback may hold the executor's lock, as in its shutdown.
         pool.post(self.start)
 
     def _finished(self, future: Future[Any]) -> None:
@@ -188,9 +199,10 @@ def spawn(
     after: Cell[Any] | None = None,
     executor: Executor | None = None,
 ) -> Cell[T]:
-    """Run `fn(*args)` in the background, once `after` has ended well.
+    """Run `fn(*args)` in the background once the cell `after` has resolved, and return a cell.
 
-    Pass arrays in `args`, not in a closure: a kept traceback would keep the closure.
+    Pass arrays in `args` and not in a closure. If the call fails, its traceback keeps the closure
+    alive.
     """
     job = Job(fn, args) if executor is None else ExecutorJob(fn, args, executor)
     return job.after(after)

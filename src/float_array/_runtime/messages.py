@@ -1,9 +1,4 @@
-"""Users' text and sizes, as they appear in messages and tables.
-
-Warnings that point at the user's own line.
-
-Errors that say which tensor they are about.
-"""
+"""Formatting for error messages, warnings and tables, and naming the tensor in an error."""
 
 import sys
 import warnings
@@ -14,28 +9,30 @@ from typing import Any, TypeVar
 
 from float_array.errors import DTypeError, ShapeError
 
+T = TypeVar("T")
+
 
 def printable(text: str) -> str:
-    """`text` with control characters escaped, so that a terminal shows them and obeys none."""
+    """Return `text` with control characters escaped, so that a terminal does not act on them."""
     if text.isprintable():
         return text
     return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
 
 
 def quoted(name: object) -> str:
-    """A name in quotes, cut to a length that suits a message."""
+    """Return a name in double quotes for a message, escaped and cut to 200 characters."""
     text = str(name)
     return f'"{printable(text[:200])}{"..." if len(text) > 200 else ""}"'
 
 
-def format_list(names: Collection[object], most: int = 20) -> str:
-    """The first few names, and how many more there are."""
-    shown = ", ".join(quoted(name) for name, _ in zip(names, range(most), strict=False))
-    return shown if len(names) <= most else f"{shown} and {len(names) - most:,} more"
+def format_list(names: Collection[object], limit: int = 20) -> str:
+    """Return up to `limit` quoted names separated by commas, and a count of the remaining ones."""
+    shown = ", ".join(quoted(name) for name, _ in zip(names, range(limit), strict=False))
+    return shown if len(names) <= limit else f"{shown} and {len(names) - limit:,} more"
 
 
 def format_size(nbytes: int) -> str:
-    """A number of bytes in the largest binary unit that keeps it above 1."""
+    """Return a byte count in the largest binary unit that fits, such as "1.5 GiB"."""
     for power, unit in ((40, "TiB"), (30, "GiB"), (20, "MiB"), (10, "KiB")):
         if nbytes >> power:
             return f"{nbytes / (1 << power):.1f} {unit}"
@@ -43,7 +40,7 @@ def format_size(nbytes: int) -> str:
 
 
 def format_table(rows: Sequence[Sequence[str]], right: Collection[int] = ()) -> str:
-    """Rows in aligned columns; the columns numbered in `right` align to the right."""
+    """Return rows as text in aligned columns. `right` lists the columns that are right-aligned."""
     cells = [[printable(cell) for cell in row] for row in rows]
     # One very long name must not pad every other row to its length.
     widths = [min(100, max(map(len, column))) for column in zip(*cells, strict=True)]
@@ -57,6 +54,7 @@ def format_table(rows: Sequence[Sequence[str]], right: Collection[int] = ()) -> 
 
 
 def warn(text: str) -> None:
+    """Issue a warning that points at the user's line: the nearest caller outside this package."""
     level = 1
     frame: FrameType | None = sys._getframe()
     while frame is not None and frame.f_globals.get("__name__", "").startswith("float_array."):
@@ -64,12 +62,9 @@ def warn(text: str) -> None:
     warnings.warn(text, stacklevel=level)
 
 
-T = TypeVar("T")
-
-
 @contextmanager
 def prefix_errors(name: str) -> Iterator[None]:
-    """For our own checks of an array: puts its name before the message."""
+    """Put a tensor's name in front of any DTypeError or ShapeError that the block raises."""
     try:
         yield
     except (DTypeError, ShapeError) as error:
@@ -79,16 +74,20 @@ def prefix_errors(name: str) -> Iterator[None]:
 
 
 def add_tensor_note(error: BaseException, names: Collection[str]) -> None:
-    """For an error of reading, which may be anybody's and arrives as itself: adds a note."""
+    """Add a note to an exception that names the tensors that were being read.
+
+    A read can raise any exception, including one from the user's code. A note keeps its type and
+    identity, which wrapping it would not.
+    """
     note = f"Raised for {format_list(names, 5)}."
-    said = [str(error), *getattr(error, "__notes__", ())]
-    # One error may reach a great many readers.
-    if any(names) and len(said) < 10 and not any(format_list(names, 5) in text for text in said):
+    texts = [str(error), *getattr(error, "__notes__", ())]
+    # One error can reach very many readers, so limit the number of notes.
+    if any(names) and len(texts) < 10 and not any(format_list(names, 5) in text for text in texts):
         error.add_note(note)
 
 
 def call_with_tensor_note(name: str, read: Callable[..., T], *args: Any) -> T:
-    """`read(*args)`, of the tensor `name`."""
+    """Return `read(*args)`. If it raises, add a note to the error that names the tensor."""
     try:
         return read(*args)
     except Exception as error:

@@ -1,4 +1,4 @@
-"""One loop spread over all cores."""
+"""A `for` loop that runs on several threads, and can be cancelled."""
 
 import threading
 import time
@@ -14,56 +14,61 @@ _END: Any = object()
 
 
 class _Nesting(threading.local):
+    """Whether this thread is inside a multi-threaded loop, and when its innermost loop started."""
     inside = False
-    began = 0
+    start_time = 0
 
 
 _nesting = _Nesting()
 
 
 def loop_began() -> int:
-    """When the innermost loop that this thread works for began, or else now, by `monotonic_ns`."""
-    return _nesting.began or time.monotonic_ns()
+    """Return the `monotonic_ns` time at which this thread's innermost `parallel_for` started.
+
+    Outside any such loop, return the current time.
+    """
+    return _nesting.start_time or time.monotonic_ns()
 
 
 def parallel_for(fn: Callable[[T], object], items: Iterable[T], threads: int = CORES) -> None:
-    """Call `fn` on each item, taken in order, on up to `threads` threads.
+    """Call `fn` on each item, using up to `threads` threads. Items are started in order.
 
-    After an error or Ctrl-C it takes no more items, and raises once no call is running. The caller
-    works too, so a busy pool slows the loop but cannot stall it. A loop inside a loop runs on one
-    thread, which keeps the number of items in memory at `threads`.
+    After an error or Ctrl-C, the loop starts no more items, and raises once no call is running. The
+    calling thread also processes items, so a busy pool can slow the loop but cannot stall it. A
+    loop nested in a multi-threaded loop runs on one thread, so at most `threads` items are in
+    memory at a time.
     """
     items = iter(items)
     first = list(islice(items, 1 if _nesting.inside else threads))
     if len(first) > 1:
-        _spread(fn, chain(first, items), len(first) - 1)
+        _run_on_threads(fn, chain(first, items), len(first) - 1)
         return
-    outer = _nesting.began
+    outer = _nesting.start_time
     try:
-        _nesting.began = time.monotonic_ns()
+        _nesting.start_time = time.monotonic_ns()
         for item in chain(first, items):
             check_cancelled()
             fn(item)
     finally:
-        _nesting.began = outer
+        _nesting.start_time = outer
 
 
-def _spread(fn: Callable[[T], object], items: Iterator[T], helpers: int) -> None:
-    scope, taking, began = CancelScope(), threading.Lock(), time.monotonic_ns()
+def _run_on_threads(fn: Callable[[T], object], items: Iterator[T], helpers: int) -> None:
+    scope, items_lock, start_time = CancelScope(), threading.Lock(), time.monotonic_ns()
 
     def work() -> None:
-        outer = _nesting.began
+        outer = _nesting.start_time
         try:
-            _nesting.inside, _nesting.began = True, began
+            _nesting.inside, _nesting.start_time = True, start_time
             while not scope.stopped:
                 check_cancelled()
-                with taking:
+                with items_lock:
                     item = next(items, _END)
                 if item is _END:
                     break
                 fn(item)
         finally:
-            _nesting.inside, _nesting.began = False, outer
+            _nesting.inside, _nesting.start_time = False, outer
 
     def body() -> None:
         for _ in range(helpers):
@@ -73,4 +78,4 @@ def _spread(fn: Callable[[T], object], items: Iterator[T], helpers: int) -> None
     try:
         scope.run(body)
     finally:
-        fn, items = id, iter(())  # a kept traceback keeps the closures
+        fn, items = id, iter(())  # a stored traceback would keep these alive through the closures

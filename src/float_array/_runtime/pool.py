@@ -1,12 +1,14 @@
-"""The threads.
+"""The thread pools that run all background work.
 
-A pool differs from a `ThreadPoolExecutor` in four ways. A worker that waits gives up its place, so
-waiting cannot starve the pool. It starts afresh in a forked child. It takes work during interpreter
-exit, so that a chain in flight runs to its end. And it has no lock, which a signal could find held.
+A `Pool` differs from a `ThreadPoolExecutor` in four ways:
+- A worker that blocks releases its slot to another thread, so blocking cannot starve the pool.
+- The pool restarts empty in a forked child.
+- It accepts work during interpreter exit, so a chain of jobs that has started can finish.
+- It has no lock, so a signal handler that posts work cannot deadlock.
 
-Threads can lose each other's `n += 1`, so each count is the length of a deque. `+= _ONE` adds to it
-and `del [0]` takes from it, or raises IndexError. Both are atomic, and neither is a call, after
-which a signal's handler could run.
+`n += 1` is not atomic between threads, so each counter is the length of a deque. `+= _ONE`
+increments it, and `del counter[0]` decrements it or raises IndexError. Both are atomic. Neither is
+a function call, which matters because a signal handler can run after any call.
 """
 
 import threading
@@ -25,42 +27,52 @@ from float_array.system.process import CORES
 # A few more threads than cores, since some work waits on a disk or a network.
 SIZE = CORES + 4
 
-# With this many workers waiting, a pool starts only what they may be waiting for, unless none of
-# them has finished for so long that it must be something else.
-_CROWD = 64 + CORES
+# When this many workers are blocked, a pool starts only nested jobs, which they may be waiting for.
+# If none of them finishes within _STALL_SECONDS, it starts other jobs too.
+_MAX_BLOCKED = 64 + CORES
 _STALL_SECONDS = 0.5
 
-_LINGER_SECONDS = 0.01  # for which an idle worker stays, without the GIL
+_IDLE_SECONDS = 0.01  # without the GIL, an idle worker exits after this long
 
 _ONE = (None,)
 
-# All that the exit must wait for, on our pools or on other executors. It is in one place since
-# work that passes from one to another could slip between two looks.
+# The work to wait for at exit, on our pools and on other executors. With separate dicts, work that
+# moves between executors could be missed by both checks.
 unfinished: dict[object, None] = {}
 
 
-class _Here(threading.local):
-    pool: "Pool | None" = None  # that this thread works for
-    placed = False  # it has not stepped aside
-    check: Callable[[], None] | None = None  # raises if the call that it helps has been given up
+class _ThreadState(threading.local):
+    """What the current thread is working for.
+
+    Attributes:
+        pool: The pool that this thread is a worker of, or None.
+        has_slot: Whether the worker holds a slot. It holds none while it is blocked.
+        check: A function that raises if the `CancelScope` that this thread works for was cancelled.
+    """
+    pool: "Pool | None" = None
+    has_slot = False
+    check: Callable[[], None] | None = None
 
 
-here = _Here()
+here = _ThreadState()
 
 
 def _run_named(work: Callable[[], object]) -> None:
     try:
         threading.Thread(target=work, name="float-array", daemon=True).start()
-    except RuntimeError:  # the system has no more threads, so this one must do
+    except RuntimeError:  # the system refuses another thread, so use this one
         work()
 
 
 def start_thread(work: Callable[[], object]) -> None:
-    """Start a daemon thread in one step. An interrupt can leave `Thread.start` half done."""
+    """Run `work` on a new daemon thread, which is started in one uninterruptible step.
+
+    Calling `Thread.start` directly is not safe, because Ctrl-C can interrupt it halfway.
+    """
     start_new_thread(_run_named, (work,))
 
 
-def _take(count: deque[None]) -> bool:
+def _try_decrement(count: deque[None]) -> bool:
     try:
         del count[0]
     except IndexError:
@@ -69,10 +81,11 @@ def _take(count: deque[None]) -> bool:
 
 
 class Pool:
-    """A worker holds a place while there are jobs for it.
+    """A lock-free thread pool with `size` slots. A worker holds a slot while it runs jobs.
 
-    Whoever posts a job then looks for a free place, and whoever frees one then looks for a job, so
-    at least one of the two sees the other.
+    A thread that posts a job then checks for a free slot, and a thread that frees a slot then
+    checks for a job. So at least one of the two sees the other, and no job is left without a
+    worker.
     """
 
     def __init__(self, size: int, unfinished: dict[object, None] | None = None) -> None:
@@ -83,25 +96,29 @@ class Pool:
     def _reset(self) -> None:
         self._unfinished.clear()
         self._jobs: deque[Callable[[], object]] = deque()
-        self._ahead: list[Callable[[], object]] = []  # go before those, the latest first
-        self._bell: SimpleQueue[None] = SimpleQueue()  # gives a place to an idle worker
-        self._free = deque(_ONE * self._size)  # places
-        self._owed: deque[None] = deque()  # by workers that stepped back and found none free
-        self._idle: deque[None] = deque()  # workers for which the bell has not been rung
-        self._waiting: deque[None] = deque()  # jobs that stepped aside
-        self._moved = 0.0  # when the crowd of those last changed
+        self._priority_jobs: list[Callable[[], object]] = []  # run before `_jobs`, newest first
+        self._wakeups: SimpleQueue[None] = SimpleQueue()  # each item hands a slot to an idle worker
+        self._free_slots = deque(_ONE * self._size)
+        self._excess: deque[None] = deque()  # workers that resumed when no slot was free
+        self._idle: deque[None] = deque()  # idle workers that have not been sent a wakeup
+        self._blocked: deque[None] = deque()  # workers that have released their slots
+        self._last_progress = 0.0  # when the set of blocked workers last made progress
 
     def post(self, job: Callable[[], object], nested: bool = False) -> None:
-        """Run `job` soon. It must not raise. A `nested` one is work that a worker asked for."""
-        job = partial(job)  # a key of its own, however often it is posted
-        # Each outer job that started first would take one more thread to wait on.
-        queue: Any = self._ahead if nested and len(self._waiting) >= SIZE else self._jobs
+        """Queue `job` to run on a worker. The job must not raise.
+
+        `nested` means that a worker asked for the job, and may block on it. When many workers are
+        blocked, nested jobs run first, because each outer job that started before them would block
+        one more thread.
+        """
+        job = partial(job)  # a unique key, even if the same function is posted twice
+        queue: Any = self._priority_jobs if nested and len(self._blocked) >= SIZE else self._jobs
         self._unfinished[job] = None
         queue += (job,)
-        if not self._free:
+        if not self._free_slots:
             return
         try:
-            del self._free[0]
+            del self._free_slots[0]
         except IndexError:
             return
         try:
@@ -109,108 +126,123 @@ class Pool:
         except IndexError:
             pass
         else:
-            return self._bell.put(None)
+            return self._wakeups.put(None)
         try:
             start_new_thread(_run_named, (self._work,))
-        except RuntimeError:  # some Pythons start no thread at exit
-            self._free += _ONE
-            while len(self._free) >= self._size and self._run_next():
+        except RuntimeError:  # some Python versions start no threads at exit, so run jobs here
+            self._free_slots += _ONE
+            while len(self._free_slots) >= self._size and self._run_next():
                 pass
 
     @staticmethod
     def is_worker() -> bool:
-        """Whether this thread is running a job of any pool, and has not stepped aside."""
-        return here.placed
+        """Return whether this thread is a worker of any pool, and holds a slot."""
+        return here.has_slot
 
     @staticmethod
     def release_slot() -> bool:
-        """If this is a worker, let another take its place until the present job ends."""
-        own = here.pool
-        if own is None or not here.placed:
+        """Release this worker's slot before it blocks, so that another thread can run jobs.
+
+        The worker gets a slot back when it calls `reacquire_slot` or finishes its current job.
+        Returns False, and does nothing, if this thread holds no slot.
+        """
+        worker_pool = here.pool
+        if worker_pool is None or not here.has_slot:
             return False
-        if len(own._waiting) < _CROWD:
-            own._moved = time.monotonic()
-        here.placed = False
-        own._waiting += _ONE
-        if not _take(own._owed):
-            own._free_place()
+        if len(worker_pool._blocked) < _MAX_BLOCKED:
+            worker_pool._last_progress = time.monotonic()
+        here.has_slot = False
+        worker_pool._blocked += _ONE
+        if not _try_decrement(worker_pool._excess):
+            worker_pool._return_slot()
         return True
 
     @staticmethod
     def reacquire_slot() -> None:
-        """Take a place again, after a `step_aside` that returned True. Never waits."""
-        if (own := here.pool) is not None:
-            here.placed = True
-            del own._waiting[0]
-            if not _take(own._free):
-                own._owed += _ONE
+        """Take a slot again, after a `release_slot` that returned True.
 
-    def _free_place(self) -> None:
-        self._free += _ONE
-        if self._jobs or self._ahead:
-            self.post(int)  # which does nothing, but brings a worker
+        This never blocks. If no slot is free, the pool exceeds its size until some worker finishes
+        a job or blocks.
+        """
+        if (worker_pool := here.pool) is not None:
+            here.has_slot = True
+            del worker_pool._blocked[0]
+            if not _try_decrement(worker_pool._free_slots):
+                worker_pool._excess += _ONE
+
+    def _return_slot(self) -> None:
+        self._free_slots += _ONE
+        if self._jobs or self._priority_jobs:
+            self.post(int)  # a no-op job, posted to wake or start a worker
 
     def _run_next(self) -> bool:
-        """False if there was no job."""
-        while len(self._waiting) >= _CROWD and self._jobs and not self._ahead:
-            if time.monotonic() > self._moved + _STALL_SECONDS:
+        """Run the next queued job. Return False if there was none."""
+        while len(self._blocked) >= _MAX_BLOCKED and self._jobs and not self._priority_jobs:
+            if time.monotonic() > self._last_progress + _STALL_SECONDS:
                 break
             time.sleep(0.002)
-        while self._ahead or self._jobs:
+        while self._priority_jobs or self._jobs:
             try:
-                job = self._ahead.pop() if self._ahead else self._jobs.popleft()
-            except IndexError:  # another worker was quicker
+                job = self._priority_jobs.pop() if self._priority_jobs else self._jobs.popleft()
+            except IndexError:  # another worker took the job
                 continue
             job()
             self._unfinished.pop(job, None)
-            del job  # a failed job's traceback keeps its callers' frames
+            del job  # a failed job's traceback holds this frame, and so would hold the job
             return True
         return False
 
     def _work(self) -> None:
-        here.pool, here.placed = self, True
+        here.pool, here.has_slot = self, True
         while True:
             while self._run_next():
-                if not here.placed:
+                if not here.has_slot:
                     self.reacquire_slot()
-                if self._owed and _take(self._owed):
-                    self._moved = time.monotonic()
+                if self._excess and _try_decrement(self._excess):
+                    self._last_progress = time.monotonic()
                     return
             if len(self._idle) >= self._size:
-                return self._free_place()
-            self._idle += _ONE  # first, or whoever takes the place would start a thread
-            self._free_place()
-            if not self._is_rung():
+                return self._return_slot()
+            self._idle += _ONE  # before freeing the slot, or its taker would start a new thread
+            self._return_slot()
+            if not self._wait_for_wakeup():
                 return
 
-    def _is_rung(self) -> bool:
-        """Waits. With no GIL, what a thread made is freed only while it runs, or once it ends."""
+    def _wait_for_wakeup(self) -> bool:
+        """Block an idle worker until it is handed a slot. Return False if it should exit instead.
+
+        Without the GIL, the objects that a thread created are freed only while it runs or after it
+        exits. So there, an idle worker exits after a short time.
+        """
         try:
-            self._bell.get(timeout=None if HAS_GIL else _LINGER_SECONDS)
+            self._wakeups.get(timeout=None if HAS_GIL else _IDLE_SECONDS)
         except Empty:
-            if _take(self._idle):
+            if _try_decrement(self._idle):
                 return False
-            self._bell.get()
+            self._wakeups.get()
         return True
 
 
 pool = Pool(SIZE, unfinished)  # for the library's own work
-user_pool = Pool(SIZE, unfinished)  # for users' functions, which may sleep for as long as they like
+user_pool = Pool(SIZE, unfinished)  # for users' functions, which may block indefinitely
 
-# For what the main thread waits for, which must start at once, however deep its handlers nest.
+# For `run_shielded`. Its calls must start at once, however deeply signal handlers are nested.
 shield_pool = Pool(1024)
 
 _interrupted = False
 
 
 @after_fork
-def _forget_the_parent() -> None:
-    here.pool, here.placed, here.check = None, False, None
+def _reset_thread_state() -> None:
+    here.pool, here.has_slot, here.check = None, False, None
 
 
 @at_exit
 def finish() -> None:
-    """Return when no work is in flight. Ctrl-C ends this wait, and all that would follow it."""
+    """Block until all background work has finished.
+
+    Ctrl-C ends the wait, and makes every later call return at once.
+    """
     global _interrupted
     try:
         while unfinished and not _interrupted:
@@ -221,11 +253,15 @@ def finish() -> None:
 
 
 def was_interrupted() -> bool:
+    """Return whether Ctrl-C has interrupted the wait for background work at exit."""
     return _interrupted
 
 
 def finish_first_at_exit() -> None:
-    """Finish before the exit hooks known so far, which make stock executors refuse work."""
+    """At exit, wait for background work before the thread exit hooks registered so far run.
+
+    Those hooks make the standard executors refuse new work, which a chain of jobs may still need.
+    """
     with suppress(RuntimeError):  # the exit has begun
         threading._register_atexit(finish)  # type: ignore[attr-defined]
 

@@ -1,4 +1,4 @@
-"""What the library does when its process forks, and when it exits."""
+"""The library's hooks for a fork of the process and for interpreter exit."""
 
 import atexit
 import sys
@@ -17,15 +17,18 @@ _FORK_SECONDS = 10  # the longest that a fork waits for other threads
 
 HAS_GIL: bool = getattr(sys, "_is_gil_enabled", lambda: True)()
 
-process = object()  # replaced in a forked child
+process = object()  # a token for this process, replaced in a forked child
 _resets: list[Callable[[], object]] = []
 
-# Work that is overwriting its input, so that a child could not do it again; and its thread.
+# The jobs that are overwriting their input, which a child could not redo, and their thread ids.
 unrepeatable: dict[object, int] = {}
 
 
 def after_fork(reset: Hook) -> Hook:
-    """Call `reset` in each forked child, where the other threads are gone but not their locks."""
+    """Register `reset` to be called in each forked child. Can be used as a decorator.
+
+    A child has none of its parent's other threads, but it inherits the locks that they held.
+    """
     _resets.append(reset)
     return reset
 
@@ -38,7 +41,8 @@ def _reset() -> None:
         reset()
 
 
-def _imports_for_us(innermost: FrameType) -> bool:
+def _is_importing_for_library(innermost: FrameType) -> bool:
+    """Return whether a stack is importing one of our modules, or a module that our code needs."""
     importing = False
     for frame, _ in walk_stack(innermost):
         importing |= "importlib._bootstrap" in frame.f_code.co_filename
@@ -49,11 +53,14 @@ def _imports_for_us(innermost: FrameType) -> bool:
 
 
 def _before_fork() -> None:
-    """A child would wait for ever for a module that a thread of its parent was importing."""
-    me, deadline = threading.get_ident(), time.monotonic() + _FORK_SECONDS
+    """Delay a fork while another thread is importing for us, or is running an unrepeatable job.
+
+    A child would block forever on a module that a thread of its parent was importing.
+    """
+    this_thread, deadline = threading.get_ident(), time.monotonic() + _FORK_SECONDS
     while time.monotonic() < deadline and (
-        {*unrepeatable.copy().values()} - {me}
-        or any(x != me and _imports_for_us(frame) for x, frame in sys._current_frames().items())
+        {*unrepeatable.copy().values()} - {this_thread}
+        or any(x != this_thread and _is_importing_for_library(frame) for x, frame in sys._current_frames().items())
     ):
         time.sleep(0.005)
 
@@ -62,6 +69,11 @@ on_fork(before=_before_fork, after_in_child=_reset)
 
 
 class _ExitHook:
+    """An `atexit` handler that also calls its hook after the last handler has run.
+
+    `atexit` drops its handlers once all of them have run, while other threads are still alive. So
+    `__del__` runs at the right moment.
+    """
     def __init__(self, hook: Callable[[], object], only_last: bool) -> None:
         self._hook, self._only_last = hook, only_last
 
@@ -69,17 +81,17 @@ class _ExitHook:
         if not self._only_last:
             self._hook()
 
-    def __del__(self) -> None:  # `atexit` drops its handlers when all have run, and threads live
+    def __del__(self) -> None:
         self._hook()
 
 
 def at_exit(hook: Hook) -> Hook:
-    """Call `hook` among the exit handlers, and again after the last, which may have made work."""
+    """Call `hook` as an exit handler, and again after the last one, which may have started work."""
     atexit.register(_ExitHook(hook, only_last=False))
     return hook
 
 
 def last_at_exit(hook: Hook) -> Hook:
-    """Call `hook` after the last exit handler."""
+    """Call `hook` at interpreter exit, after every `atexit` handler has run."""
     atexit.register(_ExitHook(hook, only_last=True))
     return hook

@@ -1,4 +1,4 @@
-"""Calls that take effect one at a time, in the order in which they were made."""
+"""A queue of calls that run one at a time, in the order in which they were made."""
 
 from collections.abc import Callable, Hashable
 from contextlib import suppress
@@ -11,158 +11,185 @@ from float_array._runtime.jobs import Job
 from float_array._runtime.pool import pool
 
 T = TypeVar("T")
-Begin = Callable[[Callable[[], None]], object]
+_Launch = Callable[[Callable[[], None]], object]
 
-_PATIENCE_SECONDS = 1  # of a signal handler, with an earlier call that has no inputs yet
+_SUPERSEDE_SECONDS = 1  # how long a signal handler waits for an earlier call's inputs
 
-# Where to look for a key's first turn and its last: at one end of the list, and only then in all.
+# The slices to search for a key's first or last job: one end of the list, then the whole list.
 _FIRST = slice(1), slice(None)
 _LAST = slice(-1, None), slice(None, None, -1)
 
 
-class _Turn(Job[T]):
-    turns: "SerialQueue"
+class _QueuedJob(Job[T]):
+    """A job that starts only when it reaches the front of a `SerialQueue`."""
+    queue: "SerialQueue"
     key: Hashable
-    begin: Begin  # may be called twice, as only one claims the call
-    needs: Cell[Any] | None
+    launch: _Launch  # safe to call twice, because only one caller can claim the job
+    dependency: Cell[Any] | None
 
     def start(self) -> None:
-        self.turns._advance(self.key)
+        self.queue._advance(self.key)
 
-    def end_like(self, other: Cell[T]) -> None:
+    def finish_as(self, other: Cell[T]) -> None:
         self._end(other.value, other.failure)
 
 
-class _Lines:
-    """All keys share one list, since no atomic step could drop a key's own once it is empty."""
+class _QueueState:
+    """The jobs and waiters of a `SerialQueue` in one process.
+
+    All keys share one list of jobs. A list for each key would have to be removed once it is empty,
+    and no atomic operation can do that.
+    """
 
     def __init__(self) -> None:
-        self.turns: list[_Turn[Any]] = []
+        self.jobs: list[_QueuedJob[Any]] = []
         self.background: dict[Cell[Any], None] = {}  # unfinished calls of `run`, in order
-        self.rooms: set[Cell[None]] = set()  # of those who wait for fewer of them
+        self.capacity_waiters: set[Cell[None]] = set()  # one per `wait_for_capacity` call
 
-    def find(self, key: Hashable, parts: tuple[slice, slice]) -> _Turn[Any] | None:
+    def find(self, key: Hashable, parts: tuple[slice, slice]) -> _QueuedJob[Any] | None:
         for part in parts:
-            for turn in self.turns[part]:  # a copy, which no other thread can shift
-                if turn.key == key:
-                    return turn
+            for job in self.jobs[part]:  # a copy, so that other threads cannot shift the items
+                if job.key == key:
+                    return job
         return None
 
 
 class SerialQueue:
-    """One line for each key. A call that fails or is cancelled holds up no other.
+    """Runs the calls that have the same key one at a time, in call order.
 
-    Joining a line is one step, and whoever comes by moves it on, so it does not matter where a
-    signal finds a caller. In a forked child the lines are empty.
+    A call that fails or is cancelled does not block the later ones. Adding a call is one atomic
+    step, and any thread that uses the queue advances it, so a signal handler can safely interrupt a
+    caller at any point. In a forked child, the queue starts empty.
     """
 
     def __init__(self) -> None:
-        self._by_process: dict[object, _Lines] = {}
+        self._by_process: dict[object, _QueueState] = {}
 
     @property
-    def _lines(self) -> _Lines:
+    def _state(self) -> _QueueState:
         known, process = self._by_process, process_hooks.process
-        return known.get(process) or known.setdefault(process, _Lines())
+        return known.get(process) or known.setdefault(process, _QueueState())
 
     def run(
         self, fn: Callable[..., T], *args: Any, after: Cell[Any] | None = None, key: Hashable = None
     ) -> Cell[T]:
-        """`fn(*args)` in the background, in its turn and once `after` has ended well."""
-        return self._join(_Turn(fn, args), None, after, key)
+        """Queue `fn(*args)` to run in the background, and return its cell.
+
+        It starts once the earlier calls with the same `key` are done and the cell `after` has
+        resolved.
+        """
+        return self._enqueue(_QueuedJob(fn, args), None, after, key)
 
     def run_quick(self, fn: Callable[..., T], *args: Any) -> Cell[T]:
-        """`fn(*args)` as soon as the call before it ends, or at once if there is none."""
-        return self._join(_Turn(fn, args), run_shielded, None, None)
+        """Queue a short call, and return its cell.
+
+        The thread that finishes the previous call runs it. If the queue is empty, it has run by the
+        time this method returns. It does not count towards `has_capacity`.
+        """
+        return self._enqueue(_QueuedJob(fn, args), run_shielded, None, None)
 
     def run_here(self, fn: Callable[[], None], after: Cell[Any] | None, key: Hashable) -> None:
-        """`run(...).result()` on this thread, which must be `run_shielded`.
+        """Queue `fn`, block until it is at the front, and run it on the calling thread.
 
-        In a signal handler, it stands in for earlier calls whose inputs do not come, since those
-        may be the interrupted code's to give. They then end as it does.
+        The caller must be inside `run_shielded`. In a signal handler, the call supersedes earlier
+        calls whose inputs stay pending, because only the interrupted code may be able to provide
+        those inputs. The superseded calls get the outcome of this call.
         """
-        turn, due = _Turn(fn, ()), Cell[Any]()
-        turn.subscribe(due.resolve)
+        job, at_front = _QueuedJob(fn, ()), Cell[Any]()
+        job.subscribe(at_front.resolve)
         try:
-            self._join(turn, due.resolve, after, key)
-            while not due.done:
+            self._enqueue(job, at_front.resolve, after, key)
+            while not at_front.done:
                 with suppress(TimeoutError):
-                    due.block(_PATIENCE_SECONDS)
-                if not due.done:
-                    self._stand_in(turn)
-            turn._run()
+                    at_front.block(_SUPERSEDE_SECONDS)
+                if not at_front.done:
+                    self._supersede_blocked(job)
+            job._run()
         finally:
-            turn.cancel()
-            del fn, due
-        turn.result()
+            job.cancel()
+            del fn, at_front
+        job.result()
 
-    def has_capacity(self, most: int) -> bool:
-        """Whether fewer than `most` calls of `run` are unfinished."""
-        return len(self._lines.background) < most
+    def has_capacity(self, limit: int) -> bool:
+        """Return whether fewer than `limit` of the calls queued by `run` are unfinished."""
+        return len(self._state.background) < limit
 
-    def wait_for_capacity(self, most: int) -> None:
-        while not self.has_capacity(most):
-            room, lines = Cell[None](), self._lines
-            room.inputs = tuple(lines.background.copy())[:1]
+    def wait_for_capacity(self, limit: int) -> None:
+        """Block until fewer than `limit` of the calls queued by `run` are unfinished.
+
+        The waiter lists the oldest call as its input, so that a wait that would deadlock an event
+        loop raises an error.
+        """
+        while not self.has_capacity(limit):
+            waiter, state = Cell[None](), self._state
+            waiter.inputs = tuple(state.background.copy())[:1]
             try:
-                lines.rooms.add(room)
-                if not self.has_capacity(most):
-                    room.block()
+                state.capacity_waiters.add(waiter)
+                if not self.has_capacity(limit):
+                    waiter.block()
             finally:
-                lines.rooms.discard(room)
+                state.capacity_waiters.discard(waiter)
 
-    def _join(
-        self, turn: _Turn[T], begin: Begin | None, after: Cell[Any] | None, key: Hashable
+    def _enqueue(
+        self, job: _QueuedJob[T], launch: _Launch | None, after: Cell[Any] | None, key: Hashable
     ) -> Cell[T]:
-        lines = self._lines
-        turn.turns, turn.key, turn.begin, turn.needs = self, key, begin or pool.post, after
-        turn.subscribe(self._leave)
+        state = self._state
+        job.queue, job.key, job.launch, job.dependency = self, key, launch or pool.post, after
+        job.subscribe(self._on_done)
         if after is not None:
-            turn.after(after)
-        if (first := lines.find(key, _FIRST)) is not None:
-            turn.inputs += (first, lines.find(key, _LAST) or first)
-        try:  # these steps make no call, so no signal comes between them
-            if begin is None:
-                lines.background[turn] = None
-            lines.turns += (turn,)
-            self._enter(turn)
+            job.after(after)
+        if (first := state.find(key, _FIRST)) is not None:
+            job.inputs += (first, state.find(key, _LAST) or first)
+        try:  # the two updates make no function call, so no signal handler runs between them
+            if launch is None:
+                state.background[job] = None
+            state.jobs += (job,)
+            self._after_enqueue(job)
         except BaseException:
-            self._enter(turn)
+            self._after_enqueue(job)
             raise
-        return turn
+        return job
 
-    def _enter(self, turn: _Turn[Any]) -> None:
-        if turn.done:  # its inputs failed, and it may have left before it came
-            self._leave(turn)
+    def _after_enqueue(self, job: _QueuedJob[Any]) -> None:
+        if job.done:  # its inputs failed, so `_on_done` may have run before it was added
+            self._on_done(job)
         else:
-            self._advance(turn.key)
+            self._advance(job.key)
 
     def _advance(self, key: Hashable) -> None:
-        while (first := (lines := self._lines).find(key, _FIRST)) is not None:
+        """Drop the finished jobs at the front for `key`, and start the next if its inputs are
+        ready.
+        """
+        while (first := (state := self._state).find(key, _FIRST)) is not None:
             if not first.done:
-                needs = first.needs
-                if first._call and (needs is None or (needs.done and needs.failure is None)):
-                    first.inputs, first.needs = (), None
-                    first.begin(first._run)
+                dependency = first.dependency
+                if first._call and (dependency is None or (dependency.done and dependency.failure is None)):
+                    first.inputs, first.dependency = (), None
+                    first.launch(first._run)
                 return
-            with suppress(ValueError):  # another thread was quicker
-                lines.turns.remove(first)
+            with suppress(ValueError):  # another thread removed it
+                state.jobs.remove(first)
 
-    def _leave(self, turn: Any) -> None:
-        turn.inputs, turn.needs, turn.begin = (), None, id  # they would keep its inputs, and itself
-        lines = self._lines
-        lines.background.pop(turn, None)
-        self._advance(turn.key)
-        for room in lines.rooms.copy():
-            room.resolve(None)
+    def _on_done(self, job: Any) -> None:
+        job.inputs, job.dependency, job.launch = (), None, id  # frees its inputs, breaks a cycle
+        state = self._state
+        state.background.pop(job, None)
+        self._advance(job.key)
+        for waiter in state.capacity_waiters.copy():
+            waiter.resolve(None)
 
-    def _stand_in(self, turn: _Turn[None]) -> None:
-        turns = self._lines.turns
-        line = [other for other in turns[:] if other.key == turn.key]
-        earlier = line[: line.index(turn)] if turn in line else []
-        stuck = [other for other in earlier if (needs := other.needs) and not needs.done]
-        if stuck and in_signal_handler():
-            for other in stuck:
+    def _supersede_blocked(self, job: _QueuedJob[None]) -> None:
+        """In a signal handler, drop the calls before `job` whose inputs are still pending.
+
+        The dropped calls later resolve or fail together with `job`.
+        """
+        jobs = self._state.jobs
+        same_key = [other for other in jobs[:] if other.key == job.key]
+        earlier = same_key[: same_key.index(job)] if job in same_key else []
+        blocked = [other for other in earlier if (dependency := other.dependency) and not dependency.done]
+        if blocked and in_signal_handler():
+            for other in blocked:
                 if other.stop():
-                    turns.remove(other)
-                    turn.subscribe(other.end_like)
-            self._advance(turn.key)
+                    jobs.remove(other)
+                    job.subscribe(other.finish_as)
+            self._advance(job.key)

@@ -1,4 +1,4 @@
-"""Spans of work, recorded while `trace()` is open."""
+"""The timings of background work that are recorded while an `fa.trace()` block is open."""
 
 import os
 import threading
@@ -12,6 +12,7 @@ T = TypeVar("T")
 
 
 class Timing(NamedTuple):
+    """When one piece of work ran, and on which process and thread."""
     name: str
     kind: str
     start: int  # nanoseconds on the monotonic clock, which one machine's processes share
@@ -24,19 +25,19 @@ class Timing(NamedTuple):
         return cls(name, kind, start, time.monotonic_ns(), os.getpid(), threading.get_native_id())
 
 
-# One list for each open trace. A hot path tests this before it builds a name.
+# One list for each open trace. Hot paths check that there is one before they build a name.
 recordings: list[list[Timing]] = []
 
 after_fork(recordings.clear)
 
 
-def record(span: Timing) -> None:
-    for spans in tuple(recordings):
-        spans.append(span)
+def record(timing: Timing) -> None:
+    for timings in tuple(recordings):
+        timings.append(timing)
 
 
 def timed(name: str, kind: str, fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
-    """Call `fn`, and record how long it took."""
+    """Return `fn(*args, **kwargs)`, and record its timing in every open trace."""
     start = time.monotonic_ns()
     try:
         return fn(*args, **kwargs)

@@ -1,5 +1,6 @@
 """The dtypes that an array can have: NumPy's numbers and booleans, and those of ml_dtypes."""
 
+import sys
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -11,43 +12,43 @@ NDArray: TypeAlias = np.ndarray[Any, np.dtype[Any]]
 Shape: TypeAlias = tuple[int, ...]
 
 
-class Known(NamedTuple):
-    """What others call a dtype. None where they lack it."""
+class DTypeInfo(NamedTuple):
+    """A dtype's width, and its names in other libraries. None means that a library lacks it."""
 
     bits: int
     safetensors: str | None
-    torch: str | None  # its classes of storage, if any, with the usual one first
-    dlpack: int | None = None  # only where NumPy does not know the code
+    torch: str | None  # the names of its storage classes, if any, the usual one first
+    dlpack: int | None = None  # the DLPack type code, given only if NumPy does not know it
 
 
-# By NumPy's name, which is torch's too.
+# The keys are NumPy's names, which torch also uses.
 DTYPES = {
-    "bool": Known(8, "BOOL", "Bool"),
-    "uint8": Known(8, "U8", "Byte Untyped _Untyped QUInt8 QUInt4x2 QUInt2x4"),
-    "int8": Known(8, "I8", "Char QInt8"),
-    "uint16": Known(16, "U16", ""),
-    "int16": Known(16, "I16", "Short"),
-    "uint32": Known(32, "U32", ""),
-    "int32": Known(32, "I32", "Int QInt32"),
-    "uint64": Known(64, "U64", ""),
-    "int64": Known(64, "I64", "Long"),
-    "float16": Known(16, "F16", "Half"),
-    "bfloat16": Known(16, "BF16", "BFloat16", 4),
-    "float32": Known(32, "F32", "Float"),
-    "float64": Known(64, "F64", "Double"),
-    "complex64": Known(64, "C64", "ComplexFloat"),
-    "complex128": Known(128, None, "ComplexDouble"),
-    "float8_e3m4": Known(8, None, None, 7),
-    "float8_e4m3": Known(8, None, None, 8),
-    "float8_e4m3b11fnuz": Known(8, None, None, 9),
-    "float8_e4m3fn": Known(8, "F8_E4M3", "", 10),
-    "float8_e4m3fnuz": Known(8, "F8_E4M3FNUZ", "", 11),
-    "float8_e5m2": Known(8, "F8_E5M2", "", 12),
-    "float8_e5m2fnuz": Known(8, "F8_E5M2FNUZ", "", 13),
-    "float8_e8m0fnu": Known(8, "F8_E8M0", "", 14),
-    "float4_e2m1fn": Known(4, "F4", None),
-    "float6_e2m3fn": Known(6, "F6_E2M3", None),
-    "float6_e3m2fn": Known(6, "F6_E3M2", None),
+    "bool": DTypeInfo(8, "BOOL", "Bool"),
+    "uint8": DTypeInfo(8, "U8", "Byte Untyped _Untyped QUInt8 QUInt4x2 QUInt2x4"),
+    "int8": DTypeInfo(8, "I8", "Char QInt8"),
+    "uint16": DTypeInfo(16, "U16", ""),
+    "int16": DTypeInfo(16, "I16", "Short"),
+    "uint32": DTypeInfo(32, "U32", ""),
+    "int32": DTypeInfo(32, "I32", "Int QInt32"),
+    "uint64": DTypeInfo(64, "U64", ""),
+    "int64": DTypeInfo(64, "I64", "Long"),
+    "float16": DTypeInfo(16, "F16", "Half"),
+    "bfloat16": DTypeInfo(16, "BF16", "BFloat16", 4),
+    "float32": DTypeInfo(32, "F32", "Float"),
+    "float64": DTypeInfo(64, "F64", "Double"),
+    "complex64": DTypeInfo(64, "C64", "ComplexFloat"),
+    "complex128": DTypeInfo(128, None, "ComplexDouble"),
+    "float8_e3m4": DTypeInfo(8, None, None, 7),
+    "float8_e4m3": DTypeInfo(8, None, None, 8),
+    "float8_e4m3b11fnuz": DTypeInfo(8, None, None, 9),
+    "float8_e4m3fn": DTypeInfo(8, "F8_E4M3", "", 10),
+    "float8_e4m3fnuz": DTypeInfo(8, "F8_E4M3FNUZ", "", 11),
+    "float8_e5m2": DTypeInfo(8, "F8_E5M2", "", 12),
+    "float8_e5m2fnuz": DTypeInfo(8, "F8_E5M2FNUZ", "", 13),
+    "float8_e8m0fnu": DTypeInfo(8, "F8_E8M0", "", 14),
+    "float4_e2m1fn": DTypeInfo(4, "F4", None),
+    "float6_e2m3fn": DTypeInfo(6, "F6_E2M3", None),
+    "float6_e3m2fn": DTypeInfo(6, "F6_E3M2", None),
 }
 
 _EXTENDED = ("bfloat", "float4_", "float6_", "float8_", "int2", "int4", "uint2", "uint4")
@@ -60,11 +61,11 @@ _SPELLINGS = {
     "torch.float": "float32",
     "torch.int": "int32",
 }
-_known: dict[str, DType] = {}
+_dtypes_by_name: dict[str, DType] = {}
 
 
 def is_extended(dtype: DType) -> bool:
-    """Whether the dtype comes from ml_dtypes."""
+    """Return whether the dtype comes from the ml_dtypes package, as bfloat16 and float8 do."""
     return dtype.isbuiltin == 2 and dtype.type.__module__ == "ml_dtypes"
 
 
@@ -73,24 +74,33 @@ def is_supported(dtype: DType) -> bool:
 
 
 def is_floating(dtype: DType) -> bool:
-    """Whether the dtype holds real floating-point numbers, bfloat16 and float8 included."""
+    """Return whether the dtype is a real floating-point type, including bfloat16 and float8."""
     return dtype.kind == "f" or (is_extended(dtype) and "float" in dtype.name)
 
 
+def float_info(dtype: DType) -> Any:
+    """Return the `finfo` of a floating-point dtype, including the dtypes of ml_dtypes."""
+    return (sys.modules["ml_dtypes"] if is_extended(dtype) else np).finfo(dtype)
+
+
 def as_dtype(dtype: Any) -> DType:
-    """The native-endian dtype that `dtype` names, in anybody's spelling. Raises DTypeError."""
+    """Return the native-endian NumPy dtype for a dtype or a dtype name.
+
+    It accepts NumPy, torch and JAX dtypes, and short names such as "bf16". Raises DTypeError if the
+    name is unknown, or if the dtype is neither numeric nor boolean.
+    """
     if type(dtype).__module__ == "torch":
         dtype = str(dtype)
     if type(dtype) is not str:
         return _checked(dtype)
-    if dtype not in _known:
+    if dtype not in _dtypes_by_name:
         name = _SPELLINGS.get(dtype.lower(), dtype.removeprefix("torch."))
         if name.lower() in ("fp8", "float8"):
             raise DTypeError(f'{dtype!r} is several dtypes. Name "float8_e4m3fn" or "float8_e5m2".')
         if name.startswith(_EXTENDED):
-            import ml_dtypes  # noqa: F401  # teaches NumPy the names; slow, hence so late
-        _known[dtype] = _checked(name)
-    return _known[dtype]
+            import ml_dtypes  # noqa: F401  # registers the names; imported late as it is slow
+        _dtypes_by_name[dtype] = _checked(name)
+    return _dtypes_by_name[dtype]
 
 
 def _checked(name: Any) -> DType:

@@ -1,4 +1,4 @@
-"""Boxes in an array, and how they are cut."""
+"""Regions, which are rectangular parts of an array, and the ways to split them."""
 
 from collections.abc import Iterator, Sequence
 from itertools import product
@@ -7,26 +7,29 @@ from typing import Any, TypeAlias
 
 from float_array.base.dtypes import Shape
 
-# A box in an array: one slice for each axis, with a start, a stop and no step.
+# One slice for each axis, with an explicit start and stop, and no step.
 Region: TypeAlias = tuple[slice, ...]
 
 DEFAULT_MAX_CHUNK_SIZE = 65536 * 1024
 DEFAULT_CHUNK_BYTES = 4 << 20
 
 
-def chunk_shape_of(shape: Shape, budget: int) -> Shape:
+def chunk_shape_of(shape: Shape, max_elements: int) -> Shape:
+    """Return the shape of a chunk of at most `max_elements`, keeping the last axes whole first."""
     sizes = []
     for size in reversed(shape):
-        sizes.append(min(size, budget))
-        budget = max(1, budget // max(1, size))
+        sizes.append(min(size, max_elements))
+        max_elements = max(1, max_elements // max(1, size))
     return tuple(reversed(sizes))
 
 
-def grid_of(shape: Shape, tile: Shape) -> Shape:
-    return tuple(-(-size // max(1, step)) for size, step in zip(shape, tile, strict=True))
+def grid_of(shape: Shape, chunk_shape: Shape) -> Shape:
+    """Return the number of chunks along each axis of an array."""
+    return tuple(-(-size // max(1, step)) for size, step in zip(shape, chunk_shape, strict=True))
 
 
 def flat_position(index: Sequence[int], shape: Shape) -> int:
+    """Return the position of a multi-dimensional index in C order."""
     position = 0
     for i, size in zip(index, shape, strict=True):
         position = position * size + i
@@ -42,42 +45,49 @@ def region_shape(region: Region) -> Shape:
 
 
 def relative_to(region: Region, outer: Region) -> tuple[Any, ...]:
-    """The key that picks `region` out of the values of `outer`, as a view even if it is 0-d."""
+    """Return the index that selects `region` from an array that holds the region `outer`.
+
+    The index ends in `...`, so it selects a view even from a 0-d array.
+    """
     parts = zip(region, outer, strict=True)
     return (*[slice(r.start - o.start, r.stop - o.start) for r, o in parts], ...)
 
 
 def part_of(region: Region, shape: Shape) -> Region:
-    """The part of an input of `shape` that is broadcast to `region`."""
+    """Return the region of an input of `shape` that is broadcast to `region` of the output."""
     region = region[len(region) - len(shape) :]
     if 1 not in shape:
         return region
     return tuple([slice(0, 1) if n == 1 else part for part, n in zip(region, shape, strict=True)])
 
 
-def split_by_grid(region: Region, tile: Shape) -> Iterator[Region]:
-    """`region` cut into boxes of shape `tile`, smaller at the far edges, in C order."""
-    grid = grid_of(region_shape(region), tile)
-    axes = list(zip(region, tile, grid, strict=True))[::-1]
+def split_by_grid(region: Region, chunk_shape: Shape) -> Iterator[Region]:
+    """Yield the parts of `region` in C order. Each has `chunk_shape`, or less at the edges."""
+    grid = grid_of(region_shape(region), chunk_shape)
+    axes = list(zip(region, chunk_shape, grid, strict=True))[::-1]
     for number in range(prod(grid)):
-        box = []
+        chunk = []
         for part, step, count in axes:
             number, i = divmod(number, count)
             start = part.start + i * step
-            box.append(slice(start, min(start + step, part.stop)))
-        yield tuple(box[::-1])
+            chunk.append(slice(start, min(start + step, part.stop)))
+        yield tuple(chunk[::-1])
 
 
-def split_by_size(region: Region, budget: int) -> Iterator[Region]:
-    """`region` cut by the chunk rule into boxes of at most `budget` elements."""
+def split_by_size(region: Region, max_elements: int) -> Iterator[Region]:
+    """Split `region` in C order into parts of at most `max_elements` elements."""
     shape = region_shape(region)
-    if 0 < prod(shape) <= budget:
+    if 0 < prod(shape) <= max_elements:
         return iter((region,))
-    return split_by_grid(region, chunk_shape_of(shape, budget))
+    return split_by_grid(region, chunk_shape_of(shape, max_elements))
 
 
 def run_axis(region: Region, shape: Shape) -> int:
-    """In C order a box is a set of equal runs, each of which spans this axis and those after it."""
+    """Return the first axis of the contiguous runs that make up `region` in a C-order array.
+
+    Each run covers the region along that axis and all later axes. With axis 0, the region is a
+    single run.
+    """
     for axis in range(len(shape) - 1, 0, -1):
         if region[axis].stop - region[axis].start != shape[axis]:
             return axis
@@ -85,7 +95,11 @@ def run_axis(region: Region, shape: Shape) -> int:
 
 
 def contiguous_runs(region: Region, shape: Shape, itemsize: int = 1) -> tuple[Iterator[int], int]:
-    """Where each run of a box starts in C order, and how long they all are, times `itemsize`."""
+    """Return the start offsets of the contiguous runs of `region`, and the length of each run.
+
+    The array has `shape` and is stored in C order. The results count elements, or bytes if
+    `itemsize` is given.
+    """
     axis = run_axis(region, shape)
     first = flat_position([part.start for part in region], shape) * itemsize
     sizes = region_shape(region)

@@ -1,4 +1,4 @@
-"""What is known of an array before its values are."""
+"""`Spec`: the shape and dtype of an array, which are known before its values are."""
 
 import operator
 import sys
@@ -14,7 +14,7 @@ MAX_RANK = 64  # NumPy's own limit
 
 
 def as_shape(shape: Any) -> Shape:
-    """A tuple of sizes from a sequence of them, or from one. Raises ShapeError."""
+    """Return a validated shape tuple from a sequence of sizes or one size. Raises ShapeError."""
     try:
         sizes = tuple(map(operator.index, shape if hasattr(shape, "__len__") else (shape,)))
     except TypeError:
@@ -31,7 +31,20 @@ def as_shape(shape: Any) -> Shape:
 @stable_path
 @dataclass(frozen=True, init=False, repr=False, slots=True)
 class Spec:
-    """A shape and a dtype, which may be given as torch's or JAX's."""
+    """The shape and dtype of an array, without any values.
+
+    Use a Spec to describe a result that has not been computed yet, as in `submit(fn,
+    returns=Spec((32, 384)))`. It is immutable and hashable.
+
+    Args:
+        shape: A sequence of sizes, or one size for a one-dimensional array.
+        dtype: A NumPy, torch or JAX dtype, or a name such as "bfloat16". It is stored as a NumPy
+            dtype.
+
+    Raises:
+        ShapeError: A size is negative or is not an integer, or the shape is too large.
+        DTypeError: The dtype is unknown, or is neither numeric nor boolean.
+    """
 
     shape: Shape
     dtype: DType
@@ -45,7 +58,7 @@ class Spec:
 
 
 def as_spec(like: Any) -> Spec:
-    """`like` itself, or the Spec of the array that it is."""
+    """Return the Spec of an array. If `like` is already a Spec, return it unchanged."""
     if isinstance(like, Spec):
         return like
     if not (hasattr(like, "shape") and hasattr(like, "dtype")):

@@ -1,4 +1,4 @@
-"""What the system says about this process, and the hooks that run when it forks."""
+"""Information about this process and its machine, and the registration of fork hooks."""
 
 import os
 from collections.abc import Callable
