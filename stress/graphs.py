@@ -33,7 +33,7 @@ STEPS = 40
 
 
 class Injected(Exception):
-    """A failure that the graph asked for."""
+    """A failure that a graph raises on purpose."""
 
 
 def mix(a: np.ndarray, b: np.ndarray) -> np.ndarray:
@@ -64,7 +64,7 @@ VIEWS: list[Callable[[Any], Any]] = [
 class Node(NamedTuple):
     array: Any
     expected: np.ndarray
-    # What it depends on that can end badly: an error's type, or a list that a cancellation fills.
+    # The ways in which its inputs can fail: an error type, or a list that a cancellation fills.
     risks: tuple[Any, ...]
 
     def errors(self) -> tuple[type[BaseException], ...]:
@@ -92,7 +92,7 @@ class Graph:
         self.nodes.append(Node(array, expected, tuple({id(r): r for r in risks}.values())))
 
     def cancellable(self, array: Any) -> list[type]:
-        """Perhaps plan to cancel `array`. The list says afterwards whether that worked."""
+        """Randomly plan to cancel `array`. The returned list gets CancelledError on success."""
         outcome: list[type] = []
         if self.random.random() < 0.06:
             self.events.append(lambda: array.cancel() and outcome.append(CancelledError))
@@ -159,7 +159,7 @@ class Graph:
         self.add(ours(a.array, b.array), expected, *a.risks, *b.risks)
 
     def disturb(self) -> None:
-        """A reader that gives up, now and again later."""
+        """Add a reader that times out or cancels, once now and once later."""
         array = self.random.choice(self.nodes).array
         wait = self.random.choice(
             [
@@ -188,7 +188,7 @@ class Graph:
         for node, outcome in zip(self.nodes, outcomes, strict=True):
             if node.errors():
                 assert isinstance(outcome, node.errors()), (outcome, node.errors())
-                assert read(node) is outcome, "a second reader got another end"
+                assert read(node) is outcome, "a second reader got a different outcome"
                 counts["errors"] += 1
             else:
                 assert isinstance(outcome, np.ndarray), repr(outcome)
@@ -214,7 +214,7 @@ class _Heap(ctypes.Structure):
 
 
 def heap_mib() -> float:
-    """What is allocated. Resident memory would also count what malloc keeps at hand for reuse."""
+    """Return the allocated heap in MiB. Resident memory would also count malloc's free lists."""
     mallinfo2 = ctypes.CDLL(None).mallinfo2
     mallinfo2.restype = _Heap
     fields = mallinfo2().fields
@@ -248,11 +248,11 @@ class Usage(NamedTuple):
 
 
 def run(count: int, seed: int) -> str:
-    """Raises on a fault, and returns a line on what was checked."""
+    """Check `count` random graphs, and return a one-line summary. Raises if it finds a fault."""
     log, interval = logging.getLogger("float_array"), sys.getswitchinterval()
     # Failures that nobody reads are part of the plan.
     log.addFilter(planned := lambda record: "nobody read" not in record.getMessage())
-    sys.setswitchinterval(1e-5)  # so that threads meet in more places
+    sys.setswitchinterval(1e-5)  # so that threads interleave at more points
     counts: Counter[str] = Counter()
     try:
         with (

@@ -1,8 +1,9 @@
-"""Send Ctrl-C, a handler that saves, or a fork to each blocking call, at each of its points.
+"""Interrupts each blocking call at each possible point, with Ctrl-C, a handler that saves, or a
+fork.
 
-A point is where Python can run a handler: the start of a function, or the return of a built-in one.
-The main thread's are taken in turn. The other trials pick a point of another thread, which pauses
-there, or leave the moment to a timer, which also finds loops and waits.
+A point is a place where Python can run a signal handler: the start of a function, or the return
+from a built-in function. Every point of the main thread is tried in order. The other trials either
+pause another thread at one of its points, or use a timer, which also interrupts loops and waits.
 """
 
 import faulthandler
@@ -31,21 +32,21 @@ from float_array._runtime.pool import Pool, finish
 from float_array.system.process import CORES
 from float_array.training import SGD, Network, Schedule, Task, TaskKind, dense, squared_error
 
-FULL_COUNT = 10_000  # of interrupted calls; a tenth as many forks come on top
+FULL_COUNT = 10_000  # interrupted calls; a tenth as many forks are added
 
-_PATIENCE = 60
+_TIMEOUT = 60
 _IN_MEMORY = "/dev/shm" if os.path.isdir("/dev/shm") else None  # a disk flushes at each rename
 _MAIN = threading.main_thread().ident or 0
-_LENGTH = 3 << 10  # several pieces, so that other threads help
+_LENGTH = 3 << 10  # several chunks, so that other threads help
 
 
 class _Calls:
     """Each public method makes one blocking call, and raises unless its result is right."""
 
     def __init__(self) -> None:
-        self.computing: set[int] = set()  # the threads that are making a piece
+        self.computing: set[int] = set()  # the threads that are computing a chunk
         self.stamps = itertools.count()
-        self.lazy = fa.from_chunks(self._piece, (_LENGTH,), max_chunk_size=_LENGTH // 3)
+        self.lazy = fa.from_chunks(self._make_chunk, (_LENGTH,), max_chunk_size=_LENGTH // 3)
         self.values = np.arange(_LENGTH, dtype=np.float32)
         self.weights = fa.WeightMap({"lazy": self.lazy, "small": np.ones(2, np.int8)})
         self.sum = fa.digest(self.weights)
@@ -54,7 +55,7 @@ class _Calls:
         self.loss = self.model.train(self.batch)["loss"].data()
         self.tasks = Schedule([Task(self, TaskKind.FORWARD) for _ in range(3)])
 
-    def _piece(self, region: tuple[slice, ...]) -> np.ndarray:
+    def _make_chunk(self, region: tuple[slice, ...]) -> np.ndarray:
         try:
             self.computing.add(threading.get_ident())
             time.sleep(0)
@@ -114,23 +115,24 @@ class _Calls:
         time.sleep(0)
 
 
-_WAITING = ("save", "save_shards", "save_npz", "persist", "compare", "digest", "data")
-_BACKGROUND = ("save_async", "materialize", "submit", "train", "schedule")  # these go on
-CALLS = _WAITING + _BACKGROUND
+_BLOCKING = ("save", "save_shards", "save_npz", "persist", "compare", "digest", "data")
+# these continue after Ctrl-C
+_BACKGROUND = ("save_async", "materialize", "submit", "train", "schedule")
+CALLS = _BLOCKING + _BACKGROUND
 
 
 class _Trials:
-    """Those of one call, in a process of their own."""
+    """The trials of one blocking call. They run in a process of their own."""
 
     def __init__(self, name: str, seed: int) -> None:
         self._name, self._rng, self._pid = name, random.Random(f"{name} {seed}"), os.getpid()
         self._events: list[Callable[[], None]] = []  # still to happen in this trial
         self._faults: list[BaseException] = []
         self._inside = False
-        self._moment: tuple[bool, int] | None = None  # on the main thread or not, and which
+        self._moment: tuple[bool, int] | None = None  # (is main thread, point number)
         self._counts = {True: itertools.count(), False: itertools.count()}
         signal.signal(signal.SIGALRM, self._handle)
-        self._watched: set[bool] = set()  # of those two, since to watch a thread slows it
+        self._watched: set[bool] = set()  # True is the main thread; profiling slows a thread
         self._alarm_set = -math.inf
         run_next = Pool._run_next
 
@@ -139,8 +141,8 @@ class _Trials:
             return run_next(pool)
 
         Pool._run_next = watched
-        self._dropped: list[Any] = []  # Python drops what is raised inside a finalizer
-        sys.unraisablehook = self._dropped.append
+        self._unraisable: list[Any] = []  # Python drops what is raised inside a finalizer
+        sys.unraisablehook = self._unraisable.append
         self._calls = _Calls()
         self._call = getattr(self._calls, name)
         self._calls.save_npz()
@@ -172,9 +174,9 @@ class _Trials:
         try:
             path = self._rng.choice(["model", "model/beside.safetensors"])
             stamp = self._calls.save(path)
-            # The interrupted save has the stamp before, and may not have been in line yet.
+            # The interrupted save has the previous stamp, and may not have been queued yet.
             if int(fa.load(path).metadata["stamp"]) < stamp - (path == "model"):
-                raise AssertionError("The handler's save did not land.")
+                raise AssertionError("The handler's save was not committed.")
         except BaseException as fault:
             self._faults.append(fault)
 
@@ -185,7 +187,7 @@ class _Trials:
             return
         self._inside = False
         signal.signal(signal.SIGALRM, signal.SIG_DFL)
-        signal.alarm(_PATIENCE // 2)
+        signal.alarm(_TIMEOUT // 2)
         try:
             os.chdir("child")
             self._call()
@@ -196,9 +198,11 @@ class _Trials:
         sys.exit()  # through the frames of the interrupted call
 
     def _trial(self, events: list[Callable[[], None]], moment: tuple[bool, int] | None) -> bool:
-        """Whether the first event happened during the call."""
-        if time.monotonic() > self._alarm_set + _PATIENCE / 10:  # it starts a thread each time
-            faulthandler.dump_traceback_later(_PATIENCE, exit=True)
+        """Make the call once with `events`. Return whether the first event happened during the
+        call.
+        """
+        if time.monotonic() > self._alarm_set + _TIMEOUT / 10:  # it starts a thread each time
+            faulthandler.dump_traceback_later(_TIMEOUT, exit=True)
             self._alarm_set = time.monotonic()
         self._watched = {moment[0]} if moment else set() if events else {True, False}
         self._events, self._moment = events[:], moment
@@ -219,36 +223,36 @@ class _Trials:
             self._watched = set()
             signal.setitimer(signal.ITIMER_REAL, 0)
             if os.getpid() != self._pid:
-                signal.alarm(_PATIENCE // 2)
+                signal.alarm(_TIMEOUT // 2)
                 finish()
                 os._exit(0)
-        self._check_aftermath()
+        self._check_after_trial()
         return len(self._events) < len(events)
 
-    def _check_aftermath(self) -> None:
-        while self._dropped:
-            if not isinstance(error := self._dropped.pop().exc_value, KeyboardInterrupt):
+    def _check_after_trial(self) -> None:
+        while self._unraisable:
+            if not isinstance(error := self._unraisable.pop().exc_value, KeyboardInterrupt):
                 raise error
         if self._faults:
             raise self._faults[0]
-        if self._name in _WAITING and self._calls.computing - {_MAIN}:
+        if self._name in _BLOCKING and self._calls.computing - {_MAIN}:
             raise AssertionError("The call has ended, and its threads still compute.")
-        with ExitStack() as stack:  # these get the descriptors that the call has closed
+        with ExitStack() as stack:  # these reuse the descriptors that the call has closed
             others = [stack.enter_context(open(f"other-{i}", "wb")) for i in range(6)]
             if self._name in _BACKGROUND:
                 finish()  # all that the exit would wait for
-            if debris := [name for name in os.listdir("model") if name.startswith(".")]:
-                raise AssertionError(f"The call left {debris}.")
+            if leftovers := [name for name in os.listdir("model") if name.startswith(".")]:
+                raise AssertionError(f"The call left {leftovers}.")
             written = "model/all.npz" if self._name == "save_npz" else "model"
             self._calls._check(fa.load(written)["lazy"].data())
             start = time.monotonic()
             self._call()
             self._seconds = time.monotonic() - start + 1e-4  # the range of the next timer
             if any(os.fstat(file.fileno()).st_size for file in others):
-                raise AssertionError("Bytes landed in another file.")
+                raise AssertionError("Bytes were written to another file.")
 
     def run(self, event: str, count: int, every_point: bool) -> int:
-        """Make `count` trials, or more if `every_point` needs it. Gives how many there were."""
+        """Run `count` trials, or more if `every_point` needs more. Return the number of trials."""
         rng, act, made = self._rng, getattr(self, event), 0
         points = range(self.points[True])
         chosen = list(points if every_point else rng.sample(points, min(count // 2, len(points))))
@@ -268,8 +272,8 @@ class _Trials:
 
 
 def try_call(name: str, count: int, seed: int) -> Counter[str]:
-    """One call's share of a run of `count`. It takes over the process and its working folder."""
-    os.fsync = lambda _: None  # no power fails here, and the disk would set the pace
+    """Run one call's share of `count` trials. This takes over the process and its folder."""
+    os.fsync = lambda _: None  # durability is not tested, and fsync is slow
     os.mkdir("child")
     os.mkdir("child/model")
     trials, made = _Trials(name, seed), Counter[str]()

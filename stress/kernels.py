@@ -1,8 +1,8 @@
-"""The compiled loops against their NumPy twins, at every level that this processor runs.
+"""Compares the C loops with their NumPy fallbacks, at every instruction level that this CPU runs.
 
-One part casts every float32 pattern; to float8, the lower levels take one run of them in eight. The
-other runs random lengths, starts and dtypes under the address and undefined-behaviour sanitizers,
-which needs gcc.
+One part casts every float32 bit pattern. For float8 targets, the lower levels check one run of
+patterns in eight. The other part runs random lengths, offsets and dtypes under the address and
+undefined-behaviour sanitizers, which needs gcc.
 """
 
 import os
@@ -32,7 +32,7 @@ from float_array.kernels.stats import summarize
 from float_array.kernels.sums import weighted_sum, working_dtype
 from float_array.kernels.xor_delta import apply_changes, find_changes
 
-RUN = 1 << 18  # of float32 patterns in a row
+RUN = 1 << 18  # the number of consecutive float32 bit patterns in one run
 FULL_COUNT = (1 << 32) // RUN
 
 _FLOAT8 = ["e3m4", "e4m3", "e4m3fn", "e4m3fnuz", "e4m3b11fnuz", "e5m2", "e5m2fnuz"]
@@ -42,13 +42,13 @@ DTYPES = [np.dtype(np.float64), np.dtype(np.float32), *NARROW]
 
 @contextmanager
 def using(level: str) -> Iterator[None]:
-    before, os.environ[loader.VARIABLE] = os.environ.get(loader.VARIABLE, ""), level
+    before, os.environ[loader.ENV_VAR] = os.environ.get(loader.ENV_VAR, ""), level
     loader.level.cache_clear()
     try:
         loader.level()
         yield
     finally:
-        os.environ[loader.VARIABLE] = before
+        os.environ[loader.ENV_VAR] = before
         loader.level.cache_clear()
 
 
@@ -58,24 +58,24 @@ def in_range(values: np.ndarray, dtype: np.dtype) -> np.ndarray:
 
 
 def cast_patterns(runs: np.ndarray) -> int:
-    """The loops must give the twin's bits for all that is in range, and decline the rest."""
+    """Check that the C loops match the fallback for values in range, and decline the rest."""
     assert loader.levels(), "the kernels are not compiled"
     compared, steps = 0, np.arange(RUN, dtype=np.uint32)
-    room = np.empty(RUN, np.float64)
-    for turn, run in enumerate(runs):
-        values = (steps + np.uint32(run * RUN)).view(np.float32)  # their magnitudes rise
+    buffer = np.empty(RUN, np.float64)
+    for number, run in enumerate(runs):
+        values = (steps + np.uint32(run * RUN)).view(np.float32)  # in increasing magnitude
         cases = []
         for dtype in [np.dtype(np.float64), *NARROW]:
             first, last = in_range(values[[0, -1]], dtype)
             count = RUN if last else int(first and in_range(values, dtype).sum())
-            cases.append((dtype, count, _twins_bits(values[:count], dtype)))
+            cases.append((dtype, count, _fallback_bits(values[:count], dtype)))
             compared += count
         for rank, level in enumerate(reversed(loader.levels())):
             with using(level):
                 for dtype, count, bits in cases:
-                    if dtype.itemsize == 1 and rank and turn % 8:
+                    if dtype.itemsize == 1 and rank and number % 8:
                         continue
-                    found = bindings.cast(values[:count], dtype, room.view(dtype)[:count])
+                    found = bindings.cast(values[:count], dtype, buffer.view(dtype)[:count])
                     assert found is not None, (run, dtype, level)
                     assert (found.view(bits.dtype) == bits).all(), (run, dtype, level)
                     for rest in (values[count:][:1], values[count:][-1:]) if count < RUN else ():
@@ -83,15 +83,21 @@ def cast_patterns(runs: np.ndarray) -> int:
     return compared
 
 
-def _twins_bits(values: np.ndarray, dtype: np.dtype) -> np.ndarray:
-    """Rounding keeps the order, so if both ends give the same bits, those stand for all."""
+def _fallback_bits(values: np.ndarray, dtype: np.dtype) -> np.ndarray:
+    """Return the bits that the NumPy fallback gives for sorted values.
+
+    Rounding preserves order, so if the first and last values give the same bits, one element is
+    returned for all.
+    """
     bits = f"u{dtype.itemsize}"
     ends = cast_block_numpy(np.append(values[:1], values[-1:]), dtype).view(bits)
     return ends[:1] if len(set(ends)) < 2 else cast_block_numpy(values, dtype).view(bits)
 
 
-def placed(values: np.ndarray, offset: int) -> np.ndarray:
-    """A copy that starts `offset` bytes into its memory, and ends where that does."""
+def copy_at_offset(values: np.ndarray, offset: int) -> np.ndarray:
+    """Return a copy that starts `offset` bytes into its allocation, and ends at the allocation's
+    end.
+    """
     memory = np.empty(offset + values.nbytes, np.uint8)
     copy = memory[offset:].view(values.dtype).reshape(values.shape)
     copy[...] = values
@@ -108,10 +114,10 @@ def outcome(fn: Callable[[], Any]) -> Any:
 
 
 def one_round(rng: np.random.Generator) -> None:
-    """Every loop on one random case."""
+    """Compare every C loop with its fallback on one random case."""
     size = int(rng.choice([1, 40, 1100, 9000]) * rng.random()) + 1
-    kinds = [DTYPES[i] for i in rng.choice([0, 1, 1, 2, 3, 3, 3, rng.integers(4, 11)], 4)]
-    *sources, dtype = kinds if rng.random() < 0.5 else kinds[:1] * 4
+    dtypes = [DTYPES[i] for i in rng.choice([0, 1, 1, 2, 3, 3, 3, rng.integers(4, 11)], 4)]
+    *sources, dtype = dtypes if rng.random() < 0.5 else dtypes[:1] * 4
     scale = rng.choice([1, 1, 1, 1e-2, 1e-6, 1e-22, 1e-39, 1e-160, 2e4, 1e38, 1e160])
     base, blocks = rng.standard_normal(size) * scale, []
     for source in sources:
@@ -119,28 +125,30 @@ def one_round(rng: np.random.Generator) -> None:
         if rng.random() < 0.15:
             values[rng.integers(size, size=2)] = rng.choice([np.nan, -np.nan, np.inf, 0, -0.0], 2)
         with np.errstate(all="ignore"):
-            blocks.append(placed(values.astype(source), int(rng.integers(9))))
+            blocks.append(copy_at_offset(values.astype(source), int(rng.integers(9))))
     a, b, _ = blocks
     blocks = blocks[: rng.integers(1, 4)]
     factors = None if rng.random() < 0.5 else rng.standard_normal(len(blocks)).tolist()
     tolerances = (0, 0) if rng.random() < 0.7 else (0.01, 0.01 * scale)
-    out = placed(np.zeros(size, dtype), int(rng.integers(9)))
+    out = copy_at_offset(np.zeros(size, dtype), int(rng.integers(9)))
     word = np.dtype(rng.choice(["u1", "u2", "u4", "u8", "c16"]))
-    old = placed(rng.integers(256, size=size * word.itemsize, dtype="u1").view(word), 1)
-    new = placed(old, 3)
+    old = copy_at_offset(rng.integers(256, size=size * word.itemsize, dtype="u1").view(word), 1)
+    new = copy_at_offset(old, 3)
     new.view(np.uint8)[rng.random(new.nbytes) < rng.random() ** 6] ^= 16
-    matrix = placed(np.resize(old, rng.integers(100, 300, 2)), int(rng.integers(9)))
+    matrix = copy_at_offset(np.resize(old, rng.integers(100, 300, 2)), int(rng.integers(9)))
 
-    tuned = [
-        bindings.TaskVector(x, rng.choice([1, 1, 0, 0.3, 2e38]).item(), *thinning)
+    models = [
+        bindings.TaskVector(x, rng.choice([1, 1, 0, 0.3, 2e38]).item(), *sparsity)
         for x in blocks
-        for thinning in [[(), (scale / 99,), (0, placed(rng.random(size) < 0.6, 1), 0.6)][size % 3]]
+        for sparsity in [
+            [(), (scale / 99,), (0, copy_at_offset(rng.random(size) < 0.6, 1), 0.6)][size % 3]
+        ]
     ]
     options = {"elects": rng.random() < 0.6, "scale": rng.choice([1, -0.7]).item(), "dtype": dtype}
-    rank, kind = int(rng.integers(size)) + 1, working_dtype([a.dtype, b.dtype])
+    rank, work_dtype = int(rng.integers(size)) + 1, working_dtype([a.dtype, b.dtype])
 
     def changed() -> list[bytes]:
-        changes, values = find_changes(old, new), placed(old, 5)
+        changes, values = find_changes(old, new), copy_at_offset(old, 5)
         apply_changes(values, changes)
         assert values.tobytes() == new.tobytes()
         return [part.tobytes() for part in changes]
@@ -152,8 +160,8 @@ def one_round(rng: np.random.Generator) -> None:
             lambda: checked_cast(a, dtype, "w", out),
             lambda: weighted_sum(*blocks, coefficients=factors, dtype=dtype, name="w"),
             lambda: in_c_order(matrix[::-1, 1:].T),
-            lambda: add_deltas(tuned, b, name="w", **options),
-            lambda: nth_largest_delta(lambda visit: visit(a, b), rank, kind),
+            lambda: add_deltas(models, b, name="w", **options),
+            lambda: nth_largest_delta(lambda visit: visit(a, b), rank, work_dtype),
             changed,
         ]
         exact = [*map(outcome, calls), found[:3], summary._replace(mean=0)]
@@ -187,9 +195,9 @@ def sanitized(count: int, seed: int) -> None:
     with tempfile.TemporaryDirectory() as folder, mock.patch.dict(os.environ, CC="gcc"):
         build.build(folder, "-g -fsanitize=address,undefined -fno-sanitize-recover=all")
         code = f"""if True:
-            from stress.kernels import build, library, random_rounds
-            library.library_paths = lambda: build.library_paths({folder!r})
-            assert library.levels()
+            from stress.kernels import build, loader, random_rounds
+            loader.library_paths = lambda: build.library_paths({folder!r})
+            assert loader.levels()
             random_rounds({count}, {seed})
         """
         settings = {"LD_PRELOAD": runtime, "ASAN_OPTIONS": "detect_leaks=0"}  # Python frees little
@@ -208,6 +216,6 @@ def run(count: int, seed: int) -> str:
         clean.result()
     return (
         f"{len(runs) * RUN:,} float32 patterns to {len(NARROW) + 1} dtypes at "
-        f"{', '.join(loader.levels())}: {compared:,} in range have the twins' bits; "
+        f"{', '.join(loader.levels())}: {compared:,} in range match NumPy's bits; "
         f"{rounds:,} random rounds are clean under the sanitizers"
     )

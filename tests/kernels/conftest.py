@@ -6,7 +6,7 @@ from stress.kernels import using
 
 @pytest.fixture(scope="session")
 def built():
-    """The levels that run here. A checkout whose libraries are missing or stale gets new ones."""
+    """Return the instruction levels that run here, first building missing or stale libraries."""
     if not loader.levels():
         build.build()
         loader.levels.cache_clear()

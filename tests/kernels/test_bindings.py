@@ -1,4 +1,4 @@
-"""Each level of the compiled loops, and their twins, against plain NumPy."""
+"""Compares each level of the C loops, and their NumPy fallbacks, with plain NumPy."""
 
 import ml_dtypes
 import numpy as np
@@ -11,7 +11,15 @@ from float_array.kernels.diff_stats import compute_diff_stats
 from float_array.kernels.native import bindings
 from float_array.kernels.stats import summarize
 from float_array.kernels.sums import weighted_sum
-from stress.kernels import DTYPES, NARROW, RUN, cast_patterns, in_range, placed, random_rounds
+from stress.kernels import (
+    DTYPES,
+    NARROW,
+    RUN,
+    cast_patterns,
+    copy_at_offset,
+    in_range,
+    random_rounds,
+)
 from tests.support import same_bits
 
 F64, F32, F16, BF16 = DTYPES[:4]
@@ -24,7 +32,7 @@ def patterns(dtype):
 
 
 def cast(level, values, dtype):
-    """With no falling back on the twin, which would hide a loop that declines everything."""
+    """Cast without the NumPy fallback, which would hide a C loop that declines every block."""
     result = (
         checked_cast(values, dtype, "w") if level == "numpy" else bindings.cast(values, dtype, None)
     )
@@ -45,7 +53,7 @@ def test_every_narrow_pattern_casts_to_every_dtype(level, source):
 
 
 @pytest.mark.parametrize("source", NARROW, ids=str)
-def test_each_pattern_that_is_not_finite_is_left_to_the_twin(level, source):
+def test_each_pattern_that_is_not_finite_is_left_to_the_fallback(level, source):
     values, block = patterns(source), np.zeros(16, source)
     for i, code in enumerate(values[~in_range(values, F64)].view(f"u{source.itemsize}")):
         block[:] = 0
@@ -68,31 +76,31 @@ def test_ties_go_to_even_and_their_neighbours_to_the_nearest(level, source, dtyp
 
 
 @pytest.mark.parametrize("dtype", [F32, F16, BF16, np.dtype("float8_e4m3fn")], ids=str)
-def test_an_overflow_is_found_wherever_it_lies(level, dtype):
+def test_an_overflow_is_found_at_any_index(level, dtype):
     most = float(ml_dtypes.finfo(dtype).max)
     for source in {F64, F32 if most < 1e38 else F64}:
-        for place in (0, 7, 511, 512, 1030):
+        for index in (0, 7, 511, 512, 1030):
             values = np.full(1031, most, source)
-            assert checked_cast(values, dtype, "w")[place] == most
-            values[place] = -most * 1.25
+            assert checked_cast(values, dtype, "w")[index] == most
+            values[index] = -most * 1.25
             with pytest.raises(OverflowError, match=f'"w" holds -.* overflows {dtype}'):
                 checked_cast(values, dtype, "w")
 
 
 def test_nan_keeps_the_payload_that_numpy_gives_it(level):
-    odd = np.uint32([0x7F800001, 0xFFA12345, 0x7FC00000, 0xFFFFFFFF, 0xFF800000]).view(F32)
-    values = np.concatenate([np.ones(5000, F32), odd])
+    special = np.uint32([0x7F800001, 0xFFA12345, 0x7FC00000, 0xFFFFFFFF, 0xFF800000]).view(F32)
+    values = np.concatenate([np.ones(5000, F32), special])
     for dtype in (F64, F16, BF16):
         with np.errstate(invalid="ignore"):
             expected = values.astype(dtype)
         same_bits(checked_cast(values, dtype, "w"), expected)
 
 
-def test_any_length_from_any_start_fills_just_its_place(level):
+def test_any_length_from_any_start_writes_only_its_output(level):
     noise = np.random.default_rng(0).standard_normal(1100, F32)
     for offset, size in enumerate([*range(1, 35), 511, 513, 1025]):
         for source, dtype in ((F32, BF16), (F32, F16), (F16, F32), (BF16, F64), (F32, NARROW[4])):
-            values = placed(noise[:size].astype(source), offset)
+            values = copy_at_offset(noise[:size].astype(source), offset)
             around = np.ones(size + 2, dtype)
             out = around[1:-1]
             assert checked_cast(values, dtype, "w", out) is out
@@ -124,7 +132,7 @@ def test_a_sum_rounds_each_product_and_each_addition(level, dtype):
 
 @pytest.mark.parametrize("dtype", DTYPES[:4], ids=str)
 @pytest.mark.parametrize("tolerance", [0, 0.01])
-def test_the_figures_of_a_difference_are_those_of_float64(level, dtype, tolerance):
+def test_the_statistics_of_a_difference_are_those_of_float64(level, dtype, tolerance):
     rng = np.random.default_rng(0)
     b = rng.uniform(0.01, 9, (3, 60_001))
     a = (b * (1 + rng.standard_normal(b.shape) / 99)).astype(dtype)
@@ -139,10 +147,10 @@ def test_the_figures_of_a_difference_are_those_of_float64(level, dtype, toleranc
     assert (bindings.diff_stats(a, b, 0, 0) is None) == (level == "numpy")
 
 
-def test_a_record_by_less_than_float32_can_tell_is_not_missed(level):
+def test_a_new_maximum_that_float32_cannot_distinguish_is_not_missed(level):
     a, b = np.ones(3000, BF16), np.ones(3000, BF16)
     a[[5, 2000]], b[[5, 2000]] = 2.0**30, [2, 1.5]
-    a[9], b[9] = 1, 2.0**-40  # the largest ratio, so that the second pair is no record in that
+    a[9], b[9] = 1, 2.0**-40  # the largest ratio, so that the second pair sets no new one
     assert compute_diff_stats(a, b, 0, 0).absolute == 2**30 - 1.5
 
 
@@ -168,7 +176,7 @@ def test_whole_tensors_are_written_straight_into_their_results(level):
 
 
 @pytest.mark.slow
-def test_random_cases_and_runs_of_float32_patterns_give_the_twins_bits(built):
+def test_random_cases_and_runs_of_float32_patterns_give_the_fallbacks_bits(built):
     random_rounds(150, 0)
     starts = (0, 0x3380, 0x387F, 0x43E0, 0x477F, 0x7F7F, 0x7F80, 0x8000, 0xBF80)
     assert cast_patterns([(start << 16) // RUN for start in starts])

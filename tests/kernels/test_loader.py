@@ -1,7 +1,6 @@
 import os
 import shutil
 
-import numpy as np
 import pytest
 
 from float_array.cli.main import main
@@ -13,8 +12,8 @@ from tests.support import run_python
 def test_the_version_says_which_kernels_are_in_use(level, capsys):
     with pytest.raises(SystemExit, match="0"):
         main(["--version"])
-    said = capsys.readouterr().out
-    assert ("NumPy kernels" if level == "numpy" else f"compiled kernels ({level})") in said
+    output = capsys.readouterr().out
+    assert ("NumPy kernels" if level == "numpy" else f"compiled kernels ({level})") in output
     assert (loader.compiled() is None) == (level == "numpy")
 
 
@@ -24,14 +23,14 @@ def test_an_unknown_level_is_refused(built):
 
 
 @pytest.mark.parametrize("name", ["floats.c", "loops.h"])
-def test_a_stale_library_is_not_used_and_that_is_said(built, tmp_path, monkeypatch, name):
-    copy = shutil.copytree(build.HERE, tmp_path / "kernels")
-    monkeypatch.setattr(build, "HERE", str(copy))
+def test_a_stale_library_is_not_used_and_gives_a_warning(built, tmp_path, monkeypatch, name):
+    copy = shutil.copytree(build.SOURCE_DIR, tmp_path / "kernels")
+    monkeypatch.setattr(build, "SOURCE_DIR", str(copy))
     assert all(map(os.path.exists, build.library_paths(str(copy)).values()))
     assert not build.is_stale()
     (copy / name).write_text((copy / name).read_text() + "\n")
     monkeypatch.setattr(loader, "levels", dict)
-    monkeypatch.delenv(loader.VARIABLE, raising=False)
+    monkeypatch.delenv(loader.ENV_VAR, raising=False)
     with pytest.warns(UserWarning, match=r"source has changed.*build\.py"):
         assert loader.level.__wrapped__() == "numpy"
     assert not any(map(os.path.exists, build.library_paths(str(copy)).values()))
@@ -43,11 +42,6 @@ def test_a_failed_build_leaves_nothing(tmp_path, monkeypatch, compiler):
     with pytest.raises(OSError, match=compiler):
         build.build(str(tmp_path))
     assert not list(tmp_path.iterdir())
-
-
-def test_a_pointer_is_where_the_values_start():
-    for array in (np.ones(9)[3:], np.ones((4, 4), "f2")[::-1].T, np.array(1)):
-        assert loader.pointer(array) == array.ctypes.data
 
 
 def test_importing_the_package_loads_no_library():

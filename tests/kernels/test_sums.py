@@ -9,7 +9,7 @@ from tests.support import same_bits
 
 
 def expression(rng, depth):
-    """A random function of three arrays, of sums, differences and multiples."""
+    """Return a random function of three arrays, built from sums, differences and multiples."""
     if not depth or rng.random() < 0.15:
         position = rng.integers(3)
         return lambda *xs: xs[position]
@@ -39,11 +39,11 @@ def test_sums_of_multiples_of_chunked_arrays_have_numpys_bits(level, dtype):
         with np.errstate(all="ignore"):
             expected = np.asarray(fn(*values))
         found = fn(*map(fa.chunked, values)).data()
-        same_bits(np.isnan(found), np.isnan(expected))  # whose signs NumPy leaves to chance
+        same_bits(np.isnan(found), np.isnan(expected))  # NumPy does not define the sign of NaN
         same_bits(*[np.where(np.isnan(x), x.dtype.type(0), x) for x in (found, expected)])
 
 
-def test_a_blend_is_one_loop_and_can_be_sent(compiled, monkeypatch):
+def test_a_blend_is_one_loop_and_can_be_pickled(compiled, monkeypatch):
     values = np.random.default_rng(0).standard_normal((3, 1 << 20), np.float32)
     a, b, c = map(fa.chunked, values)
     blend, counts, loop = 0.5 * a + b * 0.3 - 0.2 * c, set(), bindings.weighted_sum

@@ -58,7 +58,9 @@ def run_racing(work, count=THREADS):
 
 def test_one_thread_resolves_a_cell_and_the_others_see_its_value():
     cells = [Cell() for _ in range(200)]
-    seen = run_racing(lambda thread: [(cell.resolve(thread), cell.done and cell.value) for cell in cells])
+    seen = run_racing(
+        lambda thread: [(cell.resolve(thread), cell.done and cell.value) for cell in cells]
+    )
     for cell, outcomes in zip(cells, zip(*seen, strict=True), strict=True):
         assert outcomes == tuple((thread == cell.value, cell.value) for thread in range(THREADS))
 
@@ -68,7 +70,9 @@ def test_a_callback_runs_once_while_other_threads_resolve_the_cell():
 
     def work(thread):
         for cell in cells:
-            cell.resolve(thread) if thread % 2 else cell.subscribe(lambda cell: seen.append((thread, cell)))
+            cell.resolve(thread) if thread % 2 else cell.subscribe(
+                lambda cell: seen.append((thread, cell))
+            )
 
     run_racing(work)
     assert len(seen) == len(set(seen)) == 2 * len(cells)

@@ -20,9 +20,9 @@ from float_array.training import (
     cross_entropy,
     dense,
 )
-from float_array.training.backend import MOST_AHEAD
+from float_array.training.backend import MAX_PENDING_CALLS
 from tests.support import PATIENCE, ROOT, eventually, run_python, same_bits, same_weights
-from tests.training.twins import per_example, torch_twin
+from tests.training.torch_reference import per_example, torch_equivalent
 
 LAYERS = [dense("a", 5, 8, rng=0), activation("tanh"), dense("b", 8, 3, rng=1)]
 
@@ -32,7 +32,7 @@ def network():
 
 
 def torch_backend():
-    module = torch_twin(LAYERS)
+    module = torch_equivalent(LAYERS)
     optimizer = torch.optim.Adam(module.parameters(), 0.01)
     return TorchBackend(module, per_example[cross_entropy], optimizer)
 
@@ -47,15 +47,15 @@ def batch(seed=0, size=6):
     return {"input": rng.normal(size=(size, 5)).astype("f4"), "labels": rng.integers(3, size=size)}
 
 
-def hold(model, seed=0):
-    """Start a step whose input arrives when the returned function is called."""
+def start_pending_step(model, seed=0):
+    """Queue a step whose input is pending. Return its loss and the writer of the input."""
     x, writer = fa.promise(batch(seed)["input"])
     writer.buffer[...] = batch(seed)["input"]
     return model.train({**batch(seed), "input": x})["loss"], writer
 
 
-def after(make, *seeds):
-    """The weights of a model that waits at each step."""
+def weights_after(make, *seeds):
+    """Return the weights of a model that is trained on `seeds`, blocking after each step."""
     model = make()
     for seed in seeds:
         model.train(batch(seed)).wait(PATIENCE)
@@ -73,15 +73,15 @@ def test_training_gives_a_loss_per_example_and_lowers_it(make):
 
 
 def test_a_loss_is_that_of_the_prediction_before_the_step(make):
-    model, given = make(), batch()
-    output = model.predict(given)["output"]
-    loss = model.train(given)["loss"]
-    np.testing.assert_allclose(loss.data(), cross_entropy(output, given["labels"]).data(), 1e-5)
+    model, inputs = make(), batch()
+    output = model.predict(inputs)["output"]
+    loss = model.train(inputs)["loss"]
+    np.testing.assert_allclose(loss.data(), cross_entropy(output, inputs["labels"]).data(), 1e-5)
 
 
 def test_no_call_waits_for_those_before_it_and_each_knows_its_shapes(make):
     model = make()
-    loss, writer = hold(model)
+    loss, writer = start_pending_step(model)
     model.set_learning_rate(0.5)
     output, weights = model.predict(batch(size=4))["output"], model.export_weights()
     model.import_weights(weights)
@@ -95,7 +95,7 @@ def test_no_call_waits_for_those_before_it_and_each_knows_its_shapes(make):
 
 def test_calls_take_effect_in_order_even_if_a_later_one_is_ready_first(make):
     def script(model, wait):
-        first, writer = hold(model)
+        first, writer = start_pending_step(model)
         results = [first]
         if wait:
             writer.finish()
@@ -116,18 +116,18 @@ def test_calls_take_effect_in_order_even_if_a_later_one_is_ready_first(make):
             writer.finish()
         return [result for result in results if result is not None]
 
-    start = after(make, 9)
+    start = weights_after(make, 9)
     for ahead, waited in zip(script(make(), False), script(make(), True), strict=True):
         same_bits(ahead, waited)
 
 
 def test_a_new_rate_reaches_the_steps_after_it_and_none_before(make):
     model = make()
-    _, writer = hold(model)
+    _, writer = start_pending_step(model)
     model.set_learning_rate(0)
     model.train(batch(1))
     writer.finish()
-    same_weights(model.export_weights(), after(make, 0))
+    same_weights(model.export_weights(), weights_after(make, 0))
 
 
 @pytest.mark.parametrize("rate", [-1, float("nan"), float("inf")])
@@ -137,28 +137,28 @@ def test_a_rate_out_of_range_is_refused_at_the_call(make, rate):
 
 
 def test_the_caller_may_overwrite_whatever_it_passed_as_soon_as_the_call_returns(make):
-    model, given, expected = make(), batch(1), make()
-    weights = {name: values.copy() for name, values in after(make, 9).data().items()}
-    _, writer = hold(model)
-    hold(expected)[1].finish()
+    model, inputs, expected = make(), batch(1), make()
+    weights = {name: values.copy() for name, values in weights_after(make, 9).data().items()}
+    _, writer = start_pending_step(model)
+    start_pending_step(expected)[1].finish()
     outputs = []
     for each in (expected, model):
         each.import_weights(weights)
-        each.train(given)
-        outputs.append(each.predict(given)["output"])
+        each.train(inputs)
+        outputs.append(each.predict(inputs)["output"])
     outputs[0].wait(PATIENCE)
-    for values in (*given.values(), *weights.values()):
+    for values in (*inputs.values(), *weights.values()):
         values[...] = 0
     writer.finish()
     same_bits(*outputs)
 
 
-def test_a_caller_that_runs_far_ahead_is_held_back_but_never_for_an_export(make):
+def test_a_caller_that_runs_far_ahead_is_blocked_but_never_for_an_export(make):
     model = make()
-    _, writer = hold(model)
-    for _ in range(MOST_AHEAD - 1):
+    _, writer = start_pending_step(model)
+    for _ in range(MAX_PENDING_CALLS - 1):
         model.train(batch())
-    for _ in range(2000):  # which also shows that a long line needs no recursion
+    for _ in range(2000):  # which also shows that a long queue needs no recursion
         model.set_learning_rate(0.01)
     weights = model.export_weights()
     with ThreadPoolExecutor(3) as callers:
@@ -175,11 +175,11 @@ def test_a_caller_that_runs_far_ahead_is_held_back_but_never_for_an_export(make)
             writer.finish()
         for call in calls:
             call.result(PATIENCE)
-    same_weights(weights, after(make, *[0] * MOST_AHEAD))
+    same_weights(weights, weights_after(make, *[0] * MAX_PENDING_CALLS))
 
 
 @pytest.mark.parametrize("label", [0, 3], ids=["good", "failed"])
-def test_a_batch_is_let_go_after_its_step_though_the_loss_is_kept(make, label):
+def test_a_batch_is_freed_after_its_step_though_the_loss_is_kept(make, label):
     model, x = make(), batch()["input"]
     gone = weakref.ref(x)
     loss = model.train({"input": fa.FloatBuffer.adopt(x), "labels": np.full(6, label)})["loss"]
@@ -209,38 +209,38 @@ def test_exports_share_memory_and_nothing_later_changes_them(make):
     assert all(array.frozen for array in first.values())
     with pytest.raises(IndexError):
         model.train({**batch(), "labels": np.full(6, 7)}).wait(PATIENCE)
-    model.import_weights(after(make, 9))
+    model.import_weights(weights_after(make, 9))
     model.train(batch(1)).wait(PATIENCE)
-    same_weights(first, after(make, 0))
+    same_weights(first, weights_after(make, 0))
 
 
 def test_training_does_not_write_to_imported_weights(make, tmp_path):
-    fa.save(after(make, 9), tmp_path / "w.safetensors")
+    fa.save(weights_after(make, 9), tmp_path / "w.safetensors")
     model = make()
-    for weights in (fa.load(tmp_path / "w.safetensors"), after(make, 9)):
+    for weights in (fa.load(tmp_path / "w.safetensors"), weights_after(make, 9)):
         model.import_weights(weights)
         same_weights(model.export_weights(), weights)
         model.train(batch()).wait(PATIENCE)
-        same_weights(weights, after(make, 9))
+        same_weights(weights, weights_after(make, 9))
 
 
 def test_an_import_is_checked_whole_before_anything_changes(make):
-    model, weights = make(), dict(after(make, 9))
+    model, weights = make(), dict(weights_after(make, 9))
     del weights["a.bias"]
     weights |= {"c": 1.0, "b.weight": np.zeros((8, 3), "f4"), "b.bias": np.zeros(3)}
     with pytest.raises(fa.ShapeError, match=r'(?s)"a.bias".*"c".*"b.weight".*"b.bias"'):
         model.import_weights(weights)
-    same_weights(model.export_weights(), after(make))
+    same_weights(model.export_weights(), weights_after(make))
 
 
 def test_an_import_with_one_weight_that_fails_replaces_none(make):
-    model, weights = make(), after(make, 9)
+    model, weights = make(), weights_after(make, 9)
     weights["b.bias"], writer = fa.promise(weights["b.bias"])
     model.import_weights(weights)
     writer.fail(OSError("lost"))
     with pytest.raises(OSError, match="lost"):
         model.import_weights(weights)
-    same_weights(model.export_weights(), after(make))
+    same_weights(model.export_weights(), weights_after(make))
 
 
 def test_a_failed_step_reports_its_error_and_training_goes_on_as_if_it_had_not_been(make):
@@ -250,13 +250,13 @@ def test_a_failed_step_reports_its_error_and_training_goes_on_as_if_it_had_not_b
     model.train(batch(1))
     with pytest.raises(IndexError, match="3"):
         failed.wait(PATIENCE)
-    same_weights(model.export_weights(), after(make, 0, 1))
+    same_weights(model.export_weights(), weights_after(make, 0, 1))
 
 
-def test_a_step_that_ends_early_does_not_let_the_next_overtake(make):
+def test_a_step_that_fails_or_is_cancelled_does_not_let_the_next_overtake(make):
     model = make()
-    _, writer = hold(model, 0)
-    failed, failing = hold(model)
+    _, writer = start_pending_step(model, 0)
+    failed, failing = start_pending_step(model)
     cancelled, last = model.train(batch(5))["loss"], model.train(batch(1))
     failing.fail(OSError("no batch"))
     assert cancelled.cancel()
@@ -267,7 +267,7 @@ def test_a_step_that_ends_early_does_not_let_the_next_overtake(make):
     with pytest.raises(TimeoutError):
         last.wait(0.05)
     writer.finish()
-    same_weights(model.export_weights(), after(make, 0, 1))
+    same_weights(model.export_weights(), weights_after(make, 0, 1))
 
 
 @pytest.mark.slow
@@ -312,21 +312,21 @@ def test_threads_that_share_a_model_lose_no_step(make):
 
     with ThreadPoolExecutor(4) as threads:
         list(threads.map(work, range(4)))
-    same_weights(model.export_weights(), after(make, *[0] * 40))
+    same_weights(model.export_weights(), weights_after(make, *[0] * 40))
 
 
-def test_results_can_be_awaited_and_being_held_back_never_blocks_the_loop_that_would_help(make):
+def test_results_can_be_awaited_and_backpressure_never_deadlocks_the_event_loop(make):
     async def main():
         model, x = make(), asyncio.get_running_loop().create_future()
         model.train({**batch(), "input": fa.DeferredFloatArray(x, (6, 5))})
-        for _ in range(MOST_AHEAD - 1):
+        for _ in range(MAX_PENDING_CALLS - 1):
             model.train(batch())
         with pytest.raises(fa.FloatArrayError, match="await"):
             model.train(batch())
         x.set_result(batch()["input"])
         return await model.export_weights()
 
-    same_weights(asyncio.run(main()), after(make, *[0] * MOST_AHEAD))
+    same_weights(asyncio.run(main()), weights_after(make, *[0] * MAX_PENDING_CALLS))
 
 
 @pytest.mark.slow
@@ -345,4 +345,6 @@ def test_steps_in_flight_at_exit_all_run_and_the_process_ends(tmp_path):
         cwd=ROOT,
     )
     for make in (network, torch_backend):
-        same_weights(fa.load(tmp_path / f"{make.__name__}.safetensors"), after(make, *range(6)))
+        same_weights(
+            fa.load(tmp_path / f"{make.__name__}.safetensors"), weights_after(make, *range(6))
+        )

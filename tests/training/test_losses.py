@@ -40,7 +40,7 @@ def test_a_class_that_minus_infinity_rules_out_gives_no_nan():
 
 
 @pytest.mark.parametrize("label", [-1, 3])
-def test_a_label_that_is_no_class_is_an_error(label):
+def test_a_label_that_is_not_a_class_is_an_error(label):
     with pytest.raises(IndexError, match=f"label {label} .* 0 to 2"):
         cross_entropy(np.zeros((2, 3)), [0, label]).wait()
 

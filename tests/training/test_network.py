@@ -20,7 +20,7 @@ from float_array.training import (
 )
 from tests.support import PATIENCE, ROOT, run_python, same_bits, same_weights
 from tests.training.test_backends import batch
-from tests.training.twins import per_example, torch_twin
+from tests.training.torch_reference import per_example, torch_equivalent
 
 pytestmark = pytest.mark.slow
 
@@ -35,15 +35,15 @@ SOLVERS = [
 
 
 def follows_torch(layers, loss, solver, settings, batches, tolerance=1e-4):
-    model, module = Network(layers, loss, solver(0.02, **settings)), torch_twin(layers)
+    model, module = Network(layers, loss, solver(0.02, **settings)), torch_equivalent(layers)
     optimizer = getattr(torch.optim, solver.__name__)(module.parameters(), 0.02, **settings)
-    for number, given in enumerate(batches):
+    for number, inputs in enumerate(batches):
         if number == 30:
             model.set_learning_rate(0.005)
             optimizer.param_groups[0]["lr"] = 0.005
-        ours = model.train(given)["loss"]
+        ours = model.train(inputs)["loss"]
         optimizer.zero_grad()
-        x, labels = map(torch.tensor, given.values())
+        x, labels = map(torch.tensor, inputs.values())
         theirs = per_example[loss](module(x), labels)
         theirs.mean().backward()
         optimizer.step()
@@ -79,7 +79,7 @@ def test_50_steps_match_torchs_losses_and_weights(solver, settings, loss):
     ]
     batches = [batch(seed, 12) for seed in range(50)]
     if loss is squared_error:
-        batches = [{**given, "labels": np.sin(given["input"][:, :3])} for given in batches]
+        batches = [{**inputs, "labels": np.sin(inputs["input"][:, :3])} for inputs in batches]
     follows_torch(layers, loss, solver, settings, batches)
 
 
@@ -101,11 +101,11 @@ def test_16_bit_weights_keep_their_dtype_and_learn(dtype):
     layers = [dense("a", 5, 8, rng=0, dtype=dtype), layer_norm("n", 8, dtype=dtype)]
     layers += [activation("relu"), dense("b", 8, 3, rng=1, dtype=dtype)]
     model = Network(layers, cross_entropy, Adam(0.02))
-    given = {**batch(), "input": fa.FloatBuffer(batch()["input"], dtype=dtype)}
-    losses = [model.train(given)["loss"] for _ in range(30)]
+    inputs = {**batch(), "input": fa.FloatBuffer(batch()["input"], dtype=dtype)}
+    losses = [model.train(inputs)["loss"] for _ in range(30)]
     assert losses[-1].data().mean() < losses[0].data().mean() / 2
     assert {x.data().dtype.name for x in model.export_weights().values()} == {dtype}
-    assert model.predict(given)["output"].data().dtype.name == dtype
+    assert model.predict(inputs)["output"].data().dtype.name == dtype
 
 
 def test_a_trace_shows_just_the_tasks_that_are_needed_with_ops_and_submitted_work(tmp_path):
@@ -190,15 +190,15 @@ def scale(name, fn=lambda weights, x: x * weights["w"], **more):
 def one_step(*layers, loss=lambda output, labels: ops.sum(output, axis=1)):
     """The weights after one step of rate 1 on the example [1, 3], and the output before it."""
     model = Network(layers, loss, SGD(1))
-    given = {"input": [[1.0, 3.0]], "labels": [0]}
-    start, output = model.export_weights(), model.predict(given)["output"]
-    model.train(given).wait(PATIENCE)
+    inputs = {"input": [[1.0, 3.0]], "labels": [0]}
+    start, output = model.export_weights(), model.predict(inputs)["output"]
+    model.train(inputs).wait(PATIENCE)
     assert all(x.data().tolist() == [2, 2] for x in start.select("*.w").values())
     weights = model.export_weights().data()
     return {name: x.tolist() for name, x in weights.items()}, output.data().tolist()
 
 
-def give_up_both(weights, x):
+def donate_both(weights, x):
     return ops.multiply(x, weights["w"], allow_inplace=(True, True))
 
 
@@ -212,7 +212,7 @@ def give_up_both(weights, x):
         (lambda weights, x: x * weights["w"] / x.data().max(), [5 / 3, 1], [5 / 3, 1], [2 / 3, 2]),
         (lambda weights, x: x * weights["w"] * np.ones(2), [0, -4], [0, -4], [4, 12]),
         (lambda weights, x: x * fa.chunked(np.ones(2, "f4")), [1, -1], [2, 2], [2, 6]),
-        (give_up_both, [0, -4], [0, -4], [4, 12]),
+        (donate_both, [0, -4], [0, -4], [4, 12]),
     ],
     ids=["input", "weight", "constant", "view", "reads", "widens", "chunked", "in place"],
 )
@@ -234,8 +234,8 @@ def test_a_network_without_weights_still_gives_losses():
 def test_a_gradient_reaches_neither_in_nor_out_of_a_network():
     layer = Layer("a", lambda weights, x: x * weights["w"], {"w": ops.variable(np.ones(2, "f4"))})
     model = Network([layer], squared_error, SGD(1))
-    given = {"input": ops.variable(np.ones((1, 2), "f4")), "labels": np.zeros((1, 2), "f4")}
-    results = {**model.train(given), **model.predict(given), **model.export_weights()}
+    inputs = {"input": ops.variable(np.ones((1, 2), "f4")), "labels": np.zeros((1, 2), "f4")}
+    results = {**model.train(inputs), **model.predict(inputs), **model.export_weights()}
     assert not any(array.requires_grad for array in results.values())
 
 

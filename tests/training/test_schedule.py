@@ -76,18 +76,18 @@ def test_a_random_graph_runs_each_task_once_after_its_inputs_and_within_its_bins
         assert all(log.index(a) < log.index(b) for a, b in edges)
 
 
-def test_a_schedule_takes_in_what_its_tasks_wait_for_and_not_what_waits_for_them():
+def test_a_schedule_includes_what_its_tasks_wait_for_and_not_what_waits_for_them():
     tasks, log = graph("abc")
     Schedule([tasks["b"], tasks["b"]]).run().result(PATIENCE)
     assert log == ["a", "b"]
 
 
-def test_an_empty_schedule_has_ended_at_once():
+def test_an_empty_schedule_is_done_at_once():
     assert Schedule([]).bins == []
     assert Schedule([]).run().done()
 
 
-def test_a_cycle_is_printed_in_the_direction_of_its_edges_and_without_bystanders():
+def test_a_cycle_is_printed_in_the_direction_of_its_edges_and_without_other_tasks():
     tasks, _ = graph("z", "xabca", "cz")
     with pytest.raises(
         ValueError, match='"c forward" -> "a forward" -> "b forward" -> "c forward"'
@@ -148,7 +148,7 @@ def test_a_task_has_finished_only_when_its_subtasks_and_theirs_have():
     assert (second.min_bin, tasks["c"].min_bin) == (2, 5)
 
 
-def test_a_subtask_made_during_a_run_is_an_error_and_not_lost_in_silence():
+def test_a_subtask_made_during_a_run_is_an_error_and_not_silently_skipped():
     tasks, _ = graph("a", a=lambda task: task.create_subtask(100))
     with pytest.raises(RuntimeError, match="before Schedule"):
         Schedule(tasks.values()).run().result(PATIENCE)

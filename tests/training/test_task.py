@@ -33,7 +33,7 @@ def test_an_edge_is_recorded_on_both_ends_once_from_whichever_end():
     assert [(t.inputs, t.outputs) for t in (a, b, c)] == [([], [b]), ([a], [c]), ([b], [])]
 
 
-def test_an_edge_to_what_is_no_task_is_refused_and_leaves_nothing():
+def test_an_edge_to_something_that_is_not_a_task_is_refused_and_leaves_nothing():
     task = Task(Node(), TaskKind.FORWARD)
     for add in (task.add_forward_dep, task.add_backward_dep):
         with pytest.raises(fa.DTypeError, match="not Node"):

@@ -15,7 +15,7 @@ LOSS = nn.CrossEntropyLoss(reduction="none")
 
 
 class Counting(nn.Module):
-    """Replaces its buffer, where batch norm writes into its own."""
+    """A module that replaces its buffer, unlike batch norm, which writes into its buffer."""
 
     def __init__(self):
         super().__init__()
@@ -182,7 +182,7 @@ def test_bfloat16_weights_and_outputs_keep_their_dtype():
     assert trained.export_weights()["0.weight"].data().dtype.name == "bfloat16"
 
 
-def test_a_loss_that_is_already_reduced_is_refused_with_the_way_out():
+def test_a_loss_that_is_already_reduced_is_refused_with_advice():
     with pytest.raises(fa.ShapeError, match='reduction="none"'):
         backend(model(), nn.CrossEntropyLoss()).train(batch()).wait(PATIENCE)
 

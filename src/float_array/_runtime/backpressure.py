@@ -18,6 +18,7 @@ class _ChainedJob(Job[T]):
         length: The number of unfinished jobs of this class in the chain that ends with this job.
         external: A cell for everything else that the chain waits for, or None if there is nothing.
     """
+
     length = 1
     external: Cell[Any] | None = None
 

@@ -103,7 +103,9 @@ class CancelScope:
     def check(self) -> None:
         """Raise if this scope or an enclosing scope was cancelled, or if the process has forked."""
         if self._process is not process_hooks.process:
-            raise PendingError("The process forked during this call, so only the parent finishes it.")
+            raise PendingError(
+                "The process forked during this call, so only the parent finishes it."
+            )
         if self.stopped:
             raise CancelledError("The call was cancelled.")
         if self._check_outer is not None:
@@ -116,7 +118,11 @@ class CancelScope:
             return int  # a no-op: the scope exited before this helper started
 
     def _run_helper(self) -> None:
-        # Register before taking work. Then `run` either waits for us or has removed the work.
+        """Run one piece of unstarted work on this thread, with the scope's cancellation check.
+
+        The helper registers as running before it takes the work. So an exiting `run` either waits
+        for the helper or has already removed the work.
+        """
         self._running.append(None)
         outer, here.check = here.check, self.check
         try:

@@ -236,9 +236,7 @@ class Cell(Generic[T]):
                 pool.reacquire_slot()
             self._callbacks.pop(wake, None)
         if not self.done:
-            raise TimeoutError(
-                f"The result is still pending after {timeout} s."
-            )
+            raise TimeoutError(f"The result is still pending after {timeout} s.")
 
     def __await__(self) -> Generator[Any, None, T]:
         if not self.poll():
@@ -332,6 +330,7 @@ def _wait_polling(wakeups: SimpleQueue[object], timeout: float | None) -> None:
 
 class _Derived(Cell[U]):
     """The cell that `Cell.then` returns: a function applied to the value of another cell."""
+
     def __init__(self, source: Cell[T], fn: Callable[[T], U]) -> None:
         super().__init__()
         self.inputs = (source,)
@@ -377,6 +376,7 @@ class _Derived(Cell[U]):
 
 class Joined(Cell[None]):
     """A cell that resolves when all its inputs have resolved, or fails with the first failure."""
+
     def __init__(self, cells: set[Cell[Any]]) -> None:
         super().__init__()
         self.inputs = tuple(cells)

@@ -30,6 +30,7 @@ def settle(cell: Cell[Any], future: Any, extract: _Extract | None = None) -> Non
 
 class _FutureCell(Cell[Any]):
     """A cell that takes its outcome from a `concurrent.futures` future."""
+
     def __init__(self, future: Any, extract: _Extract | None) -> None:
         super().__init__()
         self._future, self._extract = future, extract

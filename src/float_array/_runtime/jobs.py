@@ -42,8 +42,7 @@ class Job(Cell[T]):
         return self
 
     def repeat_after_fork(self) -> Self:
-        """Make a forked child run the job again if it is unfinished. It must have no side effects.
-        """
+        """Make a forked child rerun the job if it is unfinished. It must have no side effects."""
         self._fork_work = self._call[0]
         return self
 

@@ -15,6 +15,7 @@ _END: Any = object()
 
 class _Nesting(threading.local):
     """Whether this thread is inside a multi-threaded loop, and when its innermost loop started."""
+
     inside = False
     start_time = 0
 

@@ -49,6 +49,7 @@ class _ThreadState(threading.local):
         has_slot: Whether the worker holds a slot. It holds none while it is blocked.
         check: A function that raises if the `CancelScope` that this thread works for was cancelled.
     """
+
     pool: "Pool | None" = None
     has_slot = False
     check: Callable[[], None] | None = None

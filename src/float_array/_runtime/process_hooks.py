@@ -60,7 +60,10 @@ def _before_fork() -> None:
     this_thread, deadline = threading.get_ident(), time.monotonic() + _FORK_SECONDS
     while time.monotonic() < deadline and (
         {*unrepeatable.copy().values()} - {this_thread}
-        or any(x != this_thread and _is_importing_for_library(frame) for x, frame in sys._current_frames().items())
+        or any(
+            x != this_thread and _is_importing_for_library(frame)
+            for x, frame in sys._current_frames().items()
+        )
     ):
         time.sleep(0.005)
 
@@ -74,6 +77,7 @@ class _ExitHook:
     `atexit` drops its handlers once all of them have run, while other threads are still alive. So
     `__del__` runs at the right moment.
     """
+
     def __init__(self, hook: Callable[[], object], only_last: bool) -> None:
         self._hook, self._only_last = hook, only_last
 

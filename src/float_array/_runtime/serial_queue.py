@@ -22,16 +22,17 @@ _LAST = slice(-1, None), slice(None, None, -1)
 
 class _QueuedJob(Job[T]):
     """A job that starts only when it reaches the front of a `SerialQueue`."""
+
     queue: "SerialQueue"
     key: Hashable
     launch: _Launch  # safe to call twice, because only one caller can claim the job
-    dependency: Cell[Any] | None
+    needs: Cell[Any] | None  # the cell that must resolve before the job can run
 
     def start(self) -> None:
         self.queue._advance(self.key)
 
     def finish_as(self, other: Cell[T]) -> None:
-        self._end(other.value, other.failure)
+        self._set_outcome(other.value, other.failure)
 
 
 class _QueueState:
@@ -134,7 +135,7 @@ class SerialQueue:
         self, job: _QueuedJob[T], launch: _Launch | None, after: Cell[Any] | None, key: Hashable
     ) -> Cell[T]:
         state = self._state
-        job.queue, job.key, job.launch, job.dependency = self, key, launch or pool.post, after
+        job.queue, job.key, job.launch, job.needs = self, key, launch or pool.post, after
         job.subscribe(self._on_done)
         if after is not None:
             job.after(after)
@@ -162,16 +163,16 @@ class SerialQueue:
         """
         while (first := (state := self._state).find(key, _FIRST)) is not None:
             if not first.done:
-                dependency = first.dependency
-                if first._call and (dependency is None or (dependency.done and dependency.failure is None)):
-                    first.inputs, first.dependency = (), None
+                needs = first.needs
+                if first._call and (needs is None or (needs.done and needs.failure is None)):
+                    first.inputs, first.needs = (), None
                     first.launch(first._run)
                 return
             with suppress(ValueError):  # another thread removed it
                 state.jobs.remove(first)
 
     def _on_done(self, job: Any) -> None:
-        job.inputs, job.dependency, job.launch = (), None, id  # frees its inputs, breaks a cycle
+        job.inputs, job.needs, job.launch = (), None, id  # frees its inputs, breaks a cycle
         state = self._state
         state.background.pop(job, None)
         self._advance(job.key)
@@ -186,7 +187,7 @@ class SerialQueue:
         jobs = self._state.jobs
         same_key = [other for other in jobs[:] if other.key == job.key]
         earlier = same_key[: same_key.index(job)] if job in same_key else []
-        blocked = [other for other in earlier if (dependency := other.dependency) and not dependency.done]
+        blocked = [other for other in earlier if (needs := other.needs) and not needs.done]
         if blocked and in_signal_handler():
             for other in blocked:
                 if other.stop():

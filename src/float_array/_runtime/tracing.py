@@ -13,6 +13,7 @@ T = TypeVar("T")
 
 class Timing(NamedTuple):
     """When one piece of work ran, and on which process and thread."""
+
     name: str
     kind: str
     start: int  # nanoseconds on the monotonic clock, which one machine's processes share

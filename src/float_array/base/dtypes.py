@@ -1,6 +1,5 @@
 """The dtypes that an array can have: NumPy's numbers and booleans, and those of ml_dtypes."""
 
-import sys
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -80,7 +79,11 @@ def is_floating(dtype: DType) -> bool:
 
 def float_info(dtype: DType) -> Any:
     """Return the `finfo` of a floating-point dtype, including the dtypes of ml_dtypes."""
-    return (sys.modules["ml_dtypes"] if is_extended(dtype) else np).finfo(dtype)
+    if not is_extended(dtype):
+        return np.finfo(dtype)
+    import ml_dtypes
+
+    return ml_dtypes.finfo(dtype)
 
 
 def as_dtype(dtype: Any) -> DType:

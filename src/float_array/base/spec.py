@@ -33,8 +33,8 @@ def as_shape(shape: Any) -> Shape:
 class Spec:
     """The shape and dtype of an array, without any values.
 
-    Use a Spec to describe a result that has not been computed yet, as in `submit(fn,
-    returns=Spec((32, 384)))`. It is immutable and hashable.
+    A Spec is immutable and hashable. Use it to describe a result that has not been computed yet,
+    as in `submit(fn, returns=Spec((32, 384)))`.
 
     Args:
         shape: A sequence of sizes, or one size for a one-dimensional array.

@@ -1,1 +1,1 @@
-"""Dtypes, memory, and the loops over values. Nothing here knows of threads or files."""
+"""Memory management, and the loops that compute on ndarrays. Nothing here does any I/O."""

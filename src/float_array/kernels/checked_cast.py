@@ -1,4 +1,4 @@
-"""Rounding to a narrower floating-point type, with no value silently lost."""
+"""Checked casts raise RangeError for a value that the new dtype cannot represent."""
 
 from functools import cache
 from math import frexp, ldexp
@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from float_array._runtime.messages import quoted
-from float_array.base.dtypes import DType, NDArray, as_dtype, is_extended, is_floating
+from float_array.base.dtypes import DType, NDArray, as_dtype, float_info, is_floating
 from float_array.errors import DTypeError, RangeError
 from float_array.kernels.casts import cast_block, cast_block_numpy
 from float_array.kernels.copy import write_out
@@ -15,31 +15,31 @@ from float_array.kernels.native import bindings
 
 
 def floating_dtype(dtype: Any, caller: str) -> DType:
+    """Return `dtype` as a floating-point NumPy dtype, or raise a DTypeError that names `caller`."""
     found = as_dtype(dtype)
     if not is_floating(found):
-        raise DTypeError(
-            f'{caller} rounds to a floating-point type, such as "bfloat16", and {found} is none.'
-        )
+        raise DTypeError(f'{caller} needs a floating-point type, such as "bfloat16", not {found}.')
     return found
 
 
 def widen(values: NDArray) -> NDArray:
-    """Floating-point values in at least float32, where NumPy is quick; any others as they are."""
+    """Return 8- and 16-bit floats as float32, where NumPy is fast, and other arrays unchanged."""
     narrow = values.itemsize < 4 and is_floating(values.dtype)
     return cast_block(values, np.dtype(np.float32)) if narrow else values
 
 
 def checked_cast(values: NDArray, dtype: DType, name: str, out: NDArray | None = None) -> NDArray:
-    """A block of the tensor `name`, rounded once. Raises RangeError for what `dtype` lacks.
+    """Return a block of the tensor `name` converted to `dtype`, with each value rounded once.
 
-    The result is `out`, if that is given. It has the same shape, and does not overlap `values`.
+    Raises RangeError if `dtype` cannot represent a value. If `out` is given, the result is written
+    there and `out` is returned. It must have the shape of `values`, and must not overlap it.
     """
     if (result := bindings.cast(values, dtype, out)) is not None:
         return result
-    return write_out(_rounded_in_numpy(values, dtype, name), out)
+    return write_out(_checked_cast_numpy(values, dtype, name), out)
 
 
-def _rounded_in_numpy(values: NDArray, dtype: DType, name: str) -> NDArray:
+def _checked_cast_numpy(values: NDArray, dtype: DType, name: str) -> NDArray:
     if values.dtype == dtype:
         return values
     with np.errstate(all="ignore"):
@@ -50,15 +50,15 @@ def _rounded_in_numpy(values: NDArray, dtype: DType, name: str) -> NDArray:
         if dtype.kind == "c":
             lost = np.isfinite(values) & ~np.isfinite(result)
         else:
-            least, most, limit = _range(dtype)
-            if least <= values.min() and values.max() <= most:  # not so if any is NaN
+            lowest, highest, limit = _finite_range(dtype)
+            if lowest <= values.min() and values.max() <= highest:  # false if any value is NaN
                 return result
-            back = widen(result)
-            # Without an infinity, a type gives NaN or its largest value for what is too large.
+            rounded = widen(result)
+            # A dtype that has no infinity turns an overflow into NaN or into its largest value.
             lost = np.where(
                 np.isfinite(values),
-                ~np.isfinite(back) | (np.abs(values) > limit),
-                (back != values) & ~(np.isnan(back) & np.isnan(values)),
+                ~np.isfinite(rounded) | (np.abs(values) > limit),
+                (rounded != values) & ~(np.isnan(rounded) & np.isnan(values)),
             )
     if lost.any():
         raise out_of_range(name, f"holds {values[lost][0]:.9g}", dtype)
@@ -66,22 +66,18 @@ def _rounded_in_numpy(values: NDArray, dtype: DType, name: str) -> NDArray:
 
 
 def out_of_range(name: str, what: str, dtype: DType) -> RangeError:
-    least, most, _ = _range(dtype)
+    """Return the RangeError for a tensor that overflows `dtype`. `what` names the bad value."""
+    lowest, highest, _ = _finite_range(dtype)
     return RangeError(
-        f"{quoted(name)} {what}, which overflows {dtype}, whose values go from {least:.6g} to "
-        f"{most:.6g}. Choose a wider type, or clip that tensor or leave it out."
+        f"{quoted(name)} {what}, which overflows {dtype}, whose values go from {lowest:.6g} to "
+        f"{highest:.6g}. Choose a wider type, or clip that tensor or leave it out."
     )
 
 
 @cache
-def _range(dtype: DType) -> tuple[np.float64, np.float64, np.float64]:
-    """The least and greatest finite values, and the size above which none is the nearest."""
-    if is_extended(dtype):
-        import ml_dtypes
-
-        info = ml_dtypes.finfo(dtype)
-    else:
-        info = np.finfo(dtype)
-    most = float(info.max)
-    half_step = ldexp(1, frexp(most)[1] - info.nmant - 2)
-    return np.float64(info.min), np.float64(most), np.float64(most + half_step)
+def _finite_range(dtype: DType) -> tuple[np.float64, np.float64, np.float64]:
+    """Return a dtype's lowest and highest finite values, and the magnitude where it overflows."""
+    info = float_info(dtype)
+    highest = float(info.max)
+    half_step = ldexp(1, frexp(highest)[1] - info.nmant - 2)
+    return np.float64(info.min), np.float64(highest), np.float64(highest + half_step)

@@ -1,87 +1,82 @@
-"""Copies between layouts."""
+"""Copies between arrays with different strides, including cache-friendly transposes."""
 
 import numpy as np
 
 from float_array.base.dtypes import NDArray
 from float_array.base.regions import full_region, split_by_grid
-from float_array.kernels.native.loader import compiled, pointer
+from float_array.kernels.memory import address_of
+from float_array.kernels.native.loader import compiled
 
-_SIDE = 256  # of the square that is transposed at a time
+_SIDE = 256  # the side of the square block that is transposed at a time
 
-# NumPy is as quick as bits.c for larger elements, fewer of them, or a shorter side.
-_SIZES = (1, 2, 4)
-_FEW, _SHORT = 1 << 14, 8
+# For larger elements, fewer elements or a shorter side, NumPy is as fast as the loop in bits.c.
+_ITEM_SIZES = (1, 2, 4)
+_MIN_SIZE, _MIN_SIDE = 1 << 14, 8
 
 
 def copy_into(out: NDArray, values: NDArray) -> None:
-    """`out[...] = values`, in tiles that fit the cache if the two differ in their fastest axis."""
-    if values.ndim > 1 and transposed_into(out, values):
+    """Do `out[...] = values`. If the copy is a transpose, work in blocks that fit the CPU cache."""
+    if values.ndim > 1 and try_transpose_into(out, values):
         return
     if values.ndim > 1 and values.size > 1 << 16 and abs(values.strides[-1]) > 8 * values.itemsize:
         pairs = zip(values.strides, values.shape, strict=True)
         fastest = int(np.argmin([abs(step) if size > 1 else np.inf for step, size in pairs]))
         if fastest != values.ndim - 1 and values.shape[-1] > _SIDE:
-            _copy_crosswise(np.moveaxis(out, fastest, -2), np.moveaxis(values, fastest, -2))
+            _transpose_numpy(np.moveaxis(out, fastest, -2), np.moveaxis(values, fastest, -2))
             return
     out[...] = values
 
 
 def in_c_order(values: NDArray) -> NDArray:
-    """A block itself if it lies that way, else a copy."""
+    """Return `values` if it is C-contiguous, or else a C-contiguous copy."""
     if values.flags.c_contiguous:
-        return np.asarray(values)  # a scalar has flags too
+        return np.asarray(values)  # turns a NumPy scalar into an array
     return write_out(values, np.empty(values.shape, values.dtype))
 
 
 def write_out(result: NDArray, out: NDArray | None) -> NDArray:
-    """`result`, or `out` with its values if that is given."""
+    """Copy `result` into `out` and return `out`. If `out` is None, return `result`."""
     if out is None:
         return result
     copy_into(out, result)
     return out
 
 
-def transposed_into(out: NDArray, values: NDArray) -> bool:
-    """Do `out[...] = values` if it is a transpose that the compiled loop suits, and say if so."""
+def try_transpose_into(out: NDArray, values: NDArray) -> bool:
+    """Do `out[...] = values` with the C transpose loop if it applies. Return whether it did."""
     size = values.itemsize
-    if (
-        values.size < _FEW
-        or size not in _SIZES
-        or (out.shape, out.dtype)
-        != (
-            values.shape,
-            values.dtype,
-        )
-    ):
+    if values.size < _MIN_SIZE or size not in _ITEM_SIZES:
         return False
-    down, across = _dense_axis(values), _dense_axis(out)
-    if down is None or across is None or down == across or not (library := compiled()):
+    if (out.shape, out.dtype) != (values.shape, values.dtype):
         return False
-    rows, columns = out.shape[across], out.shape[down]
-    if rows * columns < _FEW or not out.flags.writeable or np.may_share_memory(out, values):
+    in_axis, out_axis = _contiguous_axis(values), _contiguous_axis(out)
+    if in_axis is None or out_axis is None or in_axis == out_axis or not (library := compiled()):
         return False
-    values, out = (np.moveaxis(x, (across, down), (-2, -1)) for x in (values, out))
+    rows, columns = out.shape[out_axis], out.shape[in_axis]
+    if rows * columns < _MIN_SIZE or not out.flags.writeable or np.may_share_memory(out, values):
+        return False
+    values, out = (np.moveaxis(x, (out_axis, in_axis), (-2, -1)) for x in (values, out))
     for index in np.ndindex(out.shape[:-2]):
-        source = pointer(values[index]), values.strides[-2]
-        library.transpose(size, *source, pointer(out[index]), out.strides[-1], rows, columns)
+        source = address_of(values[index]), values.strides[-2]
+        library.transpose(size, *source, address_of(out[index]), out.strides[-1], rows, columns)
     return True
 
 
-def _dense_axis(x: NDArray) -> int | None:
-    axes = (i for i, step in enumerate(x.strides) if step == x.itemsize and x.shape[i] >= _SHORT)
+def _contiguous_axis(x: NDArray) -> int | None:
+    axes = (i for i, step in enumerate(x.strides) if step == x.itemsize and x.shape[i] >= _MIN_SIDE)
     return next(axes, None)
 
 
-def _copy_crosswise(out: NDArray, values: NDArray) -> None:
-    # Rows that lie a power of two apart evict one another, so a tile goes by way of padded ones.
+def _transpose_numpy(out: NDArray, values: NDArray) -> None:
+    # Rows a power of two apart evict each other from the cache, so copy through padded rows.
     scratch = np.empty((_SIDE, _SIDE + 16), values.dtype).T
-    tile = (*[1] * (values.ndim - 2), _SIDE, _SIDE)
-    if values.shape[-2] < 32:  # too little work in a tile to pay for a second call
-        for box in split_by_grid(full_region(values.shape), (*values.shape[:-1], 4 * _SIDE)):
-            out[box] = values[box]
+    block_shape = (*[1] * (values.ndim - 2), _SIDE, _SIDE)
+    if values.shape[-2] < 32:  # the blocks are too small to be worth a second copy
+        for region in split_by_grid(full_region(values.shape), (*values.shape[:-1], 4 * _SIDE)):
+            out[region] = values[region]
         return
-    for box in split_by_grid(full_region(values.shape), tile):
-        part = values[box]
+    for region in split_by_grid(full_region(values.shape), block_shape):
+        part = values[region]
         padded = scratch[: part.shape[-2], : part.shape[-1]]
         padded[...] = part
-        out[box] = padded
+        out[region] = padded

@@ -1,23 +1,37 @@
-"""Read-only ndarrays that keep their memory alive and know whether it can change.
+"""The memory of ndarrays: aligned allocation, and read-only views that know if they are frozen.
 
-NumPy lets anyone switch `writeable` back on when an array's base is writable. The base of a
-*sealed* array is a `Memory`, which offers no buffer, so the switch is refused.
+NumPy lets any caller set `writeable` back to True if an array's base is writable. The base of our
+read-only views is a `Memory`, which exposes no buffer, so NumPy refuses that.
 """
 
+import ctypes
+from contextvars import Context
+from ctypes import PYFUNCTYPE, c_char_p, c_void_p, py_object
+from functools import cache
+from importlib import import_module
 from math import prod
 from typing import Any
 
 import numpy as np
 
 from float_array.base.dtypes import DType, NDArray, Shape
-from float_array.kernels.allocator import MIN_CACHED_BYTES, allocate_cached
-from float_array.kernels.native.loader import pointer
+from float_array.kernels.native.loader import compiled
+from float_array.system.process import on_fork
 
-ALIGNMENT = 64  # a cache line, and what JAX needs in order to share memory
+ALIGNMENT = 64  # a cache line, and the alignment that JAX needs for zero-copy sharing
+_MIN_CACHED_BYTES = 4 << 20  # malloc recycles smaller ones well enough
+
+_SET_HANDLER_INDEX = 304  # the index of PyDataMem_SetHandler in NumPy's C API table
 
 
 class Memory:
-    """The base of a sealed array and of all its views. It holds `owner` for as long as they do."""
+    """The base object of a read-only ndarray and its views, which keeps their memory alive.
+
+    Attributes:
+        address: The address of the first element.
+        owner: The object that owns the memory.
+        frozen: Whether the values are guaranteed never to change.
+    """
 
     __slots__ = ("__array_interface__", "__weakref__", "address", "frozen", "owner")
 
@@ -29,7 +43,10 @@ class Memory:
     def array(
         self, shape: Shape, dtype: DType, strides: Shape | None = None, *, writable: bool = False
     ) -> NDArray:
-        """An ndarray that starts at the address. Keep no reference to it here: that is a cycle."""
+        """Return an ndarray that starts at this memory's address.
+
+        The Memory must not store the result, because that would be a reference cycle.
+        """
         self.__array_interface__ = {
             "version": 3,
             "data": (self.address, not writable),
@@ -41,11 +58,18 @@ class Memory:
 
 
 def address_of(array: NDArray) -> int:
-    return pointer(array) or 0
+    """Return the address of an ndarray's first element, like `array.ctypes.data`.
+
+    The data pointer is the first field after the object header. NumPy's `PyArray_DATA` macro reads
+    it there, so the offset is part of NumPy's ABI, and a test checks it. The supported ways are
+    four times slower, or reject read-only and strided arrays, and the fast paths of small arrays
+    call this function. Pass only an ndarray.
+    """
+    return ctypes.c_size_t.from_address(id(array) + object.__basicsize__).value
 
 
 def memory_of(array: NDArray) -> Memory | None:
-    """The Memory beneath a sealed array, or beneath any view of one."""
+    """Return the Memory that an array is a view of, or None if its base is something else."""
     base: Any = array.base
     while type(base) is np.ndarray:
         base = base.base
@@ -58,7 +82,10 @@ def is_frozen(array: NDArray) -> bool:
 
 
 def as_readonly(array: NDArray, frozen: bool) -> NDArray:
-    """A view of `array` that cannot be made writable."""
+    """Return a zero-copy view of `array` that cannot be made writable.
+
+    `frozen` promises that no other reference will ever change the values.
+    """
     memory = memory_of(array)
     if memory is not None and (memory.frozen or not frozen) and not array.flags.writeable:
         return array.view()
@@ -66,21 +93,45 @@ def as_readonly(array: NDArray, frozen: bool) -> NDArray:
 
 
 def allocate(shape: Shape, dtype: DType) -> NDArray:
-    """Memory in C order, aligned to a cache line. Write all of it: it may hold former values."""
+    """Return an uninitialized, writable array in C order, aligned to a cache line.
+
+    Large arrays reuse freed buffers (see native/allocator.c). So the caller must overwrite every
+    element, or the values of an earlier array may show.
+    """
     nbytes = prod(shape) * dtype.itemsize
-    # Writing a long double leaves its padding as it was.
-    if (
-        nbytes >= MIN_CACHED_BYTES
-        and dtype.char not in "gG"
-        and (block := allocate_cached(nbytes)) is not None
-    ):
-        return np.ndarray(shape, dtype, block)
+    # Long doubles get no reused buffer: writing one leaves the old bytes in its padding.
+    if nbytes >= _MIN_CACHED_BYTES and dtype.char not in "gG" and (library := compiled()):
+        context = _allocator_context(library).copy()  # only one call at a time can enter a context
+        return np.ndarray(shape, dtype, context.run(np.empty, nbytes, np.uint8))
     block = np.empty(nbytes + ALIGNMENT, np.uint8)
     return np.ndarray(shape, dtype, block, -address_of(block) % ALIGNMENT)
 
 
+@cache
+def _allocator_context(library: ctypes.CDLL) -> Context:
+    """Return a context in which NumPy uses our caching allocator. Other contexts are unaffected.
+
+    NumPy can set an allocator (NEP 49) only through its C API, and our C library does not link
+    against Python. So this calls `PyDataMem_SetHandler` by its index in the API table. NumPy's ABI
+    fixes that index, and a test compares it with NumPy's header. The alternative, a Python
+    finalizer that recycles buffers, could be interrupted by a signal.
+    """
+    python = ctypes.pythonapi
+    wrap = PYFUNCTYPE(py_object, c_void_p, c_void_p, c_void_p)(("PyCapsule_New", python))
+    unwrap = PYFUNCTYPE(c_void_p, py_object, c_char_p)(("PyCapsule_GetPointer", python))
+    api = unwrap(import_module("numpy._core._multiarray_umath")._ARRAY_API, None)
+    set_handler = PYFUNCTYPE(py_object, py_object)(
+        ctypes.cast(api, ctypes.POINTER(c_void_p))[_SET_HANDLER_INDEX]
+    )
+    context = Context()
+    context.run(set_handler, wrap(library.allocator, library.capsule_name, None))
+    # Otherwise parent and child would share the cached pages, and copy each one on its next write.
+    on_fork(before=library.forget_buffers)
+    return context
+
+
 def copy_of(array: NDArray) -> NDArray:
-    """A writable, aligned, native-endian copy in C order."""
+    """Return a writable, aligned, native-endian copy of `array` in C order."""
     dtype = array.dtype if array.dtype.isnative else array.dtype.newbyteorder("=")
     if array.nbytes < 4096:  # aligning would cost more than the copy
         return array.astype(dtype, order="C")
@@ -90,10 +141,10 @@ def copy_of(array: NDArray) -> NDArray:
 
 
 def is_usable(array: NDArray) -> bool:
-    """Whether the array is aligned and native-endian, as `data()` must be."""
+    """Return whether an array is aligned and native-endian, as the result of `data()` must be."""
     return array.flags.aligned and array.dtype.isnative
 
 
 def bytes_of(array: NDArray) -> NDArray:
-    """The values as flat bytes in C order: a view if they lie that way, else a copy."""
+    """Return an array's bytes as a flat uint8 array: a view if it is C-contiguous, else a copy."""
     return (array if array.flags.c_contiguous else array.copy()).reshape(-1).view(np.uint8)

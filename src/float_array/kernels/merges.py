@@ -1,4 +1,4 @@
-"""The arithmetic of merges, a block at a time. A delta is a model less its base."""
+"""The arithmetic of model merges, block by block. A delta is a model's values minus the base's."""
 
 import threading
 from collections.abc import Callable, Sequence
@@ -13,72 +13,85 @@ from float_array.kernels.checked_cast import checked_cast, out_of_range, widen
 from float_array.kernels.native import bindings
 from float_array.kernels.sums import working_dtype
 
-# Makes one pass: calls its argument, on several threads, with the inputs' values in each block.
+# One pass over the inputs, which calls its argument on each block's values, on several threads.
 Scan: TypeAlias = Callable[[Callable[..., object]], None]
 
-# Nearer to a line than this, two tensors have no angle to divide by. It is the customary figure.
-_STRAIGHT = 0.9995
+# The customary limit above which SLERP interpolates linearly, to avoid dividing by nearly zero.
+_MAX_COSINE = 0.9995
 
 _DIGIT_BITS = 16
 
 
-def delta(model: NDArray, base: NDArray, kind: DType) -> NDArray:
-    """In new memory. An infinity that both have, as masks do, has not moved."""
+def _delta(model: NDArray, base: NDArray, dtype: DType) -> NDArray:
+    """Return `model - base` as a new array.
+
+    Where both have the same infinity, as attention masks do, the delta is 0 and not NaN.
+    """
     model, base = widen(model), widen(base)
     try:
         with np.errstate(invalid="raise"):
-            gap: NDArray = np.subtract(model, base, dtype=kind)
+            difference: NDArray = np.subtract(model, base, dtype=dtype)
     except FloatingPointError:
         with np.errstate(invalid="ignore"):
-            gap = np.where(model == base, 0, np.subtract(model, base, dtype=kind))
-    return gap
+            difference = np.where(model == base, 0, np.subtract(model, base, dtype=dtype))
+    return difference
 
 
 def cosine(scan: Scan, kind: DType) -> float:
-    """Of the angle between two tensors. NaN if either is zero, or is not finite."""
-    wide = np.promote_types(kind, "f8" if kind.char in "fF" else "g")  # which holds any square
+    """Return the cosine of the angle between two tensors, or NaN if one is zero or not finite.
+
+    `scan` reads the two tensors, and `kind` is their working dtype.
+    """
+    wide = np.promote_types(kind, "f8" if kind.char in "fF" else "g")  # no square overflows it
     sums = []
 
     def multiply(*blocks: NDArray) -> None:
         a, b = (widen(block).astype(wide, order="C").reshape(-1) for block in blocks)
         a, b = a.view(a.real.dtype), b.view(b.real.dtype)
-        with np.errstate(all="ignore"):  # not a dot product: BLAS would start threads of its own
+        with np.errstate(all="ignore"):  # not a dot product, or BLAS would start its own threads
             sums.append([np.einsum("i,i", x, y) for x, y in ((a, b), (a, a), (b, b))])
 
     scan(multiply)
     with np.errstate(all="ignore"):
-        ab, aa, bb = np.sort(sums, axis=0).sum(axis=0)  # whichever thread came first
+        ab, aa, bb = np.sort(sums, axis=0).sum(axis=0)  # sorted, so thread timing has no effect
         return float(ab / np.sqrt(aa) / np.sqrt(bb))
 
 
 def arc_factors(cos: float, t: float) -> tuple[float, float]:
-    """What to multiply two tensors by, to go the share `t` of the angle between them."""
-    if not abs(cos) <= _STRAIGHT:
+    """Return the two SLERP coefficients for the fraction `t` of the angle whose cosine is `cos`."""
+    if not abs(cos) <= _MAX_COSINE:
         return 1 - t, t
     angle = acos(cos)
     return sin((1 - t) * angle) / sin(angle), sin(t * angle) / sin(angle)
 
 
 def nth_largest_delta(scan: Scan, n: int, kind: DType) -> Any:
-    """Its magnitude, exactly. Magnitudes sort as their bits do, and each pass finds 16 of those."""
+    """Return the exact `n`-th largest value of `|model - base|`, computed in the dtype `kind`.
+
+    This is a radix selection. Non-negative floats sort like their bit patterns, and each pass of
+    `scan` finds the next 16 bits of the answer.
+    """
     unsigned = np.dtype(f"u{kind.itemsize}")
     found = 0
     for shift in reversed(range(0, 8 * kind.itemsize, _DIGIT_BITS)):
         at_least = np.cumsum(_digit_counts(scan, kind, found, shift)[::-1])
-        place = int(np.searchsorted(at_least, n))
-        n -= int(at_least[place - 1]) if place else 0
-        found = found << _DIGIT_BITS | len(at_least) - 1 - place
+        position = int(np.searchsorted(at_least, n))
+        n -= int(at_least[position - 1]) if position else 0
+        found = found << _DIGIT_BITS | len(at_least) - 1 - position
     return np.array(found, unsigned).view(kind)
 
 
-def _digit_counts(scan: Scan, kind: DType, above: int, shift: int) -> NDArray:
-    """How many magnitudes have each digit at `shift`, of those whose higher bits are `above`."""
+def _digit_counts(scan: Scan, dtype: DType, prefix: int, shift: int) -> NDArray:
+    """Return a histogram of the 16 bits at `shift` of each `|model - base|`.
+
+    Only the values whose higher bits equal `prefix` are counted.
+    """
     counts, lock = np.zeros(1 << _DIGIT_BITS, np.int64), threading.Lock()
 
     def count(model: NDArray, base: NDArray) -> None:
-        found = bindings.count_digits(model, base, above, shift) if kind.char == "f" else None
+        found = bindings.count_digits(model, base, prefix, shift) if dtype.char == "f" else None
         if found is None:
-            found = _count_in_numpy(model, base, kind, above, shift)
+            found = _count_numpy(model, base, dtype, prefix, shift)
         with lock:
             counts[: len(found)] += found
 
@@ -86,26 +99,30 @@ def _digit_counts(scan: Scan, kind: DType, above: int, shift: int) -> NDArray:
     return counts
 
 
-def _count_in_numpy(model: NDArray, base: NDArray, kind: DType, above: int, shift: int) -> NDArray:
+def _count_numpy(model: NDArray, base: NDArray, dtype: DType, prefix: int, shift: int) -> NDArray:
     with np.errstate(over="ignore"):
-        sizes = delta(model, base, kind).ravel("K")
-    bits = np.abs(sizes, out=sizes).view(f"u{kind.itemsize}")
-    if shift + _DIGIT_BITS < 8 * kind.itemsize:
-        bits ^= above << shift + _DIGIT_BITS
+        deltas = _delta(model, base, dtype).ravel("K")
+    bits = np.abs(deltas, out=deltas).view(f"u{dtype.itemsize}")
+    if shift + _DIGIT_BITS < 8 * dtype.itemsize:
+        bits ^= prefix << shift + _DIGIT_BITS
         bits = bits[bits < 1 << shift + _DIGIT_BITS]
     bits >>= shift
     return np.bincount(bits.astype(np.intp))
 
 
 def draws(region: Region, shape: Shape, key: int, chance: float) -> NDArray:
-    """True by that chance, which is under 1. Element i takes number i of the stream of `key`."""
+    """Return `region` of a random boolean mask whose elements are True with probability `chance`.
+
+    Element `i` of the tensor uses the `i`-th number of the random stream seeded by `key`, so the
+    mask does not depend on how the tensor is split. `chance` must be less than 1.
+    """
     out = np.empty(region_shape(region), bool)
     starts, run = contiguous_runs(region, shape)
-    stream, at, limit = np.random.PCG64(key), 0, np.uint64(chance * 2**64)
+    stream, offset, limit = np.random.PCG64(key), 0, np.uint64(chance * 2**64)
     for row, start in zip(out.reshape(-1, run), starts, strict=True):
-        stream.advance(start - at)
+        stream.advance(start - offset)
         np.less(stream.random_raw(run), limit, out=row)
-        at = start + run
+        offset = start + run
     return out
 
 
@@ -119,29 +136,31 @@ def add_deltas(
     name: str,
     out: NDArray | None = None,
 ) -> NDArray:
-    """`base`, and `scale` times the sum of the deltas, or the mean of those that win an election.
+    """Return `base` plus `scale` times the sum of the models' weighted deltas.
 
-    It is taken in at least float32, and rounded once. Raises RangeError for what `dtype` lacks.
+    With TIES sign election, the sum is replaced by the weighted mean of the deltas that have the
+    sign of the sum. The result is computed in at least float32, and rounded once to `dtype`. Raises
+    RangeError if `dtype` cannot represent a value.
     """
     if (result := bindings.add_deltas(models, base, elects, scale, dtype, out)) is not None:
         return result
-    kind = working_dtype([dtype, base.dtype, *[x.values.dtype for x in models]])
+    work_dtype = working_dtype([dtype, base.dtype, *[x.values.dtype for x in models]])
     base = widen(base)
     try:
         with np.errstate(all="ignore", over="raise"):
-            terms = [_weighted_delta(x, base, kind) for x in models]
+            terms = [_weighted_delta(x, base, work_dtype) for x in models]
             weights = [x.weight for x in models]
             total = _elected_mean(terms, weights) if elects else sum(terms[1:], terms[0])
             if scale != 1:
                 total *= scale
             total += base
     except FloatingPointError:
-        raise out_of_range(name, "has a delta or a sum", kind) from None
+        raise out_of_range(name, "has a delta or a sum", work_dtype) from None
     return checked_cast(total, dtype, name, out)
 
 
-def _weighted_delta(model: bindings.TaskVector, base: NDArray, kind: DType) -> NDArray:
-    term = delta(model.values, base, kind)
+def _weighted_delta(model: bindings.TaskVector, base: NDArray, dtype: DType) -> NDArray:
+    term = _delta(model.values, base, dtype)
     if model.drawn is not None:
         term *= model.drawn
         term /= model.density
@@ -153,14 +172,17 @@ def _weighted_delta(model: bindings.TaskVector, base: NDArray, kind: DType) -> N
 
 
 def _elected_mean(terms: Sequence[NDArray], weights: Sequence[float]) -> NDArray:
-    """Of weighted deltas, which it uses up, the mean of those that have the sign of their sum."""
-    plus = sum(terms[1:], terms[0]) >= 0
-    mean, share = terms[0], np.zeros_like(terms[0])
+    """Return the mean of the weighted deltas whose sign matches their sum. Overwrites `terms`.
+
+    Where no delta has that sign, the result is 0.
+    """
+    positive = sum(terms[1:], terms[0]) >= 0
+    mean, total_weight = terms[0], np.zeros_like(terms[0])
     for term, weight in zip(terms, weights, strict=True):
-        agrees = ((term > 0) == plus) & (term != 0)
-        term *= agrees  # a product, and not a choice, so that a NaN stays in sight
+        agrees = ((term > 0) == positive) & (term != 0)
+        term *= agrees  # multiply instead of selecting, so that a NaN propagates
         if term is not mean:
             mean += term
-        share += agrees if weight == 1 else agrees * term.dtype.type(weight)
-    mean /= np.maximum(share, np.finfo(share.dtype).tiny, out=share)  # where none agrees, 0
+        total_weight += agrees if weight == 1 else agrees * term.dtype.type(weight)
+    mean /= np.maximum(total_weight, np.finfo(total_weight.dtype).tiny, out=total_weight)
     return mean

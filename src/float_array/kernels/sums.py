@@ -1,4 +1,4 @@
-"""Weighted sums of blocks."""
+"""Weighted sums and means of blocks."""
 
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
@@ -13,6 +13,7 @@ from float_array.kernels.native import bindings
 
 
 def working_dtype(dtypes: Iterable[DType]) -> DType:
+    """Return the dtype in which to add values of the given dtypes. It is at least float32."""
     return np.result_type(np.float32, *[dtype for dtype in dtypes if dtype.itemsize > 4])
 
 
@@ -23,44 +24,51 @@ def weighted_sum(
     name: str,
     out: NDArray | None = None,
 ) -> NDArray:
-    """The sum of `blocks` of the tensor `name` times `coefficients`, or without those their mean.
+    """Return the sum of `blocks` times `coefficients`, or their mean if `coefficients` is None.
 
-    It is taken in at least float32, and rounded once. The result is `out`, if that is given. It has
-    the same shape, and overlaps no block. Raises RangeError for what `dtype` lacks.
+    The sum is computed in at least float32, and rounded once to `dtype`. If `dtype` cannot
+    represent a value, RangeError names the tensor `name`. If `out` is given, the result is written
+    there. It must have the blocks' shape, and must not overlap them.
     """
     count = len(blocks)
     factors, divisor = ([1.0] * count, count) if coefficients is None else (coefficients, 1)
     if (result := bindings.weighted_sum(blocks, factors, divisor, dtype, out)) is not None:
         return result
-    usual = working_dtype([dtype, *[block.dtype for block in blocks]])
-    # A sum can overflow on the way to a result that does not, as the mean of three masks does.
-    for kind in (usual, np.promote_types(usual, "f8" if usual.char in "fF" else "g")):
+    narrowest = working_dtype([dtype, *[block.dtype for block in blocks]])
+    # Retry in a wider dtype: a sum can overflow though the mean fits, as with attention masks.
+    for work_dtype in (
+        narrowest,
+        np.promote_types(narrowest, "f8" if narrowest.char in "fF" else "g"),
+    ):
         with suppress(FloatingPointError), np.errstate(all="ignore", over="raise"):
-            return checked_cast(_sum(blocks, coefficients, kind), dtype, name, out)
+            return checked_cast(_sum(blocks, coefficients, work_dtype), dtype, name, out)
     raise out_of_range(name, "has a sum", dtype)
 
 
-def _sum(blocks: Sequence[NDArray], coefficients: Sequence[float] | None, kind: DType) -> NDArray:
+def _sum(
+    blocks: Sequence[NDArray], coefficients: Sequence[float] | None, work_dtype: DType
+) -> NDArray:
     terms = map(widen, blocks)
     total: NDArray
     if coefficients is None:
         if len(blocks) == 1:
             return next(terms)
-        total = np.add(next(terms), next(terms), dtype=kind)
+        total = np.add(next(terms), next(terms), dtype=work_dtype)
         for term in terms:
             total += term
         total /= len(blocks)
         return total
-    total = np.multiply(next(terms), coefficients[0], dtype=kind)
+    total = np.multiply(next(terms), coefficients[0], dtype=work_dtype)
     for term, coefficient in zip(terms, coefficients[1:], strict=True):
-        total += np.multiply(term, coefficient, dtype=kind)
+        total += np.multiply(term, coefficient, dtype=work_dtype)
     return total
 
 
 class Linear(bindings.OutKernel):
-    """`p * a + q * b + ...` in one pass, with the bits that NumPy gives from left to right.
+    """A kernel that computes `p * a + q * b + ...` in one pass over memory.
 
-    The blocks are all float32 or all float64, and have one shape.
+    The result has the same bits as NumPy's evaluation from left to right. The blocks must have the
+    same shape, and be all float32 or all float64.
     """
 
     @classmethod

@@ -1,4 +1,4 @@
-"""Models that take and give weight maps, and the graph of tasks beneath a training step."""
+"""Asynchronous training of small models, and the task scheduler that runs a training step."""
 
 from float_array.training.backend import ModelBackend
 from float_array.training.layers import Layer, activation, dense, layer_norm

@@ -1,7 +1,8 @@
-"""The rules that turn a gradient into new weights. They follow torch's formulas.
+"""The optimizers SGD and Adam, which use the same formulas as torch.
 
-A solver is only its settings. The network keeps the state, and no update writes to the old
-weights or the old state: they may have been exported, and the step may yet fail.
+An optimizer object holds only its settings, and the network holds the state. An update never
+overwrites the old weights or the old state, because the weights may have been exported, and the
+step may still fail.
 """
 
 from abc import ABC, abstractmethod
@@ -17,43 +18,51 @@ from float_array.kernels.memory import allocate, as_readonly
 from float_array.ops.promotion import accumulator
 from float_array.sources.base import InMemory
 
-_BLOCK = 1 << 16  # elements; a block of each array stays in the cache through all its passes
+_BLOCK = 1 << 16  # in elements: small enough to stay in the CPU cache during an update
 
 
 class Parameter(NamedTuple):
-    """One weight, and the solver's state for it."""
+    """The values of one weight, and the optimizer's state for that weight."""
 
-    values: NDArray  # sealed
+    values: NDArray  # read-only and frozen
     moments: tuple[NDArray, ...] = ()  # flat, and at least float32
     steps: int = 0
 
     def array(self) -> BaseFloatArray:
-        """A new handle on the values, whose memory no op will reuse."""
+        """Return a new array handle on the values. No op will overwrite their memory."""
         return wrap(InMemory(self.values))
 
 
 def at_least_zero(name: str, value: float, below: float = inf) -> float:
-    """`value` as a Python float, which widens no array."""
+    """Return `value` as a Python float, or raise ValueError unless `0 <= value < below`.
+
+    Unlike a NumPy float64, a Python float does not widen the arrays that it is combined with.
+    """
     if not 0 <= value < below:
         bound = "" if below == inf else f" and below {below}"
-        raise ValueError(f"{name} is a finite number, at least 0{bound}, not {value}.")
+        raise ValueError(f"{name} must be a finite number, at least 0{bound}, not {value}.")
     return float(value)
 
 
 class Solver(ABC):
+    """The base class of the optimizers `SGD` and `Adam`, for use in type annotations."""
+
     rate: float
     weight_decay: float
 
     @property
     @abstractmethod
     def _moments(self) -> int:
-        """How many arrays of state each weight has."""
+        """The number of state arrays that the optimizer keeps for each weight."""
 
     @abstractmethod
-    def _change(
+    def _compute_step(
         self, out: NDArray, g: NDArray, old: list[NDArray], new: list[NDArray], rate: float, n: int
     ) -> None:
-        """For one block of step `n`, fill the `new` moments, and `out` with what to subtract."""
+        """Compute one block of step number `n` from the gradient `g` and the `old` moments.
+
+        Writes the updated moments to `new`, and the amount to subtract from the weights to `out`.
+        """
 
     def _update(self, parameter: Parameter, gradient: NDArray, rate: float) -> Parameter:
         values, steps = parameter.values, parameter.steps + 1
@@ -69,7 +78,9 @@ class Solver(ABC):
                 g, out = g.astype(dtype, copy=False), result[block]
                 if self.weight_decay:
                     g = g + self.weight_decay * w
-                self._change(out, g, [m[block] for m in old], [m[block] for m in new], rate, steps)
+                self._compute_step(
+                    out, g, [m[block] for m in old], [m[block] for m in new], rate, steps
+                )
                 np.subtract(w, out, out=out)
             result = result.astype(values.dtype, copy=False)
         return Parameter(as_readonly(result.reshape(values.shape), True), tuple(new), steps)
@@ -81,7 +92,20 @@ class Solver(ABC):
 
 @dataclass(frozen=True)
 class SGD(Solver):
-    """Gradient descent, as `torch.optim.SGD`. Raises ValueError for a setting out of range."""
+    """Stochastic gradient descent for a `Network`, with the update rule of `torch.optim.SGD`.
+
+    The object is immutable and holds no training state, so several networks can share it.
+
+    Args:
+        rate: The initial learning rate.
+        momentum: The momentum factor, or 0 for no momentum.
+        weight_decay: The L2 penalty. Each weight, multiplied by this factor, is added to its
+            gradient.
+        nesterov: Whether to use Nesterov momentum.
+
+    Raises:
+        ValueError: A number is negative or not finite, or `nesterov` is set without a momentum.
+    """
 
     rate: float
     momentum: float = 0
@@ -97,7 +121,7 @@ class SGD(Solver):
     def _moments(self) -> int:
         return 1 if self.momentum else 0
 
-    def _change(
+    def _compute_step(
         self, out: NDArray, g: NDArray, old: list[NDArray], new: list[NDArray], rate: float, n: int
     ) -> None:
         if self.momentum:
@@ -109,34 +133,44 @@ class SGD(Solver):
 
 @dataclass(frozen=True)
 class Adam(Solver):
-    """Adam, as `torch.optim.Adam`. Raises ValueError for a setting out of range."""
+    """The Adam optimizer for a `Network`, with the update rule of `torch.optim.Adam`.
+
+    The object is immutable and holds no training state, so several networks can share it.
+
+    Args:
+        rate: The initial learning rate.
+        betas: The decay rates of the running means of the gradient and of its square.
+        eps: A small number that is added to the denominator, to avoid a division by zero.
+        weight_decay: The L2 penalty. Each weight, multiplied by this factor, is added to its
+            gradient. This is not the decoupled decay of AdamW.
+
+    Raises:
+        ValueError: A number is negative or not finite, or `betas` is not a pair of numbers below 1.
+    """
 
     rate: float
     betas: tuple[float, float] = (0.9, 0.999)
     eps: float = 1e-8
     weight_decay: float = 0
+    _moments = 2
 
     def __post_init__(self) -> None:
         self._check("rate", "eps", "weight_decay")
         if len(self.betas) != 2:
-            raise ValueError(f"betas is a pair, such as (0.9, 0.999), not {self.betas}.")
+            raise ValueError(f"betas must be a pair, such as (0.9, 0.999), not {self.betas}.")
         object.__setattr__(self, "betas", tuple(at_least_zero("A beta", b, 1) for b in self.betas))
 
-    @property
-    def _moments(self) -> int:
-        return 2
-
-    def _change(
+    def _compute_step(
         self, out: NDArray, g: NDArray, old: list[NDArray], new: list[NDArray], rate: float, n: int
     ) -> None:
-        (first, second), (mean, square) = self.betas, new
-        np.multiply(old[0], first, out=mean)
-        mean += np.multiply(g, 1 - first, out=out)
-        np.multiply(old[1], second, out=square)
-        square += np.multiply(np.square(g, out=out), 1 - second, out=out)
+        (beta1, beta2), (mean, square) = self.betas, new
+        np.multiply(old[0], beta1, out=mean)
+        mean += np.multiply(g, 1 - beta1, out=out)
+        np.multiply(old[1], beta2, out=square)
+        square += np.multiply(np.square(g, out=out), 1 - beta2, out=out)
         # The second moment's bias correction is moved out of the root, which saves a pass.
-        correction = sqrt(1 - second**n)
+        correction = sqrt(1 - beta2**n)
         np.sqrt(square, out=out)
         out += self.eps * correction
         np.divide(mean, out, out=out)
-        out *= rate * correction / (1 - first**n)
+        out *= rate * correction / (1 - beta1**n)

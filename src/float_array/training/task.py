@@ -1,4 +1,4 @@
-"""One piece of a node's work, and what it waits for."""
+"""`Task`, a unit of work in a dependency graph that a `Schedule` can run."""
 
 from enum import IntEnum
 from operator import index
@@ -11,7 +11,14 @@ CUSTOM_TASK_START = 100
 
 
 class TaskKind(IntEnum):
-    """What a task does in a training step."""
+    """The role of a task in a training step.
+
+    Attributes:
+        FORWARD: Computes a layer's output.
+        BACKWARD: Computes the gradient with respect to a layer's input.
+        WEIGHT_GRADIENT: Computes the gradients with respect to a layer's weights.
+        SOLVE: Applies the optimizer's update to a layer's weights.
+    """
 
     FORWARD = 0
     BACKWARD = 1
@@ -20,10 +27,25 @@ class TaskKind(IntEnum):
 
 
 class Task:
-    """A call of `node.execute_task(task)`, as a vertex of a graph.
+    """One call of `node.execute_task(task)`, together with its dependencies on other tasks.
 
-    `task_id` is the kind's number, or one of the caller's from CUSTOM_TASK_START on. Messages,
-    drawings and traces show the node's `name`, or else its class.
+    Args:
+        node: Any object that has an `execute_task(task)` method. Errors, drawings and traces show
+            its `name` attribute, or else the name of its class.
+        kind: The task's role, as a TaskKind or its number.
+        task_id: A number by which the node can tell its tasks apart. It defaults to the number of
+            `kind`. Any other id must be at least `CUSTOM_TASK_START`.
+
+    Attributes:
+        inputs: The tasks that must finish before this task starts.
+        outputs: The tasks that wait for this task.
+        subtasks: The tasks made by `create_subtask`.
+        parent: The task that this is a subtask of, or None.
+        min_bin: The earliest round in which the task can run. A Schedule sets it.
+        max_bin: The latest round that does not delay the schedule. A Schedule sets it.
+
+    Raises:
+        ValueError: `kind` is not a TaskKind, or `task_id` is reserved.
     """
 
     def __init__(self, node: Any, kind: TaskKind | int, task_id: int | None = None) -> None:
@@ -39,32 +61,65 @@ class Task:
         self.outputs: list[Task] = []
         self.subtasks: list[Task] = []
         self.parent: Task | None = None
-        self.min_bin: int | None = None  # both are set by a Schedule
+        self.min_bin: int | None = None
         self.max_bin: int | None = None
-        self._followers: set[Task] = set()  # `outputs` again, so that a wide fan is not quadratic
+        self._output_set: set[Task] = set()  # finds a duplicate edge in constant time
 
     def add_forward_dep(self, task: "Task | None") -> bool:
-        """Make `task` wait for this one. Returns whether the edge is new."""
-        if task is None or checked_task(task) in self._followers:
+        """Make another task wait for this task.
+
+        Args:
+            task: The task that must run after this task. None is ignored.
+
+        Returns:
+            True if a new dependency was added.
+
+        Raises:
+            DTypeError: `task` is neither a Task nor None.
+        """
+        if task is None or checked_task(task) in self._output_set:
             return False
-        self._followers.add(task)
+        self._output_set.add(task)
         self.outputs.append(task)
         task.inputs.append(self)
         return True
 
     def add_backward_dep(self, task: "Task | None") -> bool:
-        """Make this one wait for `task`. Returns whether the edge is new."""
+        """Make this task wait for another task.
+
+        Args:
+            task: The task that must run before this task. None is ignored.
+
+        Returns:
+            True if a new dependency was added.
+
+        Raises:
+            DTypeError: `task` is neither a Task nor None.
+        """
         return task is not None and checked_task(task).add_forward_dep(self)
 
     def create_subtask(self, task_id: int) -> "Task":
-        """A task of the same node and kind. It starts after this one's call, and is part of it."""
+        """Create a task with the same node and kind, which runs as a part of this task.
+
+        A subtask starts after this task's own call has returned. The tasks that depend on this task
+        also wait for its subtasks. Create subtasks before you create the Schedule.
+
+        Args:
+            task_id: The subtask's id, normally `CUSTOM_TASK_START` or higher.
+
+        Returns:
+            The new subtask.
+
+        Raises:
+            ValueError: `task_id` is reserved.
+        """
         subtask = Task(self.node, self.kind, task_id)
         subtask.parent = self
         self.subtasks.append(subtask)
         return subtask
 
     def invoke(self) -> None:
-        """Call `node.execute_task(self)` here and now, with no regard to inputs or subtasks."""
+        """Call `node.execute_task(self)` on this thread, ignoring dependencies and subtasks."""
         self.node.execute_task(self)
 
     def __str__(self) -> str:

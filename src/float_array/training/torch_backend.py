@@ -1,4 +1,4 @@
-"""A torch module behind the protocol of a model."""
+"""`TorchBackend`, which trains a torch module through the `ModelBackend` interface."""
 
 import copy
 from collections.abc import Callable, Iterator, Mapping
@@ -18,11 +18,22 @@ from float_array.weights.weight_map import WeightMap
 
 
 class TorchBackend(OrderedBackend):
-    """Trains `module` on a background thread. Its weights are the tensors of its `state_dict()`.
+    """A backend that trains a torch module on a background thread.
 
-    `loss(output, labels)` gives one value for each example. The module and the optimizer now belong
-    to the backend: write to neither, and read them only while no call is unfinished. Each step
-    works on a copy of the weights and of the optimizer's state, so that a failure can be undone.
+    The backend's weights are the tensors of the module's `state_dict()`. It takes ownership of the
+    module and the optimizer: do not modify them, and read them only when all calls have finished.
+    Each step works on a copy of the weights and of the optimizer's state, so that a failed step can
+    be rolled back.
+
+    Args:
+        module: A `torch.nn.Module` that takes one tensor and returns one tensor.
+        loss: A function `loss(output, labels)` that returns one value for each example, such as a
+            torch loss with `reduction="none"`.
+        optimizer: A `torch.optim.Optimizer` over the module's parameters.
+
+    Raises:
+        DTypeError: An argument has the wrong type.
+        ModuleNotFoundError: torch is not installed.
     """
 
     def __init__(self, module: Any, loss: Callable[[Any, Any], Any], optimizer: Any) -> None:
@@ -32,17 +43,17 @@ class TorchBackend(OrderedBackend):
             and callable(loss)
             and isinstance(optimizer, torch.optim.Optimizer)
         ):
-            given = ", ".join(type(part).__name__ for part in (module, loss, optimizer))
+            types = ", ".join(type(part).__name__ for part in (module, loss, optimizer))
             raise DTypeError(
-                f"TorchBackend takes a torch module, a loss function and an optimizer, not {given}."
+                f"TorchBackend takes a torch module, a loss function and an optimizer, not {types}."
             )
         self._module, self._loss, self._optimizer = module, loss, optimizer
-        if not module.training:  # otherwise, parts that were put in eval mode stay so
+        if not module.training:  # if it is training, submodules in eval mode stay so
             module.train()
         super().__init__({name: as_spec(tensor) for name, tensor in self._state().items()})
         self._device = next((tensor.device for tensor in self._tensors()), None)
-        self._outline = self._without_values()
-        self._exported = False  # someone else may hold the memory that the module has now
+        self._meta_module = self._copy_to_meta()
+        self._exported = False  # whether exported arrays share the module's current memory
 
     def train(self, inputs: Mapping[str, Any]) -> WeightMap:
         self._threads = self._torch.get_num_threads()
@@ -52,27 +63,30 @@ class TorchBackend(OrderedBackend):
         self._threads = self._torch.get_num_threads()
         return super().predict(inputs)
 
-    def _use_callers_threads(self) -> None:
-        """A thread that has used torch keeps its own count, whatever another sets later."""
+    def _match_thread_count(self) -> None:
+        """Make this thread use as many torch threads as the caller's thread did.
+
+        A thread that has used torch keeps its own count, even if another thread sets a new one.
+        """
         if self._torch.get_num_threads() != self._threads:
             self._torch.set_num_threads(self._threads)
 
-    def _infer(self, given: Spec) -> Spec | None:
+    def _infer(self, spec: Spec) -> Spec | None:
         torch = self._torch
         try:
-            x = torch.empty(given.shape, dtype=getattr(torch, given.dtype.name), device="meta")
+            x = torch.empty(spec.shape, dtype=getattr(torch, spec.dtype.name), device="meta")
             with torch.no_grad():
-                return as_spec(self._outline(x))
-        except Exception:  # a real fault shows again when the module runs with values
+                return as_spec(self._meta_module(x))
+        except Exception:  # a real error is raised again when the module runs with values
             return None
 
     def _train(self, x: BaseFloatArray, labels: BaseFloatArray) -> BaseFloatArray:
-        self._use_callers_threads()
+        self._match_thread_count()
         torch, optimizer = self._torch, self._optimizer
         results: list[BaseFloatArray] = []
-        # Not a closure, which the traceback of a failed step would keep, and the batch with it.
+        # Not a closure: a failed step's traceback would keep it alive, and the batch with it.
         evaluate = partial(self._evaluate, x, labels, results)
-        with self._all_or_nothing(), torch.enable_grad():
+        with self._rollback_on_error(), torch.enable_grad():
             try:
                 if isinstance(optimizer, torch.optim.LBFGS):  # it evaluates several times a step
                     optimizer.step(evaluate)
@@ -90,16 +104,16 @@ class TorchBackend(OrderedBackend):
         self._optimizer.zero_grad()
         losses = self._loss(self._module(self._tensor(x)), self._tensor(labels))
         self._require_tensor(losses, "loss function")
-        way_out = 'Pass reduction="none", and take the mean over every axis but the first.'
-        check_losses(tuple(losses.shape), len(x), way_out)
+        advice = 'Pass reduction="none", and take the mean over every axis but the first.'
+        check_losses(tuple(losses.shape), len(x), advice)
         results.append(_host_array(losses.detach().cpu().double()))
         mean = losses.mean()
         mean.backward()
         return mean
 
     def _predict(self, x: BaseFloatArray) -> BaseFloatArray:
-        self._use_callers_threads()
-        if self._exported:  # some modules write to their weights even now
+        self._match_thread_count()
+        if self._exported:  # some modules write to their weights even in eval mode
             self._move_to_new_memory()
         modes = [(part, part.training) for part in self._module.modules()]
         try:
@@ -117,7 +131,7 @@ class TorchBackend(OrderedBackend):
         return {name: _host_array(tensor) for name, tensor in self._state().items()}
 
     def _import(self, weights: WeightMap) -> None:
-        with self._all_or_nothing():
+        with self._rollback_on_error():
             self._module.load_state_dict({**self._module.state_dict(), **to_torch(weights)})
 
     def _set_rate(self, rate: float) -> None:
@@ -128,11 +142,11 @@ class TorchBackend(OrderedBackend):
     def _tensor(self, array: BaseFloatArray) -> Any:
         return to_torch(array, device=self._device)
 
-    def _require_tensor(self, result: object, giver: str) -> None:
+    def _require_tensor(self, result: object, producer: str) -> None:
         if not isinstance(result, self._torch.Tensor):
             raise DTypeError(
-                f"The {giver} gave {type(result).__name__}, not one tensor. "
-                "Wrap it in one that picks the tensor you want."
+                f"The {producer} gave {type(result).__name__}, not one tensor. "
+                "Wrap it so that it returns only the tensor that you want."
             )
 
     def _state(self) -> dict[str, Any]:
@@ -140,25 +154,25 @@ class TorchBackend(OrderedBackend):
         return {name: x for name, x in state.items() if isinstance(x, self._torch.Tensor)}
 
     def _tensors(self) -> list[Any]:
-        """All that a step may write to, once each."""
+        """Return every tensor that a training step may write to, without duplicates."""
         trained = (group["params"] for group in self._optimizer.param_groups)
         tensors = chain(self._module.parameters(), self._module.buffers(), *trained)
         return list({id(tensor): tensor for tensor in tensors}.values())
 
-    def _without_values(self) -> Any:
-        """A twin of the module on the meta device, which gives shapes and does no work."""
+    def _copy_to_meta(self) -> Any:
+        """Return a copy of the module on the meta device, which computes only shapes, or None."""
         try:
-            twins = {id(tensor): self._meta_twin(tensor) for tensor in self._tensors()}
-            return copy.deepcopy(self._module, twins).eval()
+            meta_tensors = {id(tensor): self._meta_tensor(tensor) for tensor in self._tensors()}
+            return copy.deepcopy(self._module, meta_tensors).eval()
         except Exception:  # not every module can be copied; `predict` then waits
             return None
 
-    def _meta_twin(self, tensor: Any) -> Any:
-        twin, parameter = tensor.detach().to("meta"), self._torch.nn.Parameter
-        return parameter(twin, requires_grad=False) if isinstance(tensor, parameter) else twin
+    def _meta_tensor(self, tensor: Any) -> Any:
+        meta, parameter = tensor.detach().to("meta"), self._torch.nn.Parameter
+        return parameter(meta, requires_grad=False) if isinstance(tensor, parameter) else meta
 
     def _move_to_new_memory(self) -> list[tuple[Any, Any]]:
-        """Give every tensor a copy of its memory. Returns each with the memory that it had."""
+        """Move every tensor to a copy of its memory. Return each tensor with its old data."""
         tensors = self._tensors()
         old = [tensor.data for tensor in tensors]
         # Unlike `clone`, one `deepcopy` keeps tensors that share memory sharing it.
@@ -168,7 +182,8 @@ class TorchBackend(OrderedBackend):
         return list(zip(tensors, old, strict=True))
 
     @contextmanager
-    def _all_or_nothing(self) -> Iterator[None]:
+    def _rollback_on_error(self) -> Iterator[None]:
+        """Restore the weights, the buffers and the optimizer's state if the block raises."""
         optimizer, exported = self._optimizer, self._exported
         state = dict(zip(optimizer.state, copy.deepcopy([*optimizer.state.values()]), strict=True))
         tables = [*optimizer.param_groups, *(part._buffers for part in self._module.modules())]
@@ -187,5 +202,5 @@ class TorchBackend(OrderedBackend):
 
 
 def _host_array(tensor: Any) -> BaseFloatArray:
-    """A tensor that nobody will write to again, as a frozen array. Copies only from a GPU."""
+    """Wrap a tensor that will never be written again as a frozen array. Copies only from a GPU."""
     return ExternalFloatArray(asarray(tensor.cpu()).data(), frozen=True)

@@ -1,7 +1,8 @@
-"""The calls into floats.c. Each returns None to leave the block to its NumPy twin.
+"""Python wrappers for the C loops in floats.c.
 
-That happens with no compiled library, for a dtype that it does not know, and at a value that is not
-finite or is out of range. An `out` may then be partly written.
+A wrapper returns None when the caller must use the NumPy fallback: if no compiled library is
+loaded, if C does not support a dtype, or if a value is not finite or is out of range. `out` may
+then have been partly written.
 """
 
 import ctypes
@@ -13,61 +14,60 @@ from typing import NamedTuple
 
 import numpy as np
 
-from float_array.base.dtypes import DType, NDArray, is_extended, is_floating
+from float_array.base.dtypes import DType, NDArray, float_info, is_floating
 from float_array.kernels.copy import in_c_order, write_out
-from float_array.kernels.native.loader import compiled, pointer
+from float_array.kernels.memory import address_of
+from float_array.kernels.native.loader import compiled
 
 _TERM = struct.Struct("PPd")
-_TUNED = struct.Struct("PPdPdd")
-_FIGURES = ctypes.c_double * 5
+_TASK_VECTOR = struct.Struct("PPdPdd")
+_RESULTS = ctypes.c_double * 5
 
-_TINY = 1e-280  # a smaller sum of squares may have lost terms to underflow
+_TINY = 1e-280  # a sum of squares below this may have lost terms to underflow
 
 
 class OutKernel(partial[NDArray]):
-    """An elementwise function that also takes `out=`, which saves its caller a copy."""
+    """An elementwise function that accepts `out=`, so that its caller can avoid a copy."""
 
 
 class TaskVector(NamedTuple):
-    """A block of a fine-tuned model, and what becomes of its delta."""
+    """A block of a fine-tuned model, and how a merge weights and sparsifies its delta."""
 
     values: NDArray
     weight: float
-    least: float = 0.0  # of the magnitudes that are kept
-    drawn: NDArray | None = None  # or which values are kept, and divided by the density
+    least: float = 0.0  # deltas of a smaller magnitude are dropped (TIES)
+    drawn: NDArray | None = None  # or a mask of the deltas to keep and divide by `density` (DARE)
     density: float = 1.0
 
 
-class _Encoding(ctypes.Structure):
+class _Format(ctypes.Structure):
+    """The bit layout of a floating-point dtype. It matches the `Format` struct in floats.c."""
+
     _fields_ = (
         *[(name, ctypes.c_int32) for name in ("size", "mantissa", "bias", "signed_zero")],
-        ("most", ctypes.c_float),
+        ("max_value", ctypes.c_float),
     )
 
 
-_formats: list[_Encoding] = []  # C is given their addresses
+_formats: list[_Format] = []  # keeps the structs alive, because C holds their addresses
 
 
 @cache
 def _format(dtype: DType) -> int | None:
+    """Return the address of the struct that describes `dtype` to C, or None if C cannot use it."""
     if not (is_floating(dtype) and dtype.isnative) or dtype.char == "g":
         return None
-    if is_extended(dtype):
-        import ml_dtypes
-
-        info = ml_dtypes.finfo(dtype)
-    else:
-        info = np.finfo(dtype)
-    if 1 + info.nexp + info.nmant != 8 * dtype.itemsize:  # it has no sign, or fills no byte
+    info = float_info(dtype)
+    if 1 + info.nexp + info.nmant != 8 * dtype.itemsize:  # no sign bit, or less than a byte
         return None
     signed_zero = not dtype.name.endswith("uz")
-    found = _Encoding(dtype.itemsize, info.nmant, 1 - info.minexp, signed_zero, float(info.max))
+    found = _Format(dtype.itemsize, info.nmant, 1 - info.minexp, signed_zero, float(info.max))
     _formats.append(found)
     return ctypes.addressof(found)
 
 
-def _room(like: NDArray, dtype: DType, out: NDArray | None) -> NDArray:
-    """Where a loop may write its result: in `out`, if that lies as C expects."""
+def _output_buffer(like: NDArray, dtype: DType, out: NDArray | None) -> NDArray:
+    """Return `out` if C can write the result straight into it, or else a new array."""
     if out is not None and (out.shape, out.dtype) == (like.shape, dtype) and out.flags.carray:
         return out
     return np.empty(like.shape, dtype)
@@ -77,10 +77,10 @@ def cast(values: NDArray, dtype: DType, out: NDArray | None) -> NDArray | None:
     source, target = _format(values.dtype), _format(dtype)
     if not (source and target and source != target and (library := compiled())):
         return None
-    values, room = in_c_order(values), _room(values, dtype, out)
-    if not library.cast(source, pointer(values), target, pointer(room), room.size):
+    values, result = in_c_order(values), _output_buffer(values, dtype, out)
+    if not library.cast(source, address_of(values), target, address_of(result), result.size):
         return None
-    return room if room is out else write_out(room, out)
+    return result if result is out else write_out(result, out)
 
 
 def weighted_sum(
@@ -91,60 +91,68 @@ def weighted_sum(
     out: NDArray | None,
 ) -> NDArray | None:
     formats, target = [_format(block.dtype) for block in blocks], _format(dtype)
-    alike = len({block.shape for block in blocks}) == 1
-    if not (alike and all(formats) and target and (library := compiled())):
+    same_shape = len({block.shape for block in blocks}) == 1
+    if not (same_shape and all(formats) and target and (library := compiled())):
         return None
-    blocks, room = list(map(in_c_order, blocks)), _room(blocks[0], dtype, out)
+    blocks, result = list(map(in_c_order, blocks)), _output_buffer(blocks[0], dtype, out)
     terms = b"".join(
-        _TERM.pack(source, pointer(block), factor)
+        _TERM.pack(source, address_of(block), factor)
         for source, block, factor in zip(formats, blocks, factors, strict=True)
     )
-    if not library.weighted_sum(terms, len(blocks), divisor, target, pointer(room), room.size):
+    arguments = terms, len(blocks), divisor
+    if not library.weighted_sum(*arguments, target, address_of(result), result.size):
         return None
-    return room if room is out else write_out(room, out)
+    return result if result is out else write_out(result, out)
 
 
 def diff_stats(
     a: NDArray, b: NDArray, rtol: float, atol: float
 ) -> tuple[int, float, float, float, float] | None:
-    """The fields of a `Tally`."""
-    of_a, of_b = _format(a.dtype), _format(b.dtype)
-    if not (of_a and of_b and a.shape == b.shape and (library := compiled())):
+    """Return the first five fields of the `DiffStats` of two blocks, or None to fall back."""
+    format_a, format_b = _format(a.dtype), _format(b.dtype)
+    if not (format_a and format_b and a.shape == b.shape and (library := compiled())):
         return None
-    a, b, figures = in_c_order(a), in_c_order(b), _FIGURES()
-    library.tally(of_a, pointer(a), of_b, pointer(b), a.size, rtol, atol, figures)
-    outside, absolute, relative, gaps, sizes = figures
-    if (_TINY < gaps < inf or gaps == absolute == 0) and (
-        _TINY < sizes < inf or (sizes == 0 and b.itemsize < 8)
+    a, b, results = in_c_order(a), in_c_order(b), _RESULTS()
+    library.tally(format_a, address_of(a), format_b, address_of(b), a.size, rtol, atol, results)
+    outside, absolute, relative, diff_squares, b_squares = results
+    if (_TINY < diff_squares < inf or diff_squares == absolute == 0) and (
+        _TINY < b_squares < inf or (b_squares == 0 and b.itemsize < 8)
     ):
-        return int(outside), absolute, relative, sqrt(gaps), sqrt(sizes)
+        return int(outside), absolute, relative, sqrt(diff_squares), sqrt(b_squares)
     return None
 
 
 def summarize(values: NDArray) -> tuple[float, float, float] | None:
-    """The least, the greatest and the mean."""
+    """Return the minimum, maximum and mean of a block, or None to fall back to NumPy."""
     if not ((source := _format(values.dtype)) and (library := compiled())):
         return None
-    values, figures = in_c_order(values), _FIGURES()
-    library.summarize(source, pointer(values), values.size, figures)
-    least, most, total, *_ = figures
-    return (least, most, total / values.size) if isfinite(total) else None
+    values, results = in_c_order(values), _RESULTS()
+    library.summarize(source, address_of(values), values.size, results)
+    minimum, maximum, total, *_ = results
+    return (minimum, maximum, total / values.size) if isfinite(total) else None
 
 
 def _narrow_formats(blocks: Sequence[NDArray], *more: DType) -> list[int | None] | None:
-    """Those of blocks of one shape, and of `more`, if all can be worked on as float32."""
+    """Return the C formats of `blocks` and of the dtypes `more`.
+
+    Returns None unless the blocks have the same shape, and every dtype is float32 or narrower.
+    """
     dtypes = [*[block.dtype for block in blocks], *more]
     formats = [_format(dtype) if dtype.itemsize <= 4 else None for dtype in dtypes]
     return formats if all(formats) and len({block.shape for block in blocks}) == 1 else None
 
 
-def count_digits(model: NDArray, base: NDArray, above: int, shift: int) -> NDArray | None:
-    """For a block of under 2^32 values."""
+def count_digits(model: NDArray, base: NDArray, prefix: int, shift: int) -> NDArray | None:
+    """Return a histogram of the 16 bits at `shift` of each `|model - base|`, or None to fall back.
+
+    Only the values whose higher bits equal `prefix` are counted. The block must have fewer than
+    2**32 elements.
+    """
     if not ((formats := _narrow_formats([model, base])) and (library := compiled())):
         return None
     model, base, counts = in_c_order(model), in_c_order(base), np.zeros(1 << 16, np.uint32)
-    inputs = formats[0], pointer(model), formats[1], pointer(base)
-    finite = library.count_digits(*inputs, base.size, above, shift, pointer(counts))
+    inputs = formats[0], address_of(model), formats[1], address_of(base)
+    finite = library.count_digits(*inputs, base.size, prefix, shift, address_of(counts))
     return counts if finite else None
 
 
@@ -159,20 +167,20 @@ def add_deltas(
     formats = _narrow_formats([*[x.values for x in models], base], dtype)
     if not (formats and (library := compiled())):
         return None
-    base, room = in_c_order(base), _room(base, dtype, out)
-    held = []
+    base, result = in_c_order(base), _output_buffer(base, dtype, out)
+    keep_alive = []
 
     def address(block: NDArray | None) -> int | None:
         if block is None:
             return 0
-        held.append(in_c_order(block))
-        return pointer(held[-1])
+        keep_alive.append(in_c_order(block))
+        return address_of(keep_alive[-1])
 
     terms = b"".join(
-        _TUNED.pack(source, address(x.values), x.weight, address(x.drawn), x.density, x.least)
+        _TASK_VECTOR.pack(source, address(x.values), x.weight, address(x.drawn), x.density, x.least)
         for source, x in zip(formats, models, strict=False)
     )
-    given = terms, len(models), formats[-2], pointer(base), elects, scale
-    if not library.add_deltas(*given, formats[-1], pointer(room), room.size):
+    arguments = terms, len(models), formats[-2], address_of(base), elects, scale
+    if not library.add_deltas(*arguments, formats[-1], address_of(result), result.size):
         return None
-    return room if room is out else write_out(room, out)
+    return result if result is out else write_out(result, out)

@@ -1,16 +1,16 @@
-"""Compile the C files here, into one plain shared library for each level of instructions.
+"""Compiles the C files in this folder into one shared library for each CPU instruction level.
 
-`pip install` does it, and running this file does it in place. The package's build hook runs it
-before NumPy is installed, so it imports the standard library alone.
+`pip install` runs the build, and running this file as a script builds in place. The package's build
+hook runs before NumPy is installed, so this file imports only the standard library.
 """
 
 import os
 import platform
 import sys
 
-HERE = os.path.dirname(os.path.abspath(__file__))
+SOURCE_DIR = os.path.dirname(os.path.abspath(__file__))
 
-# Each needs all that those before it need; processor.c tells how far a processor gets.
+# Each level requires the ones before it. processor.c finds the highest that the CPU supports.
 LEVELS: dict[str, str] = {"portable": ""}
 if platform.machine() in ("x86_64", "amd64"):
     LEVELS["avx2"] = "-mavx2 -mf16c"
@@ -22,12 +22,15 @@ _FLAGS = "-std=c11 -O3 -shared -fPIC -ffp-contract=off -fno-trapping-math -fopen
 
 
 def _sources(*suffixes: str) -> list[str]:
-    names = (name for name in os.listdir(HERE) if name.endswith(suffixes) and name[0] != ".")
-    return [os.path.join(HERE, name) for name in sorted(names)]
+    names = (name for name in os.listdir(SOURCE_DIR) if name.endswith(suffixes) and name[0] != ".")
+    return [os.path.join(SOURCE_DIR, name) for name in sorted(names)]
 
 
-def library_paths(folder: str = HERE) -> dict[str, str]:
-    """By level. The names hold a checksum of the source, so a stale library is never found."""
+def library_paths(folder: str = SOURCE_DIR) -> dict[str, str]:
+    """Return the path of the library for each instruction level.
+
+    Each file name contains a checksum of the C source, so a stale library is never loaded.
+    """
     from zlib import crc32
 
     checksum = crc32(f"{_FLAGS} {LEVELS} {platform.machine()}".encode())
@@ -38,15 +41,15 @@ def library_paths(folder: str = HERE) -> dict[str, str]:
 
 
 def is_stale() -> bool:
-    """Whether there are libraries here, but of another source."""
+    """Return whether libraries have been built, but from a different version of the C source."""
     built = _sources(".so")
-    return bool(built) and library_paths(HERE)["portable"] not in built
+    return bool(built) and library_paths(SOURCE_DIR)["portable"] not in built
 
 
-def build(folder: str = HERE, more_flags: str = "") -> list[str]:
-    """Compile with $CC or cc, remove stale libraries, and return the paths of the new ones.
+def build(folder: str = SOURCE_DIR, more_flags: str = "") -> list[str]:
+    """Compile the libraries with $CC or cc, remove stale ones, and return the new paths.
 
-    Raises OSError if there is no compiler, or it fails.
+    Raises OSError if there is no compiler, or if compilation fails.
     """
     import shlex
     import subprocess
@@ -54,14 +57,14 @@ def build(folder: str = HERE, more_flags: str = "") -> list[str]:
 
     paths = library_paths(folder)
     compiler = shlex.split(os.environ.get("CC") or "cc")
-    # By way of another name: a process may have the library mapped, or be about to load it.
+    # Build under temporary names: a process may have a library mapped, or be about to load it.
     with tempfile.TemporaryDirectory(prefix=".build-", dir=folder) as scratch:
         for level, flags in LEVELS.items():
             options = f"{_FLAGS} {flags} {more_flags}".split()
             command = [*compiler, *options, *_sources(".c"), "-o", os.path.join(scratch, level)]
             if status := subprocess.call(command):
-                raise OSError(f"{compiler[0]} ended with status {status}")
-        for level, path in reversed(paths.items()):  # the first is the sign that all are there
+                raise OSError(f"{compiler[0]} exited with status {status}")
+        for level, path in reversed(paths.items()):  # "portable" last: it marks a complete build
             os.replace(os.path.join(scratch, level), path)
     for entry in list(os.scandir(folder)):
         if entry.name.startswith("loops-") and entry.path not in paths.values():

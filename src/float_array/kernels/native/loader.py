@@ -1,6 +1,6 @@
-"""The compiled loops that are in use, loaded when they are first needed.
+"""Selects and loads the library of compiled C loops, on first use.
 
-They are called through ctypes, which lets go of the GIL and ties them to no version of Python.
+The loops are called through ctypes, which releases the GIL and works with any version of Python.
 """
 
 import ctypes
@@ -9,13 +9,14 @@ from ctypes import c_double, c_int, c_ssize_t, c_void_p
 from functools import cache
 
 from float_array._runtime.messages import warn
-from float_array.base.dtypes import NDArray
-from float_array.kernels.native.build import HERE, LEVELS, is_stale, library_paths
+from float_array.kernels.native.build import LEVELS, SOURCE_DIR, is_stale, library_paths
 
-VARIABLE = "FLOAT_ARRAY_KERNELS"
+ENV_VAR = "FLOAT_ARRAY_KERNELS"
 NUMPY_FALLBACK = "numpy"
 
-_SLOW = f"NumPy kernels. To compile quicker ones, run: python {os.path.join(HERE, 'build.py')}"
+_BUILD_HINT = (
+    f"NumPy kernels. To compile faster ones, run: python {os.path.join(SOURCE_DIR, 'build.py')}"
+)
 
 _TYPES = {"p": c_void_p, "n": c_ssize_t, "d": c_double}
 _SIGNATURES = {
@@ -34,7 +35,7 @@ _SIGNATURES = {
 
 @cache
 def levels() -> dict[str, str]:
-    """The path of each library that is built and that this processor runs, the quickest last."""
+    """Return the path of each built library that this CPU can run, by level, the fastest last."""
     paths = library_paths()
     try:
         count = ctypes.CDLL(paths["portable"]).count_levels()
@@ -45,35 +46,33 @@ def levels() -> dict[str, str]:
 
 @cache
 def level() -> str:
-    """What is in use. Raises ValueError if the environment asks for what is not here."""
+    """Return the name of the instruction level in use, or "numpy" for the NumPy fallback.
+
+    Raises ValueError if FLOAT_ARRAY_KERNELS names a level that is not available.
+    """
     usable = [NUMPY_FALLBACK, *levels()]
-    wanted = os.environ.get(VARIABLE) or usable[-1]
-    if not os.environ.get(VARIABLE) and is_stale():
-        warn(f"The kernels' C source has changed since it was compiled, so these are {_SLOW}")
+    wanted = os.environ.get(ENV_VAR) or usable[-1]
+    if not os.environ.get(ENV_VAR) and is_stale():
+        warn(f"The kernels' C source has changed since it was compiled, so these are {_BUILD_HINT}")
     if wanted not in usable:
         why = "is not built, or not for this processor" if wanted in LEVELS else "is unknown"
         raise ValueError(
-            f"{VARIABLE} is {wanted!r}, which {why}. Unset it, or choose from: {', '.join(usable)}."
+            f"{ENV_VAR} is {wanted!r}, which {why}. Unset it, or choose from: {', '.join(usable)}."
         )
     return wanted
 
 
 def describe_kernels() -> str:
-    """What is in use, and why if it is not compiled."""
+    """Return a phrase that says which kernels are in use, and why if they are not compiled."""
     if level() != NUMPY_FALLBACK:
         return f"compiled kernels ({level()})"
     if levels():
-        return f"NumPy kernels, as {VARIABLE} asks"
-    return _SLOW
-
-
-def pointer(array: NDArray) -> int | None:
-    """`array.ctypes.data` of an ndarray in a fifth of the time, read as NumPy's C API reads it."""
-    return c_void_p.from_address(id(array) + object.__basicsize__).value
+        return f"NumPy kernels, as {ENV_VAR} asks"
+    return _BUILD_HINT
 
 
 def compiled() -> ctypes.CDLL | None:
-    """The loops, or None if their NumPy twins are in use."""
+    """Return the library of C loops, or None if the NumPy fallback is in use."""
     return None if level() == NUMPY_FALLBACK else load(levels()[level()])
 
 

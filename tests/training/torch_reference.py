@@ -1,4 +1,4 @@
-"""Torch's own versions of our layers and losses."""
+"""The torch equivalents of our layers and losses, which the tests compare against."""
 
 from collections import OrderedDict
 
@@ -19,8 +19,8 @@ ACTIVATIONS = {
 }
 
 
-def torch_twin(layers):
-    """A module that starts from the same weights, under the same names."""
+def torch_equivalent(layers):
+    """Return a torch module with the same initial weights and weight names as `layers`."""
     parts = OrderedDict()
     for layer in layers:
         weights = {name: torch.tensor(values) for name, values in layer.weights.data().items()}

@@ -1,12 +1,14 @@
-"""Memory is measured in fresh processes, which start with an empty cache."""
+"""Allocation and addresses. Memory use is measured in fresh processes, whose cache is empty."""
 
+import re
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 import float_array as fa
-from float_array.kernels.memory import address_of, allocate
+from float_array.kernels.memory import _SET_HANDLER_INDEX, address_of, allocate
 from stress.kernels import using
 from tests.support import run_python, same_bits
 
@@ -36,6 +38,20 @@ def empty(compiled):
     compiled.forget_buffers()
 
 
+def test_address_of_reads_the_pointer_that_numpy_reports(tmp_path):
+    mapped = np.memmap(tmp_path / "values", "f4", "w+", shape=4)
+    read_only = np.frombuffer(bytes(8), "u1")[1:]
+    strided = np.ones((4, 4), "f2")[::-1].T
+    for array in (np.ones(9)[3:], strided, np.array(1), np.ones(0), read_only, mapped):
+        assert address_of(array) == array.ctypes.data
+
+
+def test_the_index_of_set_handler_is_the_one_in_numpys_header():
+    header = Path(np.get_include(), "numpy/__multiarray_api.h").read_text()
+    index = re.search(r"#define PyDataMem_SetHandler\b[^#]*PyArray_API\[(\d+)\]", header)[1]
+    assert int(index) == _SET_HANDLER_INDEX
+
+
 def test_a_buffer_is_used_again_only_when_its_last_view_has_gone():
     first = allocate((SIZE,), F32)
     first[:] = 7
@@ -46,7 +62,7 @@ def test_a_buffer_is_used_again_only_when_its_last_view_has_gone():
     del view
     third = allocate((3, SIZE // 3), np.dtype("i4"))
     assert address_of(third) == address and address % 64 == 0
-    assert third.view(F32)[1, 0] == 7  # so it was kept, and is not new memory in the same place
+    assert third.view(F32)[1, 0] == 7  # so the buffer was cached, not mapped again
 
 
 def test_no_result_shows_what_its_buffer_held():
@@ -78,7 +94,7 @@ def test_a_recycled_buffer_can_be_donated():
     same_bits(doubled, np.full(SIZE, 2, F32))
 
 
-def test_other_arrays_keep_numpys_allocator_and_so_do_the_twins():
+def test_other_arrays_keep_numpys_allocator_and_so_does_the_numpy_fallback():
     name = np._core.multiarray.get_handler_name
     assert name(allocate((SIZE,), F32).base) == "float_array"
     assert name(np.empty(SIZE)) == "default_allocator"
@@ -94,7 +110,7 @@ def test_numpy_can_resize_a_recycled_buffer():
         assert block[:3].tolist() == [5] * 3
 
 
-def test_memory_that_cannot_be_had_is_a_memory_error():
+def test_an_allocation_that_is_too_large_is_a_memory_error():
     with pytest.raises(MemoryError):
         allocate((1 << 58,), F32)
 
