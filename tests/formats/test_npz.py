@@ -67,7 +67,7 @@ def test_a_header_from_python_2_or_another_writer_loads(tmp_path):
     same_bits(fa.load(tmp_path / "x")["arr_0"], np.uint8([[1], [2]]))
 
 
-def test_zip64_goes_both_ways(tmp_path, monkeypatch):
+def test_zip64_is_read_and_written(tmp_path, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(zipfile, "ZIP64_LIMIT", 10)
         np.savez(tmp_path / "theirs.npz", **version(1))
@@ -92,7 +92,7 @@ def test_load_reads_only_headers_and_each_member_is_read_once(savez, tmp_path):
     survives_replacement(path, {"a": values, "b": values})
 
 
-def test_what_is_not_numbers_is_skipped_with_a_warning_and_never_unpickled(tmp_path):
+def test_non_numeric_arrays_are_skipped_with_a_warning_and_never_unpickled(tmp_path):
     class Trap:
         def __reduce__(self):
             return os.mkdir, (str(tmp_path / "ran"),)
@@ -126,8 +126,8 @@ def test_a_damaged_archive_is_refused_with_the_cause(tmp_path):
 
         return edit
 
-    refused("cut off", edit=lambda content: content[:-30])
-    refused('"a" is cut short', {"a.npy": good[:-1]})
+    refused("directory is truncated", edit=lambda content: content[:-30])
+    refused('"a" is truncated', {"a.npy": good[:-1]})
     refused("neither an npz nor a torch file", {"model/weights.bin": b"1"})
     refused("other than deflate", method=zipfile.ZIP_BZIP2)
     refused("encrypted", edit=field(8, b"\1"))
@@ -157,14 +157,14 @@ def test_the_same_content_gives_the_same_bytes_at_any_time(tmp_path, monkeypatch
     assert (tmp_path / "a.npz").read_bytes() == (tmp_path / "b.npz").read_bytes()
 
 
-def test_no_arrays_and_much_metadata_both_come_back(tmp_path):
+def test_a_file_with_no_arrays_round_trips_any_metadata(tmp_path):
     for metadata in ({}, {"a": "PK\5\6" * 9}, {"a": "b" * 70_000}):
         fa.save({}, tmp_path / "a.npz", metadata=metadata)
         loaded = fa.load(tmp_path / "a.npz")
         assert (len(loaded), loaded.metadata) == (0, metadata)
 
 
-def test_what_npz_would_mangle_is_refused(tmp_path):
+def test_dtypes_names_and_options_that_npz_lacks_are_refused(tmp_path):
     path = tmp_path / "a.npz"
     for dtype in (ml_dtypes.bfloat16, ml_dtypes.float8_e5m2, ml_dtypes.int4):
         with pytest.raises(fa.DTypeError, match=r'"x" has dtype .* npz cannot name'):
@@ -188,7 +188,7 @@ def test_a_huge_member_streams_in_and_out_in_bounded_memory(tmp_path):
     (tmp_path / "b.npz").unlink()
 
 
-def test_unpacking_leaves_no_file_and_says_where_the_disk_filled(tmp_path):
+def test_decompressing_leaves_no_file_and_says_where_the_disk_filled(tmp_path):
     np.savez_compressed(tmp_path / "a.npz", x=np.ones(1 << 16))
     code = """
         import os, pytest, resource

@@ -1,4 +1,4 @@
-"""Pickles that no honest program writes."""
+"""Malicious and invalid pickles, which must be rejected in bounded time and memory."""
 
 import pickle
 import struct
@@ -19,7 +19,7 @@ def archive(path, steps, method=zipfile.ZIP_STORED):
 
 
 def value(plain):
-    """The steps that push `plain`."""
+    """Return the opcodes that push `plain`."""
     return pickle.dumps(plain, 2)[2:-1]
 
 
@@ -96,12 +96,12 @@ def test_no_pickle_can_blow_up_time_or_memory(tmp_path):
         (BOMBS["a huge expansion"], "bytes of tensors for a file of"),
         (BOMBS["deep tuples"], "100 levels of nesting"),
         (BOMBS["one string many times"], "bytes of names and plain values"),
-        (b"t", "pickle is cut short or invalid"),
-        (b"K\1K\1K\1s", "pickle is cut short or invalid"),
+        (b"t", "pickle is truncated or invalid"),
+        (b"K\1K\1K\1s", "pickle is truncated or invalid"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_a_pickle_that_makes_no_sense_is_refused_with_the_cause(steps, cause, tmp_path):
+def test_an_invalid_pickle_is_refused_with_the_cause(steps, cause, tmp_path):
     assert fa.load(archive(tmp_path / "good", tensor()))["arr_0"].data().tolist() == [0] * 4
     with pytest.raises(fa.FormatError, match=cause):
         fa.load(archive(tmp_path / "bad", steps))

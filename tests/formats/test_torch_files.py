@@ -111,7 +111,7 @@ def test_tied_weights_stay_tied_and_parameters_and_subclasses_are_tensors(saved)
 
 @pytest.mark.slow
 @pytest.mark.parametrize("protocol", [2, 3, 4, 5])
-def test_a_training_checkpoint_has_dotted_names_and_gives_its_plain_values_back(saved, protocol):
+def test_a_training_checkpoint_has_dotted_names_and_keeps_its_plain_values(saved, protocol):
     model = torch.nn.Sequential(torch.nn.Linear(3, 2), torch.nn.BatchNorm1d(2))
     optimizer = torch.optim.Adam(model.parameters())
     schedule = torch.optim.lr_scheduler.MultiStepLR(optimizer, [3, 5])
@@ -175,7 +175,7 @@ def test_other_objects_are_skipped_by_name_and_their_code_never_runs(saved, tmp_
 
 
 @pytest.mark.parametrize("protocol", [2, 4, 5])
-def test_settings_and_bytes_load_as_a_saved_tree_has_them(saved, protocol):
+def test_settings_and_bytes_load_in_the_same_form_as_in_a_saved_tree(saved, protocol):
     tree = {"args": argparse.Namespace(out=Path("runs/a"), w=torch.ones(2)), "ids": {10, 9, "a"}}
     tree |= {"types": [torch.bfloat16, np.dtype("f2"), torch.device("cuda", 1), frozenset([1])]}
     tree |= {"raw": [b"", b"\xff\0", bytearray(b"ab")], "last": collections.deque([1.5], 3)}
@@ -193,7 +193,7 @@ def test_a_tensor_loads_under_any_key(saved):
     same_bits(by_tensor["<key 0>.m"], np.arange(2))
 
 
-def test_tensors_that_hang_on_a_tensor_or_a_dict_are_named(saved):
+def test_tensor_attributes_of_a_tensor_or_dict_are_reported_as_skipped(saved):
     weight, settings = torch.nn.Parameter(torch.ones(1)), Settings(a=1)
     weight.scale = settings.extra = torch.ones(1)
     with pytest.warns(UserWarning, match=r'"w\.scale" .*"s\.extra" '):
@@ -205,7 +205,7 @@ def test_a_file_in_pickle_protocol_1_loads(saved):
 
 
 @pytest.mark.parametrize("through", ["numpy", "cpu_tensor"])
-def test_a_tensor_that_left_its_device_in_a_wider_dtype_gets_its_own_back(saved, through):
+def test_a_device_tensor_saved_in_a_wider_dtype_loads_in_its_own_dtype(saved, through):
     class Remote:
         def __reduce__(self):
             wide = torch.tensor([1.5, -3.0])
@@ -215,7 +215,7 @@ def test_a_tensor_that_left_its_device_in_a_wider_dtype_gets_its_own_back(saved,
     same_bits(fa.load(saved(Remote()))["arr_0"], np.array([1.5, -3], ml_dtypes.bfloat16))
 
 
-def test_a_second_checkpoint_in_the_file_is_refused_or_named(saved):
+def test_a_second_checkpoint_in_the_file_is_refused_or_reported(saved):
     content = (path := saved({"a": torch.ones(1)})).read_bytes()
     path.write_bytes(content * 2)
     with (
@@ -226,7 +226,7 @@ def test_a_second_checkpoint_in_the_file_is_refused_or_named(saved):
         fa.load(path)
 
 
-def test_what_is_added_to_a_zip_file_is_named(tmp_path):
+def test_data_added_to_a_zip_file_is_reported(tmp_path):
     torch.save({"a": torch.ones(1)}, path := tmp_path / "a.pt")
     with zipfile.ZipFile(path, "a") as archive:
         archive.writestr("b/data.pkl", "")
@@ -243,7 +243,7 @@ def test_a_changed_name_in_the_pickle_fails_its_checksum(tmp_path):
         fa.load(path)
 
 
-def test_a_whole_module_is_refused_with_the_way_out(saved):
+def test_a_whole_module_is_refused_with_advice(saved):
     with pytest.raises(fa.FormatError, match=r"linear\.Linear.*state_dict\(\)"):
         fa.load(saved(torch.nn.Linear(1, 1)))
 
@@ -262,7 +262,7 @@ def test_load_reads_no_values_and_keeps_its_version(saved):
     survives_replacement(path, as_numpy(tensors))
 
 
-def test_a_file_that_is_cut_anywhere_is_refused(saved):
+def test_a_file_that_is_truncated_anywhere_is_refused(saved):
     content = (path := saved({"a": torch.ones(9), "b": torch.ones(9)})).read_bytes()
     for size in range(0, len(content), 7):
         path.write_bytes(content[:size])

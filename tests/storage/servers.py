@@ -1,6 +1,6 @@
 """An S3 server (moto) on loopback, behind a proxy that adds delay and faults and counts requests.
 
-Both run in a process of their own, so that they take none of their user's memory or threads.
+Both run in a separate process, so that they add no memory or threads to the process under test.
 """
 
 import http.client
@@ -21,7 +21,7 @@ KEY, SECRET = "made-up-key", "made-up-secret"
 
 
 class Server:
-    """The handle. `options` are the `storage_options` that lead to it, and to nothing else."""
+    """Starts and controls the server. `options` are the `storage_options` that connect to it."""
 
     def __init__(self):
         self._process = subprocess.Popen(
@@ -48,6 +48,7 @@ class Server:
         self._process.communicate()
 
     def ask(self, method, path, body=None):
+        """Send one HTTP request to the server, and return the body of the reply."""
         connection = http.client.HTTPConnection("127.0.0.1", self.port)
         try:
             connection.request(method, path, body, {"Content-Type": "application/octet-stream"})
@@ -56,20 +57,25 @@ class Server:
             connection.close()
 
     def set(self, delay=0.0, faults=()):
-        """Each fault is (a pattern for "METHOD path range", what to do, how many times).
+        """Set the delay and the faults, and return the requests that arrived since the last call.
 
-        What to do is a status, "STATUS Code message", "reset", "lost" (the reply), "short",
+        A fault is a pattern for "METHOD path range", an action, and how many times to apply it. An
+        action is a status, "STATUS Code message", "reset", "lost" (the reply is lost), "short",
         "stall", "no ranges", "no tag", "weak tag", "no validator", "no length", or a path to
-        redirect to. Returns the requests since the last call.
+        redirect to.
         """
         return json.loads(self.ask("POST", "/_set", json.dumps([delay, faults])))
 
     def requests(self):
-        """Each is a dict of "line", "bytes" sent back, and "depth": the round trips up to it."""
+        """Return the requests since the last call, and clear the delay and the faults.
+
+        Each request is a dict with its "line", the "bytes" in its reply, and its "depth", which is
+        the number of sequential round trips up to and including the request.
+        """
         return self.set()
 
     def delete_under(self, url):
-        """Free the memory of a folder's objects."""
+        """Delete the objects in a folder, to free their memory."""
         listing = self.ask("GET", f"/bucket?list-type=2&prefix={url.removeprefix('s3://bucket/')}/")
         for key in re.findall(r"<Key>(.*?)</Key>", listing.decode()):
             self.ask("DELETE", f"/bucket/{key}")
@@ -145,7 +151,7 @@ class _Proxy(BaseHTTPRequestHandler):
     do_GET = do_HEAD = do_PUT = do_POST = do_DELETE = answer
 
 
-class _Front(ThreadingHTTPServer):
+class _ProxyServer(ThreadingHTTPServer):
     request_queue_size = 256
 
     def __init__(self):
@@ -161,7 +167,7 @@ class _Front(ThreadingHTTPServer):
             super().handle_error(*arguments)
 
     def forward(self, method, path, headers, body):
-        """One at a time, since moto changes an object in several steps and S3 in one."""
+        """Pass a request to moto under a lock, because moto's writes are not atomic."""
         sent = {name.title(): value for name, value in headers.items()}
         sent.setdefault("Authorization", "anyone")  # so that the bucket is a web site too
         wanted = method == "GET" and re.fullmatch(r"bytes=(\d+)-(\d+)", sent.get("Range", ""))
@@ -173,7 +179,7 @@ class _Front(ThreadingHTTPServer):
             return got.status_code, {k.lower(): v for k, v in got.headers.items()}, got.data
 
     def _range(self, path, sent, first, last):
-        """moto reads a whole object for each range of it, so a large one's are read for it."""
+        """Answer a range request for a large object directly. moto would read the whole object."""
         key = self._buckets["bucket"].keys.get(unquote(path.removeprefix("/bucket/")))
         if key is None or key.size < 1 << 22 or first >= key.size:
             return None
@@ -181,14 +187,14 @@ class _Front(ThreadingHTTPServer):
             return None
         key._value_buffer.seek(first)
         content = key._value_buffer.read(last + 1 - first)
-        span = f"bytes {first}-{first + len(content) - 1}/{key.size}"
+        byte_range = f"bytes {first}-{first + len(content) - 1}/{key.size}"
         headers = {"etag": key.etag, "last-modified": key.last_modified_RFC1123}
-        return 206, headers | {"content-range": span}, content
+        return 206, headers | {"content-range": byte_range}, content
 
 
 if __name__ == "__main__":
     logging.disable(logging.WARNING)
-    front = _Front()
-    threading.Thread(target=front.serve_forever, daemon=True).start()
-    print(front.server_port, flush=True)
-    sys.stdin.read()  # until its user is gone
+    server = _ProxyServer()
+    threading.Thread(target=server.serve_forever, daemon=True).start()
+    print(server.server_port, flush=True)
+    sys.stdin.read()  # until the test process closes the pipe

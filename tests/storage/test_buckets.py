@@ -1,4 +1,4 @@
-"""S3, and what all far stores share, against moto on loopback."""
+"""S3, and the behavior that all remote stores share, against moto on loopback."""
 
 import pickle
 import re
@@ -22,8 +22,8 @@ from float_array.cli.main import main
 from float_array.sources.file import FileTensor
 from float_array.storage.registry import locate
 from float_array.storage.remote import lock, multipart, prefetch
-from float_array.storage.remote.errors import translated
-from float_array.storage.remote.file import RemoteFile
+from float_array.storage.remote.errors import translate_error
+from float_array.storage.remote.file import Range, RemoteFile, coalesce
 from float_array.workers.lazy_pickle import LazyPickle
 from tests.checkpoints.samples import version
 from tests.storage.servers import KEY, SECRET
@@ -78,7 +78,7 @@ def test_a_large_transpose_is_uploaded_intact(server, bucket, origin, tmp_path):
     same_weights(stored, {"t": TABLE.T})
 
 
-def test_what_is_uploaded_in_parts_is_a_file_for_safetensors(server, table):
+def test_a_multipart_upload_is_a_valid_safetensors_file(server, table):
     content = server.ask("GET", "/bucket/table.safetensors")
     assert np.array_equal(safetensors.numpy.load(content)["t"], TABLE)
 
@@ -96,7 +96,7 @@ def test_a_slice_reads_about_its_own_bytes(server, table, key, most):
     assert len(requests) <= most and sent(requests) <= TABLE[key].nbytes
 
 
-def test_any_view_of_a_far_tensor_has_numpys_values(table):
+def test_any_view_of_a_remote_tensor_has_numpys_values(table):
     array, rng = fa.load(table)["t"].reshape(48, 64, 1024), np.random.default_rng(0)
     for _ in range(8):
         ends = [sorted(rng.integers(0, size, 2)) for size in array.shape]
@@ -107,7 +107,7 @@ def test_any_view_of_a_far_tensor_has_numpys_values(table):
 
 
 ROWS, COLUMNS = np.random.default_rng(0).integers(0, 1024, (2, 100))
-WAYS = {
+READS = {
     "columns": lambda x, _: x[:, COLUMNS],
     "rows of the transpose": lambda x, _: x.T[COLUMNS],
     "pairs": lambda x, _: x[3 * ROWS, COLUMNS],
@@ -121,21 +121,66 @@ WAYS = {
 }
 
 
-@pytest.mark.parametrize("way", WAYS)
-def test_however_a_far_tensor_is_read_it_comes_once_and_in_few_round_trips(server, table, way):
+@pytest.mark.parametrize("read", READS)
+def test_any_read_fetches_each_byte_once_in_few_round_trips(server, table, read):
     array = fa.load(table)["t"]
     server.set(delay=0.03)
-    assert np.array_equal(WAYS[way](array, fa).data(), WAYS[way](TABLE, np))
+    assert np.array_equal(READS[read](array, fa).data(), READS[read](TABLE, np))
     requests = server.requests()
     assert sent(requests) <= 1.01 * TABLE.nbytes
     assert len(requests) <= 4 or max(x["depth"] for x in requests) <= len(requests) / 2
 
 
-def test_chunks_are_read_ahead(server, table):
+def test_chunks_are_prefetched(server, table):
     array = fa.chunked(fa.load(table)["t"], max_chunk_size=1 << 16)
     server.set()
     assert np.array_equal(np.concatenate([values for _, values in array.chunks()]), TABLE)
     assert len(server.requests()) == 2
+
+
+def test_a_download_that_is_longer_than_the_window_is_prefetched_to_its_end(
+    server, table, tmp_path, monkeypatch
+):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setattr(prefetch, "_WINDOW_BYTES", 1)
+    file = locate(table, download=True).open()
+    assert len(server.requests()) == 3  # one to open the file, and two ranges
+    assert file.read(0, file.size).endswith(TABLE.tobytes())
+
+
+def test_close_ranges_are_merged_up_to_a_size():
+    ranges = [Range(*ends) for ends in [(0, 4), (1, 2), (6, 9), (9, 12), (15, 16)]]
+    merged = coalesce(ranges, max_gap=2, max_size=10)
+    assert [(x.start, x.stop) for x in merged] == [(0, 9), (9, 12), (15, 16)]
+
+
+def test_header_reads_and_hinted_ranges_are_cached_and_tensor_reads_are_not(server, table):
+    file, content = locate(table).open(), server.ask("GET", "/bucket/table.safetensors")
+    server.set()
+    file.will_read([(1 << 20, (1 << 20) + 8), ((1 << 20) + 99, (1 << 20) + 200)])
+    for start in (1 << 20, (1 << 20) + 100, 2 << 20, (2 << 20) + 100):
+        assert file.read(start, 8) == content[start : start + 8]
+    assert len(server.requests()) == 2
+    for _ in range(2):
+        file.read_into(3 << 20, out := memoryview(bytearray(8)), "t")
+        assert out == content[3 << 20 :][:8]
+    assert [request["bytes"] for request in server.requests()] == [8, 8]
+
+
+def test_a_forked_child_does_not_wait_for_the_prefetching_of_its_parent(server, table):
+    code = """
+        import os, signal
+        from float_array.storage.registry import locate
+        from float_array.storage.remote.prefetch import Prefetcher, RangeRequest
+        file = locate(sys.argv[1]).open()
+        with Prefetcher([[RangeRequest(file, 0, file.size)]]):
+            child = os.fork()
+            signal.alarm(120)
+            assert np.frombuffer(file.read(file.size - 4, 4), "f4") == (12 << 18) - 1
+        assert not child or os.waitpid(child, 0)[1] == 0
+    """
+    server.set(delay=0.3)
+    run_python(code, table)
 
 
 def published(weights, folder):
@@ -174,7 +219,7 @@ def test_many_small_tensors_are_read_in_a_few_large_ranges(server, reader, tmp_p
     server.set()
     READERS[reader](weights, tmp_path)
     requests = server.requests()
-    most = 40 if reader == "delta" else 3  # which takes them in a random order
+    most = 40 if reader == "delta" else 3  # deltas read blocks in a random order
     assert len(requests) <= most and sent(requests) <= weights.nbytes
 
 
@@ -184,18 +229,20 @@ def test_large_tensors_stay_in_the_memory_that_they_were_fetched_into(
 ):
     weights = {"a": TABLE[:300], "b": TABLE[300:2900].view("int16"), "c": TABLE[:1], "d": TABLE[1]}
     fa.save(weights, bucket)
-    loaded, rooms, fetch = fa.load(bucket), [], RemoteFile.fetch
-    monkeypatch.setattr(RemoteFile, "fetch", lambda *x: (rooms.append(x[2]), fetch(*x))[1])
+    loaded, buffers, fetch = fa.load(bucket), [], RemoteFile.fetch
+    monkeypatch.setattr(RemoteFile, "fetch", lambda *x: (buffers.append(x[2]), fetch(*x))[1])
     server.set()
     read = {name: np.asarray(x) for name, x in READERS[reader](loaded, None).items()}
     same_weights(read, weights)
     assert sent(server.requests()) <= loaded.nbytes
-    kept = [name for name in weights if any(np.shares_memory(read[name], x) for x in rooms)]
-    assert kept == ["a", "b"]
+    shared = [name for name in weights if any(np.shares_memory(read[name], x) for x in buffers)]
+    assert shared == ["a", "b"]
 
 
-def test_overlapping_parts_of_a_far_tensor_are_each_read_right(table, monkeypatch):
-    monkeypatch.setattr(prefetch, "_WIDELY_AHEAD_BYTES", 1)  # so that readers overtake the plan
+def test_overlapping_parts_of_a_remote_tensor_are_each_read_correctly(table, monkeypatch):
+    monkeypatch.setattr(
+        prefetch, "_WIDE_WINDOW_BYTES", 1
+    )  # so that readers overtake the prefetcher
     array, rng = fa.load(table)["t"], np.random.default_rng(0)
     file, start = array._fa_source.file, array._fa_source.offset
     for _ in range(4):
@@ -223,16 +270,16 @@ def test_other_libraries_files_are_read_by_ranges(server, bucket, writer, tmp_pa
     same_weights(fa.load(f"{bucket}/w.bin"), weights)
 
 
-def test_a_map_whose_version_is_gone_raises_and_one_that_was_kept_does_not(bucket, tmp_path):
+def test_a_replaced_file_fails_a_lazy_map_but_not_a_materialized_one(bucket, tmp_path):
     fa.save({"t": TABLE[:64]}, bucket)
-    lazy, kept = fa.load(bucket), fa.load(bucket).materialize().wait()
+    lazy, in_memory = fa.load(bucket), fa.load(bucket).materialize().wait()
     fa.save_async({"t": TABLE[64:128]}, bucket).result()
-    assert lazy.is_stale() and np.array_equal(kept["t"], TABLE[:64])
+    assert lazy.is_stale() and np.array_equal(in_memory["t"], TABLE[:64])
     with pytest.raises(fa.FormatError, match="replaced or removed after it was opened"):
         lazy.data()
 
 
-def test_live_shards_are_never_overwritten_and_a_like_index_does_not_hide_a_save(server, bucket):
+def test_current_shards_are_never_overwritten_and_an_equal_index_hides_no_save(server, bucket):
     fa.save(version(1), bucket, max_shard_size=128)
     first, shards = fa.load(bucket), names(bucket)[:2]
     server.set()
@@ -244,7 +291,7 @@ def test_live_shards_are_never_overwritten_and_a_like_index_does_not_hide_a_save
 
 
 @pytest.mark.parametrize("fault", [429, 503, "reset", "short"])
-def test_passing_faults_are_retried_and_lasting_ones_are_given_up(server, table, fault):
+def test_transient_faults_are_retried_and_persistent_ones_raise(server, table, fault):
     array = fa.load(table, storage_options=HASTY)["t"]
     server.set(faults=[("GET", fault, 2)])
     assert np.array_equal(array[100:200].data(), TABLE[100:200])
@@ -252,7 +299,7 @@ def test_passing_faults_are_retried_and_lasting_ones_are_given_up(server, table,
     with pytest.raises(ConnectionError, match=table):
         array[100:200].data()
     assert len(server.requests()) == 3
-    server.set(faults=[("GET", fault, 2)])  # a stream takes its long ranges in another way
+    server.set(faults=[("GET", fault, 2)])  # digest reads through a prefetcher
     assert fa.digest({"t": array}) == fa.digest({"t": TABLE})
     server.set(faults=[("GET", fault, 99)])
     with pytest.raises(ConnectionError, match=table):
@@ -272,13 +319,13 @@ def test_missing_denied_and_unreachable_are_three_errors_with_the_url_and_no_sec
     def fails(kind, url, **options):
         with pytest.raises(kind) as caught:
             fa.load(url, storage_options=server.options | HASTY | options)
-        told = "".join(traceback.format_exception(caught.value))
-        assert url in str(caught.value) and SECRET not in told and KEY not in told
+        shown = "".join(traceback.format_exception(caught.value))
+        assert url in str(caught.value) and SECRET not in shown and KEY not in shown
 
     for url in ("s3://bucket/absent", "s3://bucket/absent.safetensors", "s3://absent/model"):
         fails(FileNotFoundError, url)
-    with socket.create_server(("127.0.0.1", 0)) as mute:
-        endpoint = f"http://127.0.0.1:{mute.getsockname()[1]}"
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        endpoint = f"http://127.0.0.1:{silent.getsockname()[1]}"
         fails(ConnectionError, table, endpoint=endpoint, client_options={"read_timeout": "20ms"})
     server.set(faults=[("", 403, 999)])
     for url in (table, "s3://bucket/folder"):
@@ -287,9 +334,9 @@ def test_missing_denied_and_unreachable_are_three_errors_with_the_url_and_no_sec
         fa.save(version(1), table)
 
 
-def test_a_failed_search_for_credentials_is_told_as_such():
+def test_a_failed_search_for_credentials_is_reported_as_such():
     text = "Generic S3 error: Error performing PUT http://host/latest/api/token in 1s"
-    assert "No credentials" in str(translated("s3://b/x", "GenericError", text))
+    assert "No credentials" in str(translate_error("s3://b/x", "GenericError", text))
 
 
 def test_a_reader_that_may_not_list_finds_the_usual_names(server, bucket):
@@ -307,17 +354,17 @@ def test_a_save_that_fails_leaves_the_old_version_and_no_upload(server, bucket, 
     server.set()
     same_weights(fa.load(bucket), version(1))
     assert not server.open_uploads()
-    if fault != "index.json":  # which may have landed, for all that the saver knows
+    if fault != "index.json":  # the writer cannot know whether the index was stored
         assert names(bucket) == ["model.safetensors"]
 
 
-def test_savers_take_turns_and_a_dead_ones_turn_runs_out(server, bucket, monkeypatch):
+def test_writers_share_a_lock_and_the_lock_of_a_dead_writer_expires(server, bucket, monkeypatch):
     start = threading.Barrier(3)
 
-    def save(number):  # not through save(), which would put them in line itself
+    def save(number):  # not through save(), which would queue the saves itself
         start.wait(PATIENCE)
-        place = Destination.of(bucket)
-        SavePlan(fa.WeightMap(version(number)), place, SaveOptions(max_shard_size=128)).run()
+        destination = Destination.of(bucket)
+        SavePlan(fa.WeightMap(version(number)), destination, SaveOptions(max_shard_size=128)).run()
 
     with ThreadPoolExecutor(3) as threads:
         list(threads.map(save, [1, 2, 3]))
@@ -330,7 +377,7 @@ def test_savers_take_turns_and_a_dead_ones_turn_runs_out(server, bucket, monkeyp
     assert b"NoSuchKey" in server.ask("GET", lease)
 
 
-def test_a_saver_that_has_lost_its_turn_commits_nothing(server, bucket, monkeypatch):
+def test_a_writer_that_has_lost_its_lock_commits_nothing(server, bucket, monkeypatch):
     fa.save(version(1), bucket, max_shard_size=128)
     monkeypatch.setattr(lock, "SECONDS", 0)
     monkeypatch.setattr(lock.Lease, "_keep", lambda _: None)
@@ -364,9 +411,9 @@ def test_a_download_is_fetched_once_and_again_when_it_is_replaced(
     same_weights(first, weights)
 
 
-def test_a_recipe_has_the_options_that_were_given_and_none_from_the_environment(server, table):
-    recipe = pickle.dumps(LazyPickle(fa.load(table)["t"]))
-    assert len(recipe) < 2000 and SECRET.encode() not in recipe
+def test_a_pickle_has_the_given_options_and_none_from_the_environment(server, table):
+    pickled = pickle.dumps(LazyPickle(fa.load(table)["t"]))
+    assert len(pickled) < 2000 and SECRET.encode() not in pickled
     given = fa.load(table, storage_options=server.options)
     assert SECRET.encode() in pickle.dumps(LazyPickle(given["t"]))
     assert SECRET not in repr(given) and SECRET.encode() not in pickle.dumps(given)
@@ -406,7 +453,7 @@ def test_the_commands_work_from_store_to_store(server, bucket, capsys):
 
 
 def test_gcs_is_read_and_written_through_its_xml_interface(server, table):
-    """moto speaks enough of it. Nothing is signed, and no other address is known."""
+    """moto supports enough of the GCS XML API. Requests are unsigned, and go only to moto."""
     options = {"base_url": server.endpoint, "skip_signature": True}
     options["service_account_key"] = (
         f'{{"gcs_base_url": "{server.endpoint}", "disable_oauth": true, "client_email": "", '
@@ -422,7 +469,7 @@ def test_gcs_is_read_and_written_through_its_xml_interface(server, table):
 
 
 def test_azure_is_read_by_ranges(server, table):
-    """moto answers its plain reads, but not its listings."""
+    """moto answers Azure's plain reads, but not Azure's listings."""
     options = {"endpoint": server.endpoint, "account_name": "made-up", "skip_signature": True}
     server.set(faults=[("comp=list", 403, 9)])
     array = fa.load("az://bucket/table.safetensors", storage_options=options)["t"]
@@ -449,10 +496,10 @@ def test_workers_of_a_pool_and_of_dask_fetch_and_upload_for_themselves(
         local = dict(n_workers=1, host="127.0.0.1", dashboard_address=None)
         with distributed.LocalCluster(**local) as cluster, distributed.Client(cluster) as client:
             fa.save(weights, "dask", executor=fa.DaskExecutor(client))
-            fa.save({{"x": (near := fa.FloatBuffer(np.ones(1024, np.float32)))}}, "own.safetensors")
+            fa.save({{"x": (ones := fa.FloatBuffer(np.ones(1024, np.float32)))}}, "own.safetensors")
             given = weights["t"] + fa.load("own.safetensors")["x"]
             os.remove("own.safetensors")  # as it is missing on another machine
-            added = fa.submit(np.add, given, near, returns=given, executor=fa.DaskExecutor(client))
+            added = fa.submit(np.add, given, ones, returns=given, executor=fa.DaskExecutor(client))
             np.save("added.npy", added.data())
             weights["u"] = weights["t"] * 2
             fa.save(weights, "{bucket}-b", executor=fa.DaskExecutor(client), max_shard_size=1)
@@ -464,20 +511,20 @@ def test_workers_of_a_pool_and_of_dask_fetch_and_upload_for_themselves(
     same_weights(fa.load(f"{bucket}-b"), {"t": TABLE[100:200] + 1, "u": (TABLE[100:200] + 1) * 2})
 
 
-@pytest.mark.parametrize("seconds", [0, 999], ids=["on its way", "at its end"])
+@pytest.mark.parametrize("seconds", [0, 999], ids=["while writing", "after writing"])
 def test_a_worker_that_outlives_a_failed_save_stops_and_leaves_nothing(
     server, bucket, seconds, monkeypatch
 ):
     monkeypatch.setattr(multipart, "_CHECK_SECONDS", seconds)
     begun, failed, made = threading.Event(), threading.Event(), []
 
-    def late(box):
+    def late(region):
         begun.set()
         assert failed.wait(PATIENCE)
-        made.append(box)
-        return np.ones(box[0].stop - box[0].start, np.float32)
+        made.append(region)
+        return np.ones(region[0].stop - region[0].start, np.float32)
 
-    def broken(box):
+    def broken(region):
         assert begun.wait(PATIENCE)
         raise ZeroDivisionError
 

@@ -21,13 +21,13 @@ def site(server, bucket):
     return f"{server.endpoint}/{bucket[5:]}"
 
 
-@pytest.mark.parametrize("habit", ["weak tag", "no tag", "no ranges"])
-def test_a_file_is_read_whatever_the_server_lacks(server, site, habit):
-    server.set(faults=[("GET", habit, 99)])
+@pytest.mark.parametrize("quirk", ["weak tag", "no tag", "no ranges"])
+def test_a_file_is_read_whatever_the_server_lacks(server, site, quirk):
+    server.set(faults=[("GET", quirk, 99)])
     weights = fa.load(f"{site}/a%20b.safetensors")
-    server.set(faults=[("GET", habit, 99)])
+    server.set(faults=[("GET", quirk, 99)])
     same_weights(weights, WEIGHTS)
-    assert len(server.set(faults=[("GET", habit, 99)])) == (habit != "no ranges")
+    assert len(server.set(faults=[("GET", quirk, 99)])) == (quirk != "no ranges")
     assert not weights.is_stale()
     same_weights(pickle.loads(pickle.dumps(LazyPickle(weights))).open(), WEIGHTS)
 
@@ -60,8 +60,8 @@ def test_a_password_and_a_signature_are_sent_but_never_shown(
     plain = ["--method", "task_arithmetic", "-o", str(tmp_path / "e")]
     assert main(["merge", url, "--base", signed("b.npz"), *plain]) == 0
     assert main(["convert", other, str(tmp_path / "f"), "--lora", url]) == 2
-    told = [repr(weights), *traceback.format_exception(caught.value), *capsys.readouterr()]
-    assert "hush" not in "".join(told)
+    shown = [repr(weights), *traceback.format_exception(caught.value), *capsys.readouterr()]
+    assert "hush" not in "".join(shown)
 
 
 def test_a_save_is_refused_before_any_request(server, site):

@@ -1,4 +1,4 @@
-"""`hf://` through the real client, against a small hub of our own on loopback."""
+"""`hf://` through the real client, against a small fake Hub on loopback."""
 
 import hashlib
 import json
@@ -25,7 +25,10 @@ COMMITS = {"main": "a" * 40, "v1": "b" * 40}
 
 
 class Hub(BaseHTTPRequestHandler):
-    """Serves `root/NAME/COMMIT/FILE` as the model "us/NAME". A file of digits is a status."""
+    """Serves `root/NAME/COMMIT/FILE` as the model "us/NAME".
+
+    A file that holds only digits is answered with that HTTP status.
+    """
 
     def do_GET(self):
         path = unquote(urlsplit(self.path).path).removeprefix("/api").removeprefix("/models")
@@ -38,8 +41,8 @@ class Hub(BaseHTTPRequestHandler):
         if not folder.is_dir():
             code = "RevisionNotFound" if folder.parent.is_dir() else "RepoNotFound"
             return self.reply(404, b"", {"X-Error-Code": code})
+        names = [str(p.relative_to(folder)) for p in folder.rglob("*") if p.is_file()]
         if verb == "revision":
-            names = [str(p.relative_to(folder)) for p in folder.rglob("*") if p.is_file()]
             info = {
                 "id": f"us/{repo}",
                 "sha": commit,
@@ -47,16 +50,15 @@ class Hub(BaseHTTPRequestHandler):
             }
             return self.reply(200, json.dumps(info).encode(), headers)
         if verb == "tree":
-            names = [str(p.relative_to(folder)) for p in folder.rglob("*") if p.is_file()]
             listing = [{"type": "file", "path": name, "size": 1, "oid": "0"} for name in names]
             return self.reply(200, json.dumps(listing).encode(), headers)
         if not file.is_file():
             return self.reply(404, b"", headers | {"X-Error-Code": "EntryNotFound"})
         if file.read_bytes().isdigit():
             return self.reply(int(file.read_text()), b"", headers)
-        if span := re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", "")):
-            first, content = int(span[1]), file.read_bytes()
-            part = content[first : int(span[2]) + 1]
+        if wanted := re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers.get("Range", "")):
+            first, content = int(wanted[1]), file.read_bytes()
+            part = content[first : int(wanted[2]) + 1]
             headers["Content-Range"] = f"bytes {first}-{first + len(part) - 1}/{len(content)}"
             return self.reply(206, part, headers)
         if self.command == "GET":
@@ -126,7 +128,7 @@ def test_a_damaged_file_in_the_cache_is_downloaded_again(hub):
     assert hub.sent.count("one/model.safetensors") == 2
 
 
-def test_an_adapter_on_the_hub_is_folded_into_its_base_there(hub, tmp_path):
+def test_an_adapter_on_the_hub_is_merged_into_a_base_on_the_hub(hub, tmp_path):
     base = {"q.weight": np.ones((4, 6), np.float32)}
     fa.save(base, hub.root / "base" / COMMITS["main"])
     (hub.root / "tuned").mkdir()
@@ -190,7 +192,7 @@ def test_hub_paths_fetch_no_other_weights_and_then_work_offline(hub, tmp_path):
 
 
 @pytest.mark.slow
-def test_names_are_the_hubs_own_and_only_not_found_means_not_found(hub, tmp_path, monkeypatch):
+def test_hub_names_resolve_and_only_a_404_means_not_found(hub, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     main, model = COMMITS["main"], {"model.safetensors": 1, "config.json": {}}
     pipeline = {"model_index.json": {"unet": ["a", "b"]}, f"unet/{UNET}": 1, "LICENSE": ""}

@@ -24,18 +24,20 @@ from float_array.weights.weight_map import WeightMap
 MAGIC = b"\x93NUMPY"
 MAX_HEADER_BYTES = 10_000  # NumPy's own limit
 
-# The name of an array that a file gives none, as in np.savez.
+# The name for an array that has no name in its file. np.savez uses the same name.
 UNNAMED = "arr_0"
 
-# Matched, not evaluated: neither Python's parser nor np.dtype is safe from hostile text.
+# The header is parsed with patterns, because Python's parser and np.dtype are unsafe on bad input.
 _DESCR = re.compile(r"""['"]descr['"]\s*:\s*(?:['"]([^'"]*)['"]|\[)""")
 _FORTRAN = re.compile(r"""['"]fortran_order['"]\s*:\s*(True|False)\s*[,}]""")
 _SHAPE = re.compile(r"""['"]shape['"]\s*:\s*\(((?:\s*+[0-9]{1,20}+L?\s*+(?:,|(?=\))))*+)\s*\)""")
-_NUMBERS = {f"{dtype.kind}{dtype.itemsize}": dtype for dtype in map(np.dtype, "?bhiqBHIQefdgFDG")}
+_NUMERIC_DTYPES = {
+    f"{dtype.kind}{dtype.itemsize}": dtype for dtype in map(np.dtype, "?bhiqBHIQefdgFDG")
+}
 
 
 def read(file: RandomAccessFile) -> WeightMap:
-    """One array, or several if `np.save` was called again on the open file."""
+    """Return the array of an npy file, or several if `np.save` was called repeatedly on it."""
     weights, position = WeightMap(), 0
     while (rest := FileSlice(file, position, file.size - position)).head(len(MAGIC)) == MAGIC:
         if len(weights) == MAX_TENSORS:
@@ -45,7 +47,7 @@ def read(file: RandomAccessFile) -> WeightMap:
             break
         if isinstance(found, str):
             raise FormatError(
-                f"{file.name} holds {quoted(found)}, not numbers of a type that it can name. "
+                f"{file.name} holds {quoted(found)}, not numbers of a dtype that npy supports. "
                 "Save numbers, or use safetensors for bfloat16 and float8."
             )
         weights[name], position = found[0], position + found[1]
@@ -53,13 +55,13 @@ def read(file: RandomAccessFile) -> WeightMap:
 
 
 def number_type(code: str) -> DType | None:
-    """The dtype of a code such as "f4", if it is a number or a boolean."""
-    return _NUMBERS.get(code)
+    """Return the dtype for a code such as "f4", or None if it is not numeric or boolean."""
+    return _NUMERIC_DTYPES.get(code)
 
 
 def dense(
-    span: RandomAccessFile,
-    skip: int,
+    file: RandomAccessFile,
+    offset: int,
     shape: Shape,
     dtype: DType,
     name: str,
@@ -67,24 +69,33 @@ def dense(
     fortran: bool,
     swap: bool,
 ) -> BaseFloatArray:
-    """An array as NumPy stores one."""
+    """Return a lazy array whose values are stored contiguously in `file`, from byte `offset` on.
+
+    Args:
+        fortran: Whether the values are in Fortran order, rather than C order.
+        swap: Whether the values are big-endian, so that their bytes must be swapped.
+    """
     strides = dense_strides(shape[::-1])[::-1] if fortran else dense_strides(shape)
-    return laid_out(span, skip, shape, strides, dtype, name, [swapped] * swap)
+    return laid_out(file, offset, shape, strides, dtype, name, [swapped] * swap)
 
 
 def read_array(
-    file: RandomAccessFile, span: RandomAccessFile, name: str
+    file: RandomAccessFile, content: RandomAccessFile, name: str
 ) -> tuple[BaseFloatArray, int] | str:
-    """The array and where it ends, or what it holds if that is not numbers. Reads the header."""
-    start = span.head(256)
+    """Parse the npy header at the start of `content`, which is a part of `file`.
+
+    Return a lazy array and the offset at which its values end. If the values are not numbers,
+    return a description of them instead, such as "records".
+    """
+    start = content.head(256)
     if not start.startswith(MAGIC) or start[6:8] not in (b"\1\0", b"\2\0", b"\3\0"):
-        raise corrupt(file, f"{quoted(name)} does not start as a known version of npy does")
+        raise corrupt(file, f"{quoted(name)} is not in a known version of the npy format")
     begin = 10 if start[6] == 1 else 12
     end = begin + int.from_bytes(start[8:begin], "little")
-    if end > span.size:
-        raise corrupt(file, f"{quoted(name)} is cut short in its header")
+    if end > content.size:
+        raise corrupt(file, f"{quoted(name)} is truncated in its header")
     if end > len(start):
-        start = span.head(min(end, MAX_HEADER_BYTES))
+        start = content.head(min(end, MAX_HEADER_BYTES))
     header = start[begin:end].decode("latin-1")
     descr, fortran, sizes = _DESCR.search(header), _FORTRAN.search(header), _SHAPE.search(header)
     if descr and descr[1] is None:
@@ -95,7 +106,7 @@ def read_array(
     if dtype is None:
         return f"dtype {descr[1]}"
     shape = checked_shape(file, name, list(map(int, re.findall("[0-9]+", sizes[1]))))
-    if (needed := end + prod(shape) * dtype.itemsize) > span.size:
-        raise corrupt(file, f"{quoted(name)} is cut short, to {span.size} bytes of {needed}")
+    if (needed := end + prod(shape) * dtype.itemsize) > content.size:
+        raise corrupt(file, f"{quoted(name)} is truncated to {content.size} of {needed} bytes")
     order, swap = fortran[1] == "True", descr[1][0] == ">"
-    return dense(span, end, shape, dtype, name, fortran=order, swap=swap), needed
+    return dense(content, end, shape, dtype, name, fortran=order, swap=swap), needed

@@ -1,4 +1,7 @@
-"""The table of formats, and which of them a file has. A new format is one file and one row."""
+"""The table of file formats, and the detection of a file's format.
+
+To add a format, write a module with its reader, and add a row to `FORMATS`.
+"""
 
 import re
 from collections.abc import Callable, Mapping
@@ -14,19 +17,33 @@ from float_array.weights.weight_map import WeightMap
 
 
 class Format(NamedTuple):
+    """One file format: how to recognize it, read it and write it.
+
+    Attributes:
+        suffixes: The file name suffixes that select this format for a save, and that identify
+            weight files in a folder. How a file is read depends only on its content.
+        start: A regular expression that matches the start of the file's first 512 bytes.
+        read: Returns a file's tensors as lazy arrays. It reads only headers.
+        write: Returns a writer for the given arrays and metadata. None if the format is read-only.
+        shards: Whether a save can be split into shards, and written by an executor.
+        is_replaced_atomically: Whether the format's own library replaces a file atomically. Only
+            then is a file memory-mapped by default, because truncating a mapped file is unsafe.
+        read_at: Replaces `read` for a format that refers to other checkpoints, as a delta does. It
+            is also given the file's location, and functions that open those checkpoints.
+    """
+
     name: str
-    suffixes: tuple[str, ...]  # by which it is picked in a folder, and for a save
-    start: bytes  # a pattern for its first 512 bytes. Content alone decides how a file is read
-    read: Callable[[RandomAccessFile], WeightMap]  # reads only headers
+    suffixes: tuple[str, ...]
+    start: bytes
+    read: Callable[[RandomAccessFile], WeightMap]
     write: Callable[[Mapping[str, BaseFloatArray], Mapping[str, str]], FileWriter] | None = None
-    shards: bool = False  # whether a save may be split, and written by an executor
-    is_replaced_atomically: bool = False  # by its own library. If not, a mapping could be truncated
-    # For one that builds on other checkpoints: it also gets its place, and ways to open those.
+    shards: bool = False
+    is_replaced_atomically: bool = False
     read_at: Callable[..., WeightMap] | None = None
 
 
-def _later(module: str, function: str = "read") -> Callable[..., Any]:
-    """A function that is imported on first use, to keep `import float_array` quick."""
+def _lazy_import(module: str, function: str = "read") -> Callable[..., Any]:
+    """Return a wrapper that imports a function on first use, to keep `import float_array` fast."""
     return lambda *arguments: getattr(import_module(module), function)(*arguments)
 
 
@@ -39,15 +56,15 @@ def _read_zip(file: RandomAccessFile) -> WeightMap:
     return npz.read(archive) if folder is None else reader.read_zip(archive, folder)
 
 
-def _read_alone(file: RandomAccessFile) -> WeightMap:
+def _reject_delta(file: RandomAccessFile) -> WeightMap:
     raise FormatError(
-        f"{file.name} is a delta, and whole weights are needed here. Load a delta by its folder, "
-        "beside the other versions of its channel."
+        f"{file.name} is a delta, but full weights are needed here. To load a delta, pass its "
+        "version's folder, with the other versions of its channel next to that folder."
     )
 
 
-# The first is what a save writes unless a suffix says otherwise. It must also be tested first:
-# it starts with a length, which may spell anything.
+# The first row is the default format of a save. safetensors must also be matched first, because it
+# starts with a length, whose bytes may look like the magic number of another format.
 FORMATS = [
     Format(
         "safetensors",
@@ -61,39 +78,39 @@ FORMATS = [
     Format(
         "torch",
         (".bin", ".pt", ".pth", ".ckpt"),
-        # From and before pickle's protocol 2. Since 1.6 it is a zip, which starts as npz does.
+        # The legacy format, in any pickle protocol. A file from torch 1.6 on matches the npz row.
         rb"\x80.{1,10}\x8a\x0a\x6c\xfc\x9c\x46\xf9\x20\x6a\xa8\x50\x19|L119547037146038801333356L?\n",
-        _later("float_array.formats.torch.reader", "read_legacy"),
-        _later("float_array.formats.torch.writer", "TorchWriter"),
+        _lazy_import("float_array.formats.torch.reader", "read_legacy"),
+        _lazy_import("float_array.formats.torch.writer", "TorchWriter"),
     ),
     Format(
         "torch distributed",
         (),
         rb"\x80.{,64}torch\.distributed\.checkpoint",
-        _later("float_array.formats.torch.dcp"),
+        _lazy_import("float_array.formats.torch.dcp"),
     ),
     Format(
         "npz",
         (".npz",),
         rb"PK(\x03\x04|\x05\x06)",
         _read_zip,
-        _later("float_array.formats.npz", "NpzWriter"),
+        _lazy_import("float_array.formats.npz", "NpzWriter"),
     ),
-    # With no suffix, since the npy files in a model's folder are seldom its weights.
-    Format("npy", (), rb"\x93NUMPY", _later("float_array.formats.npy")),
-    Format("GGUF", (".gguf",), rb"GGUF", _later("float_array.formats.gguf")),
+    # No suffix is listed, because the npy files in a model folder are rarely its weights.
+    Format("npy", (), rb"\x93NUMPY", _lazy_import("float_array.formats.npy")),
+    Format("GGUF", (".gguf",), rb"GGUF", _lazy_import("float_array.formats.gguf")),
     Format(
         "delta",
         (".delta",),
         rb"FA-DELTA",
-        _read_alone,
-        read_at=_later("float_array.formats.delta.file"),
+        _reject_delta,
+        read_at=_lazy_import("float_array.formats.delta.file"),
     ),
 ]
 
-# What often stands in a checkpoint's place, and the way out.
-_IMPOSTORS = {
-    rb"version https://git-lfs": "a Git LFS pointer, not the weights. Run `git lfs pull` beside it",
+# Files that are often mistaken for a checkpoint, and the advice for each.
+_NOT_CHECKPOINTS = {
+    rb"version https://git-lfs": "a Git LFS pointer, not the weights. Run `git lfs pull` first",
     rb"(?i)\s*<(!doctype|html|\?xml)": "a web page, not the weights. Download the raw file instead",
     rb"\x89HDF\r\n": "an HDF5 file. Open it with h5py or Keras, and pass its datasets to chunked()",
     rb"\x1f\x8b\x08|\x28\xb5\x2f\xfd|\xfd7zXZ|BZh.1AY|\x04\x22M\x18|x[\x01^\x9c\xda](?!..\0{4})": (
@@ -105,9 +122,9 @@ _IMPOSTORS = {
     ),
 }
 
-# Formats that we do not read, and the library that does. Several have no mark of their own, and
-# are known by their first fields. TensorFlow's index has its mark at the end.
-_FOREIGN = {
+# Unsupported formats, and the library that reads each. Several have no magic number, and are
+# recognized by their first fields. A TensorFlow checkpoint index has its magic number at the end.
+_UNSUPPORTED_FORMATS = {
     rb"\x08\x01\x12[\x80-\xff]*.\x0a[\x80-\xff]*.[\x0a\x12]": (
         "a TensorFlow SavedModel",
         "TensorFlow",
@@ -124,15 +141,16 @@ _FOREIGN = {
     rb"MATLAB \d": ("a MATLAB file", "SciPy or h5py"),
     rb"PAR1|ARROW1": ("a Parquet or Arrow file", "pyarrow"),
 }
-_TENSORFLOW_DATA = r".*\.data-\d{5}-of-\d{5}"  # raw values, with no mark at all
+_TENSORFLOW_DATA = r".*\.data-\d{5}-of-\d{5}"  # raw values, recognized only by the file name
 
 
 def suffixes() -> tuple[str, ...]:
+    """Return the file name suffixes of all the formats."""
     return tuple(suffix for row in FORMATS for suffix in row.suffixes)
 
 
 def written_suffixes() -> str:
-    """For a message."""
+    """Return the suffixes of the writable formats, as a phrase for use in a message."""
     return _one_of([suffix for row in FORMATS if row.write for suffix in row.suffixes])
 
 
@@ -141,40 +159,48 @@ def _one_of(words: list[str]) -> str:
 
 
 def written_as(name: str) -> Format | None:
-    """The format that can be written, and has the suffix of `name`."""
+    """Return the writable format that has the suffix of the file name, or None."""
     return next((row for row in FORMATS if row.write and name.lower().endswith(row.suffixes)), None)
 
 
 def format_of(file: RandomAccessFile) -> Format | None:
-    """None if the file starts as no format does. Refuses what is plainly something else."""
+    """Detect a file's format from its first bytes. Return None if they are not recognized.
+
+    Raises:
+        FormatError: If the file is recognized as something unsupported, such as an ONNX model.
+    """
     start = file.head(512)
     for row in FORMATS:
         if re.match(row.start, start, re.DOTALL):
             return row
-    for pattern, what in _IMPOSTORS.items():
+    for pattern, what in _NOT_CHECKPOINTS.items():
         if re.match(pattern, start, re.DOTALL):
             raise FormatError(f"{file.name} is {what}.")
     ends = start + file.read(max(0, file.size - 8), min(file.size, 8))
-    found = [names for pattern, names in _FOREIGN.items() if re.match(pattern, ends, re.DOTALL)]
+    found = [
+        names
+        for pattern, names in _UNSUPPORTED_FORMATS.items()
+        if re.match(pattern, ends, re.DOTALL)
+    ]
     if re.fullmatch(_TENSORFLOW_DATA, file.path):
         found = [("the data of a TensorFlow checkpoint", "TensorFlow")]
     for what, library in found:
         raise FormatError(
-            f"{file.name} is {what}, a format that is not read here. Open it with {library}, and "
-            "pass its arrays to save()."
+            f"{file.name} is {what}, which is not a supported format. Open it with {library}, "
+            "and pass its arrays to save()."
         )
     return None
 
 
 def read_file(file: RandomAccessFile) -> WeightMap:
-    """The tensors of one file."""
+    """Return the tensors of one file of any supported format, as lazy arrays."""
     found = format_of(file)
     if found is None and any(file.head(8)[4:]):
         raise FormatError(
             f"{file.name} is not a {_one_of([row.name for row in FORMATS])} file, or its start is "
             "damaged. Check the path, or download it again."
         )
-    # What starts with a small number is taken for safetensors, whose reader says what is amiss.
+    # A file that starts with a small length is probably safetensors. That reader reports the fault.
     found = found or FORMATS[0]
     if found.is_replaced_atomically:
         file.allow_mapping()

@@ -1,6 +1,6 @@
-"""How much a file may ask of its reader.
+"""The limits, checks and error messages that the readers of all file formats share.
 
-What the readers say about a file.
+The limits keep a corrupt or malicious file from using unbounded time or memory.
 """
 
 from collections.abc import Sequence
@@ -13,36 +13,37 @@ from float_array.storage.file import RandomAccessFile
 from float_array.weights.description import described
 from float_array.weights.weight_map import WeightMap
 
-MAX_HEADER_BYTES = 100_000_000  # safetensors' own limit, and ours for every format's header
+MAX_HEADER_BYTES = 100_000_000  # the limit of safetensors, applied to every format's header
 MAX_TENSORS = 1_000_000  # in one file
+_MAX_PADDING_BYTES = 1 << 16
 
-# A pickle may hold whole NumPy arrays, so its bytes say little of the work that it asks for.
+# A pickle may hold whole NumPy arrays, so its bytes and its opcodes have separate limits.
 MAX_PICKLE_BYTES = 1 << 30
-MAX_PICKLE_STEPS = 5_000_000  # a tensor takes about 30
+MAX_PICKLE_STEPS = 5_000_000  # opcodes; a tensor takes about 30
 
-# The metadata of a distributed checkpoint lists each rank's piece of each tensor.
+# The metadata of a distributed checkpoint lists each rank's shard of each tensor.
 MAX_PIECE_LIST_BYTES = 200_000_000
 MAX_PIECE_LIST_STEPS = 60_000_000
 
 
 def most_unpacked(stored: int) -> int:
-    """The bytes of values that a file of `stored` bytes may stand for.
+    """Return the most bytes of tensors that a file of `stored` bytes is allowed to describe.
 
-    Deflate reaches 1,032 to 1. The rest is room for the expanded tensors of a small file.
+    Deflate compresses by at most 1,032 to 1. The extra 256 MiB allow for broadcast tensors, which
+    can be much larger than their file.
     """
     return 1100 * stored + (256 << 20)
 
 
-_MOST_PADDING = 1 << 16
-
-
 def corrupt(file: RandomAccessFile, cause: str) -> FormatError:
+    """Return the error for a file whose content is invalid."""
     return FormatError(
         f"{file.name} is damaged: {printable(cause[:1000])}. Download or save it again."
     )
 
 
 def truncated(file: RandomAccessFile, what: str, end: int) -> FormatError:
+    """Return the error for a file that ends before `what` does, at byte `end`."""
     return FormatError(
         f"{file.name} is cut short: {what} ends at byte {end}, the file at {file.size}. "
         "Download it again."
@@ -50,6 +51,7 @@ def truncated(file: RandomAccessFile, what: str, end: int) -> FormatError:
 
 
 def over_limit(file: RandomAccessFile, what: str, limit: int) -> FormatError:
+    """Return the error for a file that has more than `limit` of `what`, such as "tensors"."""
     return FormatError(
         f"{file.name} is over the limit of {limit:,} {what}. "
         "If it is not damaged, save it again in smaller parts."
@@ -57,17 +59,20 @@ def over_limit(file: RandomAccessFile, what: str, limit: int) -> FormatError:
 
 
 def trailing(file: RandomAccessFile, end: int) -> list[tuple[str, str]]:
-    """What is skipped if the content ends at `end`. A few zeros are only padding."""
+    """Return an entry for the list of skipped items, if the file has data after byte `end`.
+
+    Up to 64 KiB of zeros count as padding. If there is no other data, the list is empty.
+    """
     count = file.size - end
-    if count <= 0 or (count <= _MOST_PADDING and not any(file.read(end, count))):
+    if count <= 0 or (count <= _MAX_PADDING_BYTES and not any(file.read(end, count))):
         return []
     return [("", f"{count:,} bytes after its end at byte {end:,}, which may be another checkpoint")]
 
 
 def checked_shape(file: RandomAccessFile, name: str, sizes: object) -> Shape:
-    """A shape that a file gives. It may be anything at all."""
+    """Return `sizes`, an untrusted value from a file, as a shape. Raise FormatError if invalid."""
     if not isinstance(sizes, list | tuple) or len(sizes) > MAX_RANK:
-        raise corrupt(file, f"the shape of {quoted(name)} is not up to {MAX_RANK} sizes")
+        raise corrupt(file, f"the shape of {quoted(name)} is not a list of up to {MAX_RANK} sizes")
     if not all(map(is_count, sizes)):
         raise corrupt(file, f"the shape of {quoted(name)} is not all whole numbers")
     try:
@@ -77,18 +82,26 @@ def checked_shape(file: RandomAccessFile, name: str, sizes: object) -> Shape:
 
 
 def is_count(value: object) -> bool:
+    """Return whether `value` is a non-negative int that fits in an int64. A bool is not."""
     return type(value) is int and 0 <= value < 1 << 63
 
 
 def finish_read(
-    weights: WeightMap, file: RandomAccessFile, skipped: Sequence[tuple[str, str]], beside: int = 0
+    weights: WeightMap,
+    file: RandomAccessFile,
+    skipped: Sequence[tuple[str, str]],
+    other_bytes: int = 0,
 ) -> WeightMap:
-    """A reader's last step: `weights`, which now knows the name and kind of what it lacks.
+    """Finish reading a file: check the size of `weights`, record what was skipped, and return them.
 
-    Warns of that at the user's call, and refuses a file that stands for too much. `beside` counts
-    the bytes of the other files that it needs.
+    Args:
+        skipped: The name and kind of each item that could not be read. A warning lists them.
+        other_bytes: The total size of the other files that hold the tensors' values.
+
+    Raises:
+        FormatError: If the tensors are implausibly large for the size of their files.
     """
-    if weights.nbytes > (limit := most_unpacked(file.size + beside)):
+    if weights.nbytes > (limit := most_unpacked(file.size + other_bytes)):
         raise over_limit(file, f"bytes of tensors for a file of {file.size:,}", limit)
     if not skipped:
         return weights
@@ -96,7 +109,7 @@ def finish_read(
         skipped=(*weights.description.skipped, *skipped)
     )
     warn(
-        f"{file.name} holds things that cannot be read as arrays or plain values, so they were "
+        f"{file.name} holds items that cannot be read as arrays or plain values, so they were "
         f"skipped: {described(tuple(skipped))}."
     )
     return weights

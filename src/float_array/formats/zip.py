@@ -1,21 +1,27 @@
-"""Where the members of a zip archive lie. npz and torch files are such archives."""
+"""Random access to the members of a zip archive. npz files and torch files are zip archives.
+
+A compressed member is decompressed into a temporary file when it is first read.
+"""
 
 import json
+import os
 import struct
+import threading
 import weakref
 import zipfile
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
 from itertools import pairwise
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
-from float_array._runtime.cancel_scope import check_cancelled
+from float_array._runtime.cancel_scope import check_cancelled, run_shielded
 from float_array._runtime.messages import quoted
 from float_array.errors import FormatError
 from float_array.formats.cursor import Cursor
-from float_array.formats.deflate import Deflated, Scratch
 from float_array.formats.validation import (
     MAX_HEADER_BYTES,
     MAX_TENSORS,
@@ -26,32 +32,37 @@ from float_array.formats.validation import (
 )
 from float_array.kernels.memory import ALIGNMENT
 from float_array.storage.file import FileSlice, RandomAccessFile
+from float_array.storage.local_file import LocalFile
 from float_array.storage.remote.prefetch import Prefetcher, RangeRequest
+from float_array.system.files import write_at
 from float_array.weights.description import Damage
 
-# What stands before each member: a signature, and at its end the lengths of two more fields.
+# The header before each member: a signature, and the lengths of the name and of the extra field.
 LOCAL_HEADER = struct.Struct("<4s22xHH")
 
-_END, _END_BYTES = b"PK\x05\x06", 22  # the last record, before the comment
-_TAIL_BYTES = _END_BYTES + (1 << 16)  # in which zipfile looks for it
-_LOCATOR, _ZIP64_END_BYTES = struct.Struct("<4s4xQ4x"), 56  # the two records before it, in zip64
-# Checksums are tested on opening where that costs about as much as finding the members.
+_END, _END_BYTES = b"PK\x05\x06", 22  # the end-of-central-directory record
+_TAIL_BYTES = _END_BYTES + (1 << 16)  # zipfile searches this many final bytes for that record
+_LOCATOR, _ZIP64_END_BYTES = struct.Struct("<4s4xQ4x"), 56  # zip64 puts these two before the end
+# The CRC of a small member, or of any member of a small file, is cheap and is verified at once.
 _SMALL_MEMBER, _SMALL_FILE = 4096, 1 << 20
 _STEP_BYTES = 1 << 20
 _ENCRYPTED = 1
 _ZIP64_FIELD_BYTES = 20
-_PADDING_FIELD = 0xD935  # the number under which zip tools know padding
-_BEST_RATIO = 1032  # of deflate
-
-AnyBytes = TypeVar("AnyBytes", bytes, bytearray)
+_PADDING_FIELD = 0xD935  # the ID of the extra field that zip tools use for alignment
+_MAX_DEFLATE_RATIO = 1032
 
 
-def _test_crc(file: RandomAccessFile | None, start: int, member: zipfile.ZipInfo) -> Damage | None:
-    """Of a stored member. With no file, no tensor can read from it any more."""
-    if file is None:
+def _find_damage(
+    reference: "weakref.ref[RandomAccessFile]", start: int, member: zipfile.ZipInfo
+) -> Damage | None:
+    """Verify the CRC of an uncompressed member. Return None if it matches, or the file is closed.
+
+    The reference is weak, so that a materialized weight map does not keep its file open.
+    """
+    if (file := reference()) is None:
         return None
     stop, crc = start + member.file_size, 0
-    with Prefetcher([[RangeRequest(file, start, stop)]] if file.is_remote else [], again=True):
+    with Prefetcher([[RangeRequest(file, start, stop)]], again=True):
         for at in range(start, stop, _STEP_BYTES):
             check_cancelled()
             part = np.empty(min(_STEP_BYTES, stop - at), np.uint8).data
@@ -61,14 +72,7 @@ def _test_crc(file: RandomAccessFile | None, start: int, member: zipfile.ZipInfo
     return None if crc == member.CRC else Damage(file, start, stop, corrupt(file, cause))
 
 
-def _crc_test(span: RandomAccessFile, member: zipfile.ZipInfo) -> Callable[[], Damage | None]:
-    """It does not hold the file, or a materialized map would keep a replaced one on the disk."""
-    file, start = span.unwrap(0)
-    reference = weakref.ref(file)
-    return lambda: _test_crc(reference(), start, member)
-
-
-def _several(file: RandomAccessFile) -> FormatError:
+def _several_archives_error(file: RandomAccessFile) -> FormatError:
     return FormatError(
         f"{file.name} holds several archives, one after another, as a shard of a torch "
         "distributed checkpoint does. Load the folder of that checkpoint, or save each "
@@ -76,8 +80,11 @@ def _several(file: RandomAccessFile) -> FormatError:
     )
 
 
-def _ends_twice(file: RandomAccessFile) -> bool:
-    """Whether the last archive's zip64 locator leads to the end of an earlier one, of its size."""
+def _has_second_zip64_end(file: RandomAccessFile) -> bool:
+    """Return whether a file is several zip64 archives of equal size, one after another.
+
+    In that case the zip64 locator of the last archive points to the end of the first archive.
+    """
     last = file.size - _END_BYTES
     if last < _LOCATOR.size:
         return False
@@ -86,15 +93,23 @@ def _ends_twice(file: RandomAccessFile) -> bool:
     return signature == b"PK\x06\x07" and end < last and file.read(end, 4) == _END
 
 
-def _start_of(member: zipfile.ZipInfo) -> tuple[int, int]:
-    """About where a member's own header lies, with all of a small member, or an array's header."""
+def _header_range(member: zipfile.ZipInfo) -> tuple[int, int]:
+    """Estimate the byte range that is read to open a member.
+
+    The range covers the local header, and then all of a small member or the start of a large one.
+    """
     header = LOCAL_HEADER.size + len(member.filename) + 128
     size = member.compress_size if member.compress_size <= _SMALL_MEMBER else 1024
     return member.header_offset, member.header_offset + header + size
 
 
 class Archive:
-    """Reads only the directory, until a member is asked for."""
+    """A zip archive that is open for reading. Creating one validates the archive's directory.
+
+    Attributes:
+        trailing: An entry for the list of skipped items, if the file has data after the archive.
+        unverified: For each opened member whose CRC was not verified, a function that verifies it.
+    """
 
     def __init__(self, file: RandomAccessFile) -> None:
         self.file = file
@@ -104,14 +119,14 @@ class Archive:
         except (zipfile.BadZipFile, ValueError, OSError, RuntimeError, struct.error) as error:
             if isinstance(error, FormatError) or getattr(error, "errno", None):
                 raise
-            if _ends_twice(file):  # which newer Pythons take for damage
-                raise _several(file) from None
-            raise corrupt(file, f"its zip directory is cut off or unreadable ({error})") from None
+            if _has_second_zip64_end(file):  # newer versions of zipfile report this as corruption
+                raise _several_archives_error(file) from None
+            raise corrupt(file, f"its zip directory is truncated or unreadable ({error})") from None
         members = archive.infolist()
         if len(members) > MAX_TENSORS:
             raise over_limit(file, "members", MAX_TENSORS)
         if min((member.header_offset for member in members), default=0) > 0:
-            raise _several(file)
+            raise _several_archives_error(file)
         self.comment = archive.comment
         end = file.size
         if file.read(end - len(self.comment) - _END_BYTES, 4) != _END:
@@ -125,70 +140,70 @@ class Archive:
         for one, other in pairwise(sorted(members, key=lambda member: member.header_offset)):
             if one.header_offset + LOCAL_HEADER.size + one.compress_size > other.header_offset:
                 raise corrupt(file, f"{quoted(one.filename)} overlaps {quoted(other.filename)}")
-        file.will_read(map(_start_of, members))
-        self._scratch, self._scratch_size = Scratch(), 0
-        self._spans: dict[str, RandomAccessFile] = {}
-        self.unverified: list[Callable[[], Damage | None]] = []  # of members in use
+        file.will_read(map(_header_range, members))
+        self._scratch, self._scratch_size = _ScratchFile(), 0
+        self._opened: dict[str, RandomAccessFile] = {}
+        self.unverified: list[Callable[[], Damage | None]] = []
 
     def byte_range(self, name: str) -> RandomAccessFile:
-        if name not in self._spans:
-            if name not in self.members:
+        """Return the uncompressed content of a member, as a file that is read on demand."""
+        if name not in self._opened:
+            if (member := self.members.get(name)) is None:
                 raise corrupt(self.file, f"its member {quoted(name)} is missing")
-            span = self._spans[name] = self._locate(self.members[name])
-            if isinstance(span, FileSlice):  # the others are tested as they are unpacked
-                if span.size <= _SMALL_MEMBER or self.file.size <= _SMALL_FILE:
-                    self._tested(name, span.read(0, span.size))
-                elif self.members[name].CRC:
-                    self.unverified.append(_crc_test(span, self.members[name]))
-        return self._spans[name]
+            opened = self._opened[name] = self._open(member)
+            if isinstance(opened, FileSlice):  # a compressed member is verified when it is read
+                if opened.size <= _SMALL_MEMBER or self.file.size <= _SMALL_FILE:
+                    self._verify(name, opened.read(0, opened.size))
+                elif member.CRC:
+                    file, start = opened.unwrap(0)
+                    self.unverified.append(partial(_find_damage, weakref.ref(file), start, member))
+        return self._opened[name]
 
     def content(self, name: str) -> bytes:
-        """A whole member, once it has passed its checksum."""
-        span = self.byte_range(name)
-        return self._tested(name, span.head(span.size))
-
-    def _tested(self, name: str, content: AnyBytes) -> AnyBytes:
-        crc = self.members[name].CRC
-        if crc and zlib.crc32(content) != crc:  # torch can be told to leave them 0
-            raise corrupt(self.file, f"{quoted(name)} fails its checksum")
+        """Read a whole member, and verify its CRC."""
+        opened = self.byte_range(name)
+        self._verify(name, content := opened.head(opened.size))
         return content
 
-    def _locate(self, member: zipfile.ZipInfo) -> RandomAccessFile:
+    def _verify(self, name: str, content: bytes | bytearray) -> None:
+        crc = self.members[name].CRC
+        if crc and zlib.crc32(content) != crc:  # torch has an option to write 0 for every CRC
+            raise corrupt(self.file, f"{quoted(name)} fails its checksum")
+
+    def _open(self, member: zipfile.ZipInfo) -> RandomAccessFile:
         file, name, size = self.file, member.filename, member.file_size
         if not 0 <= member.header_offset <= file.size - LOCAL_HEADER.size:
             raise corrupt(file, f"{quoted(name)} starts outside the file")
-        mark, *lengths = LOCAL_HEADER.unpack(file.read(member.header_offset, LOCAL_HEADER.size))
-        if mark != b"PK\x03\x04":
+        signature, *lengths = LOCAL_HEADER.unpack(
+            file.read(member.header_offset, LOCAL_HEADER.size)
+        )
+        if signature != b"PK\x03\x04":
             raise corrupt(file, f"{quoted(name)} is not where its zip directory says")
         start = member.header_offset + LOCAL_HEADER.size + sum(lengths)
-        packed = FileSlice(file, start, member.compress_size)
-        if start + packed.size > file.size:
-            raise truncated(file, quoted(name), start + packed.size)
-        stored = member.compress_type == zipfile.ZIP_STORED
-        if member.flag_bits & _ENCRYPTED or not (
-            stored or member.compress_type == zipfile.ZIP_DEFLATED
-        ):
+        stored = FileSlice(file, start, member.compress_size)
+        if start + stored.size > file.size:
+            raise truncated(file, quoted(name), start + stored.size)
+        is_deflated = member.compress_type == zipfile.ZIP_DEFLATED
+        is_supported = is_deflated or member.compress_type == zipfile.ZIP_STORED
+        if member.flag_bits & _ENCRYPTED or not is_supported:
             raise FormatError(
                 f"{file.name} has {quoted(name)} encrypted, or compressed by a method other than "
                 "deflate. Unzip it, and zip it again with the usual settings."
             )
-        if size != packed.size if stored else size > _BEST_RATIO * packed.size:
-            raise corrupt(
-                file, f"{quoted(name)} claims {size} bytes, but is stored in {packed.size}"
-            )
-        if stored:
-            return packed
-        place, self._scratch_size = self._scratch_size, self._scratch_size + size
-        return Deflated(packed, size, member.CRC, name, self._scratch, place)
+        if size > _MAX_DEFLATE_RATIO * stored.size if is_deflated else size != stored.size:
+            raise corrupt(file, f"{quoted(name)} claims {size} bytes, but occupies {stored.size}")
+        if not is_deflated:
+            return stored
+        offset, self._scratch_size = self._scratch_size, self._scratch_size + size
+        return _DeflatedMember(stored, size, member.CRC, name, self._scratch, offset)
 
 
 def metadata_in(archive: Archive, member: str, otherwise: bytes = b"{}") -> dict[str, str]:
-    """The JSON of that member, if the archive has it."""
+    """Return the metadata in a JSON member. If there is no such member, parse `otherwise`."""
     text = otherwise
     if member in archive.members:
-        if archive.byte_range(member).size > (
-            limit := min(MAX_HEADER_BYTES, 100 * archive.file.size)
-        ):
+        limit = min(MAX_HEADER_BYTES, 100 * archive.file.size)
+        if archive.byte_range(member).size > limit:
             raise over_limit(archive.file, "bytes of metadata", limit)
         text = archive.content(member)
     try:
@@ -201,9 +216,98 @@ def metadata_in(archive: Archive, member: str, otherwise: bytes = b"{}") -> dict
 
 
 def aligned_member(name: str, position: int) -> zipfile.ZipInfo:
-    """A member whose values can be mapped, with the fixed date that ZipInfo has by default."""
+    """Return the ZipInfo for a new member at `position`, padded so that its data is aligned.
+
+    Aligned data can be memory-mapped. The date is ZipInfo's fixed default, so that equal content
+    gives equal files.
+    """
     info = zipfile.ZipInfo(name)
     start = position + LOCAL_HEADER.size + len(name.encode()) + _ZIP64_FIELD_BYTES + 6
     padding = -start % ALIGNMENT
     info.extra = struct.pack("<3H", _PADDING_FIELD, 2 + padding, ALIGNMENT) + bytes(padding)
     return info
+
+
+@dataclass(eq=False)
+class _DeflatedMember(RandomAccessFile):
+    """A compressed member of a zip archive, which can be read at any offset.
+
+    A deflate stream can only be read from its start. So the first read decompresses the whole
+    member into a temporary file, and all reads use that file.
+    """
+
+    compressed: RandomAccessFile
+    size: int
+    crc: int
+    member: str
+    scratch: "_ScratchFile"
+    scratch_offset: int
+
+    def read_into(self, offset: int, out: memoryview, what: str = "") -> None:
+        self.scratch.file_with(self).read_into(self.scratch_offset + offset, out, what)
+
+    def head(self, count: int) -> bytes:
+        return b"".join(self.inflate(min(count, self.size)))
+
+    def pickles_by_reference(self) -> bool:
+        return self.compressed.pickles_by_reference()
+
+    def inflate(self, count: int) -> Iterator[bytes]:
+        """Yield the first `count` decompressed bytes in parts. A whole member's CRC is verified."""
+        file, name, position, crc, left = self.compressed, quoted(self.member), 0, 0, count
+        stream = zlib.decompressobj(-zlib.MAX_WBITS)
+        while left:
+            data: bytes | bytearray = stream.unconsumed_tail
+            if not data:
+                data = file.read(position, min(file.size - position, left + 512, _STEP_BYTES))
+                position += len(data)
+            try:
+                part = stream.decompress(data, min(left, _STEP_BYTES))
+            except zlib.error as error:
+                raise corrupt(file, f"{name} cannot be decompressed ({error})") from None
+            if not part and (stream.eof or not data):
+                raise corrupt(file, f"{name} decompresses to fewer than {self.size} bytes")
+            crc, left = zlib.crc32(part, crc), left - len(part)
+            yield part
+        if count == self.size and crc != self.crc:
+            raise corrupt(file, f"{name} fails its checksum")
+
+
+class _ScratchFile:
+    """An unnamed temporary file that holds all the decompressed members of one zip archive."""
+
+    def __init__(self) -> None:
+        self._file: LocalFile | None = None
+        self._filled: set[int] = set()
+        self._locks: dict[tuple[int, int | None], threading.Lock] = {}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _ScratchFile, ()  # each process decompresses into its own file
+
+    def file_with(self, member: _DeflatedMember) -> LocalFile:
+        """Return the temporary file. The first call for a `member` decompresses it there."""
+        if member.scratch_offset not in self._filled:
+            # On another thread, so that a signal handler that also reads cannot deadlock.
+            run_shielded(self._fill, member)
+        assert self._file is not None
+        return self._file
+
+    def _fill(self, member: _DeflatedMember) -> None:
+        with self._lock(None):
+            file = self._file = self._file or LocalFile.temporary(None)
+        with self._lock(member.scratch_offset):
+            if member.scratch_offset not in self._filled:
+                position = member.scratch_offset
+                for part in member.inflate(member.size):
+                    check_cancelled()
+                    try:
+                        write_at(file.descriptor.fd, memoryview(part), position)
+                    except OSError as error:
+                        error.filename = file.path
+                        raise
+                    position += len(part)
+                self._filled.add(member.scratch_offset)
+
+    def _lock(self, offset: int | None) -> threading.Lock:
+        # A fork may copy a held lock, so a child uses new locks. At worst, both write equal bytes.
+        return self._locks.setdefault((os.getpid(), offset), threading.Lock())

@@ -1,4 +1,4 @@
-"""The `.metadata` of a torch distributed checkpoint: which piece of what lies in which file."""
+"""A parser for the `.metadata` file of a torch distributed checkpoint, which lists its shards."""
 
 import io
 from dataclasses import dataclass, field
@@ -22,7 +22,7 @@ from float_array.weights.tree import MAX_DEPTH, Keys, dotted
 
 
 class Extent(NamedTuple):
-    """Where one `torch.save` archive lies."""
+    """The file name and byte range of one shard or value of a distributed checkpoint."""
 
     file: str
     offset: int
@@ -31,41 +31,52 @@ class Extent(NamedTuple):
 
 @dataclass
 class Item:
-    """A tensor, or with no dtype, any other value. Its pieces go by their corner and sizes."""
+    """One entry of a distributed checkpoint: a tensor, or any other value if `dtype` is None.
+
+    Attributes:
+        keys: The path of the entry in the nested state dict.
+        dtype: The name of the tensor's dtype in torch.
+        pieces: Where each shard is stored, by the shard's offsets in the tensor and its shape.
+    """
 
     keys: Keys
-    dtype: str | None = None  # torch's name
+    dtype: str | None = None
     shape: Shape = ()
     pieces: dict[tuple[Shape, Shape], Extent] = field(default_factory=dict)
 
 
 def read_items(file: RandomAccessFile) -> dict[str, Item]:
-    """What the checkpoint holds, by torch's flat names, in the order of the state dict."""
+    """Return the entries in a `.metadata` file by their flat names, in state dict order."""
     if file.size > MAX_PIECE_LIST_BYTES:
-        raise over_limit(file, "bytes in its list of pieces", MAX_PIECE_LIST_BYTES)
+        raise over_limit(file, "bytes in its list of shards", MAX_PIECE_LIST_BYTES)
     root, _ = read_pickle(file, io.BytesIO(file.head(file.size)), MAX_PIECE_LIST_STEPS)
     fields = _fields(root)
     if _class_of(root) != "Metadata" or not isinstance(fields.get("state_dict_metadata"), Call):
         raise corrupt(file, "it does not list the contents of a distributed checkpoint")
-    listing = _Listing(file, fields.get("storage_data"))
-    paths, entries = _named(fields.get("planner_data")), _named(fields["state_dict_metadata"])
+    parser = _ItemParser(file, fields.get("storage_data"))
+    paths, entries = (
+        _string_keyed(fields.get("planner_data")),
+        _string_keyed(fields["state_dict_metadata"]),
+    )
     if 2 * len(entries) != len(fields["state_dict_metadata"].items):
         raise corrupt(file, "its names are not all different strings")
     names = [name for name in paths | entries if name in entries]
-    return {name: listing.item(name, entries[name], paths.get(name, (name,))) for name in names}
+    return {name: parser.item(name, entries[name], paths.get(name, (name,))) for name in names}
 
 
-class _Listing:
+class _ItemParser:
+    """Builds each `Item` from the pickled metadata, and validates it."""
+
     def __init__(self, file: RandomAccessFile, storage: Any) -> None:
         self._file = file
-        # Each is taken just once, so a pickle that repeats a part cannot make more work of it.
+        # An entry is removed when it is used, so that repeating one in a pickle adds no work.
         self._stored: dict[tuple[str, Shape], Any] = {}
         for index, info in _pairs(storage):
             fields = _fields(index)
             if type(name := fields.get("fqn")) is not str:
-                raise corrupt(file, "a piece has no name")
-            corner = () if fields.get("offset") is None else self._sizes(name, fields["offset"])
-            self._stored[name, corner] = info
+                raise corrupt(file, "a shard has no name")
+            offsets = () if fields.get("offset") is None else self._sizes(name, fields["offset"])
+            self._stored[name, offsets] = info
 
     def _sizes(self, name: str, node: Any) -> Shape:
         return checked_shape(self._file, name, sizes_in(node))
@@ -83,19 +94,19 @@ class _Listing:
             case Call(state=(Global(kind), *_)), list(chunks):
                 item.dtype = kind.removeprefix("torch.")
             case _:
-                raise corrupt(file, f"{quoted(name)} lacks a dtype or a list of pieces")
+                raise corrupt(file, f"{quoted(name)} lacks a dtype or a list of shards")
         item.shape = self._sizes(name, fields.get("size"))
         for chunk in map(_fields, chunks):
-            corner, sizes = (self._sizes(name, chunk.get(key)) for key in ("offsets", "sizes"))
-            if not len(corner) == len(sizes) == len(item.shape):
-                raise corrupt(file, f"a piece of {quoted(name)} has the wrong number of axes")
+            offsets, sizes = (self._sizes(name, chunk.get(key)) for key in ("offsets", "sizes"))
+            if not len(offsets) == len(sizes) == len(item.shape):
+                raise corrupt(file, f"a shard of {quoted(name)} has the wrong number of axes")
             if 0 not in sizes:
-                item.pieces[corner, sizes] = self._extent(name, corner)
-        chunks.clear()
+                item.pieces[offsets, sizes] = self._extent(name, offsets)
+        chunks.clear()  # so that a list which many tensors share is processed only once
         return item
 
-    def _extent(self, name: str, corner: Shape) -> Extent:
-        fields = _fields(self._stored.pop((name, corner), None))
+    def _extent(self, name: str, offsets: Shape) -> Extent:
+        fields = _fields(self._stored.pop((name, offsets), None))
         if fields.get("transform_descriptors"):
             raise FormatError(
                 f"{self._file.name} has {quoted(name)} compressed or transformed by an extension, "
@@ -115,14 +126,14 @@ def _pairs(node: Any) -> list[tuple[Any, Any]]:
     return list(zip(items[::2], items[1::2], strict=True))
 
 
-def _named(node: Any) -> dict[str, Any]:
+def _string_keyed(node: Any) -> dict[str, Any]:
     return {key: value for key, value in _pairs(node) if type(key) is str}
 
 
 def _fields(node: Any) -> dict[str, Any]:
-    """The attributes of an object. torch's have a handful."""
+    """Return the attributes of a pickled object, or {} if it has more than torch's ever have."""
     state = node.state if isinstance(node, Call) else None
-    return _named(state) if isinstance(state, Call) and len(state.items) <= 32 else {}
+    return _string_keyed(state) if isinstance(state, Call) and len(state.items) <= 32 else {}
 
 
 def _class_of(node: Any) -> str | None:

@@ -1,4 +1,4 @@
-"""What `torch.save` writes, read without torch: a pickle, and the storages that it refers to."""
+"""A reader for `torch.save` files that needs no torch. A file holds a pickle and its storages."""
 
 import io
 import re
@@ -20,22 +20,22 @@ from float_array.formats.zip import Archive, metadata_in
 from float_array.storage.file import FileSlice, RandomAccessFile
 from float_array.weights.weight_map import WeightMap
 
-METADATA_MEMBER = ".float_array.metadata"  # torch has no place for any, and passes this by
+METADATA_MEMBER = ".float_array.metadata"  # torch.load ignores this zip member
 
 _LEGACY_VERSION = 1001
-_USUAL_MEMBER = r"(data\.pkl|data/.*|version|byteorder|\..*)"
+_STANDARD_MEMBERS = r"(data\.pkl|data/.*|version|byteorder|\..*)"
 
 
 def pickle_folder(archive: Archive) -> str | None:
-    """None if the archive is not torch's."""
+    """Return the folder in a zip archive that holds data.pkl, or None if it is no torch file."""
     parts = (member.partition("/") for member in archive.members)
     return next((folder for folder, _, name in parts if name == "data.pkl"), None)
 
 
 def read_zip(archive: Archive, folder: str) -> WeightMap:
-    """The format since torch 1.6: `folder` holds the pickle, and a member for each storage."""
-    usual = re.compile(rf"{re.escape(folder)}/{_USUAL_MEMBER}|.*/|__MACOSX/.*")
-    others = [("", f"the member {quoted(m)}") for m in archive.members if not usual.fullmatch(m)]
+    """Read the zip format of torch 1.6 and later. `folder` holds the pickle and the storages."""
+    standard = re.compile(rf"{re.escape(folder)}/{_STANDARD_MEMBERS}|.*/|__MACOSX/.*")
+    others = [("", f"the member {quoted(m)}") for m in archive.members if not standard.fullmatch(m)]
     weights = weights_of(archive.file, unpickled(archive, folder), others + archive.trailing)
     weights.metadata = metadata_in(archive, f"{folder}/{METADATA_MEMBER}") | weights.metadata
     weights._provenance = weights._provenance._replace(unverified=tuple(archive.unverified))
@@ -43,18 +43,21 @@ def read_zip(archive: Archive, folder: str) -> WeightMap:
 
 
 def unpickled(archive: Archive, folder: str) -> Unpickled:
+    """Parse the pickle of a torch zip archive, without running any code or reading any tensor."""
     file, pickle = archive.file, archive.byte_range(f"{folder}/data.pkl")
     if f"{folder}/constants.pkl" in archive.members:
         raise FormatError(
-            f"{file.name} is a TorchScript module, and only running its code would rebuild that. "
+            f"{file.name} is a TorchScript module, and loading it would run its code. "
             "Load it with torch.jit.load if you trust it, and save its state_dict()."
         )
-    # torch compresses nothing, and another tool gains far less than this on a real pickle.
+    # torch does not compress, and other tools shrink a real pickle far less than 16 times.
     if pickle.size > (limit := min(MAX_PICKLE_BYTES, 16 * file.size)):
         raise over_limit(file, "bytes in its pickle", limit)
     root, _ = read_pickle(file, io.BytesIO(archive.content(f"{folder}/data.pkl")))
-    note = f"{folder}/byteorder"
-    order = archive.byte_range(note).head(8) if note in archive.members else b"little"
+    order_member = f"{folder}/byteorder"
+    order = (
+        archive.byte_range(order_member).head(8) if order_member in archive.members else b"little"
+    )
     if order not in (b"little", b"big"):
         raise corrupt(file, "its byte order is neither little nor big")
     arrays = Arrays(
@@ -64,43 +67,50 @@ def unpickled(archive: Archive, folder: str) -> Unpickled:
 
 
 def read_legacy(file: RandomAccessFile) -> WeightMap:
-    """Five pickles, the fourth the checkpoint and the fifth its storages' keys, then those."""
+    """Read the format that torch wrote before version 1.6.
+
+    The file holds five pickles, followed by the storages. The fourth pickle is the checkpoint, and
+    the fifth is the list of the storages' keys.
+    """
     cursor = Cursor(file, "its pickles", MAX_PICKLE_BYTES)
     _, version, _ = (read_pickle(file, cursor)[0] for _ in range(3))
     if version != _LEGACY_VERSION:
         raise corrupt(file, f"it does not have version {_LEGACY_VERSION} of torch's format")
     root, references = read_pickle(file, cursor)
     keys, _ = read_pickle(file, cursor)
-    spans, end = _find_storages(file, references, keys, cursor.tell())
+    storages, end = _find_storages(file, references, keys, cursor.tell())
 
-    def span_of(key: str) -> RandomAccessFile:
-        if key not in spans:
+    def storage_by_key(key: str) -> RandomAccessFile:
+        if key not in storages:
             raise corrupt(file, f"the storage {quoted(key)} is missing")
-        return spans[key]
+        return storages[key]
 
-    # Whatever the machine, this format's storages are little-endian.
-    arrays = Arrays(file, span_of, big_endian=False)
+    # The storages of this format are little-endian, whichever machine wrote them.
+    arrays = Arrays(file, storage_by_key, big_endian=False)
     return weights_of(file, Unpickled(root, arrays, cursor.tell()), trailing(file, end))
 
 
 def _find_storages(
     file: RandomAccessFile, references: list[Persistent], keys: object, position: int
 ) -> tuple[dict[str, RandomAccessFile], int]:
-    """And where the last ends. Each is a count, then elements whose size only the pickle says."""
+    """Return the storages of a legacy torch file by key, and the offset at which the last ends.
+
+    Each storage is an element count followed by the elements. Only the pickle has their dtype.
+    """
     itemsizes: dict[str, int] = {}
     for reference in references:
         match reference.id:
-            case ("storage", *_):  # the others are the source code of modules
+            case ("storage", *_):  # other references hold the source code of modules
                 storage = storage_of(file, reference)
                 itemsizes.setdefault(storage.key, storage.dtype.itemsize)
     if type(keys) is not list or not all(type(key) is str and key in itemsizes for key in keys):
         raise corrupt(file, "its list of storages does not match its tensors")
-    spans: dict[str, RandomAccessFile] = {}
+    storages: dict[str, RandomAccessFile] = {}
     for key in keys:
         start, size = position + 8, 0
         if start <= file.size:
             size = int.from_bytes(file.read(position, 8), "little") * itemsizes[key]
         if (position := start + size) > file.size:
             raise truncated(file, f"the storage {quoted(key)}", position)
-        spans[key] = FileSlice(file, start, size)
-    return spans, position
+        storages[key] = FileSlice(file, start, size)
+    return storages, position

@@ -1,8 +1,8 @@
-"""A pickle read as data: what it would import and call is written down, and never done.
+"""A safe pickle parser. It records the imports and calls in a pickle, and never performs them.
 
-`pickle.Unpickler` is not safe even with a strict `find_class`. A few bytes make it allocate
-gigabytes for its memo, or hash a tuple that holds itself twice at each of a hundred levels. Here
-nothing from the file is hashed, compared or printed, and each step costs what its bytes do.
+`pickle.Unpickler` is not safe, even with a strict `find_class`. A few bytes can make it allocate
+gigabytes for its memo, or spend exponential time hashing a nested tuple. This parser never hashes,
+compares or prints a value from the file, and each opcode costs time in proportion to its length.
 """
 
 import pickletools
@@ -16,25 +16,25 @@ from float_array.storage.file import RandomAccessFile
 
 @dataclass(slots=True, eq=False, repr=False)
 class Global:
-    """A class, function or constant, by its dotted name."""
+    """The dotted name of a class, function or constant that a pickle would import."""
 
     name: str
 
 
 @dataclass(slots=True, eq=False, repr=False)
 class Call:
-    """What `function(*arguments)` would make, and all that would then be put in it."""
+    """An object that a pickle would create as `function(*arguments)`, with its state and items."""
 
     function: Any
     arguments: Any
     state: Any = None
-    items: list[Any] = field(default_factory=list)  # keys and values in turn
+    items: list[Any] = field(default_factory=list)  # alternating keys and values
     members: list[Any] | None = None  # of a set, a deque or a subclass of list
 
 
 @dataclass(slots=True, eq=False, repr=False)
 class Persistent:
-    """A reference to something that is stored outside the pickle."""
+    """A persistent ID: a reference to data outside the pickle, such as a tensor's storage."""
 
     id: Any
 
@@ -43,57 +43,64 @@ _DICT, _SET = Global("builtins.dict"), Global("builtins.set")
 _CONSTANTS = {"NONE": None, "NEWTRUE": True, "NEWFALSE": False, "EMPTY_TUPLE": ()}
 _TUPLES = {"TUPLE1": 1, "TUPLE2": 2, "TUPLE3": 3}
 
-# The steps that only push their argument: numbers, strings and bytes.
+# The opcodes that only push their argument: numbers, strings and bytes.
 _LITERALS = {
-    step.name
-    for step in pickletools.opcodes
-    if step.arg and not step.stack_before and step.stack_after not in ([], [pickletools.anyobject])
+    opcode.name
+    for opcode in pickletools.opcodes
+    if opcode.arg
+    and not opcode.stack_before
+    and opcode.stack_after not in ([], [pickletools.anyobject])
 }
-# By its code: each step's name, and what reads its argument. `pickletools.genops` is slower.
-_STEPS = {
-    step.code.encode("latin-1"): (step.name, step.arg and step.arg.reader)
-    for step in pickletools.opcodes
+# Each opcode's name and argument reader, by its byte. This is faster than `pickletools.genops`.
+_OPCODES = {
+    opcode.code.encode("latin-1"): (opcode.name, opcode.arg and opcode.arg.reader)
+    for opcode in pickletools.opcodes
 }
 
 
 def read_pickle(
-    file: RandomAccessFile, stream: Any, most_steps: int | None = None
+    file: RandomAccessFile, stream: Any, max_steps: int | None = None
 ) -> tuple[Any, list[Persistent]]:
-    """The next pickle of a stream: its value, and its references to what lies outside it.
+    """Parse the next pickle in `stream`, and return its value and its persistent IDs.
 
-    The value is made of plain values, bytes, lists, tuples and the three classes above. It may
-    share its parts, or contain itself.
+    The value consists of None, numbers, strings, bytes, lists, tuples, and `Global`, `Call` and
+    `Persistent` objects. It may refer to one object many times, or contain itself.
+
+    Raises:
+        FormatError: If the pickle is invalid, or has more than `max_steps` opcodes.
     """
-    machine, most_steps = _Machine(), most_steps or MAX_PICKLE_STEPS
+    machine, max_steps = _Machine(), max_steps or MAX_PICKLE_STEPS
     try:
-        for count in range(most_steps):
-            if (code := stream.read(1)) not in _STEPS:
-                raise ValueError(f"{code!r} is no step" if code else "it ends before its last step")
-            step, reader = _STEPS[code]
+        for count in range(max_steps):
+            if (code := stream.read(1)) not in _OPCODES:
+                raise ValueError(f"{code!r} is not an opcode" if code else "it has no STOP opcode")
+            opcode, reader = _OPCODES[code]
             argument = reader and reader(stream)
-            if step in _LITERALS:
+            if opcode in _LITERALS:
                 machine.stack.append(argument)
-            elif step == "STOP":
+            elif opcode == "STOP":
                 return machine.stack.pop(), machine.references
             else:
-                machine.take(step, argument, count)
-        raise over_limit(file, "steps in its pickle", most_steps)
+                machine.execute(opcode, argument, count)
+        raise over_limit(file, "steps in its pickle", max_steps)
     except FormatError:
         raise
     except (ValueError, IndexError, OverflowError, DeprecationWarning) as error:
-        raise corrupt(file, f"its pickle is cut short or invalid ({str(error)[:200]})") from None
+        raise corrupt(file, f"its pickle is truncated or invalid ({str(error)[:200]})") from None
 
 
 class _Machine:
+    """The stack machine that executes the opcodes of a pickle."""
+
     def __init__(self) -> None:
         self.stack: list[Any] = []
         self.references: list[Persistent] = []
-        self._outer: list[list[Any]] = []
+        self._outer_stacks: list[list[Any]] = []
         self._memo: list[Any] = []
 
-    def take(self, step: str, argument: Any, count: int) -> None:
+    def execute(self, opcode: str, argument: Any, count: int) -> None:
         stack = self.stack
-        match step:
+        match opcode:
             case "BINPUT" | "LONG_BINPUT" | "PUT" | "MEMOIZE":
                 index = len(self._memo) if argument is None else argument
                 if not 0 <= index <= count + 255:
@@ -103,14 +110,14 @@ class _Machine:
             case "BINGET" | "LONG_BINGET" | "GET":
                 stack.append(self._memo[argument])
             case "MARK":
-                self._outer.append(stack)
+                self._outer_stacks.append(stack)
                 self.stack = []
             case "TUPLE1" | "TUPLE2" | "TUPLE3":
-                stack.append(tuple([stack.pop() for _ in range(_TUPLES[step])][::-1]))
+                stack.append(tuple([stack.pop() for _ in range(_TUPLES[opcode])][::-1]))
             case "NONE" | "NEWTRUE" | "NEWFALSE" | "EMPTY_TUPLE":
-                stack.append(_CONSTANTS[step])
+                stack.append(_CONSTANTS[opcode])
             case "REDUCE" | "NEWOBJ" | "NEWOBJ_EX":
-                if step == "NEWOBJ_EX":
+                if opcode == "NEWOBJ_EX":
                     stack.pop()
                 arguments = stack.pop()
                 stack[-1] = Call(stack[-1], arguments)
@@ -125,7 +132,7 @@ class _Machine:
             case "EMPTY_LIST":
                 stack.append([])
             case "EMPTY_DICT" | "EMPTY_SET":
-                stack.append(Call(_DICT if step == "EMPTY_DICT" else _SET, ()))
+                stack.append(Call(_DICT if opcode == "EMPTY_DICT" else _SET, ()))
             case "APPEND":
                 self._append([stack.pop()])
             case "SETITEM":
@@ -144,13 +151,13 @@ class _Machine:
             case "PERSID" | "NEXT_BUFFER":
                 raise ValueError("it refers to data that a checkpoint cannot hold")
             case _:
-                self.stack = self._outer.pop()
-                self._take_marked(step, argument, stack)
+                self.stack = self._outer_stacks.pop()
+                self._execute_marked(opcode, argument, stack)
 
-    def _take_marked(self, step: str, argument: Any, marked: list[Any]) -> None:
-        """A step that takes all that was pushed since the last mark."""
+    def _execute_marked(self, opcode: str, argument: Any, marked: list[Any]) -> None:
+        """Execute an opcode that consumes `marked`, the values pushed since the last MARK."""
         stack = self.stack
-        match step:
+        match opcode:
             case "TUPLE":
                 stack.append(tuple(marked))
             case "LIST":
@@ -158,7 +165,7 @@ class _Machine:
             case "APPENDS" | "ADDITEMS":
                 self._append(marked)
             case "SETITEMS" | "DICT":
-                if step == "DICT":
+                if opcode == "DICT":
                     stack.append(Call(_DICT, ()))
                 self._set_items(marked)
             case "FROZENSET":
@@ -191,5 +198,5 @@ class _Machine:
 def _global(module: Any, name: Any) -> Global:
     if type(module) is not str or type(name) is not str:
         raise ValueError("the name of a class is not text")
-    # Cut, or one long string that is named many times would be copied as often.
+    # Shorten both, so that a pickle cannot make many copies of one long string.
     return Global(f"{'builtins' if module == '__builtin__' else module[:200]}.{name[:200]}")

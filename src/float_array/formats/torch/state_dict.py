@@ -1,4 +1,4 @@
-"""From what a pickle describes to a weight map: arrays and plain values, in their nesting."""
+"""Conversion of a parsed torch pickle into a weight map, keeping its nesting and plain values."""
 
 from collections import Counter
 from collections.abc import Iterable, Mapping
@@ -30,7 +30,7 @@ _DICTS.add("builtins.dict")
 _NAMESPACES = {"argparse.Namespace", "types.SimpleNamespace"}
 _SETS = {"builtins.set", "builtins.frozenset"}
 
-# Each of these stands for its first argument.
+# A call of one of these functions is replaced with its first argument.
 _WRAPPERS = {"torch.Size", "torch._utils._rebuild_parameter", "builtins.bytearray"}
 _FROM_DEVICES = {
     f"torch._utils._rebuild_{name}"
@@ -38,31 +38,34 @@ _FROM_DEVICES = {
 }
 _SUBCLASSES = {"torch._tensor._rebuild_from_type", "torch._tensor._rebuild_from_type_v2"}
 
-# A pickle may name one part many times, so the tree that it stands for is measured as it is
-# built: the text in it as JSON has it, and about this many bytes for each value, entry and object.
+# A small pickle can describe a huge tree by referring to one object many times. So the tree's size
+# is limited: strings count as their JSON length, plus these bytes for each value, entry and object.
 _VALUE_BYTES, _ENTRY_BYTES, _OBJECT_BYTES = 16, 32, 128
-_LONGEST_BYTES = 16 << 20  # they go into the metadata
-_MOST_ALIKE = 64  # keys can be chosen to have one hash, which makes a dict quadratic
+_MAX_BYTES_LENGTH = 16 << 20  # a bytes value is stored in the weight map's metadata
+_MAX_COLLISIONS = 64  # many keys with one hash would make building a dict quadratic
 
 _SKIPPED: Any = object()
 
 
 class Unpickled(NamedTuple):
+    """A parsed pickle, together with the object that creates arrays from its storages."""
+
     root: Any
     arrays: Arrays
-    size: int  # of the pickle, or of its file if that is less
+    size: int  # the bytes in the pickle, or in its file if the file is smaller
 
 
 def weights_of(
     file: RandomAccessFile, pickle: Unpickled, unread: list[tuple[str, str]]
 ) -> WeightMap:
-    """Warns of what it leaves out, and of the `unread` parts of the file."""
+    """Return a pickle's weight map. Warn about skipped objects and the file's `unread` parts."""
     builder = _Builder(file, pickle.size)
     tree = builder.build_root(pickle, "")
     if tree is _SKIPPED:
         raise FormatError(
-            f"{file.name} holds one {quoted(builder.skipped[0][1])}, and only running its code "
-            "would rebuild that. Load it with torch if you trust it, and save its state_dict()."
+            f"{file.name} holds one {quoted(builder.skipped[0][1])}, which cannot be loaded "
+            "without running its code. Load it with torch if you trust it, and save its "
+            "state_dict()."
         )
     if isinstance(tree, BaseFloatArray):
         tree = {UNNAMED: tree}
@@ -72,13 +75,14 @@ def weights_of(
 def values_of_pickles(
     file: RandomAccessFile, pickles: Mapping[str, Unpickled]
 ) -> tuple[dict[str, Any], list[tuple[str, str]]]:
-    """The value of each, within one limit for them all, and what was skipped."""
+    """Return each pickle's value, and the skipped objects. The values share one size limit."""
     builder = _Builder(file, sum(pickle.size for pickle in pickles.values()))
     built = {name: builder.build_root(pickle, name) for name, pickle in pickles.items()}
     return {name: value for name, value in built.items() if value is not _SKIPPED}, builder.skipped
 
 
 def as_map(file: RandomAccessFile, tree: Any) -> WeightMap:
+    """Return a tree that was read from `file` as a weight map with dotted names."""
     flat = isinstance(tree, dict) and all(
         isinstance(name, str) and isinstance(value, BaseFloatArray) for name, value in tree.items()
     )
@@ -89,39 +93,41 @@ def as_map(file: RandomAccessFile, tree: Any) -> WeightMap:
 
 
 class _Builder:
+    """Builds a tree of arrays and plain values from a parsed pickle, within a size limit."""
+
     def __init__(self, file: RandomAccessFile, pickle_bytes: int) -> None:
         self.skipped: list[tuple[str, str]] = []
         self._file = file
         self._budget = self._left = min(64 * pickle_bytes + (4 << 20), 2 * MAX_HEADER_BYTES)
-        self._open: set[int] = set()
+        self._ancestors: set[int] = set()
 
     def build_root(self, pickle: Unpickled, name: str) -> Any:
         self._arrays: Arrays = pickle.arrays
         return self.build(pickle.root, name, 0)
 
     def build(self, node: Any, name: str, depth: int) -> Any:
-        """The value called `name`, or _SKIPPED."""
+        """Return the value of the pickled `node`, whose dotted name is `name`, or _SKIPPED."""
         if _is_plain(node):
             self._spend(_VALUE_BYTES + _text_bytes(node))
             return node
-        self._spend(_OBJECT_BYTES)  # its entry has paid for the name
+        self._spend(_OBJECT_BYTES)  # `_build_entry` has already counted the name
         if depth > MAX_DEPTH:
             raise over_limit(self._file, "levels of nesting", MAX_DEPTH)
-        if id(node) in self._open:
+        if id(node) in self._ancestors:
             return self._skip(name, "a container inside itself")
-        self._open.add(id(node))
+        self._ancestors.add(id(node))
         try:
             return self._build_object(node, name, depth + 1)
         finally:
-            self._open.remove(id(node))
+            self._ancestors.remove(id(node))
 
     def _build_object(self, node: Any, name: str, depth: int) -> Any:
-        match node:  # first, what nearly every object is
+        match node:  # nearly every object is a tensor, so check for that first
             case Call(Global("torch._utils._rebuild_tensor_v2")):
                 return self._or_skip(self._arrays.make(node, name or UNNAMED), name, node)
-        if (setting := self._setting(node)) is not None:
-            self._spend(_text_bytes(setting))
-            return setting
+        if (plain := self._plain_form(node)) is not None:
+            self._spend(_text_bytes(plain))
+            return plain
         match node:
             case list() | tuple():
                 return type(node)(self._build_items(node, name, depth))
@@ -147,15 +153,17 @@ class _Builder:
                 built = self._build_dict(self._pairs(node), name, depth)
                 self._skip_attributes(state, name, built)
                 versions = _attributes(state).get("_metadata")
-                return with_versions(built, self.build(versions, _inside(name, "_metadata"), depth))
+                return with_versions(
+                    built, self.build(versions, _child_name(name, "_metadata"), depth)
+                )
             case Call(Global("copyreg._reconstructor" | "copy_reg._reconstructor"), (kind, *_)):
                 return self._skip(name, _kind_of(kind))
             case Call():
                 return self._or_skip(self._arrays.make(node, name or UNNAMED), name, node)
         return self._skip(name, _kind_of(node))
 
-    def _setting(self, node: Any) -> str | bytes | None:
-        """What a tree stores for bytes, a path, a device or a dtype."""
+    def _plain_form(self, node: Any) -> str | bytes | None:
+        """Return pickled bytes as bytes, a path, device or dtype as a string, and else None."""
         match node:
             case Call(Global(kind), tuple(parts)) if kind.startswith("pathlib."):
                 if not all(type(part) is str for part in parts):
@@ -166,8 +174,10 @@ class _Builder:
                 return kind
             case Call(Global("torch.device"), (str(kind), int(index))) if is_count(index):
                 return f"{kind}:{index}"
-        if (held := self._arrays.bytes_in(node)) is not None and held.size <= _LONGEST_BYTES:
-            return held.content
+        if (
+            pickled := self._arrays.bytes_in(node)
+        ) is not None and pickled.size <= _MAX_BYTES_LENGTH:
+            return pickled.content
         return dtype_named_by(node)
 
     def _build_items(self, nodes: Any, name: str, depth: int) -> list[Any]:
@@ -177,12 +187,16 @@ class _Builder:
         return [None if item is _SKIPPED else item for item in items]
 
     def _build_entry(self, node: Any, name: str, key: Any, depth: int) -> Any:
-        name = _inside(name, key)
+        name = _child_name(name, key)
         self._spend(_ENTRY_BYTES + _text_bytes(name) + 8 * depth)
         return self.build(node, name, depth)
 
     def _skip_attributes(self, state: Any, name: str, entries: dict[Any, Any] | None) -> None:
-        """Those of a dict that are not its `entries` again; those of a tensor that are tensors."""
+        """Record as skipped the attributes of a pickled dict or tensor whose loss could matter.
+
+        For a dict, these are the attributes that are not also among its `entries`. For a tensor,
+        `entries` is None, and these are the attributes that are tensors themselves.
+        """
         self._spend(_VALUE_BYTES * len(getattr(state, "items", ())))
         for key, value in _attributes(state).items():
             if entries is None:
@@ -191,7 +205,7 @@ class _Builder:
                 lost = value is not None and key != "_metadata" and key not in entries
             if lost:
                 self._spend(_OBJECT_BYTES + _text_bytes(name) + _text_bytes(key))
-                self._skip(_inside(name, key), "an attribute")
+                self._skip(_child_name(name, key), "an attribute")
 
     def _pairs(self, node: Call) -> Iterable[Any]:
         match node.function, node.arguments:
@@ -210,11 +224,11 @@ class _Builder:
             if type(key := pair[0]) is not str:
                 key = self._build_key(key, name, depth)
                 hashes[hash(key)] += 1
-                if key is not _SKIPPED and hashes[hash(key)] > _MOST_ALIKE:
-                    raise over_limit(self._file, "keys with one hash", _MOST_ALIKE)
-            if key is _SKIPPED or key in built:  # its value is kept all the same
+                if key is not _SKIPPED and hashes[hash(key)] > _MAX_COLLISIONS:
+                    raise over_limit(self._file, "keys with one hash", _MAX_COLLISIONS)
+            if key is _SKIPPED or key in built:  # keep the value under a placeholder key
                 key = f"<key {i}>"
-                self._skip(_inside(name, key), f"only its key, a {_kind_of(pair[0])}")
+                self._skip(_child_name(name, key), f"only its key, a {_kind_of(pair[0])}")
             if (value := self._build_entry(pair[1], name, key, depth)) is not _SKIPPED:
                 built[key] = value
         return built
@@ -222,9 +236,9 @@ class _Builder:
     def _build_key(self, node: Any, name: str, depth: int) -> Any:
         count = len(self.skipped)
         key = _hashable(self.build(node, name, depth))
-        whole = len(self.skipped) == count
+        is_complete = len(self.skipped) == count
         del self.skipped[count:]
-        return key if whole else _SKIPPED
+        return key if is_complete else _SKIPPED
 
     def _or_skip(self, found: BaseFloatArray | str | None, name: str, node: Call) -> Any:
         if isinstance(found, BaseFloatArray):
@@ -236,18 +250,21 @@ class _Builder:
         return _SKIPPED
 
     def _spend(self, count: int) -> None:
+        """Count `count` bytes toward the limit on the size of the tree."""
         self._left -= count
         if self._left < 0:
             raise over_limit(self._file, "bytes of names and plain values", self._budget)
 
 
 def _is_plain(node: Any) -> bool:
+    """Return whether `node` is None, a string, a bool, or a number that can be printed."""
     if type(node) is int:
         return node.bit_length() <= 2048  # Python refuses to print much longer ones
     return node is None or type(node) in (str, float, bool)
 
 
 def _text_bytes(node: Any) -> int:
+    """Estimate the length of a string, bytes or an integer in JSON. Other values count as 0."""
     if type(node) is str:
         return len(encode_basestring_ascii(node))  # up to 12 for a character
     if type(node) is bytes:
@@ -256,7 +273,7 @@ def _text_bytes(node: Any) -> int:
 
 
 def _hashable(key: Any) -> Any:
-    """The key with Python's numbers in place of NumPy's, or _SKIPPED."""
+    """Return a dict key with NumPy scalars as Python numbers, or _SKIPPED if it is unsupported."""
     if type(key) is tuple:
         parts = tuple(map(_hashable, key))
         return _SKIPPED if any(part is _SKIPPED for part in parts) else parts
@@ -270,11 +287,12 @@ def _attributes(state: Any) -> dict[str, Any]:
     return {k: v for k, v in zip(items[::2], items[1::2], strict=True) if type(k) is str}
 
 
-def _inside(name: str, key: object) -> str:
+def _child_name(name: str, key: object) -> str:
     return f"{name}.{key}" if name else str(key)
 
 
 def _kind_of(node: Any) -> str:
+    """Return the name of a pickled object's type, for the warning about skipped objects."""
     match node:
         case Call(kind) | Persistent(("module", kind, *_)):  # a module's class, in a legacy file
             node = kind

@@ -1,4 +1,4 @@
-"""What buckets and web sites have in common: files that a request opens, and lookups that cost."""
+"""The base class of stores on a server, and a cache of their listings that saves requests."""
 
 import errno
 import hashlib
@@ -9,7 +9,7 @@ from collections.abc import Callable, Hashable, Iterable
 from contextlib import suppress
 from copy import copy
 from functools import cached_property, partial
-from typing import Any, Self, TypeVar
+from typing import Any, TypeVar
 
 from float_array.storage.file import RandomAccessFile
 from float_array.storage.fileobj import spooled
@@ -23,19 +23,22 @@ from float_array.storage.store import Store
 
 T = TypeVar("T")
 
-# The first request for a file is for so much, in the hope that its header is no longer.
+# The first request for a file fetches this many bytes, which usually cover the whole header.
 _HEAD_BYTES = 64 << 10
 _JSON_BYTES = 8 << 20
 
-_DATE_SECONDS = 1.1  # Last-Modified counts whole seconds
+_DATE_SECONDS = 1.1  # Last-Modified has a resolution of one second
 
 
 class PartialListing(dict[str, Hashable]):
-    """A listing that lacks the names which sort before "0", such as those that start with a dot."""
+    """A folder listing that omits the names which sort before "0", such as hidden files."""
 
 
 class _ContentVersion:
-    """For a server with no ETag or date: the hash of the file, downloaded when it is compared."""
+    """The version of a file whose server sends no ETag or date: the hash of its content.
+
+    The hash is computed on the first comparison, which may download the file.
+    """
 
     def __init__(self, compute: Callable[[], bytes]) -> None:
         self._compute = compute
@@ -52,17 +55,23 @@ class _ContentVersion:
 
 
 class RemoteStore(Store):
-    """A kind defines `route`, and `listing` if it has folders."""
+    """A store on a server.
+
+    A subclass defines `route`, and also `listing` if the server can list folders.
+    """
 
     options: Options = {}  # noqa: RUF012
     is_immutable = False  # a path's content never changes, so it needs no ETag or date
 
     def route(self, path: str) -> tuple[Client, str]:
-        """The client for a path, and the key there. Raises FileNotFoundError if it has none."""
+        """Return the client and object key for `path`. Raise FileNotFoundError if it has no key."""
         raise NotImplementedError
 
     def listing(self, folder: str) -> dict[str, Hashable] | None:
-        """The version of each of `names`, with None for a folder. None if it cannot list."""
+        """Return the version of each file in `folder` by name, or None if the store cannot list.
+
+        A subfolder's name ends with "/", and its version is None.
+        """
         return None
 
     def using(self, options: Options, download: bool | None) -> Store:
@@ -71,38 +80,38 @@ class RemoteStore(Store):
         return DownloadCacheStore(store) if download else store
 
     def open(self, path: str, mmap: bool | None) -> RandomAccessFile:
-        return gather(self.opened, [path])[0]
+        return gather(self.open_directly, [path])[0]
 
-    def opened(self, path: str, size: int | None = None) -> RandomAccessFile:
-        """In one request, which also tells its size and its version.
+    def open_directly(self, path: str, size: int | None = None) -> RandomAccessFile:
+        """Open a file on the calling thread, with one request for its first bytes.
 
-        A file is downloaded whole if the server has no ranges, or cannot tell versions apart.
+        The whole file is downloaded if the server does not support range requests, or sends no
+        ETag or date. The file's `size`, if known, is used to estimate the length of its header.
         """
         count = _HEAD_BYTES if size is None else min(max(size >> 8, 8 << 10), 4 * _HEAD_BYTES)
-        client, _ = self.route(path)
-        return client.retry(
-            partial(self._open, path, _JSON_BYTES if ".json" in path[-5:] else count)
-        )
+        count = _JSON_BYTES if path.endswith(".json") else count
+        return self.route(path)[0].retry(partial(self._open, path, count))
 
     def _open(self, path: str, count: int | None) -> RandomAccessFile:
         client, key = self.route(path)
         try:
-            reply, ranged = self._start_of(path, count)
+            reply, ranged = self._request_start(path, count)
         except NoLength:
-            return self._downloaded(client.download(path, key), path, None)
+            return self._local_copy(client.download(path, key), path, None)
         version = version_in(reply.meta)
         if isinstance(version[0], float) and abs(age := time.time() - version[0]) < _DATE_SECONDS:
-            time.sleep(_DATE_SECONDS - age)  # the file could change again, and keep this date
-            reply, ranged = self._start_of(path, count)
+            time.sleep(_DATE_SECONDS - age)  # until then, the file could change but keep its date
+            reply, ranged = self._request_start(path, count)
             version = version_in(reply.meta)
         if ranged and (version[0] or self.is_immutable):
             head = b"".join(map(bytes, client.chunks(path, reply)))
             return RemoteFile(self.route, path, version[1], version, head)
         if ranged and count and count < version[1]:
             return self._open(path, None)
-        return self._downloaded(client.chunks(path, reply), path, version if version[0] else None)
+        return self._local_copy(client.chunks(path, reply), path, version if version[0] else None)
 
-    def _downloaded(self, chunks: Iterable[Any], path: str, version: Hashable) -> RandomAccessFile:
+    def _local_copy(self, chunks: Iterable[Any], path: str, version: Hashable) -> RandomAccessFile:
+        """Return a local copy of a download. Without a `version`, its hash is its version."""
         hasher = hashlib.sha256()
 
         def hashed(chunk: Any) -> Any:
@@ -113,20 +122,24 @@ class RemoteStore(Store):
         file.version = version or _ContentVersion(hasher.digest)
         return file
 
-    def _start_of(self, path: str, count: int | None) -> tuple[Any, bool]:
-        # Never HEAD, which an address that is signed for GET does not allow.
+    def _request_start(self, path: str, count: int | None) -> tuple[Any, bool]:
+        """Request the first `count` bytes of a file, or all of the file if that is not possible.
+
+        Return the reply, and whether it is for a range. This uses GET and never HEAD, because a URL
+        that is signed for GET does not allow HEAD.
+        """
         client, key = self.route(path)
         try:
             if count is not None:
                 return client.call_once(path, "get", key, options={"range": (0, count)}), True
         except Refused as refusal:
-            if refusal.status not in (416, 501):  # it is empty, or the server has no ranges
+            if refusal.status not in (416, 501):  # the file is empty, or ranges are unsupported
                 raise
         return client.call_once(path, "get", key), False
 
     def version(self, path: str) -> Hashable:
-        try:  # of an empty file, not all servers can answer for one byte
-            attempt = partial(self._start_of, path, 2)
+        try:  # ask for two bytes, because some servers mishandle a one-byte range of an empty file
+            attempt = partial(self._request_start, path, 2)
             version = version_in(gather(self.route(path)[0].retry, [attempt])[0][0].meta)
             if version[0]:
                 return version
@@ -143,42 +156,48 @@ class RemoteStore(Store):
         return gather(fn, items)
 
     def cached_listing(self, path: str, soon: str = "") -> Store:
-        return CachedListing(self, {}).at(path, soon)
+        return CachedListing(self, path, soon, {})
 
 
 class CachedListing(Store):
-    """A served store, as one listing found it. It only reads."""
+    """A read-only view of a remote store that lists one folder once, and answers from that listing.
 
-    def __init__(self, store: RemoteStore, earlier: dict[str, RandomAccessFile]) -> None:
+    Args:
+        path: The folder to list. If `path` may be a file, it is opened at the same time.
+        soon: A regular expression. The files whose names match it are opened at once, concurrently.
+        earlier: Files that are already open, by path. Those that have not changed are reused.
+    """
+
+    def __init__(
+        self, store: RemoteStore, path: str, soon: str, earlier: dict[str, RandomAccessFile]
+    ) -> None:
         self._store, self._earlier, self.holds_runs = store, earlier, store.holds_runs
+        self._folder = path.rstrip("/")
         self._opened: dict[str, RandomAccessFile] = {}
         self._versions: dict[str, Hashable] = {}
         self._listed: dict[str, Hashable] | None = None
-        self._denied: Exception | None = None
-
-    def at(self, path: str, soon: str) -> Self:
-        self._folder = path.rstrip("/")
-        looks = [self._list]
-        if not self._store.seems_folder(path):
-            looks.append(partial(self._try, path))
-        gather(lambda look: look(), looks)
+        self._listing_error: Exception | None = None
+        requests = [self._list]
+        if not store.seems_folder(path):
+            requests.append(partial(self._try_open, path))
+        gather(lambda request: request(), requests)
         self.can_list = self._listed is not None
-        if self._listed and path in self._opened and not self._opened[path].size:
+        names = self.names(path) or []
+        if names and path in self._opened and not self._opened[path].size:
             del self._opened[path]  # some tools mark a folder with an empty object of its name
             self._versions[path] = None
-        wanted = [name for name in self._listed or () if soon and re.fullmatch(soon, name)]
-        gather(self._try, [os.path.join(self._folder, name) for name in wanted])
-        return self
+        wanted = [name for name in names if soon and re.fullmatch(soon, name)]
+        gather(self._try_open, [os.path.join(self._folder, name) for name in wanted])
 
     def _list(self) -> None:
         try:
             self._listed = self._store.listing(self._folder)
         except NoCredentials:
             raise
-        except (PermissionError, InvalidKey) as error:  # its files may be open to us all the same
-            self._denied = error.with_traceback(None)
+        except (PermissionError, InvalidKey) as error:  # the files may still be readable
+            self._listing_error = error.with_traceback(None)
 
-    def _try(self, path: str) -> None:
+    def _try_open(self, path: str) -> None:
         with suppress(FileNotFoundError, PermissionError):
             file = self._earlier.get(path)
             if file is None or file.version != self.version(path):
@@ -186,25 +205,24 @@ class CachedListing(Store):
             self._opened[path], self._versions[path] = file, file.version
 
     def cached_listing(self, path: str, soon: str = "") -> Store:
-        return CachedListing(self._store, self._opened).at(path, soon)
+        return CachedListing(self._store, path, soon, self._opened)
 
     def open(self, path: str, mmap: bool | None) -> RandomAccessFile:
         if path in self._opened:
-            file = copy(self._opened[path])  # its `beside` will refer to this, which is no circle
+            # A copy, because `open_sibling` will refer to this store, and would form a cycle.
+            file = copy(self._opened[path])
             file.version = self._opened[path].version
             return file
-        if self._denied and path.rstrip("/") == self._folder and self.seems_folder(path):
-            raise copy(self._denied)
+        if self._listing_error and path.rstrip("/") == self._folder and self.seems_folder(path):
+            raise copy(self._listing_error)
         return gather(self._open_listed, [path])[0]
 
     def _open_listed(self, path: str) -> RandomAccessFile:
         folder, name = os.path.split(path)
         known: Any = (self._listed or {}).get(name) if folder == self._folder else None
-        file = self._store.opened(path, known and known[1])
-        if (
-            known and not file.is_remote
-        ):  # a server that decompresses a file gives it another version
-            file.version = known
+        file = self._store.open_directly(path, known and known[1])
+        if known and not file.is_remote:
+            file.version = known  # a server that decompresses a file reports another version
         return file
 
     def version(self, path: str) -> Hashable:
@@ -215,7 +233,7 @@ class CachedListing(Store):
         if path not in self._versions:
             try:
                 self._versions[path] = self._store.version(path)
-            except PermissionError as error:  # S3's word for a missing file, if we may not list
+            except PermissionError as error:  # how S3 reports a missing file if listing is denied
                 if self._listed is not None or isinstance(error, NoCredentials):
                     raise
                 self._versions[path] = None

@@ -1,4 +1,4 @@
-"""`download=True`: a store's files, each fetched once into a local cache, and opened there."""
+"""The cache on the local disk that `download=True` downloads remote files into."""
 
 import hashlib
 import json
@@ -27,46 +27,51 @@ def _digest(value: object) -> str:
 
 
 class DownloadCacheStore(StoreWrapper):
-    """The cache has FOLDER/NAME/VERSION/name, in digests, and only the latest version of each.
+    """A wrapper for a remote store that downloads each file once, and opens the local copy.
 
-    FOLDER/NAME/note.json has the file's URL, and the checksums of its download.
+    A copy is stored as FOLDER/NAME/VERSION/name, where the first three parts are hashes of the
+    file's folder, name and version. Only the latest version of a file is cached. The file
+    FOLDER/NAME/note.json holds the URL and the checksums of the copy.
     """
 
     def __init__(self, store: Store) -> None:
         super().__init__(store)
-        self._unpruned = [None]
+        self._prune_token = [None]  # shared by copies of this store, so that only one prunes
 
     def open(self, path: str, mmap: bool | None) -> RandomAccessFile:
         return run_shielded(self._open, path, mmap)
 
     def map_concurrent(self, fn: Callable[[Any], T], items: Iterable[Any]) -> list[T]:
-        return [fn(item) for item in items]  # each download has many requests out already
+        return [fn(item) for item in items]  # each download already sends many requests
 
     def _open(self, path: str, mmap: bool | None) -> RandomAccessFile:
         remote = self.inner.open(path, False)
         root = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
         cache, (folder, name) = Path(root, "float-array").absolute(), os.path.split(path)
-        make_folder(home := str(cache / _digest(folder) / _digest(name)))
-        # A server that gives neither a tag nor a date cannot tell us that nothing has changed.
+        make_folder(entry := str(cache / _digest(folder) / _digest(name)))
+        # Without an ETag or a date, a change cannot be detected, so download the file every time.
         version = _digest(remote.version if isinstance(remote.version, tuple) else os.urandom(8))
-        local, note = os.path.join(home, version, name), Path(home, _NOTE)
-        with host_lock(home):  # so that of many processes, one fetches it
+        local, note = os.path.join(entry, version, name), Path(entry, _NOTE)
+        with host_lock(entry):  # so that only one process downloads the file
             if not _is_intact(local, note):
                 self._prune(cache, path)
-                for old in os.listdir(home):
-                    shutil.rmtree(os.path.join(home, old), ignore_errors=True)
-                with LOCAL.transaction(os.path.dirname(local)) as draft:
-                    draft.write(name, content := Checksummed(CopyWriter(remote)))
+                for old in os.listdir(entry):
+                    shutil.rmtree(os.path.join(entry, old), ignore_errors=True)
+                with LOCAL.transaction(os.path.dirname(local)) as transaction:
+                    transaction.write(name, content := Checksummed(CopyWriter(remote)))
                     note.write_text(json.dumps({"url": path, **content.checksums.to_json()}))
-                    draft.publish(name)
+                    transaction.publish(name)
             file = LOCAL.open(local, mmap)
         file.name, file.version = remote.name, remote.version
         return file
 
     def _prune(self, cache: Path, path: str) -> None:
-        """Remove what the server no longer has, of this folder and of the folders beside it."""
+        """Delete cached files that are gone from the server.
+
+        Only the folder of `path` and its sibling folders are checked, and only on the first call.
+        """
         try:
-            self._unpruned.pop()
+            self._prune_token.pop()
         except IndexError:
             return
         parent, notes = os.path.dirname(os.path.dirname(path)), {}
@@ -76,22 +81,19 @@ class DownloadCacheStore(StoreWrapper):
                 if url != path and os.path.dirname(os.path.dirname(url)) == parent:
                     notes[url] = note
         with suppress(OSError):
-            for url, version in zip(
-                notes, self.inner.map_concurrent(self.version, notes), strict=True
-            ):
+            versions = self.inner.map_concurrent(self.version, notes)
+            for note, version in zip(notes.values(), versions, strict=True):
                 if version is None:
-                    shutil.rmtree(notes[url].parent, ignore_errors=True)
+                    shutil.rmtree(note.parent, ignore_errors=True)
                     with suppress(OSError):
-                        notes[url].parent.parent.rmdir()
+                        note.parent.parent.rmdir()
 
 
 def _is_intact(path: str, note: Path) -> bool:
-    """Whether a download is there, and passes its checksums. Reads all of it."""
+    """Return whether a cached file exists and matches its checksums. This reads the whole file."""
     try:
-        file, checksums = (
-            LOCAL.open(path, False),
-            Checksums.from_json(json.loads(note.read_bytes())),
-        )
+        file = LOCAL.open(path, False)
+        checksums = Checksums.from_json(json.loads(note.read_bytes()))
         return file.size == checksums.size and not checksums.damaged_parts(file)
     except (FileNotFoundError, ValueError, KeyError, TypeError):
         return False

@@ -1,4 +1,4 @@
-"""`http://` and `https://`."""
+"""The read-only store for `http://` and `https://` URLs."""
 
 from base64 import b64encode
 from urllib.parse import unquote, urlsplit
@@ -11,12 +11,17 @@ from float_array.storage.store import Location
 
 
 def on_web(url: str) -> Location:
-    store = WebStore(url)
+    """Return the location of an HTTP URL. Its path omits the login and the query string."""
+    store = HttpStore(url)
     return Location(store, store.path)
 
 
-class WebStore(RemoteStore):
-    """Its paths have no password and no query. It adds those of `url` to each request."""
+class HttpStore(RemoteStore):
+    """The files on one web server.
+
+    The login and the query string of `url` are sent with every request. They are not part of the
+    store's paths, so that no message shows them.
+    """
 
     def __init__(self, url: str) -> None:
         try:
@@ -25,11 +30,11 @@ class WebStore(RemoteStore):
             parts = urlsplit("")
         login, _, host = parts.netloc.rpartition("@")
         if not host:
-            raise FormatError(f"{without_secrets(url)} names no server.")
+            raise FormatError(f"{without_secrets(url)} has no valid host name. Check the URL.")
         self._root = f"{parts.scheme}://{host}"
         self._query = f"?{parts.query}" if parts.query else ""
         self._login = unquote(login if ":" in login or not login else f"{login}:")
-        self.path, self._spelled = self._root + unquote(parts.path), self._root + parts.path
+        self.path, self._encoded = self._root + unquote(parts.path), self._root + parts.path
 
     def route(self, path: str) -> tuple[Client, str]:
         if not path.startswith(f"{self._root}/"):
@@ -38,6 +43,6 @@ class WebStore(RemoteStore):
         if self._login:
             login = b64encode(self._login.encode()).decode()
             options = with_headers(options, {"authorization": f"Basic {login}"})
-        if path == self.path != self._spelled:  # a signature is of the very spelling
-            return client_for(self._spelled + self._query, options), ""
+        if path == self.path != self._encoded:  # a signature covers the exact percent-encoding
+            return client_for(self._encoded + self._query, options), ""
         return client_for(f"{self._root}/{self._query}", options), path[len(self._root) + 1 :]

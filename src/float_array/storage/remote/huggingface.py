@@ -1,4 +1,4 @@
-"""`hf://[datasets/]owner/name[@revision][/file]`, through huggingface_hub and its cache."""
+"""Read-only stores for the Hugging Face Hub: `hf://[datasets/]owner/name[@revision][/file]`."""
 
 import errno
 import hashlib
@@ -32,104 +32,112 @@ def on_hub(url: str) -> Location:
 
 
 class HubStore(Store):
-    """One repository. After its first download, it keeps to that commit.
+    """One repository on the Hub, whose files are downloaded into huggingface_hub's cache.
 
-    To ask for a file is to download it. That works offline from the cache, as a listing does not.
+    After the first download, all files come from the same commit. Even checking that a file exists
+    downloads the file. That check works offline from the cache, which listing a folder does not.
     """
 
     def __init__(self, url: str) -> None:
         text = url.removeprefix("hf://").rstrip("/")
         match = _URL.fullmatch(text)
         if not match or {"", ".", ".."} & set(text.split("/")):
-            raise FormatError(f"{printable(url)} names no model. Write hf://owner/name[/file].")
+            raise FormatError(
+                f"{printable(url)} does not name a repository. Write hf://owner/name[/file]."
+            )
         if text.startswith("buckets/"):
-            raise FormatError(f"{printable(url)} is in a bucket. Download it first.")
+            raise FormatError(f"{printable(url)} is in a Hub bucket. Download it first.")
         self.url, self._repo = url, match[2]
         self._root = "hf://" + text.removesuffix(match[4] or "").rstrip("/")
-        self._cached: dict[str, str | None] = {}
-        self._at = {"repo_type": match[1] or "model", "revision": unquote(match[3] or "") or None}
+        self._local_paths: dict[str, str | None] = {}
+        self._target = {
+            "repo_type": match[1] or "model",
+            "revision": unquote(match[3] or "") or None,
+        }
 
     def open(self, path: str, mmap: bool | None) -> RandomAccessFile:
-        if (cached := self._get(path)) is None:
+        if (cached := self._local_path(path)) is None:
             raise FileNotFoundError(errno.ENOENT, "The hub has no file", path)
         return LOCAL.open(cached, mmap)
 
     def version(self, path: str) -> Hashable:
-        return None if (cached := self._get(path)) is None else LOCAL.version(cached)
+        return None if (cached := self._local_path(path)) is None else LOCAL.version(cached)
 
     def names(self, folder: str) -> list[str] | None:
-        start = os.path.join(self.inside(folder), "")
+        start = os.path.join(self.relative(folder), "")
         below = [name[len(start) :] for name in self._files if name.startswith(start)]
         return sorted({"".join(name.partition("/")[:2]) for name in below}) or None
 
     def using(self, options: Options, download: bool | None) -> Store:
-        return HubRanges(self).using(options, False) if download is False else self
+        return HubRangeStore(self).using(options, False) if download is False else self
 
     def transaction(self, folder: str, like: Iterable[str] = ()) -> Transaction:
         raise FormatError(
-            f"{printable(self.url)} can only be read. Save to a local folder, and send that "
+            f"{printable(self.url)} can only be read. Save to a local folder, and upload it "
             "with `hf upload`."
         )
 
     def seems_folder(self, path: str) -> bool:
-        return super().seems_folder(self.inside(path))
+        return super().seems_folder(self.relative(path))
 
     def guess(self, paths: Iterable[str]) -> str | None:
-        return next(filter(self._get, paths), None)
+        return next(filter(self._local_path, paths), None)
 
     def pin(self) -> list[str]:
-        """Keep to the commit of now, and return its files. It needs the network."""
+        """Ask the Hub for the current commit, pin the store to it, and return its file names."""
         try:
-            with self._found():
-                at = self._at | {"revision": self._at["revision"] or "main"}
-                info = _hub().repo_info(self._repo, **at)
+            with self._translate_not_found():
+                target = self._target | {"revision": self._target["revision"] or "main"}
+                info = _hub().repo_info(self._repo, **target)
         except (FileNotFoundError, ModuleNotFoundError):
             raise
-        except Exception as error:  # the classes are those of whichever HTTP library it uses
-            status = getattr(getattr(error, "response", None), "status_code", None)
+        except Exception as error:  # its class depends on the HTTP library of huggingface_hub
+            status = _status_of(error)
             raise ConnectionError(
                 f"{printable(self.url)} could not be listed "
                 f"({f'the hub answered {status}' if status else type(error).__name__}). "
-                "Check your access and try again, or leave out download=False to use the cache."
+                "Check your access and try again, or omit download=False to use the cache."
             ) from error
-        self._at["revision"] = info.sha
+        self._target["revision"] = info.sha
         self._files = [file.rfilename for file in info.siblings]
         return self._files
 
-    def address(self) -> str:
-        """Where its files are on the web."""
-        return str(_hub().hf_hub_url(self._repo, "_", **self._at)).removesuffix("/_")
+    def base_url(self) -> str:
+        """Return the HTTP URL of the folder that holds the repository's files."""
+        return str(_hub().hf_hub_url(self._repo, "_", **self._target)).removesuffix("/_")
 
     def discard_damaged(self) -> bool:
-        damaged = [x for x, cached in self._cached.items() if cached and fails_its_hash(cached)]
+        damaged = [x for x, local in self._local_paths.items() if local and fails_its_hash(local)]
         for path in damaged:
-            self._cached[path] = self._download(self.inside(path), force_download=True)
+            self._local_paths[path] = self._download(self.relative(path), force_download=True)
         return bool(damaged)
 
-    def inside(self, path: str) -> str:
+    def relative(self, path: str) -> str:
+        """Return `path` relative to the root of the repository."""
         return path.removeprefix(self._root).strip("/")
 
-    def _get(self, path: str) -> str | None:
-        if path not in self._cached:
+    def _local_path(self, path: str) -> str | None:
+        if path not in self._local_paths:
             within = path.startswith(f"{self._root}/")
-            self._cached[path] = self._download(self.inside(path)) if within else None
-        return self._cached[path]
+            self._local_paths[path] = self._download(self.relative(path)) if within else None
+        return self._local_paths[path]
 
     def _download(self, name: str, **options: Any) -> str | None:
-        """The local path of a file of the repository, downloaded if need be.
+        """Download a file of the repository unless it is cached, and return its local path.
 
-        None if the hub says that there is none, or in offline mode, if the cache lacks it.
+        Return None if the file does not exist, or if it is not cached and offline mode is on.
         """
         hub = _hub()
         try:
-            with self._found():
-                path = str(hub.hf_hub_download(self._repo, name, **self._at, **options))
+            with self._translate_not_found():
+                path = str(hub.hf_hub_download(self._repo, name, **self._target, **options))
         except hub.errors.LocalEntryNotFoundError as error:
-            # The client says this of any failure to ask, once the cache has not helped either.
+            # huggingface_hub raises this for any failed request, if the file is not cached.
             cause = error.__cause__ or error
-            status = getattr(getattr(cause, "response", None), "status_code", None)
-            remembered = hub.try_to_load_from_cache(self._repo, name, **self._at) is not None
-            if status == 404 or remembered or isinstance(cause, hub.errors.OfflineModeIsEnabled):
+            status = _status_of(cause)
+            is_offline = isinstance(cause, hub.errors.OfflineModeIsEnabled)
+            cached = hub.try_to_load_from_cache(self._repo, name, **self._target)
+            if status == 404 or is_offline or cached is not None:  # the cache also records absence
                 return None
             raise ConnectionError(
                 f"{printable(name)} of {printable(self.url)} could not be fetched "
@@ -138,31 +146,31 @@ class HubStore(Store):
             ) from error
         except hub.errors.EntryNotFoundError:
             return None
-        self._at["revision"] = os.path.basename(path.removesuffix(name).rstrip(os.sep))
+        self._target["revision"] = os.path.basename(path.removesuffix(name).rstrip(os.sep))
         return path
 
     @cached_property
     def _files(self) -> list[str]:
-        """All the files of the repository. It needs the network."""
-        with self._found():
-            return list(_hub().list_repo_files(self._repo, **self._at))
+        """The names of all the files in the repository. Listing them needs the network."""
+        with self._translate_not_found():
+            return list(_hub().list_repo_files(self._repo, **self._target))
 
     @contextmanager
-    def _found(self) -> Iterator[None]:
+    def _translate_not_found(self) -> Iterator[None]:
         errors = _hub().errors
         try:
             yield
         except errors.GatedRepoError:
-            raise  # it says how to get access
+            raise  # its message explains how to get access
         except (errors.RepositoryNotFoundError, errors.RevisionNotFoundError) as error:
             raise FileNotFoundError(
-                f"There is no such model or revision as {printable(self.url)}. "
+                f"The repository or revision {printable(self.url)} does not exist. "
                 "Check the name, and log in if it is private."
             ) from error
 
 
-class HubRanges(RemoteStore):
-    """The same repository, at one commit, with nothing downloaded."""
+class HubRangeStore(RemoteStore):
+    """One commit of a Hub repository, read with range requests and never stored on the disk."""
 
     is_immutable = True
 
@@ -170,21 +178,22 @@ class HubRanges(RemoteStore):
         self._hub = hub
         self._names: list[str] | None = None
 
-    def _pinned(self) -> list[str]:
+    def _pinned_names(self) -> list[str]:
+        """Return the repository's file names. The first call pins the current commit."""
         if self._names is None:
             self._names = self._hub.pin()
         return self._names
 
     def route(self, path: str) -> tuple[Client, str]:
-        if (name := self._hub.inside(path)) not in self._pinned():
+        if (name := self._hub.relative(path)) not in self._pinned_names():
             raise not_served(path)
-        # The token is that of the process which reads, so it is in no pickle.
+        # Each process looks up its own token, so that no pickle contains the token.
         token = _hub().get_token()
         options = with_headers(self.options, {"authorization": f"Bearer {token}"} if token else {})
-        return client_for(self._hub.address(), options), name
+        return client_for(self._hub.base_url(), options), name
 
     def version(self, path: str) -> Hashable:
-        return self._hub.address() if self._hub.inside(path) in self._pinned() else None
+        return self._hub.base_url() if self._hub.relative(path) in self._pinned_names() else None
 
     def open(self, path: str, mmap: bool | None) -> RandomAccessFile:
         file = super().open(path, mmap)
@@ -192,24 +201,32 @@ class HubRanges(RemoteStore):
         return file
 
     def names(self, folder: str) -> list[str] | None:
-        self._pinned()
+        self._pinned_names()
         return self._hub.names(folder)
 
     def seems_folder(self, path: str) -> bool:
         return self._hub.seems_folder(path)
 
     def cached_listing(self, path: str, soon: str = "") -> Store:
-        self._pinned()
+        self._pinned_names()
         return self
 
 
 def fails_its_hash(path: str) -> bool:
-    """Whether a large file in the hub's cache differs from the SHA-256 that is its real name."""
+    """Return whether a file in the Hub's cache is corrupt.
+
+    The cache stores a large file under its SHA-256, and `path` is a symbolic link to that file.
+    For any other file, there is no hash to compare with, and the result is False.
+    """
     name = os.path.basename(os.readlink(path)) if os.path.islink(path) else ""
     if not re.fullmatch("[0-9a-f]{64}", name):
         return False
     with open(path, "rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest() != name
+
+
+def _status_of(error: BaseException) -> int | None:
+    return getattr(getattr(error, "response", None), "status_code", None)
 
 
 def _hub() -> Any:

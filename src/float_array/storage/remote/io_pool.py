@@ -1,4 +1,8 @@
-"""The threads that wait for servers, so that many requests are out at once and Ctrl-C is heard."""
+"""The thread pool that sends network requests.
+
+A request blocks its thread. Sending requests on this pool lets many run concurrently, and lets the
+calling thread react to Ctrl-C and to cancellation while it waits.
+"""
 
 from collections import deque
 from collections.abc import Callable, Iterable
@@ -12,14 +16,15 @@ from float_array._runtime.pool import Pool, here
 
 T = TypeVar("T")
 
-REQUESTS = 24  # that one call has out at once
+REQUESTS = 24  # the most concurrent requests of one call
 
-_network = Pool(4 * REQUESTS)
+_pool = Pool(4 * REQUESTS)
 
 
 def submit_request(fn: Callable[..., T], *args: Any) -> Future[T]:
+    """Start `fn(*args)` on the request pool, and return its future without blocking."""
     future: Future[T] = Future()
-    _network.post(partial(_run, [future], fn, args))
+    _pool.post(partial(_run, [future], fn, args))
     return future
 
 
@@ -28,29 +33,33 @@ def _run(holder: list[Future[T]], fn: Callable[..., T], args: tuple[Any, ...]) -
         try:
             holder[0].set_result(fn(*args))
         except BaseException as error:
-            holder.pop().set_exception(error)  # its traceback keeps this frame
+            holder.pop().set_exception(error)  # pop, or the traceback would form a reference cycle
 
 
 def request_result(future: Future[T]) -> T:
-    """Waits, unless the call that this thread helps is given up."""
-    ended: SimpleQueue[object] = SimpleQueue()
-    future.add_done_callback(lambda _: ended.put(None))
-    aside = here.pool is _network and Pool.release_slot()
+    """Wait for a request and return its result. Raise early if the calling job is cancelled."""
+    done: SimpleQueue[object] = SimpleQueue()
+    future.add_done_callback(lambda _: done.put(None))
+    # A pool thread gives up its slot while it waits, so that nested requests cannot deadlock.
+    released = here.pool is _pool and Pool.release_slot()
     try:
         while True:
             try:
-                ended.get(timeout=0.1)
+                done.get(timeout=0.1)
                 break
             except Empty:
                 check_cancelled()
     finally:
-        if aside:
+        if released:
             Pool.reacquire_slot()
     return future.result()
 
 
 def gather(fn: Callable[[Any], T], items: Iterable[Any]) -> list[T]:
-    """`fn` of each item, many at a time. If one raises, others may still be running."""
+    """Call `fn` on each item concurrently on the request pool, and return the results in order.
+
+    If a call raises, the error is raised here, and other calls may still be running.
+    """
     running: deque[Future[T]] = deque()
     results = []
     for item in items:

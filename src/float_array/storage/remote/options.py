@@ -1,7 +1,7 @@
-"""The keywords for obstore, from a user's `storage_options` and the environment.
+"""The keyword arguments for obstore, built from `storage_options` and the environment.
 
-obstore starts from the environment and cannot be told to forget a variable. So whatever the
-environment could override, or mix into explicit credentials, is overridden here.
+obstore always reads the environment, and cannot be told to ignore a variable. So wherever a
+variable could replace an explicit option, or mix with explicit credentials, it is overridden.
 """
 
 import os
@@ -14,7 +14,7 @@ Options = Mapping[str, Any]
 
 _PREFIXES = {"s3": "aws_", "gs": "google_", "az": "azure_"}
 
-# Silence is what times out, not length. A server is silent for as long as an upload takes.
+# A request times out when the server sends nothing for a while, not because the transfer is long.
 _TIMEOUTS = {"connect_timeout": "10s", "read_timeout": "30s", "timeout": "1day"}
 _CLIENT_OPTIONS = frozenset(
     {
@@ -48,12 +48,13 @@ _CREDENTIALS = {
 
 
 def environment_for(root: str) -> dict[str, str]:
-    """The variables that configure the store at `root`. A web server has none."""
+    """Return the environment variables that configure the store at `root`. HTTP has none."""
     prefix = _PREFIXES.get(root.partition(":")[0], "").upper()
     return {name: os.environ[name] for name in os.environ if prefix and name.startswith(prefix)}
 
 
 def retry_config(options: Options) -> dict[str, Any]:
+    """Return the default retry settings, updated with the `retry_config` in `options`."""
     given = dict(options.get("retry_config") or {})
     return _RETRIES | given | {"backoff": _BACKOFF | dict(given.get("backoff") or {})}
 
@@ -61,7 +62,7 @@ def retry_config(options: Options) -> dict[str, Any]:
 def store_keywords(
     root: str, options: Options, environment: Options, timeouts: Options
 ) -> dict[str, Any]:
-    """The keywords of obstore's `from_url`, except `retry_config`."""
+    """Return the keyword arguments for obstore's `from_url`, except `retry_config`."""
     scheme = root.partition(":")[0]
     keywords = {**(options.get("config") or {}), **options}
     for name in ("config", "retry_config", "client_options"):
@@ -74,35 +75,38 @@ def store_keywords(
     keywords["client_options"] = client | dict(options.get("client_options") or {})
     defaults = _explicit_credentials(scheme, given, inherited)
     if scheme == "s3":
-        defaults["disable_bulk_delete"] = True  # it reports a denial inside a 200
+        defaults["disable_bulk_delete"] = True  # a bulk delete reports denial with status 200
         if "endpoint" in given and "endpoint_url_s3" not in given:
             keywords["aws_endpoint_url_s3"] = given["endpoint"]
     return keywords | {name: value for name, value in defaults.items() if name not in given}
 
 
 def _normalized(scheme: str, settings: Options) -> dict[str, Any]:
-    """The settings under one name each. obstore accepts any case, prefixes and synonyms."""
+    """Return the settings under canonical names. obstore accepts any case, prefixes and aliases."""
     prefix = _PREFIXES.get(scheme, "")
     names = (name.lower().removeprefix(prefix).removeprefix("storage_") for name in settings)
     return {_ALIASES.get(n, n): value for n, value in zip(names, settings.values(), strict=True)}
 
 
 def _explicit_credentials(scheme: str, given: Options, inherited: Options) -> dict[str, Any]:
-    """The keywords that keep the environment's credentials from replacing or joining the user's."""
+    """Return the keywords that make obstore use only the credentials in `storage_options`.
+
+    `given` holds those options, and `inherited` holds the settings from the environment.
+    """
     kinds = _CREDENTIALS.get(scheme, ())
     kind = next((kind for kind in ("credential_provider", *kinds) if given.get(kind)), None)
     if kind is None:
         return {}
     keywords: dict[str, Any] = {"skip_signature": False} if "skip_signature" in inherited else {}
-    rivals = [x for x in kinds[: kinds.index(kind)] if x in inherited] if kind in kinds else []
+    preferred = [x for x in kinds[: kinds.index(kind)] if x in inherited] if kind in kinds else []
     fixed = None
     if kind == "access_key_id" and "token" in inherited and "secret_access_key" in given:
         fixed = {name: given.get(name) for name in (kind, "secret_access_key", "token")}
-    elif rivals and kind in ("account_key", "sas_key"):
+    elif preferred and kind in ("account_key", "sas_key"):
         fixed = {"access_key" if kind == "account_key" else "sas_token": given[kind]}
-    elif rivals:
+    elif preferred:
         raise ValueError(
-            f"storage_options has {kind}, and the environment has {rivals[0]}, which would be "
+            f"storage_options has {kind}, and the environment has {preferred[0]}, which would be "
             "used instead. Unset that variable, or pass a credential_provider."
         )
     if fixed is not None:
@@ -111,7 +115,7 @@ def _explicit_credentials(scheme: str, given: Options, inherited: Options) -> di
 
 
 def unsigned_url(root: str, key: str, options: Options, environment: Options) -> str | None:
-    """The address of a key for a request with no signature. None if requests must be signed."""
+    """Return the HTTP URL of an object for an unsigned request, or None if it must be signed."""
     scheme, _, bucket = root.partition("://")
     if scheme not in _PREFIXES:
         base, mark, query = root.partition("?")
@@ -127,6 +131,7 @@ def unsigned_url(root: str, key: str, options: Options, environment: Options) ->
 
 
 def strings_in(value: Any) -> list[str]:
+    """Return all the strings among the values of nested mappings and lists."""
     if isinstance(value, Mapping | list):
         inner = value.values() if isinstance(value, Mapping) else value
         return [text for each in inner for text in strings_in(each)]
@@ -134,7 +139,10 @@ def strings_in(value: Any) -> list[str]:
 
 
 def with_headers(options: Options, headers: Mapping[str, str]) -> Options:
-    """Options that add headers to each request. A redirect to another host drops authorization."""
+    """Return a copy of `options` that also sends `headers` with every request.
+
+    obstore drops the Authorization header when it is redirected to another host.
+    """
     settings = dict(options.get("client_options") or {})
     merged = {**headers, **settings.get("default_headers", {})}
     return {**options, "client_options": settings | {"default_headers": merged}}

@@ -1,269 +1,273 @@
-"""Reading ahead: whoever knows what it will read from servers says so, and finds it fetched.
+"""Prefetching: downloading the byte ranges of remote files before they are read.
 
-A plan is only a hint. What it lacks is fetched when it is read, and what it has wrong is dropped.
+Code that knows which ranges it will read, and in which order, reads inside a `Prefetcher` context.
+The list of ranges is only a hint. A range that is not listed is fetched when it is read, and a
+listed range that is never read is dropped.
 """
 
 import threading
 import weakref
-from bisect import bisect_right
 from collections import defaultdict, deque
-from collections.abc import Iterable
-from concurrent.futures import Future
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple, Self
 
 import numpy as np
 
-from float_array._runtime.process_hooks import after_fork
+from float_array._runtime import process_hooks
 from float_array.base.dtypes import NDArray
 from float_array.kernels.memory import Memory, address_of, allocate
 from float_array.storage.file import RandomAccessFile
+from float_array.storage.remote.file import (
+    RANGE_BYTES,
+    SMALL_GAP,
+    Range,
+    RemoteFile,
+    coalesce,
+    overlapping,
+    scratch_buffer,
+    split_range,
+)
 from float_array.storage.remote.io_pool import REQUESTS, gather, request_result, submit_request
-from float_array.system.memory import map_anonymous, trim_heap
+from float_array.system.memory import trim_heap
 
-RANGE_BYTES = 8 << 20  # of one request
-SMALL_GAP = 32 << 10  # reading past this many bytes costs less than one more request
-_AHEAD_BYTES = 64 << 20  # that a plan holds or has on their way
-_WIDELY_AHEAD_BYTES = REQUESTS * RANGE_BYTES
-_LEAST_KEPT_BYTES = 1 << 20  # copying fewer costs less than a request of their own
-_SLACK = 16  # how many steps behind the foremost reader another may be
+__all__ = ["SMALL_GAP", "Prefetcher", "RangeRequest", "take_whole"]
 
-ByteRange = tuple[int, int]  # start and stop
+_WINDOW_BYTES = 64 << 20  # the most that a prefetcher has requested and its reader has not read
+_WIDE_WINDOW_BYTES = REQUESTS * RANGE_BYTES
+_MIN_ZERO_COPY_BYTES = 1 << 20  # copying fewer bytes costs less than a separate request for them
+_MAX_STEP_LAG = 16  # how many steps one reading thread may be behind another
 
 
 class RangeRequest(NamedTuple):
+    """A byte range that will be read, as given to a `Prefetcher`.
+
+    Attributes:
+        begin: When the first byte is read, as a fraction of the step that reads the range.
+        share: How long the range is read for, as a fraction of that step.
+        kept: Whether the reader will get the bytes from `take_whole`, which does not copy them.
+    """
+
     file: RandomAccessFile
     start: int
     stop: int
-    begin: float = 0.0  # how far into its step it is first read
-    share: float = 1.0  # and for how much of the step
-    kept: bool = False  # its reader will `take_whole`, so it is fetched into memory of its own
-
-
-class _Whole:
-    """The memory of a need that is kept, taken once the first of its ranges is asked for."""
-
-    def __init__(self, start: int, stop: int) -> None:
-        self.span = start, stop
-        self._memory: NDArray | None = None
-
-    def part(self, start: int, stop: int) -> NDArray:
-        first, last = self.span
-        if self._memory is None:
-            self._memory = allocate((last - first,), np.dtype(np.uint8))
-        return self._memory[start - first : stop - first]
+    begin: float = 0.0
+    share: float = 1.0
+    kept: bool = False
 
 
 @dataclass(eq=False)
-class _Range:
-    file: RandomAccessFile
+class _ResultBuffer:
+    """The memory that `take_whole` returns for a byte range. It is allocated on first use."""
+
     start: int
     stop: int
-    unread: int  # of the bytes in it that are needed
-    first: tuple[int, float]  # the step that needs it first, and how far into that
-    last: int
-    whole: _Whole | None
-    content: Future[NDArray] | None = None
-    begun: bool = False  # to be read
+    memory: NDArray | None = None
 
-    def room(self, spare: list[NDArray] | None = None) -> NDArray:
-        if self.whole is not None:
-            return self.whole.part(self.start, self.stop)
-        return scratch_buffer(self.stop - self.start, spare)
+    def part(self, start: int, stop: int) -> NDArray:
+        if self.memory is None:
+            self.memory = allocate((self.stop - self.start,), np.dtype(np.uint8))
+        return self.memory[start - self.start : stop - self.start]
 
 
-def scratch_buffer(size: int, spare: list[NDArray] | None = None) -> NDArray:
-    """Memory for a range, which goes back to the system when it is dropped, unlike malloc's.
+@dataclass(eq=False, kw_only=True)
+class _PrefetchedRange(Range):
+    """A byte range that a prefetcher will request. Its `content` is then a future of the bytes."""
 
-    A long one is reused through the list `spare`, for as long as that list lives.
-    """
-    if size < 2 * SMALL_GAP:
-        return np.empty(size, np.uint8)
-    if spare is None or size < RANGE_BYTES // 4:
-        return np.frombuffer(map_anonymous(size), np.uint8)
-    try:
-        block = spare.pop()
-    except IndexError:
-        block = scratch_buffer(RANGE_BYTES)
-    memory = Memory(address_of(block), block, frozen=False)  # the base of all views of the result
-    weakref.finalize(memory, spare.append, block).atexit = False
-    return memory.array((size,), block.dtype, writable=True)
+    prefetcher: "Prefetcher"
+    file: RemoteFile
+    first_use: tuple[int, float]  # a step, and a fraction of that step
+    last_step: int
+    result: _ResultBuffer | None
+    unread: int = 0  # the bytes that will still be read, which excludes gaps
+    has_reader: bool = False
 
+    def merge(self, following: Self) -> bool:
+        unread = self.unread + following.unread
+        if self.result or following.result or following.start - self.stop > unread:
+            return False
+        # A large range whose parts are read at very different times would stay in memory too long.
+        is_large = following.stop - self.start > 8 * SMALL_GAP
+        if is_large and abs(following.last_step - self.last_step) > _MAX_STEP_LAG:
+            return False
+        self.unread, self.first_use = unread, min(self.first_use, following.first_use)
+        self.last_step = max(self.last_step, following.last_step)
+        return super().merge(following)
 
-_plans: list["Prefetcher"] = []
-after_fork(_plans.clear)
+    def take(self, consumed: int) -> NDArray | None:
+        return self.prefetcher.take(self, consumed)
 
 
 class Prefetcher:
-    """Steps come in order. Each need is read once, from its start.
+    """A context manager that downloads byte ranges of remote files ahead of the code reading them.
 
-    What a plan round this one has is left to that, unless it will be read `again` for that one.
-    A `wide` one is for values that end up in memory anyway, so speed counts for more.
+    Inside the context, the ranges are in their files' range caches, so ordinary reads find them.
+    At most 64 MiB are downloaded ahead of the reader, and a range is released once it is read.
+
+    Args:
+        steps: For each step of the work, in order, the byte ranges that the step reads. Each range
+            is read once, from its start. Ranges of local files are ignored.
+        again: Whether to download ranges that another active prefetcher also lists. Pass True for
+            an extra pass over the data, so that the other prefetcher keeps its ranges for later.
+        wide: Whether to download up to 192 MiB ahead, which is faster. Pass True if all the values
+            will be kept in memory anyway.
     """
 
     def __init__(
         self, steps: Iterable[Iterable[RangeRequest]], again: bool = False, wide: bool = False
     ) -> None:
-        self._window = _WIDELY_AHEAD_BYTES if wide else _AHEAD_BYTES
+        self._window = _WIDE_WINDOW_BYTES if wide else _WINDOW_BYTES
         self._lock = threading.RLock()
-        self._ranges: dict[RandomAccessFile, list[_Range]] = {}
-        cuts: defaultdict[RandomAccessFile, list[_Range]] = defaultdict(list)
-        for step, needs in enumerate(steps):
-            for file, start, stop, early, share, kept in needs:
-                if again or not any(plan._has(file, start) for plan in _plans[:]):
-                    own = kept and stop - start >= _LEAST_KEPT_BYTES
-                    whole = _Whole(start, stop) if own else None
-                    for at in range(start, stop, RANGE_BYTES):
-                        end = min(stop, at + RANGE_BYTES)
-                        when = early + share * (at - start) / (stop - start)
-                        cuts[file].append(
-                            _Range(file, at, end, end - at, (step, when), step, whole)
-                        )
-        for file, ranges in cuts.items():
-            self._ranges[file] = _joined(ranges)
+        self._process: object = None  # the process that entered the context, if it has any ranges
+        parts: defaultdict[RemoteFile, list[_PrefetchedRange]] = defaultdict(list)
+        for step, requests in enumerate(steps):
+            for request in requests:
+                for each in self._split(request, step, again):
+                    parts[each.file].append(each)
+        self._ranges = {
+            file: list(coalesce(_without_overlaps(ranges), SMALL_GAP))
+            for file, ranges in parts.items()
+        }
         everything = (each for ranges in self._ranges.values() for each in ranges)
-        self._waiting = deque(sorted(everything, key=lambda each: each.first))
-        self._held: list[_Range] = []
-        self._spare: list[NDArray] = []
-        self._is_long = sum(each.stop - each.start for each in self._waiting) >= _AHEAD_BYTES
+        self._queue = deque(sorted(everything, key=lambda each: each.first_use))
+        self._in_window: list[_PrefetchedRange] = []
+        self._free_buffers: list[NDArray] = []
+        self._is_large = sum(each.stop - each.start for each in self._queue) >= _WINDOW_BYTES
+
+    def _split(self, request: RangeRequest, step: int, again: bool) -> Iterator[_PrefetchedRange]:
+        """Yield the parts of `request` that this prefetcher must download, one for each request."""
+        file, start, stop, begin, share, zero_copy = request
+        if not isinstance(file, RemoteFile):
+            return
+        if not again and any(each.unread > 0 for each in _prefetched_at(file, start)):
+            return
+        zero_copy = zero_copy and stop - start >= _MIN_ZERO_COPY_BYTES
+        result = _ResultBuffer(start, stop) if zero_copy else None
+        for at, end in split_range(start, stop):
+            when = step, begin + share * (at - start) / (stop - start)
+            yield _PrefetchedRange(
+                at, end, prefetcher=self, file=file, first_use=when, last_step=step, result=result
+            )
 
     def __bool__(self) -> bool:
         return bool(self._ranges)
 
     def __enter__(self) -> Self:
         if self._ranges:
-            _plans.append(self)
+            self._process = process_hooks.process
+            for file, ranges in self._ranges.items():
+                file.cache.prefetched[self] = ranges
             with self._lock:
-                self._fetch_more()
+                self._fill_window()
         return self
 
     def __exit__(self, *_: object) -> None:
-        if self._ranges and self in _plans:
-            _plans.remove(self)
+        if self._process is process_hooks.process:  # in a forked child, the lock may be held
+            for file in self._ranges:
+                file.cache.prefetched.pop(self, None)
             with self._lock:
-                self._ranges, self._waiting, self._held = {}, deque(), []
-                self._spare = []
-            if self._is_long:
-                trim_heap()  # of obstore's freed buffers
+                self._ranges, self._queue, self._in_window, self._free_buffers = {}, deque(), [], []
+            if self._is_large:
+                trim_heap()  # malloc would keep the buffers that obstore has freed
 
-    def _over(self, file: RandomAccessFile, start: int, stop: int) -> list[_Range]:
-        ranges = self._ranges.get(file, [])
-        first = bisect_right(ranges, start, key=lambda each: each.stop)
-        return ranges[first : bisect_right(ranges, stop - 1, key=lambda each: each.start)]
+    def _fill_window(self) -> None:
+        """Send requests for the next ranges, until the limit on unread bytes is reached."""
+        budget = self._window - sum(each.stop - each.start for each in self._in_window)
+        while self._queue and budget > 0 and len(self._in_window) < 8 * REQUESTS:
+            if (each := self._queue.popleft()).unread > 0:
+                each.content = submit_request(self._fetch, each, self._buffer_for(each))
+                self._in_window.append(each)
+                budget -= each.stop - each.start
 
-    def _has(self, file: RandomAccessFile, offset: int) -> bool:
-        return any(each.unread > 0 for each in self._over(file, offset, offset + 1))
+    def _buffer_for(self, wanted: _PrefetchedRange) -> NDArray:
+        """Return memory to download a range into. Large buffers are reused once they are free."""
+        if wanted.result is not None:
+            return wanted.result.part(wanted.start, wanted.stop)
+        if (size := wanted.stop - wanted.start) < RANGE_BYTES // 4:
+            return scratch_buffer(size)
+        buffer = self._free_buffers.pop() if self._free_buffers else scratch_buffer(RANGE_BYTES)
+        memory = Memory(address_of(buffer), buffer, frozen=False)  # all views keep this alive
+        weakref.finalize(memory, self._free_buffers.append, buffer).atexit = False
+        return memory.array((size,), buffer.dtype, writable=True)
 
-    def _fetch_more(self) -> None:
-        room = self._window - sum(each.stop - each.start for each in self._held)
-        while self._waiting and room > 0 and len(self._held) < 8 * REQUESTS:
-            if (each := self._waiting.popleft()).unread > 0:
-                each.content = submit_request(self._fetch, each, each.room(self._spare))
-                self._held.append(each)
-                room -= each.stop - each.start
-
-    def _fetch(self, wanted: _Range, room: NDArray) -> NDArray:
-        wanted.file.fetch(wanted.start, room)
+    def _fetch(self, wanted: _PrefetchedRange, buffer: NDArray) -> NDArray:
+        wanted.file.fetch(wanted.start, buffer)
         with self._lock:
-            if wanted.whole is not None and wanted in self._held:  # it is where it will stay
-                self._held.remove(wanted)
-                self._fetch_more()
-        return room
+            # Bytes that are already in the reader's result take no extra memory.
+            if wanted.result is not None and wanted in self._in_window:
+                self._in_window.remove(wanted)
+                self._fill_window()
+        return buffer
 
-    def _drop(self, ranges: list[_Range]) -> None:
+    def _release(self, ranges: Iterable[_PrefetchedRange]) -> None:
         for each in ranges:
-            each.content, each.whole, each.unread = None, None, 0
-            if each in self._held:
-                self._held.remove(each)
-        self._fetch_more()
+            each.content, each.result, each.unread = None, None, 0
+            if each in self._in_window:
+                self._in_window.remove(each)
+        self._fill_window()
 
-    def _claim(self, wanted: _Range, count: int) -> Future[NDArray] | None:
+    def take(self, wanted: _PrefetchedRange, consumed: int) -> NDArray | None:
+        """Wait for a prefetched range and return its bytes, or None if the reader must fetch them.
+
+        `consumed` of the bytes will not be read again. The range is released when none are left.
+        """
         with self._lock:
-            # The reader is ahead of the plan, so what it has passed by only stands in the way.
+            # If the reader is ahead of the window, release the ranges that the reader has skipped.
             while wanted.content is None and wanted.unread > 0:
-                step = wanted.first[0]
-                if not (old := [x for x in self._held if x.last < step - _SLACK * (not x.begun)]):
+                skipped = [
+                    each
+                    for each in self._in_window
+                    if wanted.first_use[0] - each.last_step > _MAX_STEP_LAG * (not each.has_reader)
+                ]
+                if not skipped:
                     break
-                self._drop(old)
-            content, wanted.begun = wanted.content, True
-            wanted.unread -= count
+                self._release(skipped)
+            content, wanted.has_reader = wanted.content, True
+            wanted.unread -= consumed
             if wanted.unread <= 0:
-                self._drop([wanted])
-            return content
+                self._release([wanted])
+        return None if content is None else request_result(content)
 
-    def take(
-        self, file: RandomAccessFile, offset: int, out: memoryview, span: ByteRange, used: bool
-    ) -> list[ByteRange]:
-        missing = []
-        at, end = span
-        for each in self._over(file, at, end):
-            start, stop = max(at, each.start), min(end, each.stop)
-            if (content := self._claim(each, (stop - start) * used)) is not None:
-                values = request_result(content)[start - each.start : stop - each.start]
-                np.asarray(out)[start - offset : stop - offset] = values
-                missing += [(at, start)] * (at < start)
-                at = stop
-        return missing + [(at, end)] * (at < end)
-
-    def take_whole(self, file: RandomAccessFile, span: ByteRange) -> NDArray | None:
+    def take_whole(self, file: RemoteFile, start: int, stop: int) -> NDArray | None:
+        """Return the buffer that exactly this byte range is downloaded into, once it is full."""
         with self._lock:
-            ranges = self._over(file, *span)
-            whole = ranges[0].whole if ranges else None
-            if whole is None or whole.span != span or any(x.whole is not whole for x in ranges):
+            ranges = overlapping(self._ranges.get(file, []), start, stop)
+            result = ranges[0].result if ranges else None
+            if result is None or (result.start, result.stop) != (start, stop):
                 return None
-            coming = [each.content for each in ranges if each.content is not None]
-            rest = [(each.start, each.room()) for each in ranges if each.content is None]
-            self._drop(ranges)
+            if any(each.result is not result for each in ranges):
+                return None
+            requested = [each.content for each in ranges if each.content is not None]
+            rest = [(x.start, self._buffer_for(x)) for x in ranges if x.content is None]
+            self._release(ranges)
         gather(lambda part: file.fetch(*part), rest)
-        for content in coming:
-            request_result(content)
-        return whole.part(*span)
+        for future in requested:
+            request_result(future)
+        return result.part(start, stop)
 
 
-def _joined(cuts: list[_Range]) -> list[_Range]:
-    """In the file's order, with no overlap. Neighbours are one if that is not too long."""
-    ranges: list[_Range] = []
-    for each in sorted(cuts, key=lambda each: (each.start, each.first)):
-        last = ranges[-1] if ranges else None
-        if last and each.start < last.stop:  # it is read twice, so the second time is not planned
-            if each.stop <= last.stop:
-                continue
-            each.start, each.unread = last.stop, each.stop - last.stop
-        if (
-            last
-            and last.whole is each.whole is None
-            and each.start - last.stop <= min(SMALL_GAP, last.unread + each.unread)
-            and each.stop - last.start <= RANGE_BYTES
-            # Or it would be held for long.
-            and (abs(each.last - last.last) <= _SLACK or each.stop - last.start <= 8 * SMALL_GAP)
-        ):
-            last.stop, last.unread = each.stop, last.unread + each.unread
-            last.first, last.last = min(last.first, each.first), max(last.last, each.last)
-        else:
-            ranges.append(each)
-    return ranges
+def _without_overlaps(ranges: list[_PrefetchedRange]) -> Iterator[_PrefetchedRange]:
+    """Yield the ranges in file order, trimmed so that no byte is prefetched twice."""
+    end = 0
+    for each in sorted(ranges, key=lambda each: (each.start, each.first_use)):
+        if each.stop > end:
+            each.start, end = max(each.start, end), each.stop
+            each.unread = each.stop - each.start
+            yield each
 
 
-def is_planned(file: RandomAccessFile, offset: int) -> bool:
-    """Whether a plan has asked for that byte, and still holds it."""
-    ranges = (each for plan in _plans[:] for each in plan._over(file, offset, offset + 1))
-    return any(each.content is not None for each in ranges)
-
-
-def take_planned(
-    file: RandomAccessFile, offset: int, out: memoryview, used: bool = True
-) -> list[ByteRange]:
-    """Fill what plans have of `out`, and return the spans of the file that are still missing.
-
-    Bytes that are not `used` by this are only looked at, and stay for their reader.
-    """
-    missing = [(offset, offset + len(out))]
-    for plan in _plans[::-1]:
-        missing = [rest for span in missing for rest in plan.take(file, offset, out, span, used)]
-    return missing
+def _prefetched_at(file: RandomAccessFile, offset: int) -> list[_PrefetchedRange]:
+    cached = file.cache.at(offset) if isinstance(file, RemoteFile) else []
+    return [each for each in cached if isinstance(each, _PrefetchedRange)]
 
 
 def take_whole(file: RandomAccessFile, start: int, stop: int) -> NDArray | None:
-    """Those bytes in aligned memory that is now the caller's, if a plan has them as `kept`."""
-    taken = (plan.take_whole(file, (start, stop)) for plan in _plans[::-1])
-    return next((memory for memory in taken if memory is not None), None)
+    """Return a prefetched byte range without copying it, in aligned memory that the caller owns.
+
+    This blocks until the range is downloaded. It returns None unless an active prefetcher lists
+    exactly this range with `RangeRequest.kept`, and the range is at least 1 MiB long.
+    """
+    for each in _prefetched_at(file, start):
+        if (memory := each.prefetcher.take_whole(each.file, start, stop)) is not None:
+            return memory
+    return None
