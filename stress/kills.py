@@ -1,4 +1,4 @@
-"""Kill savers at random points while a reader loops. It must see only whole versions."""
+"""Kills saving processes at random points, while a reader checks that each version is complete."""
 
 import multiprocessing
 import os
@@ -23,8 +23,8 @@ FULL_COUNT = 1000
 
 _NAMES = [f"layer.{i}.weight" for i in range(6)]
 _SIZE = 2048
-_FILES = (1, 1, 2, 3, 3)  # how many a save writes; a repeat makes shards replace their namesakes
-_PATIENCE = 60
+_FILES = (1, 1, 2, 3, 3)  # the files per save. With a repeat, shards replace same-named shards
+_TIMEOUT = 60
 
 _fork = multiprocessing.get_context("fork")
 
@@ -39,7 +39,7 @@ def _save(folder: str, version: int, files: int) -> None:
 
 
 def _whole_version(folder: str, mmap: bool = True) -> int:
-    """The version in the folder. Raises unless all of it is there, and nothing else is."""
+    """Return the version in the folder, and raise if it is incomplete or mixed with another."""
     weights = fa.load(folder, mmap=mmap)
     version = int(weights.metadata["version"])
     expected = _weights(version)
@@ -48,7 +48,7 @@ def _whole_version(folder: str, mmap: bool = True) -> int:
     return version
 
 
-def _read_on(folder: str, reads: Any, stop: Any) -> None:
+def _read_in_a_loop(folder: str, reads: Any, stop: Any) -> None:
     latest, parent = 0, os.getppid()
     while not stop.value and os.getppid() == parent:
         try:
@@ -67,29 +67,35 @@ def _save_until(call: int, folder: str, version: int, files: int, calls: Any) ->
     """Save, but die just before the given call to the system or to a bucket, counted from 1."""
 
     def watch(frame: FrameType, event: str, function: Any) -> None:
-        ours = event == "c_call" and function is not os.fspath
-        ours = ours and function.__module__ in ("posix", "fcntl")
-        if (event == "call" and frame.f_code is Client.run.__code__) if "://" in folder else ours:
+        is_system_call = event == "c_call" and function is not os.fspath
+        is_system_call = is_system_call and function.__module__ in ("posix", "fcntl")
+        if (
+            (event == "call" and frame.f_code is Client.run.__code__)
+            if "://" in folder
+            else is_system_call
+        ):
             calls.value += 1
             if calls.value == call:
                 os.kill(os.getpid(), signal.SIGKILL)
 
     calls.value = 0
     with ThreadPoolExecutor(1, initializer=sys.setprofile, initargs=(watch,)) as thread:
-        thread.submit(_save, folder, version, files).result()  # the main one would hand it on
+        thread.submit(
+            _save, folder, version, files
+        ).result()  # the main thread would not save itself
 
 
 class _Savers:
     def __init__(self, folder: str, rng: random.Random) -> None:
         self._folder, self._rng = folder, rng
         self._calls = _fork.RawValue("q")
-        # Of the latest whole save with each number of files: its system calls, and its seconds.
+        # The system calls and seconds that the latest complete save took, by its number of files.
         self._lengths: dict[int, tuple[int, float]] = {}
 
     def killed(self, version: int, files: int) -> bool:
         """Start a save and try to kill it: between two system calls, or by the clock inside one."""
-        spared = files not in self._lengths or self._rng.random() < 0.1
-        calls, seconds = (0, 0.0) if spared else self._lengths[files]
+        runs_to_end = files not in self._lengths or self._rng.random() < 0.1
+        calls, seconds = (0, 0.0) if runs_to_end else self._lengths[files]
         by_clock = calls and self._rng.random() < 0.25
         # The commit comes last, and is where a fault would be.
         call = 0 if by_clock else int(self._rng.random() ** 0.5 * 1.15 * calls)
@@ -101,7 +107,7 @@ class _Savers:
         while not self._calls.value and saver.is_alive():
             time.sleep(0.0002)
         start = time.monotonic()
-        saver.join(self._rng.random() * seconds if by_clock else _PATIENCE)
+        saver.join(self._rng.random() * seconds if by_clock else _TIMEOUT)
         hung = saver.is_alive() and not by_clock
         saver.kill()
         saver.join()
@@ -112,49 +118,49 @@ class _Savers:
         return saver.exitcode != 0
 
 
-def _check_no_debris(folder: str, files: int) -> None:
+def _check_no_leftovers(folder: str, files: int) -> None:
     shards = [f"model-{i + 1:05}-of-{files:05}.safetensors" for i in range(files)]
     expected = ["model.safetensors"] if files == 1 else [*shards, "model.safetensors.index.json"]
     found = sorted(locate(folder).store.names(folder) or ())
-    if "://" in folder:  # with no renames, shards keep the names that they went up under
+    if "://" in folder:  # with no renames, shards keep their temporary names
         found = [re.sub(r"\.new-\w{8}", "", name) for name in found]
     if found != [*expected, "older.npz"]:
         raise AssertionError(f"A whole save left {found}.")
 
 
-def run(count: int, seed: int, place: str | None = None) -> str:
-    """Kill `count` saves. Raises AssertionError on a fault."""
+def run(count: int, seed: int, url: str | None = None) -> str:
+    """Kill `count` saves, and return a summary. Raise AssertionError on a fault."""
     rng, seen = random.Random(seed), Counter[str]()
     reads, stop = _fork.RawValue("q"), _fork.RawValue("b")
     with tempfile.TemporaryDirectory() as scratch:
-        folder = place or scratch
+        folder = url or scratch
         # What a reader would fall back on if it ever missed both the single file and the index.
         fa.save(_weights(-1), f"{folder}/older.npz", metadata={"version": "-1"})
-        _save(folder, version := 0, live_files := 1)
-        reader = _fork.Process(target=_read_on, args=(folder, reads, stop))
+        _save(folder, version := 0, current_files := 1)
+        reader = _fork.Process(target=_read_in_a_loop, args=(folder, reads, stop))
         reader.start()
         try:
-            savers, live = _Savers(folder, rng), 0
+            savers, current = _Savers(folder, rng), 0
             while seen["old"] + seen["new"] < count and reader.is_alive():
                 version, files = version + 1, rng.choice(_FILES)
                 killed = savers.killed(version, files)
                 found = _whole_version(folder)
-                if found != version and not (killed and found == live):
-                    raise AssertionError(f"Saving {version} over {live} left version {found}.")
+                if found != version and not (killed and found == current):
+                    raise AssertionError(f"Saving {version} over {current} left version {found}.")
                 if killed:
                     seen["new" if found == version else "old"] += 1
-                    seen["switching"] += (files == 1) != (live_files == 1)
+                    seen["switching"] += (files == 1) != (current_files == 1)
                 else:
-                    _check_no_debris(folder, files)
+                    _check_no_leftovers(folder, files)
                     seen["whole"] += 1
                 if found == version:
-                    live, live_files = version, files
+                    current, current_files = version, files
             _save(folder, version + 1, files := rng.choice(_FILES))
-            _check_no_debris(folder, files)
+            _check_no_leftovers(folder, files)
             seen["whole"] += 1
         finally:
             stop.value = True
-            reader.join(_PATIENCE)
+            reader.join(_TIMEOUT)
             reader.kill()
     if reader.exitcode != 0 or not reads.value:
         raise AssertionError("The reader failed, as it has printed, or never read.")

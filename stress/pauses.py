@@ -1,6 +1,7 @@
-"""A writer is paused before each of its requests in turn, another finishes, and the first resumes.
+"""Pauses a writer before each of its requests in turn, while a second writer runs to completion.
 
-The pause comes after every check that the writer makes, as if the network held the request up.
+The first writer then resumes, and must not harm what the second one wrote. The pause comes after
+every check that the writer makes, as if the network had delayed the request.
 """
 
 import os
@@ -24,13 +25,13 @@ from float_array.checkpoints.save_plan import SaveOptions, SavePlan
 from float_array.storage.remote import lock, obstore_client
 from tests.storage.servers import Server
 
-_PATIENCE = 60
+_TIMEOUT = 60
 _LOCAL_CALLS = ("rename", "replace", "mkdir", "unlink", "rmdir", "listdir", "scandir", "open")
-_places = count()
+_run_numbers = count()
 
 
 def _weights(value: int) -> dict[str, Any]:
-    """Most values stay the same, so that a channel stores a delta."""
+    """Return weights that differ by only one value each time, so that a channel stores deltas."""
     values = np.random.default_rng(0).random(1000, np.float32)
     return {name: np.concatenate([np.float32([value]), values]) for name in "ab"}
 
@@ -42,7 +43,7 @@ def _value_of(weights: fa.WeightMap) -> int:
 
 
 class _Pause:
-    """Blocks all of one writer's requests, from a given one on."""
+    """Blocks the requests of one writer, starting with the request that has a given number."""
 
     def __init__(self, request: int) -> None:
         self._numbers, self._request = count(), request
@@ -54,17 +55,17 @@ class _Pause:
         if next(self._numbers) >= self._request and not self.resumed.is_set():
             self.happened = True
             self.reached.set()
-            assert self.resumed.wait(_PATIENCE)
+            assert self.resumed.wait(_TIMEOUT)
 
     @contextmanager
     def installed(self) -> Iterator[None]:
         def request(
-            own: Any, *args: Any, run: Any = obstore_client.Client.run, **keywords: Any
+            client: Any, *args: Any, run: Any = obstore_client.Client.run, **keywords: Any
         ) -> Any:
-            if "client_options" in own.recipe[1] and args[1] is not next:
-                options = own.recipe[1]["client_options"]
+            if "client_options" in client.recipe[1] and args[1] is not next:
+                options = client.recipe[1]["client_options"]
                 self.before_request() if "user_agent" in options else None
-            return run(own, *args, **keywords)
+            return run(client, *args, **keywords)
 
         def call(real: Any, *args: Any, **keywords: Any) -> Any:
             self.before_request() if threading.get_ident() == self.thread else None
@@ -78,7 +79,11 @@ class _Pause:
 
 
 def _overtake(request: int, first: Callable[[], Any], second: Callable[[], Any]) -> Any:
-    """The results of both, with None for a first that failed. None if it had no such request."""
+    """Pause `first` before its request number `request`, run `second`, and resume `first`.
+
+    Return both results. The first is in a list, or is None if `first` failed. Return None if
+    `first` made too few requests to be paused.
+    """
     pause = _Pause(request)
 
     def paused() -> Any:
@@ -92,68 +97,77 @@ def _overtake(request: int, first: Callable[[], Any], second: Callable[[], Any])
     with pause.installed(), ThreadPoolExecutor(1) as thread:
         future = thread.submit(paused)
         try:
-            assert pause.reached.wait(_PATIENCE)
+            assert pause.reached.wait(_TIMEOUT)
             other = second() if pause.happened else None
         finally:
             pause.resumed.set()
-        own = future.result()
-    assert own or pause.happened, "the first writer failed with no pause"
-    return (own, other) if pause.happened else None
+        first_result = future.result()
+    assert first_result or pause.happened, "the first writer failed with no pause"
+    return (first_result, other) if pause.happened else None
 
 
 _PAUSED = {"client_options": {"user_agent": "paused"}}
 
 
-def _save(place: str, value: int, size: int | None, options: Any = None) -> None:
-    """Not through save(), which would put the two in line itself."""
-    weights, destination = fa.WeightMap(_weights(value)), Destination.of(place, options)
+def _save(path: str, value: int, size: int | None, options: Any = None) -> None:
+    """Save without calling `fa.save`, which would queue the two writers one behind the other."""
+    weights, destination = fa.WeightMap(_weights(value)), Destination.of(path, options)
     SavePlan(weights, destination, SaveOptions(max_shard_size=size)).run()
 
 
 def saves(root: str, request: int, old: Any, first: int | None, second: int | None) -> bool:
-    place = f"{root}/{next(_places)}-model"
+    path = f"{root}/{next(_run_numbers)}-model"
     if old != "nothing":
-        _save(place, 0, old)
+        _save(path, 0, old)
     results = _overtake(
-        request, partial(_save, place, 1, first, _PAUSED), partial(_save, place, 2, second)
+        request, partial(_save, path, 1, first, _PAUSED), partial(_save, path, 2, second)
     )
     if results is not None:
-        assert _value_of(fa.load(place)) in ({1, 2} if results[0] else {2})
-        _save(place, 3, first)
-        assert _value_of(fa.load(place)) == 3
+        assert _value_of(fa.load(path)) in ({1, 2} if results[0] else {2})
+        _save(path, 3, first)
+        assert _value_of(fa.load(path)) == 3
     return results is not None
 
 
 def _act(channel: fa.Channel, action: str, value: int) -> dict[int, int]:
-    """The value of each version that it published. On this thread, so that it can be paused."""
-    shelf, published = channel._shelf, {}
+    """Run the steps of `action`, and return the value of each published version by number.
+
+    The steps call the backend directly, so that they run on this thread and can be paused.
+    """
+    backend, published = channel._backend, {}
     for step in action.split(", "):
         if step == "rollback":
             with suppress(KeyError):  # the other writer has pruned it
-                shelf.rollback(0)
+                backend.rollback(0)
         else:
-            number = shelf.stage(fa.WeightMap(_weights(value)), None)(None, None)
+            number = backend.stage(fa.WeightMap(_weights(value)), None)(None, None)
             published[number], value = value, value + 1
     return published
 
 
 def channels(root: str, request: int, options: Any, first: str, second: str) -> bool:
-    place = f"{root}/{next(_places)}-run"
-    paused = fa.Channel(place, keep=2, storage_options=_PAUSED, **options)
-    # With another `keep`, so that a rollback has to rewrite this one's manifest.
-    before = _act(fa.Channel(place, keep=3, **options), "publish", 0) | _act(paused, "publish", 1)
-    other = fa.Channel(place, keep=2, **options)
+    path = f"{root}/{next(_run_numbers)}-run"
+    paused = fa.Channel(path, keep=2, storage_options=_PAUSED, **options)
+    # Version 0 has a different `keep`, so that a rollback to it has to rewrite its manifest.
+    before = _act(fa.Channel(path, keep=3, **options), "publish", 0) | _act(paused, "publish", 1)
+    other = fa.Channel(path, keep=2, **options)
     results = _overtake(request, partial(_act, paused, first, 10), partial(_act, other, second, 20))
     if results is None:
         return False
-    own, theirs = results[0][0] if results[0] else {}, results[1]
+    by_first, by_second = results[0][0] if results[0] else {}, results[1]
     found = {number: _value_of(other.get(number).weights) for number in other.versions()}
-    assert found and all(_value_of(fa.load(f"{place}/{n}")) == x for n, x in found.items())
-    assert all((n, x) in {*before.items(), *own.items(), *theirs.items()} for n, x in found.items())
+    assert found and all(_value_of(fa.load(f"{path}/{n}")) == x for n, x in found.items())
+    assert all(
+        (n, x) in {*before.items(), *by_first.items(), *by_second.items()} for n, x in found.items()
+    )
     if "rollback" not in first + second:
-        assert not own.keys() & theirs.keys(), "both were told that they had published a number"
-    if theirs and ("rollback" not in first or not results[0]):
-        assert found.get(max(theirs)) == theirs[max(theirs)], "a published version was lost"
+        assert not by_first.keys() & by_second.keys(), (
+            "both were told that they had published a number"
+        )
+    if by_second and ("rollback" not in first or not results[0]):
+        assert found.get(max(by_second)) == by_second[max(by_second)], (
+            "a published version was lost"
+        )
     (number, value), *_ = _act(other, "publish", 30).items()
     assert _value_of(other.get(number).weights) == value
     return True

@@ -1,4 +1,4 @@
-"""The kills of `kills`, on an S3 server on loopback."""
+"""Runs the `kills` stress test against a local S3 server."""
 
 import os
 from unittest.mock import patch

@@ -1,4 +1,4 @@
-"""Weights that say which version they are."""
+"""Sample weights whose values identify their version."""
 
 import numpy as np
 
@@ -8,7 +8,7 @@ SIZE = 20_000
 
 
 def weights_of(number):
-    """Each version differs from the one before in a few values, so that a delta is worth having."""
+    """Return weights that differ from the previous version in few values, as deltas need."""
     values = np.arange(SIZE, dtype=np.float32)
     values[number % SIZE] = -1
     return {"w": values.reshape(100, -1), "number": np.array(number)}

@@ -5,9 +5,9 @@ import numpy as np
 import pytest
 
 import float_array as fa
-from float_array.channel.store.bucket_commit import BucketCommitter
 from float_array.cli.main import main
 from float_array.storage.registry import locate
+from float_array.storage.remote.object_store import BucketCommitter
 from tests.channel.samples import check, publish, weights_of
 from tests.support import same_weights
 
@@ -26,17 +26,17 @@ def test_a_follower_gets_each_version_and_keeps_one_that_is_pruned(server, bucke
         first = follower.get()
         assert publish(channel, 1) == [1]
         assert check(next(iter(follower.follow(after=0)))) == 1 and check(first) == 0
-        with pytest.raises(ValueError, match="does not rise"):
+        with pytest.raises(ValueError, match="must be greater than the latest"):
             follower.publish(weights_of(1), version=1).result()
     assert names(bucket) == ["0/", "1/"][0 if "deltas" in options else 1 :]
     assert main(["inspect", bucket]) == 0 and "stored as" in capsys.readouterr().out
 
 
-def test_what_a_failed_publisher_left_is_no_version_and_goes_but_a_users_file_stays(server, bucket):
+def test_the_leftovers_of_a_failed_publish_are_deleted_but_a_users_file_is_not(server, bucket):
     with fa.Channel(bucket, keep=1) as channel:
         publish(channel, 0)
         server.ask("PUT", f"/{bucket[5:]}/0/notes.txt", b"mine")
-        dying = patch.object(BucketCommitter, "_give_up")  # so that nothing is cleaned up
+        dying = patch.object(BucketCommitter, "_abort")  # so that nothing is cleaned up
         server.set(faults=[(r"PUT.*model\.safetensors", 400, 99)])
         with dying, pytest.raises(OSError, match="400"):
             publish(channel, 1)

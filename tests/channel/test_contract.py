@@ -1,4 +1,4 @@
-"""What every channel does, wherever its versions lie."""
+"""What every channel does, wherever its versions are stored."""
 
 import asyncio
 import pickle
@@ -32,7 +32,7 @@ def channel(options):
         yield channel
 
 
-def test_numbers_count_from_zero_and_the_newest_stay(channel, options):
+def test_numbers_count_from_zero_and_the_newest_are_retained(channel, options):
     assert channel.versions() == []
     assert publish(channel, 0, 1, 2, 3) == [0, 1, 2, 3]
     assert channel.versions() == ([0, 1, 2, 3] if "deltas" in options else [2, 3])
@@ -42,10 +42,10 @@ def test_numbers_count_from_zero_and_the_newest_stay(channel, options):
     assert not weights["w"].data().flags.writeable
 
 
-def test_a_number_that_does_not_rise_is_refused_and_the_next_publish_works(channel):
+def test_a_number_that_is_not_above_the_latest_is_refused_and_the_next_publish_works(channel):
     assert channel.publish(weights_of(10), version=np.int64(10)).result() == 10
     for number in (10, 3):
-        with pytest.raises(ValueError, match=f"Version {number} does not rise"):
+        with pytest.raises(ValueError, match=f"Version {number} must be greater"):
             channel.publish(weights_of(number), version=number)
     assert publish(channel, 11) == [11] and check(channel.get()) == 11
     with pytest.raises(KeyError, match="no version 5"):
@@ -63,7 +63,7 @@ def test_get_waits_for_a_version_to_come_and_times_out(channel):
 
 
 def test_a_pin_keeps_its_version_until_another_takes_the_name(channel):
-    def noise(seed):  # which no delta can say
+    def noise(seed):  # which a delta cannot compress
         return {"w": np.random.default_rng(seed).integers(1 << 62, size=500)}
 
     for number in range(6):
@@ -94,8 +94,8 @@ def test_the_publisher_may_change_its_tensors_as_soon_as_publish_returns(options
     assert [check(channel.get(number)) for number in range(8)] == list(range(8))
 
 
-def test_versions_land_in_order_and_a_third_call_waits(channel):
-    late, give = fa.promise(fa.Spec((), "int64"))
+def test_versions_are_committed_in_call_order_and_a_third_call_waits(channel):
+    late, writer = fa.promise(fa.Spec((), "int64"))
     first = channel.publish({**weights_of(0), "number": late})
     live = weights_of(1)
     second = channel.publish(live)
@@ -105,8 +105,8 @@ def test_versions_land_in_order_and_a_third_call_waits(channel):
         with pytest.raises(TimeoutError):
             third.result(0.05)
         assert channel.versions() == [] and not second.done()
-        give.buffer[...] = 0
-        give.finish()
+        writer.buffer[...] = 0
+        writer.finish()
         assert [first.result(), second.result(), third.result().result()] == [0, 1, 2]
     assert check(channel.get(1)) == 1 and check(channel.get(2)) == 2
 
@@ -124,7 +124,7 @@ def test_a_failed_publish_leaves_the_last_version_and_the_next_works(channel, li
 
 def test_a_cancelled_publish_holds_up_no_other(channel):
     publish(channel, 0)
-    never, _keep = fa.promise(fa.Spec((3,)))
+    never, _writer = fa.promise(fa.Spec((3,)))
     assert channel.publish({**weights_of(9), "x": never}).cancel()
     assert publish(channel, 1) == [1] and check(channel.get()) == 1
 
@@ -203,10 +203,10 @@ def test_a_pickled_channel_follows(channel):
 
 
 def test_close_waits_for_publishes_and_refuses_more(channel):
-    late, give = fa.promise(fa.Spec((), "int64"))
+    late, writer = fa.promise(fa.Spec((), "int64"))
     future = channel.publish({**weights_of(0), "number": late})
-    give.buffer[...] = 0
-    threading.Timer(0.01, give.finish).start()
+    writer.buffer[...] = 0
+    threading.Timer(0.01, writer.finish).start()
     channel.close()
     assert future.done() and check(channel.get()) == 0
     with pytest.raises(ValueError, match="closed"):
@@ -222,7 +222,7 @@ def test_bad_arguments_are_refused_at_the_call(channel, options):
             channel.publish(weights_of(0), **bad)
     with pytest.raises(fa.DTypeError, match="Metadata"):
         channel.publish(weights_of(0), metadata={"step": 1})
-    with pytest.raises(ValueError, match="in a place"):
+    with pytest.raises(ValueError, match="in a folder or a bucket"):
         fa.Channel(deltas=True)
 
 

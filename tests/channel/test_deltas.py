@@ -26,7 +26,7 @@ def channel(tmp_path):
 
 @pytest.fixture
 def opened(monkeypatch, tmp_path):
-    """The files of weights that have been opened."""
+    """Record the weight files that are opened."""
     paths, real = [], LocalStore.open
 
     def spy(store, path, mmap):
@@ -78,44 +78,44 @@ def test_one_percent_of_bfloat16_moved_by_a_step_takes_a_hundredth(channel, tmp_
     rng = np.random.default_rng(2)
     values = rng.normal(0, 0.02, 1 << 20).astype(ml_dtypes.bfloat16)
     channel.publish({"w": values}).result()
-    places = rng.choice(values.size, values.size // 100, replace=False)
-    values.view(np.int16)[places] += rng.choice(np.int16([-1, 1]), places.size)
+    positions = rng.choice(values.size, values.size // 100, replace=False)
+    values.view(np.int16)[positions] += rng.choice(np.int16([-1, 1]), positions.size)
     channel.publish({"w": values}).result()
     assert 100 * (tmp_path / "1/model.delta").stat().st_size < values.nbytes
 
 
-def test_a_long_run_is_cut_by_full_versions_that_only_late_followers_read(
+def test_a_long_run_has_full_versions_that_only_late_followers_read(
     channel, tmp_path, opened, monkeypatch
 ):
-    monkeypatch.setattr(delta_policy, "_MOST_IN_A_ROW", 3)
+    monkeypatch.setattr(delta_policy, "_MAX_CHAIN_LENGTH", 3)
     publish(channel, 0)
-    keen, slow = channel.follow(), channel.follow()
-    next(keen), next(slow)
+    fast, slow = channel.follow(), channel.follow()
+    next(fast), next(slow)
     for number in range(1, 11):
         publish(channel, number)
         opened.clear()
-        assert check(next(keen)) == number and opened == [f"{number}/model.delta"]
+        assert check(next(fast)) == number and opened == [f"{number}/model.delta"]
         if number == 5:
             assert check(next(slow)) == 5
             assert opened[1:] == ["5/model.delta", "4/model.safetensors"]
     assert channel.versions() == [8, 9, 10] and files(tmp_path / "8") == ["delta", "safetensors"]
     publish(channel, 11, 12, 13)
     opened.clear()
-    assert check(next(keen)) == 13 and opened == ["13/model.delta", "12/model.safetensors"]
+    assert check(next(fast)) == 13 and opened == ["13/model.delta", "12/model.safetensors"]
     publish(channel, 14, 15)
     opened.clear()
-    assert check(next(keen)) == 15 and opened == ["14/model.delta", "15/model.delta"]
+    assert check(next(fast)) == 15 and opened == ["14/model.delta", "15/model.delta"]
 
 
 def test_a_pinned_delta_keeps_its_bases(channel, monkeypatch):
-    monkeypatch.setattr(delta_policy, "_MOST_IN_A_ROW", 3)
+    monkeypatch.setattr(delta_policy, "_MAX_CHAIN_LENGTH", 3)
     publish(channel, 0, 1)
     publish(channel, 2, pin="best")
     publish(channel, *range(3, 10))
     assert channel.versions() == [0, 1, 2, 8, 9] and check(channel.get("best")) == 2
 
 
-def test_heavy_changes_are_stored_whole(channel, tmp_path):
+def test_heavy_changes_are_stored_as_a_full_version(channel, tmp_path):
     rng = np.random.default_rng(3)
     values = rng.integers(1 << 62, size=10_000)
     for count in (0, 10_000, 3000, 3000, 3000, 3000):
@@ -134,7 +134,7 @@ def flip(path, at):
 DAMAGE = {
     "header": lambda path: flip(path, 40),
     "changes": lambda path: flip(path, -6),
-    "cut": lambda path: os.truncate(path, 100),
+    "truncated": lambda path: os.truncate(path, 100),
     "empty": lambda path: os.truncate(path, 0),
     "missing": os.unlink,
 }
@@ -160,7 +160,7 @@ def test_a_bad_delta_is_named_and_a_follower_goes_on_at_the_next_full_version(
     assert check(next(versions)) == 5
 
 
-def test_a_publisher_whose_base_has_gone_or_is_not_the_newest_writes_a_full_version(
+def test_a_publisher_whose_base_was_deleted_or_is_not_the_newest_writes_a_full_version(
     channel, tmp_path
 ):
     publish(channel, 0, 1)
@@ -186,7 +186,7 @@ def test_a_base_of_another_run_is_refused(tmp_path, replaced):
 
 
 def write_delta(path, header, rows=b"", frames=b"", version=1):
-    """As the manual defines it."""
+    """Write a delta file by following the manual's definition of the format."""
     packed = blocks.zstd.compress(
         header if isinstance(header, bytes) else json.dumps(header).encode()
     )
@@ -227,10 +227,10 @@ def test_a_delta_past_a_limit_is_refused(tmp_path):
 
 def test_a_publish_that_is_queued_behind_one_that_fails_is_right(channel):
     publish(channel, 0)
-    late, give = fa.promise(fa.Spec((), "int64"))
+    late, writer = fa.promise(fa.Spec((), "int64"))
     failing = channel.publish({**weights_of(7), "number": late})
     second = channel.publish(weights_of(1))
-    give.fail(ZeroDivisionError())
+    writer.fail(ZeroDivisionError())
     assert isinstance(failing.exception(), ZeroDivisionError) and second.result() == 1
     assert check(channel.get()) == 1
 

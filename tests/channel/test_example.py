@@ -14,7 +14,7 @@ pytestmark = pytest.mark.slow
 
 @pytest.fixture(scope="module")
 def command(tmp_path_factory):
-    """With a narrow model of distilgpt2's kind and vocabulary, since the real one takes minutes."""
+    """Run the example on a tiny model with distilgpt2's vocabulary. The real one takes minutes."""
     from transformers import AutoTokenizer, GPT2Config, GPT2LMHeadModel
 
     folder = tmp_path_factory.mktemp("model")
@@ -23,7 +23,7 @@ def command(tmp_path_factory):
     return [sys.executable, ROOT / "examples/rollouts.py", "--model", folder]
 
 
-def test_a_run_with_deltas_that_is_killed_goes_on_in_memory_from_its_checkpoint(command, tmp_path):
+def test_a_run_with_deltas_that_is_killed_resumes_in_memory_from_its_checkpoint(command, tmp_path):
     command = [*command, "--resume", tmp_path / "state", "--every", "2"]
     first = [*command, "--place", tmp_path / "live", "--steps", "10000"]
     with subprocess.Popen(first, stdout=subprocess.PIPE, text=True, process_group=0) as run:

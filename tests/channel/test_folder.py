@@ -10,13 +10,13 @@ import numpy as np
 import pytest
 
 import float_array as fa
-from float_array.channel.store.folder_commit import FolderCommitter
 from float_array.cli.main import main
+from float_array.storage.local_store import RenameCommitter
 from tests.channel.samples import check, check_newest, publish, weights_of
 from tests.support import PATIENCE, same_weights
 
 
-def test_a_version_is_a_model_folder_and_a_new_publisher_goes_on_from_the_newest(tmp_path):
+def test_a_version_is_a_model_folder_and_a_new_publisher_continues_from_the_newest(tmp_path):
     publish(fa.Channel(tmp_path), 0, 1, pin="best")
     assert publish(fa.Channel(tmp_path), 2, 3, 4) == [2, 3, 4]
     assert sorted(os.listdir(tmp_path)) == ["1", "3", "4"]
@@ -67,7 +67,7 @@ def test_pruning_removes_only_what_a_channel_wrote(tmp_path):
     same_weights(fa.load(tmp_path / "1"), weights_of(1))
 
 
-def test_a_record_cannot_make_pruning_reach_outside_its_folder(tmp_path):
+def test_a_manifest_cannot_make_pruning_reach_outside_its_folder(tmp_path):
     channel = fa.Channel(tmp_path / "run", keep=1)
     publish(channel, 0)
     (tmp_path / "mine").touch()
@@ -85,7 +85,7 @@ def test_of_publishers_of_one_number_just_one_succeeds(tmp_path):
         try:
             return channels[who].publish(weights_of(who), version=number).result() == number
         except ValueError as error:
-            assert "does not rise" in str(error)
+            assert "must be greater than the latest" in str(error)
             return False
 
     barrier, channels = threading.Barrier(3), [fa.Channel(tmp_path) for _ in range(3)]
@@ -98,7 +98,7 @@ def test_of_publishers_of_one_number_just_one_succeeds(tmp_path):
 
 
 @pytest.mark.parametrize("deltas", [False, True])
-def test_a_full_disk_leaves_the_last_version_and_no_debris(tmp_path, monkeypatch, deltas):
+def test_a_full_disk_leaves_the_last_version_and_no_leftovers(tmp_path, monkeypatch, deltas):
     def full(*_):
         raise OSError(errno.ENOSPC, "No space left on device")
 
@@ -112,14 +112,12 @@ def test_a_full_disk_leaves_the_last_version_and_no_debris(tmp_path, monkeypatch
     assert publish(channel, 1, 2) == [1, 2] and check(channel.get()) == 2
 
 
-def test_it_needs_no_locks_and_reads_at_once_where_files_can_go_from_under_it(
-    tmp_path, monkeypatch
-):
+def test_a_channel_needs_no_locks_and_reads_eagerly_on_a_network_disk(tmp_path, monkeypatch):
     def refuse(*_):
         raise OSError(errno.ENOLCK, "No locks available")
 
     monkeypatch.setattr("fcntl.flock", refuse)
-    monkeypatch.setattr(FolderCommitter, "loses_open_files", lambda _: True)
+    monkeypatch.setattr(RenameCommitter, "loses_open_files", lambda _: True)
     channel = fa.Channel(tmp_path)
     publish(channel, 0, 1, 2)
     version = channel.get()
@@ -127,19 +125,19 @@ def test_it_needs_no_locks_and_reads_at_once_where_files_can_go_from_under_it(
     assert check(version) == 2
 
 
-def test_a_version_that_is_pruned_as_it_is_opened_gives_way_to_the_next(tmp_path, monkeypatch):
-    channel, ask = fa.Channel(tmp_path, keep=1), FolderCommitter.loses_open_files
+def test_a_version_that_is_pruned_while_it_is_opened_is_skipped(tmp_path, monkeypatch):
+    channel, ask = fa.Channel(tmp_path, keep=1), RenameCommitter.loses_open_files
     publish(channel, 0)
     later = [1]
     monkeypatch.setattr(
-        FolderCommitter,
+        RenameCommitter,
         "loses_open_files",
-        lambda rack: (later and publish(channel, later.pop()), ask(rack))[1],
+        lambda committer: (later and publish(channel, later.pop()), ask(committer))[1],
     )
     assert check(channel.get(timeout=PATIENCE)) == 1
 
 
-def test_a_place_that_can_hold_no_channel_is_refused(tmp_path):
+def test_a_location_that_cannot_hold_a_channel_is_refused(tmp_path):
     (tmp_path / "file").touch()
     with pytest.raises(NotADirectoryError):
         fa.Channel(tmp_path / "file")

@@ -17,7 +17,7 @@ from tests.support import PATIENCE, same_weights
 
 
 @pytest.fixture(params=["folder", pytest.param("bucket", marks=pytest.mark.slow)])
-def place(request, tmp_path):
+def location(request, tmp_path):
     return str(tmp_path / "run") if request.param == "folder" else request.getfixturevalue("bucket")
 
 
@@ -27,7 +27,7 @@ def flip(path, offset):
     path.write_bytes(content)
 
 
-def as_first_format(run):
+def as_legacy_format(run):
     for path in run.glob("*/.channel.json"):
         fields = json.loads(path.read_bytes())
         path.write_text(
@@ -36,15 +36,15 @@ def as_first_format(run):
 
 
 @pytest.mark.parametrize(("keep", "kept"), [(None, [0, 1, 2, 3, 4]), (3, [2, 3, 4]), (..., [3, 4])])
-def test_a_resumed_run_keeps_what_it_was_last_published_with(place, keep, kept):
-    publish(fa.Channel(place, keep=keep), 0, 1, 2, 3)
-    publish(resumed := fa.Channel(place), 4)
+def test_a_resumed_run_keeps_what_it_was_last_published_with(location, keep, kept):
+    publish(fa.Channel(location, keep=keep), 0, 1, 2, 3)
+    publish(resumed := fa.Channel(location), 4)
     assert resumed.versions() == kept
 
 
 def test_a_run_that_records_no_keep_loses_nothing_until_it_is_given_one(tmp_path):
     publish(fa.Channel(tmp_path, keep=None, deltas=True), 0, 1, 2)
-    as_first_format(tmp_path)
+    as_legacy_format(tmp_path)
     publish(resumed := fa.Channel(tmp_path), 3, 4)
     assert [check(resumed.get(n)) for n in resumed.versions()] == [0, 1, 2, 3, 4]
     assert main(["verify", str(tmp_path)]) == 0
@@ -70,7 +70,7 @@ def test_pruning_reads_the_pins_of_a_run_that_was_started_again(tmp_path):
 
 
 @pytest.mark.parametrize("call", ["rename", "unlink"])
-def test_one_version_that_cannot_be_removed_keeps_no_other(tmp_path, monkeypatch, call):
+def test_one_version_that_cannot_be_removed_does_not_stop_pruning(tmp_path, monkeypatch, call):
     real = getattr(os, call)
 
     def guarded(path, *more, **options):
@@ -97,7 +97,7 @@ def test_a_damaged_manifest_keeps_its_base_and_hides_no_newer_pin(tmp_path):
     assert channel.get("best").number == 2
 
 
-def test_a_version_behind_a_link_is_tested_and_a_broken_link_is_not_absent(tmp_path):
+def test_a_version_behind_a_link_is_verified_and_a_broken_link_is_not_absent(tmp_path):
     publish(fa.Channel(run := tmp_path / "run"), 0, 1)
     (run / "1").rename(tmp_path / "archive")
     (run / "1").symlink_to(tmp_path / "archive")
@@ -157,7 +157,7 @@ def test_a_version_without_permission_is_not_taken_as_absent(tmp_path, monkeypat
 
 
 @pytest.mark.parametrize("options", [{}, {"max_shard_size": 100}, {"deltas": True}], ids=str)
-def test_no_flipped_bit_of_any_file_is_handed_out(tmp_path, options, capsys):
+def test_no_flipped_bit_of_any_file_is_returned(tmp_path, options, capsys):
     publish(fa.Channel(tmp_path, **options), 0, 1)
     rng = np.random.default_rng(0)
     readers = [
@@ -176,7 +176,7 @@ def test_no_flipped_bit_of_any_file_is_handed_out(tmp_path, options, capsys):
     assert main(["verify", str(tmp_path)]) == 0
 
 
-def test_damage_is_named_and_spoils_only_its_own_tensor(tmp_path, capsys):
+def test_damage_is_named_and_affects_only_its_own_tensor(tmp_path, capsys):
     weights = {name: np.full(1 << 19, i, np.float32) for i, name in enumerate("abc")}
     fa.Channel(tmp_path / "run").publish(weights).result()
     flip(tmp_path / "run/0/model.safetensors", -(3 << 20))
@@ -193,7 +193,7 @@ def test_damage_is_named_and_spoils_only_its_own_tensor(tmp_path, capsys):
 
 
 @pytest.mark.slow
-def test_a_flipped_bit_in_a_bucket_is_not_handed_out(server, bucket):
+def test_a_flipped_bit_in_a_bucket_is_not_returned(server, bucket):
     fa.Channel(bucket).publish({"w": np.ones(3 << 20, np.float32)}).result()
     content = bytearray(server.ask("GET", key := f"/{bucket[5:]}/0/model.safetensors"))
     content[-9] ^= 1
@@ -214,45 +214,45 @@ def test_a_published_version_is_not_saved_over_but_a_copy_of_it_may_be(tmp_path)
     same_weights(fa.load(tmp_path / "copy"), weights_of(1))
 
 
-def test_a_run_and_its_pins_are_sources_everywhere(place, tmp_path, capsys):
-    with fa.Channel(place, deltas=True) as channel:
+def test_a_run_and_its_pins_are_sources_everywhere(location, tmp_path, capsys):
+    with fa.Channel(location, deltas=True) as channel:
         publish(channel, 0), publish(channel, 1, pin="best"), publish(channel, 2)
-        newest = fa.load(place)
+        newest = fa.load(location)
         for path, number in {"": 2, "@best": 1, "@0": 0, "/1": 1}.items():
-            same_weights(fa.load(place + path), weights_of(number))
+            same_weights(fa.load(location + path), weights_of(number))
         assert not newest.is_stale() and publish(channel, 3) and newest.is_stale()
     out = str(tmp_path / "out")
-    assert main(["convert", f"{place}@best", out]) == main(["diff", out, f"{place}@1"]) == 0
-    assert main(["merge", place, f"{place}@best", "-o", f"{out}2"]) == 0
-    assert main(["digest", place]) == main(["inspect", place, "--stats"]) == 0
+    assert main(["convert", f"{location}@best", out]) == main(["diff", out, f"{location}@1"]) == 0
+    assert main(["merge", location, f"{location}@best", "-o", f"{out}2"]) == 0
+    assert main(["digest", location]) == main(["inspect", location, "--stats"]) == 0
     assert fa.digest(weights_of(3)) in capsys.readouterr().out
     for wanted, cause in {"worst": '"best"', "9": "no version 9"}.items():
         with pytest.raises(FileNotFoundError, match=cause):
-            fa.load(f"{place}@{wanted}")
-    fa.save(weights_of(7), f"{place}@best")  # a path that exists wins
-    same_weights(fa.load(f"{place}@best"), weights_of(7))
+            fa.load(f"{location}@{wanted}")
+    fa.save(weights_of(7), f"{location}@best")  # a path that exists wins
+    same_weights(fa.load(f"{location}@best"), weights_of(7))
 
 
-def test_side_files_are_part_of_a_version(place, tmp_path):
+def test_side_files_are_part_of_a_version(location, tmp_path):
     fa.save(weights_of(0), model := tmp_path / "model")
     (model / "templates").mkdir()
     for name in ("config.json", "templates/chat.jinja"):
         (model / name).write_text('{"a": 1}')
-    channel = fa.Channel(place, keep=1)
+    channel = fa.Channel(location, keep=1)
     publish(channel, 0, 1, side_files_from=model)
-    assert main(["convert", place, str(tmp_path / "out")]) == main(["verify", place]) == 0
+    assert main(["convert", location, str(tmp_path / "out")]) == main(["verify", location]) == 0
     assert (tmp_path / "out/templates/chat.jinja").read_text() == '{"a": 1}'
     with pytest.raises(FileNotFoundError):
-        fa.load(f"{place}/0")
-    assert channel._shelf._run.numbered() == [1]
+        fa.load(f"{location}/0")
+    assert channel._backend.numbered() == [1]
 
 
 @pytest.mark.parametrize("deltas", [False, True, None])
-def test_after_a_rollback_steps_are_repeated_and_followers_go_back(place, deltas):
+def test_after_a_rollback_steps_are_repeated_and_followers_go_back(location, deltas):
     with (
         fa.Channel(keep=9)
         if deltas is None
-        else fa.Channel(place, keep=9, deltas=deltas) as channel
+        else fa.Channel(location, keep=9, deltas=deltas) as channel
     ):
         publish(channel, 0, 1, pin="best"), publish(channel, 2, 3, pin="best")
         follower, same, waiting = (channel.follow(after=n, timeout=PATIENCE) for n in (0, 0, 3))
@@ -265,7 +265,7 @@ def test_after_a_rollback_steps_are_repeated_and_followers_go_back(place, deltas
         assert publish(channel, 20, 30) == [2, 3]
         same_weights(next(same).weights, weights_of(30))  # its number, but another version
         if deltas is not None:
-            same_weights(fa.load(f"{place}/2"), weights_of(20))
+            same_weights(fa.load(f"{location}/2"), weights_of(20))
 
 
 def test_a_rollback_keeps_the_runs_keep_and_a_users_files(tmp_path):
@@ -277,7 +277,7 @@ def test_a_rollback_keeps_the_runs_keep_and_a_users_files(tmp_path):
     assert [path.read_text() for path in tmp_path.glob("2.rolled-back-*/*")] == ["mine"]
 
 
-def test_a_follower_goes_on_with_a_run_that_was_started_again(tmp_path):
+def test_a_follower_continues_with_a_run_that_was_started_again(tmp_path):
     publish(fa.Channel(run := tmp_path / "run"), 0, 1)
     follower = fa.Channel(run).follow(timeout=PATIENCE)
     assert next(follower).number == 1

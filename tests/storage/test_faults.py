@@ -1,4 +1,4 @@
-"""Stores, web servers and network disks, as they behave when they are not helpful."""
+"""Saves and loads with buckets, web servers and network disks that fail or misbehave."""
 
 import errno
 import os
@@ -39,7 +39,7 @@ QUICK = {"retry_config": {"backoff": HASTY["retry_config"]["backoff"]}}
     ],
     ids=str,
 )
-def test_a_save_outlasts_what_is_transient(server, bucket, fault):
+def test_a_save_survives_transient_errors(server, bucket, fault):
     weights = {"a": TABLE[:2], "t": TABLE.T}
     server.set(faults=[fault])
     fa.save(weights, bucket, max_shard_size=8192, storage_options=QUICK)
@@ -47,7 +47,7 @@ def test_a_save_outlasts_what_is_transient(server, bucket, fault):
     assert not server.open_uploads()
 
 
-def test_a_publish_whose_reply_is_lost_is_not_called_failed(server, bucket):
+def test_a_publish_whose_reply_is_lost_still_succeeds(server, bucket):
     channel = fa.Channel(bucket, storage_options=QUICK)
     server.set(faults=[(r"PUT.*\.channel\.json", "lost", 2)])
     assert channel.publish(version(1)).result() == 0 and channel.versions() == [0]
@@ -72,7 +72,7 @@ def test_a_first_save_needs_only_the_right_to_write(server, bucket, denied, size
     same_weights(fa.load(f"{bucket}/Llama-3.1-8B"), version(2))
 
 
-def test_shards_that_cannot_displace_a_single_file_are_no_success(server, bucket):
+def test_shards_that_cannot_replace_a_single_file_raise(server, bucket):
     fa.save(version(1), bucket)
     server.set(faults=[("DELETE", 403, 999)])
     with pytest.raises(PermissionError, match=r"model\.safetensors"):
@@ -89,7 +89,7 @@ def test_explicit_options_win_and_do_not_mix_with_the_environment(server, bucket
     assert not any(each["token"] for each in requests)
 
 
-def test_explicit_credentials_that_obstore_would_pass_over_are_forced_or_refused():
+def test_explicit_credentials_that_obstore_would_ignore_are_forced_or_refused():
     environment = {"AZURE_STORAGE_ACCOUNT_KEY": "theirs"}
     keywords = settings.store_keywords("az://c", {"sas_key": "sig=ours"}, environment, {})
     assert keywords["credential_provider"]() == {"sas_token": "sig=ours", "expires_at": None}
@@ -187,7 +187,7 @@ def test_gpt2_with_every_matrix_transposed_reaches_a_bucket_intact(server, bucke
 
 
 @pytest.mark.parametrize("kind", ["x.pt", "x.npz", "shards", "dcp"])
-def test_a_command_that_reads_a_file_tests_its_checksums(tmp_path, kind, capsys):
+def test_a_command_that_reads_a_file_verifies_its_checksums(tmp_path, kind, capsys):
     tensors = {name: torch.ones(300_000) for name in "ab"}
     if kind == "dcp":
         with pytest.warns(UserWarning, match="single process"):
@@ -260,7 +260,7 @@ def test_hosts_that_share_no_flock_neither_remove_nor_mix_each_others_saves(tmp_
     assert len(os.listdir(tmp_path)) == 5
 
 
-def test_another_hosts_staging_folder_goes_only_when_it_is_old(tmp_path):
+def test_another_hosts_staging_folder_is_removed_only_when_it_is_old(tmp_path):
     fresh, old = (tmp_path / f".float-array-0000000{n}-ffffffff-1.partial" for n in "12")
     fresh.mkdir(), old.mkdir()
     os.utime(old, (0, time.time() - 2 * local_locks._EXPIRY_SECONDS["partial"]))

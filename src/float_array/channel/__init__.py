@@ -1,1 +1,1 @@
-"""Numbered versions of a weight map, which one side publishes and any number follow."""
+"""Channels: numbered versions of weights, which one process publishes and others follow."""

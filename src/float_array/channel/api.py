@@ -1,4 +1,7 @@
-"""`Channel`: the order of publishes, and what is the same wherever versions lie."""
+"""The public `Channel` class, which checks arguments and keeps publishes in order.
+
+Where the versions are stored is up to a `ChannelBackend`.
+"""
 
 import os
 import threading
@@ -31,19 +34,33 @@ from float_array.sources.materialize import snapshot
 from float_array.weights.ties import map_distinct, pending_of
 from float_array.weights.weight_map import WeightMap, as_weights
 
-_MOST_IN_FLIGHT = 2
-_MOST_FAILURES = 100  # that are kept for `close`
+_MAX_IN_FLIGHT = 2
+_MAX_FAILURES = 100  # how many unread failures are remembered for `close` to raise
 
 
 class Channel:
-    """Numbered versions of a weight map: one side publishes, and any number follow.
+    """A sequence of numbered versions of a model's weights, with a publisher and many followers.
 
-    With no `place`, versions lie in shared memory, and the channel reaches any process of this
-    user on this machine by pickle. With one, version 12 is the model folder `place/12`.
+    By default the versions are stored in shared memory. Pickle the channel to send it to any
+    process of the same user on this machine. With a `place`, version 12 is stored as the model
+    folder `place/12`, which any process that can read the files can follow. Creating a channel
+    writes no files. Leaving a `with` block closes the channel.
 
-    The newest `keep` versions stay, and those that are pinned; None keeps all. If it is omitted,
-    it is what the run was last published with, and 2 for a new run. `deltas` stores only the bits
-    that changed, and costs the publisher one copy of the weights.
+    Args:
+        place: The path of a folder or the URL of a bucket folder, or None for shared memory.
+        keep: How many of the newest versions to keep, in addition to pinned versions. None keeps
+            all. By default it is the value that the run was last published with, or 2 for a new
+            run.
+        deltas: Whether to store only the bits that changed since the previous version. The
+            publisher then holds one extra copy of the weights.
+        max_shard_size: The largest size of a shard, in bytes or as a string such as "5GB".
+        storage_options: The credentials and other settings for a bucket.
+
+    Raises:
+        ValueError: `keep` is less than 1, or `deltas`, `max_shard_size` or `storage_options` is
+            given without a `place`.
+        FormatError: The store of `place` cannot hold a channel, as a web server cannot.
+        NotADirectoryError: `place` is a file.
     """
 
     def __init__(
@@ -56,22 +73,23 @@ class Channel:
         storage_options: Mapping[str, Any] | None = None,
     ) -> None:
         if keep is not None and not isinstance(keep, EllipsisType):
-            keep = _counted("keep", keep, least=1)
+            keep = _checked_int("keep", keep, minimum=1)
         if place is not None:
             self._open(StoreBackend(place, keep, deltas, max_shard_size, storage_options))
         elif deltas or max_shard_size is not None or storage_options is not None:
             raise ValueError(
-                "deltas, max_shard_size and storage_options are for a channel in a place, such as "
-                'Channel("runs/a"). In memory, followers map the pages that the publisher filled.'
+                "deltas, max_shard_size and storage_options apply only to a channel in a folder or "
+                'a bucket, such as Channel("runs/a"). Omit them for a channel in shared memory.'
             )
         else:
             self._open(ShmBackend.new(DEFAULT_KEEP if isinstance(keep, EllipsisType) else keep))
 
-    def _open(self, shelf: ChannelBackend) -> None:
-        self._shelf, self._turns, self._closed = shelf, SerialQueue(), False
-        self._taking = threading.Lock()  # never on the main thread, so no signal finds it held
-        self._has_ended = False  # it is closed, and its publishes are done
-        self._failures: list[Failure] = []  # of publishes, which nobody had read when last seen
+    def _open(self, backend: ChannelBackend) -> None:
+        self._backend, self._queue, self._closed = backend, SerialQueue(), False
+        # The main thread never takes this lock, so a signal handler that publishes cannot deadlock.
+        self._staging_lock = threading.Lock()
+        self._has_ended = False  # True once the channel is closed and its publishes are done
+        self._failures: list[Failure] = []  # failed publishes that were logged but not yet read
         self._unlogged: list[Failure] = []
         _channels.add(self)
 
@@ -85,75 +103,93 @@ class Channel:
         group: Any = None,
         side_files_from: str | os.PathLike[str] | None = None,
     ) -> CellFuture[int]:
-        """Publish a map or a tree. Returns an awaitable Future of its number.
+        """Take a snapshot of the weights, and commit it as a new version in the background.
 
-        It has the values of now when it returns, and waits only while two are in flight. Versions
-        land in the order of their calls. `version` must rise, or it is a ValueError, and is the
-        last plus one by default. `pin` keeps this version until another takes that name.
-        `side_files_from` names a model whose config and tokenizer become part of the version.
+        The call copies every array that is not frozen, so you may change your tensors as soon as it
+        returns. Apart from that copy, it blocks only while two earlier publishes are still in
+        flight. Versions are committed in call order. With DTensors or a `group`, every rank must
+        make this call.
 
-        With DTensors or a `group`, every rank of the group makes this call, as for `save`.
+        Args:
+            weights: A weight map, or a nested tree of arrays and plain values.
+            version: The number of the new version, which must be greater than the latest number.
+                By default it is the latest number plus one, or 0 in an empty channel.
+            metadata: Strings to store with the version, by key.
+            pin: A name, such as "best", that protects this version from pruning until a later
+                version is published with the same name.
+            group: The `torch.distributed` process group whose ranks publish together.
+            side_files_from: A model whose config and tokenizer files are copied into the version.
+
+        Returns:
+            An awaitable future of the version's number. It fails if the commit fails.
+
+        Raises:
+            ValueError: The channel is closed, `version` or `pin` is not valid, or several ranks
+                publish to a channel that is in shared memory or has deltas.
+            DTypeError: A key or value of `metadata` is not a string.
         """
         if not is_collective(weights, group):
-            live = as_weights(weights)
-            return CellFuture(self._publish(live, version, metadata, pin, side_files_from, None))
+            cell = self._publish(as_weights(weights), version, metadata, pin, side_files_from, None)
+            return CellFuture(cell)
         with Collective(group) as ranks:
-            if not isinstance(self._shelf, StoreBackend) or self._shelf.has_deltas:
+            if not isinstance(self._backend, StoreBackend) or self._backend.has_deltas:
                 raise ValueError(
                     "Ranks publish together only to a channel in a folder that they all see, with "
                     "no deltas. For this one, gather the weights, and publish from one rank."
                 )
-            live = ranks.stage(weights, self._shelf.place)
-            cell = self._publish(live, version, metadata, pin, side_files_from, ranks)
+            shards = ranks.stage(weights, self._backend.location)
+            cell = self._publish(shards, version, metadata, pin, side_files_from, ranks)
             return CellFuture(cell, cancellable=False)
 
     def _publish(
         self,
-        live: WeightMap,
+        weights: WeightMap,
         version: int | None,
         metadata: Mapping[str, str] | None,
         pin: str | None,
         side_files: str | os.PathLike[str] | None,
         ranks: Collective | None,
     ) -> Cell[int]:
-        asked = None if version is None else _counted("version", version, least=0)
+        requested = None if version is None else _checked_int("version", version, minimum=0)
         if pin is not None and not (isinstance(pin, str) and pin):
             raise ValueError(f'A pin is a name, such as "best", not {pin!r}.')
-        live.metadata.update(metadata or {})
-        for key, value in live.metadata.items():
+        weights.metadata.update(metadata or {})
+        for key, value in weights.metadata.items():
             if not isinstance(key, str) or not isinstance(value, str):
                 raise DTypeError(
                     f"Metadata maps strings to strings, and {quoted(key)} does not. "
                     "Use str(), or put the value in a nested tree."
                 )
-        self._turns.wait_for_capacity(_MOST_IN_FLIGHT)
+        self._queue.wait_for_capacity(_MAX_IN_FLIGHT)
         self._log_failures()
-        live = live._derive(map_distinct(_within_reach, live).items())
-        while (cell := run_shielded(self._begin, live, asked, pin, side_files, ranks)) is None:
-            self._turns.wait_for_capacity(_MOST_IN_FLIGHT)
+        weights = weights._derive(map_distinct(_frozen_or_in_memory, weights).items())
+        enqueue = partial(self._stage_and_enqueue, weights, requested, pin, side_files, ranks)
+        while (cell := run_shielded(enqueue)) is None:
+            self._queue.wait_for_capacity(_MAX_IN_FLIGHT)
         return cell
 
-    def _begin(
+    def _stage_and_enqueue(
         self,
-        live: WeightMap,
-        asked: int | None,
+        weights: WeightMap,
+        requested: int | None,
         pin: str | None,
         side_files: str | os.PathLike[str] | None,
         ranks: Collective | None,
     ) -> Cell[int] | None:
-        with self._taking:
+        """Stage a version and queue its commit. Return None if the queue is full."""
+        with self._staging_lock:
             self._require_open()
-            if not self._turns.has_capacity(_MOST_IN_FLIGHT):
+            if not self._queue.has_capacity(_MAX_IN_FLIGHT):
                 return None
-            if asked is not None:
-                next_number(asked, self._shelf.newest())
-            if ranks is not None:  # it waits for the arrays itself, to tell the others if one fails
-                assert isinstance(self._shelf, StoreBackend)
-                commit, inputs = self._shelf.take_together(live, side_files, ranks), None
+            if requested is not None:
+                next_number(requested, self._backend.newest())
+            if ranks is not None:  # each rank waits for its own arrays, to report any failure
+                assert isinstance(self._backend, StoreBackend)
+                commit, inputs = self._backend.stage_collective(weights, side_files, ranks), None
             else:
-                commit, inputs = self._shelf.stage(live, side_files), pending_of(live)
-            cell = self._turns.run(commit, asked, pin, after=inputs)
-            expect_before_exit(cell, live, f"the channel in {self._shelf}")
+                commit, inputs = self._backend.stage(weights, side_files), pending_of(weights)
+            cell = self._queue.run(commit, requested, pin, after=inputs)
+            expect_before_exit(cell, weights, f"the channel in {self._backend}")
             # Urgent, so that it has run before the next call in the queue, which may be `close`.
             cell.subscribe(partial(_note_failure, self._unlogged), urgent=True)
             return cell
@@ -163,59 +199,94 @@ class Channel:
             raise ValueError("The channel is closed, so nothing more can be published to it.")
 
     def _log_failures(self) -> None:
-        """A long run hears of a failed publish at the next one, and not only at its end."""
+        """Log the publishes that have failed, so that a long run hears of them before `close`."""
         new = [self._unlogged.pop(0) for _ in self._unlogged[:]]
         for failure in new:
             if not failure.seen:
-                log.error("A publish to %s failed: %r", self._shelf, failure.error)
-        self._failures = [x for x in self._failures + new if not x.seen][:_MOST_FAILURES]
+                log.error("A publish to %s failed: %r", self._backend, failure.error)
+        self._failures = [x for x in self._failures + new if not x.seen][:_MAX_FAILURES]
 
     def rollback(self, version: int) -> None:
-        """Delete the versions that are newer than `version`, so that their steps can be repeated.
+        """Delete all versions that are newer than `version`, so that their numbers can be reused.
 
-        Waits for the publishes in flight. A follower's next item is then `version`. Raises KeyError
-        if there is no such version.
+        The call blocks until the publishes in flight are done and the versions are deleted. The
+        next item that a follower receives is then `version`.
+
+        Args:
+            version: The number of the version that becomes the newest.
+
+        Raises:
+            KeyError: The channel has no such version.
+            ValueError: The channel is closed, or another writer published during the rollback.
         """
-        number = _counted("version", version, least=0)
+        number = _checked_int("version", version, minimum=0)
 
-        def begin() -> Cell[None]:
-            with self._taking:
+        def enqueue() -> Cell[None]:
+            with self._staging_lock:
                 self._require_open()
-                return self._turns.run(self._shelf.rollback, number)
+                return self._queue.run(self._backend.rollback, number)
 
-        run_shielded(begin).result()
+        run_shielded(enqueue).result()
 
     def get(self, version: int | str | None = None, *, timeout: float | None = None) -> Version:
-        """The newest version, the one with a number, or the one with a pin.
+        """Return one version of the weights, and block if it has not been published yet.
 
-        Waits for a first version, or a number still to come, and raises TimeoutError after
-        `timeout` seconds. Raises KeyError for one that is gone, and for an unknown pin.
+        A version in shared memory or on a local disk is memory-mapped, with no copy. A version in a
+        bucket, on a network disk, or in a channel with deltas is read into memory.
+
+        Args:
+            version: A version number, the name of a pin, or None for the newest version.
+            timeout: The longest time to wait, in seconds, or None to wait without limit.
+
+        Returns:
+            A `Version`, which holds the number and the frozen weights.
+
+        Raises:
+            KeyError: The version was pruned or skipped, no version has the pin, or a channel in
+                shared memory was closed before the version was published.
+            TimeoutError: The version was not published within `timeout` seconds.
+            FormatError: A file of the version is corrupt or missing.
+            PendingError: The publisher of a channel in shared memory has died.
         """
         wanted = version if version is None or isinstance(version, str) else index(version)
-        return follower.get(self._shelf, wanted, timeout)
+        return follower.get(self._backend, wanted, timeout)
 
     def versions(self) -> list[int]:
-        """The numbers that `get` can give now, oldest first. Never waits for one."""
-        return self._shelf.numbers()
+        """List the versions that the channel holds now, without waiting for new ones.
+
+        Returns:
+            The version numbers, oldest first.
+        """
+        return self._backend.numbers()
 
     def follow(
         self, *, after: int | None = None, timeout: float | None = None
     ) -> follower.Following:
-        """The newest version, each time that it changes, in `for` or `async for`.
+        """Iterate over new versions as they are published, with `for` or `async for`.
 
-        After a rollback or a restart of the run, that may have a lower number. It starts past the
-        number `after`, and each step raises TimeoutError after `timeout` seconds. It ends once this
-        object is closed. In memory it also ends once the publisher has closed the channel, and
-        raises if the publisher dies.
+        This call does not wait for a version, but each step of the iterator does. A step returns
+        the newest version, as `get` would, so a slow follower skips versions. After a rollback or a
+        restart of the run, the number may be lower than the previous one. The iteration ends when
+        this object is closed, or when the publisher closes a channel in shared memory.
+
+        Args:
+            after: A version number. The first item is a version that is newer than this number.
+            timeout: The longest time that each step waits, in seconds, or None for no limit.
+
+        Returns:
+            A `Following`, which is an iterator and an asynchronous iterator of `Version` objects.
         """
         start = None if after is None else index(after)
-        return follower.Following(self._shelf, start, timeout, lambda: self._has_ended)
+        return follower.Following(self._backend, start, timeout, lambda: self._has_ended)
 
     def close(self) -> None:
-        """Wait for the publishes in flight, refuse more, and end this object's `follow` loops.
+        """Block until the publishes in flight are done, and refuse any further publishes.
 
-        Raises the error of the first failed publish whose future nobody has read. Kept versions
-        can still be read.
+        This also ends the `follow` loops of this object. The versions that the channel still holds
+        can be read afterwards.
+
+        Raises:
+            Exception: The error of the first failed publish whose future nobody has read.
         """
         self._close()
         failures, self._failures = self._failures + self._unlogged, []
@@ -224,13 +295,13 @@ class Channel:
             raise unread[0].read()
 
     def _close(self) -> None:
-        run_shielded(self._end).result()
+        run_shielded(self._enqueue_close).result()
         self._has_ended = True
 
-    def _end(self) -> Cell[None]:
-        with self._taking:
+    def _enqueue_close(self) -> Cell[None]:
+        with self._staging_lock:
             self._closed = True
-            return self._turns.run(self._shelf.close)
+            return self._queue.run(self._backend.close)
 
     def __enter__(self) -> Self:
         return self
@@ -239,10 +310,10 @@ class Channel:
         self.close() if error is None else self._close()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _restore_channel, (self._shelf,)
+        return _restore_channel, (self._backend,)
 
     def __repr__(self) -> str:
-        return f"<Channel in {self._shelf}>"
+        return f"<Channel in {self._backend}>"
 
 
 def _note_failure(failures: list[Failure], cell: Cell[int]) -> None:
@@ -250,20 +321,25 @@ def _note_failure(failures: list[Failure], cell: Cell[int]) -> None:
         failures.append(cell.failure)
 
 
-def _counted(what: str, value: int, least: int) -> int:
-    if isinstance(value, bool) or not least <= index(value) < 1 << 63:
-        raise ValueError(f"{what} is a whole number of at least {least}, or None, not {value!r}.")
+def _checked_int(name: str, value: int, minimum: int) -> int:
+    if isinstance(value, bool) or not minimum <= index(value) < 1 << 63:
+        raise ValueError(
+            f"{name} must be an integer of at least {minimum}, or None, not {value!r}."
+        )
     return index(value)
 
 
-def _within_reach(name: str, array: BaseFloatArray) -> BaseFloatArray:
-    """Frozen, or in memory. The rest is copied on this thread, whose GPU stream counts."""
+def _frozen_or_in_memory(name: str, array: BaseFloatArray) -> BaseFloatArray:
+    """Return the array unchanged if it is frozen or in host memory, and otherwise a snapshot.
+
+    The snapshot is taken on the caller's thread, so that it follows that thread's GPU stream.
+    """
     source = array._fa_source
     if source.frozen:
         return wrap(source)
-    if isinstance(settled := source.resolve_nowait(), CpuTensor):
-        call_with_tensor_note(name, require_storage, settled.tensor)
-        return wrap(InMemory(brief_view(settled.tensor), frozen=False))
+    if isinstance(resolved := source.resolve_nowait(), CpuTensor):
+        call_with_tensor_note(name, require_storage, resolved.tensor)
+        return wrap(InMemory(brief_view(resolved.tensor), frozen=False))
     if source.pending is None and (values := source.peek()) is not None:
         return wrap(InMemory(values, frozen=False))
     return wrap(call_with_tensor_note(name, snapshot, source, True))
@@ -273,16 +349,16 @@ _channels: weakref.WeakSet[Channel] = weakref.WeakSet()
 
 
 @stable_path
-def _restore_channel(shelf: ChannelBackend) -> Channel:
+def _restore_channel(backend: ChannelBackend) -> Channel:
     for channel in list(_channels):
-        if channel._shelf is shelf:  # it has come home, and its publishes must keep one order
+        if channel._backend is backend:  # in the original process, publishes must share one queue
             return channel
     channel = object.__new__(Channel)
-    channel._open(shelf)
+    channel._open(backend)
     return channel
 
 
 @after_fork
-def _unlock() -> None:
+def _reset_locks() -> None:
     for channel in list(_channels):
-        channel._taking = threading.Lock()
+        channel._staging_lock = threading.Lock()

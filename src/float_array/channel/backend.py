@@ -1,4 +1,4 @@
-"""The contract between a channel and wherever its versions lie."""
+"""The contract between `Channel` and the backends that store its versions."""
 
 import os
 from collections.abc import Callable, Mapping
@@ -10,23 +10,30 @@ from float_array.weights.weight_map import WeightMap
 
 DEFAULT_KEEP = 2  # for a new run
 
-# Makes a version current, under a number (None for the next) and a pin, and returns the number.
+# Commits a staged version, given its number (None for the next) and its pin. Returns the number.
 Commit = Callable[[int | None, str | None], int]
 
-# A version's weights by its number, or None if it has gone.
+# Opens the weights of the version with a given number. Returns None if it has been removed.
 Opener = Callable[[int], WeightMap | None]
 
 
 @stable_path
 class Version(NamedTuple):
-    """Frozen and whole. It stays valid while anyone holds it, or any of its arrays."""
+    """One complete version of the weights in a channel, as `get` and `follow` return it.
+
+    The weights remain valid while you hold any of their arrays, even if the version is pruned.
+
+    Attributes:
+        number: The number that the version was published with.
+        weights: The version's frozen weights.
+    """
 
     number: int
     weights: WeightMap
 
 
 class Watch(Protocol):
-    """Misses no change since it was made, and may return for none."""
+    """Waits for a channel to change. It misses no change, but a wait may also end without one."""
 
     def wait(self, seconds: float) -> None: ...
 
@@ -34,59 +41,66 @@ class Watch(Protocol):
 
 
 class ChannelBackend(Protocol):
-    """`take` is called by one thread at a time, and landings run one at a time, in that order."""
+    """Stores the versions of a channel, in shared memory or in a store.
+
+    Only one thread at a time calls `stage`. Commits run one at a time, in the order of staging.
+    """
 
     def numbers(self) -> list[int]:
-        """Of the versions that are there, oldest first."""
+        """Return the numbers of the existing versions, oldest first."""
 
     def newest(self) -> VersionId | None: ...
 
     def identify(self, number: int) -> VersionId | None:
-        """None if there is no such version now."""
+        """Return the ID of a version, or None if there is no version with this number now."""
 
     def pinned(self, pin: str) -> int:
-        """Raises KeyError."""
+        """Return the number of the version that has a pin, or raise KeyError."""
 
     def has_ended(self) -> bool:
-        """Whether no version is to come. Raises PendingError if the publisher was lost."""
+        """Return whether no more versions will come. Raise PendingError if the publisher died."""
 
     def opener(self) -> Opener:
-        """For one reader, which may remember what makes the next version cheaper."""
+        """Return an `Opener` for one reader. It may cache data to open the next version faster."""
 
     def watch(self) -> Watch: ...
 
     def stage(self, weights: WeightMap, side_files_from: str | os.PathLike[str] | None) -> Commit:
-        """Take a snapshot. Each source is frozen, or is in memory and has arrived."""
+        """Take a snapshot of the weights, and return the function that commits the snapshot.
+
+        Each array is either frozen, or ready and in host memory.
+        """
 
     def rollback(self, number: int) -> None:
-        """Delete the newer versions. Runs in order with the commits. Raises KeyError."""
+        """Delete the versions after `number`, or raise KeyError. Runs in order with the commits."""
 
     def close(self) -> None: ...
 
 
-def next_number(asked: int | None, newest: VersionId | None) -> int:
-    if asked is None:
+def next_number(requested: int | None, newest: VersionId | None) -> int:
+    """Return the number for a new version. Raise ValueError if `requested` is too low."""
+    if requested is None:
         return 0 if newest is None else newest.number + 1
-    if newest is not None and asked <= newest.number:
+    if newest is not None and requested <= newest.number:
         raise ValueError(
-            f"Version {asked} does not rise: the channel is at version {newest.number}. "
+            f"Version {requested} must be greater than the latest version, {newest.number}. "
             "Give a higher number, or none for the next, or call rollback() to repeat a step."
         )
-    return asked
+    return requested
 
 
 def no_version(number: int, numbers: list[int]) -> KeyError:
     return KeyError(
         f"The channel has no version {number}. Its newest are {numbers[-20:]}; "
-        "keep= and pin= say which stay."
+        "keep= and pin= decide which versions are not pruned."
     )
 
 
 def holders(pins: Mapping[int, str | None]) -> dict[str, int]:
-    """The version that has each pin: the newest of those that were published with it."""
+    """Return the version that has each pin, which is the newest that was published with it."""
     return {pin: number for number in sorted(pins) if (pin := pins[number]) is not None}
 
 
 def retained(pins: Mapping[int, str | None], keep: int | None) -> set[int]:
-    """Of the versions, each with the pin that it was published with, those that are kept."""
+    """Return the versions that are not pruned, given the pin that each was published with."""
     return {*sorted(pins)[-(keep or 0) :], *holders(pins).values()}

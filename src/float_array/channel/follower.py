@@ -1,4 +1,4 @@
-"""Waiting for versions."""
+"""Waits for the versions of a channel, on behalf of `Channel.get` and `Channel.follow`."""
 
 import math
 import time
@@ -14,57 +14,62 @@ from float_array.channel.backend import ChannelBackend, Opener, Version, Watch, 
 from float_array.checkpoints.runs import VersionId
 from float_array.errors import FormatError, PendingError
 
-_SETTLING_SECONDS = 0.1
+_ROLLBACK_WAIT_SECONDS = 0.1
 
 
 class _Deadline:
-    def __init__(self, timeout: float | None, awaited: str) -> None:
-        self._timeout, self._awaited = timeout, awaited
+    def __init__(self, timeout: float | None, description: str) -> None:
+        self._timeout, self._description = timeout, description
         self._end = math.inf if timeout is None else time.monotonic() + timeout
 
-    def left(self) -> float:
+    def remaining(self) -> float:
         if (seconds := self._end - time.monotonic()) <= 0:
-            raise TimeoutError(f"{self._awaited} was published within {self._timeout} s.")
+            raise TimeoutError(f"{self._description} was published within {self._timeout} s.")
         return seconds
 
     def wait(self, watch: Watch) -> None:
-        seconds = min(self.left(), 0.05) if here.check else self.left()
-        stepped = pool.release_slot()
+        seconds = min(self.remaining(), 0.05) if here.check else self.remaining()
+        released = pool.release_slot()
         try:
             watch.wait(seconds)
         finally:
-            if stepped:
+            if released:
                 pool.reacquire_slot()
         check_cancelled()
 
 
-def _opened(shelf: ChannelBackend, found: VersionId, opener: Opener) -> Version | None:
-    """None if it was pruned, or replaced under its number, before it was open."""
+def _open_version(backend: ChannelBackend, found: VersionId, opener: Opener) -> Version | None:
+    """Open a version. Return None if it was pruned or replaced before it was open."""
     weights = opener(found.number)
-    if weights is None or shelf.identify(found.number) not in (found, None):
+    if weights is None or backend.identify(found.number) not in (found, None):
         return None
     return Version(found.number, weights)
 
 
-def get(shelf: ChannelBackend, wanted: int | str | None, timeout: float | None) -> Version:
+def get(backend: ChannelBackend, wanted: int | str | None, timeout: float | None) -> Version:
+    """Block until the wanted version (a number, a pin, or None for the newest) can be opened."""
     what = "version" if wanted is None else f"version {wanted}"
-    deadline, watch, gone = _Deadline(timeout, f"No {what}"), shelf.watch(), None
+    deadline, watch, removed = _Deadline(timeout, f"No {what}"), backend.watch(), None
     while True:
-        over = shelf.has_ended()
-        found = shelf.identify(shelf.pinned(wanted)) if isinstance(wanted, str) else shelf.newest()
+        ended = backend.has_ended()
+        found = (
+            backend.identify(backend.pinned(wanted))
+            if isinstance(wanted, str)
+            else backend.newest()
+        )
         if isinstance(wanted, int):
-            is_due = found is not None and wanted <= found.number
-            found = shelf.identify(wanted) if is_due else None
-            if is_due and found in (None, gone):
-                raise no_version(wanted, shelf.numbers())
-        if found is not None and found != gone:
-            if (version := _opened(shelf, found, shelf.opener())) is not None:
+            is_past = found is not None and wanted <= found.number
+            found = backend.identify(wanted) if is_past else None
+            if is_past and found in (None, removed):
+                raise no_version(wanted, backend.numbers())
+        if found is not None and found != removed:
+            if (version := _open_version(backend, found, backend.opener())) is not None:
                 return version
-            gone = found
+            removed = found
             continue
         if isinstance(wanted, str) and found is None:  # the pin has just moved
             continue
-        if over:
+        if ended:
             raise KeyError(f"The channel was closed with no {what}.")
         deadline.wait(watch)
 
@@ -75,28 +80,36 @@ class _Found(NamedTuple):
 
 
 class Following:
-    """The newest version, each time that it changes. For `for` and `async for`.
+    """The iterator that `Channel.follow` returns, for use with `for` or `async for`.
 
-    It goes on after a TimeoutError. After a FormatError or a PermissionError it goes on at the next
-    version that can be read, and does not raise the same error again.
+    Each step waits until the channel's newest version changes, and then returns that `Version`. An
+    `async for` loop does not block the event loop. You can keep iterating after a timeout. After a
+    FormatError or a PermissionError, the iterator continues with the next version that can be read,
+    and does not raise the same error again.
+
+    Raises:
+        TimeoutError: A step waited for longer than the `timeout` that was given to `follow`.
+        FormatError: A file of the newest version is corrupt or missing.
+        PermissionError: This process may not read the newest version.
+        PendingError: The publisher of a channel in shared memory has died.
     """
 
     def __init__(
         self,
-        shelf: ChannelBackend,
+        backend: ChannelBackend,
         after: int | None,
         timeout: float | None,
         is_closed: Callable[[], bool],
     ) -> None:
-        self._shelf, self._timeout, self._is_closed = shelf, timeout, is_closed
+        self._backend, self._timeout, self._is_closed = backend, timeout, is_closed
         self._after = -1 if after is None else after
-        self._last: VersionId | None = None  # that was given or passed over
-        self._opener = shelf.opener()
-        self._damage: str | None = None
-        self._watch: tuple[object, Watch] | None = None  # and the process that it is of
+        self._last: VersionId | None = None  # the last version that was returned or skipped
+        self._opener = backend.opener()
+        self._last_error: str | None = None
+        self._watch: tuple[object, Watch] | None = None  # with the process that created it
         if after is not None:  # to notice a rollback that comes before the first step
-            with suppress(OSError, PendingError):  # the first step raises it
-                newest = shelf.newest()
+            with suppress(OSError, PendingError):  # the first step raises the same error
+                newest = backend.newest()
                 self._last = newest if newest and newest.number <= after else None
 
     def __iter__(self) -> Self:
@@ -106,49 +119,55 @@ class Following:
         return self
 
     def __next__(self) -> Version:
-        deadline, watch = self._begin()
-        while not (found := self._look()):
+        deadline, watch = self._start_step()
+        while not (found := self._poll()):
             deadline.wait(watch)
-        return self._give(found, StopIteration)
+        return self._deliver(found, StopIteration)
 
     async def __anext__(self) -> Version:
-        deadline, watch = self._begin()
-        while not (found := await spawn(self._look)):
-            await watch.wait_async(deadline.left())
-        return self._give(found, StopAsyncIteration)
+        deadline, watch = self._start_step()
+        while not (found := await spawn(self._poll)):
+            await watch.wait_async(deadline.remaining())
+        return self._deliver(found, StopAsyncIteration)
 
-    def _begin(self) -> tuple[_Deadline, Watch]:
+    def _start_step(self) -> tuple[_Deadline, Watch]:
         if self._watch is None or self._watch[0] is not process_hooks.process:
-            self._watch = process_hooks.process, self._shelf.watch()
+            self._watch = process_hooks.process, self._backend.watch()
         return _Deadline(self._timeout, "No newer version"), self._watch[1]
 
-    def _look(self) -> _Found | bool:
-        """True at the end, and False for nothing yet. A caller that is cancelled loses nothing."""
-        ended, gone = self._is_closed() or self._shelf.has_ended(), None
-        while (newest := self._shelf.newest()) is not None and newest not in (self._last, gone):
+    def _poll(self) -> _Found | bool:
+        """Open the next version. If there is none, return whether the channel has ended.
+
+        Only `_deliver` marks the version as seen, so a cancelled caller does not lose it.
+        """
+        ended, removed = self._is_closed() or self._backend.has_ended(), None
+        while (newest := self._backend.newest()) is not None and newest not in (
+            self._last,
+            removed,
+        ):
             if self._last is not None and newest.number <= self._last.number:
                 # A rollback or a deletion takes several steps, so let it finish.
-                time.sleep(_SETTLING_SECONDS)
-                if self._shelf.newest() != newest:
+                time.sleep(_ROLLBACK_WAIT_SECONDS)
+                if self._backend.newest() != newest:
                     continue
             elif newest.number <= self._after:
                 self._last = newest
                 break
             try:
-                if (version := _opened(self._shelf, newest, self._opener)) is not None:
+                if (version := _open_version(self._backend, newest, self._opener)) is not None:
                     return _Found(newest, version)
             except (FormatError, PermissionError) as error:
-                if str(error) != self._damage:
+                if str(error) != self._last_error:
                     return _Found(newest, error)
                 self._last = newest
-            gone = newest
+            removed = newest
         return ended
 
-    def _give(self, found: _Found | bool, end: type[Exception]) -> Version:
+    def _deliver(self, found: _Found | bool, end: type[Exception]) -> Version:
         if isinstance(found, bool):
             raise end
         self._last, self._after = found.id, -1
         if isinstance(found.outcome, Version):
             return found.outcome
-        self._damage = str(found.outcome)
+        self._last_error = str(found.outcome)
         raise found.outcome

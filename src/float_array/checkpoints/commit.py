@@ -1,8 +1,8 @@
-"""Replace one version of a checkpoint by another, so that a reader finds one of them, whole.
+"""Replaces one version of a checkpoint with another, so that a reader always finds a complete one.
 
-A reader takes the single file if there is one, and otherwise the index. The shards that the
-current index names are never touched while it is current. The old shards are listed before the
-commit: a writer that is paused afterwards must not find, and delete, those of a later one.
+A reader loads the single file if there is one, and otherwise the shard index. The shards that the
+current index lists are never changed. The old shards are listed before the commit, because a writer
+that is paused after its commit must not find, and then delete, the shards of a later save.
 """
 
 import os
@@ -18,7 +18,7 @@ from float_array.storage.file import MemoryFile
 from float_array.storage.store import Location, Transaction
 from float_array.storage.writable import CopyWriter, FileWriter
 
-SPARE_BYTES = len(".new-01234567")  # what a spare name adds to a shard's
+SPARE_BYTES = len(".new-01234567")  # how much longer a shard's temporary name is
 
 
 def shard_names(name: str, count: int) -> list[str]:
@@ -27,64 +27,65 @@ def shard_names(name: str, count: int) -> list[str]:
 
 
 def commit_single(
-    draft: Transaction, name: str, replaced: Location | None, keep: Collection[str]
+    transaction: Transaction, name: str, replaced: Location | None, keep: Collection[str]
 ) -> None:
-    """Publish a written file, and remove the shards and index of the checkpoint `replaced`."""
-    with draft.store.locked(draft.folder):
+    """Publish a staged file, and remove the shards and indexes of the checkpoint `replaced`."""
+    with transaction.store.locked(transaction.folder):
         if replaced is None:
-            draft.publish(name)
+            transaction.publish(name)
             return
-        with draft.store.locked(os.path.dirname(replaced.path)):
+        with transaction.store.locked(os.path.dirname(replaced.path)):
             old, indexes = _old_files(replaced)
-            draft.publish(name)
-            with _cleaning_up(replaced):
-                draft.store.remove(*indexes)
-                draft.store.remove_unique(*[old[x] for x in old if x not in keep])
+            transaction.publish(name)
+            with _logging_errors(replaced):
+                transaction.store.remove(*indexes)
+                transaction.store.remove_unique(*[old[x] for x in old if x not in keep])
 
 
 def commit_shards(
-    draft: Transaction,
+    transaction: Transaction,
     name: str,
     index: str,
     shard_of: Mapping[str, str],
     total_size: int,
     keep: Collection[str],
 ) -> None:
-    """Publish the written shards and their index, in place of the checkpoint called `name`."""
+    """Publish the staged shards and their index, replacing the checkpoint called `name`."""
 
-    def listing(called: Mapping[str, str]) -> FileWriter:
-        shards = {key: called.get(shard, shard) for key, shard in shard_of.items()}
-        return CopyWriter(MemoryFile(index_bytes(shards, total_size)))
+    def build_index(renamed: Mapping[str, str]) -> FileWriter:
+        weight_map = {key: renamed.get(shard, shard) for key, shard in shard_of.items()}
+        return CopyWriter(MemoryFile(index_bytes(weight_map, total_size)))
 
-    # Whatever else a reader might take for the checkpoint, its first choice last.
-    rivals = [draft.final(other) for other in (*index_names(name), name) if other != index]
-    parts, replaced = (
-        list(dict.fromkeys(shard_of.values())),
-        Location(draft.store, draft.final(name)),
-    )
-    draft.write(index, listing({}))
-    with draft.store.locked(draft.folder):
-        old = _old_files(replaced)[0] | {x: draft.final(x) for x in draft.interim_names(parts)}
-        live = {*draft.commit(parts, index, listing, rivals), *keep}
-        with _cleaning_up(replaced):
-            draft.store.remove_unique(*[old[x] for x in old if x not in live])
+    # The other files that a reader might load instead. The one that it prefers is removed last.
+    superseded = [
+        transaction.final(other) for other in (*index_names(name), name) if other != index
+    ]
+    shards = list(dict.fromkeys(shard_of.values()))
+    replaced = Location(transaction.store, transaction.final(name))
+    transaction.write(index, build_index({}))
+    with transaction.store.locked(transaction.folder):
+        old, _ = _old_files(replaced)
+        old |= {x: transaction.final(x) for x in transaction.interim_names(shards)}
+        current = {*transaction.commit(shards, index, build_index, superseded), *keep}
+        with _logging_errors(replaced):
+            transaction.store.remove_unique(*[old[x] for x in old if x not in current])
 
 
 def _old_files(single: Location) -> tuple[dict[str, str], list[str]]:
-    """The paths of a checkpoint's shards and per-rank state by name, and those of its indexes."""
+    """Return the paths of a checkpoint's shards and rank state by name, and of its indexes."""
     folder, name = os.path.split(single.path)
     stem, suffix = map(re.escape, os.path.splitext(name))
-    part = re.compile(f"{stem}({SHARD_MARK}{suffix}|{RANKS_MARK})")
+    pattern = re.compile(f"{stem}({SHARD_MARK}{suffix}|{RANKS_MARK})")
     store = single.store.cached_listing(os.path.join(folder, ""))
     names = store.names(folder) or ()
     indexes = [x for x in index_names(name) if x in names or not store.can_list]
-    old = {x: os.path.join(folder, x) for x in names if part.fullmatch(x)}
+    old = {x: os.path.join(folder, x) for x in names if pattern.fullmatch(x)}
     return old, [os.path.join(folder, x) for x in indexes]
 
 
 @contextmanager
-def _cleaning_up(checkpoint: Location) -> Iterator[None]:
-    """The save has succeeded by now, and the next one will try this again."""
+def _logging_errors(checkpoint: Location) -> Iterator[None]:
+    """Log an error from deleting old files. The save has succeeded, and the next one retries."""
     try:
         yield
     except OSError as error:

@@ -1,6 +1,6 @@
-"""A run: a folder of numbered versions, each with a manifest of what its channel wrote there.
+"""Reads a run, which is the folder of numbered versions that a channel writes in a store.
 
-docs/channel.md defines the manifest.
+Each version is a model folder with a manifest. docs/channel.md defines the manifest's format.
 """
 
 import errno
@@ -15,36 +15,35 @@ import xxhash
 
 from float_array._runtime.failure import log
 from float_array._runtime.messages import format_list, printable, quoted
-from float_array.checkpoints.hf_filenames import MODEL_FILE, index_names
+from float_array.checkpoints.hf_filenames import MODEL_FILE, RANKS_MARK, checkpoint_of, index_names
+from float_array.checkpoints.shard_index import INDEX_SUFFIX
 from float_array.errors import FormatError
 from float_array.formats.delta.file import DELTA, missing_file
 from float_array.formats.validation import MAX_HEADER_BYTES, corrupt, is_count, truncated
 from float_array.storage.checksums import Checksums
 from float_array.storage.file import RandomAccessFile
-from float_array.storage.store import Location, Store, StoreWrapper
+from float_array.storage.manifest_commit import PLACEHOLDER
+from float_array.storage.store import MANIFEST, Location, Store, StoreWrapper, is_relative
 
-MANIFEST = ".channel.json"
-
-# In a bucket, a manifest that starts like this holds the place of a version that is being written
-# or deleted. The folder is no version meanwhile.
-PLACEHOLDER = b'{"pending":'
-
-_FIRST_FIELDS = 5  # all that the first version of the format has
+_LEGACY_FIELDS = 5  # a manifest from float-array 0.2.0 has only this many fields
 _NUMBER = re.compile(r"0|[1-9][0-9]{0,18}")
+_UNIQUE_NAME = re.compile(rf".*(\.safetensors|\.delta|{RANKS_MARK})")
 
 
 class Manifest(NamedTuple):
-    files: dict[str, int]  # the size of each
-    nbytes: int  # of its tensors
-    pin: str | None  # that it was published with
-    base: int | None  # of its delta, if it has one
-    deltas: bool  # whether the next version may be a delta of it
-    id: str  # random, so that a number which is used again names another version
-    keep: int | None  # that it was published with
-    entry: str | None  # the file or index of its full weights
-    delta: str | None  # the file of its delta
-    checksums: dict[str, Any]  # by file
-    pins: dict[str, int] | None  # the version that had each pin once this one was published
+    """The description of one version of a channel, as stored in its `.channel.json` file."""
+
+    files: dict[str, int]  # the size of each file that the channel wrote
+    nbytes: int  # the total size of the tensors
+    pin: str | None  # the pin that the version was published with
+    base: int | None  # the version that the delta applies to, if there is a delta
+    deltas: bool  # whether the next version may be a delta of this one
+    id: str  # a random string, which tells apart versions that have had the same number
+    keep: int | None  # the `keep` setting that the version was published with
+    entry: str | None  # the name of the file or shard index that holds the full weights
+    delta: str | None  # the name of the delta file
+    checksums: dict[str, Any]  # by file name
+    pins: dict[str, int] | None  # the version that had each pin just after this one was published
 
     def encoded(self) -> bytes:
         return json.dumps({**self._asdict(), "xxh3": _checksum(self._asdict())}).encode()
@@ -54,28 +53,21 @@ def _checksum(fields: dict[str, Any]) -> str:
     return xxhash.xxh3_64_hexdigest(json.dumps(fields, separators=(",", ":")).encode())
 
 
-def is_relative(name: object) -> bool:
-    """Whether it is a path that stays inside its folder."""
-    return isinstance(name, str) and "\0" not in name and not {"", ".", ".."} & {*name.split("/")}
-
-
 def parse_manifest(file: RandomAccessFile) -> Manifest | None:
-    """None for a placeholder. Raises FormatError."""
+    """Parse a manifest. Return None for a placeholder, and raise FormatError if it is corrupt."""
     content = file.head(MAX_HEADER_BYTES)
     if content.startswith(PLACEHOLDER):
         return None
     try:
         fields = json.loads(content)
         files = fields["files"]
-        if len(fields) > _FIRST_FIELDS and fields.pop("xxh3") != _checksum(fields):
+        if len(fields) > _LEGACY_FIELDS and fields.pop("xxh3") != _checksum(fields):
             raise ValueError("It fails its checksum.")
-        if len(fields) == _FIRST_FIELDS:
+        if len(fields) == _LEGACY_FIELDS:
             entries = [name for name in (MODEL_FILE, *index_names(MODEL_FILE)) if name in files]
             fields |= {"id": str(file.version), "keep": None, "checksums": {}, "pins": None}
-            fields |= {
-                "entry": min(entries, default=None),
-                "delta": DELTA if DELTA in files else None,
-            }
+            fields["entry"] = min(entries, default=None)
+            fields["delta"] = DELTA if DELTA in files else None
         found = Manifest(*[fields[name] for name in Manifest._fields])
         if (
             all(map(is_count, [*files.values(), found.nbytes, found.base or 0, found.keep or 0]))
@@ -94,7 +86,7 @@ def parse_manifest(file: RandomAccessFile) -> Manifest | None:
 
 
 def read_manifest(folder: Location) -> Manifest | None:
-    """None if the folder is no version."""
+    """Return the manifest of a version's folder, or None if the folder is not a version."""
     try:
         return parse_manifest(folder.child(MANIFEST).open())
     except (FileNotFoundError, NotADirectoryError):
@@ -111,6 +103,7 @@ def _is_broken_link(path: str) -> bool:
 
 
 def checksums_of(folder: Location, manifest: Manifest, name: str) -> Checksums | None:
+    """Return the checksums of the file `name` from a manifest, or None if it has none."""
     try:
         fields = manifest.checksums.get(name)
         checksums = None if fields is None else Checksums.from_json(fields)
@@ -123,6 +116,7 @@ def checksums_of(folder: Location, manifest: Manifest, name: str) -> Checksums |
 
 
 def check_size(file: RandomAccessFile, size: int) -> None:
+    """Raise FormatError unless a file has the `size` that its version's manifest gives."""
     if file.size < size:
         raise truncated(file, "its content", size)
     if file.size > size:
@@ -133,7 +127,7 @@ def check_size(file: RandomAccessFile, size: int) -> None:
 
 
 class CheckedStore(StoreWrapper):
-    """Opens the files of one version so that they are tested against its manifest when read."""
+    """A store that verifies the files of one version against its manifest as they are read."""
 
     def __init__(self, store: Store, folder: str, manifest: Manifest) -> None:
         super().__init__(store)
@@ -153,14 +147,15 @@ class CheckedStore(StoreWrapper):
         return file
 
 
-def with_checksums(place: Location) -> Location:
-    """If `place` is a version's folder, or a file in one, the same with a `CheckedStore`.
+def with_checksums(location: Location) -> Location:
+    """Wrap the store in a `CheckedStore` if `location` is a version's folder or a file in one.
 
-    A copy of such a folder under another name is an ordinary one, which its owner may change.
+    A copy of a version's folder under a name that is not a number is an ordinary folder. Its owner
+    may edit it, so it is not verified.
     """
-    store, path = place
+    store, path = location
     if isinstance(store, CheckedStore):
-        return place
+        return location
     if store.seems_folder(path) or (os.path.basename(path).isdigit() and _is_broken_link(path)):
         path = folder = path.rstrip("/")
         names = [folder, store.real(folder)]
@@ -169,75 +164,84 @@ def with_checksums(place: Location) -> Location:
         if _NUMBER.fullmatch(os.path.basename(real)) and os.path.islink(path):
             folder, path = real, store.real(path)
     if not any(_NUMBER.fullmatch(os.path.basename(name)) for name in names):
-        return place
+        return location
     try:
         manifest = read_manifest(Location(store, folder))
-    except PermissionError:  # also what S3 says of a missing key, to those who may not list
+    except PermissionError:  # S3 also says this of a missing key, if listing is not allowed
         if store.cached_listing(folder).version(os.path.join(folder, MANIFEST)) is not None:
             raise
-        return place
+        return location
     if manifest is None or not manifest.checksums:
-        return place
+        return location
     return Location(CheckedStore(store, folder, manifest), path)
 
 
-def entry_of(place: Location) -> str | None:
-    """The file to load, if `place` is a version's folder that `with_checksums` gave."""
-    store, path = place
+def entry_of(location: Location) -> str | None:
+    """Return the name of the file to load, if `with_checksums` found `location` to be a version."""
+    store, path = location
     if isinstance(store, CheckedStore) and os.path.join(path, "") == store.folder:
         return store.manifest.entry or store.manifest.delta
     return None
 
 
 def open_delta(folder: Location) -> RandomAccessFile:
+    """Open the delta file of a version's folder, so that reads verify its checksums."""
     store = (folder := with_checksums(folder)).store
     return folder.child((isinstance(store, CheckedStore) and store.manifest.delta) or DELTA).open()
 
 
 class VersionId(NamedTuple):
+    """Identifies one version of a channel, even if its number is later used for another."""
+
     number: int
-    token: Hashable  # differs when the number is used again
+    token: Hashable  # changes when the same number is used again, as after a rollback
 
 
 class Run:
-    """Reads the versions in a folder. A version that cannot be read is still a version."""
+    """Reads the numbered versions in a channel's folder. It implements `RunReader`.
 
-    def __init__(self, place: Location) -> None:
-        self.place = place
-        self._latest: tuple[Hashable, VersionId | None] = None, None
+    A version whose manifest is corrupt or unreadable still counts as a version.
+    """
+
+    def __init__(self, location: Location) -> None:
+        self.location = location
+        self._cached: tuple[Hashable, VersionId | None] = None, None
 
     def folder(self, number: int) -> Location:
-        return self.place.child(str(number))
+        return self.location.child(str(number))
 
     def numbered(self) -> list[int]:
-        """The folders that may be versions, in order."""
-        names = self.place.store.names(self.place.path) or ()
-        links = [x for x in names if x.isdigit() and _is_broken_link(self.place.child(x).path)]
+        """Return the numbers of all numbered folders in increasing order, versions or not."""
+        names = self.location.store.names(self.location.path) or ()
+        links = [x for x in names if x.isdigit() and _is_broken_link(self.location.child(x).path)]
         folders = [*links, *(x[:-1] for x in names if x[-1:] == "/")]
         return sorted(map(int, filter(_NUMBER.fullmatch, folders)))
 
     def identify(self, number: int) -> VersionId | None:
-        """None if it is no version. Asking again for the same one reads no manifest."""
-        folder, (then, known) = self.folder(number), self._latest
+        """Return the ID of a version, or None if there is no version with this number.
+
+        The last answer is cached, so polling an unchanged version does not read its manifest.
+        """
+        folder, (cached_key, cached) = self.folder(number), self._cached
         try:
-            now = number, folder.store.version(folder.child(MANIFEST).path)
-            if now[1] is not None and now == then:
-                return known
-            if now[1] is None and not _is_broken_link(folder.path):
+            key = number, folder.store.version(folder.child(MANIFEST).path)
+            if key[1] is not None and key == cached_key:
+                return cached
+            if key[1] is None and not _is_broken_link(folder.path):
                 return None
             manifest = read_manifest(folder)
         except (FormatError, PermissionError):
             return VersionId(number, None)
         found = manifest and VersionId(number, manifest.id)
-        self._latest = now, found
+        self._cached = key, found
         return found
 
     def numbers(self) -> list[int]:
         return sorted(self.read(self.numbered()))
 
     def read(self, numbers: list[int]) -> dict[int, Manifest | Exception]:
-        """The manifests of those that are versions, or the error of each that cannot be read."""
-        found = zip(numbers, self.place.store.map_concurrent(self._read, numbers), strict=True)
+        """Return the manifest of each of these versions, or the error from reading it."""
+        found = zip(numbers, self.location.store.map_concurrent(self._read, numbers), strict=True)
         return {number: manifest for number, manifest in found if manifest is not None}
 
     def _read(self, number: int) -> Manifest | Exception | None:
@@ -250,19 +254,26 @@ class Run:
         numbers = self.numbered()
         while True:
             found = next(filter(None, map(self.identify, reversed(numbers))), None)
-            # One that went after the listing gave way to one that was not listed.
+            # If a listed version has been pruned, a newer one was published after the listing.
             is_last = (found and found.number) == max(numbers, default=None)
             if is_last or numbers == (numbers := self.numbered()):
                 return found
 
+    def newest_number(self) -> int:
+        newest = self.newest()
+        return -1 if newest is None else newest.number
+
     def manifests(self) -> Iterator[tuple[int, Manifest | Exception]]:
-        """Newest first, with the error in place of each that cannot be read."""
+        """Yield each version's number and manifest (or the error from reading it), newest first."""
         for number in reversed(self.numbered()):
             if (manifest := self._read(number)) is not None:
                 yield number, manifest
 
     def pins(self, skip_damaged: bool = False) -> dict[str, int]:
-        """The version that has each pin. Raises the error of a manifest that may have taken one."""
+        """Return the number of the version that has each pin.
+
+        If an unreadable manifest might hold a pin, raise its error, or with `skip_damaged` log it.
+        """
         pins: dict[str, int] = {}
         for number, manifest in self.manifests():
             if isinstance(manifest, Exception):
@@ -276,40 +287,52 @@ class Run:
         return pins
 
     def pinned(self, pin: str) -> int:
-        """Raises KeyError."""
+        """Return the number of the version that has a pin, or raise KeyError."""
         while True:
             newest, pins = self.newest(), self.pins()
             if pin in pins and self.identify(pins[pin]):
                 return pins[pin]
-            if newest == self.newest():  # or the pin may have moved to one that was not listed
+            if newest == self.newest():  # otherwise the pin may just have moved to a new version
                 raise unknown_pin(pin, sorted(pins.keys() - {pin}))
+
+    def published_files(self, folder: Location) -> list[str]:
+        with suppress(FormatError):  # with a corrupt manifest, no file is known to be the channel's
+            if manifest := read_manifest(folder):
+                return [*manifest.files, MANIFEST]
+        return []
+
+    def is_weights_file(self, name: str) -> bool:
+        return checkpoint_of(name) in (MODEL_FILE, DELTA)
+
+    def is_shard_index(self, name: str) -> bool:
+        return name.endswith(INDEX_SUFFIX)
+
+    def is_unique_name(self, name: str) -> bool:
+        return bool(_UNIQUE_NAME.fullmatch(name))
 
 
 def unknown_pin(pin: str, pins: list[str]) -> KeyError:
     return KeyError(f"No version has the pin {quoted(pin)}. Pins: {format_list(pins) or 'none'}.")
 
 
-def version_in_run(place: Location) -> Location | None:
-    """The version that a run's path means, as `runs/a`, `runs/a@best` and `runs/a@400` do.
+def version_in_run(location: Location) -> Location | None:
+    """Return the version folder that a path such as `runs/a`, `runs/a@best` or `runs/a@400` means.
 
-    None if it names no run. Call it only for a path that is not a checkpoint itself.
+    Return None if the path names no run. Call this only for a path that is not itself a checkpoint.
     """
-    store, path = place.store, place.path.rstrip("/")
+    store, path = location.store, location.path.rstrip("/")
     if not store.holds_runs:
         return None
     with suppress(PermissionError):
-        if newest := Run(place).newest():
-            return place.child(str(newest.number))
+        if newest := Run(location).newest():
+            return location.child(str(newest.number))
     folder, name = os.path.split(path)
-    if "@" not in name[1:] or place.exists() or store.names(path) is not None:
+    if "@" not in name[1:] or location.exists() or store.names(path) is not None:
         return None
-    for at in re.finditer("(?<=.)@", name):  # a run's name and a pin may both have one
-        run, wanted = (
-            Run(Location(store, os.path.join(folder, name[: at.start()]))),
-            name[at.end() :],
-        )
+    for at in re.finditer("(?<=.)@", name):  # a run's name and a pin may both contain "@"
+        run = Run(Location(store, os.path.join(folder, name[: at.start()])))
         if run.newest() is not None:
-            return run.folder(_number_for(run, wanted))
+            return run.folder(_number_for(run, name[at.end() :]))
     return None
 
 
@@ -321,4 +344,4 @@ def _number_for(run: Run, wanted: str) -> int:
     except KeyError as error:
         cause = f"There is no version {wanted}." if wanted.isdigit() else error.args[0]
         text = f"{printable(cause)} The newest versions are {run.numbers()[-20:]}, in"
-        raise FileNotFoundError(errno.ENOENT, text, run.place.path) from None
+        raise FileNotFoundError(errno.ENOENT, text, run.location.path) from None

@@ -1,1 +1,1 @@
-"""Where bytes lie. Nothing here knows of tensors."""
+"""Files and the stores that hold them. This layer deals in bytes, and knows nothing of tensors."""

@@ -1,7 +1,8 @@
-"""Checksums of a file's blocks: computed while it is written, and tested while it is read.
+"""Checksums of a file's blocks, which are computed during writing and verified during reading.
 
-A file is a sequence of named parts, such as a header and each tensor. Each part is cut into blocks,
-so that a reader tests little more than it reads, and an error can name the damaged tensor.
+A file is a sequence of named parts, such as a header and each tensor. Each part is split into
+blocks of 1 MiB, so that a reader verifies little more than it reads, and an error can name the
+corrupt tensor.
 """
 
 import threading
@@ -21,12 +22,15 @@ from float_array.storage.remote.prefetch import Prefetcher, RangeRequest
 from float_array.storage.writable import FileWriter, Parts, ProgressCallback
 from float_array.system.files import read_at
 
-BLOCK_BYTES = 1 << 20  # a part of the format
+BLOCK_BYTES = 1 << 20  # fixed by the format of the manifest
 _DIGEST_BYTES = 8
 
 
 class Checksums:
-    """The XXH3-64 of each block. An instance that tests a file belongs to one opening of it."""
+    """The XXH3-64 hash of each block of a file.
+
+    An instance remembers which blocks it has verified, so use a new one each time a file is opened.
+    """
 
     def __init__(self, parts: Parts, digests: bytes | None = None) -> None:
         self.parts = parts
@@ -38,11 +42,11 @@ class Checksums:
             self._names += [name] * len(ends) if length else []
         self.count, self.size = len(self._names), self.edges[-1]
         self.digests = bytearray(digests or _DIGEST_BYTES * self.count)
-        self._tested = bytearray(self.count)
+        self._verified = bytearray(self.count)
 
     @classmethod
     def from_json(cls, fields: Any) -> "Checksums":
-        """Raises ValueError, TypeError or KeyError for what `to_json` would not give."""
+        """Parse the result of `to_json`. Raise ValueError, TypeError or KeyError if not valid."""
         parts = [(name, length) for name, length in fields["parts"]]
         digests = bytes.fromhex(fields["xxh3"])
         if not all(type(name) is str and type(n) is int and n >= 0 for name, n in parts) or (
@@ -55,7 +59,7 @@ class Checksums:
         return {"parts": self.parts, "xxh3": self.digests.hex()}
 
     def blocks_in(self, start: int, stop: int) -> range:
-        """The numbers of the blocks that these bytes touch."""
+        """Return the numbers of the blocks that overlap a byte range."""
         first = bisect_right(self.edges, start) - 1
         return range(first, bisect_left(self.edges, stop) if start < stop else first)
 
@@ -73,9 +77,9 @@ class Checksums:
     def read(
         self, file: RandomAccessFile, read: Callable[[int, Any], None], offset: int, out: Any
     ) -> None:
-        """Fill `out` by calling `read`, once the blocks that it touches have passed their test."""
+        """Fill `out` by calling `read`, and verify each overlapping block on its first use."""
         blocks = self.blocks_in(offset, offset + len(out))
-        if self._tested.find(0, blocks.start, blocks.stop) < 0:
+        if self._verified.find(0, blocks.start, blocks.stop) < 0:
             read(offset, out)
             return
         start, stop = self.edges[blocks.start], self.edges[blocks.stop]
@@ -85,29 +89,31 @@ class Checksums:
             content = whole[self.edges[block] - start : self.edges[block + 1] - start]
             if not self._matches(block, content):
                 raise checksum_error(file, self._names[block])
-            self._tested[block] = 1
+            self._verified[block] = 1
         if whole is not out:
             np.asarray(out)[:] = whole[offset - start :][: len(out)]
 
-    def test(self, file: RandomAccessFile, start: int, stop: int) -> None:
-        """Read those blocks of `file`, which uses these checksums, that are not yet tested."""
+    def verify(self, file: RandomAccessFile, start: int, stop: int) -> None:
+        """Verify a byte range of `file` by reading it. The file must use these checksums."""
         blocks = self.blocks_in(start, stop)
-        if self._tested.find(0, blocks.start, blocks.stop) >= 0:
-            untested = [block for block in blocks if not self._tested[block]]
-            parallel_for(lambda block: self._content(file, block), untested)
+        if self._verified.find(0, blocks.start, blocks.stop) >= 0:
+            unverified = [block for block in blocks if not self._verified[block]]
+            parallel_for(lambda block: self._content(file, block), unverified)
 
     def damaged_parts(self, file: RandomAccessFile) -> list[str]:
-        """The names of the parts that fail. Reads all of `file`, which uses no checksums itself."""
+        """Read all of `file`, and return the names of the parts that fail their checksums.
+
+        The file must not verify checksums itself, or it would raise at the first corrupt block.
+        """
         failed: list[int] = []
 
-        def test(block: int) -> None:
+        def verify(block: int) -> None:
             if not self._matches(block, self._content(file, block)):
                 failed.append(block)
 
-        with Prefetcher(
-            [[RangeRequest(file, 0, self.size)]] if file.is_remote and self.size else []
-        ):
-            parallel_for(test, range(self.count))
+        requests = [[RangeRequest(file, 0, self.size)]] if file.is_remote and self.size else []
+        with Prefetcher(requests):
+            parallel_for(verify, range(self.count))
         return list(dict.fromkeys(self._names[block] for block in sorted(failed)))
 
     def _content(self, file: RandomAccessFile, block: int) -> memoryview:
@@ -125,7 +131,7 @@ def checksum_error(file: RandomAccessFile, part: str) -> FormatError:
 
 
 class Checksummed(FileWriter):
-    """A content whose `checksums` are complete once it has been written."""
+    """Wraps a `FileWriter`, and computes the file's `checksums` while it is written."""
 
     def __init__(self, content: FileWriter) -> None:
         self.content, self.size = content, content.size
@@ -138,7 +144,9 @@ class Checksummed(FileWriter):
             nonlocal position
             stream.write(data)
             view = memoryview(data)
-            for block, length, is_last in self._pieces(position, position + view.nbytes):
+            for block, length, is_last in self._blocks_with_lengths(
+                position, position + view.nbytes
+            ):
                 hasher.update(view[:length])
                 view, position = view[length:], position + length
                 if is_last:
@@ -149,21 +157,21 @@ class Checksummed(FileWriter):
         self.content.write(tee, advance)
 
     def fill(self, fd: int, advance: ProgressCallback, wrote: Any = None) -> None:
-        """Reads each block back as soon as it is complete, while it is still in the cache."""
-        sums, lock = self.checksums, threading.Lock()
-        missing: list[int] = np.diff(sums.edges).tolist()
+        """Write the file, and read back each finished block while it is in the page cache."""
+        checksums, lock = self.checksums, threading.Lock()
+        missing: list[int] = np.diff(checksums.edges).tolist()
 
         def hash_complete_blocks(offset: int, count: int) -> None:
-            for block, length, _ in self._pieces(offset, offset + count):
+            for block, length, _ in self._blocks_with_lengths(offset, offset + count):
                 with lock:
-                    left = missing[block] = missing[block] - length
-                if not left:
-                    sums.set(block, sums.compute(fd, block))
+                    remaining = missing[block] = missing[block] - length
+                if not remaining:
+                    checksums.set(block, checksums.compute(fd, block))
 
         self.content.fill(fd, advance, hash_complete_blocks)
 
-    def _pieces(self, start: int, stop: int) -> Iterator[tuple[int, int, bool]]:
-        """For each block in a span: its number, its bytes in the span, and whether it ends."""
+    def _blocks_with_lengths(self, start: int, stop: int) -> Iterator[tuple[int, int, bool]]:
+        """Yield the number of each block in a byte range, its overlap, and whether it ends."""
         edges = self.checksums.edges
         for block in self.checksums.blocks_in(start, stop):
             end = edges[block + 1]
@@ -171,9 +179,12 @@ class Checksummed(FileWriter):
 
 
 def compute_blocks(fd: int, parts: Parts, share: Sequence[int]) -> Iterable[tuple[int, str]]:
-    """The number and hex digest of each block in share `i` of `n`, given as `(i, n)`."""
-    sums, (index, shares) = Checksums(parts), share
+    """Hash one rank's share of a file's blocks, where `share` is (rank, number of ranks).
+
+    Return the number and the hex digest of each block.
+    """
+    checksums, (index, shares) = Checksums(parts), share
     found: list[tuple[int, str]] = []
-    blocks = range(sums.count * index // shares, sums.count * (index + 1) // shares)
-    parallel_for(lambda block: found.append((block, sums.compute(fd, block).hex())), blocks)
+    blocks = range(checksums.count * index // shares, checksums.count * (index + 1) // shares)
+    parallel_for(lambda block: found.append((block, checksums.compute(fd, block).hex())), blocks)
     return found

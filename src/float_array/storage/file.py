@@ -1,4 +1,4 @@
-"""Bytes that can be read at any offset. Formats and stored tensors read nothing else."""
+"""The contract of a file that can be read at any offset. All formats read through it."""
 
 import errno
 from collections.abc import Callable, Hashable, Iterable
@@ -8,97 +8,107 @@ from typing import Any
 from float_array.base.dtypes import NDArray
 
 
-def _alone(name: str) -> "RandomAccessFile":
-    raise FileNotFoundError(errno.ENOENT, "These bytes lie in no folder, so there is no", name)
+def _no_sibling(name: str) -> "RandomAccessFile":
+    raise FileNotFoundError(errno.ENOENT, "The data is not in a folder, so there is no file", name)
 
 
 class RandomAccessFile:
-    """One version of some content, readable from any thread, whatever happens to its name.
+    """One version of a file, which any thread can read at any offset.
 
-    A kind defines `read_into`. The rest has defaults, to override where it has a better way.
+    Reads never return the bytes of another version, even if the file is replaced or removed. A
+    subclass sets `size` and defines `read_into`. It overrides other methods only if it has a faster
+    way.
     """
 
     size: int
-    path = ""  # where a store has it
-    name = "the data"  # for messages
-    version: Hashable = None  # what its store's `version` gives, until it is replaced
-    is_remote = False  # each read waits for a server, so it pays to ask early and for much at once
-    open_sibling: Callable[[str], "RandomAccessFile"] = staticmethod(
-        _alone
-    )  # opens another name in its folder
+    path = ""  # its path in a store, if it has one
+    name = "the data"  # for error messages
+    version: Hashable = None  # equals `Store.version(path)` until the file is replaced
+    is_remote = False  # True if each read waits for a server, so that prefetching pays
+    # Opens another file in the same folder, by name.
+    open_sibling: Callable[[str], "RandomAccessFile"] = staticmethod(_no_sibling)
 
     def read_into(self, offset: int, out: memoryview, what: str = "") -> None:
-        """Fill `out`, which the caller has seen to fit. If `what` is gone, raise FormatError."""
+        """Fill `out` with the bytes at `offset`. The caller has checked that the range exists.
+
+        If the bytes are no longer available, raise a FormatError that names the tensor `what`.
+        """
         raise NotImplementedError
 
     def read_runs(
         self, offset: int, starts: Iterable[int], run: int, out: memoryview, what: str
     ) -> None:
-        """Fill `out` with `run` bytes from each of `starts`, which rise and count from `offset`."""
+        """Fill `out` with `run` bytes from each of `starts`, increasing offsets from `offset`."""
         for at, start in zip(range(0, len(out), run), starts, strict=True):
             self.read_into(offset + start, out[at : at + run], what)
 
     def read(self, offset: int, count: int) -> bytearray:
-        """Exactly `count` bytes."""
+        """Return exactly `count` bytes, starting at `offset`."""
         buffer = bytearray(count)
         if count:
             self.read_into(offset, memoryview(buffer))
         return buffer
 
     def fetch(self, start: int, out: NDArray) -> None:
-        """Fill `out` by one request, for a plan. Only a `far` kind needs it."""
+        """Fill `out` with one request, on behalf of the prefetcher. Only remote files have it."""
         raise NotImplementedError
 
-    def will_read(self, spans: Iterable[tuple[int, int]]) -> None:
-        """A hint from a format: it is about to read these short stretches, one by one."""
+    def will_read(self, ranges: Iterable[tuple[int, int]]) -> None:
+        """Announce short byte ranges that are about to be read, so that they can be prefetched."""
 
     def head(self, count: int) -> bytes:
-        """The first `count` bytes, or all if there are fewer."""
+        """Return the first `count` bytes, or the whole file if it is shorter."""
         return bytes(self.read(0, min(count, self.size)))
 
     def mapped(self, start: int, stop: int) -> NDArray | None:
-        """All of it as sealed bytes, for use of this span, if it can be mapped and should be."""
+        """Return the whole file as a read-only memory map, or None if it is not to be mapped.
+
+        The caller uses only the bytes from `start` to `stop`, so only their checksums are verified.
+        """
         return None
 
     def allow_mapping(self) -> None:
-        """Map it, unless its user has said whether to."""
+        """Turn on memory-mapping for this file, unless the user passed `mmap=False`."""
 
     def use_checksums(self, checksums: Any) -> None:
-        """Hand out no bytes that fail these `Checksums`. By default, all are tested now."""
+        """Make sure that no read returns bytes that fail the given `Checksums`.
+
+        The default verifies the whole file now. A subclass may verify each block when it is read.
+        """
         for start, stop in pairwise(checksums.edges):
             checksums.read(self, self.read_into, start, memoryview(bytearray(stop - start)))
 
     def pickles_by_reference(self) -> bool:
-        """Whether its pickle lets another process read this version. If not, values are sent."""
+        """Return whether another process can read this file from a pickle without its content."""
         return False
 
     def unwrap(self, offset: int) -> tuple["RandomAccessFile", int]:
-        """Where the byte at `offset` really lies."""
+        """Return the underlying file that holds the byte at `offset`, and the offset there."""
         return self, offset
 
 
 class FileSlice(RandomAccessFile):
-    """A stretch of other bytes, such as a stored member of a zip archive."""
+    """A byte range of another file, such as an uncompressed member of a zip archive."""
 
-    def __init__(self, whole: RandomAccessFile, start: int, size: int) -> None:
-        self._whole, self._start = whole.unwrap(start)
-        self.size, self.name = size, whole.name
+    def __init__(self, file: RandomAccessFile, start: int, size: int) -> None:
+        self._file, self._start = file.unwrap(start)
+        self.size, self.name = size, file.name
 
-    def will_read(self, spans: Iterable[tuple[int, int]]) -> None:
-        self._whole.will_read((self._start + start, self._start + stop) for start, stop in spans)
+    def will_read(self, ranges: Iterable[tuple[int, int]]) -> None:
+        self._file.will_read((self._start + start, self._start + stop) for start, stop in ranges)
 
     def read_into(self, offset: int, out: memoryview, what: str = "") -> None:
-        self._whole.read_into(self._start + offset, out, what)
+        self._file.read_into(self._start + offset, out, what)
 
     def pickles_by_reference(self) -> bool:
-        return self._whole.pickles_by_reference()
+        return self._file.pickles_by_reference()
 
     def unwrap(self, offset: int) -> tuple[RandomAccessFile, int]:
-        return self._whole, self._start + offset
+        return self._file, self._start + offset
 
 
 class MemoryFile(RandomAccessFile):
-    """Bytes in memory."""
+    """A file whose content is a `bytes` object."""
 
     def __init__(self, content: bytes) -> None:
         self.content, self.size = content, len(content)

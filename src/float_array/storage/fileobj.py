@@ -1,4 +1,4 @@
-"""Binary file objects, to load from and to save to."""
+"""Adapters that let `load` and `save` use a Python file object in place of a path."""
 
 import io
 import os
@@ -18,23 +18,23 @@ from float_array.storage.store import Store, Transaction
 from float_array.storage.writable import FileWriter, ProgressCallback
 from float_array.system.files import write_at
 
-_STEP_BYTES = 4 << 20
+_COPY_BYTES = 4 << 20
 
 
-def spooled(parts: Iterable[bytes], path: str) -> RandomAccessFile:
-    """What can be read only once and in order, made fit to read anywhere."""
+def spooled(buffers: Iterable[bytes], path: str) -> RandomAccessFile:
+    """Copy a stream of bytes into a temporary file, so that it can be read at any offset."""
     file = LocalFile.temporary(None)
-    for part in parts:
+    for data in buffers:
         check_cancelled()
-        write_at(file.descriptor.fd, memoryview(part), file.size)
-        file.size += len(part)
-    whole = FileSlice(file.completed(mmap=False), 0, file.size)
-    whole.path, whole.name = path, printable(path)
-    return whole
+        write_at(file.descriptor.fd, memoryview(data), file.size)
+        file.size += len(data)
+    result = FileSlice(file.completed(mmap=False), 0, file.size)
+    result.path, result.name = path, printable(path)
+    return result
 
 
-def _checked(stream: Any, method: str) -> str:
-    """What to call it."""
+def _checked_name(stream: Any, method: str) -> str:
+    """Check that `stream` is a binary file object with `method`, and return a name for messages."""
     if isinstance(stream, io.TextIOBase) or not hasattr(stream, method):
         raise DTypeError(
             f"Expected a path, or a file object that is open in binary mode, not "
@@ -45,61 +45,66 @@ def _checked(stream: Any, method: str) -> str:
 
 
 def bytes_in(stream: Any) -> RandomAccessFile:
-    """From its position on; or from its start if it is at its end, as after a save.
+    """Return the content of a file object, from its current position, as a `RandomAccessFile`.
 
-    What its owner could write to through it is copied first.
+    A stream that is at its end, as after a save, is read from its start. A stream that is writable
+    or not seekable is copied first.
     """
     if isinstance(stream, bytes | bytearray | memoryview):
         return MemoryFile(bytes(stream))
-    name = _checked(stream, "read")
+    name = _checked_name(stream, "read")
     if not getattr(stream, "seekable", partial(hasattr, stream, "seek"))():
-        return spooled(iter(partial(stream.read, _STEP_BYTES), b""), name)
+        return spooled(iter(partial(stream.read, _COPY_BYTES), b""), name)
     start = stream.tell()
     stream.seek(0, os.SEEK_END)
     start, end = start if start < stream.tell() else 0, stream.tell()
-    whole: RandomAccessFile
+    result: RandomAccessFile
     if type(stream) is io.BytesIO:
-        whole = MemoryFile(stream.getvalue())  # which shares its memory until it is written to
+        result = MemoryFile(stream.getvalue())  # zero-copy until the stream is written to
     elif getattr(stream, "writable", bool)():
         stream.seek(start)
-        return spooled(iter(partial(stream.read, _STEP_BYTES), b""), name)
+        return spooled(iter(partial(stream.read, _COPY_BYTES), b""), name)
     elif type(getattr(stream, "raw", stream)) is io.FileIO:
-        whole = LocalFile(FileHandle(Descriptor(os.dup(stream.fileno()))), name, mmap=False)
+        result = LocalFile(FileHandle(Descriptor(os.dup(stream.fileno()))), name, mmap=False)
     else:
-        whole = SeekableFile(stream, end)
-    whole.name = name
-    return FileSlice(whole, start, end - start)
+        result = SeekableFile(stream, end)
+    result.name = name
+    return FileSlice(result, start, end - start)
 
 
 class SeekableFile(RandomAccessFile):
+    """Reads a seekable Python file object on demand, from one thread at a time."""
+
     def __init__(self, stream: IO[bytes], size: int) -> None:
         self._stream, self.size = stream, size
         self._lock, self._process = threading.RLock(), os.getpid()
 
     def read_into(self, offset: int, out: memoryview, what: str = "") -> None:
         if self._process != os.getpid():
-            raise self._lost("shares its position with the process that this one forked from", what)
+            raise self._unreadable_error(
+                "shares its position with the process that this one forked from", what
+            )
         with self._lock:
             if getattr(self._stream, "closed", False):
-                raise self._lost("was closed", what)
+                raise self._unreadable_error("was closed", what)
             self._stream.seek(offset)
             while out:
-                if not (part := self._stream.read(min(len(out), _STEP_BYTES))):
-                    raise self._lost("was cut short", what)
-                out[: len(part)], out = part, out[len(part) :]
+                if not (data := self._stream.read(min(len(out), _COPY_BYTES))):
+                    raise self._unreadable_error("was truncated", what)
+                out[: len(data)], out = data, out[len(data) :]
 
-    def _lost(self, cause: str, what: str) -> FormatError:
+    def _unreadable_error(self, cause: str, what: str) -> FormatError:
         return FormatError(
-            f"{quoted(what) if what else 'The rest'} cannot be read, since {self.name} {cause}. "
-            "Values are read when they are needed: call materialize().wait() before that."
+            f"{quoted(what) if what else 'The data'} cannot be read, since {self.name} {cause}. "
+            "Values are read when they are needed: call materialize().wait() to read them first."
         )
 
 
 class StreamStore(Store):
-    """Takes one file, under any name. What was written cannot be taken back."""
+    """A write-only store that sends one file, whatever its name, to a Python file object."""
 
     def __init__(self, stream: IO[bytes]) -> None:
-        self.stream, self.name = stream, _checked(stream, "write")
+        self.stream, self.name = stream, _checked_name(stream, "write")
 
     def version(self, path: str) -> Hashable:
         return None
@@ -118,6 +123,8 @@ class StreamStore(Store):
 
 
 class StreamTransaction(Transaction):
+    """Writes straight to a file object, so a failed save cannot take back what it has written."""
+
     def __init__(self, store: StreamStore, stream: IO[bytes]) -> None:
         super().__init__(store, store.name)
         self._stream = stream
@@ -136,11 +143,13 @@ class StreamTransaction(Transaction):
 
     def _write(self, content: Any) -> None:
         view = memoryview(content)
-        while view:  # a raw stream may take less. Others may keep what they get, so it is a copy
-            count = self._stream.write(part := bytes(view[:_STEP_BYTES]))
+        # A raw stream may accept only some of the bytes. Any stream may hold on to the object that
+        # it is given, so it gets a copy.
+        while view:
+            count = self._stream.write(data := bytes(view[:_COPY_BYTES]))
             if count is None and isinstance(self._stream, io.RawIOBase):
-                raise BlockingIOError(f"{self.folder} would block. Save to one that waits.")
-            view = view[len(part) if count is None else count :]
+                raise BlockingIOError(f"{self.folder} would block. Save to a blocking stream.")
+            view = view[len(data) if count is None else count :]
 
     def publish(self, *names: str) -> None:
         getattr(self._stream, "flush", int)()

@@ -1,4 +1,4 @@
-"""Open local files."""
+"""Reads and memory-maps local files, with a limit on the number of open file descriptors."""
 
 import os
 import stat
@@ -26,41 +26,45 @@ _is_network_disk = cache(is_network_disk)
 _recent: OrderedDict[int, weakref.ref["FileHandle"]] = OrderedDict()
 
 
-class _Batch(threading.local):
+class _CheckedFiles(threading.local):
     files: "set[LocalFile] | None" = None
 
 
-_batch = _Batch()
+_checked = _CheckedFiles()
 
 
 @contextmanager
 def checking_each_file_once() -> Iterator[None]:
-    """Test a mapped file for changes at its first use and at the end, and not for each tensor."""
-    outer, files = _batch.files, set[LocalFile]()
+    """Check each mapped file for changes only at its first use and on exit, not for each tensor."""
+    outer, files = _checked.files, set[LocalFile]()
     try:
-        _batch.files = files
+        _checked.files = files
         yield
     finally:
-        _batch.files = outer
+        _checked.files = outer
     for file in files:
         file.check_unchanged()
 
 
 class FileHandle:
-    """Keeps one version of a file readable, without needing a descriptor all the time.
+    """Keeps one version of a local file readable without always holding a file descriptor.
 
-    When too many files are open, the least recently used is closed, and is opened again by its
-    path when it is needed. Meanwhile a mapping keeps its content, in case the path is replaced.
+    When too many files are open, the least recently used one is closed, and is reopened by its path
+    when it is needed. In the meantime a memory map preserves its content, in case the path is
+    replaced.
     """
 
     def __init__(self, descriptor: Descriptor, path: str | None = None) -> None:
-        """With no `path` it keeps its descriptor. With an empty one, only the mapping is left."""
+        """With no `path`, never close the descriptor. With the path "", close but never reopen."""
         self.status, self._path = descriptor.status, path and os.path.abspath(path)
-        self.pinned: NDArray | None = None
+        self.fallback_mapping: NDArray | None = None
         self._use(descriptor)
 
     def descriptor(self) -> Descriptor | None:
-        """Open while the caller holds it. None if it was closed, and its path leads elsewhere."""
+        """Return a descriptor, which stays open while the caller holds a reference to it.
+
+        Return None if the file was closed and its path no longer leads to the same file.
+        """
         descriptor = self._descriptor
         if descriptor is not None:
             with suppress(KeyError):
@@ -72,12 +76,13 @@ class FileHandle:
         return descriptor
 
     def address(self) -> ProcFd | None:
-        """Its own path, if that still leads to it."""
+        """Return the file's path and identity, or None if the path no longer leads to it."""
         status = self.status
         address = ProcFd(self._path or "", status.st_dev, status.st_ino, status.st_size)
         return address if address.is_current() else None
 
     def _use(self, descriptor: Descriptor) -> Descriptor:
+        """Hold `descriptor`, and close the least recently used files if too many are open."""
         self._descriptor: Descriptor | None = descriptor
         if self._path is not None:
             _recent[id(self)] = weakref.ref(self, partial(_recent.pop, id(self)))
@@ -91,14 +96,17 @@ class FileHandle:
         descriptor, size = self._descriptor, self.status.st_size
         # On a network disk, reading the mapping of a deleted file is a bus error.
         is_safe = not self._path or not _is_network_disk(self.status.st_dev)
-        if descriptor and self.pinned is None and size and is_safe:
+        if descriptor and self.fallback_mapping is None and size and is_safe:
             with suppress(OSError):
-                self.pinned = map_bytes(descriptor.fd, size, None)
+                self.fallback_mapping = map_bytes(descriptor.fd, size, None)
         self._descriptor = None
 
 
 class LocalFile(RandomAccessFile):
-    """One version of a file, whatever happens to its name. If it is rewritten, reads raise."""
+    """One version of a local file, which stays readable if the file is replaced or removed.
+
+    If the file is modified in place, reads raise FormatError.
+    """
 
     checksums: Any = None
     _is_temporary = False
@@ -111,20 +119,20 @@ class LocalFile(RandomAccessFile):
 
     @classmethod
     def open(cls, path: str | os.PathLike[str], mmap: bool | None = True) -> "LocalFile":
-        # Not blocking, since opening a named pipe would wait for a writer.
+        # Without NONBLOCKING, opening a named pipe would wait for a writer.
         descriptor, path = Descriptor(os.open(path, os.O_RDONLY | NONBLOCKING)), os.fspath(path)
         if not stat.S_ISREG(descriptor.status.st_mode):
             raise FormatError(
-                f"{printable(path)} is not a regular file. Copy its content to one first."
+                f"{printable(path)} is not a regular file. Copy its content to a file first."
             )
         return cls(FileHandle(descriptor, path), path, mmap)
 
     @classmethod
     def temporary(cls, folder: str | os.PathLike[str] | None) -> "LocalFile":
-        """An empty file with no name, which goes with its last user however the process ends."""
+        """Create an empty file with no name, which the system deletes when it is last closed."""
         import tempfile  # slow to import
 
-        if folder is None:  # /tmp is often memory
+        if folder is None:  # prefer /var/tmp, because /tmp is often in RAM
             on_disk = "TMPDIR" not in os.environ and os.access("/var/tmp", os.W_OK)
             folder = "/var/tmp" if on_disk else tempfile.gettempdir()
         with tempfile.TemporaryFile(dir=folder) as file:
@@ -134,7 +142,7 @@ class LocalFile(RandomAccessFile):
         return temporary
 
     def completed(self, mmap: bool) -> "LocalFile":
-        """A temporary file that has been written, for reading."""
+        """Return a file for reading this temporary file, once it has been completely written."""
         return LocalFile(FileHandle(Descriptor(os.dup(self.descriptor.fd)), ""), self.path, mmap)
 
     @property
@@ -142,7 +150,7 @@ class LocalFile(RandomAccessFile):
         if (descriptor := self._handle.descriptor()) is None:
             raise FormatError(
                 f"{self.name} was replaced or removed after it was opened, and too many files "
-                "were open to keep it. Load it again, or raise the limit with `ulimit -n`."
+                "were open to keep it open. Load it again, or raise the limit with `ulimit -n`."
             )
         return descriptor
 
@@ -161,16 +169,16 @@ class LocalFile(RandomAccessFile):
         return self._handle.address() is not None
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """Another process opens the same version of the file, or raises."""
+        """Pickle by reference. Unpickling opens the same version of the file, or raises."""
         address = ProcFd.of(self.descriptor, self._handle.status)
-        place = os.path.realpath(self.path), hostname(), address
+        arguments = os.path.realpath(self.path), hostname(), address
         state = {"checksums": self.checksums, "mmap": self.mmap}
-        return _reopen, (*place, self._handle.status.st_mtime_ns), state
+        return _reopen, (*arguments, self._handle.status.st_mtime_ns), state
 
     def mapped(self, start: int, stop: int) -> NDArray | None:
         if not (self.mmap and self.size):
             return None
-        if (checked := _batch.files) is None or self not in checked:
+        if (checked := _checked.files) is None or self not in checked:
             if (descriptor := self._handle.descriptor()) is not None:
                 self._check_unchanged(descriptor, "")
             if self._mapped is None and descriptor is not None:
@@ -178,14 +186,18 @@ class LocalFile(RandomAccessFile):
             if checked is not None:
                 checked.add(self)
         if self._mapped is not None and self.checksums is not None:
-            self.checksums.test(self, start, stop)
+            self.checksums.verify(self, start, stop)
         return self._mapped
 
     def read_into(self, offset: int, out: memoryview, what: str = "") -> None:
         self.read_runs(offset, (0,) if out else (), len(out) or 1, out, what)
 
     def head(self, count: int) -> bytes:
-        """Not tested against checksums, since a look at the format may reach into a tensor."""
+        """Return the first bytes without verifying checksums, to detect the file's format.
+
+        These bytes may reach into a corrupt tensor, which must not make the other tensors
+        unreadable.
+        """
         content = bytearray(min(count, self.size))
         self._read(self._handle.descriptor(), "", 0, memoryview(content))
         return bytes(content)
@@ -199,12 +211,12 @@ class LocalFile(RandomAccessFile):
             read = partial(self.checksums.read, self, read)
         for at, start in zip(range(0, len(out), run), starts, strict=True):
             read(offset + start, out[at : at + run])
-        if descriptor is not None:  # afterwards, since a writer sets the time before it writes
+        if descriptor is not None:  # check last, because a write sets the mtime before the data
             self._check_unchanged(descriptor, what)
 
     def _read(self, descriptor: Descriptor | None, what: str, offset: int, out: Any) -> None:
-        if descriptor is None and (pinned := self._handle.pinned) is not None:
-            memoryview(out)[:] = pinned[offset : offset + len(out)].data
+        if descriptor is None and (fallback_mapping := self._handle.fallback_mapping) is not None:
+            memoryview(out)[:] = fallback_mapping[offset : offset + len(out)].data
             return
         while len(out):
             count = read_into_at((descriptor or self.descriptor).fd, out, offset)
@@ -213,15 +225,17 @@ class LocalFile(RandomAccessFile):
             out, offset = out[count:], offset + count
 
     def _check_unchanged(self, descriptor: Descriptor, what: str) -> None:
-        now, then = os.fstat(descriptor.fd), self._handle.status
-        changed = (now.st_mtime_ns, now.st_size) != (then.st_mtime_ns, then.st_size)
+        current, original = os.fstat(descriptor.fd), self._handle.status
+        changed = (current.st_mtime_ns, current.st_size) != (original.st_mtime_ns, original.st_size)
         if changed and not self._is_temporary:
-            raise self._changed("cut short" if now.st_size < then.st_size else "rewritten", what)
+            raise self._changed(
+                "cut short" if current.st_size < original.st_size else "rewritten", what
+            )
 
     def _changed(self, how: str, what: str) -> FormatError:
         return FormatError(
             f"{self.name} was {how} in place after it was opened, so "
-            f"{quoted(what) if what else 'the rest of it'} is gone. "
+            f"{quoted(what) if what else 'the rest of it'} cannot be read. "
             "Load it again, or call materialize().wait() before the file is written to."
         )
 
@@ -231,18 +245,22 @@ def version_of(status: os.stat_result) -> tuple[int, ...]:
 
 
 def _reopen(path: str, host: str, address: ProcFd, modified: int) -> LocalFile:
-    here = host == hostname()  # some mounts number inodes anew on each host
+    same_host = host == hostname()  # on some mounts, inode numbers differ between hosts
     file = None
-    with suppress(OSError):  # the sender's descriptor outlives the file's name
-        file = LocalFile(FileHandle(address.open(os.O_RDONLY), path), path, False) if here else None
+    with suppress(OSError):  # the sender's descriptor works even if the file has been replaced
+        file = (
+            LocalFile(FileHandle(address.open(os.O_RDONLY), path), path, False)
+            if same_host
+            else None
+        )
     try:
         file = file or LocalFile.open(path, mmap=False)
     except FileNotFoundError as error:
         error.add_note(f"A worker on {hostname()} needs this file, at the same path.")
         raise
     status = file._handle.status
-    moved = here and status.st_ino != address.inode
-    if moved or (status.st_size, status.st_mtime_ns) != (address.size, modified):
+    replaced = same_host and status.st_ino != address.inode
+    if replaced or (status.st_size, status.st_mtime_ns) != (address.size, modified):
         raise FormatError(
             f"{printable(path)} is no longer the file that was loaded, so a worker cannot read it. "
             "Load it again."

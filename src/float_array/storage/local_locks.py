@@ -1,8 +1,9 @@
-"""Who is at work in a local folder, which several hosts may share.
+"""Locks a local folder that several hosts may share, and cleans up after writers that died.
 
-On NFS, an flock on a folder is seen on its own host alone, but mkdir is atomic for all. So a
-writer also names itself in a hidden folder. Its own host knows at once when it has died, and
-others go by how long that folder has been untouched.
+On NFS, an `flock` on a folder is visible only on the host that took it, but `mkdir` is atomic for
+all hosts. So a writer also creates a hidden folder, with its host and process ID in the name. The
+same host can tell at once that the writer has died. Other hosts wait until that folder has been
+unmodified for long enough.
 """
 
 import os
@@ -25,9 +26,9 @@ from float_array.system.process import hostname
 _OWNED = re.compile(r"\.float-array-[0-9a-f]{8}(?:-([0-9a-f]{8})-([0-9]{1,9}))?\.(partial|lock)")
 _EXPIRY_SECONDS = {"partial": 3600, "lock": 30}
 
-_ours: set[str] = set()  # the names that this process is using
+_owned_names: set[str] = set()  # the hidden folders that this process is using
 _held: dict[tuple[int, str], str] = {}  # the path of a lock, by thread and folder
-after_fork(_ours.clear)
+after_fork(_owned_names.clear)
 after_fork(_held.clear)
 
 
@@ -44,10 +45,10 @@ def _try_flock(descriptor: Descriptor) -> bool:
 
 @contextmanager
 def host_lock(folder: str) -> Iterator[None]:
-    """Exclude the other processes of this host."""
+    """Lock a folder against the other processes of this host."""
     descriptor = open_folder(folder)
     try:
-        while not _try_flock(descriptor):  # a blocking flock would be deaf to Ctrl-C
+        while not _try_flock(descriptor):  # a blocking flock could not be cancelled
             check_cancelled()
             time.sleep(0.002)
         yield
@@ -59,22 +60,23 @@ def host_lock(folder: str) -> Iterator[None]:
 
 @contextmanager
 def locked(folder: str) -> Iterator[None]:
-    """Exclude the savers of all hosts. A thread that has the lock may ask again."""
-    if (me := (threading.get_ident(), folder)) in _held:
+    """Lock a folder against the writers of all hosts. The same thread may nest calls."""
+    if (key := (threading.get_ident(), folder)) in _held:
         yield
         return
     with host_lock(folder):
         path = os.path.join(folder, owned_name(os.urandom(4).hex(), "lock"))
         try:
-            # Of two who each create theirs and then look, at least one sees the other's.
+            # Each writer creates a lock folder and then lists all of them. If two writers do so at
+            # once, at least one sees both folders and backs off.
             while (lock := create_owned(path)) and remove_abandoned(folder) > 1:
                 remove_owned(path)
                 check_cancelled()
                 time.sleep(random.Random().uniform(0.01, 0.1))
-            _held[me] = path
+            _held[key] = path
             yield
         finally:
-            if _held.pop(me, None) or os.path.basename(path) in _ours:
+            if _held.pop(key, None) or os.path.basename(path) in _owned_names:
                 remove_owned(path)
         lock.close()
 
@@ -97,16 +99,17 @@ def _host() -> str:
 
 
 def owned_name(tag: str, kind: str) -> str:
+    """Return a name for a hidden folder that identifies this host and process as its owner."""
     return f".float-array-{tag}-{_host()}-{os.getpid()}.{kind}"
 
 
 def create_owned(path: str) -> Descriptor:
-    """Create a folder with an `owned_name`. Keep the result open while it is in use."""
-    _ours.add(os.path.basename(path))
+    """Create a folder that has an `owned_name`. Keep the result open while the folder is in use."""
+    _owned_names.add(os.path.basename(path))
     try:
         os.mkdir(path)
     except OSError as error:
-        _ours.discard(os.path.basename(path))
+        _owned_names.discard(os.path.basename(path))
         raise OSError(error.errno, error.strerror, os.path.dirname(path)) from None
     _try_flock(descriptor := open_folder(path))
     return descriptor
@@ -114,11 +117,11 @@ def create_owned(path: str) -> Descriptor:
 
 def remove_owned(path: str) -> None:
     shutil.rmtree(path, ignore_errors=True)
-    _ours.discard(os.path.basename(path))
+    _owned_names.discard(os.path.basename(path))
 
 
 def remove_abandoned(folder: str) -> int:
-    """Remove what dead writers have left. Returns the number of locks that are in use."""
+    """Remove the hidden folders of dead writers, and return the number of live lock folders."""
     locks = 0
     for match in filter(None, map(_OWNED.fullmatch, os.listdir(folder))):
         path = os.path.join(folder, match[0])
@@ -131,16 +134,16 @@ def remove_abandoned(folder: str) -> int:
 
 
 def _is_abandoned(path: str, name: re.Match[str]) -> bool:
-    if name[0] in _ours:
+    if name[0] in _owned_names:
         return False
-    touched = os.stat(path).st_mtime
-    with suppress(PermissionError):  # another user's
+    modified = os.stat(path).st_mtime
+    with suppress(PermissionError):  # the folder belongs to another user
         if not _try_flock(open_folder(path)):
             return False
-        touched = max([touched, *(entry.stat().st_mtime for entry in os.scandir(path))])
+        modified = max([modified, *(entry.stat().st_mtime for entry in os.scandir(path))])
     if name[1] == _host() and not _is_another_process(int(name[2])):
         return True
-    return time.time() - touched > _EXPIRY_SECONDS[name[3]]
+    return time.time() - modified > _EXPIRY_SECONDS[name[3]]
 
 
 def _is_another_process(pid: int) -> bool:

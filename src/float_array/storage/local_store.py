@@ -1,18 +1,21 @@
-"""Local folders. Files are written out of sight, made durable, and put in place by a rename."""
+"""The store for local and network disks. It writes in a hidden folder, syncs, and then renames."""
 
 import errno
 import os
 import re
+import shutil
 import stat
-from collections.abc import Callable, Hashable, Iterable
-from contextlib import AbstractContextManager, closing, suppress
+from collections.abc import Callable, Hashable, Iterable, Iterator
+from contextlib import AbstractContextManager, closing, contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from typing import Self
 
+from float_array._runtime.cancel_scope import check_cancelled
+from float_array._runtime.failure import log
 from float_array._runtime.messages import printable
 from float_array.errors import FormatError
-from float_array.storage.file import RandomAccessFile
+from float_array.storage.file import MemoryFile, RandomAccessFile
 from float_array.storage.local_file import LocalFile, version_of
 from float_array.storage.local_locks import (
     check_lock,
@@ -24,18 +27,34 @@ from float_array.storage.local_locks import (
     remove_owned,
 )
 from float_array.storage.mmap import Descriptor
-from float_array.storage.store import Listing, Store, Transaction
-from float_array.storage.writable import FileWriter, ProgressCallback
+from float_array.storage.store import (
+    MANIFEST,
+    Committer,
+    IndexBuilder,
+    Location,
+    NewVersion,
+    Removal,
+    RunReader,
+    Store,
+    Transaction,
+    conflict_message,
+    folder_taken_error,
+)
+from float_array.storage.writable import CopyWriter, FileWriter, ProgressCallback
 from float_array.system.files import copy_permissions, sync_file, sync_folder
-from float_array.system.mounts import refresh_names
+from float_array.system.mounts import is_network_disk, refresh_names
 from float_array.system.process import hostname
 
-# What says that a path leads to nothing, as against to something that cannot be read.
+# The errors which mean that a path does not exist, rather than that it cannot be read.
 _ABSENT = (errno.ENOENT, errno.ENOTDIR, errno.ENAMETOOLONG, errno.ELOOP, errno.ESTALE)
-# In the hub's cache: a repository's own folder, or the blobs that several share.
-_CACHE = re.compile(
+# A path in the Hugging Face cache: in the folder of a repository, or among the shared blobs.
+_HUB_CACHE = re.compile(
     r"/(model|dataset|space|kernel)s--[^/]+/(blobs|snapshots)/|/blobs/([0-9a-f]{2})/\3[0-9a-f]{62}$"
 )
+# The hidden folders of a channel. "coming" is a version that is being written, and its number is
+# the lowest whose commit makes it obsolete. "trash" holds the versions that one writer is removing.
+# "going" is a single version that is being deleted, as float-array 0.2.0 names it.
+_HIDDEN = re.compile(r"\.float-array-([0-9]+)-[0-9a-f]{8}\.(coming|going|trash)")
 
 
 def make_folder(path: str) -> None:
@@ -47,7 +66,7 @@ def make_folder(path: str) -> None:
 
 
 def check_replaceable(path: str) -> os.stat_result | None:
-    """The status of the file at `path`, if any. Raises where a plain write would."""
+    """Return the status of the file at `path`, if any. Raise if it could not be written to."""
     try:
         status = os.stat(path)
     except FileNotFoundError:
@@ -61,7 +80,18 @@ def check_replaceable(path: str) -> os.stat_result | None:
     return status
 
 
+def _create(path: str, like: os.stat_result | None) -> Descriptor:
+    """Create an empty file, with the owner and mode in `like` if that is given."""
+    flags = os.O_RDWR | os.O_CREAT | os.O_EXCL
+    file = Descriptor(os.open(path, flags, 0o666 if like is None else 0o600))
+    if like is not None:
+        copy_permissions(like, file.fd)
+    return file.close_in_children()
+
+
 class LocalStore(Store):
+    """The file system of this machine, including any mounted network disks."""
+
     holds_runs = True
 
     def open(self, path: str, mmap: bool | None) -> RandomAccessFile:
@@ -77,7 +107,7 @@ class LocalStore(Store):
 
     def names(self, folder: str) -> list[str] | None:
         try:
-            with os.scandir(folder) as entries:  # only a link takes a stat
+            with os.scandir(folder) as entries:  # only a symlink costs a stat call
                 return [
                     x.name + "/" * (os.path.isdir(x) if x.is_symlink() else x.is_dir())
                     for x in entries
@@ -104,6 +134,11 @@ class LocalStore(Store):
     def locked(self, folder: str) -> AbstractContextManager[object]:
         return locked(folder)
 
+    def committer(self, root: str, run: RunReader) -> Committer:
+        if os.path.exists(root) and not os.path.isdir(root):
+            raise NotADirectoryError(errno.ENOTDIR, "A channel needs a folder, not the file", root)
+        return RenameCommitter(root, run)
+
     def seems_folder(self, path: str) -> bool:
         return os.path.isdir(path)
 
@@ -114,23 +149,23 @@ class LocalStore(Store):
         return os.path.realpath(path)
 
     def target(self, path: str) -> str:
-        """Through any symlink, but not through one into the hub's cache."""
+        """Return the file that a save replaces, following any symlink outside the Hub's cache."""
         folder, name = os.path.split(path)
-        if _CACHE.search(path := os.path.join(os.path.realpath(folder), name)):
+        if _HUB_CACHE.search(path := os.path.join(os.path.realpath(folder), name)):
             raise FormatError(
                 f"{printable(path)} is in the hub's cache, whose files other programs share and "
                 "trust. Save to a folder of your own."
             )
-        return path if _CACHE.search(real := os.path.realpath(path)) else real
+        return path if _HUB_CACHE.search(real := os.path.realpath(path)) else real
 
 
 LOCAL = LocalStore()
 
 
 class LocalTransaction(Transaction):
-    """A hidden folder beside the destination, locked for as long as its saver lives.
+    """Stages files in a hidden subfolder, which is locked for as long as the writer lives.
 
-    Opening one removes those of savers that were killed.
+    Entering a transaction also removes the hidden folders of writers that were killed.
     """
 
     def __init__(self, folder: str, like: Iterable[str]) -> None:
@@ -147,24 +182,18 @@ class LocalTransaction(Transaction):
         return self
 
     def __exit__(self, *_: object) -> None:
-        if self._lock.fd >= 0:  # or this is a forked child, and the stage is its parent's
+        if self._lock.fd >= 0:  # in a forked child it is closed, and the parent owns the folder
             remove_owned(self.path)
         self._lock.close()
 
     def staged(self, name: str) -> str:
         return os.path.join(self.path, name)
 
-    def _create(self, name: str, like: os.stat_result | None) -> Descriptor:
-        """A new, empty file with the mode and owner of the one it will replace, or of `like`."""
-        old = check_replaceable(self.final(name)) or like
-        flags = os.O_RDWR | os.O_CREAT | os.O_EXCL
-        file = Descriptor(os.open(self.staged(name), flags, 0o666 if old is None else 0o600))
-        if old is not None:
-            copy_permissions(old, file.fd)
-        return file.close_in_children()
+    def _create_staged(self, name: str) -> Descriptor:
+        return _create(self.staged(name), check_replaceable(self.final(name)) or self._like)
 
     def reserve(self, name: str) -> str:
-        self._create(name, self._like).close()
+        self._create_staged(name).close()
         return self.staged(name)
 
     def delegate(self, name: str) -> Callable[[FileWriter], None]:
@@ -173,7 +202,7 @@ class LocalTransaction(Transaction):
     def write(
         self, name: str, content: FileWriter, advance: ProgressCallback = lambda _: None
     ) -> None:
-        with closing(self._create(name, self._like)) as file:
+        with closing(self._create_staged(name)) as file:
             content.fill(file.fd, advance)
             sync_file(file.fd)
 
@@ -184,51 +213,222 @@ class LocalTransaction(Transaction):
         sync_folder(self.folder)
 
     def unused_name(self, name: str, delegated: bool = False) -> str:
-        return name  # `commit` clears the way
+        return name  # `commit` frees this name first
 
-    def interim_names(self, parts: list[str]) -> list[str]:
-        return [*map(self.temp_name, parts)]
+    def interim_names(self, shards: list[str]) -> list[str]:
+        return [*map(self.temp_name, shards)]
 
-    def commit(self, parts: list[str], index: str, listing: Listing, rivals: list[str]) -> set[str]:
-        if any(os.path.lexists(self.final(part)) for part in parts):
-            # The old version may need these names, so the new one goes live under others first.
-            spare = {part: self.temp_name(part) for part in parts}
+    def commit(
+        self, shards: list[str], index: str, build_index: IndexBuilder, superseded: list[str]
+    ) -> set[str]:
+        if any(os.path.lexists(self.final(shard)) for shard in shards):
+            # The old checkpoint needs these names, so first commit under temporary names.
+            temporary = {shard: self.temp_name(shard) for shard in shards}
             self._like = os.stat(self.staged(index))
-            self.write("interim", listing(spare))
-            linked = self._publish_as(spare, index)
-            self.store.remove(*rivals)
+            self.write("interim", build_index(temporary))
+            linked = self._publish_as(temporary, index)
+            self.store.remove(*superseded)
             if not linked:
-                return set(spare.values())
-        return super().commit(parts, index, listing, rivals)
+                return set(temporary.values())
+        return super().commit(shards, index, build_index, superseded)
 
-    def _publish_as(self, spare: dict[str, str], index: str) -> bool:
-        """False if the spare names must stay, as on a file system without hard links."""
+    def _publish_as(self, temporary: dict[str, str], index: str) -> bool:
+        """Publish the shards under their `temporary` names, and an index that lists those names.
+
+        Return False if the temporary names must stay, as on a file system without hard links.
+        """
         linked = True
         try:
-            for part, other in spare.items():
+            for shard, name in temporary.items():
                 try:
-                    os.link(self.staged(part), self.final(other))
+                    os.link(self.staged(shard), self.final(name))
                 except OSError:
                     linked = False
-                    os.replace(self.staged(part), self.final(other))
+                    os.replace(self.staged(shard), self.final(name))
             sync_folder(self.folder)
             os.replace(self.staged("interim"), self.final(index))
         except OSError:
-            for other in spare.values():
+            for name in temporary.values():
                 with suppress(OSError):
-                    os.unlink(self.final(other))
+                    os.unlink(self.final(name))
             raise
         sync_folder(self.folder)
         return linked
 
 
 def _fill_reserved(path: str, content: FileWriter) -> None:
+    """Write and sync, in a worker process, a file that `LocalTransaction.reserve` created."""
     refresh_names(path)
     try:
-        file = Descriptor(os.open(path, os.O_WRONLY))  # never creates: the save may have given up
+        file = Descriptor(os.open(path, os.O_WRONLY))  # no O_CREAT: the save may have failed
     except FileNotFoundError as error:
         error.add_note(f"The worker on {hostname()} must see the folder at the same path.")
         raise
-    content.fill(file.fd, lambda _: os.stat(path))  # and stops if it does so later
+    content.fill(file.fd, lambda _: os.stat(path))  # raises if the save fails in the meantime
     sync_file(file.fd)
     file.close()
+
+
+class RenameCommitter:
+    """Commits and removes a channel's versions on a file system, with one rename each.
+
+    It uses no locks, because not all network disks share them. Each writer renames versions from or
+    into a hidden folder that only it uses. Another writer stops it by renaming that hidden folder,
+    after which any delayed rename fails.
+    """
+
+    poll_seconds = 0.05
+
+    def __init__(self, root: str, run: RunReader) -> None:
+        self._path, self._run = root, run
+
+    def loses_open_files(self) -> bool:
+        try:
+            return is_network_disk(os.stat(self._path).st_dev)
+        except OSError:
+            return False
+
+    def _hidden(self, number: int, kind: str) -> str:
+        return os.path.join(self._path, f".float-array-{number}-{os.urandom(4).hex()}.{kind}")
+
+    def commit(self, version: NewVersion) -> None:
+        final, files = os.path.join(self._path, str(version.number)), version.files(None)
+        obsolete_at = version.number if version.base is None else version.base + 1
+        staging = self._hidden(obsolete_at, "coming")
+        LOCAL.target(os.path.join(final, MANIFEST))
+        make_folder(self._path)
+        try:
+            with files.explain_errors():
+                os.mkdir(staging)
+                for name, content in files.contents.items():
+                    _write_new(staging, name, b"" if name in files.delegated else content)
+                files.write_delegated({x: os.path.join(staging, x) for x in files.delegated})
+                _write_new(staging, MANIFEST, files.manifest())
+                for folder, _, _ in os.walk(staging):
+                    sync_folder(folder)
+                self._revoke(-1)
+                version.check()  # the rename alone would also accept a number that was pruned
+                check_cancelled()
+                os.rename(staging, final)
+        except OSError as error:
+            was_revoked = isinstance(error, FileNotFoundError) and not os.path.lexists(staging)
+            shutil.rmtree(staging, ignore_errors=True)
+            version.check()  # if another publisher took the number, report that instead
+            if os.path.lexists(final):
+                raise folder_taken_error(version.number, final) from error
+            if was_revoked:
+                raise TimeoutError(conflict_message(self._path)) from error
+            raise
+        except BaseException:
+            shutil.rmtree(staging, ignore_errors=True)
+            raise
+        sync_folder(self._path)
+        with suppress(OSError):  # the version is committed, and the next publish retries this
+            self._revoke(version.number)
+
+    @contextmanager
+    def removing(self, is_rollback: bool) -> Iterator[Removal]:
+        os.mkdir(trash := self._hidden(0, "trash"))
+
+        def remove(number: int) -> None:
+            try:
+                os.rename(os.path.join(self._path, str(number)), os.path.join(trash, str(number)))
+            except FileNotFoundError:
+                if not os.path.isdir(trash):
+                    raise TimeoutError(conflict_message(self._path)) from None
+            sync_folder(self._path)
+
+        def replace_manifest(number: int, content: bytes) -> None:
+            folder = os.path.join(self._path, str(number))
+            try:
+                if not os.path.islink(folder):
+                    written = _write_new(trash, MANIFEST, content)
+                    os.rename(written, os.path.join(folder, MANIFEST))
+                    sync_folder(folder)
+            except FileNotFoundError:
+                raise TimeoutError(conflict_message(self._path)) from None
+
+        try:
+            newest = self._run.newest_number()
+            self._revoke(1 << 64 if is_rollback else newest, trash)
+            yield Removal(remove, replace_manifest)
+        finally:
+            self._empty_trash(trash)
+
+    def _revoke(self, newest: int, own_trash: str = "") -> None:
+        """Stop other writers, by renaming their hidden folders, and then delete those folders.
+
+        This stops every other removal, and each publish that the version `newest` made obsolete.
+        """
+        for match in filter(None, map(_HIDDEN.fullmatch, os.listdir(self._path))):
+            path, number, kind = os.path.join(self._path, match[0]), int(match[1]), match[2]
+            if path == own_trash or (kind == "coming" and number > newest):
+                continue
+            try:
+                os.rename(path, path := self._hidden(number, kind))
+            except (FileNotFoundError, PermissionError):
+                continue
+            if kind == "coming":
+                shutil.rmtree(path, ignore_errors=True)
+            elif kind == "going":
+                self._delete(path, number)
+            else:
+                self._empty_trash(path)
+
+    def _empty_trash(self, trash: str) -> None:
+        with suppress(OSError):
+            for name in filter(str.isdecimal, os.listdir(trash)):
+                self._delete(os.path.join(trash, name), int(name))
+            Path(trash, MANIFEST).unlink(missing_ok=True)
+            os.rmdir(trash)
+
+    def _delete(self, path: str, number: int) -> None:
+        """Delete the channel's files from a removed version, and make any others visible again."""
+        try:
+            if os.path.islink(path):  # the target of the link belongs to another run
+                os.unlink(path)
+                return
+            for name in self._run.published_files(Location(LOCAL, path)):
+                _unlink_inside(path, name)
+            remaining = os.listdir(path)
+            if not remaining:
+                os.rmdir(path)
+            elif not all(
+                name.startswith(".nfs") for name in remaining
+            ):  # NFS deletes these on close
+                name = str(number)
+                if number > self._run.newest_number():  # the number will be used again
+                    name += f".rolled-back-{os.urandom(4).hex()}"
+                    log.warning("Other files of version %d are now in %s.", number, name)
+                os.rename(path, os.path.join(self._path, name))
+        except FileNotFoundError:  # another writer is deleting it
+            pass
+        except OSError as error:
+            log.warning(
+                "Version %d of %s was not deleted: %s", number, printable(self._path), error
+            )
+
+
+def _write_new(staging: str, name: str, content: bytes | FileWriter) -> str:
+    """Write and sync a file inside `staging`, and return its path.
+
+    This never creates `staging` itself, because another writer may have renamed it to stop us.
+    """
+    for folder in reversed(Path(name).parents[:-1]):
+        Path(staging, folder).mkdir(exist_ok=True)
+    writer = CopyWriter(MemoryFile(content)) if isinstance(content, bytes) else content
+    with closing(_create(path := os.path.join(staging, name), like=None)) as file:
+        writer.fill(file.fd, lambda _: check_cancelled())
+        sync_file(file.fd)
+    return path
+
+
+def _unlink_inside(folder: str, name: str) -> None:
+    """Delete a file and the subfolders that this empties, but never through a symlink."""
+    parents = [Path(folder, parent) for parent in Path(name).parents[:-1]]
+    if not any(parent.is_symlink() for parent in parents):
+        with suppress(FileNotFoundError):
+            os.unlink(os.path.join(folder, name))
+        with suppress(OSError):
+            for parent in parents:
+                parent.rmdir()

@@ -1,4 +1,4 @@
-"""Open descriptors, and their contents mapped as sealed arrays."""
+"""File descriptors that close themselves, and read-only memory maps of their contents."""
 
 import mmap
 import os
@@ -15,9 +15,9 @@ from float_array.system.memory import is_page_writable, map_copy_on_write, unmap
 
 
 class Descriptor:
-    """A file descriptor that closes when it is dropped."""
+    """A file descriptor that is closed when this object is garbage collected."""
 
-    fd = -1  # once it is closed
+    fd = -1  # the value after closing
 
     def __init__(self, fd: int) -> None:
         self.fd = fd
@@ -25,8 +25,8 @@ class Descriptor:
 
     @property
     def status(self) -> os.stat_result:
-        """As it was when first asked for."""
-        if self._status is None:  # not a cached_property, whose lock a fork could catch held
+        """Return the result of `os.fstat`, which is cached at the first use."""
+        if self._status is None:  # cached_property has a lock, which a fork could leave held
             self._status = os.fstat(self.fd)
         return self._status
 
@@ -34,14 +34,14 @@ class Descriptor:
         return self if self.fd >= 0 else None
 
     def close_in_children(self, close: bool = True) -> "Descriptor":
-        """Keep a forked child from pinning what only this process uses."""
-        (_ours_alone.add if close else _ours_alone.discard)(self)
+        """Close the descriptor in each forked child, so that no child holds its file or lock."""
+        (_closed_in_children.add if close else _closed_in_children.discard)(self)
         return self
 
-    def close(self, _close: Any = os.close) -> None:  # bound early, to work during exit
+    def close(self, _close: Any = os.close) -> None:  # bound early, for interpreter exit
         fd = self.fd
         try:
-            del self.fd  # which only one thread can, or it might close another file's descriptor
+            del self.fd  # succeeds in only one thread, so the descriptor is never closed twice
         except AttributeError:
             return
         _close(fd)
@@ -49,39 +49,39 @@ class Descriptor:
     __del__ = close
 
 
-_ours_alone: weakref.WeakSet[Descriptor] = weakref.WeakSet()
+_closed_in_children: weakref.WeakSet[Descriptor] = weakref.WeakSet()
 
 
 @after_fork
 def _close_in_child() -> None:
-    for descriptor in list(_ours_alone):
+    for descriptor in list(_closed_in_children):
         descriptor.close()
 
 
 def descriptor_budget() -> int:
-    """How many descriptors one cache of ours may keep open."""
+    """Return how many file descriptors any one of the library's caches may keep open."""
     return max(1, min(1024, (max_open_files() or 4096) // 4))
 
 
 class Backing(Protocol):
-    """What a mapping was made from."""
+    """The file or shared-memory segment that a memory map was made from."""
 
     def descriptor(self) -> Descriptor | None:
-        """A descriptor through which another process could map it too, if one is still open."""
+        """Return a descriptor with which another process can map it too, or None if closed."""
 
 
 class Mapped(Memory):
-    """Memory that is a whole file or shared segment."""
+    """The memory map of a whole file or shared-memory segment."""
 
     __slots__ = ("origin",)
     origin: Backing | None
 
 
 def map_bytes(fd: int, size: int, origin: Backing | None, *, writable: bool = False) -> NDArray:
-    """The first `size` bytes, mapped until the last view of them is gone.
+    """Memory-map the first `size` bytes of a file, until the last view of them is dropped.
 
-    The mapping is copy-on-write, so a consumer that ignores the read-only flag neither crashes nor
-    reaches the file.
+    The mapping is copy-on-write, so a library that ignores the read-only flag neither crashes nor
+    changes the file.
     """
     address = map_copy_on_write(fd, size)
     memory = Mapped(address, None, frozen=not writable)
@@ -91,7 +91,7 @@ def map_bytes(fd: int, size: int, origin: Backing | None, *, writable: bool = Fa
 
 
 def is_write_protected(values: NDArray) -> bool:
-    """Whether a write that ignored the read-only flag would be a segmentation fault."""
+    """Return whether a write that ignored the array's read-only flag would crash the process."""
     owner: Any = values
     while isinstance(owner, np.ndarray | memoryview | Memory):
         if isinstance(owner, Mapped):

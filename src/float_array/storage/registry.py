@@ -1,4 +1,4 @@
-"""Which store a path leads to. A new store is one file and one row."""
+"""Maps a path or URL to its store. To add a store, add its URL scheme to `STORES`."""
 
 import os
 import re
@@ -14,14 +14,14 @@ from float_array.storage.remote.options import Options
 from float_array.storage.store import Location
 
 
-def _in_file_system(url: str) -> Location:
+def _locate_file_url(url: str) -> Location:
     if match := re.match(r"file://(localhost)?(?=/)", url):
         return Location(LOCAL, unquote(url[match.end() :]))
-    raise _nowhere("file")
+    raise _unknown_scheme_error("file")
 
 
 STORES: dict[str, Callable[[str], Location]] = {
-    "file": _in_file_system,
+    "file": _locate_file_url,
     "hf": on_hub,
     "s3": in_bucket,
     "gs": in_bucket,
@@ -34,20 +34,23 @@ STORES: dict[str, Callable[[str], Location]] = {
 def locate(
     path: str | os.PathLike[str], options: Options | None = None, download: bool | None = None
 ) -> Location:
-    """Raises FormatError for the URL of a place that no store serves."""
+    """Return the store and path that a user's path or URL means.
+
+    Raise FormatError if no store handles the URL's scheme.
+    """
     text = os.path.expanduser(path)
-    # pathlib makes one slash of the two.
+    # Also match a single slash, because pathlib turns "s3://" into "s3:/".
     match = re.match(r"([a-zA-Z][\w+.:-]+):/(/?)", text)
     if not match or (not match[2] and os.path.isdir(f"{match[1]}:")):
         return Location(LOCAL, text)
     if not match[2] or match[1] not in STORES:
-        raise _nowhere(match[1])
+        raise _unknown_scheme_error(match[1])
     store, text = STORES[match[1]](text)
     return Location(store.using(options or {}, download), text)
 
 
-def _nowhere(scheme: str) -> FormatError:
-    # The rest of a URL may hold a password or a signature.
+def _unknown_scheme_error(scheme: str) -> FormatError:
+    # The rest of a URL may hold a password or a signature, so it is not quoted.
     return FormatError(
         f"{scheme}:// is no place that can be read or saved to. Use a local path, or a string "
         f"that starts with {' or '.join(f'{known}://' for known in STORES)}."

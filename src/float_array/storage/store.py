@@ -1,11 +1,17 @@
-"""Places that keep files by name. A path is whole, as its user wrote it, with `/` in it."""
+"""The contract of a store, which is anything that holds files by name, such as a disk or a bucket.
 
+A `Store` opens, lists and removes files. A `Transaction` adds files to one folder. A `Committer`
+adds and removes the numbered version folders of a channel. A path is always complete, as the user
+wrote it: it includes any URL scheme, and its separator is "/".
+"""
+
+import errno
 import os
-from collections.abc import Callable, Hashable, Iterable, Mapping
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from copy import copy
 from functools import partial
-from typing import Any, NamedTuple, Self, TypeVar
+from typing import Any, NamedTuple, Protocol, Self, TypeVar
 
 from float_array._runtime.messages import printable
 from float_array.errors import FormatError
@@ -14,97 +20,109 @@ from float_array.storage.writable import FileWriter, ProgressCallback
 
 T = TypeVar("T")
 
-# The bytes of an index, if some of its parts go under other names.
-Listing = Callable[[Mapping[str, str]], FileWriter]
+MANIFEST = ".channel.json"  # the file that makes a numbered folder a version of a channel
+
+# Builds a shard index, given the new name of each shard that is stored under another name.
+IndexBuilder = Callable[[Mapping[str, str]], FileWriter]
 
 
 class Store:
-    """A kind defines `open`, `version` and `names`; and `draft` and `remove`, to be saved to."""
+    """The base class of everything that holds files by name, such as a disk or a bucket.
 
-    can_list = True  # if not, `names` knows nothing, and files must be asked for one by one
-    holds_runs = False  # whether a folder of it can be the numbered versions of a channel
+    A subclass defines `open`, `version` and `names` to support `load`. It adds `transaction` and
+    `remove` to support `save`, and `committer` to hold a channel. `LockingStore` provides a
+    `committer` for any store that can lock a folder. The other methods have working defaults.
+    """
+
+    can_list = True  # False if `names` finds nothing, so that each file must be asked for by name
+    holds_runs = False  # True if the store defines `committer`, so that a folder may be a run
 
     def open(self, path: str, mmap: bool | None) -> RandomAccessFile:
-        """The version of now. Raises FileNotFoundError."""
+        """Open the current version of a file, or raise FileNotFoundError."""
         raise NotImplementedError
 
     def version(self, path: str) -> Hashable:
-        """What changes whenever the file is replaced. None if there is none."""
+        """Return a value that changes whenever the file is replaced, or None if it is absent."""
         raise NotImplementedError
 
     def names(self, folder: str) -> list[str] | None:
-        """Its files, and its folders with a `/` at their end. None if it is no folder."""
+        """List a folder, with "/" after each subfolder. Return None if it is not a folder."""
         raise NotImplementedError
 
     def transaction(self, folder: str, like: Iterable[str] = ()) -> "Transaction":
-        """Does nothing until it is entered. Its files stand in for those at the paths `like`."""
-        raise FormatError(f"{printable(folder)} can only be read. Save to another place.")
+        """Return a context manager that adds files to `folder`. It does no I/O until it is entered.
+
+        The new files get the permissions of the first existing file among the paths `like`.
+        """
+        raise FormatError(f"{printable(folder)} can only be read. Save to another location.")
 
     def remove(self, *paths: str) -> None:
-        """Those that are there, in order, and durably."""
+        """Remove files durably and in the given order, and skip those that do not exist."""
         raise NotImplementedError
 
     def remove_unique(self, *paths: str) -> None:
-        """The same for names that no later writer uses, so that a late removal is harmless."""
+        """Remove files whose names no later writer uses, so that order and delays do no harm."""
         self.remove(*paths)
 
     def locked(self, folder: str) -> AbstractContextManager[object]:
-        """Keeps other savers from changing its names. With no locks, they must take turns."""
+        """Return a reentrant lock that keeps other writers from changing the files in `folder`.
+
+        The default locks nothing, so the user must not run two saves to one folder at once.
+        """
         return nullcontext()
 
+    def committer(self, root: str, run: "RunReader") -> "Committer":
+        """Return the object that commits and removes the version folders inside `root`."""
+        raise FormatError(
+            f"{printable(root)} cannot hold a channel, because its store cannot commit a folder "
+            "atomically. Use a local folder or a bucket."
+        )
+
     def seems_folder(self, path: str) -> bool:
-        """What to take it for first. This asks no server."""
+        """Guess whether `path` is a folder or a file, without sending any request."""
         return "." not in os.path.basename(path)
 
     def guess(self, paths: Iterable[str]) -> str | None:
-        """The first that is there, from a store that can tell that when it cannot list."""
+        """Return the first of `paths` that exists. A store that can list folders returns None."""
         return None
 
     def using(self, options: Mapping[str, Any], download: bool | None) -> "Store":
-        """This one, with a user's `storage_options` and `download`, if it has a use for them."""
+        """Return a store that applies the user's `storage_options` and `download` arguments."""
         return self
 
     def cached_listing(self, path: str, soon: str = "") -> "Store":
-        """One to look round `path` with, which may answer from what it has seen already.
+        """Return a store for many lookups in the folder `path`, which may answer from one listing.
 
-        The files in it whose names match the pattern `soon` are about to be opened.
+        The files whose names match the regular expression `soon` are about to be opened.
         """
         return self
 
     def map_concurrent(self, fn: Callable[[Any], T], items: Iterable[Any]) -> list[T]:
-        """`fn` of each item, where `fn` asks this store. One that is far has many at work."""
+        """Return `fn(item)` for each item. A remote store runs the calls concurrently."""
         return [fn(item) for item in items]
 
     def discard_damaged(self) -> bool:
-        """Drop the cached downloads that it has opened and that are damaged. True if any were."""
+        """Delete the corrupt cached downloads that this store opened. Return True if it had any."""
         return False
 
     def absolute(self, path: str) -> str:
-        """A path that goes on meaning what this one means now."""
+        """Return a form of `path` that does not depend on the working directory."""
         return path
 
     def real(self, path: str) -> str:
-        """The one spelling of all paths that lead there."""
+        """Return the canonical form of `path`, which all paths to the same file have in common."""
         return path.rstrip("/")
 
     def target(self, path: str) -> str:
-        """The file that a save to `path` replaces. Raises FormatError if none may."""
+        """Return the file that a save to `path` replaces, or raise FormatError if it may not."""
         return path
 
 
 class StoreWrapper(Store):
-    """Reads through another store. A kind changes how files are opened."""
+    """The base class of stores that read through an inner store and change how files are opened."""
 
     def __init__(self, inner: Store) -> None:
-        self.inner = inner
-
-    @property
-    def can_list(self) -> bool:  # type: ignore[override]
-        return self.inner.can_list
-
-    @property
-    def holds_runs(self) -> bool:  # type: ignore[override]
-        return self.inner.holds_runs
+        self.inner, self.can_list, self.holds_runs = inner, inner.can_list, inner.holds_runs
 
     def version(self, path: str) -> Hashable:
         return self.inner.version(path)
@@ -120,7 +138,7 @@ class StoreWrapper(Store):
 
     def cached_listing(self, path: str, soon: str = "") -> Store:
         wrapper = copy(self)
-        wrapper.inner = self.inner.cached_listing(path, soon)
+        StoreWrapper.__init__(wrapper, self.inner.cached_listing(path, soon))
         return wrapper
 
     def map_concurrent(self, fn: Callable[[Any], T], items: Iterable[Any]) -> list[T]:
@@ -134,6 +152,8 @@ class StoreWrapper(Store):
 
 
 class Location(NamedTuple):
+    """The path of a file or folder, together with the store that holds it."""
+
     store: Store
     path: str
 
@@ -148,10 +168,10 @@ class Location(NamedTuple):
 
     def open(self, mmap: bool | None = False) -> RandomAccessFile:
         file = self.store.open(self.path, mmap)
-        file.open_sibling = partial(self._beside, mmap)
+        file.open_sibling = partial(self._open_sibling, mmap)
         return file
 
-    def _beside(self, mmap: bool | None, name: str) -> RandomAccessFile:
+    def _open_sibling(self, mmap: bool | None, name: str) -> RandomAccessFile:
         return self.sibling(name).open(mmap)
 
     def read(self) -> bytes:
@@ -160,14 +180,14 @@ class Location(NamedTuple):
 
 
 def temp_name(name: str, tag: str) -> str:
-    """A name that no other writer uses."""
+    """Insert a writer's random `tag` in a file name, so that no other writer uses the same name."""
     return f".new-{tag}".join(os.path.splitext(name))
 
 
 class Transaction:
-    """New files for one folder. Leaving it drops those that were not published.
+    """A context manager that stages new files for one folder, and then makes them visible.
 
-    A kind defines `write`, `publish` and `__exit__`.
+    A subclass defines `write`, `publish`, and an `__exit__` that discards the unpublished files.
     """
 
     def __init__(self, store: Store, folder: str) -> None:
@@ -183,50 +203,137 @@ class Transaction:
     def write(
         self, name: str, content: FileWriter, advance: ProgressCallback = lambda _: None
     ) -> None:
-        """A new file, which no reader sees yet."""
+        """Stage a new file, which no reader sees until it is published."""
         raise NotImplementedError
 
     def publish(self, *names: str) -> None:
-        """Put written files in place, each atomically. They are durable when it returns."""
+        """Make staged files visible, each one atomically, and block until they are durable."""
         raise NotImplementedError
 
     def reserve(self, name: str) -> str:
-        """The local path of a new, empty file, for other processes to fill and sync."""
-        raise self._only_here()
-
-    def _only_here(self) -> FormatError:
-        return FormatError(
-            f"Only this process can write to {printable(self.folder)}. "
-            "For others to take part, save to a folder that they all see."
-        )
+        """Stage an empty file for other processes to fill and sync, and return its local path."""
+        raise self._not_shared_error()
 
     def delegate(self, name: str) -> Callable[[FileWriter], None] | None:
-        """A call that pickles, by which another process writes a new file. None if it must be this.
+        """Return a picklable function with which another process stages the file `name`.
 
-        It may be made again, and fails once the draft is given up.
+        The function may be retried, and it fails once the transaction has ended. The result is None
+        if this process must write the file itself.
         """
-        raise self._only_here()
+        raise self._not_shared_error()
+
+    def _not_shared_error(self) -> FormatError:
+        return FormatError(
+            f"Only this process can write to {printable(self.folder)}. "
+            "For other processes to take part, save to a folder that they all see."
+        )
 
     def final(self, name: str) -> str:
+        """Return the path that the file `name` has once it is published."""
         return os.path.join(self.folder, name)
 
     def temp_name(self, name: str) -> str:
         return temp_name(name, self.tag)
 
     def unused_name(self, name: str, delegated: bool = False) -> str:
-        """What to call a part, so that it replaces none that another version needs."""
+        """Choose a shard's name, so that it replaces no shard of the current checkpoint."""
         return name if self.store.version(self.final(name)) is None else self.temp_name(name)
 
-    def interim_names(self, parts: list[str]) -> list[str]:
-        """Other names that `commit` may give the parts for a while."""
+    def interim_names(self, shards: list[str]) -> list[str]:
+        """Return the temporary names under which `commit` may also publish the shards."""
         return []
 
-    def commit(self, parts: list[str], index: str, listing: Listing, rivals: list[str]) -> set[str]:
-        """Make the written index live with all its parts, or none. Returns what they are called.
+    def commit(
+        self, shards: list[str], index: str, build_index: IndexBuilder, superseded: list[str]
+    ) -> set[str]:
+        """Publish staged shards and their index, so that a reader finds all of them or none.
 
-        Then it removes the `rivals`: the paths that a reader might take instead.
+        Then remove the `superseded` paths, which a reader might load in place of this index. Return
+        the names that the shards have in the end.
         """
-        self.publish(*parts)
+        self.publish(*shards)
         self.publish(index)
-        self.store.remove(*rivals)
-        return set(parts)
+        self.store.remove(*superseded)
+        return set(shards)
+
+
+class VersionFiles(NamedTuple):
+    """The files that a `Committer` writes into the folder of a new version."""
+
+    contents: Mapping[str, FileWriter]  # by relative path
+    manifest: Callable[[], bytes]  # call it after writing the contents: it has their checksums
+    delegated: Collection[str] = ()  # the files that several ranks write, only on a file system
+    # Fills the delegated files, given the path of an empty staged file for each name.
+    write_delegated: Callable[[dict[str, str]], object] = lambda _: None
+    explain_errors: Callable[[], AbstractContextManager[object]] = nullcontext
+
+
+class NewVersion(NamedTuple):
+    """A request to a `Committer` to create the folder of one version."""
+
+    number: int
+    id: str  # a random string that the manifest contains
+    base: int | None  # the version that must still be the newest, if this one is only a delta
+    files: Callable[[str | None], VersionFiles]  # takes a tag to put in the weights' file names
+    check: Callable[[], None]  # raises ValueError if another version was committed in the meantime
+
+
+class Removal(NamedTuple):
+    """Changes to existing versions, which raise TimeoutError if another writer has intervened."""
+
+    remove: Callable[[int], None]
+    replace_manifest: Callable[[int, bytes], None]
+
+
+class Committer(Protocol):
+    """Commits and removes the numbered version folders of one channel, each one atomically.
+
+    A writer may be killed, or paused for any length of time, between any two of its steps. Readers
+    must still see only complete versions, and a later writer must clean up what was left.
+    """
+
+    poll_seconds: float  # the longest time that a follower sleeps between two polls
+
+    def loses_open_files(self) -> bool:
+        """Return whether removing a version breaks the readers that have its files open."""
+
+    def commit(self, version: NewVersion) -> None:
+        """Create the version's folder only if its number is free, or else raise and leave none."""
+
+    def removing(self, is_rollback: bool) -> AbstractContextManager[Removal]:
+        """Return a context in which to decide which versions to remove, and to remove them."""
+
+
+class RunReader(Protocol):
+    """What a `Committer` needs to know about the versions of a channel and their file names."""
+
+    def newest_number(self) -> int:
+        """Return the number of the newest version, or -1 if there is no version."""
+
+    def published_files(self, folder: Location) -> list[str]:
+        """List what the channel wrote in a version's folder, with the manifest last."""
+
+    def is_weights_file(self, name: str) -> bool:
+        """Return whether a publisher uses this name for weights, a shard index or a delta."""
+
+    def is_shard_index(self, name: str) -> bool: ...
+
+    def is_unique_name(self, name: str) -> bool:
+        """Return whether this kind of file name gets a tag when a version number is used again."""
+
+
+def is_relative(name: object) -> bool:
+    """Return whether `name` is a relative path that stays inside its folder."""
+    return isinstance(name, str) and "\0" not in name and not {"", ".", ".."} & {*name.split("/")}
+
+
+def folder_taken_error(number: int, path: str) -> FileExistsError:
+    text = f"Version {number} cannot be published. Choose another number, or move"
+    return FileExistsError(errno.EEXIST, text, path)
+
+
+def conflict_message(path: str) -> str:
+    return (
+        f"Another writer changed {printable(path)} during this call. Retry, and use only one "
+        "writer at a time."
+    )

@@ -1,4 +1,4 @@
-"""What goes into one new file."""
+"""The contract of a file that is about to be written. Formats produce it, and stores consume it."""
 
 from collections.abc import Callable, Sequence
 from typing import IO
@@ -7,46 +7,51 @@ from float_array._runtime.cancel_scope import check_cancelled
 from float_array.storage.file import RandomAccessFile
 from float_array.storage.remote.prefetch import Prefetcher, RangeRequest
 
-# Hears of each count of the tensors' bytes that is written, from any thread. It may raise.
+# Is called, from any thread, with each further count of tensor bytes written. It may raise.
 ProgressCallback = Callable[[int], object]
-# Hears of the offset and length of each span of the file, once all of the span is written.
+# Is called with the offset and length of each byte range of the file, once it is fully written.
 WriteCallback = Callable[[int, int], object]
 
-# The name and length of each consecutive part of a file. Only a tensor has a name.
+# The name and length of each consecutive part of a file. The name is "" except for a tensor.
 Parts = Sequence[tuple[str, int]]
 
-_STEP_BYTES = 1 << 20
+_COPY_BYTES = 1 << 20
 
 
 class FileWriter:
-    """A file that is checked and laid out now, and written later. A kind defines `write`."""
+    """The content of a new file, which has been checked and laid out but not yet written.
 
-    size: int  # in bytes, or nearly
+    A subclass sets `size` and defines `write`.
+    """
+
+    size: int  # in bytes. For some formats it is only a close estimate
 
     def write(self, stream: IO[bytes], advance: ProgressCallback) -> None:
-        """All of it, in order. The stream may have nothing but `write` and `flush`."""
+        """Write the whole file in order. The stream may have only `write` and `flush` methods."""
         raise NotImplementedError
 
     def fill(self, fd: int, advance: ProgressCallback, wrote: WriteCallback | None = None) -> None:
-        """The same into an empty local file, where it may be written in any order."""
+        """Write the content into an empty local file. A subclass may write in any order."""
         with open(fd, "wb", closefd=False) as stream:
             self.write(stream, advance)
         if wrote is not None:
             wrote(0, self.size)
 
     def parts(self) -> Parts:
-        """For checksums, which only a content whose `size` is exact can have."""
+        """Return the parts that get separate checksums. This requires `size` to be exact."""
         return [("", self.size)]
 
 
 class CopyWriter(FileWriter):
+    """Writes a copy of an existing file."""
+
     def __init__(self, content: RandomAccessFile) -> None:
         self._content, self.size = content, content.size
 
     def write(self, stream: IO[bytes], advance: ProgressCallback) -> None:
         content = self._content
-        long = content.is_remote and self.size > _STEP_BYTES
-        with Prefetcher([[RangeRequest(content, 0, self.size)]] if long else []):
-            for at in range(0, self.size, _STEP_BYTES):
+        prefetch = content.is_remote and self.size > _COPY_BYTES
+        with Prefetcher([[RangeRequest(content, 0, self.size)]] if prefetch else []):
+            for at in range(0, self.size, _COPY_BYTES):
                 check_cancelled()
-                stream.write(content.read(at, min(_STEP_BYTES, self.size - at)))
+                stream.write(content.read(at, min(_COPY_BYTES, self.size - at)))

@@ -1,4 +1,4 @@
-"""What kind of file system a path is on, and what network disks and bucket mounts need."""
+"""Detects network disks and mounted buckets, and works around how they differ from local disks."""
 
 import errno
 import os
@@ -10,12 +10,12 @@ from pathlib import Path
 _NETWORK_DISK = re.compile(r"nfs|cifs|smb|fuse|9p|virtiofs|ceph|lustre|gpfs|beegfs|weka|panfs|afs")
 _BUCKET_MOUNT = re.compile(r"fuse\b.*(gcsfuse|mountpoint-s3|s3fs|goofys|geesefs|blobfuse|rclone)")
 
-# What such a mount answers to a rename, or to a write that is out of order.
+# The errors that a mounted bucket gives for a rename, or for a write that is out of order.
 _UNSUPPORTED = (errno.ENOSYS, errno.ENOTSUP, errno.EINVAL, errno.EPERM, errno.EXDEV, errno.ESPIPE)
 
 
 def _mount_of(device: int) -> str:
-    """The type and source of the mount in Linux's table, or "" if it is not known."""
+    """Return the type and source of a device's mount in the Linux mount table, or "" if unknown."""
     try:
         table = os.fsdecode(Path("/proc/self/mountinfo").read_bytes())
     except OSError:
@@ -25,12 +25,15 @@ def _mount_of(device: int) -> str:
 
 
 def is_network_disk(device: int) -> bool:
-    """Whether another machine could delete a file there while this one has it open."""
+    """Return whether another machine could delete a file on this device while it is open here."""
     return bool(_NETWORK_DISK.match(_mount_of(device)))
 
 
 def is_bucket_mount(device: int) -> bool:
-    """Whether files there must be written in order, and are uploaded again at each sync."""
+    """Return whether the device is a mounted bucket, where files must be written in order.
+
+    Such a mount also uploads a file again each time that it is synced.
+    """
     return os.major(device) == 0 and bool(_BUCKET_MOUNT.match(_mount_of(device)))
 
 
@@ -49,9 +52,9 @@ def suggesting_url() -> Iterator[None]:
 
 
 def refresh_names(path: str) -> None:
-    """Make NFS forget that `path`, or a name in it, was missing. It remembers that for a minute.
+    """Make NFS forget that `path`, or a name in it, was missing, which it caches for a minute.
 
-    Opening a folder makes the client ask the server whether that folder has changed.
+    Opening a folder makes the NFS client ask the server whether that folder has changed.
     """
     try:
         os.scandir(path).close()

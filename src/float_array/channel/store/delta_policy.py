@@ -1,4 +1,4 @@
-"""Which a publish writes: a full version, a delta, or both."""
+"""Decides whether a publish writes a full version, a delta, or both."""
 
 import weakref
 from collections.abc import Callable
@@ -13,91 +13,103 @@ from float_array.storage.store import Location
 from float_array.weights.ties import pending_of
 from float_array.weights.weight_map import WeightMap
 
-# After this many deltas, or once they add up to the weights, a late follower is better served by
-# a full version. That one has its delta too, for those who keep up.
-_MOST_IN_A_ROW = 50
+# After this many deltas in a row, or once they add up to the size of the weights, a full version is
+# written for followers that join late. It also has a delta, for followers that are up to date.
+_MAX_CHAIN_LENGTH = 50
 
 
-class _Lineage:
-    """Of one version. It lasts until the next, so it holds nothing large."""
+class _Chain:
+    """The deltas that lead to one version. It outlives the publish, so it holds nothing large."""
 
     def __init__(self) -> None:
-        self.chain: list[int] = []  # from a full version up to this one, once it has landed
-        self.spent = 0  # by the deltas among them
+        self.numbers: list[int] = []  # the numbers from a full version to this one, once committed
+        self.delta_bytes = 0  # the total size of the deltas in the chain
         self.committed: VersionId | None = None
 
 
 class StagedVersion(NamedTuple):
+    """What one publish is about to write: the full weights, a delta, or both."""
+
     nbytes: int
     full: WeightMap | None
     delta: DeltaFile | None = None
     base: VersionId | None = None
-    landed: Callable[[VersionId], object] = id  # hears what it was committed as
-    ranks: Collective | None = None  # that hold the parts of `full`
+    on_commit: Callable[[VersionId], object] = id  # is called with the committed version's ID
+    ranks: Collective | None = None  # the ranks that hold the shards of `full`
 
 
-class _Step(NamedTuple):
-    """One move of the mirror."""
+class _Update(NamedTuple):
+    """One update of the encoder's copy of the weights, from the version `base` to `new`."""
 
-    base: _Lineage
-    own: _Lineage
+    base: _Chain
+    new: _Chain
     changes: DeltaMaker | None
     nbytes: int
 
 
 class DeltaPolicy:
-    """Has one copy of the weights, which a publish brings up to date in place if it can.
+    """Stages the versions of a channel with deltas, using one extra copy of the weights.
 
-    While an earlier publish needs that copy, a later one takes a snapshot instead of waiting.
+    A publish updates that copy in place. If an earlier publish still needs the copy, the later
+    publish takes a snapshot instead of waiting.
     """
 
-    def __init__(self, place: Location) -> None:
-        self._run, self._mirror = Run(place), DeltaEncoder()
-        self._last: _Lineage | None = None  # of what the mirror holds
-        # The publishes in flight that may still read or change the mirror.
-        self._borrowers: weakref.WeakSet[Callable[[], StagedVersion]] = weakref.WeakSet()
+    def __init__(self, location: Location) -> None:
+        self._run, self._encoder = Run(location), DeltaEncoder()
+        self._last: _Chain | None = None  # the version that the encoder's copy holds
+        # The publishes in flight that may still read or change the encoder's copy.
+        self._in_flight: weakref.WeakSet[Callable[[], StagedVersion]] = weakref.WeakSet()
 
     def stage(self, weights: WeightMap) -> Callable[[], StagedVersion]:
-        """Secure the values of now. Call the result in its turn, and keep it until that ends."""
+        """Capture the current values, and return a function that says what to write.
+
+        Call the function after all earlier publishes have ended, and hold a reference to it until
+        this publish ends.
+        """
         frozen = all(array.frozen for array in weights.values())
-        if frozen or self._borrowers or pending_of(weights) is not None:
-            edit = partial(self._in_turn, weights.snapshot())
+        if frozen or self._in_flight or pending_of(weights) is not None:
+            prepare = partial(self._advance_and_choose, weights.snapshot())
         else:
-            step = self._advance(weights)
-            if (edition := self._edit(step)).full is None:
-                return lambda: edition
-            edit = partial(self._edit, step)  # by then, its base may have landed
-        self._borrowers.add(edit)
-        return edit
+            update = self._advance(weights)
+            if (staged := self._choose(update)).full is None:
+                return lambda: staged
+            prepare = partial(self._choose, update)  # its base may have been committed by then
+        self._in_flight.add(prepare)
+        return prepare
 
-    def _in_turn(self, weights: WeightMap) -> StagedVersion:
-        return self._edit(self._advance(weights))
+    def _advance_and_choose(self, weights: WeightMap) -> StagedVersion:
+        return self._choose(self._advance(weights))
 
-    def _advance(self, weights: WeightMap) -> _Step:
-        base, self._last = self._last, None  # after an error, the mirror holds no version
-        changes = self._mirror.advance(weights, compare=base is not None)
-        self._last = _Lineage()
-        return _Step(base or _Lineage(), self._last, changes, weights.nbytes)
+    def _advance(self, weights: WeightMap) -> _Update:
+        base, self._last = self._last, None  # after an error, the copy holds no version
+        changes = self._encoder.advance(weights, compare=base is not None)
+        self._last = _Chain()
+        return _Update(base or _Chain(), self._last, changes, weights.nbytes)
 
-    def _edit(self, step: _Step) -> StagedVersion:
-        chain, delta = step.base.chain, None
-        if chain and step.changes and self._run.newest() == step.base.committed:
-            delta = step.changes(chain)
-        spent = step.base.spent + (delta.size if delta else 0)
-        alone = (
+    def _choose(self, update: _Update) -> StagedVersion:
+        numbers, delta = update.base.numbers, None
+        if numbers and update.changes and self._run.newest() == update.base.committed:
+            delta = update.changes(numbers)
+        delta_bytes = update.base.delta_bytes + (delta.size if delta else 0)
+        delta_only = (
             delta is not None
-            and len(chain) <= _MOST_IN_A_ROW
-            and spent < step.nbytes
-            and set(chain) <= set(self._run.numbered())
+            and len(numbers) <= _MAX_CHAIN_LENGTH
+            and delta_bytes < update.nbytes
+            and set(numbers) <= set(self._run.numbered())
         )
         return StagedVersion(
-            step.nbytes,
-            None if alone else self._mirror.weights(),
+            update.nbytes,
+            None if delta_only else self._encoder.weights(),
             delta,
-            step.base.committed if delta else None,
-            partial(_landed, step.own, chain if alone else [], spent if alone else 0),
+            update.base.committed if delta else None,
+            partial(
+                _record_commit,
+                update.new,
+                numbers if delta_only else [],
+                delta_bytes if delta_only else 0,
+            ),
         )
 
 
-def _landed(own: _Lineage, beneath: list[int], spent: int, version: VersionId) -> None:
-    own.spent, own.committed, own.chain = spent, version, [*beneath, version.number]
+def _record_commit(new: _Chain, bases: list[int], delta_bytes: int, version: VersionId) -> None:
+    new.delta_bytes, new.committed, new.numbers = delta_bytes, version, [*bases, version.number]

@@ -1,9 +1,9 @@
 """The lock on a folder of a bucket: a small object that is created only if it is absent.
 
-Its holder keeps rewriting it, and one that stays the same for long has expired. A holder may be
-paused past that time, between any two requests, so the lock alone protects nothing. A writer reads
-what it is going to replace, then renews the lock, and then writes on the condition that nothing has
-changed, or under a name that no other writer uses.
+The holder rewrites the object regularly, and a lock that stays unchanged for 30 s has expired. A
+holder may be paused for longer than that between any two requests, so the lock alone protects
+nothing. A writer therefore reads what it is going to replace, renews the lock, and then writes on
+the condition that nothing has changed, or under a name that no other writer uses.
 """
 
 import os
@@ -17,13 +17,13 @@ from float_array._runtime.cancel_scope import check_cancelled
 from float_array._runtime.messages import printable
 from float_array._runtime.pool import start_thread
 from float_array._runtime.process_hooks import after_fork
-from float_array.storage.remote.conditional_writes import Conflict, RemoteObject
 from float_array.storage.remote.errors import NoCredentials, Refused
+from float_array.storage.remote.multipart import Conflict, RemoteObject
 
 LEASE = ".float-array.lock"
-SECONDS = 30.0  # for which a lease outlives its holder
+SECONDS = 30.0  # a lock expires this long after its last renewal
 
-# The start of a lock that may be taken at once, but whose folder may still get late requests.
+# A lock that starts like this is free, but its folder may still receive delayed requests.
 _RELEASED = b"released "
 
 _held: dict[tuple[int, str], "Lease"] = {}  # by thread and path
@@ -31,10 +31,12 @@ after_fork(_held.clear)
 
 
 class LockLost(TimeoutError):
+    """The lock on a folder expired, and another writer has taken it."""
+
     def __init__(self, folder: str) -> None:
         super().__init__(
             f"The lock on {printable(folder)} expired after {SECONDS:g} s, and another writer took "
-            "it. Retry, and keep to one writer at a time."
+            "it. Retry, and use only one writer at a time."
         )
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -42,37 +44,42 @@ class LockLost(TimeoutError):
 
 
 class Lease:
-    """Does nothing where the store has no conditional writes, or the lock may not be written."""
+    """One writer's hold on the lock of a folder, which a background thread renews.
 
-    is_first = False  # there was no lock before, so no earlier writer can still be under way
+    It does nothing if the server has no conditional writes, or the credentials may not write the
+    lock.
+    """
+
+    is_first = False  # True if there was no lock before, so no earlier writer can still be running
 
     def __init__(self, lock: RemoteObject) -> None:
         self._object = lock
-        self._mutex, self._ended = threading.Lock(), threading.Event()
-        self._mine: Any = None  # the version that we wrote last
+        self._mutex, self._released = threading.Lock(), threading.Event()
+        self._own_version: Any = None  # the version of the lock that this writer wrote last
         self._renewed = (0.0, 0.0)
         self._failed = False
 
-    def _put(self, over: Any, start: bytes = b"") -> bool:
-        """Whether it is ours now, given that it was the version `over`, or absent."""
+    def _put(self, old: Any, prefix: bytes = b"") -> bool:
+        """Take the lock if it is still the version `old`, and return whether that succeeded."""
         began = time.monotonic(), time.time()
         try:
-            self._mine = self._object.put_if(start + os.urandom(16).hex().encode(), over)
+            self._own_version = self._object.put_if(prefix + os.urandom(16).hex().encode(), old)
         except Conflict:
             return False
         self._renewed = began
         return True
 
     def acquire(self) -> None:
-        over, seen, since, pause, denials = None, None, 0.0, 0.02, 0
-        while not self._put(over):
+        """Block until the lock is absent, released or expired, and take it."""
+        old, seen, since, pause, denials = None, None, 0.0, 0.02, 0
+        while not self._put(old):
             while True:
                 try:
-                    over, content = self._object.read()
-                except PermissionError:  # what S3 says of a missing key, to those who may not list
+                    old, content = self._object.read()
+                except PermissionError:  # S3 says this of a missing key, if listing is not allowed
                     if (denials := denials + 1) > 2:
                         raise
-                    over, content = None, None
+                    old, content = None, None
                 if content != seen:
                     seen, since = content, time.monotonic()
                 if content is None or content.startswith(_RELEASED):
@@ -81,62 +88,67 @@ class Lease:
                     break
                 check_cancelled()
                 time.sleep(pause := min(2 * pause, SECONDS / 30))
-        self.is_first = over is None
+        self.is_first = old is None
         start_thread(self._keep)
 
     def _keep(self) -> None:
-        while not self._ended.wait(SECONDS / 6):
-            with suppress(OSError):  # its holder hears of it at the next check
+        """Renew the lock regularly, until it is released."""
+        while not self._released.wait(SECONDS / 6):
+            with suppress(OSError):  # the holder gets the error from its next check
                 self._renew_if_older(SECONDS / 12)
 
     def _age(self) -> float:
-        """By both clocks, since the monotonic one stops while the machine is suspended."""
+        """Return the seconds since the last renewal, including any time spent suspended.
+
+        Both clocks are read, because the monotonic clock stops while the machine is suspended.
+        """
         return max(time.monotonic() - self._renewed[0], time.time() - self._renewed[1])
 
     def _renew_if_older(self, age: float) -> None:
         with self._mutex:
-            if self._mine is None or self._ended.is_set() or self._age() < age:
+            if self._own_version is None or self._released.is_set() or self._age() < age:
                 return
-            # A second time if the process was paused while it waited for the reply.
+            # Renew a second time if the process was paused while it waited for the reply.
             with suppress(Refused):  # the store can create with a condition, but not replace
-                if not self._put(self._mine) or (
-                    self._age() > SECONDS and not self._put(self._mine)
+                if not self._put(self._own_version) or (
+                    self._age() > SECONDS and not self._put(self._own_version)
                 ):
                     raise LockLost(os.path.dirname(self._object.path))
 
     def check(self) -> None:
-        """Raise LockLost if another writer has the lock. Sends a request only if it may have."""
+        """Raise LockLost if another writer has the lock. Send no request if the lease is fresh."""
         self._renew_if_older(SECONDS / 3)
 
     def renew(self) -> None:
-        """The same with a request, which proves that no other writer has had it meanwhile."""
+        """Rewrite the lock, and raise LockLost if another writer has held it in the meantime."""
         self._renew_if_older(-1)
 
     def release(self) -> None:
-        if self._mine is None:
+        if self._own_version is None:
             return
-        with suppress(OSError):  # then it expires
+        with suppress(OSError):  # then the lock expires by itself
             try:
                 self.check()
             finally:
-                self._ended.set()
+                self._released.set()
             with self._mutex:
-                # After a takeover with no commit, nothing else tells of the writer before us.
+                # If we took over an expired lock and then failed, its holder may still be running.
+                # Only a lock that stays, marked as released, tells the next writer so.
                 if self.is_first or not self._failed:
                     with suppress(PermissionError):
                         self._object.delete()
                         return
-                self._put(self._mine, _RELEASED)
+                self._put(self._own_version, _RELEASED)
 
 
 def held_lease(folder: str) -> Lease | None:
-    """The lease that this thread has on a folder."""
+    """Return the lease that this thread holds on a folder, if it holds one."""
     return _held.get((threading.get_ident(), os.path.join(folder, LEASE)))
 
 
 @contextmanager
 def leased(lock: RemoteObject) -> Iterator[Lease]:
-    """A thread that has it may ask again."""
+    """Hold a lease on the object `lock` inside the context. The same thread may nest calls."""
     if (me := (threading.get_ident(), lock.path)) in _held:
         yield _held[me]
         return
