@@ -11,18 +11,22 @@ import pytest
 
 import float_array as fa
 from tests.channel.samples import check, publish, weights_of
+from tests.storage.toys import LockingBucket, register
 from tests.support import PATIENCE, run_python, same_bits, same_weights, write_safetensors
 
 KINDS = {
-    "memory": lambda place: {},
-    "folder": lambda place: {"place": place},
-    "shards": lambda place: {"place": place, "max_shard_size": 1000},
-    "deltas": lambda place: {"place": place, "deltas": True},
+    "memory": lambda path: {},
+    "folder": lambda path: {"place": path},
+    "shards": lambda path: {"place": path, "max_shard_size": 1000},
+    "deltas": lambda path: {"place": path, "deltas": True},
+    "outside store": lambda path: {"place": "toy://bucket/run"},
+    "outside store with deltas": lambda path: {"place": "toy://bucket/run", "deltas": True},
 }
 
 
 @pytest.fixture(params=KINDS)
-def options(request, tmp_path):
+def options(request, tmp_path, monkeypatch):
+    register(LockingBucket(), monkeypatch)
     return KINDS[request.param](str(tmp_path / "run"))
 
 
@@ -75,6 +79,17 @@ def test_a_pin_keeps_its_version_until_another_takes_the_name(channel):
     for gone in (1, "worst"):
         with pytest.raises(KeyError):
             channel.get(gone)
+
+
+def test_a_rollback_frees_the_newer_numbers_and_followers_go_back(options):
+    channel = fa.Channel(**options, keep=None)
+    publish(channel, 0, 1, 2)
+    versions = channel.follow(timeout=PATIENCE)
+    assert check(next(versions)) == 2
+    channel.rollback(0)
+    assert channel.versions() == [0] and check(next(versions)) == 0
+    assert publish(channel, 10, 20) == [1, 2]
+    same_weights(next(versions).weights, weights_of(20))
 
 
 def test_keep_none_keeps_all(options):

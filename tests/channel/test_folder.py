@@ -13,6 +13,7 @@ import float_array as fa
 from float_array.cli.main import main
 from float_array.storage.local_store import RenameCommitter
 from tests.channel.samples import check, check_newest, publish, weights_of
+from tests.storage.toys import Bucket, register
 from tests.support import PATIENCE, same_weights
 
 
@@ -94,7 +95,9 @@ def test_of_publishers_of_one_number_just_one_succeeds(tmp_path):
             won = list(threads.map(attempt, range(3), [number] * 3))
             assert sum(won) == 1
             same_weights(fa.load(tmp_path / str(number)), weights_of(won.index(True)))
-    assert sorted(os.listdir(tmp_path)) == ["8", "9"]
+    # A loser may interrupt the winner's pruning, which the next publish then completes.
+    assert publish(channels[0], 10) == [10]
+    assert sorted(os.listdir(tmp_path)) == ["10", "9"]
 
 
 @pytest.mark.parametrize("deltas", [False, True])
@@ -137,12 +140,14 @@ def test_a_version_that_is_pruned_while_it_is_opened_is_skipped(tmp_path, monkey
     assert check(channel.get(timeout=PATIENCE)) == 1
 
 
-def test_a_location_that_cannot_hold_a_channel_is_refused(tmp_path):
+def test_a_location_that_cannot_hold_a_channel_is_refused(tmp_path, monkeypatch):
     (tmp_path / "file").touch()
     with pytest.raises(NotADirectoryError):
         fa.Channel(tmp_path / "file")
     with pytest.raises(fa.FormatError, match="cannot hold a channel"):
         fa.Channel("hf://owner/name")
+    with pytest.raises(fa.FormatError, match="cannot hold a channel"):
+        fa.Channel(register(Bucket(), monkeypatch))  # it can be saved to, but has no lock
 
 
 def test_inspect_lists_the_versions_with_their_sizes_and_pins(tmp_path, capsys):

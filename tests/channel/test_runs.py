@@ -13,12 +13,17 @@ import pytest
 import float_array as fa
 from float_array.cli.main import main
 from tests.channel.samples import check, publish, weights_of
+from tests.storage.toys import LockingBucket, register
 from tests.support import PATIENCE, same_weights
 
 
-@pytest.fixture(params=["folder", pytest.param("bucket", marks=pytest.mark.slow)])
-def location(request, tmp_path):
-    return str(tmp_path / "run") if request.param == "folder" else request.getfixturevalue("bucket")
+@pytest.fixture(params=["folder", "outside store", pytest.param("bucket", marks=pytest.mark.slow)])
+def location(request, tmp_path, monkeypatch):
+    paths = {
+        "folder": str(tmp_path / "run"),
+        "outside store": register(LockingBucket(), monkeypatch),
+    }
+    return paths.get(request.param) or request.getfixturevalue("bucket")
 
 
 def flip(path, offset):

@@ -1,7 +1,8 @@
-"""A store and a format from outside the library. The store has no rename, lock or pwrite."""
+"""A store and a format that are defined outside the library, with as few methods as possible."""
 
 import itertools
 import json
+import threading
 from types import SimpleNamespace
 
 import numpy as np
@@ -9,37 +10,59 @@ import numpy as np
 import float_array as fa
 from float_array.formats.registry import Format
 from float_array.storage.file import MemoryFile
-from float_array.storage.store import Store, Transaction
+from float_array.storage.manifest_commit import LockingStore
+from float_array.storage.registry import STORES
+from float_array.storage.store import Location, Store, Transaction
 from float_array.storage.writable import CopyWriter
 
 
 class Bucket(Store):
+    """Supports `load` and `save`. It has no rename, no lock and no positional write."""
+
     def __init__(self):
         self.objects, self._versions = {}, itertools.count()
 
     def open(self, path, mmap):
-        if path not in self.objects:
+        if (file := self.objects.get(path)) is None:
             raise FileNotFoundError(2, "No such object", path)
-        return self.objects[path]
+        return file
 
     def version(self, path):
-        return self.objects[path].version if path in self.objects else None
+        return getattr(self.objects.get(path), "version", None)
 
     def names(self, folder):
         start = folder.rstrip("/") + "/"
-        below = [path.removeprefix(start) for path in self.objects if path.startswith(start)]
+        below = [path.removeprefix(start) for path in [*self.objects] if path.startswith(start)]
         return sorted({"".join(name.partition("/")[:2]) for name in below}) or None
 
     def transaction(self, folder, like=()):
         return Uploads(self, folder)
 
     def put(self, path, content):
-        self.objects[path] = file = MemoryFile(content)
+        file = MemoryFile(content)
         file.path, file.name, file.version = path, path, next(self._versions)
+        self.objects[path] = file
 
     def remove(self, *paths):
         for path in paths:
             self.objects.pop(path, None)
+
+
+class LockingBucket(Bucket, LockingStore):
+    """Also holds channels, since it has a lock."""
+
+    def __init__(self):
+        super().__init__()
+        self._lock = threading.RLock()
+
+    def locked(self, folder):
+        return self._lock
+
+
+def register(store, monkeypatch):
+    """Make `toy://` lead to `store` during one test, and return the URL of an empty folder."""
+    monkeypatch.setitem(STORES, "toy", lambda url: Location(store, url))
+    return "toy://bucket/run"
 
 
 class Uploads(Transaction):
