@@ -7,7 +7,13 @@ from typing import Any, NamedTuple
 from float_array._runtime.messages import quoted
 from float_array.base.dtypes import Shape
 from float_array.errors import FormatError
-from float_array.formats.torch.safe_unpickle import Call, Global, read_pickle
+from float_array.formats.torch.safe_unpickle import (
+    Call,
+    Global,
+    items_of,
+    named_items_of,
+    read_pickle,
+)
 from float_array.formats.torch.tensors import sizes_in
 from float_array.formats.validation import (
     MAX_PIECE_LIST_BYTES,
@@ -54,10 +60,8 @@ def read_items(file: RandomAccessFile) -> dict[str, Item]:
     if _class_of(root) != "Metadata" or not isinstance(fields.get("state_dict_metadata"), Call):
         raise corrupt(file, "it does not list the contents of a distributed checkpoint")
     parser = _ItemParser(file, fields.get("storage_data"))
-    paths, entries = (
-        _string_keyed(fields.get("planner_data")),
-        _string_keyed(fields["state_dict_metadata"]),
-    )
+    paths = named_items_of(fields.get("planner_data"))
+    entries = named_items_of(fields["state_dict_metadata"])
     if 2 * len(entries) != len(fields["state_dict_metadata"].items):
         raise corrupt(file, "its names are not all different strings")
     names = [name for name in paths | entries if name in entries]
@@ -71,7 +75,7 @@ class _ItemParser:
         self._file = file
         # An entry is removed when it is used, so that repeating one in a pickle adds no work.
         self._stored: dict[tuple[str, Shape], Any] = {}
-        for index, info in _pairs(storage):
+        for index, info in items_of(storage):
             fields = _fields(index)
             if type(name := fields.get("fqn")) is not str:
                 raise corrupt(file, "a shard has no name")
@@ -121,19 +125,10 @@ class _ItemParser:
         return Extent(path, fields["offset"], fields["length"])
 
 
-def _pairs(node: Any) -> list[tuple[Any, Any]]:
-    items = node.items if isinstance(node, Call) else []
-    return list(zip(items[::2], items[1::2], strict=True))
-
-
-def _string_keyed(node: Any) -> dict[str, Any]:
-    return {key: value for key, value in _pairs(node) if type(key) is str}
-
-
 def _fields(node: Any) -> dict[str, Any]:
     """Return the attributes of a pickled object, or {} if it has more than torch's ever have."""
     state = node.state if isinstance(node, Call) else None
-    return _string_keyed(state) if isinstance(state, Call) and len(state.items) <= 32 else {}
+    return named_items_of(state) if isinstance(state, Call) and len(state.items) <= 32 else {}
 
 
 def _class_of(node: Any) -> str | None:

@@ -39,6 +39,17 @@ class Persistent:
     id: Any
 
 
+def items_of(node: Any) -> list[tuple[Any, Any]]:
+    """Return the keys and values of a pickled dict. Any other value has none."""
+    items = node.items if isinstance(node, Call) else []
+    return list(zip(items[::2], items[1::2], strict=True))
+
+
+def named_items_of(node: Any) -> dict[str, Any]:
+    """Return the items of a pickled dict whose keys are strings. Other keys are unsafe to hash."""
+    return {key: value for key, value in items_of(node) if type(key) is str}
+
+
 _DICT, _SET = Global("builtins.dict"), Global("builtins.set")
 _CONSTANTS = {"NONE": None, "NEWTRUE": True, "NEWFALSE": False, "EMPTY_TUPLE": ()}
 _TUPLES = {"TUPLE1": 1, "TUPLE2": 2, "TUPLE3": 3}

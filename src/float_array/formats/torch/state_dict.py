@@ -10,7 +10,7 @@ from float_array._runtime.messages import quoted
 from float_array.arrays.base import BaseFloatArray
 from float_array.errors import FormatError, ShapeError
 from float_array.formats.npy import UNNAMED
-from float_array.formats.torch.safe_unpickle import Call, Global, Persistent
+from float_array.formats.torch.safe_unpickle import Call, Global, Persistent, named_items_of
 from float_array.formats.torch.tensors import Arrays, dtype_named_by
 from float_array.formats.validation import (
     MAX_HEADER_BYTES,
@@ -152,7 +152,7 @@ class _Builder:
             case Call(Global(function), _, state) if function in _DICTS or node.items:
                 built = self._build_dict(self._pairs(node), name, depth)
                 self._skip_attributes(state, name, built)
-                versions = _attributes(state).get("_metadata")
+                versions = named_items_of(state).get("_metadata")
                 return with_versions(
                     built, self.build(versions, _child_name(name, "_metadata"), depth)
                 )
@@ -198,7 +198,7 @@ class _Builder:
         `entries` is None, and these are the attributes that are tensors themselves.
         """
         self._spend(_VALUE_BYTES * len(getattr(state, "items", ())))
-        for key, value in _attributes(state).items():
+        for key, value in named_items_of(state).items():
             if entries is None:
                 lost = _kind_of(value).startswith(("torch._utils._rebuild", *_SUBCLASSES))
             else:
@@ -280,11 +280,6 @@ def _hashable(key: Any) -> Any:
     if isinstance(key, BaseFloatArray) and not key.shape and key.dtype.kind in "iubf":
         key = key.item()
     return key if _is_plain(key) or type(key) is bytes else _SKIPPED
-
-
-def _attributes(state: Any) -> dict[str, Any]:
-    items = state.items if isinstance(state, Call) else []
-    return {k: v for k, v in zip(items[::2], items[1::2], strict=True) if type(k) is str}
 
 
 def _child_name(name: str, key: object) -> str:
