@@ -195,7 +195,7 @@ class Archive:
         if not is_deflated:
             return stored
         offset, self._scratch_size = self._scratch_size, self._scratch_size + size
-        return _DeflatedMember(stored, size, member.CRC, name, self._scratch, offset)
+        return Deflated(stored, size, member.CRC, name, self._scratch, offset)
 
 
 def metadata_in(archive: Archive, member: str, otherwise: bytes = b"{}") -> dict[str, str]:
@@ -229,7 +229,7 @@ def aligned_member(name: str, position: int) -> zipfile.ZipInfo:
 
 
 @dataclass(eq=False)
-class _DeflatedMember(RandomAccessFile):
+class Deflated(RandomAccessFile):
     """A compressed member of a zip archive, which can be read at any offset.
 
     A deflate stream can only be read from its start. So the first read decompresses the whole
@@ -284,7 +284,7 @@ class _ScratchFile:
     def __reduce__(self) -> tuple[Any, ...]:
         return _ScratchFile, ()  # each process decompresses into its own file
 
-    def file_with(self, member: _DeflatedMember) -> LocalFile:
+    def file_with(self, member: Deflated) -> LocalFile:
         """Return the temporary file. The first call for a `member` decompresses it there."""
         if member.scratch_offset not in self._filled:
             # On another thread, so that a signal handler that also reads cannot deadlock.
@@ -292,7 +292,7 @@ class _ScratchFile:
         assert self._file is not None
         return self._file
 
-    def _fill(self, member: _DeflatedMember) -> None:
+    def _fill(self, member: Deflated) -> None:
         with self._lock(None):
             file = self._file = self._file or LocalFile.temporary(None)
         with self._lock(member.scratch_offset):

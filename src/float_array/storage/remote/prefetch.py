@@ -45,7 +45,7 @@ class RangeRequest(NamedTuple):
     Attributes:
         begin: When the first byte is read, as a fraction of the step that reads the range.
         share: How long the range is read for, as a fraction of that step.
-        kept: Whether the reader will get the bytes from `take_whole`, which does not copy them.
+        kept: Whether the reader will get the bytes from `take_whole`, without a copy.
     """
 
     file: RandomAccessFile
