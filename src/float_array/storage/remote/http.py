@@ -12,11 +12,11 @@ from float_array.storage.store import Location
 
 def on_web(url: str) -> Location:
     """Return the location of an HTTP URL. Its path omits the login and the query string."""
-    store = HttpStore(url)
+    store = WebStore(url)
     return Location(store, store.path)
 
 
-class HttpStore(RemoteStore):
+class WebStore(RemoteStore):
     """The files on one web server.
 
     The login and the query string of `url` are sent with every request. They are not part of the

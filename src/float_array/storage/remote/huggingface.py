@@ -69,7 +69,7 @@ class HubStore(Store):
         return sorted({"".join(name.partition("/")[:2]) for name in below}) or None
 
     def using(self, options: Options, download: bool | None) -> Store:
-        return HubRangeStore(self).using(options, False) if download is False else self
+        return HubRanges(self).using(options, False) if download is False else self
 
     def transaction(self, folder: str, like: Iterable[str] = ()) -> Transaction:
         raise FormatError(
@@ -169,7 +169,7 @@ class HubStore(Store):
             ) from error
 
 
-class HubRangeStore(RemoteStore):
+class HubRanges(RemoteStore):
     """One commit of a Hub repository, read with range requests and never stored on the disk."""
 
     is_immutable = True
