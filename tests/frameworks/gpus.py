@@ -15,8 +15,8 @@ from itertools import cycle
 
 import torch
 
-from float_array.sources.cuda import streams
-from float_array.sources.cuda import streams as driver
+from float_array.sources.foreign import cuda
+from float_array.sources.foreign import cuda as driver
 
 DEVICE = torch.device("cuda", 0)
 
@@ -170,7 +170,7 @@ class ModelGpu:
         }.items():
             monkeypatch.setattr(torch.cuda, name, value)
         monkeypatch.setattr(driver, "_library", partial(_Driver, self))
-        monkeypatch.setattr(streams, "_streams", cache(streams._streams.__wrapped__))
+        monkeypatch.setattr(cuda, "_streams", cache(cuda._streams.__wrapped__))
 
     def put(self, tensor):
         return tensor.clone().as_subclass(_Tensor)

@@ -13,7 +13,7 @@ import torch
 
 import float_array as fa
 from float_array.frameworks.torch import cuda_upload
-from float_array.sources.cuda import tensor as gpu_arrays
+from float_array.sources.foreign import cuda as gpu_arrays
 from float_array.system.process import CORES
 from tests.frameworks.gpus import ModelGpu, RealGpu
 from tests.frameworks.tensors import DTYPES, holds, random_bits, tensor_of

@@ -13,7 +13,7 @@ from float_array.base.spec import Spec
 from float_array.errors import DTypeError, ShapeError
 from float_array.frameworks.trees import Leaf, convert_tree
 from float_array.sources.base import Source
-from float_array.sources.foreign.jax_arrays import keeping_widths
+from float_array.sources.foreign.from_tensor import keeping_widths
 from float_array.sources.scan import prefetch_whole, read_all
 
 

@@ -88,11 +88,9 @@ class Blockwise(Source):
             return (yield from _run(program, region, {}, region))
         # Inputs that are slow to read in small boxes are read for many blocks at once.
         slow = {
-            slot: source
-            for slot, (source, arguments, _) in enumerate(program)
-            if arguments is None
-            and isinstance(source, Source)
-            and source.hints.preferred_size > BLOCK_SIZE
+            slot: x
+            for slot, (x, arguments, _) in enumerate(program)
+            if arguments is None and isinstance(x, Source) and x.hints.preferred_size > BLOCK_SIZE
         }
         itemsizes = sum(source.dtype.itemsize for source in slow.values())
         if out is None:
@@ -205,9 +203,7 @@ def _run(
             values = operand.compute([slots[i] for i in arguments], block, room)
             if values is room:
                 break
-        elif (
-            operand.cached is not None
-        ):  # a block leaves the interpreter's own code cold, so be brief
+        elif operand.cached is not None:  # a fast path, which skips the generator protocol
             values = slice_region(operand.cached, part_of(block, operand.shape))
         elif slot in wide:
             shape = operand.shape
@@ -230,22 +226,18 @@ def compute_blockwise(
     """`fn(*operands)`, of frozen ones. It has the smallest budget of those that have its shape."""
     sources = [x for x in operands if isinstance(x, Source) and x.shape == shape]
     budget = min([x.max_chunk_size for x in sources if x.max_chunk_size], default=None)
-    settled = tuple([x.resolve_nowait() if isinstance(x, Source) else x for x in operands])
-    if prod(shape) > BLOCK_SIZE:  # each block reads an operand that is broadcast
-        settled = tuple(
-            [
-                cache_if_remote(x) if isinstance(x, Source) and x.shape != shape else x
-                for x in settled
-            ]
-        )
+    resolved = [x.resolve_nowait() if isinstance(x, Source) else x for x in operands]
+    if prod(shape) > BLOCK_SIZE:  # every block would download a broadcast operand again
+        for i, x in enumerate(resolved):
+            if isinstance(x, Source) and x.shape != shape:
+                resolved[i] = cache_if_remote(x)
     source: Source
-    source = new = Blockwise(fn, settled, shape, dtype)
+    source = new = Blockwise(fn, tuple(resolved), shape, dtype)
     # Each round of `x = x + x.T` doubles the work, and each of a running mean keeps one more copy.
     if new.hints.depth > _SHALLOW and (
         new.hints.cost > new.hints.depth or new.held > max(_SHALLOW * new.nbytes, MAX_BLOCK_BYTES)
     ):
-        source = Pending(
-            spawn_with_backpressure(persist_source, new, after=new.pending), shape, dtype
-        )
+        cell = spawn_with_backpressure(persist_source, new, after=new.pending)
+        source = Pending(cell, shape, dtype)
     source.max_chunk_size = budget
     return as_chunked(source, budget)

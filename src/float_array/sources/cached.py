@@ -3,7 +3,6 @@
 Small remote inputs that every block of a large result needs, such as a LoRA's factors.
 """
 
-import os
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
@@ -14,14 +13,13 @@ from typing import Any
 import numpy as np
 
 from float_array._runtime.cancel_scope import check_cancelled, run_on_new_thread, run_shielded
-from float_array._runtime.serial_queue import SerialQueue
+from float_array._runtime.once import Once
 from float_array.base.dtypes import DType, NDArray
 from float_array.base.regions import Region, chunk_shape_of, full_region, relative_to, split_by_grid
 from float_array.kernels.merges import Scan
 from float_array.sources.base import (
     BLOCK_SIZE,
     MAX_BLOCK_BYTES,
-    ReadGenerator,
     ReadHints,
     Source,
     read_region,
@@ -30,7 +28,10 @@ from float_array.sources.base import (
 )
 from float_array.sources.scan import ScanItem, scan
 
-_measuring = SerialQueue()
+_MAX_INPUT_BYTES = 16 << 20
+_CACHE_BYTES = 32 << 20
+
+_cache: OrderedDict[bytes, NDArray] = OrderedDict()  # the downloaded inputs, oldest first
 
 
 class CachedScalar(Source):
@@ -44,25 +45,29 @@ class CachedScalar(Source):
         super().__init__((), dtype, inputs)
         self.hints = ReadHints(depth=self.hints.depth)  # its inputs are read only once
         self._fn, self._inputs = fn, inputs
-        self._token = os.urandom(16)
-        self._found: list[NDArray] = []
+        self._once = Once()
+        self._value: NDArray | None = None
 
     def read(self, region: Region) -> NDArray:
-        if not self._found:
-            run_on_new_thread(_measuring.run_here, self._measure, None, self._token)
-        return self._found[0]
+        if self._value is None:
+            cache = _scalar_cache(self._once.key)
 
-    def _measure(self) -> None:
-        found = self._found or _shared(self._token)
-        if not found:
-            found.append(np.array(self._fn(partial(_scan, self._inputs)), self.dtype))
-        self._found = found
+            def compute() -> NDArray:
+                value = np.array(self._fn(partial(_scan, self._inputs)), self.dtype)
+                return cache.setdefault("value", value)
+
+            # The caller may be inside a parallel loop, where a nested loop gets only one thread.
+            self._value = run_on_new_thread(self._once.get, partial(cache.get, "value"), compute)
+        return self._value
 
 
 @lru_cache(maxsize=1024)
-def _shared(token: bytes) -> list[NDArray]:
-    """For all copies in this process: a worker may be sent the recipe anew for each chunk."""
-    return []
+def _scalar_cache(key: bytes) -> dict[str, NDArray]:
+    """Return the cache that all copies of one `CachedScalar` in this process share.
+
+    A worker may unpickle a new copy for every chunk, and must not compute the value each time.
+    """
+    return {}
 
 
 def _scan(inputs: Sequence[Source], visit: Callable[..., object]) -> None:
@@ -85,40 +90,31 @@ def _scan(inputs: Sequence[Source], visit: Callable[..., object]) -> None:
     scan([ScanItem("", sources, block_shape=wide)], visit_blocks, will_reread=True)
 
 
-_MOST_BYTES = 16 << 20  # of one input
-_CACHE_BYTES = 32 << 20
-
-_cache: OrderedDict[bytes, NDArray] = OrderedDict()  # oldest first
-_fetching = SerialQueue()
 
 
 def cache_if_remote(source: Source) -> Source:
     """The same values, fetched once for as long as they are in use, if they are remote."""
-    is_small = 0 < source.nbytes <= _MOST_BYTES
+    is_small = 0 < source.nbytes <= _MAX_INPUT_BYTES
     return CachedRemote(source) if source.hints.is_remote and source.frozen and is_small else source
 
 
 class CachedRemote(Source):
     def __init__(self, source: Source) -> None:
         super().__init__(source.shape, source.dtype, [source])
-        self._source, self._token = source, os.urandom(16)
-        weakref.finalize(self, _cache.pop, self._token, None).atexit = False
+        self._source, self._once = source, Once()
+        weakref.finalize(self, _cache.pop, self._once.key, None).atexit = False
 
     def dependencies(self, region: Region) -> Iterator[tuple[Source, Region]]:
-        if self._token not in _cache:
+        if self._once.key not in _cache:
             yield self._source, full_region(self.shape)
 
-    def read(self, region: Region) -> NDArray | ReadGenerator:
-        found = [_cache.get(self._token)]
-        if found[0] is None:
-            run_shielded(_fetching.run_here, partial(self._fetch, found), None, self._token)
-        assert found[0] is not None
-        return slice_region(found[0], region)
+    def read(self, region: Region) -> NDArray:
+        values = self._once.get(partial(_cache.get, self._once.key), self._download)
+        return slice_region(values, region)
 
-    def _fetch(self, found: list[NDArray | None]) -> None:
-        if (values := _cache.get(self._token)) is None:
-            values = _cache[self._token] = read_region(self._source, full_region(self.shape))
-            with suppress(KeyError):
-                while sum(x.nbytes for x in [*_cache.values()]) > _CACHE_BYTES or len(_cache) > 64:
-                    _cache.popitem(last=False)
-        found[0] = values
+    def _download(self) -> NDArray:
+        values = _cache[self._once.key] = read_region(self._source, full_region(self.shape))
+        with suppress(KeyError):  # another thread emptied the cache
+            while sum(x.nbytes for x in [*_cache.values()]) > _CACHE_BYTES or len(_cache) > 64:
+                _cache.popitem(last=False)
+        return values

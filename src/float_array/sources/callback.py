@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable
+from functools import partial
 from itertools import product
 from math import prod
 from typing import Any
@@ -25,7 +26,7 @@ from float_array.sources.foreign.buffers import refuse_mask
 from float_array.sources.foreign.from_tensor import from_exporter, is_from
 from float_array.sources.foreign.reachability import is_immutable
 from float_array.sources.materialize import values_of
-from float_array.sources.memmap import Memmapped, read_only_file_of, shared_map_of
+from float_array.sources.file import Memmapped, read_only_file_of, shared_map_of
 from float_array.sources.pending import as_chunked
 from float_array.storage.local_file import LocalFile
 
@@ -76,17 +77,11 @@ class CallbackSource(Source):
         return values
 
 
-class _Sliced:
-    """Slicing as a function that can be pickled."""
-
-    def __init__(self, source: Any, file: LocalFile | None) -> None:
-        self._source, self._file = source, file
-
-    def __call__(self, region: Region) -> Any:
-        values = self._source[region]
-        if self._file is not None:
-            self._file.check_unchanged()
-        return values
+def _read_slice(array: Any, file: LocalFile | None, region: Region) -> Any:
+    values = array[region]
+    if file is not None:
+        file.check_unchanged()
+    return values
 
 
 def _natural_chunk(source: Any, spec: Spec) -> Shape:
@@ -111,9 +106,8 @@ def sliced(source: Any, budget: int | None, frozen: bool | None) -> Source:
         is_read_only = is_from(source, "h5py", "Dataset") and source.file.mode == "r"
         if is_read_only and os.path.isfile(source.file.filename):
             file = LocalFile.open(source.file.filename, mmap=False)
-        frozen = (
-            bool(file) or is_read_only or is_from(source, "jax", "Array") or is_immutable(source)
-        )
+        frozen = bool(file or is_read_only or is_from(source, "jax", "Array"))
+        frozen = frozen or is_immutable(source)
     if isinstance(source, np.ndarray) and is_usable(source):
         shared = shared_map_of(source)
         values = as_readonly(source, frozen)
@@ -122,7 +116,8 @@ def sliced(source: Any, budget: int | None, frozen: bool | None) -> Source:
         )
     else:
         chunk = chunk_shape_of(spec.shape, budget) if budget else _natural_chunk(source, spec)
-        found = CallbackSource(_Sliced(source, file), spec, chunk, f"The {type(source).__name__}")
+        read = partial(_read_slice, source, file)
+        found = CallbackSource(read, spec, chunk, f"The {type(source).__name__}")
         found.frozen = frozen
         found.max_chunk_size = budget = budget or max(1, prod(chunk))
     return as_chunked(found, budget)

@@ -53,9 +53,8 @@ class Gathered(Source):
         reads = []
         for start, stop in pairwise(ends):
             span = slice(int(rising[start]), int(rising[stop - 1]) + 1)
-            for rows in split_by_size(
-                region[:axis], max(1, BLOCK_SIZE // (inner * (span.stop - span.start)))
-            ):
+            row_count = max(1, BLOCK_SIZE // (inner * (span.stop - span.start)))
+            for rows in split_by_size(region[:axis], row_count):
                 reads.append((slice(start, stop), (*rows, span, *region[axis + 1 :])))
         with prefetch(ScanItem("", [self._source], region=box) for _, box in reads):
             for group, box in reads:

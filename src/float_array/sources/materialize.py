@@ -98,9 +98,8 @@ def materialize_source(source: Source) -> Source:
     inputs = join([frozen.pending])
     if not source.frozen and inputs is None and frozen.peek() is not None:
         return frozen
-    return Pending(
-        spawn_with_backpressure(_in_own_memory, frozen, after=inputs), source.shape, source.dtype
-    )
+    cell = spawn_with_backpressure(_in_own_memory, frozen, after=inputs)
+    return Pending(cell, source.shape, source.dtype)
 
 
 def _in_own_memory(source: Source) -> Source:
@@ -116,8 +115,9 @@ def _holds_only_itself(values: NDArray | None) -> bool:
     base: Any = values
     while type(base) is Memory or getattr(base, "base", None) is not None:
         base = base.owner if type(base) is Memory else base.base
-    is_ours = isinstance(base, np.ndarray) and values is not None
-    return is_ours and base.nbytes <= values.nbytes + ALIGNMENT  # type: ignore[union-attr]
+    if values is None or not isinstance(base, np.ndarray):
+        return False
+    return base.nbytes <= values.nbytes + ALIGNMENT
 
 
 def copy_source(source: Source) -> Source:
@@ -132,15 +132,11 @@ def copy_source(source: Source) -> Source:
         is_alone = settled.form != "borrowed" and _holds_only_itself(settled.cached)
         return source if is_alone else owned(copy_of(settled.cached))
     root = unwrap_views(settled)[0]
-    in_file = settled.hints.is_stored and not (
-        isinstance(root, FileTensor) and isinstance(root.file, MemoryFile)
-    )
-    is_part = isinstance(settled, View | LazyView) and not in_file
-    return (
-        materialize_source(source)
-        if is_part and prod(source.shape) <= DEFAULT_MAX_CHUNK_SIZE
-        else source
-    )
+    in_memory_file = isinstance(root, FileTensor) and isinstance(root.file, MemoryFile)
+    in_file = settled.hints.is_stored and not in_memory_file
+    if not isinstance(settled, View | LazyView) or in_file:
+        return source
+    return materialize_source(source) if prod(source.shape) <= DEFAULT_MAX_CHUNK_SIZE else source
 
 
 def persist_source(

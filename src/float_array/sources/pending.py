@@ -1,13 +1,16 @@
-"""Sources that stand in for another: one that is on its way, or a view not yet worked out."""
+"""Sources that stand in for another: one that is on its way, or a view not yet worked out.
+
+Waits for another library's queue of work, which offers no callback.
+"""
 
 from typing import Any
-
 from float_array._runtime.cell import Cell
 from float_array.base.dtypes import DType, NDArray, Shape
 from float_array.base.regions import Region
 from float_array.sources.base import Form, ReadGenerator, ReadHints, Source, wait_resolved
 from float_array.sources.view_ops import INDEX, ViewOp, shape_proxy
 from float_array.sources.views import apply_view
+from float_array._runtime.serial_queue import SerialQueue
 
 _new = object.__new__
 
@@ -125,3 +128,7 @@ class FlattenedFuture(Cell[Source]):
         else:
             self._source = cell.value
             self._follow(cell.value.pending)
+
+
+# `watch(wait, *args)` is a cell of a call that blocks. They take turns, on one thread.
+watch = SerialQueue().run

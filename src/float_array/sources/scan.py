@@ -108,14 +108,26 @@ def scan_in_order(
 
 
 def all_blocks(sources: Sequence[Source], test: Callable[..., bool]) -> bool:
-    """Return whether `test(*blocks)` holds throughout sources of one shape. Stops if it fails."""
-    verdict: list[bool] = []
+    """Return whether `test(*blocks)` is true for all blocks of sources that have the same shape.
 
-    def check(_: None, blocks: Iterator[list[NDArray]]) -> None:
-        verdict.append(all(test(*values) for values in blocks))
+    Reading stops at the first block that fails. `test` is given at most `BLOCK_SIZE` elements of
+    each source at a time, so it can afford to copy them.
+    """
+    item, results = ScanItem("", sources), list[bool]()
 
-    scan_in_order([ScanItem("", sources)], check)
-    return verdict[0]
+    def passes(blocks: list[NDArray]) -> bool:
+        parts = split_by_size(full_region(blocks[0].shape), BLOCK_SIZE)
+        return all(test(*[slice_region(x, part) for x in blocks]) for part in parts)
+
+    # Tensors that differ usually differ in their first block, and prefetching would then be wasted.
+    if any(x.hints.is_remote for x in sources) and not any(map(block_shape_for, sources)):
+        first = next(split_by_size(_region_of(item), BLOCK_SIZE), None)
+        if first is not None and not passes(_read_block(item, first)):
+            return False
+        if first == _region_of(item):
+            return True
+    scan_in_order([item], lambda _, blocks: results.append(all(map(passes, blocks))))
+    return results[0]
 
 
 def scan_regions(items: Iterable[ScanItem], fn: Callable[[Any, Source, Region], object]) -> None:

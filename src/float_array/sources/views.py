@@ -15,7 +15,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from float_array.base.dtypes import NDArray, Shape
-from float_array.base.regions import Region, contiguous_runs, full_region, region_shape, run_axis
+from float_array.base.regions import Region, contiguous_runs, full_region, region_shape, run_axis, split_by_grid
 from float_array.kernels.copy import copy_into
 from float_array.sources.base import (
     BLOCK_SIZE,
@@ -144,11 +144,7 @@ class Selected(View):
             count = min(len(pick), max(1, BLOCK_SIZE // (inner * step)))
             tile.append(1 if (step - 1) * inner >= small else count)
             inner *= (tile[-1] - 1) * step + 1
-        parts = [
-            [slice(i, min(i + size, len(pick))) for i in range(0, len(pick), size)]
-            for pick, size in zip(picks, reversed(tile), strict=True)
-        ]
-        return product(*parts)
+        return split_by_grid(full_region(tuple(map(len, picks))), tuple(reversed(tile)))
 
 
 def _skip_nothing(picks: list[range]) -> bool:
@@ -222,10 +218,8 @@ class Reshaped(View):
             shape, sizes = self.shape[ours], region_shape(region[ours])
             axis = run_axis(region[ours], shape)
             gap = prod(shape[axis:]) - prod(sizes[axis:])
-            if (
-                prod(sizes[:axis]) > 1
-                and gap * prod(region_shape(region[ours.stop :])) < SMALL_SKIP
-            ):
+            gap *= prod(region_shape(region[ours.stop :]))
+            if prod(sizes[:axis]) > 1 and gap < SMALL_SKIP:
                 return ours.start + axis, ours.stop
         return None
 

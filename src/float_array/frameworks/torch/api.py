@@ -23,10 +23,8 @@ def to_torch(
     every mismatch. For a DTensor it reads only this rank's part, and waits for no other rank.
     """
     require_extra("torch", "torch", "to_torch()")
-    from float_array.frameworks.torch import (
-        fill_out,
-        tensors,  # they import torch
-    )
+    # These modules import torch, which is slow and optional.
+    from float_array.frameworks.torch import fill_out, tensors
 
     if out is not None:
         if device is not None or not copy:

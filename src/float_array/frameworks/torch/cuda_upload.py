@@ -13,7 +13,7 @@ from float_array.base.regions import Region, region_shape, relative_to, split_by
 from float_array.frameworks.trees import Leaf
 from float_array.kernels.copy import copy_into
 from float_array.sources.base import Source, read_region
-from float_array.sources.cuda.streams import (
+from float_array.sources.foreign.cuda import (
     PIECE_BYTES,
     Pinned,
     mark,
@@ -91,10 +91,7 @@ def _send(lane: _Lane, source: Source, box: Region, target: Any) -> None:
     if prod(region_shape(box)) <= budget:
         lane.send(target[box], source.dtype, partial(read_region_into, source, box))
         return
-    values = read_region(
-        source, box
-    )  # a source that is slow in smaller pieces, such as a transpose
+    values = read_region(source, box)  # smaller reads of this source are slow, as for a transpose
     for part in split_by_size(box, budget):
-        lane.send(
-            target[part], source.dtype, partial(copy_into, values=values[relative_to(part, box)])
-        )
+        fill = partial(copy_into, values=values[relative_to(part, box)])
+        lane.send(target[part], source.dtype, fill)

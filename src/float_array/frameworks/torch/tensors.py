@@ -13,10 +13,10 @@ from float_array.frameworks.torch.cuda_upload import upload
 from float_array.frameworks.trees import Leaf
 from float_array.kernels.memory import address_of
 from float_array.sources.base import Source
-from float_array.sources.cuda.streams import mark, refuse_capture, wait_for_mark
-from float_array.sources.cuda.tensor import GpuTensor
-from float_array.sources.foreign.cow_mmap import remap
-from float_array.sources.foreign.strides import obstacle_to_sharing, relabelled
+from float_array.sources.foreign.cuda import mark, refuse_capture, wait_for_mark
+from float_array.sources.foreign.cuda import GpuTensor
+from float_array.sources.foreign.zero_copy import remap
+from float_array.sources.foreign.zero_copy import obstacle_to_sharing, relabelled
 from float_array.sources.foreign.torch_tensors import (
     TensorSource,
     bits_of,

@@ -72,10 +72,8 @@ def address_and_dtype(pointer: Any) -> tuple[int, DType]:
             return address, default
         values, raw = _from_cffi(ffi, pointer, (1,), None)
         return address, default if raw else values.dtype
-    is_ctypes = isinstance(
-        pointer, ctypes._Pointer | ctypes.Array | ctypes.c_void_p | ctypes.c_char_p
-    )
-    if is_ctypes or type(pointer).__name__ == "CArgObject":  # which byref() gives
+    ctypes_types = ctypes._Pointer | ctypes.Array | ctypes.c_void_p | ctypes.c_char_p
+    if isinstance(pointer, ctypes_types) or type(pointer).__name__ == "CArgObject":  # from byref()
         return ctypes.cast(pointer, ctypes.c_void_p).value or 0, _ctypes_dtype(pointer) or default
     return operator.index(pointer), default
 

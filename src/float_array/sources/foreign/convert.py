@@ -56,10 +56,10 @@ def refuse_nulls(x: Any) -> None:
     """pandas and polars turn a null into NaN, and with it a column of integers into floats."""
     library, count = str(type(x).__module__).partition(".")[0], 0
     if library in ("pandas", "polars"):
-        is_table = hasattr(type(x), "columns")
-        for column in (
-            ([c for _, c in x.items()] if library == "pandas" else x) if is_table else [x]
-        ):
+        columns = [x]
+        if hasattr(type(x), "columns"):
+            columns = [c for _, c in x.items()] if library == "pandas" else x
+        for column in columns:
             if library == "polars":
                 count += column.null_count()
             elif not isinstance(getattr(column, "dtype", np.dtype(int)), np.dtype):
@@ -76,9 +76,8 @@ def _from_bytes(x: Any) -> Source:
         try:
             memoryview(x).release()
         except TypeError:
-            way = (
-                "its state_dict()" if hasattr(x, "state_dict") else "an array, a buffer or numbers"
-            )
+            is_module = hasattr(x, "state_dict")
+            way = "its state_dict()" if is_module else "an array, a buffer or numbers"
             raise DTypeError(f"{type(x).__name__} is not an array. Pass {way}.") from None
     return from_buffer(x)
 
@@ -92,10 +91,9 @@ def accept_result(spec: Spec, gave: str, promiser: str, result: Any) -> Source:
         try:
             if is_python_value(result):  # Python's numbers have no width of their own
                 values = from_python(result, None, keep_integers=True)
-                fits = np.can_cast(values.dtype, spec.dtype, "same_kind")
-                source = owned(
-                    from_python(result, spec.dtype, keep_integers=True) if fits else values
-                )
+                if np.can_cast(values.dtype, spec.dtype, "same_kind"):
+                    values = from_python(result, spec.dtype, keep_integers=True)
+                source = owned(values)
             else:
                 source = snapshot(as_source(result))
         except DTypeError as error:

@@ -12,8 +12,8 @@ import numpy as np
 from float_array.base.dtypes import DTYPES, NDArray, as_dtype, is_extended
 from float_array.errors import DTypeError
 from float_array.kernels.memory import copy_of
-from float_array.sources.foreign.cow_mmap import remap
-from float_array.sources.foreign.strides import is_dense, obstacle_to_sharing, relabelled
+from float_array.sources.foreign.zero_copy import remap
+from float_array.sources.foreign.zero_copy import is_dense, obstacle_to_sharing, relabelled
 
 CPU = (1, 0)
 
@@ -102,12 +102,8 @@ def export(
     gaps = copy is None and strict and not is_dense(values)
     copied = bool(copy or obstacle or gaps)
     may_write = copy is None and (consumer == "torch" or not (versioned or consumer == "jax"))
-    if (
-        may_write
-        and not copied
-        and values.nbytes >= _LEAST_MAPPED_BYTES
-        and (mapped := remap([values]))
-    ):
+    may_map = may_write and not copied and values.nbytes >= _LEAST_MAPPED_BYTES
+    if may_map and (mapped := remap([values])):
         values, copied = mapped[0], True
     elif (copied := copied or may_write) or not values.size:
         values = copy_of(values)

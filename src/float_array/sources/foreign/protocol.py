@@ -6,13 +6,13 @@ from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
 
-from float_array._runtime.serial_queue import SerialQueue
+from float_array._runtime.once import Once
 from float_array.base.dtypes import DType, NDArray, Shape, as_dtype
 from float_array.base.regions import Region
 from float_array.base.spec import as_shape
 from float_array.errors import DTypeError, ShapeError
 from float_array.kernels.memory import as_readonly, copy_of, is_usable
-from float_array.sources.base import BLOCK_SIZE, ReadHints, WholeSource
+from float_array.sources.base import BLOCK_SIZE, ReadHints, WholeSource, slice_region
 
 
 def is_float_array(value: object) -> bool:
@@ -34,16 +34,20 @@ class FloatArray(Protocol, metaclass=_Checked):
     """An array whose shape and dtype are known, and whose values may still be on their way."""
 
     @property
-    def shape(self) -> Shape: ...
+    def shape(self) -> Shape:
+        """x"""
 
     @property
-    def dtype(self) -> DType: ...
+    def dtype(self) -> DType:
+        """x"""
 
     @property
-    def size(self) -> int: ...
+    def size(self) -> int:
+        """x"""
 
     @property
-    def ndim(self) -> int: ...
+    def ndim(self) -> int:
+        """x"""
 
     def data(self) -> NDArray:
         """The values. May wait."""
@@ -59,7 +63,6 @@ def is_array(x: object) -> bool:
     )
 
 
-_builds = SerialQueue()
 
 
 class ProtocolSource(WholeSource):
@@ -68,21 +71,25 @@ class ProtocolSource(WholeSource):
     def __init__(self, array: Any, frozen: bool) -> None:
         super().__init__(as_shape(array.shape), as_dtype(array.dtype))
         self._array, self.frozen = array, frozen
-        if not frozen:  # nothing can be kept, so each read builds the whole array
+        if frozen:
+            self._once = Once()
+        else:  # nothing can be cached, so every read builds the whole array
             self.hints = ReadHints(max(BLOCK_SIZE, prod(self.shape)))
 
     def read_whole(self) -> NDArray:
-        return (
-            checked_values(self._array, self._array.data()) if self.cached is None else self.cached
-        )
+        if self.cached is not None:
+            return self.cached
+        return checked_values(self._array, self._array.data())
 
     def read(self, region: Region) -> NDArray:
-        if self.frozen and self.cached is None:  # one thread builds the values, not each
-            _builds.run(self._build, key=id(self)).result()
-        return super().read(region)
+        if not self.frozen:
+            return super().read(region)
+        values = self._once.get(lambda: self.cached, self._cache_values, in_background=True)
+        return slice_region(values, region)
 
-    def _build(self) -> None:
+    def _cache_values(self) -> NDArray:
         self.cached = self.read_whole()
+        return self.cached
 
     def identity(self) -> Hashable:
         return id(self._array)

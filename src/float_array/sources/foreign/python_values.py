@@ -12,9 +12,8 @@ from float_array.sources.materialize import values_of
 
 def is_python_value(x: object) -> bool:
     """Whether `x` is a Python number or a sequence, and so has no dtype of its own."""
-    return isinstance(x, int | float | complex | list | tuple | range) and not isinstance(
-        x, np.generic
-    )
+    is_builtin = isinstance(x, int | float | complex | list | tuple | range)
+    return is_builtin and not isinstance(x, np.generic)
 
 
 def from_python(x: Any, dtype: DType | None, *, keep_integers: bool) -> NDArray:

@@ -81,10 +81,9 @@ class Reachability:
             while owner in self._owners:
                 owner = self._owners[owner]
             # Only a memmap says that it is a file, which others may write to.
-            hides_file = isinstance(self._objects[owner], mmap) and not isinstance(
-                self._objects[key], np.memmap
-            )
-            self.shared |= {key} if owner in self.shared or hides_file else set()
+            in_file = isinstance(self._objects[owner], mmap)
+            if owner in self.shared or (in_file and not isinstance(self._objects[key], np.memmap)):
+                self.shared.add(key)
         self.types = {*map(type, self._objects.values())}
         self._objects.clear()
 

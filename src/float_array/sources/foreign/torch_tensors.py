@@ -12,7 +12,7 @@ from float_array.base.regions import Region
 from float_array.errors import DTypeError
 from float_array.kernels.memory import Memory, as_readonly, copy_of
 from float_array.sources.base import Form, Source, owned, slice_region
-from float_array.sources.foreign.strides import span
+from float_array.sources.foreign.zero_copy import span
 from float_array.sources.view_ops import INDEX, RESHAPE, ViewOp, shape_proxy
 
 # The dtypes that NumPy and torch both have, under the same name and with the same bits.

@@ -1,6 +1,8 @@
 """The two things that we need of NVIDIA's driver, and that torch offers no call for.
 
 Work on a CUDA stream of our own, from any thread.
+
+A CUDA tensor as a source that is read piece by piece, so that saving it streams.
 """
 
 import ctypes
@@ -12,14 +14,27 @@ from functools import cache
 from itertools import cycle
 from math import prod
 from typing import Any, Literal
-
 import torch
-
 from float_array.base.dtypes import DType, NDArray, Shape
 from float_array.base.regions import Region, full_region
-from float_array.sources.foreign.strides import span
+from float_array.sources.foreign.zero_copy import span
 from float_array.sources.foreign.torch_tensors import carrier, torch_dtype
 from float_array.sources.scan import MAX_THREADS
+from contextlib import suppress
+from typing import Any
+import numpy as np
+from float_array._runtime.cell import Cell
+from float_array._runtime.parallel import loop_began
+from float_array.base.dtypes import NDArray
+from float_array.base.regions import Region, region_shape, relative_to, split_by_size
+from float_array.sources.base import ReadHints, Source, owned
+from float_array.sources.pending import watch
+from float_array.sources.foreign.torch_tensors import (
+    TensorSource,
+    bits_of,
+    require_storage,
+)
+from float_array.sources.scan import read_all
 
 _NON_BLOCKING = 1  # CU_STREAM_NON_BLOCKING: the stream does not wait for the default one
 _THREAD_LOCAL = 1  # CU_STREAM_CAPTURE_MODE_THREAD_LOCAL
@@ -168,3 +183,91 @@ class Pinned:
         """The same bytes, as a tensor of the dtype's carrier."""
         start = self._tensor[: prod(shape) * dtype.itemsize]
         return start.view(torch_dtype(carrier(dtype.itemsize))).view(shape)
+
+
+
+class GpuTensor(TensorSource):
+    """Borrows a CUDA tensor. Each read copies the values that it asks for to the host."""
+
+    def __init__(self, tensor: Any, taken: Cell[None] | None = None) -> None:
+        """`taken` makes it a snapshot, and ends when the tensor holds its values."""
+        super().__init__(tensor)
+        self.pending, self.frozen = taken, taken is not None
+        self.hints = ReadHints(PIECE_BYTES // self.dtype.itemsize, device=str(tensor.device))
+        self._borrowed = time.monotonic_ns()
+
+    def like(self, tensor: Any) -> Source:
+        view = GpuTensor(tensor, self.pending)
+        view._borrowed = self._borrowed
+        return view
+
+    def lend(self) -> Any:
+        tensor = super().lend()
+        # Once it is freed, torch would reuse its memory without waiting for this stream.
+        tensor.record_stream(torch.cuda.current_stream(tensor.device))
+        return tensor
+
+    def wait_for_writers(self, since: int) -> None:
+        """Any stream may write a borrowed tensor, and a pool thread cannot know the caller's."""
+        refuse_capture(self.tensor.device)
+        if not self.frozen:
+            require_storage(self.tensor)
+            wait_for_device(self.tensor.device, max(since, self._borrowed))
+
+    def read(self, region: Region) -> NDArray:
+        self.wait_for_writers(loop_began())  # so once for all the pieces of a call
+        if prod(region_shape(region)) <= self.hints.block_size:  # which is all that is pinned
+            return self._download(region)
+        out = np.empty(region_shape(region), self.dtype)
+        for box in split_by_size(region, self.hints.block_size):
+            out[relative_to(box, region)] = self._download(box)
+        return out
+
+    def _download(self, box: Region) -> NDArray:
+        """It blocks, so nothing is in flight when the tensor is freed or written again."""
+        shape, dtype = region_shape(box), self.dtype
+        with working_on(our_stream(self.tensor.device, "down")):
+            pinned = Pinned(prod(shape) * dtype.itemsize)
+            self._move(bits_of(self.tensor)[box], pinned.bits(shape, dtype))
+        return pinned.values(shape, dtype)
+
+    def _move(self, bits: Any, out: Any) -> None:
+        with suppress(torch.cuda.OutOfMemoryError):
+            out.copy_(bits)
+            return
+        _move_by_stretches(bits, out)
+
+    def copy(self, on_host: bool) -> Source:
+        """A pending copy on the device, of the values as of the caller's current stream.
+
+        Never waits, unless the device has no room: then it copies to the host before it returns.
+        """
+        tensor, device = self.tensor, self.tensor.device
+        refuse_capture(device)
+        require_storage(tensor)
+        if not on_host:
+            # Not in a handler, whose traceback may hold memory on the device.
+            with suppress(torch.cuda.OutOfMemoryError):
+                copy = torch.empty(self.shape, dtype=tensor.dtype, device=device)
+                bits_of(copy).copy_(bits_of(self.lend()))
+                event = mark(torch.cuda.current_stream(device))
+                return GpuTensor(copy, watch(wait_for_mark, event, device, tensor))
+        # In the order in which it lies, or each piece of a transpose would move all of it.
+        order = sorted(range(tensor.ndim), key=tensor.stride, reverse=True)
+        return owned(read_all(_Sparing(tensor.permute(order))).transpose(np.argsort(order)))
+
+
+class _Sparing(GpuTensor):
+    """One whose reads take no memory on the device, even where there is some."""
+
+    def _move(self, bits: Any, out: Any) -> None:
+        _move_by_stretches(bits, out)
+
+
+def _move_by_stretches(bits: Any, out: Any) -> None:
+    if bits.is_contiguous():
+        out.copy_(bits)
+        return
+    for box, stretch in stretches(bits, PIECE_BYTES // bits.element_size()):
+        part = bits[box]
+        out[box] = stretch.cpu().as_strided(part.shape, part.stride())

@@ -1,1 +1,0 @@
-"""CUDA tensors as sources, and the streams on which they are copied."""
