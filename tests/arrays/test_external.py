@@ -138,7 +138,7 @@ def test_release_runs_once_after_the_last_view_or_export_with_the_owner_still_al
     assert calls == [True] and alive() is None
 
 
-def test_materialize_lets_go_of_a_foreign_owner():
+def test_materialize_releases_a_foreign_owner():
     calls = []
     x = fa.ExternalFloatArray.from_address(
         VALUES.ctypes.data, 4, release=lambda: calls.append(1), frozen=True
@@ -174,6 +174,6 @@ def test_a_reshape_that_cannot_be_a_view_copies_when_it_is_read():
 
 
 def test_a_buffer_whose_class_has_no_module_is_borrowed():
-    """As are the array types that ctypes makes in code which was run by `exec`."""
+    """The array types that ctypes creates in code run by `exec` have no module."""
     kind = type("Nameless", (bytearray,), {"__module__": None})
     assert fa.ExternalFloatArray(kind(b"ab"), dtype="uint8").tolist() == [97, 98]

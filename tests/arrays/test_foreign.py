@@ -60,7 +60,7 @@ def test_a_list_of_tensors_that_numpy_refuses_keeps_their_dtype():
         same_bits(fa.asarray([[tensor], [tensor]]), np.ones((2, 1, 2), fa.asarray(tensor).dtype))
 
 
-def test_the_lazy_sign_of_a_tensor_is_applied():
+def test_a_conjugated_or_negated_view_is_resolved():
     z = torch.tensor([1 + 2j])
     assert fa.asarray(z.conj()).item() == 1 - 2j
     assert z.conj().imag.is_neg() and fa.asarray(z.conj().imag).item() == -2
@@ -98,7 +98,7 @@ def test_a_tensor_whose_storage_was_freed_is_refused_and_not_read():
     for use in (x.data, x.snapshot, lambda: fa.asarray(tensor), lambda: fa.to_torch(x, copy=False)):
         with pytest.raises(fa.DTypeError, match="storage was freed"):
             use()
-    with pytest.raises(fa.DTypeError, match="stand-in"):
+    with pytest.raises(fa.DTypeError, match="placeholder"):
         torch.vmap(fa.asarray)(torch.ones(2, 2))
 
 
@@ -137,7 +137,7 @@ REFUSED = {
 
 @pytest.mark.slow
 @pytest.mark.parametrize("word", REFUSED)
-def test_what_has_no_faithful_form_is_refused_by_name(word):
+def test_an_unsupported_value_is_rejected_by_name(word):
     with warnings.catch_warnings(action="ignore"):
         value = REFUSED[word]()
     with pytest.raises(fa.DTypeError, match=f'^"layer.weight": .*{word}'):
@@ -185,12 +185,12 @@ def test_a_jax_array_that_is_still_being_computed_is_pending(on_the_cpu, donated
     assert donated or address(x) == theirs.unsafe_buffer_pointer()
 
 
-def test_each_step_of_a_loop_that_donates_is_kept(on_the_cpu):
-    state, kept = jnp.zeros(1 << 18), []
+def test_each_step_of_a_loop_that_donates_keeps_its_values(on_the_cpu):
+    state, arrays = jnp.zeros(1 << 18), []
     for _ in range(100):
-        kept.append(fa.asarray(state))
+        arrays.append(fa.asarray(state))
         state = donate(state)
-    assert [(x.data().min(), x.data().max()) for x in kept] == [(i, i) for i in range(100)]
+    assert [(x.data().min(), x.data().max()) for x in arrays] == [(i, i) for i in range(100)]
 
 
 @pytest.mark.slow

@@ -1,7 +1,7 @@
-"""The two GPUs that tests run on: a real one, and a model of CUDA's ordering on the CPU.
+"""The two GPUs that tests run on: a real one, and a simulation of CUDA's ordering on the CPU.
 
 In the model, a stream does nothing until somebody waits for it. That is the latest order that CUDA
-allows, so a missing wait always shows as wrong values. It also follows torch in dealing out 32
+allows, so a missing wait always shows as wrong values. It also follows torch in sharing a pool of 32
 streams and in taking device memory to move what is not contiguous, and CUDA's documentation in what
 breaks a capture. It shows nothing of a real driver, or of speed.
 """
@@ -16,7 +16,6 @@ from itertools import cycle
 import torch
 
 from float_array.sources.foreign import cuda
-from float_array.sources.foreign import cuda as driver
 
 DEVICE = torch.device("cuda", 0)
 
@@ -101,7 +100,7 @@ class _Event:
 
 
 class _Driver:
-    """Stands in for libcuda. A status of 0 is success."""
+    """A fake libcuda. A status of 0 is success."""
 
     def __init__(self, gpu):
         self._gpu = gpu
@@ -147,7 +146,7 @@ class _Tensor(torch.Tensor):
 
 
 class ModelGpu:
-    """Stands in for `torch.cuda`, and for `torch.empty` on the device or in pinned memory."""
+    """A fake of `torch.cuda`, and of `torch.empty` on the device or in pinned memory."""
 
     def __init__(self, monkeypatch):
         self.local, self._streams, self.recorded = threading.local(), {}, set()
@@ -169,7 +168,7 @@ class ModelGpu:
             "is_current_stream_capturing": lambda: self._capturer == threading.get_ident(),
         }.items():
             monkeypatch.setattr(torch.cuda, name, value)
-        monkeypatch.setattr(driver, "_library", partial(_Driver, self))
+        monkeypatch.setattr(cuda, "_library", partial(_Driver, self))
         monkeypatch.setattr(cuda, "_streams", cache(cuda._streams.__wrapped__))
 
     def put(self, tensor):

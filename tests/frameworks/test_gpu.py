@@ -13,7 +13,7 @@ import torch
 
 import float_array as fa
 from float_array.frameworks.torch import cuda_upload
-from float_array.sources.foreign import cuda as gpu_arrays
+from float_array.sources.foreign import cuda
 from float_array.system.process import CORES
 from tests.frameworks.gpus import ModelGpu, RealGpu
 from tests.frameworks.tensors import DTYPES, holds, random_bits, tensor_of
@@ -29,9 +29,9 @@ def gpu(request, monkeypatch):
 
 
 @pytest.fixture
-def small_pieces(monkeypatch):
-    for module in (gpu_arrays, cuda_upload):
-        monkeypatch.setattr(module, "PIECE_BYTES", 256)
+def small_blocks(monkeypatch):
+    for module in (cuda, cuda_upload):
+        monkeypatch.setattr(module, "PINNED_BYTES", 256)
     monkeypatch.setattr("float_array.sources.scan.TRANSFER_BYTES", 256)
 
 
@@ -39,7 +39,7 @@ def ramp(*shape):
     return np.arange(np.prod(shape), dtype=np.float32).reshape(shape)
 
 
-def test_every_dtype_goes_to_the_gpu_and_back_bit_for_bit(gpu, small_pieces):
+def test_every_dtype_goes_to_the_gpu_and_back_bit_for_bit(gpu, small_blocks):
     arrays = {name: random_bits(name) for name in DTYPES}
     arrays |= {"scalar": np.float32(3), "empty": ramp(0, 3)}
     tensors = fa.to_torch(arrays, device="cuda")
@@ -50,7 +50,7 @@ def test_every_dtype_goes_to_the_gpu_and_back_bit_for_bit(gpu, small_pieces):
         same_bits(fa.asarray(tensors[name]).snapshot(), values)
 
 
-def test_files_recipes_and_views_stream_to_the_gpu(gpu, tmp_path):
+def test_files_lazy_arrays_and_views_stream_to_the_gpu(gpu, tmp_path):
     values = ramp(1500, 2100)
     stored = file_tensor(tmp_path / "x.safetensors", values, misalign=1)
     arrays = [stored, stored.T, stored[::-2, 5], fa.blockwise(np.negative, stored), values.T]
@@ -59,7 +59,7 @@ def test_files_recipes_and_views_stream_to_the_gpu(gpu, tmp_path):
         holds(tensor, wanted)
 
 
-def test_pinned_memory_follows_the_piece_and_not_the_tensor(monkeypatch, tmp_path):
+def test_pinned_memory_depends_on_the_block_and_not_the_tensor(monkeypatch, tmp_path):
     gpu = ModelGpu(monkeypatch)
     monkeypatch.setattr("float_array.sources.scan.CORES", 2)
     tensor = fa.to_torch(fa.chunked(ramp(12, 1 << 20)), device="cuda")
@@ -68,7 +68,7 @@ def test_pinned_memory_follows_the_piece_and_not_the_tensor(monkeypatch, tmp_pat
     same_bits(fa.load(tmp_path)["x"], ramp(12, 1 << 20))
 
 
-def test_each_tensor_is_freed_on_its_own_and_ties_are_kept(gpu):
+def test_each_tensor_is_freed_on_its_own_and_tied_ones_stay_tied(gpu):
     tied = fa.FloatBuffer(ramp(4))
     tensors = fa.to_torch({"a": tied, "b": ramp(5), "c": tied}, device="cuda")
     assert tensors["a"] is tensors["c"]
@@ -81,7 +81,7 @@ def test_a_failed_read_reaches_the_caller(gpu):
         fa.to_torch([ramp(9), fa.from_chunks(lambda _: 1 / 0, (4,))], device="cuda")
 
 
-def test_out_is_filled_after_what_the_callers_stream_was_given(gpu, small_pieces):
+def test_out_is_filled_after_the_work_queued_on_the_callers_stream(gpu, small_blocks):
     out = {"a": gpu.put(torch.zeros(40, 30)), "b": gpu.put(torch.zeros(30, 40)).T}
     out["on the host"] = torch.zeros(40, 30)
     torch.cuda.synchronize()
@@ -99,7 +99,7 @@ def test_two_tensors_on_the_gpu_can_be_swapped_through_out(gpu):
     assert (a.cpu().sum(), b.cpu().sum()) == (5, 0)
 
 
-def test_a_borrowed_tensor_shows_what_any_stream_has_been_given(gpu):
+def test_a_borrowed_tensor_shows_the_writes_queued_on_any_stream(gpu):
     tensor = gpu.put(torch.zeros(6))
     torch.cuda.synchronize()
     array = fa.asarray(tensor)
@@ -124,7 +124,7 @@ def test_a_snapshot_returns_at_once_with_the_values_of_the_callers_stream(gpu):
     same_bits(snapshot, np.ones((6, 4), np.float32))
 
 
-def test_later_steps_do_not_reach_the_file_of_a_background_save(gpu, small_pieces, tmp_path):
+def test_later_steps_do_not_reach_the_file_of_a_background_save(gpu, small_blocks, tmp_path):
     state = {"w": gpu.put(tensor_of(ramp(50, 20))), "step": torch.zeros(())}
     state["tied"] = state["w"].detach()
     with gpu.busy():
@@ -152,7 +152,7 @@ each_layout = pytest.mark.parametrize("layout", LAYOUTS.values(), ids=LAYOUTS)
 
 
 @each_layout
-def test_host_staging_takes_no_memory_on_the_device(gpu, small_pieces, layout, tmp_path):
+def test_host_staging_takes_no_memory_on_the_device(gpu, small_blocks, layout, tmp_path):
     tensor = gpu.put(tensor_of(ramp(5, 8, 12))).add_(1)
     state = {"x": layout(tensor), "expanded": tensor[0, :, :1].expand(8, 20), "none": tensor[:0]}
     before = gpu.allocations()
@@ -165,7 +165,7 @@ def test_host_staging_takes_no_memory_on_the_device(gpu, small_pieces, layout, t
 
 
 @each_layout
-def test_any_layout_is_read_and_filled_when_the_device_is_full(gpu, small_pieces, layout):
+def test_any_layout_is_read_and_filled_when_the_device_is_full(gpu, small_blocks, layout):
     values = ramp(5, 8, 12)
     tensor = gpu.put(tensor_of(values.copy()))
     with gpu.full():
@@ -187,7 +187,7 @@ def test_a_copy_on_the_gpu_waits_for_its_source_and_for_itself(gpu):
         holds(copy, np.ones(6, np.float32))
 
 
-def test_a_tensor_that_is_freed_does_not_spoil_its_snapshot(gpu):
+def test_a_tensor_that_is_freed_does_not_corrupt_its_snapshot(gpu):
     tensor = gpu.put(torch.ones(6))
     fa.asarray(tensor).snapshot().wait()
     own = torch.cuda.current_stream()
@@ -198,7 +198,7 @@ def test_a_tensor_that_is_freed_does_not_spoil_its_snapshot(gpu):
     same_bits(snapshot, np.ones(6, np.float32))
 
 
-def test_our_streams_are_few_and_are_given_to_nobody_else(gpu, monkeypatch):
+def test_our_streams_are_few_and_are_not_shared_with_other_code(gpu, monkeypatch):
     monkeypatch.setattr(torch.cuda, "stream", selected := mock.Mock(wraps=torch.cuda.stream))
     for _ in range(40):
         same_bits(fa.asarray(fa.to_torch(ramp(3), device="cuda")), ramp(3))
@@ -237,8 +237,8 @@ def test_copies_are_refused_inside_a_capture_which_goes_on(gpu, tmp_path):
 
 
 @pytest.mark.parametrize("call", ["save", "npz", "digest", "compare", "data", "to_torch"])
-def test_a_call_waits_for_the_device_once_and_not_for_each_piece(
-    gpu, small_pieces, monkeypatch, tmp_path, call
+def test_a_call_waits_for_the_device_once_and_not_for_each_block(
+    gpu, small_blocks, monkeypatch, tmp_path, call
 ):
     state = {str(i): gpu.put(tensor_of(ramp(40, 64))) for i in range(20)}
     monkeypatch.setattr(torch.cuda, "synchronize", waits := mock.Mock(wraps=torch.cuda.synchronize))
@@ -274,7 +274,7 @@ def test_a_snapshot_goes_to_the_host_when_the_device_is_full(gpu):
     same_bits(snapshot, np.ones(6 << 20, np.float32))
 
 
-def test_views_of_a_tensor_on_the_gpu_agree_with_numpy(gpu, small_pieces):
+def test_views_of_a_tensor_on_the_gpu_agree_with_numpy(gpu, small_blocks):
     rng = np.random.default_rng(0)
     start = random_bits("bfloat16", (4, 6, 10))
     tensor = gpu.put(tensor_of(start))
@@ -288,7 +288,7 @@ def test_views_of_a_tensor_on_the_gpu_agree_with_numpy(gpu, small_pieces):
         holds(fa.to_torch(x, device="cuda"), values)
 
 
-def test_lazy_work_on_a_borrowed_tensor_sees_the_values_of_now(gpu):
+def test_lazy_work_on_a_borrowed_tensor_takes_a_snapshot(gpu):
     tensor = gpu.put(tensor_of(ramp(3, 4)))
     x = fa.asarray(tensor)
     results = [fa.blockwise(np.negative, x), -x, fa.submit(np.negative, x, returns=x)]

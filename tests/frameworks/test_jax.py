@@ -94,9 +94,9 @@ def test_sharded_arrays_are_built_from_one_read_of_each_part(tmp_path):
         class Watched:
             shape, dtype = values.shape, values.dtype
 
-            def __getitem__(self, box):
-                asked.append(values[box].shape)
-                return values[box]
+            def __getitem__(self, region):
+                asked.append(values[region].shape)
+                return values[region]
 
         rows, blocks, all_over = (NamedSharding(mesh, P(*axes)) for axes in ("x", "xy", ""))
         lazy = fa.chunked(Watched())

@@ -106,7 +106,7 @@ def test_tensors_outlive_the_map_and_a_new_save_of_its_file(path):
     holds(tensor, VALUES)
 
 
-def test_a_file_that_was_cut_short_is_an_error_and_not_a_crash(path):
+def test_a_file_that_was_truncated_is_an_error_and_not_a_crash(path):
     x = file_tensor(path, np.ones(9000, np.float32))
     x.data()
     os.truncate(path, 100)
@@ -184,11 +184,11 @@ def test_without_a_copy_the_tensor_is_the_arrays_own_memory(kind, path):
     holds(tensor, VALUES[1:, ::2])
 
 
-def test_where_there_can_be_no_alias_it_raises_and_says_why(path, tmp_path):
+def test_where_zero_copy_is_impossible_it_raises_and_says_why(path, tmp_path):
     np.save(tmp_path / "x.npy", VALUES)
     for x, reason in [
         (fa.asarray(VALUES)[::-1], "negative stride"),
-        (fa.asarray(VALUES).T.reshape(-1), "made anew"),
+        (fa.asarray(VALUES).T.reshape(-1), "copied for each read"),
         (file_tensor(path, VALUES, misalign=1), "misaligned"),
         (fa.blockwise(np.negative, VALUES), "computed"),
         (np.load(tmp_path / "x.npy", mmap_mode="r"), "read-only"),
@@ -230,7 +230,7 @@ def test_out_refuses_what_it_cannot_fill():
         with pytest.raises(fa.FloatArrayError, match=f'"b".*{message}'):
             fa.to_torch({"a": ones, "b": ones + 1}, out={"a": first, "b": target})
     assert not first.any()
-    with pytest.raises(ValueError, match="Leave out device="):
+    with pytest.raises(ValueError, match="Omit device="):
         fa.to_torch(ones, out=first, device="cpu")
 
 
@@ -243,7 +243,7 @@ def test_out_may_be_the_very_memory_that_is_read():
     assert torch.equal(fa.to_torch(fa.asarray(square).T, out=square), expected)
 
 
-def test_autograd_hears_that_out_was_written():
+def test_autograd_notices_that_out_was_written():
     layer = nn.Linear(2, 2)
     loss = layer(torch.ones(1, 2, requires_grad=True)).sum()
     fa.to_torch(nn.Linear(2, 2).state_dict(), out=layer.state_dict())

@@ -15,8 +15,8 @@ _SMALL = {
 
 
 @pytest.fixture
-def small_budgets(monkeypatch):
-    """Every budget so small that an array of a few hundred elements goes piece by piece."""
+def small_blocks(monkeypatch):
+    """Shrink every size limit, so that an array of a few hundred elements takes many blocks."""
     unused = set(_SMALL)
     for name, module in list(sys.modules.items()):
         if name.startswith(("float_array.sources.", "float_array.arrays.")):

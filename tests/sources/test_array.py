@@ -30,11 +30,14 @@ def test_chunks_come_in_order_read_only_and_ragged_at_the_edge():
 @pytest.mark.parametrize("storage", [None, *fa.StorageLevel])
 def test_persist_computes_once_where_data_computes_each_time(storage):
     x, reads = recorded(counting(30, 7), 20)
-    kept = x.persist(storage)
+    persisted = x.persist(storage)
     for _ in range(2):
-        same_bits(kept.T, counting(30, 7).T)
+        same_bits(persisted.T, counting(30, 7).T)
     assert (reads() == 1).all()
-    assert (kept.storage_level, kept.layout) == (storage or fa.StorageLevel.MEMORY, x.layout)
+    assert (persisted.storage_level, persisted.layout) == (
+        storage or fa.StorageLevel.MEMORY,
+        x.layout,
+    )
     x.data(), x.data()
     assert (reads() == 3).all()
 
@@ -44,7 +47,7 @@ def test_a_file_tensor_is_read_whole_only_once(tmp_path):
     assert np.shares_memory(x.data(), x[2:].data())
 
 
-def test_a_file_that_is_cut_short_in_place_is_an_error_that_names_the_tensor(tmp_path):
+def test_a_file_that_is_truncated_in_place_is_an_error_that_names_the_tensor(tmp_path):
     path = tmp_path / "x.safetensors"
     x = file_tensor(path, counting(8, 5000), mmap=False)
     os.truncate(path, 90_000)
@@ -75,7 +78,7 @@ def open_files(folder):
     return [link for link in links if link.startswith(str(folder))]
 
 
-def test_data_on_disk_has_no_name_and_goes_with_its_last_reader(tmp_path):
+def test_data_on_disk_has_no_name_and_is_deleted_with_its_last_reader(tmp_path):
     x = fa.chunked(counting(1000)).persist(directory=tmp_path)
     assert x.storage_level is DISK
     assert len(open_files(tmp_path)) == 1 and not os.listdir(tmp_path)
@@ -99,7 +102,7 @@ def test_a_kill_while_persisting_leaves_no_file(tmp_path):
     assert not os.listdir(tmp_path)
 
 
-def test_running_out_of_room_is_an_exception_that_names_the_folder(tmp_path):
+def test_running_out_of_disk_space_is_an_exception_that_names_the_folder(tmp_path):
     code = """
         import os, resource
         resource.setrlimit(resource.RLIMIT_FSIZE, (1 << 20, 1 << 20))
@@ -114,21 +117,21 @@ def test_running_out_of_room_is_an_exception_that_names_the_folder(tmp_path):
 
 
 @pytest.mark.slow
-def test_memory_follows_the_chunk_and_not_the_array(tmp_path):
+def test_peak_memory_depends_on_the_chunk_and_not_the_array(tmp_path):
     code = """
         import os
         os.chdir(sys.argv[1])
         shape = (8200, 8192)  # just over what persist() keeps in memory: 256 MiB
         ones = fa.from_chunks(lambda r: np.ones([p.stop - p.start for p in r], "f4"), shape)
-        kept = ones.persist()
-        assert kept.storage_level is fa.StorageLevel.MEMORY_AND_DISK
+        persisted = ones.persist()
+        assert persisted.storage_level is fa.StorageLevel.MEMORY_AND_DISK
         with open("zeros", "wb") as file:
             file.truncate(ones.nbytes)
         zeros = fa.chunked(np.memmap("zeros", "f4", "r", shape=shape))
-        total = fa.blockwise(np.add, kept, zeros)
+        total = fa.blockwise(np.add, persisted, zeros)
         assert sum(float(values.sum()) for _, values in total.chunks()) == ones.size
         print(peak_mib())
-        kept.T.persist()
+        persisted.T.persist()
         print(peak_mib())
     """
     streamed, transposed = map(float, run_python(code, tmp_path).stdout.split())

@@ -14,7 +14,7 @@ from tests.sources.recorded import counting, recorded
 from tests.support import PATIENCE, eventually, same_bits
 
 
-def test_inputs_broadcast_at_every_level_as_in_numpy(small_budgets):
+def test_inputs_broadcast_at_every_level_as_in_numpy(small_blocks):
     rng = np.random.default_rng(0)
     for _ in range(100):
         full = rng.integers(0, 7, rng.integers(5))
@@ -123,7 +123,7 @@ def test_its_inputs_are_freed_with_it_and_not_by_the_collector():
         gc.enable()
 
 
-def test_it_holds_the_values_of_its_call():
+def test_it_takes_a_snapshot_of_its_inputs():
     live = counting(4)
     results = [fa.blockwise(np.negative, x) for x in (live, fa.chunked(live, frozen=False))]
     live[:] = 9

@@ -14,7 +14,7 @@ def test_empty_and_0d_parts_join():
     same_bits(fa.stack([1.0, 2.0]), np.float32([1, 2]))
 
 
-def test_a_join_holds_the_values_of_its_call_and_waits_only_when_read():
+def test_a_join_takes_a_snapshot_and_waits_only_when_read():
     live = np.zeros(2, np.float32)
     pending, writer = fa.promise(live)
     joined = fa.stack([live, pending], axis=-1)

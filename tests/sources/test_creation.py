@@ -46,7 +46,7 @@ def test_a_store_is_read_in_any_shape_and_byte_order(store, shape, order, tmp_pa
     same_bits(fa.load(tmp_path / "out")["x"], -values)
 
 
-def test_each_chunk_of_a_store_is_unpacked_once(tmp_path, small_budgets):
+def test_each_chunk_of_a_store_is_decompressed_once(tmp_path, small_blocks):
     values = counting(30, 30)
     inner, touched = in_zarr(values, tmp_path / "store"), []
 
@@ -90,7 +90,7 @@ def test_streaming_a_memmap_loses_none_of_its_changes(mode, tmp_path):
     same_bits(read_all(pickle.loads(pickle.dumps(source_of(x)))), x)
 
 
-def test_a_function_is_asked_only_for_boxes_inside_one_chunk():
+def test_a_function_is_asked_only_for_regions_inside_one_chunk():
     values, asked = counting(7, 9), []
     x = fa.from_chunks(lambda r: asked.append(r) or values[r], (7, 9), max_chunk_size=20)
     same_bits(x[1:6, 2:], values[1:6, 2:])
@@ -110,7 +110,7 @@ def test_a_function_may_give_an_array_of_another_library():
         (np.ma.ones(4, np.float32), fa.DTypeError, "masked"),
     ],
 )
-def test_a_function_that_breaks_its_word_is_caught(result, error, message):
+def test_a_function_that_returns_the_wrong_shape_or_dtype_raises(result, error, message):
     def produce(region):
         return result
 

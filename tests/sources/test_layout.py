@@ -13,17 +13,17 @@ def test_whole_dimensions_are_taken_from_the_last_backwards():
     assert fa.ChunkLayout((1 << 20, 1024)).chunk_shape == (65536, 1024)
 
 
-def test_chunks_are_consecutive_runs_within_the_budget_and_know_their_elements():
+def test_chunks_are_consecutive_runs_within_the_maximum_size_and_know_their_elements():
     rng = np.random.default_rng(0)
     for _ in range(200):
-        shape, budget = tuple(rng.integers(0, 6, rng.integers(5))), int(rng.integers(1, 40))
-        layout = fa.ChunkLayout(shape, budget)
+        shape, max_size = tuple(rng.integers(0, 6, rng.integers(5))), int(rng.integers(1, 40))
+        layout = fa.ChunkLayout(shape, max_size)
         positions = np.arange(np.prod(shape, dtype=int)).reshape(shape)
         chunks = [positions[region].ravel() for region in layout.regions()]
         assert len(chunks) == layout.num_chunks
         assert [at for chunk in chunks for at in chunk] == list(range(positions.size))
         for number, chunk in enumerate(chunks):
-            assert 0 < chunk.size <= layout.chunk_size <= budget
+            assert 0 < chunk.size <= layout.chunk_size <= max_size
             index = np.unravel_index(chunk[-1], shape)
             assert layout.flat_index(*index) == chunk[-1]
             assert layout.flat_chunk_index(*index) == number
@@ -43,7 +43,7 @@ def test_an_index_of_the_wrong_rank_or_out_of_range_raises(index):
             locate(*index)
 
 
-def test_a_budget_below_one_is_refused_by_every_builder():
+def test_a_maximum_chunk_size_below_one_is_rejected_by_every_builder():
     for build in (
         lambda: fa.ChunkLayout((2,), 0),
         lambda: fa.chunked(np.ones(2), -1),
@@ -53,17 +53,17 @@ def test_a_budget_below_one_is_refused_by_every_builder():
             build()
 
 
-def test_a_vast_layout_costs_nothing_until_it_is_walked():
+def test_a_huge_layout_costs_nothing_until_it_is_iterated():
     layout = fa.ChunkLayout((10**8, 10**8), 1)
     assert layout.num_chunks == 10**16
     assert next(layout.regions()) == (slice(0, 1), slice(0, 1))
 
 
-def test_the_runs_of_a_box_are_its_elements_in_order():
+def test_the_runs_of_a_region_are_its_elements_in_order():
     rng = np.random.default_rng(1)
     for _ in range(200):
         shape = tuple(map(int, rng.integers(1, 5, rng.integers(5))))
-        box = tuple(slice(*sorted(map(int, rng.choice(n + 1, 2, replace=False)))) for n in shape)
-        starts, length = contiguous_runs(box, shape)
-        expected = np.arange(np.prod(shape, dtype=int)).reshape(shape)[box]
+        region = tuple(slice(*sorted(map(int, rng.choice(n + 1, 2, replace=False)))) for n in shape)
+        starts, length = contiguous_runs(region, shape)
+        expected = np.arange(np.prod(shape, dtype=int)).reshape(shape)[region]
         assert [s + i for s in starts for i in range(length)] == expected.ravel().tolist()

@@ -16,7 +16,7 @@ from tests.support import file_tensor, random_view, same_bits
 
 
 class Gridded:
-    """Stored in boxes, as Zarr and HDF5 are."""
+    """An array that is stored in rectangular chunks, as Zarr and HDF5 arrays are."""
 
     def __init__(self, values, chunks=(4, 3, 5)):
         self.shape, self.dtype, self.chunks = values.shape, values.dtype, chunks
@@ -64,22 +64,22 @@ def streamed(x):
 
 
 def written(x, path):
-    """What `write_all` gives. It must report each stretch once, and only when that is final."""
-    heard = []
+    """Return what `write_all` writes, checking that it reports each byte range once it is final."""
+    reported = []
     with open(path, "w+b", buffering=0) as file:
 
         def wrote(offset, count):
-            heard.append((offset, np.fromfile(path, np.uint8, count, offset=offset).tobytes()))
+            reported.append((offset, np.fromfile(path, np.uint8, count, offset=offset).tobytes()))
 
         write_all(file.fileno(), [Placement(source_of(x), 3)], wrote)
     content = path.read_bytes()[3:]
-    assert b"".join(stretch for _, stretch in sorted(heard)) == content
+    assert b"".join(data for _, data in sorted(reported)) == content
     return content
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("leaf", LEAVES)
-def test_any_expression_read_piece_by_piece_agrees_with_numpy(leaf, tmp_path, small_budgets):
+def test_any_expression_read_block_by_block_agrees_with_numpy(leaf, tmp_path, small_blocks):
     rng = np.random.default_rng(list(LEAVES).index(leaf))
     start = counting(6, 8, 12) + 1
     for case in range(40):
@@ -112,12 +112,12 @@ def test_a_transpose_larger_than_a_block_is_saved_and_read_right(shape, tmp_path
         lambda x: fa.chunked(Gridded(x.data().reshape(-1, 4, 2), (1 << 20, 1, 1))),
     ],
 )
-def test_tiles_are_not_written_a_few_bytes_at_a_time(build, tmp_path, monkeypatch):
+def test_blocks_are_not_written_a_few_bytes_at_a_time(build, tmp_path, monkeypatch):
     x, writes, pwrite = build(recorded(counting(64, 1 << 16))[0]), [], os.pwrite
     monkeypatch.setattr(os, "pwrite", lambda *call: writes.append(1) or pwrite(*call))
-    kept = x.persist(directory=tmp_path)
+    persisted = x.persist(directory=tmp_path)
     assert len(writes) <= x.nbytes // (16 << 10)
-    same_bits(kept, x)
+    same_bits(persisted, x)
 
 
 def test_a_qkv_matrix_is_split_and_fused_again(tmp_path):

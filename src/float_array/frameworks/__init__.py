@@ -1,1 +1,1 @@
-"""Hand-offs to torch and JAX, and transfers to and from a GPU."""
+"""Converting arrays to torch tensors and JAX arrays, on the CPU or on a GPU."""

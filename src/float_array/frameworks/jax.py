@@ -1,4 +1,4 @@
-"""`to_jax`."""
+"""`to_jax`, which converts arrays to JAX arrays, optionally sharded across devices."""
 
 from collections.abc import Hashable
 from contextlib import ExitStack
@@ -13,88 +13,101 @@ from float_array.base.spec import Spec
 from float_array.errors import DTypeError, ShapeError
 from float_array.frameworks.trees import Leaf, convert_tree
 from float_array.sources.base import Source
-from float_array.sources.foreign.from_tensor import keeping_widths
+from float_array.sources.foreign.from_tensor import enable_64_bit
 from float_array.sources.scan import prefetch_whole, read_all
 
 
 def to_jax(array_or_map_or_tree: Any, *, sharding: Any = None) -> Any:
-    """JAX arrays: one, a flat dict for a map, or a tree like the one given.
+    """Convert an array, a weight map or a tree of arrays to JAX arrays.
 
-    Waits. On the CPU it shares memory that is frozen, in C order and aligned to 64 bytes, and
-    copies the rest. Dtypes are kept, the 64-bit ones too. Plain values and JAX's own arrays pass
-    through. Raises DTypeError for a dtype that JAX lacks.
+    Blocks until the values are ready. On the CPU, it is zero-copy for memory that is frozen,
+    C-contiguous and aligned to 64 bytes, and it copies everything else. Dtypes are preserved,
+    including 64-bit ones. Plain values, such as numbers and strings, pass through. So do JAX
+    arrays, which are only moved if they are given a sharding.
 
-    `sharding` is a Sharding for all arrays, or `fn(name, spec)` that gives one for each; None is
-    JAX's default device. Only the parts that this process's devices hold are read.
+    Args:
+        array_or_map_or_tree: An array, a `WeightMap`, or nested dicts, lists and tuples of arrays.
+        sharding: A `jax.sharding.Sharding` for all the arrays, or a function `fn(name, spec)` that
+            returns one for each array. None means JAX's default device. Only the shards that this
+            process's devices hold are read.
+
+    Returns:
+        A JAX array for an array, a flat dict for a weight map, or a tree with the same structure.
+
+    Raises:
+        DTypeError: JAX does not have an array's dtype, or `sharding` is not a `Sharding`.
+        ShapeError: An array's shape does not fit its sharding.
     """
     jax = require_extra("jax", "jax", "to_jax()")
-    made: dict[Hashable, Any] = {}  # so that tied arrays stay one, where their shardings agree
-
-    chosen = cache(sharding) if callable(sharding) else None
+    converted: dict[Hashable, Any] = {}  # keeps tied arrays tied, if their shardings agree
+    choose_sharding = cache(sharding) if callable(sharding) else None
 
     def sharding_of(name: str, x: Any) -> Any:
-        where = sharding
-        if chosen is not None:
-            is_key = jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key)  # which no Spec describes
-            where = None if is_key else chosen(name, Spec(x.shape, x.dtype))
-        if where is not None and not isinstance(where, jax.sharding.Sharding):
-            raise DTypeError(f"sharding= must be or give a jax.sharding.Sharding, not {where!r}.")
-        return where
+        target = sharding
+        if choose_sharding is not None:
+            # A Spec cannot describe a random key, so the user's function is not called for one.
+            is_key = jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key)
+            target = None if is_key else choose_sharding(name, Spec(x.shape, x.dtype))
+        if target is not None and not isinstance(target, jax.sharding.Sharding):
+            raise DTypeError(f"sharding= must be or give a jax.sharding.Sharding, not {target!r}.")
+        return target
 
-    def planned(leaves: list[Leaf]) -> list[Source]:
+    def start_prefetch(leaves: list[Leaf]) -> list[Source]:
         wanted: list[Source] = []
         for name, source in leaves:
             if source.hints.is_remote:
-                where = sharding_of(name, source)
+                target = sharding_of(name, source)
                 with prefix_errors(name):
-                    wanted += _parts(source, where).values()
+                    wanted += _local_shards(source, target).values()
         stack.enter_context(prefetch_whole(wanted))
         return [leaf.source for leaf in leaves]
 
-    def placed(name: str, x: Any) -> Any:
-        where = sharding_of(name, x)
-        if isinstance(x, jax.Array):
-            return x if where is None else jax.device_put(x, where)
-        if (id(x), where) not in made:
-            with keeping_widths(jax), prefix_errors(name):
-                made[id(x), where] = _put(jax, name, x, where)
-        return made[id(x), where]
+    def is_jax_array(x: Any) -> bool:
+        return isinstance(x, jax.Array)
+
+    def to_device(name: str, x: Any) -> Any:
+        target = sharding_of(name, x)
+        if is_jax_array(x):
+            return x if target is None else jax.device_put(x, target)
+        if (id(x), target) not in converted:
+            with enable_64_bit(jax), prefix_errors(name):
+                converted[id(x), target] = _device_put(jax, name, x, target)
+        return converted[id(x), target]
 
     with ExitStack() as stack:
-        return convert_tree(
-            array_or_map_or_tree, planned, lambda leaf: isinstance(leaf, jax.Array), placed
-        )
+        return convert_tree(array_or_map_or_tree, start_prefetch, is_jax_array, to_device)
 
 
-def _ends(box: tuple[slice, ...], source: Source) -> Hashable:
-    return tuple(map(slice.indices, box, source.shape))
+def _region_key(region: tuple[slice, ...], source: Source) -> Hashable:
+    """Return a hashable key for a region, since slices cannot be hashed."""
+    return tuple(map(slice.indices, region, source.shape))
 
 
-def _parts(source: Source, sharding: Any) -> dict[Hashable, Source]:
-    """What this process's devices hold, by its `_ends`. Replicas have the same."""
+def _local_shards(source: Source, sharding: Any) -> dict[Hashable, Source]:
+    """Return the shards that this process's devices hold, by region. Replicas share one entry."""
     if sharding is None:
         return {(): source}
-    try:  # what too few axes raise depends on the version of JAX
+    try:  # the error for too few axes depends on the version of JAX
         sharding.shard_shape(source.shape)
     except (ValueError, IndexError, AssertionError) as error:
         raise ShapeError(f"Shape {source.shape} does not fit {sharding}: {error}") from None
-    boxes = sharding.addressable_devices_indices_map(source.shape).values()
-    return {_ends(box, source): source_of(wrap(source)[(*box, ...)]) for box in boxes}
+    regions = sharding.addressable_devices_indices_map(source.shape).values()
+    return {_region_key(x, source): source_of(wrap(source)[(*x, ...)]) for x in regions}
 
 
 def _values(name: str, source: Source) -> NDArray:
-    # JAX takes it that the memory never changes, and may read it after this returns.
+    # JAX assumes that the memory never changes, and may read it after `to_jax` returns.
     values = source.peek() if source.frozen else None
     return call_with_tensor_note(name, read_all, source) if values is None else values
 
 
-def _put(jax: Any, name: str, source: Source, sharding: Any) -> Any:
-    parts = {ends: _values(name, part) for ends, part in _parts(source, sharding).items()}
+def _device_put(jax: Any, name: str, source: Source, sharding: Any) -> Any:
+    shards = {key: _values(name, shard) for key, shard in _local_shards(source, sharding).items()}
     try:
         if sharding is None:
-            return jax.device_put(parts[()])
+            return jax.device_put(shards[()])
         return jax.make_array_from_callback(
-            source.shape, sharding, lambda box: parts[_ends(box, source)]
+            source.shape, sharding, lambda region: shards[_region_key(region, source)]
         )
     except TypeError as error:
         raise DTypeError(

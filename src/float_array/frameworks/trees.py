@@ -1,4 +1,4 @@
-"""The arrays of a tree, converted all at once, with tied ones converted once."""
+"""Converts all the arrays of a tree in one batch, and converts tied arrays only once."""
 
 import copy
 from collections.abc import Callable, Iterable, Mapping
@@ -14,12 +14,14 @@ from float_array.weights.weight_map import WeightMap
 
 
 class Leaf(NamedTuple):
+    """An array of a tree: its dotted name, and its source, which is not pending."""
+
     name: str
-    source: Source  # which has arrived
+    source: Source
 
 
 def as_tree(x: Any) -> Any:
-    """`x`, unless it is a lone plain value, which stands for an array as it does elsewhere."""
+    """Return `x`, but convert a lone number, string or bytes as `asarray` does."""
     return asarray(x) if x is None or isinstance(x, int | float | str | bytes | bytearray) else x
 
 
@@ -29,37 +31,45 @@ def convert_tree(
     keep: Callable[[Any], bool] = lambda _: False,
     finish: Callable[[str, Any], Any] = lambda _, result: result,
 ) -> Any:
-    """A tree like `tree`, of what `convert` gives for its distinct arrays once they are ready.
+    """Return a tree with the structure of `tree`, in which the arrays are converted.
 
-    `finish(name, result)` is then called under each name of an array, a kept one too.
+    Blocks until all the arrays are ready.
+
+    Args:
+        tree: An array, a weight map, or nested containers of arrays and plain values.
+        convert: Is given the distinct arrays, and returns a result for each.
+        keep: Returns true for a leaf that must not be converted.
+        finish: Is called as `finish(name, result)` under every name of a converted or unconverted
+            array, and returns the leaf of the new tree.
     """
     flat = Flattened(as_tree(tree))
     weights = WeightMap()
-    names: dict[int, str] = {}  # by the id of a leaf, which `flat` holds
+    names: dict[int, str] = {}  # by the id of each leaf, which `flat` keeps alive
     for keys, leaf in flat.leaves:
-        if id(leaf) not in names and not keep(leaf) and not _is_setting(leaf):
+        if id(leaf) not in names and not keep(leaf) and not _has_no_arrays(leaf):
             name = dotted(keys)
             with prefix_errors(name):
-                name += f" ({len(names)})" * (name in weights)  # as for "a.b" beside {"a": {"b"}}
+                # Names can collide, as in {"a.b": x, "a": {"b": y}}.
+                name += f" ({len(names)})" * (name in weights)
                 names[id(leaf)], weights[name] = name, asarray(leaf)
-    firsts = map_distinct(lambda name, _: name, weights.wait())
-    leaves = {name: Leaf(name, source_of(weights[name])) for name in firsts.values()}
+    first_names = map_distinct(lambda name, _: name, weights.wait())
+    leaves = {name: Leaf(name, source_of(weights[name])) for name in first_names.values()}
     results = dict(zip(leaves, convert(list(leaves.values())), strict=True))
 
     def result(keys: Keys, leaf: Any) -> Any:
         if id(leaf) in names:
-            return finish(dotted(keys), results[firsts[names[id(leaf)]]])
-        return finish(dotted(keys), leaf) if keep(leaf) else _passed(leaf)
+            return finish(dotted(keys), results[first_names[names[id(leaf)]]])
+        return finish(dotted(keys), leaf) if keep(leaf) else _copy_container(leaf)
 
     return flat.rebuild(result(*pair) for pair in flat.leaves)
 
 
-def _is_setting(leaf: Any) -> bool:
+def _has_no_arrays(leaf: Any) -> bool:
     return all(is_plain(part) for _, part in Flattened(leaf, simplified).leaves)
 
 
-def _passed(leaf: Any) -> Any:
-    """The new tree shares no container with the old."""
+def _copy_container(leaf: Any) -> Any:
+    """Copy a leaf that is a container, so that the new tree shares none with the old tree."""
     if isinstance(leaf, Mapping) and not isinstance(leaf, dict):
         return {}
     return copy.copy(leaf) if isinstance(leaf, list | dict) else leaf

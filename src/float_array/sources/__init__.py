@@ -1,1 +1,1 @@
-"""Where values come from: the contract `Source`, its kinds, and how they are read."""
+"""Where an array's values come from: the `Source` contract, its kinds, and how they are read."""

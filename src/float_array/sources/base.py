@@ -68,7 +68,7 @@ class Source:
     """
 
     frozen = True  # whether the values can never change
-    pending: Cell[Any] | None = None  # what must be done before the first read
+    pending: Cell[Any] | None = None  # the work that must finish before the first read
     cached: NDArray | None = None  # all the values, if they are in memory; never given to users
     hints = ReadHints()
 
@@ -87,10 +87,10 @@ class Source:
             size, depth, cost, remote = BLOCK_SIZE, 0, 0, []
             for source in inputs:
                 self.frozen &= source.frozen
-                theirs = source.hints
-                size = max(size, theirs.preferred_size)
-                depth, cost = max(depth, theirs.depth + 1), max(cost, theirs.cost)
-                if theirs.is_remote:
+                input_hints = source.hints
+                size = max(size, input_hints.preferred_size)
+                depth, cost = max(depth, input_hints.depth + 1), max(cost, input_hints.cost)
+                if input_hints.is_remote:
                     remote.append(source)
             derived = {"preferred_size": size, "depth": depth, "cost": cost}
             hints = derived | {"is_remote": bool(remote), "remote_inputs": tuple(remote)} | hints
@@ -174,7 +174,7 @@ class WholeSource(Source):
 
 
 class InMemory(Source):
-    """An ndarray that is aligned and native-endian."""
+    """A source whose values are an aligned, native-endian ndarray."""
 
     form: Form = "borrowed"
     cached: NDArray
@@ -192,34 +192,36 @@ class InMemory(Source):
             self.readonly_view = as_readonly(self.cached, self.frozen)
         return self.readonly_view
 
-    def view(self, step: ViewOp, argument: Any) -> Source | None:
+    def view(self, op: ViewOp, argument: Any) -> Source | None:
         values = self.readonly_view
         if values is None:
             values = self.peek()
-        if step is RESHAPE and not values.flags.c_contiguous:
+        if op is RESHAPE and not values.flags.c_contiguous:
             try:
                 values = values.reshape(argument, copy=False)
             except ValueError:
                 return None
         else:
-            values = step(values, argument)
-        view = _new(InMemory)  # __init__, written out: the calls would double a view's cost
+            values = op(values, argument)
+        view = _new(InMemory)  # skips __init__, whose calls would double the cost of a view
         view.shape, view.dtype, view.form = values.shape, self.dtype, "view"
         view.cached = view.readonly_view = values
         view.frozen = self.frozen
         return view
 
     def identity(self) -> Hashable:
-        kept = self.cached
-        # Empty arrays may all have one address, and are not tied for that.
-        return (address_of(kept), kept.shape, kept.strides, kept.dtype) if kept.size else id(self)
+        values = self.cached
+        # Empty arrays may all have the same address, which does not make them tied.
+        if not values.size:
+            return id(self)
+        return address_of(values), values.shape, values.strides, values.dtype
 
     def pickles_by_reference(self) -> bool:
         return False
 
 
 def owned(values: NDArray) -> InMemory:
-    """A usable ndarray that nobody will write to again. Checks nothing."""
+    """Wrap an aligned, native-endian ndarray that is never written to again, without checks."""
     source = _new(InMemory)
     source.shape, source.dtype, source.form = values.shape, values.dtype, "owned"
     source.cached = values
@@ -227,33 +229,40 @@ def owned(values: NDArray) -> InMemory:
 
 
 def as_payload(values: NDArray, frozen: bool, protocol: int) -> tuple[Any, Shape, str]:
-    """What a pickle holds. From protocol 5 on, frozen and contiguous values go with no copy."""
+    """Return the bytes, shape and dtype name that a pickle stores for an ndarray.
+
+    From pickle protocol 5 on, frozen and contiguous values are passed without a copy.
+    """
     if protocol < 5:
         payload: Any = values.tobytes()
-    else:  # a buffer sent out of band is read later, when it must still hold the values of now
+    else:  # an out-of-band buffer is read later, so values that can change are copied now
         payload = PickleBuffer(bytes_of(values if frozen else copy_of(values)).data.toreadonly())
     return payload, values.shape, values.dtype.name
 
 
 def from_payload(payload: Any, shape: Shape, dtype: str) -> InMemory:
+    """Rebuild a frozen source from the bytes, shape and dtype name that `as_payload` returned."""
     values = np.frombuffer(payload, np.uint8).view(as_dtype(dtype)).reshape(shape)
     return owned(values if values.flags.aligned else copy_of(values))
 
 
 def wait_resolved(source: Source, timeout: float | None = None) -> Source:
-    """What `source` stands for. Waits, and raises its producer's error or TimeoutError."""
+    """Block until `source` is ready, and return the source behind it if it is a placeholder.
+
+    Raises the error of the work that produces the values, or TimeoutError after `timeout` seconds.
+    """
     if source.pending is not None:
         source.pending.result(timeout)
     return source.resolve_nowait()
 
 
 def slice_region(values: NDArray, region: Region) -> NDArray:
-    """`values[region]`, as a view even if it is 0-d."""
+    """Return `values[region]` as a view, even if the array is 0-d."""
     return values[region] if region else values[...]
 
 
 def read_region(source: Source, region: Region) -> NDArray:
-    """The values of a box of `source`."""
+    """Return the values of a non-empty region of `source`, read on the calling thread."""
     return run_reader(_start(source, region))
 
 
@@ -261,30 +270,32 @@ def _start(source: Source, region: Region) -> NDArray | ReadGenerator:
     return source.read(region) if source.cached is None else slice_region(source.cached, region)
 
 
-def run_reader(reading: NDArray | ReadGenerator) -> NDArray:
-    """What a reading returns, once it has been sent all that it asks for."""
+def run_reader(reader: NDArray | ReadGenerator) -> NDArray:
+    """Return the values for a result of `Source.read`, after reading the inputs it requests."""
     stack: list[ReadGenerator] = []
-    got: Any = reading
+    result: Any = reader
     while True:
-        if isinstance(got, GeneratorType):
-            stack.append(got)
-            got = None
+        if isinstance(result, GeneratorType):
+            stack.append(result)
+            result = None
         elif not stack:
-            values: NDArray = got
+            values: NDArray = result
             return values
         try:
-            request = stack[-1].send(got)
+            request = stack[-1].send(result)
         except StopIteration as end:
             stack.pop()
-            got = end.value
+            result = end.value
         else:
-            got = _start(*request)
+            result = _start(*request)
 
 
 def rows_around(region: Region, shape: Shape, axis: int) -> Iterator[tuple[Any, Region, Region]]:
-    """Boxes that cover `region`, but span the axes from `axis` on in full, to need fewer reads.
+    """Yield blocks that cover `region`, widened to the full size of the axes from `axis` on.
 
-    Each comes as its place in the region's values, the box, and the part of it that is wanted.
+    Reading the gaps too takes fewer reads. Each item has three parts: the block's index in an array
+    that holds `region`, the widened region to read, and the index of the wanted values in that
+    read.
     """
     row = shape[axis:]
     for rows in split_by_size(region[:axis], max(1, BLOCK_SIZE // prod(row))):

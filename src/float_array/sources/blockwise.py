@@ -1,4 +1,4 @@
-"""Elementwise functions, fused, and run a cache-sized block at a time."""
+"""Lazy elementwise expressions, which are fused and evaluated one cache-sized block at a time."""
 
 from collections.abc import Callable, Generator, Iterator
 from math import prod
@@ -28,41 +28,53 @@ from float_array.sources.materialize import persist_source
 from float_array.sources.pending import Pending, as_chunked
 from float_array.system.process import CORES
 
-Operand = Source | int | float | complex  # a Python number stays one, so that it widens no dtype
+# Python numbers are not wrapped, so they widen no dtype.
+Operand = Source | int | float | complex
 
-# An expression that holds more blocks than this at once works in smaller ones.
-_MOST_BLOCKS = 6
+# An expression that holds more blocks than this in memory at once uses smaller blocks.
+_MAX_LIVE_BLOCKS = 6
 
-# A compiled loop from memory to memory holds nothing, so its blocks need not fit the cache.
-_LONE_BLOCK = 8 * BLOCK_SIZE
+# A single compiled kernel has no intermediate results, so its blocks need not fit the CPU's cache.
+_KERNEL_BLOCK_SIZE = 8 * BLOCK_SIZE
 
-# A graph that is deeper than this comes from a loop.
-_SHALLOW = 8
+# An expression that is deeper than this was probably built by a loop in the user's code.
+_MAX_SHALLOW_DEPTH = 8
 
 
 class _Instruction(NamedTuple):
-    """One distinct source of a fused expression. Its values go in the slot of its position."""
+    """One distinct operand of a fused expression.
+
+    A program is a list of instructions. The values of each one are stored in a slot, whose number
+    is the instruction's position in the list.
+    """
 
     operand: Operand
-    arguments: tuple[int, ...] | None  # slots; None if it is read, not computed here
-    finished: list[int]  # slots that are needed no longer after it
+    arguments: tuple[int, ...] | None  # the slots of its arguments, or None if it is only read
+    freed_slots: list[int]  # the slots that no later instruction needs
 
 
 class Blockwise(Source):
+    """The lazy result of an elementwise function.
+
+    Nested `Blockwise` operands are evaluated together, block by block, so that no intermediate
+    result is ever whole in memory.
+    """
+
     def __init__(
         self, fn: Callable[..., Any], operands: tuple[Operand, ...], shape: Shape, dtype: DType
     ) -> None:
         inputs = [x for x in operands if isinstance(x, Source)]
-        self.fn, self.operands = _one_sum(fn, operands)
-        # Inputs that are computed but not fused with it, as one behind a view is.
+        self.fn, self.operands = _flatten_sums(fn, operands)
+        # The cost of each input that is computed but cannot be fused, such as one behind a view.
         self._unfused: dict[int, int] = {}
         for x in inputs:
             if cost := x.hints.cost:
                 self._unfused |= x._unfused if isinstance(x, Blockwise) else {id(x): cost}
         super().__init__(shape, dtype, inputs, cost=1 + sum(self._unfused.values()))
-        # About how much memory of ours it keeps alive.
-        self.held: int = max([x.held for x in inputs if isinstance(x, Blockwise)], default=0)
-        self.held += sum([x.nbytes for x in inputs if x.form == "owned"])
+        # An estimate of the library-owned memory that this expression keeps alive.
+        nested = [x.retained_bytes for x in inputs if isinstance(x, Blockwise)]
+        owned_bytes = sum([x.nbytes for x in inputs if x.form == "owned"])
+        self.retained_bytes: int = max(nested, default=0) + owned_bytes
         if (size := self.hints.preferred_size) > BLOCK_SIZE:
             chunks = (x.hints.preferred_chunks for x in inputs if x.shape == shape)
             self.hints = self.hints._replace(
@@ -78,15 +90,16 @@ class Blockwise(Source):
         run_reader(self.read(region, out))
 
     def read(self, region: Region, out: NDArray | None = None) -> ReadGenerator:
-        # Fused anew each time, which costs less than one block. A program that was kept would refer
-        # to this source, and the cycle would hold its inputs until the collector ran.
-        program, width = _fuse(self)
-        block_size = max(BLOCK_SIZE // 64, BLOCK_SIZE * _MOST_BLOCKS // max(width, _MOST_BLOCKS))
-        if self._is_lone_loop():
-            block_size = _LONE_BLOCK
+        # Fusing for every read costs less than computing one block. A cached program would refer to
+        # this source, and that cycle would keep the inputs alive until a garbage collection.
+        program, peak_live = _fuse(self)
+        shrunk = BLOCK_SIZE * _MAX_LIVE_BLOCKS // max(peak_live, _MAX_LIVE_BLOCKS)
+        block_size = max(BLOCK_SIZE // 64, shrunk)
+        if self._is_single_kernel():
+            block_size = _KERNEL_BLOCK_SIZE
         if out is None and prod(region_shape(region)) <= block_size:
             return (yield from _run(program, region, {}, region))
-        # Inputs that are slow to read in small boxes are read for many blocks at once.
+        # Inputs that are slow to read in small blocks are read for many blocks at once.
         slow = {
             slot: x
             for slot, (x, arguments, _) in enumerate(program)
@@ -96,51 +109,50 @@ class Blockwise(Source):
         if out is None:
             out = np.empty(region_shape(region), self.dtype)
         for part in split_by_size(region, max(block_size, MAX_BLOCK_BYTES // max(1, itemsizes))):
-            wide = {}
+            preloaded = {}
             if prod(region_shape(part)) > block_size:
                 for slot, source in slow.items():
-                    wide[slot] = yield source, part_of(part, source.shape)
+                    preloaded[slot] = yield source, part_of(part, source.shape)
             for block in split_by_size(part, block_size):
-                room = out[relative_to(block, region)]
-                values = yield from _run(program, block, wide, part, room)
-                if values is not room:
-                    copy_into(room, values)
+                target = out[relative_to(block, region)]
+                values = yield from _run(program, block, preloaded, part, target)
+                if values is not target:
+                    copy_into(target, values)
                 del values  # so that the next block reuses its memory, which is in the cache
         return out
 
-    def _is_lone_loop(self) -> bool:
-        return (
-            isinstance(self.fn, OutKernel)
-            and all(_lies_in_order(x) for x in self.operands)
-            and compiled() is not None
-        )
+    def _is_single_kernel(self) -> bool:
+        """Return whether this is one compiled kernel whose operands are contiguous in memory."""
+        is_kernel = isinstance(self.fn, OutKernel)
+        return is_kernel and all(map(_is_contiguous, self.operands)) and compiled() is not None
 
     def compute(self, arguments: list[Any], region: Region, out: NDArray | None) -> NDArray:
-        """The values of a block: in `out` if the function can put them there, else anywhere."""
+        """Apply the function to one block of each operand, writing to `out` if it supports that."""
         shape = region_shape(part_of(region, self.shape))
         if shape and isinstance(self.fn, OutKernel):
             return self.fn(*arguments, out=out)
-        if not shape:  # arithmetic on 0-d arrays gives scalars, which much NumPy code cannot take
+        if not shape:  # arithmetic on 0-d arrays gives scalars, which much NumPy code rejects
             arguments = [x[None] if isinstance(x, np.ndarray) else x for x in arguments]
             return cast_block(elementwise(self.fn, arguments, (1,)), self.dtype).reshape(())
         return cast_block(elementwise(self.fn, arguments, shape), self.dtype)
 
 
-def _lies_in_order(x: Operand) -> bool:
+def _is_contiguous(x: Operand) -> bool:
     return isinstance(x, Source) and x.cached is not None and x.cached.flags.c_contiguous
 
 
-def _one_sum(
+def _flatten_sums(
     fn: Callable[..., Any], operands: tuple[Operand, ...]
 ) -> tuple[Callable[..., Any], tuple[Operand, ...]]:
-    """A sum of sums as one, as far as that leaves each rounding where it was."""
+    """Merge nested weighted sums into one sum, wherever that does not change the rounding."""
     if not isinstance(fn, Linear):
         return fn, operands
     terms: list[tuple[float, Operand]] = []
     for factor, x in zip(fn.factors, operands, strict=True):
-        # Only the first may bring several terms, and a step holds all of its terms at once.
-        most = 0 if abs(factor) != 1 else 1 if terms else _MOST_BLOCKS - 2
-        if isinstance(x, Blockwise) and isinstance(x.fn, Linear) and len(x.operands) <= most:
+        # Only the first operand may add several terms, or the order of additions would change. The
+        # number is limited because a sum holds a block of every term in memory.
+        max_terms = 0 if abs(factor) != 1 else 1 if terms else _MAX_LIVE_BLOCKS - 2
+        if isinstance(x, Blockwise) and isinstance(x.fn, Linear) and len(x.operands) <= max_terms:
             terms += [(factor * p, y) for p, y in zip(x.fn.factors, x.operands, strict=True)]
         else:
             terms.append((factor, x))
@@ -148,6 +160,7 @@ def _one_sum(
 
 
 def elementwise(fn: Callable[..., Any], arguments: list[Any], shape: Shape) -> NDArray:
+    """Return `fn(*arguments)`, and raise ShapeError unless the result has `shape`."""
     values = np.asarray(fn(*arguments))
     if values.shape != shape:
         raise ShapeError(
@@ -158,8 +171,11 @@ def elementwise(fn: Callable[..., Any], arguments: list[Any], shape: Shape) -> N
 
 
 def _fuse(root: Blockwise) -> tuple[list[_Instruction], int]:
-    """The expression as a list, in which a shared input appears once, and the most slots in use."""
-    steps: list[_Instruction] = []
+    """Turn an expression into a list of instructions, in which a shared input appears once.
+
+    Also returns the largest number of blocks that the instructions hold in memory at one time.
+    """
+    program: list[_Instruction] = []
     slots: dict[int, int] = {}
     last_use: dict[int, int] = {}
     stack: list[Operand] = [root]
@@ -167,55 +183,58 @@ def _fuse(root: Blockwise) -> tuple[list[_Instruction], int]:
         node = stack[-1]
         arguments = None
         if isinstance(node, Blockwise) and id(node) not in slots:
-            unmet = [x for x in node.operands if id(x) not in slots]
-            if unmet:
-                # The deepest goes first, so that the others are not held all the way down a chain.
-                stack += sorted(unmet, key=lambda x: x.hints.depth if isinstance(x, Source) else 0)
+            if todo := [x for x in node.operands if id(x) not in slots]:
+                # Evaluate the deepest operand first, so that the others are not held meanwhile.
+                stack += sorted(todo, key=lambda x: x.hints.depth if isinstance(x, Source) else 0)
                 continue
             arguments = tuple([slots[id(x)] for x in node.operands])
-            last_use.update(dict.fromkeys(arguments, len(steps)))
-        if slots.setdefault(id(stack.pop()), len(steps)) == len(steps):
-            steps.append(_Instruction(node, arguments, []))
+            last_use.update(dict.fromkeys(arguments, len(program)))
+        if slots.setdefault(id(stack.pop()), len(program)) == len(program):
+            program.append(_Instruction(node, arguments, []))
     for slot, position in last_use.items():
-        steps[position].finished.append(slot)
-    width = held = 0
-    for step in steps:
-        width = max(width, held + 1)
-        held += 1 - len(step.finished)
-    return steps, width
+        program[position].freed_slots.append(slot)
+    peak_live = live = 0
+    for instruction in program:
+        peak_live = max(peak_live, live + 1)
+        live += 1 - len(instruction.freed_slots)
+    return program, peak_live
 
 
 def _run(
     program: list[_Instruction],
     block: Region,
-    wide: dict[int, NDArray],
+    preloaded: dict[int, NDArray],
     outer: Region,
     out: NDArray | None = None,
 ) -> Generator[tuple[Source, Region], NDArray, NDArray]:
+    """Evaluate a fused expression for one block, and return the values.
+
+    `preloaded` maps a slot to that input's values for the larger region `outer`, if already read.
+    """
     slots: list[Any] = []
-    for slot, (operand, arguments, finished) in enumerate(program):
+    for slot, (operand, arguments, freed_slots) in enumerate(program):
         if not isinstance(operand, Source):
             slots.append(operand)
             continue
         if arguments is not None:
             assert isinstance(operand, Blockwise)
-            room = out if slot == len(program) - 1 else None
-            values = operand.compute([slots[i] for i in arguments], block, room)
-            if values is room:
+            target = out if slot == len(program) - 1 else None
+            values = operand.compute([slots[i] for i in arguments], block, target)
+            if values is target:
                 break
         elif operand.cached is not None:  # a fast path, which skips the generator protocol
             values = slice_region(operand.cached, part_of(block, operand.shape))
-        elif slot in wide:
+        elif slot in preloaded:
             shape = operand.shape
-            values = wide[slot][relative_to(part_of(block, shape), part_of(outer, shape))]
+            values = preloaded[slot][relative_to(part_of(block, shape), part_of(outer, shape))]
         else:
             values = yield operand, part_of(block, operand.shape)
         if values.flags.writeable:
-            # A function that wrote to its argument would change what the next one sees.
+            # A function that wrote to its argument would change the input of other functions.
             values = values.view()
             values.flags.writeable = False
         slots.append(values)
-        for i in finished:
+        for i in freed_slots:
             slots[i] = None
     return values
 
@@ -223,9 +242,13 @@ def _run(
 def compute_blockwise(
     fn: Callable[..., Any], operands: list[Operand], shape: Shape, dtype: DType
 ) -> Source:
-    """`fn(*operands)`, of frozen ones. It has the smallest budget of those that have its shape."""
+    """Return a lazy, chunked source for `fn(*operands)`. The operands must be frozen.
+
+    The result takes the smallest `max_chunk_size` among the operands that have the result's shape.
+    If the expression has become too expensive to keep lazy, it is computed in the background.
+    """
     sources = [x for x in operands if isinstance(x, Source) and x.shape == shape]
-    budget = min([x.max_chunk_size for x in sources if x.max_chunk_size], default=None)
+    max_chunk_size = min([x.max_chunk_size for x in sources if x.max_chunk_size], default=None)
     resolved = [x.resolve_nowait() if isinstance(x, Source) else x for x in operands]
     if prod(shape) > BLOCK_SIZE:  # every block would download a broadcast operand again
         for i, x in enumerate(resolved):
@@ -233,11 +256,13 @@ def compute_blockwise(
                 resolved[i] = cache_if_remote(x)
     source: Source
     source = new = Blockwise(fn, tuple(resolved), shape, dtype)
-    # Each round of `x = x + x.T` doubles the work, and each of a running mean keeps one more copy.
-    if new.hints.depth > _SHALLOW and (
-        new.hints.cost > new.hints.depth or new.held > max(_SHALLOW * new.nbytes, MAX_BLOCK_BYTES)
+    # In a loop, `x = x + x.T` doubles the work in every iteration, and a running mean keeps one
+    # more array alive in every iteration. Computing the result now stops that growth.
+    if new.hints.depth > _MAX_SHALLOW_DEPTH and (
+        new.hints.cost > new.hints.depth
+        or new.retained_bytes > max(_MAX_SHALLOW_DEPTH * new.nbytes, MAX_BLOCK_BYTES)
     ):
         cell = spawn_with_backpressure(persist_source, new, after=new.pending)
         source = Pending(cell, shape, dtype)
-    source.max_chunk_size = budget
-    return as_chunked(source, budget)
+    source.max_chunk_size = max_chunk_size
+    return as_chunked(source, max_chunk_size)

@@ -1,7 +1,4 @@
-"""One number that takes passes over whole sources, such as an angle or a threshold.
-
-Small remote inputs that every block of a large result needs, such as a LoRA's factors.
-"""
+"""Sources that cache a small value which every block of a large lazy result needs."""
 
 import weakref
 from collections import OrderedDict
@@ -12,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from float_array._runtime.cancel_scope import check_cancelled, run_on_new_thread, run_shielded
+from float_array._runtime.cancel_scope import check_cancelled, run_on_new_thread
 from float_array._runtime.once import Once
 from float_array.base.dtypes import DType, NDArray
 from float_array.base.regions import Region, chunk_shape_of, full_region, relative_to, split_by_grid
@@ -35,10 +32,11 @@ _cache: OrderedDict[bytes, NDArray] = OrderedDict()  # the downloaded inputs, ol
 
 
 class CachedScalar(Source):
-    """The 0-d value `fn(scan)`, of frozen inputs of one shape that is not empty.
+    """A 0-d value that takes full passes over other sources to compute, such as a norm or angle.
 
-    The first read works it out, and any others wait for that. If it fails or is given up, the next
-    read tries anew.
+    The value is `fn(scan)`, where `scan(visit)` calls `visit` on every block of the inputs. The
+    inputs must be frozen, non-empty and of the same shape. The first read computes the value while
+    other reads wait. If that fails or is cancelled, the next read tries again.
     """
 
     def __init__(self, fn: Callable[[Scan], Any], inputs: Sequence[Source], dtype: DType) -> None:
@@ -71,34 +69,39 @@ def _scalar_cache(key: bytes) -> dict[str, NDArray]:
 
 
 def _scan(inputs: Sequence[Source], visit: Callable[..., object]) -> None:
-    """The blocks depend on the shape alone, so that sums over them round alike for any source."""
+    """Call `visit` with the matching blocks of the inputs, on several threads.
+
+    The blocks depend only on the shape, so a sum over them rounds the same for any kind of source.
+    """
     sources = list(map(wait_resolved, inputs))
     shape = sources[0].shape
     block = chunk_shape_of(shape, BLOCK_SIZE)
-    # What is slow to read in small boxes is read for many blocks at once.
-    room = MAX_BLOCK_BYTES // sum(source.dtype.itemsize for source in sources)
-    wide = chunk_shape_of(
-        shape, max(BLOCK_SIZE, min(room, max(source.hints.block_size for source in sources)))
-    )
-    wide = tuple(w if w == n else w - w % b for w, b, n in zip(wide, block, shape, strict=True))
+    # Inputs that are slow to read in small blocks are read for many blocks at once.
+    max_size = MAX_BLOCK_BYTES // sum(source.dtype.itemsize for source in sources)
+    preferred = max(source.hints.block_size for source in sources)
+    large = chunk_shape_of(shape, max(BLOCK_SIZE, min(max_size, preferred)))
+    large = tuple(x if x == n else x - x % b for x, b, n in zip(large, block, shape, strict=True))
 
     def visit_blocks(_: None, region: Region, *values: NDArray) -> None:
         for part in split_by_grid(region, block):
             check_cancelled()
             visit(*[np.atleast_1d(x[relative_to(part, region)]) for x in values])
 
-    scan([ScanItem("", sources, block_shape=wide)], visit_blocks, will_reread=True)
-
-
+    scan([ScanItem("", sources, block_shape=large)], visit_blocks, will_reread=True)
 
 
 def cache_if_remote(source: Source) -> Source:
-    """The same values, fetched once for as long as they are in use, if they are remote."""
+    """Wrap a small, frozen, remote source in a `CachedRemote`, and return any other as it is."""
     is_small = 0 < source.nbytes <= _MAX_INPUT_BYTES
     return CachedRemote(source) if source.hints.is_remote and source.frozen and is_small else source
 
 
 class CachedRemote(Source):
+    """A small remote source, such as a LoRA factor, downloaded once and not once per block.
+
+    The values stay in a bounded process-wide cache until they are evicted or this source is freed.
+    """
+
     def __init__(self, source: Source) -> None:
         super().__init__(source.shape, source.dtype, [source])
         self._source, self._once = source, Once()

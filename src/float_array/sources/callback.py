@@ -1,10 +1,11 @@
-"""Values that a function gives, or that anything gives when it is sliced."""
+"""Sources whose values come from a user's function, or from slicing an HDF5 or Zarr array."""
 
 import os
 from collections.abc import Callable
 from functools import partial
 from itertools import product
 from math import prod
+from operator import mul
 from typing import Any
 
 import numpy as np
@@ -22,47 +23,47 @@ from float_array.base.spec import Spec, as_spec
 from float_array.errors import DTypeError, ShapeError
 from float_array.kernels.memory import as_readonly, copy_of, is_usable
 from float_array.sources.base import MAX_BLOCK_BYTES, InMemory, ReadHints, Source
-from float_array.sources.foreign.buffers import refuse_mask
-from float_array.sources.foreign.from_tensor import from_exporter, is_from
+from float_array.sources.file import Memmapped, read_only_file_of, shared_map_of
+from float_array.sources.foreign.buffers import check_not_masked
+from float_array.sources.foreign.from_tensor import from_tensor, is_from
 from float_array.sources.foreign.reachability import is_immutable
 from float_array.sources.materialize import values_of
-from float_array.sources.file import Memmapped, read_only_file_of, shared_map_of
 from float_array.sources.pending import as_chunked
 from float_array.storage.local_file import LocalFile
 
 
 class CallbackSource(Source):
-    """The values that `fn(region)` gives. No region crosses the edge of a chunk."""
+    """The values that `fn(region)` returns. Every requested region is inside a single chunk."""
 
     def __init__(self, fn: Callable[[Region], Any], spec: Spec, chunk: Shape, name: str) -> None:
         super().__init__(spec.shape, spec.dtype)
         self._fn, self._chunk, self._name = fn, chunk, name
-        size, widest = max(1, prod(chunk)), MAX_BLOCK_BYTES // spec.dtype.itemsize
-        self.hints = ReadHints(min(size, widest))
+        size, max_size = max(1, prod(chunk)), MAX_BLOCK_BYTES // spec.dtype.itemsize
+        self.hints = ReadHints(min(size, max_size))
         if chunk != chunk_shape_of(spec.shape, size):
-            self.hints = ReadHints(widest, preferred_chunks=chunk)
+            self.hints = ReadHints(max_size, preferred_chunks=chunk)
 
     def read(self, region: Region) -> NDArray:
-        cuts = [
+        ranges = [
             [
                 slice(max(start, part.start), min(start + size, part.stop))
                 for start in range(part.start - part.start % size, part.stop, size)
             ]
             for part, size in zip(region, self._chunk, strict=True)
         ]
-        if all(len(parts) == 1 for parts in cuts):
+        if all(len(parts) == 1 for parts in ranges):
             return self._produce(region)
         out = np.empty(region_shape(region), self.dtype)
-        for box in product(*cuts):
-            out[relative_to(box, region)] = self._produce(box)
+        for part in product(*ranges):
+            out[relative_to(part, region)] = self._produce(part)
         return out
 
     def _produce(self, region: Region) -> NDArray:
         values: NDArray = self._fn(region)
-        refuse_mask(values)
-        # Not by np.asarray, since NumPy cannot take a tensor of bfloat16.
-        foreign = hasattr(values, "__dlpack__") and not isinstance(values, np.ndarray)
-        values = values_of(from_exporter(values)) if foreign else np.asarray(values)
+        check_not_masked(values)
+        # Tensors do not go through np.asarray, which cannot convert bfloat16 ones.
+        is_foreign = hasattr(values, "__dlpack__") and not isinstance(values, np.ndarray)
+        values = values_of(from_tensor(values)) if is_foreign else np.asarray(values)
         if not is_usable(values):
             values = copy_of(values)
         if values.shape != region_shape(region):
@@ -72,7 +73,7 @@ class CallbackSource(Source):
         if values.dtype != self.dtype:
             raise DTypeError(
                 f"{self._name} gave dtype {values.dtype}, but the array's is {self.dtype}. "
-                "Nothing is converted: change the one or the other."
+                "Values are not cast automatically, so make the two dtypes match."
             )
         return values
 
@@ -84,22 +85,27 @@ def _read_slice(array: Any, file: LocalFile | None, region: Region) -> Any:
     return values
 
 
-def _natural_chunk(source: Any, spec: Spec) -> Shape:
-    """A box of a few MiB, made of the source's own chunks, so that none is unpacked twice."""
-    own: Any = getattr(source, "chunksize", None) or getattr(source, "chunks", None)
-    ranked = isinstance(own, tuple) and len(own) == len(spec.shape)
-    if not ranked or not all(isinstance(size, int) and size > 0 for size in own):
-        own = (1,) * len(spec.shape)
-    count = max(1, DEFAULT_CHUNK_BYTES // spec.dtype.itemsize // prod(own))
-    counts = chunk_shape_of(grid_of(spec.shape, own), count)
-    return tuple(min(n * size, most) for n, size, most in zip(counts, own, spec.shape, strict=True))
+def _default_chunk_shape(source: Any, spec: Spec) -> Shape:
+    """Return a chunk shape of a few MiB that is a multiple of the array's own chunk shape.
+
+    With that shape, no stored chunk has to be decompressed twice.
+    """
+    stored_chunk: Any = getattr(source, "chunksize", None) or getattr(source, "chunks", None)
+    has_same_ndim = isinstance(stored_chunk, tuple) and len(stored_chunk) == len(spec.shape)
+    if not has_same_ndim or not all(isinstance(size, int) and size > 0 for size in stored_chunk):
+        stored_chunk = (1,) * len(spec.shape)
+    count = max(1, DEFAULT_CHUNK_BYTES // spec.dtype.itemsize // prod(stored_chunk))
+    counts = chunk_shape_of(grid_of(spec.shape, stored_chunk), count)
+    return tuple(map(min, map(mul, counts, stored_chunk), spec.shape))
 
 
-def sliced(source: Any, budget: int | None, frozen: bool | None) -> Source:
-    """Anything with a shape, a dtype and slicing, which is read only where it is asked for."""
+def sliced(source: Any, max_chunk_size: int | None, frozen: bool | None) -> Source:
+    """Wrap an object that has a shape, a dtype and slicing as a chunked source, read on demand.
+
+    If `frozen` is None, the source is frozen only if the object is known to be read-only.
+    """
     spec = as_spec(source)
-    refuse_mask(source)
-    found: Source
+    check_not_masked(source)
     file = None
     if frozen is None:
         file = read_only_file_of(source)
@@ -109,15 +115,15 @@ def sliced(source: Any, budget: int | None, frozen: bool | None) -> Source:
         frozen = bool(file or is_read_only or is_from(source, "jax", "Array"))
         frozen = frozen or is_immutable(source)
     if isinstance(source, np.ndarray) and is_usable(source):
-        shared = shared_map_of(source)
-        values = as_readonly(source, frozen)
-        found = (
-            InMemory(values, frozen) if shared is None else Memmapped(values, shared, frozen, file)
-        )
+        values, mapping = as_readonly(source, frozen), shared_map_of(source)
+        if mapping is None:
+            return as_chunked(InMemory(values, frozen), max_chunk_size)
+        return as_chunked(Memmapped(values, mapping, frozen, file), max_chunk_size)
+    if max_chunk_size:
+        chunk = chunk_shape_of(spec.shape, max_chunk_size)
     else:
-        chunk = chunk_shape_of(spec.shape, budget) if budget else _natural_chunk(source, spec)
-        read = partial(_read_slice, source, file)
-        found = CallbackSource(read, spec, chunk, f"The {type(source).__name__}")
-        found.frozen = frozen
-        found.max_chunk_size = budget = budget or max(1, prod(chunk))
-    return as_chunked(found, budget)
+        chunk = _default_chunk_shape(source, spec)
+    read = partial(_read_slice, source, file)
+    result = CallbackSource(read, spec, chunk, f"The {type(source).__name__}")
+    result.frozen, result.max_chunk_size = frozen, max_chunk_size or max(1, prod(chunk))
+    return result

@@ -1,7 +1,4 @@
-"""Arrays joined end to end, lazily.
-
-An array that is put together from boxes, as the ranks of a training run hold it.
-"""
+"""Sources that are made of several parts: concatenations, and tensors stored in shards."""
 
 import random
 from bisect import bisect_right
@@ -18,6 +15,8 @@ from float_array.sources.base import ReadGenerator, Source
 
 
 class Concatenated(Source):
+    """Sources that are joined lazily along one axis."""
+
     def __init__(self, parts: list[Source], axis: int) -> None:
         self._parts, self._axis = parts, axis
         self._starts = list(accumulate((part.shape[axis] for part in parts), initial=0))
@@ -28,91 +27,98 @@ class Concatenated(Source):
 
     def dependencies(self, region: Region) -> Iterator[tuple[Source, Region]]:
         axis = self._axis
-        for part, begin, end in self._spans(region[axis].start, region[axis].stop):
+        for part, begin, end in self._part_ranges(region[axis].start, region[axis].stop):
             yield part, (*region[:axis], slice(begin, end), *region[axis + 1 :])
 
     def read(self, region: Region) -> ReadGenerator:
         axis, before = self._axis, (slice(None),) * self._axis
-        out, at = None, 0
-        # It goes into nested ones itself, or a loop that appends would copy once for each level.
+        out, position = None, 0
+        # Flatten nested concatenations here, or an array that a loop built by appending would be
+        # copied once for each level of nesting.
         stack: list[tuple[Source, int, int]] = [(self, region[axis].start, region[axis].stop)]
         while stack:
             part, begin, end = stack.pop()
             if isinstance(part, Concatenated) and part._axis == axis:
-                stack += reversed(list(part._spans(begin, end)))
+                stack += reversed(list(part._part_ranges(begin, end)))
                 continue
             values = yield part, (*region[:axis], slice(begin, end), *region[axis + 1 :])
             if out is None and not stack:
                 return values
             out = np.empty(region_shape(region), self.dtype) if out is None else out
-            copy_into(out[(*before, slice(at, at + end - begin))], values)
-            at += end - begin
+            copy_into(out[(*before, slice(position, position + end - begin))], values)
+            position += end - begin
         assert out is not None
         return out
 
-    def _spans(self, at: int, end: int) -> Iterator[tuple[Source, int, int]]:
-        while at < end:
-            i = bisect_right(self._starts, at) - 1
+    def _part_ranges(self, position: int, end: int) -> Iterator[tuple[Source, int, int]]:
+        """Yield each part that a range of the joined axis overlaps, with its own start and stop."""
+        while position < end:
+            i = bisect_right(self._starts, position) - 1
             start, stop = self._starts[i], min(end, self._starts[i + 1])
-            yield self._parts[i], at - start, stop - start
-            at = stop
+            yield self._parts[i], position - start, stop - start
+            position = stop
 
 
 def region_at(corner: Sequence[int], sizes: Sequence[int]) -> Region:
-    return tuple([slice(at, at + size) for at, size in zip(corner, sizes, strict=True)])
+    """Return the region that starts at the index `corner` and has the shape `sizes`."""
+    return tuple([slice(start, start + size) for start, size in zip(corner, sizes, strict=True)])
 
 
-def covers_once(boxes: Sequence[Region], shape: Shape) -> bool:
-    """Whether each element lies in exactly one box, and no box reaches outside.
+def covers_once(regions: Sequence[Region], shape: Shape) -> bool:
+    """Return whether the regions cover every element of `shape` exactly once, and nothing else.
 
-    Each cut along an axis gets a random number, and a box's volume is measured between those. The
-    volumes add up to the whole's if the boxes fit, and otherwise by a chance of under 2**-57.
+    The check is randomized, so that it takes linear time. Each boundary along each axis gets a
+    random coordinate, and volumes are measured in those coordinates. If the regions fit, their
+    volumes add up to that of the whole. Otherwise, the chance that they do is below 2**-57.
     """
     numbers: dict[tuple[int, int], int] = {}
-    draw = random.Random().getrandbits  # not the generator that a training run has seeded
+    random_bits = random.Random().getrandbits  # leaves the user's seeded global generator alone
 
-    def at(axis: int, cut: int) -> int:
-        return numbers.setdefault((axis, cut), draw(64))
+    def coordinate(axis: int, boundary: int) -> int:
+        return numbers.setdefault((axis, boundary), random_bits(64))
 
-    def volume(box: Region) -> int:
-        return prod([at(axis, part.stop) - at(axis, part.start) for axis, part in enumerate(box)])
+    def volume(region: Region) -> int:
+        return prod([coordinate(i, x.stop) - coordinate(i, x.start) for i, x in enumerate(region)])
 
-    return sum(map(volume, boxes)) == volume(full_region(shape))
+    return sum(map(volume, regions)) == volume(full_region(shape))
 
 
 class Assembled(Source):
-    """Stored parts, each with its box. The caller has seen that they cover the shape once."""
+    """A tensor that is stored as rectangular parts, as the ranks of a training run save it.
+
+    The caller must have checked that the parts' regions cover the shape exactly once.
+    """
 
     def __init__(
-        self, shape: Shape, dtype: DType, boxes: Sequence[Region], parts: Sequence[Source]
+        self, shape: Shape, dtype: DType, regions: Sequence[Region], parts: Sequence[Source]
     ) -> None:
         super().__init__(shape, dtype, parts, is_stored=True, reads_in_place=True)
-        self._boxes, self._parts = boxes, parts
-        ends = [[(part.start, part.stop) for part in box] for box in boxes]
-        self._starts, self._stops = np.array(ends, np.int64).reshape(len(boxes), len(shape), 2).T
+        self._regions, self._parts = regions, parts
+        bounds = np.array([[(x.start, x.stop) for x in region] for region in regions], np.int64)
+        self._starts, self._stops = bounds.reshape(len(regions), len(shape), 2).T
 
-    def _touched(self, region: Region) -> Iterator[tuple[Source, Region, Region]]:
-        """Each part that has some of `region`, and that box: in the part, and in the whole."""
-        touched = np.ones(len(self._parts), bool)
+    def _overlaps(self, region: Region) -> Iterator[tuple[Source, Region, Region]]:
+        """Yield each part that overlaps `region`, and the overlap in part and whole coordinates."""
+        overlaps = np.ones(len(self._parts), bool)
         for wanted, starts, stops in zip(region, self._starts, self._stops, strict=True):
-            touched &= (starts < wanted.stop) & (stops > wanted.start)
-        for i in np.flatnonzero(touched).tolist():
-            pairs = zip(region, self._boxes[i], strict=True)
-            shared = tuple([slice(max(a.start, b.start), min(a.stop, b.stop)) for a, b in pairs])
-            yield self._parts[i], relative_to(shared, self._boxes[i])[:-1], shared
+            overlaps &= (starts < wanted.stop) & (stops > wanted.start)
+        for i in np.flatnonzero(overlaps).tolist():
+            pairs = zip(region, self._regions[i], strict=True)
+            overlap = tuple([slice(max(a.start, b.start), min(a.stop, b.stop)) for a, b in pairs])
+            yield self._parts[i], relative_to(overlap, self._regions[i])[:-1], overlap
 
     def dependencies(self, region: Region) -> Iterator[tuple[Source, Region]]:
-        return ((part, box) for part, box, _ in self._touched(region))
+        return ((part, inner) for part, inner, _ in self._overlaps(region))
 
     def read(self, region: Region) -> ReadGenerator:
         out = np.empty(region_shape(region), self.dtype)
-        for part, box, shared in self._touched(region):
-            values = yield part, box
-            if shared == region:
+        for part, inner, overlap in self._overlaps(region):
+            values = yield part, inner
+            if overlap == region:
                 return values
-            copy_into(out[relative_to(shared, region)], values)
+            copy_into(out[relative_to(overlap, region)], values)
         return out
 
     def read_into(self, region: Region, out: NDArray) -> None:
-        for part, box, shared in self._touched(region):
-            part.read_into(box, out[relative_to(shared, region)])
+        for part, inner, overlap in self._overlaps(region):
+            part.read_into(inner, out[relative_to(overlap, region)])

@@ -1,4 +1,4 @@
-"""What `allow_inplace` leaves of an array, and the memory that it frees."""
+"""Donation: an array marked with `allow_inplace` lets an op reuse its memory for the result."""
 
 from sys import getrefcount
 from typing import NoReturn
@@ -13,36 +13,40 @@ from float_array.sources.pending import Pending
 
 
 class Donated(Source):
-    """Takes the place of a source that was given up. Only the shape and the dtype are left."""
+    """Replaces the source of an array that was donated to an op. Any use raises DonatedError.
+
+    Only the shape and the dtype are still available.
+    """
 
     frozen = False
 
-    def __init__(self, former: Source, taker: str) -> None:
-        super().__init__(former.shape, former.dtype)
-        self._taker = taker
+    def __init__(self, original: Source, op_name: str) -> None:
+        super().__init__(original.shape, original.dtype)
+        self._op_name = op_name
 
     def resolve_nowait(self) -> NoReturn:
         raise DonatedError(
-            f"This array of shape {self.shape} was given up to {self._taker}() by allow_inplace. "
+            f"This array of shape {self.shape} was donated to {self._op_name}() by allow_inplace. "
             "Use the result, or take a snapshot() before the call."
         )
 
     pending = property(resolve_nowait)
 
 
-_ALONE_IN_A_CELL = ALONE + 1  # which has its value among its ends too
+_UNSHARED_IN_CELL = ALONE + 1  # a cell also refers to its value from its list of outcomes
 
 
 def reclaim(sources: list[Source], position: int) -> NDArray | None:
-    """The writable memory of a source that has arrived, if only this list leads to it.
+    """Return the writable memory of `sources[position]`, or None if anything else refers to it.
 
-    Every handle, view, export and waiting reader refers to the source, to its ndarray or to one of
-    that one's bases. So reference counts tell, where they are exact.
+    The source must be ready. Every array, view, export and waiting reader refers to the source, to
+    its ndarray or to a base of that ndarray. So reference counts show whether the memory is still
+    in use, on interpreters where those counts are exact.
     """
     if not COUNTS_ARE_EXACT or getrefcount(sources[position]) > ALONE:
         return None
     source = sources[position]
-    if isinstance(source, Pending) and getrefcount(source.pending.value) <= _ALONE_IN_A_CELL:
+    if isinstance(source, Pending) and getrefcount(source.pending.value) <= _UNSHARED_IN_CELL:
         source = source.pending.value
     if source.form != "owned":
         return None
@@ -59,5 +63,5 @@ def reclaim(sources: list[Source], position: int) -> NDArray | None:
         return None
     for values in reversed(chain):
         values.flags.writeable = True
-    del source.cached  # the cell may keep this source a little longer
+    del source.cached  # a cell may keep this source alive a little longer
     return chain[0]

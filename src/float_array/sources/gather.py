@@ -1,4 +1,4 @@
-"""Some positions along one axis of a source, in any order."""
+"""Lazy indexing by an array of positions along one axis, like `numpy.take`."""
 
 from collections.abc import Iterator
 from itertools import pairwise
@@ -21,7 +21,7 @@ _SMALL_GAP = 2048
 
 
 class Gathered(Source):
-    """`positions` has one axis, and all its values are in range."""
+    """The values of a source at some positions along `axis`. The positions are 1-d and in range."""
 
     def __init__(self, source: Source, positions: Source, axis: int) -> None:
         shape = (*source.shape[:axis], *positions.shape, *source.shape[axis + 1 :])
@@ -35,47 +35,51 @@ class Gathered(Source):
         wanted = yield self._positions, (region[self._axis],)
         has_whole_rows = self._axis == 0 and region_shape(region)[1:] == self.shape[1:]
         if has_whole_rows and isinstance(self._source, FileTensor):
-            distinct, places = np.unique(wanted, return_inverse=True)
+            distinct, inverse = np.unique(wanted, return_inverse=True)
             if (rows := self._source.read_rows(distinct)) is not None:
-                return rows[places]
+                return rows[inverse]
         return (yield from self._read_groups(region, wanted))
 
     def _read_groups(self, region: Region, wanted: NDArray) -> ReadGenerator:
+        """Read the wanted positions in sorted order, using one read for positions that are near."""
         axis, out = self._axis, np.empty(region_shape(region), self.dtype)
         inner = prod(out.shape[axis + 1 :])
         order = np.argsort(wanted, kind="stable")
-        rising = wanted[order]
-        # Neighbours are read together, a block at a time.
-        blocks = rising // max(1, BLOCK_SIZE // inner)
+        ascending = wanted[order]
+        blocks = ascending // max(1, BLOCK_SIZE // inner)
         gap = SMALL_GAP // out.itemsize if self._source.hints.is_remote else _SMALL_GAP
-        apart = (np.diff(rising) > 1 + gap // inner) | (np.diff(blocks) > 0)
-        ends = [0, *(np.flatnonzero(apart) + 1).tolist(), len(rising)]
+        starts_group = (np.diff(ascending) > 1 + gap // inner) | (np.diff(blocks) > 0)
+        bounds = [0, *(np.flatnonzero(starts_group) + 1).tolist(), len(ascending)]
         reads = []
-        for start, stop in pairwise(ends):
-            span = slice(int(rising[start]), int(rising[stop - 1]) + 1)
-            row_count = max(1, BLOCK_SIZE // (inner * (span.stop - span.start)))
+        for start, stop in pairwise(bounds):
+            rows_range = slice(int(ascending[start]), int(ascending[stop - 1]) + 1)
+            row_count = max(1, BLOCK_SIZE // (inner * (rows_range.stop - rows_range.start)))
             for rows in split_by_size(region[:axis], row_count):
-                reads.append((slice(start, stop), (*rows, span, *region[axis + 1 :])))
-        with prefetch(ScanItem("", [self._source], region=box) for _, box in reads):
-            for group, box in reads:
-                values = yield self._source, box
-                place = out[relative_to(box[:axis], region[:axis])]
-                picked = rising[group] - box[axis].start
-                place[along(axis, order[group])] = values[along(axis, picked)]
+                reads.append((slice(start, stop), (*rows, rows_range, *region[axis + 1 :])))
+        with prefetch(ScanItem("", [self._source], region=block) for _, block in reads):
+            for group, block in reads:
+                values = yield self._source, block
+                target = out[relative_to(block[:axis], region[:axis])]
+                offsets = ascending[group] - block[axis].start
+                target[_index_along(axis, order[group])] = values[_index_along(axis, offsets)]
         return out
 
 
 def gather_source(source: Source, positions: Source, axis: int) -> Source:
-    """A transpose is put off until afterwards, so that neighbours are those of its source."""
+    """Return a lazy source for `numpy.take(source, positions, axis)`.
+
+    If `source` is a transpose, the gather is done before the transpose, so that nearby positions
+    are found in the order in which the values are stored.
+    """
     if not isinstance(source, Selected) or None in source.axes:
         return Gathered(source, positions, axis)
     order = sorted(range(len(source.shape)), key=lambda i: source.axes[i] or 0)
     if order == sorted(order):
         return Gathered(source, positions, axis)
-    taken = Gathered(apply_view(source, TRANSPOSE, order), positions, order.index(axis))
-    return apply_view(taken, TRANSPOSE, [order.index(i) for i in range(len(order))])
+    gathered = Gathered(apply_view(source, TRANSPOSE, order), positions, order.index(axis))
+    return apply_view(gathered, TRANSPOSE, [order.index(i) for i in range(len(order))])
 
 
-def along(axis: int, positions: NDArray) -> Any:
-    """The key that picks these positions along an axis."""
+def _index_along(axis: int, positions: NDArray) -> Any:
+    """Return the index that selects `positions` along `axis`."""
     return (*[slice(None)] * axis, positions)

@@ -1,4 +1,4 @@
-"""All the values of a source: at hand, as they are now, or kept for good."""
+"""Getting all the values of a source: reading them, taking a snapshot, or persisting them."""
 
 import os
 import time
@@ -25,14 +25,18 @@ from float_array.sources.write import Placement, write_all
 from float_array.storage.file import MemoryFile
 from float_array.storage.local_file import LocalFile, checking_each_file_once
 
-_LEAST_READ_SECONDS = 0.02  # so that timeout=0 gives a small array that is not in memory
+_MIN_READ_SECONDS = 0.02  # lets timeout=0 succeed for a small array that is not in memory
 _FEW_ARRAYS = 8
 
-_late_reads: weakref.WeakKeyDictionary[Source, Cell[NDArray]] = weakref.WeakKeyDictionary()
+_timed_out_reads: weakref.WeakKeyDictionary[Source, Cell[NDArray]] = weakref.WeakKeyDictionary()
 
 
 def values_of(source: Source) -> NDArray:
-    """Sealed, and not to be handed out, since an ndarray's shape can be assigned to. Waits."""
+    """Return all the values of a source as a read-only ndarray, blocking until they are ready.
+
+    The ndarray may be the source's cached one. Give users only a view of it, because they could
+    assign to its `shape`.
+    """
     source = source.resolve_nowait() if source.pending is None else wait_resolved(source)
     values = source.peek()
     if values is None and (values := _read_if_whole(source)) is None:
@@ -52,37 +56,46 @@ def _read_if_whole(source: Source) -> NDArray | None:
 
 
 def values_within(source: Source, timeout: float) -> NDArray:
-    """`values_of`, or TimeoutError. A late read goes on, and the next such call joins it."""
+    """Return all the values of a source, or raise TimeoutError after `timeout` seconds.
+
+    A read that times out continues in the background. If the source is frozen, the next call waits
+    for that read and does not start another.
+    """
     deadline = time.monotonic() + timeout
     source = wait_resolved(source, timeout)
     if (values := source.peek()) is not None:
         return values
-    reading = _late_reads.pop(source, None) if source.frozen else None
-    reading = reading or _TimedRead(values_of, (source,)).repeat_after_fork().after(None)
+    job = _timed_out_reads.pop(source, None) if source.frozen else None
+    job = job or _TimedRead(values_of, (source,)).repeat_after_fork().after(None)
     try:
-        return reading.result(max(deadline - time.monotonic(), _LEAST_READ_SECONDS))
+        return job.result(max(deadline - time.monotonic(), _MIN_READ_SECONDS))
     except TimeoutError:
-        if reading.done:
-            return reading.result()
-        _late_reads[source] = reading
+        if job.done:
+            return job.result()
+        _timed_out_reads[source] = job
         raise TimeoutError(f"The values were not read or computed within {timeout} s.") from None
 
 
 class _TimedRead(Job[NDArray]):
-    _pool = shield_pool  # which the exit does not wait for
+    """A background read that does not delay the exit of the interpreter."""
+
+    _pool = shield_pool
 
 
 def values_of_all(sources: list[Source]) -> list[NDArray]:
-    """Those of each, as ndarrays of the caller's own. What is far is fetched together."""
-    far = [source for source in sources if source.hints.is_remote]
-    if not far and len(sources) <= _FEW_ARRAYS:  # even an empty plan slows a small call
+    """Return a new read-only view of each source's values, downloading remote ones concurrently."""
+    remote = [source for source in sources if source.hints.is_remote]
+    if not remote and len(sources) <= _FEW_ARRAYS:  # even an empty prefetcher slows a small call
         return [values_of(source).view() for source in sources]
-    with prefetch_whole(far), checking_each_file_once():
+    with prefetch_whole(remote), checking_each_file_once():
         return [values_of(source).view() for source in sources]
 
 
 def snapshot(source: Source, on_host: bool = False) -> Source:
-    """The values of now, frozen. With `on_host`, a copy takes no memory on a GPU."""
+    """Return a frozen source with the current values, copying them unless they are already frozen.
+
+    With `on_host`, a GPU tensor is copied to host memory, so the copy takes no GPU memory.
+    """
     if source.frozen:
         return source
     if (copy := source.resolve_nowait().copy(on_host)) is not None:
@@ -93,25 +106,25 @@ def snapshot(source: Source, on_host: bool = False) -> Source:
 
 
 def materialize_source(source: Source) -> Source:
-    """A pending copy in memory that we own."""
+    """Return a copy of a source in memory that the library owns. The copy may still be pending."""
     frozen = snapshot(source)
     inputs = join([frozen.pending])
     if not source.frozen and inputs is None and frozen.peek() is not None:
         return frozen
-    cell = spawn_with_backpressure(_in_own_memory, frozen, after=inputs)
+    cell = spawn_with_backpressure(_copy_to_owned, frozen, after=inputs)
     return Pending(cell, source.shape, source.dtype)
 
 
-def _in_own_memory(source: Source) -> Source:
+def _copy_to_owned(source: Source) -> Source:
     source = source.resolve_nowait()
     if source.form == "chunked":
         return owned(read_all(source))
-    is_alone = source.form == "owned" and _holds_only_itself(source.cached)
-    return source if is_alone else owned(copy_of(values_of(source)))
+    is_standalone = source.form == "owned" and _owns_its_memory(source.cached)
+    return source if is_standalone else owned(copy_of(values_of(source)))
 
 
-def _holds_only_itself(values: NDArray | None) -> bool:
-    """Whether it is in our own memory, and no window on a larger array, a file or a buffer."""
+def _owns_its_memory(values: NDArray | None) -> bool:
+    """Return whether an ndarray is not merely a view of a larger array, a file or a buffer."""
     base: Any = values
     while type(base) is Memory or getattr(base, "base", None) is not None:
         base = base.owner if type(base) is Memory else base.base
@@ -121,20 +134,20 @@ def _holds_only_itself(values: NDArray | None) -> bool:
 
 
 def copy_source(source: Source) -> Source:
-    """A snapshot that holds on to no larger array and no foreign buffer, like NumPy's copy.
+    """Return a snapshot that keeps no larger array or foreign buffer alive, like `ndarray.copy`.
 
-    What is stored in a file, or is too large for memory, stays lazy.
+    Values that are stored in a file, or are too large for memory, stay lazy.
     """
     if not source.frozen:
         return snapshot(source)
-    settled = source.resolve_nowait()
-    if settled.cached is not None:
-        is_alone = settled.form != "borrowed" and _holds_only_itself(settled.cached)
-        return source if is_alone else owned(copy_of(settled.cached))
-    root = unwrap_views(settled)[0]
+    resolved = source.resolve_nowait()
+    if resolved.cached is not None:
+        is_standalone = resolved.form != "borrowed" and _owns_its_memory(resolved.cached)
+        return source if is_standalone else owned(copy_of(resolved.cached))
+    root = unwrap_views(resolved)[0]
     in_memory_file = isinstance(root, FileTensor) and isinstance(root.file, MemoryFile)
-    in_file = settled.hints.is_stored and not in_memory_file
-    if not isinstance(settled, View | LazyView) or in_file:
+    in_file = resolved.hints.is_stored and not in_memory_file
+    if not isinstance(resolved, View | LazyView) or in_file:
         return source
     return materialize_source(source) if prod(source.shape) <= DEFAULT_MAX_CHUNK_SIZE else source
 
@@ -142,7 +155,10 @@ def copy_source(source: Source) -> Source:
 def persist_source(
     source: Source, on_disk: bool | None = None, folder: str | os.PathLike[str] | None = None
 ) -> Source:
-    """A copy in memory or in a file with no name; by default, whichever suits its size. Waits."""
+    """Copy a source to memory or to an unnamed temporary file, and block until that is done.
+
+    If `on_disk` is None, the source's size decides.
+    """
     source = wait_resolved(source)
     if not (prod(source.shape) > DEFAULT_MAX_CHUNK_SIZE if on_disk is None else on_disk):
         return InMemory(read_all(source))
@@ -152,10 +168,10 @@ def persist_source(
 def _spill(source: Source, folder: str | os.PathLike[str] | None) -> Source:
     file = LocalFile.temporary(folder)
     try:
-        # Written, not mapped: a full disk is then an error, not a bus error.
+        # Write and do not memory-map, so that a full disk raises OSError and not a fatal SIGBUS.
         write_all(file.descriptor.fd, [Placement(source, 0)])
     except OSError as error:
-        file.descriptor.close()  # the traceback would keep the disk full
+        file.descriptor.close()  # or the traceback would keep the file, and the disk full
         error.add_note(f"persist() was writing {source.nbytes:,} bytes to {file.name}.")
         raise
     return FileTensor(file.completed(mmap=True), 0, source.shape, source.dtype, "a persisted array")

@@ -1,21 +1,21 @@
-"""Sources that stand in for another: one that is on its way, or a view not yet worked out.
-
-Waits for another library's queue of work, which offers no callback.
-"""
+"""Placeholders for sources that are not known yet: pending results, and views not yet applied."""
 
 from typing import Any
+
 from float_array._runtime.cell import Cell
+from float_array._runtime.serial_queue import SerialQueue
 from float_array.base.dtypes import DType, NDArray, Shape
 from float_array.base.regions import Region
 from float_array.sources.base import Form, ReadGenerator, ReadHints, Source, wait_resolved
 from float_array.sources.view_ops import INDEX, ViewOp, shape_proxy
 from float_array.sources.views import apply_view
-from float_array._runtime.serial_queue import SerialQueue
 
 _new = object.__new__
 
 
 class _Proxy(Source):
+    """A placeholder that forwards reads to the source that `resolve_nowait` returns."""
+
     def read(self, region: Region) -> ReadGenerator:
         return (yield wait_resolved(self), region)
 
@@ -25,15 +25,17 @@ class _Proxy(Source):
 
     @property
     def hints(self) -> ReadHints:  # type: ignore[override]
-        """The hints of the source behind this placeholder, or the defaults until that is known."""
+        """Return the hints of the source behind this placeholder, or the defaults until known."""
         source = self.resolve_nowait()
         return Source.hints if source is self else source.hints
 
 
 class Pending(_Proxy):
-    """What a cell will hold: a frozen source like this, that has itself arrived and settled.
+    """A placeholder for the source that a cell (our internal future) will be resolved with.
 
-    Nobody else may read the cell's value: `reclaim` counts the references to this source.
+    That source must be frozen, ready, not itself a placeholder, and of the same shape and dtype. No
+    other code may read the cell's value, because `reclaim` counts the references to this
+    placeholder to decide whether the memory can be reused.
     """
 
     form: Form = "pending"
@@ -48,7 +50,10 @@ class Pending(_Proxy):
 
 
 class LazyView(_Proxy):
-    """A step that has been checked and noted. Merging it, which costs far more, waits for a use."""
+    """A slice, reshape or transpose that has been validated and recorded, but not applied yet.
+
+    Applying a view costs far more than recording it, so that is put off until the view is used.
+    """
 
     link: tuple[Source, ViewOp, Any] | None
     _target: Source
@@ -57,49 +62,53 @@ class LazyView(_Proxy):
         cell = self.pending
         if self.form == "pending" and cell is not None and (not cell.done or cell.failure):
             return self
-        steps = []
+        ops = []
         source: Source = self
         while isinstance(source, LazyView) and (link := source.link) is not None:
-            steps.append((source, link[1], link[2]))
+            ops.append((source, link[1], link[2]))
             source = link[0]
         source = (source._target if isinstance(source, LazyView) else source).resolve_nowait()
-        for viewed, step, argument in reversed(steps):
-            source = source if argument is ... else apply_view(source, step, argument)
-            viewed._target, viewed.link = source, None
+        for view, op, argument in reversed(ops):
+            source = source if argument is ... else apply_view(source, op, argument)
+            view._target, view.link = source, None
         return source
 
 
-def make_view(source: Source, step: ViewOp, argument: Any) -> LazyView:
-    """Raises what NumPy would for a step that does not fit. The argument must not change later."""
+def make_view(source: Source, op: ViewOp, argument: Any) -> LazyView:
+    """Return a lazy view of `source`, or raise NumPy's error if the operation is invalid.
+
+    The view keeps `argument`, so the caller must not change it afterwards.
+    """
     view = _new(LazyView)
     shape, form = source.shape, source.form  # only `T` has no argument
-    view.shape = shape[::-1] if argument is None else step(shape_proxy(shape), argument).shape
+    view.shape = shape[::-1] if argument is None else op(shape_proxy(shape), argument).shape
     view.form = form if form == "chunked" or form == "pending" else "view"
     view.dtype, view.pending, view.frozen = source.dtype, source.pending, source.frozen
     view.max_chunk_size = source.max_chunk_size
-    view.link = (source, step, argument)
+    view.link = (source, op, argument)
     return view
 
 
-def as_chunked(source: Source, budget: int | None) -> Source:
-    """The same values, in the form of a chunked array with that budget."""
-    if source.form == "chunked" and budget in (None, source.max_chunk_size):
+def as_chunked(source: Source, max_chunk_size: int | None) -> Source:
+    """Return a source with the same values whose public class is `ChunkedFloatArray`."""
+    if source.form == "chunked" and max_chunk_size in (None, source.max_chunk_size):
         return source
     view = make_view(source, INDEX, ...)
-    view.form, view.max_chunk_size = "chunked", budget
+    view.form, view.max_chunk_size = "chunked", max_chunk_size
     return view
 
 
 class FlattenedFuture(Cell[Source]):
-    """Ends when its input has, and then the source that the input gave has too."""
+    """A cell that waits for another cell to give a source, and then for that source to be ready."""
 
     def __init__(self, cell: Cell[Source]) -> None:
         super().__init__()
         self._source: Source | None = None
-        self._follow(cell)
+        self._wait_for(cell)
 
     def stop(self) -> bool:
-        inputs = self.inputs  # first, since the next input is not ours to cancel
+        # Read first: a later input belongs to other work, and is not cancelled.
+        inputs = self.inputs
         return self._source is None and any(cell.cancel() for cell in inputs)
 
     def poll(self) -> bool:
@@ -109,17 +118,17 @@ class FlattenedFuture(Cell[Source]):
         return self.done
 
     def resume(self) -> bool:
-        self._follow(self.inputs[0])
+        self._wait_for(self.inputs[0])
         return True
 
-    def _follow(self, cell: Cell[Any]) -> None:
+    def _wait_for(self, cell: Cell[Any]) -> None:
         self.inputs = (cell,)
         if cell.done:
-            self._arrived(cell)
+            self._input_done(cell)
         else:
-            cell.subscribe(self._arrived)
+            cell.subscribe(self._input_done)
 
-    def _arrived(self, cell: Cell[Any]) -> None:
+    def _input_done(self, cell: Cell[Any]) -> None:
         source, self._source = self._source, None
         if cell.failure is not None:
             self.fail(cell.failure)
@@ -127,8 +136,9 @@ class FlattenedFuture(Cell[Source]):
             self.resolve((source or cell.value).resolve_nowait())
         else:
             self._source = cell.value
-            self._follow(cell.value.pending)
+            self._wait_for(cell.value.pending)
 
 
-# `watch(wait, *args)` is a cell of a call that blocks. They take turns, on one thread.
-watch = SerialQueue().run
+# `run_device_wait(wait, *args)` returns a cell for a blocking call. It is used to wait for the work
+# queues of CUDA and JAX, which offer no callback. The calls run one at a time, on one thread.
+run_device_wait = SerialQueue().run

@@ -131,7 +131,7 @@ def all_blocks(sources: Sequence[Source], test: Callable[..., bool]) -> bool:
 
 
 def scan_regions(items: Iterable[ScanItem], fn: Callable[[Any, Source, Region], object]) -> None:
-    """Call `fn(context, source, region)` for every block. `fn` reads the block itself."""
+    """Call `fn(context, source, region)` for every block, and let `fn` read the block itself."""
 
     def visit(item: ScanItem, region: Region) -> None:
         call_with_tensor_note(item.name, fn, item.context, item.sources[0], region)
@@ -150,7 +150,7 @@ def scan_into(targets: Iterable[tuple[str, Source, NDArray]]) -> None:
 
 
 def read_region_into(source: Source, region: Region, out: NDArray) -> None:
-    """Fill `out` with a region's values, in cache-sized steps if they have to be computed."""
+    """Fill `out` with a region's values, in cache-sized blocks if they have to be computed."""
     hints = source.hints
     if source.cached is not None:
         copy_into(out, slice_region(source.cached, region))
@@ -175,7 +175,7 @@ def map_reduce(
         results[number] = fn(read_region(source, batch[number]))
 
     with prefetch([ScanItem("", [source])]):
-        while batch := list(islice(regions, min(8 * CORES, 32))):  # which bounds the results held
+        while batch := list(islice(regions, min(8 * CORES, 32))):  # limits the results in memory
             parallel_for(visit, range(len(batch)))
             for number, region in enumerate(batch):
                 combine(region, results.pop(number))
@@ -261,14 +261,15 @@ def _for_each_block(
 
     def blocks() -> Iterator[tuple[ScanItem, Region, bool]]:
         for item in items:
-            # The source that is slowest to read in small blocks decides their shape.
-            lead = max(item.sources, key=lambda x: (x.cached is None, x.hints.block_size))
-            shape = item.block_shape or block_shape_for(lead)
-            size = max(_block_size(lead), min_bytes // lead.dtype.itemsize)
-            held = prod(item.block_shape) if item.block_shape else lead.hints.block_size
-            is_large = held * sum(x.dtype.itemsize for x in item.sources) > MAX_BLOCK_BYTES // 4
-            outer = _region_of(item)
-            for region in split_by_grid(outer, shape) if shape else split_by_size(outer, size):
+            # The source that is slowest to read in small blocks decides the block shape.
+            slowest = max(item.sources, key=lambda x: (x.cached is None, x.hints.block_size))
+            shape = item.block_shape or block_shape_for(slowest)
+            size = max(_block_size(slowest), min_bytes // slowest.dtype.itemsize)
+            block_size = prod(item.block_shape) if item.block_shape else slowest.hints.block_size
+            itemsizes = sum(x.dtype.itemsize for x in item.sources)
+            is_large = block_size * itemsizes > MAX_BLOCK_BYTES // 4
+            whole = _region_of(item)
+            for region in split_by_grid(whole, shape) if shape else split_by_size(whole, size):
                 yield item, region, is_large
 
     def run(block: tuple[ScanItem, Region, bool]) -> None:
@@ -287,7 +288,11 @@ def _for_each_block(
 def prefetch(
     items: Iterable[ScanItem], will_reread: bool = False, wide: bool = False
 ) -> Prefetcher:
-    """Return a context that downloads the items' remote values ahead of a reader, in order."""
+    """Return a context manager that downloads the items' remote values before they are read.
+
+    The items must be read in order. Set `will_reread` if an enclosing scan reads the same values
+    afterwards. `wide` lets more bytes be downloaded ahead, for values that end up in memory anyway.
+    """
     remote = (item for item in items if any(x.hints.is_remote for x in item.sources))
     steps = (
         [request for x in item.sources for request in _range_requests(x, _region_of(item))]
@@ -323,7 +328,7 @@ def _range_requests(source: Source, region: Region) -> Iterator[RangeRequest]:
     todo = [(source, region, 0.0, 1.0)]
     seen = set()
     while todo:
-        source, region, begin, share = todo.pop()
+        source, region, begin, duration = todo.pop()
         source = source.resolve_nowait()
         if not source.hints.is_remote or source.cached is not None or 0 in source.shape:
             continue
@@ -331,9 +336,10 @@ def _range_requests(source: Source, region: Region) -> Iterator[RangeRequest]:
             continue
         seen.add(key)
         if byte_range := source.byte_range(region):
-            yield RangeRequest(*byte_range, begin, share)
+            yield RangeRequest(*byte_range, begin, duration)
         inputs = list(source.dependencies(region))
         # Inputs that are joined along the first axis are read one after another.
         are_stacked = inputs and all(x.shape[:1] < source.shape[:1] for x, _ in inputs)
-        step = share / len(inputs) if are_stacked else 0.0
-        todo += [(x, part, begin + i * step, step or share) for i, (x, part) in enumerate(inputs)]
+        interval = duration / len(inputs) if are_stacked else 0.0
+        for i, (x, part) in enumerate(inputs):
+            todo.append((x, part, begin + i * interval, interval or duration))

@@ -1,4 +1,4 @@
-"""The steps that make a view. They can be checked now, and applied when there are values."""
+"""The operations that make a view. They can be validated before the values are available."""
 
 from collections.abc import Callable
 from functools import lru_cache
@@ -16,12 +16,12 @@ TRANSPOSE: ViewOp = np.ndarray.transpose
 
 
 def basic_key(key: Any) -> Any:
-    """`key` in a form for which NumPy gives a view, and which nobody can change afterwards.
+    """Return an index as an immutable tuple for which NumPy gives a view.
 
-    None if it picks values by arrays or lists.
+    Returns None for advanced indexing, which selects values by arrays or lists.
     """
     parts = key if type(key) is tuple else (key,)
-    rest: tuple[Any, ...] = (...,)
+    ellipsis: tuple[Any, ...] = (...,)
     for part in parts:
         if type(part) is slice:
             start, stop, step = part.start, part.stop, part.step
@@ -34,14 +34,17 @@ def basic_key(key: Any) -> Any:
         elif type(part) is int or part is None:
             continue
         elif part is ...:
-            rest = ()
+            ellipsis = ()
             continue
-        return None if any(map(picks, parts)) else basic_key(tuple(map(_fixed, parts)))
-    return parts + rest
+        return None if any(map(picks, parts)) else basic_key(tuple(map(_immutable_part, parts)))
+    return parts + ellipsis
 
 
 def picks(part: Any) -> bool:
-    """Whether this part of a key is a list or an array. A 0-d one of ours may be pending, so is."""
+    """Return whether one item of an index is a list or an array, which means advanced indexing.
+
+    Our 0-d arrays also count, because they may be pending and so cannot be used as integers.
+    """
     return (
         isinstance(part, list | tuple | range)
         or bool(getattr(part, "ndim", 0))
@@ -49,13 +52,13 @@ def picks(part: Any) -> bool:
     )
 
 
-def _fixed(part: Any) -> Any:
+def _immutable_part(part: Any) -> Any:
     if type(part) is slice:
         return slice(*[x if x is None else index(x) for x in (part.start, part.stop, part.step)])
-    return part if part is None or part is ... else _position(part)
+    return part if part is None or part is ... else _as_int(part)
 
 
-def _position(part: Any) -> int:
+def _as_int(part: Any) -> int:
     if not isinstance(part, bool | np.bool_):
         try:
             return index(part)
@@ -69,11 +72,11 @@ def _position(part: Any) -> int:
 
 @lru_cache(maxsize=1024)
 def shape_proxy(shape: Shape) -> NDArray:
-    """An ndarray of that shape with no memory: NumPy checks a step on it, and gives the shape."""
+    """Return an ndarray of `shape` that uses no memory, for NumPy to validate a view on."""
     return np.ndarray(shape, np.uint8, b"\0", strides=(0,) * len(shape))
 
 
-def whole_numbers(given: tuple[Any, ...]) -> Shape:
-    """A shape or axes, from `f(2, 3)` or `f([2, 3])`, as nobody can change them afterwards."""
-    several = len(given) == 1 and getattr(given[0], "ndim", hasattr(given[0], "__len__"))
-    return tuple(map(index, given[0] if several else given))
+def whole_numbers(args: tuple[Any, ...]) -> Shape:
+    """Return a shape or axes as a tuple of ints, whether given as `f(2, 3)` or as `f([2, 3])`."""
+    is_sequence = len(args) == 1 and getattr(args[0], "ndim", hasattr(args[0], "__len__"))
+    return tuple(map(index, args[0] if is_sequence else args))

@@ -1,10 +1,7 @@
-"""What all views of a source share.
+"""Lazy slices, transposes and reshapes of a source that is not in memory.
 
-Indexing and transposing, which merge into one selection.
-
-A source in another shape, read as boxes of its own.
-
-Taking a view. Selections merge into one, and so do reshapes.
+Consecutive slices and transposes merge into one `Selected`, and consecutive reshapes merge into one
+`Reshaped`. Reading a region of a view reads little more than that region of its source.
 """
 
 from collections.abc import Iterable, Iterator
@@ -15,7 +12,14 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from float_array.base.dtypes import NDArray, Shape
-from float_array.base.regions import Region, contiguous_runs, full_region, region_shape, run_axis, split_by_grid
+from float_array.base.regions import (
+    Region,
+    contiguous_runs,
+    full_region,
+    region_shape,
+    run_axis,
+    split_by_grid,
+)
 from float_array.kernels.copy import copy_into
 from float_array.sources.base import (
     BLOCK_SIZE,
@@ -31,18 +35,20 @@ from float_array.sources.view_ops import INDEX, RESHAPE, ViewOp, basic_key, shap
 from float_array.storage.file import RandomAccessFile
 from float_array.storage.remote.prefetch import SMALL_GAP
 
-# A step that skips fewer elements than this reads them and drops them.
+# A strided view reads and discards gaps of fewer elements than this, since that saves reads.
 SMALL_SKIP = 1024
 
 
 class View(Source):
+    """A source that rearranges the values of another source, without computing anything."""
+
     def __init__(self, source: Source, shape: Shape) -> None:
         super().__init__(shape, source.dtype, [source], is_stored=source.hints.is_stored)
         self.source = source
         self.form = "chunked" if source.form == "chunked" else "view"
 
     def of(self, values: NDArray) -> NDArray:
-        """This view of all the source's values. Raises ValueError if that takes a copy."""
+        """Apply this view to the source's whole ndarray. Raise ValueError if that needs a copy."""
         raise NotImplementedError
 
     def peek(self) -> NDArray | None:
@@ -51,11 +57,15 @@ class View(Source):
 
     def pickles_by_reference(self) -> bool:
         root, views = unwrap_views(self)
-        return bool(views) and root.pickles_by_reference()  # or only the view's values go
+        # If the root would be sent by value, it is cheaper to send only this view's values.
+        return bool(views) and root.pickles_by_reference()
 
 
 def unwrap_views(source: Source) -> tuple[Source, list[View]]:
-    """The first source down that is no view or has its values, and the views on it in order."""
+    """Return the source beneath a chain of views, and those views, innermost first.
+
+    The walk stops early at a view that has cached its values.
+    """
     views = []
     while isinstance(source, View) and source.cached is None:
         views.append(source)
@@ -64,7 +74,7 @@ def unwrap_views(source: Source) -> tuple[Source, list[View]]:
 
 
 def apply_views(views: list[View], values: NDArray | None) -> NDArray | None:
-    """None if one of the views would have to copy."""
+    """Apply the views to an ndarray in order. Return None if one of them would have to copy."""
     try:
         for view in views:
             values = None if values is None else view.of(values)
@@ -73,104 +83,114 @@ def apply_views(views: list[View], values: NDArray | None) -> NDArray | None:
     return values
 
 
-Picks: TypeAlias = tuple[range, ...]
+Ranges: TypeAlias = tuple[range, ...]
 Axes: TypeAlias = tuple[int | None, ...]
 
 
 class Selected(View):
-    """Some positions of each source axis (`picks`), with those axes in some order (`axes`).
+    """A slice and transpose of a source, in any combination.
 
-    An axis that is None is new, of size 1. A source axis that is not named has one pick.
+    Attributes:
+        ranges: For each axis of the source, the positions that are selected.
+        axes: For each axis of the view, the source axis that it shows, or None for a new axis of
+            size 1. A source axis that is not listed has exactly one selected position.
     """
 
-    def __init__(self, source: Source, picks: Picks, axes: Axes) -> None:
-        super().__init__(source, tuple(1 if axis is None else len(picks[axis]) for axis in axes))
-        self.picks, self.axes = picks, axes
+    def __init__(self, source: Source, ranges: Ranges, axes: Axes) -> None:
+        super().__init__(source, tuple(1 if axis is None else len(ranges[axis]) for axis in axes))
+        self.ranges, self.axes = ranges, axes
         named = [axis for axis in axes if axis is not None]
-        self._order = named + [axis for axis in range(len(picks)) if axis not in named]
-        long = [axis for axis in named if len(picks[axis]) > 1]
+        self._order = named + [axis for axis in range(len(ranges)) if axis not in named]
+        long_axes = [axis for axis in named if len(ranges[axis]) > 1]
         if (chunks := source.hints.preferred_chunks) is not None:
             chunks = tuple(1 if axis is None else chunks[axis] for axis in axes)
             self.hints = self.hints._replace(preferred_chunks=chunks)
-        elif long != sorted(long) and source.cached is None:
-            # A run of a transpose touches every row of its source, and must be wide to be worth it.
-            budget = MAX_BLOCK_BYTES // self.dtype.itemsize
-            fastest_first = [axes.index(axis) for axis in sorted(long, reverse=True)]
+        elif long_axes != sorted(long_axes) and source.cached is None:
+            # A row of a transpose touches every row of its source, so small reads are slow.
+            max_size = MAX_BLOCK_BYTES // self.dtype.itemsize
+            fastest_first = [axes.index(axis) for axis in sorted(long_axes, reverse=True)]
             self.hints = self.hints._replace(
-                preferred_size=max(self.hints.block_size, budget),
-                preferred_chunks=_crosswise_tile(self.shape, fastest_first, budget),
+                preferred_size=max(self.hints.block_size, max_size),
+                preferred_chunks=_transpose_block_shape(self.shape, fastest_first, max_size),
             )
 
     def of(self, values: NDArray) -> NDArray:
-        key = [slice(p.start, p.stop if p.stop >= 0 else None, p.step) for p in self.picks]
+        key = [slice(r.start, r.stop if r.stop >= 0 else None, r.step) for r in self.ranges]
         return slice_region(values, tuple(key)).transpose(self._order).reshape(self.shape)
 
-    def _picked(self, region: Region) -> list[range]:
-        picks = list(self.picks)
+    def _ranges_in(self, region: Region) -> list[range]:
+        """Return the positions along each source axis that a region of this view selects."""
+        ranges = list(self.ranges)
         for part, axis in zip(region, self.axes, strict=True):
             if axis is not None:
-                picks[axis] = picks[axis][part]
-        return picks
+                ranges[axis] = ranges[axis][part]
+        return ranges
 
     def dependencies(self, region: Region) -> Iterator[tuple[Source, Region]]:
-        picks = self._picked(region)
-        for box in self._dense_boxes(picks):
-            yield self.source, _span([pick[part] for pick, part in zip(picks, box, strict=True)])
+        for _, ranges in self._dense_blocks(self._ranges_in(region)):
+            yield self.source, _bounding_region(ranges)
 
     def read(self, region: Region) -> ReadGenerator:
-        picks = self._picked(region)
-        counts = tuple(map(len, picks))
-        if _skip_nothing(picks):
-            values = yield from self._read_span(picks)
+        ranges = self._ranges_in(region)
+        if _are_contiguous(ranges):
+            values = yield from self._read_bounds(ranges)
         else:
-            values = np.empty(counts, self.dtype)
-            for box in self._dense_boxes(picks):
-                part_picks = [pick[part] for pick, part in zip(picks, box, strict=True)]
-                values[box] = yield from self._read_span(part_picks)
+            values = np.empty(tuple(map(len, ranges)), self.dtype)
+            for block, block_ranges in self._dense_blocks(ranges):
+                values[block] = yield from self._read_bounds(block_ranges)
         return values.transpose(self._order).reshape(region_shape(region))
 
-    def _read_span(self, picks: list[range]) -> ReadGenerator:
-        values = yield self.source, _span(picks)
-        return slice_region(values, tuple(slice(None, None, pick.step) for pick in picks))
+    def _read_bounds(self, ranges: list[range]) -> ReadGenerator:
+        """Read the source region that encloses `ranges`, and return the selected values."""
+        values = yield self.source, _bounding_region(ranges)
+        return slice_region(values, tuple(slice(None, None, r.step) for r in ranges))
 
-    def _dense_boxes(self, picks: list[range]) -> Iterable[Region]:
-        """Boxes of `picks` whose spans in the source are small, and skip little."""
-        if _skip_nothing(picks):
-            return [full_region(tuple(map(len, picks)))]
-        small = SMALL_GAP // self.dtype.itemsize if self.hints.is_remote else SMALL_SKIP
-        tile, inner = [], 1
-        for pick in reversed(picks):
-            step = abs(pick.step)
-            count = min(len(pick), max(1, BLOCK_SIZE // (inner * step)))
-            tile.append(1 if (step - 1) * inner >= small else count)
-            inner *= (tile[-1] - 1) * step + 1
-        return split_by_grid(full_region(tuple(map(len, picks))), tuple(reversed(tile)))
+    def _dense_blocks(self, ranges: list[range]) -> Iterator[tuple[Region, list[range]]]:
+        """Split a strided selection into blocks whose enclosing regions are small and dense.
 
-
-def _skip_nothing(picks: list[range]) -> bool:
-    return all(abs(pick.step) == 1 or len(pick) == 1 for pick in picks)
-
-
-def _span(picks: list[range]) -> Region:
-    return tuple([slice(min(p[0], p[-1]), max(p[0], p[-1]) + 1) for p in picks])
+        Yields each block's region within the selection, and the block's positions in the source.
+        """
+        shape = tuple(map(len, ranges))
+        block_shape = list(shape)
+        if not _are_contiguous(ranges):
+            max_skip = SMALL_GAP // self.dtype.itemsize if self.hints.is_remote else SMALL_SKIP
+            inner = 1
+            for axis in reversed(range(len(ranges))):
+                step = abs(ranges[axis].step)
+                count = min(shape[axis], max(1, BLOCK_SIZE // (inner * step)))
+                block_shape[axis] = 1 if (step - 1) * inner >= max_skip else count
+                inner *= (block_shape[axis] - 1) * step + 1
+        for block in split_by_grid(full_region(shape), tuple(block_shape)):
+            yield block, [r[part] for r, part in zip(ranges, block, strict=True)]
 
 
-def _crosswise_tile(shape: Shape, fastest_first: list[int], budget: int) -> Shape:
-    """A box with long runs both in C order and in the source's, whose axes are listed."""
-    tile = [1] * len(shape)
+def _are_contiguous(ranges: list[range]) -> bool:
+    return all(abs(r.step) == 1 or len(r) == 1 for r in ranges)
+
+
+def _bounding_region(ranges: list[range]) -> Region:
+    return tuple([slice(min(r[0], r[-1]), max(r[0], r[-1]) + 1) for r in ranges])
+
+
+def _transpose_block_shape(shape: Shape, fastest_first: list[int], max_size: int) -> Shape:
+    """Return a block shape with long contiguous runs in both a transposed view and its source.
+
+    `fastest_first` lists the view's axes by their stride in the source, smallest first.
+    """
+    block = [1] * len(shape)
 
     def lengthen(axes: Iterable[int], run: int) -> None:
         for axis in axes:
-            room = budget // (prod(tile) // tile[axis])
-            tile[axis] = max(tile[axis], min(shape[axis], run, room))
-            if tile[axis] < shape[axis]:
+            allowed = max_size // (prod(block) // block[axis])
+            block[axis] = max(block[axis], min(shape[axis], run, allowed))
+            if block[axis] < shape[axis]:
                 return
             run //= shape[axis]
 
-    lengthen(fastest_first, isqrt(budget // 2))  # a short read costs less than a short write
-    lengthen(reversed(range(len(shape))), budget)
-    lengthen(fastest_first, budget)
-    return tuple(tile)
+    lengthen(fastest_first, isqrt(max_size // 2))  # a short read costs less than a short write
+    lengthen(reversed(range(len(shape))), max_size)
+    lengthen(fastest_first, max_size)
+    return tuple(block)
 
 
 class Reshaped(View):
@@ -178,106 +198,109 @@ class Reshaped(View):
 
     def __init__(self, source: Source, shape: Shape) -> None:
         super().__init__(source, shape)
-        self._groups = list(_groups(shape, source.shape))
+        self._axis_groups = list(_axis_groups(shape, source.shape))
 
     def of(self, values: NDArray) -> NDArray:
         return values.reshape(self.shape, copy=False)
 
-    def _twin(self) -> FileTensor | None:
-        """The same bytes of a file, taken in this shape."""
+    def _as_file_tensor(self) -> FileTensor | None:
+        """If the source is an uncached `FileTensor`, return one on its bytes in this shape."""
         source = self.source
         if source.cached is not None or type(source) is not FileTensor:
             return None
         return FileTensor(source.file, source.offset, self.shape, self.dtype, source.name)
 
     def byte_range(self, region: Region) -> tuple[RandomAccessFile, int, int] | None:
-        return None if (twin := self._twin()) is None else twin.byte_range(region)
+        return None if (tensor := self._as_file_tensor()) is None else tensor.byte_range(region)
 
     def dependencies(self, region: Region) -> Iterator[tuple[Source, Region]]:
-        if self._twin() is not None:
+        if self._as_file_tensor() is not None:
             return
         while gaps := self._small_gaps(region):
             axis, stop = gaps
             region = (*region[:axis], *full_region(self.shape[axis:stop]), *region[stop:])
         for parts in product(*self._runs(region)):
-            yield self.source, tuple(part for _, box in parts for part in box)
+            yield self.source, tuple(part for _, block in parts for part in block)
 
     def read(self, region: Region) -> NDArray | ReadGenerator:
         source = self.source
         if source.cached is not None and source.cached.flags.c_contiguous:
             return slice_region(self.of(source.cached), region)
-        if (twin := self._twin()) is not None:
-            return twin.read(region)
+        if (tensor := self._as_file_tensor()) is not None:
+            return tensor.read(region)
         if gaps := self._small_gaps(region):
             return self._read_across_gaps(region, *gaps)
         return self._read_runs(region)
 
     def _small_gaps(self, region: Region) -> tuple[int, int] | None:
-        """The start and stop of some axes that are better read in full."""
-        for ours, _ in self._groups:
-            shape, sizes = self.shape[ours], region_shape(region[ours])
-            axis = run_axis(region[ours], shape)
+        """Return the start and stop of a range of axes that is cheaper to read in full, if any."""
+        for axes, _ in self._axis_groups:
+            shape, sizes = self.shape[axes], region_shape(region[axes])
+            axis = run_axis(region[axes], shape)
             gap = prod(shape[axis:]) - prod(sizes[axis:])
-            gap *= prod(region_shape(region[ours.stop :]))
+            gap *= prod(region_shape(region[axes.stop :]))
             if prod(sizes[:axis]) > 1 and gap < SMALL_SKIP:
-                return ours.start + axis, ours.stop
+                return axes.start + axis, axes.stop
         return None
 
     def _runs(self, region: Region) -> list[list[tuple[slice, Region]]]:
-        """Within each group of axes, the region is a sequence of boxes of the source."""
+        """Return, for each group of axes, the source regions that make up `region`, in order."""
         return [
-            list(_boxes(region[ours], self.shape[ours], self.source.shape[theirs]))
-            for ours, theirs in self._groups
+            list(_regions_in(region[axes], self.shape[axes], self.source.shape[source_axes]))
+            for axes, source_axes in self._axis_groups
         ]
 
     def _read_across_gaps(self, region: Region, axis: int, stop: int) -> ReadGenerator:
-        """Reads the axes from `axis` to `stop` in full."""
+        """Read `region` by reading the axes from `axis` to `stop` in full and dropping the rest."""
         out = np.empty(region_shape(region), self.dtype)
         rest = region[stop:]
         shape = (*self.shape[:stop], *region_shape(rest))
-        for place, box, wanted in rows_around(region[:stop], shape, axis):
-            out[place] = (yield self, (*box[:stop], *rest))[wanted]
+        for index, block, wanted in rows_around(region[:stop], shape, axis):
+            out[index] = (yield self, (*block[:stop], *rest))[wanted]
         return out
 
     def _read_runs(self, region: Region) -> ReadGenerator:
-        boxes = self._runs(region)
-        sizes = tuple(prod(region_shape(region[ours])) for ours, _ in self._groups)
-        out = None if all(len(run) == 1 for run in boxes) else np.empty(sizes, self.dtype)
-        for parts in product(*boxes):
-            values = yield self.source, tuple(part for _, box in parts for part in box)
+        runs = self._runs(region)
+        sizes = tuple(prod(region_shape(region[axes])) for axes, _ in self._axis_groups)
+        out = None if all(len(run) == 1 for run in runs) else np.empty(sizes, self.dtype)
+        for parts in product(*runs):
+            values = yield self.source, tuple(part for _, block in parts for part in block)
             if out is None:
                 if values.flags.c_contiguous or values.size <= BLOCK_SIZE:
                     return values.reshape(region_shape(region))
                 out = np.empty(sizes, self.dtype)
-            target = out[tuple(place for place, _ in parts)]
+            target = out[tuple(index for index, _ in parts)]
             copy_into(target.reshape(values.shape, copy=False), values)
         assert out is not None
         return out.reshape(region_shape(region))
 
 
-def _groups(ours: Shape, theirs: Shape) -> Iterator[tuple[slice, slice]]:
-    """The shortest runs of axes that have the same number of elements in both shapes."""
+def _axis_groups(shape: Shape, source_shape: Shape) -> Iterator[tuple[slice, slice]]:
+    """Yield the shortest matching ranges of axes that have as many elements in both shapes."""
     i = j = 0
-    while i < len(ours) or j < len(theirs):
-        a, b = min(i + 1, len(ours)), min(j + 1, len(theirs))
-        while (left := prod(ours[i:a])) != (right := prod(theirs[j:b])):
+    while i < len(shape) or j < len(source_shape):
+        a, b = min(i + 1, len(shape)), min(j + 1, len(source_shape))
+        while (left := prod(shape[i:a])) != (right := prod(source_shape[j:b])):
             a, b = (a + 1, b) if left < right else (a, b + 1)
         yield slice(i, a), slice(j, b)
         i, j = a, b
 
 
-def _boxes(region: Region, shape: Shape, target: Shape) -> Iterator[tuple[slice, Region]]:
-    """Boxes of `target` that cover a region of `shape` in C order, each with its place in it."""
+def _regions_in(region: Region, shape: Shape, target: Shape) -> Iterator[tuple[slice, Region]]:
+    """Yield the regions of shape `target` that hold a region of `shape` after a reshape.
+
+    Each comes after the slice of the flattened `region` that it fills.
+    """
     (starts, run), done = contiguous_runs(region, shape), 0
     for start in starts:
-        for box in _run_as_boxes(start, start + run, target):
-            count = prod(region_shape(box))
-            yield slice(done, done + count), box
+        for block in _run_as_regions(start, start + run, target):
+            count = prod(region_shape(block))
+            yield slice(done, done + count), block
             done += count
 
 
-def _run_as_boxes(start: int, stop: int, shape: Shape) -> Iterator[Region]:
-    """The elements from `start` to `stop` in C order, as a few boxes."""
+def _run_as_regions(start: int, stop: int, shape: Shape) -> Iterator[Region]:
+    """Yield a few regions that together hold the elements from `start` to `stop` in C order."""
     if not shape:
         yield ()
         return
@@ -289,46 +312,47 @@ def _run_as_boxes(start: int, stop: int, shape: Shape) -> Iterator[Region]:
             start += rows * inner
         else:
             end = min(inner, column + stop - start)
-            for box in _run_as_boxes(column, end, shape[1:]):
-                yield (slice(row, row + 1), *box)
+            for block in _run_as_regions(column, end, shape[1:]):
+                yield (slice(row, row + 1), *block)
             start += end - column
 
 
-def apply_view(source: Source, step: ViewOp, argument: Any) -> Source:
-    """A view of `source`, for a step that is known to be valid."""
-    if (view := source.view(step, argument)) is not None:
+def apply_view(source: Source, op: ViewOp, argument: Any) -> Source:
+    """Return a view of `source`, merged with any view beneath. The operation must be valid."""
+    if (view := source.view(op, argument)) is not None:
         return view
-    shape = step(shape_proxy(source.shape), argument).shape
+    shape = op(shape_proxy(source.shape), argument).shape
     if 0 in shape:
         empty = InMemory(np.empty(shape, source.dtype))
         empty.pending = source.pending
         return empty
-    if step is RESHAPE:
+    if op is RESHAPE:
         if isinstance(source, Reshaped) and source.cached is None:
             source = source.source
         return source if shape == source.shape else Reshaped(source, shape)
     axes: Axes
     if isinstance(source, Selected) and source.cached is None:
-        picks, axes, source = source.picks, source.axes, source.source
+        ranges, axes, source = source.ranges, source.axes, source.source
     else:
-        picks, axes = tuple(map(range, source.shape)), tuple(range(len(source.shape)))
-    if step is INDEX:
-        picks, axes = _index(picks, axes, basic_key(argument))
+        ranges, axes = tuple(map(range, source.shape)), tuple(range(len(source.shape)))
+    if op is INDEX:
+        ranges, axes = _index(ranges, axes, basic_key(argument))
     else:
         axes = axes[::-1] if argument is None else tuple(axes[i] for i in argument)
-    return Selected(source, picks, axes)
+    return Selected(source, ranges, axes)
 
 
-def _index(old_picks: Picks, old_axes: Axes, key: tuple[Any, ...]) -> tuple[Picks, Axes]:
-    gap = key.index(...)
+def _index(old_ranges: Ranges, old_axes: Axes, key: tuple[Any, ...]) -> tuple[Ranges, Axes]:
+    """Return the `ranges` and `axes` of a `Selected` after indexing it with a basic `key`."""
+    ellipsis = key.index(...)
     missing = len(old_axes) - sum(part is not None for part in key) + 1
-    picks, left = list(old_picks), iter(old_axes)
+    ranges, remaining = list(old_ranges), iter(old_axes)
     axes: list[int | None] = []
-    for part in (*key[:gap], *[slice(None)] * missing, *key[gap + 1 :]):
-        axis = None if part is None else next(left)
+    for part in (*key[:ellipsis], *[slice(None)] * missing, *key[ellipsis + 1 :]):
+        axis = None if part is None else next(remaining)
         if not isinstance(part, int):
             axes.append(axis)
         if axis is not None:
-            picked = picks[axis][part]
-            picks[axis] = range(picked, picked + 1) if isinstance(picked, int) else picked
-    return tuple(picks), tuple(axes)
+            selected = ranges[axis][part]
+            ranges[axis] = range(selected, selected + 1) if isinstance(selected, int) else selected
+    return tuple(ranges), tuple(axes)

@@ -1,4 +1,4 @@
-"""Sources written to a file, a piece at a time on all cores."""
+"""Writing sources to a file or to shared memory, block by block on several threads."""
 
 import os
 import threading
@@ -28,7 +28,7 @@ from float_array.system.files import write_at
 
 
 class Placement(NamedTuple):
-    """Where a source's values go."""
+    """A source, the file offset to write it at, and its tensor name for error messages."""
 
     source: Source
     offset: int
@@ -38,22 +38,24 @@ class Placement(NamedTuple):
 def write_all(
     fd: int, placements: Iterable[Placement], wrote: Callable[[int, int], object] | None = None
 ) -> None:
-    """Write each source in C order at its offset.
+    """Write each source to the file `fd` at its offset, in C order.
 
-    `wrote(offset, count)` hears of each stretch of the file once there is no hole in it.
+    Blocks are written in no fixed order. `wrote(offset, count)` is called for each byte range of
+    the file as soon as that range is completely written.
     """
-    filled: Counter[int] = Counter()  # the bytes written of each stretch, by its offset
+    filled: Counter[int] = Counter()  # the bytes written of each unfinished range, by its offset
     lock = threading.Lock()
 
-    def write(placement: Placement, box: Region, values: NDArray) -> None:
+    def write(placement: Placement, block: Region, values: NDArray) -> None:
         source, offset, _ = placement
         itemsize = source.dtype.itemsize
-        for part, buffer in contiguous_parts(values, box):
+        for part, buffer in contiguous_parts(values, block):
             starts, run = contiguous_runs(part, source.shape, itemsize)
-            for at, start in zip(range(0, len(buffer), run), starts, strict=True):
-                write_at(fd, buffer[at : at + run], offset + start)
+            for position, start in zip(range(0, len(buffer), run), starts, strict=True):
+                write_at(fd, buffer[position : position + run], offset + start)
         if wrote is not None:
-            starts, count = contiguous_runs(_stretch_around(box, source), source.shape, itemsize)
+            enclosing = _contiguous_region(block, source)
+            starts, count = contiguous_runs(enclosing, source.shape, itemsize)
             start = offset + next(starts)
             with lock:
                 filled[start] += values.nbytes
@@ -65,27 +67,30 @@ def write_all(
     scan((ScanItem(x.name, [x.source], x) for x in placements), write)
 
 
-def _stretch_around(box: Region, source: Source) -> Region:
-    """Return the shortest contiguous run of whole blocks that contains the block `box`."""
-    axis = next((i for i, part in enumerate(box) if part.stop - part.start > 1), len(box))
-    return (*box[: axis + 1], *full_region(source.shape[axis + 1 :]))
+def _contiguous_region(block: Region, source: Source) -> Region:
+    """Return the smallest region of whole blocks that is contiguous and contains `block`."""
+    axis = next((i for i, part in enumerate(block) if part.stop - part.start > 1), len(block))
+    return (*block[: axis + 1], *full_region(source.shape[axis + 1 :]))
 
 
-def contiguous_parts(values: NDArray, box: Region) -> Iterator[tuple[Region, memoryview]]:
-    """Parts of `box` in order, each with the bytes of its `values`, valid until the next."""
+def contiguous_parts(values: NDArray, block: Region) -> Iterator[tuple[Region, memoryview]]:
+    """Yield the parts of a block in C order, each with its bytes from the block's `values`.
+
+    Each buffer is valid only until the next part is taken.
+    """
     if values.flags.c_contiguous or values.size <= BLOCK_SIZE:
-        yield box, bytes_of(values).data
+        yield block, bytes_of(values).data
         return
-    budget = TRANSFER_BYTES // values.itemsize
-    scratch = np.empty(min(budget, values.size), values.dtype)
-    for part in split_by_size(box, budget):
+    max_size = TRANSFER_BYTES // values.itemsize
+    scratch = np.empty(min(max_size, values.size), values.dtype)
+    for part in split_by_size(block, max_size):
         copy = scratch[: prod(region_shape(part))].reshape(region_shape(part))
-        copy_into(copy, values[relative_to(part, box)])
+        copy_into(copy, values[relative_to(part, block)])
         yield part, bytes_of(copy).data
 
 
 def contiguous_bytes(blocks: Iterable[Sequence[NDArray]]) -> Iterator[memoryview]:
-    """Yield the bytes of what `scan_in_order` reads, in parts that are valid until the next."""
+    """Yield the bytes of the blocks from `scan_in_order`. Each buffer is valid until the next."""
     for (values,) in blocks:
         for _, buffer in contiguous_parts(values, full_region(values.shape)):
             check_cancelled()

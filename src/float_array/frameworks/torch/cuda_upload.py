@@ -1,4 +1,4 @@
-"""From the host to a GPU, through pinned buffers on several threads and streams."""
+"""Copies sources to a GPU through pinned buffers, on several threads and streams."""
 
 from collections.abc import Callable, Iterable
 from contextlib import suppress
@@ -14,84 +14,86 @@ from float_array.frameworks.trees import Leaf
 from float_array.kernels.copy import copy_into
 from float_array.sources.base import Source, read_region
 from float_array.sources.foreign.cuda import (
-    PIECE_BYTES,
-    Pinned,
-    mark,
-    our_stream,
-    refuse_capture,
-    stretches,
-    wait_for_mark,
-    working_on,
+    PINNED_BYTES,
+    PinnedBuffer,
+    check_not_capturing,
+    flat_views,
+    next_stream,
+    record_event,
+    using_stream,
+    wait_for_event,
 )
 from float_array.sources.foreign.torch_tensors import bits_of
 from float_array.sources.scan import ScanItem, read_region_into, scan_regions
 
 
-class _Lane:
-    """A stream and two buffers, of which a thread fills one while the GPU takes the other."""
+class _Uploader:
+    """A CUDA stream with two pinned buffers. A thread fills one while the GPU copies the other."""
 
     def __init__(self, device: Any, start: Any) -> None:
-        self._stream = our_stream(device, "up")
-        with working_on(self._stream):
+        self._stream = next_stream(device, "up")
+        with using_stream(self._stream):
             self._stream.wait_event(start)
-            self._buffers: list[tuple[Pinned, Any]] = [(Pinned(PIECE_BYTES), None) for _ in "ab"]
+            buffers = [PinnedBuffer(PINNED_BYTES) for _ in range(2)]
+            self._buffers: list[tuple[PinnedBuffer, Any]] = [(buffer, None) for buffer in buffers]
 
     def send(self, target: Any, dtype: DType, fill: Callable[[NDArray], object]) -> None:
-        """Have `fill` write the values of `target`, and start them on their way."""
-        (buffer, taken), other = self._buffers
-        if taken is not None:
-            wait_for_mark(taken, self._stream.device)
+        """Call `fill` to write the values for `target` to a pinned buffer, and queue the upload."""
+        (buffer, uploaded), other = self._buffers
+        if uploaded is not None:
+            wait_for_event(uploaded, self._stream.device)
         shape = tuple(target.shape)
         fill(buffer.values(shape, dtype))
-        with working_on(self._stream):
-            _move(buffer.bits(shape, dtype), target)
-            self._buffers = [other, (buffer, mark(self._stream))]
+        with using_stream(self._stream):
+            _copy_to_device(buffer.bits(shape, dtype), target)
+            self._buffers = [other, (buffer, record_event(self._stream))]
 
     def finish(self) -> None:
-        with working_on(self._stream):
+        with using_stream(self._stream):
             self._stream.synchronize()
 
 
-def _move(bits: Any, target: Any) -> None:
+def _copy_to_device(bits: Any, target: Any) -> None:
+    """Copy pinned values to `target`, with a slower way for a device that is out of memory."""
     with suppress(torch.cuda.OutOfMemoryError):
         target.copy_(bits, non_blocking=True)
         return
-    for box, stretch in stretches(target):
-        part, laid_out = target[box], bits.new_empty(stretch.shape)
-        laid_out.as_strided(part.shape, part.stride()).copy_(bits[box])
-        stretch.copy_(laid_out)
+    for region, flat in flat_views(target):
+        part, staging = target[region], bits.new_empty(flat.shape)
+        staging.as_strided(part.shape, part.stride()).copy_(bits[region])
+        flat.copy_(staging)
 
 
 def upload(pairs: Iterable[tuple[Leaf, Any]], device: Any) -> None:
-    """Fill detached tensors on `device`, each from its source. Waits for the last byte."""
-    refuse_capture(device)
-    # The caller's stream may still be using the tensors, or what had their memory before them.
-    start = mark(torch.cuda.current_stream(device))
-    idle: list[_Lane] = []
+    """Copy each source into its detached tensor on `device`, and block until all are written."""
+    check_not_capturing(device)
+    # Work queued on the caller's stream may still be using the memory of these tensors.
+    start = record_event(torch.cuda.current_stream(device))
+    idle: list[_Uploader] = []
 
-    def send(target: Any, source: Source, box: Region) -> None:
+    def send(target: Any, source: Source, region: Region) -> None:
         try:
-            lane = idle.pop()
+            uploader = idle.pop()
         except IndexError:
-            lane = _Lane(device, start)
+            uploader = _Uploader(device, start)
         try:
-            _send(lane, source, box, target)
+            _send_region(uploader, source, region, target)
         finally:
-            idle.append(lane)
+            idle.append(uploader)
 
     try:
         scan_regions((ScanItem(x.name, [x.source], bits_of(tensor)) for x, tensor in pairs), send)
     finally:  # after an error too, since the tensors are about to be freed
-        for lane in idle:
-            lane.finish()
+        for uploader in idle:
+            uploader.finish()
 
 
-def _send(lane: _Lane, source: Source, box: Region, target: Any) -> None:
-    budget = PIECE_BYTES // source.dtype.itemsize
-    if prod(region_shape(box)) <= budget:
-        lane.send(target[box], source.dtype, partial(read_region_into, source, box))
+def _send_region(uploader: _Uploader, source: Source, region: Region, target: Any) -> None:
+    max_size = PINNED_BYTES // source.dtype.itemsize
+    if prod(region_shape(region)) <= max_size:
+        uploader.send(target[region], source.dtype, partial(read_region_into, source, region))
         return
-    values = read_region(source, box)  # smaller reads of this source are slow, as for a transpose
-    for part in split_by_size(box, budget):
-        fill = partial(copy_into, values=values[relative_to(part, box)])
-        lane.send(target[part], source.dtype, fill)
+    values = read_region(source, region)  # at once: small reads of a transpose, say, are slow
+    for part in split_by_size(region, max_size):
+        fill = partial(copy_into, values=values[relative_to(part, region)])
+        uploader.send(target[part], source.dtype, fill)

@@ -1,15 +1,23 @@
-"""`to_torch(out=)`: every check, and only then the writes.
+"""`to_torch(out=)`, which loads a tree into existing tensors, such as a model's `state_dict()`.
 
-`to_torch(out=)`: the plain values of a tree, such as a step or a learning rate.
+Every check runs before the first write. Plain values, such as a step count or a learning rate, are
+assigned too.
 """
 
+import copy
+import enum
+import os
 import warnings
 from bisect import bisect_left
-from collections.abc import Hashable
+from collections import deque
+from collections.abc import Callable, Hashable, Iterable, Mapping, MutableMapping
+from functools import partial
 from itertools import accumulate
 from typing import Any
+
 import numpy as np
 import torch
+
 from float_array._runtime.messages import format_list, prefix_errors, quoted
 from float_array.arrays.base import BaseFloatArray, source_of
 from float_array.base.regions import Region
@@ -19,32 +27,22 @@ from float_array.frameworks.torch.tensors import fill
 from float_array.frameworks.trees import Leaf, as_tree
 from float_array.kernels.memory import bytes_of
 from float_array.sources.base import Source, wait_resolved
-from float_array.sources.foreign.dtensors import is_dtensor, local_part
-from float_array.sources.foreign.zero_copy import may_overlap_itself
+from float_array.sources.foreign.dtensors import is_dtensor, local_shard
 from float_array.sources.foreign.torch_tensors import (
     TensorSource,
     byte_range,
     place_of,
     require_plain,
 )
+from float_array.sources.foreign.zero_copy import may_overlap_itself
 from float_array.sources.materialize import snapshot
 from float_array.sources.scan import all_blocks
 from float_array.weights.ties import check_alike
-from float_array.weights.tree import Flattened
-from float_array.weights.treedef import simplified
-from float_array.weights.weight_map import WeightMap
-import copy
-import enum
-import os
-from collections import deque
-from collections.abc import Callable, Iterable, Mapping, MutableMapping
-from functools import partial
-from float_array._runtime.messages import quoted
-from float_array.errors import DTypeError
 from float_array.weights.tree import Flattened, Keys, dotted, is_plain, like
+from float_array.weights.treedef import simplified
 from float_array.weights.weight_map import WeightMap, plain_values
 
-_REFUSAL = "The weights do not fit out=, so nothing was written"
+_MISMATCH = "The weights do not fit out=, so nothing was written"
 
 
 def fill_out(tree: Any, out: Any) -> None:
@@ -52,50 +50,50 @@ def fill_out(tree: Any, out: Any) -> None:
     given, wanted = Flattened(as_tree(tree), simplified), Flattened(out, simplified)
     arrays, tensors = WeightMap(given.arrays()), wanted.arrays()
     ties: dict[Hashable, list[str]] = {}
-    boxes: dict[str, Region] = {}  # of the DTensors
+    regions: dict[str, Region] = {}  # this rank's region of each DTensor
     local = dict(tensors)
     for name, tensor in tensors.items():
         with prefix_errors(name):
             if is_dtensor(tensor):
-                boxes[name], local[name] = local_part(tensor)
+                regions[name], local[name] = local_shard(tensor)
             _require_writable(local[name])
-        ties.setdefault(_tie(name, tensor, local[name]), []).append(name)
+        ties.setdefault(_tie_group(name, tensor, local[name]), []).append(name)
     # A checkpoint may hold a tied weight under just one of its names.
     groups = [[name for name in names if name in arrays] or names for names in ties.values()]
     specs: Any = {n: Spec(tensors[n].shape, tensors[n].dtype) for names in groups for n in names}
-    check_alike(specs, arrays, _REFUSAL)
-    assignments, lost = plan_assignments(as_tree(tree), out)
-    if lost:
+    check_alike(specs, arrays, _MISMATCH)
+    assignments, unplaced = plan_assignments(as_tree(tree), out)
+    if unplaced:
         warnings.warn(
-            f"out= has no place for the plain values {format_list(lost)}. Add those keys to "
+            f"out= has no place for the plain values {format_list(unplaced)}. Add those keys to "
             "out=, or read the values from the source tree (for a weight map, to_nested()).",
             stacklevel=3,
         )
     arrays.wait()
     groups = [names for names in groups if local[names[0]].numel()]
-    for name in (name for names in groups for name in names if name in boxes):
-        arrays[name] = arrays[name][(*boxes[name], ...)]
+    for name in (name for names in groups for name in names if name in regions):
+        arrays[name] = arrays[name][(*regions[name], ...)]
     for first, *others in groups:
         for other in others:
             if not _same_bits(arrays[first], arrays[other]):
                 raise ShapeError(
-                    f"{_REFUSAL}: {quoted(first)} and {quoted(other)} are tied there, but their "
+                    f"{_MISMATCH}: {quoted(first)} and {quoted(other)} are tied there, but their "
                     "new values differ. Untie them, or drop one."
                 )
     targets = {names[0]: local[names[0]].detach() for names in groups}
-    written = _Ranges([byte_range(tensor) for tensor in targets.values()])
-    leaves = [Leaf(name, _out_of_the_way(source_of(arrays[name]), written)) for name in targets]
+    written = _AddressRanges([byte_range(tensor) for tensor in targets.values()])
+    leaves = [Leaf(n, _snapshot_if_overwritten(source_of(arrays[n]), written)) for n in targets]
     try:
         fill(zip(leaves, targets.values(), strict=True))
     finally:  # so that autograd refuses a backward pass through the old values
-        for tensor in (*tensors.values(), *[local[name] for name in boxes]):
+        for tensor in (*tensors.values(), *[local[name] for name in regions]):
             torch.autograd.graph.increment_version(tensor)
     for assign in assignments:
         assign()
 
 
-def _tie(name: str, tensor: Any, local: Any) -> Hashable:
-    """Equal for tied tensors. A rank whose part of them is empty must see the tie too."""
+def _tie_group(name: str, tensor: Any, local: Any) -> Hashable:
+    """Return a key that tied tensors share, even on a rank whose shard of them is empty."""
     if local.numel():
         return place_of(local)
     return (local.untyped_storage()._cdata, tensor.shape) if tensor.numel() else name
@@ -119,108 +117,118 @@ def _same_bits(a: BaseFloatArray, b: BaseFloatArray) -> bool:
     )
 
 
-class _Ranges:
-    """Ranges of addresses."""
+class _AddressRanges:
+    """A set of memory address ranges that can be searched quickly for an overlap."""
 
     def __init__(self, ranges: list[tuple[int, int]]) -> None:
         ranges = sorted(ranges)
         self._starts = [start for start, _ in ranges]
-        self._reach = list(accumulate((stop for _, stop in ranges), max))
+        self._max_stops = list(accumulate((stop for _, stop in ranges), max))
 
-    def touch(self, start: int, stop: int) -> bool:
+    def overlaps(self, start: int, stop: int) -> bool:
         before = bisect_left(self._starts, stop)
-        return before > 0 and self._reach[before - 1] > start
+        return before > 0 and self._max_stops[before - 1] > start
 
 
-def _out_of_the_way(source: Source, written: _Ranges) -> Source:
-    """The source, or a snapshot if the writes might change it before it has been read."""
+def _snapshot_if_overwritten(source: Source, written: _AddressRanges) -> Source:
+    """Return `source`, or a snapshot of it if its memory might be in the `written` ranges."""
     if source.frozen or 0 in source.shape:
         return source
     if isinstance(source, TensorSource):
-        safe = not written.touch(*byte_range(source.tensor))
+        safe = not written.overlaps(*byte_range(source.tensor))
     else:
         values = source.peek()
-        safe = values is not None and not written.touch(*np.lib.array_utils.byte_bounds(values))
+        safe = values is not None and not written.overlaps(*np.lib.array_utils.byte_bounds(values))
     return source if safe else wait_resolved(snapshot(source))
 
 
 Assignment = Callable[[], object]
 
 
-class _Tree:
-    """Each node of a tree, by its keys."""
+class _TreeIndex:
+    """An index of a tree's nodes by key path.
+
+    Attributes:
+        nodes: Every container and leaf.
+        leaves: The key path and the simplified value of each leaf.
+        with_arrays: The key paths of the arrays, and of every container above an array.
+    """
 
     def __init__(self, tree: Any) -> None:
         self.nodes: dict[Keys, Any] = {}
         flat = Flattened(tree, lambda x, keys: simplified(self.nodes.setdefault(keys, x)))
         self.leaves = flat.leaves
-        self.with_arrays = _above([keys for keys, leaf in self.leaves if not is_plain(leaf)])
+        self.with_arrays = _with_ancestors(keys for keys, x in self.leaves if not is_plain(x))
 
 
-def _above(leaves: Iterable[Keys]) -> set[Keys]:
-    """The leaves, and the containers that they are in."""
+def _with_ancestors(leaves: Iterable[Keys]) -> set[Keys]:
+    """Return the given key paths, and the paths of all the containers above them."""
     return {keys[:count] for keys in leaves for count in range(len(keys) + 1)}
 
 
 def plan_assignments(source: Any, out: Any) -> tuple[list[Assignment], list[str]]:
-    """The assignments that give `out` the plain values of `source`, and the names without a place.
+    """Plan how to copy the plain values of `source` into `out`, without changing anything yet.
 
-    Raises DTypeError for a value that cannot be assigned. Changes nothing itself.
+    Returns the functions that do the assignments, and the names of the values that `out` has no
+    place for. Raises DTypeError for a value that cannot be assigned.
     """
     wanted = plain_values(source) if isinstance(source, WeightMap) else None
     if wanted == {}:
         return [], []
-    new, old = _Tree(source if wanted is None else source.to_nested()), _Tree(out)
+    new, old = _TreeIndex(source if wanted is None else source.to_nested()), _TreeIndex(out)
     values = {keys: leaf for keys, leaf in new.leaves if keys and is_plain(leaf)}
     unselected = {keys for keys in values if wanted is not None and dotted(keys) not in wanted}
-    # Only a container that has all that was saved, and no array, may replace another whole.
-    mixed = new.with_arrays | _above(unselected) | {()}
-    places = {dotted(keys): keys for keys in old.nodes}
-    # A dict of tensors alone is a module's state, which would refuse to load with another key.
-    open_dicts = {keys[:-1] for keys, leaf in old.leaves if keys and is_plain(leaf)}
-    assignments, lost, done = [], [], set[Keys]()
+    # A container may be assigned whole only if it has no arrays and no unselected values.
+    irreplaceable = new.with_arrays | _with_ancestors(unselected) | {()}
+    out_keys = {dotted(keys): keys for keys in old.nodes}
+    # Add keys only to dicts that have plain values. A dict of only tensors is a module's state, and
+    # `load_state_dict` would reject an extra key.
+    extensible = {keys[:-1] for keys, leaf in old.leaves if keys and is_plain(leaf)}
+    assignments, unplaced, done = [], [], set[Keys]()
     for keys in (keys for keys in values if keys not in unselected):
         path = [keys[:count] for count in range(len(keys) + 1)]
         if done.intersection(path):
             continue
-        known = [at for at in path if dotted(at) in places]
-        for at in known:
-            place, value = places[dotted(at)], new.nodes[at]
-            if at in mixed or place in old.with_arrays:
+        known = [prefix for prefix in path if dotted(prefix) in out_keys]
+        for prefix in known:
+            target, value = out_keys[dotted(prefix)], new.nodes[prefix]
+            if prefix in irreplaceable or target in old.with_arrays:
                 continue
-            if at == keys or not _has_same_keys(simplified(value), simplified(old.nodes[place])):
-                value = _plain(value)
-                is_empty_leaf = at == keys and value == {}
-                if repr(value) != repr(_plain(old.nodes[place])) and not is_empty_leaf:
-                    value = _like(old.nodes[place], value, dotted(at))
-                    assignments.append(_assignment(old.nodes, place, value))
-                done.add(at)
+            current = old.nodes[target]
+            if prefix == keys or not _has_same_keys(simplified(value), simplified(current)):
+                value = _plain_copy(value)
+                is_empty_leaf = prefix == keys and value == {}
+                if repr(value) != repr(_plain_copy(current)) and not is_empty_leaf:
+                    value = _as_type_of(current, value, dotted(prefix))
+                    assignments.append(_assignment(old.nodes, target, value))
+                done.add(prefix)
                 break
         else:
-            place = places[dotted(known[-1])]
-            node, rest = old.nodes[place], keys[len(known[-1]) :]
-            if rest and isinstance(node, MutableMapping) and (place in open_dicts or not node):
-                whole = next(at for at in path[len(known[-1]) + 1 :] if at not in mixed)
+            target = out_keys[dotted(known[-1])]
+            node, rest = old.nodes[target], keys[len(known[-1]) :]
+            if rest and isinstance(node, MutableMapping) and (target in extensible or not node):
+                whole = next(x for x in path[len(known[-1]) + 1 :] if x not in irreplaceable)
                 rest = whole[len(known[-1]) :]
-                assignments.append(partial(_insert, node, rest, _plain(new.nodes[whole])))
+                assignments.append(partial(_insert, node, rest, _plain_copy(new.nodes[whole])))
                 done.add(whole)
             elif rest or values[keys] != {}:
-                lost.append(dotted(keys))
-    return assignments, lost
+                unplaced.append(dotted(keys))
+    return assignments, unplaced
 
 
 def _has_same_keys(new: Any, old: Any) -> bool:
-    """Whether the items of one container can be set in the other, one by one.
+    """Return whether the items of `new` should be assigned one by one into the container `old`.
 
-    A dict of settings keeps those that the source lacks. One keyed by numbers is data.
+    A dict with string keys holds settings, so it keeps any keys that `new` lacks. A dict with other
+    keys holds data, so it is replaced whole if its keys differ.
     """
     if isinstance(new, Mapping) and isinstance(old, Mapping):
         return all(isinstance(key, str) for key in (*new, *old)) or new.keys() == old.keys()
     return isinstance(new, list | tuple) and isinstance(old, list | tuple) and len(new) == len(old)
 
 
-def _plain(node: Any) -> Any:
-    """A copy, with its settings as plain values."""
+def _plain_copy(node: Any) -> Any:
+    """Return a copy of a tree in which objects such as enums and paths become plain values."""
     flat = Flattened(node, simplified)
     return flat.rebuild(copy.copy(leaf) for _, leaf in flat.leaves)
 
@@ -231,8 +239,8 @@ def _insert(node: Any, keys: Keys, value: Any) -> None:
     node[keys[-1]] = value
 
 
-def _like(old: Any, value: Any, name: str) -> Any:
-    """A stored value as the type of the setting that it replaces."""
+def _as_type_of(old: Any, value: Any, name: str) -> Any:
+    """Convert a stored plain value to the type of `old`, the value that it will replace."""
     if isinstance(old, enum.Enum | os.PathLike | set | frozenset):
         return type(old)(value)  # type: ignore[call-arg]
     if isinstance(old, deque):
@@ -244,14 +252,17 @@ def _like(old: Any, value: Any, name: str) -> Any:
         return new
     if simplified(old) is not old:
         raise DTypeError(
-            f"out= has {old!r} for {quoted(name)}, and the stored {value!r} cannot be made into "
-            "one. Give it that value first, or leave that name out."
+            f"out= has {old!r} for {quoted(name)}, and the stored {value!r} cannot be converted "
+            "to that type. Set that value in out= first, or remove that name from the source."
         )
     return value
 
 
 def _assignment(nodes: dict[Keys, Any], keys: Keys, value: Any) -> Assignment:
-    """A tuple cannot change, so it is replaced in the container that holds it."""
+    """Return a function that sets the node at the key path `keys` to `value`.
+
+    Tuples are immutable, so any on the path are rebuilt and replaced in their container.
+    """
     start = len(keys) - 1
     while isinstance(nodes[keys[:start]], tuple) and start:
         start -= 1

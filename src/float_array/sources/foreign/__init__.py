@@ -1,1 +1,1 @@
-"""The memory and the arrays of other libraries, as sources."""
+"""Sources that wrap the arrays and buffers of other libraries, without a copy where possible."""

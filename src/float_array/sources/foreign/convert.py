@@ -1,4 +1,4 @@
-"""From anything array-like to a source, by the cheapest faithful way."""
+"""Converts anything array-like to a source, without a copy where that is possible."""
 
 from typing import Any
 
@@ -12,20 +12,24 @@ from float_array.sources.base import Source, owned
 from float_array.sources.callback import sliced
 from float_array.sources.foreign import dlpack
 from float_array.sources.foreign.buffers import from_buffer
-from float_array.sources.foreign.from_tensor import from_exporter, is_from, is_from_arrow
+from float_array.sources.foreign.from_tensor import from_tensor, is_from, is_from_arrow
 from float_array.sources.foreign.protocol import ProtocolSource, is_float_array
 from float_array.sources.foreign.python_values import from_python, is_python_value
 from float_array.sources.materialize import snapshot
 
 
 def as_source(x: Any) -> Source:
-    """Never waits. Raises DTypeError for what has no faithful form."""
+    """Return a source for an array-like object, without blocking.
+
+    Raises DTypeError if converting it would lose information, such as a mask or null values.
+    """
     if isinstance(x, np.generic):
         as_dtype(x.dtype)
         return owned(np.array(x))
     if is_python_value(x):
         return owned(from_python(x, None, keep_integers=True))
-    if hasattr(type(x), "_fa_source"):  # a handle, which is all that this layer knows of one
+    # One of our public arrays, whose classes this layer cannot import.
+    if hasattr(type(x), "_fa_source"):
         source: Source = x._fa_source
         return source
     if is_float_array(x):
@@ -33,17 +37,15 @@ def as_source(x: Any) -> Source:
     if isinstance(x, np.ndarray):
         return from_buffer(x)
     if hasattr(type(x), "todense"):
-        raise DTypeError(
-            f"A sparse {type(x).__name__} has no faithful form here. Pass x.todense()."
-        )
+        raise DTypeError(f"A sparse {type(x).__name__} is not supported. Pass x.todense().")
     if type(x).__name__ == "PyCapsule":
-        return from_buffer(dlpack.take(dlpack.Capsule(x)))
-    refuse_nulls(x)
+        return from_buffer(dlpack.import_array(dlpack.Capsule(x)))
+    _check_no_nulls(x)
     if hasattr(x, "__dlpack__") or is_from_arrow(x) or is_from(x, "jax", "Array"):
-        return from_exporter(x)
+        return from_tensor(x)
     if (interface := getattr(x, "__array_interface__", None)) is not None:
         if interface.get("mask") is not None:  # NumPy would ignore it
-            raise DTypeError(f"A masked {type(x).__name__} has no faithful form here. Fill it.")
+            raise DTypeError(f"A masked {type(x).__name__} is not supported. Fill the mask.")
     elif hasattr(x, "__array__") and hasattr(x, "chunks") and hasattr(x, "shape"):
         # Converting an array of h5py, zarr or Dask would read or compute it all.
         return sliced(x, None, frozen=False)
@@ -52,8 +54,11 @@ def as_source(x: Any) -> Source:
     return from_buffer(np.asanyarray(x))
 
 
-def refuse_nulls(x: Any) -> None:
-    """pandas and polars turn a null into NaN, and with it a column of integers into floats."""
+def _check_no_nulls(x: Any) -> None:
+    """Raise DTypeError if a pandas or polars object has nulls.
+
+    Those libraries would silently convert a null to NaN, and a column of integers to floats.
+    """
     library, count = str(type(x).__module__).partition(".")[0], 0
     if library in ("pandas", "polars"):
         columns = [x]
@@ -66,7 +71,7 @@ def refuse_nulls(x: Any) -> None:
                 count += int(column.isna().sum())
     if count:
         raise DTypeError(
-            f"The {type(x).__name__} has nulls ({count:,}), which have no faithful form here. "
+            f"The {type(x).__name__} has nulls ({count:,}), which are not supported. "
             "Fill them with a value, or drop them."
         )
 
@@ -77,19 +82,23 @@ def _from_bytes(x: Any) -> Source:
             memoryview(x).release()
         except TypeError:
             is_module = hasattr(x, "state_dict")
-            way = "its state_dict()" if is_module else "an array, a buffer or numbers"
-            raise DTypeError(f"{type(x).__name__} is not an array. Pass {way}.") from None
+            advice = "its state_dict()" if is_module else "an array, a buffer or numbers"
+            raise DTypeError(f"{type(x).__name__} is not an array. Pass {advice}.") from None
     return from_buffer(x)
 
 
-def accept_result(spec: Spec, gave: str, promiser: str, result: Any) -> Source:
-    """A producer's result as a frozen source, if it is what was promised."""
+def accept_result(spec: Spec, prefix: str, promised_by: str, result: Any) -> Source:
+    """Return a function's result as a frozen source, after checking its shape and dtype.
+
+    `prefix` and `promised_by` are for error messages, such as "embed() returned" and "submit()".
+    """
     source: Source
     if type(result) is np.ndarray and is_supported(result.dtype):
         source = owned(result.view() if is_usable(result) else copy_of(result))
     else:
         try:
-            if is_python_value(result):  # Python's numbers have no width of their own
+            # Python numbers have no dtype, so they take the promised one.
+            if is_python_value(result):
                 values = from_python(result, None, keep_integers=True)
                 if np.can_cast(values.dtype, spec.dtype, "same_kind"):
                     values = from_python(result, spec.dtype, keep_integers=True)
@@ -98,14 +107,14 @@ def accept_result(spec: Spec, gave: str, promiser: str, result: Any) -> Source:
                 source = snapshot(as_source(result))
         except DTypeError as error:
             raise DTypeError(
-                f"{gave} {type(result).__name__}, but {promiser} promised an array of shape "
+                f"{prefix} {type(result).__name__}, but {promised_by} promised an array of shape "
                 f"{spec.shape}. {error}"
             ) from None
     if source.shape != spec.shape:
-        raise ShapeError(f"{gave} shape {source.shape}, but {promiser} promised {spec.shape}.")
+        raise ShapeError(f"{prefix} shape {source.shape}, but {promised_by} promised {spec.shape}.")
     if source.dtype != spec.dtype:
         raise DTypeError(
-            f"{gave} dtype {source.dtype}, but {promiser} promised {spec.dtype}. "
-            "Nothing is converted: change the one or the other."
+            f"{prefix} dtype {source.dtype}, but {promised_by} promised {spec.dtype}. "
+            "Values are not cast automatically, so make the two dtypes match."
         )
     return source

@@ -1,40 +1,38 @@
-"""The two things that we need of NVIDIA's driver, and that torch offers no call for.
+"""CUDA tensors as sources, and the streams and pinned memory that copy them to and from the host.
 
-Work on a CUDA stream of our own, from any thread.
-
-A CUDA tensor as a source that is read piece by piece, so that saving it streams.
+A tensor is read block by block, so saving it never needs a whole copy on the host. Copies run on
+the library's own streams, from any thread. The CUDA driver is called directly for two things that
+torch does not offer: creating a non-blocking stream, and setting a thread's graph capture mode.
 """
 
 import ctypes
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from ctypes import byref, c_int, c_void_p
 from functools import cache
 from itertools import cycle
 from math import prod
 from typing import Any, Literal
-import torch
-from float_array.base.dtypes import DType, NDArray, Shape
-from float_array.base.regions import Region, full_region
-from float_array.sources.foreign.zero_copy import span
-from float_array.sources.foreign.torch_tensors import carrier, torch_dtype
-from float_array.sources.scan import MAX_THREADS
-from contextlib import suppress
-from typing import Any
+
 import numpy as np
+import torch
+
 from float_array._runtime.cell import Cell
 from float_array._runtime.parallel import loop_began
-from float_array.base.dtypes import NDArray
-from float_array.base.regions import Region, region_shape, relative_to, split_by_size
+from float_array.base.dtypes import DType, NDArray, Shape
+from float_array.base.regions import Region, full_region, region_shape, relative_to, split_by_size
 from float_array.sources.base import ReadHints, Source, owned
-from float_array.sources.pending import watch
 from float_array.sources.foreign.torch_tensors import (
     TensorSource,
+    bits_dtype,
     bits_of,
     require_storage,
+    torch_dtype,
 )
-from float_array.sources.scan import read_all
+from float_array.sources.foreign.zero_copy import memory_extent
+from float_array.sources.pending import run_device_wait
+from float_array.sources.scan import MAX_THREADS, read_all
 
 _NON_BLOCKING = 1  # CU_STREAM_NON_BLOCKING: the stream does not wait for the default one
 _THREAD_LOCAL = 1  # CU_STREAM_CAPTURE_MODE_THREAD_LOCAL
@@ -51,17 +49,17 @@ def _call(name: str, *arguments: Any) -> None:
 
 
 def new_stream(device: Any) -> Any:
-    """A stream that is never freed, and that nobody else is given.
+    """Create a non-blocking CUDA stream that is never freed and never given to other code.
 
-    `torch.cuda.Stream()` deals out the same 32 to the whole process, and the streams of
-    `torch.cuda.cudart()` wait for the default one, on which training runs.
+    `torch.cuda.Stream()` shares a pool of 32 streams with the whole process. Streams from
+    `torch.cuda.cudart()` wait for the default stream, on which training runs.
     """
     if torch.version.hip:  # AMD's GPUs have another driver
         return torch.cuda.Stream(device)
     handle, context, stream = c_int(), c_void_p(), c_void_p()
     _call("cuInit", 0)
     _call("cuDeviceGet", byref(handle), device.index)
-    _call("cuDevicePrimaryCtxRetain", byref(context), handle)  # the one that torch uses
+    _call("cuDevicePrimaryCtxRetain", byref(context), handle)  # the context that torch uses
     _call("cuCtxPushCurrent_v2", context)
     try:
         _call("cuStreamCreate", byref(stream), _NON_BLOCKING)
@@ -71,8 +69,8 @@ def new_stream(device: Any) -> Any:
 
 
 @contextmanager
-def apart_from_captures() -> Iterator[None]:
-    """Let this thread wait and pin memory, which would break a graph that another is capturing."""
+def _thread_local_capture_mode() -> Iterator[None]:
+    """Let this thread synchronize and pin memory without breaking another's CUDA graph capture."""
     if torch.version.hip:
         yield
         return
@@ -84,41 +82,48 @@ def apart_from_captures() -> Iterator[None]:
         _call("cuThreadExchangeStreamCaptureMode", byref(mode))
 
 
-# Enough to fill the bus and to make the calls around a piece cheap; little enough to pin.
-PIECE_BYTES = 4 << 20
+# The size of one copy between host and device. It is large enough to saturate the bus and to hide
+# the cost of the calls, and small enough to pin.
+PINNED_BYTES = 4 << 20
 
-_awaited: dict[Any, int] = {}  # by device, a time before which all its work is known to have ended
+_synchronized_at: dict[Any, int] = {}  # for each device, a time before which all its work is done
 
 
-def our_stream(device: Any, way: Literal["up", "down"]) -> Any:
-    """The next of a few. An upload queues behind its caller's work, so reads have their own."""
-    return next(_streams(device, way))
+def next_stream(device: Any, direction: Literal["up", "down"]) -> Any:
+    """Return the next of the library's streams for uploads or for downloads, in rotation.
+
+    Downloads have separate streams, because an upload waits behind the caller's queued work.
+    """
+    return next(_streams(device, direction))
 
 
 @cache
-def _streams(device: Any, way: str) -> Iterator[Any]:
+def _streams(device: Any, direction: str) -> Iterator[Any]:
     return cycle([new_stream(device) for _ in range(MAX_THREADS)])
 
 
 @contextmanager
-def working_on(stream: Any) -> Iterator[None]:
-    """Make `stream` and its device current on this thread.
+def using_stream(stream: Any) -> Iterator[None]:
+    """Make `stream` and its device current on this thread, in inference mode.
 
-    The device comes first: leaving a stream's context alone selects the thread's earlier device,
-    and so takes memory for a CUDA context on GPU 0. Inference mode is the one in which every
-    tensor can be written to, whichever mode it was made in.
+    The device is selected first. Otherwise, leaving the stream's context would select the thread's
+    previous device, and so allocate a CUDA context on GPU 0. Inference mode is used because it
+    allows writing to every tensor, whichever mode the tensor was created in.
     """
     with (
         torch.cuda.device(stream.device),
-        apart_from_captures(),
+        _thread_local_capture_mode(),
         torch.cuda.stream(stream),
         torch.inference_mode(),
     ):
         yield
 
 
-def refuse_capture(device: Any) -> None:
-    """A capture would record our copy without running it, and be broken by our wait for it."""
+def check_not_capturing(device: Any) -> None:
+    """Raise RuntimeError if the current stream of `device` is capturing a CUDA graph.
+
+    The capture would record a copy without running it, and waiting for the copy would break it.
+    """
     with torch.cuda.device(device):
         if torch.cuda.is_current_stream_capturing():
             raise RuntimeError(
@@ -127,147 +132,155 @@ def refuse_capture(device: Any) -> None:
             )
 
 
-def mark(stream: Any) -> Any:
-    """An event that follows all that `stream` has been given. Waiting for it takes no core."""
+def record_event(stream: Any) -> Any:
+    """Record an event after the work queued on `stream`. Waiting for the event does not spin."""
     event = torch.cuda.Event(blocking=True)
     event.record(stream)
     return event
 
 
-def wait_for_mark(event: Any, device: Any, *in_use: Any) -> None:
-    """Tensors that are `in_use` stay alive until then."""
-    with torch.cuda.device(device), apart_from_captures():
+def wait_for_event(event: Any, device: Any, *in_use: Any) -> None:
+    """Block until a CUDA event has completed, keeping the tensors `in_use` alive until then."""
+    with torch.cuda.device(device), _thread_local_capture_mode():
         event.synchronize()
 
 
 def wait_for_device(device: Any, since: int) -> None:
-    """Wait for what any of its streams had been given at the time `since`, if nobody has yet."""
-    if _awaited.get(device, 0) <= since:
+    """Block until all the work queued on `device` before the `monotonic_ns` time `since` is done.
+
+    Returns at once if an earlier call has already waited for that work.
+    """
+    if _synchronized_at.get(device, 0) <= since:
         now = time.monotonic_ns()
         torch.cuda.synchronize(device)
-        _awaited[device] = now
+        _synchronized_at[device] = now
 
 
-def stretches(tensor: Any, most: int = 0) -> Iterator[tuple[Region, Any]]:
-    """Boxes that cover a tensor, each with the stretch of memory in which it lies, as a flat view.
+def flat_views(tensor: Any, max_size: int = 0) -> Iterator[tuple[Region, Any]]:
+    """Yield regions that cover a tensor, each with a flat view of the memory that it is stored in.
 
-    To move anything else, torch takes memory on the device. A stretch has no gaps, or else at
-    `most` so many elements.
+    Copying a flat view to or from the host takes no extra device memory, but copying a strided
+    tensor does. A flat view includes gaps between elements only if it is at most `max_size` long.
     """
-    boxes = [full_region(tuple(tensor.shape))]
-    while boxes:
-        part = tensor[box := boxes.pop()]
-        length = span(part.shape, part.stride(), 1)
-        if length <= max(most, part.numel()):
-            yield box, part.as_strided((length,), (1,))
+    regions = [full_region(tuple(tensor.shape))]
+    while regions:
+        part = tensor[region := regions.pop()]
+        length = memory_extent(part.shape, part.stride(), 1)
+        if length <= max(max_size, part.numel()):
+            yield region, part.as_strided((length,), (1,))
             continue
         _, axis = max((part.stride(i), i) for i, size in enumerate(part.shape) if size > 1)
-        start, stop = box[axis].start, box[axis].stop
+        start, stop = region[axis].start, region[axis].stop
         for half in (slice((start + stop) // 2, stop), slice(start, (start + stop) // 2)):
-            boxes.append((*box[:axis], half, *box[axis + 1 :]))
+            regions.append((*region[:axis], half, *region[axis + 1 :]))
 
 
-class Pinned:
-    """Host memory that a GPU reaches without the CPU. torch keeps it for reuse when it is freed."""
+class PinnedBuffer:
+    """Pinned host memory, which a GPU can copy to and from directly. torch reuses it once freed."""
 
     def __init__(self, nbytes: int) -> None:
         self._tensor = torch.empty(nbytes, dtype=torch.uint8, device="cpu", pin_memory=True)
         self._bytes = self._tensor.numpy()
 
     def values(self, shape: Shape, dtype: DType) -> NDArray:
-        """Its start, as an ndarray that keeps it alive."""
+        """Return the start of the buffer as an ndarray, which keeps the buffer alive."""
         values: NDArray = self._bytes[: prod(shape) * dtype.itemsize].view(dtype).reshape(shape)
         return values
 
     def bits(self, shape: Shape, dtype: DType) -> Any:
-        """The same bytes, as a tensor of the dtype's carrier."""
+        """Return the start of the buffer as a tensor of raw bits, with the item size of `dtype`."""
         start = self._tensor[: prod(shape) * dtype.itemsize]
-        return start.view(torch_dtype(carrier(dtype.itemsize))).view(shape)
-
+        return start.view(torch_dtype(bits_dtype(dtype.itemsize))).view(shape)
 
 
 class GpuTensor(TensorSource):
-    """Borrows a CUDA tensor. Each read copies the values that it asks for to the host."""
+    """A CUDA tensor. Each read copies the requested region to the host."""
 
-    def __init__(self, tensor: Any, taken: Cell[None] | None = None) -> None:
-        """`taken` makes it a snapshot, and ends when the tensor holds its values."""
+    def __init__(self, tensor: Any, copied: Cell[None] | None = None) -> None:
+        """Borrow `tensor`, or treat it as a frozen snapshot once the cell `copied` resolves."""
         super().__init__(tensor)
-        self.pending, self.frozen = taken, taken is not None
-        self.hints = ReadHints(PIECE_BYTES // self.dtype.itemsize, device=str(tensor.device))
-        self._borrowed = time.monotonic_ns()
+        self.pending, self.frozen = copied, copied is not None
+        self.hints = ReadHints(PINNED_BYTES // self.dtype.itemsize, device=str(tensor.device))
+        self._borrowed_at = time.monotonic_ns()
 
-    def like(self, tensor: Any) -> Source:
+    def with_tensor(self, tensor: Any) -> Source:
         view = GpuTensor(tensor, self.pending)
-        view._borrowed = self._borrowed
+        view._borrowed_at = self._borrowed_at
         return view
 
-    def lend(self) -> Any:
-        tensor = super().lend()
-        # Once it is freed, torch would reuse its memory without waiting for this stream.
+    def alias(self) -> Any:
+        tensor = super().alias()
+        # Otherwise torch could reuse the freed tensor's memory without waiting for this stream.
         tensor.record_stream(torch.cuda.current_stream(tensor.device))
         return tensor
 
     def wait_for_writers(self, since: int) -> None:
-        """Any stream may write a borrowed tensor, and a pool thread cannot know the caller's."""
-        refuse_capture(self.tensor.device)
+        """Block until the writes to a borrowed tensor that were queued before `since` are done.
+
+        This waits for the whole device: any stream may write to the tensor, and a pool thread does
+        not know the caller's stream.
+        """
+        check_not_capturing(self.tensor.device)
         if not self.frozen:
             require_storage(self.tensor)
-            wait_for_device(self.tensor.device, max(since, self._borrowed))
+            wait_for_device(self.tensor.device, max(since, self._borrowed_at))
 
     def read(self, region: Region) -> NDArray:
-        self.wait_for_writers(loop_began())  # so once for all the pieces of a call
-        if prod(region_shape(region)) <= self.hints.block_size:  # which is all that is pinned
+        self.wait_for_writers(loop_began())  # waits once for all the blocks of a loop
+        if prod(region_shape(region)) <= self.hints.block_size:  # the most that is pinned at once
             return self._download(region)
         out = np.empty(region_shape(region), self.dtype)
-        for box in split_by_size(region, self.hints.block_size):
-            out[relative_to(box, region)] = self._download(box)
+        for block in split_by_size(region, self.hints.block_size):
+            out[relative_to(block, region)] = self._download(block)
         return out
 
-    def _download(self, box: Region) -> NDArray:
-        """It blocks, so nothing is in flight when the tensor is freed or written again."""
-        shape, dtype = region_shape(box), self.dtype
-        with working_on(our_stream(self.tensor.device, "down")):
-            pinned = Pinned(prod(shape) * dtype.itemsize)
-            self._move(bits_of(self.tensor)[box], pinned.bits(shape, dtype))
+    def _download(self, block: Region) -> NDArray:
+        """Copy a block to the host and wait, so the tensor can be freed or written afterwards."""
+        shape, dtype = region_shape(block), self.dtype
+        with using_stream(next_stream(self.tensor.device, "down")):
+            pinned = PinnedBuffer(prod(shape) * dtype.itemsize)
+            self._copy_to_host(bits_of(self.tensor)[block], pinned.bits(shape, dtype))
         return pinned.values(shape, dtype)
 
-    def _move(self, bits: Any, out: Any) -> None:
+    def _copy_to_host(self, bits: Any, out: Any) -> None:
         with suppress(torch.cuda.OutOfMemoryError):
             out.copy_(bits)
             return
-        _move_by_stretches(bits, out)
+        _copy_without_device_memory(bits, out)
 
     def copy(self, on_host: bool) -> Source:
-        """A pending copy on the device, of the values as of the caller's current stream.
+        """Return a pending copy on the device, queued on the caller's current stream.
 
-        Never waits, unless the device has no room: then it copies to the host before it returns.
+        This does not block. But with `on_host`, or if the device is out of memory, it copies to the
+        host and blocks until that is done.
         """
         tensor, device = self.tensor, self.tensor.device
-        refuse_capture(device)
+        check_not_capturing(device)
         require_storage(tensor)
         if not on_host:
-            # Not in a handler, whose traceback may hold memory on the device.
+            # The fallback is outside an `except` block, whose traceback may hold device memory.
             with suppress(torch.cuda.OutOfMemoryError):
                 copy = torch.empty(self.shape, dtype=tensor.dtype, device=device)
-                bits_of(copy).copy_(bits_of(self.lend()))
-                event = mark(torch.cuda.current_stream(device))
-                return GpuTensor(copy, watch(wait_for_mark, event, device, tensor))
-        # In the order in which it lies, or each piece of a transpose would move all of it.
+                bits_of(copy).copy_(bits_of(self.alias()))
+                event = record_event(torch.cuda.current_stream(device))
+                return GpuTensor(copy, run_device_wait(wait_for_event, event, device, tensor))
+        # Read in storage order, or each block of a transposed tensor would copy the whole tensor.
         order = sorted(range(tensor.ndim), key=tensor.stride, reverse=True)
-        return owned(read_all(_Sparing(tensor.permute(order))).transpose(np.argsort(order)))
+        values = read_all(_HostStagedTensor(tensor.permute(order)))
+        return owned(values.transpose(np.argsort(order)))
 
 
-class _Sparing(GpuTensor):
-    """One whose reads take no memory on the device, even where there is some."""
+class _HostStagedTensor(GpuTensor):
+    """A CUDA tensor whose reads never allocate device memory, even if some is free."""
 
-    def _move(self, bits: Any, out: Any) -> None:
-        _move_by_stretches(bits, out)
+    def _copy_to_host(self, bits: Any, out: Any) -> None:
+        _copy_without_device_memory(bits, out)
 
 
-def _move_by_stretches(bits: Any, out: Any) -> None:
+def _copy_without_device_memory(bits: Any, out: Any) -> None:
     if bits.is_contiguous():
         out.copy_(bits)
         return
-    for box, stretch in stretches(bits, PIECE_BYTES // bits.element_size()):
-        part = bits[box]
-        out[box] = stretch.cpu().as_strided(part.shape, part.stride())
+    for region, flat in flat_views(bits, PINNED_BYTES // bits.element_size()):
+        part = bits[region]
+        out[region] = flat.cpu().as_strided(part.shape, part.stride())

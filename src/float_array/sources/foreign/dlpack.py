@@ -1,7 +1,7 @@
-"""DLPack, in both directions.
+"""Importing and exporting arrays through DLPack, the standard for sharing tensors without a copy.
 
-NumPy makes and takes the capsules. It refuses bfloat16 and float8, so those pass through it as
-unsigned integers, and the type code in the capsule is changed on the way.
+NumPy creates and consumes the capsules. It rejects bfloat16 and float8, so those pass through NumPy
+as unsigned integers, and this module rewrites the type code in the capsule.
 """
 
 import ctypes
@@ -12,13 +12,17 @@ import numpy as np
 from float_array.base.dtypes import DTYPES, NDArray, as_dtype, is_extended
 from float_array.errors import DTypeError
 from float_array.kernels.memory import copy_of
-from float_array.sources.foreign.zero_copy import remap
-from float_array.sources.foreign.zero_copy import is_dense, obstacle_to_sharing, relabelled
+from float_array.sources.foreign.zero_copy import (
+    is_dense,
+    map_copy_on_write,
+    view_as_dtype,
+    why_unsafe_to_share,
+)
 
 CPU = (1, 0)
 
 _NOT_GIVEN = object()
-_LEAST_MAPPED_BYTES = 256 << 10  # fewer are copied faster
+_MIN_MAPPED_BYTES = 256 << 10  # smaller arrays are faster to copy than to map
 _UNSIGNED = 1
 _IS_COPIED = 2
 _CODES = {name: row.dlpack for name, row in DTYPES.items() if row.dlpack}
@@ -26,7 +30,7 @@ _NAMES = {code: name for name, code in _CODES.items()}
 
 
 class _Tensor(ctypes.Structure):
-    """The start of a DLTensor, with which the unversioned capsule begins."""
+    """The first fields of the C struct DLTensor, which an unversioned capsule begins with."""
 
     _fields_ = (
         ("data", ctypes.c_void_p),
@@ -39,6 +43,8 @@ class _Tensor(ctypes.Structure):
 
 
 class _Versioned(ctypes.Structure):
+    """The first fields of the C struct DLManagedTensorVersioned."""
+
     _fields_ = (
         ("major", ctypes.c_uint32),
         ("minor", ctypes.c_uint32),
@@ -49,7 +55,7 @@ class _Versioned(ctypes.Structure):
     )
 
 
-# Prototypes of our own, since the functions on `ctypes.pythonapi` are shared with everyone.
+# Separate prototypes, because the functions on `ctypes.pythonapi` are shared with other libraries.
 _is_named = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.py_object, ctypes.c_char_p)(
     ("PyCapsule_IsValid", ctypes.pythonapi)
 )
@@ -79,37 +85,39 @@ def export(
     copy: bool | None = None,
     consumer: str = "",
 ) -> Any:
-    """A capsule of `values`, or of a copy where they would crash or be refused by a consumer.
+    """Return a DLPack capsule of `values`, or of a copy if a consumer would crash or reject them.
 
-    torch ignores the read-only flag, and an unversioned capsule has none. So such a `consumer`
-    gets a copy, or a copy-on-write mapping, unless `copy` is False.
+    torch ignores DLPack's read-only flag, and an unversioned capsule has no such flag. So unless
+    `copy` is False, a consumer that might write gets a copy or a copy-on-write mapping. `consumer`
+    is the name of the calling library, if known. The other keywords are those of `__dlpack__`.
 
-    Raises BufferError for such values if `copy` is False, and for a dtype that DLPack lacks.
+    Raises:
+        BufferError: A copy is needed but `copy` is False, or DLPack does not have the dtype.
     """
     if stream not in (_NOT_GIVEN, None, -1) or (dl_device is not None and tuple(dl_device) != CPU):
         raise BufferError("The values are on the CPU. For a GPU, use to_torch(x, device=...).")
-    carrier, code = values.dtype, None
-    if is_extended(carrier):
-        if carrier.name not in _CODES:
-            raise BufferError(f"DLPack cannot carry {carrier} one to a byte. Convert it first.")
-        carrier, code = np.dtype(f"u{carrier.itemsize}"), _CODES[carrier.name]
+    numpy_dtype, code = values.dtype, None
+    if is_extended(numpy_dtype):
+        if numpy_dtype.name not in _CODES:
+            raise BufferError(f"DLPack has no unpacked {numpy_dtype} type. Cast the array first.")
+        numpy_dtype, code = np.dtype(f"u{numpy_dtype.itemsize}"), _CODES[numpy_dtype.name]
     versioned = max_version is not None and max_version[0] >= 1
-    obstacle = obstacle_to_sharing(values) if values.size else None
+    obstacle = why_unsafe_to_share(values) if values.size else None
     if obstacle and copy is False:
         raise BufferError(f"The array cannot be shared, since {obstacle}. Allow a copy.")
-    # JAX takes nothing with gaps. Unlike NumPy and torch, it names a stream even on the CPU.
+    # JAX rejects arrays with gaps. It can be recognized because it passes a stream even on the CPU.
     strict = stream is not _NOT_GIVEN or not versioned
-    gaps = copy is None and strict and not is_dense(values)
-    copied = bool(copy or obstacle or gaps)
+    has_gaps = copy is None and strict and not is_dense(values)
+    copied = bool(copy or obstacle or has_gaps)
     may_write = copy is None and (consumer == "torch" or not (versioned or consumer == "jax"))
-    may_map = may_write and not copied and values.nbytes >= _LEAST_MAPPED_BYTES
-    if may_map and (mapped := remap([values])):
+    may_map = may_write and not copied and values.nbytes >= _MIN_MAPPED_BYTES
+    if may_map and (mapped := map_copy_on_write([values])):
         values, copied = mapped[0], True
     elif (copied := copied or may_write) or not values.size:
         values = copy_of(values)
     # The unversioned capsule has no read-only flag, so NumPy makes it only of a writable array.
-    shown = relabelled(values, carrier, writable=copied or not versioned)
-    capsule = shown.__dlpack__(max_version=max_version)
+    exported = view_as_dtype(values, numpy_dtype, writable=copied or not versioned)
+    capsule = exported.__dlpack__(max_version=max_version)
     if code is not None:
         _tensor(capsule).code = code
     if copied and versioned:
@@ -118,7 +126,7 @@ def export(
 
 
 class Capsule:
-    """A capsule in the form that `np.from_dlpack` takes."""
+    """Wraps a bare DLPack capsule in the `__dlpack__` method that `np.from_dlpack` expects."""
 
     def __init__(self, capsule: Any) -> None:
         self._capsule = capsule
@@ -127,12 +135,15 @@ class Capsule:
         return self._capsule
 
 
-def take(producer: Any) -> NDArray:
-    """An ndarray on the host memory of `producer`, which it keeps alive. Raises DTypeError."""
+def import_array(producer: Any) -> NDArray:
+    """Import an array in host memory through DLPack, as a zero-copy ndarray that keeps it alive.
+
+    Raises DTypeError if the producer cannot export it.
+    """
     try:
         try:
             capsule = producer.__dlpack__(max_version=(1, 0))
-        except TypeError:  # it is older than the keyword
+        except TypeError:  # the producer is older than the max_version keyword
             capsule = producer.__dlpack__()
         tensor = _tensor(capsule)
         name = _NAMES.get(tensor.code)

@@ -1,4 +1,4 @@
-"""This rank's part of a DTensor. Nothing here runs unless torch has been imported."""
+"""Access to this rank's shard of a torch DTensor. This module never imports torch itself."""
 
 import sys
 from collections.abc import Hashable
@@ -8,7 +8,7 @@ from float_array.base.dtypes import DType, Shape
 from float_array.base.regions import Region, full_region, region_shape
 from float_array.errors import DTypeError, ShapeError
 from float_array.sources.base import Source
-from float_array.sources.foreign.from_tensor import from_exporter, is_from
+from float_array.sources.foreign.from_tensor import from_tensor, is_from
 from float_array.sources.foreign.torch_tensors import numpy_dtype
 from float_array.sources.materialize import snapshot
 
@@ -19,8 +19,11 @@ def is_dtensor(x: object) -> bool:
     return is_from(x, DTENSORS, "DTensor")
 
 
-def local_part(tensor: Any) -> tuple[Region, Any]:
-    """The box that this rank holds, and a tensor on its memory. Both are empty outside the mesh."""
+def local_shard(tensor: Any) -> tuple[Region, Any]:
+    """Return the region of a DTensor that this rank holds, and the local tensor with its values.
+
+    Both are empty on a rank that is not in the DTensor's device mesh.
+    """
     if any(placement.is_partial() for placement in tensor.placements):
         raise DTypeError(
             "The DTensor is Partial, so no rank has its values yet. Reduce it with redistribute()."
@@ -31,54 +34,60 @@ def local_part(tensor: Any) -> tuple[Region, Any]:
         return (), local.reshape(-1)[:0]
     if hasattr(local, "trigger_wait"):  # the result of a collective that is still under way
         local = local.trigger_wait()
-    box = _box_of(tensor)
-    if box is None or region_shape(box) != tuple(local.shape):
+    region = _local_region(tensor)
+    if region is None or region_shape(region) != tuple(local.shape):
         raise ShapeError(
-            f"This rank's part, of shape {tuple(local.shape)}, is not one box where torch's "
-            f"placements {tensor.placements} would put it. Give it plain Shard placements, with "
-            "redistribute() or distribute_tensor()."
+            f"This rank's part, of shape {tuple(local.shape)}, is not one box (rectangular "
+            f"region) of the DTensor under {tensor.placements}. Give it plain Shard placements, "
+            "with redistribute() or distribute_tensor()."
         )
-    return box, local
+    return region, local
 
 
-def _box_of(tensor: Any) -> Region | None:
-    """Each mesh axis cuts what the ones before it left, as `torch.chunk` does.
+def _local_region(tensor: Any) -> Region | None:
+    """Return the region of a DTensor that this rank holds, or None if that is not one region.
 
-    FSDP2 over tensor parallel cuts after the later axes, and calls that a strided shard. torch's
-    own offsets for those are wrong where the rows do not divide evenly.
+    Each mesh axis splits what the earlier axes left, as `torch.chunk` does. FSDP2 combined with
+    tensor parallelism splits after the later axes, which torch calls a strided shard. torch's own
+    offsets for strided shards are wrong if the rows do not divide evenly.
     """
-    mesh, box = tensor.device_mesh, list(full_region(tuple(tensor.shape)))
+    mesh, region = tensor.device_mesh, list(full_region(tuple(tensor.shape)))
     shards = [(i, p) for i, p in enumerate(tensor.placements) if hasattr(p, "dim")]
-    cut_into = [1] * len(box)
+    splits = [1] * len(region)
     while shards:
-        due = (x for x in shards if getattr(x[1], "split_factor", 1) in (1, cut_into[x[1].dim]))
-        if (shard := next(due, None)) is None:
+        ready = (x for x in shards if getattr(x[1], "split_factor", 1) in (1, splits[x[1].dim]))
+        if (shard := next(ready, None)) is None:
             return None
         shards.remove(shard)
         axis, dim = shard[0], shard[1].dim
-        start, stop = box[dim].start, box[dim].stop
+        start, stop = region[dim].start, region[dim].stop
         size = -((start - stop) // mesh.size(axis))
         first = min(stop, start + size * mesh.get_coordinate()[axis])
-        box[dim] = slice(first, min(stop, first + size))
-        cut_into[dim] *= mesh.size(axis)
-    return tuple(box)
+        region[dim] = slice(first, min(stop, first + size))
+        splits[dim] *= mesh.size(axis)
+    return tuple(region)
 
 
 class Sharded(Source):
-    """A tensor of which this process has one box at most. Only the ranks together can save it."""
+    """A DTensor, of which this process holds at most one shard. It can be saved but not read.
+
+    Attributes:
+        box: The region of the whole tensor that this rank holds.
+        part: The values of that region, or None if it is empty.
+    """
 
     def __init__(
-        self, shape: Shape, dtype: DType, box: Region = (), part: Source | None = None
+        self, shape: Shape, dtype: DType, region: Region = (), part: Source | None = None
     ) -> None:
         super().__init__(shape, dtype, [part] if part else [])
-        self.box, self.part = box, part
+        self.box, self.part = region, part
 
     @classmethod
     def of(cls, tensor: Any) -> "Sharded":
-        """Borrows."""
-        box, local = local_part(tensor)
-        part = from_exporter(local) if local.numel() else None
-        return cls(tuple(tensor.shape), numpy_dtype(tensor.dtype), box, part)
+        """Wrap a DTensor, borrowing this rank's shard without a copy."""
+        region, local = local_shard(tensor)
+        part = from_tensor(local) if local.numel() else None
+        return cls(tuple(tensor.shape), numpy_dtype(tensor.dtype), region, part)
 
     def read(self, region: Region) -> NoReturn:
         raise DTypeError("Other ranks hold parts of this DTensor. Pass x.full_tensor().")

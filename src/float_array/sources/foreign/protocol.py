@@ -1,4 +1,4 @@
-"""The one protocol that every function accepts, and the arrays that have nothing more."""
+"""The `FloatArray` protocol, and the source for a user's class that implements only that."""
 
 from collections.abc import Hashable
 from math import prod
@@ -16,45 +16,64 @@ from float_array.sources.base import BLOCK_SIZE, ReadHints, WholeSource, slice_r
 
 
 def is_float_array(value: object) -> bool:
-    """Whether `value` follows the protocol. Ndarrays and tensors do not: `data` is no method."""
-    # Not `value.data`, which on an ndarray or a tensor does work, or raises.
+    """Return whether `value` implements `FloatArray`.
+
+    Ndarrays and torch tensors do not, because their `data` is an attribute and not a method.
+    """
+    # Look on the class, because `value.data` does work or raises on an ndarray or a tensor.
     data = getattr(type(value), "data", None)
     if data is None and not isinstance(value, type):
         data = getattr(value, "__dict__", {}).get("data")
     return callable(data) and all(hasattr(value, n) for n in ("shape", "dtype", "size", "ndim"))
 
 
-class _Checked(type(Protocol)):  # type: ignore[misc]
+class _FloatArrayMeta(type(Protocol)):  # type: ignore[misc]
     def __instancecheck__(cls, value: object) -> bool:
         return is_float_array(value) if cls is FloatArray else cls in type(value).__mro__
 
 
 @runtime_checkable
-class FloatArray(Protocol, metaclass=_Checked):
-    """An array whose shape and dtype are known, and whose values may still be on their way."""
+class FloatArray(Protocol, metaclass=_FloatArrayMeta):
+    """The protocol for an array whose shape and dtype are known, but whose values may be pending.
+
+    Every array of this library implements it. Any other object with `shape`, `dtype`, `size`,
+    `ndim` and a `data()` method does too, and is accepted wherever the library takes an array.
+    Reading those four attributes does not block or copy. `isinstance(x, FloatArray)` checks for the
+    protocol without reading any values.
+    """
 
     @property
     def shape(self) -> Shape:
-        """x"""
+        """The size of each axis."""
 
     @property
     def dtype(self) -> DType:
-        """x"""
+        """The NumPy dtype of the values."""
 
     @property
     def size(self) -> int:
-        """x"""
+        """The number of elements."""
 
     @property
     def ndim(self) -> int:
-        """x"""
+        """The number of axes."""
 
     def data(self) -> NDArray:
-        """The values. May wait."""
+        """Return the values as an ndarray, blocking until they are ready.
+
+        This library's arrays are zero-copy if the values are already in memory. Otherwise the call
+        reads or computes them.
+
+        Returns:
+            An ndarray with this array's shape and dtype. The caller must not write to it.
+
+        Raises:
+            Exception: The error of the work that produces the values, if that work failed.
+        """
 
 
 def is_array(x: object) -> bool:
-    """Whether `x` is an array of some library, as against a container or a plain value."""
+    """Return whether `x` is an array of any library, and not a container or a plain value."""
     kind = type(x)
     return (
         any(hasattr(kind, name) for name in ("__array__", "__dlpack__", "__array_interface__"))
@@ -63,10 +82,8 @@ def is_array(x: object) -> bool:
     )
 
 
-
-
 class ProtocolSource(WholeSource):
-    """An array of a user's own class, which gives all its values or none."""
+    """A source for a user's `FloatArray` class, whose `data()` returns all the values at once."""
 
     def __init__(self, array: Any, frozen: bool) -> None:
         super().__init__(as_shape(array.shape), as_dtype(array.dtype))
@@ -99,7 +116,10 @@ class ProtocolSource(WholeSource):
 
 
 def checked_values(source: Any, values: Any) -> NDArray:
-    """What a third party's `data()` returned, held to the promises of ours."""
+    """Check the result of a user's `data()` against the shape and dtype that `source` declares.
+
+    Returns the values read-only, and copies them if they are misaligned or byte-swapped.
+    """
     values = np.asarray(values)
     name, shape, dtype = type(source).__name__, tuple(source.shape), as_dtype(source.dtype)
     if values.shape != shape:

@@ -1,4 +1,4 @@
-"""Python's numbers and sequences as ndarrays."""
+"""Python numbers and nested sequences are copied into new ndarrays."""
 
 from typing import Any
 
@@ -6,22 +6,27 @@ import numpy as np
 
 from float_array.base.dtypes import DType, NDArray, as_dtype
 from float_array.errors import DTypeError, ShapeError
-from float_array.sources.foreign.from_tensor import from_exporter
+from float_array.sources.foreign.from_tensor import from_tensor
 from float_array.sources.materialize import values_of
 
 
 def is_python_value(x: object) -> bool:
-    """Whether `x` is a Python number or a sequence, and so has no dtype of its own."""
+    """Return whether `x` is a Python number, list, tuple or range, none of which has a dtype."""
     is_builtin = isinstance(x, int | float | complex | list | tuple | range)
     return is_builtin and not isinstance(x, np.generic)
 
 
 def from_python(x: Any, dtype: DType | None, *, keep_integers: bool) -> NDArray:
-    """A new ndarray of Python values. A sequence of arrays keeps their dtype."""
+    """Copy a Python number or a nested sequence into a new ndarray.
+
+    Without a `dtype`, a sequence of arrays keeps their dtype, and Python numbers become float32 or
+    complex64. With `keep_integers`, integers and booleans are not converted to floats.
+    """
     try:
         try:
             values: NDArray = np.array(x)
-        except (TypeError, RuntimeError):  # torch gives NumPy no bfloat16 and no parameter
+        # NumPy cannot convert a bfloat16 tensor or a parameter.
+        except (TypeError, RuntimeError):
             values = np.array(x := _as_ndarrays(x))
     except ValueError:
         raise ShapeError("The nested sequences differ in length, so they form no array.") from None
@@ -41,4 +46,4 @@ def from_python(x: Any, dtype: DType | None, *, keep_integers: bool) -> NDArray:
 def _as_ndarrays(x: Any) -> Any:
     if isinstance(x, list | tuple):
         return [_as_ndarrays(item) for item in x]
-    return values_of(from_exporter(x)) if hasattr(x, "__dlpack__") else x
+    return values_of(from_tensor(x)) if hasattr(x, "__dlpack__") else x

@@ -1,4 +1,7 @@
-"""Whether anything else can still reach an object or its memory, as reference counts tell."""
+"""Uses reference counts to find out whether other code can still reach an object or its memory.
+
+Memory that no other code can reach can never change, so it can be used without a defensive copy.
+"""
 
 import gc
 import sys
@@ -14,61 +17,74 @@ from float_array._runtime.process_hooks import HAS_GIL
 from float_array.base.dtypes import NDArray
 from float_array.kernels.memory import Memory
 
-# Without the GIL a count is the sum of two fields, read in turn, and misses a reference that passes
-# from one thread to another meanwhile. Everything counts as reachable there.
+# Without the GIL, a reference count is the sum of two fields that are read one after the other, so
+# it can miss a reference that moves between threads. There, every object counts as reachable.
 COUNTS_ARE_EXACT = HAS_GIL
 
-# What getrefcount() says of an item or an attribute that nothing else refers to.
-_holder = [object()]
-ALONE = getrefcount(_holder[0])
+# What getrefcount() returns for a list item or an attribute that nothing else refers to.
+_probe = [object()]
+ALONE = getrefcount(_probe[0])
 
 
-def is_fresh(box: list[Any], known: int = 0) -> bool:
-    """Whether the ndarray in `box` and its memory have no other holders, but `known` references."""
+def is_fresh(holder: list[Any], known: int = 0) -> bool:
+    """Return whether no other code refers to the ndarray `holder[0]` or to its memory.
+
+    The ndarray is passed in a list so that the call adds no reference to it. `known` is the number
+    of further references that the caller knows to be its own.
+    """
     if not COUNTS_ARE_EXACT:
         return False
-    if box[0].base is None:
-        return getrefcount(box[0]) <= ALONE + known and box[0].flags.owndata
-    return id(box[0]) not in Reachability(box, lambda _: (), known).shared
+    if holder[0].base is None:
+        return getrefcount(holder[0]) <= ALONE + known and holder[0].flags.owndata
+    return id(holder[0]) not in Reachability(holder, lambda _: (), known).shared
 
 
 def is_only_view(view: NDArray) -> bool:
-    """Whether only this view leads to its memory, as after `arange(6).reshape(2, 3)`."""
-    box = [view.base]
-    if box[0] is None or isinstance(box[0], mmap | np.memmap):
+    """Return whether `view` is the only reference to its base, as in `arange(6).reshape(2, 3)`."""
+    holder = [view.base]
+    if holder[0] is None or isinstance(holder[0], mmap | np.memmap):
         return False
-    return id(box[0]) not in Reachability(box, lambda _: (), known=1, is_owner=True).shared
+    return id(holder[0]) not in Reachability(holder, lambda _: (), known=1, is_owner=True).shared
 
 
 def is_immutable(owner: Any) -> bool:
-    """Whether an ndarray or a memoryview lies in bytes, frozen memory or Ray's object store."""
+    """Return whether an ndarray or memoryview is backed by memory that can never change.
+
+    That is true of `bytes`, of this library's frozen memory, and of Ray's object store.
+    """
     while isinstance(owner, np.ndarray | memoryview):
         owner = owner.base if isinstance(owner, np.ndarray) else owner.obj
-    is_sealed = type(owner) is bytes or type(owner).__module__ == "ray._raylet"
-    return is_sealed or (isinstance(owner, Memory) and owner.frozen)
+    is_readonly = type(owner) is bytes or type(owner).__module__ == "ray._raylet"
+    return is_readonly or (isinstance(owner, Memory) and owner.frozen)
 
 
 class Reachability:
-    """Finds the objects in a tree that can also be reached from outside it.
+    """Finds the objects in a tree that can also be reached from outside the tree.
 
-    An array counts as `shared` if its memory is. The caller holds the tree in the list `box`, and
-    by `known` more references. With `is_owner`, the root is the owner of some array's memory.
+    The caller holds the tree as `holder[0]`, and has `known` further references to it.
+    `items_of(x)` returns the children of a node. `is_owner` says that the root is the object that
+    owns some array's memory.
+
+    Attributes:
+        shared: The ids of the objects that can be reached from outside, or whose memory can.
+        types: The types of all the objects in the tree.
     """
 
     def __init__(
         self,
-        box: list[Any],
+        holder: list[Any],
         items_of: Callable[[Any], Iterable[Any]],
         known: int = 0,
         is_owner: bool = False,
     ) -> None:
-        self._objects = {id(box[0]): box[0]}
-        self._inside = Counter({id(box[0]): 1 + known})
+        self._objects = {id(holder[0]): holder[0]}
+        self._internal_refs = Counter({id(holder[0]): 1 + known})
         self._items: dict[int, list[int]] = {}
-        self._owners: dict[int, int] = {}  # of the memory of each
-        self.shared = self._walk(items_of, {id(box[0])} if is_owner else set())
+        self._owners: dict[int, int] = {}  # maps an object's id to the id of its memory's owner
+        self.shared = self._walk(items_of, {id(holder[0])} if is_owner else set())
         for key in self._objects:
-            if not COUNTS_ARE_EXACT or getrefcount(self._objects[key]) > ALONE + self._inside[key]:
+            expected = ALONE + self._internal_refs[key]
+            if not COUNTS_ARE_EXACT or getrefcount(self._objects[key]) > expected:
                 self.shared.add(key)
         todo = list(self.shared)
         while todo:  # what a shared object holds is shared too
@@ -80,7 +96,8 @@ class Reachability:
             owner = key
             while owner in self._owners:
                 owner = self._owners[owner]
-            # Only a memmap says that it is a file, which others may write to.
+            # Other processes may write to a mapped file. A memmap tells its user so, but a plain
+            # ndarray does not.
             in_file = isinstance(self._objects[owner], mmap)
             if owner in self.shared or (in_file and not isinstance(self._objects[key], np.memmap)):
                 self.shared.add(key)
@@ -88,22 +105,22 @@ class Reachability:
         self._objects.clear()
 
     def _walk(self, items_of: Callable[[Any], Iterable[Any]], owners: set[int]) -> set[int]:
-        """Count the references within the tree. Returns the objects whose memory is not known."""
+        """Count the references inside the tree, and return ids of objects with untracked memory."""
         todo, unknown = list(self._objects.values()), set()
         while todo:
-            key = id(each := todo.pop())
-            items = [*items_of(each)]
-            if isinstance(each, np.memmap) and vars(each).get("_mmap") is not None:
-                items.append(vars(each)["_mmap"])
+            key = id(value := todo.pop())
+            items = [*items_of(value)]
+            if isinstance(value, np.memmap) and vars(value).get("_mmap") is not None:
+                items.append(vars(value)["_mmap"])
             self._items[key] = [*map(id, items)]
-            if (owner := _owner_of(each)) is not None:
+            if (owner := _owner_of(value)) is not None:
                 self._owners[key] = id(owner)
                 owners.add(id(owner))
                 items.append(owner)
-            elif not _is_alone_with_its_memory(each, key in owners):
+            elif not _has_unshared_memory(value, key in owners):
                 unknown.add(key)
             for item in items:
-                self._inside[id(item)] += 1
+                self._internal_refs[id(item)] += 1
                 if id(item) not in self._objects:
                     todo.append(self._objects.setdefault(id(item), item))
         return unknown
@@ -112,13 +129,14 @@ class Reachability:
 def _owner_of(value: Any) -> Any:
     if isinstance(value, np.ndarray):
         return value.base
-    # Memoryviews of one buffer share an object that holds it, which only the collector shows.
+    # Memoryviews of one buffer share a hidden object, which only the garbage collector can list.
     if type(value).__name__ in ("memoryview", "managedbuffer"):
         return next(iter(gc.get_referents(value)), None)
     return None
 
 
-def _is_alone_with_its_memory(value: Any, is_owner: bool) -> bool:
+def _has_unshared_memory(value: Any, is_owner: bool) -> bool:
+    """Return whether an object that has no base is known not to share memory with any other."""
     torch = sys.modules.get("torch")
     if isinstance(value, np.ndarray):
         return bool(value.flags.owndata)
@@ -126,11 +144,11 @@ def _is_alone_with_its_memory(value: Any, is_owner: bool) -> bool:
         return not is_owner or type(value) in (bytearray, mmap)
     if type(value) is not torch.Tensor or value.layout is not torch.strided:
         return False
-    storage, usual = value.untyped_storage(), torch.empty(0)
+    storage, reference = value.untyped_storage(), torch.empty(0)
     count = torch._C._storage_Use_Count
-    baseline = usual.untyped_storage()
+    baseline = reference.untyped_storage()
     return bool(
-        storage.resizable()  # unlike memory that is NumPy's, or has been shown to it
-        and value._use_count() <= usual._use_count()
+        storage.resizable()  # false for memory that came from NumPy or was exported to it
+        and value._use_count() <= reference._use_count()
         and count(storage._cdata) <= count(baseline._cdata)
     )

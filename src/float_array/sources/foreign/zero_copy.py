@@ -1,121 +1,134 @@
-"""Which layouts another library can be given as they are.
+"""Helpers for giving an ndarray's memory to another library without copying it.
 
-Writable copies of mapped arrays that cost nothing until they are written to.
+They check that a memory layout is safe to share, and make copy-on-write mappings for libraries that
+may write to what they are given.
 """
 
-from collections.abc import Sequence
-from float_array.base.dtypes import DType, NDArray
-from float_array.kernels.memory import Memory, address_of
-from float_array.storage.mmap import is_write_protected
 import os
+from collections.abc import Sequence
 from typing import NamedTuple
+
 import numpy as np
-from float_array.base.dtypes import NDArray
-from float_array.kernels.memory import address_of, memory_of
-from float_array.storage.mmap import Backing, Mapped, map_bytes
+
+from float_array.base.dtypes import DType, NDArray
+from float_array.kernels.memory import Memory, address_of, memory_of
+from float_array.storage.mmap import Backing, Mapped, is_write_protected, map_bytes
 
 
-def _axes(shape: Sequence[int], strides: Sequence[int]) -> list[tuple[int, int]]:
-    """The stride and size of each axis whose stride is ever used, fastest first."""
-    return sorted((step, size) for step, size in zip(strides, shape, strict=True) if size > 1)
+def _long_axes(shape: Sequence[int], strides: Sequence[int]) -> list[tuple[int, int]]:
+    """Return the stride and size of each axis that is longer than 1, smallest stride first."""
+    return sorted((stride, size) for stride, size in zip(strides, shape, strict=True) if size > 1)
 
 
-def span(shape: Sequence[int], strides: Sequence[int], itemsize: int) -> int:
-    """From the first element to the end of the last, in the unit of strides, none negative."""
-    return itemsize + sum(step * (size - 1) for step, size in _axes(shape, strides))
+def memory_extent(shape: Sequence[int], strides: Sequence[int], itemsize: int) -> int:
+    """Return the distance from the start of an array's first element to the end of its last.
+
+    The result has the same unit as `strides` and `itemsize`. No stride may be negative.
+    """
+    return itemsize + sum(stride * (size - 1) for stride, size in _long_axes(shape, strides))
 
 
 def may_overlap_itself(shape: Sequence[int], strides: Sequence[int], itemsize: int) -> bool:
-    """False if each axis steps over all that the faster ones cover."""
+    """Return whether two elements might share memory, as they do after broadcasting."""
     covered = itemsize
-    for step, size in _axes(shape, strides):
-        if step < covered:
+    for stride, size in _long_axes(shape, strides):
+        if stride < covered:
             return True
-        covered += step * (size - 1)
+        covered += stride * (size - 1)
     return False
 
 
 def is_dense(values: NDArray) -> bool:
-    """Whether the values are a transpose of a block in C order."""
+    """Return whether an ndarray is C-contiguous after some permutation of its axes."""
     layout = values.shape, values.strides, values.itemsize
-    return not may_overlap_itself(*layout) and span(*layout) == values.nbytes
+    return not may_overlap_itself(*layout) and memory_extent(*layout) == values.nbytes
 
 
-def obstacle_to_sharing(values: NDArray) -> str | None:
-    """Why these values, which are not empty, could crash a library that took them as they lie."""
-    steps = [] if values.flags.c_contiguous else [s for s, _ in _axes(values.shape, values.strides)]
-    if steps and steps[0] < 0:
+def why_unsafe_to_share(values: NDArray) -> str | None:
+    """Return why sharing a non-empty ndarray could crash another library, or None if it is safe."""
+    axes = [] if values.flags.c_contiguous else _long_axes(values.shape, values.strides)
+    strides = [stride for stride, _ in axes]
+    if strides and strides[0] < 0:
         return "it has a negative stride"
-    # NumPy aligns a complex number as it does one of its halves; C++ libraries, as the whole.
-    if any(place % values.itemsize for place in (address_of(values), *steps)):
+    # NumPy aligns a complex number to the size of its real part, but C++ libraries to its full
+    # size.
+    if any(offset % values.itemsize for offset in (address_of(values), *strides)):
         return f"its values are not aligned to {values.itemsize} bytes"
     if is_write_protected(values):
-        return "its memory is mapped read-only, and a write would end the process"
+        return "its memory is mapped read-only, and a write would crash the process"
     return None
 
 
-def relabelled(values: NDArray, dtype: DType, *, writable: bool) -> NDArray:
-    """The same memory as another dtype of that size, with no odd stride on an axis of size 1."""
+def view_as_dtype(values: NDArray, dtype: DType, *, writable: bool) -> NDArray:
+    """Return a view of an ndarray's memory with another dtype of the same size.
+
+    Axes of size 1 get a normal stride, because other libraries may reject an unusual one.
+    """
     strides = None
     if not values.flags.c_contiguous:
         axes = zip(values.strides, values.shape, strict=True)
-        strides = tuple(step if size > 1 else values.itemsize for step, size in axes)
+        strides = tuple(stride if size > 1 else values.itemsize for stride, size in axes)
     memory = Memory(address_of(values), values, False)
     return memory.array(values.shape, dtype, strides, writable=writable)
 
 
-# Views that overlap need a mapping each, and a process may have only so many.
-_MOST_MAPPINGS = 16
+# Overlapping views each need a separate mapping, and the number of mappings in a process is
+# limited.
+_MAX_MAPPINGS = 16
 
 
-class _Stretch(NamedTuple):
+class _MappedRange(NamedTuple):
+    """The byte range of a file that an ndarray maps, and the ndarray's position in a list."""
+
     start: int
     stop: int
     number: int
     values: NDArray
 
 
-def remap(arrays: Sequence[NDArray | None]) -> dict[int, NDArray]:
-    """By position, those that lie in a file or in shared memory, mapped afresh and copy-on-write.
+def map_copy_on_write(arrays: Sequence[NDArray | None]) -> dict[int, NDArray]:
+    """Return copy-on-write copies of the arrays that are mapped from a file or shared memory.
 
-    A write to one reaches neither its origin, nor the array that it was made from, nor another.
+    The result maps positions in `arrays` to writable ndarrays, and omits arrays that cannot be
+    mapped again. A copy takes no memory until it is written to. A write changes neither the file,
+    nor the original array, nor any other copy.
     """
-    stretches: dict[Backing, list[_Stretch]] = {}
+    ranges: dict[Backing, list[_MappedRange]] = {}
     for number, values in enumerate(arrays):
         if values is None or not values.size:
             continue
         memory = memory_of(values)
-        if not isinstance(memory, Mapped) or memory.origin is None or obstacle_to_sharing(values):
+        if not isinstance(memory, Mapped) or memory.origin is None or why_unsafe_to_share(values):
             continue
         length = values.nbytes
         if not values.flags.c_contiguous:
             if may_overlap_itself(values.shape, values.strides, values.itemsize):
                 continue
-            length = span(values.shape, values.strides, values.itemsize)
+            length = memory_extent(values.shape, values.strides, values.itemsize)
         start = address_of(values) - memory.address
-        stretch = _Stretch(start, start + length, number, values)
-        stretches.setdefault(memory.origin, []).append(stretch)
+        entry = _MappedRange(start, start + length, number, values)
+        ranges.setdefault(memory.origin, []).append(entry)
     copies = {}
-    for origin, found in stretches.items():
+    for origin, found in ranges.items():
         descriptor = origin.descriptor()
         if descriptor is None:
             continue
         size = os.fstat(descriptor.fd).st_size
-        # What a file has lost since it was loaded is left to a plain read, which says so.
-        for layer in _disjoint([stretch for stretch in found if stretch.stop <= size]):
-            mapped = map_bytes(descriptor.fd, layer[-1].stop, None, writable=True)
-            for start, _, number, like in layer:
-                copies[number] = np.ndarray(like.shape, like.dtype, mapped, start, like.strides)
+        # Skip ranges past the end of a truncated file. An ordinary read then reports the error.
+        for group in _disjoint_groups([entry for entry in found if entry.stop <= size]):
+            mapped = map_bytes(descriptor.fd, group[-1].stop, None, writable=True)
+            for start, _, number, x in group:
+                copies[number] = np.ndarray(x.shape, x.dtype, mapped, start, x.strides)
     return copies
 
 
-def _disjoint(stretches: list[_Stretch]) -> list[list[_Stretch]]:
-    """The stretches, in order, in a few lists within which none overlap. Some may be left out."""
-    layers: list[list[_Stretch]] = []
-    for stretch in sorted(stretches):
-        layer = next((layer for layer in layers if layer[-1].stop <= stretch.start), None)
-        if layer is not None:
-            layer.append(stretch)
-        elif len(layers) < _MOST_MAPPINGS:
-            layers.append([stretch])
-    return layers
+def _disjoint_groups(ranges: list[_MappedRange]) -> list[list[_MappedRange]]:
+    """Sort byte ranges into groups without overlaps, dropping any that need too many groups."""
+    groups: list[list[_MappedRange]] = []
+    for entry in sorted(ranges):
+        group = next((group for group in groups if group[-1].stop <= entry.start), None)
+        if group is not None:
+            group.append(entry)
+        elif len(groups) < _MAX_MAPPINGS:
+            groups.append([entry])
+    return groups
