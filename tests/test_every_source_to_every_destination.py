@@ -39,7 +39,7 @@ WIDE = rng.random((2080, 4096), np.float32)
 # The kinds that cannot be saved from one process, and the test that covers each instead.
 ELSEWHERE = {
     "Donated": "tests/ops/test_donation.py",  # has no values
-    "_Sparing": "tests/frameworks/test_gpu.py",
+    "_HostStagedTensor": "tests/frameworks/test_gpu.py",
     "Sharded": "tests/checkpoints/distributed/checks.py",
     "Remote": "tests/workers/test_dask.py",
     "Packed": "tests/formats/test_safetensors.py",  # is saved as its bytes, a FileTensor

@@ -1,9 +1,9 @@
 """The two GPUs that tests run on: a real one, and a simulation of CUDA's ordering on the CPU.
 
-In the model, a stream does nothing until somebody waits for it. That is the latest order that CUDA
-allows, so a missing wait always shows as wrong values. It also follows torch in sharing a pool of 32
-streams and in taking device memory to move what is not contiguous, and CUDA's documentation in what
-breaks a capture. It shows nothing of a real driver, or of speed.
+In the simulation, a stream does nothing until a thread waits for it. That is the latest order that
+CUDA allows, so a missing wait always shows as wrong values. It also follows torch in sharing a pool
+of 32 streams and in taking device memory to move what is not contiguous, and CUDA's documentation
+in what breaks a capture. It shows nothing of a real driver, or of speed.
 """
 
 import threading
