@@ -153,8 +153,8 @@ class LocalStore(Store):
         folder, name = os.path.split(path)
         if _HUB_CACHE.search(path := os.path.join(os.path.realpath(folder), name)):
             raise FormatError(
-                f"{printable(path)} is in the hub's cache, whose files other programs share and "
-                "trust. Save to a folder of your own."
+                f"{printable(path)} is in the Hugging Face cache, whose files other programs share "
+                "and trust. Save to a folder of your own."
             )
         return path if _HUB_CACHE.search(real := os.path.realpath(path)) else real
 
@@ -280,23 +280,23 @@ class RenameCommitter:
     poll_seconds = 0.05
 
     def __init__(self, root: str, run: RunReader) -> None:
-        self._path, self._run = root, run
+        self._root, self._run = root, run
 
     def loses_open_files(self) -> bool:
         try:
-            return is_network_disk(os.stat(self._path).st_dev)
+            return is_network_disk(os.stat(self._root).st_dev)
         except OSError:
             return False
 
     def _hidden(self, number: int, kind: str) -> str:
-        return os.path.join(self._path, f".float-array-{number}-{os.urandom(4).hex()}.{kind}")
+        return os.path.join(self._root, f".float-array-{number}-{os.urandom(4).hex()}.{kind}")
 
     def commit(self, version: NewVersion) -> None:
-        final, files = os.path.join(self._path, str(version.number)), version.files(None)
+        final, files = os.path.join(self._root, str(version.number)), version.files(None)
         obsolete_at = version.number if version.base is None else version.base + 1
         staging = self._hidden(obsolete_at, "coming")
         LOCAL.target(os.path.join(final, MANIFEST))
-        make_folder(self._path)
+        make_folder(self._root)
         try:
             with files.explain_errors():
                 os.mkdir(staging)
@@ -317,12 +317,12 @@ class RenameCommitter:
             if os.path.lexists(final):
                 raise folder_taken_error(version.number, final) from error
             if was_revoked:
-                raise TimeoutError(conflict_message(self._path)) from error
+                raise TimeoutError(conflict_message(self._root)) from error
             raise
         except BaseException:
             shutil.rmtree(staging, ignore_errors=True)
             raise
-        sync_folder(self._path)
+        sync_folder(self._root)
         with suppress(OSError):  # the version is committed, and the next publish retries this
             self._revoke(version.number)
 
@@ -332,21 +332,21 @@ class RenameCommitter:
 
         def remove(number: int) -> None:
             try:
-                os.rename(os.path.join(self._path, str(number)), os.path.join(trash, str(number)))
+                os.rename(os.path.join(self._root, str(number)), os.path.join(trash, str(number)))
             except FileNotFoundError:
                 if not os.path.isdir(trash):
-                    raise TimeoutError(conflict_message(self._path)) from None
-            sync_folder(self._path)
+                    raise TimeoutError(conflict_message(self._root)) from None
+            sync_folder(self._root)
 
         def replace_manifest(number: int, content: bytes) -> None:
-            folder = os.path.join(self._path, str(number))
+            folder = os.path.join(self._root, str(number))
             try:
                 if not os.path.islink(folder):
                     written = _write_new(trash, MANIFEST, content)
                     os.rename(written, os.path.join(folder, MANIFEST))
                     sync_folder(folder)
             except FileNotFoundError:
-                raise TimeoutError(conflict_message(self._path)) from None
+                raise TimeoutError(conflict_message(self._root)) from None
 
         try:
             newest = self._run.newest_number()
@@ -360,8 +360,8 @@ class RenameCommitter:
 
         This stops every other removal, and each publish that the version `newest` made obsolete.
         """
-        for match in filter(None, map(_HIDDEN.fullmatch, os.listdir(self._path))):
-            path, number, kind = os.path.join(self._path, match[0]), int(match[1]), match[2]
+        for match in filter(None, map(_HIDDEN.fullmatch, os.listdir(self._root))):
+            path, number, kind = os.path.join(self._root, match[0]), int(match[1]), match[2]
             if path == own_trash or (kind == "coming" and number > newest):
                 continue
             try:
@@ -390,22 +390,19 @@ class RenameCommitter:
                 return
             for name in self._run.published_files(Location(LOCAL, path)):
                 _unlink_inside(path, name)
-            remaining = os.listdir(path)
-            if not remaining:
+            if not (others := os.listdir(path)):
                 os.rmdir(path)
-            elif not all(
-                name.startswith(".nfs") for name in remaining
-            ):  # NFS deletes these on close
+            elif not all(x.startswith(".nfs") for x in others):  # NFS deletes these by itself
                 name = str(number)
                 if number > self._run.newest_number():  # the number will be used again
                     name += f".rolled-back-{os.urandom(4).hex()}"
                     log.warning("Other files of version %d are now in %s.", number, name)
-                os.rename(path, os.path.join(self._path, name))
+                os.rename(path, os.path.join(self._root, name))
         except FileNotFoundError:  # another writer is deleting it
             pass
         except OSError as error:
             log.warning(
-                "Version %d of %s was not deleted: %s", number, printable(self._path), error
+                "Version %d of %s was not deleted: %s", number, printable(self._root), error
             )
 
 

@@ -10,7 +10,7 @@ import time
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import partial
-from itertools import pairwise
+from itertools import zip_longest
 from types import EllipsisType
 from typing import Any
 
@@ -61,6 +61,8 @@ class _Polling:
 
 # A version's side files by relative path, and the file name that the model's library loads.
 _Model = tuple[SideFiles, str]
+# Says what to write. It is called once the earlier publishes have ended.
+_Prepare = Callable[[], StagedVersion]
 
 _ROLLBACK_ATTEMPTS = 100
 
@@ -126,15 +128,12 @@ class StoreBackend(Run):
         """
         frozen = weights.snapshot()
 
-        def commit_on_first_rank(requested: int | None, pin: str | None, whole: WeightMap) -> int:
+        def lead(requested: int | None, pin: str | None, whole: WeightMap) -> int:
             prepare = partial(StagedVersion, whole.nbytes, whole, ranks=ranks)
-            return self._commit(
-                prepare, self._side_files(whole, side_files_from, False), requested, pin
-            )
+            model = self._side_files(whole, side_files_from, can_read=False)
+            return self._commit(prepare, model, requested, pin)
 
-        return lambda requested, pin: ranks.run(
-            frozen, partial(commit_on_first_rank, requested, pin)
-        )
+        return lambda requested, pin: ranks.run(frozen, partial(lead, requested, pin))
 
     def _side_files(
         self, weights: WeightMap, source: str | os.PathLike[str] | None, can_read: bool
@@ -142,9 +141,7 @@ class StoreBackend(Run):
         """Collect the side files of the model at `source`, updated to agree with `weights`."""
         if source is None:
             return {}, MODEL_FILE
-        root = self.location.child(
-            "new"
-        )  # stands for the version's folder, which has no number yet
+        root = self.location.child("new")  # stands in for the folder, which has no number yet
         target = Destination(root.path, MODEL_FILE, store=root.store, options=self._options)
         files, name = side_files_of(source, target)
         target = target._replace(name=name or MODEL_FILE)
@@ -152,11 +149,7 @@ class StoreBackend(Run):
         return {x.removeprefix(f"{root.path}/"): files[x] for x in files}, target.name
 
     def _commit(
-        self,
-        prepare: Callable[[], StagedVersion],
-        model: _Model,
-        requested: int | None,
-        pin: str | None,
+        self, prepare: _Prepare, model: _Model, requested: int | None, pin: str | None
     ) -> int:
         """Choose a number for a staged version, commit the version, and prune old versions."""
         number = next_number(requested, previous := self.newest())
@@ -240,14 +233,10 @@ class StoreBackend(Run):
 
         def write_delegated(paths: dict[str, str]) -> None:
             if ranks is not None:
-                ranks.write(
-                    {paths[path]: contents[path] for path in paths}, lambda _: check_cancelled()
-                )
-                ranks.compute_checksums({paths[path]: checked[path].checksums for path in paths})
+                ranks.write({paths[x]: contents[x] for x in paths}, lambda _: check_cancelled())
+                ranks.compute_checksums({paths[x]: checked[x].checksums for x in paths})
 
-        delegated = [
-            path for path, x in contents.items() if ranks is not None and isinstance(x, Plan)
-        ]
+        delegated = [x for x in contents if ranks is not None and isinstance(contents[x], Plan)]
         explain_errors = partial(naming_file, self.folder(number).path, sum(sizes.values()))
         return VersionFiles(checked, manifest, delegated, write_delegated, explain_errors)
 
@@ -258,9 +247,8 @@ class StoreBackend(Run):
             # versions to be removed, or all manifests if another writer has published.
             candidates = self._prunable(keep, undeletable)
             is_ours = self._last is not None and self._last[0] == self.newest()
-            self._manifests = {
-                n: x for n, x in self._manifests.items() if is_ours and n not in candidates
-            }
+            valid = self._manifests.keys() - candidates if is_ours else ()
+            self._manifests = {number: self._manifests[number] for number in valid}
             prunable = self._prunable(keep, undeletable)
             while prunable:
                 try:
@@ -282,15 +270,13 @@ class StoreBackend(Run):
         found = {number: read[number] for number in numbers if number in read}
         known = {n: x._replace(checksums={}) for n, x in found.items() if isinstance(x, Manifest)}
         self._manifests = known
-        needed = (
-            retained({n: x.pin for n, x in known.items()}, keep)
-            | undeletable
-            | ({*found} - {*known})
-        )
-        for number, older in pairwise([*found, None]):
-            if number in needed and number not in known and not self._has_full_weights(number):
-                needed |= {older} if older is not None else set()
-            elif number in needed and number in known and known[number].entry is None:
+        needed = retained({n: x.pin for n, x in known.items()}, keep) | undeletable
+        for number, older in zip_longest(found, [*found][1:]):
+            if number not in known:
+                needed.add(number)
+                if not self._has_full_weights(number) and older is not None:
+                    needed.add(older)  # the unreadable version may be a delta of this one
+            elif number in needed and known[number].entry is None:
                 needed.add(known[number].base or 0)
         return [number for number in found if number not in needed]
 

@@ -97,19 +97,11 @@ class DeltaPolicy:
             and delta_bytes < update.nbytes
             and set(numbers) <= set(self._run.numbered())
         )
-        return StagedVersion(
-            update.nbytes,
-            None if delta_only else self._encoder.weights(),
-            delta,
-            update.base.committed if delta else None,
-            partial(
-                _record_commit,
-                update.new,
-                numbers if delta_only else [],
-                delta_bytes if delta_only else 0,
-            ),
-        )
+        full = None if delta_only else self._encoder.weights()
+        chain, base = update.new, update.base.committed if delta else None
 
+        def on_commit(version: VersionId) -> None:
+            chain.committed, chain.delta_bytes = version, delta_bytes if delta_only else 0
+            chain.numbers = [*numbers, version.number] if delta_only else [version.number]
 
-def _record_commit(new: _Chain, bases: list[int], delta_bytes: int, version: VersionId) -> None:
-    new.delta_bytes, new.committed, new.numbers = delta_bytes, version, [*bases, version.number]
+        return StagedVersion(update.nbytes, full, delta, base, on_commit)
