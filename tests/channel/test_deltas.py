@@ -214,7 +214,7 @@ def test_a_delta_past_a_limit_is_refused(tmp_path):
     cases = {
         "delta of format 2": lambda: write_delta(path, plain, version=2),
         "100 deltas in a row": lambda: write_delta(path, plain | {"chain": list(range(101))}),
-        "whole weights are needed": lambda: write_delta(path, plain | {"chain": [1]}),
+        "full weights are needed": lambda: write_delta(path, plain | {"chain": [1]}),
         "unpacks to more than": lambda: write_delta(path, b" " * (8 << 20)),
         "bytes of new tensors": lambda: write_delta(
             path, plain | {"tensors": huge}, bytes(16 << 10)
