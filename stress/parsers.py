@@ -1,4 +1,4 @@
-"""Feed each parser mutated files. Each must load and then read, or raise FormatError."""
+"""Fuzz each parser. A mutated file must either load and be readable, or raise FormatError."""
 
 import argparse
 import collections
@@ -38,9 +38,9 @@ from float_array.formats.packed import PackedArray
 
 FULL_COUNT = 100_000
 
-# What one file may take, beyond what the process had before.
-_MOST_BYTES = 512 << 20
-_MOST_CPU_SECONDS = 5
+# The memory and CPU time that parsing one file may use, beyond what the process used before.
+_MAX_BYTES = 512 << 20
+_MAX_CPU_SECONDS = 5
 
 _BATCH = 2000
 _VALUES = np.arange(6, dtype=np.float32).reshape(2, 3)
@@ -132,7 +132,7 @@ def _torch(path: Path, zipped: bool) -> Iterator[None]:
 
 
 def _distributed(path: Path) -> Iterator[None]:
-    """The metadata. Its pieces, which are torch zips, go where the mutants will lie."""
+    """Write a DCP metadata file. Its data file goes into the folder of the mutated files."""
     x = torch.arange(6.0).reshape(2, 3)
     with warnings.catch_warnings(action="ignore"):
         dcp.save({"w": x.T, "o": [{"s": x[0, 0], "lr": 0.5}]}, checkpoint_id=path, no_dist=True)
@@ -144,19 +144,19 @@ def _distributed(path: Path) -> Iterator[None]:
 
 
 def _delta(path: Path) -> Iterator[None]:
-    """Each is of the same base, which stays beside the folder that the mutants go in."""
+    """Write deltas of one base version, which is stored next to the folder of the mutated files."""
     base = {"a": np.arange(3000, dtype=np.float32).reshape(3, -1), "b": np.int8(1)}
     fa.save(base, path.parent.parent / "0")
     moved = base["a"] + (base["a"] % 100 == 0)
     for tree in ({**base, "a": moved}, {"a": moved, "tied": moved, "new": [_VALUES, 1]}):
-        with tempfile.TemporaryDirectory() as place, fa.Channel(place, deltas=True) as channel:
+        with tempfile.TemporaryDirectory() as folder, fa.Channel(folder, deltas=True) as channel:
             channel.publish(base).result()
             channel.publish(tree).result()
-            shutil.copy(Path(place, "1", "model.delta"), path)
+            shutil.copy(Path(folder, "1", "model.delta"), path)
         yield
 
 
-# Each writes one valid file into an empty folder, and yields, several times.
+# Each sampler repeatedly writes one valid file into an empty folder, and then yields.
 _SAMPLERS: dict[str, Callable[[Path], Iterator[None]]] = {
     "safetensors": _safetensors,
     "index": _index,
@@ -189,7 +189,7 @@ def _mutate_bytes(content: bytearray, rng: random.Random) -> None:
     elif kind < 6:
         width = rng.choice([1, 2, 4, 8])
         content[at : at + width] = (rng.choice(_EDGES) % 256**width).to_bytes(width, "little")
-    elif kind < 8:  # another part of the file, which is likely to mean something
+    elif kind < 8:  # copy another part of the file, which is likely to parse
         content[at : at + length] = content[other : other + length]
     elif kind == 8:
         content[at:at] = content[other : other + length] * rng.choice([1, 1, 2, 200])
@@ -212,7 +212,7 @@ def _mutate_text(content: bytearray, rng: random.Random, start: int, end: int) -
 
 @cache
 def _pickle_steps(sample: bytes) -> list[slice]:
-    """Where each step of the checkpoint lies: in a lone pickle, or a legacy torch file's fourth."""
+    """Return each opcode's byte range, in a lone pickle or a legacy torch file's fourth pickle."""
     stream, pickles = io.BytesIO(sample), list[list[Any]]()
     while len(pickles) < 4 and stream.tell() < len(sample):
         pickles.append([at for _, _, at in pickletools.genops(stream)])
@@ -220,7 +220,7 @@ def _pickle_steps(sample: bytes) -> list[slice]:
 
 
 def _mutate_pickle(sample: bytes, rng: random.Random) -> bytearray:
-    """Change whole steps, which mostly leaves a valid pickle with a wrong value somewhere."""
+    """Replace whole opcodes, which usually gives a valid pickle with a wrong value somewhere."""
     content, steps = bytearray(sample), _pickle_steps(sample)
     for i in sorted(rng.sample(range(len(steps)), rng.choice([1, 1, 2])), reverse=True):
         value = pickle.dumps(rng.choice([*_EDGES, *_ODD_VALUES]), 3)[2:-1]
@@ -232,7 +232,7 @@ def _mutate_pickle(sample: bytes, rng: random.Random) -> bytearray:
 
 
 def _mutate_delta(sample: bytes, rng: random.Random) -> bytearray:
-    """Change what lies beneath the compression, and put the checksums right, or it goes unread."""
+    """Mutate the decompressed content, and correct the checksum so that the content is parsed."""
     stream = io.BytesIO(sample)
     start, _, header_bytes, table_bytes = struct.unpack("<12sIII", stream.read(24))
     text = bytearray(decompressed(stream.read(header_bytes), 1 << 20))
@@ -259,7 +259,7 @@ def _mutant(parser: str, sample: bytes, rng: random.Random) -> bytearray:
     if parser in ("torch legacy", "torch distributed") and rng.random() < 0.5:
         return _mutate_pickle(sample, rng)
     content = bytearray(sample)
-    # Where a textual header's length is kept. It is put right, or the text would go unread.
+    # Where a textual header's length is stored. It is corrected, so that the text is parsed.
     length = {"safetensors": slice(0, 8), "npy": slice(8, 10), "index": slice(0, 0)}.get(parser)
     textual = length is not None and rng.random() < 0.6
     for _ in range(rng.choice([1, 1, 1, 2, 3, 6])):
@@ -286,26 +286,26 @@ def _load_and_read(path: Path, mmap: bool) -> None:
 
 
 def _too_slow(*_: object) -> NoReturn:
-    raise SystemExit(f"It took more than {_MOST_CPU_SECONDS} s.")  # which no parser catches
+    raise SystemExit(f"It took more than {_MAX_CPU_SECONDS} s.")  # no parser catches it
 
 
-def _set_caps() -> None:
+def _set_limits() -> None:
     warnings.simplefilter("ignore")
     signal.signal(signal.SIGPROF, _too_slow)
     with suppress(FileNotFoundError), open("/proc/self/statm") as sizes:
-        most = int(sizes.read().split()[5]) * resource.getpagesize() + _MOST_BYTES
-        resource.setrlimit(resource.RLIMIT_DATA, (most, most))
+        limit = int(sizes.read().split()[5]) * resource.getpagesize() + _MAX_BYTES
+        resource.setrlimit(resource.RLIMIT_DATA, (limit, limit))
 
 
 def _try_batch(parser: str, samples: list[bytes], count: int, seed: str, scratch: Path) -> int:
-    """The number of mutants that loaded."""
+    """Parse `count` mutated files, and return how many of them loaded."""
     rng, path, loaded = random.Random(seed), scratch / f"mutant-{os.getpid()}", 0
     with open(path, "wb", buffering=0) as file:
         for number in range(count):
             content = _mutant(parser, rng.choice(samples), rng)
             os.pwrite(file.fileno(), content, 0)
             file.truncate(len(content))
-            signal.setitimer(signal.ITIMER_PROF, _MOST_CPU_SECONDS)
+            signal.setitimer(signal.ITIMER_PROF, _MAX_CPU_SECONDS)
             try:
                 _load_and_read(path, mmap=number % 2 == 0)
                 loaded += 1
@@ -330,7 +330,7 @@ def run(count: int, seed: int) -> str:
             with warnings.catch_warnings(action="ignore"):
                 _load_and_read(scratch / "sample", mmap=False)
         fork = multiprocessing.get_context("fork")
-        pool = ProcessPoolExecutor(mp_context=fork, initializer=_set_caps)
+        pool = ProcessPoolExecutor(mp_context=fork, initializer=_set_limits)
         try:
             batches = {
                 parser: [

@@ -1,4 +1,4 @@
-"""What the tests of several formats share."""
+"""Sample weights and assertions that the tests of several formats share."""
 
 import os
 import pickle
@@ -11,25 +11,25 @@ from tests.support import random_view, run_python, same_bits, same_weights
 
 
 def version(number, count=4, size=16):
-    """Weights that say which save they came from. Each tensor has 4 * `size` bytes."""
+    """Return weights whose values identify the save `number`. Each has 4 * `size` bytes."""
     return {f"h.{i}.w": np.full(size, 100 * number + i, np.float32) for i in range(count)}
 
 
 def random_bits(dtype, shape, seed=0):
-    """Values with any bits, so NaNs with payloads too."""
+    """Return an array of random bit patterns, which may include NaNs with payloads."""
     dtype, rng = np.dtype(dtype), np.random.default_rng(seed)
     raw = rng.integers(2 if dtype.kind == "b" else 256, size=(*shape, dtype.itemsize))
     return raw.astype(np.uint8).view(dtype).reshape(shape)
 
 
 def bytes_read():
-    """By this process so far, through system calls."""
+    """Return the bytes that this process has read through system calls so far."""
     with open("/proc/self/io") as counts:
         return int(counts.readline().split()[1])
 
 
 def loads_as(path, expected):
-    """Assert it in each way that values leave a file: whole, as views, streamed, and by recipe."""
+    """Assert that `path` has the `expected` values: whole, as views, streamed and pickled."""
     rng = np.random.default_rng(0)
     for mmap in (True, False):
         for name, array in fa.load(path, mmap=mmap).items():
@@ -54,7 +54,7 @@ def survives_replacement(path, expected):
 
 
 def peak_of_converting(source, target):
-    """The MiB that a fresh process needs, beyond its imports, and with no torch."""
+    """Return the peak MiB that a conversion adds in a fresh process that cannot import torch."""
     code = """
         sys.modules["torch"] = None
         before = peak_mib()

@@ -19,7 +19,7 @@ def here(tmp_path, monkeypatch):
 
 
 def fill(root, files):
-    """A number stands for that version of the weights, and anything else is written as JSON."""
+    """Write files. A number means that version of the weights, and other values become JSON."""
     for name, content in files.items():
         (path := Path(root, name)).parent.mkdir(parents=True, exist_ok=True)
         if isinstance(content, int):
@@ -81,7 +81,7 @@ def test_a_variants_index_has_either_name_and_a_save_leaves_only_one():
 
 
 @pytest.mark.parametrize("name", [UNET, "adapter_model.bin"])
-def test_a_librarys_own_file_goes_before_its_variants_and_is_what_a_save_replaces(name):
+def test_a_librarys_own_file_is_preferred_to_its_variants_and_is_what_a_save_replaces(name):
     fill("m", {name: 1, name.replace(".", ".fp16."): 2, "head.safetensors": 3})
     same_weights(fa.load("m"), version(1))
     fa.save(version(4), "m")
@@ -126,7 +126,7 @@ def test_a_pipeline_names_its_parts():
         fa.load("m")
 
 
-def test_a_tensor_that_the_index_leaves_out_is_named():
+def test_a_tensor_that_the_index_omits_is_named():
     fill("m", {"one": 1, "model.safetensors.index.json": {"weight_map": {"h.0.w": "one"}}})
     with pytest.warns(UserWarning, match=r'"h.1.w" \(in one\)'):
         assert list(fa.load("m")) == ["h.0.w"]

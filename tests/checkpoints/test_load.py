@@ -19,7 +19,7 @@ INDEX = "model.safetensors.index.json"
 
 
 def sharded(folder, weight_map=None):
-    """Two shards by another writer. Both have "a", with different values."""
+    """Write two shards as another library would. Both have "a", with different values."""
     safetensors.numpy.save_file({"a": np.ones(2)}, folder / "one")
     safetensors.numpy.save_file(
         {"a": np.zeros(2), "b": np.ones(3), "c": np.ones(1)}, folder / "two"
@@ -80,7 +80,7 @@ def test_a_bad_index_is_refused_with_the_cause(weight_map, cause, tmp_path):
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
-def test_what_stands_in_for_a_file_is_named(name, content, cause, tmp_path):
+def test_a_file_that_is_not_a_checkpoint_is_identified(name, content, cause, tmp_path):
     sharded(tmp_path)
     (tmp_path / name).write_bytes(content)
     with pytest.raises(fa.FormatError, match=f"{name} is .*{cause}"):
@@ -123,7 +123,7 @@ def test_a_folder_gives_its_checkpoint_in_the_order_that_transformers_prefers(tm
 
 
 @pytest.mark.parametrize("name", ["model.safetensors", "other.safetensors"])
-def test_a_single_file_goes_before_the_shards_of_its_name(name, tmp_path):
+def test_a_single_file_is_preferred_to_the_shards_of_its_name(name, tmp_path):
     fa.save(version(1), tmp_path / name, max_shard_size=128)
     fa.save(version(2), tmp_path / name)
     assert len(os.listdir(tmp_path)) == 4

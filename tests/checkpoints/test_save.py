@@ -262,7 +262,7 @@ def test_shards_are_replaced_on_a_file_system_without_hard_links(tmp_path, monke
 
 
 @pytest.mark.slow
-def test_savers_in_several_processes_take_turns(tmp_path):
+def test_savers_in_several_processes_commit_one_at_a_time(tmp_path):
     code = """
         for i in range(15):
             weights = {name: np.full(8, int(sys.argv[2])) for name in "abcd"}
@@ -297,7 +297,7 @@ def test_a_read_only_file_or_folder_is_refused_as_by_a_plain_write():
         fa.save({"a": np.ones(1)}, "warm-up")
         fa.load("warm-up")
         os.chmod(".", 0o777)
-        if os.geteuid() == 0:  # whom no mode stops
+        if os.geteuid() == 0:  # root ignores file modes
             os.seteuid(65534)
         fa.save({"a": np.ones(1)}, "model")
         os.chmod("model/model.safetensors", 0o444)
@@ -307,7 +307,7 @@ def test_a_read_only_file_or_folder_is_refused_as_by_a_plain_write():
                 fa.save({"a": np.ones(2), "b": np.ones(2)}, path, max_shard_size=limit)
         assert os.listdir("model") == ["model.safetensors"] and len(fa.load("model")) == 1
     """
-    with tempfile.TemporaryDirectory() as folder:  # pytest's own is closed to other users
+    with tempfile.TemporaryDirectory() as folder:  # other users cannot enter pytest's folder
         run_python(code, folder)
 
 

@@ -13,7 +13,7 @@ from tests.support import PATIENCE, run_python, same_bits, same_weights
 
 @pytest.fixture
 def held():
-    """Makes weights whose save cannot go on until the test calls their `release`."""
+    """Make weights whose save blocks until the test calls their `release`."""
     releases = []
 
     def make(number):
@@ -41,7 +41,7 @@ def blocked(monkeypatch):
 
 
 @pytest.mark.parametrize("staging", ["device", "host"])
-def test_it_returns_at_once_with_the_values_of_now(staging, held, tmp_path):
+def test_it_returns_at_once_with_a_snapshot(staging, held, tmp_path):
     weights, release = held(1)
     live, notes = np.ones(3), {"step": "1"}
     weights |= {"live": live, "lazy": fa.chunked(live, frozen=False)}
@@ -63,7 +63,7 @@ def test_it_can_be_awaited_or_waited_on_as_any_future(tmp_path):
     same_weights(fa.load(tmp_path / "a.npz"), fa.load(tmp_path / "b"))
 
 
-def test_saves_to_one_path_land_in_order_however_it_is_spelled(held, tmp_path):
+def test_saves_to_one_path_commit_in_order_however_it_is_spelled(held, tmp_path):
     (tmp_path / "link").symlink_to("a")
     weights, release = held(1)
     first = fa.save_async(weights, tmp_path / "a", max_pending=9)
@@ -75,7 +75,7 @@ def test_saves_to_one_path_land_in_order_however_it_is_spelled(held, tmp_path):
     assert first.done() and fa.load(tmp_path / "a")["n"].item() == 2
 
 
-def test_a_plain_save_waits_its_turn_too(held, blocked, tmp_path):
+def test_a_plain_save_waits_for_earlier_saves_too(held, blocked, tmp_path):
     weights, release = held(1)
     fa.save_async(weights, tmp_path)
     caller = threading.Thread(target=fa.save, args=({"n": np.int8(2)}, tmp_path), name="caller")
@@ -101,7 +101,7 @@ def test_a_caller_with_max_pending_saves_in_flight_waits_before_it_copies(held, 
     same_bits(fa.load(tmp_path / "3")["x"], np.ones(1))
 
 
-def test_a_failed_or_cancelled_save_frees_its_place_but_not_the_order(held, tmp_path):
+def test_a_failed_or_cancelled_save_frees_its_slot_and_keeps_the_order(held, tmp_path):
     (one, release), (two, _) = held(1), held(2)
     first = fa.save_async(one, tmp_path)
     assert fa.save_async(two, tmp_path).cancel()

@@ -1,4 +1,4 @@
-"""Saves that meet a signal or a fork. `stress/interrupts.py` tries every point."""
+"""Saves interrupted by a signal or a fork. `stress/interrupts.py` tries every point in a save."""
 
 import fcntl
 import os
@@ -19,7 +19,7 @@ ONE, TWO = {"w": np.float32([1])}, {"w": np.float32([2])}
 
 @pytest.fixture
 def on_signal():
-    """Takes a handler, and gives a function with which any thread sends its signal."""
+    """Give a function that installs a handler, and returns a function that sends the signal."""
     before = signal.getsignal(signal.SIGUSR1)
 
     def install(handler):
@@ -35,7 +35,7 @@ def interrupt():
 
 
 @pytest.mark.parametrize("name", ["a.safetensors", "b.safetensors"])
-def test_a_handlers_save_lands_last_when_another_holds_the_folder(
+def test_a_handlers_save_commits_last_when_another_holds_the_folder(
     name, on_signal, monkeypatch, tmp_path
 ):
     entered, replace = threading.Event(), os.replace
@@ -53,7 +53,7 @@ def test_a_handlers_save_lands_last_when_another_holds_the_folder(
 
 
 @pytest.mark.slow
-def test_a_handlers_save_stands_in_for_one_whose_inputs_do_not_come(on_signal, tmp_path):
+def test_a_handlers_save_replaces_one_whose_inputs_stay_pending(on_signal, tmp_path):
     pending, writer = fa.promise(fa.Spec(1))
     earlier = fa.save_async({"w": pending}, tmp_path)
     on_signal(lambda: fa.save(TWO, tmp_path))()
@@ -70,29 +70,29 @@ def test_a_handler_can_show_a_bar_while_another_is_being_drawn(on_signal, tmp_pa
 
 @pytest.mark.parametrize("name", ["a.safetensors", "a.npz"])
 def test_ctrl_c_stops_a_long_save_and_leaves_the_old_one(name, on_signal, tmp_path):
-    send, first, pieces = on_signal(interrupt), threading.Lock(), []
+    send, first, chunks = on_signal(interrupt), threading.Lock(), []
 
-    def piece(_):
-        pieces.append(first.acquire(blocking=False) and send())
+    def chunk(_):
+        chunks.append(first.acquire(blocking=False) and send())
         return np.zeros(1, np.float32)
 
     fa.save(ONE, tmp_path / name)
     with pytest.raises(KeyboardInterrupt):
-        fa.save({"w": fa.from_chunks(piece, (10**6,), max_chunk_size=1)}, tmp_path / name)
-    assert len(pieces) < 10**5 and os.listdir(tmp_path) == [name]
+        fa.save({"w": fa.from_chunks(chunk, (10**6,), max_chunk_size=1)}, tmp_path / name)
+    assert len(chunks) < 10**5 and os.listdir(tmp_path) == [name]
     assert fa.load(tmp_path / name)["w"].item() == 1
 
 
 def test_ctrl_c_stops_the_workers_of_a_save(on_signal, tmp_path):
-    send, first, pieces = on_signal(interrupt), threading.Lock(), []
+    send, first, chunks = on_signal(interrupt), threading.Lock(), []
 
-    def piece(_):
-        pieces.append(first.acquire(blocking=False) and send())
+    def chunk(_):
+        chunks.append(first.acquire(blocking=False) and send())
         return np.zeros(1, np.float32)
 
     with ThreadPoolExecutor(1) as pool, pytest.raises(KeyboardInterrupt):
-        fa.save({"w": fa.from_chunks(piece, (10**6,), max_chunk_size=1)}, tmp_path, executor=pool)
-    assert len(pieces) < 10**5 and not os.listdir(tmp_path)
+        fa.save({"w": fa.from_chunks(chunk, (10**6,), max_chunk_size=1)}, tmp_path, executor=pool)
+    assert len(chunks) < 10**5 and not os.listdir(tmp_path)
 
 
 def test_ctrl_c_ends_a_wait_for_the_lock_of_another_saver(on_signal, monkeypatch, tmp_path):

@@ -1,4 +1,4 @@
-"""Torch distributed checkpoints. Those that real ranks write are tried in tests/ranks."""
+"""Reading torch distributed checkpoints. tests/checkpoints/distributed uses real ranks."""
 
 import io
 import pickle
@@ -20,13 +20,13 @@ from tests.support import random_view, run_python, same_bits, same_weights
 pytestmark = pytest.mark.filterwarnings("ignore:.*single process")
 
 
-def write_pieces(folder, x, places, change=lambda metadata: None):
-    """`x` under the name "w", with each piece in the file of another rank."""
+def write_chunks(folder, x, regions, change=lambda metadata: None):
+    """Save `x` under the name "w", with each chunk in the file of a different rank."""
     folder.mkdir(exist_ok=True)
     chunks, stored = [], {}
-    for rank, (corner, sizes) in enumerate(places):
-        piece, stream = x[region_at(corner, sizes)].clone(), io.BytesIO()
-        torch.save(piece.mT.contiguous().mT if rank % 2 and x.ndim > 1 else piece, stream)
+    for rank, (corner, sizes) in enumerate(regions):
+        chunk, stream = x[region_at(corner, sizes)].clone(), io.BytesIO()
+        torch.save(chunk.mT.contiguous().mT if rank % 2 and x.ndim > 1 else chunk, stream)
         (folder / f"__{rank}_0.distcp").write_bytes(stream.getvalue())
         chunks.append(meta.ChunkStorageMetadata(torch.Size(corner), torch.Size(sizes)))
         info = _StorageInfo(f"__{rank}_0.distcp", 0, stream.tell())
@@ -37,7 +37,7 @@ def write_pieces(folder, x, places, change=lambda metadata: None):
     return folder
 
 
-def random_pieces(rng, corner, sizes, depth=3):
+def random_chunks(rng, corner, sizes, depth=3):
     if not depth or not sizes:
         return [(corner, sizes)]
     axis = rng.integers(len(sizes))
@@ -48,9 +48,9 @@ def random_pieces(rng, corner, sizes, depth=3):
     def with_(values, value):
         return (*values[:axis], value, *values[axis + 1 :])
 
-    far = with_(corner, corner[axis] + cut), with_(sizes, sizes[axis] - cut)
-    halves = [(corner, with_(sizes, cut)), far]
-    return [piece for half in halves for piece in random_pieces(rng, *half, depth - 1)]
+    second = with_(corner, corner[axis] + cut), with_(sizes, sizes[axis] - cut)
+    halves = [(corner, with_(sizes, cut)), second]
+    return [chunk for half in halves for chunk in random_chunks(rng, *half, depth - 1)]
 
 
 X = torch.arange(24.0).reshape(4, 6)
@@ -58,30 +58,30 @@ HALVES = [((0, 0), (2, 6)), ((2, 0), (2, 6))]
 
 
 @pytest.mark.parametrize("seed", range(20))
-def test_any_view_of_a_tensor_in_any_pieces_equals_numpys(tmp_path, seed):
+def test_any_view_of_a_tensor_in_any_chunks_equals_numpys(tmp_path, seed):
     rng = np.random.default_rng(seed)
     shape = tuple(rng.integers(1, 9, rng.integers(4)).tolist())
     x = np.asarray(rng.random(shape), np.float32)
-    places = random_pieces(rng, (0,) * len(shape), shape)
-    write_pieces(tmp_path, torch.from_numpy(x), places)
+    regions = random_chunks(rng, (0,) * len(shape), shape)
+    write_chunks(tmp_path, torch.from_numpy(x), regions)
     for _ in range(5):
         view = random_view(rng, shape)
         same_bits(view(fa.load(tmp_path)["w"]), view(x))
     same_bits(fa.load(tmp_path, mmap=False)["w"], x)
 
 
-def test_boxes_pass_for_a_cover_only_if_counting_each_element_agrees():
+def test_regions_count_as_a_cover_only_if_counting_each_element_agrees():
     rng = np.random.default_rng(0)
     verdicts = set()
     for _ in range(300):
-        places = random_pieces(rng, (0, 0), (4, 5))
-        if rng.random() < 0.7:  # the same volume, in another place
-            places[0] = tuple(rng.integers(3, size=2).tolist()), places[0][1]
+        regions = random_chunks(rng, (0, 0), (4, 5))
+        if rng.random() < 0.7:  # the same volume, at another position
+            regions[0] = tuple(rng.integers(3, size=2).tolist()), regions[0][1]
         counts = np.zeros((8, 8), int)
-        for place in places:
-            counts[region_at(*place)] += 1
+        for bounds in regions:
+            counts[region_at(*bounds)] += 1
         verdicts.add(expected := bool((counts[:4, :5] == 1).all() and counts.sum() == 20))
-        assert covers_once([region_at(*place) for place in places], (4, 5)) == expected
+        assert covers_once([region_at(*bounds) for bounds in regions], (4, 5)) == expected
     assert verdicts == {True, False}
 
 
@@ -110,17 +110,17 @@ def test_no_code_runs_from_the_metadata_or_from_a_value(tmp_path):
     dcp.save({"w": X, "hook": Touch()}, checkpoint_id=tmp_path / "a", no_dist=True)
     with pytest.warns(UserWarning, match='skipped: "hook"'):
         assert list(fa.load(tmp_path / "a")) == ["w"]
-    write_pieces(tmp_path / "b", X, HALVES, lambda m: setattr(m, "storage_meta", Touch()))
+    write_chunks(tmp_path / "b", X, HALVES, lambda m: setattr(m, "storage_meta", Touch()))
     same_bits(fa.load(tmp_path / "b")["w"], X)
     assert not (tmp_path / "touched").exists()
 
 
-def test_a_slice_opens_only_its_own_pieces_and_a_bad_piece_is_named(tmp_path):
-    last = write_pieces(tmp_path, X, HALVES) / "__1_0.distcp"
+def test_a_slice_opens_only_its_own_chunks_and_a_bad_chunk_is_named(tmp_path):
+    last = write_chunks(tmp_path, X, HALVES) / "__1_0.distcp"
     last.write_bytes(bytes(last.stat().st_size))
     w = fa.load(tmp_path)["w"]
     same_bits(w[:2], X[:2])
-    with pytest.raises(fa.FormatError, match=r'piece of "w" in .*__1_0.distcp is damaged'):
+    with pytest.raises(fa.FormatError, match=r'chunk of "w" in .*__1_0.distcp is damaged'):
         w.data()
 
 
@@ -144,11 +144,11 @@ def stored(**fields):
 )
 def test_metadata_that_does_not_fit_its_files_is_refused(tmp_path, change, message):
     with pytest.raises(fa.FormatError, match=message):
-        fa.load(write_pieces(tmp_path, X, HALVES, change)).data()
+        fa.load(write_chunks(tmp_path, X, HALVES, change)).data()
 
 
 def test_a_folder_without_its_hidden_metadata_says_so(tmp_path):
-    (write_pieces(tmp_path, X, HALVES) / ".metadata").unlink()
+    (write_chunks(tmp_path, X, HALVES) / ".metadata").unlink()
     with pytest.raises(fa.FormatError, match=r"no \.metadata"):
         fa.load(tmp_path)
 
@@ -157,11 +157,11 @@ def test_a_folder_without_its_hidden_metadata_says_so(tmp_path):
 def test_metadata_past_a_limit_is_refused(tmp_path, monkeypatch, limit):
     monkeypatch.setattr(dcp_metadata, limit, 50)
     with pytest.raises(fa.FormatError, match="over the limit of 50"):
-        fa.load(write_pieces(tmp_path, X, HALVES))
+        fa.load(write_chunks(tmp_path, X, HALVES))
 
 
 def test_convert_makes_a_model_folder_of_it_with_its_config_and_no_warning(tmp_path, capsys):
-    run = write_pieces(tmp_path / "run", X, HALVES)
+    run = write_chunks(tmp_path / "run", X, HALVES)
     (run / "config.json").write_text("{}")
     assert main(["convert", str(run), str(tmp_path / "model"), "--dtype", "bfloat16"]) == 0
     assert "distcp" not in capsys.readouterr().err
@@ -169,16 +169,16 @@ def test_convert_makes_a_model_folder_of_it_with_its_config_and_no_warning(tmp_p
     same_weights(fa.load(tmp_path / "model"), fa.WeightMap({"w": X.bfloat16()}))
 
 
-def test_workers_read_its_pieces_themselves(tmp_path):
-    weights = fa.load(write_pieces(tmp_path / "run", X, HALVES))
-    weights["w"][0].data()  # one piece is open, and one is not
+def test_workers_read_its_chunks_themselves(tmp_path):
+    weights = fa.load(write_chunks(tmp_path / "run", X, HALVES))
+    weights["w"][0].data()  # one chunk is open, and one is not
     with ProcessPoolExecutor(1) as pool:
         fa.save(weights, tmp_path / "model", executor=pool)
     same_bits(fa.load(tmp_path / "model")["w"], X)
 
 
 @pytest.mark.filterwarnings("ignore:.*single process")
-def test_pieces_that_are_stored_as_safetensors_are_read(tmp_path):
+def test_chunks_that_are_stored_as_safetensors_are_read(tmp_path):
     tensors = {"w": torch.rand(2, 3), "b": torch.rand(3).bfloat16()}
     kind = dcp.filesystem.SerializationFormat.SAFETENSORS
     writer = dcp.FileSystemWriter(tmp_path, serialization_format=kind)

@@ -11,7 +11,7 @@ from tests.support import PATIENCE, same_bits
 from tests.workers import probes
 
 
-def test_a_lost_write_that_only_a_background_sync_hears_of_fails_the_save(tmp_path, monkeypatch):
+def test_a_lost_write_that_only_a_background_sync_reports_fails_the_save(tmp_path, monkeypatch):
     fa.save({"x": np.ones(3)}, tmp_path)
     reported, fsync = threading.Event(), os.fsync
 

@@ -39,7 +39,7 @@ def write(path, tensors, add=lambda writer: None, **options):
 
 
 def blocks(kind, *shape):
-    """Small bytes, so that no scale is NaN, whose bits would depend on the order of the work."""
+    """Use small byte values, so that no scale is NaN, whose bits depend on evaluation order."""
     return random_bits(
         "uint8", (*shape[:-1], shape[-1] * gguf.GGML_QUANT_SIZES[kind][1])
     ) % 59, kind

@@ -151,7 +151,7 @@ def test_a_file_that_contradicts_itself_is_refused_with_the_cause(header, nbytes
             safetensors.deserialize(path.read_bytes())
 
 
-def test_a_file_that_is_cut_anywhere_says_so(tmp_path):
+def test_a_file_that_is_truncated_anywhere_says_so(tmp_path):
     content = write_safetensors(tmp_path / "a", {"x": entry()}, bytes(4)).read_bytes()
     for size in range(len(content)):
         (tmp_path / "a").write_bytes(content[:size])

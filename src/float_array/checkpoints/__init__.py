@@ -1,1 +1,1 @@
-"""File formats, loading and saving, and work on whole checkpoints."""
+"""Loading and saving checkpoints: single files, sharded checkpoints and model folders."""

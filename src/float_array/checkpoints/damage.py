@@ -1,4 +1,4 @@
-"""Checksums that `load` leaves untested, because testing them takes a read of the whole file."""
+"""`verified` and `damage_in` check checksums that `load` skips because they need a full read."""
 
 from collections.abc import Iterator
 
@@ -12,23 +12,29 @@ from float_array.weights.weight_map import WeightMap
 
 
 def verified(weights: WeightMap) -> WeightMap:
-    """`weights`, once its files have passed those checksums. Reads them all."""
+    """Read the files of `weights`, verify their checksums, and return `weights`.
+
+    Raises FormatError if a checksum fails.
+    """
     for _, error in damage_in(weights):
         raise error
     return weights
 
 
 def damage_in(weights: WeightMap) -> Iterator[tuple[list[str], FormatError]]:
-    """Each checksum that fails, with the names of the tensors that it covers."""
+    """Yield the affected tensor names and an error for each checksum of the files that fails."""
     found: list[Damage | None] = []
-    parallel_for(lambda test: found.append(test()), weights._provenance.unverified)
+    parallel_for(lambda check: found.append(check()), weights._provenance.unverified)
     for damage in sorted(filter(None, found), key=lambda each: str(each.error)):
-        names = [n for n, x in weights.items() if _lies_in(x._fa_source.resolve_nowait(), damage)]
-        holds = f" It holds {format_list(names, 5)}." if names else ""
-        yield names, FormatError(f"{damage.error}{holds}")
+        names = [
+            n for n, x in weights.items() if _is_stored_in(x._fa_source.resolve_nowait(), damage)
+        ]
+        affected = f" It holds {format_list(names, 5)}." if names else ""
+        yield names, FormatError(f"{damage.error}{affected}")
 
 
-def _lies_in(source: Source, damage: Damage) -> bool:
+def _is_stored_in(source: Source, damage: Damage) -> bool:
+    """Return whether the tensor behind `source` starts inside the corrupt byte range."""
     while not isinstance(source, FileTensor):
         inner = getattr(source, "source", None) or getattr(source, "packed", None)
         if inner is None:

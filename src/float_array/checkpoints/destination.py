@@ -1,4 +1,4 @@
-"""What a path given to `save` means."""
+"""Interpreting the `path` and `max_shard_size` arguments of `save`."""
 
 import math
 import operator
@@ -18,8 +18,8 @@ from float_array.storage.registry import locate
 from float_array.storage.remote.options import Options
 from float_array.storage.store import Location, Store
 
-# The suffixes of other formats. Nobody means a folder, or safetensors, by one of them.
-FOREIGN = re.compile(
+# Suffixes of other file formats. A path that ends in one is never taken for a model folder.
+_OTHER_FORMAT = re.compile(
     r"\.(pt[hle2]?|bin|ckpt|jit|distcp|gguf|ggml|npy|h5|hdf5?|keras|pb|tflite|onnx|ort|msgpack|flax"
     r"|pkl|pickle|joblib|ot|mlmodel|mlpackage|engine|pdparams|nemo|dduf|zarr|mat|parquet|arrow"
     r"|json|csv|txt|zip|tar|tgz|gz|bz2|xz|zst)$",
@@ -29,42 +29,55 @@ _UNITS = {"": 0, "K": 1, "M": 2, "G": 3, "T": 4}
 
 
 class Destination(NamedTuple):
-    folder: str  # absolute, since the save may outlive the working directory
-    name: str  # of the single file, after which any shards and index are named
+    """Where a save writes: a folder in a store, and the name of the weights file in that folder."""
+
+    folder: str  # absolute, since the working directory may change during a background save
+    name: str  # of the unsharded file. The names of shards and their index are derived from it
     is_model_folder: bool = False
-    index_name: str | None = None  # if there must be one even for a single shard
+    index_name: str | None = None  # set if an index is required even for a single shard
     store: Store = LOCAL
-    options: Options | None = None  # the `storage_options` of its user
+    options: Options | None = None  # the caller's `storage_options`
 
     @property
     def path(self) -> str:
         return os.path.join(self.folder, self.name)
 
     @property
-    def place(self) -> Location:
+    def real_path(self) -> str:
+        """The canonical form of `path`, which is equal for all paths to the same file."""
+        return self.store.real(self.path)
+
+    @property
+    def location(self) -> Location:
         return Location(self.store, self.path)
+
+    @property
+    def folder_location(self) -> Location:
+        return Location(self.store, self.folder)
 
     @classmethod
     def of(
         cls, path: str | os.PathLike[str] | IO[bytes], options: Options | None = None
     ) -> "Destination":
+        """Resolve a path, URL or file object. Raise FormatError if a save cannot write there."""
         if not isinstance(path, str | bytes | os.PathLike):
             return cls("", MODEL_FILE, store=StreamStore(path))
         store, text = locate(path, options)
-        store.transaction(text)  # one that can only be read says so before it is asked anything
-        destination = cls._named(store, text)._replace(store=store, options=options)
+        store.transaction(text)  # a read-only store raises here, before any request is sent
+        destination = cls._classify(store, text)._replace(store=store, options=options)
         store.target(destination.path)
         refuse_published(destination)
         return destination
 
     @classmethod
-    def _named(cls, store: Store, text: str) -> "Destination":
+    def _classify(cls, store: Store, text: str) -> "Destination":
+        """Decide whether the path `text` names a weights file, an index or a model folder."""
         if not text:
             raise FileNotFoundError("The path to save to is empty. Name a file or a folder.")
         folder, name = os.path.split(text)
         if name and not store.seems_folder(text):
             single = single_name(name)
-            if FOREIGN.search(single) and not written_as(single):
+            if _OTHER_FORMAT.search(single) and not written_as(single):
                 raise FormatError(
                     f"{printable(text)} names a format that cannot be written. "
                     f"End the name in {written_suffixes()}, or in / for a folder."
@@ -72,16 +85,22 @@ class Destination(NamedTuple):
             file = cls(store.real(folder), single, index_name=None if single == name else name)
             if file.index_name or written_as(name) or FORMATS[0].suffixes[0] in name.lower():
                 return file
-            seen = store.cached_listing(text)
-            taken = any(Location(seen, there).exists() for there in [text, *index_names(text)])
-            if taken and not seen.seems_folder(text):  # which another save may have just made
+            listing = store.cached_listing(text)
+            exists = any(Location(listing, x).exists() for x in [text, *index_names(text)])
+            if exists and not listing.seems_folder(
+                text
+            ):  # another save may have just made the folder
                 return file
         return cls(store.real(text), MODEL_FILE, is_model_folder=True)
 
 
 def refuse_published(destination: Destination, side_files: Iterable[str] = ()) -> None:
-    """A version's manifest would call the new weights damaged, and deltas may rest on the old."""
-    folder = with_checksums(Location(destination.store, os.path.join(destination.folder, "")))
+    """Raise FormatError if a save would overwrite files of a version that a channel published.
+
+    The new files would fail the checksums in the version's manifest, and later deltas may depend on
+    the old weights.
+    """
+    folder = with_checksums(destination.folder_location.child(""))
     if not isinstance(folder.store, CheckedStore):
         return
     names = {destination.name, *(os.path.relpath(x, destination.folder) for x in side_files)}
@@ -94,7 +113,7 @@ def refuse_published(destination: Destination, side_files: Iterable[str] = ()) -
 
 
 def parse_size(size: int | float | str) -> int:
-    """Bytes, from a number or from text such as "5GB" (powers of 1000) or "2GiB" (of 1024)."""
+    """Return a size in bytes, given a number or text such as "5GB" (decimal) or "2GiB" (binary)."""
     count: float = 0
     if not isinstance(size, str):
         count = size if isinstance(size, float) else operator.index(size)

@@ -1,16 +1,17 @@
-"""Open a checkpoint."""
+"""`load`: find the checkpoint that a path refers to, and open it as a weight map."""
 
 import errno
 import os
 import re
 from collections.abc import Callable, Collection, Hashable, Mapping
 from functools import partial
-from typing import IO, Any
+from typing import IO, Any, NamedTuple
 
 from float_array._runtime.imports import import_lazily
-from float_array._runtime.messages import printable, quoted, warn
+from float_array._runtime.messages import format_list, printable, quoted, warn
 from float_array.checkpoints import hf_filenames
 from float_array.checkpoints.distributed.rank_state import restore_own_state
+from float_array.checkpoints.hf_filenames import ADAPTER_CONFIG, CONFIG, library_name, read_json
 from float_array.checkpoints.runs import (
     CheckedStore,
     entry_of,
@@ -30,12 +31,20 @@ from float_array.storage.store import Location, Store
 from float_array.weights.description import SkippedEntries, described
 from float_array.weights.weight_map import WeightMap
 
-# A save that goes between one file and shards can hide each from one look, but not from several.
-_LOOKS = 3
-_MOST_SAVES = 100  # that may overtake one load
+# While a save replaces a single file by shards, or the reverse, one search can miss both.
+_FIND_ATTEMPTS = 3
+_OPEN_ATTEMPTS = 100  # concurrent saves may replace the checkpoint this often during one load
 
-# The small files of a folder that a load reads, which a far store fetches together.
-_OPENED_FIRST = r"((adapter_)?config|modules|.*\.index)\.json"
+# The small JSON files that a load reads. A remote store prefetches them together.
+_PREFETCHED = r"((adapter_)?config|modules|.*\.index)\.json"
+
+
+class _Entry(NamedTuple):
+    """The file that a path given to `load` leads to: a single weights file or a shard index."""
+
+    location: Location
+    folder: Location | None = None  # set if the path names a model folder
+    config: Any = None  # that folder's config.json, or the FormatError from reading it
 
 
 def load(
@@ -45,100 +54,139 @@ def load(
     download: bool | None = None,
     storage_options: Mapping[str, Any] | None = None,
 ) -> WeightMap:
-    """The tensors of a file, a shard index or a model folder, or of a file object or bytes.
+    """Open a checkpoint, and return its tensors as a weight map of lazy arrays.
 
-    The folder of a run means its newest version, and "runs/a@best" or "runs/a@400" another.
-    `path` is local, or starts with `s3://`, `gs://`, `az://`, `http(s)://` or `hf://owner/name`.
-    What is remote is read by ranges; or with `download`, which is the default for `hf://`, fetched
-    once into a cache. `storage_options` goes to obstore.
+    The call blocks while it reads the file headers, or while it downloads with `download`. It
+    copies no tensor data: values are memory-mapped or read when they are used. The map always shows
+    one complete version of the checkpoint, even if another process saves over it later.
 
-    A file may be safetensors, torch, npz, npy or GGUF, whatever its name. No code in it is run:
-    what is neither an array nor a plain value is skipped, with a warning.
+    The format (safetensors, torch, npz, npy or GGUF) is detected from the file's content. No code
+    in the file is run. An entry that is neither an array nor a plain value is skipped with a
+    warning.
 
-    Reads only headers. The map holds on to one whole version, whoever replaces the checkpoint
-    later. Safetensors files are mapped, and the other formats are read, since their own writers
-    rewrite a file in place. `mmap=True` maps those too, and `mmap=False` maps nothing.
+    Args:
+        path: A weights file, a shard index, a model folder, a binary file object, or a file's
+            bytes. A path is local, or a URL that starts with `s3://`, `gs://`, `az://`,
+            `http(s)://` or `hf://owner/name`. A channel's folder means its newest version,
+            "runs/a@400" means version 400, and "runs/a@best" the version pinned as "best".
+        mmap: Whether to memory-map the files. By default only safetensors files are mapped,
+            because the writers of other formats overwrite a file in place, which would change
+            or invalidate a mapping. True maps the other formats too, and False maps nothing.
+        download: Whether to download remote files once into a local cache, instead of reading
+            byte ranges on demand. The default is True for `hf://` and False otherwise.
+        storage_options: Settings for a remote store, such as credentials, passed to obstore.
 
-    Raises FileNotFoundError, PermissionError, ConnectionError, or FormatError for a file that is
-    damaged or is no checkpoint.
+    Returns:
+        A `WeightMap` of the tensors, with the checkpoint's metadata and config.
+
+    Raises:
+        FileNotFoundError: There is no checkpoint at `path`.
+        PermissionError: The checkpoint may not be read.
+        ConnectionError: A remote store cannot be reached.
+        FormatError: A file is corrupt or truncated, or is not a checkpoint.
     """
     if isinstance(path, str | os.PathLike):
         return load_from(locate(path, storage_options, download), mmap)
     return read_file(bytes_in(path))
 
 
-def load_from(place: Location, mmap: bool | None, as_base: bool = False) -> WeightMap:
+def load_from(location: Location, mmap: bool | None, as_base: bool = False) -> WeightMap:
+    """Load the checkpoint at `location`, downloading it again if a cached copy is corrupt.
+
+    `as_base` means that a delta needs this checkpoint as its base, so it must not be a delta too.
+    """
     import_lazily("float_array.workers.process.reductions").register()
     try:
-        return _load(place, mmap, as_base)
+        return _load(location, mmap, as_base)
     except FormatError:
-        if not place.store.discard_damaged():
+        if not location.store.discard_damaged():
             raise
-    return _load(place, mmap, as_base)
+    return _load(location, mmap, as_base)
 
 
-def _load(given: Location, mmap: bool | None, as_base: bool) -> WeightMap:
-    looks, seen = 0, given
-    for _ in range(_MOST_SAVES):
+def _load(requested: Location, mmap: bool | None, as_base: bool) -> WeightMap:
+    """Read the tensors, restore this rank's state, and attach the provenance and the configs."""
+    weights, entry, file = _read_current_version(requested, mmap, as_base)
+    restore_own_state(weights, file)
+    if entry.folder is not None:
+        _record_skipped(weights, file, _modules_with_weights(entry.folder))
+    weights._provenance = weights._provenance._replace(
+        label=printable(without_secrets(requested.path)),
+        folder=entry.location.store.real(os.path.dirname(entry.location.path)),
+    )
+    return with_description(weights, *_configs_of(entry))
+
+
+def _read_current_version(
+    requested: Location, mmap: bool | None, as_base: bool
+) -> tuple[WeightMap, _Entry, RandomAccessFile]:
+    """Read the headers of one complete version, retrying if a concurrent save replaces it."""
+    (store, path), failures = requested, 0
+    for _ in range(_OPEN_ATTEMPTS):
         try:
-            seen = Location(seen.store.cached_listing(given.path, _OPENED_FIRST), given.path)
-            found, folder, config = _find_entry(seen)
-            entry = found.open(mmap)
+            store = store.cached_listing(path, _PREFETCHED)
+            entry = _find_entry(Location(store, path))
+            file = entry.location.open(mmap)
         except (FileNotFoundError, FormatError):
-            if (looks := looks + 1) == _LOOKS:
+            if (failures := failures + 1) == _FIND_ATTEMPTS:
                 raise
             continue
-        # Its version alone, so that a materialized map does not keep a replaced file on the disk.
+        # This refers to no open file, or a materialized map would keep a replaced file on disk.
         shards: dict[str, Hashable] = {}
-        lasting = Location(seen.store, seen.store.absolute(seen.path))
-        replaced = partial(_is_replaced, lasting, entry.version, shards)
-        if not is_index(entry):
-            store = given.store.inner if isinstance(given.store, CheckedStore) else given.store
-            weights = read_file(entry) if as_base else _read(entry, store, found.path, mmap)
-            break
-        if (whole := _read_shards(found.store, entry, shards, replaced)) is not None:
-            weights = whole
-            break
-    else:
-        raise FormatError(
-            f"{entry.name} seemed to be replaced each time that it was opened. Load it again "
-            "when its savers are done."
-        )
-    restore_own_state(weights, entry)
-    if folder is not None:
-        modules = _warning(_notes(folder.child(hf_filenames.MODULES)))
-        _lacks(
-            weights, entry, tuple((at, "a module") for at in hf_filenames.weighted_modules(modules))
-        )
-    elif hf_filenames.library_name(os.path.basename(found.path)):
-        config = _notes(found.sibling(hf_filenames.CONFIG))
-    label = printable(without_secrets(given.path))
-    home = found.store.real(os.path.dirname(found.path))
-    weights._provenance = weights._provenance._replace(label=label, folder=home, replaced=replaced)
-    name, options = os.path.basename(found.path), None
-    if hf_filenames.library_name(name) == hf_filenames.ADAPTER_FILE or name.endswith(".delta"):
-        options = _notes(found.sibling(hf_filenames.ADAPTER_CONFIG))
-    return with_description(weights, config, options)
+        replaced = partial(_is_replaced, store, store.absolute(path), file.version, shards)
+        if is_index(file):
+            weights = _read_shards(entry.location.store, file, shards, replaced)
+        elif as_base:
+            weights = read_file(file)
+        else:
+            weights = _read_single(file, requested.store, entry.location.path, mmap)
+        if weights is not None:
+            weights._provenance = weights._provenance._replace(replaced=replaced)
+            return weights, entry, file
+    raise FormatError(
+        f"{file.name} seemed to be replaced each time that it was opened. Load it again "
+        "when the processes that save to it have finished."
+    )
+
+
+def _modules_with_weights(folder: Location) -> SkippedEntries:
+    """Return the subfolders of a sentence-transformers model that have their own weights."""
+    modules = _warn_if_error(_json_or_error(folder.child(hf_filenames.MODULES)))
+    return tuple(
+        (str(module["path"]), "a module")
+        for module in (modules if isinstance(modules, list) else [])
+        if isinstance(module, dict) and module.get("path") and "type" in module
+        if not str(module["type"]).endswith((".Pooling", "SpladePooling", "Normalize", "Dropout"))
+    )
+
+
+def _configs_of(entry: _Entry) -> tuple[Any, Any]:
+    """Return the model config and the adapter config that describe the checkpoint, or None."""
+    name, config, adapter_config = os.path.basename(entry.location.path), entry.config, None
+    # A file with a nonstandard name may have nothing to do with the config beside it.
+    if entry.folder is None and library_name(name):
+        config = _json_or_error(entry.location.sibling(CONFIG))
+    if library_name(name) == hf_filenames.ADAPTER_FILE or name.endswith(".delta"):
+        adapter_config = _json_or_error(entry.location.sibling(ADAPTER_CONFIG))
+    return config, adapter_config
 
 
 def with_configs(weights: WeightMap, folder: Location, names: Collection[str]) -> WeightMap:
-    """`weights`, with the configs of a version's folder, which has the files `names`."""
-    folder = (
-        with_checksums(folder)
-        if {hf_filenames.CONFIG, hf_filenames.ADAPTER_CONFIG} & {*names}
-        else folder
-    )
-    config, options = (
-        _notes(folder.child(name)) if name in names else None
-        for name in (hf_filenames.CONFIG, hf_filenames.ADAPTER_CONFIG)
-    )
-    return with_description(weights, config, options)
+    """Attach the configs in a published version's `folder`, whose files are `names`."""
+    if CONFIG in names or ADAPTER_CONFIG in names:
+        folder = with_checksums(folder)
+    configs = {x: _json_or_error(folder.child(x)) for x in (CONFIG, ADAPTER_CONFIG) if x in names}
+    return with_description(weights, configs.get(CONFIG), configs.get(ADAPTER_CONFIG))
 
 
 def with_description(weights: WeightMap, config: Any, adapter_config: Any) -> WeightMap:
-    config = config if isinstance(_warning(config), dict | FormatError) else None
+    """Attach a model config and an adapter config to `weights` in place, and return `weights`.
+
+    Either config may be None, or the FormatError from reading it, which gives a warning.
+    """
+    config = config if isinstance(_warn_if_error(config), dict | FormatError) else None
     weights.description = weights.description._replace(
-        config=config, loaded_config=config, adapter_config=_warning(adapter_config)
+        config=config, loaded_config=config, adapter_config=_warn_if_error(adapter_config)
     )
     if config is not None:
         shapes = {name: array._fa_source.shape for name, array in weights.items()}
@@ -146,94 +194,119 @@ def with_description(weights: WeightMap, config: Any, adapter_config: Any) -> We
     return weights
 
 
-def _read(file: RandomAccessFile, store: Store, path: str, mmap: bool | None) -> WeightMap:
+def _read_single(file: RandomAccessFile, store: Store, path: str, mmap: bool | None) -> WeightMap:
+    """Read an unsharded file. A format such as a delta may also open the files it builds on."""
     if (kind := format_of(file)) is None or kind.read_at is None:
         return read_file(file)
+    store = store.inner if isinstance(store, CheckedStore) else store
     load_full = partial(load_from, mmap=mmap, as_base=True)
     return kind.read_at(file, Location(store, path), load_full, open_delta)
 
 
-def _notes(place: Location) -> Any:
-    """A JSON file's content, or the error that whoever needs that content must raise."""
+def _json_or_error(location: Location) -> Any:
+    """Return a JSON file's content, None if it is absent, or a FormatError if it is unreadable.
+
+    The error is raised later, and only by code that needs the content.
+    """
     try:
-        return hf_filenames.read_json(place)
+        return read_json(location)
     except (ConnectionError, PermissionError, FormatError) as error:
         return FormatError(str(error))
 
 
-def _warning(notes: Any) -> Any:
-    if isinstance(notes, FormatError):
-        warn(f"{notes} The weights are opened without it.")
-    return notes
+def _warn_if_error(content: Any) -> Any:
+    if isinstance(content, FormatError):
+        warn(f"{content} The weights are opened without it.")
+    return content
 
 
-def _lacks(weights: WeightMap, entry: RandomAccessFile, things: SkippedEntries) -> None:
-    if things:
-        weights.description = weights.description._replace(
-            skipped=weights.description.skipped + things
-        )
+def _record_skipped(weights: WeightMap, file: RandomAccessFile, skipped: SkippedEntries) -> None:
+    """Warn about weights that the checkpoint `file` does not list, and note them in the map."""
+    if skipped:
+        description = weights.description
+        weights.description = description._replace(skipped=description.skipped + skipped)
         warn(
-            f"The model has weights that {entry.name} does not name, so they were skipped: "
-            f"{described(things)}. Load them by their own path."
+            f"The model has weights that {file.name} does not name, so they were skipped: "
+            f"{described(skipped)}. Load them by their own path."
         )
 
 
-def _find_entry(place: Location) -> tuple[Location, Location | None, Any]:
-    """The single file or index that `place` means now, the folder if it means one, and its config.
+def _find_entry(location: Location) -> _Entry:
+    """Find the weights file or index that `location` refers to at this moment.
 
-    A run means its newest version, unless the folder has a checkpoint of its own.
+    A channel's folder refers to its newest version, unless it directly contains a checkpoint.
     """
     try:
-        found = _find_in(place)
-        if found[1] is not None or not place.path or found[0].exists():
-            return found
+        entry = _find_outside_run(location)
+        if entry.folder is not None or not location.path or entry.location.exists():
+            return entry
         missing = None
     except FileNotFoundError as error:
         missing = error
-    if (version := version_in_run(place)) is not None:
-        return _find_in(
-            Location(place.store.cached_listing(version.path, _OPENED_FIRST), version.path)
-        )
+    if (version := version_in_run(location)) is not None:
+        store = location.store.cached_listing(version.path, _PREFETCHED)
+        return _find_outside_run(Location(store, version.path))
     if missing is not None:
         raise missing
-    return found
+    return entry
 
 
-def _find_in(place: Location) -> tuple[Location, Location | None, Any]:
-    if not place.path:  # its children would be those of the working directory
-        return place, None, None
-    store, path = place = with_checksums(place)
-    if not store.seems_folder(path) and (found := _single_or_index(place)):
-        return found, None, None
-    config = _notes(place.child(hf_filenames.CONFIG))
-    if (published := entry_of(place)) is not None:
-        return place.child(published), place, config
-    # Only a listing, which is one look, may show that neither is there and an older file counts.
+def _find_outside_run(location: Location) -> _Entry:
+    """Find the entry of a file or a model folder, without looking for numbered versions."""
+    if not location.path:  # an empty path must not mean the working directory
+        return _Entry(location)
+    store, path = location = with_checksums(location)
+    if not store.seems_folder(path) and (found := _single_or_index(location)):
+        return _Entry(found)
+    config = _json_or_error(location.child(CONFIG))
+    if (published := entry_of(location)) is not None:
+        return _Entry(location.child(published), location, config)
+    # Other names are chosen only from one listing. With separate lookups, a concurrent save could
+    # hide both the single file and the index, and an older file would be loaded instead.
     for usual in filter(None, [hf_filenames.named_entry(config), hf_filenames.MODEL_FILE]):
-        if found := _single_or_index(place.child(usual)):
-            return found, place, config
+        if found := _single_or_index(location.child(usual)):
+            return _Entry(found, location, config)
     if guessed := store.guess(os.path.join(path, name) for name in hf_filenames.USUAL_NAMES):
-        return Location(store, guessed), place, config
+        return _Entry(Location(store, guessed), location, config)
     if (names := store.names(path)) is None:
-        return _single_or_index(place) or place, None, None
+        return _Entry(_single_or_index(location) or location)
     if (chosen := hf_filenames.choose_entry(names, path)) is None:
-        raise hf_filenames.no_checkpoint(place)
-    return place.child(chosen), place, config
+        raise _no_checkpoint(location)
+    return _Entry(location.child(chosen), location, config)
 
 
-def _single_or_index(place: Location) -> Location | None:
-    # An index is found under either of a variant's names, but does not stand for a single file.
-    indexes = hf_filenames.index_names(hf_filenames.single_name(os.path.basename(place.path)))
-    return next(filter(Location.exists, [place, *map(place.sibling, indexes)]), None)
+def _no_checkpoint(folder: Location) -> FileNotFoundError:
+    """Return the error for a folder without weights. For a pipeline, it lists the components."""
+    text = f"No {hf_filenames.MODEL_FILE} or other checkpoint in"
+    if isinstance(index := read_json(folder.child(hf_filenames.PIPELINE)), dict):
+        parts = [name for name, kind in index.items() if isinstance(kind, list) and any(kind)]
+        text = f"A pipeline's weights are in its parts. Name one of {format_list(parts)} in"
+    return FileNotFoundError(errno.ENOENT, text, folder.path)
 
 
-def _is_replaced(place: Location, then: Hashable, shards: Mapping[str, Hashable]) -> bool:
-    """The shards count too: a bucket tells versions apart by content, and indexes may be alike."""
+def _single_or_index(location: Location) -> Location | None:
+    """Return `location` if that file exists, or else its shard index if one exists, or None.
+
+    A variant's index has two possible names, and either finds the other. The name of an index never
+    finds the unsharded file.
+    """
+    indexes = hf_filenames.index_names(hf_filenames.single_name(os.path.basename(location.path)))
+    return next(filter(Location.exists, [location, *map(location.sibling, indexes)]), None)
+
+
+def _is_replaced(
+    store: Store, path: str, version: Hashable, shards: Mapping[str, Hashable]
+) -> bool:
+    """Return whether the checkpoint at `path` has changed since it had the given file versions.
+
+    The shards are compared too. In a bucket, a file's version depends only on its content, and two
+    different checkpoints can have identical indexes.
+    """
     try:
-        store = place.store.cached_listing(place.path, re.escape(hf_filenames.CONFIG))
-        entry = _find_entry(Location(store, place.path))[0]
+        store = store.cached_listing(path, re.escape(CONFIG))
+        entry = _find_entry(Location(store, path)).location
         paths = [entry.path, *(entry.sibling(shard).path for shard in shards)]
-        return store.map_concurrent(entry.store.version, paths) != [then, *shards.values()]
+        return store.map_concurrent(entry.store.version, paths) != [version, *shards.values()]
     except ConnectionError:
         raise
     except (OSError, FormatError):
@@ -246,10 +319,13 @@ def _read_shards(
     versions: dict[str, Hashable],
     replaced: Callable[[], bool],
 ) -> WeightMap | None:
-    """None if a save replaced the index before all its shards were open. Notes their `versions`."""
+    """Open all the shards of `index`, and record the file version of each in `versions`.
+
+    Returns None if a save replaced the checkpoint before all the shards were open.
+    """
     shard_of = read_index(index)
 
-    def opened(shard: str) -> RandomAccessFile | None:
+    def open_shard(shard: str) -> RandomAccessFile | None:
         try:
             return index.open_sibling(shard)
         except OSError as error:
@@ -258,20 +334,25 @@ def _read_shards(
             return None
 
     names = list(dict.fromkeys(shard_of.values()))
-    found = zip(names, store.map_concurrent(opened, names), strict=True)
+    found = zip(names, store.map_concurrent(open_shard, names), strict=True)
     files = {shard: file for shard, file in found if file is not None}
     versions.update({shard: file.version for shard, file in files.items()})
     if replaced():
         return None
     if missing := [shard for shard in names if shard not in files]:
-        if store.cached_listing(index.path).version(
-            os.path.join(os.path.dirname(index.path), missing[0])
-        ):
-            return None  # it has come since, with an index just like this one
+        if Location(store.cached_listing(index.path), index.path).sibling(missing[0]).exists():
+            return None  # a save has just written that shard, and an identical index
         raise FormatError(
             f"{index.name} names the shard {quoted(missing[0])}, which is missing. Download it too."
         )
     shards = dict(zip(files, store.map_concurrent(read_file, files.values()), strict=True))
+    return _join_shards(index, shard_of, shards)
+
+
+def _join_shards(
+    index: RandomAccessFile, shard_of: Mapping[str, str], shards: Mapping[str, WeightMap]
+) -> WeightMap:
+    """Build one weight map that takes each tensor from the shard that the index names for it."""
     weights = WeightMap()
     for contents in shards.values():
         weights.metadata.update(contents.metadata)
@@ -283,10 +364,10 @@ def _read_shards(
                 "They are from different versions: download both again."
             )
         weights[name] = shards[shard][name]
-    skipped = [thing for contents in shards.values() for thing in contents.description.skipped]
-    tests = [test for contents in shards.values() for test in contents._provenance.unverified]
+    skipped = [x for contents in shards.values() for x in contents.description.skipped]
+    checks = [x for contents in shards.values() for x in contents._provenance.unverified]
     weights.description = weights.description._replace(skipped=tuple(skipped))
-    weights._provenance = weights._provenance._replace(unverified=tuple(tests))
-    stray = [(n, f"in {shard}") for shard, held in shards.items() for n in held if n not in weights]
-    _lacks(weights, index, tuple(stray))
+    weights._provenance = weights._provenance._replace(unverified=tuple(checks))
+    extra = [(n, f"in {shard}") for shard in shards for n in shards[shard] if n not in weights]
+    _record_skipped(weights, index, tuple(extra))
     return weights

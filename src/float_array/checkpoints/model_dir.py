@@ -1,4 +1,8 @@
-"""The files that go with a model's weights: its config, tokenizer, licence and the like."""
+"""Inspecting a model folder: its checkpoint, its side files and its parts.
+
+Side files are the config, tokenizer, licence and so on that accompany the weights. Parts are the
+subfolders that hold the components of a diffusers pipeline or a sentence-transformers model.
+"""
 
 import errno
 import os
@@ -10,6 +14,7 @@ from typing import Any
 
 from float_array._runtime.messages import format_list, printable, warn
 from float_array.checkpoints import hf_filenames
+from float_array.checkpoints.hf_filenames import ADAPTER_CONFIG, ADAPTER_FILE, CONFIG, single_name
 from float_array.checkpoints.runs import entry_of, version_in_run, with_checksums
 from float_array.errors import FormatError
 from float_array.formats.registry import suffixes
@@ -18,34 +23,30 @@ from float_array.storage.remote.obstore_client import without_secrets
 from float_array.storage.remote.options import Options
 from float_array.storage.store import Location, Store
 
-# What a save does beside the weights, by absolute path: copy a file, write bytes, or remove (None).
+# What a save does with each side file, by absolute path: copy it from a location, write the given
+# bytes, or remove it (None).
 SideFiles = dict[str, Location | bytes | None]
 
 _SIDE_FILE = re.compile(
     r".*\.(json|txt|ya?ml|toml|cfg|py|jinja2?|model(\.\w+)?|tiktoken|spm|codes|bpe|vocab|dic)"
 )
-# What is written for people.
-_PAPER = re.compile(
+# Documentation and licences.
+_DOCUMENT = re.compile(
     r".*\.(md|rst|bib|cff)|(\w+[-_.])?(licen[cs]e|notice|copying|copyright|readme|use_policy"
     r"|authors|citation)s?([-_.].*)?(?<!\.py)(?<!\.json)",
     re.IGNORECASE,
 )
-# What a training run leaves in its folder, and the model has no use for.
-_LEFTOVER = re.compile(
+# Files and folders that a training run writes, which are not part of the model.
+_TRAINING_OUTPUT = re.compile(
     r"(trainer_state|training_args|(all|train|eval|test|predict)_results|ds_config)\.(json|ya?ml)"
     r"|zero_to_fp32\.py|checkpoint-\d+|global_step\d+|runs|logs|wandb"
 )
-_DEEPEST_PART = 3
+_MAX_PART_DEPTH = 3
 
-# What to ask a server for that lists nothing.
+# The names to request one by one from a server that cannot list a folder.
 _USUAL_FILES = (
     *hf_filenames.USUAL_NAMES,
-    *(
-        hf_filenames.CONFIG,
-        hf_filenames.ADAPTER_CONFIG,
-        "generation_config.json",
-        "hf_quant_config.json",
-    ),
+    *(CONFIG, ADAPTER_CONFIG, "generation_config.json", "hf_quant_config.json"),
     *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
     *("vocab.json", "vocab.txt", "merges.txt", "tokenizer.model", "spiece.model", "tekken.json"),
     *("sentencepiece.bpe.model", "chat_template.jinja", "chat_template.json", "normalizer.json"),
@@ -54,39 +55,48 @@ _USUAL_FILES = (
 )
 
 
-def _is_file_name(place: Location) -> bool:
-    return is_weights(hf_filenames.single_name(place.path)) and not place.store.seems_folder(
-        place.path
-    )
+def _is_file_name(location: Location) -> bool:
+    """Return whether the path names a weights file or an index rather than a folder."""
+    store, path = location
+    return is_weights(single_name(path)) and not store.seems_folder(path)
 
 
-def _may_be_folder(place: Location) -> bool:
-    """A web server answers for a folder with nothing, or with a page."""
-    return not place.exists() or place.open().head(256).lstrip().lower().startswith((b"<!", b"<h"))
+def _may_be_folder(location: Location) -> bool:
+    """Return whether a URL may be a folder: a web server answers with "not found" or with HTML."""
+    start = location.open().head(256).lstrip().lower() if location.exists() else None
+    return start is None or start.startswith((b"<!", b"<h"))
 
 
 def _is_entry(name: str) -> bool:
+    """Return whether a file with this name shows that its folder holds a model or a pipeline."""
     with suppress(FormatError):
         return name == hf_filenames.PIPELINE or hf_filenames.choose_entry([name], "") is not None
     return True
 
 
+def _checkpoint_key(name: str) -> str:
+    """Return a name that is equal for all shards and all formats of one checkpoint."""
+    return hf_filenames.library_name(name, variant=True) or hf_filenames.checkpoint_of(name)
+
+
 def is_weights(name: str) -> bool:
+    """Return whether the file name has the suffix of a weights format."""
     return name.endswith((*suffixes(), ".h5", ".onnx"))
 
 
 def is_side_file(name: str) -> bool:
-    plain = hf_filenames.single_name(name) == name and not is_weights(name)
-    plain = plain and not _LEFTOVER.fullmatch(name)
-    return plain and bool(_SIDE_FILE.fullmatch(name) or _PAPER.fullmatch(name))
+    """Return whether the file is a config, tokenizer, document or the like, judging by its name."""
+    if single_name(name) != name or is_weights(name) or _TRAINING_OUTPUT.fullmatch(name):
+        return False
+    return bool(_SIDE_FILE.fullmatch(name) or _DOCUMENT.fullmatch(name))
 
 
 class Folder:
-    """A model folder, in any store. It downloads only the files that are asked for."""
+    """The listing of a model folder in any store. Files are downloaded only when they are read."""
 
-    def __init__(self, label: str, place: Location, names: list[str], at: str = "") -> None:
-        self.label, self.place, self.path = label, place, place.path
-        self.at = at  # where it is in the model that it is a part of
+    def __init__(self, label: str, location: Location, names: list[str], at: str = "") -> None:
+        self.label, self.place, self.path = label, location, location.path
+        self.at = at  # its path inside the enclosing model, or "" for the top folder
         hidden = {name for name in names if name.startswith((".", "__pycache__/"))}
         names = sorted({*names} - hidden.difference(hf_filenames.DISTRIBUTED))
         self.files = [name for name in names if not name.endswith("/")]
@@ -99,22 +109,32 @@ class Folder:
         options: Options | None = None,
         download: bool | None = None,
     ) -> "Folder | None":
-        """None if `source` is no folder. A run stands for the version that `load` would open."""
+        """List the folder at a path or URL, or return None if `source` is not a folder.
+
+        For a channel's folder, the result is the folder of the version that `load` would open.
+        """
         store, path = locate(source, options, download)
-        place, label = Location(store, store.absolute(path)), without_secrets(source)
-        folder = cls.at_place(with_checksums(place), label, probe=True)
+        location, label = Location(store, store.absolute(path)), without_secrets(source)
+        folder = cls.at_place(with_checksums(location), label, probe=True)
         has_weights = folder is not None and any(map(_is_entry, folder.files))
-        if not has_weights and not _is_file_name(place) and (version := version_in_run(place)):
+        if (
+            not has_weights
+            and not _is_file_name(location)
+            and (version := version_in_run(location))
+        ):
             label += "" if folder is None else f"@{os.path.basename(version.path)}"
             return cls.at_place(with_checksums(version), label)
         return folder
 
     @classmethod
-    def at_place(cls, place: Location, label: str = "", probe: bool = False) -> "Folder | None":
-        """With `probe`, a folder that cannot be listed is asked for the usual names."""
-        store, path = place
-        if _is_file_name(place):
-            return None  # known with no network
+    def at_place(cls, location: Location, label: str = "", probe: bool = False) -> "Folder | None":
+        """List the folder at `location`, or return None if it is not a folder.
+
+        With `probe`, a store that cannot list folders is asked for each of the usual file names.
+        """
+        store, path = location
+        if _is_file_name(location):
+            return None  # decided without a network request
         names = (store := store.cached_listing(path)).names(path)
         if names is None and probe and not store.can_list and _may_be_folder(Location(store, path)):
             paths = [os.path.join(path, name) for name in _USUAL_FILES]
@@ -123,10 +143,10 @@ class Folder:
         return None if names is None else cls(label or path, Location(store, path), names)
 
     def get(self, name: str) -> Location:
-        """One of its files, which is at hand by now."""
-        if not (place := self.place.child(name)).exists():
+        """Return the location of a file in this folder. Raise FileNotFoundError if it is absent."""
+        if not (location := self.place.child(name)).exists():
             raise FileNotFoundError(errno.ENOENT, f"No {printable(name)} in", self.label)
-        return place
+        return location
 
     def paths(self, names: Iterable[str]) -> list[str]:
         return [os.path.join(self.path, name) for name in names]
@@ -138,30 +158,28 @@ class Folder:
         return self.get(name).read() if name in self.files else None
 
     def is_same(self, other: "Folder") -> bool:
+        """Return whether `other` is the same folder, possibly reached by another path."""
         ours, theirs = self.place.store, other.place.store
         if ours.real(self.path) == theirs.real(other.path):
             return True
-        version = ours.version(self.path) if ours is theirs else None  # it may be mounted twice
+        version = ours.version(self.path) if ours is theirs else None  # for a second mount point
         return version is not None and version == theirs.version(other.path)
 
     def child(self, name: str) -> "Folder":
-        label, at, place = (
-            os.path.join(self.label, name),
-            os.path.join(self.at, name),
-            self.place.child(name),
-        )
-        return Folder(label, place, place.store.names(place.path) or [], at)
+        location = self.place.child(name)
+        names = location.store.names(location.path) or []
+        return Folder(os.path.join(self.label, name), location, names, os.path.join(self.at, name))
 
     @cached_property
     def entry(self) -> str | None:
-        """The file that `load` opens. A pipeline has none of its own."""
+        """The name of the weights file or index that `load` opens in this folder, or None.
+
+        The top folder of a pipeline has no entry.
+        """
         if published := entry_of(self.place):
             return published
-        named = hf_filenames.named_entry(self.json(hf_filenames.CONFIG))
-        if named and named.split("/")[0] in [
-            *map(hf_filenames.single_name, self.files),
-            *self.folders,
-        ]:
+        named = hf_filenames.named_entry(self.json(CONFIG))
+        if named and named.split("/")[0] in [*map(single_name, self.files), *self.folders]:
             return named
         if hf_filenames.PIPELINE in self.files:
             return None
@@ -169,84 +187,84 @@ class Folder:
 
     @cached_property
     def parts(self) -> list["Folder"]:
-        """This folder, and those of its parts: of a pipeline, or of a sentence transformer."""
+        """This folder, then the subfolders with a pipeline's or sentence transformer's parts."""
         modules, router = self.json(hf_filenames.MODULES), self.json("router_config.json")
-        named = [*_items(self.json(hf_filenames.PIPELINE), dict)]
-        named += [str(_items(module, dict).get("path")) for module in _items(modules, list)]
-        named += _items(_items(router, dict).get("types"), dict)
+        named = [*_typed_or_empty(self.json(hf_filenames.PIPELINE), dict)]
+        named += [
+            str(_typed_or_empty(module, dict).get("path"))
+            for module in _typed_or_empty(modules, list)
+        ]
+        named += _typed_or_empty(_typed_or_empty(router, dict).get("types"), dict)
         tops = {os.path.normpath(name).split("/")[0] for name in named}
         inner = [name for name in self.folders if self.at or name in tops]
-        if self.at.count("/") >= _DEEPEST_PART:
+        if self.at.count("/") >= _MAX_PART_DEPTH:
             inner = []
         return [self, *[part for name in inner for part in self.child(name).parts]]
 
     def survey(self, entry: str | None) -> tuple[list[str], list[str]]:
-        """The names that go with the checkpoint `entry`, and those that do not. Parts are neither.
+        """Return the side files of the checkpoint `entry`, and the names that do not belong to it.
 
-        The same weights in another format are neither, too.
+        Neither list has the checkpoint's own files, the same weights in another format, or the
+        subfolders in `parts`.
         """
         wanted = [name for name in self.files if is_side_file(name)]
-        same = entry and (
-            hf_filenames.library_name(entry, variant=True) or hf_filenames.checkpoint_of(entry)
-        )
-        kinds = {
-            name: hf_filenames.library_name(name, variant=True) or hf_filenames.checkpoint_of(name)
-            for name in self.files
-        }
-        if hf_filenames.ADAPTER_FILE in kinds.values() and same not in (
-            None,
-            hf_filenames.ADAPTER_FILE,
-        ):
-            # Without its weights, it would stop transformers from loading the model.
-            wanted = [name for name in wanted if name != hf_filenames.ADAPTER_CONFIG]
-        left = [name for name, kind in kinds.items() if name not in wanted and kind != same]
+        chosen = entry and _checkpoint_key(entry)
+        keys = {name: _checkpoint_key(name) for name in self.files}
+        if ADAPTER_FILE in keys.values() and chosen not in (None, ADAPTER_FILE):
+            # An adapter config without its weights would stop transformers from loading the model.
+            wanted = [name for name in wanted if name != ADAPTER_CONFIG]
+        skipped = [name for name, key in keys.items() if name not in wanted and key != chosen]
         parts = {part.path for part in self.parts}
         for name in self.folders:
             if os.path.join(self.path, name) in parts:
                 continue
             try:
                 child = self.child(name)
-                plain = not child.folders and all(map(is_side_file, child.files))
+                only_side_files = not child.folders and all(map(is_side_file, child.files))
             except PermissionError:
-                plain = False
-            if plain and not _LEFTOVER.fullmatch(name):
+                only_side_files = False
+            if only_side_files and not _TRAINING_OUTPUT.fullmatch(name):
                 wanted += [f"{name}/{file}" for file in child.files]
             else:
-                left.append(f"{name}/")
-        return wanted, left
+                skipped.append(f"{name}/")
+        return wanted, skipped
 
     def copies(self, names: Iterable[str], root: str) -> SideFiles:
-        """Those of its files, for the model at `root`. What is in its place already is left."""
+        """Plan to copy the files `names` into the model folder `root`, unless they are there."""
         if os.path.join(root, self.at, "") == os.path.join(self.place.store.real(self.path), ""):
             return {}
         return {os.path.join(root, self.at, name): self.get(name) for name in names}
 
 
-def _items(content: Any, kind: type) -> Any:
+def _typed_or_empty(content: Any, kind: type) -> Any:
     return content if isinstance(content, kind) else kind()
 
 
 def same_content(one: Location, other: Location) -> bool:
+    """Return whether two files have the same bytes."""
     a, b, step = one.open(), other.open(), 1 << 20
-    parts = ((at, min(step, a.size - at)) for at in range(0, a.size, step))
-    return a.size == b.size and all(a.read(*part) == b.read(*part) for part in parts)
+    ranges = ((at, min(step, a.size - at)) for at in range(0, a.size, step))
+    return a.size == b.size and all(a.read(*each) == b.read(*each) for each in ranges)
 
 
 def keep_existing_docs(files: SideFiles, store: Store) -> SideFiles:
-    """`files`, less the readmes and licences that the destination has its own of."""
-    there = {
-        path: new
-        for path, new in files.items()
-        if isinstance(new, Location)
-        and _PAPER.fullmatch(os.path.basename(path))
-        and Location(store, path).exists()
+    """Return `files` without the READMEs and licences that already exist at the destination.
+
+    Warns about those whose content differs from the source's.
+    """
+    documents = {p: x for p, x in files.items() if _DOCUMENT.fullmatch(os.path.basename(p))}
+    existing = {
+        p: x
+        for p, x in documents.items()
+        if isinstance(x, Location) and Location(store, p).exists()
     }
-    if own := [path for path, new in there.items() if not same_content(Location(store, path), new)]:
-        warn(f"These were kept, though the source has others of their names: {format_list(own)}.")
-    return {path: new for path, new in files.items() if path not in there}
+    if differing := [p for p, x in existing.items() if not same_content(Location(store, p), x)]:
+        warn(f"These were kept, though the source's versions differ: {format_list(differing)}.")
+    return {path: new for path, new in files.items() if path not in existing}
 
 
 def warn_left_out(folder: Folder, names: list[str]) -> None:
+    """Warn that the files `names` in `folder` were not copied to the saved model."""
     if names:
         warn(
             f"Left out of {printable(folder.label)}, as neither its checkpoint nor a file that "

@@ -1,4 +1,4 @@
-"""A bar on standard error that counts bytes."""
+"""A progress bar on standard error that counts bytes."""
 
 import threading
 from collections.abc import Iterator
@@ -10,7 +10,10 @@ from float_array.storage.writable import ProgressCallback
 
 @contextmanager
 def progress_bar(shown: bool, total: int, label: str) -> Iterator[ProgressCallback]:
-    """Gives a function that any thread calls with a number of bytes, and where Ctrl-C acts."""
+    """Yield a callback that advances a progress bar by a number of bytes, from any thread.
+
+    The callback also checks for cancellation, such as Ctrl-C, even if the bar is not `shown`.
+    """
     if not shown:
         yield lambda _: check_cancelled()
         return
@@ -23,9 +26,12 @@ def progress_bar(shown: bool, total: int, label: str) -> Iterator[ProgressCallba
         with lock:
             bar.update(count)
 
-    # Apart from all other bars, whose lock a signal handler or a fork may find held.
-    apart = {"_lock": threading.RLock(), "_instances": set(), "monitor_interval": 0}
+    # Share no state with other tqdm bars: a signal handler or a forked child may find their lock
+    # held, and would deadlock.
+    isolated = {"_lock": threading.RLock(), "_instances": set(), "monitor_interval": 0}
     options = {"unit": "B", "unit_scale": True, "unit_divisor": 1024}
-    below = len(getattr(tqdm, "_instances", ()))
-    with type("Bar", (tqdm,), apart)(desc=label, total=total, position=below, **options) as bar:
+    position = len(getattr(tqdm, "_instances", ()))
+    with type("Bar", (tqdm,), isolated)(
+        desc=label, total=total, position=position, **options
+    ) as bar:
         yield advance

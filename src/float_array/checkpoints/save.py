@@ -1,4 +1,4 @@
-"""`save` and `save_async`, and the order in which saves land."""
+"""`save` and `save_async`, which commit the saves to one path in call order."""
 
 import os
 import threading
@@ -24,16 +24,16 @@ from float_array.sources.materialize import snapshot
 from float_array.weights.ties import map_distinct, pending_of
 from float_array.weights.weight_map import WeightMap, as_weights
 
-_saves = SerialQueue()  # a line for each path
+_saves = SerialQueue()  # one queue for each path
 
-# Held while a background save takes its copy. A signal handler's save may take it again.
-_copying = threading.RLock()
+# Held while a background save takes its snapshot. It is reentrant for a save in a signal handler.
+_snapshot_lock = threading.RLock()
 
 
 @after_fork
-def _unlock() -> None:
-    global _copying
-    _copying = threading.RLock()
+def _reset_lock_after_fork() -> None:
+    global _snapshot_lock
+    _snapshot_lock = threading.RLock()
 
 
 def save(
@@ -49,40 +49,52 @@ def save(
     storage_options: Mapping[str, Any] | None = None,
     group: Any = None,
 ) -> None:
-    """Write a weight map or a nested tree to a model folder, or a safetensors, torch or npz file.
+    """Write a weight map or a nested tree to a model folder or to a single file.
 
-    Waits for pending arrays, and streams lazy ones. When it returns, the checkpoint is on the
-    disk; until then, and after any error or crash, a reader finds the old one whole.
+    The call blocks until all pending arrays are ready and the checkpoint is on disk. It takes no
+    snapshot and makes no full copy, so do not write to the arrays until it returns. Lazy arrays are
+    computed and written block by block. The save is atomic: until it is committed, and after an
+    error or a crash, readers find the complete previous checkpoint.
 
-    `metadata` is added to the map's own. `max_shard_size` is bytes, or text such as "5GB".
-    `side_files_from` names a model whose config and tokenizer come along. A model folder's config
-    is corrected to agree with the tensors, and then gets the entries of `config`, in which None
-    removes one. With an `executor`, its workers compute and write the shards. `path` may be in a
-    bucket (`s3://`, `gs://`, `az://`), whose `storage_options` go to obstore, or be a binary file
-    object.
+    Args:
+        weights: A `WeightMap`, a state dict, or a nested tree of arrays and plain values.
+        path: A model folder, a file whose suffix selects safetensors, torch or npz, or a binary
+            file object. A path is local, or a URL that starts with `s3://`, `gs://` or `az://`.
+        metadata: Strings to store in the checkpoint, in addition to the map's own metadata.
+        max_shard_size: The most tensor data in one file, in bytes or as text such as "5GB". A
+            larger tensor gets a shard to itself. By default the weights are not sharded.
+        side_files_from: A model folder whose config, tokenizer and licence are copied too.
+        config: Entries to set in config.json, where None removes an entry. They are applied
+            after the config has been corrected to agree with the tensors.
+        executor: An executor whose workers compute and write the shards.
+        progress: Whether to show a progress bar on standard error.
+        storage_options: Settings for a bucket, such as credentials, passed to obstore.
+        group: A torch process group. If it is given, or if `weights` contains DTensors, every
+            rank of the group must make this call, and each rank writes its own part.
 
-    With DTensors or a `group`, every rank of the group makes this call, and writes its own part.
+    Raises:
+        FormatError: The format cannot hold the weights, or `path` cannot be saved to.
+        DTypeError: A dtype, a metadata entry or a config entry cannot be stored.
+        ValueError: An option is invalid.
+        OSError: Writing failed, for example because the disk is full.
+        Exception: Whatever error a pending or lazy array fails with.
     """
     options = SaveOptions(metadata, max_shard_size, side_files_from, config, executor, progress)
     if is_collective(weights, group):
         with Collective(group) as ranks:
             destination = Destination.of(path, storage_options)
-            own = ranks.stage(weights, destination.place)
-            run = partial(_together, ranks, own, destination, options)
-            return run_shielded(
-                _saves.run_here, run, None, destination.store.real(destination.path)
-            )
+            live = ranks.stage(weights, destination.location)
+            run = partial(_save_on_ranks, ranks, live, destination, options)
+            return run_shielded(_saves.run_here, run, None, destination.real_path)
     destination, live = Destination.of(path, storage_options), as_weights(weights)
-    inputs = pending_of(live)
-    if inputs is not None:
+    if (inputs := pending_of(live)) is not None:
         with suppress(TimeoutError):
-            inputs.block(0)  # raises if they need this thread's event loop
+            inputs.block(0)  # raises if waiting would deadlock this thread's event loop
 
-    def in_turn() -> None:
-        saving = SavePlan(live, destination, options)
-        _saves.run_here(saving.run, inputs, destination.store.real(destination.path))
+    def plan_and_run() -> None:
+        _saves.run_here(SavePlan(live, destination, options).run, inputs, destination.real_path)
 
-    run_shielded(in_turn)
+    run_shielded(plan_and_run)
 
 
 def save_async(
@@ -100,42 +112,66 @@ def save_async(
     max_pending: int = 2,
     staging: Literal["device", "host"] = "device",
 ) -> CellFuture[None]:
-    """`save` in the background. Returns an awaitable Future, once it has the values of now.
+    """Take a snapshot of the weights, and save it in the background as `save` would.
 
-    It copies what is not frozen, after waiting until fewer than `max_pending` saves are in
-    flight. Saves to one path land in the order of their calls, and finish before the interpreter
-    exits. `staging` says where tensors on a GPU are copied to.
+    The call blocks while `max_pending` saves are unfinished (backpressure), and then while it
+    copies the arrays that are not frozen. Frozen arrays are not copied. When it returns, the caller
+    may write to its arrays again. Saves to one path are committed in call order, and the
+    interpreter waits for them before it exits.
+
+    Args:
+        weights: A `WeightMap`, a state dict, or a nested tree of arrays and plain values.
+        path: A model folder, a file or a binary file object, as for `save`.
+        metadata: Strings to store in the checkpoint, in addition to the map's own metadata.
+        max_shard_size: The most tensor data in one file, in bytes or as text such as "5GB".
+        side_files_from: A model folder whose config, tokenizer and licence are copied too.
+        config: Entries to set in config.json, where None removes an entry.
+        executor: An executor whose workers compute and write the shards.
+        progress: Whether to show a progress bar on standard error.
+        storage_options: Settings for a bucket, such as credentials, passed to obstore.
+        group: A torch process group whose ranks all make this call, as for `save`.
+        max_pending: The most unfinished saves, which limits the memory that snapshots take.
+        staging: Where the snapshot of a GPU tensor is held: "device" (GPU memory) or "host".
+
+    Returns:
+        A `concurrent.futures.Future` that can also be awaited. It resolves to None when the
+        checkpoint is on disk, or fails with the error that stopped the save.
+
+    Raises:
+        FormatError: The format cannot hold the weights, or `path` cannot be saved to.
+        DTypeError: A dtype, a metadata entry or a config entry cannot be stored.
+        ValueError: An option is invalid.
     """
     if index(max_pending) < 1:
         raise ValueError(f"max_pending is at least 1, not {max_pending}.")
     if staging not in ("device", "host"):
         raise ValueError(f'staging is "device" or "host", not {staging!r}.')
 
-    def taken(name: str, array: BaseFloatArray) -> BaseFloatArray:
+    def snapshot_of(name: str, array: BaseFloatArray) -> BaseFloatArray:
         return wrap(call_with_tensor_note(name, snapshot, array._fa_source, staging == "host"))
 
     with Collective(group) if is_collective(weights, group) else nullcontext() as ranks:
         destination = Destination.of(path, storage_options)
-        live = ranks.stage(weights, destination.place) if ranks else as_weights(weights)
-        key, metadata = destination.store.real(destination.path), dict(metadata or {})
+        live = ranks.stage(weights, destination.location) if ranks else as_weights(weights)
+        key, metadata = destination.real_path, dict(metadata or {})
         config = checked_entries(config)
         options = SaveOptions(metadata, max_shard_size, side_files_from, config, executor, progress)
         while True:
             _saves.wait_for_capacity(max_pending)
-            with _copying:
+            with _snapshot_lock:
                 if not _saves.has_capacity(max_pending):
                     continue
-                frozen = live._derive(map_distinct(taken, live).items())
+                frozen = live._derive(map_distinct(snapshot_of, live).items())
                 if ranks:
-                    cell = _saves.run(_together, ranks, frozen, destination, options, key=key)
-                    return CellFuture(cell, cancellable=False)  # the others count on it
-                saving = run_shielded(SavePlan, frozen, destination, options)
-                cell = _saves.run(SavePlan.run, saving, after=pending_of(frozen), key=key)
+                    cell = _saves.run(_save_on_ranks, ranks, frozen, destination, options, key=key)
+                    return CellFuture(cell, cancellable=False)  # the other ranks wait for this one
+                plan = run_shielded(SavePlan, frozen, destination, options)
+                cell = _saves.run(SavePlan.run, plan, after=pending_of(frozen), key=key)
                 expect_before_exit(cell, frozen, printable(key))
                 return CellFuture(cell)
 
 
-def _together(
+def _save_on_ranks(
     ranks: Collective, weights: WeightMap, destination: Destination, options: SaveOptions
 ) -> None:
     ranks.run(weights, lambda whole: SavePlan(whole, destination, options, ranks).run())

@@ -1,28 +1,24 @@
-"""One save: checked and laid out at the call, then written and committed."""
+"""The plan of one save: which files it writes, and the steps that write and commit them."""
 
 import errno
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Executor
 from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
 
 from float_array._runtime.cancel_scope import check_cancelled
+from float_array._runtime.cell import join
+from float_array._runtime.futures import follow
 from float_array._runtime.messages import format_size, printable, quoted, warn
 from float_array.arrays.base import BaseFloatArray
 from float_array.checkpoints.commit import SPARE_BYTES, commit_shards, commit_single, shard_names
 from float_array.checkpoints.destination import Destination, parse_size
 from float_array.checkpoints.distributed.rank_state import RANKS_KEY, new_file_name
 from float_array.checkpoints.distributed.save import Collective
-from float_array.checkpoints.executor_write import write_remotely
 from float_array.checkpoints.hf_filenames import ADAPTER_FILE, index_names
 from float_array.checkpoints.model_dir import SideFiles
-from float_array.checkpoints.model_dir_write import (
-    naming_entry,
-    place,
-    remove_stale,
-    stage_side_files,
-)
+from float_array.checkpoints.model_dir_write import place, remove_stale, stage_side_files
 from float_array.checkpoints.model_files import agreeing_files, checked_entries
 from float_array.checkpoints.progress import progress_bar
 from float_array.checkpoints.shard_index import index_bytes
@@ -36,12 +32,19 @@ from float_array.storage.store import Location, Transaction, temp_name
 from float_array.storage.writable import CopyWriter, FileWriter, ProgressCallback
 from float_array.system.mounts import suggesting_url
 from float_array.weights.weight_map import WeightMap
+from float_array.workers.lazy_pickle import LazyPickle
+from float_array.workers.submit import submit
+
+_Tensors = dict[str, BaseFloatArray]
 
 
 class SaveOptions(NamedTuple):
+    """The arguments of `save` that affect what is written and how."""
+
     metadata: Mapping[str, str] | None = None
     max_shard_size: int | str | None = None
-    # A model to take them from. Or the files themselves, and then the destination's name is final.
+    # The model folder to copy side files from. Or else the already planned side files, in which
+    # case the name of the weights file is not changed.
     side_files: str | os.PathLike[str] | SideFiles | None = None
     config: Mapping[str, Any] | None = None  # entries to set in config.json
     executor: Executor | None = None
@@ -49,6 +52,12 @@ class SaveOptions(NamedTuple):
 
 
 class SavePlan:
+    """One save, checked and laid out but not yet written.
+
+    The constructor reads no tensor values and writes nothing, so a bad call fails at once, even for
+    a background save. `run` writes and commits the files.
+    """
+
     def __init__(
         self,
         weights: WeightMap,
@@ -56,152 +65,197 @@ class SavePlan:
         options: SaveOptions,
         ranks: Collective | None = None,
     ) -> None:
-        metadata, max_shard_size, side_files, config, executor, progress = options
-        self._entries = checked_entries(config)
-        if self._entries and not destination.folder:
+        self._config_entries = checked_entries(options.config)
+        if self._config_entries and not destination.folder:
             raise FormatError("A config cannot go into a file object. Save to a folder.")
-        if ranks and executor:
+        if ranks and options.executor:
             raise ValueError("Each rank writes its own part of the files. Leave out executor=.")
-        if not isinstance(side_files, dict):
+        if not isinstance(side_files := options.side_files, dict):
             destination, side_files = place(destination, side_files)
         self._weights, self._destination = weights, destination
-        self._executor, self._progress, self._ranks = executor, progress, ranks
-        self._replaces_shards = destination.is_model_folder or bool(max_shard_size or ranks)
-        # Older transformers refuse a model folder whose files do not say this.
-        notes = {"format": "pt"} if destination.is_model_folder else {}
-        notes |= {**weights.metadata, **(metadata or {})}
-        for key, value in notes.items():
-            if not isinstance(key, str) or not isinstance(value, str):
-                raise DTypeError(
-                    f"Metadata maps strings to strings, and {quoted(key)} maps "
-                    f"{type(key).__name__} to {type(value).__name__}. "
-                    "Use str(), or put the value in a nested tree."
-                )
-        self._rank_state: dict[str, FileWriter] = {}
-        if ranks is not None and ranks.state is not None:
-            notes[RANKS_KEY] = new_file_name(destination.name)
-            self._rank_state[notes[RANKS_KEY]] = safetensors.plan(ranks.state, ranks.state.metadata)
-        self._kept = [notes.get(RANKS_KEY, "")]
-        if destination.index_name and not weights:
-            raise FormatError("An index needs at least one array. Save to a single file.")
-        groups = _groups(weights, None if max_shard_size is None else parse_size(max_shard_size))
-        if len(groups) > 1 and destination.is_model_folder and destination.name == ADAPTER_FILE:
-            warn("PEFT reads no shards, so the adapter is saved as one file.")
-            groups = _groups(weights, None)
-        self._sharded = len(groups) > 1 or destination.index_name is not None
+        self._options, self._ranks = options, ranks
+        self._side_files, self._are_files_corrected = side_files, False
+
+        metadata = _checked_metadata(weights, destination, options)
+        self._rank_state = self._plan_rank_state(metadata)
+        self._spared = [metadata.get(RANKS_KEY, "")]  # from the cleanup of the old checkpoint
+
+        self._shards = _plan_shards(weights, destination, options)
+        self._is_sharded = destination.name not in self._shards
         self._index = destination.index_name or index_names(destination.name)[0]
-        names = shard_names(destination.name, len(groups)) if self._sharded else [destination.name]
-        self._shard_of = {key: n for n, g in zip(names, groups, strict=True) for key in g}
-        kind = written_as(destination.name) or FORMATS[0]
-        if not kind.shards and (
-            self._sharded or max_shard_size is not None or executor is not None or ranks
-        ):
+        self._entry = self._index if self._is_sharded else destination.name
+        self._writers = self._plan_writers(metadata)
+        self._size = self._checked_index_size() + sum(x.size for x in self._writers.values())
+
+    def _plan_rank_state(self, metadata: dict[str, str]) -> dict[str, FileWriter]:
+        """Plan the file of values that differ by rank, if any, and add its name to `metadata`."""
+        if self._ranks is None or (state := self._ranks.state) is None:
+            return {}
+        name = metadata[RANKS_KEY] = new_file_name(self._destination.name)
+        return {name: safetensors.plan(state, state.metadata)}
+
+    def _plan_writers(self, metadata: dict[str, str]) -> dict[str, FileWriter]:
+        """Return a writer for each weights file, in the format that the file's suffix selects."""
+        name, options = self._destination.name, self._options
+        kind = written_as(name) or FORMATS[0]
+        may_split = options.max_shard_size is not None or options.executor is not None
+        if not kind.shards and (self._is_sharded or may_split or self._ranks):
             raise FormatError(
-                f"{printable(destination.name)} is a file of {kind.name}, which is written as one "
+                f"{printable(name)} is a file of {kind.name}, which is written as one "
                 f"stream. For shards, ranks or an executor, save as {FORMATS[0].name}."
             )
         assert kind.write is not None
-        self._plans = {n: kind.write(g, notes) for n, g in zip(names, groups, strict=True)}
-        self._counts = [sum(array.nbytes for array in group.values()) for group in groups]
-        # With room for the spare names that shards go under while they replace others.
-        size = len(index_bytes(self._shard_of, weights.nbytes)) if self._sharded else 0
-        if self._sharded and size + SPARE_BYTES * len(weights) > MAX_HEADER_BYTES:
+        return {shard: kind.write(tensors, metadata) for shard, tensors in self._shards.items()}
+
+    def _checked_index_size(self) -> int:
+        """Return the size of the index, or 0. Raise FormatError if `load` would refuse it."""
+        if not self._is_sharded:
+            return 0
+        size = len(index_bytes(self._shard_of({}), self._weights.nbytes))
+        # While shards replace others, the index lists them under longer, temporary names.
+        if size + SPARE_BYTES * len(self._weights) > MAX_HEADER_BYTES:
             raise FormatError(
                 f"The index would take {size} bytes, and load() reads one of {MAX_HEADER_BYTES} "
                 "at most. Use shorter names, or save the tensors as several checkpoints."
             )
-        self._size = size + sum(plan.size for plan in self._plans.values())
-        self._side_files = side_files
-        self._files_agree = False
+        return size
+
+    def _shard_of(self, renamed: Mapping[str, str]) -> dict[str, str]:
+        """Return each tensor's file name. `renamed` gives the temporary names of shards."""
+        return {key: renamed.get(x, x) for x, tensors in self._shards.items() for key in tensors}
 
     def side_files(self, *others: "SavePlan") -> SideFiles:
-        """What goes beside the weights, made to agree with them. It may read them, so it waits.
+        """Return the side files to write, corrected to describe the weights.
 
-        `others` are further parts of the model, which share these files.
+        This blocks until the arrays are ready, because a correction may read them. `others` are the
+        plans for further parts of the same model, which share these side files.
         """
-        for saving in () if self._files_agree else (self, *others):
-            weights, destination = saving._weights.wait(), saving._destination
-            self._side_files = agreeing_files(
-                weights, destination, self._side_files, saving._entries, saving._ranks is None
-            )
-            if destination.is_model_folder:
-                folder = Location(destination.store, destination.folder)
-                entry = saving._index if saving._sharded else destination.name
-                self._side_files |= naming_entry(self._side_files, folder, entry)
-        self._files_agree = True
+        for plan in () if self._are_files_corrected else (self, *others):
+            self._side_files = plan._corrected(self._side_files)
+        self._are_files_corrected = True
         return self._side_files
 
+    def _corrected(self, files: SideFiles) -> SideFiles:
+        weights, destination = self._weights.wait(), self._destination
+        can_read = self._ranks is None  # in a collective save, other ranks hold the values
+        return agreeing_files(
+            weights, destination, files, self._config_entries, can_read, self._entry
+        )
+
     def run(self, *others: "SavePlan") -> None:
-        """Waits for the arrays. With `others`, it writes them all before it commits any."""
+        """Wait for the arrays, write all files, and commit them.
+
+        `others` are the plans for further parts of the same model. All parts are written before any
+        is committed.
+        """
         self.side_files(*others)
-        savings = [self, *others]
-        total = sum(saving._weights.nbytes for saving in savings)
+        plans = [self, *others]
+        total = sum(plan._weights.nbytes for plan in plans)
         sizes = [new.open().size for new in self._side_files.values() if isinstance(new, Location)]
         with (
-            naming_file(self._destination.path, sum(sizes) + sum(each._size for each in savings)),
-            progress_bar(self._progress, total, "saving") as advance,
+            naming_file(self._destination.path, sum(sizes) + sum(each._size for each in plans)),
+            progress_bar(self._options.progress, total, "saving") as advance,
             ExitStack() as stack,
         ):
-            commits = [saving._stage(stack, advance) for saving in savings]
+            commits = [plan._stage(stack, advance) for plan in plans]
             commits.insert(0, stage_side_files(stack, self._destination.store, self._side_files))
             check_cancelled()
-            if self._side_files:  # or they might end up beside another saver's weights
+            if (
+                self._side_files
+            ):  # without the lock, they could end up beside another save's weights
                 stack.enter_context(self._destination.store.locked(self._destination.folder))
             for commit in commits:
                 commit()
             remove_stale(self._destination.store, self._side_files)
 
     def contents(self, tag: str | None) -> tuple[str, dict[str, FileWriter]]:
-        """For a new folder: the file to load, and all files by name. Shards get the `tag`."""
-        names = {n: n if tag is None else temp_name(n, tag) for n in self._plans}
-        files = {names[name]: plan for name, plan in self._plans.items()} | self._rank_state
-        if not self._sharded:
-            return self._destination.name, files
-        shards = {key: names[name] for key, name in self._shard_of.items()}
-        index = CopyWriter(MemoryFile(index_bytes(shards, self._weights.nbytes)))
-        return self._index, files | {self._index: index}
+        """Return the name of the entry file and all file writers, for the caller to commit.
+
+        The entry is the weights file or index that `load` opens. If `tag` is given, it is added to
+        the names of the weights files to make them unique.
+        """
+        names = {n: n if tag is None else temp_name(n, tag) for n in self._writers}
+        files = {names[name]: writer for name, writer in self._writers.items()} | self._rank_state
+        if self._is_sharded:
+            index = index_bytes(self._shard_of(names), self._weights.nbytes)
+            files[self._index] = CopyWriter(MemoryFile(index))
+        return self._entry, files
 
     def _stage(self, stack: ExitStack, advance: ProgressCallback) -> Callable[[], None]:
-        """Write the weights out of sight, and return the call that commits them."""
+        """Write the weights where no reader sees them, and return a function that commits them."""
         destination, store = self._destination, self._destination.store
         index = os.path.join(destination.folder, self._index)
-        if self._sharded:
-            draft = stack.enter_context(
-                store.transaction(destination.folder, [index, destination.path])
-            )
-            called = {
-                name: draft.unused_name(name, self._executor is not None) for name in self._plans
-            }
-            self._write(draft, called.values(), advance)
-            shard_of = {key: called[name] for key, name in self._shard_of.items()}
-            return lambda: commit_shards(
-                draft, destination.name, self._index, shard_of, self._weights.nbytes, self._kept
-            )
+        if self._is_sharded:
+            old = [index, destination.path]
+            transaction = stack.enter_context(store.transaction(destination.folder, old))
+            is_delegated = self._options.executor is not None
+            names = {name: transaction.unused_name(name, is_delegated) for name in self._writers}
+            self._write(transaction, names, advance)
+            contents = self._index, self._shard_of(names), self._weights.nbytes
+            return lambda: commit_shards(transaction, destination.name, *contents, self._spared)
+        # A plain save to a file leaves any shards of that name alone.
+        replaces_shards = destination.is_model_folder or self._options.max_shard_size or self._ranks
         folder, name = os.path.split(store.target(destination.path))
-        draft = stack.enter_context(
-            store.transaction(folder, [index] if self._replaces_shards else [])
-        )
-        self._write(draft, [name], advance)
-        replaced = destination.place if self._replaces_shards else None
-        return lambda: commit_single(draft, name, replaced, self._kept)
+        transaction = store.transaction(folder, [index] if replaces_shards else [])
+        self._write(stack.enter_context(transaction), {destination.name: name}, advance)
+        replaced = destination.location if replaces_shards else None
+        return lambda: commit_single(transaction, name, replaced, self._spared)
 
-    def _write(self, draft: Transaction, names: Iterable[str], advance: ProgressCallback) -> None:
-        plans = zip(names, self._plans.values(), strict=True)
+    def _write(
+        self, transaction: Transaction, names: Mapping[str, str], advance: ProgressCallback
+    ) -> None:
+        """Write each weights file under the name that `names` gives for it."""
+        writers = {names[shard]: writer for shard, writer in self._writers.items()}
         if self._ranks is not None:
-            files = dict(plans) | self._rank_state
-            self._ranks.write({draft.reserve(n): plan for n, plan in files.items()}, advance)
-            draft.publish(*self._rank_state)
-        elif self._executor is None:
-            for name, plan in plans:
-                draft.write(name, plan, advance)
+            writers |= self._rank_state
+            self._ranks.write({transaction.reserve(n): x for n, x in writers.items()}, advance)
+            transaction.publish(*self._rank_state)
+        elif (executor := self._options.executor) is not None:
+            sizes = {names[n]: sum(x.nbytes for x in xs.values()) for n, xs in self._shards.items()}
+            _write_on_executor(executor, transaction, writers, sizes, advance)
         else:
-            jobs = ((*each, count) for each, count in zip(plans, self._counts, strict=True))
-            write_remotely(self._executor, draft, jobs, advance)
+            for name, writer in writers.items():
+                transaction.write(name, writer, advance)
+
+
+def _write_on_executor(
+    executor: Executor,
+    transaction: Transaction,
+    writers: Mapping[str, FileWriter],
+    sizes: Mapping[str, int],
+    advance: ProgressCallback,
+) -> None:
+    """Have the executor's workers compute and write the files, and wait for all of them.
+
+    When a file is complete, `advance` is called with its entry in `sizes`.
+    """
+    cells = []
+    try:
+        for name, writer in writers.items():
+            if (write := transaction.delegate(name)) is None:
+                transaction.write(name, writer, advance)
+                continue
+            cell = follow(submit(_write_on_worker, write, LazyPickle(writer), executor=executor))
+            cells.append(cell)
+            cell.subscribe(lambda done, n=sizes[name]: done.failure or advance(n))  # type: ignore[misc]
+        if (everything := join(cells)) is not None:
+            everything.result()
+    except BaseException:
+        for cell in cells:
+            cell.cancel()
+            # A running job fails when its file is removed. Reading that error keeps it unlogged.
+            cell.subscribe(lambda done: done.failure and done.failure.read())
+        raise
+
+
+def _write_on_worker(write: Callable[[FileWriter], None], writer: LazyPickle) -> None:
+    """Write one file. A retry after a worker was killed is safe, since it writes the same bytes."""
+    write(writer.open())
 
 
 @contextmanager
 def naming_file(path: str, size: int) -> Iterator[None]:
-    """Have the system's errors name the file, and a lack of space the bytes that it takes."""
+    """Add `path` to an OSError that names no file, and the needed `size` to a full-disk error."""
     try:
         with suggesting_url():
             yield
@@ -211,20 +265,53 @@ def naming_file(path: str, size: int) -> Iterator[None]:
         if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
             error.strerror = (
                 f"{error.strerror}. The save needs {size} bytes ({format_size(size)}), beside any "
-                "version that it replaces. Make room, or choose another place than this"
+                "version that it replaces. Free some space, or choose another destination than"
             )
         raise
 
 
-def _groups(weights: WeightMap, limit: int | None) -> list[dict[str, BaseFloatArray]]:
-    """The tensors of each shard. One that is larger than the limit gets a shard to itself."""
-    groups: list[dict[str, BaseFloatArray]] = [{}]
+def _checked_metadata(
+    weights: WeightMap, destination: Destination, options: SaveOptions
+) -> dict[str, str]:
+    """Return the metadata to store in each file. Raise DTypeError unless it is all strings."""
+    # Older versions of transformers refuse a model folder whose files lack this entry.
+    metadata = {"format": "pt"} if destination.is_model_folder else {}
+    metadata |= {**weights.metadata, **(options.metadata or {})}
+    for key, value in metadata.items():
+        if not isinstance(key, str) or not isinstance(value, str):
+            raise DTypeError(
+                f"Metadata maps strings to strings, and {quoted(key)} maps "
+                f"{type(key).__name__} to {type(value).__name__}. "
+                "Use str(), or put the value in a nested tree."
+            )
+    return metadata
+
+
+def _plan_shards(
+    weights: WeightMap, destination: Destination, options: SaveOptions
+) -> dict[str, _Tensors]:
+    """Return the name of each weights file, with the tensors that go into it."""
+    if destination.index_name and not weights:
+        raise FormatError("An index needs at least one array. Save to a single file.")
+    limit = options.max_shard_size
+    shards = _split_by_size(weights, None if limit is None else parse_size(limit))
+    if len(shards) > 1 and destination.is_model_folder and destination.name == ADAPTER_FILE:
+        warn("PEFT reads no shards, so the adapter is saved as one file.")
+        shards = _split_by_size(weights, None)
+    if len(shards) == 1 and destination.index_name is None:
+        return {destination.name: shards[0]}
+    return dict(zip(shard_names(destination.name, len(shards)), shards, strict=True))
+
+
+def _split_by_size(weights: WeightMap, limit: int | None) -> list[_Tensors]:
+    """Split the tensors into shards of at most `limit` bytes. A larger tensor gets its own."""
+    shards: list[_Tensors] = [{}]
     size = 0
     for name in sorted(weights, key=natural_order):
         array = weights[name]
-        if limit is not None and groups[-1] and size + array.nbytes > limit:
-            groups.append({})
+        if limit is not None and shards[-1] and size + array.nbytes > limit:
+            shards.append({})
             size = 0
-        groups[-1][name] = array
+        shards[-1][name] = array
         size += array.nbytes
-    return groups
+    return shards

@@ -16,7 +16,7 @@ INDEX_SUFFIX = ".index.json"
 
 
 def is_index(file: RandomAccessFile) -> bool:
-    """Whether the file is JSON, or is meant to be, as against a file of tensors."""
+    """Return whether the file is a shard index (JSON, valid or not) rather than a tensor file."""
     if format_of(file) is not None:
         return False
     start = file.head(64)
@@ -24,14 +24,14 @@ def is_index(file: RandomAccessFile) -> bool:
 
 
 def read_index(file: RandomAccessFile) -> dict[str, str]:
-    """The shard of each tensor, as a path inside the index's folder."""
+    """Parse a shard index. Return each tensor's shard, as a path inside the index's folder."""
 
     def invalid(cause: str) -> FormatError:
         return FormatError(
-            f"{file.name} is not a valid shard index: {cause}. Mend it, or download it again."
+            f"{file.name} is not a valid shard index: {cause}. Correct it, or download it again."
         )
 
-    format_of(file)  # refuses a Git LFS pointer and the like by name
+    format_of(file)  # raises a specific error for a Git LFS pointer, a web page and so on
     if not file.size:
         raise invalid("it is empty")
     if file.size > MAX_HEADER_BYTES:
@@ -48,7 +48,7 @@ def read_index(file: RandomAccessFile) -> dict[str, str]:
         if not isinstance(shard, str) or not shard.isprintable() or not shard:
             raise invalid(f"the shard of {quoted(name)} is not a file name")
         if shard not in checked:
-            # Judged by the text alone: a hub cache's files are symlinks that lead outside.
+            # Symlinks are not resolved, since those in a Hugging Face cache lead outside.
             checked[shard] = path = os.path.normpath(shard)
             if os.path.isabs(path) or path.split(os.sep)[0] == os.pardir:
                 raise FormatError(
@@ -59,5 +59,6 @@ def read_index(file: RandomAccessFile) -> dict[str, str]:
 
 
 def index_bytes(shards: Mapping[str, str], total_size: int) -> bytes:
+    """Return the content of an index file, given the name of each tensor's shard."""
     index = {"metadata": {"total_size": total_size}, "weight_map": shards}
     return json.dumps(index, indent=2).encode() + b"\n"

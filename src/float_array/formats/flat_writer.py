@@ -1,4 +1,4 @@
-"""A file that is a header and then tensors, each at an offset that is known beforehand."""
+"""Writing a file that consists of a header followed by tensors at offsets known in advance."""
 
 import os
 import threading
@@ -16,11 +16,11 @@ from float_array.storage.writable import FileWriter, Parts, ProgressCallback, Wr
 from float_array.system.files import start_writeback, write_at
 from float_array.system.mounts import is_bucket_mount
 
-_STRETCH_BYTES = 8 << 20
+_WRITEBACK_BYTES = 8 << 20
 
 
 class Writeback:
-    """Keeps the disk at work while the file is written, so that the final sync is short."""
+    """Flushes a file to disk while it is still being written, so that the final sync is short."""
 
     def __init__(self, fd: int, scope: CancelScope) -> None:
         self._fd, self._scope = fd, scope
@@ -28,20 +28,23 @@ class Writeback:
         self._unsynced = 0
 
     def wrote(self, offset: int, count: int) -> None:
-        # One stretch behind, since other threads may still be filling the latest.
-        first, last = offset // _STRETCH_BYTES - 1, (offset + count) // _STRETCH_BYTES - 1
+        """Note that `count` bytes were written at `offset`, and start a flush if one is due."""
+        # Stay one range behind, since other threads may still be filling the latest range.
+        first, last = offset // _WRITEBACK_BYTES - 1, (offset + count) // _WRITEBACK_BYTES - 1
         if last > first >= 0:
-            start_writeback(self._fd, first * _STRETCH_BYTES, (last - first) * _STRETCH_BYTES)
-        # A disk with a large cache of its own, as a virtual one has, empties that only for a sync.
+            start_writeback(self._fd, first * _WRITEBACK_BYTES, (last - first) * _WRITEBACK_BYTES)
+        # A disk with a large write cache, such as a virtual disk, flushes it only on a sync.
         with self._lock:
             self._unsynced += count
-            if self._unsynced >= 2 * _STRETCH_BYTES and not self._scope.busy:
+            if self._unsynced >= 2 * _WRITEBACK_BYTES and not self._scope.busy:
                 self._unsynced = 0
                 self._scope.start(lambda: os.fsync(self._fd))
 
 
 @dataclass
 class Plan(FileWriter):
+    """The layout of a flat file. In a local file, several threads write its tensors at once."""
+
     header: bytes
     tensors: list[tuple[str, BaseFloatArray, int]]  # name, array, offset; in order, with no gaps
     size: int
@@ -59,9 +62,8 @@ class Plan(FileWriter):
         if is_bucket_mount(os.fstat(fd).st_dev):
             super().fill(fd, advance, wrote)
             return
-        scope = (
-            CancelScope()
-        )  # raises an early sync's error: the kernel tells of a lost write only once
+        # The scope raises a background sync's error, since the kernel reports a lost write once.
+        scope = CancelScope()
         writeback = Writeback(fd, scope)
 
         def report(offset: int, count: int) -> None:
@@ -83,7 +85,10 @@ OpenStream = Callable[[], AbstractContextManager[IO[bytes]]]
 def write_tensors(
     tensors: Iterable[tuple[str, BaseFloatArray, OpenStream]], advance: ProgressCallback
 ) -> None:
-    """Write each (name, array, open_stream) in turn, in C order, to the stream that it opens."""
+    """Write the tensors one after another, in C order.
+
+    Each item is (name, array, open_stream), and `open_stream()` gives the stream for that tensor.
+    """
 
     def write(open_stream: OpenStream, blocks: Iterator[list[NDArray]]) -> None:
         with open_stream() as stream:

@@ -1,7 +1,7 @@
-"""GGUF: typed keys and values, a table of tensors, then their data, mostly in quantized blocks.
+"""Reading GGUF files: typed metadata, a table of tensors, then mostly block-quantized data.
 
-The `gguf` package knows the blocks. Its reader is of no use here: it opens the path anew, makes
-several ndarrays of each word in a vocabulary, and trusts every count.
+The `gguf` package is used only to dequantize blocks. Its reader is not used, because it reopens the
+path, creates several ndarrays for each token of a vocabulary, and trusts the file's counts.
 """
 
 import json
@@ -42,7 +42,7 @@ from float_array.weights.description import Description
 from float_array.weights.tree import MAX_DEPTH
 from float_array.weights.weight_map import WeightMap
 
-# By the format's numbers: the tensors that are not quantized, and the values of keys.
+# The dtype for each GGUF tensor type that is not quantized.
 _PLAIN = {
     0: "float32",
     1: "float16",
@@ -53,22 +53,23 @@ _PLAIN = {
     28: "float64",
     30: "bfloat16",
 }
+# The `struct` code for each scalar type that a metadata value can have.
 _SCALARS = dict(zip((0, 1, 2, 3, 4, 5, 6, 7, 10, 11, 12), "BbHhIif?Qqd", strict=True))
 _STRING, _ARRAY = 8, 9
 
-# A longer list, which means a tokenizer's, is left out of the metadata.
-_LONGEST_LIST = 1024
+# A longer list, which in practice is a tokenizer's vocabulary, is omitted from the metadata.
+_MAX_LIST_LENGTH = 1024
 
 
-class _Long(NamedTuple):
-    """Enough of a long list to tell it from another."""
+class _LongList(NamedTuple):
+    """The length and checksum of a metadata list that is too long to keep, for comparisons."""
 
     length: int
     crc: int
 
 
 class _Header:
-    """The values of a header, one after another."""
+    """A parser that reads the fields of a GGUF header in order, in the file's byte order."""
 
     def __init__(self, file: RandomAccessFile) -> None:
         self.file = file
@@ -102,7 +103,7 @@ class _Header:
         if depth == MAX_DEPTH:
             raise over_limit(self.file, "levels of nesting", MAX_DEPTH)
         kind, count = self.numbers("IQ")
-        if count <= _LONGEST_LIST:
+        if count <= _MAX_LIST_LENGTH:
             return [self.value(kind, depth + 1) for _ in range(count)]
         start = self.cursor.tell()
         if kind in _SCALARS:
@@ -112,10 +113,10 @@ class _Header:
                 self.value(kind, depth + 1)
         if depth:
             return None
-        return _Long(count, zlib.crc32(self.file.read(start, self.cursor.tell() - start)))
+        return _LongList(count, zlib.crc32(self.file.read(start, self.cursor.tell() - start)))
 
     def count(self, count: int) -> int:
-        """A number of things of 8 bytes or more, if the header has room for them."""
+        """Return `count`, after checking that the header can hold that many items of 8 bytes."""
         if (end := self.cursor.tell() + 8 * count) > self.file.size:
             raise truncated(self.file, "its header", end)
         if end > MAX_HEADER_BYTES:
@@ -123,7 +124,7 @@ class _Header:
         return count
 
     def tensor(self) -> tuple[str, Shape, int, int]:
-        """Its name, shape, type and offset."""
+        """Read one row of the tensor table: the name, shape, GGUF type and offset."""
         name, (rank,) = self.text(), self.numbers("I")
         sizes = self.numbers(f"{min(rank, MAX_RANK + 1)}Q")[::-1]
         shape = checked_shape(self.file, name, sizes)
@@ -132,9 +133,9 @@ class _Header:
 
 
 def read(file: RandomAccessFile) -> WeightMap:
-    """The tensors, in the file's order, with quantized ones as float32. Reads only headers.
+    """Read the headers, and return lazy arrays in file order. Quantized tensors become float32.
 
-    Any part of a split model stands for all of them.
+    If `file` is one part of a split model, all the parts are opened.
     """
     weights = _read_part(file)
     if (count := weights.metadata.get("split.count", "1")) in ("0", "1"):
@@ -156,19 +157,20 @@ def read(file: RandomAccessFile) -> WeightMap:
                 f"{file.name} is part of a split model, and {printable(path)} is missing. "
                 "Download it too."
             ) from None
-        place = part.metadata.get("split.no"), part.metadata.get("split.count")
-        if place != (str(number), count) or not whole.keys().isdisjoint(part):
+        position = part.metadata.get("split.no"), part.metadata.get("split.count")
+        if position != (str(number), count) or not whole.keys().isdisjoint(part):
             raise corrupt(file, f"{path} is not part {number + 1} of the same split model")
         whole.update(part)
         whole.metadata |= {k: v for k, v in part.metadata.items() if k not in whole.metadata}
         whole.description = whole.description.joined(part.description)
     found = str(len(whole) + sum(1 for tensor, _ in whole.description.skipped if tensor))
-    if (promised := whole.metadata.get("split.tensors.count", found)) != found:
-        raise corrupt(file, f"the parts of its split model hold {found} tensors, not {promised}")
+    if (declared := whole.metadata.get("split.tensors.count", found)) != found:
+        raise corrupt(file, f"the parts of its split model hold {found} tensors, not {declared}")
     return whole
 
 
 def _read_part(file: RandomAccessFile) -> WeightMap:
+    """Read one GGUF file, without following a split model to its other parts."""
     header = _Header(file)
     tensor_count, key_count = map(header.count, header.numbers("QQ"))
     if tensor_count > MAX_TENSORS:
@@ -183,13 +185,7 @@ def _read_part(file: RandomAccessFile) -> WeightMap:
     if type(alignment) is not int or alignment < 1 or alignment.bit_count() != 1:
         raise corrupt(file, "its alignment is not a power of two")
     start = header.cursor.tell() + -header.cursor.tell() % alignment
-    weights, skipped, long = WeightMap(), [], []
-    for key, value in keys.items():
-        if isinstance(value, _Long):
-            long.append((key, f"a list of {value.length:,} items, with CRC {value.crc:08x}"))
-        else:
-            weights.metadata[key] = value if type(value) is str else json.dumps(value)
-    weights.description, end = Description(long_metadata=tuple(long)), start
+    weights, skipped, end = _map_with_metadata(keys), [], start
     for name, shape, kind, offset in tensors:
         if name in weights:
             raise corrupt(file, f"it has two tensors called {quoted(name)}")
@@ -198,35 +194,47 @@ def _read_part(file: RandomAccessFile) -> WeightMap:
             skipped.append((name, found))
         else:
             weights[name] = found
-            block = None if kind in _PLAIN else _block_of(kind)
+            block = None if kind in _PLAIN else _block_size(kind)
             count, nbytes = block or (1, found.dtype.itemsize)
             end = max(end, start + offset + found.size // count * nbytes)
-    # The size of what was skipped is not known, and so neither is the end.
+    # If a tensor was skipped, its size is unknown, so trailing bytes cannot be detected.
     return finish_read(weights, file, skipped or trailing(file, end + -end % alignment))
+
+
+def _map_with_metadata(keys: dict[str, Any]) -> WeightMap:
+    """Return an empty weight map whose metadata holds the header's keys, as text or JSON."""
+    weights, long_lists = WeightMap(), []
+    for key, value in keys.items():
+        if isinstance(value, _LongList):
+            long_lists.append((key, f"a list of {value.length:,} items, with CRC {value.crc:08x}"))
+        else:
+            weights.metadata[key] = value if type(value) is str else json.dumps(value)
+    weights.description = Description(long_metadata=tuple(long_lists))
+    return weights
 
 
 def _tensor(
     file: RandomAccessFile, name: str, shape: Shape, kind: int, offset: int, big_endian: bool
 ) -> BaseFloatArray | str:
-    """The tensor, or why it cannot be read."""
+    """Return the tensor as a lazy array, or a string that says why it cannot be read."""
     if kind in _PLAIN:
         dtype = as_dtype(_PLAIN[kind])
-        span = _span(file, name, offset, prod(shape) * dtype.itemsize)
-        return npy.dense(span, 0, shape, dtype, name, fortran=False, swap=big_endian)
+        data = _checked_slice(file, name, offset, prod(shape) * dtype.itemsize)
+        return npy.dense(data, 0, shape, dtype, name, fortran=False, swap=big_endian)
     if big_endian:  # writers differ on which bytes of a block they swap
         return "quantized in big-endian order"
-    if (block := _block_of(kind)) is None:
+    if (block := _block_size(kind)) is None:
         return f"type {kind}, which the installed gguf package cannot dequantize"
     count, nbytes = block
     if not shape or shape[-1] % count:
         raise corrupt(file, f"the rows of {quoted(name)} are not whole blocks of {count} values")
     stored = (*shape[:-1], shape[-1] // count * nbytes)
-    _span(file, name, offset, prod(stored))
+    _checked_slice(file, name, offset, prod(stored))
     blocks = FileTensor(file, offset, stored, as_dtype("uint8"), name)
     return ChunkedFloatArray(_Dequantized(blocks, shape, kind, block))
 
 
-def _span(file: RandomAccessFile, name: str, offset: int, size: int) -> FileSlice:
+def _checked_slice(file: RandomAccessFile, name: str, offset: int, size: int) -> FileSlice:
     if size and offset + size > file.size:
         raise truncated(file, quoted(name), offset + size)
     return FileSlice(file, offset, size)
@@ -237,8 +245,8 @@ def _package() -> Any:
 
 
 @cache
-def _block_of(kind: int) -> tuple[int, int] | None:
-    """The values and the bytes in one block, if the package can dequantize it."""
+def _block_size(kind: int) -> tuple[int, int] | None:
+    """Return the values and bytes per block of a quantized type, or None if it is unsupported."""
     try:
         count, nbytes = _package().GGML_QUANT_SIZES[kind]
         _dequantize(np.zeros(nbytes, np.uint8), kind)
@@ -249,13 +257,15 @@ def _block_of(kind: int) -> tuple[int, int] | None:
 
 def _dequantize(blocks: NDArray, kind: int) -> NDArray:
     gguf = _package()
-    with np.errstate(all="ignore"):  # a scale may be infinite, and that is the file's to say
-        # As one row, since the package works through rows 16 at a time, however short they are.
+    with np.errstate(all="ignore"):  # a file may validly contain an infinite scale
+        # Pass one row, since the package works through rows 16 at a time, however short they are.
         values: NDArray = gguf.dequantize(blocks.reshape(1, -1), gguf.GGMLQuantizationType(kind))
     return values
 
 
 class _Dequantized(Source):
+    """A float32 source that dequantizes only the GGUF blocks that each read overlaps."""
+
     def __init__(self, blocks: Source, shape: Shape, kind: int, block: tuple[int, int]) -> None:
         super().__init__(shape, as_dtype("float32"), [blocks], is_stored=True)
         self._blocks, self._kind, self._block = blocks, kind, block
@@ -266,7 +276,7 @@ class _Dequantized(Source):
         stored = yield self._blocks, (*rows, slice(first * nbytes, last * nbytes))
         blocks = stored.reshape(-1, nbytes)
         values, step = np.empty((len(blocks), count), self.dtype), BLOCK_SIZE // count
-        for i in range(0, len(blocks), step):  # the package's temporaries are several times this
+        for i in range(0, len(blocks), step):  # limits the package's large temporaries
             values[i : i + step] = _dequantize(blocks[i : i + step], self._kind).reshape(-1, count)
         values = values.reshape(*region_shape(region)[:-1], -1)
         return values[..., columns.start - first * count : columns.stop - first * count]

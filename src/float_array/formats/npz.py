@@ -1,7 +1,7 @@
 """NumPy's npz format: a zip archive of npy files.
 
-Metadata is JSON in the archive's comment, where `np.load` does not see it. If it is too long for
-that, it is a member.
+Metadata is stored as JSON in the archive's comment, where `np.load` does not see it. Metadata that
+is too long for a comment is stored as a member of the archive.
 """
 
 import io
@@ -30,9 +30,9 @@ from float_array.weights.weight_map import WeightMap
 _SUFFIX = ".npy"
 _METADATA_MARK = b"float_array.metadata:"
 _METADATA_MEMBER = "__metadata__.json"
-_LONGEST_FIELD = 0xFFFF  # of a name or a comment
+_LONGEST_FIELD = 0xFFFF  # the most bytes in a member's name or the archive's comment
 
-# By a member that gives them away.
+# Other zip-based formats, each recognized by how the name of one of its members ends.
 _OTHER_ARCHIVES = {
     ".weights.h5": "a Keras model. Load it with Keras, and save its get_weights() as a tree",
     "/archive_format": "a torch.export program. Load it with torch, and save its state_dict",
@@ -41,18 +41,15 @@ _OTHER_ARCHIVES = {
 
 
 def read(archive: Archive) -> WeightMap:
-    """The arrays, in the archive's order. Reads only their headers."""
+    """Read the header of each member, and return lazy arrays in the archive's order."""
     file, weights, skipped = archive.file, WeightMap(metadata=_read_metadata(archive)), []
     for member in archive.members:
         name = member.removesuffix(_SUFFIX)
         if member == _METADATA_MEMBER or member.endswith("/") or member.startswith("__MACOSX/"):
             continue
-        found = (
-            "not an npy file"
-            if name == member
-            else npy.read_array(file, archive.byte_range(member), name)
-        )
-        if isinstance(found, str):
+        if name == member:
+            skipped.append((name, "not an npy file"))
+        elif isinstance(found := npy.read_array(file, archive.byte_range(member), name), str):
             skipped.append((name, found))
         else:
             weights[name] = found[0]
@@ -75,14 +72,14 @@ def _read_metadata(archive: Archive) -> dict[str, str]:
 
 
 class NpzWriter(FileWriter):
-    """One npz file. Its bytes depend on the content alone."""
+    """Writes an npz file. The same arrays and metadata always give the same bytes."""
 
     def __init__(self, arrays: Mapping[str, BaseFloatArray], metadata: Mapping[str, str]) -> None:
         self._arrays = {name: arrays[name] for name in sorted(arrays, key=natural_order)}
         self._metadata = json.dumps(metadata, sort_keys=True).encode() if metadata else b""
         self.size = sum(array.nbytes for array in arrays.values())
         if len(arrays) >= MAX_TENSORS or len(self._metadata) > MAX_HEADER_BYTES:
-            raise FormatError("That is too much for one npz file. Save to a folder, in shards.")
+            raise FormatError("Too many tensors or too much metadata for npz. Save to a folder.")
         for name, array in arrays.items():
             if is_extended(as_dtype(array.dtype)):
                 raise DTypeError(

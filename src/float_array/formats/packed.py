@@ -1,4 +1,4 @@
-"""Tensors whose values are narrower than a byte, and packed."""
+"""Tensors with values narrower than a byte, such as float4, stored several to a byte."""
 
 from typing import Any, NoReturn
 
@@ -11,7 +11,7 @@ from float_array.sources.base import Form, Source, WholeSource
 
 
 class Packed(WholeSource):
-    """Has a shape and a dtype, and is saved again bit for bit, but has no values to give."""
+    """The source of a packed tensor. Its bytes can be saved, but its values cannot be read."""
 
     form: Form = "packed"
 
@@ -26,11 +26,13 @@ class Packed(WholeSource):
     def read_whole(self) -> NoReturn:
         raise DTypeError(
             f"{quoted(self.name)} holds {self.dtype} values packed into bytes, which NumPy "
-            "cannot show. It can be saved as it is; to read the rest, leave it out with select()."
+            "cannot show. It can be saved as it is; to read the rest, skip it with select()."
         )
 
 
 class PackedArray(Handle, form="packed"):
+    """An array of packed sub-byte values, which NumPy cannot represent but `save` can write."""
+
     _fa_source: Packed
 
     def __init__(self, packed: BaseFloatArray, shape: Shape, dtype: DType, name: str) -> None:
@@ -38,6 +40,7 @@ class PackedArray(Handle, form="packed"):
 
     @property
     def packed(self) -> BaseFloatArray:
+        """The stored bytes, as a uint8 array. Nothing is read or copied."""
         return wrap(self._fa_source.packed)
 
     @property
@@ -61,6 +64,6 @@ def is_packed(array: BaseFloatArray) -> bool:
 
 
 def stored_source(array: BaseFloatArray) -> Source:
-    """The values of an array, or the bytes of a packed one."""
+    """Return the source of what a file stores for `array`: its values, or its packed bytes."""
     source = array._fa_source
     return (source.packed if isinstance(source, Packed) else source).resolve_nowait()

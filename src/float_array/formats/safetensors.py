@@ -27,6 +27,7 @@ from float_array.sources.file import FileTensor
 from float_array.storage.file import RandomAccessFile
 from float_array.weights.weight_map import WeightMap
 
+# The dtype name and the bits per value for each dtype code in a header.
 CODES = {row.safetensors: (name, row.bits) for name, row in DTYPES.items() if row.safetensors}
 _METADATA = "__metadata__"
 
@@ -40,13 +41,10 @@ class _Entry(NamedTuple):
 
 
 def read(file: RandomAccessFile) -> WeightMap:
-    """The file's tensors, in the natural order of their names. Reads only the header."""
+    """Read the header, and return the file's tensors as lazy arrays, sorted by `natural_order`."""
     header, start = _read_header(file)
     metadata = header.pop(_METADATA, None)
-    if metadata is not None and not (
-        isinstance(metadata, dict) and all(isinstance(text, str) for text in metadata.values())
-    ):
-        raise corrupt(file, "its metadata is not a map of strings to strings")
+    metadata = None if metadata is None else checked_metadata(file, metadata)
     if len(header) > MAX_TENSORS:
         raise over_limit(file, "tensors", MAX_TENSORS)
     entries = [_entry(file, name, fields) for name, fields in header.items()]
@@ -56,6 +54,7 @@ def read(file: RandomAccessFile) -> WeightMap:
 
 
 def _read_header(file: RandomAccessFile) -> tuple[dict[str, Any], int]:
+    """Return the parsed header, and the offset where the tensor data starts."""
     if file.size < 8:
         raise truncated(file, "the length of its header", 8)
     length = int.from_bytes(file.read(0, 8), "little")
@@ -74,8 +73,15 @@ def _read_header(file: RandomAccessFile) -> tuple[dict[str, Any], int]:
     return header, 8 + length
 
 
+def checked_metadata(file: RandomAccessFile, metadata: object) -> dict[str, str]:
+    """Return the `metadata` from a header. Raise FormatError unless it is a dict of strings."""
+    if not (isinstance(metadata, dict) and all(isinstance(x, str) for x in metadata.values())):
+        raise corrupt(file, "its metadata is not a map of strings to strings")
+    return metadata
+
+
 def unique_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    """A JSON object, unless it gives one key two different values."""
+    """Build a dict from JSON pairs. Raise ValueError if a key has two different values."""
     found = dict(pairs)
     if len(found) != len(pairs):
         for key, value in pairs:
@@ -106,6 +112,7 @@ def _entry(file: RandomAccessFile, name: str, fields: Any) -> _Entry:
 
 
 def _check_coverage(file: RandomAccessFile, entries: list[_Entry], start: int) -> None:
+    """Raise FormatError unless the tensors fill the file's data exactly, without any overlap."""
     position, previous = 0, ""
     for begin, end, name, _, _ in sorted(entries):
         if begin < position:
@@ -131,30 +138,26 @@ def _tensor(file: RandomAccessFile, entry: _Entry, start: int) -> BaseFloatArray
 
 
 def natural_order(name: str) -> tuple[list[Any], str]:
-    """Sorts "h.2" before "h.10", so that a model's layers are listed, and read, in their order."""
+    """Return a sort key that puts "h.2" before "h.10", so that layers are listed in order."""
     parts = re.split(r"([0-9]+)", name)
     return [(len(part), part) if i % 2 else part for i, part in enumerate(parts)], name
 
 
 def plan(arrays: Mapping[str, BaseFloatArray], metadata: Mapping[str, str]) -> Plan:
-    """Lay out a file. It depends on the content alone, not on the order of the map."""
+    """Lay out a safetensors file. The bytes do not depend on the order of `arrays`."""
     if len(arrays) > MAX_TENSORS:
         raise FormatError(f"One file holds at most {MAX_TENSORS:,} tensors. Use max_shard_size.")
     names = sorted(arrays, key=natural_order)
     sizes = {name: arrays[name].nbytes for name in names}
-    # The format allows no padding between tensors. With the roundest sizes first, each is aligned
-    # to its own item size, and nearly all to a cache line.
-    spans, end = {}, 0
+    # The format allows no padding. So tensors whose size is a multiple of a larger power of two
+    # come first, which aligns every tensor to its item size, and nearly all to a cache line.
+    offsets, end = {}, 0
     for name in sorted(names, key=lambda n: -min(sizes[n] & -sizes[n] or ALIGNMENT, ALIGNMENT)):
-        spans[name] = (end, end := end + sizes[name])
+        offsets[name] = (end, end := end + sizes[name])
     header: dict[str, Any] = {_METADATA: dict(sorted(metadata.items()))} if metadata else {}
     for name in names:
-        array = arrays[name]
-        header[name] = {
-            "dtype": code_of(name, array),
-            "shape": array.shape,
-            "data_offsets": spans[name],
-        }
+        code, shape = code_of(name, arrays[name]), arrays[name].shape
+        header[name] = {"dtype": code, "shape": shape, "data_offsets": offsets[name]}
     try:
         text = json.dumps(header, separators=(",", ":"), ensure_ascii=False).encode()
     except UnicodeEncodeError as error:
@@ -167,19 +170,20 @@ def plan(arrays: Mapping[str, BaseFloatArray], metadata: Mapping[str, str]) -> P
             "Save with max_shard_size, or with less metadata."
         )
     start = 8 + len(text)
-    tensors = [(name, _stored(arrays[name]), start + begin) for name, (begin, _) in spans.items()]
+    tensors = [
+        (name, _stored_array(arrays[name]), start + begin) for name, (begin, _) in offsets.items()
+    ]
     return Plan(len(text).to_bytes(8, "little") + text, tensors, start + end)
 
 
-def _stored(array: BaseFloatArray) -> BaseFloatArray:
+def _stored_array(array: BaseFloatArray) -> BaseFloatArray:
     return wrap(stored_source(array)) if is_packed(array) else array
 
 
 def code_of(name: str, array: BaseFloatArray) -> str:
+    """Return the safetensors dtype code of a tensor. Raise if the format cannot hold the tensor."""
     if name == _METADATA:
-        raise FormatError(
-            f'safetensors keeps the name "{_METADATA}" for itself. Rename that tensor.'
-        )
+        raise FormatError(f'safetensors reserves the name "{_METADATA}". Rename that tensor.')
     row = DTYPES.get(as_dtype(array.dtype).name)
     if row is None or row.safetensors is None or (row.bits < 8 and not is_packed(array)):
         raise DTypeError(

@@ -117,7 +117,7 @@ def check_the_files_equal_those_of_one_process_byte_for_byte(run):
         assert (len(files("ranks")) > 2) == (size is not None)
 
 
-def check_tensors_of_many_blocks_are_written_in_their_places(run):
+def check_tensors_of_many_blocks_are_written_at_the_right_offsets(run):
     x = torch.arange(1500 * 3001, dtype=torch.float32).reshape(1500, 3001)
     state = {"rows": run.sharded(x), "columns": run.sharded(x, Shard(1)), "t": run.sharded(x).t()}
     fa.save(state, "large.safetensors")
@@ -177,7 +177,7 @@ def check_each_rank_gets_its_own_plain_tensors_and_values_back(run):
 
 
 def check_fsdp_over_tensor_parallel_takes_any_number_of_rows(run):
-    for rows in (8,) if IS_OLD else (5, 7, 9, 11, 13):  # it refuses uneven rows itself
+    for rows in (8,) if IS_OLD else (5, 7, 9, 11, 13):  # old torch refuses uneven rows
         whole, model = torch.arange(2.0 * rows).reshape(-1, 2), torch.nn.Module()
         model.w = torch.nn.Parameter(distribute_tensor(whole, run.grid["tp"], [Shard(0)]))
         state = fully_shard(model, mesh=run.grid["dp"]).state_dict()
@@ -226,13 +226,13 @@ def check_stages_of_a_pipeline_make_one_checkpoint(run):
 
 def check_background_saves_keep_their_values_and_order_among_the_collectives_of_training(run):
     state, futures, held = run.filled(0), [], threading.Event()
-    write = collective.write_share
+    write = collective.write_local_shards
 
     def late(*arguments):
         assert run.rank != 2 or held.wait(PATIENCE)
         write(*arguments)
 
-    with mock.patch.object(collective, "write_share", late):
+    with mock.patch.object(collective, "write_local_shards", late):
         for step in range(1, 21):
             state["w"].add_(1)
             futures.append(fa.save_async(state, f"slot-{step % 10}", max_pending=20))
@@ -274,11 +274,11 @@ def check_a_rank_that_fails_makes_all_raise_and_leaves_the_old_checkpoint(run):
         for save in (fa.save, lambda *arguments: fa.save_async(*arguments).result()):
             full = OSError(errno.ENOSPC, "No space left") if run.rank == failing else None
             with (
-                mock.patch.object(collective, "write_share", side_effect=full),
+                mock.patch.object(collective, "write_local_shards", side_effect=full),
                 pytest.raises(OSError, match="No space left" if full else f"on rank {failing}"),
             ):
                 save(run.filled(2), "model")
-            dist.barrier()  # the rank that failed does not wait for the first to clear up
+            dist.barrier()  # the rank that failed does not wait for the first rank's cleanup
             assert files("model") == before
             dist.barrier()
             bad = {"x": torch.ones(1).to_sparse() if run.rank == failing else torch.ones(1)}
@@ -324,7 +324,7 @@ def check_a_rank_that_dies_makes_the_others_raise_and_leaves_the_old_checkpoint(
     fa.save(state, f"row-{row}", group=mesh.get_group())
     state["w"].add_(1)
     if run.rank in (0, 3):
-        collective.write_share = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
+        collective.write_local_shards = lambda *_: os.kill(os.getpid(), signal.SIGKILL)
     with pytest.raises(ConnectionError, match=f"Rank {3 * row} has died"):
         fa.save_async(state, f"row-{row}", group=mesh.get_group()).result()
     assert holds(f"row-{row}", 1)

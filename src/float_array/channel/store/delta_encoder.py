@@ -1,4 +1,4 @@
-"""The publisher's one copy of its latest weights, against which it finds what changed."""
+"""Computing deltas, by comparing new weights with a copy of the last published weights."""
 
 import random
 from collections.abc import Callable
@@ -12,7 +12,6 @@ from float_array.base.regions import Region
 from float_array.formats.delta.blocks import BLOCK_VALUES, ROW, blocks_of, checksum, encoded
 from float_array.formats.delta.file import (
     BaseTensor,
-    BaseTensors,
     Changed,
     DeltaFile,
     TensorInfo,
@@ -25,102 +24,113 @@ from float_array.sources.scan import ScanItem, scan
 from float_array.weights.ties import map_distinct
 from float_array.weights.weight_map import WeightMap
 
-# A delta is worth having if it takes at most this share of the weights. One that is plainly going
-# to take more is given up early, once it is this many bytes past that share of what has been seen.
-_WORTHWHILE = 0.5
+# A delta is written only if it is at most this fraction of the size of the weights. Encoding stops
+# early once the delta is `_SLACK_BYTES` larger than that fraction of the bytes compared so far.
+_MAX_FRACTION = 0.5
 _SLACK_BYTES = 16 << 20
 
-# Given the versions beneath it, the delta, if it is worth having.
+# Takes the numbers of the versions that a delta builds on. Returns the delta, or None if too large.
 DeltaMaker = Callable[[list[int]], DeltaFile | None]
 
 
 class _Copy(NamedTuple):
-    kind: TensorInfo
+    """The encoder's copy of one tensor, with the checksum of each of its blocks."""
+
+    info: TensorInfo
     values: NDArray  # flat
     checksums: NDArray
 
 
 class _Block(NamedTuple):
+    """One block to compare: its new values, the copy to update, and where the result goes."""
+
     name: str
     number: int
-    where: slice
+    region: slice
     source: Source
     copy: _Copy
     changed: Changed
 
 
-class _Account:
-    """What a delta has cost so far. Threads may lose a count, which only moves an estimate."""
+class _Budget:
+    """Tracks the size of a delta during encoding, in order to abandon one that is too large.
 
-    def __init__(self, total: int, is_open: bool) -> None:
-        self.most, self.is_open = _WORTHWHILE * total, is_open
+    Threads update it without a lock. A lost update only makes the estimate less exact.
+    """
+
+    def __init__(self, total: int, is_worthwhile: bool) -> None:
+        self.limit, self.is_worthwhile = _MAX_FRACTION * total, is_worthwhile
         self._seen = self._spent = 0
 
-    def note(self, seen: int, spent: int) -> None:
+    def add(self, seen: int, spent: int) -> None:
         self._seen += seen
         self._spent += spent
-        if self._spent > min(self.most, _WORTHWHILE * self._seen + _SLACK_BYTES):
-            self.is_open = False
+        if self._spent > min(self.limit, _MAX_FRACTION * self._seen + _SLACK_BYTES):
+            self.is_worthwhile = False
 
 
 class DeltaEncoder:
+    """Holds one copy of the last published weights, and finds what a new version changes."""
+
     def __init__(self) -> None:
         self._copies: dict[str, _Copy] = {}
-        self._firsts: dict[str, str] = {}  # for each name, the first of those tied to it
+        self._tie_leaders: dict[str, str] = {}  # for each name, the first of those tied to it
         self._metadata: dict[str, str] = {}
 
     def weights(self) -> WeightMap:
-        """Valid until the next `advance`."""
-        strata: BaseTensors = {
-            n: BaseTensor(x.kind, owned(x.values)) for n, x in self._copies.items()
-        }
-        return weights_of({n: strata[first] for n, first in self._firsts.items()}, self._metadata)
+        """Return the copy as a weight map, zero-copy. The next `advance` overwrites its values."""
+        tensors = {n: BaseTensor(x.info, owned(x.values)) for n, x in self._copies.items()}
+        return weights_of(
+            {n: tensors[first] for n, first in self._tie_leaders.items()}, self._metadata
+        )
 
     def advance(self, weights: WeightMap, compare: bool) -> DeltaMaker | None:
-        """Take on the values of `weights`. If it is to `compare`, and few changed, say which."""
-        firsts = map_distinct(lambda name, _: name, weights)
-        kinds = {
-            name: TensorInfo.of(name, weights[name]) for name in dict.fromkeys(firsts.values())
-        }
-        self._copies = {n: x for n, x in self._copies.items() if x.kind == kinds.get(n)}
-        self._firsts, self._metadata = firsts, dict(weights.metadata)
+        """Update the copy to the values of `weights`, blocking until they are all read.
+
+        With `compare`, returns a function that builds the delta from the previous values. Returns
+        None without `compare`, or if so much has changed that a delta is not worth writing.
+        """
+        leaders = map_distinct(lambda name, _: name, weights)
+        infos = {n: TensorInfo.of(n, weights[n]) for n in dict.fromkeys(leaders.values())}
+        self._copies = {n: x for n, x in self._copies.items() if x.info == infos.get(n)}
+        self._tie_leaders, self._metadata = leaders, dict(weights.metadata)
         tensors, blocks = {}, []
-        for name, kind in kinds.items():
-            size, dtype = kind.flat
-            spans, source = blocks_of(size), flattened(weights[name])
-            changed = Changed(
-                kind, name not in self._copies, np.zeros(len(spans), ROW), [b""] * len(spans)
-            )
-            if changed.is_new:
+        for name, info in infos.items():
+            size, dtype = info.flat
+            slices, source = blocks_of(size), flattened(weights[name])
+            is_new = name not in self._copies
+            changed = Changed(info, is_new, np.zeros(len(slices), ROW), [b""] * len(slices))
+            if is_new:
                 zeros = np.zeros(size * dtype.itemsize, np.uint8).view(dtype)
-                self._copies[name] = _Copy(kind, zeros, np.zeros(len(spans), np.uint32))
+                self._copies[name] = _Copy(info, zeros, np.zeros(len(slices), np.uint32))
             tensors[name], copy = changed, self._copies[name]
-            blocks += [_Block(name, i, at, source, copy, changed) for i, at in enumerate(spans)]
-        account = _Account(sum(x.values.nbytes for x in self._copies.values()), compare)
+            blocks += [_Block(name, i, at, source, copy, changed) for i, at in enumerate(slices)]
+        budget = _Budget(sum(x.values.nbytes for x in self._copies.values()), compare)
         if compare:  # so that the first blocks are a fair sample of all
             random.Random(0).shuffle(blocks)
-        items = (ScanItem(x.name, [x.source], x, (x.where,), (BLOCK_VALUES,)) for x in blocks)
-        scan(items, partial(_advance, account))
-        if not account.is_open:
+        items = (ScanItem(x.name, [x.source], x, (x.region,), (BLOCK_VALUES,)) for x in blocks)
+        scan(items, partial(_update_block, budget))
+        if not budget.is_worthwhile:
             return None
-        entries: dict[str, Changed | str] = {n: tensors.get(n, to) for n, to in firsts.items()}
-        return partial(_delta, entries, self._metadata, account.most)
+        entries: dict[str, Changed | str] = {n: tensors.get(n, to) for n, to in leaders.items()}
+        return partial(_delta, entries, self._metadata, budget.limit)
 
 
 def _delta(
-    entries: dict[str, Changed | str], metadata: dict[str, str], most: float, chain: list[int]
+    entries: dict[str, Changed | str], metadata: dict[str, str], limit: float, chain: list[int]
 ) -> DeltaFile | None:
     try:
         delta = DeltaFile(chain, entries, metadata)
-    except UnicodeEncodeError:  # saving it whole says where
+    except UnicodeEncodeError:  # the full save that follows raises a better error
         return None
-    return delta if delta.size <= most and delta.is_within_limits else None
+    return delta if delta.size <= limit and delta.is_within_limits else None
 
 
-def _advance(account: _Account, block: _Block, region: Region, new: NDArray) -> None:
+def _update_block(budget: _Budget, block: _Block, region: Region, new: NDArray) -> None:
+    """Bring one block of the copy up to date, and encode its changes if the budget allows."""
     number, copy, changed = block.number, block.copy, block.changed
     old = copy.values[region]
-    if not account.is_open:
+    if not budget.is_worthwhile:
         old[...] = new
         copy.checksums[number] = checksum(old)
         return
@@ -130,4 +140,4 @@ def _advance(account: _Account, block: _Block, region: Region, new: NDArray) -> 
     copy.checksums[number] = after = checksum(old) if changes.places.size else before
     frame = changed.frames[number] = encoded(changes)
     changed.rows[number] = changes.places.size, len(frame), before, after
-    account.note(old.nbytes, len(frame))
+    budget.add(old.nbytes, len(frame))

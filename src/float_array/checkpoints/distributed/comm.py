@@ -1,7 +1,7 @@
-"""Messages between the ranks of a process group, beside its own collectives and in any thread.
+"""JSON messages between the ranks of a torch process group, which any thread may send.
 
-They go over gloo connections of our own. Each conversation has a tag, so that several can be under
-way at once; and when a rank dies its connections close, which ends every wait for it.
+The messages use separate gloo connections, so they cannot interfere with the collectives of the
+training loop. When a rank dies, its connections close, and every wait for that rank fails.
 """
 
 import json
@@ -16,11 +16,15 @@ from float_array._runtime.pool import pool
 
 _TAGS = 1 << 30
 
-_networks: WeakKeyDictionary[Any, tuple[Any, "count[int]"]] = WeakKeyDictionary()
+_gloo_groups: WeakKeyDictionary[Any, tuple[Any, "count[int]"]] = WeakKeyDictionary()
 
 
 class RankComm:
-    """All ranks of the group make theirs in the same order. The first waits for them all."""
+    """The connections that one collective save uses to exchange messages between ranks.
+
+    Each instance has a unique message tag, so several saves can run at once. All ranks must create
+    their instances in the same order. The first one for a group blocks until every rank has joined.
+    """
 
     def __init__(self, group: Any) -> None:
         if not dist.is_initialized():
@@ -32,34 +36,35 @@ class RankComm:
                 "Call this on the members of the group alone."
             )
         self.rank: int = group.rank()
-        self.numbers: list[int] = dist.get_process_group_ranks(group)  # as the job counts them
+        self.numbers: list[int] = dist.get_process_group_ranks(group)  # global ranks, by group rank
         self.world_size: int = dist.get_world_size()
-        if group not in _networks:
-            dist.barrier(group)  # which notices a dead rank, where connecting would only time out
+        if group not in _gloo_groups:
+            dist.barrier(group)  # detects a dead rank at once, where connecting would time out
             # ProcessGroup.get_group_store() is public, but first appears in torch 2.9.
             shared = dist.distributed_c10d._get_process_group_store(group)
             store = dist.PrefixStore("float_array", shared)
-            network = dist.ProcessGroupGloo(store, self.rank, group.size(), dist.default_pg_timeout)
-            _networks[group] = network, count()
-        self._network, tags = _networks[group]
+            gloo = dist.ProcessGroupGloo(store, self.rank, group.size(), dist.default_pg_timeout)
+            _gloo_groups[group] = gloo, count()
+        self._gloo, tags = _gloo_groups[group]
         self._tag = next(tags) % _TAGS
 
     def send(self, rank: int, message: Any) -> None:
-        """Waits until `rank` takes it. Raises ConnectionError."""
+        """Send `message` to `rank`, and block until it is received. Raises ConnectionError."""
         content = torch.frombuffer(bytearray(json.dumps(message).encode()), dtype=torch.uint8)
-        self._move(self._network.send, torch.tensor([len(content)], device="cpu"), rank)
-        self._move(self._network.send, content, rank)
+        self._transfer(self._gloo.send, torch.tensor([len(content)], device="cpu"), rank)
+        self._transfer(self._gloo.send, content, rank)
 
     def receive(self, rank: int) -> Any:
-        """Waits. Raises ConnectionError."""
+        """Block until `rank` sends a message, and return it. Raises ConnectionError."""
         size = torch.zeros(1, dtype=torch.int64, device="cpu")
-        self._move(self._network.recv, size, rank)
+        self._transfer(self._gloo.recv, size, rank)
         content = torch.empty(int(size), dtype=torch.uint8, device="cpu")
-        self._move(self._network.recv, content, rank)
+        self._transfer(self._gloo.recv, content, rank)
         return json.loads(content.numpy().tobytes())
 
-    def _move(self, start: Any, tensor: Any, rank: int) -> None:
-        pool.release_slot()  # or later saves might fill the pool, and keep out the one that is due
+    def _transfer(self, start: Any, tensor: Any, rank: int) -> None:
+        # Otherwise later saves could fill the thread pool and block the save that all wait for.
+        pool.release_slot()
         try:
             start([tensor], rank, self._tag).wait()
         except RuntimeError as error:

@@ -1,4 +1,4 @@
-"""Which rank writes which box of a collective save, and the writing itself."""
+"""Deciding which rank writes which region of each tensor in a collective save, and writing it."""
 
 import os
 from collections.abc import Iterable, Iterator, Sequence
@@ -30,21 +30,21 @@ from float_array.weights.weight_map import WeightMap
 
 
 class ShardInfo(NamedTuple):
-    """What one rank has of one tensor. It travels as JSON."""
+    """Describes the part of a tensor that one rank holds. It is sent to the first rank as JSON."""
 
     shape: Sequence[int]
     dtype: str
-    plain: bool
-    box: tuple[Sequence[int], Sequence[int]] | None  # its corner and sizes
+    plain: bool  # an ordinary tensor, not a DTensor
+    region: tuple[Sequence[int], Sequence[int]] | None  # its corner and sizes, or None if empty
     digest: str | None  # of a plain tensor's bytes
 
 
-# For each name in a file: the ranks that write a box of it, and the name that they have for it.
+# For each tensor in a file: the ranks that write a region of it, each with its own name for it.
 Writers = dict[str, list[tuple[int, str]]]
 
 
-def _held(array: BaseFloatArray) -> tuple[Shape, Region, Source | None]:
-    """The shape in the file, and the box of it that this rank has values for."""
+def _local_shard(array: BaseFloatArray) -> tuple[Shape, Region, Source | None]:
+    """Return a tensor's stored shape, the region that this rank holds, and that region's values."""
     source = stored_source(array)
     if isinstance(source, Sharded):
         return source.shape, source.box, source.part
@@ -52,15 +52,15 @@ def _held(array: BaseFloatArray) -> tuple[Shape, Region, Source | None]:
 
 
 def local_shards(weights: WeightMap, with_digests: bool) -> dict[str, ShardInfo]:
+    """Describe this rank's part of each tensor. `with_digests` also hashes the plain tensors."""
     found = {}
     for name, array in weights.items():
-        _, box, part = _held(array)
-        place = None if part is None else ([axis.start for axis in box], region_shape(box))
+        _, region, part = _local_shard(array)
+        bounds = None if part is None else ([axis.start for axis in region], region_shape(region))
         plain = not isinstance(array._fa_source, Sharded)
-        digest = (
-            call_with_tensor_note(name, _digest, part) if plain and part and with_digests else None
-        )
-        found[name] = ShardInfo(array.shape, array.dtype.name, plain, place, digest)
+        needs_digest = plain and with_digests
+        digest = call_with_tensor_note(name, _digest, part) if part and needs_digest else None
+        found[name] = ShardInfo(array.shape, array.dtype.name, plain, bounds, digest)
     return found
 
 
@@ -78,71 +78,85 @@ def _digest(source: Source) -> str:
 def differing_tensors(
     ranks: Sequence[dict[str, Any]], numbers: list[int]
 ) -> tuple[WeightMap, Writers]:
-    """The plain tensors that are not the same as on the first rank that has them, by rank."""
-    tensors, firsts = WeightMap(), dict[str, Any]()
+    """Find the plain tensors whose values differ from those on the first rank that has them.
+
+    Returns placeholders for those tensors, named "<rank>/<name>", and the rank that writes each.
+    """
+    tensors, first_seen = WeightMap(), dict[str, Any]()
     writers: Writers = {}
-    for rank, held in enumerate(ranks):
-        for name, fields in held.items():
-            holding = ShardInfo(*fields)
-            content = _described(holding), holding.digest
-            if holding.plain and firsts.setdefault(name, content) != content:
+    for rank, shards in enumerate(ranks):
+        for name, fields in shards.items():
+            info = ShardInfo(*fields)
+            content = _described(info), info.digest
+            if info.plain and first_seen.setdefault(name, content) != content:
                 key = f"{numbers[rank]}/{name}"
-                tensors[key] = wrap(Sharded(tuple(holding.shape), as_dtype(holding.dtype)))
-                writers[key] = [] if holding.box is None else [(rank, name)]
+                tensors[key] = wrap(Sharded(tuple(info.shape), as_dtype(info.dtype)))
+                writers[key] = [] if info.region is None else [(rank, name)]
     return tensors, writers
 
 
 def assign_writers(
     own: WeightMap, ranks: Sequence[dict[str, Any]], numbers: list[int]
 ) -> tuple[WeightMap, Writers]:
-    """On the first rank: the whole map, and for each name the ranks that write their box of it.
+    """Return a map of the tensors of all ranks, and the ranks that write each tensor.
 
-    Of ranks with the same box, the least busy writes it; of those with a plain tensor, the first.
+    This runs on the first rank, whose tensors are `own`. `ranks` has each rank's `local_shards`,
+    and `numbers` their global ranks. If several ranks have the same region of a DTensor, the one
+    with the fewest bytes assigned so far writes it.
     """
-    weights, loads = WeightMap(own), [0] * len(ranks)
+    for number, shards in zip(numbers, ranks, strict=True):
+        if TREE_KEY in own.metadata and (extra := [name for name in shards if name not in own]):
+            raise ShapeError(
+                f"Rank {number} has {format_list(extra)}, which the tree of rank {numbers[0]} "
+                "lacks. Give all ranks the same tree, or save each stage with a group= of its own."
+            )
+    weights, assigned_bytes = WeightMap(own), [0] * len(ranks)
     writers: Writers = {}
-    for number, held in zip(numbers, ranks, strict=True):
-        if TREE_KEY in own.metadata and (extra := [name for name in held if name not in own]):
-            raise ShapeError(
-                f"Rank {number} has {format_list(extra)}, which the tree of rank "
-                f"{numbers[0]} lacks. "
-                "Give all ranks the same tree, or save each stage with a group= of its own."
-            )
-    for name in dict.fromkeys(name for held in ranks for name in held):
-        having = {rank: ShardInfo(*held[name]) for rank, held in enumerate(ranks) if name in held}
-        leader, first = next(iter(having.items()))
-        shape, dtype = tuple(first.shape), as_dtype(first.dtype)
-        by_box: dict[tuple[Shape, ...], list[int]] = {}
-        for rank, holding in having.items():
-            theirs = _described(holding)
-            if theirs != _described(first) and not (first.plain and holding.plain):
-                raise ShapeError(
-                    f"{quoted(name)} is {_described(first)} on rank {numbers[leader]}, and "
-                    f"{theirs} on rank {numbers[rank]}. Give what differs a name for each rank."
-                )
-            if holding.box is not None and (rank == leader or not holding.plain):
-                by_box.setdefault(tuple(map(tuple, holding.box)), []).append(rank)
-        if not first.plain and not covers_once([region_at(*box) for box in by_box], shape):
-            raise ShapeError(
-                f"The parts of {quoted(name)} in this group do not cover it exactly once. "
-                "Pass a group= that has all the ranks of its mesh."
-            )
-        writers[name] = []
-        for (_, sizes), holders in by_box.items():
-            writers[name].append((rank := min(holders, key=loads.__getitem__), name))
-            loads[rank] += prod(sizes) * dtype.itemsize
+    for name in dict.fromkeys(name for shards in ranks for name in shards):
+        infos = {rank: ShardInfo(*x[name]) for rank, x in enumerate(ranks) if name in x}
+        first = next(iter(infos.values()))
+        dtype, writers[name] = as_dtype(first.dtype), []
+        for (_, sizes), holders in _ranks_by_region(name, infos, numbers).items():
+            writers[name].append((rank := min(holders, key=assigned_bytes.__getitem__), name))
+            assigned_bytes[rank] += prod(sizes) * dtype.itemsize
         if name not in weights:
-            weights[name] = wrap(Sharded(shape, dtype))
+            weights[name] = wrap(Sharded(tuple(first.shape), dtype))
     return weights, writers
 
 
-def _described(holding: ShardInfo) -> str:
-    kind = "a plain tensor" if holding.plain else "a DTensor"
-    return f"{kind} of {holding.dtype} and shape {tuple(holding.shape)}"
+def _ranks_by_region(
+    name: str, infos: dict[int, ShardInfo], numbers: list[int]
+) -> dict[tuple[Shape, ...], list[int]]:
+    """Return the ranks that can write each region of a tensor, given as (corner, sizes).
+
+    A plain tensor is written by the first rank that has it. Raises ShapeError if the ranks
+    disagree about a DTensor, or if their regions do not cover it exactly once.
+    """
+    leader, first = next(iter(infos.items()))
+    found: dict[tuple[Shape, ...], list[int]] = {}
+    for rank, info in infos.items():
+        if _described(info) != _described(first) and not (first.plain and info.plain):
+            raise ShapeError(
+                f"{quoted(name)} is {_described(first)} on rank {numbers[leader]}, and "
+                f"{_described(info)} on rank {numbers[rank]}. Give each rank's tensor its own name."
+            )
+        if info.region is not None and (rank == leader or not info.plain):
+            found.setdefault(tuple(map(tuple, info.region)), []).append(rank)
+    if not first.plain and not covers_once([region_at(*x) for x in found], tuple(first.shape)):
+        raise ShapeError(
+            f"The parts of {quoted(name)} in this group do not cover it exactly once. "
+            "Pass a group= that has all the ranks of its mesh."
+        )
+    return found
+
+
+def _described(info: ShardInfo) -> str:
+    kind = "a plain tensor" if info.plain else "a DTensor"
+    return f"{kind} of {info.dtype} and shape {tuple(info.shape)}"
 
 
 def open_shared(path: str, flags: int) -> Descriptor:
-    """A file that the first rank has created."""
+    """Open a file that the first rank created, or raise an error that asks for a shared disk."""
     refresh_names(path)
     try:
         return Descriptor(os.open(path, flags)).close_in_children()
@@ -154,10 +168,13 @@ def open_shared(path: str, flags: int) -> Descriptor:
         raise
 
 
-def write_share(
+def write_local_shards(
     weights: WeightMap, path: str, offsets: Iterable[tuple[str, int]], advance: ProgressCallback
 ) -> None:
-    """Write this rank's box of each tensor, given where that starts in the staged file. Syncs."""
+    """Write this rank's region of each tensor into the staged file at `path`, and sync the file.
+
+    `offsets` pairs each tensor's name with the position in the file where the whole tensor starts.
+    """
     file = open_shared(path, os.O_WRONLY)
     try:
         # NFS may widen a write to its whole page, over other hosts' bytes, unless the file has a
@@ -169,13 +186,12 @@ def write_share(
     scope = CancelScope()
     writeback = Writeback(file.fd, scope)
 
-    def write(job: tuple[int, Shape, Region], box: Region, values: NDArray) -> None:
-        offset, shape, outer = job
-        for part, buffer in contiguous_parts(values, box):
-            corner = [a.start + b.start for a, b in zip(outer, part, strict=True)]
-            starts, run = contiguous_runs(
-                region_at(corner, region_shape(part)), shape, values.itemsize
-            )
+    def write(job: tuple[int, Shape, Region], region: Region, values: NDArray) -> None:
+        offset, shape, shard_region = job
+        for part, buffer in contiguous_parts(values, region):
+            corner = [a.start + b.start for a, b in zip(shard_region, part, strict=True)]
+            in_tensor = region_at(corner, region_shape(part))
+            starts, run = contiguous_runs(in_tensor, shape, values.itemsize)
             for at, start in zip(range(0, len(buffer), run), starts, strict=True):
                 write_at(file.fd, buffer[at : at + run], offset + start)
             writeback.wrote(offset + start + run - len(buffer), len(buffer))
@@ -183,9 +199,9 @@ def write_share(
 
     jobs = []
     for name, offset in offsets:
-        shape, outer, source = _held(weights[name])
+        shape, shard_region, source = _local_shard(weights[name])
         assert source is not None
-        jobs.append(ScanItem(name, [source], (offset, shape, outer)))
+        jobs.append(ScanItem(name, [source], (offset, shape, shard_region)))
     try:
         scope.run(lambda: scan(jobs, write))
         sync_file(file.fd)

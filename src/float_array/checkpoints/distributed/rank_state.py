@@ -1,7 +1,8 @@
-"""What differs between the ranks of a collective save, such as a random state or a data position.
+"""The values that differ between the ranks of a collective save, such as a random state.
 
-The checkpoint has the first rank's. The others' lie in one safetensors file beside it, which its
-metadata names. There, tensor `x` of rank 3 is "3/x", and metadata entry "3" is that rank's tree.
+The checkpoint itself holds the first rank's values. Those of the other ranks are stored in one
+safetensors file next to it, whose name is in the checkpoint's metadata. In that file, tensor `x` of
+rank 3 is called "3/x", and the metadata entry "3" describes that rank's tree.
 """
 
 import os
@@ -20,12 +21,18 @@ WORLD_SIZE_KEY = "world_size"
 
 
 def new_file_name(checkpoint: str) -> str:
-    """A name of its own, so that it is replaced in the same step as the checkpoint."""
+    """Return a unique name for the per-rank state file of the weights file `checkpoint`.
+
+    Because each save uses a new name, committing the checkpoint also switches to the new state.
+    """
     return f"{os.path.splitext(checkpoint)[0]}.ranks-{os.urandom(4).hex()}"
 
 
 def restore_own_state(weights: WeightMap, entry: RandomAccessFile) -> None:
-    """In a process that is a rank, put its own values in place of the first rank's."""
+    """Replace the first rank's values in `weights` by those that this process's rank saved.
+
+    `entry` is the checkpoint's weights file or index. Outside a distributed job no value changes.
+    """
     name = weights.metadata.pop(RANKS_KEY, None)
     if name is None or not re.fullmatch(f"[^/\0]*{RANKS_MARK}", name):
         return

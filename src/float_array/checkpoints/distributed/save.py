@@ -1,8 +1,8 @@
-"""One save that the ranks of a process group make together.
+"""A collective save, in which all ranks of a process group write one checkpoint together.
 
-The first rank does all that a lone process does, but for writing the tensors. Each other rank
-says what it holds, and then does the tasks that it is sent, reporting after each, until it hears of
-the commit. A failure takes the place of any of these messages.
+The first rank plans and commits the save as a single process would. Every other rank reports which
+tensors it holds. It then runs the tasks that the first rank sends, and reports after each one,
+until it receives the result of the commit. A failure can be sent in place of any message.
 """
 
 import os
@@ -22,7 +22,7 @@ from float_array.checkpoints.distributed.planner import (
     differing_tensors,
     local_shards,
     open_shared,
-    write_share,
+    write_local_shards,
 )
 from float_array.checkpoints.distributed.rank_state import WORLD_SIZE_KEY
 from float_array.checkpoints.hf_filenames import RANKS_MARK
@@ -42,96 +42,111 @@ from float_array.weights.weight_map import WeightMap, as_weights
 
 T = TypeVar("T")
 
-# One rank's error is raised on the others as the first of these that it is, or as a RuntimeError.
-_KINDS = (ShapeError, DTypeError, FormatError, ValueError, ConnectionError, OSError, RuntimeError)
+# A rank's error is raised on the other ranks as the first of these types that matches it, or else
+# as a RuntimeError.
+_ERRORS = (ShapeError, DTypeError, FormatError, ValueError, ConnectionError, OSError, RuntimeError)
 
 
-class _Unopened:
-    """A weight map in a tree. It holds no DTensor, and is more than its items."""
+class _WeightMapLeaf:
+    """Wraps a weight map inside a tree, so that flattening the tree treats it as one leaf.
+
+    A weight map holds no DTensor, and flattening it would lose its metadata.
+    """
 
     def __init__(self, weights: WeightMap) -> None:
         self.weights = weights
 
 
 def _flattened(tree: Any) -> Flattened:
-    def opened(node: Any, keys: Keys) -> Any:
-        return _Unopened(node) if isinstance(node, WeightMap) else simplified(node)
+    def expand(node: Any, keys: Keys) -> Any:
+        return _WeightMapLeaf(node) if isinstance(node, WeightMap) else simplified(node)
 
-    return Flattened(tree, opened)
+    return Flattened(tree, expand)
 
 
 def is_collective(tree: Any, group: Any) -> bool:
+    """Return whether a save needs all ranks: a `group` is given, or `tree` contains a DTensor."""
     if group is not None or DTENSORS not in sys.modules:
         return group is not None
     return any(is_dtensor(leaf) for _, leaf in _flattened(tree).leaves)
 
 
 def _weights_of(tree: Any) -> WeightMap:
-    def taken(keys: Keys, leaf: Any) -> Any:
-        if isinstance(leaf, _Unopened):
+    """Convert a tree to a weight map in which each DTensor is backed by this rank's shard."""
+
+    def convert(keys: Keys, leaf: Any) -> Any:
+        if isinstance(leaf, _WeightMapLeaf):
             return leaf.weights
         with prefix_errors(dotted(keys)):
             return wrap(Sharded.of(leaf)) if is_dtensor(leaf) else leaf
 
     flat = _flattened(tree)
-    return as_weights(flat.rebuild(taken(*leaf) for leaf in flat.leaves))
+    return as_weights(flat.rebuild(convert(*leaf) for leaf in flat.leaves))
 
 
 class Collective:
-    """A context round the caller's part, so that the others hear if `run` is never reached."""
+    """This rank's side of one collective save.
+
+    Use it as a context manager around the preparation of the save. If that raises before `run`
+    starts, the other ranks are sent the error instead of waiting for this rank.
+    """
 
     def __init__(self, group: Any) -> None:
         from float_array.checkpoints.distributed.comm import RankComm  # imports torch
 
-        self._talk = RankComm(group)
-        self._others = list(range(1, len(self._talk.numbers)))  # that have not failed
-        self.state: WeightMap | None = None  # on the first rank: what differs by rank
-        self._unclaimed = [None]
-        self._answered = True
-        self._heard: dict[str, Any] | None = None  # another rank's failure
+        self._comm = RankComm(group)
+        self._others = list(range(1, len(self._comm.numbers)))  # the ranks that have not failed
+        self.state: WeightMap | None = None  # on the first rank: the values that differ by rank
+        self._run_token = [None]  # popped atomically, by either `run` or `__exit__`
+        self._awaits_reports = True  # whether the other ranks are the next to send
+        self._remote_failure: dict[str, Any] | None = None  # another rank's failure
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, _: object, error: BaseException | None, __: object) -> None:
         if error is not None:
-            with suppress(IndexError):  # `run` has begun, and speaks for this rank
-                self._unclaimed.pop()
+            with suppress(IndexError):  # `run` has started, and reports any failure itself
+                self._run_token.pop()
                 pool.post(partial(self._fail, self._as_failure(error)))
 
-    def stage(self, tree: Any, place: Location) -> WeightMap:
-        """The tree as a map that borrows this rank's parts, to be saved at `place`."""
-        if place.store is not LOCAL:
+    def stage(self, tree: Any, location: Location) -> WeightMap:
+        """Prepare to save `tree` at `location`. Return a map that borrows this rank's shards."""
+        if location.store is not LOCAL:
             raise FormatError(
                 "Ranks write into the same files, which only a file system allows. Save to a "
                 "folder that they all see, and then `float-array convert` that to the store."
             )
-        self._path = place.store.real(place.path)
+        self._path = location.store.real(location.path)
         return _weights_of(tree)
 
     def run(self, weights: WeightMap, lead: Callable[[WeightMap], T]) -> T:
-        """What `lead(whole map)` gives on the first rank, where it must call `write` once."""
-        self._unclaimed.pop()
+        """Run the save on this rank, and return the first rank's result.
+
+        The first rank calls `lead` with a map of the tensors of all ranks, and `lead` must call
+        `write` once. The other ranks run the tasks that they are sent.
+        """
+        self._run_token.pop()
         self._weights = weights
-        if self._talk.rank:
-            task = self._ask(self._offer)
+        if self._comm.rank:
+            task = self._report(self._describe_shards)
             while "result" not in task:
-                task = self._ask(partial(self._do, task))
+                task = self._report(partial(self._do, task))
             refresh_names(os.path.dirname(self._path))
             refresh_names(self._path)
             result: T = task["result"]
             return result
         try:
-            result = lead(self._gathered())
+            result = lead(self._gather_shards())
         except BaseException as error:
             self._fail(self._as_failure(error))
             raise
-        self._answer(lambda _: {"value": {"result": result}})
+        self._send_all(lambda _: {"value": {"result": result}})
         return result
 
     def write(self, plans: Mapping[str, FileWriter], advance: ProgressCallback) -> None:
-        """Have all ranks fill the staged, empty files whose paths are the keys of `plans`."""
-        orders: list[dict[str, list[tuple[str, int]]]] = [{} for _ in self._talk.numbers]
+        """Have all ranks fill the empty staged files whose paths are the keys of `plans`."""
+        assignments: list[dict[str, list[tuple[str, int]]]] = [{} for _ in self._comm.numbers]
         for path, plan in plans.items():
             assert isinstance(plan, Plan)
             with closing(Descriptor(os.open(path, os.O_WRONLY))) as file:
@@ -139,8 +154,12 @@ class Collective:
             is_state = re.search(f"{RANKS_MARK}$", path)
             for name, _, offset in plan.tensors:
                 for rank, own in (self._state_writers if is_state else self._writers)[name]:
-                    orders[rank].setdefault(path, []).append((own, offset))
-        advance(sum(self._distribute([{"write": order} for order in orders], advance)[1:]))
+                    assignments[rank].setdefault(path, []).append((own, offset))
+        advance(
+            sum(
+                self._distribute([{"write": assignment} for assignment in assignments], advance)[1:]
+            )
+        )
         for path, plan in plans.items():
             assert isinstance(plan, Plan)
             # Without O_DSYNC, NFS may widen this write to its page, over another host's bytes.
@@ -149,116 +168,126 @@ class Collective:
                 sync_file(file.fd)
 
     def compute_checksums(self, files: Mapping[str, Checksums]) -> None:
-        """Have each rank read a share of the written files."""
-        parts, count = {path: x.parts for path, x in files.items()}, len(self._talk.numbers)
-        for share in self._distribute([{"hash": parts, "share": (i, count)} for i in range(count)]):
-            for path, digests in share.items():
+        """Compute the checksums of the written files, with each rank reading some of the blocks."""
+        parts, count = {path: x.parts for path, x in files.items()}, len(self._comm.numbers)
+        for result in self._distribute(
+            [{"hash": parts, "share": (i, count)} for i in range(count)]
+        ):
+            for path, digests in result.items():
                 for block, digest in digests:
                     files[path].set(block, bytes.fromhex(digest))
 
     def _distribute(
         self, tasks: list[dict[str, Any]], advance: ProgressCallback | None = None
     ) -> list[Any]:
-        """On the first rank: the result of each rank's task."""
-        self._answer(lambda rank: {"value": tasks[rank]})
+        """On the first rank, send each rank its task, and return the results in rank order."""
+        self._send_all(lambda rank: {"value": tasks[rank]})
         try:
             own = self._do(tasks[0], advance)
-        finally:  # so that nobody is still at work when the files go
-            reports = self._listen()
+        finally:  # no rank may still be writing when the staged files are removed
+            reports = self._receive_all()
         return [own, *map(self._value_of, reports)]
 
     def _do(self, task: Mapping[str, Any], advance: ProgressCallback | None = None) -> Any:
+        """Run one task on this rank: write its shards, or hash its blocks of the files."""
         if "write" in task:
-            return self._write_mine(task["write"], advance)
+            return self._write_own_shards(task["write"], advance)
         digests = {}
         for path, parts in task["hash"].items():
             with closing(open_shared(path, os.O_RDONLY)) as file:
                 digests[path] = compute_blocks(file.fd, parts, task["share"])
         return digests
 
-    def _offer(self) -> list[Any]:
-        weights, is_alone = self._weights.wait(), len(self._talk.numbers) == 1
+    def _describe_shards(self) -> list[Any]:
+        """Wait for this rank's arrays, and return its path, its shards and its tree structure."""
+        weights, is_alone = self._weights.wait(), len(self._comm.numbers) == 1
         return [self._path, local_shards(weights, not is_alone), weights.metadata.get(TREE_KEY)]
 
-    def _gathered(self) -> WeightMap:
-        offers = [self._offer(), *map(self._value_of, self._listen())]
-        paths, held, trees = zip(*offers, strict=True)
-        numbers = self._talk.numbers
+    def _gather_shards(self) -> WeightMap:
+        """On the first rank, assign the writers, and return a map of the tensors of all ranks."""
+        reports = [self._describe_shards(), *map(self._value_of, self._receive_all())]
+        paths, shards, trees = zip(*reports, strict=True)
+        numbers = self._comm.numbers
         for number, path in zip(numbers, paths, strict=True):
             if path != self._path:
                 raise ValueError(
                     f"Rank {number} saves to {printable(path)}, and rank {numbers[0]} "
                     f"to {printable(self._path)}. All ranks make the same saves, in one order."
                 )
-        weights, self._writers = assign_writers(self._weights, held, numbers)
-        state, self._state_writers = differing_tensors(held, numbers)
+        weights, self._writers = assign_writers(self._weights, shards, numbers)
+        state, self._state_writers = differing_tensors(shards, numbers)
         for number, tree in zip(numbers, trees, strict=True):
             state.metadata |= {str(number): tree} if tree not in (None, trees[0]) else {}
         if state or state.metadata:
-            state.metadata[WORLD_SIZE_KEY] = str(self._talk.world_size)
+            state.metadata[WORLD_SIZE_KEY] = str(self._comm.world_size)
             self.state = state
         return weights
 
-    def _write_mine(
-        self, orders: Mapping[str, Any], advance: ProgressCallback | None = None
+    def _write_own_shards(
+        self, assignments: Mapping[str, Any], advance: ProgressCallback | None = None
     ) -> int:
+        """Write this rank's assigned tensors. Without `advance`, return the bytes written."""
         counts: list[int] = []
 
         def wrote(count: int) -> None:
             check_cancelled()
             counts.append(count)
 
-        for path, offsets in orders.items():
-            write_share(self._weights, path, offsets, advance or wrote)
+        for path, offsets in assignments.items():
+            write_local_shards(self._weights, path, offsets, advance or wrote)
         return sum(counts)
 
-    def _ask(self, work: Callable[[], Any]) -> Any:
-        """On another rank: tell the first what `work` gives, and return its answer."""
+    def _report(self, work: Callable[[], Any]) -> Any:
+        """Send the result or error of `work` to the first rank, and return that rank's reply."""
         try:
             message = {"value": work()}
         except BaseException as error:
             self._fail(self._as_failure(error))
             raise
-        self._talk.send(0, message)
-        return self._value_of(self._talk.receive(0))
+        self._comm.send(0, message)
+        return self._value_of(self._comm.receive(0))
 
-    def _listen(self) -> list[dict[str, Any]]:
-        """On the first rank: a message from each other. One that has failed wants no answer."""
+    def _receive_all(self) -> list[dict[str, Any]]:
+        """On the first rank, receive one message from each other rank that has not failed."""
         messages = {}
         for rank in self._others:
             try:
-                messages[rank] = self._talk.receive(rank)
+                messages[rank] = self._comm.receive(rank)
             except ConnectionError as error:
-                messages[rank] = {"kind": _KINDS.index(ConnectionError), "text": str(error)}
+                messages[rank] = {"kind": _ERRORS.index(ConnectionError), "text": str(error)}
         self._others = [rank for rank in self._others if "value" in messages[rank]]
-        self._answered = False
+        self._awaits_reports = False
         return list(messages.values())
 
-    def _answer(self, message_for: Callable[[int], Any]) -> None:
-        self._answered = True
+    def _send_all(self, message_for: Callable[[int], Any]) -> None:
+        """On the first rank, send `message_for(rank)` to each other rank that has not failed."""
+        self._awaits_reports = True
         for rank in self._others:
-            with suppress(ConnectionError):  # if that still matters, `_listen` will find it
-                self._talk.send(rank, message_for(rank))
+            with suppress(ConnectionError):  # the next `_receive_all`, if any, reports it
+                self._comm.send(rank, message_for(rank))
 
     def _fail(self, failure: dict[str, Any]) -> None:
-        if self._talk.rank:
+        """Send `failure` to the first rank, or from the first rank to all the others."""
+        if self._comm.rank:
             with suppress(ConnectionError):
-                self._talk.send(0, failure)
+                self._comm.send(0, failure)
             return
-        if self._answered:
-            self._listen()
-        self._answer(lambda _: failure)
+        if self._awaits_reports:
+            self._receive_all()
+        self._send_all(lambda _: failure)
 
     def _as_failure(self, error: BaseException) -> dict[str, Any]:
-        if self._heard is not None and self._heard["text"] == str(error):
-            return self._heard
-        kind = next((i for i, kind in enumerate(_KINDS) if isinstance(error, kind)), -1)
-        number = self._talk.numbers[self._talk.rank]
+        """Convert an error to a message. An error from another rank is passed on unchanged."""
+        if self._remote_failure is not None and self._remote_failure["text"] == str(error):
+            return self._remote_failure
+        kind = next((i for i, kind in enumerate(_ERRORS) if isinstance(error, kind)), -1)
+        number = self._comm.numbers[self._comm.rank]
         text = f"The save failed on rank {number}, with {type(error).__name__}: {error}"
         return {"kind": kind, "text": text}
 
     def _value_of(self, message: dict[str, Any]) -> Any:
+        """Return the value in a message, or raise the failure that the message reports."""
         if "value" in message:
             return message["value"]
-        self._heard = message
-        raise _KINDS[message["kind"]](message["text"])
+        self._remote_failure = message
+        raise _ERRORS[message["kind"]](message["text"])

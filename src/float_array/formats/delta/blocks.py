@@ -1,4 +1,6 @@
-"""The changes to one block of a tensor as a delta stores them, and a tensor with some applied."""
+"""Each tensor is split into blocks, and the changes to each block are one zstd frame. `Patched`
+applies those changes lazily, as blocks are read.
+"""
 
 import sys
 import threading
@@ -23,12 +25,14 @@ if sys.version_info >= (3, 14):
 else:
     from backports import zstd
 
-BLOCK_VALUES = 1 << 20  # a part of the format
+BLOCK_VALUES = 1 << 20  # the values in one block. The file format fixes this number
 
-# For each block: how many values changed, the bytes that say how, its checksum before and after.
+# A row of the block table: how many values of the block changed, the compressed length of those
+# changes, and the block's checksum before and after.
 ROW = np.dtype([("count", "<u4"), ("length", "<u4"), ("old", "<u4"), ("new", "<u4")])
 
-# The planes are nearly free of repeats, so the work is in their Huffman codes, not in a search.
+# The byte planes have almost no repeats, so the gain comes from Huffman coding. A higher level
+# would only spend more time searching for matches.
 _OPTIONS: dict[int, int] = {
     zstd.CompressionParameter.compression_level: 1,
     zstd.CompressionParameter.checksum_flag: 1,
@@ -37,6 +41,7 @@ _OPTIONS: dict[int, int] = {
 
 
 def blocks_of(size: int) -> list[slice]:
+    """Return the slice of each block of a flat tensor with `size` values."""
     return [slice(at, min(at + BLOCK_VALUES, size)) for at in range(0, size, BLOCK_VALUES)]
 
 
@@ -45,54 +50,60 @@ def checksum(block: NDArray) -> int:
 
 
 def compressed(*parts: bytes) -> bytes:
-    """One frame, in which each part has a code of its own."""
-    packer = zstd.ZstdCompressor(options=_OPTIONS)
-    pieces = [packer.compress(part, packer.FLUSH_BLOCK) for part in parts]
-    return b"".join([*pieces, packer.flush()])
+    """Compress `parts` into one zstd frame, with a separate Huffman table for each part."""
+    compressor = zstd.ZstdCompressor(options=_OPTIONS)
+    chunks = [compressor.compress(part, compressor.FLUSH_BLOCK) for part in parts]
+    return b"".join([*chunks, compressor.flush()])
 
 
-def decompressed(frame: bytes | bytearray, most: int) -> bytes:
-    """Raises ValueError unless it is one whole frame, of at most that many bytes."""
-    unpacker = zstd.ZstdDecompressor()
+def decompressed(frame: bytes | bytearray, limit: int) -> bytes:
+    """Decompress exactly one zstd frame. Raise ValueError if it is invalid or exceeds `limit`."""
+    decompressor = zstd.ZstdDecompressor()
     try:
-        content = unpacker.decompress(frame, most + 1)
+        content = decompressor.decompress(frame, limit + 1)
     except zstd.ZstdError as error:
         raise ValueError(error) from None
-    if len(content) > most:
-        raise ValueError(f"it unpacks to more than {most:,} bytes")
-    if not unpacker.eof or unpacker.unused_data:
+    if len(content) > limit:
+        raise ValueError(f"it unpacks to more than {limit:,} bytes")
+    if not decompressor.eof or decompressor.unused_data:
         raise ValueError("it does not end where it should")
     return content
 
 
 def encoded(changes: Changes) -> bytes:
-    steps = np.diff(changes.places, prepend=np.uint32(0)).astype("<u4", copy=False)
-    planes = [*steps.view(np.uint8).reshape(-1, 4).T, *changes.flips.T]
-    return compressed(*[plane.tobytes() for plane in planes]) if steps.size else b""
+    """Encode the changes to one block as a zstd frame, or as no bytes if nothing changed.
+
+    The frame holds the gaps between the changed positions, and then the XOR of the old and new
+    values. Both are stored as byte planes: all first bytes, then all second bytes, and so on.
+    """
+    gaps = np.diff(changes.places, prepend=np.uint32(0)).astype("<u4", copy=False)
+    planes = [*gaps.view(np.uint8).reshape(-1, 4).T, *changes.flips.T]
+    return compressed(*[plane.tobytes() for plane in planes]) if gaps.size else b""
 
 
 def _decoded(frame: bytearray, count: int, itemsize: int) -> Changes:
     content = np.frombuffer(decompressed(frame, count * (4 + itemsize)), np.uint8)
     planes = content.reshape(4 + itemsize, count)
-    steps, flips = (np.stack(list(part), axis=1) for part in (planes[:4], planes[4:]))
-    return Changes(np.cumsum(steps.view("<u4")[:, 0], dtype=np.uint32), flips)
+    gaps, flips = (np.stack(list(part), axis=1) for part in (planes[:4], planes[4:]))
+    return Changes(np.cumsum(gaps.view("<u4")[:, 0], dtype=np.uint32), flips)
 
 
 class Patch(NamedTuple):
-    """What one delta does to one tensor."""
+    """The changes that one delta file makes to one tensor."""
 
     file: RandomAccessFile
     name: str
     rows: NDArray  # of ROW
-    starts: NDArray  # where the changes to each block lie in the file
+    starts: NDArray  # the file offset of each block's changes
 
     def frames(self, first: int, last: int) -> Source:
-        """The stored changes to the blocks from `first` to `last`."""
+        """Return the stored bytes of the changes to blocks `first` through `last`, as a source."""
         start = int(self.starts[first])
         size = int(self.starts[last]) + int(self.rows["length"][last]) - start
         return FileTensor(self.file, start, (size,), np.dtype(np.uint8), self.name)
 
     def apply(self, number: int, block: NDArray) -> None:
+        """Read the changes to block `number`, and apply them to `block` in place."""
         count, length, _, _ = self.rows[number].item()
         if count:
             frame = bytearray(length)
@@ -104,25 +115,29 @@ class Patch(NamedTuple):
                 raise corrupt(self.file, cause) from None
 
 
-def other_base(file: RandomAccessFile, name: str) -> FormatError:
+def wrong_base(file: RandomAccessFile, name: str) -> FormatError:
+    """Return the error for a delta whose base has other values than the delta was made from."""
     return FormatError(
         f"{file.name} was made from other values of {quoted(name)} than its base has: the base is "
         "damaged, or is of another run. Copy it again, or take a later, full version."
     )
 
 
-class _Latest(threading.local):
-    """The block that this thread last made in order to read a part of it, as each row does."""
+class _LastBlock(threading.local):
+    """The block that this thread last rebuilt, cached so that row-by-row reads rebuild it once."""
 
     key: tuple[object, int] | None = None
     block: NDArray
 
 
-_latest = _Latest()
+_last_block = _LastBlock()
 
 
 class Patched(Source):
-    """Flat values: those of `root`, or zeros, with patches applied. Each block is checked."""
+    """A flat source whose values are those of `root`, or zeros, with `patches` applied in order.
+
+    Every block that is read is verified against the last patch's checksum.
+    """
 
     def __init__(
         self, root: Source | None, patches: tuple[Patch, ...], size: int, dtype: DType
@@ -160,26 +175,30 @@ class Patched(Source):
             last = min(first + BLOCK_VALUES, self.shape[0])
             part = out[max(first - start, 0) : last - start]
             if part.size == last - first and part.flags.c_contiguous:
-                self._make(number, part)
+                self._rebuild(number, part)
                 continue
-            if _latest.key != (self._token, number):
+            if _last_block.key != (self._token, number):
                 block = np.empty(last - first, self.dtype)
-                self._make(number, block)
-                _latest.key, _latest.block = (self._token, number), block
-            part[...] = _latest.block[max(start - first, 0) : stop - first]
+                self._rebuild(number, block)
+                _last_block.key, _last_block.block = (self._token, number), block
+            part[...] = _last_block.block[max(start - first, 0) : stop - first]
 
-    def _make(self, number: int, block: NDArray, careful: bool = False) -> None:
-        """If the end is right, so was each step. If not, it goes again to find which was not."""
+    def _rebuild(self, number: int, block: NDArray, check_each: bool = False) -> None:
+        """Compute the values of block `number` into `block`, and verify the final checksum.
+
+        If that checksum is wrong, the work is repeated with `check_each`, which verifies every
+        patch in order to name the file at fault.
+        """
         first = number * BLOCK_VALUES
         if self.root is None:
             block.view(np.uint8)[...] = 0
         else:
             block[...] = read_region(self.root, (slice(first, first + block.size),))
         for patch in self.patches:
-            if careful and checksum(block) != patch.rows[number]["old"]:
-                raise other_base(patch.file, patch.name)
+            if check_each and checksum(block) != patch.rows[number]["old"]:
+                raise wrong_base(patch.file, patch.name)
             patch.apply(number, block)
-            if careful and checksum(block) != patch.rows[number]["new"]:
+            if check_each and checksum(block) != patch.rows[number]["new"]:
                 raise corrupt(patch.file, f"its changes do not give {quoted(patch.name)}")
-        if not careful and checksum(block) != self.patches[-1].rows[number]["new"]:
-            self._make(number, block, careful=True)
+        if not check_each and checksum(block) != self.patches[-1].rows[number]["new"]:
+            self._rebuild(number, block, check_each=True)

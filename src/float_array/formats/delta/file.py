@@ -1,4 +1,4 @@
-"""A version of a channel, stored as the bits that changed since the one before.
+"""The delta format, which stores a channel's version as the bits that changed since the last.
 
 docs/channel.md defines the format.
 """
@@ -18,10 +18,23 @@ from float_array._runtime.messages import printable, quoted
 from float_array.arrays.base import BaseFloatArray, wrap
 from float_array.base.dtypes import DType, NDArray, Shape, as_dtype
 from float_array.errors import DTypeError, FormatError
-from float_array.formats.delta import blocks
-from float_array.formats.delta.blocks import BLOCK_VALUES, ROW, Patch, Patched, other_base
+from float_array.formats.delta.blocks import (
+    BLOCK_VALUES,
+    ROW,
+    Patch,
+    Patched,
+    compressed,
+    decompressed,
+    wrong_base,
+)
 from float_array.formats.packed import PackedArray, stored_source
-from float_array.formats.safetensors import CODES, code_of, natural_order, unique_keys
+from float_array.formats.safetensors import (
+    CODES,
+    checked_metadata,
+    code_of,
+    natural_order,
+    unique_keys,
+)
 from float_array.formats.validation import (
     MAX_HEADER_BYTES,
     MAX_TENSORS,
@@ -42,19 +55,20 @@ from float_array.weights.ties import map_distinct
 from float_array.weights.weight_map import WeightMap
 
 DELTA = "model.delta"
-MAX_CHAIN = 100  # deltas between a full version and this one
+MAX_CHAIN = 100  # the most deltas in a row that may follow a full version
 
-_MARK, _VERSION = b"FA-DELTA", 1
-# The mark, the version, the checksum of the header and the table, and the length of each.
-_START = struct.Struct("<8sIIII")
+_MAGIC, _VERSION = b"FA-DELTA", 1
+# The magic bytes, the format version, one checksum of the header and table, and their two lengths.
+_PREAMBLE = struct.Struct("<8sIIII")
 
 
-def _most_header(stored: int) -> int:
+def _max_header_bytes(stored: int) -> int:
+    """Return the most bytes that a compressed header of `stored` bytes may expand to."""
     return min(MAX_HEADER_BYTES, 1100 * stored + (1 << 20))
 
 
 class TensorInfo(NamedTuple):
-    """A tensor's dtype, as safetensors names it, and shape. It is worked on as flat values."""
+    """A tensor's safetensors dtype code and its shape. A delta treats the tensor as flat."""
 
     code: str
     shape: Shape
@@ -65,13 +79,14 @@ class TensorInfo(NamedTuple):
 
     @property
     def flat(self) -> tuple[int, DType]:
-        """Their number and dtype. Those narrower than a byte count as bytes."""
+        """The size and dtype of the flattened tensor. A packed tensor is treated as its bytes."""
         dtype, bits = CODES[self.code]
         if bits < 8:
             return prod(self.shape) * bits // 8, as_dtype("uint8")
         return prod(self.shape), as_dtype(dtype)
 
     def array(self, name: str, flat: Source) -> BaseFloatArray:
+        """Return the array with this shape and dtype whose flattened values are `flat`."""
         dtype, bits = CODES[self.code]
         if bits < 8:
             return PackedArray(wrap(flat), self.shape, as_dtype(dtype), name)
@@ -79,34 +94,36 @@ class TensorInfo(NamedTuple):
 
 
 def flattened(array: BaseFloatArray) -> Source:
+    """Return a one-dimensional source of the values of `array`, or of its bytes if it is packed."""
     source = stored_source(array)
     return apply_view(source, RESHAPE, (prod(source.shape),))
 
 
 class BaseTensor(NamedTuple):
-    """A tensor, as the next delta needs to know it. Tied names have the same one."""
+    """A tensor in the form that a delta is applied to. Tied names share one instance."""
 
-    kind: TensorInfo
+    info: TensorInfo
     source: Source  # flat
-    checksums: NDArray | None = None  # of its blocks, if a delta has said them
+    checksums: NDArray | None = None  # of its blocks, if a delta has listed them
 
 
 BaseTensors = dict[str, BaseTensor]
 
 
 def base_tensors_of(weights: WeightMap) -> BaseTensors:
+    """Convert a weight map to the form that a delta is applied to. No values are read."""
     return map_distinct(lambda name, x: BaseTensor(TensorInfo.of(name, x), flattened(x)), weights)
 
 
-def weights_of(strata: BaseTensors, metadata: Mapping[str, str]) -> WeightMap:
-    arrays = {id(x): x.kind.array(name, x.source) for name, x in reversed(strata.items())}
-    return WeightMap(
-        {n: arrays[id(strata[n])] for n in sorted(strata, key=natural_order)}, metadata
-    )
+def weights_of(tensors: BaseTensors, metadata: Mapping[str, str]) -> WeightMap:
+    """Convert base tensors back to a weight map, with the same ties. No values are read."""
+    arrays = {id(x): x.info.array(name, x.source) for name, x in reversed(tensors.items())}
+    names = sorted(tensors, key=natural_order)
+    return WeightMap({name: arrays[id(tensors[name])] for name in names}, metadata)
 
 
 class Delta:
-    """A file whose header has been read and checked."""
+    """An open delta file whose header has been read and validated."""
 
     def __init__(self, file: RandomAccessFile) -> None:
         self.file = file
@@ -118,19 +135,18 @@ class Delta:
             raise over_limit(file, "deltas in a row", MAX_CHAIN)
         if any(a >= b for a, b in pairwise(chain)):
             raise corrupt(file, "the versions beneath it do not rise")
-        if not (isinstance(metadata, dict) and all(isinstance(x, str) for x in metadata.values())):
-            raise corrupt(file, "its metadata is not a map of strings to strings")
+        self.metadata = checked_metadata(file, metadata)
         if not isinstance(tensors, dict):
             raise corrupt(file, "it lists no tensors")
         if len(tensors) > MAX_TENSORS:
             raise over_limit(file, "tensors", MAX_TENSORS)
-        self.chain: list[int] = chain  # the full version, and each delta up to its base
-        self.metadata: dict[str, str] = metadata
+        self.chain: list[int] = chain  # the numbers of the full version and of each earlier delta
         self._ties = {name: first for name, first in tensors.items() if isinstance(first, str)}
         self._tensors: dict[str, tuple[TensorInfo, bool, Patch]] = {}
         self._read_tensors(tensors, rows, start)
 
     def _read_tensors(self, tensors: dict[str, Any], rows: NDArray, start: int) -> None:
+        """Validate the block table `rows`, and give each tensor its rows as a `Patch`."""
         file, row, new_bytes = self.file, 0, 0
         starts = start + np.concatenate([[0], np.cumsum(rows["length"], dtype=np.int64)])
         if starts[-1] > file.size:
@@ -141,10 +157,10 @@ class Delta:
             raise corrupt(file, "a block has more changes than values")
         for name, fields in tensors.items():
             if name not in self._ties:
-                kind, is_new = _entry(file, name, fields)
-                size, dtype = kind.flat
+                info, is_new = _entry(file, name, fields)
+                size, dtype = info.flat
                 own = slice(row, row := row - (-size // BLOCK_VALUES))
-                self._tensors[name] = kind, is_new, Patch(file, name, rows[own], starts[own])
+                self._tensors[name] = info, is_new, Patch(file, name, rows[own], starts[own])
                 new_bytes += is_new * size * dtype.itemsize
         if row != len(rows):
             raise corrupt(file, f"its tensors have {row} blocks, and its table {len(rows)}")
@@ -155,50 +171,58 @@ class Delta:
                 raise corrupt(file, f"{quoted(name)} is tied to {quoted(first)}, which it lacks")
 
     def applied_to(self, base: BaseTensors) -> BaseTensors:
-        """Reads nothing. Raises FormatError if what is known of the base does not fit."""
-        strata = {}
-        for name, (kind, is_new, patch) in self._tensors.items():
+        """Return the tensors that result from applying this delta to `base`, lazily.
+
+        No values are read. Raises FormatError if the base's shapes, dtypes or known checksums
+        differ from those that the delta was made from.
+        """
+        tensors = {}
+        for name, (info, is_new, patch) in self._tensors.items():
             root, earlier, old = None, tuple[Patch, ...](), None if is_new else base.get(name)
-            if old is not None and old.kind == kind:
+            if old is not None and old.info == info:
                 root = old.source
                 if old.checksums is not None:
                     if not np.array_equal(old.checksums, patch.rows["old"]):
-                        raise other_base(self.file, name)
+                        raise wrong_base(self.file, name)
                     if not patch.rows["count"].any() and (old.checksums == patch.rows["new"]).all():
-                        strata[name] = old._replace()  # a new one, since it may no longer be tied
+                        tensors[name] = old._replace()  # a new object, since a tie may have ended
                         continue
                 if isinstance(root, Patched):
                     earlier, root = root.patches, root.root
             elif not is_new:
-                raise other_base(self.file, name)
-            source = Patched(root, (*earlier, patch), *kind.flat)
-            strata[name] = BaseTensor(kind, source, patch.rows["new"])
-        return strata | {name: strata[first] for name, first in self._ties.items()}
+                raise wrong_base(self.file, name)
+            source = Patched(root, (*earlier, patch), *info.flat)
+            tensors[name] = BaseTensor(info, source, patch.rows["new"])
+        return tensors | {name: tensors[first] for name, first in self._ties.items()}
 
 
 def read(
     file: RandomAccessFile,
-    place: Location,
+    location: Location,
     load_full: Callable[[Location], WeightMap],
     open_delta: Callable[[Location], RandomAccessFile],
 ) -> WeightMap:
-    """The whole weights of the delta at `place`, lazily. Reads the headers of all its chain."""
-    top, store = Delta(file), place.store
-    channel = Location(store, os.path.dirname(store.real(os.path.dirname(place.path) or ".")))
+    """Return the complete weights of the delta at `location`, as lazy arrays.
+
+    This reads the headers of the full version and of every delta between it and this one.
+    """
+    top, store = Delta(file), location.store
+    channel = Location(store, os.path.dirname(store.real(os.path.dirname(location.path) or ".")))
     needed = channel.child(str(top.chain[0]))
     try:
-        strata = base_tensors_of(load_full(needed))
+        tensors = base_tensors_of(load_full(needed))
         for number in top.chain[1:]:
             needed = channel.child(f"{number}/{DELTA}")
-            strata = Delta(open_delta(channel.child(str(number)))).applied_to(strata)
+            tensors = Delta(open_delta(channel.child(str(number)))).applied_to(tensors)
     except (FileNotFoundError, NotADirectoryError):
         raise missing_file(needed.path) from None
     except DTypeError as error:
-        raise FormatError(f"{printable(needed.path)} is no base of a delta. {error}") from None
-    return weights_of(top.applied_to(strata), top.metadata)
+        raise FormatError(f"{printable(needed.path)} cannot be a delta's base. {error}") from None
+    return weights_of(top.applied_to(tensors), top.metadata)
 
 
 def missing_file(path: str) -> FormatError:
+    """Return the error for a missing file that a version of a channel depends on."""
     return FormatError(
         f"{printable(path)} is missing, and a version of its channel needs it. Copy the channel's "
         "whole folder, or take a later, full version."
@@ -206,25 +230,28 @@ def missing_file(path: str) -> FormatError:
 
 
 def _read_header(file: RandomAccessFile) -> tuple[dict[str, Any], NDArray, int]:
-    if file.size < _START.size:
-        raise truncated(file, "its start", _START.size)
-    mark, version, checksum, header_bytes, table_bytes = _START.unpack(file.read(0, _START.size))
-    if mark != _MARK:
+    """Return the parsed header, the block table, and the offset where the changes start."""
+    if file.size < _PREAMBLE.size:
+        raise truncated(file, "its start", _PREAMBLE.size)
+    magic, version, checksum, header_bytes, table_bytes = _PREAMBLE.unpack(
+        file.read(0, _PREAMBLE.size)
+    )
+    if magic != _MAGIC:
         raise corrupt(file, "it does not start as a delta does")
     if version != _VERSION:
         raise FormatError(
             f"{file.name} is a delta of format {version}, and only {_VERSION} is read here. "
             "If it is not damaged, upgrade float-array."
         )
-    if (end := _START.size + header_bytes + table_bytes) > file.size:
+    if (end := _PREAMBLE.size + header_bytes + table_bytes) > file.size:
         raise truncated(file, "its header", end)
     if header_bytes + table_bytes > MAX_HEADER_BYTES:
         raise over_limit(file, "bytes of header", MAX_HEADER_BYTES)
-    both = file.read(_START.size, header_bytes + table_bytes)
+    both = file.read(_PREAMBLE.size, header_bytes + table_bytes)
     if zlib.crc32(both) != checksum or table_bytes % ROW.itemsize:
         raise corrupt(file, "its header does not match its checksum")
     try:
-        text = blocks.decompressed(both[:header_bytes], _most_header(header_bytes))
+        text = decompressed(both[:header_bytes], _max_header_bytes(header_bytes))
         header = json.loads(text.decode(), object_pairs_hook=unique_keys)
     except (ValueError, RecursionError) as error:
         raise corrupt(file, f"its header is not compressed JSON ({error})") from None
@@ -234,47 +261,59 @@ def _read_header(file: RandomAccessFile) -> tuple[dict[str, Any], NDArray, int]:
 
 
 def _entry(file: RandomAccessFile, name: str, fields: Any) -> tuple[TensorInfo, bool]:
+    """Parse a tensor's header entry. Return its info, and whether the tensor is new."""
     try:
         code, shape = fields["dtype"], fields["shape"]
         _, bits = CODES[code]
     except (TypeError, KeyError):
         raise corrupt(file, f"{quoted(name)} lacks a shape or a known dtype") from None
-    kind = TensorInfo(code, checked_shape(file, name, shape))
-    if prod(kind.shape) * bits % 8:
+    info = TensorInfo(code, checked_shape(file, name, shape))
+    if prod(info.shape) * bits % 8:
         raise corrupt(file, f"{quoted(name)} does not end at a whole byte")
-    return kind, fields.get("new") is True
+    return info, fields.get("new") is True
 
 
 class Changed(NamedTuple):
-    """What goes into a delta for one tensor."""
+    """The encoded changes to one tensor: a table row and a zstd frame for each block."""
 
-    kind: TensorInfo
-    is_new: bool  # so its base is zeros
+    info: TensorInfo
+    is_new: bool  # if so, the changes apply to zeros
     rows: NDArray
     frames: list[bytes]
 
 
 class DeltaFile(FileWriter):
+    """Writes a delta file from changes that are already encoded.
+
+    `is_within_limits` is false if the reader's safety limits would refuse the file.
+    """
+
     def __init__(
         self,
         chain: Iterable[int],
         tensors: Mapping[str, Changed | str],  # a string is the name that this one is tied to
         metadata: Mapping[str, str],
     ) -> None:
-        changed = [x for x in tensors.values() if isinstance(x, Changed)]
+        changed = {name: x for name, x in tensors.items() if isinstance(x, Changed)}
         entries = {name: x if isinstance(x, str) else _fields(x) for name, x in tensors.items()}
         header = {"chain": list(chain), "metadata": dict(metadata), "tensors": entries}
         text = json.dumps(header, separators=(",", ":"), ensure_ascii=False).encode()
-        packed, table = blocks.compressed(text), b"".join(x.rows.tobytes() for x in changed)
-        start = _START.pack(_MARK, _VERSION, zlib.crc32(packed + table), len(packed), len(table))
-        self._parts = [start, packed, table, *(frame for x in changed for frame in x.frames)]
-        self.size = sum(map(len, self._parts))
-        self._lengths = [
-            (name, sum(map(len, x.frames))) for name, x in tensors.items() if isinstance(x, Changed)
+        packed = compressed(text)
+        table = b"".join(x.rows.tobytes() for x in changed.values())
+        start = _PREAMBLE.pack(
+            _MAGIC, _VERSION, zlib.crc32(packed + table), len(packed), len(table)
+        )
+        self._parts = [
+            start,
+            packed,
+            table,
+            *(frame for x in changed.values() for frame in x.frames),
         ]
-        new = [x.kind.flat for x in changed if x.is_new]
+        self.size = sum(map(len, self._parts))
+        self._lengths = [(name, sum(map(len, x.frames))) for name, x in changed.items()]
+        new = [x.info.flat for x in changed.values() if x.is_new]
         self.is_within_limits = (
-            len(text) <= _most_header(len(packed))
+            len(text) <= _max_header_bytes(len(packed))
             and len(packed) + len(table) <= MAX_HEADER_BYTES
             and sum(size * dtype.itemsize for size, dtype in new) <= most_unpacked(self.size)
         )
@@ -289,5 +328,5 @@ class DeltaFile(FileWriter):
 
 
 def _fields(tensor: Changed) -> dict[str, Any]:
-    fields = {"dtype": tensor.kind.code, "shape": tensor.kind.shape}
+    fields = {"dtype": tensor.info.code, "shape": tensor.info.shape}
     return fields | {"new": True} if tensor.is_new else fields

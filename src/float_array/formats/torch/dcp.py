@@ -1,13 +1,14 @@
-"""What `torch.distributed.checkpoint` writes, read without torch as whole tensors.
+"""Reading a `torch.distributed.checkpoint` (DCP) folder as whole tensors, without torch.
 
-Each piece of a tensor, and each other value, is a `torch.save` archive inside a `.distcp` file.
+Each chunk of a tensor, and each value that is not a tensor, is a separate `torch.save` archive
+inside a `.distcp` file. A metadata file lists where each archive is.
 """
 
 import os
 import re
 import weakref
 from collections.abc import Iterable
-from functools import cache, partial
+from functools import partial
 from itertools import count, pairwise
 from math import prod
 from typing import Any
@@ -32,80 +33,91 @@ from float_array.storage.file import FileSlice, RandomAccessFile
 from float_array.weights.description import Damage
 from float_array.weights.weight_map import WeightMap
 
-_AT_ONCE = 16  # files that are being opened, for a store that is slow to answer
-_MOST_GAPS = 1 << 16  # in all lists. torch leaves one for each empty dict
+_CONCURRENT_OPENS = 16  # hides the latency of a remote store
+_MAX_LIST_GAPS = 1 << 16  # missing items in all lists together. torch omits each empty dict
 
 
 def read(file: RandomAccessFile) -> WeightMap:
-    """Reads the metadata and the plain values. A piece's own header is read with its values."""
-    items = _joined(file, map(read_items, _all_metadata(file)))
-    files = _open_files(file, items)
+    """Read the metadata `file` and the plain values, and return the tensors as lazy arrays.
 
-    def span(name: str, extent: Extent) -> RandomAccessFile:
-        window = FileSlice(files[extent.file], extent.offset, extent.length)
-        window.name = f"The piece of {quoted(name)} in {window.name}"
-        return window
-
-    @cache
-    def safetensors_at(where: str, offset: int) -> WeightMap:
-        return safetensors.read(FileSlice(files[where], offset, files[where].size - offset))
-
-    def unzipped(name: str, extent: Extent, sizes: Shape, dtype: DType) -> Source:
-        found = safetensors_at(extent.file, extent.offset).get(name)
-        if found is None or (found.shape, found.dtype) != (sizes, dtype):
-            raise corrupt(files[extent.file], f"it lacks the listed piece of {quoted(name)}")
-        return source_of(found)
-
-    values_in: dict[str, list[tuple[int, int]]] = {}
-    for where, offset, length in (x.pieces[(), ()] for x in items.values() if x.dtype is None):
-        values_in.setdefault(where, []).append((offset, offset + length))
-    parallel_for(lambda where: files[where].will_read(values_in[where]), values_in, _AT_ONCE)
-    others = {name: span(name, x.pieces[(), ()]) for name, x in items.items() if x.dtype is None}
-    values, skipped = values_of_pickles(file, {name: _opened(x) for name, x in others.items()})
-    pieces: list[_Archived] = []
+    The header of each chunk is read only when the chunk's values are needed.
+    """
+    items = _merge_listings(file, map(read_items, _all_metadata(file)))
+    data = _DataFiles(_open_files(file, items))
+    values, skipped = values_of_pickles(file, data.plain_values(items))
     for name, item in items.items():
         if item.dtype is None:
             continue
         if (dtype := stored_dtype(item.dtype)) is None:
             skipped.append((name, f"a tensor of dtype {item.dtype}"))
             continue
-        boxes = [region_at(*place) for place in item.pieces]
-        if not covers_once(boxes, item.shape):
+        regions = [region_at(*bounds) for bounds in item.pieces]
+        if not covers_once(regions, item.shape):
             raise FormatError(
-                f"The pieces of {quoted(name)} that {file.name} lists do not cover it exactly "
+                f"The chunks of {quoted(name)} that {file.name} lists do not cover it exactly "
                 "once. If each rank wrote its own metadata, keep that of all ranks of one save."
             )
-        parts = [
-            unzipped(name, x, sizes, dtype)
-            if _is_bare(item, sizes, x)
-            else _Archived(span(name, x), sizes, dtype)
-            for (_, sizes), x in item.pieces.items()
-        ]
-        values[name] = ChunkedFloatArray(Assembled(item.shape, dtype, boxes, parts))
-        pieces += [part for part in parts if isinstance(part, _Archived)]
-    stored = sum(each.size for each in files.values())
+        chunks = [data.chunk(name, item, sizes, dtype, x) for (_, sizes), x in item.pieces.items()]
+        values[name] = ChunkedFloatArray(Assembled(item.shape, dtype, regions, chunks))
     weights = as_map(file, _nested(file, items, values))
-    tests = tuple(partial(_test_piece, weakref.ref(piece)) for piece in pieces)
-    weights._provenance = weights._provenance._replace(unverified=tests)
-    return finish_read(weights, file, skipped, stored)
+    checks = tuple(partial(_verify_chunk, weakref.ref(chunk)) for chunk in data.archived)
+    weights._provenance = weights._provenance._replace(unverified=checks)
+    return finish_read(weights, file, skipped, sum(each.size for each in data.files.values()))
 
 
-def _test_piece(reference: "weakref.ref[_Archived]") -> Damage | None:
-    if (piece := reference()) is None:
+class _DataFiles:
+    """The open `.distcp` files of a checkpoint, from which its chunks and plain values are read."""
+
+    def __init__(self, files: dict[str, RandomAccessFile]) -> None:
+        self.files = files
+        self.archived: list[_ArchivedChunk] = []  # the chunks so far that have a checksum
+        self._safetensors: dict[tuple[str, int], WeightMap] = {}  # by file and offset
+
+    def plain_values(self, items: dict[str, Item]) -> dict[str, Unpickled]:
+        """Prefetch and parse the pickle of each item that is not a tensor."""
+        extents = {name: x.pieces[(), ()] for name, x in items.items() if x.dtype is None}
+        ranges: dict[str, list[tuple[int, int]]] = {}
+        for path, offset, length in extents.values():
+            ranges.setdefault(path, []).append((offset, offset + length))
+        parallel_for(lambda x: self.files[x].will_read(ranges[x]), ranges, _CONCURRENT_OPENS)
+        return {name: _unpickle_archive(self._slice(name, x)) for name, x in extents.items()}
+
+    def chunk(self, name: str, item: Item, shape: Shape, dtype: DType, extent: Extent) -> Source:
+        """Return the source for one chunk of the tensor `name`."""
+        if not _is_safetensors(item, shape, extent):
+            self.archived.append(_ArchivedChunk(self._slice(name, extent), shape, dtype))
+            return self.archived[-1]
+        file, start = self.files[extent.file], extent.offset
+        if (key := (extent.file, start)) not in self._safetensors:
+            self._safetensors[key] = safetensors.read(FileSlice(file, start, file.size - start))
+        found = self._safetensors[key].get(name)
+        if found is None or (found.shape, found.dtype) != (shape, dtype):
+            raise corrupt(file, f"it lacks the listed chunk of {quoted(name)}")
+        return source_of(found)
+
+    def _slice(self, name: str, extent: Extent) -> RandomAccessFile:
+        data = FileSlice(self.files[extent.file], extent.offset, extent.length)
+        data.name = f"The chunk of {quoted(name)} in {data.name}"
+        return data
+
+
+def _verify_chunk(reference: "weakref.ref[_ArchivedChunk]") -> Damage | None:
+    """Verify the zip checksums of a chunk that is still in use, and return any damage found."""
+    if (chunk := reference()) is None:
         return None
-    span = piece._span
+    data = chunk._archive
     try:
-        archive = Archive(span)
+        archive = Archive(data)
         for member in archive.members:
             archive.byte_range(member)
-        failed = [found for test in archive.unverified if (found := test())]
+        failed = [found for check in archive.unverified if (found := check())]
     except FormatError as error:
-        return Damage(span, 0, 0, error)
-    return Damage(span, 0, 0, corrupt(span, "it fails its checksum")) if failed else None
+        return Damage(data, 0, 0, error)
+    return Damage(data, 0, 0, corrupt(data, "it fails its checksum")) if failed else None
 
 
 def _all_metadata(file: RandomAccessFile) -> Iterable[RandomAccessFile]:
-    """With `use_collectives=False`, each rank lists its own pieces."""
+    """Yield every metadata file. A save with `use_collectives=False` writes one for each rank."""
     if not re.fullmatch(r"__\d+\.metadata", os.path.basename(file.path)):
         yield file
         return
@@ -118,8 +130,8 @@ def _all_metadata(file: RandomAccessFile) -> Iterable[RandomAccessFile]:
             return
 
 
-def _joined(file: RandomAccessFile, listings: Iterable[dict[str, Item]]) -> dict[str, Item]:
-    """What several ranks hold is taken from the first."""
+def _merge_listings(file: RandomAccessFile, listings: Iterable[dict[str, Item]]) -> dict[str, Item]:
+    """Merge the ranks' listings. A chunk that several ranks list is taken from the first."""
     items: dict[str, Item] = {}
     for listing in listings:
         for name, item in listing.items():
@@ -127,12 +139,13 @@ def _joined(file: RandomAccessFile, listings: Iterable[dict[str, Item]]) -> dict
                 continue
             if (known.dtype, known.shape) != (item.dtype, item.shape):
                 raise corrupt(file, f"its ranks differ on the shape or dtype of {quoted(name)}")
-            for place, extent in item.pieces.items():
-                known.pieces.setdefault(place, extent)
+            for bounds, extent in item.pieces.items():
+                known.pieces.setdefault(bounds, extent)
     return items
 
 
 def _open_files(file: RandomAccessFile, items: dict[str, Item]) -> dict[str, RandomAccessFile]:
+    """Open the data files, and check that no item overlaps another or ends past its file."""
     extents = sorted((x, name) for name, item in items.items() for x in item.pieces.values())
     files: dict[str, RandomAccessFile] = {}
 
@@ -142,23 +155,28 @@ def _open_files(file: RandomAccessFile, items: dict[str, Item]) -> dict[str, Ran
         except FileNotFoundError:
             raise _missing(file, name) from None
 
-    parallel_for(open_one, dict.fromkeys(extent.file for extent, _ in extents), _AT_ONCE)
-    bare = {
-        x for item in items.values() for (_, n), x in item.pieces.items() if _is_bare(item, n, x)
+    parallel_for(open_one, dict.fromkeys(extent.file for extent, _ in extents), _CONCURRENT_OPENS)
+    unzipped = {
+        x
+        for item in items.values()
+        for (_, n), x in item.pieces.items()
+        if _is_safetensors(item, n, x)
     }
-    for (one, name), (other, next_name) in pairwise(x for x in extents if x[0] not in bare):
+    for (one, name), (other, next_name) in pairwise(x for x in extents if x[0] not in unzipped):
         if one.file == other.file and one.offset + one.length > other.offset:
             raise corrupt(file, f"{quoted(name)} overlaps {quoted(next_name)}")
-    for (where, offset, length), name in extents:
-        if offset + length > files[where].size:
-            raise truncated(files[where], quoted(name), offset + length)
+    for (path, offset, length), name in extents:
+        if offset + length > files[path].size:
+            raise truncated(files[path], quoted(name), offset + length)
     return files
 
 
-def _is_bare(item: Item, sizes: Shape, extent: Extent) -> bool:
-    """With `SerializationFormat.SAFETENSORS`, a file's tensors are one such file, at its end.
+def _is_safetensors(item: Item, sizes: Shape, extent: Extent) -> bool:
+    """Return whether a chunk is stored with `SerializationFormat.SAFETENSORS` instead of a zip.
 
-    Each piece then has that file's offset, and the length of its values, which no zip could have.
+    In that format, each `.distcp` file ends with one safetensors file. A chunk's listed offset is
+    where that embedded file starts, and its listed length is that of its values alone, which is too
+    short for a zip archive.
     """
     dtype = None if item.dtype is None else stored_dtype(item.dtype)
     return dtype is not None and extent.length == prod(sizes) * dtype.itemsize
@@ -173,60 +191,65 @@ def _missing(file: RandomAccessFile, name: str) -> FormatError:
 def _nested(
     file: RandomAccessFile, items: dict[str, Item], values: dict[str, Any]
 ) -> dict[str, Any]:
-    """The state dict. An integer among an item's keys is a place in a list."""
+    """Rebuild the nested state dict from each item's key path. An integer key indexes a list."""
     root: dict[str, Any] = {}
-    ours, room = {id(root)}, len(items) + _MOST_GAPS
+    containers, gaps_left = {id(root)}, len(items) + _MAX_LIST_GAPS
     for name in filter(values.__contains__, items):
         node: Any = root
         keys = items[name].keys
         for depth, key in enumerate(keys, 1):
-            fits = id(node) in ours and isinstance(node, list) == isinstance(key, int)
+            fits = id(node) in containers and isinstance(node, list) == isinstance(key, int)
             if fits and isinstance(node, list) and key >= len(node):
-                fits = (room := room - (key - len(node))) >= 0
+                fits = (gaps_left := gaps_left - (key - len(node))) >= 0
                 node += [None] * (key + 1 - len(node) if fits else 0)
             if not fits:
-                raise corrupt(file, f"{quoted(name)} has no place in the state dict")
+                raise corrupt(file, f"the key path of {quoted(name)} does not fit the state dict")
             if (node[key] if isinstance(node, list) else node.get(key)) is None:
                 if depth == len(keys):
                     node[key] = values[name]
                     break
                 node[key] = [] if isinstance(keys[depth], int) else {}
-                ours.add(id(node[key]))
+                containers.add(id(node[key]))
             node = node[key]
         else:
-            raise corrupt(file, f"the place of {quoted(name)} in the state dict is taken")
+            raise corrupt(file, f"the key path of {quoted(name)} is used twice")
     return root
 
 
-def _opened(span: RandomAccessFile) -> Unpickled:
-    archive = Archive(span)
+def _unpickle_archive(data: RandomAccessFile) -> Unpickled:
+    archive = Archive(data)
     if (folder := pickle_folder(archive)) is None:
-        raise corrupt(span, "it is not what torch.save writes")
+        raise corrupt(data, "it is not what torch.save writes")
     return unpickled(archive, folder)
 
 
-class _Archived(Source):
-    """One archive, which is opened on first use: a reader may want few of a great many."""
+class _ArchivedChunk(Source):
+    """A chunk of a tensor that is stored as a `torch.save` archive.
+
+    The archive is parsed on first use, because a reader may need only a few of very many chunks.
+    """
 
     _inner: Source | None = None
 
-    def __init__(self, span: RandomAccessFile, shape: Shape, dtype: DType) -> None:
-        is_remote = span.unwrap(0)[0].is_remote
+    def __init__(self, data: RandomAccessFile, shape: Shape, dtype: DType) -> None:
+        is_remote = data.unwrap(0)[0].is_remote
         super().__init__(shape, dtype, is_stored=True, reads_in_place=True, is_remote=is_remote)
-        self._span = span
+        self._archive = data
 
     def byte_range(self, region: Region) -> tuple[RandomAccessFile, int, int] | None:
-        file, start = self._span.unwrap(0)
-        return (file, start, start + self._span.size) if region == full_region(self.shape) else None
+        file, start = self._archive.unwrap(0)
+        return (
+            (file, start, start + self._archive.size) if region == full_region(self.shape) else None
+        )
 
     def _tensor(self) -> Source:
         if self._inner is None:
-            values, _ = values_of_pickles(self._span, {"": _opened(self._span)})
+            values, _ = values_of_pickles(self._archive, {"": _unpickle_archive(self._archive)})
             if not isinstance(found := values.get(""), BaseFloatArray):
-                raise corrupt(self._span, "it holds no plain tensor")
+                raise corrupt(self._archive, "it holds no plain tensor")
             if (found.shape, found.dtype) != (self.shape, self.dtype):
                 raise corrupt(
-                    self._span,
+                    self._archive,
                     f"it is {found.dtype} of shape {found.shape}, and the metadata says "
                     f"{self.dtype} of shape {self.shape}",
                 )
@@ -240,4 +263,4 @@ class _Archived(Source):
         self._tensor().read_into(region, out)
 
     def pickles_by_reference(self) -> bool:
-        return self._span.pickles_by_reference()
+        return self._archive.pickles_by_reference()

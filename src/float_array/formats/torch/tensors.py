@@ -1,4 +1,4 @@
-"""The torch tensors and NumPy arrays that a pickle describes."""
+"""Building lazy arrays from the torch tensors and NumPy arrays that a parsed pickle describes."""
 
 from collections.abc import Callable, Hashable
 from functools import partial
@@ -19,25 +19,28 @@ from float_array.formats.torch.safe_unpickle import Call, Global, Persistent
 from float_array.formats.validation import checked_shape, corrupt, is_count
 from float_array.storage.file import MemoryFile, RandomAccessFile
 
-# What each class of storage holds. Quantized tensors are skipped, but their size must be known.
+# The dtype of each storage class. Quantized tensors are skipped, but their size must be known.
 _STORAGES = {
     f"{kind}Storage": name for name, row in DTYPES.items() for kind in (row.torch or "").split()
 }
 
-# The dtypes that torch names beside untyped storage, where NumPy's name for them is another.
+# The torch dtypes that NumPy lacks, and the unsigned integer dtype that each is read as.
 PAIRS_OF_FLOAT4 = "float4_e2m1fn_x2"
 _RAW = dict.fromkeys([PAIRS_OF_FLOAT4, "bits8", "bits1x8", "bits2x4", "bits4x2"], "uint8")
 _RAW["bits16"] = "uint16"
 
 
 class Storage(NamedTuple):
+    """A pickle's reference to a torch storage, the flat buffer that tensors are views of."""
+
     key: str
     dtype: DType
     size: int  # in elements
-    start: int  # of the part that is meant: very old files have views of storages
+    start: int  # in elements. It is 0 except in very old files, which have views of storages
 
 
 def storage_of(file: RandomAccessFile, reference: Any) -> Storage:
+    """Parse a pickle's persistent reference to a storage. Raise FormatError if it is invalid."""
     match reference:
         case Persistent(("storage", Global(kind), str(key), _, size, *_) as fields):
             view = fields[5] if len(fields) > 5 else None
@@ -49,18 +52,24 @@ def storage_of(file: RandomAccessFile, reference: Any) -> Storage:
 
 
 class Arrays:
-    """Makes the arrays of one pickle. Those that have the same values in it are one array."""
+    """Builds the arrays of one pickle. Identical views of a storage become one array, a tie."""
 
     def __init__(
-        self, file: RandomAccessFile, span_of: Callable[[str], RandomAccessFile], big_endian: bool
+        self,
+        file: RandomAccessFile,
+        open_storage: Callable[[str], RandomAccessFile],
+        big_endian: bool,
     ) -> None:
-        self._file, self._span_of, self._big_endian = file, span_of, big_endian
+        self._file, self._open_storage, self._big_endian = file, open_storage, big_endian
         self._tensors: dict[Hashable, BaseFloatArray] = {}
         self._ndarrays: dict[Call, BaseFloatArray | str | None] = {}
-        self._contents: dict[int, MemoryFile] = {}  # by the id of a string that outlives this
+        self._contents: dict[int, MemoryFile] = {}  # by id(); the pickle keeps each string alive
 
     def make(self, call: Call, name: str) -> BaseFloatArray | str | None:
-        """The array; or what it holds, if that is not numbers; or None if `call` is no array."""
+        """Return the array that the pickled `call` would construct, or None if it builds no array.
+
+        For an array of an unsupported dtype, the result is a string that describes it.
+        """
         match call.function:
             case Global("torch._utils._rebuild_tensor" | "torch._utils._rebuild_tensor_v2"):
                 return self._tensor(call.arguments, name, typed=True)
@@ -73,7 +82,11 @@ class Arrays:
         return None
 
     def converted(self, array: BaseFloatArray, kind: Any) -> BaseFloatArray | str:
-        """A tensor that left its device in another dtype, in the one that it had there."""
+        """Lazily cast `array` back to the torch dtype `kind` that it had on its device.
+
+        Some devices save a tensor in a wider dtype. If `kind` is unsupported, the result is a
+        string that describes it.
+        """
         name = _name_in("torch.", kind)
         if name == array.dtype.name:
             return array
@@ -101,16 +114,16 @@ class Arrays:
             raise corrupt(file, f"{quoted(name)} holds negated booleans")
         key = (storage, offset, shape, strides, kind, *flags)
         if key not in self._tensors:
-            span = self._span_of(storage.key)
-            skip = storage.start * storage.dtype.itemsize + offset * dtype.itemsize
-            if 0 not in shape and skip + reach(shape, strides) * dtype.itemsize > span.size:
+            data = self._open_storage(storage.key)
+            start = storage.start * storage.dtype.itemsize + offset * dtype.itemsize
+            if 0 not in shape and start + reach(shape, strides) * dtype.itemsize > data.size:
                 raise corrupt(file, f"{quoted(name)} reaches past the end of its storage")
             decoders: list[Any] = [swapped] * self._big_endian + [np.negative] * ("neg" in flags)
             decoders += [np.conjugate] * ("conj" in flags and dtype.name.startswith("complex"))
-            array: BaseFloatArray = laid_out(span, skip, shape, strides, dtype, name, decoders)
+            array: BaseFloatArray = laid_out(data, start, shape, strides, dtype, name, decoders)
             if kind == PAIRS_OF_FLOAT4:
-                halves = (*shape[:-1], 2 * prod(shape[-1:]))
-                array = PackedArray(array, halves, as_dtype("float4_e2m1fn"), name)
+                unpacked = (*shape[:-1], 2 * prod(shape[-1:]))
+                array = PackedArray(array, unpacked, as_dtype("float4_e2m1fn"), name)
             self._tensors[key] = array
         return self._tensors[key]
 
@@ -130,10 +143,10 @@ class Arrays:
         dtype, swap = _numpy_dtype(kind)
         if dtype is None:
             return "NumPy values that are not numbers"
-        shape, span = checked_shape(self._file, name, sizes), self.bytes_in(content)
-        if span is None or span.size != prod(shape) * dtype.itemsize:
+        shape, data = checked_shape(self._file, name, sizes), self.bytes_in(content)
+        if data is None or data.size != prod(shape) * dtype.itemsize:
             raise corrupt(self._file, f"the bytes of {quoted(name)} do not fill its shape")
-        array = npy.dense(span, 0, shape, dtype, name, fortran=bool(fortran), swap=swap)
+        array = npy.dense(data, 0, shape, dtype, name, fortran=bool(fortran), swap=swap)
         if axes is None:
             return array
         if sorted(checked_shape(self._file, name, axes)) != list(range(len(shape))):
@@ -141,6 +154,7 @@ class Arrays:
         return array.transpose(axes)
 
     def bytes_in(self, content: Any) -> MemoryFile | None:
+        """Return pickled bytes as an in-memory file, or None if `content` does not hold bytes."""
         match content:  # before protocol 3, bytes are pickled as text
             case Call(Global("_codecs.encode"), (str(text), "latin1")):
                 content = text
@@ -150,15 +164,15 @@ class Arrays:
             return None
         if id(content) not in self._contents:
             try:
-                held = content.encode("latin-1") if isinstance(content, str) else bytes(content)
+                raw = content.encode("latin-1") if isinstance(content, str) else bytes(content)
             except UnicodeEncodeError:
                 return None
-            self._contents[id(content)] = MemoryFile(held)
+            self._contents[id(content)] = MemoryFile(raw)
         return self._contents[id(content)]
 
 
 def dtype_named_by(node: Any) -> str | None:
-    """What `str` gives for a dtype of torch or NumPy."""
+    """Return `str(dtype)` if the pickle node is a torch or NumPy dtype, and otherwise None."""
     if (name := _name_in("torch.", node)) != "unknown":
         return node.name if name == "bool" or _named_dtype(name) is not None else None
     dtype, swap = _numpy_dtype(node)
@@ -166,13 +180,14 @@ def dtype_named_by(node: Any) -> str | None:
 
 
 def stored_dtype(name: str) -> DType | None:
-    """The dtype of the array for a tensor whose dtype torch calls `name`, unless it is packed."""
+    """Return the dtype that the torch dtype `name` is read as, or None if packed or unsupported."""
     if name == "bool":
         return as_dtype(name)
     return None if name == PAIRS_OF_FLOAT4 else _named_dtype(_RAW.get(name, name))
 
 
 def sizes_in(sizes: Any) -> tuple[Any, ...]:
+    """Return the items of a pickled tuple or `torch.Size`, or else `(None,)`, an invalid shape."""
     match sizes:
         case tuple(found) | Call(Global("torch.Size"), (tuple(found),)):
             return found
@@ -180,13 +195,14 @@ def sizes_in(sizes: Any) -> tuple[Any, ...]:
 
 
 def _flags(rest: tuple[Any, ...]) -> list[str]:
-    """Which of its lazy bits a tensor has set."""
+    """Return which of torch's lazy "neg" and "conj" flags are set in a tensor's last arguments."""
     items = rest[0].items[:16] if rest and isinstance(rest[0], Call) else []
     pairs = zip(items[::2], items[1::2], strict=True)
     return [key for key, value in pairs if key in ("neg", "conj") and value is True]
 
 
 def _name_in(module: str, value: Any) -> str:
+    """Return the name of a pickled global without the prefix `module`, or "unknown"."""
     found = isinstance(value, Global) and value.name.startswith(module)
     return value.name.removeprefix(module) if found else "unknown"
 
@@ -195,19 +211,17 @@ def _named_dtype(name: str) -> DType | None:
     if not name.isidentifier():  # np.dtype would parse anything else as a record or a date
         return None
     if name == "complex32":
-        as_dtype("bfloat16")  # newer versions of ml_dtypes bring it along
+        as_dtype("bfloat16")  # imports ml_dtypes, whose newer versions define complex32
+    if not name.startswith(("bfloat", "float", "int", "uint", "complex")):
+        return None
     try:
-        return (
-            as_dtype(name)
-            if name.startswith(("bfloat", "float", "int", "uint", "complex"))
-            else None
-        )
+        return as_dtype(name)
     except DTypeError:
         return None
 
 
 def _numpy_dtype(kind: Any) -> tuple[DType | None, bool]:
-    """The dtype, if it is one of numbers, and whether it is big-endian."""
+    """Return a pickled NumPy dtype (None if it is not numeric), and whether it is big-endian."""
     match kind:
         case Call(Global("numpy.dtype"), (code, *_), (_, order, *_)):
             if isinstance(code, str):

@@ -1,6 +1,6 @@
-"""What `torch.load(weights_only=True)` reads, written without torch.
+"""Writing files that `torch.load(weights_only=True)` reads, without importing torch.
 
-The pickle is put together by hand, since `pickle` would import each function that it names.
+The pickle is assembled opcode by opcode, since `pickle` would import each function that it names.
 """
 
 import json
@@ -28,26 +28,26 @@ from float_array.weights.tree import with_versions
 from float_array.weights.treedef import TREE_KEY, VERSIONS_KEY, build_tree, versions_in
 
 _FOLDER = "archive"
-_MOST_INT_BITS = 2039  # more take an opcode that torch refuses
+_MAX_INT_BITS = 2039  # a larger integer needs a pickle opcode that torch refuses
 
 Opcodes = Iterator[bytes]
 
 
-class _Saved(NamedTuple):
-    """A tensor, and the storage that it has to itself and its ties."""
+class _StoredTensor(NamedTuple):
+    """A tensor to write. It has its own storage, which only tensors tied to it share."""
 
-    key: str
+    key: str  # the name of its storage in the archive
     name: str
-    array: BaseFloatArray  # of what is stored
+    array: BaseFloatArray  # the values, or the bytes of a packed tensor
     shape: Shape
     dtype: str  # torch's name
 
 
 class TorchWriter(FileWriter):
-    """One torch zip file. Its bytes depend on the content and the ties alone."""
+    """Writes a torch zip file. The same values, ties and metadata always give the same bytes."""
 
     def __init__(self, arrays: Mapping[str, BaseFloatArray], metadata: Mapping[str, str]) -> None:
-        self._tensors: list[_Saved] = []
+        self._tensors: list[_StoredTensor] = []
         saved = map_distinct(self._add, arrays)
         if TREE_KEY in metadata:
             tree = build_tree(saved, metadata)
@@ -55,23 +55,23 @@ class TorchWriter(FileWriter):
             tree = with_versions(saved, versions_in(metadata))
         opcodes = [pickle.PROTO + b"\2", *_pickled(tree), pickle.STOP]
         self._members = {"data.pkl": b"".join(opcodes), "byteorder": b"little", "version": b"3\n"}
-        if notes := {k: text for k, text in metadata.items() if k not in (TREE_KEY, VERSIONS_KEY)}:
-            self._members[METADATA_MEMBER] = json.dumps(notes, sort_keys=True).encode()
+        if extra := {k: text for k, text in metadata.items() if k not in (TREE_KEY, VERSIONS_KEY)}:
+            self._members[METADATA_MEMBER] = json.dumps(extra, sort_keys=True).encode()
         self.size = sum(map(len, self._members.values()))
         if len(opcodes) > MAX_PICKLE_STEPS or self.size > MAX_HEADER_BYTES:
-            raise FormatError("That is too much for one torch file. Save to a folder, in shards.")
+            raise FormatError("Too many entries or too much metadata for torch. Save to a folder.")
         self.size += sum(tensor.array.nbytes for tensor in self._tensors)
 
-    def _add(self, name: str, array: BaseFloatArray) -> _Saved:
+    def _add(self, name: str, array: BaseFloatArray) -> _StoredTensor:
         shape, dtype = array.shape, array.dtype.name
         if is_packed(array) and dtype == "float4_e2m1fn" and shape and shape[-1] % 2 == 0:
             shape, dtype = (*shape[:-1], shape[-1] // 2), PAIRS_OF_FLOAT4
         elif is_packed(array) or dtype not in DTYPES or DTYPES[dtype].torch is None:
             raise DTypeError(
-                f"{quoted(name)} has dtype {dtype}, which torch lacks. Convert it, or leave it out."
+                f"{quoted(name)} has dtype {dtype}, which torch lacks. Convert it, or remove it."
             )
         key = str(len(self._tensors))
-        self._tensors.append(_Saved(key, name, wrap(stored_source(array)), shape, dtype))
+        self._tensors.append(_StoredTensor(key, name, wrap(stored_source(array)), shape, dtype))
         return self._tensors[-1]
 
     def write(self, stream: IO[bytes], advance: ProgressCallback) -> None:
@@ -88,11 +88,14 @@ class TorchWriter(FileWriter):
 
 
 def _pickled(node: Any) -> Opcodes:
-    """In protocol 2, the only one that torch trusts. An item that is an iterator is opcodes."""
+    """Yield the opcodes that pickle `node` in protocol 2, the only one that `weights_only` accepts.
+
+    A node that is an iterator already consists of opcodes, and is passed through.
+    """
     match node:
         case Iterator():
             yield from node
-        case _Saved():
+        case _StoredTensor():
             yield from _tensor(node)
         case str():
             text = node.encode(errors="surrogatepass")
@@ -110,12 +113,12 @@ def _pickled(node: Any) -> Opcodes:
             yield from _marked([part for pair in node.items() for part in pair], pickle.SETITEMS)
             if versions is not None:
                 yield from (*_pickled({"_metadata": versions}), pickle.BUILD)
-        case int() if node.bit_length() > _MOST_INT_BITS:
+        case int() if node.bit_length() > _MAX_INT_BITS:
             raise DTypeError(
                 f"The tree has an integer of {node.bit_length()} bits, and torch reads none of "
-                f"over {_MOST_INT_BITS}. Store it as text."
+                f"over {_MAX_INT_BITS}. Store it as text."
             )
-        case _:  # None, a bool or a number: one opcode, between those of the protocol and the end
+        case _:  # None, a bool or a number: strip the PROTO and STOP opcodes around it
             yield pickle.dumps(node, 2)[2:-1]
 
 
@@ -135,8 +138,11 @@ def _call(function: str, *arguments: Any) -> Opcodes:
     yield from (*_global(function), *_pickled(arguments), pickle.REDUCE)
 
 
-def _tensor(tensor: _Saved) -> Opcodes:
-    """The dtypes that have a class of storage use it, as every torch since 1.6 expects."""
+def _tensor(tensor: _StoredTensor) -> Opcodes:
+    """Return the opcodes that rebuild a tensor from its storage.
+
+    A dtype that has a typed storage class uses that class, as every torch since 1.6 expects.
+    """
     classes = (DTYPES[tensor.dtype].torch or "" if tensor.dtype in DTYPES else "").split()
     if classes:
         version, kind, count, dtype = 2, f"{classes[0]}Storage", prod(tensor.shape), []
