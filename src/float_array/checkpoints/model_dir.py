@@ -267,6 +267,6 @@ def warn_left_out(folder: Folder, names: list[str]) -> None:
     """Warn that the files `names` in `folder` were not copied to the saved model."""
     if names:
         warn(
-            f"Left out of {printable(folder.label)}, as neither its checkpoint nor a file that "
-            f"goes with it: {format_list(names, 50)}. Copy or convert what you need of them."
+            f"Not copied from {printable(folder.label)}, being neither its checkpoint nor its "
+            f"side files: {format_list(names, 50)}. Copy or convert what you need of them."
         )

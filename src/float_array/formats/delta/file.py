@@ -134,7 +134,7 @@ class Delta:
         if len(chain) > MAX_CHAIN:
             raise over_limit(file, "deltas in a row", MAX_CHAIN)
         if any(a >= b for a, b in pairwise(chain)):
-            raise corrupt(file, "the versions beneath it do not rise")
+            raise corrupt(file, "its base versions are not in increasing order")
         self.metadata = checked_metadata(file, metadata)
         if not isinstance(tensors, dict):
             raise corrupt(file, "it lists no tensors")
