@@ -1,8 +1,7 @@
-"""A reader of the versions in a place, which keeps the last in order to need only deltas."""
+"""Reading a channel's versions from a store, using deltas where they save work."""
 
 from contextlib import suppress
 
-from float_array.channel.store.commit import Committer
 from float_array.checkpoints.load import load_from, with_configs
 from float_array.checkpoints.runs import Manifest, Run, open_delta, read_manifest
 from float_array.errors import FormatError
@@ -18,81 +17,98 @@ from float_array.kernels.memory import allocate
 from float_array.sources.base import owned
 from float_array.sources.file import FileTensor
 from float_array.sources.scan import scan_into
-from float_array.storage.store import Location
+from float_array.storage.store import Committer, Location
 from float_array.weights.weight_map import WeightMap
 
 
 class DeltaReader:
-    def __init__(self, place: Location, committer: Committer) -> None:
-        self._run, self._committer = Run(place), committer
-        self._held: tuple[int, BaseTensors] | None = None
+    """Reads versions for one follower, and caches the last one if the channel uses deltas.
+
+    With that version in memory, a later one is read by fetching only the deltas in between.
+    """
+
+    def __init__(self, location: Location, committer: Committer) -> None:
+        self._run, self._committer = Run(location), committer
+        self._cached: tuple[int, BaseTensors] | None = None
 
     def __call__(self, number: int) -> WeightMap | None:
+        """Return the verified weights of version `number`, or None if that version does not exist."""
         folder = self._run.folder(number)
         if (manifest := read_manifest(folder)) is None:
             return None
-        # If the deltas fail, a full read works round them, or finds the file that is at fault.
+        # If a delta fails, a full read either avoids it or names the file that is at fault.
         with suppress(FormatError, OSError):
-            if (weights := self._by_deltas(number, manifest)) is not None:
+            if (weights := self._read_by_deltas(number, manifest)) is not None:
                 return weights
         try:
-            return self._afresh(number, manifest)
+            return self._read_in_full(number, manifest)
         except (FormatError, OSError):
             missing = [file for file in map(folder.child, manifest.files) if not file.exists()]
             if self._run.identify(number) != (number, manifest.id):
-                return None
+                return None  # it was removed or replaced during the read
             if missing:
                 raise missing_file(missing[0].path) from None
             raise
 
-    def _by_deltas(self, number: int, manifest: Manifest) -> WeightMap | None:
-        """None unless deltas lead here from what is held, in fewer bytes than the weights have."""
-        if self._held is None:
+    def _read_by_deltas(self, number: int, manifest: Manifest) -> WeightMap | None:
+        """Apply the deltas that lead from the cached version to version `number`.
+
+        Returns None if there is no such chain, or if the deltas are no smaller than the full
+        weights.
+        """
+        if self._cached is None:
             return None
-        (held, strata), route, left = self._held, [number], manifest.nbytes
+        (cached, tensors), route, budget = self._cached, [number], manifest.nbytes
         step: Manifest | None = manifest
-        while step and step.base is not None and held <= step.base < route[-1]:
-            if (left := left - step.files.get(step.delta or "", left)) <= 0:
+        while step and step.base is not None and cached <= step.base < route[-1]:
+            if (budget := budget - step.files.get(step.delta or "", budget)) <= 0:
                 break
-            if step.base == held:
+            if step.base == cached:
                 for each in reversed(route):
                     delta = Delta(open_delta(self._run.folder(each)))
-                    strata = delta.applied_to(strata)
-                weights = self._hold(number, strata, delta.metadata)
+                    tensors = delta.applied_to(tensors)
+                weights = self._cache(number, tensors, delta.metadata)
                 return with_configs(weights, self._run.folder(number), manifest.files)
             route.append(step.base)
             step = read_manifest(self._run.folder(step.base))
         return None
 
-    def _afresh(self, number: int, manifest: Manifest) -> WeightMap:
-        at_once = self._committer.loses_open_files()
-        weights = load_from(self._run.folder(number), mmap=not at_once)
-        if not at_once:
+    def _read_in_full(self, number: int, manifest: Manifest) -> WeightMap:
+        """Load version `number` without using the cached version.
+
+        The files are memory-mapped if the store allows it. They are copied into memory if pruning
+        could make an open file unreadable.
+        """
+        must_copy = self._committer.loses_open_files()
+        weights = load_from(self._run.folder(number), mmap=not must_copy)
+        if not must_copy:
             sources = [x for x in map(stored_source, weights.values()) if isinstance(x, FileTensor)]
             for file in dict.fromkeys(source.file for source in sources):
-                file.mapped(0, file.size)  # which tests its checksums, on all cores
-        if not (manifest.deltas or at_once):
+                file.mapped(0, file.size)  # mapping verifies the checksums, on all cores
+        if not (manifest.deltas or must_copy):
             return weights
-        rebuilt = self._hold(number, base_tensors_of(weights), weights.metadata)
-        self._held = self._held if manifest.deltas else None
+        rebuilt = self._cache(number, base_tensors_of(weights), weights.metadata)
+        if not manifest.deltas:
+            self._cached = None
         rebuilt.description, rebuilt._provenance = weights.description, weights._provenance
         return rebuilt
 
-    def _hold(self, number: int, strata: BaseTensors, metadata: dict[str, str]) -> WeightMap:
-        strata = _in_memory(strata)
-        self._held = number, strata
-        return weights_of(strata, metadata)
+    def _cache(self, number: int, tensors: BaseTensors, metadata: dict[str, str]) -> WeightMap:
+        """Read `tensors` into memory, cache them as version `number`, and return them as a map."""
+        tensors = _in_memory(tensors)
+        self._cached = number, tensors
+        return weights_of(tensors, metadata)
 
 
-def _in_memory(strata: BaseTensors) -> BaseTensors:
-    """Read and checked now, so that no damage comes to light in the middle of their use."""
+def _in_memory(tensors: BaseTensors) -> BaseTensors:
+    """Read and verify all tensors now, so that corruption is not found while they are in use."""
     done, jobs = {}, []
-    for name, stratum in strata.items():
-        if id(stratum) not in done:
-            source = stratum.source
+    for name, tensor in tensors.items():
+        if id(tensor) not in done:
+            source = tensor.source
             if (values := source.peek()) is None:
                 values = allocate(source.shape, source.dtype)
                 jobs.append((name, source, values))
-            done[id(stratum)] = stratum._replace(source=owned(values))
+            done[id(tensor)] = tensor._replace(source=owned(values))
     scan_into(jobs)
-    return {name: done[id(stratum)] for name, stratum in strata.items()}
+    return {name: done[id(tensor)] for name, tensor in tensors.items()}
