@@ -35,7 +35,7 @@ def test_a_dtype_dequantizes_before_it_selects_and_corrects_the_config(run):
         assert config(line.split()[2]) == {"dtype": "float32"}
 
 
-def test_adapters_are_folded_in_turn_each_at_its_scale_and_rounded_at_the_end(run):
+def test_adapters_are_merged_in_order_each_at_its_scale_and_rounded_at_the_end(run):
     quantized_folder()
     x, y = (
         update(by_hand({"q.weight": CODES}, seed=seed, folder=Path(name))[0], "q")

@@ -26,7 +26,7 @@ def test_convert_selects_renames_casts_and_shards(run):
     assert len(list(Path("out").glob("*.safetensors"))) == 2
 
 
-def test_side_files_come_along_only_from_a_folder_to_a_folder(run):
+def test_side_files_are_copied_only_from_a_folder_to_a_folder(run):
     run("convert a out")
     for name in ("config.json", "vocab.txt"):
         assert Path("out", name).read_text() == Path("a", name).read_text()
@@ -115,7 +115,7 @@ def test_a_failure_is_one_line_and_leaves_nothing(run, line, parts):
     assert sorted(os.listdir()) == ["a", "b.safetensors"]
 
 
-def test_a_long_list_of_mismatches_is_cut_to_a_line(run):
+def test_a_long_list_of_mismatches_is_truncated_to_one_line(run):
     fa.save({f"other{i}": np.ones(1) for i in range(500)}, "c")
     outcome = run("merge a c -o out")
     assert outcome.is_error('lacks "h.0.w"', 'also has "other0"') and len(outcome.err) < 1100
@@ -180,7 +180,7 @@ def test_select_and_exclude_take_the_ranges_that_inspect_prints(run):
         assert list(fa.load("out")) == [name for name in names if name not in expected]
 
 
-def test_a_runs_leftovers_stay_behind(run):
+def test_a_trainers_state_files_are_not_copied(run):
     for name in ("trainer_state.json", "all_results.json", "zero_to_fp32.py", "logs/train.txt"):
         Path("a", name).parent.mkdir(exist_ok=True)
         Path("a", name).write_text("{}")

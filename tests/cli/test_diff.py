@@ -17,7 +17,7 @@ def test_it_exits_with_0_if_equal_1_if_not_and_2_on_an_error(run):
     assert run("diff a a --atol -1").is_error("at least 0")
 
 
-def test_tolerances_and_dtypes_are_told(run):
+def test_tolerances_and_dtypes_are_reported(run):
     assert run("diff a b.safetensors --atol 3.9").status == 1
     for tolerance in ("--atol 4", "--rtol 0.5"):
         status, out, _ = run(f"diff a b.safetensors {tolerance}")

@@ -140,7 +140,7 @@ def test_a_file_is_not_converted_without_its_model_but_is_without_a_setting(run)
     assert outcome.status == 0 and '"loss"' in outcome.err
 
 
-def test_a_damaged_npz_file_is_not_converted(run):
+def test_a_corrupt_npz_file_is_not_converted(run):
     np.savez("m.npz", w=np.zeros(1 << 18))
     with open("m.npz", "r+b") as file:
         file.seek(1 << 20)

@@ -32,13 +32,15 @@ def test_stats_are_of_the_finite_values_and_count_the_rest(run, tmp_path):
     }
     fa.save({name: values for name, (values, _) in expected.items()}, "odd")
     report = run("inspect odd --stats --json").json()
-    for name, (_, figures) in expected.items():
-        assert [report["tensors"][name][k] for k in ("min", "max", "mean", "nan", "inf")] == figures
+    for name, (_, statistics) in expected.items():
+        assert [
+            report["tensors"][name][k] for k in ("min", "max", "mean", "nan", "inf")
+        ] == statistics
     status, out, err = run("inspect odd --stats")
     assert (status, err) == (0, "") and "3 NaN, 1 infinite" in out
 
 
-def test_names_and_metadata_cannot_command_the_terminal(run):
+def test_names_and_metadata_cannot_send_control_codes_to_the_terminal(run):
     fa.save({"a\x1b[2J\nb": np.ones(1)}, "sly", metadata={"\x1b]0;": "\x07"})
     for line in ("inspect sly", "inspect sly --json", "diff a sly", "merge a sly -o out"):
         _, out, err = run(line)

@@ -30,7 +30,7 @@ def test_it_runs_as_a_script_and_as_a_module_in_any_locale(run):
 
 
 @pytest.mark.parametrize("command", ["", "inspect", "diff", "convert", "merge"])
-def test_each_command_has_help_and_refuses_too_little(run, capsys, command):
+def test_each_command_has_help_and_refuses_missing_arguments(run, capsys, command):
     assert run(command).is_error("required", "--help")
     with pytest.raises(SystemExit, match="0"):
         run(f"{command} --help")
@@ -47,7 +47,16 @@ def test_a_warning_and_an_unforeseen_error_are_a_line_each(run, monkeypatch):
     assert run("inspect a") == (2, "", lines)
 
 
-def test_a_reader_that_leaves_early_causes_no_complaint(run):
+@pytest.mark.parametrize("cause", ["No such file", "Cannot log in"])
+def test_an_os_error_is_its_cause_and_its_path_whatever_its_last_word(run, monkeypatch, cause):
+    def load(path):
+        raise OSError(2, cause, path)
+
+    monkeypatch.setattr(inspect, "load_parts", load)
+    assert run("inspect a") == (2, "", f"float-array: error: {cause}: a\n")
+
+
+def test_a_closed_pipe_prints_no_error(run):
     reader, writer = os.pipe()
     os.close(reader)
     done = subprocess.run([*MODULE, "inspect", "a"], stdout=writer, stderr=subprocess.PIPE)
@@ -55,7 +64,7 @@ def test_a_reader_that_leaves_early_causes_no_complaint(run):
     assert (done.returncode, done.stderr) == (141, b"")
 
 
-def test_a_full_disk_beneath_the_report_is_an_error(run):
+def test_a_full_disk_for_the_report_is_an_error(run):
     with open("/dev/full", "w") as full:
         done = subprocess.run([*MODULE, "diff", "a", "a"], stdout=full, stderr=subprocess.PIPE)
     assert done.returncode == 2 and done.stderr.count(b"\n") == 1
@@ -69,7 +78,7 @@ def test_a_terminal_gets_a_progress_bar(run, line):
     subprocess.run([*MODULE, *line.split()], stderr=theirs, stdout=subprocess.DEVNULL, check=True)
     os.close(theirs)
     shown = b""
-    with suppress(OSError):  # its end
+    with suppress(OSError):  # raised at the end of the output
         while part := os.read(ours, 4096):
             shown += part
     os.close(ours)
@@ -81,7 +90,7 @@ def test_a_terminal_gets_a_progress_bar(run, line):
     ("number", "word"), [(signal.SIGINT, "interrupted"), (signal.SIGTERM, "terminated")]
 )
 def test_a_signal_ends_a_conversion_cleanly(run, number, word):
-    size = 1 << 36  # all of it a hole, and far more than gets written
+    size = 1 << 36  # a sparse file, far larger than what gets written
     header = {"x": {"dtype": "F32", "shape": [size // 4], "data_offsets": [0, size]}}
     path = write_safetensors(Path("vast.safetensors"), header)
     os.truncate(path, path.stat().st_size + size)

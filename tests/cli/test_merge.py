@@ -1,4 +1,4 @@
-"""The methods of `merge`, and how it and `diff` line up a base with its fine-tune."""
+"""The methods of `merge`, and how it and `diff` align the names of a base with its fine-tune."""
 
 import os
 
@@ -59,11 +59,13 @@ def test_the_result_has_the_names_of_the_first_source(run):
     assert set(fa.load("out")) == {*NAMES[:2], "h.1.LayerNorm.gamma"}
 
 
-def test_diff_lines_up_either_way_says_so_and_can_be_told_not_to(run):
+def test_diff_aligns_names_in_both_directions_reports_it_and_can_turn_it_off(run):
     save_family()
     for pair in ("base aligned", "aligned base"):
         status, out, _ = run(f"diff {pair}")
-        assert status == 0 and out.count("lined up: ") == 3 and out.endswith("equal: 3 tensors\n")
+        assert (
+            status == 0 and out.count("names aligned: ") == 3 and out.endswith("equal: 3 tensors\n")
+        )
         assert len(run(f"diff {pair} --json").json()["lined_up"]) == 3
         status, out, _ = run(f"diff {pair} --exact-names")
         assert status == 1 and "8 on one side only" in out
@@ -112,7 +114,7 @@ def test_a_base_may_have_a_head_of_its_own_but_nothing_else(run):
     assert run(f"merge headed --base x {line}").is_error('x lacks "cls.predictions.bias"')
 
 
-def test_unequal_vocabularies_and_idle_flags_are_errors(run):
+def test_unequal_vocabularies_and_unused_flags_are_errors(run):
     x, _, _ = save_family()
     fa.save(x | {"transformer.wte.weight": np.ones((9, 4), "f")}, "wide")
     assert run("merge wide base -o out").is_error("vocabulary of 6 tokens, not 9")
@@ -121,7 +123,7 @@ def test_unequal_vocabularies_and_idle_flags_are_errors(run):
     assert not os.path.exists("out")
 
 
-def test_quantized_sources_are_opened_and_the_config_is_corrected(run):
+def test_quantized_sources_are_dequantized_and_the_config_is_corrected(run):
     quantized_folder()
     fa.save({"q.weight": 3 * VALUES}, "plain")
     for flag, dtype in ("", "float16"), ("--dtype float32", "float32"):

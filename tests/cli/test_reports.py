@@ -21,7 +21,7 @@ def layers(count=12, **changed):
     return weights | {f"h.{key[1:]}.mlp.weight": np.float32(x) for key, x in changed.items()}
 
 
-def spelled(label):
+def expanded(label):
     def numbers(text):
         ranges = [item.split("..") for item in text.split(",")]
         return [str(n) for ends in ranges for n in range(int(ends[0]), int(ends[-1]) + 1)]
@@ -30,7 +30,7 @@ def spelled(label):
     return sorted(map("".join, product(*parts)))
 
 
-def test_a_folded_row_spells_just_its_own_names():
+def test_a_grouped_row_expands_to_exactly_its_names():
     rng = np.random.default_rng(0)
     forms = ["h.{}.e.{}.w", "h.{}.ln_{}", "Dense_{}/kernel", "{}", "h.0{}.w"]
     for share in (0.3, 0.8, 1):
@@ -39,12 +39,12 @@ def test_a_folded_row_spells_just_its_own_names():
         rows = folded(kinds)
         assert sorted(name for row in rows.values() for name in row) == sorted(kinds)
         for label, row in rows.items():
-            assert spelled(label) == sorted(row) and len({kinds[name] for name in row}) == 1
+            assert expanded(label) == sorted(row) and len({kinds[name] for name in row}) == 1
     assert list(rows)[:2] == ["h.{0..11}.e.{0..2}.w", "h.{0..11}.ln_0"]
     assert len(folded(dict.fromkeys(["h.0", "h.1", "h.{0,1}"]))) == 3
 
 
-def test_layers_are_folded_on_a_terminal_and_not_in_a_pipe(run, monkeypatch):
+def test_layers_are_grouped_on_a_terminal_and_not_in_a_pipe(run, monkeypatch):
     fa.save(layers(), "c")
     fa.save(fa.average([layers()], [2]), "d")
     piped = [run(line) for line in ("inspect c", "diff c d")]
@@ -57,7 +57,7 @@ def test_layers_are_folded_on_a_terminal_and_not_in_a_pipe(run, monkeypatch):
     assert row.split() == ["h.{0..11}.mlp.weight", "23", "11", "0.5", "0.5"]
 
 
-def test_the_tensors_that_hold_nan_or_infinity_are_named_and_not_folded_away(run):
+def test_the_tensors_that_hold_nan_or_infinity_are_named_and_not_grouped(run):
     fa.save(layers(n3=[np.nan, 1], n4=[np.nan, np.nan], n9=[1, np.inf]), "c")
     fa.save(layers(n3=[np.nan, 1], n4=[np.nan, 1]), "d")
     out = run("inspect c --stats --fold").out
@@ -89,7 +89,7 @@ def test_digest_prints_the_digest(run):
     assert run("digest absent").is_error("absent")
 
 
-def test_a_pipeline_is_taken_whole_part_by_part(run):
+def test_a_report_covers_every_part_of_a_pipeline(run):
     for folder in "pq":
         fill(folder, PIPELINE)
     names = [f"{part}/{name}" for part in ("unet", "vae") for name in fa.load(f"p/{part}")]
@@ -133,7 +133,7 @@ def test_the_plot_of_a_model_is_a_grid_of_layer_by_kind(run):
 
 
 @pytest.mark.slow
-def test_the_plot_of_a_vast_model_keeps_its_size_and_its_worst_tensor(run):
+def test_the_plot_of_a_huge_model_keeps_its_size_and_its_worst_tensor(run):
     weights = {f"h.{i}.experts.{e}.w": np.ones(1) for i in range(300) for e in (i, i + 1)}
     fa.save(weights, "c")
     fa.save(weights | {"h.200.experts.200.w": np.full(1, np.nan)}, "d")

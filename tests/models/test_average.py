@@ -117,7 +117,7 @@ def test_a_moving_average_runs_in_constant_memory_without_the_collector():
         gc.disable()
         for size, steps in ((4, 4000), (1 << 19, 300)):
             live = {"w": np.ones(size, "f2")}
-            start, writer = fa.promise(live["w"])  # which must not excuse the loop for good
+            start, writer = fa.promise(live["w"])  # must not turn backpressure off for good
             ema = {"w": start}
             for step in range(steps):
                 ema = fa.average([ema, live], [0.999, 0.001], dtype="float32").materialize()

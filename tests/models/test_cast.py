@@ -41,7 +41,7 @@ def test_only_floating_tensors_change(tmp_path):
     assert list(result) == list(weights) and result.metadata == {"note": "kept"}
 
 
-def test_it_never_waits_and_holds_the_values_of_its_call():
+def test_it_never_waits_and_takes_a_snapshot():
     live = {"x": np.ones(2, np.float32), "same": np.ones(2, np.float16), "step": np.array(1)}
     pending, writer = fa.promise(fa.Spec((2,)))
     result = fa.cast({**live, "later": pending}, "float16")
@@ -95,7 +95,7 @@ def test_an_overflow_stops_a_save_and_leaves_the_old_checkpoint(tmp_path):
     same_weights(fa.load(tmp_path), old)
 
 
-def test_the_recipe_and_its_error_survive_plain_pickle():
+def test_the_lazy_cast_and_its_error_survive_plain_pickle():
     weights = {"fine": np.float32([1, 2]), "big": np.float32([1e6])}
     lazy = fa.cast(fa.average([weights, weights]), "float16")
     fine, big = pickle.loads(pickle.dumps(LazyPickle(list(map(source_of, lazy.values()))))).open()

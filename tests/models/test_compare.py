@@ -17,7 +17,7 @@ def difference(a, b, **tolerances):
 
 
 @pytest.mark.parametrize("dtype", [np.float32, np.float16, ml_dtypes.bfloat16, np.complex64])
-def test_the_figures_agree_with_numpy_over_many_pieces(dtype, tmp_path):
+def test_the_statistics_agree_with_numpy_over_many_blocks(dtype, tmp_path):
     rng = np.random.default_rng(0)
     b = rng.standard_normal((600, 1000), np.float32)
     a = (b + np.float32(1e-3) * rng.standard_normal(b.shape, np.float32)).astype(dtype)
@@ -38,7 +38,7 @@ def test_the_drift_counts_the_blocks_that_are_equal_at_any_scale(scale):
 
 
 @pytest.mark.parametrize("dtype", [np.float64, np.float32, np.float16, ml_dtypes.float8_e5m2])
-def test_nan_equals_nan_in_the_same_place_and_nothing_else(dtype):
+def test_nan_equals_nan_at_the_same_position_and_nothing_else(dtype):
     a = np.array([np.nan, np.inf, -np.inf, 0.0, 1], dtype)
     same = difference(a, np.array([-np.nan, np.inf, -np.inf, -0.0, 1], dtype))
     assert (same.count, same.absolute, same.relative, same.drift) == (0, 0, 0, 0)
@@ -113,7 +113,7 @@ def test_the_plain_values_of_trees_are_compared_with_the_same_tolerance():
     assert not fa.compare({0: 1, "0": 2}, {0: 9, "0": 2}).ok
 
 
-def test_what_load_skipped_is_never_equal_unless_select_leaves_it_out(tmp_path):
+def test_what_load_skipped_is_never_equal_unless_select_drops_it(tmp_path):
     np.savez(tmp_path / "a.npz", w=np.ones(1), words=np.array(["a"]))
     with pytest.warns(UserWarning, match="words"):
         weights = fa.load(tmp_path / "a.npz")
@@ -123,7 +123,7 @@ def test_what_load_skipped_is_never_equal_unless_select_leaves_it_out(tmp_path):
     assert fa.compare(weights.select("w"), {"w": np.ones(1)}).ok
 
 
-def test_plain_values_that_select_leaves_out_are_not_compared():
+def test_plain_values_that_select_drops_are_not_compared():
     a, b = (fa.WeightMap.from_nested({"net": {"w": np.ones(1)}, "step": i}) for i in (1, 2))
     assert fa.compare(a.select("net.*"), b.select("net.*")).ok
     assert not fa.compare(a.select("net.*", "step"), b.select("net.*", "step")).ok

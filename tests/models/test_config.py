@@ -201,9 +201,12 @@ def test_layers_with_gaps_are_refused_as_a_model_and_saved_as_a_part():
     assert read("stage") == read("a")
 
 
-def test_a_copy_keeps_a_config_that_counts_in_a_way_of_its_own():
-    draft = {up(3): np.ones((4, 4), "f4"), "model.layers.3.eh_proj.weight": np.ones((4, 8), "f4")}
-    fa.save(dict(model(tensors=draft)), "draft", side_files_from="a")
+def test_a_copy_keeps_a_config_that_counts_layers_in_an_unusual_way():
+    mtp_layer = {
+        up(3): np.ones((4, 4), "f4"),
+        "model.layers.3.eh_proj.weight": np.ones((4, 8), "f4"),
+    }
+    fa.save(dict(model(tensors=mtp_layer)), "draft", side_files_from="a")
     assert read("draft") == read("a")
     novel = model("b", model_type="novel", num_hidden_layers=6, vocab_size=8)
     fa.save(fa.cast(novel, "float32"), "copy", side_files_from="b")
@@ -225,7 +228,7 @@ def test_a_published_version_gets_a_config_that_agrees():
     assert "quantization_config" not in fa.load("run").config
 
 
-def test_every_note_of_quantization_goes_with_the_codes_and_only_then():
+def test_quantization_entries_are_removed_exactly_when_the_codes_are():
     weights, notes = fp8(), ["hf_quant_config.json", "quantize_config.json", "recipe.yaml"]
     for name in notes:
         Path("a", name).write_text('{"QuantizationModifier": 1}')
@@ -281,7 +284,7 @@ def test_a_cast_keeps_and_names_what_a_release_keeps_in_float32():
         assert {n for n, x in half.items() if x.dtype != np.float16} == {gate}
         assert half.config["dtype"] == "float16"
     assert fa.cast(weights, "float16", keep_float32=False)[gate].dtype == np.float16
-    assert fa.cast(dict(weights), "float16")[gate].dtype == np.float16  # which is no model
+    assert fa.cast(dict(weights), "float16")[gate].dtype == np.float16  # a dict has no config
 
 
 def test_a_base_whose_head_is_tied_merges_with_a_model_that_has_its_own():
@@ -294,7 +297,7 @@ def test_a_base_whose_head_is_tied_merges_with_a_model_that_has_its_own():
     assert HEAD in fa.merge([tuned], "ties", base=base, density=0.5) and HEAD not in base
 
 
-def test_an_error_names_each_model_by_its_path_and_folds_its_layers():
+def test_an_error_names_each_model_by_its_path_and_groups_its_layers():
     with pytest.raises(fa.ShapeError) as raised:
         fa.average([model("deep", layers=40), model("wide", layers=20, width=6)])
     lines = str(raised.value).splitlines()
@@ -337,6 +340,6 @@ def test_a_shrunk_vocabulary_loses_its_padding_token_and_mistrals_config_follows
     assert read("out", "params.json") == {"n_layers": 2, "vocab_size": 5}
 
 
-def test_masks_do_not_make_a_release_narrow():
+def test_masks_do_not_count_as_low_precision_weights():
     half = fa.cast(model(tensors={"mask": np.ones((99, 99), bool)}), "bfloat16")
     assert half[EMBED].dtype.name == "bfloat16"

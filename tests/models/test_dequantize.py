@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import float_array as fa
+from float_array.models.quant.schemes import DECODERS, Layer
 from float_array.workers.lazy_pickle import LazyPickle
 from tests.models.adapters import logits, reloaded, train
 from tests.models.test_quantization import LAYERS
@@ -110,7 +111,7 @@ def test_a_model_of_several_schemes_becomes_a_plain_folder_with_the_same_logits(
 @pytest.mark.parametrize("name", ["weight_scale_inv", "weight_scale", "scale"])
 @pytest.mark.parametrize("experts", [(), (2,)])
 @pytest.mark.parametrize("kind", ["float32", "uint8", "float8_e8m0fnu"])
-def test_float8_blocks_are_the_configs_and_cut_short_at_the_edges(name, experts, kind):
+def test_float8_blocks_have_the_configured_size_and_are_smaller_at_the_edges(name, experts, kind):
     powers = np.random.default_rng(0).integers(-9, 9, (*experts, 2, 3))
     scales = (powers + 127 if kind == "uint8" else 2.0**powers).astype(kind)
     codes = np.broadcast_to(CODES, (*experts, 6, 10))
@@ -120,7 +121,7 @@ def test_float8_blocks_are_the_configs_and_cut_short_at_the_edges(name, experts,
     same_weights(found, {"q.weight": expected.astype(ml_dtypes.bfloat16)})
 
 
-def test_with_no_config_only_what_the_shapes_show_is_opened():
+def test_with_no_config_only_layouts_that_the_shapes_determine_are_dequantized():
     for shape in (), (1,), (6,), (6, 1):
         found = fa.dequantize({"weight": CODES, "weight_scale": np.full(shape, 3, "f4")}, "float32")
         same_weights(found, {"weight": 3 * CODES.astype("f4")})
@@ -144,8 +145,8 @@ def test_columns_take_the_groups_that_are_stored_for_them():
         opened(usual + 1).data()
 
 
-def test_scales_go_and_all_else_stays_unread_and_tied(tmp_path):
-    unread = fa.from_chunks(lambda box: pytest.fail("it was read"), (6, 10), FP8)
+def test_scales_are_dropped_and_other_tensors_stay_unread_and_tied(tmp_path):
+    unread = fa.from_chunks(lambda region: pytest.fail("it was read"), (6, 10), FP8)
     one = fa.FloatBuffer(np.ones((), "f4"))
     kept = {"norm.scale": one, "logit_scale": one, "router.table": np.ones((2, 2), "int64")}
     gone = ["a.weight_scale", "b.weight_scale", "a.input_scale", "self_attn.k_scale"]
@@ -212,3 +213,20 @@ def test_fbgemm_has_a_scale_for_each_row_and_a_bound_that_is_dropped():
     config = {"quant_method": "fbgemm_fp8", "activation_scale_ub": 1200.0}
     plain = fa.dequantize(stored, "float32", config=config)
     same_weights(plain, {"q.weight": CODES.astype(np.float32) * scales})
+
+
+def test_a_new_scheme_is_one_entry_in_the_table_of_decoders(monkeypatch):
+    def tenths(weights, code_names, settings):
+        for codes in code_names:
+
+            def decode(dtype, codes=codes):
+                return fa.FloatBuffer(weights[codes].data() / 10, dtype=dtype)
+
+            yield Layer(codes.replace("tenths", "weight"), [codes, "q.extra"], decode)
+
+    stored = {"q.tenths": np.int8([[5, 10]]), "q.extra": np.ones(1), "q.bias": np.ones(1)}
+    with pytest.raises(fa.DTypeError, match=r'"tenths".*supported methods are "fp8"'):
+        fa.dequantize(stored, config={"quant_method": "tenths"})
+    monkeypatch.setitem(DECODERS, "tenths", tenths)
+    plain = fa.dequantize(stored, "float32", config={"quant_method": "tenths"})
+    same_weights(plain, {"q.weight": np.float32([[0.5, 1]]), "q.bias": np.ones(1)})

@@ -28,7 +28,7 @@ def by_the_definition(tensors):
     return total.hexdigest()
 
 
-def test_it_is_fixed_for_good():
+def test_the_digest_of_known_tensors_never_changes():
     assert fa.digest(WEIGHTS) == "16c7413424045c3b19defc1e3a2916d9d9a11a9327a943d81c26a3d8e5214334"
     assert fa.digest({}) == hashlib.sha256().hexdigest()
 
@@ -63,6 +63,6 @@ def test_a_dtype_whose_bits_are_not_portable_is_refused():
         fa.digest({"x": np.ones(2, np.longdouble)})
 
 
-def test_a_digest_of_no_tensor_at_all_names_what_it_left_out():
-    with pytest.warns(UserWarning, match='not of "gains"'):
+def test_a_digest_of_no_tensor_at_all_names_what_it_ignores():
+    with pytest.warns(UserWarning, match='ignores "gains"'):
         assert fa.digest({"gains": [1.0, 2.0]}) == fa.digest({})

@@ -10,7 +10,7 @@ import pytest
 
 import float_array as fa
 from float_array.cli.main import main
-from float_array.models.lora.peft import _KNOWN, _REASONS, _ModulePatterns
+from float_array.models.lora.peft import _KNOWN_OPTIONS, _UNSUPPORTED_OPTIONS, _ModulePatterns
 from float_array.workers.lazy_pickle import LazyPickle
 from tests.models.adapters import by_hand, logits, reloaded, train, update
 from tests.support import ROOT, model_folder, random_view, run_python, same_bits, same_weights
@@ -82,7 +82,7 @@ KINDS = {
 }
 
 
-def fold(folder, base="base"):
+def merge_and_save(folder, base="base"):
     merged = fa.apply_lora(fa.load(folder / base), folder / "adapter")
     fa.save(merged, folder / "out", side_files_from=folder / "base")
     return folder / "out"
@@ -97,7 +97,7 @@ def close(actual, expected):
 def test_transformers_loads_the_result_with_the_logits_of_the_unmerged_model(case, tmp_path):
     kind, options, untied = KINDS[case]
     expected = logits(train(tmp_path, kind, **options))
-    close(logits(reloaded(kind, fold(tmp_path))), expected)
+    close(logits(reloaded(kind, merge_and_save(tmp_path))), expected)
     plain = logits(reloaded(kind, tmp_path / "base"))
     assert plain.shape != expected.shape or np.abs(plain - expected).max() > 1e-2
     before, after = (
@@ -122,11 +122,13 @@ def test_a_tie_that_has_both_its_names_is_resized_and_untied(as_file, tmp_path):
 
 
 @pytest.mark.slow
-def test_the_example_folds_into_the_published_gpt2_with_no_torch_in_little_memory(tmp_path):
+def test_the_example_merges_into_the_published_gpt2_with_no_torch_in_little_memory(tmp_path):
     import peft
     import torch
 
-    base = model_folder("openai-community/gpt2")  # it has no prefix, no head, and no word of a tie
+    base = model_folder(
+        "openai-community/gpt2"
+    )  # it has no prefix, no head, and no tie in its config
     options = peft.LoraConfig(target_modules=["c_proj", "lm_head"], init_lora_weights=False)
     torch.manual_seed(0)
     with pytest.warns(UserWarning):
@@ -145,7 +147,7 @@ def test_the_example_folds_into_the_published_gpt2_with_no_torch_in_little_memor
 
 
 @pytest.mark.slow
-def test_the_attention_of_torch_itself_is_folded_as_peft_merges_it(tmp_path):
+def test_the_attention_of_torch_itself_is_merged_as_peft_merges_it(tmp_path):
     import peft
     import torch
 
@@ -171,7 +173,7 @@ def test_the_attention_of_torch_itself_is_folded_as_peft_merges_it(tmp_path):
         ("bart", {"target_modules": ["embed_tokens"]}, "cannot be saved with them untied"),
     ],
 )
-def test_what_peft_saves_and_cannot_be_folded_is_refused(kind, options, cause, tmp_path):
+def test_what_peft_saves_and_cannot_be_merged_is_refused(kind, options, cause, tmp_path):
     train(tmp_path, kind, **options)
     with pytest.raises(fa.FloatArrayError, match=cause):
         fa.apply_lora(fa.load(tmp_path / "base"), tmp_path / "adapter")
@@ -205,14 +207,14 @@ ONES = np.ones((3, 2), np.float32)
         ({KEY[:-5] + "token_adapter.trainable_tokens_delta": ONES}, {}, "trainable_token_indices"),
     ],
 )
-def test_an_adapter_that_is_not_understood_whole_is_refused(tensors, options, cause):
+def test_an_adapter_that_is_not_fully_understood_is_refused(tensors, options, cause):
     adapter, config = by_hand(BASE)
     adapter = {name: x for name, x in (adapter | tensors).items() if x is not None}
     with pytest.raises(fa.FloatArrayError, match=cause):
         fa.apply_lora(BASE, adapter, config=config | options)
 
 
-def test_a_map_needs_its_config_and_idle_options_do_no_harm():
+def test_a_map_needs_its_config_and_unused_options_do_no_harm():
     adapter, config = by_hand(BASE, novelty=None, use_novelty=False, qalora_group_size=16)
     with pytest.raises(fa.FormatError, match=r"adapter_config\.json.*config="):
         fa.apply_lora(BASE, adapter)
@@ -251,18 +253,18 @@ def test_a_tie_is_found_by_the_config_whatever_its_one_name_is(tmp_path):
     config = {"vocab_size": 3, "tie_word_embeddings": True, "architectures": ["NewForCausalLM"]}
     (tmp_path / "config.json").write_text(json.dumps(config))
 
-    def folded(name):
+    def merged_model(name):
         base = {f"{name}.weight": BASE["q.weight"]}
         fa.save(base, tmp_path)
         adapter, options = by_hand(base)
         return fa.apply_lora(fa.load(tmp_path), adapter, config=options)
 
-    same_bits(folded("text_embed")["lm_head.weight"], BASE["q.weight"])
+    same_bits(merged_model("text_embed")["lm_head.weight"], BASE["q.weight"])
     with pytest.raises(fa.FormatError, match="untied"):
-        folded("lm_head")
+        merged_model("lm_head")
 
 
-def test_a_resized_vocabulary_brings_a_word_of_the_tokenizer():
+def test_a_resized_vocabulary_warns_about_the_tokenizer():
     adapter, config = by_hand(BASE)
     adapter["base_model.model.wte.weight"] = np.ones((5, 2))
     with pytest.warns(UserWarning, match="to 5 tokens.*tokenizer"):
@@ -296,10 +298,10 @@ def test_the_values_are_numpys_and_the_same_in_any_view(shape, flipped, dora):
         same_bits(view(merged), view(values))
 
 
-def test_it_reads_nothing_and_has_the_values_of_now():
+def test_it_reads_nothing_and_takes_a_snapshot():
     weight = BASE["q.weight"].copy()
     adapter, config = by_hand(BASE, use_dora=True)
-    unread = fa.from_chunks(lambda box: pytest.fail("it was read"), (3, 4), ml_dtypes.bfloat16)
+    unread = fa.from_chunks(lambda region: pytest.fail("it was read"), (3, 4), ml_dtypes.bfloat16)
     assert fa.apply_lora({"q.weight": unread}, adapter, config=config).nbytes == 24
     expected = fa.apply_lora(BASE, adapter, config=config)["q.weight"].data()
     merged = fa.apply_lora({"q.weight": weight}, adapter, config=config)
@@ -323,7 +325,7 @@ def test_replacing_what_an_earlier_adapter_changed_is_named():
 
 
 @pytest.mark.slow
-def test_a_fold_into_a_quantized_base_travels_as_a_recipe(tmp_path):
+def test_a_merge_into_a_quantized_base_is_pickled_lazily(tmp_path):
     codes = np.random.default_rng(0).standard_normal((512, 600)).astype(ml_dtypes.float8_e4m3fn)
     fa.save({"q.weight": codes, "q.weight_scale_inv": np.full((4, 5), 2, np.float32)}, tmp_path)
     settings = {"quant_method": "fp8", "weight_block_size": [128, 128]}
@@ -339,14 +341,16 @@ def test_a_fold_into_a_quantized_base_travels_as_a_recipe(tmp_path):
 
 
 @pytest.mark.slow
-def test_base_adapter_and_result_may_all_lie_in_a_bucket(bucket, tmp_path):
+def test_base_adapter_and_result_may_all_be_stored_in_a_bucket(bucket, tmp_path):
     adapter, _ = by_hand(BASE, folder=tmp_path / "adapter")
     assert main(["convert", str(tmp_path / "adapter"), f"{bucket}/adapter"]) == 0
     fa.save(BASE, f"{bucket}/base")
     assert main(["convert", f"{bucket}/base", f"{bucket}/out", "--lora", f"{bucket}/adapter"]) == 0
-    folded = fa.load(f"{bucket}/out")
-    np.testing.assert_allclose(folded["q.weight"], BASE["q.weight"] + update(adapter, "q"), 1e-5)
-    same_weights(fa.apply_lora(BASE, f"{bucket}/adapter"), folded)
+    merged_model = fa.load(f"{bucket}/out")
+    np.testing.assert_allclose(
+        merged_model["q.weight"], BASE["q.weight"] + update(adapter, "q"), 1e-5
+    )
+    same_weights(fa.apply_lora(BASE, f"{bucket}/adapter"), merged_model)
 
 
 def test_module_patterns_match_as_pefts_regular_expressions_do():
@@ -368,7 +372,7 @@ def test_module_patterns_match_as_pefts_regular_expressions_do():
     assert not _ModulePatterns({f"h.{i}.q": 1 for i in range(99)})._expressions
 
 
-def test_a_stray_option_is_ignored_with_a_warning():
+def test_an_unknown_option_is_ignored_with_a_warning():
     adapter, config = by_hand(BASE, alpha=64)
     with pytest.warns(UserWarning, match='"alpha".*ignored'):
         merged = fa.apply_lora(BASE, adapter, config=config)
@@ -376,11 +380,15 @@ def test_a_stray_option_is_ignored_with_a_warning():
 
 
 @pytest.mark.slow
-def test_no_option_that_peft_knows_is_taken_for_a_stray_one():
+def test_no_option_that_peft_knows_is_reported_as_unknown():
     import peft
 
     options = peft.LoraConfig().to_dict()
-    assert [key for key in options if not _KNOWN.fullmatch(key) and key not in _REASONS] == []
+    assert [
+        key
+        for key in options
+        if not _KNOWN_OPTIONS.fullmatch(key) and key not in _UNSUPPORTED_OPTIONS
+    ] == []
 
 
 @pytest.mark.parametrize("tied", [True, None])

@@ -37,7 +37,7 @@ def merged(method, a, b, base, **options):
     return fa.merge([{"w": a}, {"w": b}], method, **base, **OPTIONS[method] | options)["w"]
 
 
-def plainly(method, a, b, base, coefficients=(1, 1), density=1, t=0, scale=1, seed=0):
+def reference(method, a, b, base, coefficients=(1, 1), density=1, t=0, scale=1, seed=0):
     """The manual's table, in whole arrays."""
     kind = np.float64 if a.dtype == np.float64 else np.float32
     a, b, base = (np.atleast_1d(x).astype(kind) for x in (a, b, base))
@@ -67,11 +67,11 @@ def plainly(method, a, b, base, coefficients=(1, 1), density=1, t=0, scale=1, se
 
 @pytest.mark.parametrize("method", OPTIONS)
 @pytest.mark.parametrize("dtype", [np.float32, np.float64, np.float16, ml_dtypes.bfloat16])
-def test_each_method_is_its_plain_statement(method, dtype):
+def test_each_method_matches_a_simple_reference_implementation(method, dtype):
     large = [LARGE] if dtype is np.float32 else []
     for seed, shape in enumerate([(), (1,), (7,), (5, 6, 7), (40, 100), *large]):
         inputs = family(shape, dtype, seed)
-        expected = plainly(method, *inputs, **OPTIONS[method]).reshape(shape)
+        expected = reference(method, *inputs, **OPTIONS[method]).reshape(shape)
         if dtype is np.float64 and method == "slerp":  # whose sums have another order
             np.testing.assert_allclose(merged(method, *inputs).data(), expected, 0, 1e-14)
         else:
@@ -104,7 +104,7 @@ def test_in_float32_it_is_what_mergekit_writes(method, tmp_path):
 
 
 @pytest.mark.parametrize("method", ["slerp", "ties", "dare_ties"])
-def test_the_bits_are_the_same_however_it_is_stored_cut_or_read(method, tmp_path):
+def test_the_bits_are_the_same_however_it_is_stored_chunked_or_read(method, tmp_path):
     inputs = family(LARGE, np.float64 if method == "slerp" else np.float32)
     expected = merged(method, *inputs).data()
     for size in (50_001, 1 << 22):
@@ -116,7 +116,7 @@ def test_the_bits_are_the_same_however_it_is_stored_cut_or_read(method, tmp_path
 
 
 @pytest.mark.parametrize(("method", "passes"), [("slerp", 2), ("ties", 3), ("dare", 1)])
-def test_nothing_is_read_until_it_is_asked_for_and_a_figure_is_worked_out_once(method, passes):
+def test_nothing_is_read_until_it_is_asked_for_and_a_statistic_is_computed_once(method, passes):
     a, b, base = family(LARGE)
     a, reads = recorded(a)
     result = merged(method, a, b, base)
@@ -135,7 +135,7 @@ def test_a_long_chain_of_merges_stays_lazy():
     same_bits(lazy, a)
 
 
-def test_it_takes_the_values_of_now_and_waits_for_none():
+def test_it_takes_a_snapshot_and_never_blocks():
     a, b, base = family((50,))
     expected = merged("ties", a, b, base).data()
     promised, writer = fa.promise(a)
@@ -158,16 +158,16 @@ def test_ties_keeps_all_that_equal_the_threshold_and_elects_plus_for_zero():
     assert ties(close, density=0.5) == [0, 0, *close[2:]]
 
 
-def test_dare_draws_anew_for_each_seed_model_and_name():
+def test_dare_uses_another_mask_for_each_seed_model_and_name():
     one = {name: np.ones(20_000, "f") for name in "vw"}
     zero = {name: np.zeros(20_000, "f") for name in "vw"}
-    draws = [
+    masks = [
         x.data() > 0
         for maps, seed in (([one, zero], 0), ([one, zero], -1), ([zero, one], 0))
         for x in fa.merge(maps, "dare", base=zero, density=0.25, seed=seed).values()
     ]
-    np.testing.assert_allclose(np.mean(draws, 1), 0.25, atol=0.01)
-    np.testing.assert_allclose(np.corrcoef(draws), np.eye(6), atol=0.03)
+    np.testing.assert_allclose(np.mean(masks, 1), 0.25, atol=0.01)
+    np.testing.assert_allclose(np.corrcoef(masks), np.eye(6), atol=0.03)
 
 
 def test_slerp_is_linear_where_there_is_no_angle():
@@ -224,7 +224,7 @@ ONE = {"w": np.ones(2)}
         ("slerp", {"t": np.nan}, "finite"),
         ("dare", {"base": ONE, "density": 0}, "over 0"),
         ("dare", {"base": ONE, "density": [1, 1, 1]}, "3 densities"),
-        ("dare", {"base": ONE, "density": lambda _: 20}, 'Not 20.\nRaised for "w"'),
+        ("dare", {"base": ONE, "density": lambda _: 20}, 'not 20.\nRaised for "w"'),
         ("ties", {"base": ONE, "density": 1, "coefficients": [1, -1]}, "negative"),
         ("task_arithmetic", {"base": {"v": np.ones(2)}}, 'the base lacks "w"'),
         (
@@ -240,12 +240,12 @@ ONE = {"w": np.ones(2)}
         ),
     ],
 )
-def test_what_makes_no_sense_is_refused_at_the_call(method, options, message):
+def test_invalid_options_are_refused_at_the_call(method, options, message):
     with pytest.raises((ValueError, TypeError), match=message):
         fa.merge(**{"maps": [ONE, ONE], "method": method} | options)
 
 
-def test_a_figure_that_failed_is_tried_again():
+def test_a_statistic_that_failed_is_computed_again():
     a, b, base = family((9,))
     errors = [OSError("the disk hiccuped")]
 
@@ -299,7 +299,7 @@ def counted_ones(region):
     return np.ones(9, "f")[region]
 
 
-def test_copies_of_a_recipe_in_one_process_share_their_figure():
+def test_unpickled_copies_in_one_process_share_their_statistic():
     sent = dumps(LazyPickle(merged("slerp", fa.from_chunks(counted_ones, (9,)), *family((9,))[1:])))
     for i in range(3):
         loads(sent).open()[i : i + 1].data()
@@ -307,7 +307,7 @@ def test_copies_of_a_recipe_in_one_process_share_their_figure():
 
 
 @pytest.mark.slow
-def test_it_travels_to_a_process_pool_as_a_recipe(tmp_path):
+def test_it_is_sent_to_a_process_pool_lazily(tmp_path):
     inputs = [file_tensor(tmp_path / str(i), x) for i, x in enumerate(family(LARGE))]
     results = fa.WeightMap({method: merged(method, *inputs) for method in OPTIONS})
     assert len(dumps(LazyPickle(dict(results)))) < 20_000

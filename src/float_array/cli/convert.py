@@ -1,4 +1,4 @@
-"""`float-array convert`, and the output that it shares with `merge`."""
+"""The commands that write a model: `float-array convert` and `float-array merge`."""
 
 import json
 import os
@@ -6,9 +6,9 @@ import re
 from argparse import Namespace
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Executor
-from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from functools import partial
-from itertools import cycle
+from itertools import chain, cycle
 from pathlib import Path
 from typing import Any
 
@@ -27,122 +27,177 @@ from float_array.hf.consistency import stacks_with_gaps
 from float_array.hf.embeddings import HEAD
 from float_array.hf.layers import layer_of, renumbered
 from float_array.hf.precision import kept_in_float32
-from float_array.hf.quantization import refuse_quantized
+from float_array.hf.quantization import quantization_of, refuse_quantized
 from float_array.kernels.checked_cast import floating_dtype
+from float_array.kernels.sums import working_dtype
+from float_array.models.align_names import align_names, drop_unused_head
 from float_array.models.cast import cast_except
-from float_array.models.convert import Make, rewrite
+from float_array.models.convert import MakeWeights, plan_conversion
 from float_array.models.lora.apply import with_adapter
 from float_array.models.lora.peft import Adapter
-from float_array.models.quant.dequantize import dequantized
+from float_array.models.merge.common import with_first_integers
+from float_array.models.merge.methods import merge, merge_settings
+from float_array.models.quant.dequantize import dequantize_if_needed
+from float_array.storage.remote.obstore_client import without_secrets
 from float_array.weights.name_patterns import listed_folded, matcher
 from float_array.weights.weight_map import WeightMap, plain_values
 
 
-def convert(options: Namespace) -> int:
-    output = Output(options)
-    adapters = _adapters(options.lora, options.lora_scale)
-    chooses = bool(options.select or options.exclude)
+def run_convert(options: Namespace) -> int:
+    output = _Output(options)
+    adapters = _open_adapters(options.lora, options.lora_scale)
+    has_selection = bool(options.select or options.exclude)
     has_top = False
 
-    def converted(at: str, maps: list[WeightMap]) -> WeightMap:
+    def convert_part(subfolder: str, maps: list[WeightMap]) -> WeightMap:
         nonlocal has_top
-        has_top |= not at
-        if (chooses or options.rename or adapters) and not has_top:
+        has_top |= not subfolder
+        if (has_selection or options.rename or adapters) and not has_top:
             raise ValueError(
                 "--select, --exclude, --rename and --lora take one part of a pipeline. "
-                f"Name one, as {quoted(at)}."
+                f"Give the subfolder of a part, such as {quoted(subfolder)}."
             )
         weights = maps[0]
-        kept = output.kept_in_float32(weights)
-        if adapters and not at:
-            weights = _adapted(weights, adapters, output.dtype)
+        float32_names = output.kept_in_float32(weights)
+        if adapters and not subfolder:
+            weights = _apply_adapters(weights, adapters, output.dtype)
         elif output.dtype is not None:
-            # What cannot be dequantized is no obstacle if it is left out.
-            with suppress(DTypeError) if chooses else nullcontext():
-                weights = dequantized(weights, output.dtype)
-        whole = weights
-        if not at:
-            weights = _without(_selected(weights, options.select), options.exclude)
+            # A layer that cannot be dequantized is not an error if the selection drops it.
+            with suppress(DTypeError) if has_selection else nullcontext():
+                weights = dequantize_if_needed(weights, output.dtype)
+        full_model = weights
+        if not subfolder:
+            weights = _apply_excludes(_selected(weights, options.select), options.exclude)
         if output.dtype is not None:
-            refuse_quantized(whole, "cast", among=weights)  # while it has all its names
-            weights = cast_except(weights, output.dtype, _named_in(weights, kept))
-        dropped = [name for name in whole if name not in weights]
-        for pattern, replacement in () if at else options.rename:
+            refuse_quantized(full_model, "cast", among=weights)  # needs the names of dropped scales
+            weights = cast_except(weights, output.dtype, _current_names(weights, float32_names))
+        dropped = [name for name in full_model if name not in weights]
+        for pattern, replacement in () if subfolder else options.rename:
             weights = _renamed(weights, pattern, replacement)
         is_model = output.is_model_folder and all(layer_of(x) or HEAD.search(x) for x in dropped)
         return _without_gaps(weights) if dropped and is_model else weights
 
-    output.write([options.source], converted, _entries(options.set_config))
+    output.write([options.source], convert_part, _parse_config_entries(options.set_config))
     return 0
 
 
-def _adapters(paths: list[str], scales: list[float]) -> list[tuple[Adapter, float]]:
+def run_merge(options: Namespace) -> int:
+    output = _Output(options)
+    count, has_base = len(options.sources), options.base is not None
+    sources = [*options.sources, *[options.base] * has_base]
+    labels = list(map(without_secrets, sources))
+    density = options.density
+    method_options = {
+        "coefficients": options.coefficients and list(chain.from_iterable(options.coefficients)),
+        "density": density[0] if density and len(density) == 1 else density,
+        "t": options.t,
+        "scale": options.scale,
+    }
+    # Check the options before anything is downloaded.
+    merge_settings(options.method, count, has_base, method_options, options.seed)
+
+    def merge_part(subfolder: str, maps: list[WeightMap]) -> WeightMap:
+        wide = None if output.dtype is None else working_dtype([output.dtype])
+        float32_names = output.kept_in_float32(maps[0])
+        # A dequantized model no longer shows which of its tensors were originally float32.
+        casts_later = options.cast_all or quantization_of(maps[0]) is not None
+        maps, notes = align_names([dequantize_if_needed(weights, wide) for weights in maps], labels)
+        base = None
+        if has_base:
+            base, dropped = drop_unused_head(maps[-1], maps[0], labels[-1])
+            maps[-1], notes = base, notes + dropped
+        result = merge(
+            maps[:count],
+            options.method,
+            base=base,
+            seed=options.seed,
+            dtype=wide if casts_later else output.dtype,
+            **method_options,
+        )
+        if casts_later and output.dtype is not None:
+            result = cast_except(result, output.dtype, float32_names)
+        if notes:
+            where = f" in {quoted(subfolder)}" if subfolder else ""
+            warn(f"Names aligned{where}: {'; '.join(notes)}.")
+        return with_first_integers(result, maps)
+
+    output.write(sources, merge_part)
+    return 0
+
+
+def _open_adapters(paths: list[str], scales: list[float]) -> list[tuple[Adapter, float]]:
+    """Open the adapters given with `--lora`, and pair each with its `--lora-scale`."""
     if len(scales) not in (0, min(1, len(paths)), len(paths)):
         raise ValueError(
-            f"There are {len(paths)} of --lora and {len(scales)} of --lora-scale. "
+            f"There are {len(paths)} --lora options and {len(scales)} --lora-scale options. "
             "Give one scale for all the adapters, or one for each."
         )
     return list(zip(map(Adapter, paths), cycle(scales or [1.0])))
 
 
-def _adapted(
+def _apply_adapters(
     weights: WeightMap, adapters: list[tuple[Adapter, float]], dtype: DType | None
 ) -> WeightMap:
-    if dtype is not None:  # so that the sum is rounded to that, and not first to the base's
+    if dtype is not None:  # widen first, so that the sum is rounded only once, to `dtype`
         wide = as_dtype("float64" if dtype.itemsize > 4 else "float32")
-        weights = cast_except(dequantized(weights, wide), wide, ())
+        weights = cast_except(dequantize_if_needed(weights, wide), wide, ())
     for adapter, scale in adapters:
         weights = with_adapter(weights, adapter, scale)
     return weights
 
 
 def _selected(weights: WeightMap, globs: list[str], option: str = "--select") -> WeightMap:
+    """Return the tensors that match any of `globs`. Raise if one of the globs matches nothing."""
     for glob in globs:
         found = weights.select(glob)
-        excludes_other = option == "--exclude" and (
-            plain_values(found) or found.description.skipped
-        )
-        if not (found or excludes_other):
+        non_tensors = option == "--exclude" and (plain_values(found) or found.description.skipped)
+        if not (found or non_tensors):
             raise _matches_nothing(option, glob, weights)
     return weights.select(*globs) if globs else weights
 
 
-def _without(weights: WeightMap, globs: list[str]) -> WeightMap:
-    """Less what the globs match. Scales go with their codes, and not otherwise."""
+def _apply_excludes(weights: WeightMap, globs: list[str]) -> WeightMap:
+    """Return `weights` without the entries that match the `--exclude` globs.
+
+    Excluding a quantized weight also excludes its scales. Excluding only the scales is an error.
+    """
     if not globs:
         return weights
-    gone = _selected(weights, globs, "--exclude")
-    rest = weights.select(
-        *[name for name in (*weights, *plain_values(weights)) if name not in gone]
-    )
-    if scales := [name for name in rest if name in gone]:
+    excluded = _selected(weights, globs, "--exclude")
+    values = plain_values(weights)
+    rest = weights.select(*[name for name in (*weights, *values) if name not in excluded])
+    if scales := [name for name in rest if name in excluded]:
         raise ValueError(
             f"--exclude would drop {listed_folded(scales, 3)}, without which the quantized weights "
             "mean nothing. Exclude those weights too, or dequantize them with --dtype."
         )
-    is_excluded = matcher(globs, plain_values(weights))
+    is_excluded = matcher(globs, values)
     rest.description = weights.description._replace(
         skipped=tuple(x for x in weights.description.skipped if not is_excluded(x[0])),
-        unselected=weights.description.unselected.union(filter(is_excluded, plain_values(weights))),
+        unselected=weights.description.unselected.union(filter(is_excluded, values)),
     )
     return rest
 
 
 def _without_gaps(weights: WeightMap) -> WeightMap:
-    """A model that has lost some layers, with the others numbered as a config can describe."""
+    """Renumber a model's layers from 0 after some were dropped, so that a config can count them."""
     config = weights.description.read_config() or {}
     if stacks := [stack.name for stack in stacks_with_gaps(config, weights)]:
         warn(f"The remaining layers of {format_list(stacks)} are renumbered from 0.")
     return weights.rename(renumbered(weights, stacks))
 
 
-def _named_in(weights: WeightMap, names: list[str]) -> list[str]:
-    """Those tensors, though an adapter may have added a prefix to their names."""
-    former, wanted = weights.description.former_names, {*names}
-    return [name for name in weights if former.get(name, name) in wanted]
+def _current_names(weights: WeightMap, names: list[str]) -> list[str]:
+    """Return the current names of the tensors that were loaded as `names`.
+
+    They can differ, because applying an adapter may add a prefix.
+    """
+    loaded_names, wanted = weights.description.former_names, {*names}
+    return [name for name in weights if loaded_names.get(name, name) in wanted]
 
 
-def _entries(settings: list[str]) -> dict[str, Any]:
+def _parse_config_entries(settings: list[str]) -> dict[str, Any]:
+    """Parse the `--set-config KEY=JSON` options into a dict."""
     entries = {}
     for setting in settings:
         key, _, text = setting.partition("=")
@@ -170,38 +225,41 @@ def _matches_nothing(option: str, pattern: str, weights: WeightMap) -> ValueErro
     return ValueError(f"{option} {quoted(pattern)} matches none of {format_list(weights, 3)}.")
 
 
-class Output:
-    """Where a result goes, and how. It is checked before any source is opened, or downloaded."""
+class _Output:
+    """The destination and output options of `convert` and `merge`.
+
+    The constructor checks them, so that a mistake is reported before any source is downloaded.
+    """
 
     def __init__(self, options: Namespace) -> None:
         self._options = options
         self._destination = Destination.of(options.output)
         size = options.max_shard_size
         self._shard_size = None if size is None else parse_size(size)
-        self.dtype: DType | None = None
-        if options.dtype is not None:
-            self.dtype = floating_dtype(options.dtype, "--dtype")
+        self.dtype = None if options.dtype is None else floating_dtype(options.dtype, "--dtype")
         self.is_model_folder = self._destination.is_model_folder
-        self._check_free([self._destination])
+        self._refuse_overwrite([self._destination])
 
     def kept_in_float32(self, source: WeightMap) -> list[str]:
-        """The tensors of a source, as it was released, that --dtype leaves."""
+        """Return the names of the tensors of an unmodified source that `--dtype` must not cast."""
         if self.dtype is None or self._options.cast_all:
             return []
         return kept_in_float32(source, self.dtype)
 
-    def write(self, sources: Sequence[str], make: Make, entries: Config | None = None) -> None:
+    def write(
+        self, sources: Sequence[str], make: MakeWeights, entries: Config | None = None
+    ) -> None:
+        """Save `make(subfolder, weight_maps)` for each part of the sources, along with side files.
+
+        `entries` are the config entries to set. No part is committed until all have been written.
+        """
         options = self._options
-        parts, side_files, strangers = rewrite(sources, self._destination, make, self.dtype)
+        parts, side_files, unrelated = plan_conversion(sources, self._destination, make, self.dtype)
         if not options.force:
             side_files = keep_existing_docs(side_files, self._destination.store)
-        self._check_free([part.destination for part in parts], *side_files)
-        with ExitStack() as stack:
-            paths = [*side_files, *[part.destination.path for part in parts]]
-            stack.enter_context(_no_empty_folders_left(paths))
-            executor = None
-            if options.scheduler is not None:
-                executor = stack.enter_context(_cluster(options.scheduler))
+        self._refuse_overwrite([part.destination for part in parts], *side_files)
+        paths = [*side_files, *[part.destination.path for part in parts]]
+        with _remove_folders_on_error(paths), _cluster(options.scheduler) as executor:
             first, *others = [
                 SavePlan(
                     part.weights,
@@ -209,51 +267,42 @@ class Output:
                     SaveOptions(
                         max_shard_size=self._shard_size if part.shardable else None,
                         side_files=side_files,
-                        config=None if part.at else entries,
+                        config=None if part.subfolder else entries,
                         executor=executor,
                         progress=on_terminal(),
                     ),
                 )
                 for part in parts
             ]
-            if entries and parts[0].at:
-                raise ValueError(
-                    f"--set-config takes one part of a pipeline, as {quoted(parts[0].at)}."
-                )
+            if entries and parts[0].subfolder:
+                example = quoted(parts[0].subfolder)
+                raise ValueError(f"--set-config takes one part of a pipeline, such as {example}.")
             side_files = run_shielded(first.side_files, *others)
-            # A config that is waiting in a model folder is only corrected.
-            spared = CONFIG if self.is_model_folder else None
-            self._check_free([], *[x for x in side_files if os.path.basename(x) != spared])
+            # A config.json that is already in a model folder is corrected, which needs no --force.
+            exempt = CONFIG if self.is_model_folder else None
+            self._refuse_overwrite([], *[x for x in side_files if os.path.basename(x) != exempt])
             run_shielded(first.run, *others)
-        folder = self._destination.folder
-        if gone := [
-            os.path.relpath(path, folder) for path, new in side_files.items() if new is None
-        ]:
-            warn(
-                f"Removed with the model that was in {printable(options.output)}: "
-                f"{format_list(gone)}."
-            )
-        if strangers := [x for x in strangers if os.path.join(folder, x) not in side_files]:
-            warn(
-                f"Still in {printable(options.output)}, but not of this model: "
-                f"{format_list(strangers)}."
-            )
-        for part in parts:
-            where = os.path.join(options.output, part.at) if part.at else options.output
-            print(f"wrote {printable(where)}: {summary(part.weights)}")
+        folder, label = self._destination.folder, printable(options.output)
+        if removed := [os.path.relpath(x, folder) for x, new in side_files.items() if new is None]:
+            warn(f"Removed with the model that was in {label}: {format_list(removed)}.")
+        if unrelated := [x for x in unrelated if os.path.join(folder, x) not in side_files]:
+            warn(f"Still in {label}, but not part of this model: {format_list(unrelated)}.")
+        for subfolder, weights, *_ in parts:
+            where = os.path.join(options.output, subfolder) if subfolder else options.output
+            print(f"wrote {printable(where)}: {summary(weights)}")
 
-    def _check_free(self, destinations: list[Destination], *paths: str) -> None:
+    def _refuse_overwrite(self, destinations: list[Destination], *paths: str) -> None:
+        """Raise if a destination or a path already exists, unless `--force` was given."""
         if not self._options.force:
             for destination in destinations:
-                refuse_to_overwrite(
-                    destination.path, *index_names(destination.path), store=destination.store
-                )
+                indexes = index_names(destination.path)
+                refuse_to_overwrite(destination.path, *indexes, store=destination.store)
             refuse_to_overwrite(*paths, store=self._destination.store)
 
 
 @contextmanager
-def _no_empty_folders_left(paths: Iterable[str]) -> Iterator[None]:
-    """After a failure, remove the folders that the save made for those files."""
+def _remove_folders_on_error(paths: Iterable[str]) -> Iterator[None]:
+    """If the block fails, remove the empty folders that it created for `paths`."""
     absent = {folder for path in paths for folder in Path(path).parents if not folder.exists()}
     try:
         yield
@@ -265,7 +314,11 @@ def _no_empty_folders_left(paths: Iterable[str]) -> Iterator[None]:
 
 
 @contextmanager
-def _cluster(address: str) -> Iterator[Executor]:
+def _cluster(address: str | None) -> Iterator[Executor | None]:
+    """Connect to the Dask scheduler at `address` and yield an executor, or None if no address."""
+    if address is None:
+        yield None
+        return
     distributed = require_extra("distributed", "dask", "--scheduler")
     from float_array.workers.dask.executor import DaskExecutor
 

@@ -1,37 +1,53 @@
-"""`float-array inspect`."""
+"""The `float-array inspect` command, which lists a model's tensors or a channel's versions."""
 
+import threading
 from argparse import Namespace
 from collections import Counter
 from contextlib import suppress
 from typing import Any
 
-from float_array._runtime.messages import format_size, format_table, printable, quoted
+import numpy as np
+
+from float_array._runtime.messages import format_size, format_table, printable, quoted, warn
+from float_array.arrays.base import source_of
+from float_array.base.dtypes import NDArray
+from float_array.base.regions import Region, full_region, split_by_size
+from float_array.channel.backend import holders
 from float_array.checkpoints.damage import verified
-from float_array.cli.output import folds, named, on_terminal, print_json, selected, summary
-from float_array.cli.statistics import FIELDS, statistics
-from float_array.cli.versions import listed_versions
-from float_array.models.pipelines import joined_parts, load_parts, named_in_whole
+from float_array.checkpoints.hf_filenames import USUAL_NAMES
+from float_array.checkpoints.progress import progress_bar
+from float_array.checkpoints.runs import Manifest, Run
+from float_array.cli import output
+from float_array.cli.output import format_names, print_json, summary
+from float_array.formats.packed import is_packed
+from float_array.kernels.stats import Summary, summarize
+from float_array.models.pipelines import join_parts, load_parts, with_part_prefix
+from float_array.sources.base import BLOCK_SIZE
+from float_array.sources.scan import ScanItem, scan
+from float_array.storage.registry import locate
+from float_array.storage.remote.errors import InvalidKey
 from float_array.weights.description import described
 from float_array.weights.name_patterns import folded
 from float_array.weights.weight_map import WeightMap
 
-Statistics = dict[str, dict[str, Any]]
+FIELDS = ("min", "max", "mean", "nan", "inf")
+Statistics = dict[str, dict[str, Any]]  # the FIELDS of each tensor, by name
 
 
 def run(options: Namespace) -> int:
-    if listed_versions(options):
+    if _print_versions(options):
         return 0
-    loaded = load_parts(options.path) if options.stats else _headers(options.path)
-    whole = [named_in_whole(at, verified(x) if options.stats else x) for at, x in loaded.items()]
-    parts = dict(zip(loaded, selected(whole, options.select), strict=True))
-    weights = joined_parts(parts)
-    stats = statistics(weights, on_terminal()) if options.stats else {}
-    parts = {at or ".": part for at, part in parts.items() if part and any(parts)}
+    loaded = load_parts(options.path) if options.stats else _load_headers(options.path)
+    prefixed = [with_part_prefix(k, verified(x) if options.stats else x) for k, x in loaded.items()]
+    parts = dict(zip(loaded, output.selected(prefixed, options.select), strict=True))
+    weights = join_parts(parts)
+    stats = _compute_statistics(weights, output.on_terminal()) if options.stats else {}
+    parts = {subfolder or ".": part for subfolder, part in parts.items() if part and any(parts)}
     if options.json:
-        each = {"parts": {at: _totals(part) for at, part in parts.items()}} if parts else {}
-        print_json(_report(weights, stats) | each)
+        per_part = {subfolder: _totals(part) for subfolder, part in parts.items()}
+        print_json(_json_report(weights, stats) | ({"parts": per_part} if parts else {}))
     else:
-        print(_text(weights, parts, stats, folds(options)))
+        print(_text_report(weights, parts, stats, output.should_fold(options)))
     return 0
 
 
@@ -40,44 +56,48 @@ def _totals(weights: WeightMap) -> dict[str, int]:
     return {"tensors": len(weights), "values": values, "bytes": weights.nbytes}
 
 
-def _headers(path: str) -> dict[str, WeightMap]:
+def _load_headers(path: str) -> dict[str, WeightMap]:
+    """Load a model's parts for a listing, without downloading its weights from the hub."""
     if path.startswith("hf://"):
-        with suppress(ConnectionError, ModuleNotFoundError):  # its cache may have the model
+        with suppress(ConnectionError, ModuleNotFoundError):  # the hub's local cache may have it
             return load_parts(path, download=False)
     return load_parts(path)
 
 
-def _report(weights: WeightMap, stats: Statistics) -> dict[str, Any]:
+def _json_report(weights: WeightMap, stats: Statistics) -> dict[str, Any]:
     tensors = {
         name: {"shape": x.shape, "dtype": x.dtype.name, "bytes": x.nbytes, **stats.get(name, {})}
         for name, x in weights.items()
     }
-    totals = _totals(weights) | _oddities(stats)
+    totals = _totals(weights) | _nonfinite_totals(stats)
     report = {"tensors": tensors, "totals": totals, "metadata": weights.metadata}
     if omitted := weights.description.skipped + weights.description.long_metadata:
         return report | {"skipped": [{"name": name, "kind": kind} for name, kind in omitted]}
     return report
 
 
-def _oddities(stats: Statistics) -> dict[str, int]:
+def _nonfinite_totals(stats: Statistics) -> dict[str, int]:
+    """Return the total counts of NaNs and infinities, or an empty dict without statistics."""
     kinds = ("nan", "inf") if stats else ()
     return {kind: sum(found[kind] or 0 for found in stats.values()) for kind in kinds}
 
 
-def _text(weights: WeightMap, parts: dict[str, WeightMap], stats: Statistics, fold: bool) -> str:
+def _text_report(
+    weights: WeightMap, parts: dict[str, WeightMap], stats: Statistics, fold: bool
+) -> str:
     lines = [_table(weights, stats, fold), ""] if weights else []
-    lines += [f"{printable(at)}: {summary(part)}" for at, part in parts.items()]
+    lines += [f"{printable(subfolder)}: {summary(part)}" for subfolder, part in parts.items()]
     lines.append(summary(weights))
     by_dtype: Counter[str] = Counter()
     for array in weights.values():
         by_dtype[array.dtype.name] += array.nbytes
     if len(by_dtype) > 1:
         lines.append(", ".join(f"{format_size(n)} of {kind}" for kind, n in by_dtype.most_common()))
-    if odd := _oddities(stats):
-        lines.append(f"{odd['nan']:,} NaN, {odd['inf']:,} infinite")
+    if nonfinite := _nonfinite_totals(stats):
+        lines.append(f"{nonfinite['nan']:,} NaN, {nonfinite['inf']:,} infinite")
     for kind, word in ("nan", "NaN"), ("inf", "infinity"):
         if names := [name for name, found in stats.items() if found[kind]]:
-            lines.append(f"{word} in {named(names, fold)}")
+            lines.append(f"{word} in {format_names(names, fold)}")
     lines += [f"metadata {quoted(key)}: {quoted(text)}" for key, text in weights.metadata.items()]
     if omitted := weights.description.skipped + weights.description.long_metadata:
         lines.append(f"skipped: {described(omitted)}")
@@ -85,35 +105,101 @@ def _text(weights: WeightMap, parts: dict[str, WeightMap], stats: Statistics, fo
 
 
 def _table(weights: WeightMap, stats: Statistics, fold: bool) -> str:
-    # A tensor that holds NaN or infinity does not share a row with those that are sound.
-    odd = {name for name, found in stats.items() if found["nan"] or found["inf"]}
-    kinds = {name: (x.shape, x.dtype.name, name in odd) for name, x in weights.items()}
+    # A tensor that contains NaN or infinity is not grouped with finite tensors.
+    nonfinite = {name for name, found in stats.items() if found["nan"] or found["inf"]}
+    kinds = {name: (x.shape, x.dtype.name, name in nonfinite) for name, x in weights.items()}
     rows = [("name", "shape", "dtype", "size", *(FIELDS if stats else ()))]
     for label, names in (folded(kinds) if fold else {name: [name] for name in kinds}).items():
         array = weights[names[0]]
-        size = (
-            format_size(array.nbytes)
-            if len(names) == 1
-            else f"{len(names):,} x {format_size(array.nbytes)}"
-        )
-        figures = _together([stats[name] for name in names], array.size) if stats else ()
-        rows.append((label, str(array.shape), array.dtype.name, size, *map(_figure, figures)))
+        size = (f"{len(names):,} x " if len(names) > 1 else "") + format_size(array.nbytes)
+        numbers = _combine_statistics([stats[name] for name in names], array.size) if stats else ()
+        cells = map(_format_number, numbers)
+        rows.append((label, str(array.shape), array.dtype.name, size, *cells))
     return format_table(rows, right=range(3, len(rows[0])))
 
 
-def _together(each: list[dict[str, Any]], size: int) -> list[Any]:
-    """The FIELDS of several tensors of one size, as if they were one."""
-    if len(each) == 1 or each[0]["nan"] is None:
-        return list(each[0].values())
-    odd = [sum(found[kind] for found in each) for kind in ("nan", "inf")]
-    if not (some := [found for found in each if found["mean"] is not None]):
-        return [None, None, None, *odd]
-    finite = size * len(each) - sum(odd)
-    mean = sum(x["mean"] * ((size - x["nan"] - x["inf"]) / finite) for x in some)
-    return [min(x["min"] for x in some), max(x["max"] for x in some), mean, *odd]
+def _combine_statistics(stats: list[dict[str, Any]], size: int) -> list[Any]:
+    """Combine the statistics of several tensors, each of `size` elements, into one row."""
+    if len(stats) == 1 or stats[0]["nan"] is None:
+        return list(stats[0].values())
+    nonfinite = [sum(x[kind] for x in stats) for kind in ("nan", "inf")]
+    if not (with_values := [x for x in stats if x["mean"] is not None]):
+        return [None, None, None, *nonfinite]
+    finite = size * len(stats) - sum(nonfinite)
+    mean = sum(x["mean"] * ((size - x["nan"] - x["inf"]) / finite) for x in with_values)
+    low, high = min(x["min"] for x in with_values), max(x["max"] for x in with_values)
+    return [low, high, mean, *nonfinite]
 
 
-def _figure(value: float | None) -> str:
+def _format_number(value: float | None) -> str:
     if value is None:
         return "-"
     return f"{value:,}" if isinstance(value, int) else f"{value:.4g}"
+
+
+def _compute_statistics(weights: WeightMap, progress: bool) -> Statistics:
+    """Read every tensor once, and return its statistics.
+
+    The minimum, maximum and mean are of the finite values, and are None if there are none. All
+    statistics of a packed tensor are None.
+    """
+    readable = {name: x for name, x in weights.items() if not is_packed(x)}
+    summaries = dict.fromkeys(readable, Summary())
+    lock = threading.Lock()
+
+    def measure(name: str, _: Region, values: NDArray) -> None:
+        values = np.atleast_1d(values)
+        for block in split_by_size(full_region(values.shape), BLOCK_SIZE):
+            found = summarize(values[block])
+            with lock:
+                summaries[name] = summaries[name].merged(found)
+
+    total = sum(x.nbytes for x in readable.values())
+    with progress_bar(progress, total, "reading") as advance:
+        scan((ScanItem(n, [source_of(x)], n) for n, x in readable.items()), measure, advance)
+    stats = {name: dict(zip(FIELDS, x.figures(), strict=True)) for name, x in summaries.items()}
+    return {name: stats.get(name) or dict.fromkeys(FIELDS) for name in weights}
+
+
+def _print_versions(options: Namespace) -> bool:
+    """Print the versions of a channel if the path is a channel's folder. Return whether it did."""
+    location = locate(options.path)
+    try:
+        found = dict(reversed([*Run(location).manifests()])) if location.store.holds_runs else {}
+    except (PermissionError, InvalidKey):  # a bucket may allow reading but not listing
+        return False
+    wants_tensors = options.stats or options.select  # these options inspect the newest version
+    if not found or wants_tensors or any(location.child(name).exists() for name in USUAL_NAMES):
+        return False
+    manifests = {number: x for number, x in found.items() if isinstance(x, Manifest)}
+    for number in found.keys() - manifests.keys():
+        warn(f"Version {number} is not listed: {found[number]}")
+    pins = {n: pin for pin, n in holders({n: r.pin for n, r in manifests.items()}).items()}
+    if options.json:
+        versions = [
+            {
+                "number": number,
+                "full": manifest.entry is not None,
+                "base": manifest.base,
+                "stored_bytes": sum(manifest.files.values()),
+                "bytes": manifest.nbytes,
+                "pin": pins.get(number),
+            }
+            for number, manifest in manifests.items()
+        ]
+        print_json({"versions": versions})
+        return True
+    rows: list[tuple[str, ...]] = [("version", "stored as", "stored", "weights", "pin")]
+    for number, manifest in manifests.items():
+        sizes = map(format_size, (sum(manifest.files.values()), manifest.nbytes))
+        rows.append((str(number), _storage_form(manifest), *sizes, pins.get(number, "")))
+    stored = format_size(sum(sum(manifest.files.values()) for manifest in manifests.values()))
+    print(f"{format_table(rows, right=(0, 2, 3))}\n\n{stored} in all")
+    return True
+
+
+def _storage_form(manifest: Manifest) -> str:
+    """Describe how a version is stored: in full, as a delta, or both."""
+    forms = [] if manifest.entry is None else ["full"]
+    forms += [] if manifest.base is None else [f"delta of {manifest.base}"]
+    return ", and ".join(forms)

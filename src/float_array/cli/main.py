@@ -1,26 +1,37 @@
-"""The entry point: runs one command, and turns however it ends into a line and an exit status."""
+"""The entry point of the `float-array` command: its arguments, error reports and exit statuses."""
 
+import argparse
 import io
 import os
+import re
 import signal
 import sys
 import threading
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from float_array._runtime.messages import printable
-from float_array.cli.arguments import PROGRAM, build_parser
+from float_array.cli import convert, diff, inspect, verify
+from float_array.formats.registry import written_suffixes
+from float_array.kernels.native import loader
+from float_array.models.merge.methods import METHODS
 
-_ERROR = 2  # 1 is for checkpoints that differ
+PROGRAM = "float-array"
+
+_SOURCE = "a checkpoint file, shard index, model folder, RUN[@VERSION], hf://owner/name or URL"
+_TARGET = f"a model folder, or a file that ends in {written_suffixes()}"
+
+_ERROR = 2  # 1 means that checkpoints differ, or are corrupt
 _SIGNALLED = 128  # plus the signal's number, as shells report it
+_MAX_LINE_LENGTH = 1000
 
-_LONGEST_LINE = 1000
+_AddArgument = Callable[..., object]  # a parser's `add_argument` method
 
 
 class _Terminated(BaseException):
-    pass
+    """Raised in the main thread on SIGTERM, as KeyboardInterrupt is on SIGINT."""
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -29,22 +40,22 @@ def main(argv: Sequence[str] | None = None) -> int:
         sys.stdout.reconfigure(errors="backslashreplace")  # a tensor's name may be any Unicode
     try:
         with _unwinding_on_sigterm(), warnings.catch_warnings():
-            warnings.showwarning = lambda message, *_, **__: _say(f"warning: {message}")
+            warnings.showwarning = lambda message, *_, **__: _print_message(f"warning: {message}")
             options = build_parser().parse_args(argv)
             status: int = options.run(options)
             sys.stdout.flush()
             return status
     except KeyboardInterrupt:
-        _say("interrupted")
+        _print_message("interrupted")
         return _SIGNALLED + signal.SIGINT
     except _Terminated:
-        _say("terminated")
+        _print_message("terminated")
         return _SIGNALLED + signal.SIGTERM
     except BrokenPipeError:  # as from `| head`
         _discard_output()
         return _SIGNALLED + signal.SIGPIPE
     except Exception as error:
-        _say(f"error: {_described(error)}")
+        _print_message(f"error: {_error_text(error)}")
         try:
             sys.stdout.flush()
         except OSError:
@@ -54,7 +65,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 @contextmanager
 def _unwinding_on_sigterm() -> Iterator[None]:
-    """So that a job which its scheduler stops removes its partial files, as after Ctrl-C."""
+    """Turn SIGTERM into an exception, so that a killed job removes its partial files."""
 
     def unwind(*_: object) -> NoReturn:
         raise _Terminated
@@ -70,26 +81,168 @@ def _unwinding_on_sigterm() -> Iterator[None]:
 
 
 def _discard_output() -> None:
-    """Or Python would fail to flush it again at exit, and print a traceback."""
+    """Redirect stdout to the null device, so that Python's flush at exit cannot fail again."""
     os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
-def _described(error: Exception) -> str:
+def _error_text(error: Exception) -> str:
+    """Return the text that the user sees for an error, including the error's notes."""
     text = str(error)
     if isinstance(error, OSError) and error.strerror and error.filename is not None:
-        # Some of our own messages are sentences that the path completes.
-        ends_open = error.strerror.endswith((" in", " not"))
-        text = f"{error.strerror}{'' if ends_open else ':'} {error.filename}"
+        text = f"{error.strerror}: {error.filename}"
     elif not text or isinstance(error, LookupError | AttributeError | AssertionError):
         text = f"{type(error).__name__} {text}"
     return "\n".join([text, *getattr(error, "__notes__", ())])
 
 
-def _say(text: str) -> None:
+def _print_message(text: str) -> None:
+    """Print a message to stderr as a single line, truncated if it is very long."""
     line = ""
     for part in filter(None, map(str.strip, text.split("\n"))):
         line += (" " if line.endswith((":", ".")) else "; ") + part if line else part
-        if len(line) > _LONGEST_LINE:
-            line = f"{line[:_LONGEST_LINE]} ..."
+        if len(line) > _MAX_LINE_LENGTH:
+            line = f"{line[:_MAX_LINE_LENGTH]} ..."
             break
     print(f"{PROGRAM}: {printable(line)}", file=sys.stderr)
+
+
+class _Parser(argparse.ArgumentParser):
+    """An argument parser that raises ValueError on bad arguments, instead of exiting."""
+
+    def __init__(self, **options: Any) -> None:
+        # An abbreviated option in a script would break when a similar option is added.
+        super().__init__(allow_abbrev=False, **options)
+        self._negative_number_matcher = re.compile(r"-\.?\d")  # so that -1e-3 is not an option
+
+    def error(self, message: str) -> NoReturn:
+        raise ValueError(f"{message}. See `{self.prog} --help`.")
+
+
+class _ShowVersion(argparse.Action):
+    def __call__(self, parser: argparse.ArgumentParser, *_: Any, **__: Any) -> NoReturn:
+        from importlib.metadata import version  # slow to import
+
+        print(f"{PROGRAM} {version(PROGRAM)}, with {loader.describe_kernels()}")
+        parser.exit()
+
+
+def _numbers(text: str) -> list[float]:
+    try:
+        return [float(part) for part in text.split(",")]
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a number") from None
+
+
+def _add_repeated(add: _AddArgument, flag: str, metavar: Any, text: str, **options: Any) -> None:
+    add(flag, metavar=metavar, action="append", default=[], help=f"{text}; repeatable", **options)
+
+
+def build_parser() -> argparse.ArgumentParser:
+    """Return the argument parser. Call `options.run(options)` to run the parsed command."""
+    parser = _Parser(
+        prog=PROGRAM,
+        description="Inspect, compare, convert and merge checkpoints, in little memory.",
+    )
+    parser.add_argument(
+        "--version", action=_ShowVersion, nargs=0, help="show the version and the kernels in use"
+    )
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+
+    def command(name: str, run: Any, summary: str, more: str = "") -> _AddArgument:
+        added = commands.add_parser(name, help=summary, description=f"{summary}. {more}".strip())
+        added.set_defaults(run=run)
+        return added.add_argument
+
+    add = command("inspect", inspect.run, "List a checkpoint's tensors, or a channel's versions")
+    add("path", metavar="PATH", help=_SOURCE)
+    add("--stats", action="store_true", help="also report min, max, mean, NaNs and infinities")
+    _add_report_options(add)
+
+    add = command(
+        "diff",
+        diff.run,
+        "Compare two checkpoints",
+        "Values are equal if |a - b| <= atol + rtol * |b|. Exits with 0 if all are equal, 1 if "
+        "not, and 2 on an error.",
+    )
+    add("a", metavar="A", help=_SOURCE)
+    add("b", metavar="B", help="the checkpoint to compare A with")
+    add("--rtol", type=float, default=0.0, help="the relative tolerance (default: 0)")
+    add("--atol", type=float, default=0.0, help="the absolute tolerance (default: 0)")
+    add("--plot", metavar="FILE", help="plot each tensor's change to a .png, .svg or .pdf file")
+    add("--force", action="store_true", help="overwrite an existing plot")
+    add(
+        "--exact-names",
+        action="store_true",
+        help="do not ignore differences in name prefixes, old buffers and stored tied weights",
+    )
+    _add_report_options(add)
+
+    add = command("digest", verify.run_digest, "Print the fingerprint of a checkpoint's tensors")
+    add("path", metavar="PATH", help=_SOURCE)
+
+    add = command(
+        "verify",
+        verify.run_verify,
+        "Check every checksum and size of a checkpoint or of a channel's folder",
+        "Exits with 0 if everything is intact, 1 if anything is corrupt, and 2 on an error.",
+    )
+    add("path", metavar="PATH", help=_SOURCE)
+
+    copied = "Between model folders, the config, tokenizer, licence and all parts are included."
+    add = command(
+        "convert", convert.run_convert, "Change a checkpoint's format, dtype or names", copied
+    )
+    add("source", metavar="SRC", help=_SOURCE)
+    add("output", metavar="DST", help=_TARGET)
+    _add_repeated(add, "--lora", "ADAPTER", "merge in the LoRA adapter from a PEFT folder")
+    _add_repeated(add, "--lora-scale", "S", "multiply alpha, of all adapters or each", type=float)
+    _add_repeated(add, "--select", "GLOB", "keep only the tensors whose names match")
+    _add_repeated(add, "--exclude", "GLOB", "drop the tensors whose names match, after --select")
+    _add_repeated(add, "--set-config", "KEY=JSON", "set an entry of config.json; null removes it")
+    _add_repeated(add, "--rename", ("REGEX", "NEW"), "rename tensors, as re.sub does", nargs=2)
+    _add_output_options(add)
+
+    add = command("merge", convert.run_merge, "Merge several models into one", copied)
+    add("sources", metavar="SRC", nargs="+", help=_SOURCE)
+    add("-o", "--output", metavar="DST", required=True, help=_TARGET)
+    add(
+        "--coefficients",
+        metavar="C",
+        nargs="+",
+        type=_numbers,
+        help="one weight per source, not normalized (default: the mean, or 1 per task vector)",
+    )
+    add("--method", choices=METHODS, default="linear", help="the merge method (default: linear)")
+    add("--base", metavar="SRC", help="the model that the sources were fine-tuned from")
+    add(
+        "--density",
+        metavar="D",
+        type=_numbers,
+        help="the fraction of each task vector that ties and dare keep; or D,D,... per source",
+    )
+    add(
+        "--t", type=float, help="slerp's position from the first model to the second (default: 0.5)"
+    )
+    add("--scale", type=float, default=1.0, help="multiply the merged task vector (default: 1)")
+    add("--seed", type=int, default=0, help="the seed of dare's random masks (default: 0)")
+    _add_output_options(add)
+    return parser
+
+
+def _add_report_options(add: _AddArgument) -> None:
+    add("--json", action="store_true", help="print JSON instead of a table")
+    _add_repeated(add, "--select", "GLOB", "report only the tensors whose names match")
+    add(
+        "--fold",
+        action=argparse.BooleanOptionalAction,
+        help="group repeated layers into one row (default: only on a terminal)",
+    )
+
+
+def _add_output_options(add: _AddArgument) -> None:
+    add("--dtype", help="cast the floating-point tensors to this dtype, such as bfloat16")
+    add("--cast-all", action="store_true", help="also cast tensors normally kept in float32")
+    add("--max-shard-size", metavar="SIZE", help="split into shards of this size, such as 5GB")
+    add("--scheduler", metavar="ADDRESS", help="compute and write on this Dask cluster")
+    add("--force", action="store_true", help="overwrite an existing model at the destination")

@@ -1,4 +1,4 @@
-"""What the commands share in how they report."""
+"""Helpers that the commands share, for selecting tensors and printing reports."""
 
 import json
 import math
@@ -8,7 +8,7 @@ from argparse import Namespace
 from collections.abc import Sequence
 from typing import Any
 
-from float_array._runtime.messages import format_list, format_size, printable, quoted
+from float_array._runtime.messages import format_list, format_size, quoted
 from float_array.storage.local_store import LOCAL
 from float_array.storage.store import Store
 from float_array.weights.name_patterns import folded
@@ -16,27 +16,22 @@ from float_array.weights.weight_map import WeightMap, plain_values
 
 
 def on_terminal() -> bool:
-    """Whether a person is there to watch a progress bar."""
+    """Return whether stderr is a terminal, on which a progress bar can be shown."""
     return sys.stderr.isatty()
 
 
-def folds(options: Namespace) -> bool:
-    """Whether repeated layers share a row: for a person, but not for a program in a pipe."""
+def should_fold(options: Namespace) -> bool:
+    """Return whether to group repeated layers into one row. By default only a terminal does."""
     return sys.stdout.isatty() if options.fold is None else bool(options.fold)
 
 
-def named(names: Sequence[str], fold: bool) -> str:
-    """All of them."""
+def format_names(names: Sequence[str], fold: bool) -> str:
+    """Format all of `names` as one list, with repeated layers grouped if `fold` is set."""
     return format_list(folded(dict.fromkeys(names)) if fold else names, len(names))
 
 
-def shortened(text: str, most: int) -> str:
-    text = printable(text)
-    return text if len(text) <= most else f"...{text[3 - most :]}"
-
-
 def selected(maps: list[WeightMap], globs: list[str]) -> list[WeightMap]:
-    """What `--select` leaves of each. Every glob must match something in one of them."""
+    """Apply the `--select` globs to each weight map. Each glob must match in at least one map."""
     for glob in globs:
         found = (weights.select(glob) for weights in maps)
         if not any(x or plain_values(x) for x in found):
@@ -46,16 +41,18 @@ def selected(maps: list[WeightMap], globs: list[str]) -> list[WeightMap]:
 
 
 def counted(count: int, noun: str) -> str:
+    """Format a count with its noun, such as "1 tensor" or "1,024 tensors"."""
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
 def summary(weights: WeightMap) -> str:
+    """Format the number of tensors, the number of values and the size of a weight map."""
     values = counted(sum(array.size for array in weights.values()), "value")
     return f"{counted(len(weights), 'tensor')}, {values}, {format_size(weights.nbytes)}"
 
 
 def print_json(report: dict[str, Any]) -> None:
-    """JSON has no infinity, so that is the string "Infinity", which most languages can parse."""
+    """Print a report as strict JSON, in which an infinite number is the string "Infinity"."""
     print(json.dumps(_finite(report), indent=2, allow_nan=False))
 
 
@@ -66,6 +63,7 @@ def _finite(node: Any) -> Any:
 
 
 def refuse_to_overwrite(*paths: str, store: Store = LOCAL) -> None:
+    """Raise FileExistsError if any of `paths` exists."""
     folders = {x: store.cached_listing(os.path.join(x, "")) for x in {*map(os.path.dirname, paths)}}
     for path in paths:
         if os.path.lexists(path) or folders[os.path.dirname(path)].version(path) is not None:

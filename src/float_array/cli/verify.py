@@ -1,4 +1,8 @@
-"""`float-array verify`."""
+"""The commands that check a checkpoint's integrity: `float-array verify` and `float-array digest`.
+
+Each `_check_*` function yields one line for each problem that it finds. It appends to `remarks`
+anything else that the user should know, such as what could not be checked.
+"""
 
 import os
 from argparse import Namespace
@@ -7,7 +11,7 @@ from contextlib import suppress
 from functools import partial
 
 from float_array._runtime.messages import format_list, printable, quoted
-from float_array.checkpoints.damage import damage_in
+from float_array.checkpoints.damage import damage_in, verified
 from float_array.checkpoints.hf_filenames import USUAL_NAMES, AmbiguousFolder
 from float_array.checkpoints.load import load_from
 from float_array.checkpoints.model_dir import Folder
@@ -17,7 +21,8 @@ from float_array.errors import FormatError
 from float_array.formats.delta.file import missing_file
 from float_array.formats.packed import stored_source
 from float_array.formats.registry import read_file
-from float_array.models.pipelines import load_parts
+from float_array.models.digest import digest
+from float_array.models.pipelines import join_parts, load_parts, with_part_prefix
 from float_array.sources.file import FileTensor
 from float_array.sources.scan import ScanItem, scan
 from float_array.storage.checksums import checksum_error
@@ -28,22 +33,20 @@ from float_array.storage.store import Location, StoreWrapper
 from float_array.weights.weight_map import WeightMap
 
 
-def run(options: Namespace) -> int:
-    place, label = locate(options.path), printable(without_secrets(options.path))
+def run_verify(options: Namespace) -> int:
+    location, label = locate(options.path), printable(without_secrets(options.path))
     versions = {}
-    if place.store.holds_runs and not any(place.child(x).exists() for x in USUAL_NAMES):
+    if location.store.holds_runs and not any(location.child(x).exists() for x in USUAL_NAMES):
         with suppress(NotADirectoryError):
-            versions = dict(reversed([*Run(place).manifests()]))
+            versions = dict(reversed([*Run(location).manifests()]))
     remarks: list[str] = []
     if versions:
         label += f", {counted(len(versions), 'version')}"
-        problems = _in_run(Run(place), versions, remarks)
-        if others := [str(n) for n in Run(place).numbered() if n not in versions]:
-            remarks.append(
-                f"These folders have no manifest, so are no versions: {format_list(others)}."
-            )
+        problems = _check_run(Run(location), versions, remarks)
+        if others := [str(n) for n in Run(location).numbered() if n not in versions]:
+            remarks.append(f"Not versions, because they have no manifest: {format_list(others)}.")
     else:
-        problems = _caught(partial(_in_checkpoint, options.path, remarks))
+        problems = _catch_format_error(partial(_check_checkpoint, options.path, remarks))
     count = 0
     for problem in problems:
         print(printable(problem), flush=True)
@@ -53,18 +56,20 @@ def run(options: Namespace) -> int:
     return 1 if count else 0
 
 
-def _caught(problems: Callable[[], Iterator[str]]) -> Iterator[str]:
+def _catch_format_error(problems: Callable[[], Iterator[str]]) -> Iterator[str]:
+    """Yield the lines from `problems()`. If it raises FormatError, yield that as a last line."""
     try:
         yield from problems()
-    except AmbiguousFolder:  # which is no damage
+    except AmbiguousFolder:  # a usage error, not corruption
         raise
     except FormatError as error:
         yield str(error)
 
 
-def _in_run(
+def _check_run(
     run: Run, versions: dict[int, Manifest | Exception], remarks: list[str]
 ) -> Iterator[str]:
+    """Yield the problems in all the versions in a channel's folder."""
     damaged = set()
     bases = {x.base for x in versions.values() if isinstance(x, Manifest) and not x.entry}
     for number, manifest in versions.items():
@@ -72,20 +77,21 @@ def _in_run(
             raise manifest
         if isinstance(manifest, Exception):
             found = [str(manifest)]
-        elif found := [*_in_files(run.folder(number), manifest, remarks)]:
+        elif found := [*_check_files(run.folder(number), manifest, remarks)]:
             pass
         elif manifest.entry is None and manifest.base in damaged:
             found = [f"It is a delta of version {manifest.base}, which is damaged."]
         elif not manifest.checksums or not (manifest.entry or number in bases):
-            # Rebuilding the last delta of a chain tests all the deltas beneath it.
+            # Rebuilding the last delta of a chain also verifies all the earlier ones.
             load = partial(load_from, run.folder(number), False)
-            found = [*_caught(lambda load=load: _in_tensors(load()))]  # type: ignore[misc]
+            found = [*_catch_format_error(lambda load=load: _check_tensors(load()))]  # type: ignore[misc]
         if found and run.identify(number):  # unless it was pruned meanwhile
             damaged.add(number)
             yield from (f"version {number}: {problem}" for problem in found)
 
 
-def _in_files(folder: Location, manifest: Manifest, remarks: list[str]) -> Iterator[str]:
+def _check_files(folder: Location, manifest: Manifest, remarks: list[str]) -> Iterator[str]:
+    """Yield a problem for each file of a version that is missing or does not match the manifest."""
     if not manifest.checksums and manifest.entry:
         remarks.append("A full version from float-array 0.2.0 has sizes, but no checksums.")
     for name, size in manifest.files.items():
@@ -99,23 +105,25 @@ def _in_files(folder: Location, manifest: Manifest, remarks: list[str]) -> Itera
             yield str(error)
 
 
-def _in_checkpoint(path: str, remarks: list[str]) -> Iterator[str]:
+def _check_checkpoint(path: str, remarks: list[str]) -> Iterator[str]:
+    """Yield the problems in one checkpoint, including all its parts and its config."""
     folder, manifest = Folder.of(path), None
     if folder is not None and folder.place.store.holds_runs:
         store = folder.place.store
-        plain = Location(store.inner if isinstance(store, StoreWrapper) else store, folder.path)
-        if (manifest := read_manifest(plain)) and (found := [*_in_files(plain, manifest, remarks)]):
+        unwrapped = Location(store.inner if isinstance(store, StoreWrapper) else store, folder.path)
+        if (manifest := read_manifest(unwrapped)) and (
+            found := [*_check_files(unwrapped, manifest, remarks)]
+        ):
             yield from found
             return
     for weights in load_parts(path).values():
-        yield from _in_tensors(weights)
-        yield from [str(weights.description.config)] * isinstance(
-            weights.description.config, FormatError
-        )
+        yield from _check_tensors(weights)
+        if isinstance(config := weights.description.config, FormatError):
+            yield str(config)
         if (name := weights._provenance.rank_state) is not None:
             state = folder.place.child(name) if folder else locate(path).sibling(name)
             if state.exists():
-                yield from _in_tensors(read_file(state.open()))
+                yield from _check_tensors(read_file(state.open()))
             else:
                 yield f"{state.path} is missing. It has the values that differ by rank."
         sources = [x for x in map(stored_source, weights.values()) if isinstance(x, FileTensor)]
@@ -124,11 +132,12 @@ def _in_checkpoint(path: str, remarks: list[str]) -> Iterator[str]:
             yield f"{cached} differs from the file on the hub. Delete {target}, and load it again."
         if not (manifest or weights._provenance.unverified):
             remarks.append(
-                "Every tensor was read. Values are tested only where a format has checksums."
+                "Every tensor was read. Values are verified only if the format has checksums."
             )
 
 
-def _in_tensors(weights: WeightMap) -> Iterator[str]:
+def _check_tensors(weights: WeightMap) -> Iterator[str]:
+    """Verify the checksums of a weight map and read each tensor, and yield the problems."""
     reported = set()
     for names, error in damage_in(weights):
         reported.update(names)
@@ -138,3 +147,15 @@ def _in_tensors(weights: WeightMap) -> Iterator[str]:
             scan([ScanItem("", [stored_source(weights[name])])], lambda *_: None)
         except FormatError as error:
             yield str(error) if quoted(name) in str(error) else f"{quoted(name)}: {error}"
+
+
+def run_digest(options: Namespace) -> int:
+    parts = load_parts(options.path).items()
+    print(
+        digest(
+            join_parts(
+                {subfolder: with_part_prefix(subfolder, verified(x)) for subfolder, x in parts}
+            )
+        )
+    )
+    return 0

@@ -1,1 +1,1 @@
-"""The rules of transformers, PEFT and diffusers: what a config says of its tensors."""
+"""The conventions of the Hugging Face libraries: how a model's config relates to its tensors."""

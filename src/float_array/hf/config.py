@@ -1,4 +1,8 @@
-"""Reading and changing a model's config.json. A config is never changed in place."""
+"""Helpers that read a model's config.json and make edited copies of it.
+
+A config is a dict, and a section is a dict nested in it, such as "text_config". Weight maps share
+their configs, so no function changes a config in place.
+"""
 
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -10,32 +14,37 @@ Config = dict[str, Any]
 Path = tuple[str, ...]  # the keys that lead to a section
 
 TIED = "tie_word_embeddings"
-DTYPE_KEYS = ("dtype", "torch_dtype")  # transformers renamed it, and reads both
+DTYPE_KEYS = ("dtype", "torch_dtype")  # transformers renamed the key, and reads both names
 
-# What a model can be built in. With float8 weights, the config's dtype is the one to compute in.
+# The dtypes that transformers can build a model in. A float8 model's config names one of these, as
+# its compute dtype.
 MODEL_DTYPES = ("float16", "bfloat16", "float32", "float64")
 
-# Where a config of several parts has its language model.
-TEXT_PARTS = ("text_config", "llm_config", "language_config")
+# The sections in which a multimodal model's config describes its language model.
+_TEXT_SECTIONS = ("text_config", "llm_config", "language_config")
 
-# Entries that say how a model was saved, not what it is.
-_INCIDENTAL = {
-    *DTYPE_KEYS,
-    *("_name_or_path", "transformers_version", "_diffusers_version", "__version__"),
-}
+# Entries that record how a model was saved. They do not affect its architecture.
+_BOOKKEEPING_KEYS = ("_name_or_path", "transformers_version", "_diffusers_version", "__version__")
 
 
 def text_paths(config: Config) -> list[Path]:
-    """The sections that describe the language model: its own, if it has one, and then the top."""
-    return [*((key,) for key in TEXT_PARTS if isinstance(config.get(key), dict)), ()]
+    """Return the paths of the language model's config sections, with the top level last."""
+    return [*((key,) for key in _TEXT_SECTIONS if isinstance(config.get(key), dict)), ()]
 
 
 def section_at(config: Config, path: Path) -> Config:
     return section_at(config[path[0]], path[1:]) if path else config
 
 
+def _text_sections(config: Any) -> list[Config]:
+    return [section_at(config, x) for x in text_paths(config)] if isinstance(config, dict) else []
+
+
 def sections(config: Config, path: Path = ()) -> Iterator[tuple[Path, Config]]:
-    """The config itself, and that of each part of the model."""
+    """Yield the path and content of the config and of each nested section.
+
+    The quantization config is skipped, because it does not describe a part of the model.
+    """
     yield path, config
     for key, value in config.items():
         if isinstance(value, dict) and key != "quantization_config":
@@ -43,50 +52,65 @@ def sections(config: Config, path: Path = ()) -> Iterator[tuple[Path, Config]]:
 
 
 def text_setting(config: Any, key: str) -> Any:
-    """An entry for the language model, or None."""
-    parts = [section_at(config, x) for x in text_paths(config)] if isinstance(config, dict) else []
-    return next((part[key] for part in parts if key in part), None)
+    """Return the language model's value for a config key, or None if the key is not set."""
+    return next((section[key] for section in _text_sections(config) if key in section), None)
 
 
-def setting(weights: WeightMap, key: str) -> Any:
+def model_setting(weights: WeightMap, key: str) -> Any:
+    """Return the language model's value for a key in a weight map's config, or None."""
     return text_setting(weights.description.read_config(), key)
 
 
-def tie_in(config: Any) -> bool | None:
-    """Whether the head is the embedding, if it says. Of a model of parts, either place may."""
-    parts = [section_at(config, x) for x in text_paths(config)] if isinstance(config, dict) else []
-    return max((bool(part[TIED]) for part in parts if part.get(TIED) is not None), default=None)
+def ties_head(config: Any) -> bool | None:
+    """Return whether a config ties the output head to the embedding, or None if it does not say.
+
+    A multimodal config may set the flag at its top level or in its text section. Either counts.
+    """
+    flags = [section.get(TIED) for section in _text_sections(config)]
+    return max((bool(flag) for flag in flags if flag is not None), default=None)
 
 
 def is_tied(weights: WeightMap) -> bool | None:
-    return tie_in(weights.description.read_config())
+    """Return whether a weight map's config ties the head to the embedding, or None if unset."""
+    return ties_head(weights.description.read_config())
 
 
 def model_dtype(weights: WeightMap) -> DType:
-    """What the config says that the model computes in; or else bfloat16."""
-    named = [name for key in DTYPE_KEYS if (name := setting(weights, key)) in MODEL_DTYPES]
+    """Return the compute dtype that a weight map's config names, or bfloat16 if it names none."""
+    named = [name for key in DTYPE_KEYS if (name := model_setting(weights, key)) in MODEL_DTYPES]
     return as_dtype(named[0] if named else "bfloat16")
 
 
-def updated(config: Config, path: Path, entries: Mapping[str, Any]) -> Config:
-    """With `entries` in the section at `path`. None removes one."""
+def with_section_entries(config: Config, path: Path, entries: Mapping[str, Any]) -> Config:
+    """Return a copy of `config` with `entries` set in the section at `path`.
+
+    An entry whose value is None is removed.
+    """
     if path:
-        return config | {path[0]: updated(config[path[0]], path[1:], entries)}
+        return config | {path[0]: with_section_entries(config[path[0]], path[1:], entries)}
     merged = config | dict(entries)
     return {key: x for key, x in merged.items() if x is not None or key not in entries}
 
 
 def with_text_setting(config: Config, key: str, value: Any, everywhere: bool = False) -> Config:
-    """With an entry for the language model, in each section that has it, or else in its own."""
+    """Return a copy of `config` with one entry of the language model set.
+
+    The entry is set in each of the language model's sections that already has it, or in the most
+    specific section if none has it. With `everywhere`, it is set in all of them.
+    """
     paths = text_paths(config)
-    having = [path for path in paths if everywhere or key in section_at(config, path)]
-    for path in having or paths[:1]:
-        config = updated(config, path, {key: value})
+    with_key = [path for path in paths if everywhere or key in section_at(config, path)]
+    for path in with_key or paths[:1]:
+        config = with_section_entries(config, path, {key: value})
     return config
 
 
 def with_entries(config: Config, entries: Mapping[str, Any]) -> Config:
-    """With a user's entries. A key such as "text_config.vocab_size" leads into a section."""
+    """Return a copy of `config` with the entries that a user has given.
+
+    A dotted key, such as "text_config.vocab_size", names an entry of a nested section. The value
+    None removes an entry.
+    """
     for key, value in entries.items():
         head, dot, rest = key.partition(".")
         section = config.get(head)
@@ -94,12 +118,12 @@ def with_entries(config: Config, entries: Mapping[str, Any]) -> Config:
             section = section if isinstance(section, dict) else {}
             config = config | {head: with_entries(section, {rest: value})}
         else:
-            config = updated(config, (), {key: value})
+            config = with_section_entries(config, (), {key: value})
     return config
 
 
 def with_changes(config: Config, old: Config, new: Config) -> Config:
-    """`config`, changed as `old` was to give `new`."""
+    """Return a copy of `config` with the same edits that turned the config `old` into `new`."""
     result = {key: x for key, x in config.items() if key in new or key not in old}
     for key, value in new.items():
         if key not in old or old[key] != value:
@@ -110,21 +134,21 @@ def with_changes(config: Config, old: Config, new: Config) -> Config:
 
 
 def with_config(weights: WeightMap, config: Any) -> WeightMap:
-    """The same arrays, with another config."""
+    """Return a weight map that has the same arrays as `weights`, and the given config."""
     result = weights.copy()
     result.description = weights.description._replace(config=config)
     return result
 
 
 def differing_keys(a: Any, b: Any) -> list[str]:
-    """The entries in which two configs describe different models."""
+    """Return the keys in which two configs differ, ignoring dtypes, paths and library versions."""
     if not isinstance(a, dict) or not isinstance(b, dict):
         return []
-    keys = [key for key in a | b if key not in _INCIDENTAL]
+    keys = [key for key in a | b if key not in DTYPE_KEYS + _BOOKKEEPING_KEYS]
     return [key for key in keys if _comparable(key, a) != _comparable(key, b)]
 
 
 def _comparable(key: str, config: Config) -> Any:
     value = config.get(key)
-    # PEFT writes this set in any order.
+    # PEFT stores this set as a list, in arbitrary order.
     return sorted(map(str, value)) if key == "target_modules" and isinstance(value, list) else value

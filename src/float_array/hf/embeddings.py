@@ -1,10 +1,10 @@
-"""The tensors of a language model that have a row for each token, and how they are tied."""
+"""Finds a language model's token embeddings and output head, and how they are tied."""
 
 import re
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
-from float_array.hf.config import TIED, is_tied, setting, with_config, with_text_setting
+from float_array.hf.config import TIED, is_tied, model_setting, with_config, with_text_setting
 from float_array.weights.weight_map import WeightMap
 
 TOKEN_EMBEDDING = re.compile(
@@ -21,106 +21,116 @@ HEAD = re.compile(
 )
 HAS_HEAD = re.compile(r"CausalLM|MaskedLM|LMHead|ConditionalGeneration|_LM\b")
 
-# The heads that are not called lm_head, and have no bias to show their name.
-_HEADS = {
-    "biogpt": "output_projection",
-    "canary": "proj_out",
-    "cohere_asr": "proj_out",
-    "cohere_asr_v2": "proj_out",
-    "gpt_neox": "embed_out",
-    "gpt_neox_japanese": "embed_out",
+# The name of the output head, by model type, where it is not "lm_head" and has no bias from which
+# the name could be inferred.
+_HEAD_NAMES = {
+    **dict.fromkeys(("biogpt", "trocr"), "output_projection"),
+    **dict.fromkeys(("canary", "cohere_asr", "cohere_asr_v2"), "proj_out"),
+    **dict.fromkeys(("moonshine", "moonshine_streaming", "whisper"), "proj_out"),
+    **dict.fromkeys(("gpt_neox", "gpt_neox_japanese"), "embed_out"),
+    **dict.fromkeys(("t5gemma", "t5gemma2"), "lm_head.out_proj"),
     "kosmos-2": "text_model.lm_head",
-    "moonshine": "proj_out",
-    "moonshine_streaming": "proj_out",
     "rwkv": "head",
-    "t5gemma": "lm_head.out_proj",
-    "t5gemma2": "lm_head.out_proj",
-    "trocr": "output_projection",
-    "whisper": "proj_out",
 }
 
 
 class Vocabulary(NamedTuple):
+    """The tensors of a language model whose size depends on the number of tokens."""
+
     size: int
-    names: list[str]  # the embeddings, the head and its biases, whether the file has them or not
-    implied: dict[str, str]  # what a file leaves out, and the tensor that it is tied to
-    separable: bool  # whether a config can say that they are tied no more
+    names: list[str]  # the embeddings, the head and its biases, whether stored or not
+    implied: dict[str, str]  # maps each tied tensor that is not stored to the stored one
+    separable: bool  # whether a config can untie the head from the embedding
 
 
-def vocabulary_of(
-    weights: WeightMap, modules: Collection[str], kinds: Collection[object]
+def find_vocabulary(
+    weights: WeightMap, other_names: Collection[str], class_hints: Collection[object]
 ) -> Vocabulary:
-    """`modules` are more names of the model's tensors, and `kinds` more of its class or task."""
+    """Find the embeddings, output head and head biases of a model, and the ties among them.
+
+    Args:
+        weights: The model.
+        other_names: Tensor names known from elsewhere, such as an adapter. They can reveal the name
+            of a tied head that is not stored.
+        class_hints: Class names or task types, besides the config's, that can show that the model
+            has a language-model head.
+    """
     matrices = [name for name, x in weights.items() if x.ndim == 2]
-    sized = [name for name in matrices if weights[name].shape[0] == setting(weights, "vocab_size")]
-    tables = (
-        [*filter(_EMBEDDING.search, sized)]
-        or [name for name in sized if "emb" in name and not HEAD.search(name)]
+    configured = model_setting(weights, "vocab_size") if matrices else None
+    vocab_sized = [n for n in matrices if weights[n].shape[0] == configured]
+    embeddings = (
+        [*filter(_EMBEDDING.search, vocab_sized)]
+        or [name for name in vocab_sized if "emb" in name and not HEAD.search(name)]
         or [*filter(_EMBEDDING.search, matrices)]
     )
-    if not tables:  # a file may keep a tie under the name of its head alone
-        heads = [*filter(HEAD.search, sized)] if is_tied(weights) else []
+    if not embeddings:  # a file may store tied weights under the head's name only
+        heads = [*filter(HEAD.search, vocab_sized)] if is_tied(weights) else []
         return Vocabulary(weights[heads[0]].shape[0] if heads else 0, heads, {}, not heads)
-    table = max(tables, key=lambda name: (name.endswith("shared.weight"), weights[name].shape[0]))
-    size = weights[table].shape[0]
-    tables = [name for name in tables if weights[name].shape[0] == size]
+    embedding = max(embeddings, key=lambda n: (n.endswith("shared.weight"), weights[n].shape[0]))
+    size = weights[embedding].shape[0]
+    embeddings = [name for name in embeddings if weights[name].shape[0] == size]
     heads = [n for n, x in weights.items() if x.shape[:1] == (size,) and HEAD.search(n)]
     biases = [
         name
         for name, x in weights.items()
-        if x.shape == (size,) and any(HEAD.search(head) for head in _heads_of(name))
+        if x.shape == (size,) and any(HEAD.search(head) for head in _weights_of_bias(name))
     ]
     implied = {}
     if not heads and is_tied(weights) is not False:
-        heads = _absent_head(weights, biases, modules, kinds)
-        implied = dict.fromkeys(heads, table)
-    for head in heads:  # BERT's head has its bias under two names
+        heads = _unstored_head(weights, biases, other_names, class_hints)
+        implied = dict.fromkeys(heads, embedding)
+    for head in heads:  # BERT's head has two names for its bias
         if head.endswith(".decoder.weight") and len(biases) == 1:
             both = {head.replace(".decoder.weight", end) for end in (".bias", ".decoder.bias")}
             implied |= dict.fromkeys(both - {*biases}, biases[0])
-    if shared := table.endswith("shared.weight"):
-        ends = [table.replace("shared", f"{x}.embed_tokens") for x in ("encoder", "decoder")]
-        implied |= {name: table for name in ends if name not in weights}
-    extras = [name for name in weights if name.endswith("final_logits_bias")]
-    names = list(dict.fromkeys([*tables, *heads, *biases, *implied, *extras]))
-    # T5 takes an untied config to mean that its outputs are not scaled.
-    plain = len(tables) == 1 or not heads or is_tied(weights) is False
-    return Vocabulary(size, names, implied, plain and not shared)
+    if shared := embedding.endswith("shared.weight"):
+        copies = [embedding.replace("shared", f"{x}.embed_tokens") for x in ("encoder", "decoder")]
+        implied |= {name: embedding for name in copies if name not in weights}
+    logit_biases = [name for name in weights if name.endswith("final_logits_bias")]
+    names = list(dict.fromkeys([*embeddings, *heads, *biases, *implied, *logit_biases]))
+    # T5 cannot be untied: it would also stop scaling its outputs.
+    can_untie = len(embeddings) == 1 or not heads or is_tied(weights) is False
+    return Vocabulary(size, names, implied, can_untie and not shared)
 
 
-def _heads_of(bias: str) -> list[str]:
-    """The weights that it could belong to, the likelier first."""
+def _weights_of_bias(bias: str) -> list[str]:
+    """Return the names of the head weights that a bias could belong to, the likelier one first."""
     module = bias.removesuffix(".bias")
     return [] if module == bias else [f"{module}.decoder.weight", f"{module}.weight"]
 
 
-def _absent_head(
-    weights: WeightMap, biases: list[str], modules: Collection[str], kinds: Collection[object]
+def _unstored_head(
+    weights: WeightMap, biases: list[str], other_names: Collection[str], hints: Collection[object]
 ) -> list[str]:
-    if named := [name for name in modules if HEAD.search(name) and name not in weights]:
+    """Return a list with the name of a tied head that is not stored, or an empty list."""
+    if named := [name for name in other_names if HEAD.search(name) and name not in weights]:
         return named[:1]
     for bias in biases:
-        nested, plain = _heads_of(bias)
+        nested, plain = _weights_of_bias(bias)
         inner = any(name.startswith(bias[:-4]) and name != bias for name in weights)
         return [nested if inner and HEAD.search(nested) else plain]
     config = weights.description.read_config() or {}
-    if any(HAS_HEAD.search(str(kind)) for kind in [config.get("architectures"), *kinds]):
-        return [f"{_HEADS.get(str(config.get('model_type')), 'lm_head')}.weight"]
+    if any(HAS_HEAD.search(str(kind)) for kind in [config.get("architectures"), *hints]):
+        return [f"{_HEAD_NAMES.get(str(config.get('model_type')), 'lm_head')}.weight"]
     return []
 
 
-def with_heads_alike(maps: Sequence[WeightMap]) -> list[WeightMap]:
-    """Where one has a head of its own, those whose head is their embedding get that as a head."""
+def with_explicit_heads(maps: Sequence[WeightMap]) -> list[WeightMap]:
+    """Return the models with an explicit output head in each, if any of them stores a head.
+
+    A model whose head is tied gets its embedding under the head's name, so that it can be merged or
+    compared with a model that has a separate head.
+    """
     heads = {name: x for x in maps for name in x if HEAD.search(name)}
     result = []
     for weights in maps:
-        lacking = [name for name in heads if name not in weights]
-        if lacking and weights.description.read_config() is not None:
-            vocabulary = vocabulary_of(weights, lacking, ())
+        missing = [name for name in heads if name not in weights]
+        if missing and weights.description.read_config() is not None:
+            vocabulary = find_vocabulary(weights, missing, ())
             if vocabulary.separable and (ties := vocabulary.implied):
-                donor = heads[lacking[0]]
-                weights = weights | {n: weights[tie] for n, tie in ties.items() if n in donor}
-                if is_tied(donor) is False:
+                with_head = heads[missing[0]]
+                weights = weights | {n: weights[tie] for n, tie in ties.items() if n in with_head}
+                if is_tied(with_head) is False:
                     config = weights.description.config
                     weights = with_config(weights, with_text_setting(config, TIED, False, True))
         result.append(weights)

@@ -1,15 +1,15 @@
-"""The heads of classifiers, and the entries of the config that describe them."""
+"""Task heads, such as classifiers, and the config entries that describe them."""
 
 import re
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from float_array.hf.config import Config, updated
+from float_array.hf.config import Config, with_section_entries
 from float_array.weights.ties import Named
 
 TASK_HEAD = re.compile(r"(classifier|pre_classifier|score|qa_outputs|classification_head)\.")
 
-# What a base was trained with, and a fine-tune for another task does without.
+# The heads used for pretraining, which a fine-tune for another task drops.
 PRETRAINING_HEAD = re.compile(
     r"(cls|lm_head|embed_out|lm_predictions|predictions|vocab_(transform|layer_norm|projector)"
     r"|(generator|discriminator)_(predictions|lm_head))\.|decoder\.(weight|bias)$"
@@ -22,22 +22,24 @@ _CLASSES = {
     "TOKEN_CLS": "ForTokenClassification",
     "QUESTION_ANS": "ForQuestionAnswering",
 }
-# The families whose classifiers of a whole text have a pooler.
+# The model types whose sequence classifiers use the base model's pooler.
 POOLED_TYPES = ("albert", "bert", "deberta", "deberta-v2", "ernie", "megatron-bert", "rembert")
 
 
 def with_labels(config: Config, weights: Named) -> Config:
-    """With a label for each row of the classifier's head. Those of another number are replaced."""
+    """Return a copy of `config` that has one label for each output row of the classifier head.
+
+    If the config has a different number of labels, they are replaced with "LABEL_0" and so on.
+    """
     outputs = [x for name, x in weights.items() if _OUTPUT.fullmatch(name) and x.ndim == 2]
     labels = config.get("id2label")
     old = len(labels) if isinstance(labels, dict) else config.get("num_labels", 2)
     if len(outputs) != 1:
         return config
     if "Classification" not in (classes := str(config.get("architectures"))):
-        # A language model's config, though its head has given way to a classifier's.
-        if not re.search("CausalLM|MaskedLM|LMHead", classes) or any(
-            map(PRETRAINING_HEAD.match, weights)
-        ):
+        # The config may still name a language model whose head was replaced by a classifier.
+        was_language_model = re.search("CausalLM|MaskedLM|LMHead", classes)
+        if not was_language_model or any(map(PRETRAINING_HEAD.match, weights)):
             return config
         if "score.weight" in weights and "score.bias" not in weights:
             config = with_task(config, {"task_type": "SEQ_CLS"})
@@ -47,11 +49,11 @@ def with_labels(config: Config, weights: Named) -> Config:
         "id2label": {str(i): f"LABEL_{i}" for i in range(count)},
         "label2id": {f"LABEL_{i}": i for i in range(count)},
     }
-    return updated(config, (), entries | dict.fromkeys({"num_labels", "_num_labels"}))
+    return with_section_entries(config, (), entries | dict.fromkeys({"num_labels", "_num_labels"}))
 
 
 def with_task(config: Config, adapter_config: Mapping[str, Any]) -> Config:
-    """With the class that an adapter was trained in, in place of its base's."""
+    """Return a copy of `config` whose "architectures" names the class an adapter was trained in."""
     mapping = adapter_config.get("auto_mapping")
     trained = mapping.get("base_model_class") if isinstance(mapping, dict) else None
     task, old = _CLASSES.get(str(adapter_config.get("task_type"))), config.get("architectures")
@@ -61,7 +63,11 @@ def with_task(config: Config, adapter_config: Mapping[str, Any]) -> Config:
 
 
 def has_pooler(adapter_config: Mapping[str, Any], head: Collection[str]) -> bool:
-    """Whether the class that was trained uses its base's pooler. RoBERTa's head has its own."""
+    """Return whether the class that an adapter was trained in uses the base model's pooler.
+
+    `head` lists the names of the task head's tensors. RoBERTa's head has a dense layer that
+    replaces the pooler.
+    """
     kind = f"{adapter_config.get('task_type')} {adapter_config.get('auto_mapping')}"
-    whole_text = "SEQ_CLS" in kind or "SequenceClassification" in kind or "MultipleChoice" in kind
-    return whole_text and "classifier.dense.weight" not in head
+    pools_sequence = re.search("SEQ_CLS|SequenceClassification|MultipleChoice", kind)
+    return bool(pools_sequence) and "classifier.dense.weight" not in head

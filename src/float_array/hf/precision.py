@@ -1,19 +1,20 @@
-"""The tensors that stay in float32 when the rest of a model has 16 bits."""
+"""Which tensors stay in float32 when a model is cast to 16 bits, and the dtype in its config."""
 
 import re
 from collections import Counter
 from collections.abc import Collection
 
 from float_array.base.dtypes import DType, is_floating
-from float_array.hf.config import DTYPE_KEYS, MODEL_DTYPES, Config, sections, updated
+from float_array.hf.config import DTYPE_KEYS, MODEL_DTYPES, Config, sections, with_section_entries
 from float_array.weights.scales import scales_by_codes
 from float_array.weights.weight_map import WeightMap
 
-# These biases choose a token's experts, by differences that 16 bits cannot hold.
+# These router biases select a token's experts, by differences too small for 16 bits.
 _IN_ANY_MODEL = ("e_score_correction_bias", "expert_bias")
 
-# The tables have model types, and then parts of names. They follow `_keep_in_fp32_modules_strict`
-# and `_keep_in_fp32_modules` of transformers 5.27, and the latter of diffusers 0.43.
+# Each table maps model types to parts of tensor names, both separated by spaces. The tables follow
+# `_keep_in_fp32_modules_strict` and `_keep_in_fp32_modules` of transformers 5.27, and
+# `_keep_in_fp32_modules` of diffusers 0.43.
 _TRANSFORMERS = {
     "axk1 axk2 bailing_hybrid deepseek_ocr2_text deepseek_v2 deepseek_v3 deepseek_v32 dots1 "
     "dots3_note dots3_note_text ernie4_5_moe ernie4_5_vl_moe ernie4_5_vl_moe_text exaone_moe flint "
@@ -58,7 +59,7 @@ _TRANSFORMERS_IN_FLOAT16 = {
     "longcat_flash": "classifier.weight",
     "rwkv": "time_decay time_first",
 }
-# By the start of the class's name. diffusers matches whole parts of a name, between its dots.
+# The keys are prefixes of class names. diffusers matches only whole dot-separated name parts.
 _DIFFUSERS = {
     "AnyFlow ChronoEditT HeliosT SkyReelsV2T WanAnimate WanT WanVACET": "norm1 norm2 norm3 rope "
     "scale_shift_table time_embedder",
@@ -87,8 +88,11 @@ _DIFFUSERS = {
 }
 
 
-def library_pattern(config: Config | None, in_float16: bool) -> re.Pattern[str]:
-    """Finds the names that the model's library loads as float32."""
+def _float32_pattern(config: Config | None, in_float16: bool) -> re.Pattern[str]:
+    """Return a regex for the names of the tensors that transformers or diffusers loads in float32.
+
+    With `in_float16`, it also matches the tensors that need float32 only in a float16 model.
+    """
     types = {str(part.get("model_type")) for _, part in sections(config or {})}
     rows = [*_TRANSFORMERS.items(), *(_TRANSFORMERS_IN_FLOAT16.items() if in_float16 else ())]
     parts = [part for key, text in rows if types & {*key.split()} for part in text.split()]
@@ -100,43 +104,47 @@ def library_pattern(config: Config | None, in_float16: bool) -> re.Pattern[str]:
 
 
 def kept_in_float32(weights: WeightMap, target: DType) -> list[str]:
-    """The float32 tensors that a cast to `target` should leave.
+    """Return the names of the float32 tensors that a cast to `target` should not convert.
 
-    In a model that was released mostly in fewer bits, that is all of them.
+    If most of the model already has fewer than 32 bits, its authors chose float32 for the rest, so
+    all float32 tensors except quantization scales are returned. Otherwise only the tensors that the
+    model's library loads in float32 are returned.
     """
-    wide = [name for name, array in weights.items() if array.dtype == "float32"]
-    if target.itemsize >= 4 or not wide:
+    float32 = [name for name, array in weights.items() if array.dtype == "float32"]
+    if target.itemsize >= 4 or not float32:
         return []
     codes = scales_by_codes(weights)
     scales = {name for names in codes.values() for name in names}
-    wide = [name for name in wide if name not in scales]
+    float32 = [name for name in float32 if name not in scales]
     if (config := weights.description.read_config()) is not None:
-        narrow = (
-            x
-            for n, x in weights.items()
-            if n in codes or (is_floating(x.dtype) and x.dtype.itemsize < 4)
-        )
-        if sum(weights[name].size for name in wide) < sum(x.size for x in narrow):
-            return wide
-    return [*filter(library_pattern(config, target != "bfloat16").search, wide)]
+        floats = {name for name, x in weights.items() if is_floating(x.dtype)}
+        narrow = {name for name in floats if weights[name].dtype.itemsize < 4} | {*codes}
+        if sum(weights[n].size for n in float32) < sum(weights[n].size for n in narrow):
+            return float32
+    return [*filter(_float32_pattern(config, target != "bfloat16").search, float32)]
 
 
-def retyped(config: Config, dtype: str, present: Collection[str] = ()) -> Config:
-    """With `dtype` in each entry that names another, unless that other is `present`.
+def with_config_dtype(config: Config, dtype: str, present: Collection[str] = ()) -> Config:
+    """Return a copy of `config` whose dtype entries name `dtype`.
 
-    transformers casts what it loads to the config's dtype, which would undo a conversion.
+    An entry that names one of the dtypes in `present` is not changed. The entries matter because
+    transformers casts the weights to the config's dtype, which would undo a conversion.
     """
     for path, section in [*sections(config)] if dtype in MODEL_DTYPES else ():
         stale = [key for key in DTYPE_KEYS if section.get(key) in MODEL_DTYPES]
         stale = [key for key in stale if section[key] not in present]
-        config = updated(config, path, dict.fromkeys(stale, dtype))
+        config = with_section_entries(config, path, dict.fromkeys(stale, dtype))
     return config
 
 
 def values_by_dtype(weights: WeightMap, config: Config) -> Counter[str]:
-    """How many values the model's ordinary weights have in each floating-point type."""
-    kept = library_pattern(config, in_float16=True)
-    arrays = [x for name, x in weights.items() if is_floating(x.dtype) and not kept.search(name)]
+    """Count a model's floating-point elements by dtype, to find the model's main dtype.
+
+    Tensors that the model's library always loads in float32 are not counted. Neither are vectors
+    and scalars, unless the model has no matrix.
+    """
+    exempt = _float32_pattern(config, in_float16=True)
+    arrays = [x for n, x in weights.items() if is_floating(x.dtype) and not exempt.search(n)]
     counts = Counter[str]()
     for array in [x for x in arrays if x.ndim > 1] or arrays:
         counts[array.dtype.name] += array.size

@@ -1,4 +1,9 @@
-"""Whether a model is quantized, by its config and its tensors."""
+"""Detects whether a model is quantized, from its config and its tensors.
+
+A quantized layer stores low-precision values, called codes, together with scales. The table of
+tensor names that each scheme uses is in `weights/scales.py`, and the decoders are in
+`models/quant/`.
+"""
 
 import re
 from collections.abc import Collection
@@ -11,21 +16,28 @@ from float_array.weights.weight_map import WeightMap
 
 CONFIG_KEYS = ("quantization_config", "compression_config", "quantization")
 
-# Files that say that a model is quantized: of ModelOpt, GPTQ, AWQ, EXL3 and llm-compressor.
+# Side files that mark a model as quantized, written by ModelOpt, GPTQ, AWQ, EXL3 and
+# llm-compressor.
 QUANTIZATION_FILES = re.compile(r"(hf_)?quant(ize|ization)?_config\.json|recipe\.yaml")
-MISTRAL_CONFIG = "params.json"  # which has the same entries
-METADATA_KEY = "_quantization_metadata"  # of ComfyUI
+MISTRAL_CONFIG = "params.json"  # has the same quantization entries as config.json
+METADATA_KEY = "_quantization_metadata"  # written by ComfyUI
 
-_BUFFER = re.compile(r"(_ids|_index|num_batches_tracked|attn\.bias)$")  # integers of plain models
+# The integer buffers of unquantized models, which must not be mistaken for codes.
+_INTEGER_BUFFER = re.compile(r"(_ids|_index|num_batches_tracked|attn\.bias)$")
 
 
 class Quantized(NamedTuple):
+    """The name of a model's quantization scheme, and the names of its tensors of codes."""
+
     scheme: str
     codes: list[str]
 
 
 def settings_in(config: Any) -> dict[str, Any]:
-    """The `quantization_config` of a model's config, at its top or for one of its parts."""
+    """Return the `quantization_config` in a model's config, or an empty dict if there is none.
+
+    It may be at the top level or in a section. A result that is not empty has a "quant_method".
+    """
     sections = [config, *config.values()] if isinstance(config, dict) else []
     for section in sections:
         for key in CONFIG_KEYS:
@@ -37,45 +49,48 @@ def settings_in(config: Any) -> dict[str, Any]:
 
 
 def without_settings(config: dict[str, Any]) -> dict[str, Any]:
-    """The config of the same model in plain weights."""
+    """Return a copy of a model's config without any quantization config."""
 
-    def plain(section: dict[str, Any]) -> dict[str, Any]:
+    def strip(section: dict[str, Any]) -> dict[str, Any]:
         return {key: x for key, x in section.items() if not (key in CONFIG_KEYS and x)}
 
-    return {key: plain(x) if isinstance(x, dict) else x for key, x in plain(config).items()}
+    return {key: strip(x) if isinstance(x, dict) else x for key, x in strip(config).items()}
 
 
-def configured(config: Any) -> str | None:
-    """The scheme that it names."""
-    return settings_in(config).get("quant_method")
+def _configured_scheme(weights: WeightMap) -> str | None:
+    return settings_in(weights.description.read_config()).get("quant_method")
 
 
-def quantized(weights: WeightMap) -> Quantized | None:
-    """What its names and its folder's config show. Reads no values."""
-    scheme, found = configured(weights.description.read_config()), schemes_by_codes(weights)
+def quantization_of(weights: WeightMap) -> Quantized | None:
+    """Return a model's quantization scheme and codes, or None if it is not quantized.
+
+    This looks only at the config and at the tensors' names, shapes and dtypes. It reads no values.
+    """
+    scheme, found = _configured_scheme(weights), schemes_by_codes(weights)
     codes = list(found)
     if scheme is not None:
-        codes += [
-            name
-            for name, array in weights.items()
-            if name not in found and holds_codes(array) and not _BUFFER.search(name)
-        ]
+        others = (name for name, x in weights.items() if name not in found and holds_codes(x))
+        codes += [name for name in others if not _INTEGER_BUFFER.search(name)]
     return Quantized(scheme or found[codes[0]], codes) if codes else None
 
 
 def refuse_quantized(weights: WeightMap, verb: str, among: Collection[str] | None = None) -> None:
-    """Raise DTypeError if any of its tensors, or of those `among` them, are codes."""
-    found = quantized(weights)
+    """Raise DTypeError if a weight map contains quantized codes.
+
+    `verb` names the refused operation, such as "cast". If `among` is given, only those tensors
+    count. If the config names a scheme but no tensor contains codes, this only warns.
+    """
+    found = quantization_of(weights)
     codes = [name for name in found.codes if among is None or name in among] if found else []
     if found and codes:
         more = f" and {len(codes) - 1:,} more" if len(codes) > 1 else ""
         raise DTypeError(
             f"These weights are quantized ({quoted(found.scheme)}): the values of "
             f"{quoted(codes[0])}{more} are codes, which mean nothing without their scales, so they "
-            f"cannot be {verb}. Use dequantize() first, start from the model before it was "
-            "quantized, or copy it as it is."
+            f"cannot be {verb}. Use dequantize() first, start from the unquantized model, or copy "
+            "the weights unchanged."
         )
-    if not found and (scheme := configured(weights.description.read_config())):
+    if not found and (scheme := _configured_scheme(weights)):
         warn(
             f"The config says that the model is quantized ({quoted(scheme)}), but none of these "
             f"tensors holds codes, so they are {verb} as plain weights."

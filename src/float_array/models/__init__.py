@@ -1,1 +1,1 @@
-"""Work on whole models: what their tensors mean, whatever file they came from."""
+"""Operations on whole models: cast, compare, digest, merge, apply LoRA and dequantize."""

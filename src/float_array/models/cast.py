@@ -1,4 +1,4 @@
-"""A checkpoint in another floating-point type."""
+"""`cast`, which converts a model's tensors to another floating-point dtype."""
 
 import re
 from collections.abc import Collection, Hashable
@@ -10,7 +10,7 @@ from float_array.arrays.creation import blockwise
 from float_array.base.dtypes import DType, is_floating
 from float_array.formats.packed import is_packed
 from float_array.hf.config import with_config
-from float_array.hf.precision import kept_in_float32, retyped
+from float_array.hf.precision import kept_in_float32, with_config_dtype
 from float_array.hf.quantization import refuse_quantized
 from float_array.kernels.checked_cast import checked_cast, floating_dtype
 from float_array.kernels.native.bindings import OutKernel
@@ -23,52 +23,68 @@ _COUNTER = re.compile(r"(^|[._/])(step|steps|count)$")
 
 
 def dtype_for(name: str, array: BaseFloatArray, target: DType) -> DType:
-    """`target`, unless the tensor is a count of steps that it would round."""
-    counts = array.size == 1 and target.itemsize < array.dtype.itemsize and _COUNTER.search(name)
-    return array.dtype if counts else target
+    """Return `target`, or the array's dtype if it is a step counter that `target` would round."""
+    narrows_scalar = array.size == 1 and target.itemsize < array.dtype.itemsize
+    return array.dtype if narrows_scalar and _COUNTER.search(name) else target
 
 
 def cast(weights: Any, dtype: Any, *, keep_float32: bool = True) -> WeightMap:
-    """A lazy map whose floating-point tensors are rounded to `dtype`; the others stay as they are.
+    """Return a lazy weight map whose floating-point tensors are converted to `dtype`.
 
-    So does an optimizer's count of steps. With `keep_float32`, so do the tensors that a model's
-    release or its library keeps in float32, and a warning names them. Quantized weights raise
-    DTypeError.
+    Integer, boolean, complex and packed tensors are unchanged, and an optimizer's step counter is
+    never narrowed. Tied weights stay tied.
 
-    It snapshots what is not frozen, and never waits. Whatever reads a tensor raises OverflowError
-    at a value that `dtype` cannot hold: one that is too large, or an infinity that it lacks.
+    The call takes a snapshot of any tensor that is not frozen, which copies that tensor. It never
+    blocks, not even for pending arrays. The values are converted each time they are read. Reading
+    raises `OverflowError` for a value that is too large for `dtype`, and for an infinity or NaN
+    that `dtype` cannot represent.
+
+    Args:
+        weights: A weight map, or a nested tree of arrays.
+        dtype: The floating-point dtype to convert to, such as "bfloat16".
+        keep_float32: Whether to leave in float32 the tensors that the model's authors or its
+            library keep in float32, such as some router weights. A warning names them.
+
+    Returns:
+        A new `WeightMap`. If it has a config, the config names the new dtype.
+
+    Raises:
+        DTypeError: `dtype` is not a floating-point dtype, or the weights are quantized.
     """
-    target, given = floating_dtype(dtype, "cast()"), as_weights(weights)
-    return cast_except(given, target, kept_in_float32(given, target) if keep_float32 else ())
+    target, model = floating_dtype(dtype, "cast()"), as_weights(weights)
+    return cast_except(model, target, kept_in_float32(model, target) if keep_float32 else ())
 
 
-def cast_except(weights: WeightMap, target: DType, kept: Collection[str]) -> WeightMap:
+def cast_except(weights: WeightMap, target: DType, float32_names: Collection[str]) -> WeightMap:
+    """Return a lazy cast of `weights` to `target` that skips the tensors in `float32_names`."""
     refuse_quantized(weights, "cast")
-    spared = identities_kept(weights, kept)
+    float32_ids = float32_identities(weights, float32_names)
 
-    def one(name: str, array: BaseFloatArray) -> BaseFloatArray:
-        plain = is_floating(array.dtype) and not is_packed(array)
-        plain = plain and array._fa_source.identity() not in spared
-        if not plain or dtype_for(name, array, target) == array.dtype:
+    def cast_tensor(name: str, array: BaseFloatArray) -> BaseFloatArray:
+        castable = is_floating(array.dtype) and not is_packed(array)
+        castable = castable and array._fa_source.identity() not in float32_ids
+        if not castable or dtype_for(name, array, target) == array.dtype:
             return mark_non_differentiable(array.snapshot(), "cast", [array])
         return blockwise(OutKernel(checked_cast, dtype=target, name=name), array, dtype=target)
 
-    return with_dtype(weights._derive(map_distinct(one, weights).items()), target)
+    return with_dtype(weights._derive(map_distinct(cast_tensor, weights).items()), target)
 
 
-def identities_kept(weights: WeightMap, kept: Collection[str]) -> set[Hashable]:
-    """Of the tensors that stay in float32, under any of their names. Tells the user of them."""
-    if names := [name for name in kept if name in weights]:
+def float32_identities(weights: WeightMap, float32_names: Collection[str]) -> set[Hashable]:
+    """Warn that the named tensors stay in float32, and return the identities of their sources.
+
+    An identity also covers any other name that is tied to the same tensor.
+    """
+    if names := [name for name in float32_names if name in weights]:
         warn(
-            f"Kept in float32, as the model's release or its library does: "
+            f"Kept in float32, as in the original model or in its library: "
             f"{listed_folded(names)}. To cast them too, use cast(keep_float32=False) or --cast-all."
         )
     return {weights[name]._fa_source.identity() for name in names}
 
 
 def with_dtype(weights: WeightMap, dtype: DType) -> WeightMap:
-    """`weights`, whose config now names `dtype`."""
-    config = weights.description.config
-    return (
-        with_config(weights, retyped(config, dtype.name)) if isinstance(config, dict) else weights
-    )
+    """Return `weights` with a config that names `dtype`, if the weight map has a config."""
+    if not isinstance(config := weights.description.config, dict):
+        return weights
+    return with_config(weights, with_config_dtype(config, dtype.name))

@@ -1,4 +1,4 @@
-"""Two checkpoints, set against each other."""
+"""`compare`, which reports where the values of two models differ."""
 
 import reprlib
 import threading
@@ -10,12 +10,7 @@ from typing import Any
 import numpy as np
 
 from float_array._runtime.imports import stable_path
-from float_array._runtime.messages import (
-    format_list,
-    format_table,
-    printable,
-    quoted,
-)
+from float_array._runtime.messages import format_list, format_table, printable, quoted
 from float_array.arrays.base import BaseFloatArray
 from float_array.base.dtypes import NDArray
 from float_array.base.regions import Region
@@ -26,37 +21,48 @@ from float_array.sources.scan import ScanItem, scan
 from float_array.weights.description import SkippedEntries, described
 from float_array.weights.weight_map import WeightMap, as_weights, plain_values
 
-_MOST_ROWS = 20
-_shown = reprlib.repr
+_MAX_ROWS = 20
+_short_repr = reprlib.repr
 
 
 @stable_path
 @dataclass(frozen=True, repr=False)
 class Comparison:
-    """What `compare(a, b)` found. It is true if `ok`, and prints as a table."""
+    """The result of `compare(a, b)`: the tensors and other values in which two models differ.
 
-    missing: tuple[str, ...]  # in a, but not in b
-    unexpected: tuple[str, ...]  # in b, but not in a
-    tensors: dict[str, Difference]  # of every name that both have
-    values: tuple[tuple[str, str], ...] = ()  # the plain values that differ: name, and how
-    skipped: SkippedEntries = ()  # what either file holds that was not read: name, and what it is
+    A comparison is truthy if the models are equal, and prints as a table of the differences. It
+    contains no tensor data, so its attributes never block or copy.
+
+    Attributes:
+        missing: The tensor names that only `a` has.
+        unexpected: The tensor names that only `b` has.
+        tensors: A `Difference` for each tensor name that both models have.
+        values: A `(name, description)` pair for each plain value, such as a step number, that
+            differs or that only one model has.
+        skipped: A `(name, kind)` pair for each entry of either file that `load` skipped.
+    """
+
+    missing: tuple[str, ...]
+    unexpected: tuple[str, ...]
+    tensors: dict[str, Difference]
+    values: tuple[tuple[str, str], ...] = ()
+    skipped: SkippedEntries = ()
 
     @property
     def different(self) -> dict[str, Difference]:
-        """The tensors that are outside the tolerance, or cannot be compared."""
+        """The entries of `tensors` that exceed the tolerance, or that cannot be compared."""
         return {name: d for name, d in self.tensors.items() if d.count or d.mismatch}
 
     @property
     def ok(self) -> bool:
-        return not (
-            self.missing or self.unexpected or self.different or self.values or self.skipped
-        )
+        """Whether the models are equal: nothing is missing, unexpected, different or skipped."""
+        return not any((self.missing, self.unexpected, self.different, self.values, self.skipped))
 
     def __bool__(self) -> bool:
         return self.ok
 
     def __getstate__(self) -> dict[str, Any]:
-        """Pickles of a comparison of tensors alone have only the first three fields."""
+        """Return the fields to pickle, omitting `values` and `skipped` if they are empty."""
         return {k: v for k, v in vars(self).items() if v or k not in ("values", "skipped")}
 
     def __repr__(self) -> str:
@@ -67,79 +73,103 @@ class Comparison:
         if self.unexpected:
             lines.append(f"unexpected: {format_list(self.unexpected)}")
         if different:
-            lines.append(as_table(dict(list(different.items())[:_MOST_ROWS])))
-        if len(different) > _MOST_ROWS:
-            lines.append(f"... {len(different) - _MOST_ROWS:,} more")
-        return "\n".join(lines + beside_tensors(self, _MOST_ROWS))
+            lines.append(difference_table(dict(list(different.items())[:_MAX_ROWS])))
+        if len(different) > _MAX_ROWS:
+            lines.append(f"... {len(different) - _MAX_ROWS:,} more")
+        return "\n".join(lines + non_tensor_lines(self, _MAX_ROWS))
 
 
-def beside_tensors(found: Comparison, most: int) -> list[str]:
-    """Lines on the first `most` plain values that differ, and on what was not compared."""
-    lines = [f"value {quoted(name)}: {printable(how)}" for name, how in found.values[:most]]
-    if len(found.values) > most:
-        lines.append(f"... {len(found.values) - most:,} more values")
-    if found.skipped:
-        lines.append(f"skipped, so not compared: {described(found.skipped)}")
+def non_tensor_lines(comparison: Comparison, limit: int) -> list[str]:
+    """Return report lines for at most `limit` differing plain values, and for skipped entries."""
+    lines = [f"value {quoted(name)}: {printable(how)}" for name, how in comparison.values[:limit]]
+    if len(comparison.values) > limit:
+        lines.append(f"... {len(comparison.values) - limit:,} more values")
+    if comparison.skipped:
+        lines.append(f"skipped, so not compared: {described(comparison.skipped)}")
     return lines
 
 
-def as_table(differences: dict[str, Difference]) -> str:
+def difference_table(differences: dict[str, Difference]) -> str:
+    """Format the differences as a text table with one row for each tensor."""
     rows = [("name", "differ", "max abs", "max rel", "drift", "")]
     for name, d in differences.items():
-        figures = (f"{d.count:,}", f"{d.absolute:.3g}", f"{d.relative:.3g}", f"{d.drift:.3g}")
-        rows.append((name, "", "", "", "", d.mismatch) if d.mismatch else (name, *figures, ""))
+        columns = (f"{d.count:,}", f"{d.absolute:.3g}", f"{d.relative:.3g}", f"{d.drift:.3g}")
+        rows.append((name, "", "", "", "", d.mismatch) if d.mismatch else (name, *columns, ""))
     return format_table(rows, right={1, 2, 3, 4})
 
 
 def compare(a: Any, b: Any, *, rtol: float = 0, atol: float = 0) -> Comparison:
-    """Where two weight maps differ by more than `atol + rtol * |b|`. Waits, and streams.
+    """Compare two models, and report where their values differ.
 
-    It compares values, whatever their dtypes. NaN equals NaN in the same place. The plain values
-    of trees count too, and it is never `ok` if `load` skipped something in either file.
+    Two elements are equal if `|a - b| <= atol + rtol * |b|`, even if their dtypes differ. NaN
+    equals NaN. The plain values of nested trees are compared in the same way, and metadata is not
+    compared. The result is never `ok` if `load` skipped an entry of either file.
+
+    The call blocks until all tensors are ready and have been read. It reads them block by block,
+    and never copies a whole model into memory.
+
+    Args:
+        a: A weight map, or a nested tree of arrays.
+        b: The model to compare `a` with. Relative differences are relative to `b`.
+        rtol: The relative tolerance.
+        atol: The absolute tolerance.
+
+    Returns:
+        A `Comparison`, which is truthy if the models are equal.
+
+    Raises:
+        ValueError: A tolerance is negative or not finite.
     """
-    return compare_with_progress(a, b, rtol, atol, shown=False)[0]
+    return compare_with_progress(a, b, rtol, atol, progress=False)[0]
 
 
 def compare_with_progress(
-    a: Any, b: Any, rtol: float, atol: float, shown: bool
+    a: Any, b: Any, rtol: float, atol: float, progress: bool
 ) -> tuple[Comparison, list[str], list[str]]:
-    """And of the tensors that were compared, those that hold NaN or infinity in `a`, and in `b`."""
+    """Compare two models as `compare` does, optionally with a progress bar.
+
+    Returns:
+        The comparison, then the names of the compared tensors that contain NaN or infinity in `a`,
+        then those in `b`.
+    """
     if not (0 <= rtol < inf and 0 <= atol < inf):
-        raise ValueError(f"rtol and atol are finite and at least 0, not {rtol} and {atol}.")
+        raise ValueError(f"rtol and atol must be finite and at least 0, not {rtol} and {atol}.")
     left, right = as_weights(a).wait(), as_weights(b).wait()
     mismatches = {name: _mismatch(left[name], right[name]) for name in left if name in right}
-    tallies = {name: DiffStats() for name, mismatch in mismatches.items() if mismatch is None}
+    stats = {name: DiffStats() for name, mismatch in mismatches.items() if mismatch is None}
     lock = threading.Lock()
 
     def measure(name: str, _: Region, x: NDArray, y: NDArray) -> None:
         tolerances = (0, 0) if is_packed(left[name]) else (rtol, atol)
-        found = compute_diff_stats(np.atleast_1d(x), np.atleast_1d(y), *tolerances)
+        block_stats = compute_diff_stats(np.atleast_1d(x), np.atleast_1d(y), *tolerances)
         with lock:
-            tallies[name] = tallies[name].merged(found)
+            stats[name] = stats[name].merged(block_stats)
 
-    with progress_bar(shown, sum(left[name].nbytes for name in tallies), "comparing") as advance:
-        items = (ScanItem(n, [stored_source(left[n]), stored_source(right[n])], n) for n in tallies)
+    with progress_bar(progress, sum(left[name].nbytes for name in stats), "comparing") as advance:
+        items = (ScanItem(n, [stored_source(left[n]), stored_source(right[n])], n) for n in stats)
         scan(items, measure, advance)
     tensors = {}
     for name, mismatch in mismatches.items():
-        if mismatch is None and is_packed(left[name]) and tallies[name].outside:
-            mismatch = f"{tallies[name].outside:,} of the packed bytes differ"
+        if mismatch is None and is_packed(left[name]) and stats[name].outside:
+            mismatch = f"{stats[name].outside:,} of the packed bytes differ"
         incomparable = Difference(left[name].size, inf, inf, inf, mismatch)
-        tensors[name] = incomparable if mismatch else tallies[name].difference()
-    found = Comparison(
+        tensors[name] = incomparable if mismatch else stats[name].difference()
+    result = Comparison(
         tuple(name for name in left if name not in right),
         tuple(name for name in right if name not in left),
         tensors,
         tuple(_different_values(left, right, rtol, atol)),
         tuple(dict.fromkeys(left.description.skipped + right.description.skipped)),
     )
-    each = tallies.items()
-    return found, [name for name, t in each if t.odd_a], [name for name, t in each if t.odd_b]
+    each = stats.items()
+    return result, [name for name, t in each if t.odd_a], [name for name, t in each if t.odd_b]
 
 
 def _different_values(
     left: WeightMap, right: WeightMap, rtol: float, atol: float
 ) -> Iterator[tuple[str, str]]:
+    """Yield the name and a description of each plain value that differs between two models."""
+
     def same(x: Any, y: Any) -> bool:
         if not (isinstance(x, int | float) and isinstance(y, int | float)):
             return bool(x == y)
@@ -154,19 +184,19 @@ def _different_values(
     for name in a | b:
         x, y = a.get(name), b.get(name)
         if name not in a or name not in b:
-            yield (
-                name,
-                " against ".join(_shown(v[name]) if name in v else "nothing" for v in (a, b)),
-            )
+            sides = (_short_repr(side[name]) if name in side else "nothing" for side in (a, b))
+            yield name, " against ".join(sides)
         elif isinstance(x, list | tuple) and isinstance(y, list | tuple) and len(x) == len(y):
-            if at := [i for i in range(len(x)) if not same(x[i], y[i])]:
-                first = f"{_shown(x[at[0]])} against {_shown(y[at[0]])} at {at[0]}"
-                yield name, f"{first}; {len(at):,} of {len(x):,} items differ"
+            if indices := [i for i in range(len(x)) if not same(x[i], y[i])]:
+                i = indices[0]
+                first = f"{_short_repr(x[i])} against {_short_repr(y[i])} at {i}"
+                yield name, f"{first}; {len(indices):,} of {len(x):,} items differ"
         elif not same(x, y):
-            yield name, f"{_shown(x)} against {_shown(y)}"
+            yield name, f"{_short_repr(x)} against {_short_repr(y)}"
 
 
 def _mismatch(a: BaseFloatArray, b: BaseFloatArray) -> str | None:
+    """Return the reason why two tensors cannot be compared, or None if they can."""
     if a.shape != b.shape:
         return f"shape {a.shape} against {b.shape}"
     x, y = (f"packed {t.dtype}" if is_packed(t) else None for t in (a, b))

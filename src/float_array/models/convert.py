@@ -1,22 +1,33 @@
-"""Models made from models: part by part, with the files that their library needs."""
+"""Plans what the `convert` and `merge` commands write: the weights of each part, and side files.
+
+Side files are the config, the tokenizer and the other files that a library needs to load the
+result. Nothing is written here.
+"""
 
 import os
 import re
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from float_array._runtime.messages import format_list, printable, warn
+from float_array._runtime.messages import format_list, printable, quoted, warn
 from float_array.base.dtypes import DType
 from float_array.checkpoints import hf_filenames
 from float_array.checkpoints.damage import verified
 from float_array.checkpoints.destination import Destination
 from float_array.checkpoints.distributed.rank_state import RANKS_KEY
+from float_array.checkpoints.hf_filenames import library_name
 from float_array.checkpoints.load import load, load_from, with_description
-from float_array.checkpoints.model_dir import Folder, SideFiles, is_weights, warn_left_out
+from float_array.checkpoints.model_dir import (
+    Folder,
+    SideFiles,
+    is_weights,
+    same_content,
+    warn_left_out,
+)
 from float_array.checkpoints.model_dir_write import place, weights_name
 from float_array.errors import FormatError, ShapeError
-from float_array.hf.tokenizer import TOKENIZER_FILE
-from float_array.models.merge.unmerged import check_side_files
+from float_array.hf.config import differing_keys
+from float_array.hf.tokenizer import TOKENIZER_FILE, token_ids
 from float_array.storage.remote.obstore_client import without_secrets
 from float_array.storage.store import Location
 from float_array.weights.description import described
@@ -24,10 +35,10 @@ from float_array.weights.weight_map import WeightMap
 
 _VARIANT_DTYPES = {"fp16": "float16", "bf16": "bfloat16", "fp32": "float32"}
 
-# Files that a library acts on if it finds them, so that another model's must not stay.
-_SETTINGS = re.compile(r"((adapter|generation|(hf_)?quant(ize)?)_config|modules|model_index)\.json")
+# Config files that a library loads if it finds them, so those of an old model must be removed.
+_CONFIGS = re.compile(r"((adapter|generation|(hf_)?quant(ize)?)_config|modules|model_index)\.json")
 
-# The name and kind of a skipped thing that is a model or a tensor, as against a setting.
+# Matches "name kind" of a skipped entry that is a model or a tensor, and not just a setting.
 _HOLDS_WEIGHTS = re.compile(
     r"^(model|module|net|ema) |torch\._utils\._rebuild|torch\.nn\.parallel"
     r"|torch\.nn\.modules\.(linear|conv|container|transformer|rnn|sparse)"
@@ -35,118 +46,129 @@ _HOLDS_WEIGHTS = re.compile(
 
 
 class Part(NamedTuple):
-    at: str  # its folder in the model, which is empty for the top
+    """The weights of one part of a model, such as a pipeline's "unet", and where to save them."""
+
+    subfolder: str  # empty for the model's top folder
     weights: WeightMap
     destination: Destination
     shardable: bool = True
 
 
-class Rewrite(NamedTuple):
+class ConversionPlan(NamedTuple):
+    """The weights and side files that a conversion will write, or remove, at its destination."""
+
     parts: list[Part]
     side_files: SideFiles
-    strangers: list[str]  # files at the destination that stay, but are not of this model
+    unrelated: list[str]  # files that remain at the destination, but belong to another model
 
 
-Make = Callable[[str, list[WeightMap]], WeightMap]
+MakeWeights = Callable[[str, list[WeightMap]], WeightMap]
 
 
-def rewrite(
-    sources: Sequence[str],
-    destination: Destination,
-    make: Make,
-    dtype: DType | None,
-) -> Rewrite:
-    """What to write, with `make(where the part is, each source's map)` as each part's weights."""
-    models = [_folder(s, destination.is_model_folder and not i) for i, s in enumerate(sources)]
+def plan_conversion(
+    sources: Sequence[str], destination: Destination, make: MakeWeights, dtype: DType | None
+) -> ConversionPlan:
+    """Plan how to write one model that is computed from one or more source models.
+
+    Args:
+        sources: The paths or URLs of the models. Side files are copied from the first.
+        destination: The model folder or file to write.
+        make: Called for each part as `make(subfolder, weight_maps)`, with one weight map for each
+            source. It returns the weights to write.
+        dtype: The dtype that `make` casts to, if any. It can affect the name of the weight file.
+    """
+    is_folder = destination.is_model_folder
+    models = [_source_folder(source, is_folder and i == 0) for i, source in enumerate(sources)]
     first = models[0]
     checkpoints = [part.at for part in first.parts if part.entry] if first else []
-    if first is None or not destination.is_model_folder or not checkpoints:
-        weights = _whole(make("", [_opened(source) for source in sources]))
+    if first is None or not is_folder or not checkpoints:
+        weights = _check_complete(make("", [_load_source(source) for source in sources]))
         if state := weights._provenance.rank_state:
             warn(f"{printable(state)}, which has the values that differ by rank, was left out.")
         for model in filter(None, models):
             if first is not None and model is not first:
-                check_side_files(first, model)
-            warn_left_out(model, [name for name in _left_out(model) if is_weights(name)])
+                _check_side_files(first, model)
+            warn_left_out(model, [name for name in _uncopied_files(model) if is_weights(name)])
         destination, files = place(destination, None)
-        return Rewrite([Part("", weights, destination)], files, [])
+        return ConversionPlan([Part("", weights, destination)], files, [])
     labels = [printable(without_secrets(source)) for source in sources]
-    for label, found in zip(labels, models, strict=True):
-        theirs = [part.at for part in found.parts if part.entry] if found else [""]
-        if odd := sorted({*theirs} ^ {*checkpoints}):
+    for label, source_folder in zip(labels, models, strict=True):
+        subfolders = [p.at for p in source_folder.parts if p.entry] if source_folder else [""]
+        if unshared := sorted({*subfolders} ^ {*checkpoints}):
             raise ShapeError(
                 f"Only one of {labels[0]} and {label} has weights in "
-                f"{format_list([at or '.' for at in odd])}. Merge the parts that "
-                "both have, one by one."
+                f"{format_list([x or '.' for x in unshared])}. Merge their common parts one by one."
             )
-    result, carried = Rewrite([], {}, []), set[str]()
+    result, copied = ConversionPlan([], {}, []), set[str]()
     for part in first.parts:
-        alike = [model and {p.at: p for p in model.parts}.get(part.at) for model in models]
-        target = destination._replace(
-            folder=os.path.join(destination.folder, part.at) if part.at else destination.folder
-        )
+        counterparts = [model and {p.at: p for p in model.parts}.get(part.at) for model in models]
+        folder = os.path.join(destination.folder, part.at) if part.at else destination.folder
+        target = destination._replace(folder=folder)
         wanted = part.survey(part.entry)[0]
         files = part.copies(wanted, destination.folder)
-        there = Folder.at_place(Location(target.store, target.folder))
-        in_place = there is not None and there.is_same(part)
+        existing = Folder.at_place(Location(target.store, target.folder))
+        in_place = existing is not None and existing.is_same(part)
         if part.entry:
             target = target._replace(name=_weights_name(part, in_place, dtype))
-            target.store.target(target.path)
-            maps = [_opened(like or s) for like, s in zip(alike, sources, strict=True)]
+            target.store.target(target.path)  # raises now if the path cannot be written
+            maps = [_load_source(x or path) for x, path in zip(counterparts, sources, strict=True)]
             # sentence-transformers reads the weights of its own modules from one file.
-            own = hf_filenames.MODULES in first.files and "tokenizer_config.json" not in part.files
-            weights = _whole(make(part.at, maps))
-            result.parts.append(Part(part.at, weights, target, not (part.at and own)))
+            is_module = part.at and hf_filenames.MODULES in first.files
+            shardable = not is_module or "tokenizer_config.json" in part.files
+            weights = _check_complete(make(part.at, maps))
+            result.parts.append(Part(part.at, weights, target, shardable))
             state = maps[0]._provenance.rank_state
             if state in part.files and len(maps) == 1 and not dtype and [*weights] == [*maps[0]]:
                 weights.metadata[RANKS_KEY] = state
                 files |= part.copies([state], destination.folder)
-                carried.add(os.path.join(part.at, state))
-        for other in filter(None, alike[1:]):
-            check_side_files(part, other)
-        if there is not None:
-            stale, strangers = _outdated(there, part, target.name, wanted)
-            files |= dict.fromkeys(there.paths(stale))
-            result.strangers.extend(os.path.join(part.at, name) for name in strangers)
+                copied.add(os.path.join(part.at, state))
+        for other in filter(None, counterparts[1:]):
+            _check_side_files(part, other)
+        if existing is not None:
+            stale, unrelated = _classify_old_files(existing, part, target.name, wanted)
+            files |= dict.fromkeys(existing.paths(stale))
+            result.unrelated.extend(os.path.join(part.at, name) for name in unrelated)
         result.side_files.update(files)
     for model in filter(None, models):
-        gone = {path for path, content in result.side_files.items() if content is None}
-        left = [name for name in _left_out(model) if os.path.join(model.path, name) not in gone]
-        warn_left_out(model, [name for name in left if name not in carried])
+        removed = {path for path, content in result.side_files.items() if content is None}
+        names = [x for x in _uncopied_files(model) if os.path.join(model.path, x) not in removed]
+        warn_left_out(model, [name for name in names if name not in copied])
     return result
 
 
-def _folder(source: str, needed: bool) -> Folder | None:
+def _source_folder(source: str, needed: bool) -> Folder | None:
+    """Return a source's model folder, or None if it has none.
+
+    If the folder cannot be listed, raise if it is `needed`, and otherwise warn and return None.
+    """
     try:
         return Folder.of(source)
-    except ConnectionError:  # offline, the weights can come from the hub's cache, but no listing
+    except ConnectionError:  # offline, the hub's cache has weights but no file listing
         if needed:
             raise
         label = printable(without_secrets(source))
-        warn(f"{label} cannot be listed, so its other files were not looked at.")
+        warn(f"{label} cannot be listed, so its other files were not checked.")
         return None
 
 
-def _opened(source: Folder | str) -> WeightMap:
+def _load_source(source: Folder | str) -> WeightMap:
+    """Load the weights of a path or of one part's folder, and verify their checksums."""
     if isinstance(source, str):
         label, weights = without_secrets(source), load(source, mmap=False)
     else:
         label, weights = source.label, load_from(source.place.child(source.entry or ""), mmap=False)
-        with_description(
-            weights, source.json(hf_filenames.CONFIG), weights.description.adapter_config
-        )
+        config = source.json(hf_filenames.CONFIG)
+        with_description(weights, config, weights.description.adapter_config)
         weights._provenance = weights._provenance._replace(label=printable(label.rstrip("/")))
     if long := weights.description.long_metadata:
-        warn(f"{printable(label)} has metadata that is too long to come along: {described(long)}.")
+        warn(f"{printable(label)} has metadata that is too long to be copied: {described(long)}.")
     return verified(weights)
 
 
-def _whole(weights: WeightMap) -> WeightMap:
-    """`weights`, unless what `load` skipped is the model, or a part of it."""
+def _check_complete(weights: WeightMap) -> WeightMap:
+    """Return `weights`, or raise FormatError if `load` skipped an entry that contains weights."""
     skipped = weights.description.skipped
-    if lost := [
-        thing for thing in skipped if not weights or _HOLDS_WEIGHTS.search(" ".join(thing))
-    ]:
+    if lost := [x for x in skipped if not weights or _HOLDS_WEIGHTS.search(" ".join(x))]:
         raise FormatError(
             f"The result would lack the weights that were skipped: {described(tuple(lost))}. "
             "Save a state_dict() of plain tensors instead, or select the rest."
@@ -154,42 +176,78 @@ def _whole(weights: WeightMap) -> WeightMap:
     return weights
 
 
-def _left_out(model: Folder) -> list[str]:
+def _uncopied_files(model: Folder) -> list[str]:
+    """Return the files of a model folder that a conversion does not copy."""
     return [os.path.join(p.at, name) for p in model.parts for name in p.survey(p.entry)[1]]
 
 
 def _weights_name(part: Folder, in_place: bool, dtype: DType | None) -> str:
+    """Return the name for a part's new weight file, under which its library will find it."""
     entry = hf_filenames.checkpoint_of(os.path.basename(part.entry or ""))
     if entry.endswith(".delta"):
         return weights_name(part) or hf_filenames.MODEL_FILE
     named = hf_filenames.named_entry(part.json(hf_filenames.CONFIG))
-    if (
-        (named or in_place)
-        and entry.endswith(".safetensors")
-        and not hf_filenames.library_name(entry)
-    ):
+    if (named or in_place) and entry.endswith(".safetensors") and not library_name(entry):
         return entry
-    promised = _VARIANT_DTYPES.get(hf_filenames.split_variant(entry)[1] or "")
-    still_true = dtype is None or promised in (None, dtype.name)
-    return hf_filenames.library_name(entry, variant=still_true) or hf_filenames.MODEL_FILE
+    variant_dtype = _VARIANT_DTYPES.get(hf_filenames.split_variant(entry)[1] or "")
+    keep_variant = dtype is None or variant_dtype in (None, dtype.name)
+    return library_name(entry, variant=keep_variant) or hf_filenames.MODEL_FILE
 
 
-def _outdated(
-    there: Folder, part: Folder, name: str, wanted: list[str]
+def _classify_old_files(
+    existing: Folder, part: Folder, name: str, wanted: list[str]
 ) -> tuple[list[str], list[str]]:
-    """What must go from a folder that `part` is written to as `name`, and what else is not its."""
-    others = [f for f in there.files if not part.entry or hf_filenames.checkpoint_of(f) != name]
-    if there.is_same(part):
-        old = part.entry and hf_filenames.library_name(part.entry, variant=True)
-        return [
-            file for file in others if old and hf_filenames.library_name(file, variant=True) == old
-        ], []
-    stale = [file for file in others if hf_filenames.library_name(file)]
-    beside = [file for file in there.survey(None)[0] if file not in wanted]
+    """Classify the files that are already in the folder that `part` will be written to.
+
+    `name` is the new weight file, and `wanted` lists the side files that will be copied.
+
+    Returns:
+        The files that must be removed because a library would still load them, and the files that
+        remain although they do not belong to the new model.
+    """
+    others = [f for f in existing.files if not part.entry or hf_filenames.checkpoint_of(f) != name]
+    if existing.is_same(part):
+        old = part.entry and library_name(part.entry, variant=True)
+        return [file for file in others if old and library_name(file, variant=True) == old], []
+    stale = [file for file in others if library_name(file)]
+    extra = [file for file in existing.survey(None)[0] if file not in wanted]
     has_tokenizer = any(map(TOKENIZER_FILE.fullmatch, wanted))
-    for file in beside:
-        if _SETTINGS.fullmatch(file) or (has_tokenizer and TOKENIZER_FILE.fullmatch(file)):
+    for file in extra:
+        if _CONFIGS.fullmatch(file) or (has_tokenizer and TOKENIZER_FILE.fullmatch(file)):
             stale.append(file)
-    beside += [file for file in others if is_weights(file)]
-    beside += [f"{old.at}/" for old in there.parts[1:] if old.at.split("/")[0] not in part.folders]
-    return stale, [file for file in beside if file not in stale]
+    extra += [file for file in others if is_weights(file)]
+    extra += [f"{x.at}/" for x in existing.parts[1:] if x.at.split("/")[0] not in part.folders]
+    return stale, [file for file in extra if file not in stale]
+
+
+def _check_side_files(first: Folder, other: Folder) -> None:
+    """Raise if two models to be merged have conflicting token ids. Warn about other differences."""
+    first_files, other_files = (folder.survey(folder.entry)[0] for folder in (first, other))
+    differences = [f"{quoted(x)} (in only one)" for x in sorted({*first_files} ^ {*other_files})]
+    for name in filter(other_files.__contains__, first_files):
+        paths = first.get(name), other.get(name)
+        if same_content(*paths):
+            continue
+        try:
+            a, b = map(hf_filenames.read_json, paths)
+        except FormatError:  # not a JSON file
+            a = b = None
+        if not isinstance(a, dict) or not isinstance(b, dict):
+            differences += [quoted(name)] if a is None or a != b else []
+        elif name == hf_filenames.CONFIG and first.entry:
+            continue  # the merge itself warns about differences in this file
+        elif keys := differing_keys(a, b):
+            differences.append(f"{quoted(name)} ({format_list(keys, 5)})")
+    if not differences:
+        return
+    a, b = token_ids(first.read), token_ids(other.read)
+    if moved := [token for token in a if b.get(token, a[token]) != a[token]]:
+        raise ShapeError(
+            f"{printable(first.label)} and {printable(other.label)} have different vocabularies: "
+            f"{format_list(moved, 3)} have different ids, so a merge would mix the embeddings of "
+            "different tokens. Merge models that share a tokenizer, or pass only the weight files."
+        )
+    warn(
+        f"Only the weights are merged. The other files come from {printable(first.label)}. "
+        f"{printable(other.label)} differs in {', '.join(differences)}."
+    )

@@ -1,4 +1,7 @@
-"""A model of several parts, opened whole: a diffusers pipeline, or a sentence transformer."""
+"""Loads models that have several parts, such as diffusers pipelines and sentence transformers.
+
+Each part has its weights in a subfolder, such as "unet".
+"""
 
 from contextlib import suppress
 
@@ -9,41 +12,43 @@ from float_array.weights.weight_map import WeightMap
 
 
 def load_parts(source: str, download: bool | None = None) -> dict[str, WeightMap]:
-    """Each part that has weights, by its folder. That is empty for the top, and for a file."""
-    with suppress(ConnectionError):  # offline, the hub's cache has weights, but no listing
+    """Load each part of a model that has weights, and return the weight maps by subfolder.
+
+    The key is "" for the weights in the top folder, and for a model that is a single checkpoint.
+    """
+    with suppress(ConnectionError):  # offline, the hub's cache has weights but no file listing
         folder = Folder.of(source, download=download)
         if folder is not None and {PIPELINE, MODULES} & set(folder.files):
             parts = [part for part in folder.parts if part.entry]
             if any(part.at for part in parts):
-                return {
-                    part.at: load_from(part.place.child(part.entry or ""), mmap=False)
-                    for part in parts
-                }
+                files = {part.at: part.place.child(part.entry or "") for part in parts}
+                return {name: load_from(file, mmap=False) for name, file in files.items()}
     return {"": load(source, mmap=False, download=download)}
 
 
-def in_part(at: str, name: str) -> str:
-    """What a part's tensor is called in the whole, such as "unet/conv_in.weight"."""
-    return f"{at}/{name}" if at else name
+def name_in_part(subfolder: str, name: str) -> str:
+    """Return a tensor's name prefixed with its part's subfolder, as in "unet/conv_in.weight"."""
+    return f"{subfolder}/{name}" if subfolder else name
 
 
-def named_in_whole(at: str, weights: WeightMap) -> WeightMap:
-    if not at:
+def with_part_prefix(subfolder: str, weights: WeightMap) -> WeightMap:
+    """Return a part's weight map with each name prefixed with the part's subfolder."""
+    if not subfolder:
         return weights
-    named = weights.rename(lambda name: in_part(at, name))
-    skipped = tuple((in_part(at, name), kind) for name, kind in weights.description.skipped)
+    named = weights.rename(lambda name: name_in_part(subfolder, name))
+    skipped = tuple((name_in_part(subfolder, n), kind) for n, kind in weights.description.skipped)
     named.description = named.description._replace(skipped=skipped)
     return named
 
 
-def joined_parts(parts: dict[str, WeightMap]) -> WeightMap:
-    """One map of parts that are `named_in_whole`."""
+def join_parts(parts: dict[str, WeightMap]) -> WeightMap:
+    """Combine a model's parts into one weight map. Their names must already be prefixed."""
     if list(parts) == [""]:
         return parts[""]
     whole = WeightMap()
-    for at, part in parts.items():
+    for subfolder, part in parts.items():
         whole.update(part)
-        whole.metadata.update({in_part(at, key): text for key, text in part.metadata.items()})
+        whole.metadata.update({name_in_part(subfolder, k): x for k, x in part.metadata.items()})
         whole.description = whole.description._replace(
             skipped=whole.description.skipped + part.description.skipped,
             long_metadata=whole.description.long_metadata + part.description.long_metadata,

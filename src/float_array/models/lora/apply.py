@@ -1,5 +1,10 @@
-"""A LoRA adapter, folded into its base."""
+"""`apply_lora`, which merges a LoRA adapter into its base model.
 
+This module decides which tensors change, and how that affects ties, the vocabulary and the config.
+`peft.py` reads the adapter, and `math.py` computes each new weight.
+"""
+
+from collections import Counter
 from collections.abc import Hashable
 from functools import partial
 from itertools import groupby
@@ -11,157 +16,255 @@ import numpy as np
 from float_array._runtime.messages import format_list, quoted, warn
 from float_array.arrays.base import BaseFloatArray
 from float_array.arrays.creation import blockwise, concatenate
-from float_array.base.dtypes import NDArray, is_floating
+from float_array.base.dtypes import NDArray, as_dtype, is_floating
+from float_array.checkpoints.hf_filenames import CONFIG
 from float_array.errors import DTypeError, FormatError, ShapeError
 from float_array.formats.packed import is_packed
-from float_array.hf.config import TIED, is_tied, setting, with_text_setting
+from float_array.hf import heads
+from float_array.hf.config import TIED, is_tied, model_setting, with_config, with_text_setting
 from float_array.hf.consistency import has_same_values
-from float_array.hf.embeddings import HEAD, Vocabulary, vocabulary_of
-from float_array.hf.key_mapping import places
+from float_array.hf.embeddings import HEAD, find_vocabulary
+from float_array.hf.heads import POOLER, PRETRAINING_HEAD, TASK_HEAD
+from float_array.hf.key_mapping import match_names
+from float_array.hf.precision import values_by_dtype
 from float_array.hf.tokenizer import TOKENIZER_CONFIG, special_tokens, with_special_tokens
 from float_array.kernels.checked_cast import checked_cast, widen
-from float_array.models.lora.math import folded
+from float_array.models.cast import cast_except
+from float_array.models.lora.math import merged_weight
 from float_array.models.lora.peft import Adapter
-from float_array.models.lora.task_head import with_task_head
-from float_array.models.quant.dequantize import dequantized
+from float_array.models.quant.dequantize import dequantize_if_needed
 from float_array.weights.name_patterns import listed_folded
 from float_array.weights.weight_map import WeightMap, as_weights
 
-# transformers' Conv1D is a linear layer that keeps its weight transposed.
+# transformers' Conv1D is a linear layer whose weight is stored transposed.
 _CONV1D_LAYERS = ("c_attn", "c_fc", "c_proj", "q_attn")
 _CONV1D_MODELS = ("gpt2", "gpt-sw3", "openai-gpt", "imagegpt", "decision_transformer", "clvp")
 
+_LABEL_KEYS = ("id2label", "label2id", "num_labels", "_num_labels", "problem_type")
+
 
 class _Factors(NamedTuple):
+    """The tensors of one LoRA layer: its two low-rank matrices, and DoRA's magnitude vector."""
+
     a: BaseFloatArray
     b: BaseFloatArray
     magnitude: BaseFloatArray | None
-    flipped: bool | None  # None where the shapes do not show it
+    transposed: bool | None  # whether the weight is stored as (in, out); None if it is square
 
 
 def apply_lora(base: Any, adapter: Any, *, scale: float = 1.0, config: Any = None) -> WeightMap:
-    """The lazy map of the model that was trained: `base`, with a PEFT LoRA adapter folded in.
+    """Return a lazy weight map of `base` with a PEFT LoRA adapter merged into it.
 
-    `adapter` is a folder or a map, and `config` the content of its adapter_config.json, which a
-    folder has and a map from one knows. `scale` multiplies its alpha. Tensors keep the names and
-    dtypes of the base, which is dequantized first. An adapter on one end of a tied pair unties it.
+    The tensors keep the names and dtypes of the base model, which is dequantized first if it is
+    quantized. If the adapter changes only one of two tied weights, they are untied. A classifier
+    head in the adapter replaces the base model's head. The tokenizer and generation config in the
+    adapter's folder are attached to the result, and `save` writes them.
 
-    A classifier's head takes the place of the base's own head. The tokenizer and the generation
-    config in the adapter's folder stay with the result, and `save` writes them.
+    The call takes a snapshot of any tensor that is not frozen, which copies that tensor. The merged
+    weights are computed each time they are read. The call blocks to open an adapter's folder, and
+    may read a stored output head to compare it with the embedding.
 
-    It snapshots what is not frozen. It reads no values, but may compare a stored head with the
-    embedding. A kind of adapter that cannot be folded raises FormatError, and a tensor that has no
-    place in the base raises ShapeError.
+    Args:
+        base: The base model, as a weight map or a nested tree of arrays.
+        adapter: The path or URL of a folder that PEFT saved, or a weight map of the adapter.
+        scale: A factor by which the adapter's alpha is multiplied.
+        config: The content of adapter_config.json, as a dict. It is needed only if the adapter does
+            not come from a folder that has that file.
+
+    Returns:
+        A new `WeightMap`.
+
+    Raises:
+        FormatError: The adapter is incomplete, has no config, or is of a kind that cannot be
+            merged.
+        ShapeError: A tensor of the adapter has no matching name or shape in the base model.
+        DTypeError: A tensor to be changed is not floating-point with at least 16 bits.
+        ValueError: `scale` is not finite.
     """
     return with_adapter(as_weights(base), Adapter(adapter, config), scale)
 
 
 def with_adapter(base: WeightMap, lora: Adapter, scale: float) -> WeightMap:
+    """Merge an adapter that is already open into `base`, as `apply_lora` describes."""
     if not isfinite(scale := float(scale)):
-        raise ValueError(f"The scale of an adapter is a finite number, not {scale}.")
+        raise ValueError(f"The scale of an adapter must be finite, not {scale}.")
     wanted = [*[f"{module}.weight" for module in (*lora.layers, *lora.tokens)], *lora.tensors]
     wanted += [f"{module}.bias" for module, parts in lora.layers.items() if "B.bias" in parts]
     wanted = [*dict.fromkeys(wanted)]
-    weights = with_task_head(lora, dequantized(base.snapshot()), wanted)
-    kinds = lora.config.get("task_type"), lora.config.get("auto_mapping")
-    vocabulary = vocabulary_of(weights, wanted, kinds)
-    before = {**weights, **{name: weights[tie] for name, tie in vocabulary.implied.items()}}
-    place = _placed(lora, wanted, before)
-    before |= _stored_ties(lora, place, weights, vocabulary)
-    model = _replaced(lora, place, before, vocabulary)
-    if lost := [place[n] for n in lora.tensors if place[n] in weights.description.adapted]:
-        warn(
-            f"{lora.label} replaces {format_list(lost)}, and what an earlier one did there is lost."
-        )
-    size = _new_size(lora, model, vocabulary)
-    apart = _copies(lora, place, vocabulary) | _train_tokens(lora, place, before, model)
-    layers = {m: _factors(lora, m, model[place[f"{m}.weight"]]) for m in lora.layers}
-    flipped = _flipped(lora, layers, setting(weights, "model_type"))
-    for module, (a, b, magnitude, _) in layers.items():
-        name, factor = place[f"{module}.weight"], scale * lora.factor(module, a.shape[0])
-        model[name] = folded(name, model[name], a, b, factor, flipped[module], magnitude)
-        apart.add(name)
-        if (bias := lora.layers[module].get("B.bias")) is not None:
-            name = place[f"{module}.bias"]
-            _check_shape(lora, name, bias, model[name])
-            add = partial(_plus, name, factor)
-            model[name] = blockwise(add, model[name], bias, dtype=model[name].dtype)
-            apart.add(name)
-    untied = _is_untied(lora, weights, vocabulary, apart)
+    weights = _with_task_head(lora, dequantize_if_needed(base.snapshot()), wanted)
+    model = _AdaptedModel(lora, weights, wanted)
+    model.replace_tensors()
+    new_size = model.resize_vocabulary()
+    model.replace_token_rows()
+    model.add_updates(scale)
+    untied = model.is_untied()
     result = weights._derive(
-        (n, x) for n, x in model.items() if untied or n in weights or n in apart
+        (n, x) for n, x in model.tensors.items() if untied or n in weights or n in model.separate
     )
-    known, files = weights.description, lora.trained_files()
+    description, files = weights.description, lora.trained_files()
     lora.warn_of_unknown_options()
-    if size and TOKENIZER_CONFIG not in {*files, *known.trained_files}:
+    if new_size and TOKENIZER_CONFIG not in {*files, *description.trained_files}:
         warn(
-            f"The adapter has resized the vocabulary to {size:,} tokens. Save the tokenizer that "
-            "it was trained with beside the result, in place of the base's."
+            f"The adapter has resized the vocabulary to {new_size:,} tokens. Save the tokenizer "
+            "that it was trained with next to the result, instead of the base model's."
         )
-    if (config := known.read_config()) is not None:
-        config = with_text_setting(config, "vocab_size", size) if size else config
+    if (config := description.read_config()) is not None:
+        config = with_text_setting(config, "vocab_size", new_size) if new_size else config
         config = with_text_setting(config, TIED, False, everywhere=True) if untied else config
         config = with_special_tokens(config, special_tokens(files.get), generation=False)
     if TOKENIZER_CONFIG not in files:
-        files = {**known.trained_files, **files}
-    result.description = known._replace(
-        config=config, adapted=known.adapted | apart, trained_files=files
+        files = {**description.trained_files, **files}
+    result.description = description._replace(
+        config=config, adapted=description.adapted | model.separate, trained_files=files
     )
     return result
 
 
-def _placed(lora: Adapter, wanted: list[str], base: dict[str, BaseFloatArray]) -> dict[str, str]:
-    place = places(wanted, base)
-    if homeless := [name for name in wanted if name not in place]:
-        raise ShapeError(
-            f"{lora.label} changes {listed_folded(homeless, 5)}, which the base does not have. "
-            f"Its names are such as {format_list(base, 2)}. Check that it is the model that was "
-            "trained, and rename() its tensors if its library renames them on loading."
-        )
-    return place
+class _AdaptedModel:
+    """A model's tensors while an adapter is merged into them, one step per method.
 
-
-def _stored_ties(
-    lora: Adapter, place: dict[str, str], base: WeightMap, vocabulary: Vocabulary
-) -> dict[str, BaseFloatArray]:
-    """A file may hold a tie as copies. This makes them one tensor, if the adapter needs it."""
-    ends = [name for name in vocabulary.names if name in base and base[name].ndim == 2]
-    changed = {place[name] for name in (*lora.tensors, *(f"{x}.weight" for x in lora.tokens))}
-    if base.description.read_config() is None or is_tied(base) is False:
-        return {}
-    if not changed & {*ends} or ({*ends} <= changed and not lora.tokens):
-        return {}
-    return {name: base[ends[0]] for name in ends[1:] if has_same_values(base[name], base[ends[0]])}
-
-
-def _train_tokens(
-    lora: Adapter,
-    place: dict[str, str],
-    base: dict[str, BaseFloatArray],
-    model: dict[str, BaseFloatArray],
-) -> set[str]:
-    """Put the trained rows into `model`. Returns the tensors that have left their ties by that.
-
-    PEFT gives an embedding's rows to its tied head too, unless the head lists other rows.
+    Attributes:
+        base_name: The base model's name for each tensor name that the adapter uses.
+        original: The base model's tensors, including tied weights that it does not store.
+        tensors: The result so far.
+        separate: The names of the tensors that the adapter changed independently of their ties.
     """
-    modules = {place[f"{module}.weight"]: module for module in lora.tokens}
-    apart: set[str] = set()
-    for name, module in modules.items():
-        indices, tie = lora.token_indices(module), base[name]._fa_source.identity()
-        tied = [other for other, array in base.items() if array._fa_source.identity() == tie]
-        ends = [other for other in tied if other in modules]
-        is_shared = any(not HEAD.search(end) for end in ends) and all(
-            lora.token_indices(modules[end]) == indices for end in ends
-        )
-        new = _with_rows(lora, name, model[name], indices, lora.tokens[module])
-        model.update(dict.fromkeys(tied if is_shared else [name], new))
-        apart.update(() if is_shared else [name])
-    return apart
+
+    def __init__(self, lora: Adapter, base: WeightMap, wanted: list[str]) -> None:
+        self.lora, self.base = lora, base
+        class_hints = lora.config.get("task_type"), lora.config.get("auto_mapping")
+        self.vocabulary = find_vocabulary(base, wanted, class_hints)
+        self.original = {**base, **{n: base[tie] for n, tie in self.vocabulary.implied.items()}}
+        self.base_name = match_names(wanted, self.original)
+        if missing := [name for name in wanted if name not in self.base_name]:
+            raise ShapeError(
+                f"{lora.label} changes {listed_folded(missing, 5)}, which the base does not have. "
+                f"The base has names like {format_list(self.original, 2)}. Check that it is the "
+                "model that was trained, and rename() its tensors if its library renames them."
+            )
+        self.original |= self._tied_copies()
+        self.tensors: dict[str, BaseFloatArray] = {}
+        self.separate = self._trained_copies()
+
+    def _tied_copies(self) -> dict[str, BaseFloatArray]:
+        """Return one array for tied embeddings that are stored as copies, if the tie matters.
+
+        The tie matters if the adapter changes only some of them, or trains single tokens.
+        """
+        lora, base = self.lora, self.base
+        if base.description.read_config() is None or is_tied(base) is False:
+            return {}
+        names = [name for name in self.vocabulary.names if name in base and base[name].ndim == 2]
+        replaced = [*lora.tensors, *(f"{module}.weight" for module in lora.tokens)]
+        changed = {self.base_name[name] for name in replaced}
+        if not changed & {*names} or ({*names} <= changed and not lora.tokens):
+            return {}
+        first = base[names[0]]
+        return {name: first for name in names[1:] if has_same_values(base[name], first)}
+
+    def _trained_copies(self) -> set[str]:
+        """Return the tensors that PEFT trained as separate copies, which are no longer tied."""
+        lora, vocabulary = self.lora, self.vocabulary
+        copies = {self.base_name[name] for name in lora.tensors if lora.trains_a_copy(name)}
+        embeddings = {self.base_name[name] for name in lora.tensors} & {*vocabulary.names}
+        # With ensure_weight_tying, PEFT trains one shared copy, but recognizes only this name.
+        is_shared = any("embed_tokens" in name for name in embeddings & copies)
+        if is_shared and lora.config.get("ensure_weight_tying"):
+            return copies - embeddings if embeddings >= {*vocabulary.implied} else copies
+        return copies
+
+    def replace_tensors(self) -> None:
+        """Apply the whole tensors in the adapter, such as trained biases and resized embeddings.
+
+        A tensor that was not trained as a separate copy also replaces the tensors tied to it.
+        """
+        lora, replaced = self.lora, {}
+        shared: dict[Hashable, BaseFloatArray] = {}
+        for key, array in lora.tensors.items():
+            old = self.original[name := self.base_name[key]]
+            resizable = name in self.vocabulary.names and array.ndim == old.ndim
+            if not resizable or array.shape[1:] != old.shape[1:]:
+                _check_shape(lora, name, array, old)
+            replaced[name] = _in_dtype(lora, name, array, old)
+            if not lora.trains_a_copy(key):
+                shared[old._fa_source.identity()] = replaced[name]
+        self.tensors = {n: shared.get(x._fa_source.identity(), x) for n, x in self.original.items()}
+        self.tensors |= replaced
+        if lost := [name for name in replaced if name in self.base.description.adapted]:
+            warn(f"{lora.label} replaces {format_list(lost)}, undoing an earlier adapter there.")
+
+    def resize_vocabulary(self) -> int | None:
+        """Check that all tensors agree on the vocabulary size, and return it if it has changed."""
+        vocabulary, tensors = self.vocabulary, self.tensors
+        names = [name for name in vocabulary.names if not name.endswith("final_logits_bias")]
+        size = next((n for name in names if (n := tensors[name].shape[0]) != vocabulary.size), None)
+        if size is None:
+            return None
+        if not_resized := [name for name in names if tensors[name].shape[0] != size]:
+            raise ShapeError(
+                f"{self.lora.label} has a vocabulary of {size:,} tokens and the base of "
+                f"{vocabulary.size:,}, but it lacks {format_list(not_resized)} in the new size. "
+                "Resize the base as it was for training, and save that first."
+            )
+        for name in {*vocabulary.names} - {*names}:  # BART's final_logits_bias is always zero
+            bias = tensors[name]
+            tensors[name] = blockwise(np.multiply, bias[:, :1], np.zeros(size, bias.dtype))
+        return size
+
+    def replace_token_rows(self) -> None:
+        """Apply the embedding rows that PEFT trained through `trainable_token_indices`.
+
+        As in PEFT, a tied head gets the embedding's new rows too, unless it lists other tokens.
+        """
+        lora, original = self.lora, self.original
+        modules = {self.base_name[f"{module}.weight"]: module for module in lora.tokens}
+        for name, module in modules.items():
+            indices, tie = lora.token_indices(module), original[name]._fa_source.identity()
+            tied = [other for other, x in original.items() if x._fa_source.identity() == tie]
+            trained = [other for other in tied if other in modules]
+            is_shared = any(not HEAD.search(other) for other in trained) and all(
+                lora.token_indices(modules[other]) == indices for other in trained
+            )
+            new = _with_rows(lora, name, self.tensors[name], indices, lora.tokens[module])
+            self.tensors.update(dict.fromkeys(tied if is_shared else [name], new))
+            self.separate.update(() if is_shared else [name])
+
+    def add_updates(self, scale: float) -> None:
+        """Add each layer's low-rank update to its weight, and any LoRA bias to its bias."""
+        lora, tensors, base_name = self.lora, self.tensors, self.base_name
+        layers = {m: _factors(lora, m, tensors[base_name[f"{m}.weight"]]) for m in lora.layers}
+        transposed = _find_transposed(lora, layers, model_setting(self.base, "model_type"))
+        for module, (a, b, magnitude, _) in layers.items():
+            name, scaling = base_name[f"{module}.weight"], scale * lora.scaling(module, a.shape[0])
+            weight, is_transposed = tensors[name], transposed[module]
+            tensors[name] = merged_weight(name, weight, a, b, scaling, is_transposed, magnitude)
+            self.separate.add(name)
+            if (bias := lora.layers[module].get("B.bias")) is not None:
+                old = tensors[name := base_name[f"{module}.bias"]]
+                _check_shape(lora, name, bias, old)
+                add = partial(_add_bias, name, scaling)
+                tensors[name] = blockwise(add, old, bias, dtype=old.dtype)
+                self.separate.add(name)
+
+    def is_untied(self) -> bool:
+        """Return whether the adapter has untied an embedding and a head that the config ties."""
+        vocabulary = self.vocabulary
+        changed = [name for name in vocabulary.names if name in self.separate]
+        if not changed or (len(vocabulary.names) < 2 and vocabulary.separable):
+            return False
+        tied = is_tied(self.base) is not False
+        if not vocabulary.separable and (tied or any("lm_head" not in name for name in changed)):
+            raise self.lora.refusal(
+                f"it changes {format_list(changed)} but not the other embeddings, and this model "
+                "cannot be saved with them untied"
+            )
+        return tied
 
 
 def _with_rows(
     lora: Adapter, name: str, weight: BaseFloatArray, indices: list[int], rows: BaseFloatArray
 ) -> BaseFloatArray:
+    """Return a lazy copy of `weight` in which row `indices[i]` is replaced with `rows[i]`."""
     if rows.shape[1:] != weight.shape[1:] or not all(0 <= i < weight.shape[0] for i in indices):
         raise ShapeError(
             f"{lora.label} has rows of shape {rows.shape}, up to token {max(indices):,}, for "
@@ -169,6 +272,7 @@ def _with_rows(
         )
     rows, parts, done = _in_dtype(lora, name, rows, weight), [], 0
     in_order = sorted({index: row for row, index in enumerate(indices)}.items())
+    # Copy each run of consecutive tokens with consecutive rows as one slice.
     for _, group in groupby(enumerate(in_order), lambda x: (x[1][0] - x[0], x[1][1] - x[0])):
         (index, row), *more = [pair for _, pair in group]
         parts += [weight[done:index], rows[row : row + 1 + len(more)]]
@@ -183,80 +287,17 @@ def _in_dtype(lora: Adapter, name: str, new: BaseFloatArray, old: BaseFloatArray
     return blockwise(partial(checked_cast, dtype=old.dtype, name=name), new, dtype=old.dtype)
 
 
-def _replaced(
-    lora: Adapter,
-    place: dict[str, str],
-    base: dict[str, BaseFloatArray],
-    vocabulary: Vocabulary,
-) -> dict[str, BaseFloatArray]:
-    """The base with the adapter's whole tensors. One that is no copy stands for all its ties."""
-    shared: dict[Hashable, BaseFloatArray] = {}
-    own = {}
-    for key, array in lora.tensors.items():
-        name, old = place[key], base[place[key]]
-        resizable = name in vocabulary.names and array.ndim == old.ndim
-        if not resizable or array.shape[1:] != old.shape[1:]:
-            _check_shape(lora, name, array, old)
-        own[name] = array = _in_dtype(lora, name, array, old)
-        if not lora.trains_a_copy(key):
-            shared[old._fa_source.identity()] = array
-    return {n: shared.get(x._fa_source.identity(), x) for n, x in base.items()} | own
-
-
-def _copies(lora: Adapter, place: dict[str, str], vocabulary: Vocabulary) -> set[str]:
-    """The tensors that were trained as copies of their own, and so have left their ties."""
-    copies = {place[name] for name in lora.tensors if lora.trains_a_copy(name)}
-    ends = {place[name] for name in lora.tensors} & {*vocabulary.names}
-    known = any("embed_tokens" in name for name in ends & copies)  # to PEFT, as an end of a tie
-    if lora.config.get("ensure_weight_tying") and known and ends >= {*vocabulary.implied}:
-        return copies - ends  # they are the one copy
-    return copies
-
-
-def _new_size(
-    lora: Adapter, model: dict[str, BaseFloatArray], vocabulary: Vocabulary
-) -> int | None:
-    """Of the vocabulary, if that has changed."""
-    names = [name for name in vocabulary.names if not name.endswith("final_logits_bias")]
-    size = next((n for name in names if (n := model[name].shape[0]) != vocabulary.size), None)
-    if size is None:
-        return None
-    if behind := [name for name in names if model[name].shape[0] != size]:
-        raise ShapeError(
-            f"{lora.label} has a vocabulary of {size:,} tokens and the base of {vocabulary.size:,}"
-            f", but it lacks {format_list(behind)} in the new size. Resize the base as it was for "
-            "training, and save that first."
-        )
-    for name in {*vocabulary.names} - {*names}:  # BART's, which is zeros and is never trained
-        model[name] = blockwise(np.multiply, model[name][:, :1], np.zeros(size, model[name].dtype))
-    return size
-
-
-def _is_untied(lora: Adapter, base: WeightMap, vocabulary: Vocabulary, apart: set[str]) -> bool:
-    """Whether the tensors that went their own way are an end of what the config ties."""
-    ends = [name for name in vocabulary.names if name in apart]
-    if not ends or (len(vocabulary.names) < 2 and vocabulary.separable):
-        return False
-    tied = is_tied(base) is not False
-    if not vocabulary.separable and (tied or any("lm_head" not in name for name in ends)):
-        raise FormatError(
-            f"{lora.label} cannot be folded: it changes {format_list(ends)} apart from the other "
-            "embeddings, and this model cannot be saved with them untied. PEFT can load it as it "
-            "is."
-        )
-    return tied
-
-
 def _factors(lora: Adapter, module: str, weight: BaseFloatArray) -> _Factors:
+    """Return a module's LoRA tensors, after checking them against the config and the weight."""
     parts = lora.layers[module]
     embedding = "embedding_A" in parts or "embedding_B" in parts
     needed = ["embedding_A", "embedding_B"] if embedding else ["A.weight", "B.weight"]
     needed += ["magnitude_vector"] if lora.config.get("use_dora") else []
     needed += ["B.bias"] if lora.config.get("lora_bias") and not embedding else []
-    if odd := sorted({*needed} ^ {*parts}):
+    if wrong := sorted({*needed} ^ {*parts}):
         raise FormatError(
-            f"{lora.label} {'has' if odd[0] in parts else 'lacks'} "
-            f"{quoted(f'{module}.lora_{odd[0]}')}, against what its config says. Save it again."
+            f"{lora.label} {'has' if wrong[0] in parts else 'lacks'} "
+            f"{quoted(f'{module}.lora_{wrong[0]}')}, which contradicts its config. Save it again."
         )
     _check_floating(lora, module, weight, *parts.values())
     a, b, magnitude = parts[needed[0]], parts[needed[1]], parts.get("magnitude_vector")
@@ -269,35 +310,43 @@ def _factors(lora: Adapter, module: str, weight: BaseFloatArray) -> _Factors:
         raise ShapeError(
             f"{lora.label} has {', '.join(str(x.shape) for x in parts.values())} for "
             f"{quoted(module)}, whose weight has shape {weight.shape}. "
-            + ("A grouped convolution cannot be folded. " if weight.ndim > 2 else "")
+            + ("A grouped convolution cannot be merged. " if weight.ndim > 2 else "")
             + "Check that the base is the model that was trained."
         )
     return _Factors(a, b, magnitude, fits[0] if len(fits) == 1 else None)
 
 
-def _flipped(lora: Adapter, layers: dict[str, _Factors], model_type: Any) -> dict[str, bool]:
-    """Which weights are transposed. PEFT's one flag tells only of its last layer."""
-    named = {module: module.rpartition(".")[2] in _CONV1D_LAYERS for module in layers}
-    linear = [m for m, x in layers.items() if x.a.ndim == 2 and "A.weight" in lora.layers[m]]
-    seen = [{layers[m].flipped for m in linear if named[m] == kind} - {None} for kind in (0, 1)]
-    flag, mixed = bool(lora.config.get("fan_in_fan_out")), len({named[m] for m in linear}) > 1
+def _find_transposed(
+    lora: Adapter, layers: dict[str, _Factors], model_type: Any
+) -> dict[str, bool]:
+    """Return for each module whether its weight is stored transposed, as in a Conv1D.
 
-    def decided(module: str) -> bool:
-        kin = seen[named[module]]
+    The shape decides this unless the weight is square. PEFT's `fan_in_fan_out` flag is only a hint,
+    because it describes just the last layer that PEFT wrapped.
+    """
+    is_conv1d = {module: module.rpartition(".")[2] in _CONV1D_LAYERS for module in layers}
+    linear = [m for m, x in layers.items() if x.a.ndim == 2 and "A.weight" in lora.layers[m]]
+    layouts = [
+        {layers[m].transposed for m in linear if is_conv1d[m] == kind} - {None} for kind in (0, 1)
+    ]
+    flag, mixed = bool(lora.config.get("fan_in_fan_out")), len({is_conv1d[m] for m in linear}) > 1
+
+    def infer(module: str) -> bool:
+        siblings = layouts[is_conv1d[module]]
         if model_type in _CONV1D_MODELS:
-            return named[module]
-        if len(kin) == 1:
-            return True in kin
-        if not kin and not flag and (model_type or not named[module]):
+            return is_conv1d[module]
+        if len(siblings) == 1:
+            return True in siblings
+        if not siblings and not flag and (model_type or not is_conv1d[module]):
             return False
-        if not kin and flag and (named[module] or not mixed):
+        if not siblings and flag and (is_conv1d[module] or not mixed):
             return True
         raise ShapeError(
             f"{quoted(module)} is square, and nothing shows whether it is a Linear or a Conv1D, "
             "whose weight is transposed. Load the base from its folder, with its config.json."
         )
 
-    return {m: decided(m) if x.flipped is None else x.flipped for m, x in layers.items()}
+    return {m: infer(m) if x.transposed is None else x.transposed for m, x in layers.items()}
 
 
 def _check_shape(lora: Adapter, name: str, new: BaseFloatArray, old: BaseFloatArray) -> None:
@@ -312,10 +361,52 @@ def _check_floating(lora: Adapter, name: str, *arrays: BaseFloatArray) -> None:
     for x in arrays:
         if not is_floating(x.dtype) or is_packed(x) or x.dtype.itemsize < 2:
             raise DTypeError(
-                f"{lora.label} cannot be folded into {quoted(name)} in {x.dtype}, which would "
-                "round its work away. Cast that to a floating-point type of 16 bits or more."
+                f"{lora.label} cannot be merged into {quoted(name)} in {x.dtype}, which would "
+                "round the update away. Cast it to a floating-point type of 16 bits or more."
             )
 
 
-def _plus(name: str, factor: float, bias: NDArray, update: NDArray) -> NDArray:
-    return checked_cast(widen(bias) + factor * widen(update), bias.dtype, name)
+def _add_bias(name: str, scaling: float, bias: NDArray, update: NDArray) -> NDArray:
+    return checked_cast(widen(bias) + scaling * widen(update), bias.dtype, name)
+
+
+def _with_task_head(lora: Adapter, base: WeightMap, wanted: list[str]) -> WeightMap:
+    """Return `base` with the task head that the adapter was trained with, such as a classifier.
+
+    The result has the tensors and config that transformers would use for the trained class.
+    `wanted` lists the tensor names that the adapter changes.
+    """
+    head = {n: x for n, x in lora.tensors.items() if TASK_HEAD.match(n) and lora.trains_a_copy(n)}
+    if all(name in base and base[name].shape == x.shape for name, x in head.items()):
+        return base
+    poolers = {n: x for n, x in lora.tensors.items() if POOLER.match(n) and lora.trains_a_copy(n)}
+    head |= {} if any(map(POOLER.match, base)) else poolers
+    body = [name for name in wanted if name not in head]
+    found = match_names(body, base)
+    prefixes = Counter(name.removesuffix(x) for name, x in found.items() if name.endswith(x))
+    prefix = prefixes.most_common(1)[0][0] if prefixes else ""
+    drops_pooler = not heads.has_pooler(lora.config, head)
+
+    def is_unused(name: str) -> bool:
+        is_head = PRETRAINING_HEAD.match(name) or TASK_HEAD.match(name)
+        return bool(is_head or (drops_pooler and POOLER.match(name))) and name not in found.values()
+
+    result = base._derive((name, x) for name, x in base.items() if not is_unused(name))
+    # Once a model has a head, transformers expects the other tensors under a prefix, such as
+    # "bert.". The base model may have been saved without that prefix.
+    result = result.rename(lambda name: prefix + name)
+    dtype = (values_by_dtype(base, {}).most_common(1) or [("float32", 0)])[0][0]
+    result.update(cast_except(WeightMap(head), as_dtype(dtype), ()))
+    if (config := base.description.read_config()) is None:
+        return result
+    needs_pooler = not drops_pooler and config.get("model_type") in heads.POOLED_TYPES
+    if needs_pooler and not any(map(POOLER.match, result)):
+        warn(
+            f"{lora.label} was trained with a pooler that neither it nor the base model stores, so "
+            'transformers will make a random one, as it does for PEFT. Train with "pooler" among '
+            "the modules_to_save."
+        )
+    saved = lora.folder.json(CONFIG) if lora.folder else None
+    config = {key: x for key, x in config.items() if key not in _LABEL_KEYS}
+    config |= {key: saved[key] for key in _LABEL_KEYS if isinstance(saved, dict) and key in saved}
+    return with_config(result, heads.with_labels(heads.with_task(config, lora.config), result))

@@ -1,4 +1,4 @@
-"""The arithmetic of one LoRA layer, a block at a time."""
+"""The arithmetic that merges one LoRA or DoRA layer into a weight, block by block."""
 
 from functools import partial
 
@@ -19,27 +19,30 @@ from float_array.base.regions import (
 )
 from float_array.kernels.casts import cast_block
 from float_array.kernels.checked_cast import checked_cast, widen
-from float_array.models.merge.average import summed
+from float_array.models.merge.average import lazy_sum
 from float_array.sources.base import BLOCK_SIZE, ReadGenerator, Source
 from float_array.sources.cached import cache_if_remote
 
-# BLAS starts no threads of its own, beneath each of ours, for so few multiplications.
+# Below this many multiplications BLAS uses one thread, so it does not compete with our threads.
 _SMALL_PRODUCT = 1 << 18
 _CELL_ROWS, _CELL_COLUMNS = 16, 256
 
-_STRIP = 4096  # columns whose factor is held at a time
+_STRIP = 4096  # the number of columns of the right matrix that are in memory at once
 
 
-class Update(Source):
-    """`factor * (b @ a)`, or its transpose, for factors of a low rank.
+class LowRankUpdate(Source):
+    """A lazy source for a LoRA layer's update: `scaling * (b @ a)`, or its transpose.
 
-    BLAS rounds by the shape of what it is given, so it is given the cells of one fixed grid, and
-    a value is the same whichever box it is read in.
+    The rounding errors of BLAS depend on the shapes of its operands. The product is therefore
+    always computed in the cells of one fixed grid, so that a value is the same in every region that
+    contains it.
     """
 
-    def __init__(self, a: Source, b: Source, factor: float, flipped: bool, dtype: DType) -> None:
-        shape = (a.shape[1], b.shape[0]) if flipped else (b.shape[0], a.shape[1])
-        self._a, self._b, self._factor, self._flipped = a, b, factor, flipped
+    def __init__(
+        self, a: Source, b: Source, scaling: float, transposed: bool, dtype: DType
+    ) -> None:
+        shape = (a.shape[1], b.shape[0]) if transposed else (b.shape[0], a.shape[1])
+        self._a, self._b, self._scaling, self._transposed = a, b, scaling, transposed
         width = min(_CELL_COLUMNS, max(16, _SMALL_PRODUCT // (_CELL_ROWS * a.shape[0])), shape[1])
         self._cell = _CELL_ROWS, 1 << max(1, width).bit_length() - 1
         band = max(1, _CELL_ROWS * shape[1])
@@ -47,89 +50,94 @@ class Update(Source):
         super().__init__(shape, dtype, [a, b], preferred_size=size)
 
     def read(self, region: Region) -> ReadGenerator:
-        around = tuple(
+        aligned = tuple(
             slice(part.start - part.start % step, part.stop + -part.stop % step)
             for part, step in zip(region, self._cell, strict=True)
         )
-        out = np.empty(region_shape(around), self.dtype)
+        out = np.empty(region_shape(aligned), self.dtype)
         (height, width), rank = self._cell, self._a.shape[0]
-        left = yield from self._side(0, around[0])
+        left = yield from self._read_operand(0, aligned[0])
         with np.errstate(all="ignore"):
-            left = (left * self._factor).reshape(-1, 1, height, rank)
-        for strip in split_by_grid(around, (len(out), _STRIP)):
-            right = (yield from self._side(1, strip[1])).reshape(rank, -1, width)
-            cells = out[relative_to(strip, around)].reshape(
-                len(left), height, -1, width, copy=False
-            )
+            left = (left * self._scaling).reshape(-1, 1, height, rank)
+        for strip in split_by_grid(aligned, (len(out), _STRIP)):
+            right = (yield from self._read_operand(1, strip[1])).reshape(rank, -1, width)
+            target = out[relative_to(strip, aligned)]
+            cells = target.reshape(len(left), height, -1, width, copy=False)
             with np.errstate(all="ignore"):
                 np.matmul(left, right.swapaxes(0, 1), out=cells.swapaxes(1, 2))
-        return np.asarray(out[relative_to(region, around)])
+        return np.asarray(out[relative_to(region, aligned)])
 
-    def _side(self, axis: int, part: slice) -> ReadGenerator:
-        """Rows of the left side or columns of the right, in C order, with zeros past the edge."""
+    def _read_operand(self, axis: int, part: slice) -> ReadGenerator:
+        """Read rows of the product's left matrix (axis 0), or columns of its right matrix (axis 1).
+
+        The result is C-contiguous, and is padded with zeros where `part` extends past the matrix.
+        """
         rank, inside = self._a.shape[0], slice(part.start, min(part.stop, self.shape[axis]))
-        side = np.zeros((rank, part.stop - part.start), self.dtype, "C" if axis else "F")
-        if axis == self._flipped:
+        operand = np.zeros((rank, part.stop - part.start), self.dtype, "C" if axis else "F")
+        if axis == self._transposed:
             values = (yield self._b, (inside, slice(0, rank))).T
         else:
             values = yield self._a, (slice(0, rank), inside)
-        side[:, : values.shape[1]] = cast_block(values, self.dtype)
-        return side if axis else side.T
+        operand[:, : values.shape[1]] = cast_block(values, self.dtype)
+        return operand if axis else operand.T
 
 
 class Norms(Source):
-    """Those of a matrix along an axis. The first read makes one pass, in a fixed order."""
+    """A lazy source for the Euclidean norms of a matrix along one axis.
+
+    The first read computes and caches all the norms. It sums in a fixed order, so that the result
+    is reproducible.
+    """
 
     def __init__(self, matrix: Source, axis: int) -> None:
         shape = (1, matrix.shape[1]) if axis == 0 else (matrix.shape[0], 1)
         super().__init__(shape, matrix.dtype, [matrix], cost=0)  # the matrix is read only once
         self._matrix, self._axis = matrix, axis
-        self._found: NDArray | None = None
+        self._norms: NDArray | None = None
 
     def read(self, region: Region) -> ReadGenerator:
-        # With no lock: a thread that makes the same pass ends when one that waited would.
-        squares = np.zeros(self.shape) if self._found is None else np.zeros(0)
-        boxes = split_by_size(full_region(self._matrix.shape), self._matrix.hints.block_size)
-        while self._found is None:
+        # No lock is needed: a thread that repeats the pass finishes as soon as a waiting one would.
+        squares = np.zeros(self.shape) if self._norms is None else np.zeros(0)
+        blocks = split_by_size(full_region(self._matrix.shape), self._matrix.hints.block_size)
+        while self._norms is None:
             check_cancelled()
-            if (box := next(boxes, None)) is None:
-                self._found = np.sqrt(squares).astype(self.dtype)
+            if (block := next(blocks, None)) is None:
+                self._norms = np.sqrt(squares).astype(self.dtype)
             else:
-                values = np.square((yield self._matrix, box), order="C")
-                squares[part_of(box, self.shape)] += values.sum(self._axis, keepdims=True)
-        return self._found[region]
+                values = np.square((yield self._matrix, block), order="C")
+                squares[part_of(block, self.shape)] += values.sum(self._axis, keepdims=True)
+        return self._norms[region]
 
 
-def folded(
+def merged_weight(
     name: str,
     weight: BaseFloatArray,
     a: BaseFloatArray,
     b: BaseFloatArray,
-    factor: float,
-    flipped: bool,
+    scaling: float,
+    transposed: bool,
     magnitude: BaseFloatArray | None,
 ) -> BaseFloatArray:
-    """`weight + factor * (b @ a)`, rounded once. With a magnitude, each output has that norm.
+    """Return the lazy array `weight + scaling * (b @ a)`, rounded once to the weight's dtype.
 
-    All are frozen. In a `flipped` weight, an output is a column.
+    For DoRA, each output channel is then rescaled to the norm that `magnitude` gives. An output
+    channel is a row of the weight, or a column if `transposed`. All inputs must be frozen.
     """
     wide = np.dtype(np.float64 if weight.dtype.itemsize > 4 else np.float32)
-    sides = (cache_if_remote(x.reshape(x.shape[0], -1)._fa_source) for x in (a, b))
-    update = wrap(Update(next(sides), next(sides), factor, flipped, wide))
-    plain = weight.reshape(update.shape)
+    source_a, source_b = (cache_if_remote(x.reshape(x.shape[0], -1)._fa_source) for x in (a, b))
+    update = wrap(LowRankUpdate(source_a, source_b, scaling, transposed, wide))
+    matrix = weight.reshape(update.shape)
     if magnitude is None:
-        return summed(name, [plain, update], (1.0, 1.0), weight.dtype).reshape(weight.shape)
-    total = summed(name, [plain, update], (1.0, 1.0), wide)
-    norms = wrap(Norms(total._fa_source, 0 if flipped else 1))
+        return lazy_sum(name, [matrix, update], (1.0, 1.0), weight.dtype).reshape(weight.shape)
+    total = lazy_sum(name, [matrix, update], (1.0, 1.0), wide)
+    norms = wrap(Norms(total._fa_source, 0 if transposed else 1))
     total = blockwise(_rescaled, total, magnitude.reshape(norms.shape), norms, dtype=wide)
-    result = blockwise(
-        partial(checked_cast, dtype=weight.dtype, name=name), total, dtype=weight.dtype
-    )
-    return result.reshape(weight.shape)
+    rounding = partial(checked_cast, dtype=weight.dtype, name=name)
+    return blockwise(rounding, total, dtype=weight.dtype).reshape(weight.shape)
 
 
 def _rescaled(values: NDArray, magnitude: NDArray, norms: NDArray) -> NDArray:
-    # An output that is all zeros has no direction, and stays as it is.
+    # An output channel that is all zeros has no direction, so it is not rescaled.
     with np.errstate(all="ignore"):
         scaled: NDArray = values * np.where(norms == 0, 1, widen(magnitude) / norms)
     return scaled

@@ -1,4 +1,4 @@
-"""A PEFT adapter: its options, and what each of its tensors is for."""
+"""Opens a PEFT adapter, checks its config, and sorts its tensors by their role."""
 
 import os
 import re
@@ -12,25 +12,22 @@ from float_array.checkpoints.hf_filenames import ADAPTER_CONFIG, ADAPTER_FILE, l
 from float_array.checkpoints.load import load, load_from
 from float_array.checkpoints.model_dir import Folder
 from float_array.errors import DTypeError, FormatError
-from float_array.hf.tokenizer import (
-    GENERATION_CONFIG,
-    PROCESSOR_FILE,
-    TOKENIZER_CONFIG,
-    TOKENIZER_FILE,
-)
+from float_array.hf import tokenizer
+from float_array.hf.tokenizer import PROCESSOR_FILE, TOKENIZER_CONFIG, TOKENIZER_FILE
 from float_array.storage.remote.obstore_client import without_secrets
 from float_array.weights.description import described
 from float_array.weights.weight_map import WeightMap, as_weights
 
-# The options that are read here, and those that make no difference to a trained model.
-_KNOWN = re.compile(
+# The options that this package handles, and those that do not affect a trained model.
+_KNOWN_OPTIONS = re.compile(
     r"r|lora_(alpha|bias|dropout)|use_(rslora|dora)|(rank|alpha|layers)_pattern|fan_in_fan_out"
     r"|modules_to_save|ensure_weight_tying|init_lora_weights|bias|(target|exclude)_modules"
     r"|(target_)?modules_to_tie|layers_to_transform|peft_(type|version)|task_type|auto_mapping"
     r"|base_model_name_or_path|revision|inference_mode|merge_weights|megatron_core"
     r"|trainable_token_indices|qalora_group_size|(velora|runtime|loftq|eva|corda|astra|lora_ga)_config"
 )
-_REASONS = {
+# Options with which an adapter cannot be merged, and the reason for each.
+_UNSUPPORTED_OPTIONS = {
     "target_parameters": "its factors are for fused experts or other bare parameters",
     "alora_invocation_tokens": "it acts only after certain tokens, which no weights can express",
     "layer_replication": "it repeats layers of its base",
@@ -41,18 +38,30 @@ _REASONS = {
     "monteclora_config": "it samples its factors",
     "megatron_config": "its layers are split among Megatron's ranks",
 }
-_LEAVE_THE_BASE = ("true", "false", "none", "gaussian", "eva", "orthogonal", "mica", "nora")
+# The values of `init_lora_weights` with which PEFT does not modify the base model.
+_BASE_PRESERVING_INITS = ("true", "false", "none", "gaussian", "eva", "orthogonal", "mica", "nora")
 
-_PART = re.compile(
+_LORA_TENSOR = re.compile(
     r"(.+)\.lora_(A\.weight|B\.weight|B\.bias|embedding_A|embedding_B|magnitude_vector)"
 )
 _WRAPPER = re.compile(r"^base_model\.model\.|(?<=\.)(base_layer|token_adapter)\.")
-_TOKENS = ".trainable_tokens_delta"
+_TOKENS_SUFFIX = ".trainable_tokens_delta"
 _COPY = re.compile(r"\.(modules_to_save|original_module)\.")
 
 
 class Adapter:
-    """Checked as far as can be without its base. Names are those of the trained model's modules."""
+    """A PEFT LoRA adapter, checked as far as is possible without its base model.
+
+    Tensor and module names are those of the trained model, without PEFT's wrappers.
+
+    Attributes:
+        label: How error messages refer to the adapter.
+        folder: The adapter's folder, if it was opened from one.
+        config: The content of adapter_config.json.
+        layers: The LoRA tensors of each module, by keys such as "A.weight".
+        tensors: Whole tensors that replace those of the base model.
+        tokens: For each embedding module, the trained rows that replace some of its rows.
+    """
 
     def __init__(self, source: Any, config: Any = None) -> None:
         self.label = "The adapter"
@@ -60,22 +69,22 @@ class Adapter:
         if isinstance(source, str | os.PathLike):
             self.label += f" {printable(without_secrets(source))}"
             self.folder = Folder.of(source)
-            source = _opened(source, self.folder)
+            source = _load_adapter(source, self.folder)
         weights = as_weights(source).snapshot()
         self.config = weights.description.adapter_config if config is None else config
         self._check_config()
         if skipped := weights.description.skipped:
-            raise FormatError(f"{self.label} is not whole: it lacks {described(skipped)}.")
+            raise FormatError(f"{self.label} is incomplete: it lacks {described(skipped)}.")
         self._ranks, self._alphas = map(self._patterns, ("rank_pattern", "alpha_pattern"))
         self._copied = {*map(str, self.config.get("modules_to_save") or ())}
-        self.layers: dict[str, dict[str, BaseFloatArray]] = {}  # each module's parts
-        self.tensors: dict[str, BaseFloatArray] = {}  # to stand in place of the base's
-        self.tokens: dict[str, BaseFloatArray] = {}  # by module, to stand in place of some rows
+        self.layers: dict[str, dict[str, BaseFloatArray]] = {}
+        self.tensors: dict[str, BaseFloatArray] = {}
+        self.tokens: dict[str, BaseFloatArray] = {}
         for key, array in weights.items():
             name = _WRAPPER.sub("", key)
-            if name.endswith(_TOKENS):
-                self.tokens[name.removesuffix(_TOKENS)] = array
-            elif found := _PART.fullmatch(name):
+            if name.endswith(_TOKENS_SUFFIX):
+                self.tokens[name.removesuffix(_TOKENS_SUFFIX)] = array
+            elif found := _LORA_TENSOR.fullmatch(name):
                 self.layers.setdefault(found[1], {})[found[2]] = array
             elif not (_COPY.search(key) and _COPY.sub(".", key) in weights):
                 self.tensors[name] = array
@@ -86,8 +95,8 @@ class Adapter:
                 "Save it with PEFT's save_pretrained()."
             )
 
-    def factor(self, module: str, rank: int) -> float:
-        """What the product of a module's factors is multiplied by."""
+    def scaling(self, module: str, rank: int) -> float:
+        """Return a module's LoRA scaling: alpha / rank, or alpha / sqrt(rank) for rsLoRA."""
         wanted = self._ranks.get(module, self.config.get("r", 8))
         alpha = self._alphas.get(module, self.config.get("lora_alpha", 8))
         if wanted != rank or not rank or type(alpha) not in (int, float) or not isfinite(alpha):
@@ -99,14 +108,14 @@ class Adapter:
         return float(alpha / (sqrt(rank) if self.config.get("use_rslora") else rank))
 
     def trains_a_copy(self, name: str) -> bool:
-        """Whether the tensor is of `modules_to_save`, and so is tied to no other."""
+        """Return whether a tensor is in `modules_to_save`, so that PEFT trained an untied copy."""
         modules = (name[: dot.start()] for dot in re.finditer(r"\.", name))
-        return any(x[at:] in self._copied for x in modules for at in range(len(x) + 1))
+        return any(x[offset:] in self._copied for x in modules for offset in range(len(x) + 1))
 
     def token_indices(self, module: str) -> list[int]:
-        """The rows of a module's weight that `tokens` has."""
+        """Return the token ids to which the rows of `self.tokens[module]` belong."""
         given = self.config.get("trainable_token_indices")
-        if isinstance(given, dict):  # an end of a tie that it does not name has the other's rows
+        if isinstance(given, dict):  # a tied module that is not listed uses another's rows
             named = [rows for key, rows in given.items() if module.endswith(key)]
             given = (named or [*given.values()] or [None])[0]
         fits = isinstance(given, list) and len(given) == self.tokens[module].shape[0]
@@ -118,21 +127,29 @@ class Adapter:
         return list(given)
 
     def trained_files(self) -> dict[str, bytes]:
-        """The tokenizer, processor and generation config in its folder."""
-        names = self.folder.survey(None)[0] if self.folder else []
+        """Return the contents of the adapter's tokenizer, processor and generation config files."""
+        if self.folder is None:
+            return {}
+        names = self.folder.survey(None)[0]
         patterns = [PROCESSOR_FILE, *[TOKENIZER_FILE] * (TOKENIZER_CONFIG in names)]
-        wanted = [
-            x for x in names if x == GENERATION_CONFIG or any(p.fullmatch(x) for p in patterns)
-        ]
-        return {name: self.folder.get(name).read() for name in wanted} if self.folder else {}
+        return {
+            name: self.folder.get(name).read()
+            for name in names
+            if name == tokenizer.GENERATION_CONFIG or any(p.fullmatch(name) for p in patterns)
+        }
 
     def warn_of_unknown_options(self) -> None:
-        """Call it once all its tensors have found their places, which shows it to be plain LoRA."""
-        if keys := [key for key, x in self.config.items() if x and not _KNOWN.fullmatch(str(key))]:
+        """Warn about config options that this package does not know.
+
+        Call this only after every tensor has been matched to the base model. That shows that the
+        adapter is ordinary LoRA, so the options are safe to ignore.
+        """
+        if keys := [
+            key for key, x in self.config.items() if x and not _KNOWN_OPTIONS.fullmatch(str(key))
+        ]:
             warn(
-                f"{self.label} sets {format_list(keys)}, which is no known option "
-                "of PEFT's LoRA. It is "
-                "ignored, as PEFT ignores what it does not know."
+                f"{self.label} sets {format_list(keys)}, which is not a known option of PEFT's "
+                "LoRA. It is ignored, as PEFT would ignore it."
             )
 
     def _check_config(self) -> None:
@@ -145,21 +162,22 @@ class Adapter:
                 "known. Name a folder that PEFT saved, or pass that file's content as config=."
             )
         if not isinstance(config, dict):
-            raise DTypeError(f"An adapter's config is a dict, not {type(config).__name__}.")
+            raise DTypeError(f"An adapter's config must be a dict, not {type(config).__name__}.")
         if (kind := config.get("peft_type", "LORA")) != "LORA":
-            raise self._refusal(f"it is of the type {quoted(kind)}, not LoRA")
-        if str(start := config.get("init_lora_weights")).lower() not in _LEAVE_THE_BASE:
-            raise self._refusal(
-                f"init_lora_weights is {quoted(start)}, so it was trained on a base that PEFT had "
+            raise self.refusal(f"it is of the type {quoted(kind)}, not LoRA")
+        if str(init := config.get("init_lora_weights")).lower() not in _BASE_PRESERVING_INITS:
+            raise self.refusal(
+                f"init_lora_weights is {quoted(init)}, so it was trained on a base that PEFT had "
                 "rewritten. Convert it to plain LoRA with path_initial_model_for_weight_conversion"
                 ", or set that entry to true if this base is the rewritten one"
             )
-        for key, reason in _REASONS.items():
+        for key, reason in _UNSUPPORTED_OPTIONS.items():
             if config.get(key):
-                raise self._refusal(f"{quoted(key)} is set, and {reason}")
+                raise self.refusal(f"{quoted(key)} is set, and {reason}")
 
-    def _refusal(self, reason: str) -> FormatError:
-        return FormatError(f"{self.label} cannot be folded: {reason}. PEFT can load it as it is.")
+    def refusal(self, reason: str) -> FormatError:
+        """Return the error for an adapter that PEFT can run but that cannot be merged."""
+        return FormatError(f"{self.label} cannot be merged: {reason}. Load it with PEFT instead.")
 
     def _patterns(self, key: str) -> "_ModulePatterns":
         try:
@@ -171,22 +189,23 @@ class Adapter:
 
 
 class _ModulePatterns:
-    """PEFT's patterns: the first that matches a module's name, or all of it after a dot, wins.
+    """Looks up a module in PEFT's `rank_pattern` or `alpha_pattern`, which map regexes to values.
 
-    A config may have one for each of many thousand modules, so those that are just names are
-    looked up. Their dots still match any character, as they do in a regular expression.
+    The first pattern wins that matches the module's whole name, or the rest of it after a dot. A
+    config may have thousands of patterns, so those that are ordinary names are looked up in a dict.
+    A dot in such a name still matches any character, as in a regex.
     """
 
     def __init__(self, patterns: dict[str, Any]) -> None:
         self._values = list(patterns.values())
         self._expressions: list[tuple[int, re.Pattern[str]]] = []
-        self._names: dict[tuple[bool, str], int] = {}  # by whether it must be the whole name
-        self._wildcards: dict[int, set[tuple[int, ...]]] = {}  # their positions, by name length
+        self._names: dict[tuple[bool, str], int] = {}  # keyed by (anchored at the start, name)
+        self._wildcards: dict[int, set[tuple[int, ...]]] = {}  # wildcard positions, by name length
         for order, text in enumerate(map(str, patterns)):
             if found := re.fullmatch(r"(\^?)((?:[\w.-]|\\[.-])+)\$?", text):
                 name = re.sub(r"(?<!\\)\.", "*", found[2]).replace("\\", "")
                 self._names.setdefault((bool(found[1]), name), order)
-                positions = tuple(at.start() for at in re.finditer(r"\*", name))
+                positions = tuple(offset.start() for offset in re.finditer(r"\*", name))
                 self._wildcards.setdefault(len(name), set()).add(positions)
             else:
                 self._expressions.append((order, re.compile(rf"(.*\.)?({text})")))
@@ -202,8 +221,8 @@ class _ModulePatterns:
         return default if first == none else self._values[first]
 
 
-def _opened(path: str | os.PathLike[str], folder: Folder | None) -> WeightMap:
-    """The adapter, though a whole model may lie beside it."""
+def _load_adapter(path: str | os.PathLike[str], folder: Folder | None) -> WeightMap:
+    """Load an adapter's weights, even if its folder also contains a whole model."""
     names = [name for name in folder.files if library_name(name) == ADAPTER_FILE] if folder else []
     if folder is None or not names:
         return verified(load(path, mmap=False))

@@ -2,4 +2,5 @@
 
 from float_array.models.merge.methods import merge
 
+# Stored pickles refer to the function by this module's name.
 __all__ = ["merge"]

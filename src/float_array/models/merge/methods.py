@@ -1,4 +1,8 @@
-"""Merges of models: along a line or an arc, or by what each has learned since their base."""
+"""`merge` and its methods: linear, SLERP, task arithmetic, TIES and DARE.
+
+A task vector is a fine-tuned model minus its base model. To add a method, write a function that
+merges one tensor, and add an entry to `METHODS`.
+"""
 
 from collections.abc import Callable, Iterable
 from functools import cache, partial
@@ -15,14 +19,12 @@ from float_array.base.dtypes import DType, NDArray
 from float_array.base.regions import chunk_shape_of
 from float_array.base.spec import Spec
 from float_array.errors import DTypeError, ShapeError
-from float_array.hf.embeddings import with_heads_alike
 from float_array.kernels import merges
 from float_array.kernels.checked_cast import floating_dtype
 from float_array.kernels.native.bindings import OutKernel, TaskVector
 from float_array.kernels.sums import weighted_sum, working_dtype
-from float_array.models.merge.average import summed
-from float_array.models.merge.common import check_combinable, combined, one_each, several
-from float_array.models.merge.unmerged import warn_leftovers
+from float_array.models.merge import common
+from float_array.models.merge.average import lazy_sum
 from float_array.sources.base import BLOCK_SIZE
 from float_array.sources.cached import CachedScalar
 from float_array.sources.callback import CallbackSource
@@ -31,8 +33,8 @@ from float_array.weights.weight_map import WeightMap, as_weights
 Numbers = Iterable[float]
 
 
-class _Setting(NamedTuple):
-    """The options for one tensor."""
+class _Options(NamedTuple):
+    """The merge options that apply to one tensor."""
 
     coefficients: tuple[float, ...] | None
     densities: tuple[float, ...]
@@ -41,98 +43,115 @@ class _Setting(NamedTuple):
     seed: int
 
 
-class _Merging(NamedTuple):
+class _Inputs(NamedTuple):
+    """Everything that a merge method needs to merge one tensor."""
+
     name: str
-    arrays: list[BaseFloatArray]  # frozen: of each model, and then of any base
-    dtype: DType  # of the result
-    kind: DType  # that it is worked out in
-    setting: _Setting
+    arrays: list[BaseFloatArray]  # the frozen tensor of each model, then of the base if any
+    dtype: DType  # the dtype of the result
+    work_dtype: DType  # the dtype of the arithmetic
+    options: _Options
 
 
-def _linear(x: _Merging) -> BaseFloatArray:
-    return summed(x.name, x.arrays, x.setting.coefficients, x.dtype)
+# Returns the threshold or the mask that trims the task vector of one model to a density.
+_Sparsifier = Callable[[_Inputs, int, float], BaseFloatArray]
 
 
-def _slerp(x: _Merging) -> BaseFloatArray:
-    cosine = _measured(partial(merges.cosine, kind=x.kind), x.arrays, np.dtype(np.float64))
-    return blockwise(
-        partial(_on_arc, x.name, x.setting.t, x.dtype), *x.arrays, cosine, dtype=x.dtype
-    )
+def _linear(x: _Inputs) -> BaseFloatArray:
+    return lazy_sum(x.name, x.arrays, x.options.coefficients, x.dtype)
 
 
-def _on_arc(name: str, t: float, dtype: DType, a: NDArray, b: NDArray, cosine: NDArray) -> NDArray:
-    return weighted_sum(
-        a, b, coefficients=merges.arc_factors(cosine.item(), t), dtype=dtype, name=name
-    )
+def _slerp(x: _Inputs) -> BaseFloatArray:
+    cosine = _cached_scalar(partial(merges.cosine, kind=x.work_dtype), x.arrays, np.dtype(float))
+    interpolate = partial(_slerp_block, x.name, x.options.t, x.dtype)
+    return blockwise(interpolate, *x.arrays, cosine, dtype=x.dtype)
 
 
-def _from_base(
-    x: _Merging, thin: "_Thinning | None" = None, elects: bool = False
+def _slerp_block(
+    name: str, t: float, dtype: DType, a: NDArray, b: NDArray, cosine: NDArray
+) -> NDArray:
+    coefficients = merges.arc_factors(cosine.item(), t)
+    return weighted_sum(a, b, coefficients=coefficients, dtype=dtype, name=name)
+
+
+def _add_task_vectors(
+    x: _Inputs, sparsify: _Sparsifier | None = None, elects: bool = False
 ) -> BaseFloatArray:
-    """The base and its deltas, each thinned out if its density is under 1."""
-    if elects and x.kind.char not in "fd":
+    """Return the base plus the task vectors, each sparsified first if its density is below 1."""
+    if elects and x.work_dtype.char not in "fd":
         raise DTypeError(
-            f"{quoted(x.name)} is {x.kind}, and only real numbers of up to 64 bits can elect a "
-            "sign. Leave it out, or choose another method."
+            f"{quoted(x.name)} is {x.work_dtype}, and only real numbers of up to 64 bits can elect "
+            "a sign. Exclude it, or choose another method."
         )
-    weights = x.setting.coefficients or (1.0,) * (len(x.arrays) - 1)
-    thinned = {i: thin(x, i, d) for i, d in enumerate(x.setting.densities) if thin and d < 1}
-    densities = {i: x.setting.densities[i] for i in thinned}
-    options = {"elects": elects, "scale": x.setting.scale, "dtype": x.dtype, "name": x.name}
-    fn = OutKernel(_with_deltas, weights, densities, **options)
-    return blockwise(fn, *x.arrays, *thinned.values(), dtype=x.dtype)
+    weights = x.options.coefficients or (1.0,) * (len(x.arrays) - 1)
+    densities = {i: density for i, density in enumerate(x.options.densities) if density < 1}
+    filters = [sparsify(x, i, density) for i, density in densities.items()] if sparsify else []
+    options = {"elects": elects, "scale": x.options.scale, "dtype": x.dtype, "name": x.name}
+    fn = OutKernel(_merge_block, weights, densities, **options)
+    return blockwise(fn, *x.arrays, *filters, dtype=x.dtype)
 
 
-_Thinning = Callable[[_Merging, int, float], BaseFloatArray]
+def _threshold(x: _Inputs, model: int, density: float) -> BaseFloatArray:
+    """Return the lazy magnitude below which TIES drops the values of a model's task vector."""
+    count = max(1, floor(density * x.arrays[0].size))
+    find_threshold = partial(merges.nth_largest_delta, n=count, kind=x.work_dtype)
+    return _cached_scalar(find_threshold, [x.arrays[model], x.arrays[-1]], x.work_dtype)
 
 
-def _threshold(x: _Merging, model: int, density: float) -> BaseFloatArray:
-    kept = max(1, floor(density * x.arrays[0].size))
-    nth = partial(merges.nth_largest_delta, n=kept, kind=x.kind)
-    return _measured(nth, [x.arrays[model], x.arrays[-1]], x.kind)
-
-
-def _draws(x: _Merging, model: int, density: float) -> BaseFloatArray:
+def _random_mask(x: _Inputs, model: int, density: float) -> BaseFloatArray:
+    """Return DARE's lazy random mask, which depends on the seed, the model and the tensor name."""
     shape = x.arrays[0].shape
-    key = int.from_bytes(f"{x.setting.seed} {model} {x.name}".encode(errors="surrogatepass"))
-    draw = partial(merges.draws, shape=shape, key=key, chance=density)
-    return wrap(
-        CallbackSource(draw, Spec(shape, bool), chunk_shape_of(shape, BLOCK_SIZE), "The draw")
-    )
+    key = int.from_bytes(f"{x.options.seed} {model} {x.name}".encode(errors="surrogatepass"))
+    make_mask = partial(merges.draws, shape=shape, key=key, chance=density)
+    chunks = chunk_shape_of(shape, BLOCK_SIZE)
+    return wrap(CallbackSource(make_mask, Spec(shape, bool), chunks, "The random mask"))
 
 
-def _measured(fn: Callable[..., Any], arrays: list[BaseFloatArray], dtype: DType) -> BaseFloatArray:
+def _cached_scalar(
+    fn: Callable[..., Any], arrays: list[BaseFloatArray], dtype: DType
+) -> BaseFloatArray:
+    """Return a lazy scalar that `fn` computes from whole arrays, and that is then cached."""
     return wrap(CachedScalar(fn, list(map(source_of, arrays)), dtype))
 
 
-def _with_deltas(
-    weights: tuple[float, ...],
-    densities: dict[int, float],
-    *blocks: NDArray,
-    **options: Any,
+def _merge_block(
+    weights: tuple[float, ...], densities: dict[int, float], *blocks: NDArray, **options: Any
 ) -> NDArray:
-    """Takes a block of each model and of the base, then a threshold or draws for each density."""
-    models = list(map(TaskVector, blocks, weights))
-    base, *thinning = blocks[len(weights) :]
-    for (i, density), by in zip(densities.items(), thinning, strict=True):
-        kept = {"drawn": by, "density": density} if by.dtype == bool else {"least": by.item()}
-        models[i] = models[i]._replace(**kept)
-    return merges.add_deltas(models, base, **options)
+    """Merge one block of a tensor from its task vectors.
+
+    `blocks` has a block of each model, then a block of the base, then a threshold or a mask for
+    each entry of `densities`.
+    """
+    vectors = list(map(TaskVector, blocks, weights))
+    base, *filters = blocks[len(weights) :]
+    for (i, density), keep in zip(densities.items(), filters, strict=True):
+        if keep.dtype == bool:
+            vectors[i] = vectors[i]._replace(drawn=keep, density=density)
+        else:
+            vectors[i] = vectors[i]._replace(least=keep.item())
+    return merges.add_deltas(vectors, base, **options)
 
 
 class _Method(NamedTuple):
-    tensor: Callable[[_Merging], BaseFloatArray]
-    needs: tuple[str, ...]
-    takes: tuple[str, ...] = ("coefficients", "scale")
+    """A merge method: its function for one tensor, and the names of the options that it takes."""
+
+    merge_tensor: Callable[[_Inputs], BaseFloatArray]
+    required: tuple[str, ...]
+    optional: tuple[str, ...] = ("coefficients", "scale")
+
+
+def _sparse_method(sparsify: _Sparsifier, elects: bool) -> _Method:
+    merge_tensor = partial(_add_task_vectors, sparsify=sparsify, elects=elects)
+    return _Method(merge_tensor, ("base", "density"))
 
 
 METHODS = {
     "linear": _Method(_linear, (), ("coefficients",)),
     "slerp": _Method(_slerp, (), ("t",)),
-    "task_arithmetic": _Method(_from_base, ("base",)),
-    "ties": _Method(partial(_from_base, thin=_threshold, elects=True), ("base", "density")),
-    "dare": _Method(partial(_from_base, thin=_draws), ("base", "density")),
-    "dare_ties": _Method(partial(_from_base, thin=_draws, elects=True), ("base", "density")),
+    "task_arithmetic": _Method(_add_task_vectors, ("base",)),
+    "ties": _sparse_method(_threshold, elects=True),
+    "dare": _sparse_method(_random_mask, elects=False),
+    "dare_ties": _sparse_method(_random_mask, elects=True),
 }
 
 
@@ -148,69 +167,97 @@ def merge(
     seed: int = 0,
     dtype: Any = None,
 ) -> WeightMap:
-    """The lazy merge of `maps`: "linear", "slerp", "task_arithmetic", "ties", "dare", "dare_ties".
+    """Return a lazy weight map that merges several models with the given method.
 
-    The last four add `scale` times the models' deltas to `base`, and the last three keep only the
-    share `density` of each: one number, or one for each model. "slerp" goes the share `t`, by
-    default a half, from one model to another. `coefficients`, `density` and `t` may be functions of
-    a tensor's name, which are called now. An option that the method has no use for is a ValueError.
+    Most methods add task vectors to `base`. A task vector is a fine-tuned model minus the base
+    model. Dtypes, integer tensors, plain values and metadata are handled as in `average`.
+    `coefficients`, `density` and `t` may be functions of a tensor's name, which this call
+    evaluates.
 
-    All else is as in `average`: it snapshots what is not frozen, and never waits. The first read of
-    any part of a tensor goes over all of it, once for "slerp" and twice for "ties".
+    The call takes a snapshot of any tensor that is not frozen, which copies that tensor. It never
+    blocks, not even for pending arrays. The merged tensors are computed each time they are read.
+    The first read of any part of a tensor makes extra passes over the whole tensor: one for
+    "slerp", and two for "ties" (four in float64).
+
+    Args:
+        maps: The models, each a weight map or a nested tree of arrays.
+        method: "linear", "slerp", "task_arithmetic", "ties", "dare" or "dare_ties".
+        base: The model that the others were fine-tuned from. All methods except "linear" and
+            "slerp" require it.
+        coefficients: One weight for each model. By default "linear" takes the mean, and each task
+            vector has the weight 1.
+        density: The fraction of each task vector to keep, over 0 and at most 1. Give one number, or
+            one for each model. "ties", "dare" and "dare_ties" require it.
+        t: The position of "slerp" between its first model (0) and its second (1). The default is
+            0.5.
+        scale: The factor for the combined task vector that is added to `base`.
+        seed: The seed of the random masks of "dare" and "dare_ties".
+        dtype: The dtype of the floating-point results, applied as in `cast`. By default each tensor
+            has the dtype that it has in the first model.
+
+    Returns:
+        A new `WeightMap`, with the first model's names in the same order.
+
+    Raises:
+        ValueError: The method is unknown, or an option is missing, invalid or not used by it.
+        ShapeError: The models differ in names or shapes, or the number of models, coefficients or
+            densities is wrong.
+        DTypeError: A model is quantized, or a tensor has a dtype that the method cannot merge.
     """
-    given = several(maps, "merge()")
+    models = common.as_model_list(maps, "merge")
     options = {"coefficients": coefficients, "density": density, "t": t, "scale": scale}
-    settings = merge_settings(method, len(given), base is not None, options, seed)
+    has_base = base is not None
+    settings = merge_settings(method, len(models), has_base, options, seed)
     target = None if dtype is None else floating_dtype(dtype, "merge()")
-    given = with_heads_alike(given + ([] if base is None else [as_weights(base)]))
-    check_combinable(given, "merged", last_is_base=base is not None)
-    if len(given) > 1 or coefficients is not None:
-        warn_leftovers(given)
+    models += [as_weights(base)] if has_base else []
+    weighted = coefficients is not None
+    models = common.prepare_models(models, "merged", weighted=weighted, last_is_base=has_base)
 
-    def one(name: str, arrays: list[BaseFloatArray], result: DType) -> BaseFloatArray:
+    def merge_tensor(name: str, arrays: list[BaseFloatArray], result: DType) -> BaseFloatArray:
         frozen = [array.snapshot() for array in arrays]
-        kind = working_dtype([result, *[array.dtype for array in arrays]])
-        return METHODS[method].tensor(_Merging(name, frozen, result, kind, settings(name)))
+        work = working_dtype([result, *[array.dtype for array in arrays]])
+        return METHODS[method].merge_tensor(_Inputs(name, frozen, result, work, settings(name)))
 
-    return combined(given, one, target, settings)
+    return common.combine_models(models, merge_tensor, target, settings)
 
 
 def merge_settings(
     method: str, count: int, has_base: bool, options: dict[str, Any], seed: int
-) -> Callable[[str], _Setting]:
-    """The options by a tensor's name. All that does not depend on that is checked now."""
+) -> Callable[[str], _Options]:
+    """Check the options of a merge, and return a function that gives them for a tensor's name.
+
+    An option that is itself a function of the name is checked when it is evaluated.
+    """
     if method not in METHODS:
-        raise ValueError(
-            f"{quoted(method)} is no method of merging. There are {format_list(METHODS)}."
-        )
-    _, needs, takes = METHODS[method]
+        raise ValueError(f"There is no method {quoted(method)}. Use one of {format_list(METHODS)}.")
+    _, required, optional = METHODS[method]
     given = [k for k, x in options.items() if x is not None and not (k == "scale" and x == 1)]
     given += ["base"] * has_base
-    if lacking := [option for option in needs if option not in given]:
-        raise ValueError(f"The method {quoted(method)} needs a {' and a '.join(lacking)}.")
-    if idle := [option for option in given if option not in needs + takes]:
+    if missing := [option for option in required if option not in given]:
+        raise ValueError(f"The method {quoted(method)} needs a {' and a '.join(missing)}.")
+    if unused := [option for option in given if option not in required + optional]:
         raise ValueError(
-            f"The method {quoted(method)} has no use for {format_list(idle)}. "
-            f"It takes {format_list(needs + takes)}."
+            f"The method {quoted(method)} has no use for {format_list(unused)}. "
+            f"It takes {format_list(required + optional)}."
         )
     if method == "slerp" and count != 2:
-        raise ShapeError(f'"slerp" goes from one model to another, so it takes two, not {count}.')
-    checked = partial(_checked, method, count, index(seed))
+        raise ShapeError(f'"slerp" interpolates between models, so it takes two, not {count}.')
+    checked = partial(_check_options, method, count, index(seed))
     fixed = {k: tuple(x) if np.iterable(x) else x for k, x in options.items() if not callable(x)}
-    plain = checked(**fixed)
+    constant = checked(**fixed)
 
     @cache
-    def of(name: str) -> _Setting:
+    def options_for(name: str) -> _Options:
         try:
             return checked(**fixed, **{k: fn(name) for k, fn in options.items() if k not in fixed})
         except Exception as error:
             error.add_note(f"Raised for {quoted(name)}.")
             raise
 
-    return of if len(fixed) < len(options) else lambda _: plain
+    return options_for if len(fixed) < len(options) else lambda _: constant
 
 
-def _checked(
+def _check_options(
     method: str,
     count: int,
     seed: int,
@@ -218,23 +265,20 @@ def _checked(
     density: Any = ...,
     t: Any = None,
     scale: Any = 1.0,
-) -> _Setting:
-    factors = None if coefficients is None else one_each(coefficients, count)
+) -> _Options:
+    factors = None if coefficients is None else common.one_per_model(coefficients, count)
     if factors and method.endswith("ties") and min(factors) < 0:
         raise ValueError(
             f"{quoted(method)} takes a weighted mean, so no coefficient may be negative. "
-            'To take a delta away, use a negative scale, or "task_arithmetic".'
+            'To subtract a task vector, use a negative scale, or "task_arithmetic".'
         )
     densities: tuple[float, ...] = ()
-    if density is not ... and "density" in METHODS[method].needs:
-        densities = one_each(
-            density if np.iterable(density) else [density] * count, count, "densities"
-        )
-    if not all(0 < share <= 1 for share in densities):
-        raise ValueError(
-            f"A density is the share that is kept: over 0, and 1 at most. Not {density}."
-        )
+    if density is not ... and "density" in METHODS[method].required:
+        per_model = density if np.iterable(density) else [density] * count
+        densities = common.one_per_model(per_model, count, "densities")
+    if not all(0 < fraction <= 1 for fraction in densities):
+        raise ValueError(f"A density must be over 0 and at most 1, not {density}.")
     t, scale = 0.5 if t is None else float(t), float(scale)
     if not (isfinite(t) and isfinite(scale)):
-        raise ValueError(f"t and scale are finite numbers, not {t} and {scale}.")
-    return _Setting(factors, densities, t, scale, seed)
+        raise ValueError(f"t and scale must be finite numbers, not {t} and {scale}.")
+    return _Options(factors, densities, t, scale, seed)

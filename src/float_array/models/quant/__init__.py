@@ -1,1 +1,1 @@
-"""Dequantizing the weights of quantized models."""
+"""Dequantization. To support another quantization scheme, add a decoder to `schemes.py`."""

@@ -1,0 +1,223 @@
+"""The arithmetic of affine quantization: weight = (code - zero point) * scale.
+
+The weight is divided into blocks that each have one scale, so the scales form a grid.
+"""
+
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from float_array._runtime.messages import quoted
+from float_array.arrays.base import BaseFloatArray, wrap
+from float_array.arrays.creation import blockwise
+from float_array.base.dtypes import DType, NDArray, Shape, as_dtype, is_floating
+from float_array.base.regions import Region, grid_of, part_of
+from float_array.errors import DTypeError, FormatError, ShapeError
+from float_array.kernels.checked_cast import checked_cast, widen
+from float_array.sources.base import ReadGenerator, Source
+from float_array.weights.weight_map import WeightMap
+
+
+class Scaling(NamedTuple):
+    """How a quantization config says that a layer's codes and scales are laid out."""
+
+    bits: int = 8
+    block: Shape = ()  # the size, along the last axes, of the block that shares one scale
+    symmetric: bool = True  # if False, the layer needs zero points
+
+
+class TensorNames(NamedTuple):
+    """The names of the tensors that store one quantized layer. The last three are optional."""
+
+    codes: str
+    scales: str
+    zeros: str | None
+    shape: str | None
+    groups: str | None
+
+
+def unsupported(scheme: object, reason: str) -> DTypeError:
+    """Return the error for a model that cannot be dequantized."""
+    return DTypeError(
+        f"These weights are quantized ({quoted(scheme)}) in a way that cannot be undone: {reason}. "
+        "Start from the unquantized model, or copy the weights unchanged."
+    )
+
+
+def decode_affine(
+    weights: WeightMap,
+    name: str,
+    stored: TensorNames,
+    settings: Any,
+    scalings: list[Scaling],
+    dtype: DType,
+) -> BaseFloatArray:
+    """Return one quantized layer's weight, as a lazy array of `dtype`.
+
+    Exactly one of `scalings` must fit the shapes of the stored codes and scales.
+    """
+    codes, scales = weights[stored.codes], weights[stored.scales]
+    packed = stored.codes != name
+    shape = _stored_shape(weights, stored) if packed else codes.shape
+    grid = (*scales.shape, *[1] * (len(shape) - scales.ndim))
+    fits = {
+        Scaling(scaling.bits if packed else 8, block, scaling.symmetric)
+        for scaling in scalings
+        if (block := _scale_block(shape, grid, scaling.block)) is not None
+        if not packed or _packed_shape(shape, scaling.bits, -1) == codes.shape
+    }
+    if len(fits) != 1:
+        raise ShapeError(
+            f"{quoted(stored.codes)} has shape {codes.shape}, and its scales have {scales.shape}. "
+            + (
+                f"{'Several layouts' if fits else 'No layout'} in the quantization_config would "
+                "give those shapes. Check that the config and the names belong to this model."
+                if settings
+                else "These do not determine the size of a block: load the model's folder, or pass "
+                "its quantization_config as config=."
+            )
+        )
+    bits, block, symmetric = fits.pop()
+    if packed:
+        codes = wrap(Unpacked(codes._fa_source, bits, shape, -1))
+    if not is_floating(scales.dtype):
+        if scales.dtype != np.uint8 or settings.get("scale_fmt") != "ue8m0":
+            raise unsupported("scaled", f"{quoted(stored.scales)} holds {scales.dtype}")
+        scales = blockwise(_powers_of_two, scales, dtype=np.float32)
+    grids = [scales.reshape(grid)]
+    if stored.zeros is not None:
+        grids.append(_zero_points(weights[stored.zeros], stored.zeros, grid, bits))
+    elif not symmetric:
+        raise ShapeError(f"{quoted(name)} is asymmetric, but has no zero points. Do not drop them.")
+    groups = weights[stored.groups] if stored.groups else None
+    if groups is not None and (groups.shape != shape[-1:] or groups.dtype.kind != "i"):
+        raise ShapeError(f"{quoted(stored.groups)} does not give a group for each of the columns.")
+    if any(1 < n < size for n, size in zip(grid, shape, strict=True)) or groups is not None:
+        order = None if groups is None else groups._fa_source
+        wide = [blockwise(widen, x, dtype=_widened(x.dtype)) for x in grids]
+        grids = [wrap(Expanded(x._fa_source, block, shape, order)) for x in wide]
+    return blockwise(partial(_dequantize_block, name, dtype), codes, *grids, dtype=dtype)
+
+
+def _stored_shape(weights: WeightMap, stored: TensorNames) -> Shape:
+    """Read the unpacked shape of a packed layer from its `weight_shape` tensor."""
+    shape, rank = weights.get(stored.shape or ""), weights[stored.codes].ndim
+    if shape is None or shape.shape != (rank,) or shape.dtype.kind != "i" or rank < 2:
+        raise ShapeError(f"{quoted(stored.codes)} needs its weight_shape, of {rank} integers.")
+    return tuple(shape.data().tolist())
+
+
+def _packed_shape(shape: Shape, bits: int, axis: int) -> Shape | None:
+    """Return the shape of codes once packed into 32-bit words along `axis`, or None if invalid."""
+    sizes = list(shape)
+    sizes[axis] = -(-sizes[axis] * bits // 32)
+    return tuple(sizes) if bits in (4, 8) and min(shape) >= 0 else None
+
+
+def _scale_block(shape: Shape, grid: Shape, configured: Shape) -> Shape | None:
+    """Return the shape of the block that shares one scale, or None if the scales do not fit.
+
+    Along an axis that has one scale in all, or one scale per element, the shapes determine the
+    size. Along other axes, `configured` gives it.
+    """
+    if len(grid) != len(shape):
+        return None
+    sizes = zip(shape, grid, (*[1] * len(shape), *configured)[len(configured) :], strict=True)
+    block = tuple([1 if n == size else size if n == 1 else step for size, n, step in sizes])
+    return block if grid_of(shape, block) == grid else None
+
+
+def _zero_points(zeros: BaseFloatArray, name: str, grid: Shape, bits: int) -> BaseFloatArray:
+    """Return a layer's zero points in the shape of its grid of scales, unpacking them if needed."""
+    if zeros.dtype == np.int32 and len(grid) > 1 and zeros.shape == _packed_shape(grid, bits, -2):
+        return wrap(Unpacked(zeros._fa_source, bits, grid, -2))
+    if zeros.dtype.itemsize > 1 or zeros.shape != grid[: zeros.ndim] or zeros.size != np.prod(grid):
+        raise ShapeError(
+            f"{quoted(name)} is {zeros.dtype} of shape {zeros.shape}, which is not a zero point "
+            f"for each of {grid} scales. Download the model again."
+        )
+    return zeros.reshape(grid)
+
+
+def _widened(dtype: DType) -> DType:
+    """Return float32 in place of a narrower floating-point dtype, and any other dtype as it is."""
+    return as_dtype("float32") if is_floating(dtype) and dtype.itemsize < 4 else dtype
+
+
+def _powers_of_two(exponents: NDArray) -> NDArray:
+    return widen(exponents.view(as_dtype("float8_e8m0fnu")))
+
+
+def _dequantize_block(
+    name: str, dtype: DType, codes: NDArray, scales: NDArray, *zeros: NDArray
+) -> NDArray:
+    work_dtype = np.result_type(_widened(dtype), _widened(scales.dtype))
+    values = widen(codes).astype(work_dtype, copy=False)
+    with np.errstate(all="ignore"):
+        for zero in zeros:
+            values -= widen(zero)
+        values *= widen(scales)
+    return checked_cast(values, dtype, name)
+
+
+class Unpacked(Source):
+    """A lazy source that unpacks signed 4-bit or 8-bit codes from 32-bit words, along `axis`.
+
+    The first code of a word is in its lowest bits. Each code is stored as an unsigned number, with
+    half of its range added.
+    """
+
+    def __init__(self, words: Source, bits: int, shape: Shape, axis: int) -> None:
+        super().__init__(shape, np.dtype(np.int8), [words])
+        self._words, self._bits, self._axis = words, bits, axis
+
+    def read(self, region: Region) -> ReadGenerator:
+        axis, count = self._axis, 32 // self._bits
+        wanted, stored_region = region[axis], list(region)
+        stored_region[axis] = slice(wanted.start // count, -(-wanted.stop // count))
+        words = np.moveaxis((yield self._words, tuple(stored_region)), axis, -1)
+        codes = np.ascontiguousarray(words, "<i4").view(np.uint8)
+        if self._bits == 4:  # move each 4-bit half of a byte into a separate byte
+            pairs = codes.astype("<u2")
+            pairs |= pairs << 4
+            pairs &= 0x0F0F
+            codes = pairs.astype("<u2", copy=False).view(np.uint8)
+        skip = wanted.start % count
+        codes = codes[..., skip : skip + wanted.stop - wanted.start]
+        signed: NDArray = (codes - np.uint8(1 << self._bits - 1)).view(np.int8)
+        return np.moveaxis(signed, -1, axis)
+
+
+class Expanded(Source):
+    """A lazy source that expands a grid of scales or zero points to the shape of the weight.
+
+    Each value is repeated over its block, and the last block along an axis may be smaller.
+    `groups`, if given, maps each column of the weight to a column of the grid. There, -1 means the
+    grid column that the position implies.
+    """
+
+    def __init__(self, grid: Source, block: Shape, shape: Shape, groups: Source | None) -> None:
+        super().__init__(shape, grid.dtype, filter(None, [grid, groups]))
+        self._grid, self._block, self._groups = grid, block, groups
+
+    def read(self, region: Region) -> ReadGenerator:
+        indices = [
+            np.arange(r.start, r.stop) // n for r, n in zip(region, self._block, strict=True)
+        ]
+        if self._groups is not None:
+            groups = yield self._groups, part_of(region, self._groups.shape)
+            indices[-1] = np.where(groups == -1, indices[-1], groups)
+            if indices[-1].min() < 0 or indices[-1].max() >= self._grid.shape[-1]:
+                raise FormatError("The layer's weight_g_idx names a group that has no scale.")
+        stored_region = tuple([slice(int(index.min()), int(index.max()) + 1) for index in indices])
+        values: NDArray = yield self._grid, stored_region
+        for axis in reversed(
+            range(len(stored_region))
+        ):  # the slow last axis goes first, on the least data
+            index = indices[axis] - stored_region[axis].start
+            if self._groups is not None:
+                values = values.take(index, axis)
+            elif self._block[axis] > 1:
+                values = values.repeat(np.bincount(index), axis)
+        return values
