@@ -1,4 +1,4 @@
-"""Kill publishers and followers at random. No version may be torn, and nothing may hang or leak."""
+"""Kills publishers and followers at random, and checks for torn versions, hangs and leaks."""
 
 import multiprocessing
 import os
@@ -24,18 +24,23 @@ from float_array.errors import PendingError
 FULL_COUNT = 1000
 
 _SIZE = 1 << 14
-_PATIENCE = 60
-_LOST = 7  # how a follower exits when it hears of its publisher's death
+_TIMEOUT_SECONDS = 60
+_PUBLISHER_DIED = 7  # the exit code of a follower that has noticed its publisher's death
 _FOLLOWERS, _HELD = 2, 2
-# Two kept, those that followers hold, one free, two in flight, and the board and the farewell.
-_MOST_SEGMENTS = 2 + _FOLLOWERS * (_HELD + 1) + 1 + 2 + 2
+# Two retained versions, those that followers hold, one free segment, two being written, the
+# manifest, and the segment for the final version.
+_MAX_SEGMENTS = 2 + _FOLLOWERS * (_HELD + 1) + 1 + 2 + 2
 
 _fork = multiprocessing.get_context("fork")
 _Channel = fa.Channel  # imported here, once, and not in each child
 
 
 def _weights(number: int) -> dict[str, np.ndarray]:
-    """Few bits change in each page, so a delta pays. But all do at every ninth version."""
+    """Return the weights of a version.
+
+    Few bits change in each page, so a delta is small, except that all change at every ninth
+    version.
+    """
     weights = {}
     for i in range(3):
         values = np.random.default_rng([i, number // 9]).integers(1 << 62, size=_SIZE)
@@ -55,7 +60,7 @@ def _check(number: int, weights: fa.WeightMap) -> None:
 def _follow(pickled: bytes, seen: Any) -> None:
     held = deque[fa.Version](maxlen=_HELD)
     try:
-        for version in pickle.loads(pickled).follow(timeout=_PATIENCE):
+        for version in pickle.loads(pickled).follow(timeout=_TIMEOUT_SECONDS):
             if held and version.number <= held[-1].number:
                 raise AssertionError(f"Version {version.number} came after {held[-1].number}.")
             held.append(version)
@@ -65,48 +70,52 @@ def _follow(pickled: bytes, seen: Any) -> None:
     except PendingError:
         for each in held:
             _check(*each)
-        os._exit(_LOST)
+        os._exit(_PUBLISHER_DIED)
 
 
-def _publish(options: dict[str, Any], line: Any, fuse: Any) -> None:
-    """Once `fuse` is set, it dies just before that many more calls to the system."""
+def _publish(options: dict[str, Any], pipe: Any, countdown: Any) -> None:
+    """Publish forever. Once `countdown` is set, die just before that many more system calls."""
 
     def watch(_: FrameType, event: str, function: Any) -> None:
-        ours = event == "c_call" and fuse.value and function is not os.fspath
+        ours = event == "c_call" and countdown.value and function is not os.fspath
         if ours and function.__module__ in ("posix", "fcntl"):
-            if fuse.value == 1:
+            if countdown.value == 1:
                 os.kill(os.getpid(), signal.SIGKILL)
-            fuse.value -= 1
+            countdown.value -= 1
 
     threading.setprofile(watch)
     channel, parent = _Channel(**options), os.getppid()
-    line.send(pickle.dumps(channel))
+    pipe.send(pickle.dumps(channel))
     futures = deque[Any]()
     for number in counting(max(channel.versions(), default=-1) + 1):
         futures.append(channel.publish(_weights(number), pin="best" if number % 7 == 0 else None))
         if os.getppid() != parent or (
             len(futures) > 1 and futures.popleft().result() != number - 1
         ):
-            raise AssertionError(f"Version {number - 1} landed under another number.")
+            raise AssertionError(f"Version {number - 1} was committed under another number.")
 
 
 class _Run:
-    """One publisher and its followers. Whichever is killed is replaced."""
+    """One publisher and its followers. A process that is killed is replaced by a new one."""
 
-    def __init__(self, options: dict[str, Any], rng: random.Random, tally: Counter[str]) -> None:
-        self._options, self._rng, self._tally = options, rng, tally
-        self._place: Path | None = options.get("place")
-        self._fuse = _fork.RawValue("q")
-        self._seen = [_fork.RawArray("q", [-1, 0]) for _ in range(_FOLLOWERS)]  # newest, how many
+    def __init__(self, options: dict[str, Any], rng: random.Random, totals: Counter[str]) -> None:
+        self._options, self._rng, self._totals = options, rng, totals
+        self._folder: Path | None = options.get("place")
+        self._countdown = _fork.RawValue("q")
+        self._seen = [
+            _fork.RawArray("q", [-1, 0]) for _ in range(_FOLLOWERS)
+        ]  # newest version, count
         self._start_publisher()
         self._followers = [self._start_follower(i) for i in range(_FOLLOWERS)]
 
     def _start_publisher(self) -> None:
-        (here, there), self._fuse.value = _fork.Pipe(), 0
-        self._publisher = _fork.Process(target=_publish, args=(self._options, there, self._fuse))
+        (receiver, sender), self._countdown.value = _fork.Pipe(), 0
+        self._publisher = _fork.Process(
+            target=_publish, args=(self._options, sender, self._countdown)
+        )
         self._publisher.start()
-        there.close()
-        self._pickled = here.recv()
+        sender.close()
+        self._pickled = receiver.recv()
 
     def _start_follower(self, i: int) -> Any:
         follower = _fork.Process(target=_follow, args=(self._pickled, self._seen[i]))
@@ -114,13 +123,11 @@ class _Run:
         return follower
 
     def _until(self, condition: Callable[[], bool], what: str) -> None:
-        deadline = time.monotonic() + _PATIENCE
+        deadline = time.monotonic() + _TIMEOUT_SECONDS
         while not condition():
             alive = all(process.is_alive() for process in [self._publisher, *self._followers])
             if not alive or time.monotonic() > deadline:
-                raise AssertionError(
-                    f"A process failed, as it has printed, or hung, before {what}."
-                )
+                raise AssertionError(f"A process failed (see its output) or hung before {what}.")
             time.sleep(0.001)
 
     def kill_one(self) -> None:
@@ -129,25 +136,25 @@ class _Run:
             lambda: all(seen[1] > n for seen, n in zip(self._seen, counts, strict=True)),
             "each follower had a new version",
         )
-        if self._place is None:
+        if self._folder is None:
             self._check_segments()
         time.sleep(self._rng.random() * 0.005)
         if self._rng.random() < 0.4:
             i = self._rng.randrange(_FOLLOWERS)
             self._followers[i].kill()
-            _ended(self._followers[i], -signal.SIGKILL)
+            _expect_exit(self._followers[i], -signal.SIGKILL)
             self._followers[i] = self._start_follower(i)
-            self._tally["followers"] += 1
+            self._totals["followers"] += 1
             return
         if self._rng.random() < 0.25:
             self._publisher.kill()
         else:
-            self._fuse.value = self._rng.randint(1, 250 if self._place else 40)
-        _ended(self._publisher, -signal.SIGKILL)
-        self._tally["publishers"] += 1
-        if self._place is None:
+            self._countdown.value = self._rng.randint(1, 250 if self._folder else 40)
+        _expect_exit(self._publisher, -signal.SIGKILL)
+        self._totals["publishers"] += 1
+        if self._folder is None:
             for follower in self._followers:
-                _ended(follower, _LOST)
+                _expect_exit(follower, _PUBLISHER_DIED)
             self._start_publisher()
             self._followers = [self._start_follower(i) for i in range(_FOLLOWERS)]
         else:
@@ -159,16 +166,16 @@ class _Run:
         for link in Path(f"/proc/{self._publisher.pid}/fd").iterdir():
             with suppress(OSError):
                 inodes |= {link.stat().st_ino} if "memfd" in os.readlink(link) else set()
-        if len(inodes) > _MOST_SEGMENTS + 2:  # the listing is not of one instant
+        if len(inodes) > _MAX_SEGMENTS + 2:  # the listing is not atomic
             raise AssertionError(f"The publisher has {len(inodes)} segments.")
 
     def _check_folder(self) -> list[int]:
-        """Every folder that can be seen is a whole version, and none that counts was lost."""
-        assert self._place is not None
-        numbers = sorted(int(path.name) for path in self._place.glob("[0-9]*"))
+        """Check that every visible folder is a complete version, and that none was lost."""
+        assert self._folder is not None
+        numbers = sorted(int(path.name) for path in self._folder.glob("[0-9]*"))
         for number in numbers:
-            _check(number, fa.load(self._place / str(number)))
-        channel = _Channel(self._place)
+            _check(number, fa.load(self._folder / str(number)))
+        channel = _Channel(self._folder)
         if numbers != channel.versions() or numbers[-1] < max(seen[0] for seen in self._seen):
             raise AssertionError(f"A version was lost: the folder has {numbers}.")
         if channel.get("best").number != numbers[-1] // 7 * 7:
@@ -179,27 +186,27 @@ class _Run:
         for process in [self._publisher, *self._followers]:
             process.kill()
             process.join()
-        self._tally["versions"] += sum(seen[1] for seen in self._seen)
+        self._totals["versions"] += sum(seen[1] for seen in self._seen)
 
-    def check_no_debris(self) -> None:
-        if self._place is not None:
+    def check_no_leftovers(self) -> None:
+        if self._folder is not None:
             with _Channel(**self._options) as channel:
                 number = channel.versions()[-1] + 1
                 channel.publish(_weights(number), pin="best" if number % 7 == 0 else None).result()
-            numbers, names = self._check_folder(), os.listdir(self._place)
+            numbers, names = self._check_folder(), os.listdir(self._folder)
             if len(names) != len(numbers) or len(numbers) > 2 * 9 + 2:
-                raise AssertionError(f"A whole publish left {sorted(names)}.")
+                raise AssertionError(f"A completed publish left {sorted(names)}.")
 
 
-def _ended(process: Any, code: int) -> None:
-    process.join(_PATIENCE)
+def _expect_exit(process: Any, code: int) -> None:
+    process.join(_TIMEOUT_SECONDS)
     if process.exitcode != code:
         raise AssertionError(f"A process hung or failed: its exit code is {process.exitcode}.")
 
 
 def run(count: int, seed: int) -> str:
-    """Kill `count` processes: in memory, in a folder and with deltas. Raises on a fault."""
-    rng, tally = random.Random(seed), Counter[str]()
+    """Kill `count` processes of channels in memory, in a folder and with deltas. Raise on a fault."""
+    rng, totals = random.Random(seed), Counter[str]()
     with tempfile.TemporaryDirectory() as scratch:
         kinds: list[dict[str, Any]] = [
             {},
@@ -207,14 +214,14 @@ def run(count: int, seed: int) -> str:
             {"place": Path(scratch, "deltas"), "deltas": True},
         ]
         for i, options in enumerate(kinds):
-            trial = _Run(options, rng, tally)
+            trial = _Run(options, rng, totals)
             try:
                 for _ in range(i, count, len(kinds)):
                     trial.kill_one()
             finally:
                 trial.stop()
-            trial.check_no_debris()
+            trial.check_no_leftovers()
     return (
-        f"{count:,} processes killed ({tally['publishers']:,} publishers, {tally['followers']:,} "
-        f"followers); {tally['versions']:,} versions followed, all whole; no hang, leak or debris"
+        f"{count:,} processes killed ({totals['publishers']:,} publishers, {totals['followers']:,} "
+        f"followers); {totals['versions']:,} versions followed, all complete; no hang, leak or leftover"
     )

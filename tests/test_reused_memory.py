@@ -40,7 +40,7 @@ class Frame:
 
 Pair = collections.namedtuple("Pair", "item other")
 
-# Each makes a buffer on the memory of a float32 ndarray.
+# Each function wraps the memory of a float32 ndarray in another kind of buffer.
 BUFFERS = {
     "ndarray": lambda v: v,
     "strided": lambda v: v[::-1],
@@ -74,14 +74,14 @@ def total(buffer):
 
 
 def random_tree(rng, values):
-    """A buffer on `values` inside random containers, and the way to it."""
-    tree, ways = BUFFERS[rng.choice(list(BUFFERS))](values), []
+    """Nest a buffer on `values` in random containers. Also return a function that unnests it."""
+    tree, getters = BUFFERS[rng.choice(list(BUFFERS))](values), []
     for name in rng.choice(list(CONTAINERS), rng.integers(4)):
         tree = CONTAINERS[name][0](tree)
-        ways.insert(0, CONTAINERS[name][1])
+        getters.insert(0, CONTAINERS[name][1])
 
     def nodes(node):
-        return [node, *[node := way(node) for way in ways]]
+        return [node, *[node := getter(node) for getter in getters]]
 
     return tree, nodes
 
@@ -316,7 +316,7 @@ def test_a_map_keeps_its_values_when_the_buffer_that_it_was_loaded_from_is_reuse
     "copy", [lambda x: x.copy(), lambda x: x[:2, :2].copy(), lambda x: x[0].flatten()]
 )
 @pytest.mark.parametrize("is_pending", [False, True])
-def test_a_copy_lets_go_of_the_frame(copy, is_pending):
+def test_a_copy_releases_the_frame(copy, is_pending):
     slot, freed = np.ones((48, 64), np.uint8), threading.Event()
     frame = fa.ExternalFloatArray.from_address(
         slot.ctypes.data, slot.shape, "uint8", release=freed.set, frozen=True
@@ -346,7 +346,7 @@ def test_prefetch_copies_a_buffer_that_is_reused(wrap):
 
 
 @pytest.mark.parametrize("backend", ["asyncio", "trio"])
-def test_async_prefetch_gives_an_item_as_soon_as_it_is_there(backend):
+def test_async_prefetch_gives_an_item_as_soon_as_it_is_available(backend):
     async def main():
         answered = [anyio.Event() for _ in range(3)]
 
@@ -403,7 +403,7 @@ def test_resuming_in_place_restores_the_plain_values(tmp_path):
 
 
 @pytest.mark.slow
-def test_a_forked_child_does_the_librarys_pending_work_again_and_none_of_its_parents(tmp_path):
+def test_a_forked_child_redoes_the_librarys_pending_work_but_no_submitted_call(tmp_path):
     code = """
         import os, threading
         parent, begun, forked = os.getpid(), threading.Event(), threading.Event()
@@ -452,9 +452,9 @@ def test_the_exit_waits_for_a_saves_arrays_and_then_says_what_was_not_saved(
         weights = {{"frame": x}}
         {call}
     """
-    said = run_python(code, cwd=tmp_path).stderr
+    stderr = run_python(code, cwd=tmp_path).stderr
     assert bool([*tmp_path.rglob("*.safetensors")]) == arrives
-    assert ('"frame" had not arrived' in said and "/out" in said) != arrives
+    assert ('"frame" had not arrived' in stderr and "/out" in stderr) != arrives
 
 
 def test_bytes_of_an_array_are_its_bytes():
@@ -502,19 +502,19 @@ def test_a_lazy_array_honours_a_timeout_and_the_next_call_joins_that_read():
     assert x.data(timeout=PATIENCE).all() and calls == [True]
 
 
-def test_a_maps_timeout_names_the_tensors_that_are_late():
+def test_a_maps_timeout_names_the_tensors_that_are_pending():
     late, _writer = fa.promise(fa.Spec(1))
     with pytest.raises(TimeoutError, match='waiting for "b"'):
         fa.WeightMap({"a": np.ones(1), "b": late}).wait(0)
 
 
-def test_a_loaded_array_crosses_multiprocessing_as_a_handle(tmp_path):
+def test_a_loaded_array_crosses_multiprocessing_by_reference(tmp_path):
     fa.save({"x": np.ones((4, 1 << 17), np.float32)}, tmp_path)
     x = fa.load(tmp_path)["x"]
-    handle = ForkingPickler.dumps(x[1:])
+    pickled = ForkingPickler.dumps(x[1:])
     fa.save({"x": np.zeros(1)}, tmp_path)
-    arrived = pickle.loads(handle)
-    assert len(handle) < 5000 and arrived.data().all() and arrived._fa_source.peek() is not None
+    received = pickle.loads(pickled)
+    assert len(pickled) < 5000 and received.data().all() and received._fa_source.peek() is not None
     assert pickle.loads(ForkingPickler.dumps(x)).data().all()  # by value, since it is replaced
 
 
@@ -537,5 +537,5 @@ def test_a_lack_of_shared_memory_states_the_bytes_needed(call):
         with ProcessPoolExecutor(1) as pool:
             {call}
     """
-    said = run_python(code, check=False).stderr
-    assert "(8.0 MiB) of shared memory" in said or "(8.1 MiB) of shared memory" in said, said
+    stderr = run_python(code, check=False).stderr
+    assert "(8.0 MiB) of shared memory" in stderr or "(8.1 MiB) of shared memory" in stderr, stderr

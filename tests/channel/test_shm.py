@@ -22,7 +22,7 @@ _kept = []
 
 
 def segment_of(version):
-    """The inode behind its memory."""
+    """Return the inode of the segment that holds a version."""
     address = version.weights["w"].data().ctypes.data
     with open("/proc/self/maps") as maps:
         for fields in map(str.split, maps):
@@ -40,43 +40,43 @@ def segments_used(channel, numbers):
     return used
 
 
-def test_segments_are_used_again_and_readers_share_them():
+def test_segments_are_reused_and_readers_share_them():
     channel = fa.Channel(keep=2)
     assert len(segments_used(channel, range(20))) == 3
     assert segment_of(channel.get()) == segment_of(channel.get())
 
 
-def test_a_pickle_that_comes_home_is_the_channel_itself():
+def test_unpickling_in_the_publishers_process_returns_the_same_channel():
     channel = fa.Channel()
     assert pickle.loads(pickle.dumps(channel)) is channel
 
 
-def test_tied_weights_lie_once():
+def test_tied_weights_are_stored_once():
     channel, values = fa.Channel(), np.ones(1000)
     channel.publish({"a": values, "b": values}).result()
     weights = channel.get().weights
     assert np.shares_memory(weights["a"].data(), weights["b"].data())
 
 
-def hold(channel, line):
+def hold(channel, pipe):
     version = channel.get()
-    line.send(segment_of(version))
-    line.recv()
+    pipe.send(segment_of(version))
+    pipe.recv()
 
 
 def test_a_segment_is_held_by_another_process_until_it_is_killed():
-    channel, (here, there) = fa.Channel(keep=1), fork.Pipe()
+    channel, (parent_end, child_end) = fa.Channel(keep=1), fork.Pipe()
     publish(channel, 0)
-    reader = fork.Process(target=hold, args=(channel, there))
+    reader = fork.Process(target=hold, args=(channel, child_end))
     reader.start()
-    held = here.recv()
+    held = parent_end.recv()
     assert held not in segments_used(channel, range(1, 6))
     reader.kill()
     reader.join()
     assert held in segments_used(channel, range(6, 9))
 
 
-def test_a_write_that_ignores_the_flag_reaches_no_later_version():
+def test_a_write_that_ignores_the_read_only_flag_reaches_no_later_version():
     channel = fa.Channel(keep=1)
     for number in range(6):
         publish(channel, number)
@@ -116,7 +116,7 @@ def kept():
 
 def test_what_a_worker_keeps_of_a_version_keeps_its_values():
     with ProcessPoolExecutor(1, fork) as pool:
-        pool.submit(int).result()  # forked before there is a lease to inherit
+        pool.submit(int).result()  # forked before child_end is a reader's lock to inherit
         channel = fa.Channel(keep=1)
         for send in (lambda w: fa.submit(keep, w, executor=pool), lambda w: pool.submit(keep, w)):
             (number,) = publish(channel, 0)
@@ -138,7 +138,7 @@ def test_follow_ends_after_the_last_version_once_the_channel_is_closed():
 
 @pytest.mark.slow
 @pytest.mark.parametrize("method", ["fork", "spawn", "forkserver"])
-def test_it_reaches_processes_of_every_start_method(method):
+def test_a_channel_reaches_processes_of_every_start_method(method):
     channel = fa.Channel()
     with ProcessPoolExecutor(1, multiprocessing.get_context(method)) as pool:
         newest = fa.submit(check_newest, channel, executor=pool)
@@ -159,7 +159,7 @@ from tests.channel.samples import publish
 
 channel = fa.Channel()
 publish(channel, 0)
-if not os.fork():  # a child that outlives it hides nothing
+if not os.fork():  # a surviving child must not hide the publisher's death
     os.read(int(sys.argv[1]), 1)
     os._exit(0)
 print(pickle.dumps(channel).hex(), flush=True)
@@ -181,7 +181,7 @@ def publisher():
     os.close(opener)
 
 
-def test_a_follower_hears_of_the_publishers_death_and_keeps_what_it_holds(publisher):
+def test_a_follower_notices_the_publishers_death_and_keeps_what_it_holds(publisher):
     process, pickled = publisher
     versions = pickle.loads(pickled).follow(timeout=PATIENCE)
     first = next(versions)
@@ -191,12 +191,12 @@ def test_a_follower_hears_of_the_publishers_death_and_keeps_what_it_holds(publis
         with pytest.raises(PendingError, match="has died"):
             waiting.result()
     assert check(first) == 0
-    late = pickle.loads(pickled)  # which must not raise, or it would break a pool
+    late = pickle.loads(pickled)  # this must not raise, or it would break a pool
     with pytest.raises(PendingError, match="has died"):
         late.get()
 
 
-def test_a_slow_follower_gets_the_last_version_after_the_publisher_has_closed_and_gone(publisher):
+def test_a_slow_follower_gets_the_last_version_after_the_publisher_has_closed_and_exited(publisher):
     process, pickled = publisher
     channel = pickle.loads(pickled)
     process.stdin.write(b"\n")
@@ -206,16 +206,16 @@ def test_a_slow_follower_gets_the_last_version_after_the_publisher_has_closed_an
 
 
 @pytest.mark.slow
-def test_more_versions_can_be_held_than_there_are_descriptors_and_all_go_at_the_end():
+def test_more_versions_can_be_held_than_there_are_descriptors_and_all_are_freed():
     code = """
         import os, resource
         from tests.channel.samples import check, publish
 
-        def traces():
+        def resources():
             return len(os.listdir("/proc/self/fd")), open("/proc/self/maps").read().count("memfd")
 
         resource.setrlimit(resource.RLIMIT_NOFILE, (100, 100))
-        before, channel, held = traces(), fa.Channel(), []
+        before, channel, held = resources(), fa.Channel(), []
         for number in range(200):
             publish(channel, number)
             held.append(channel.get())
@@ -223,12 +223,12 @@ def test_more_versions_can_be_held_than_there_are_descriptors_and_all_go_at_the_
         channel.close()
         del channel, held
         from tests.support import eventually
-        eventually(lambda: traces() == before)
+        eventually(lambda: resources() == before)
     """
     run_python(code, cwd=ROOT)
 
 
-def test_a_follower_that_keeps_reading_a_torn_list_waits_while_the_publisher_lives(monkeypatch):
+def test_a_follower_that_keeps_reading_a_torn_manifest_waits_while_the_publisher_lives(monkeypatch):
     publish(channel := fa.Channel(), 0)
     pread, torn = os.pread, [True] * 50
     monkeypatch.setattr(time, "monotonic", partial(next, itertools.count(0, 60)))

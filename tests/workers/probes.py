@@ -13,25 +13,25 @@ kept = []
 
 
 def backing(values, pid="self"):
-    """The name and inode of what is mapped at the array's address, and where that starts."""
+    """Return the name, inode and start address of the mapping that holds an ndarray."""
     address = values.__array_interface__["data"][0]
     with open(f"/proc/{pid}/maps") as maps:
         for line in maps:
-            span, _, _, _, inode, *name = line.split()
-            start, end = (int(bound, 16) for bound in span.split("-"))
+            addresses, _, _, _, inode, *name = line.split()
+            start, end = (int(bound, 16) for bound in addresses.split("-"))
             if start <= address < end:
                 return " ".join(name), int(inode), start
 
 
 def segments(pid="self"):
-    """The inodes of our shared memory that a process maps or holds open."""
+    """Return the inodes of the library's segments that a process maps or holds open."""
     with open(f"/proc/{pid}/maps") as maps:
         found = {int(line.split()[4]) for line in maps if "memfd:float-array" in line}
     return found | {inode for name, inode in open_files(pid) if "memfd:float-array" in name}
 
 
 def open_files(pid):
-    """The name and inode behind each of a process's descriptors."""
+    """Return the name and inode behind each of a process's descriptors."""
     found = []
     for link in Path(f"/proc/{pid}/fd").iterdir():
         with suppress(FileNotFoundError):
@@ -43,7 +43,7 @@ def inspect(weights):
     return {name: (*backing(values), float(values.sum())) for name, values in weights.items()}
 
 
-def inspect_handles(weights):
+def inspect_float_arrays(weights):
     return inspect(weights.data())
 
 

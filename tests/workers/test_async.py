@@ -1,4 +1,4 @@
-"""Event loops of every make, and the context of a call."""
+"""Tests of awaiting in asyncio and trio, and of the context variables of a call."""
 
 import asyncio
 import contextvars

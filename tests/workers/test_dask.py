@@ -44,8 +44,8 @@ def tasks(client):
 
 
 @pytest.fixture
-def crossings(monkeypatch):
-    """The size of each array that this process pickles or unpickles."""
+def pickled_sizes(monkeypatch):
+    """Record the size of each array that this process pickles or unpickles."""
     from float_array.arrays import base
     from float_array.sources import base as source
 
@@ -83,7 +83,7 @@ def test_the_same_submit_code_runs_on_a_cluster(cluster):
     assert fa.submit(os.getpid, executor=cluster).result() != os.getpid()
     assert (
         len(set(cluster.map(lambda _: os.urandom(8), [0, 0, 0]))) == 3
-    )  # no call is taken as pure
+    )  # Dask must not treat the call as pure
 
     async def main():
         return await fa.submit(np.negative, one, returns=one, executor=cluster)
@@ -91,30 +91,30 @@ def test_the_same_submit_code_runs_on_a_cluster(cluster):
     same_bits(asyncio.run(main()), -halves[1:])
 
 
-def test_a_chain_stays_on_the_workers_and_only_what_is_read_comes_back(cluster, crossings):
+def test_a_chain_stays_on_the_workers_and_only_what_is_read_comes_back(cluster, pickled_sizes):
     x = fa.submit(np.zeros, BIG.shape, "float32", returns=BIG, executor=cluster)
     for _ in range(10):
         x = fa.submit(np.add, x.T[::-1], 1, returns=x, executor=cluster)
     x.wait()
-    assert crossings == []
-    assert x[3, 4].item() == 10 and crossings == [4]
+    assert pickled_sizes == []
+    assert x[3, 4].item() == 10 and pickled_sizes == [4]
     assert x.data() is not None and x.data().sum() == 10 * BIG.size
-    assert crossings == [4, BIG.nbytes]
+    assert pickled_sizes == [4, BIG.nbytes]
 
 
-def test_a_frozen_map_is_sent_once_and_freed_when_it_is_dropped(client, cluster, crossings):
+def test_a_frozen_map_is_sent_once_and_freed_when_it_is_dropped(client, cluster, pickled_sizes):
     weights = fa.WeightMap({"a": fa.FloatBuffer(BIG), "b": fa.FloatBuffer(BIG[0])})
     totals = [fa.submit(probes.total, weights, executor=cluster) for _ in range(3)]
     assert {total.result() for total in totals} == {probes.total(weights.data())}
-    sent = list(crossings)
+    sent = list(pickled_sizes)
     kept = fa.submit(lambda w: w["a"], weights, returns=BIG, executor=cluster).wait()
-    assert crossings == sent and sum("weights" in key for key in tasks(client)) == 1
+    assert pickled_sizes == sent and sum("weights" in key for key in tasks(client)) == 1
     del weights, kept
     eventually(lambda: gc.collect() is None or not any(client.has_what().values()))
     eventually(lambda: not tasks(client))
 
 
-def test_errors_and_cancellations_end_everything_downstream(client, cluster):
+def test_errors_and_cancellations_fail_everything_downstream(client, cluster):
     failed = fa.submit(np.reshape, BIG[0], 7, returns=fa.Spec(7), executor=cluster)
     with pytest.raises(ValueError, match="cannot reshape"):
         fa.submit(np.negative, failed, returns=failed, executor=cluster).data()
@@ -133,7 +133,7 @@ def test_errors_and_cancellations_end_everything_downstream(client, cluster):
     release.set()
 
 
-def test_a_client_that_closes_ends_its_work_with_an_error(client):
+def test_a_client_that_closes_fails_its_work_with_an_error(client):
     with Client(client.scheduler.address, set_as_default=False) as other:
         stuck = fa.submit(
             lambda: Event("began").set() or Event("closed").wait(), executor=fa.DaskExecutor(other)
@@ -153,7 +153,7 @@ def test_the_work_of_killed_workers_is_done_again(client, cluster):
     same_bits(fa.submit(np.negative, weights, returns=BIG, executor=cluster), -BIG)
 
 
-def test_a_recipe_holds_no_values_however_deep_or_much_read(tmp_path):
+def test_a_lazy_pickle_holds_no_values_however_deep_or_much_read(tmp_path):
     fa.save({"x": BIG}, tmp_path)
     x = fa.load(tmp_path, mmap=False)["x"]
     x.data()
@@ -165,13 +165,13 @@ def test_a_recipe_holds_no_values_however_deep_or_much_read(tmp_path):
     same_bits(pickle.loads(stream).open(), np.concatenate([BIG.T[:2], BIG[:2]]) + 3000)
     fa.save({"x": -BIG}, tmp_path)
     same_bits(pickle.loads(pickle.dumps(LazyPickle(x[5]))).open(), BIG[5])  # now only by value
-    del x, y  # and with them the last way to the old file
+    del x, y  # this closes the last descriptor of the old file
     with pytest.raises(fa.FormatError, match="no longer the file"):
         pickle.loads(stream).open()
 
 
 @pytest.mark.parametrize("kind", ["dask", "threads", "processes"])
-def test_workers_write_the_same_files_as_a_local_save(cluster, tmp_path, kind, crossings):
+def test_workers_write_the_same_files_as_a_local_save(cluster, tmp_path, kind, pickled_sizes):
     fa.save({"a": BIG, "b": BIG[:500], "n": np.arange(3)}, tmp_path / "in")
     weights = fa.cast(fa.load(tmp_path / "in"), "bfloat16")
     weights["small"] = fa.submit(np.ones, 3, returns=fa.Spec(3, "float64"))
@@ -184,7 +184,7 @@ def test_workers_write_the_same_files_as_a_local_save(cluster, tmp_path, kind, c
         {p.name: p.read_bytes() for p in (tmp_path / d).iterdir()} for d in ("local", "remote")
     ]
     assert files[0] == files[1] and len(files[0]) > 2
-    assert max(crossings, default=0) < 10_000
+    assert max(pickled_sizes, default=0) < 10_000
 
 
 def test_a_save_that_fails_on_a_worker_leaves_the_old_checkpoint(cluster, tmp_path):
@@ -235,7 +235,7 @@ def test_a_merge_of_gpt2_survives_a_killed_worker_with_a_small_client(client, cl
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as merging:
 
         def writer():
-            """A worker that is in the middle of a shard."""
+            """Find a worker that is in the middle of a shard."""
             assert merging.poll() is None
             for pid in pids.values():
                 if any(name.startswith(str(out)) for name, _ in probes.open_files(pid)):

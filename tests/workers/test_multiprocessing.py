@@ -1,4 +1,4 @@
-"""Process pools of another make, and arguments that `submit` cannot see into."""
+"""Tests of loky's process pool, of lazy pickles, and of arrays inside other objects."""
 
 import multiprocessing
 import pickle
@@ -22,7 +22,7 @@ def total_of(batch):
     return float(np.sum(batch.x))
 
 
-def test_a_pending_array_inside_an_object_holds_up_no_other_call():
+def test_a_pending_array_inside_an_object_blocks_no_other_call():
     x, writer = fa.promise(fa.Spec(4))
     with ProcessPoolExecutor(1, SPAWN) as pool:
         y = fa.submit(np.exp, x, returns=x, executor=pool)
@@ -39,7 +39,7 @@ def test_lokys_workers_map_a_loaded_file_and_take_lambdas(tmp_path):
     assert str(tmp_path / "weights") in backing[0]
 
 
-def test_a_recipe_outlives_the_name_of_its_file(tmp_path):
+def test_a_lazy_pickle_outlives_the_name_of_its_file(tmp_path):
     fa.save({"x": np.ones(3)}, tmp_path)
     x = fa.load(tmp_path)["x"]
     sent = pickle.dumps(LazyPickle(x))
@@ -47,6 +47,6 @@ def test_a_recipe_outlives_the_name_of_its_file(tmp_path):
     same_bits(pickle.loads(sent).open(), np.ones(3))
 
 
-def test_a_recipe_holds_only_the_part_of_an_array_in_memory_that_it_needs(tmp_path):
+def test_a_lazy_pickle_holds_only_the_part_of_an_array_in_memory_that_it_needs(tmp_path):
     for large in np.zeros((1000, 1000)), np.memmap(tmp_path / "m", "f8", "w+", shape=(1000, 1000)):
         assert len(pickle.dumps(LazyPickle(fa.chunked(large)[:1] + 1))) < 20_000

@@ -21,7 +21,7 @@ WEIGHTS = {"w": np.arange(N, dtype=np.float32)}
 
 
 class Model:
-    """Leaves a file for as long as it lives."""
+    """A model that creates a marker file, and deletes the file when it is freed."""
 
     def __init__(self, weights, folder, scale=1):
         if (folder / "broken").exists():
@@ -60,12 +60,12 @@ def executor(request):
 
 
 @pytest.mark.slow
-def test_each_process_builds_once_and_lets_go_with_the_handle(executor, tmp_path):
+def test_each_process_builds_once_and_frees_the_object_after_it_is_dropped(executor, tmp_path):
     weights = {"w": WEIGHTS["w"].copy()}
     model = fa.per_worker(Model, weights, tmp_path, scale=2)
     weights["w"] += 1
     calls = [fa.submit(predict, model, np.array([i]), executor=executor) for i in range(20)]
-    del model  # the calls keep it
+    del model  # the pending calls keep it alive
     marks, results = zip(*[call.result(PATIENCE) for call in calls], strict=True)
     assert results == tuple([2.0 * i] for i in range(20))
     assert len(set(marks)) == len({mark.split("-")[0] for mark in marks})
@@ -112,7 +112,7 @@ def backing_of(tensors):
     return probes.backing(tensors["w"].numpy())
 
 
-def test_a_handle_that_submit_cannot_see_says_so():
+def test_pickling_a_per_worker_object_raises():
     with pytest.raises(TypeError, match="argument of submit"):
         pickle.dumps(fa.per_worker(dict))
 
@@ -126,12 +126,12 @@ def test_lazy_arguments_are_computed_for_the_build_and_not_for_each_call(executo
 
 
 @pytest.mark.slow
-def test_a_pool_whose_workers_all_have_it_is_not_sent_its_arguments_again():
+def test_the_build_arguments_are_not_sent_once_all_workers_have_built_the_object():
     reads = []
     total = fa.per_worker(np.sum, fa.from_chunks(lambda _: reads.append(1) or np.ones(2), 2, float))
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         assert [fa.submit(float, total, executor=pool).result(PATIENCE) for _ in "abc"] == [2] * 3
-    assert len(reads) == 1  # so small an array goes by value
+    assert len(reads) == 1  # such a small array is sent by value
 
 
 def forget_all():
@@ -139,7 +139,7 @@ def forget_all():
 
 
 @pytest.mark.slow
-def test_a_worker_that_lacks_what_it_was_thought_to_have_is_sent_it_again(tmp_path):
+def test_the_build_arguments_are_sent_again_to_a_worker_that_lost_the_object(tmp_path):
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         model = fa.per_worker(Model, WEIGHTS, tmp_path)
         marks = []

@@ -13,7 +13,6 @@ import numpy as np
 import pytest
 
 import float_array as fa
-from float_array.workers.process import fd_server
 from tests.support import PATIENCE, ROOT, eventually, file_tensor, run_python, same_bits
 from tests.workers import probes
 
@@ -46,7 +45,7 @@ def test_large_arguments_and_results_go_through_shared_memory(pool):
     assert name == SHARED and call(pool, probes.backing, out[100:])[1] == inode
 
 
-def test_arrays_inside_any_result_travel_the_same_way_and_arrive_writable(pool):
+def test_arrays_inside_any_result_use_shared_memory_and_are_writable(pool):
     report = call(pool, probes.report)
     report.values += 1
     assert probes.backing(report.values)[0] == SHARED and report.values.sum() == 2 << 18
@@ -63,7 +62,7 @@ def test_every_layout_and_dtype_keeps_its_bits(pool, dtype):
             same_bits(result, view)
 
 
-def test_a_worker_maps_the_very_file_even_after_it_is_replaced(pool, tmp_path):
+def test_a_worker_maps_the_original_file_even_after_it_is_replaced(pool, tmp_path):
     path = tmp_path / "w.safetensors"
     fa.save({"w": BIG}, path)
     weights, inode = fa.load(path), path.stat().st_ino
@@ -95,7 +94,7 @@ def test_a_worker_maps_an_array_that_is_persisted_on_disk(pool, tmp_path):
     assert call(pool, probes.backing, x)[0].startswith(str(tmp_path))
 
 
-def test_what_is_not_frozen_is_sent_as_it_is_at_each_call(pool):
+def test_a_borrowed_array_is_snapshotted_at_each_call(pool):
     live = np.zeros(1 << 18)
     x, totals = fa.asarray(live), []
     for _ in range(3):
@@ -104,7 +103,7 @@ def test_what_is_not_frozen_is_sent_as_it_is_at_each_call(pool):
     assert [total.result() for total in totals] == [0, 1, 2]
 
 
-def test_a_worker_lets_go_soon_after_the_parent(pool):
+def test_a_worker_unmaps_a_segment_soon_after_the_parent_drops_it(pool):
     worker = call(pool, os.getpid)
     for make in (fa.FloatBuffer, fa.to_shared_memory):
         weights = fa.WeightMap({"w": make(BIG)})
@@ -137,7 +136,7 @@ def test_a_write_through_the_read_only_flag_stays_in_the_worker(pool):
     same_bits(x, BIG)
 
 
-def test_an_error_arrives_as_itself_and_no_bad_call_breaks_the_pool(pool):
+def test_an_error_keeps_its_type_and_no_bad_call_breaks_the_pool(pool):
     error = fa.submit(probes.raise_picky, executor=pool).exception()
     assert (type(error), str(error), error.code) == (probes.Picky, "x has code 3", 3)
     assert "in raise_picky" in "".join(traceback.format_exception(error))
@@ -165,7 +164,7 @@ def test_a_result_survives_its_workers_exit():
     same_bits(outs[1], BIG + 1)
 
 
-def test_a_killed_worker_ends_everything_downstream():
+def test_a_killed_worker_fails_everything_downstream():
     with new_pool() as pool:
         doomed = fa.submit(probes.die, BIG, returns=BIG, executor=pool)
         queued = [fa.submit(np.negative, BIG, returns=BIG, executor=pool) for _ in range(6)]
@@ -184,19 +183,19 @@ def test_a_worker_that_may_not_open_our_descriptors_gets_values():
 
 def test_a_system_without_proc_or_memfd_gets_the_same_results(monkeypatch):
     monkeypatch.setattr("float_array.workers.process.job.HAS_PROC", False)
-    monkeypatch.setattr(fd_server, "HAS_ABSTRACT_SOCKETS", False)
+    monkeypatch.setattr("float_array.system.ipc.HAS_ABSTRACT_SOCKETS", False)
     monkeypatch.setattr("float_array.system.memory._libc", object)
     with new_pool() as pool:
         assert call(pool, probes.backing, BIG)[0] != SHARED
         same_bits(fa.submit(np.negative, BIG, returns=BIG, executor=pool), -BIG)
         shared = fa.to_shared_memory({"w": BIG})
         assert "memfd" not in probes.backing(shared["w"].data())[0]
-        seen = pool.submit(probes.inspect_handles, shared).result()["w"]
+        seen = pool.submit(probes.inspect_float_arrays, shared).result()["w"]
         assert seen[1] == probes.backing(shared["w"].data())[1] != 0 and seen[3] == BIG.sum()
 
 
 @pytest.mark.parametrize("method", ["fork", "spawn"])
-def test_shared_arrays_cross_a_queue_as_handles_though_the_sender_drops_them(method):
+def test_shared_arrays_cross_a_queue_by_reference_though_the_sender_drops_them(method):
     context = multiprocessing.get_context(method)
     inbox, outbox = context.SimpleQueue(), context.Queue()
     process = context.Process(target=probes.relay, args=(inbox, outbox))
@@ -217,15 +216,15 @@ def test_shared_arrays_cross_a_queue_as_handles_though_the_sender_drops_them(met
     eventually(lambda: gc.collect() is None or inode not in probes.segments())
 
 
-def test_shared_arrays_cross_a_multiprocessing_pool_as_handles():
+def test_shared_arrays_cross_a_multiprocessing_pool_by_reference():
     with multiprocessing.get_context("spawn").Pool(1) as pool:
         weights = fa.to_shared_memory({"a": fa.FloatBuffer(BIG)})
-        for seen in pool.map(probes.inspect_handles, [weights] * 3):
+        for seen in pool.map(probes.inspect_float_arrays, [weights] * 3):
             assert seen["a"][1] == probes.backing(weights["a"].data())[1]
     assert np.shares_memory(fa.to_shared_memory(weights)["a"].data(), weights["a"].data())
 
 
-def test_a_handle_whose_sender_has_gone_is_an_array_that_says_so():
+def test_an_array_whose_sender_has_exited_raises_when_it_is_read():
     code = """
         from multiprocessing.reduction import ForkingPickler
         sys.stdout.write(ForkingPickler.dumps(fa.to_shared_memory(np.ones(9))).hex())
@@ -252,7 +251,7 @@ def test_nothing_is_left_after_a_kill(tmp_path):
         try:
             assert probes.segments(worker)
             parent.kill()
-            eventually(lambda: not probes.segments(worker))  # though the stock worker lives on
+            eventually(lambda: not probes.segments(worker))  # although the worker is still alive
         finally:
             os.kill(worker, signal.SIGKILL)
     assert not os.listdir(tmp_path)
@@ -261,11 +260,11 @@ def test_nothing_is_left_after_a_kill(tmp_path):
 def test_5000_arrays_and_5000_kept_results_fit_256_descriptors():
     code = """
         import concurrent.futures as cf, resource
-        from float_array.storage import segments
+        from float_array.storage.shm.segment import MIN_SHARED_BYTES
         from tests.workers import probes
         resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))
         weights = fa.WeightMap({str(i): fa.FloatBuffer(np.full(256, i)) for i in range(5000)})
-        spec, expected = fa.Spec(segments.LARGE, "uint8"), 256 * sum(range(5000))
+        spec, expected = fa.Spec(MIN_SHARED_BYTES, "uint8"), 256 * sum(range(5000))
         with cf.ProcessPoolExecutor(2) as pool:
             for sent in (weights, fa.to_shared_memory(weights)):
                 assert fa.submit(probes.total, sent, executor=pool).result() == expected
@@ -276,6 +275,6 @@ def test_5000_arrays_and_5000_kept_results_fit_256_descriptors():
             assert [x[-1].item() for x in kept] == [i % 256 for i in range(5000)]
             assert "memfd" in probes.backing(kept[0].data())[0]
             again = fa.submit(probes.total, {str(i): kept[i] for i in range(256)}, executor=pool)
-            assert again.result() == segments.LARGE * sum(range(256))
+            assert again.result() == MIN_SHARED_BYTES * sum(range(256))
     """
     run_python(code, cwd=ROOT)

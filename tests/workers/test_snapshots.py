@@ -27,7 +27,7 @@ from tests.support import PATIENCE, run_python
 
 
 def seen_after(argument, read, change):
-    """What the function reads if it starts only after `change()`."""
+    """Return what a submitted function reads if it starts only after `change()`."""
     gate = threading.Event()
     with ThreadPoolExecutor(1) as pool:
         pool.submit(gate.wait, PATIENCE)
@@ -160,7 +160,7 @@ def test_a_generator_can_be_closed_once_its_prefetcher_is(backend):
     anyio.run(main, backend=backend)
 
 
-def test_a_handle_outlives_the_file_that_was_replaced(tmp_path):
+def test_an_array_sent_by_reference_outlives_the_file_that_was_replaced(tmp_path):
     def message(number):
         fa.save({"x": np.full(1 << 17, number)}, tmp_path / "x.safetensors")
         return ForkingPickler.dumps(fa.load(tmp_path / "x.safetensors")["x"])
@@ -197,7 +197,7 @@ def test_an_hdf5_file_that_is_rewritten_raises(tmp_path):
             x.data()
 
 
-def test_a_copy_lets_go_of_the_bytes_that_it_was_loaded_from():
+def test_a_copy_releases_the_bytes_that_it_was_loaded_from():
     fa.save({"x": np.ones((100, 100))}, stream := io.BytesIO())
     x = fa.load(stream)["x"]
     content, corner = weakref.ref(x._fa_source.file), x[:2, :2].copy()

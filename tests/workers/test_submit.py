@@ -24,7 +24,7 @@ def explode(x):
         raise ZeroDivisionError("boom") from error
 
 
-def test_arrays_arrive_as_read_only_ndarrays_and_all_else_untouched():
+def test_arrays_are_passed_as_read_only_ndarrays_and_other_arguments_unchanged():
     x, other, words = fa.FloatBuffer([1.0]), [1, "a"], np.array(["a"])
     ordered = collections.OrderedDict(k=np.ones(1))
     args, kwargs = fa.submit(
@@ -42,7 +42,7 @@ def test_arrays_arrive_as_read_only_ndarrays_and_all_else_untouched():
     assert np.shares_memory(args[0][0], x.data()) and ordered["k"].flags.writeable
 
 
-def test_the_work_sees_the_values_of_the_call():
+def test_the_function_sees_a_snapshot_from_the_time_of_the_call():
     gate, writer = fa.promise(SCALAR)
     batch, names = np.zeros(3), {}
     names["batch"] = fa.asarray(batch)
@@ -133,7 +133,7 @@ def test_a_chain_of_100_000_steps_finishes_and_frees_each_step():
     """)
 
 
-def test_a_failure_runs_down_a_long_chain_as_itself():
+def test_the_same_error_propagates_through_a_long_chain():
     x, writer = fa.promise(SCALAR)
     for _ in range(20_000):
         x = fa.submit(np.negative, x, returns=SCALAR)
@@ -164,7 +164,7 @@ def test_waiting_inside_workers_does_not_deadlock(wait):
     )
 
 
-def test_a_pool_that_is_shut_down_ends_everything_downstream():
+def test_a_pool_that_is_shut_down_fails_everything_downstream():
     pool, started, release = cf.ThreadPoolExecutor(1), threading.Event(), threading.Event()
     running = fa.submit(
         lambda: started.set() or release.wait() * 1.0, returns=SCALAR, executor=pool
@@ -199,12 +199,12 @@ def test_a_failure_that_nobody_reads_is_logged_once(caplog):
     assert len(logged()) == 1
 
 
-@pytest.mark.parametrize("stock", [False, True])
-def test_a_kept_failure_keeps_its_traceback_but_not_its_inputs(stock):
+@pytest.mark.parametrize("standard", [False, True])
+def test_a_kept_failure_keeps_its_traceback_but_not_its_inputs(standard):
     values = np.ones(10)
     alive = weakref.ref(values)
     with cf.ThreadPoolExecutor(1) as pool:
-        executor = pool if stock else None
+        executor = pool if standard else None
         failed = fa.submit(explode, fa.FloatBuffer.adopt(values), returns=SCALAR, executor=executor)
         wrong = fa.submit(
             np.asarray, fa.FloatBuffer.adopt(values), returns=SCALAR, executor=executor
@@ -255,7 +255,7 @@ def test_work_in_flight_finishes_at_exit_and_an_unread_failure_is_reported(pool,
     assert done.stderr.count("nobody read") == 1 and "'unread'" in done.stderr
 
 
-def test_prefetch_keeps_work_started_ahead_and_raises_in_order():
+def test_prefetch_starts_work_in_advance_and_raises_in_order():
     started = []
 
     def items():

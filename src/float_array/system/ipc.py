@@ -41,7 +41,7 @@ def nonblocking_pipe() -> tuple[int, int]:
 
 
 class EdgeWatcher:
-    """Wakes up once for each write to a pipe, without reading the pipe."""
+    """Lets a process wait for the next write to a pipe, without reading from the pipe."""
 
     def __init__(self, fd: int) -> None:
         self._epoll = select.epoll(1)

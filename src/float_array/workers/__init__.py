@@ -1,1 +1,1 @@
-"""Work in the background, on threads, processes or a cluster."""
+"""Runs functions in the background, on threads, processes or a cluster."""

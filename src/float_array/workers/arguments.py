@@ -1,11 +1,13 @@
-"""The arrays among a call's arguments: found, held as they are now, and put back as ndarrays."""
+"""Captures the arguments of a `submit` call, and rebuilds them where the function runs.
 
-import itertools
-import os
+Each array in the arguments is replaced by a numbered placeholder, and is snapshotted unless it is
+frozen. The arrays can then be waited for and sent separately from the rest of the call.
+"""
+
 import weakref
 from collections.abc import Callable, Hashable, Iterable
 from concurrent.futures import Executor, Future
-from functools import cache, partial
+from functools import partial
 from itertools import pairwise, repeat
 from typing import Any, Generic, NamedTuple, NoReturn, TypeVar
 
@@ -22,112 +24,118 @@ from float_array.sources.foreign.from_tensor import is_from
 from float_array.sources.foreign.protocol import is_float_array
 from float_array.sources.materialize import snapshot, values_of_all
 from float_array.weights.weight_map import WeightMap
-from float_array.workers.containers import (
-    MAX_DEPTH,
-    PLAIN,
-    items_of,
-    replaced,
-    snapshot_of,
+from float_array.workers.containers import MAX_DEPTH, PLAIN, items_of, replaced, snapshot_of
+from float_array.workers.worker_cache import (
+    CacheKey,
+    live_numbers,
+    new_key,
+    retire_key,
+    worker_cache,
 )
-from float_array.workers.worker_cache import CacheKey, lower_flag, raise_flag, worker_cache
 
-_MOST_GROUPS = 8
+_MAX_GROUPS = 8
 
 T = TypeVar("T")
-Read = Callable[[list[int]], list[NDArray]]  # gives the arrays that have these numbers
-
-_numbers = itertools.count()
-_living: set[int] = set()
+Read = Callable[[list[int]], list[NDArray]]  # returns the values of the arrays with these numbers
 
 
-class Slot(int):
-    """Stands for the array with this number."""
+class ArrayRef(int):
+    """A placeholder for an array argument: its index in `Arguments.arrays`."""
 
 
-class Slots(dict[str, int]):
-    """Stands for a weight map: the number of each name's array."""
+class WeightMapRef(dict[str, int]):
+    """A placeholder for a weight map: the index in `Arguments.arrays` of each of its tensors."""
 
 
-class Nest(tuple[Any, list[tuple[Any, Any]]]):
-    """Stands for a container with arrays in it: its shell, and what goes at each key."""
+class ContainerTemplate(tuple[Any, list[tuple[Any, Any]]]):
+    """A placeholder for a container that holds arrays.
+
+    It is a pair: a copy of the container with None in place of the arrays, and the keys and
+    placeholders of the items to put back.
+    """
 
 
-class Awaited:
-    """Stands for the result of a future, with a snapshot of its arrays as it resolved."""
+class FutureResult:
+    """A placeholder for a future's result. Its arrays are snapshotted when the future resolves."""
 
     def __init__(self, cell: Cell[Any]) -> None:
         self.cell = cell.then(lambda value: Arguments((value,), {}))
 
     def value(self) -> Any:
-        held = self.cell.result()
-        return call_with(
-            held.of(_same), lambda numbers: values_of_all([held.arrays[n] for n in numbers])
-        )
+        arguments = self.cell.result()
+        return call_with(arguments.bind(_identity), partial(read_arrays, arguments.arrays))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _same, (self.value(),)
+        return _identity, (self.value(),)
 
 
-def _same(value: Any) -> Any:
+def _identity(value: Any) -> Any:
     return value
 
 
 class Invocation(NamedTuple):
-    """A function, and stand-ins for its arguments."""
+    """A function and its arguments, in which placeholders replace the arrays."""
 
     fn: Callable[..., Any]
     args: list[Any]
     kwargs: dict[str, Any]
-    numbers: list[int]  # of their arrays, less those that only a `Built` among them needs
+    numbers: list[int]  # the arrays in the arguments, except those of `per_worker` objects
 
 
-class Built(NamedTuple):
-    """Stands for what a call gives, once in each process."""
+class PerWorkerRef(NamedTuple):
+    """A placeholder for a `per_worker` object, with the call that builds it in a worker."""
 
-    claim: CacheKey
+    key: CacheKey
+    alive: frozenset[int]  # the numbers of all `per_worker` objects that the caller has
     call: Invocation
-    start: int  # the number of its first array
+    start: int  # the build function's arrays have the numbers from `start` up to `stop`
     stop: int
 
 
 class PerWorker(Generic[T]):
-    """What `per_worker` gives: pass it to `submit`."""
+    """An object that each worker process builds once and then reuses, as `per_worker` returns it.
 
-    def __init__(self, build: Callable[..., T], held: "Arguments") -> None:
-        self._build, self._held = build, held
-        held.pending = list(filter(None, [join(held.pending)]))
-        # The workers of each process pool that have built it, and so need its arrays no more.
-        self._builders = weakref.WeakKeyDictionary[Executor, set[int]]()
-        self._key = (_process_name(os.getpid()), next(_numbers))
-        _living.add(self._key[1])
-        self._sign = raise_flag(self._key[1])
-        weakref.finalize(self, _retire, self._key).atexit = False
+    Pass it as an argument of `submit`, and the function receives the built object. It cannot be
+    pickled in any other way.
+    """
+
+    def __init__(self, build: Callable[..., T], arguments: "Arguments") -> None:
+        self._build, self._arguments = build, arguments
+        arguments.pending = list(filter(None, [join(arguments.pending)]))
+        # For each process pool, the workers that have built the object and so need no arrays.
+        self._built_by = weakref.WeakKeyDictionary[Executor, set[int]]()
+        self._key = new_key()
+        weakref.finalize(self, retire_key, self._key).atexit = False
 
     def __reduce__(self) -> NoReturn:
         raise DTypeError(
-            "What per_worker() gives travels only as an argument of submit(), or in a list, "
-            "tuple or dict there."
+            "The result of per_worker() cannot be pickled. Pass it as an argument of submit(), "
+            "either directly or inside a list, tuple or dict."
         )
 
 
-@cache
-def _process_name(pid: int) -> bytes:
-    return os.urandom(16)
-
-
-def _retire(key: tuple[bytes, int]) -> None:
-    _living.discard(key[1])
-    if key[0] == _process_name(os.getpid()):
-        lower_flag(key[1])
-    worker_cache.forget(key)
-
-
 def per_worker(build: Callable[..., T], /, *args: Any, **kwargs: Any) -> PerWorker[T]:
-    """An argument for `submit` that arrives as `build(*args, **kwargs)`, called once a process.
+    """Return an argument for `submit` that each worker process builds once and then reuses.
 
-    The arguments travel as those of `submit` do, as snapshots. Threads share one
-    result, and workers let go of it once this handle is gone. A build that fails gives its error
-    to the calls that waited for it, and the next call tries again. Never waits.
+    Use it for an object that is expensive to create or to send, such as a model. The submitted
+    function receives `build(*args, **kwargs)` in place of this argument. The threads of one process
+    share one built object, and workers free theirs after you have dropped the returned PerWorker.
+    If a build fails, the calls that waited for it fail with its error, and the next call builds
+    again.
+
+    This function does not block, and does not call `build`. It copies the arrays among the
+    arguments that are not frozen.
+
+    Args:
+        build: The function or class that creates the object.
+        *args: The positional arguments of `build`, which are passed in the same way as by `submit`.
+        **kwargs: The keyword arguments of `build`.
+
+    Returns:
+        A PerWorker to pass to `submit`, either directly or inside a list, tuple or dict.
+
+    Raises:
+        DTypeError: If `build` is not callable.
     """
     if not callable(build):
         raise DTypeError(f"per_worker() takes a function first, not {type(build).__name__}.")
@@ -135,71 +143,94 @@ def per_worker(build: Callable[..., T], /, *args: Any, **kwargs: Any) -> PerWork
 
 
 class Arguments:
-    """The arguments of one call, with snapshots in place of their arrays."""
+    """The arguments of one call, captured so that later writes by the caller cannot change them.
+
+    Attributes:
+        args: The positional arguments, with placeholders for the arrays.
+        kwargs: The keyword arguments, with placeholders for the arrays.
+        arrays: A frozen source for each array that was found.
+        pending: The cells that must resolve before the call can run.
+        tracked: The arrays that are part of a graph of gradients.
+        per_workers: The `per_worker` objects and their placeholders. The call keeps them alive.
+    """
 
     def __init__(self, args: tuple[Any, ...], kwargs: dict[str, Any], detach: bool = False) -> None:
-        """With `detach`, torch tensors leave their graphs, as they must to be pickled."""
+        """Capture arguments. `detach` detaches torch tensors from autograd, as pickling needs."""
         self._detach = detach
         self.arrays: list[Source] = []
-        self.pending: list[Cell[Any]] = []  # what those wait for
-        self.tracked: list[BaseFloatArray] = []  # those that have a place in a gradient's graph
-        self.handles: list[tuple[PerWorker[Any], Built]] = []  # they live as long as the call
-        self._ends: list[int] = []  # how many arrays had been found by the end of each argument
-        self._slots: dict[int, Slot] = {}
+        self.pending: list[Cell[Any]] = []
+        self.tracked: list[BaseFloatArray] = []
+        self.per_workers: list[tuple[PerWorker[Any], PerWorkerRef]] = []
+        self._group_ends: list[
+            int
+        ] = []  # how many arrays had been found by the end of each argument
+        self._refs: dict[int, ArrayRef] = {}
         self._depth = 0
         self._copies: dict[Hashable, Any] = {}
-        self._records = 0  # that the search is inside
-        self.args = list(map(self._argument, args))
-        self.kwargs = kwargs and {name: self._argument(value) for name, value in kwargs.items()}
+        self._record_depth = 0  # how many dataclasses and similar objects enclose the current value
+        self.args = list(map(self._capture_argument, args))
+        self.kwargs = kwargs and {
+            name: self._capture_argument(value) for name, value in kwargs.items()
+        }
         del self._copies
 
-    def of(self, fn: Callable[..., Any]) -> Invocation:
-        return Invocation(fn, self.args, self.kwargs, [*self._slots.values()])
+    def bind(self, fn: Callable[..., Any]) -> Invocation:
+        return Invocation(fn, self.args, self.kwargs, [*self._refs.values()])
 
     def groups(self) -> list[slice]:
-        """The arrays of each argument, to be stored apart: weights outlive a batch."""
-        bounds = [*sorted({0, *self._ends})[:_MOST_GROUPS], len(self.arrays)]
+        """Return a slice of `arrays` for each argument, so that each gets a separate segment.
+
+        Weights live much longer than a batch, and a shared segment would keep the batch alive.
+        """
+        bounds = [*sorted({0, *self._group_ends})[:_MAX_GROUPS], len(self.arrays)]
         return [slice(start, stop) for start, stop in pairwise(bounds)]
 
-    def _argument(self, value: Any) -> Any:
+    def _capture_argument(self, value: Any) -> Any:
         if type(value) in PLAIN:
             return value
-        held = self._slot(value) if isinstance(value, BaseFloatArray) else self._hold(value)
-        self._ends.append(len(self.arrays))
-        return held
+        captured = (
+            self._capture_array(value)
+            if isinstance(value, BaseFloatArray)
+            else self._capture(value)
+        )
+        self._group_ends.append(len(self.arrays))
+        return captured
 
-    def _hold(self, value: Any) -> Any:
+    def _capture(self, value: Any) -> Any:
+        """Return a value's placeholder or snapshot, or the value itself if it needs neither."""
         if type(value) in (np.ndarray, np.memmap) and is_supported(value.dtype):
-            return self._slot(value)
+            return self._capture_array(value)
         if isinstance(value, PerWorker):
-            return self._built(value)
-        if not self._records:  # an attribute keeps its type, since code expects its methods
+            return self._capture_per_worker(value)
+        if not self._record_depth:  # inside a record, code expects an attribute to keep its type
             if isinstance(value, WeightMap):
-                return Slots({name: int(self._slot(array)) for name, array in value.items()})
+                return WeightMapRef(
+                    {name: int(self._capture_array(array)) for name, array in value.items()}
+                )
             if isinstance(value, Future) or is_from(value, "asyncio", "Future"):
-                self.pending.append((awaited := Awaited(follow(value))).cell)
-                return awaited
+                self.pending.append((result := FutureResult(follow(value))).cell)
+                return result
             if not isinstance(value, list | tuple | dict) and is_float_array(value):
-                return self._slot(value)
+                return self._capture_array(value)
         if (items := items_of(value)) is not None:
-            return self._hold_container(value, items)
+            return self._capture_container(value, items)
         return snapshot_of(value, self._copies, self._detach)
 
-    def _built(self, handle: PerWorker[Any]) -> Built:
-        inner, start = handle._held, len(self.arrays)
+    def _capture_per_worker(self, per_worker: PerWorker[Any]) -> PerWorkerRef:
+        inner, start = per_worker._arguments, len(self.arrays)
         self.arrays += inner.arrays
         self.pending += inner.pending
-        self._ends += [start, *[start + end for end in inner._ends]]
-        claim = CacheKey(*handle._key, frozenset(_living), handle._sign)
-        built = Built(claim, inner.of(handle._build), start, len(self.arrays))
-        self.handles.append((handle, built))
-        return built
+        self._group_ends += [start, *[start + end for end in inner._group_ends]]
+        build = inner.bind(per_worker._build)
+        ref = PerWorkerRef(per_worker._key, frozenset(live_numbers), build, start, len(self.arrays))
+        self.per_workers.append((per_worker, ref))
+        return ref
 
-    def _slot(self, array: Any) -> Slot:
-        slot = self._slots.get(id(array))
-        if slot is None:
-            slot = self._slots[id(array)] = Slot(len(self.arrays))
-            if type(array) is np.ndarray and not is_frozen(array):  # a wrapper would be wasted
+    def _capture_array(self, array: Any) -> ArrayRef:
+        ref = self._refs.get(id(array))
+        if ref is None:
+            ref = self._refs[id(array)] = ArrayRef(len(self.arrays))
+            if type(array) is np.ndarray and not is_frozen(array):  # faster than asarray()
                 self.arrays.append(owned(copy_of(array)))
             else:
                 array = array if isinstance(array, BaseFloatArray) else asarray(array)
@@ -210,57 +241,64 @@ class Arguments:
                     self.pending.append(source.pending)
                 if array._fa_node is not None:
                     self.tracked.append(array)
-        return slot
+        return ref
 
-    def _hold_container(self, value: Any, items: Iterable[tuple[Any, Any]]) -> Any:
-        key = "held", id(value), bool(self._records)
+    def _capture_container(self, value: Any, items: Iterable[tuple[Any, Any]]) -> Any:
+        key = "captured", id(value), bool(self._record_depth)
         if key in self._copies:
             return self._copies[key][1]
         if self._depth >= MAX_DEPTH:
-            if self._records:  # a long chain of a user's objects
+            if self._record_depth:  # a long chain of the user's objects is passed on as it is
                 return value
             raise ShapeError(
                 f"An argument is nested more than {MAX_DEPTH} deep. "
                 "Put it inside an object of your own, which submit() does not search."
             )
-        self._copies[key] = value, value  # for as long as it might contain itself
+        self._copies[key] = value, value  # ends the recursion if it contains itself
         is_record = not isinstance(value, list | tuple | dict)
-        self._depth, self._records = self._depth + 1, self._records + is_record
-        pairs = [(at, x, self._hold(x)) for at, x in items if type(x) not in PLAIN]
-        self._depth, self._records = self._depth - 1, self._records - is_record
+        self._depth, self._record_depth = self._depth + 1, self._record_depth + is_record
+        pairs = [(at, x, self._capture(x)) for at, x in items if type(x) not in PLAIN]
+        self._depth, self._record_depth = self._depth - 1, self._record_depth - is_record
         found = [(at, new) for at, x, new in pairs if new is not x or isinstance(x, BaseFloatArray)]
         if found:
-            shell = replaced(value, [(at, None) for at, _ in found])
-            self._copies[key] = value, Nest((shell, found))
+            template = replaced(value, [(at, None) for at, _ in found])
+            self._copies[key] = value, ContainerTemplate((template, found))
         return self._copies[key][1]
 
 
-def _fill(held: Any, values: dict[int, NDArray], read: Read) -> Any:
-    """An argument as the function sees it."""
-    kind = type(held)
-    if kind is Slot:
-        return values[held]
-    if kind is Slots:
-        return {name: values[number] for name, number in held.items()}
-    if kind is Built:
-        build = partial(call_with, held.call, lambda own: read([held.start + n for n in own]))
-        return worker_cache.get(held.claim, build)
-    if kind is Awaited:
-        return held.value()
-    if kind is Nest:
-        if (at := -id(held)) not in values:  # once, however many ways lead to it
-            items = [(key, _fill(item, values, read)) for key, item in held[1]]
-            values[at] = replaced(held[0], items)
+def _rebuild(captured: Any, values: dict[int, NDArray], read: Read) -> Any:
+    """Return the value that the function receives for a captured argument."""
+    kind = type(captured)
+    if kind is ArrayRef:
+        return values[captured]
+    if kind is WeightMapRef:
+        return {name: values[number] for name, number in captured.items()}
+    if kind is PerWorkerRef:
+        build = partial(
+            call_with, captured.call, lambda inner: read([captured.start + n for n in inner])
+        )
+        return worker_cache.get(captured.key, captured.alive, build)
+    if kind is FutureResult:
+        return captured.value()
+    if kind is ContainerTemplate:
+        if (at := -id(captured)) not in values:  # rebuild a container once, even if it occurs twice
+            items = [(key, _rebuild(item, values, read)) for key, item in captured[1]]
+            values[at] = replaced(captured[0], items)
         return values[at]
-    return held
+    return captured
 
 
 def name_of(fn: Any) -> str:
     return getattr(fn, "__name__", None) or getattr(getattr(fn, "func", fn), "__name__", "fn")
 
 
+def read_arrays(arrays: list[Source], numbers: list[int]) -> list[NDArray]:
+    return values_of_all([arrays[n] for n in numbers])
+
+
 def call_with(call: Invocation, read: Read) -> Any:
+    """Rebuild the arguments of `call` from the ndarrays that `read` returns, and run the call."""
     fn, args, kwargs, numbers = call
     values = dict(zip(numbers, read(numbers), strict=True)) if numbers else {}
-    named = kwargs and {name: _fill(held, values, read) for name, held in kwargs.items()}
-    return fn(*map(_fill, args, repeat(values), repeat(read)), **named)
+    named = kwargs and {name: _rebuild(captured, values, read) for name, captured in kwargs.items()}
+    return fn(*map(_rebuild, args, repeat(values), repeat(read)), **named)

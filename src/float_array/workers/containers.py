@@ -1,4 +1,4 @@
-"""The containers in which arguments and results are searched for arrays, and copies of buffers."""
+"""Finds the arrays inside the containers of arguments and results, and takes snapshots of them."""
 
 import array
 import copy
@@ -27,7 +27,7 @@ PLAIN = frozenset({int, float, str, bool, bytes, type(None)})
 MAX_DEPTH = 100
 
 _BUILT_IN = frozenset({list, tuple, dict, set, deque})
-_MANY_ITEMS = 64  # from which on it pays to ask first whether any is an array
+_MANY_ITEMS = 64  # in a longer container, a quick check for plain data saves time
 _PLAIN_LEVELS = 8
 
 _HEAP_TYPE = 1 << 9  # the flag of a class that is defined in Python
@@ -37,13 +37,13 @@ _COPYABLE = ("pandas", "xarray", "scipy", "cupy", "PIL")
 
 
 def is_record(value: Any) -> bool:
-    """Whether it is a container that keeps its content in attributes."""
+    """Return whether a value is a container that stores its items in attributes, as a dataclass."""
     kind = type(value)
     if isinstance(value, dict | list | tuple | deque | WeightMap | MappingProxyType):
         return False
     if _is_copyable(value):
         return False
-    # One with a finalizer may own a resource, which the end of a copy would release.
+    # An object with a finalizer may own a resource, which dropping a copy would release.
     return not hasattr(kind, "__del__") and (
         isinstance(value, SimpleNamespace | Mapping | UserList)
         or dataclasses.is_dataclass(kind)
@@ -54,10 +54,11 @@ def is_record(value: Any) -> bool:
 
 
 def items_of(value: Any) -> Iterable[tuple[Any, Any]] | None:
-    """What a container holds, by key or by attribute. None for anything else, or for plain data.
+    """Return the (key or attribute name, item) pairs of a container that may hold arrays.
 
-    Another kind of mapping is searched by its attributes, since asking it for its items might read
-    a whole file, and assigning to a copy of it might change the original.
+    Return None for any other value, and for a long container of only numbers and text. A custom
+    mapping is searched by its attributes, because asking for its items might read a whole file, and
+    assigning to a copy of it might change the original.
     """
     if type(value) in _BUILT_IN and len(value) > _MANY_ITEMS and _is_all_plain(value):
         return None
@@ -71,14 +72,14 @@ def items_of(value: Any) -> Iterable[tuple[Any, Any]] | None:
         return None
     found: dict[str, Any] = {}
     for name in ("__dict__", *copyreg._slotnames(type(value))):  # type: ignore[attr-defined]
-        with suppress(AttributeError):  # not by getattr(), whose hook may need the other attributes
+        with suppress(AttributeError):  # bypass __getattr__, which may need the other attributes
             item = object.__getattribute__(value, name)
             found.update(item if name == "__dict__" else {name: item})
     return found.items()
 
 
 def _is_all_plain(container: Any) -> bool:
-    """Whether it holds only numbers, text and built-in containers of those."""
+    """Return whether a container holds only numbers, text and built-in containers of those."""
     level = [container]
     for _ in range(_PLAIN_LEVELS):
         if not (items := gc.get_referents(*level)):
@@ -91,7 +92,7 @@ def _is_all_plain(container: Any) -> bool:
 
 
 def _plain_copy(value: Any, copies: dict[Hashable, Any], depth: int = 0) -> Any:
-    """New lists, dicts, sets and deques, with all else in them as it is."""
+    """Copy nested lists, dicts, sets and deques, but not the other objects inside them."""
     if type(value) not in _BUILT_IN or type(value) is tuple or depth >= MAX_DEPTH:
         return value
     if (key := ("plain", id(value))) not in copies:
@@ -103,10 +104,10 @@ def _plain_copy(value: Any, copies: dict[Hashable, Any], depth: int = 0) -> Any:
 
 
 def replaced(container: Any, items: list[tuple[Any, Any]]) -> Any:
-    """A container of the same type, with other items at some keys."""
+    """Return a shallow copy of a container, in which the given (key, item) pairs are replaced."""
     if isinstance(container, MappingProxyType):
         return MappingProxyType({**container, **dict(items)})
-    if is_record(container):  # not by copy.copy(), whose hooks may need the items that are replaced
+    if is_record(container):  # avoid copy.copy(), whose hooks may need the replaced items
         built_in: Any = next(
             kind for kind in type(container).__mro__ if not kind.__flags__ & _HEAP_TYPE
         )
@@ -123,9 +124,10 @@ def replaced(container: Any, items: list[tuple[Any, Any]]) -> Any:
 
 
 def snapshot_of(value: Any, copies: dict[Hashable, Any], detach: bool = False) -> Any:
-    """A copy of the same type, if it is an array or a buffer that can change. Ties stay tied.
+    """Return a copy of an array or buffer that can change, or else the value itself.
 
-    Unless it is to `detach` a tensor, a gradient flows through the copy to the original.
+    The copy has the same type. `copies` records the copies made so far, so tied weights stay tied.
+    Gradients flow through the copy of a torch tensor to the original, unless `detach` is true.
     """
     is_tensor = is_from(value, "torch", "Tensor")
     is_plain = is_tensor and _is_plain_tensor(value) and value.numel() and not value.requires_grad
@@ -156,6 +158,7 @@ def _cloned(tensor: Any, detach: bool) -> Any:
 
 
 def _is_copyable(value: Any) -> bool:
+    """Return whether a value is an array, table or image whose `copy()` takes a snapshot."""
     kind = type(value)
     if str(kind.__module__).partition(".")[0] not in _COPYABLE or not hasattr(kind, "copy"):
         return False
@@ -171,7 +174,7 @@ def _copied(value: Any, copies: dict[Hashable, Any]) -> Any:
         return value
     if isinstance(value, np.ndarray | np.void):
         new: Any = np.array(value) if isinstance(value, np.memmap) else value.copy(order="K")
-        if new.dtype == object:  # as of ragged rows
+        if new.dtype == object:  # such as an array of rows of different lengths
             for at, item in np.ndenumerate(new):
                 new[at] = item if type(item) in PLAIN else snapshot_of(item, copies)
         return new
@@ -190,7 +193,7 @@ def _copied(value: Any, copies: dict[Hashable, Any]) -> Any:
 
 
 def _copied_cdata(cffi: Any, value: Any) -> Any:
-    """A pointer has no length, so only an array is copied."""
+    """Copy a cffi array. Return any other cffi value unchanged, since a pointer has no length."""
     if (kind := cffi.typeof(value)).kind != "array":
         return value
     new = cffi.newp(kind, len(value) if kind.length is None else None)
@@ -199,10 +202,10 @@ def _copied_cdata(cffi: Any, value: Any) -> Any:
 
 
 def with_private_arrays(box: list[Any], ndarrays: bool = True) -> Any:
-    """The value in `box`, with a snapshot of each array in it that something else can reach.
+    """Return `box[0]`, with a snapshot in place of each array in it that other code can reach.
 
-    The caller holds it in `box` alone, since references are counted. Without `ndarrays`, those are
-    left as they are.
+    Reachability is found by counting references, so the list `box` must hold the caller's only
+    reference to the value. With `ndarrays=False`, NumPy arrays are never copied.
     """
     kind = type(box[0])
     if kind in PLAIN or (kind is np.ndarray and (not ndarrays or is_fresh(box))):
@@ -213,48 +216,50 @@ def with_private_arrays(box: list[Any], ndarrays: bool = True) -> Any:
 
 
 def _counted_items(value: Any) -> list[Any]:
-    """The items that it holds one reference to. Those of a proxy belong to another mapping."""
+    """Return the items that a container holds a reference to. A mapping proxy holds none itself."""
     items = None if isinstance(value, MappingProxyType | Memory) else items_of(value)
     return [item for _, item in items or () if type(item) not in PLAIN]
 
 
 class _Copier:
+    """Walks a result, and copies the arrays and containers that other code could still change."""
+
     def __init__(self, found: Reachability, ndarrays: bool) -> None:
         self._shared, self._ndarrays = found.shared, ndarrays
-        # A module is passed on as it is, and its parameters must stay its own.
+        # A torch module is not copied, so parameters beside it must remain the same objects.
         module = getattr(sys.modules.get("torch.nn"), "Module", ())
         self._has_module = any(issubclass(kind, module) for kind in found.types)
         self._copies: dict[Hashable, Any] = {}
         self._visited: dict[tuple[int, bool], tuple[Any, bool]] = {}
 
     def visit(self, value: Any, is_shared: bool = False, depth: int = 0) -> tuple[Any, bool]:
-        """The value or its copy, and whether it has an array in it."""
+        """Return the value or a copy of it, and whether the value contains an array."""
         is_shared = is_shared or id(value) in self._shared or isinstance(value, MappingProxyType)
         if (items := items_of(value)) is None:
             return self._leaf(value, is_shared)
         if (key := (id(value), is_shared)) in self._visited or depth >= MAX_DEPTH:
             return self._visited.get(key, (value, False))
-        self._visited[key] = value, False  # for as long as it might contain itself
+        self._visited[key] = value, False  # ends the recursion if it contains itself
         items = [(at, x) for at, x in items if type(x) not in PLAIN]
         found = [(at, x, *self.visit(x, is_shared, depth + 1)) for at, x in items]
         changed = [(at, new) for at, old, new, _ in found if new is not old]
         has_arrays = any(has_one for *_, has_one in found)
-        if is_shared and has_arrays:  # its owner may fill it anew
+        if is_shared and has_arrays:  # the owner may also overwrite the plain items later
             changed += [(at, _plain_copy(x, self._copies)) for at, x, _, has in found if not has]
         is_copied = changed or (is_shared and has_arrays)
         self._visited[key] = replaced(value, changed) if is_copied else value, has_arrays
         return self._visited[key]
 
     def _leaf(self, value: Any, is_shared: bool) -> tuple[Any, bool]:
-        is_ours = isinstance(value, BaseFloatArray | WeightMap)  # which may borrow
+        is_float_array = isinstance(value, BaseFloatArray | WeightMap)  # these may be borrowed
         if isinstance(value, np.ndarray) and (not self._ndarrays or _is_read_only_file(value)):
             return value, True
         if self._has_module and is_from(value, "torch.nn", "Parameter"):
             return value, False
-        # What a table or an image was made from cannot be told, and may be a reused buffer.
-        may_change = is_shared or is_ours or _is_copyable(value)
+        # A table or an image may wrap a reused buffer, and there is no way to find out.
+        may_change = is_shared or is_float_array or _is_copyable(value)
         new = snapshot_of(value, self._copies) if may_change else value
-        return new, is_ours or new is not value or isinstance(value, np.ndarray)
+        return new, is_float_array or new is not value or isinstance(value, np.ndarray)
 
 
 def _is_read_only_file(values: Any) -> bool:

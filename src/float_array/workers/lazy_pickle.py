@@ -1,7 +1,7 @@
-"""Lazy arrays as recipes: what to read and compute, in place of the values.
+"""Pickles lazy arrays by reference: as what to read and compute, instead of as their values.
 
-Files are named by path, so whoever follows a recipe must see the same file system. What no path
-leads to, such as values in memory, travels by value.
+Files are identified by path, so the receiving process must see the same file system. Values that
+have no path, such as those in memory, are pickled by value.
 """
 
 import io
@@ -16,47 +16,51 @@ from float_array.sources.base import Source, wait_resolved
 
 
 class LazyPickle:
-    """Holds any object, and pickles the lazy arrays and sources in it as recipes.
+    """A wrapper that makes the lazy arrays and sources inside any object pickle by reference.
 
-    Unless it is `with_files`, what lies in a local file goes by value.
+    With `with_files=False`, arrays that are stored in local files are pickled by value instead.
     """
 
     def __init__(self, content: Any, with_files: bool = True) -> None:
         self.content, self._with_files = content, with_files
 
     def __reduce__(self) -> tuple[Any, ...]:
-        # A cluster has brought cloudpickle, and its users expect lambdas to travel.
+        # Cluster libraries import cloudpickle, and their users expect to be able to send lambdas.
         base = getattr(sys.modules.get("cloudpickle"), "Pickler", pickle.Pickler)
         stream = io.BytesIO()
         writer = type("Pickler", (_LazyPickler, base), {})(stream, pickle.HIGHEST_PROTOCOL)
         writer.unfilled, writer.with_files = [], self._with_files
         writer.dump(self.content)
-        # Each source is an empty shell at first and is filled afterwards, so no graph is too deep.
+        # Each source is pickled empty, and its attributes follow here. So a deep graph of sources
+        # needs no recursion.
         while writer.unfilled:
             source = writer.unfilled.pop()
             writer.dump((source, _state(source)))
         writer.dump(None)
-        return _Written, (stream.getvalue(),)
+        return _ReceivedPickle, (stream.getvalue(),)
 
     def open(self) -> Any:
+        """Return the wrapped object. After unpickling, this opens the files that it refers to."""
         return self.content
 
 
-class _Written(LazyPickle):
-    """A recipe that has arrived. It opens its files only where it is followed."""
+class _ReceivedPickle(LazyPickle):
+    """An unpickled LazyPickle. It holds only bytes, and opens no file until `open` is called."""
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _Written, (self.content,)
+        return _ReceivedPickle, (self.content,)
 
     def open(self) -> Any:
         reader = pickle.Unpickler(io.BytesIO(self.content))
         content = reader.load()
-        while (filling := reader.load()) is not None:
-            vars(filling[0]).update(filling[1])
+        while (entry := reader.load()) is not None:
+            vars(entry[0]).update(entry[1])
         return content
 
 
 class _LazyPickler:
+    """A mixin for a pickler class that pickles sources by reference where that is possible."""
+
     unfilled: list[Source]
     with_files: bool
 
@@ -67,19 +71,19 @@ class _LazyPickler:
             return wrap, (value._fa_source,)
         if isinstance(value, Source) and (source := wait_resolved(value)) is not value:
             return itemgetter(0), ([source],)
-        if isinstance(value, Source) and self._is_sent_as_recipe(value):
+        if isinstance(value, Source) and self._sends_by_reference(value):
             self.unfilled.append(value)
-            known = {"shape": value.shape, "dtype": value.dtype, "form": value.form}
-            return object.__new__, (type(value),), known
+            attributes = {"shape": value.shape, "dtype": value.dtype, "form": value.form}
+            return object.__new__, (type(value),), attributes
         inherited = getattr(super(), "reducer_override", None)
         return NotImplemented if inherited is None else inherited(value)
 
-    def _is_sent_as_recipe(self, source: Source) -> bool:
+    def _sends_by_reference(self, source: Source) -> bool:
         return source.pickles_by_reference() and (
             self.with_files or source.hints.is_remote or not source.hints.is_stored
         )
 
 
 def _state(source: Source) -> dict[str, Any]:
-    """Without what it has read or mapped so far."""
+    """Return a source's attributes, without the values that it has cached or mapped."""
     return {name: x for name, x in vars(source).items() if name not in ("cached", "readonly_view")}

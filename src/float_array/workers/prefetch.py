@@ -1,4 +1,4 @@
-"""Keep work started ahead of its consumer."""
+"""`prefetch`, which takes items from an iterable before its consumer needs them."""
 
 import operator
 from collections import deque
@@ -11,13 +11,17 @@ from float_array.workers.containers import with_private_arrays
 T = TypeVar("T")
 
 
-class _Queue:
-    """Apart from the iterator, so that the task which fills it does not keep that alive."""
+class _PrefetchQueue:
+    """The items that have been prefetched, and the iterator that they come from.
+
+    This is separate from `Prefetched`, so that the task which fills the queue does not keep the
+    `Prefetched` alive. Dropping the `Prefetched` can then cancel the task.
+    """
 
     def __init__(self, items: Any, ahead: int) -> None:
         self.items, self.ahead = items, ahead
         self.ready: deque[Any] = deque()
-        self.end: Exception | None = None
+        self.end: Exception | None = None  # what the iterator raised, such as StopIteration
         self.is_awaited = self.is_filling = False
         self._changed: Any = None
 
@@ -28,6 +32,7 @@ class _Queue:
         self.ready.append(with_private_arrays(box) if self.ahead else box[0])
 
     def fill(self) -> None:
+        """Take items from a synchronous iterator until the queue is full or the iterator ends."""
         self.is_awaited = True
         while self.wants_more():
             try:
@@ -35,8 +40,11 @@ class _Queue:
             except Exception as end:
                 self.end = end
 
-    async def keep_filling(self) -> None:
-        """All in one task, since a generator may hold a cancel scope across its yields."""
+    async def fill_async(self) -> None:
+        """Keep the queue full from an asynchronous iterator, until the iterator ends.
+
+        One task takes all items, because a generator may hold a cancel scope across its yields.
+        """
         while self.end is None:
             try:
                 if self.wants_more():
@@ -47,6 +55,11 @@ class _Queue:
             except Exception as end:
                 self.end = end
             self.notify()
+
+    def task_finished(self) -> None:
+        self.end = self.end or RuntimeError("The task that prefetched was cancelled.")
+        self.is_filling = False
+        self.notify()
 
     async def changed(self) -> None:
         self._changed = self._changed or new_event()
@@ -59,12 +72,12 @@ class _Queue:
 
 
 class Prefetched(Generic[T]):
-    """An iterator for both `for` and `async for`."""
+    """The iterator that `prefetch` returns. It works with both `for` and `async for`."""
 
     _cancel: Callable[[], object] | None = None
 
     def __init__(self, items: Iterator[T] | AsyncIterator[T], ahead: int) -> None:
-        self._queue = _Queue(items, ahead)
+        self._queue = _PrefetchQueue(items, ahead)
 
     def __iter__(self) -> Self:
         return self
@@ -82,7 +95,7 @@ class Prefetched(Generic[T]):
             return self._take(StopAsyncIteration)
         if self._cancel is None:
             queue.is_filling = True
-            self._cancel = start_task(queue.keep_filling, self._ended(queue))
+            self._cancel = start_task(queue.fill_async, queue.task_finished)
         queue.is_awaited = True
         try:
             queue.notify()
@@ -93,17 +106,8 @@ class Prefetched(Generic[T]):
             queue.is_awaited = False
         return self._take(StopAsyncIteration)
 
-    @staticmethod
-    def _ended(queue: _Queue) -> Callable[[], None]:
-        def ended() -> None:
-            queue.end = queue.end or RuntimeError("The task that prefetched was cancelled.")
-            queue.is_filling = False
-            queue.notify()
-
-        return ended
-
     def close(self) -> None:
-        """Take no more, and let go of what was taken ahead."""
+        """Stop prefetching and drop the prefetched items, without blocking."""
         self._queue.items, self._queue.end = None, StopIteration()
         self._queue.ready.clear()
         if self._cancel is not None:
@@ -113,7 +117,10 @@ class Prefetched(Generic[T]):
     __del__ = close
 
     async def aclose(self) -> None:
-        """The same, and wait until the iterable is no longer running, so that it can be closed."""
+        """Stop prefetching, drop the prefetched items, and wait until the iterable has stopped.
+
+        Await this before you close an asynchronous generator that is being prefetched.
+        """
         self.close()
         while self._queue.is_filling:
             await self._queue.changed()
@@ -128,16 +135,29 @@ class Prefetched(Generic[T]):
 
 
 def prefetch(iterable: Iterable[T] | AsyncIterable[T], ahead: int = 2) -> Prefetched[T]:
-    """The same items in order, with `ahead` more already taken from `iterable`.
+    """Iterate over `iterable` in order, and take `ahead` more items from it than were consumed.
 
-    Taking an item is what starts it, as with a generator of `submit` calls. That happens on the
-    consumer's thread. An array that the iterable can still write to, such as a camera's buffer, is
-    copied when it is taken. An error of the iterable is raised after the items that came before it.
+    Use it on an iterable that starts background work for each item, such as a generator of `submit`
+    calls. That work then overlaps with the consumer, and `ahead` provides backpressure. An error
+    from the iterable is raised after the items that came before it.
 
-    In `async for`, the iterable may be asynchronous too. A task then takes the items, and each is
-    given as soon as it is there. Before you close such an iterable, await the result's `aclose()`.
+    This call does not block. Items are taken on the consumer's thread during iteration. An array
+    that the iterable can still write to, such as a camera's buffer, is copied when it is
+    prefetched.
+
+    Args:
+        iterable: The items. With `async for`, this may be an asynchronous iterable. A task then
+            takes the items, and each one is yielded as soon as it is available. Await `aclose()` on
+            the returned iterator before you close such an iterable.
+        ahead: The number of items to take in advance.
+
+    Returns:
+        An iterator that works with both `for` and `async for`.
+
+    Raises:
+        ValueError: If `ahead` is negative.
     """
     if operator.index(ahead) < 0:
-        raise ValueError(f"ahead counts items and is at least 0, not {ahead}.")
+        raise ValueError(f"ahead is a number of items and must be at least 0, not {ahead}.")
     asynchronous = isinstance(iterable, AsyncIterable) and not isinstance(iterable, Iterable)
     return Prefetched(aiter(iterable) if asynchronous else iter(iterable), ahead)  # type: ignore[arg-type]

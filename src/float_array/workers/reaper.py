@@ -1,6 +1,8 @@
-"""How a worker learns that its parent has let go of something: a descriptor there has closed.
+"""A thread that polls for events which send no notification, and cleans up after them.
 
-It polls, since nothing can be sent to one chosen worker of a pool, or by a killed parent.
+A worker uses it to notice that its parent process has dropped an array or a `per_worker` object.
+Polling is the only way: a message cannot be sent to one chosen worker of a pool, and a killed
+parent sends nothing. `DaskExecutor` uses it to notice that a client has closed.
 """
 
 import gc
@@ -12,10 +14,15 @@ from typing import Protocol
 from float_array._runtime.pool import start_thread
 from float_array._runtime.process_hooks import after_fork
 
-_SECONDS = 0.2
+_POLL_SECONDS = 0.2
+
+# Returns True if it dropped objects that may be in reference cycles.
+Cleanup = Callable[[], bool | None]
 
 
 class Watched(Protocol):
+    """A resource that the reaper polls until `is_current` returns False."""
+
     def is_current(self) -> bool: ...
 
 
@@ -25,29 +32,36 @@ class _Reaper:
 
     def _reset(self) -> None:
         self._lock = threading.Lock()
-        self._watched: dict[Watched, Callable[[], bool | None]] = {}
+        self._cleanups: dict[Watched, Cleanup] = {}
         self._running = False
 
-    def watch(self, address: Watched, forget: Callable[[], bool | None]) -> None:
-        """Call `forget` once it has closed. It gives True if it left work for the collector."""
+    def watch(self, resource: Watched, cleanup: Cleanup) -> None:
+        """Call `cleanup` once, soon after `resource.is_current()` has become False."""
         with self._lock:
-            self._watched[address] = forget
+            self._cleanups[resource] = cleanup
             if not self._running:
                 start_thread(self._run)
                 self._running = True
 
-    def sweep(self) -> None:
+    def unwatch(self, resource: Watched) -> None:
+        self._cleanups.pop(resource, None)
+
+    def is_watching(self, resource: Watched) -> bool:
+        return resource in self._cleanups
+
+    def poll(self) -> None:
+        """Run the cleanups of all resources that are gone, without waiting for the next poll."""
         with self._lock:
-            gone = [self._watched.pop(at) for at in list(self._watched) if not at.is_current()]
-        if True in [forget() for forget in gone]:
-            gc.collect()  # an idle worker would never look
+            due = [self._cleanups.pop(x, None) for x in list(self._cleanups) if not x.is_current()]
+        if True in [cleanup() for cleanup in due if cleanup]:
+            gc.collect()  # an idle worker allocates nothing, so it would never collect by itself
 
     def _run(self) -> None:
         while True:
-            time.sleep(_SECONDS)
-            self.sweep()
+            time.sleep(_POLL_SECONDS)
+            self.poll()
             with self._lock:
-                if not self._watched:
+                if not self._cleanups:
                     self._running = False
                     return
 

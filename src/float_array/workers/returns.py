@@ -1,6 +1,6 @@
-"""What `returns=` promises, and how a function's result is held to it."""
+"""Parses the `returns=` argument of `submit`, and checks a function's result against it."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from operator import itemgetter
 from typing import Any
 
@@ -16,10 +16,12 @@ from float_array.sources.base import owned, wait_resolved
 from float_array.sources.foreign.convert import accept_result
 from float_array.weights.weight_map import WeightMap
 
-Promised = Spec | tuple["Promised", ...] | dict[str, Spec]
+ResultSpec = Spec | tuple["ResultSpec", ...] | dict[str, Spec]
+Check = Callable[[Any], Any]  # `check_result`, with the Specs and the name of one call
 
 
-def promised_by(returns: Any) -> Promised:
+def parse_returns(returns: Any) -> ResultSpec:
+    """Convert the `returns=` argument of `submit` to a Spec, or to a tuple or dict of Specs."""
     if type(returns) is Spec:
         return returns
     if isinstance(returns, Mapping):
@@ -27,28 +29,38 @@ def promised_by(returns: Any) -> Promised:
     if isinstance(returns, tuple | list):
         if any(isinstance(item, int) for item in returns):
             raise ShapeError(f"returns={returns} is a bare shape. Write Spec({tuple(returns)}).")
-        return tuple(promised_by(item) for item in returns)
+        return tuple(parse_returns(item) for item in returns)
     return as_spec(returns)
 
 
-def accept(promised: Promised, name: str, result: Any, where: str = "") -> Any:
-    """`result` in the promised form, with a frozen, ready source at each leaf."""
+def check_result(promised: ResultSpec, name: str, result: Any, where: str = "") -> Any:
+    """Check a result against the promised Specs, and convert each array to a frozen, ready source.
+
+    Error messages call the function `name`, and use `where` to say which part of the result is
+    wrong.
+    """
     if isinstance(promised, Spec):
         plain = type(result) is np.ndarray and result.flags.aligned
         if plain and result.dtype is promised.dtype and result.shape == promised.shape:
-            return owned(result.view())  # as below, in a third of the time
+            return owned(result.view())  # a fast path, three times faster than the general one
         return wait_resolved(
             accept_result(promised, f"{name}() returned{where}", "submit()", result)
         )
     if isinstance(promised, tuple):
         if not isinstance(result, tuple | list) or len(result) != len(promised):
-            got = f"{len(result)} results" if isinstance(result, tuple | list) else _kind(result)
+            got = (
+                f"{len(result)} results" if isinstance(result, tuple | list) else _describe(result)
+            )
             raise ShapeError(
                 f"{name}() returned{where} {got}, but submit() promised a tuple of {len(promised)}."
             )
-        return [accept(p, name, result[i], f", as result {i},") for i, p in enumerate(promised)]
+        return [
+            check_result(p, name, result[i], f", as result {i},") for i, p in enumerate(promised)
+        ]
     if not isinstance(result, Mapping):
-        raise ShapeError(f"{name}() returned{where} {_kind(result)}, but submit() promised a map.")
+        raise ShapeError(
+            f"{name}() returned{where} {_describe(result)}, but submit() promised a map."
+        )
     if result.keys() != promised.keys():
         missing = [key for key in promised if key not in result]
         unexpected = [key for key in result if key not in promised]
@@ -57,20 +69,26 @@ def accept(promised: Promised, name: str, result: Any, where: str = "") -> Any:
             f"Missing: {format_list(missing) or 'none'}. Unexpected: "
             f"{format_list(unexpected) or 'none'}."
         )
-    return {k: accept(spec, name, result[k], f", for {quoted(k)},") for k, spec in promised.items()}
+    return {
+        k: check_result(spec, name, result[k], f", for {quoted(k)},")
+        for k, spec in promised.items()
+    }
 
 
-def _kind(result: Any) -> str:
+def _describe(result: Any) -> str:
     return "None" if result is None else f"one {type(result).__name__}"
 
 
-def pending_results(promised: Promised, cell: Cell[Any], inputs: Sequence[Any] = ()) -> Any:
-    """The pending arrays for a cell of what `accept` gives. Each is freed on its own."""
+def pending_results(promised: ResultSpec, cell: Cell[Any], inputs: Sequence[Any] = ()) -> Any:
+    """Return pending arrays for a cell that will hold the output of `check_result`.
+
+    Each array has a separate cell, so it can be freed while the others are still in use.
+    """
     if isinstance(promised, Spec):
         array = deferred(cell, promised.shape, promised.dtype)
         return mark_non_differentiable(array, "submit", inputs) if inputs else array
 
-    def part(key: Any, spec: Promised) -> Any:
+    def part(key: Any, spec: ResultSpec) -> Any:
         return pending_results(spec, cell.then(itemgetter(key)), inputs)
 
     if isinstance(promised, tuple):

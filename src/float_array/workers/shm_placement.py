@@ -1,61 +1,109 @@
-"""Where another process can find an array's values: in a file, or in shared memory."""
+"""Packs arrays into shared-memory segments, and finds those that another process can already map.
+
+An array that is stored in a mapped file or a segment is sent to another process as a file
+descriptor, an offset and strides. Any other frozen array is copied to a segment once, and later
+calls send the location of that copy.
+"""
 
 import weakref
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Sequence
+from itertools import accumulate
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 
 from float_array.base.dtypes import NDArray, Shape
-from float_array.kernels.memory import address_of, memory_of
+from float_array.kernels.memory import ALIGNMENT, address_of, memory_of
 from float_array.sources.base import InMemory, Source
+from float_array.sources.scan import scan_into
 from float_array.sources.views import apply_views, unwrap_views
-from float_array.sources.write import write_sources
+from float_array.sources.write import Placement, write_all
 from float_array.storage.local_file import FileHandle
 from float_array.storage.mmap import Backing, Descriptor, Mapped
 from float_array.storage.shm.proc_fd import ProcFd
-from float_array.storage.shm.segment import LARGE, Segment, new_descriptor
+from float_array.storage.shm.segment import (
+    MIN_SHARED_BYTES,
+    Segment,
+    SegmentRef,
+    needing_shared_memory,
+)
 from float_array.system.memory import reserve_addresses
 
-_MOST_FILES = 32  # whose descriptors one call holds open
+_MAX_OPEN_FILES = 32  # the number of files that one call may hold open
+
+T = TypeVar("T")
+Key = NDArray | Source  # see `key_of`
 
 
-class Place(NamedTuple):
+def round_up(size: int, multiple: int = ALIGNMENT) -> int:
+    return -(-size // multiple) * multiple
+
+
+def aligned_offsets(sizes: Iterable[int]) -> list[int]:
+    """Return the offset of each array in a segment, followed by the total number of bytes."""
+    return list(accumulate(map(round_up, sizes), initial=0))
+
+
+def write_into(segment: Segment, placements: Iterable[Placement]) -> None:
+    """Write each source in C order at its offset in a segment that is already large enough."""
+    if (mapping := segment.writable_mapping) is None:
+        with needing_shared_memory(segment.size):
+            write_all(segment.fd, placements)
+    else:
+        scan_into(
+            (name, source, np.ndarray(source.shape, source.dtype, mapping, offset))
+            for source, offset, name in placements
+        )
+
+
+def pack(segment: Segment, sources: Sequence[Source]) -> list[int]:
+    """Fill an empty segment with the values of the sources, and return their offsets."""
+    *offsets, size = aligned_offsets(source.nbytes for source in sources)
+    segment.allocate(max(size, 1))
+    write_into(segment, map(Placement, sources, offsets))
+    return offsets
+
+
+class IdentityMap(Generic[T]):
+    """A weak-key dictionary that compares keys by identity, so an ndarray can be a key."""
+
+    def __init__(self) -> None:
+        self._entries: dict[int, tuple[weakref.ref[Any], T]] = {}
+
+    def get(self, key: object) -> T | None:
+        entry = self._entries.get(id(key))
+        return None if entry is None else entry[1]
+
+    def set(self, key: object, value: T) -> T:
+        entries, number = self._entries, id(key)
+        entries[number] = weakref.ref(key, lambda _: entries.pop(number, None)), value
+        return value
+
+
+class SharedRegion(NamedTuple):
+    """Where an array's values are stored in a file or segment that another process can map."""
+
     origin: Backing
     offset: int
     strides: Shape | None  # None for C order
 
 
-# By the id of a sealed ndarray or of a source, for as long as that lives. This is what keeps a
-# copy's segment, so the copy is made once and goes when the original does.
-_places: dict[int, tuple[weakref.ref[Any], Place]] = {}
-
-
-def _remember(key: object, place: Place, _places: dict[int, Any] = _places) -> Place:
-    number = id(key)
-    _places[number] = (weakref.ref(key, lambda _: _places.pop(number, None)), place)
-    return place
-
-
-def _recall(key: object) -> Place | None:
-    entry = _places.get(id(key))
-    return None if entry is None else entry[1]
-
-
-Key = NDArray | Source
+# The arrays that have been sent. An entry keeps the segment of a copy alive, so an array is copied
+# only once, and its copy is freed when the array is.
+_regions = IdentityMap[SharedRegion]()
 
 
 def key_of(source: Source) -> Key:
-    """What stays the same object for as long as the source's values live."""
+    """Return an object that identifies a source's values, and lives exactly as long as they do."""
     source = source.resolve_nowait()
     values = source.peek()
-    if values is not None and (id(values) in _places or isinstance(memory_of(values), Mapped)):
+    if values is not None and (_regions.get(values) or isinstance(memory_of(values), Mapped)):
         return values
     return source if values is None or source.hints.is_stored else values
 
 
 def _root(key: Key) -> Key | None:
-    """The block without gaps, or the source, of which `key` is a view."""
+    """Return the contiguous ndarray or the source that `key` is a view of, if there is one."""
     if isinstance(key, Source):
         root, views = unwrap_views(key)
         return root if views else None
@@ -63,94 +111,108 @@ def _root(key: Key) -> Key | None:
     return base if type(base) is np.ndarray and base.flags.forc else None
 
 
-def _strided(key: Key, root: Key) -> tuple[int, Shape] | None:
-    """A view's offset and strides within its root, if strides can express it."""
-    if not isinstance(key, Source):
+def _offset_and_strides(view: Key, root: Key) -> tuple[int, Shape] | None:
+    """Return a view's offset and strides within its root, or None if strides cannot express it."""
+    if not isinstance(view, Source):
         assert not isinstance(root, Source)
-        return address_of(key) - address_of(root), key.strides
-    # Address space that is never touched, on which NumPy can work them out.
-    space = reserve_addresses(root.nbytes)
-    start = np.ndarray(root.shape, root.dtype, space)
-    values = apply_views(unwrap_views(key)[1], start)
-    return None if values is None else _strided(values, start)
+        return address_of(view) - address_of(root), view.strides
+    # Let NumPy compute them, on address space that is never read and so takes no memory.
+    start = np.ndarray(root.shape, root.dtype, reserve_addresses(root.nbytes))
+    values = apply_views(unwrap_views(view)[1], start)
+    return None if values is None else _offset_and_strides(values, start)
 
 
-def mapped_place(values: NDArray) -> Place | None:
-    """The place of values that are themselves in a mapped file or segment."""
+def _mapped_region(values: NDArray) -> SharedRegion | None:
+    """Return where an ndarray is stored, if it is a view of a mapped file or segment."""
     memory = memory_of(values)
     if not isinstance(memory, Mapped) or memory.origin is None:
         return None
-    return Place(memory.origin, address_of(values) - memory.address, values.strides)
+    return SharedRegion(memory.origin, address_of(values) - memory.address, values.strides)
 
 
-class Placer:
-    """Finds or makes the places of frozen, ready sources, and holds their descriptors open."""
+def find_segment(source: Source) -> tuple[Segment, SharedRegion] | None:
+    """Return the open segment that holds a ready source's values and their location, or None."""
+    values = source.peek()
+    region = None if values is None else _mapped_region(values)
+    if region and isinstance(region.origin, SegmentRef) and (segment := region.origin.descriptor()):
+        return segment, region
+    return None
+
+
+class ArrayExporter:
+    """Makes the frozen, ready arrays of one call mappable by a worker process.
+
+    Attributes:
+        descriptors: The files and segments that hold the arrays. The caller must keep them open
+            until the worker has replied.
+    """
 
     def __init__(self) -> None:
         self.descriptors: dict[Backing, Descriptor | ProcFd] = {}
 
-    def place(self, sources: Sequence[Source]) -> list[Place | None]:
-        """Copies those that have no place to one new segment, unless all of them are small."""
+    def export(self, sources: Sequence[Source]) -> list[SharedRegion | None]:
+        """Return where each source can be mapped, or None if it should be pickled by value.
+
+        The sources that are not yet mappable are copied to one new segment, unless they are too
+        small in total for that to pay.
+        """
         keys = [key_of(source) for source in sources]
-        places = [self._find(key) for key in keys]
-        missing = [i for i, place in enumerate(places) if place is None and sources[i].nbytes]
-        if sum(sources[i].nbytes for i in missing) >= LARGE:
+        regions = [self._find(key) for key in keys]
+        missing = [i for i, region in enumerate(regions) if region is None and sources[i].nbytes]
+        if sum(sources[i].nbytes for i in missing) >= MIN_SHARED_BYTES:
             self._copy([keys[i] for i in missing])
             for i in missing:
-                places[i] = self._find(keys[i])
-        return places
+                regions[i] = self._find(keys[i])
+        return regions
 
-    def _usable(self, place: Place | None) -> bool:
-        if place is None:
+    def _hold_open(self, region: SharedRegion | None) -> bool:
+        """Hold the file or segment of a region open, and return False if that is not possible."""
+        if region is None:
             return False
-        if place.origin not in self.descriptors:
-            origin = place.origin
-            # Past the limit on descriptors, a worker opens a file by its own path.
-            by_path = isinstance(origin, FileHandle) and len(self.descriptors) >= _MOST_FILES
+        if (origin := region.origin) not in self.descriptors:
+            # Beyond the limit on open files, the worker opens a file by its ordinary path.
+            by_path = isinstance(origin, FileHandle) and len(self.descriptors) >= _MAX_OPEN_FILES
             descriptor = origin.address() if by_path else origin.descriptor()  # type: ignore[attr-defined]
             if descriptor is None:
                 return False
-            self.descriptors[place.origin] = descriptor
+            self.descriptors[origin] = descriptor
         return True
 
-    def _find(self, key: Key) -> Place | None:
-        if self._usable(place := _recall(key)):
-            return place
+    def _find(self, key: Key) -> SharedRegion | None:
+        """Return where an array can be mapped without making a new copy, or None."""
+        if self._hold_open(region := _regions.get(key)):
+            return region
         if 0 in key.shape:
             return None
-        place = None if isinstance(key, Source) else mapped_place(key)
-        if not self._usable(place):
-            root = _root(key)
-            place = _recall(root)
-            if root is None or place is None or not self._usable(place):
-                return None
-            inside = _strided(key, root)
-            place = (
-                None if inside is None else Place(place.origin, place.offset + inside[0], inside[1])
-            )
-        return place and _remember(key, place)
+        region = None if isinstance(key, Source) else _mapped_region(key)
+        if region and self._hold_open(region):
+            return _regions.set(key, region)
+        root = _root(key)
+        whole = _regions.get(root)
+        if root is None or whole is None or not self._hold_open(whole):
+            return None
+        if (inside := _offset_and_strides(key, root)) is None:
+            return None
+        return _regions.set(key, SharedRegion(whole.origin, whole.offset + inside[0], inside[1]))
 
     def _copy(self, keys: list[Key]) -> None:
+        """Copy arrays to one new segment, and remember where each one is."""
         copies: dict[int, tuple[Key, Source]] = {}
         for key in keys:
             root = _root(key)
-            # A copy of the whole, in memory order, serves every other view of it too.
-            if root is not None and 2 * key.nbytes >= root.nbytes and _strided(key, root):
+            # For a large view, copy its whole root in memory order, which serves other views too.
+            if (
+                root is not None
+                and 2 * key.nbytes >= root.nbytes
+                and _offset_and_strides(key, root)
+            ):
                 whole = root if isinstance(root, Source) else InMemory(root.ravel("K"))
                 copies[id(root)] = (root, whole)
             else:
                 copies[id(key)] = (key, key if isinstance(key, Source) else InMemory(key))
-        descriptor = new_descriptor()
-        offsets = write_sources(descriptor.fd, [source for _, source in copies.values()])
-        segment = Segment(descriptor)
-        self.descriptors[segment] = descriptor
+        segment = Segment.create()
+        offsets = pack(segment, [source for _, source in copies.values()])
+        origin = SegmentRef(segment)
+        self.descriptors[origin] = segment
         for (copied, _), offset in zip(copies.values(), offsets, strict=True):
-            _remember(copied, Place(segment, offset, None))
-
-
-def shared_place(source: Source) -> tuple[Place, Descriptor] | None:
-    """The place of a ready source that lies in shared memory, and that segment's descriptor."""
-    values = source.peek()
-    place = None if values is None else mapped_place(values)
-    descriptor = place.origin.descriptor() if place and isinstance(place.origin, Segment) else None
-    return (place, descriptor) if place and descriptor else None
+            _regions.set(copied, SharedRegion(origin, offset, None))

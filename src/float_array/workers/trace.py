@@ -1,4 +1,4 @@
-"""A timeline of background work, in the Trace Event format that Perfetto opens."""
+"""`trace`, which records a timeline of background work."""
 
 import json
 import os
@@ -10,28 +10,39 @@ from float_array._runtime.tracing import Timing, recordings
 
 @contextmanager
 def trace(path: str | os.PathLike[str]) -> Iterator[None]:
-    """Record the tasks, ops and submitted calls that end inside the block, on every thread.
+    """Record a timeline of background work during a `with` block, and write it to a file.
 
-    The file is written as the block ends, also after an error. It does not wait for pending work.
+    The timeline has the tasks, ops and submitted calls that finish inside the block, on every
+    thread. The file is written when the block exits, even after an error. Exiting does not wait for
+    pending work.
+
+    Args:
+        path: The JSON file to write. It has the Trace Event format, which Perfetto opens.
+
+    Returns:
+        A context manager that yields None.
+
+    Raises:
+        OSError: If the file cannot be created. This is raised on entering the block.
     """
-    spans: list[Timing] = []
-    with open(path, "w") as file:  # now, so that a bad path does not cost the whole run
-        recordings.append(spans)
+    timings: list[Timing] = []
+    with open(path, "w") as file:  # open it first, so that a bad path fails before the work
+        recordings.append(timings)
         try:
             yield
         finally:
-            recordings[:] = [other for other in recordings if other is not spans]
-            ordered = sorted(spans, key=lambda span: (span.start, -span.end))
+            recordings[:] = [other for other in recordings if other is not timings]
+            ordered = sorted(timings, key=lambda timing: (timing.start, -timing.end))
             events = [
                 {
-                    "name": span.name,
-                    "cat": span.kind,
+                    "name": timing.name,
+                    "cat": timing.kind,
                     "ph": "X",
-                    "ts": (span.start - ordered[0].start) / 1000,
-                    "dur": (span.end - span.start) / 1000,
-                    "pid": span.process,
-                    "tid": span.thread,
+                    "ts": (timing.start - ordered[0].start) / 1000,
+                    "dur": (timing.end - timing.start) / 1000,
+                    "pid": timing.process,
+                    "tid": timing.thread,
                 }
-                for span in ordered
+                for timing in ordered
             ]
             json.dump({"traceEvents": events}, file)

@@ -1,4 +1,4 @@
-"""A channel's versions in shared memory, as any process sees them."""
+"""The backend of an in-memory channel, which reads versions from the publisher's shared memory."""
 
 import os
 import weakref
@@ -7,14 +7,12 @@ from typing import Any, NamedTuple
 
 from float_array._runtime.process_hooks import after_fork
 from float_array.channel.backend import Commit, Opener, holders
-from float_array.channel.shm.manifest import Manifest, VersionEntry
-from float_array.channel.shm.notify import NotifierWatch
-from float_array.channel.shm.publisher import Endpoints, Publisher
-from float_array.channel.shm.slots import unpacked
+from float_array.channel.shm.manifest import Manifest, NotifierWatch, VersionEntry
+from float_array.channel.shm.publisher import Endpoints, Publisher, read_version
 from float_array.checkpoints.runs import VersionId, unknown_pin
 from float_array.errors import PendingError
 from float_array.storage.mmap import Descriptor
-from float_array.storage.shm.reader_locks import KeptMappings, take_lease
+from float_array.storage.shm.segment import RefilledSegments, Segment
 from float_array.system.files import NONBLOCKING
 from float_array.system.ipc import HAS_EPOLL
 from float_array.system.process import descriptor_path
@@ -22,153 +20,174 @@ from float_array.weights.weight_map import WeightMap
 
 
 class Connection(NamedTuple):
-    """What a follower holds open."""
+    """The publisher's `Endpoints`, as file descriptors that are open in this process."""
 
-    board: Descriptor
-    ear: Descriptor
-    final_version_fd: Descriptor | None  # the host's own process needs none
+    manifest: Descriptor
+    pipe: Descriptor
+    final_version: Segment | None  # None in the publisher's process
 
 
 class ShmBackend:
-    def __init__(self, doors: Endpoints, host: Publisher | None = None) -> None:
-        self._doors, self._host = doors, host
-        self._admission = None if host is None else Connection(host.board, host.bell.ear, None)
-        self._mappings = KeptMappings()
-        _shelves.add(self)
+    """A `ChannelBackend` in shared memory. Only the process that created it has a `Publisher`."""
+
+    def __init__(self, endpoints: Endpoints, publisher: Publisher | None = None) -> None:
+        self._endpoints, self._publisher = endpoints, publisher
+        self._connection: Connection | None = None
+        if publisher is not None:
+            self._connection = Connection(publisher.manifest, publisher.notifier.read_end, None)
+        self._segments = RefilledSegments()
+        _backends.add(self)
 
     @classmethod
     def new(cls, keep: int | None) -> "ShmBackend":
+        """Create an empty channel that this process publishes to."""
         if not HAS_EPOLL:
             raise OSError('A channel in memory needs Linux. Give it a folder: Channel("runs/a").')
-        host = Publisher(keep)
-        return cls(host.doors, host)
+        publisher = Publisher(keep)
+        return cls(publisher.endpoints, publisher)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _visit, (self._doors,)
+        return _unpickle, (self._endpoints,)
 
     def __str__(self) -> str:
-        return f"the memory of process {self._doors.board.path.split('/')[2]}"
+        return f"the memory of process {self._endpoints.manifest.path.split('/')[2]}"
 
-    def _enter(self) -> Connection:
-        if self._admission is None:
+    def _connect(self) -> Connection:
+        if self._connection is None:
+            flags = os.O_RDONLY | NONBLOCKING
             try:
-                flags = os.O_RDONLY | NONBLOCKING
-                board, ear, farewell = (at.open(flags).close_in_children() for at in self._doors)
+                manifest = self._endpoints.manifest.open(flags).close_in_children()
+                pipe = self._endpoints.pipe.open(flags).close_in_children()
+                final_version = self._endpoints.final_version.open_as(Segment, flags)
             except OSError as error:
-                if self._doors.board.is_current():  # such as too many open files
+                if self._is_publisher_alive():  # a local problem, such as too many open files
                     raise
-                raise self._lost() from error
-            take_lease(farewell)
-            self._admission = Connection(board, ear, farewell)
-        return self._admission
+                raise self._unreachable_error() from error
+            final_version.close_in_children()
+            final_version.lock_for_reading()  # tells the publisher that it has a follower
+            self._connection = Connection(manifest, pipe, final_version)
+        return self._connection
 
-    def _lost(self) -> PendingError:
+    def _is_publisher_alive(self) -> bool:
+        return self._endpoints.manifest.is_current()
+
+    def _unreachable_error(self) -> PendingError:
         return PendingError(
-            f"The channel in {self} is out of reach: its publisher has died, has dropped it, or is "
-            'of another user or machine. A channel in a place outlives those: Channel("runs/a").'
+            f"The channel in {self} cannot be reached: its publisher has died, has dropped the "
+            "channel, or runs as another user or on another machine. A channel in a folder or a "
+            'bucket works in all these cases: Channel("runs/a").'
         )
 
-    def _board(self) -> Manifest:
-        board = Manifest.read(self._enter().board.fd, self._doors.board.is_current)
-        self._mappings.keep_only({*board.inodes, *(n.segment.inode for n in board.versions)})
-        return board
+    def _read_manifest(self) -> Manifest:
+        """Read the manifest, and stop retaining the mappings of segments that are not in it."""
+        manifest = Manifest.read(self._connect().manifest.fd, self._is_publisher_alive)
+        inodes = {*manifest.spare_inodes, *(entry.segment.inode for entry in manifest.versions)}
+        self._segments.retain_only(inodes)
+        return manifest
+
+    def _entry(self, number: int) -> VersionEntry | None:
+        return next((x for x in self._read_manifest().versions if x.number == number), None)
 
     def numbers(self) -> list[int]:
-        return [notice.number for notice in self._board().versions]
+        return [entry.number for entry in self._read_manifest().versions]
 
     def newest(self) -> VersionId | None:
-        return max((VersionId(x.number, x.token) for x in self._board().versions), default=None)
+        entries = self._read_manifest().versions
+        return max((VersionId(entry.number, entry.token) for entry in entries), default=None)
 
     def identify(self, number: int) -> VersionId | None:
-        notice = self._notice(number)
-        return notice and VersionId(number, notice.token)
+        entry = self._entry(number)
+        return entry and VersionId(number, entry.token)
 
     def pinned(self, pin: str) -> int:
-        pins = holders({notice.number: notice.pin for notice in self._board().versions})
+        pins = holders({entry.number: entry.pin for entry in self._read_manifest().versions})
         if pin not in pins:
             raise unknown_pin(pin, list(pins))
         return pins[pin]
 
     def has_ended(self) -> bool:
-        alive = self._doors.board.is_current()  # first, or a close and an exit could come between
-        if self._board().closed:
+        # Check this first, or a publisher that closes and exits in between would seem to have died.
+        alive = self._is_publisher_alive()
+        if self._read_manifest().closed:
             return True
         if not alive:
-            self._mappings.keep_only(())
-            raise self._lost()
+            self._segments.retain_only(())
+            raise self._unreachable_error()
         return False
-
-    def _open(self, number: int) -> WeightMap | None:
-        if (notice := self._notice(number)) is None:
-            return None
-        try:
-            lease = notice.segment.open(os.O_RDONLY)
-        except OSError:
-            if self._notice(number) != notice:
-                return None
-            if notice.segment.is_current():
-                raise
-            lease = self._left_behind(number)
-        take_lease(lease)
-        # Only now is it certain that the segment has not been given to a later version.
-        return None if self._notice(number) != notice else unpacked(self._mappings.held(lease))
-
-    def _notice(self, number: int) -> VersionEntry | None:
-        return next((n for n in self._board().versions if n.number == number), None)
-
-    def _left_behind(self, number: int) -> Descriptor:
-        board, farewell = self._board(), self._enter().final_version_fd
-        last = board.closed and number == board.versions[-1].number
-        if not (last and farewell and os.fstat(farewell.fd).st_size):
-            raise self._lost() from None
-        return Descriptor(os.open(descriptor_path(farewell.fd), os.O_RDONLY))
 
     def opener(self) -> Opener:
         return self._open
 
+    def _open(self, number: int) -> WeightMap | None:
+        if (entry := self._entry(number)) is None:
+            return None
+        try:
+            segment = entry.segment.open_as(Segment, os.O_RDONLY)
+        except OSError:
+            if self._entry(number) != entry:
+                return None
+            if entry.segment.is_current():
+                raise
+            segment = self._open_final_version(number)
+        segment.lock_for_reading()
+        # The publisher may have refilled the segment before it was locked, so check again.
+        if self._entry(number) != entry:
+            return None
+        return read_version(self._segments.attach(segment))
+
+    def _open_final_version(self, number: int) -> Segment:
+        """Open the copy of the last version that the publisher made when it closed the channel."""
+        manifest, final_version = self._read_manifest(), self._connect().final_version
+        is_last = manifest.closed and number == manifest.versions[-1].number
+        if not (is_last and final_version and final_version.size):
+            raise self._unreachable_error() from None
+        return Segment(os.open(descriptor_path(final_version.fd), os.O_RDONLY))
+
     def watch(self) -> NotifierWatch:
-        return NotifierWatch(self._enter().ear)
+        return NotifierWatch(self._connect().pipe)
 
     def stage(self, weights: WeightMap, side_files_from: str | os.PathLike[str] | None) -> Commit:
         if side_files_from is not None:
             raise ValueError(
                 'A channel in memory holds no files. For side_files_from, use Channel("runs/a").'
             )
-        return self._publisher().stage(weights)
+        return self._require_publisher().stage(weights)
 
     def rollback(self, number: int) -> None:
-        self._publisher().rollback(number)
+        self._require_publisher().rollback(number)
 
-    def _publisher(self) -> Publisher:
-        if self._host is None:
+    def _require_publisher(self) -> Publisher:
+        if self._publisher is None:
             raise RuntimeError(
-                "Only the process that made a channel in memory publishes to it. Make the channel "
-                'in this process, or give it a place: Channel("runs/a").'
+                "Only the process that made a channel in memory can publish to it. Create the "
+                'channel in this process, or store it in a folder: Channel("runs/a").'
             )
-        return self._host
+        return self._publisher
 
     def close(self) -> None:
-        self._mappings.keep_only(())
-        if self._host is not None:
-            self._host.close()
+        self._segments.retain_only(())
+        if self._publisher is not None:
+            self._publisher.close()
 
 
-_shelves: weakref.WeakSet[ShmBackend] = weakref.WeakSet()
+_backends: weakref.WeakSet[ShmBackend] = weakref.WeakSet()
 
 
-def _visit(doors: Endpoints) -> ShmBackend:
-    for shelf in list(_shelves):
-        if shelf._doors == doors and shelf._host is not None:
-            return shelf
-    shelf = ShmBackend(doors)
-    # At once, so that the host knows of us. But an error while unpickling would break a pool.
+def _unpickle(endpoints: Endpoints) -> ShmBackend:
+    """Return the original backend in the publisher's process, and a follower in any other."""
+    for backend in list(_backends):
+        if backend._endpoints == endpoints and backend._publisher is not None:
+            return backend
+    backend = ShmBackend(endpoints)
+    # Connect now, so that the publisher knows of this follower when it closes. Leave any error to
+    # the first use, because an error during unpickling would break a process pool.
     with suppress(OSError, PendingError):
-        shelf._enter()
-    return shelf
+        backend._connect()
+    return backend
 
 
 @after_fork
 def _become_followers() -> None:
-    for shelf in list(_shelves):
-        shelf._host = shelf._admission = None
-        shelf._mappings.keep_only(())
+    for backend in list(_backends):
+        backend._publisher = backend._connection = None
+        backend._segments.retain_only(())

@@ -1,4 +1,7 @@
-"""What the publisher of a channel in memory tells its followers. It lies in shared memory too."""
+"""How the publisher of an in-memory channel tells its followers which versions exist.
+
+The list of versions is a manifest in shared memory. A pipe wakes the followers when it changes.
+"""
 
 import json
 import os
@@ -6,48 +9,92 @@ import struct
 import time
 import zlib
 from collections.abc import Callable
+from contextlib import suppress
 from typing import NamedTuple
 
 from float_array._runtime.cancel_scope import check_cancelled
+from float_array._runtime.event_loops import readable
 from float_array.errors import PendingError
+from float_array.storage.mmap import Descriptor
 from float_array.storage.shm.proc_fd import ProcFd
 from float_array.system.files import read_at, write_at
+from float_array.system.ipc import EdgeWatcher, nonblocking_pipe
 
-_HEAD = struct.Struct("<II")  # the length and the checksum of the text
+_HEADER = struct.Struct("<II")  # the length and the checksum of the manifest's JSON text
+
+# The pipe closes when the publisher dies, which wakes the followers. But a child that was forked by
+# C code may hold the pipe open, so followers also wake at this interval.
+_MAX_WAIT_SECONDS = 1.0
 
 
 class VersionEntry(NamedTuple):
+    """One version in the manifest of an in-memory channel."""
+
     number: int
     pin: str | None
     segment: ProcFd
-    token: str  # differs when the number is used again
+    token: str  # random, to tell apart two versions that had the same number
 
 
 class Manifest(NamedTuple):
+    """The current state of an in-memory channel, as its followers read it."""
+
     versions: list[VersionEntry]  # oldest first
-    inodes: list[int]  # of the segments that may be filled again
+    spare_inodes: list[int]  # the segments that hold no version now, but may be refilled
     closed: bool = False
 
     def write(self, fd: int) -> None:
         text = json.dumps(self).encode()
-        write_at(fd, memoryview(_HEAD.pack(len(text), zlib.crc32(text)) + text), 0)
+        write_at(fd, memoryview(_HEADER.pack(len(text), zlib.crc32(text)) + text), 0)
 
     @classmethod
-    def read(cls, fd: int, is_alive: Callable[[], bool]) -> "Manifest":
-        """Takes no lock, which could hold the publisher back: it reads again after a torn read."""
+    def read(cls, fd: int, is_publisher_alive: Callable[[], bool]) -> "Manifest":
+        """Read the manifest, and retry while its checksum shows that it is being rewritten.
+
+        A lock would avoid the retries, but a stalled follower could then block the publisher.
+        """
         was_alive = True
         while True:
             content = read_at(fd, os.fstat(fd).st_size, 0)
-            length, checksum = _HEAD.unpack_from(content)
-            text = content[_HEAD.size : _HEAD.size + length]
+            length, checksum = _HEADER.unpack_from(content)
+            text = content[_HEADER.size : _HEADER.size + length]
             if zlib.crc32(text) == checksum:
-                versions, inodes, closed = json.loads(text)
-                notices = [
-                    VersionEntry(n, pin, ProcFd(*at), token) for n, pin, at, token in versions
-                ]
-                return cls(notices, inodes, closed)
+                versions, spare_inodes, closed = json.loads(text)
+                entries = [VersionEntry(n, pin, ProcFd(*at), id_) for n, pin, at, id_ in versions]
+                return cls(entries, spare_inodes, closed)
             if not was_alive:
                 raise PendingError("The channel's publisher died in the middle of a publish.")
-            was_alive = is_alive()
+            was_alive = is_publisher_alive()
             check_cancelled()
             time.sleep(0)
+
+
+class Notifier:
+    """The pipe with which a publisher wakes all its followers.
+
+    Followers watch the pipe for writes and never read it. The publisher removes its previous byte
+    before it writes a new one, so the pipe never fills up and no follower can block the publisher.
+    """
+
+    def __init__(self) -> None:
+        ends = nonblocking_pipe()
+        self.read_end, self._write_end = (Descriptor(fd).close_in_children() for fd in ends)
+
+    def notify(self) -> None:
+        with suppress(BlockingIOError):
+            os.read(self.read_end.fd, 1)
+        os.write(self._write_end.fd, b".")
+
+
+class NotifierWatch:
+    """Lets one follower wait until the publisher writes to the pipe of its `Notifier`."""
+
+    def __init__(self, pipe: Descriptor) -> None:
+        self._pipe, self._edges = pipe, EdgeWatcher(pipe.fd)
+
+    def wait(self, seconds: float) -> None:
+        self._edges.wait(min(seconds, _MAX_WAIT_SECONDS))
+
+    async def wait_async(self, seconds: float) -> None:
+        await readable(self._edges.fd, min(seconds, _MAX_WAIT_SECONDS))
+        self._edges.wait(0)

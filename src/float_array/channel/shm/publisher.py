@@ -1,118 +1,193 @@
-"""The publisher's side of a channel in memory. It owns every descriptor."""
+"""The publisher's side of an in-memory channel, which stores each version in one segment.
+
+A version's segment holds the length of an index, the pickled index, and then the tensors. When a
+version has been pruned and no follower uses it any more, its segment is refilled with a new one.
+"""
 
 import os
+import pickle
 import threading
 from collections import deque
 from functools import partial
 from typing import NamedTuple
 
-from float_array.channel.backend import Commit, next_number, no_version, retained
-from float_array.channel.shm.manifest import Manifest, VersionEntry
-from float_array.channel.shm.notify import Notifier
-from float_array.channel.shm.slots import Packing, ShmSlot
-from float_array.checkpoints.runs import VersionId
-from float_array.storage.shm.proc_fd import ProcFd
-from float_array.storage.shm.reader_locks import is_leased
-from float_array.storage.shm.segment import needing_shared_memory, new_descriptor
-from float_array.system.files import copy_contents
-from float_array.weights.weight_map import WeightMap
+import numpy as np
 
-# Of the berths that hold no kept version. Past these, the kernel frees one with its last reader.
-_MOST_FREE = 1
-_MOST_LEASED = 16
+from float_array.arrays.base import BaseFloatArray, own
+from float_array.base.dtypes import NDArray, as_dtype
+from float_array.channel.backend import Commit, next_number, no_version, retained
+from float_array.channel.shm.manifest import Manifest, Notifier, VersionEntry
+from float_array.checkpoints.runs import VersionId
+from float_array.formats.packed import PackedArray, is_packed, stored_source
+from float_array.sources.write import Placement
+from float_array.storage.shm.proc_fd import ProcFd
+from float_array.storage.shm.segment import Segment, needing_shared_memory
+from float_array.system.files import copy_contents, write_at
+from float_array.system.memory import PAGE_BYTES
+from float_array.weights.ties import map_distinct
+from float_array.weights.weight_map import WeightMap
+from float_array.workers.shm_placement import aligned_offsets, round_up, write_into
+
+# How many segments of pruned versions are held for refilling: those that are free now, and those
+# that followers still read. The others are closed, and the kernel frees each with its last reader.
+_MAX_FREE = 1
+_MAX_IN_USE = 16
+
+# Extra room in a new segment, so that the index can grow. Unwritten pages take no memory.
+_SLACK_BYTES = 64 << 10
+_LENGTH_BYTES = 8
+
+_Versions = dict[int, tuple[VersionEntry, Segment]]
+
+
+class _VersionLayout:
+    """The position of each tensor of a weight map in a segment. Tied weights are stored once."""
+
+    def __init__(self, weights: WeightMap) -> None:
+        first_names = map_distinct(lambda name, _: name, weights)
+        arrays = {name: weights[name] for name in first_names.values()}
+        *offsets, nbytes = aligned_offsets(array.nbytes for array in arrays.values())
+        self._tensors = list(zip(arrays, arrays.values(), offsets, strict=True))
+        entries = [
+            (name, x.dtype.name, x.shape, offset, x.nbytes if is_packed(x) else None)
+            for name, x, offset in self._tensors
+        ]
+        # Pickle is safe here: only this user's processes can write to the segment.
+        index = pickle.dumps((entries, first_names, dict(weights.metadata)))
+        self.header = len(index).to_bytes(_LENGTH_BYTES, "little") + index
+        self.size = round_up(len(self.header)) + nbytes
+
+    def placements(self, frozen: bool) -> list[Placement]:
+        """Return where to write the frozen tensors, or with `frozen=False` the borrowed ones."""
+        start = round_up(len(self.header))
+        return [
+            Placement(stored_source(array), start + offset, name)
+            for name, array, offset in self._tensors
+            if array.frozen == frozen
+        ]
+
+
+def read_version(segment: NDArray) -> WeightMap:
+    """Return the weights of a version as zero-copy views of the bytes of its segment."""
+    end = _LENGTH_BYTES + int.from_bytes(segment[:_LENGTH_BYTES].tobytes(), "little")
+    entries, first_names, metadata = pickle.loads(segment[_LENGTH_BYTES:end].tobytes())
+    arrays: dict[str, BaseFloatArray] = {}
+    for name, dtype, shape, offset, packed_bytes in entries:
+        start = round_up(end) + offset
+        if packed_bytes is None:
+            arrays[name] = own(np.ndarray(shape, as_dtype(dtype), segment, start))
+        else:
+            stored = own(segment[start : start + packed_bytes])
+            arrays[name] = PackedArray(stored, shape, as_dtype(dtype), name)
+    return WeightMap({name: arrays[first] for name, first in first_names.items()}, metadata)
 
 
 class Endpoints(NamedTuple):
-    """The way to a host from another process."""
+    """The publisher's file descriptors that a follower in another process opens to connect."""
 
-    board: ProcFd
-    bell: ProcFd
-    final_version_fd: ProcFd
+    manifest: ProcFd
+    pipe: ProcFd
+    final_version: ProcFd
 
 
 class Publisher:
+    """Writes the versions of an in-memory channel, and owns all of its file descriptors."""
+
     def __init__(self, keep: int | None) -> None:
         self._keep = keep
-        self.board, self.bell = new_descriptor(), Notifier()
-        # Followers hold this from the start, and so can read the last version after we have gone.
-        self._farewell = new_descriptor()
-        self._versions: dict[int, tuple[VersionEntry, ShmSlot]] = {}
-        self._retired: list[ShmSlot] = []
-        self._filling: deque[int] = deque(maxlen=2)  # the inodes of the latest to be used again
-        self._lock = threading.Lock()  # of those two, since a `take` and a landing run at once
+        self.manifest, self.notifier = Segment.create(), Notifier()
+        # Empty until `close` copies the last version into it. Followers hold it open from the
+        # start, so they can read that version even after this process has exited.
+        self._final_version = Segment.create()
+        self._versions: _Versions = {}
+        self._pruned: list[Segment] = []
+        self._refilling: deque[int] = deque(maxlen=2)  # the inodes of the latest refilled segments
+        # Guards `_pruned` and `_refilling`, because one version is staged while another commits.
+        self._lock = threading.Lock()
         self._closed = False
-        Manifest([], []).write(self.board.fd)
-        self.doors = Endpoints(*map(ProcFd.of, (self.board, self.bell.ear, self._farewell)))
+        Manifest([], []).write(self.manifest.fd)
+        pipe = ProcFd.of(self.notifier.read_end)
+        self.endpoints = Endpoints(self.manifest.export(), pipe, self._final_version.export())
 
     def stage(self, weights: WeightMap) -> Commit:
-        packing = Packing(weights)
-        if not (live := packing.placements(frozen=False)):
-            return partial(self._land, packing, None)
-        berth = self._free_berth(packing.size)
-        berth.fill(live)
-        return partial(self._land, packing, berth)
+        """Copy the borrowed tensors now, and return a function that writes the rest and commits."""
+        layout, segment = _VersionLayout(weights), None
+        if borrowed := layout.placements(frozen=False):
+            segment = self._take_segment(layout.size)
+            write_into(segment, borrowed)
+        return partial(self._commit, layout, segment)
 
-    def _free_berth(self, size: int) -> ShmSlot:
-        # A reader that takes its lease after this finds that the board no longer lists the berth.
+    def _take_segment(self, size: int) -> Segment:
+        """Return a free segment of a suitable size, or a new segment if there is none."""
+        # A follower may lock a segment just after it was found free. That follower then sees that
+        # the manifest no longer lists the version, and does not read the segment.
         with self._lock:
-            free = [berth for berth in self._retired if not is_leased(berth.descriptor)]
-            leased = [berth for berth in self._retired if berth not in free]
-            free = [berth for berth in free if berth.suits(size)]
-            self._retired = leased[-_MOST_LEASED:] + free[1 : 1 + _MOST_FREE]
+            in_use = [segment for segment in self._pruned if segment.has_readers()]
+            free = [segment for segment in self._pruned if segment not in in_use]
+            free = [
+                segment for segment in free if size <= segment.size <= 2 * (size + _SLACK_BYTES)
+            ]
+            self._pruned = in_use[-_MAX_IN_USE:] + free[1 : 1 + _MAX_FREE]
             if not free:
-                return ShmSlot(size)
-            self._filling.append(free[0].descriptor.status.st_ino)
-        free[0].reuse()
+                new = Segment.create()
+                new.allocate(round_up(size + _SLACK_BYTES, PAGE_BYTES))
+                return new
+            self._refilling.append(free[0].status.st_ino)
+        free[0].prepare_refill()
         return free[0]
 
-    def _land(
-        self, packing: Packing, berth: ShmSlot | None, asked: int | None, pin: str | None
+    def _commit(
+        self,
+        layout: _VersionLayout,
+        segment: Segment | None,
+        requested: int | None,
+        pin: str | None,
     ) -> int:
         newest = max(self._versions, default=None)
-        number = next_number(asked, None if newest is None else VersionId(newest, None))
-        berth = berth or self._free_berth(packing.size)
-        berth.fill(packing.placements(frozen=True), packing.head)
-        notice = VersionEntry(number, pin, ProcFd.of(berth.descriptor), os.urandom(8).hex())
-        versions = self._versions | {number: (notice, berth)}
-        self._keep_only(
-            versions, retained({n: x.pin for n, (x, _) in versions.items()}, self._keep)
-        )
+        number = next_number(requested, None if newest is None else VersionId(newest, None))
+        segment = segment or self._take_segment(layout.size)
+        with needing_shared_memory(segment.size):
+            write_at(segment.fd, memoryview(layout.header), 0)
+        write_into(segment, layout.placements(frozen=True))
+        entry = VersionEntry(number, pin, segment.export(), os.urandom(8).hex())
+        versions = self._versions | {number: (entry, segment)}
+        self._announce(versions, retained({n: x.pin for n, (x, _) in versions.items()}, self._keep))
         return number
 
     def rollback(self, number: int) -> None:
         if number not in self._versions:
             raise no_version(number, list(self._versions))
-        self._keep_only(dict(self._versions), {n for n in self._versions if n <= number})
+        self._announce(dict(self._versions), {n for n in self._versions if n <= number})
 
-    def _keep_only(self, versions: dict[int, tuple[VersionEntry, ShmSlot]], kept: set[int]) -> None:
+    def _announce(self, versions: _Versions, numbers: set[int]) -> None:
+        """Prune the versions that are not in `numbers`, write the manifest, and wake followers."""
         with self._lock:
-            leaving = [versions.pop(n)[1] for n in list(versions) if n not in kept]
-            inodes = [each.descriptor.status.st_ino for each in self._retired + leaving]
-            notices = [notice for notice, _ in versions.values()]
-            Manifest(notices, [*inodes, *self._filling]).write(self.board.fd)
+            pruned = [versions.pop(n)[1] for n in list(versions) if n not in numbers]
+            inodes = [segment.status.st_ino for segment in self._pruned + pruned]
+            entries = [entry for entry, _ in versions.values()]
+            Manifest(entries, [*inodes, *self._refilling]).write(self.manifest.fd)
             self._versions = versions
-            self._retired += leaving
-        self.bell.ring()
+            self._pruned += pruned
+        self.notifier.notify()
 
     def close(self) -> None:
-        """The kept versions stay, for followers that are still on their way."""
+        """Mark the channel as closed. Its versions stay readable, for followers that are behind."""
         if self._closed:
             return
-        self._closed, self._retired = True, []
+        self._closed, self._pruned = True, []
         try:
-            if self._versions and is_leased(self._farewell):
-                self._leave_the_last()
+            if self._versions and self._final_version.has_readers():
+                self._copy_final_version()
         finally:
-            Manifest([notice for notice, _ in self._versions.values()], [], True).write(
-                self.board.fd
-            )
-            self.bell.ring()
+            entries = [entry for entry, _ in self._versions.values()]
+            Manifest(entries, [], closed=True).write(self.manifest.fd)
+            self.notifier.notify()
 
-    def _leave_the_last(self) -> None:
-        _, berth = self._versions[max(self._versions)]
+    def _copy_final_version(self) -> None:
+        _, segment = self._versions[max(self._versions)]
         try:
-            with needing_shared_memory(size := berth.size):
-                copy_contents(berth.descriptor.fd, self._farewell.fd, size)
+            with needing_shared_memory(size := segment.size):
+                copy_contents(segment.fd, self._final_version.fd, size)
         except BaseException:
-            os.ftruncate(self._farewell.fd, 0)
+            os.ftruncate(self._final_version.fd, 0)  # so that no follower reads a partial copy
             raise

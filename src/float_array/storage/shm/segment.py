@@ -1,79 +1,235 @@
-"""Shared memory with no name, which the kernel frees when its last user is gone.
+"""Shared-memory segments, which process pools, `multiprocessing`'s queues and channels all use.
 
-A segment is written once and then only read. Its descriptor is needed only to show it to another
-process, so the least recently used ones are closed to stay within the process's limit. A segment
-without one is still mapped; to be passed on, it is copied again.
+A segment has no name, so there is nothing to clean up: the kernel frees it when the last process
+that uses it lets go or dies. One process fills a segment and calls `export`. Other processes pass
+the result to `attach`, which maps the segment read-only.
+
+A channel's publisher refills a segment once no reader uses it, so readers hold a shared `flock`.
+That lock belongs to one `open` of the segment. Every duplicate of that descriptor and every mapping
+made from it holds the lock, which is released with the last of them. Readers never unlock
+explicitly, because that would release the lock of a forked child too.
 """
 
 import errno
+import mmap
 import os
 import weakref
 from collections import OrderedDict
-from collections.abc import Iterator
+from collections.abc import Callable, Collection, Hashable, Iterator
 from contextlib import contextmanager, suppress
 from itertools import count
+from typing import Any
+
+import numpy as np
 
 from float_array._runtime.messages import format_size
 from float_array.base.dtypes import NDArray
+from float_array.kernels.memory import address_of
 from float_array.storage.local_file import LocalFile
-from float_array.storage.mmap import Descriptor, descriptor_budget, map_bytes
-from float_array.system.memory import create_memory_file
+from float_array.storage.mmap import Descriptor, Mapped, descriptor_budget, map_bytes
+from float_array.storage.shm.proc_fd import ProcFd
+from float_array.system.files import lock_shared, try_lock, unlock
+from float_array.system.memory import create_memory_file, has_private_pages, map_for_writing
+from float_array.system.process import descriptor_path
 
-# Below this many bytes, the pipe is as fast.
-LARGE = 256 << 10
+# Below this many bytes, pickling the values through a pipe is as fast as sharing them.
+MIN_SHARED_BYTES = 256 << 10
 
-_NO_ROOM = (errno.ENOSPC, errno.ENOMEM, errno.EFBIG, errno.EDQUOT)
+_OUT_OF_MEMORY = (errno.ENOSPC, errno.ENOMEM, errno.EFBIG, errno.EDQUOT)
 
-_numbers = count()
-_open: OrderedDict[int, Descriptor] = OrderedDict()
-
-
-def new_descriptor() -> Descriptor:
-    """Of an empty file with no name."""
-    if (fd := create_memory_file()) is not None:
-        return Descriptor(fd).close_in_children()
-    empty = LocalFile.temporary(None)  # not its own descriptor, which has noted its size as 0
-    return Descriptor(os.dup(empty.descriptor.fd)).close_in_children()
+# The mappings that this process has attached. Reading through a new mapping costs ten times as
+# much as through an old one. The references are weak, so a mapping lives only while an array uses
+# it, or while a worker or a channel's follower retains it in order to attach it again.
+_mappings: weakref.WeakValueDictionary[Hashable, NDArray] = weakref.WeakValueDictionary()
 
 
-class Segment:
-    """Shared memory that has been filled."""
+class Segment(Descriptor):
+    """An open file descriptor of a shared-memory segment."""
 
-    def __init__(self, descriptor: Descriptor) -> None:
-        self._number = next(_numbers)
-        self._descriptor = weakref.ref(descriptor)
-        _open[self._number] = descriptor
+    writable_mapping: mmap.mmap | None = None
+
+    @classmethod
+    def create(cls) -> "Segment":
+        """Create an empty segment, whose descriptor forked children do not inherit."""
+        if (fd := create_memory_file()) is None:
+            file = LocalFile.temporary(None)
+            fd = os.dup(file.descriptor.fd)
+        segment = cls(fd)
+        segment.close_in_children()
+        return segment
+
+    @property
+    def size(self) -> int:
+        return os.fstat(self.fd).st_size
+
+    def allocate(self, size: int) -> None:
+        """Set the size of an empty segment. Shrinking one later would crash its readers."""
+        with needing_shared_memory(size):
+            os.ftruncate(self.fd, size)
+
+    def prepare_refill(self) -> None:
+        """Set `writable_mapping`, which overwrites existing pages faster than `pwrite` does."""
+        if self.writable_mapping is None:
+            with needing_shared_memory(size := self.size):
+                self.writable_mapping = map_for_writing(self.fd, size)
+
+    def map(self) -> NDArray:
+        """Map a filled segment as frozen bytes, whose views can be sent on by reference."""
+        # A forked child inherits the mapping, so closing its descriptor there would free nothing.
+        self.close_in_children(False)
+        with needing_shared_memory(size := self.size):
+            return map_bytes(self.fd, size, SegmentRef(self))
+
+    def export(self) -> ProcFd:
+        """Return a picklable handle for `attach`, valid while this descriptor stays open."""
+        return ProcFd.of(self, os.fstat(self.fd))
+
+    def export_by_socket(self) -> Any:
+        """Return a single-use handle for `attach`, which holds the segment open until it is used.
+
+        A queue needs this kind, because its sender never learns when a message has been received.
+        """
+        from float_array.storage.shm.fd_server import fd_server  # multiprocessing is slow to import
+
+        return fd_server.offer(self)
+
+    @staticmethod
+    def attach(handle: Any) -> NDArray:
+        """Map the segment behind an exported handle as frozen bytes, or raise OSError.
+
+        The handle may also be the ProcFd of an ordinary file. If the memory is still mapped from an
+        earlier call, that mapping is returned.
+        """
+        if isinstance(handle, ProcFd):
+            return _map_once(handle, lambda: _ExportedFile(handle).map())
+        segment = Segment(handle.detach())
+        return _map_once((segment.status.st_dev, segment.status.st_ino), segment.map)
+
+    def lock_for_reading(self) -> None:
+        """Prevent a refill. The descriptor must be newly opened, not a copy of the owner's."""
+        lock_shared(self.fd)  # the owner holds its exclusive lock for only an instant
+
+    def has_readers(self) -> bool:
+        """Return whether any process holds a reader's lock. Only the segment's owner calls this."""
+        if not try_lock(self.fd):
+            return True
+        unlock(self.fd)
+        return False
+
+
+def _map_once(key: Hashable, map_new: Callable[[], NDArray]) -> NDArray:
+    if (mapping := _mappings.get(key)) is None:
+        base = map_new().base
+        assert isinstance(base, np.ndarray)
+        _mappings[key] = mapping = base  # the array that every view keeps alive
+    return mapping
+
+
+_ref_numbers = count()
+_open_segments: OrderedDict[int, Segment] = OrderedDict()  # least recently used first
+
+
+class SegmentRef:
+    """A reference to a filled segment that keeps its descriptor open only within a budget.
+
+    The descriptor is needed only to export the segment, so the least recently used ones are closed
+    to stay within the process's limit. Existing mappings stay valid, but their arrays are copied to
+    a new segment when they are next sent to another process.
+    """
+
+    def __init__(self, segment: Segment) -> None:
+        self._number = next(_ref_numbers)
+        self._segment = weakref.ref(segment)
+        _open_segments[self._number] = segment
         budget = descriptor_budget()
         with suppress(KeyError):
-            while len(_open) > budget:
-                _open.popitem(last=False)
+            while len(_open_segments) > budget:
+                _open_segments.popitem(last=False)
+
+    def descriptor(self) -> Segment | None:
+        """Return the segment, which stays open while the caller holds it, or None if closed."""
+        with suppress(KeyError):
+            _open_segments.move_to_end(self._number)
+        segment = self._segment()
+        return segment if segment and segment.fd >= 0 else None
+
+    def __del__(self, segments: Any = _open_segments) -> None:  # bound early, for interpreter exit
+        segments.pop(self._number, None)
+
+
+class _ExportedFile:
+    """A file or segment that another process holds open, and that is reopened when needed.
+
+    `to_torch` needs a descriptor to make a second mapping. Reopening costs this process none of its
+    descriptors in the meantime.
+    """
+
+    def __init__(self, handle: ProcFd) -> None:
+        self._handle = handle
+
+    def map(self) -> NDArray:
+        descriptor = self._open()
+        return map_bytes(descriptor.fd, self._handle.size, self)
 
     def descriptor(self) -> Descriptor | None:
-        """Its descriptor, which stays open while the caller holds it; None if it is closed."""
-        with suppress(KeyError):
-            _open.move_to_end(self._number)
-        descriptor = self._descriptor()
-        return descriptor and descriptor.descriptor()
+        try:
+            return self._open()
+        except OSError:
+            return None
 
-    def __del__(self, _open: OrderedDict[int, Descriptor] = _open) -> None:  # also during exit
-        _open.pop(self._number, None)
+    def _open(self) -> Descriptor:
+        file = self._handle.open_as(Segment, os.O_RDONLY)
+        if file.status.st_size < self._handle.size:
+            raise OSError(f"{self._handle.path} has been truncated.")
+        if (
+            not file.status.st_nlink
+        ):  # it has no name, so it may be a segment that a channel refills
+            file.lock_for_reading()
+        return file
 
 
-def map_segment(descriptor: Descriptor) -> NDArray:
-    """Filled shared memory as sealed bytes, whose views can be shown to other processes."""
-    # A forked child inherits the mapping, so closing its descriptor there would free nothing.
-    descriptor.close_in_children(False)
-    with needing_shared_memory(size := descriptor.status.st_size):
-        return map_bytes(descriptor.fd, size, Segment(descriptor))
+class RefilledSegments:
+    """Attaches segments that their owner refills, and retains the mappings for the next version.
+
+    A retained mapping must not hold the reader's lock, or the segment would never become free. So
+    the mapping is made from a second, unlocked descriptor, and only the arrays hold the lock.
+    """
+
+    def __init__(self) -> None:
+        self._retained: dict[int, NDArray] = {}  # by inode
+
+    def attach(self, locked: Segment) -> NDArray:
+        """Return a locked segment as frozen bytes. They and all views of them hold the lock."""
+        inode, size = locked.status.st_ino, locked.status.st_size
+        key = "unlocked", locked.status.st_dev, inode
+
+        def map_unlocked() -> NDArray:
+            unlocked = Descriptor(os.open(descriptor_path(locked.fd), os.O_RDONLY))
+            return map_bytes(unlocked.fd, size, None)
+
+        # A page that was written to, despite the read-only flag, would never show a later version.
+        if (old := _mappings.get(key)) is not None and has_private_pages(address_of(old), size):
+            _mappings.pop(key, None)
+        mapping = self._retained[inode] = _map_once(key, map_unlocked)
+        # Mapping one page holds the lock even after SegmentRef has closed the descriptor.
+        memory = Mapped(address_of(mapping), (mapping, map_bytes(locked.fd, 1, None)), frozen=True)
+        memory.origin = SegmentRef(locked)
+        return memory.array((size,), np.dtype(np.uint8))
+
+    def retain_only(self, inodes: Collection[int]) -> None:
+        """Stop retaining the mappings of all segments except those with the given inodes."""
+        for inode in list(self._retained):
+            if inode not in inodes:
+                self._retained.pop(inode, None)
 
 
 @contextmanager
 def needing_shared_memory(nbytes: int) -> Iterator[None]:
-    """Have a lack of memory say how much was needed."""
+    """Add the number of bytes needed, and advice, to an out-of-memory error from the block."""
     try:
         yield
     except OSError as error:
-        if error.errno in _NO_ROOM and "shared memory" not in str(error.strerror):
+        if error.errno in _OUT_OF_MEMORY and "shared memory" not in str(error.strerror):
             error.strerror = (
                 f"{error.strerror}: {nbytes} bytes ({format_size(nbytes)}) of shared memory are "
                 "needed. Free some memory, or raise the limit of the process or its container"

@@ -1,37 +1,172 @@
-"""`submit` on a dask.distributed cluster, with results that stay there until they are read."""
+"""Runs `submit` calls on a Dask cluster, and leaves their results there until they are read."""
 
+import sys
 import threading
-import time
 import warnings
-import weakref
 from collections.abc import Callable, Hashable
 from concurrent.futures import Executor, Future
+from math import prod
 from operator import getitem
-from typing import Any
+from typing import Any, NamedTuple
 
 from float_array._runtime.futures import CellFuture
 from float_array._runtime.imports import require_extra
 from float_array._runtime.jobs import Job
-from float_array._runtime.pool import finish_first_at_exit, pool, start_thread, unfinished
-from float_array._runtime.process_hooks import after_fork
+from float_array._runtime.pool import finish_first_at_exit, pool, unfinished
 from float_array.base.dtypes import NDArray
+from float_array.base.spec import Spec
 from float_array.errors import DTypeError, PendingError
-from float_array.sources.base import Source, owned
-from float_array.sources.materialize import values_of_all
-from float_array.storage.shm.segment import LARGE
+from float_array.sources.base import BLOCK_SIZE, ReadHints, Source, WholeSource, owned
+from float_array.sources.materialize import values_of, values_of_all
+from float_array.sources.view_ops import ViewOp, shape_proxy
+from float_array.sources.views import apply_view
+from float_array.storage.shm.segment import MIN_SHARED_BYTES
 from float_array.workers.arguments import Arguments, call_with, name_of
 from float_array.workers.containers import with_private_arrays
-from float_array.workers.dask.remote_source import Boxed, Reference, Remote, remote_results
 from float_array.workers.lazy_pickle import LazyPickle
-from float_array.workers.returns import Promised, accept
-from float_array.workers.shm_placement import key_of
+from float_array.workers.reaper import reaper
+from float_array.workers.returns import ResultSpec, check_result
+from float_array.workers.shm_placement import IdentityMap, key_of
+
+# The operations that select a part of a task's result: `getitem` or a view op, and its argument.
+Steps = list[tuple[Callable[[Any, Any], Any], Any]]
+
+
+class Opaque:
+    """A wrapper that keeps Dask from searching inside a value, but reports the value's size."""
+
+    def __init__(self, value: Any) -> None:
+        self.value = value
+
+    def __sizeof__(self) -> int:
+        total, stack = 0, [self.value]
+        for _ in range(1_000_000):  # bounded, because the value may contain itself
+            if not stack:
+                break
+            value = stack.pop()
+            if type(value) in (dict, list, tuple):
+                stack += value.values() if isinstance(value, dict) else value
+            else:
+                nbytes = getattr(value, "nbytes", None)
+                total += nbytes if isinstance(nbytes, int) else sys.getsizeof(value)
+        return total
+
+
+class Reference(NamedTuple):
+    """A part of the result of a Dask task: the task's key, and the steps that select the part."""
+
+    key: Hashable
+    steps: Steps
+
+    def select(self, result: Opaque) -> Any:
+        value = result.value
+        for step, argument in self.steps:
+            is_view = isinstance(value, Source)
+            value = apply_view(value, step, argument) if is_view else step(value, argument)
+        return value
+
+
+class _Fetch:
+    """A Dask task that selects a part of another task's result, so that only that part is sent."""
+
+    __name__ = "fetch"
+
+    def __init__(self, steps: Steps) -> None:
+        self._reference = Reference(None, steps)
+
+    def __call__(self, result: Opaque) -> Opaque:
+        return Opaque(self._reference.select(result))
+
+
+class _ClusterValue:
+    """An array or a weight map on a Dask cluster, which is fetched whole and then cached."""
+
+    fetched: Any = None
+
+    def __init__(self, future: Any, steps: Steps) -> None:
+        self.future, self.steps = future, steps
+
+    def fetch(self, more_steps: Steps) -> Any:
+        future, steps = self.future, self.steps + more_steps
+        if steps:
+            future = future.client.submit(_Fetch(steps), future, pure=False)
+        return future.result().value
+
+
+class ClusterSource(WholeSource):
+    """An array that a finished task left on a Dask worker.
+
+    The first read fetches the array and caches it. Reading a view fetches only the values of the
+    view.
+    """
+
+    _values: NDArray | None = None
+
+    def __init__(self, part: _ClusterValue, name: str | None, spec: Spec) -> None:
+        super().__init__(spec.shape, spec.dtype)
+        self._part, self._name = part, name
+        self._views: Steps = []
+        self.hints = ReadHints(max(BLOCK_SIZE, prod(self.shape)))
+
+    @property
+    def client(self) -> Any:
+        return self._part.future.client
+
+    def location(self) -> tuple[Any, Steps]:
+        """Return the Dask future that holds this array, and the steps that select the array."""
+        return self._part.future, self._part.steps + self._inner_steps()
+
+    def _inner_steps(self) -> Steps:
+        return [*([] if self._name is None else [(getitem, self._name)]), *self._views]
+
+    def read_whole(self) -> NDArray:
+        part = self._part
+        if self._values is None:
+            if part.fetched is None and self._views:
+                self._values = values_of(part.fetch(self._inner_steps()))
+            else:
+                if part.fetched is None:
+                    part.fetched = part.fetch([])
+                self._values = values_of(
+                    Reference(None, self._inner_steps()).select(Opaque(part.fetched))
+                )
+        return self._values
+
+    def view(self, step: ViewOp, argument: Any) -> Source:
+        shape = step(shape_proxy(self.shape), argument).shape
+        view = ClusterSource(self._part, self._name, Spec(shape, self.dtype))
+        view._views = [*self._views, (step, argument)]
+        return view
+
+    def pickles_by_reference(self) -> bool:
+        return False
+
+
+def _cluster_sources(promised: ResultSpec, future: Any, steps: Steps | None = None) -> Any:
+    """Return a ClusterSource for each array of a finished call, in the form of its `returns=`."""
+    steps = steps or []
+    if isinstance(promised, tuple):
+        return [_cluster_sources(p, future, [*steps, (getitem, i)]) for i, p in enumerate(promised)]
+    part = _ClusterValue(future, steps)
+    if isinstance(promised, Spec):
+        return ClusterSource(part, None, promised)
+    return {name: ClusterSource(part, name, spec) for name, spec in promised.items()}
 
 
 class DaskExecutor(Executor):
-    """An executor over a `distributed.Client`.
+    """A `concurrent.futures.Executor` that runs calls on a `dask.distributed` cluster.
 
-    With `submit(..., returns=...)`, a result stays on its worker until it is read, and is freed
-    there when it is dropped here. Frozen arrays are sent once. Shutdown leaves the client open.
+    With `fa.submit(..., returns=..., executor=...)`, a result stays on its worker until you read
+    it, and is freed there when you drop it. A large frozen argument is copied to the cluster only
+    once, however many calls use it. Creating the executor does not block, and shutting it down
+    leaves the client open.
+
+    Args:
+        client: A `distributed.Client` that was not created with `asynchronous=True`.
+
+    Raises:
+        DTypeError: If `client` is not a synchronous `distributed.Client`.
+        ModuleNotFoundError: If the `dask` extra is not installed.
     """
 
     def __init__(self, client: Any) -> None:
@@ -39,25 +174,45 @@ class DaskExecutor(Executor):
         if not isinstance(client, distributed.Client) or client.asynchronous:
             raise DTypeError(
                 f"DaskExecutor takes a blocking distributed.Client, not {client!r}. "
-                "Our arrays can be awaited all the same."
+                "Create it with asynchronous=False. The results can still be awaited."
             )
         self._client = client
         self._closed = False
         self._lock = threading.RLock()
         self._running: set[DaskJob] = set()
-        # By the id of what was sent, for as long as that lives.
-        self._sent: dict[int, tuple[weakref.ref[Any], Any, int]] = {}
+        self._sent = IdentityMap[tuple[Any, Steps]]()  # where each array that was sent is stored
         finish_first_at_exit()
 
     def submit(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Future[Any]:
-        """Run any function, as a stock executor would: its result comes back when it ends."""
+        """Run `fn(*args, **kwargs)` on the cluster, as a standard executor would.
+
+        This method does not block. Unlike `fa.submit`, it takes no snapshot of the arguments, and
+        the result is copied back to this process as soon as the call finishes.
+
+        Args:
+            fn: The function to run.
+            *args: The positional arguments of `fn`.
+            **kwargs: The keyword arguments of `fn`.
+
+        Returns:
+            A Future of the result, which can also be awaited.
+
+        Raises:
+            RuntimeError: If the executor has been shut down.
+        """
         if self._closed:
             raise RuntimeError("cannot schedule new futures after shutdown")
-        held = Arguments((), {})
-        held.args, held.kwargs = list(args), kwargs
-        return CellFuture(DaskJob(fn, held, None, self).after(None))
+        arguments = Arguments((), {})
+        arguments.args, arguments.kwargs = list(args), kwargs
+        return CellFuture(DaskJob(fn, arguments, None, self).after(None))
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
+        """Stop accepting new calls. The Dask client stays open.
+
+        Args:
+            wait: Whether to block until the calls that were already submitted are done.
+            cancel_futures: Whether to cancel the calls that have not finished.
+        """
         self._closed = True
         jobs = list(self._running)
         if cancel_futures:
@@ -67,88 +222,97 @@ class DaskExecutor(Executor):
             for job in jobs:
                 job.block()
 
-    def _references(self, held: Arguments) -> tuple[list[Any], list[Any]]:
-        """For each array, the array itself or a Reference into the futures that come with them."""
+    def _references(self, arguments: Arguments) -> tuple[list[Any], list[Any]]:
+        """Send a call's large arrays to the cluster, unless they are already there.
+
+        Return a list with a Reference for each array on the cluster and the source itself for each
+        other array, and a list of the Dask futures that the References point into.
+        """
         futures: dict[Hashable, Any] = {}
-        arrays: list[Any] = [source.resolve_nowait() for source in held.arrays]
+        arrays: list[Any] = [source.resolve_nowait() for source in arguments.arrays]
         with self._lock:
-            for group in held.groups():
-                self._send([x for x in arrays[group] if not self._holds(x)])
+            for group in arguments.groups():
+                self._send([x for x in arrays[group] if not self._is_on_cluster(x)])
             for i, array in enumerate(arrays):
-                if self._holds(array):
-                    future, steps = array.location()
-                elif (sent := self._sent.get(id(key_of(array)))) is not None:
-                    future, steps = sent[1], [(getitem, sent[2])]
-                else:
-                    continue
-                futures[future.key] = future
-                arrays[i] = Reference(future.key, steps)
+                on_cluster = self._is_on_cluster(array)
+                if location := array.location() if on_cluster else self._sent.get(key_of(array)):
+                    future, steps = location
+                    futures[future.key] = future
+                    arrays[i] = Reference(future.key, steps)
         return arrays, list(futures.values())
 
-    def _holds(self, array: Source) -> bool:
-        return isinstance(array, Remote) and array.client is self._client
+    def _is_on_cluster(self, array: Source) -> bool:
+        return isinstance(array, ClusterSource) and array.client is self._client
 
     def _send(self, arrays: list[Source]) -> None:
+        """Send the arrays that were not sent before as one task, unless all are small and local."""
         keyed = [(key_of(array), array) for array in arrays]
-        new = {id(key): (key, array) for key, array in keyed if id(key) not in self._sent}
+        new = {id(key): (key, array) for key, array in keyed if self._sent.get(key) is None}
         sources = [array for _, array in new.values()]
-        if sum(x.nbytes for x in sources) < LARGE and not any(x.hints.is_remote for x in sources):
+        remote = [x for x in sources if x.hints.is_remote]
+        if sum(x.nbytes for x in sources) < MIN_SHARED_BYTES and not remote:
             return
-        # As a task, not scattered: the scheduler can then restore it after any worker is lost.
+        local = Opaque([None if x.hints.is_remote else x for x in sources])
+        # Unlike scattered data, the result of a task is restored if its worker is lost.
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Sending large graph")
-            far = LazyPickle([x for x in sources if x.hints.is_remote], with_files=False)
-            near = Boxed([None if x.hints.is_remote else x for x in sources])
-            future = self._client.submit(_weights, near, far, pure=False)
-        sent = self._sent
-        for position, (number, (key, _)) in enumerate(new.items()):
-            forget = weakref.ref(key, lambda _, n=number: sent.pop(n, None))  # type: ignore[misc]
-            sent[number] = (forget, future, position)
+            by_reference = LazyPickle(remote, with_files=False)
+            future = self._client.submit(_weights, local, by_reference, pure=False)
+        for position, (key, _) in enumerate(new.values()):
+            self._sent.set(key, (future, [(getitem, position)]))
 
 
-def _weights(near: Boxed, far: LazyPickle) -> Boxed:
-    """What lies on a server is fetched by the worker, and fills the gaps in the rest."""
-    fetched = map(owned, values_of_all(far.open()))
-    return Boxed([source or next(fetched) for source in near.value])
+def _weights(local: Opaque, remote: LazyPickle) -> Opaque:
+    """Fetch the remote arrays on a Dask worker, and put them where `local` holds None."""
+    fetched = map(owned, values_of_all(remote.open()))
+    return Opaque([source or next(fetched) for source in local.value])
 
 
 class _DaskCall:
-    """A function and its arguments in one object, so that Dask does not look inside them."""
+    """A function and its arguments in one callable object, so that Dask does not search them."""
 
     def __init__(
-        self, fn: Callable[..., Any], held: Arguments, arrays: list[Any], promised: Promised | None
+        self,
+        fn: Callable[..., Any],
+        arguments: Arguments,
+        arrays: list[Any],
+        promised: ResultSpec | None,
     ) -> None:
         self.__name__ = name_of(fn)
-        self._call = held.of(fn)
+        self._call = arguments.bind(fn)
         self._arrays, self._promised = arrays, promised
         self.keys: list[Hashable] = []
 
-    def __call__(self, *inputs: Boxed) -> Boxed:
+    def __call__(self, *inputs: Opaque) -> Opaque:
         by_key = dict(zip(self.keys, inputs, strict=True))
 
         def read(numbers: list[int]) -> list[NDArray]:
             given = map(self._arrays.__getitem__, numbers)
             return values_of_all(
-                [x.follow(by_key[x.key]) if isinstance(x, Reference) else x for x in given]
+                [x.select(by_key[x.key]) if isinstance(x, Reference) else x for x in given]
             )
 
         result = with_private_arrays([call_with(self._call, read)])
-        return Boxed(
-            result if self._promised is None else accept(self._promised, self.__name__, result)
+        return Opaque(
+            result
+            if self._promised is None
+            else check_result(self._promised, self.__name__, result)
         )
 
 
 class DaskJob(Job[Any]):
+    """A cell that computes one call on a Dask cluster."""
+
     _future: Any = None
 
     def __init__(
         self,
         fn: Callable[..., Any],
-        held: Arguments,
-        promised: Promised | None,
+        arguments: Arguments,
+        promised: ResultSpec | None,
         executor: DaskExecutor,
     ) -> None:
-        super().__init__(fn, (held,))
+        super().__init__(fn, (arguments,))
         self._promised, self._executor = promised, executor
         if executor._closed:
             self.claim()
@@ -164,34 +328,44 @@ class DaskJob(Job[Any]):
         if future is None or future.done() or self._take_future() is None:
             return False
         future.cancel()
-        _watcher.discard(self)
+        self._stop_watching()
         return True
 
+    def is_current(self) -> bool:
+        """Return False if the job is waiting for a Dask client that has closed."""
+        return self._future is None or self._executor._client.status != "closed"
+
+    def _stop_watching(self) -> None:
+        reaper.unwatch(self)
+        unfinished.pop(self, None)
+
     def _take_future(self) -> Any:
-        """Of those who would collect it or cancel it, only the first gets it."""
+        """Return the Dask future to the first thread that collects or cancels it, and else None."""
         return self.__dict__.pop("_future", None)
 
     def _run(self) -> None:
-        """On the default pool, since sending may take long."""
+        """Send the call to the cluster. This runs on a background thread, since it can be slow."""
         call = self.claim()
         if call is None:
             return
-        fn, (held,) = call
+        fn, (arguments,) = call
         try:
-            arrays, inputs = self._executor._references(held)
-            task = _DaskCall(fn, held, arrays, self._promised)
+            arrays, inputs = self._executor._references(arguments)
+            task = _DaskCall(fn, arguments, arrays, self._promised)
             task.keys = [future.key for future in inputs]
             future = self._executor._client.submit(task, *inputs, pure=False)
         except BaseException as error:
-            call = held = arrays = task = None  # type: ignore[assignment]
+            call = arguments = arrays = task = None  # type: ignore[assignment]
             self.fail(error)
             return
-        _watcher.add(self)
+        unfinished[self] = None
+        reaper.watch(self, self.collect)  # a client that closes does not always run its callbacks
         self._future = future
-        # Not on Dask's one callback thread, which a fetch would hold up.
+        # Fetching the result on Dask's only callback thread would delay every other callback.
         future.add_done_callback(lambda _: pool.post(self.collect))
 
     def collect(self) -> None:
+        """Resolve or fail the job, after its Dask task has finished or its client has closed."""
         future = self._take_future()
         if future is None:
             return
@@ -203,49 +377,11 @@ class DaskJob(Job[Any]):
             if self._promised is None or future.status == "error":
                 value = future.result().value
             else:
-                value = remote_results(self._promised, future)
+                value = _cluster_sources(self._promised, future)
         except BaseException as error:
             del future
             self.fail(error)
         else:
             self.resolve(value)
         finally:
-            _watcher.discard(self)
-
-
-class _Watcher:
-    """Counts jobs as in flight, and ends those whose client has closed without calling back."""
-
-    def __init__(self) -> None:
-        after_fork(self._reset)()
-
-    def _reset(self) -> None:
-        self._lock = threading.Lock()
-        self._jobs: set[DaskJob] = set()
-        self._watching = False
-
-    def add(self, job: DaskJob) -> None:
-        unfinished[job] = None
-        with self._lock:
-            self._jobs.add(job)
-            if not self._watching:
-                self._watching = True
-                start_thread(self._watch)
-
-    def discard(self, job: DaskJob) -> None:
-        self._jobs.discard(job)
-        unfinished.pop(job, None)
-
-    def _watch(self) -> None:
-        while True:
-            time.sleep(0.25)
-            with self._lock:
-                if not self._jobs:
-                    self._watching = False
-                    return
-                jobs = [x for x in list(self._jobs) if x._executor._client.status == "closed"]
-            while jobs:
-                jobs.pop().collect()
-
-
-_watcher = _Watcher()
+            self._stop_watching()

@@ -1,4 +1,4 @@
-"""Our arrays as dask arrays."""
+"""`to_dask`, which converts an array to a Dask array."""
 
 import os
 from typing import Any
@@ -15,24 +15,38 @@ from float_array.workers.lazy_pickle import LazyPickle
 
 
 class _Sliceable:
-    """What `dask.array.from_array` slices. On a cluster it travels as a recipe."""
+    """The object that `dask.array.from_array` slices. It is sent to workers by reference."""
 
     def __init__(self, array: BaseFloatArray) -> None:
         self.shape, self.dtype, self.ndim = array.shape, array.dtype, array.ndim
         self._array: BaseFloatArray | None = array
-        self._recipe = LazyPickle(array)
+        self._pickle = LazyPickle(array)
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_array": None}
 
     def __getitem__(self, key: Any) -> NDArray:
         if self._array is None:
-            self._array = self._recipe.open()
+            self._array = self._pickle.open()
         return self._array[key].data()
 
 
 def to_dask(array: Any) -> Any:
-    """A dask array of the same chunks. It snapshots what is not frozen, and computes nothing."""
+    """Convert an array to a lazy Dask array that has the same chunks.
+
+    This function does not block and computes nothing. It copies the array only if it is not frozen.
+    An array in a local file is sent to a cluster's workers by path, so they must see the same file
+    system.
+
+    Args:
+        array: A FloatArray, or anything that `asarray` accepts.
+
+    Returns:
+        A `dask.array.Array` with the same shape and dtype.
+
+    Raises:
+        ModuleNotFoundError: If the `dask` extra is not installed.
+    """
     dask_array = require_extra("dask.array", "dask", "to_dask()")
     array = ChunkedFloatArray(snapshot(as_source(array)))
     return dask_array.from_array(

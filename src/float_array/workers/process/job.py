@@ -1,7 +1,7 @@
-"""A call on a stock process pool, with its large arrays in shared memory.
+"""Runs a `submit` call on a process pool, and passes its large arrays through shared memory.
 
-The parent owns every descriptor, the result's included, so a worker may exit as soon as it has
-replied. Where a worker cannot open them, the call is sent again by value.
+The parent process owns every segment, including the one for the result, so a worker may exit as
+soon as it has replied. If a worker cannot open the segments, the call is sent again by value.
 """
 
 import io
@@ -30,145 +30,159 @@ from float_array.sources.materialize import values_of
 from float_array.storage.local_file import checking_each_file_once
 from float_array.storage.mmap import Descriptor
 from float_array.storage.shm.proc_fd import ProcFd
-from float_array.storage.shm.segment import new_descriptor
+from float_array.storage.shm.segment import Segment
 from float_array.system.process import HAS_PROC
-from float_array.workers.arguments import Arguments, call_with, name_of
+from float_array.workers.arguments import Arguments, PerWorkerRef, call_with, name_of
 from float_array.workers.containers import with_private_arrays
 from float_array.workers.process import reductions
-from float_array.workers.process.attach import attach
 from float_array.workers.process.results import Reply, read_reply, write_error, write_result
-from float_array.workers.shm_placement import Place, Placer
-from float_array.workers.worker_cache import worker_cache
+from float_array.workers.returns import Check
+from float_array.workers.shm_placement import ArrayExporter, SharedRegion
+from float_array.workers.worker_cache import attach_and_retain, worker_cache
 
+# The pools whose workers cannot open this process's descriptors, as when they run as another user.
 _by_value_only: weakref.WeakSet[Executor] = weakref.WeakSet()
 
 reductions.register()
 
 
 class ProcessJob(ExecutorJob[Any]):
+    """A cell that computes one `submit` call on the standard process pool or on loky's."""
+
     def __init__(
-        self,
-        fn: Callable[..., Any],
-        held: Arguments,
-        check: Callable[[Any], Any] | None,
-        executor: Executor,
+        self, fn: Callable[..., Any], arguments: Arguments, check: Check | None, executor: Executor
     ) -> None:
-        super().__init__(fn, (held,), executor)
+        super().__init__(fn, (arguments,), executor)
         self._check = check
-        self._sent: Work | None = None  # kept until the reply, and its segments with it
+        self._sent: Work | None = None  # keeps the arrays and their segments alive until the reply
         self._descriptors: list[Descriptor | ProcFd] = []
-        self._output: Descriptor | None = None
+        self._output: Segment | None = None
         self._awaited: Cell[Any] | None = None
-        self._builders: list[set[int]] = []  # of each `per_worker` among its arguments
-        self._is_partial = False  # it went without the arrays of one that all workers had built
+        self._built_by: list[set[int]] = []  # the workers that have each `per_worker` argument
+        self._omitted_arrays = False  # whether the arrays of a `per_worker` argument were not sent
 
     def stop(self) -> bool:
-        # The pool's own future is left alone: on Python 3.11, a cancelled one makes a pool that
-        # breaks later leave its other futures pending for ever. The call goes out empty instead.
+        # Do not cancel the pool's future. On Python 3.11, a pool that breaks after that leaves its
+        # other futures pending forever. A cancelled call is sent as an empty message instead.
         return self.claim() is not None
 
     def send(self) -> Future[Any] | None:
-        parcel: Any = LazyPayload(self)  # bytes, by the time that it arrives
-        return None if self.done else self.executor.submit(_serve, parcel)
+        payload: Any = LazyPayload(self)  # the worker receives it as bytes
+        return None if self.done else self.executor.submit(_run_in_worker, payload)
 
     def pack(self) -> bytes:
+        """Return the pickled call, or no bytes if it was cancelled or must wait for an array."""
         call = self._sent = self._sent or self.claim()
         if call is None:
             return b""
-        fn, (held,) = call
-        self._builders = [x._builders.setdefault(self.executor, set()) for x, _ in held.handles]
-        workers = {*(getattr(self.executor, "_processes", None) or [None])}
-        known = zip(held.handles, self._builders, strict=True)
-        built = [each for (_, each), builders in known if workers <= builders]
-        sources: list[Source | None] = [*held.arrays]
-        for each in built:
-            sources[each.start : each.stop] = [None] * (each.stop - each.start)
-        self._is_partial = bool(built)
-        addresses: list[ProcFd] = []
+        fn, (arguments,) = call
+        sources: list[Source | None] = [*arguments.arrays]
+        cached = self._find_cached(arguments)
+        for ref in cached:
+            sources[ref.start : ref.stop] = [None] * (ref.stop - ref.start)
+        self._omitted_arrays = bool(cached)
+        handles: list[ProcFd] = []
         arrays: list[tuple[Any, ...] | None]
         output = None
         if self.executor in _by_value_only or not HAS_PROC:
-            arrays = [_inline(source) if source else None for source in sources]
+            arrays = [_by_value(source) if source else None for source in sources]
         else:
-            addresses, arrays = self._share(sources, held.groups())
-            self._output = new_descriptor()
-            output = ProcFd.of(self._output, os.fstat(self._output.fd))
-        claims = [each.claim for each in built]
-        message = (held.of(fn), claims, addresses, arrays, output)
+            handles, arrays = self._export(sources, arguments.groups())
+            self._output = Segment.create()
+            output = self._output.export()
+        message = (arguments.bind(fn), [ref.key for ref in cached], handles, arrays, output)
         stream = io.BytesIO()
         try:
-            _pickler_for(_home_of(self.executor))(stream).dump(message)
-        except (
-            ArgumentPending
-        ) as signal:  # the call goes out empty, and again once the array has arrived
-            self._awaited = signal.args[0]
+            _pickler_for(_pool_module(self.executor))(stream).dump(message)
+        except ArgumentPending as pending:  # `receive` sends the call again when the array is ready
+            self._awaited = pending.args[0]
             return b""
         return stream.getvalue()
 
-    def _share(
+    def _find_cached(self, arguments: Arguments) -> list[PerWorkerRef]:
+        """Return the `per_worker` arguments that every worker of the pool has already built."""
+        pairs = arguments.per_workers
+        self._built_by = [x._built_by.setdefault(self.executor, set()) for x, _ in pairs]
+        workers = {*(getattr(self.executor, "_processes", None) or [None])}
+        return [
+            ref for (_, ref), pids in zip(pairs, self._built_by, strict=True) if workers <= pids
+        ]
+
+    def _export(
         self, sources: list[Source | None], groups: list[slice]
     ) -> tuple[list[ProcFd], list[tuple[Any, ...] | None]]:
-        placer = Placer()
+        """Return the files and segments that the worker must map, and how to rebuild each array."""
+        exporter = ArrayExporter()
         needed = ([*filter(None, sources[group])] for group in groups)
         with checking_each_file_once():
-            places = iter([place for some in needed for place in placer.place(some)])
-        self._descriptors = list(placer.descriptors.values())
-        numbers = {origin: i for i, origin in enumerate(placer.descriptors)}
+            regions = iter([region for group in needed for region in exporter.export(group)])
+        self._descriptors = list(exporter.descriptors.values())
+        numbers = {origin: i for i, origin in enumerate(exporter.descriptors)}
 
-        def described(source: Source, place: Place | None) -> tuple[Any, ...]:
-            if place is None:
-                return _inline(source)
-            return numbers[place.origin], source.shape, source.dtype, place.offset, place.strides
+        def describe(source: Source, region: SharedRegion | None) -> tuple[Any, ...]:
+            if region is None:
+                return _by_value(source)
+            return numbers[region.origin], source.shape, source.dtype, region.offset, region.strides
 
-        arrays = [described(source, next(places)) if source else None for source in sources]
+        arrays = [describe(source, next(regions)) if source else None for source in sources]
         return [x if isinstance(x, ProcFd) else ProcFd.of(x) for x in self._descriptors], arrays
+
+    def _send_again(self) -> None:
+        """Resend a call that the worker did not run, after removing the cause."""
+        awaited, self._awaited = self._awaited, None
+        if self._omitted_arrays:  # the worker had not built a `per_worker` object after all
+            for pids in self._built_by:
+                pids.clear()
+        elif awaited is None:  # the worker could not open this process's descriptors
+            _by_value_only.add(self.executor)
+        (awaited or ready(None)).subscribe(lambda _: pool.post(self.start))
 
     def receive(self, future: Future[Any]) -> None:
         output, self._output, self._descriptors = self._output, None, []
         failed = future.cancelled() or future.exception() is not None
         if not failed and future.result() is None and not self.done and self._sent:
-            awaited, self._awaited = self._awaited, None
-            if self._is_partial:
-                for builders in self._builders:
-                    builders.clear()
-            elif awaited is None:
-                _by_value_only.add(self.executor)
-            (awaited or ready(None)).subscribe(lambda _: pool.post(self.start))
+            self._send_again()
             return
         self._sent = None
         self.claim()
         if failed:
             settle(self, future)
         elif (reply := future.result()) is not None:
-            record(reply.span)
-            for builders in self._builders if reply.span and reply.trace is None else ():
-                builders.add(reply.span.process)
+            record(reply.timing)
+            if reply.timing and reply.traceback is None:
+                for pids in self._built_by:
+                    pids.add(reply.timing.process)
             result = read_reply(reply, output, frozen=self._check is not None)
             del output, reply
             self.resolve(result if self._check is None else self._check(result))
 
 
-def _inline(source: Source) -> tuple[Any, ...]:
+def _by_value(source: Source) -> tuple[Any, ...]:
     return (None, *as_payload(values_of(source), True, pickle.HIGHEST_PROTOCOL))
 
 
 class ArgumentPending(Exception):
-    """Its argument is the cell of an array that was found inside an object, and is pending."""
+    """Raised during pickling for a pending array inside an object. It holds the array's cell."""
 
 
-def _home_of(executor: Executor) -> str:
+def _pool_module(executor: Executor) -> str:
+    """Return the name of the module that defines an executor's ProcessPoolExecutor class."""
     kinds = reversed(type(executor).__mro__)
     return next(kind.__module__ for kind in kinds if kind.__name__ == "ProcessPoolExecutor")
 
 
 @cache
-def _pickler_for(home: str) -> type[pickle.Pickler]:
-    """The one that the pool would use, but that it never waits: the pool's one feeder runs it."""
-    loky = sys.modules.get(home.replace("process_executor", "backend.reduction"))
+def _pickler_for(pool_module: str) -> type[pickle.Pickler]:
+    """Return a subclass of a pool's pickler that raises ArgumentPending instead of blocking.
+
+    A pool pickles all calls on one thread, so waiting for an array there would stall every other
+    call.
+    """
+    loky = sys.modules.get(pool_module.replace("process_executor", "backend.reduction"))
     base: Any = getattr(loky, "get_loky_pickler", lambda: ForkingPickler)()
     reducers = () if base is ForkingPickler else (None,)
 
-    class Impatient(base):  # type: ignore[misc]
+    class NonBlockingPickler(base):  # type: ignore[misc]
         def __init__(self, stream: io.BytesIO) -> None:
             super().__init__(stream, *reducers, pickle.HIGHEST_PROTOCOL)
 
@@ -177,13 +191,14 @@ def _pickler_for(home: str) -> type[pickle.Pickler]:
                 raise ArgumentPending(value._fa_source.pending)
             return getattr(super(), "reducer_override", lambda _: NotImplemented)(value)
 
-    return Impatient
+    return NonBlockingPickler
 
 
 class LazyPayload:
-    """Packs the call when the pool pickles it, which it does for only a few calls at a time.
+    """A stand-in for a call's bytes that packs the call only when the pool pickles it.
 
-    So `submit` does not wait for the copying, and a long queue holds no descriptors.
+    A pool pickles only a few calls at a time. So `submit` does not wait for the copy to shared
+    memory, and a long queue of calls holds no file descriptors.
     """
 
     def __init__(self, job: ProcessJob) -> None:
@@ -193,39 +208,41 @@ class LazyPayload:
         return bytes, (self._job.pack(),)
 
 
-def _serve(packed: bytes) -> Reply | None:
-    """Runs in the worker. None if `fn` did not run: the call was empty, or lacked its arrays."""
+def _run_in_worker(packed: bytes) -> Reply | None:
+    """Run a packed call in a worker. Return None if it was empty or its arrays were unavailable."""
     if not packed:
         return None
     start, name = time.monotonic_ns(), "fn"
     try:
-        call, claims, addresses, arrays, output = pickle.loads(packed)
-        if not all(map(worker_cache.has, claims)):
+        call, cached_keys, handles, arrays, output = pickle.loads(packed)
+        if not all(map(worker_cache.has, cached_keys)):
             return None
         try:
-            mapped = [attach(address) for address in addresses]
+            mapped = [attach_and_retain(handle) for handle in handles]
         except OSError:
             return None
         name = name_of(call.fn)
-        box = [call_with(call, lambda numbers: [_unpack(mapped, *arrays[n]) for n in numbers])]
-        result = with_private_arrays(
-            box, ndarrays=False
-        )  # a tensor's pickle would share its memory
+        box = [
+            call_with(call, lambda numbers: [_rebuild_array(mapped, *arrays[n]) for n in numbers])
+        ]
+        # Pickling copies an ndarray, but it would share the memory of a torch tensor.
+        result = with_private_arrays(box, ndarrays=False)
         reply = write_result(result, lambda: _open_output(output))
     except BaseException as error:
         reply = write_error(error)
-    return reply._replace(span=Timing.since(start, name, "submit"))
+    return reply._replace(timing=Timing.since(start, name, "submit"))
 
 
-def _unpack(mapped: list[NDArray], number: int | None, *fields: Any) -> NDArray:
+def _rebuild_array(mapped: list[NDArray], number: int | None, *fields: Any) -> NDArray:
+    """Return an argument as a view of `mapped[number]`, or from its bytes if `number` is None."""
     if number is None:
         return from_payload(*fields).peek()
     shape, dtype, offset, strides = fields
     return np.ndarray(shape, dtype, mapped[number], offset, strides)
 
 
-def _open_output(output: ProcFd | None) -> Descriptor | None:
+def _open_output(output: ProcFd | None) -> Segment | None:
     try:
-        return output.open(os.O_WRONLY) if output else None
+        return output.open_as(Segment, os.O_WRONLY) if output else None
     except OSError:
         return None

@@ -1,6 +1,6 @@
-"""Arrays in shared memory or files cross `multiprocessing`'s queues and pools as handles.
+"""Makes `multiprocessing`'s queues and pools send arrays in shared memory or files by reference.
 
-Only `multiprocessing`'s own pickler is taught this. A plain pickle, which may be stored, is not.
+Only `multiprocessing`'s pickler is changed. An ordinary pickle may be stored, so it holds values.
 """
 
 import os
@@ -24,33 +24,30 @@ from float_array.sources.base import Source, wait_resolved
 from float_array.sources.file import FileTensor
 from float_array.sources.views import unwrap_views
 from float_array.storage.local_file import LocalFile
-from float_array.storage.mmap import Descriptor
-from float_array.storage.shm.segment import LARGE, map_segment
+from float_array.storage.shm.fd_server import fd_server
+from float_array.storage.shm.segment import MIN_SHARED_BYTES, Segment
 from float_array.workers.lazy_pickle import LazyPickle
-from float_array.workers.process.fd_server import fd_server
-from float_array.workers.shm_placement import shared_place
-
-# The segments that are mapped here, by inode, so that one which arrives again is not mapped again.
-_received: weakref.WeakValueDictionary[tuple[int, int], NDArray] = weakref.WeakValueDictionary()
+from float_array.workers.shm_placement import find_segment
 
 
 class PickledSegment:
-    """A segment within one message. However many arrays lie in it, it takes one ticket."""
+    """A segment in one message. It is exported once, however many of the arrays it holds."""
 
-    def __init__(self, descriptor: Descriptor) -> None:
-        self._descriptor = descriptor
+    def __init__(self, segment: Segment) -> None:
+        self._segment = segment
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _receive_segment, (fd_server.ticket(self._descriptor),)
+        return _receive_segment, (self._segment.export_by_socket(),)
 
 
 class _Message(threading.local):
-    """The pickler's memo keeps an enclosure alive for just as long as its message is written."""
+    """The segments of the message that this thread is pickling.
+
+    Only the pickler's memo holds the entries, so they disappear when the message is complete.
+    """
 
     def __init__(self) -> None:
-        self.enclosures: weakref.WeakValueDictionary[Descriptor, PickledSegment] = (
-            weakref.WeakValueDictionary()
-        )
+        self.segments = weakref.WeakValueDictionary[Segment, PickledSegment]()
 
 
 _message = _Message()
@@ -59,56 +56,48 @@ _message = _Message()
 def _reduce(array: BaseFloatArray) -> tuple[Any, ...]:
     source = wait_resolved(array._fa_source)
     if (file := _local_file_of(source)) is not None:
-        # The ticket keeps the file open here until it is received, even if it is replaced.
-        ticket = fd_server.ticket(file.descriptor)
-        return _receive_stored, (pickle.dumps(LazyPickle(array)), ticket, array.shape, array.dtype)
-    found = shared_place(source)
-    if found is None:
+        # The token holds the file open until the array is received, even if the file is replaced.
+        token = fd_server.offer(file.descriptor)
+        return _receive_from_file, (
+            pickle.dumps(LazyPickle(array)),
+            token,
+            array.shape,
+            array.dtype,
+        )
+    if (found := find_segment(source)) is None:
         return array.__reduce_ex__(4)
-    place, descriptor = found
-    enclosure = _message.enclosures.setdefault(descriptor, PickledSegment(descriptor))
-    return _receive_array, (enclosure, array.shape, array.dtype, place.offset, place.strides)
+    segment, region = found
+    pickled = _message.segments.setdefault(segment, PickledSegment(segment))
+    return _receive_array, (pickled, array.shape, array.dtype, region.offset, region.strides)
 
 
 def _local_file_of(source: Source) -> LocalFile | None:
+    """Return the file that holds a source, if the source should be sent as a reference to it."""
     root, _ = unwrap_views(source)
-    if isinstance(root, FileTensor) and source.nbytes >= LARGE and root.pickles_by_reference():
+    is_large = source.nbytes >= MIN_SHARED_BYTES
+    if isinstance(root, FileTensor) and is_large and root.pickles_by_reference():
         return root.file if isinstance(root.file, LocalFile) else None
     return None
 
 
-def _receive_stored(recipe: bytes, ticket: Any, shape: Shape, dtype: DType) -> BaseFloatArray:
+def _receive_from_file(pickled: bytes, token: Any, shape: Shape, dtype: DType) -> BaseFloatArray:
     register()
     try:
-        array: BaseFloatArray = pickle.loads(recipe).open()
+        array: BaseFloatArray = pickle.loads(pickled).open()
     except (OSError, FormatError) as error:
-        return _failed(error.with_traceback(None), shape, dtype)
+        return _failed_array(error.with_traceback(None), shape, dtype)
     finally:
         with suppress(OSError):  # the sender has exited
-            os.close(ticket.detach())
+            os.close(token.detach())
     return array
 
 
-def _failed(error: Exception, shape: Shape, dtype: DType) -> BaseFloatArray:
-    """An array that raises when read, since an error while unpickling hangs or breaks a pool."""
-    cell: Cell[Source] = Cell()
-    cell.fail(error)
-    return deferred(cell, shape, dtype)
-
-
-def _receive_segment(ticket: Any) -> NDArray | OSError:
+def _receive_segment(token: Any) -> NDArray | OSError:
+    register()
     try:
-        descriptor = Descriptor(ticket.detach())
+        return Segment.attach(token)
     except OSError as error:
         return error
-    register()
-    key = (descriptor.status.st_dev, descriptor.status.st_ino)
-    mapped = _received.get(key)
-    if mapped is None:
-        sealed = map_segment(descriptor)
-        assert isinstance(sealed.base, np.ndarray)
-        _received[key] = mapped = sealed.base  # the one that every view keeps alive
-    return mapped
 
 
 def _receive_array(
@@ -120,11 +109,18 @@ def _receive_array(
         f"An array in shared memory could not be fetched from its sender ({segment}). "
         "The sender must stay alive until the array has been received."
     )
-    return _failed(error, shape, dtype)
+    return _failed_array(error, shape, dtype)
+
+
+def _failed_array(error: Exception, shape: Shape, dtype: DType) -> BaseFloatArray:
+    """Return an array that raises when read. Raising during unpickling hangs or breaks a pool."""
+    cell: Cell[Source] = Cell()
+    cell.fail(error)
+    return deferred(cell, shape, dtype)
 
 
 def register() -> None:
-    """Teach `multiprocessing`'s pickler. Any process that maps a segment needs it."""
+    """Register the array classes with `multiprocessing`'s pickler, in any process that maps one."""
     for kind in (
         DeferredFloatArray,
         FloatBuffer,

@@ -1,6 +1,7 @@
-"""A worker process's result or error, on its way back.
+"""Sends the result or the error of a call from a worker process back to its parent.
 
-Both are pickled here, not by the pool, which breaks for good if it cannot unpickle one.
+Both are pickled here instead of by the pool, because a pool breaks permanently if it cannot
+unpickle a result.
 """
 
 import io
@@ -19,60 +20,70 @@ from float_array.errors import FloatArrayError
 from float_array.kernels.memory import bytes_of
 from float_array.sources.base import InMemory, Source, wait_resolved
 from float_array.sources.scan import read_all
-from float_array.sources.write import write_sources
-from float_array.storage.mmap import Descriptor, map_bytes
-from float_array.storage.shm.segment import LARGE, map_segment
+from float_array.storage.mmap import map_bytes
+from float_array.storage.shm.segment import MIN_SHARED_BYTES, Segment
+from float_array.workers.shm_placement import pack
 
-# An array is worth a slot from this size on, if together they are LARGE.
-_SLOT_BYTES = 1024
+# An ndarray that is smaller than this stays inside the pickle.
+_MIN_ARRAY_BYTES = 1024
 
 
 class Reply(NamedTuple):
+    """What a worker sends back: a pickled result or error, with its arrays stored separately."""
+
     payload: bytes
-    # For each slot of the payload, an offset in the output segment, or else the bytes themselves.
-    slots: list[int] | list[bytearray]
-    trace: str | None = None  # set if the payload is an error
-    span: Timing | None = None
+    # For each array in the payload, its offset in the output segment, or else its bytes.
+    arrays: list[int] | list[bytearray]
+    traceback: str | None = None  # set if the payload is an error
+    timing: Timing | None = None
 
 
 class WorkerTraceback(Exception):
-    """The cause of an error from another process: its traceback there, as text."""
+    """The `__cause__` of an error from a worker process. Its message is the worker's traceback."""
 
 
-def _slot(number: int, shape: Shape, dtype: str, ours: bool) -> Any:
-    """Only a name in the payload, which the reader replaces."""
-    raise pickle.UnpicklingError("This reply can be read only with its slots.")
+def _array_placeholder(number: int, shape: Shape, dtype: str, is_float_array: bool) -> Any:
+    """Stand for an array in a pickled reply. `_ReplyReader` calls another function in its place."""
+    raise pickle.UnpicklingError("This reply can be read only by read_reply().")
 
 
 class _ReplyWriter(ForkingPickler):
+    """A pickler that collects the arrays in `sources`, and pickles a placeholder for each one."""
+
     def __init__(self, file: io.BytesIO) -> None:
         super().__init__(file, pickle.HIGHEST_PROTOCOL)
         self.sources: list[Source] = []
 
     def reducer_override(self, value: Any) -> Any:
-        ours = isinstance(value, BaseFloatArray)
-        if ours:
+        is_float_array = isinstance(value, BaseFloatArray)
+        if is_float_array:
             source = wait_resolved(value._fa_source)
-        elif type(value) is np.ndarray and value.nbytes >= _SLOT_BYTES and _is_plain(value):
+        elif type(value) is np.ndarray and value.nbytes >= _MIN_ARRAY_BYTES and _is_plain(value):
             source = InMemory(value)
         else:
             return NotImplemented
         self.sources.append(source)
-        return _slot, (len(self.sources) - 1, source.shape, source.dtype.name, ours)
+        return _array_placeholder, (
+            len(self.sources) - 1,
+            source.shape,
+            source.dtype.name,
+            is_float_array,
+        )
 
 
 def _is_plain(values: NDArray) -> bool:
     return is_supported(values.dtype) and values.dtype.isnative
 
 
-def write_result(result: Any, open_output: Callable[[], Descriptor | None]) -> Reply:
+def write_result(result: Any, open_output: Callable[[], Segment | None]) -> Reply:
+    """Pickle a result, and write its arrays to the output segment if they are large in total."""
     file = io.BytesIO()
     writer = _ReplyWriter(file)
     writer.dump(result)
     sources = writer.sources
     nbytes = sum(source.nbytes for source in sources)
-    if nbytes >= LARGE and (output := open_output()) is not None:
-        return Reply(file.getvalue(), write_sources(output.fd, sources))
+    if nbytes >= MIN_SHARED_BYTES and (output := open_output()) is not None:
+        return Reply(file.getvalue(), pack(output, sources))
     return Reply(
         file.getvalue(), [bytearray(bytes_of(read_all(source)).data) for source in sources]
     )
@@ -86,7 +97,7 @@ def _rebuild(kind: type[BaseException], args: tuple[Any, ...], state: Any) -> Ba
 
 
 class _WithoutInit:
-    """Pickles an error whose `__init__` takes other arguments than its `args`."""
+    """A wrapper that pickles an error whose `__init__` cannot be called with the error's `args`."""
 
     def __init__(self, error: BaseException) -> None:
         self._error = error
@@ -96,58 +107,63 @@ class _WithoutInit:
 
 
 def write_error(error: BaseException) -> Reply:
-    trace = "".join(traceback.format_exception(error))
-    for form in (error, _WithoutInit(error)):
+    """Pickle an error in a form that is known to unpickle, together with its traceback as text."""
+    text = "".join(traceback.format_exception(error))
+    for candidate in (error, _WithoutInit(error)):
         try:
-            payload = pickle.dumps(form)
-            if str(pickle.loads(payload)) == str(error) or form is not error:
-                return Reply(payload, [], trace)
+            payload = pickle.dumps(candidate)
+            if str(pickle.loads(payload)) == str(error) or candidate is not error:
+                return Reply(payload, [], text)
         except Exception:
             continue
-    stand_in = FloatArrayError(f"The worker raised {error!r}, which cannot be pickled.")
-    return Reply(pickle.dumps(stand_in), [], trace)
+    substitute = FloatArrayError(f"The worker raised {error!r}, which cannot be pickled.")
+    return Reply(pickle.dumps(substitute), [], text)
 
 
 class _ReplyReader(pickle.Unpickler):
-    def __init__(self, reply: Reply, output: Descriptor | None, frozen: bool) -> None:
+    def __init__(self, reply: Reply, output: Segment | None, frozen: bool) -> None:
         super().__init__(io.BytesIO(reply.payload))
-        self._slots = _ReplySlots(reply, output, frozen)
+        self._arrays = _ReplyArrays(reply, output, frozen)
 
     def find_class(self, module: str, name: str) -> Any:
         found = super().find_class(module, name)
-        return self._slots.array if found is _slot else found
+        return self._arrays.get if found is _array_placeholder else found
 
 
-class _ReplySlots:
-    """Apart from the reader, whose memo would otherwise hold it and the arrays in a cycle."""
+class _ReplyArrays:
+    """Rebuilds the arrays of a reply.
 
-    def __init__(self, reply: Reply, output: Descriptor | None, frozen: bool) -> None:
-        self._slots, self._output, self._frozen = reply.slots, output, frozen
+    This is not part of `_ReplyReader`, because the unpickler's memo would then keep the reader and
+    the arrays alive in a reference cycle.
+    """
+
+    def __init__(self, reply: Reply, output: Segment | None, frozen: bool) -> None:
+        self._stored, self._output, self._frozen = reply.arrays, output, frozen
         self._mapped: dict[bool, NDArray] = {}
 
-    def array(self, number: int, shape: Shape, dtype: str, ours: bool) -> Any:
-        slot = self._slots[number]
-        if isinstance(slot, int):
-            values = np.ndarray(shape, as_dtype(dtype), self._map(ours or self._frozen), slot)
+    def get(self, number: int, shape: Shape, dtype: str, is_float_array: bool) -> Any:
+        stored = self._stored[number]
+        if isinstance(stored, int):
+            values = np.ndarray(
+                shape, as_dtype(dtype), self._map(is_float_array or self._frozen), stored
+            )
         else:
-            values = np.frombuffer(slot, np.uint8).view(as_dtype(dtype)).reshape(shape)
-        return own(values) if ours else values
+            values = np.frombuffer(stored, np.uint8).view(as_dtype(dtype)).reshape(shape)
+        return own(values) if is_float_array else values
 
     def _map(self, frozen: bool) -> NDArray:
         output = self._output
         assert output is not None
         if frozen not in self._mapped:
             self._mapped[frozen] = (
-                map_segment(output)
-                if frozen
-                else map_bytes(output.fd, output.status.st_size, None, writable=True)
+                output.map() if frozen else map_bytes(output.fd, output.size, None, writable=True)
             )
         return self._mapped[frozen]
 
 
-def read_reply(reply: Reply, output: Descriptor | None, frozen: bool) -> Any:
-    """The result, or raises the error. Plain ndarrays arrive writable unless `frozen`."""
+def read_reply(reply: Reply, output: Segment | None, frozen: bool) -> Any:
+    """Return a worker's result or raise its error. Plain ndarrays are writable unless `frozen`."""
     value = _ReplyReader(reply, output, frozen).load()
-    if reply.trace is not None:
-        raise value from WorkerTraceback(f"\n{reply.trace}")
+    if reply.traceback is not None:
+        raise value from WorkerTraceback(f"\n{reply.traceback}")
     return value

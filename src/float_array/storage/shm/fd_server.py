@@ -1,0 +1,87 @@
+"""Passes a file descriptor over a Unix socket to the process that unpickles a token for it.
+
+The server holds the descriptor open until the token is used, so the sender may drop an array as
+soon as it has put the array on a queue. The socket is in Linux's abstract namespace, which leaves
+no file behind. Any local process can connect to such a socket, so each token has a random secret.
+"""
+
+import os
+import socket
+import threading
+from contextlib import suppress
+from multiprocessing.reduction import DupFd
+from typing import Any
+
+from float_array._runtime.cancel_scope import run_shielded
+from float_array._runtime.pool import start_thread
+from float_array._runtime.process_hooks import after_fork
+from float_array.storage.mmap import Descriptor
+from float_array.system import ipc
+
+_SECRET_BYTES = 16
+_TIMEOUT_SECONDS = 60
+
+
+class FdToken:
+    """A picklable token that the receiving process can exchange for a file descriptor, once."""
+
+    def __init__(self, address: bytes, secret: bytes) -> None:
+        self._address, self._secret = address, secret
+
+    def detach(self) -> int:
+        """Fetch the descriptor. Raise OSError if the sender has exited or the token was used."""
+        with ipc.local_socket() as connection:
+            connection.connect(self._address)
+            connection.settimeout(_TIMEOUT_SECONDS)
+            connection.sendall(self._secret)
+            fd = ipc.receive_descriptor(connection)
+        if fd is None:
+            raise OSError("the same message has already been unpickled once")
+        return fd
+
+
+class _FdServer:
+    """Serves the descriptors that this process has offered, on a thread that starts on demand."""
+
+    def __init__(self) -> None:
+        self._listener: socket.socket | None = None
+        after_fork(self._reset)()
+
+    def _reset(self) -> None:
+        if self._listener is not None:
+            self._listener.close()
+        self._listener = None
+        self._lock = threading.Lock()
+        self._offered: dict[bytes, Descriptor] = {}  # by secret
+
+    def offer(self, descriptor: Descriptor) -> Any:
+        """Return a picklable token whose `detach()` returns a duplicate of the descriptor."""
+        if not ipc.HAS_ABSTRACT_SOCKETS:
+            return DupFd(descriptor.fd)
+        listener = self._listener or run_shielded(self._listen)
+        secret = os.urandom(_SECRET_BYTES)
+        self._offered[secret] = descriptor
+        return FdToken(listener.getsockname(), secret)
+
+    def _listen(self) -> socket.socket:
+        with self._lock:
+            if self._listener is None:
+                listener = ipc.listen_locally()
+                start_thread(lambda: self._serve(listener))
+                self._listener = listener
+            return self._listener
+
+    def _serve(self, listener: socket.socket) -> None:
+        while True:
+            with suppress(OSError):  # that receiver gets an error, and the others are unaffected
+                self._answer(listener.accept()[0])
+
+    def _answer(self, connection: socket.socket) -> None:
+        with connection:
+            connection.settimeout(5)
+            descriptor = self._offered.pop(connection.recv(_SECRET_BYTES), None)
+            if descriptor is not None:
+                ipc.send_descriptor(connection, descriptor.fd)
+
+
+fd_server = _FdServer()
