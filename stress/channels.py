@@ -205,7 +205,7 @@ def _expect_exit(process: Any, code: int) -> None:
 
 
 def run(count: int, seed: int) -> str:
-    """Kill `count` processes of channels in memory, in a folder and with deltas. Raise on a fault."""
+    """Kill `count` processes in memory, folder and delta channels, and raise on a fault."""
     rng, totals = random.Random(seed), Counter[str]()
     with tempfile.TemporaryDirectory() as scratch:
         kinds: list[dict[str, Any]] = [
@@ -223,5 +223,5 @@ def run(count: int, seed: int) -> str:
             trial.check_no_leftovers()
     return (
         f"{count:,} processes killed ({totals['publishers']:,} publishers, {totals['followers']:,} "
-        f"followers); {totals['versions']:,} versions followed, all complete; no hang, leak or leftover"
+        f"followers); {totals['versions']:,} versions followed, none torn; no hang or leak"
     )

@@ -3,7 +3,7 @@
 import sys
 import threading
 import warnings
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from concurrent.futures import Executor, Future
 from math import prod
 from operator import getitem
@@ -53,29 +53,23 @@ class Opaque:
 
 
 class Reference(NamedTuple):
-    """A part of the result of a Dask task: the task's key, and the steps that select the part."""
+    """An array argument that is already on the cluster, as a part of one input of the task."""
 
-    key: Hashable
+    input_number: int
     steps: Steps
 
-    def select(self, result: Opaque) -> Any:
-        value = result.value
-        for step, argument in self.steps:
-            is_view = isinstance(value, Source)
-            value = apply_view(value, step, argument) if is_view else step(value, argument)
-        return value
+
+def _select(value: Any, steps: Steps) -> Any:
+    """Return the part of a task's result that `steps` lead to."""
+    for step, argument in steps:
+        is_view = isinstance(value, Source)
+        value = apply_view(value, step, argument) if is_view else step(value, argument)
+    return value
 
 
-class _Fetch:
-    """A Dask task that selects a part of another task's result, so that only that part is sent."""
-
-    __name__ = "fetch"
-
-    def __init__(self, steps: Steps) -> None:
-        self._reference = Reference(None, steps)
-
-    def __call__(self, result: Opaque) -> Opaque:
-        return Opaque(self._reference.select(result))
+def _fetch(result: Opaque, steps: Opaque) -> Opaque:
+    """Select a part of a result on its Dask worker, so that only that part is sent back."""
+    return Opaque(_select(result.value, steps.value))
 
 
 class _ClusterValue:
@@ -89,7 +83,7 @@ class _ClusterValue:
     def fetch(self, more_steps: Steps) -> Any:
         future, steps = self.future, self.steps + more_steps
         if steps:
-            future = future.client.submit(_Fetch(steps), future, pure=False)
+            future = future.client.submit(_fetch, future, Opaque(steps), pure=False)
         return future.result().value
 
 
@@ -120,16 +114,12 @@ class ClusterSource(WholeSource):
         return [*([] if self._name is None else [(getitem, self._name)]), *self._views]
 
     def read_whole(self) -> NDArray:
-        part = self._part
+        part, steps = self._part, self._inner_steps()
         if self._values is None:
-            if part.fetched is None and self._views:
-                self._values = values_of(part.fetch(self._inner_steps()))
-            else:
-                if part.fetched is None:
-                    part.fetched = part.fetch([])
-                self._values = values_of(
-                    Reference(None, self._inner_steps()).select(Opaque(part.fetched))
-                )
+            if part.fetched is None and not self._views:
+                part.fetched = part.fetch([])
+            source = part.fetch(steps) if part.fetched is None else _select(part.fetched, steps)
+            self._values = values_of(source)
         return self._values
 
     def view(self, step: ViewOp, argument: Any) -> Source:
@@ -228,7 +218,7 @@ class DaskExecutor(Executor):
         Return a list with a Reference for each array on the cluster and the source itself for each
         other array, and a list of the Dask futures that the References point into.
         """
-        futures: dict[Hashable, Any] = {}
+        inputs: dict[Any, int] = {}  # the number of each Dask future
         arrays: list[Any] = [source.resolve_nowait() for source in arguments.arrays]
         with self._lock:
             for group in arguments.groups():
@@ -237,9 +227,8 @@ class DaskExecutor(Executor):
                 on_cluster = self._is_on_cluster(array)
                 if location := array.location() if on_cluster else self._sent.get(key_of(array)):
                     future, steps = location
-                    futures[future.key] = future
-                    arrays[i] = Reference(future.key, steps)
-        return arrays, list(futures.values())
+                    arrays[i] = Reference(inputs.setdefault(future, len(inputs)), steps)
+        return arrays, list(inputs)
 
     def _is_on_cluster(self, array: Source) -> bool:
         return isinstance(array, ClusterSource) and array.client is self._client
@@ -281,16 +270,14 @@ class _DaskCall:
         self.__name__ = name_of(fn)
         self._call = arguments.bind(fn)
         self._arrays, self._promised = arrays, promised
-        self.keys: list[Hashable] = []
 
     def __call__(self, *inputs: Opaque) -> Opaque:
-        by_key = dict(zip(self.keys, inputs, strict=True))
+        def source_of(number: int) -> Any:
+            x = self._arrays[number]
+            return _select(inputs[x.input_number].value, x.steps) if type(x) is Reference else x
 
         def read(numbers: list[int]) -> list[NDArray]:
-            given = map(self._arrays.__getitem__, numbers)
-            return values_of_all(
-                [x.select(by_key[x.key]) if isinstance(x, Reference) else x for x in given]
-            )
+            return values_of_all([source_of(number) for number in numbers])
 
         result = with_private_arrays([call_with(self._call, read)])
         return Opaque(
@@ -352,7 +339,6 @@ class DaskJob(Job[Any]):
         try:
             arrays, inputs = self._executor._references(arguments)
             task = _DaskCall(fn, arguments, arrays, self._promised)
-            task.keys = [future.key for future in inputs]
             future = self._executor._client.submit(task, *inputs, pure=False)
         except BaseException as error:
             call = arguments = arrays = task = None  # type: ignore[assignment]

@@ -5,8 +5,6 @@ Only `multiprocessing`'s pickler is changed. An ordinary pickle may be stored, s
 
 import os
 import pickle
-import threading
-import weakref
 from contextlib import suppress
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
@@ -30,30 +28,12 @@ from float_array.workers.lazy_pickle import LazyPickle
 from float_array.workers.shm_placement import find_segment
 
 
-class PickledSegment:
-    """A segment in one message. It is exported once, however many of the arrays it holds."""
-
-    def __init__(self, segment: Segment) -> None:
-        self._segment = segment
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _receive_segment, (self._segment.export_by_socket(),)
+def _reduce_segment(segment: Segment) -> tuple[Any, ...]:
+    """Export a segment. The pickler's memo makes this happen once for all arrays of a message."""
+    return _receive_segment, (segment.export_by_socket(),)
 
 
-class _Message(threading.local):
-    """The segments of the message that this thread is pickling.
-
-    Only the pickler's memo holds the entries, so they disappear when the message is complete.
-    """
-
-    def __init__(self) -> None:
-        self.segments = weakref.WeakValueDictionary[Segment, PickledSegment]()
-
-
-_message = _Message()
-
-
-def _reduce(array: BaseFloatArray) -> tuple[Any, ...]:
+def _reduce_array(array: BaseFloatArray) -> tuple[Any, ...]:
     source = wait_resolved(array._fa_source)
     if (file := _local_file_of(source)) is not None:
         # The token holds the file open until the array is received, even if the file is replaced.
@@ -67,8 +47,7 @@ def _reduce(array: BaseFloatArray) -> tuple[Any, ...]:
     if (found := find_segment(source)) is None:
         return array.__reduce_ex__(4)
     segment, region = found
-    pickled = _message.segments.setdefault(segment, PickledSegment(segment))
-    return _receive_array, (pickled, array.shape, array.dtype, region.offset, region.strides)
+    return _receive_array, (segment, array.shape, array.dtype, region.offset, region.strides)
 
 
 def _local_file_of(source: Source) -> LocalFile | None:
@@ -121,6 +100,7 @@ def _failed_array(error: Exception, shape: Shape, dtype: DType) -> BaseFloatArra
 
 def register() -> None:
     """Register the array classes with `multiprocessing`'s pickler, in any process that maps one."""
+    ForkingPickler.register(Segment, _reduce_segment)
     for kind in (
         DeferredFloatArray,
         FloatBuffer,
@@ -128,4 +108,4 @@ def register() -> None:
         ExternalFloatArray,
         ChunkedFloatArray,
     ):
-        ForkingPickler.register(kind, _reduce)
+        ForkingPickler.register(kind, _reduce_array)
