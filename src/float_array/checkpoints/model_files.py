@@ -297,8 +297,8 @@ def _correct_other_configs(folder: _PlannedFolder, weights: WeightMap, config: C
     has_params = folder.is_planned(MISTRAL_CONFIG) or folder.name.startswith("consolidated")
     if not (names or has_params):
         return
-    is_unquantized = not settings_in(config) and is_plain({}, weights)
-    for name in names if is_unquantized else ():
+    drops_quantization = not settings_in(config) and is_plain({}, weights)
+    for name in names if drops_quantization else ():
         # A recipe.yaml is removed only if llm-compressor wrote it. Other programs use that name.
         if name.endswith(".json") or b"Modifier" in (folder.read(name) or b""):
             folder.remove(name)
@@ -306,4 +306,4 @@ def _correct_other_configs(folder: _PlannedFolder, weights: WeightMap, config: C
         if has_params and isinstance(params := folder.json(MISTRAL_CONFIG), dict):
             if "n_layers" in params and not stacks_with_gaps(params, weights):
                 params = corrected(params, weights, (), can_read=False)
-            folder.write(MISTRAL_CONFIG, without_settings(params) if is_unquantized else params)
+            folder.write(MISTRAL_CONFIG, without_settings(params) if drops_quantization else params)

@@ -32,7 +32,7 @@ class DeltaReader:
         self._cached: tuple[int, BaseTensors] | None = None
 
     def __call__(self, number: int) -> WeightMap | None:
-        """Return the verified weights of version `number`, or None if that version does not exist."""
+        """Return the verified weights of version `number`, or None if it does not exist."""
         folder = self._run.folder(number)
         if (manifest := read_manifest(folder)) is None:
             return None
