@@ -196,7 +196,8 @@ def build_parser() -> argparse.ArgumentParser:
     add("source", metavar="SRC", help=_SOURCE)
     add("output", metavar="DST", help=_TARGET)
     _add_repeated(add, "--lora", "ADAPTER", "merge in the LoRA adapter from a PEFT folder")
-    _add_repeated(add, "--lora-scale", "S", "multiply alpha, of all adapters or each", type=float)
+    scales = "multiply the adapters' alpha by S; give one for all, or one for each (default: 1)"
+    _add_repeated(add, "--lora-scale", "S", scales, type=float)
     _add_repeated(add, "--select", "GLOB", "keep only the tensors whose names match")
     _add_repeated(add, "--exclude", "GLOB", "drop the tensors whose names match, after --select")
     _add_repeated(add, "--set-config", "KEY=JSON", "set an entry of config.json; null removes it")
@@ -242,7 +243,11 @@ def _add_report_options(add: _AddArgument) -> None:
 
 def _add_output_options(add: _AddArgument) -> None:
     add("--dtype", help="cast the floating-point tensors to this dtype, such as bfloat16")
-    add("--cast-all", action="store_true", help="also cast tensors normally kept in float32")
+    add(
+        "--cast-all",
+        action="store_true",
+        help="also cast tensors that --dtype would leave in float32",
+    )
     add("--max-shard-size", metavar="SIZE", help="split into shards of this size, such as 5GB")
     add("--scheduler", metavar="ADDRESS", help="compute and write on this Dask cluster")
     add("--force", action="store_true", help="overwrite an existing model at the destination")
