@@ -38,12 +38,10 @@ _TORCH_NAMES = {
     "open_clip_model.safetensors": "open_clip_pytorch_model.bin",
     "consolidated.safetensors": "consolidated.pth",
 }
-_SAFETENSORS_NAME = {name: pair[0] for pair in _TORCH_NAMES.items() for name in pair}
+_STANDARD_NAME = {name: pair[0] for pair in _TORCH_NAMES.items() for name in pair}
 
 # In order of preference. A single file is preferred to an index, as in transformers.
-USUAL_NAMES = tuple(
-    name + end for name in list(_SAFETENSORS_NAME)[:6] for end in ("", INDEX_SUFFIX)
-)
+USUAL_NAMES = tuple(name + end for name in list(_STANDARD_NAME)[:6] for end in ("", INDEX_SUFFIX))
 _PREFERRED_SUFFIXES = (".safetensors" + INDEX_SUFFIX, ".safetensors", ".bin" + INDEX_SUFFIX)
 
 # What a shard adds to its checkpoint's name. Shards that replace others may have a ".new" tag.
@@ -66,7 +64,7 @@ def split_variant(name: str) -> tuple[str, str | None]:
     The second item is the variant. It is None if the name has no variant.
     """
     match = _VARIANT.fullmatch(name)
-    if match and match[1] + match[3] in _SAFETENSORS_NAME:
+    if match and match[1] + match[3] in _STANDARD_NAME:
         return match[1] + match[3], match[2]
     return name, None
 
@@ -102,7 +100,7 @@ def library_name(name: str, *, variant: bool = False) -> str | None:
     a standard name of any known library. With `variant`, a tag such as ".fp16" is preserved.
     """
     plain, tag = split_variant(checkpoint_of(name))
-    found = _SAFETENSORS_NAME.get(plain)
+    found = _STANDARD_NAME.get(plain)
     return found.replace(".", f".{tag}.") if found and tag and variant else found
 
 

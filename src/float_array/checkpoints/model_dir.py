@@ -116,12 +116,9 @@ class Folder:
         store, path = locate(source, options, download)
         location, label = Location(store, store.absolute(path)), without_secrets(source)
         folder = cls.at_place(with_checksums(location), label, probe=True)
-        has_weights = folder is not None and any(map(_is_entry, folder.files))
-        if (
-            not has_weights
-            and not _is_file_name(location)
-            and (version := version_in_run(location))
-        ):
+        if folder is not None and any(map(_is_entry, folder.files)):
+            return folder
+        if not _is_file_name(location) and (version := version_in_run(location)):
             label += "" if folder is None else f"@{os.path.basename(version.path)}"
             return cls.at_place(with_checksums(version), label)
         return folder
@@ -231,9 +228,10 @@ class Folder:
 
     def copies(self, names: Iterable[str], root: str) -> SideFiles:
         """Plan to copy the files `names` into the model folder `root`, unless they are there."""
-        if os.path.join(root, self.at, "") == os.path.join(self.place.store.real(self.path), ""):
+        target = os.path.join(root, self.at, "")
+        if target == os.path.join(self.place.store.real(self.path), ""):
             return {}
-        return {os.path.join(root, self.at, name): self.get(name) for name in names}
+        return {os.path.join(target, name): self.get(name) for name in names}
 
 
 def _typed_or_empty(content: Any, kind: type) -> Any:
@@ -252,13 +250,10 @@ def keep_existing_docs(files: SideFiles, store: Store) -> SideFiles:
 
     Warns about those whose content differs from the source's.
     """
-    documents = {p: x for p, x in files.items() if _DOCUMENT.fullmatch(os.path.basename(p))}
-    existing = {
-        p: x
-        for p, x in documents.items()
-        if isinstance(x, Location) and Location(store, p).exists()
-    }
-    if differing := [p for p, x in existing.items() if not same_content(Location(store, p), x)]:
+    copied = {path: x for path, x in files.items() if isinstance(x, Location)}
+    documents = [path for path in copied if _DOCUMENT.fullmatch(os.path.basename(path))]
+    existing = [path for path in documents if Location(store, path).exists()]
+    if differing := [x for x in existing if not same_content(Location(store, x), copied[x])]:
         warn(f"These were kept, though the source's versions differ: {format_list(differing)}.")
     return {path: new for path, new in files.items() if path not in existing}
 

@@ -37,7 +37,7 @@ def place(
     if not destination.is_model_folder:
         return destination, files
     existing = Folder.at_place(destination.folder_location)
-    with suppress(FormatError, PermissionError):  # `agreeing_files` raises if it needs the config
+    with suppress(FormatError, PermissionError):  # raised later if the config is needed
         name = name or (weights_name(existing) if existing else None)
     name = name or destination.name
     if existing and name != destination.name:  # `load` would prefer the old files to the new

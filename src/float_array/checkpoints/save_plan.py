@@ -152,8 +152,9 @@ class SavePlan:
         plans = [self, *others]
         total = sum(plan._weights.nbytes for plan in plans)
         sizes = [new.open().size for new in self._side_files.values() if isinstance(new, Location)]
+        needed = sum(sizes) + sum(plan._size for plan in plans)
         with (
-            naming_file(self._destination.path, sum(sizes) + sum(each._size for each in plans)),
+            naming_file(self._destination.path, needed),
             progress_bar(self._options.progress, total, "saving") as advance,
             ExitStack() as stack,
         ):

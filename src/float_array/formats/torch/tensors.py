@@ -116,11 +116,13 @@ class Arrays:
         if key not in self._tensors:
             data = self._open_storage(storage.key)
             start = storage.start * storage.dtype.itemsize + offset * dtype.itemsize
-            if 0 not in shape and start + reach(shape, strides) * dtype.itemsize > data.size:
+            end = start + reach(shape, strides) * dtype.itemsize
+            if 0 not in shape and end > data.size:
                 raise corrupt(file, f"{quoted(name)} reaches past the end of its storage")
-            decoders: list[Any] = [swapped] * self._big_endian + [np.negative] * ("neg" in flags)
+            decoders: list[Any] = [swapped] * self._big_endian
+            decoders += [np.negative] * ("neg" in flags)
             decoders += [np.conjugate] * ("conj" in flags and dtype.name.startswith("complex"))
-            array: BaseFloatArray = laid_out(data, start, shape, strides, dtype, name, decoders)
+            array = laid_out(data, start, shape, strides, dtype, name, decoders)
             if kind == PAIRS_OF_FLOAT4:
                 unpacked = (*shape[:-1], 2 * prod(shape[-1:]))
                 array = PackedArray(array, unpacked, as_dtype("float4_e2m1fn"), name)
