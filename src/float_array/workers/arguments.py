@@ -161,17 +161,13 @@ class Arguments:
         self.pending: list[Cell[Any]] = []
         self.tracked: list[BaseFloatArray] = []
         self.per_workers: list[tuple[PerWorker[Any], PerWorkerRef]] = []
-        self._group_ends: list[
-            int
-        ] = []  # how many arrays had been found by the end of each argument
+        self._group_ends: list[int] = []  # the length of `arrays` after each argument
         self._refs: dict[int, ArrayRef] = {}
         self._depth = 0
         self._copies: dict[Hashable, Any] = {}
         self._record_depth = 0  # how many dataclasses and similar objects enclose the current value
         self.args = list(map(self._capture_argument, args))
-        self.kwargs = kwargs and {
-            name: self._capture_argument(value) for name, value in kwargs.items()
-        }
+        self.kwargs = kwargs and {name: self._capture_argument(x) for name, x in kwargs.items()}
         del self._copies
 
     def bind(self, fn: Callable[..., Any]) -> Invocation:
@@ -188,11 +184,8 @@ class Arguments:
     def _capture_argument(self, value: Any) -> Any:
         if type(value) in PLAIN:
             return value
-        captured = (
-            self._capture_array(value)
-            if isinstance(value, BaseFloatArray)
-            else self._capture(value)
-        )
+        is_array = isinstance(value, BaseFloatArray)
+        captured = self._capture_array(value) if is_array else self._capture(value)
         self._group_ends.append(len(self.arrays))
         return captured
 
@@ -204,9 +197,7 @@ class Arguments:
             return self._capture_per_worker(value)
         if not self._record_depth:  # inside a record, code expects an attribute to keep its type
             if isinstance(value, WeightMap):
-                return WeightMapRef(
-                    {name: int(self._capture_array(array)) for name, array in value.items()}
-                )
+                return WeightMapRef({k: int(self._capture_array(x)) for k, x in value.items()})
             if isinstance(value, Future) or is_from(value, "asyncio", "Future"):
                 self.pending.append((result := FutureResult(follow(value))).cell)
                 return result
@@ -274,9 +265,7 @@ def _rebuild(captured: Any, values: dict[int, NDArray], read: Read) -> Any:
     if kind is WeightMapRef:
         return {name: values[number] for name, number in captured.items()}
     if kind is PerWorkerRef:
-        build = partial(
-            call_with, captured.call, lambda inner: read([captured.start + n for n in inner])
-        )
+        build = partial(call_with, captured.call, lambda ns: read([captured.start + n for n in ns]))
         return worker_cache.get(captured.key, captured.alive, build)
     if kind is FutureResult:
         return captured.value()

@@ -222,9 +222,7 @@ def _run_in_worker(packed: bytes) -> Reply | None:
         except OSError:
             return None
         name = name_of(call.fn)
-        box = [
-            call_with(call, lambda numbers: [_rebuild_array(mapped, *arrays[n]) for n in numbers])
-        ]
+        box = [call_with(call, lambda ns: [_rebuild_array(mapped, *arrays[n]) for n in ns])]
         # Pickling copies an ndarray, but it would share the memory of a torch tensor.
         result = with_private_arrays(box, ndarrays=False)
         reply = write_result(result, lambda: _open_output(output))
