@@ -1,4 +1,4 @@
-"""What tests of every layer share."""
+"""Helpers that are shared by the tests of all layers."""
 
 import json
 import subprocess
@@ -13,7 +13,7 @@ import float_array as fa
 
 ROOT = Path(__file__).parent.parent
 
-# How long to wait for what must happen. Only a failing test waits that long.
+# The timeout in seconds for something that must happen. Only a failing test waits this long.
 PATIENCE = 60
 
 PEAK_MEMORY = """
@@ -33,7 +33,7 @@ def run_python(code, *args, check=True, **options):
 
 
 def eventually(condition):
-    """Poll for what another process or the collector does, and gives no event for."""
+    """Poll until `condition()` is true, for changes with no event, like garbage collection."""
     deadline = time.monotonic() + PATIENCE
     while not condition():
         assert time.monotonic() < deadline, "the condition never came true"
@@ -41,7 +41,7 @@ def eventually(condition):
 
 
 def same_bits(actual, expected):
-    """Assert the same shape, dtype and bytes."""
+    """Assert that two arrays have the same shape, dtype and bytes."""
     actual = actual.data() if isinstance(actual, fa.FloatArray) else np.asarray(actual)
     expected = expected.data() if isinstance(expected, fa.FloatArray) else np.asarray(expected)
     assert (actual.shape, actual.dtype) == (expected.shape, expected.dtype)
@@ -57,7 +57,7 @@ def same_weights(actual, expected):
 
 
 def write_safetensors(path, header, data=b"", misalign=0):
-    """A file built byte by byte, whose data starts `misalign` bytes past a multiple of 8."""
+    """Write a safetensors file by hand, with its data `misalign` bytes past a multiple of 8."""
     text = header if isinstance(header, bytes) else json.dumps(header).encode()
     text += b" " * ((misalign - len(text)) % 8)
     Path(path).write_bytes(len(text).to_bytes(8, "little") + text + data)
@@ -65,13 +65,13 @@ def write_safetensors(path, header, data=b"", misalign=0):
 
 
 def file_tensor(path, values, misalign=0, mmap=True):
-    """`values`, of float32, loaded from a new file."""
+    """Write the float32 `values` to a new file at `path`, and return them as loaded from it."""
     header = {"x": {"dtype": "F32", "shape": values.shape, "data_offsets": [0, values.nbytes]}}
     return fa.load(write_safetensors(path, header, values.tobytes(), misalign), mmap=mmap)["x"]
 
 
 def random_view(rng, shape):
-    """A function that takes one random valid view, of our arrays and of ndarrays alike."""
+    """Return a function that takes one random view of a float-array array or ndarray of `shape`."""
     kind = rng.integers(4)
     if kind == 0:
         axes = tuple(int(axis) for axis in rng.permutation(len(shape)))
@@ -97,7 +97,7 @@ def random_view(rng, shape):
 
 
 def model_folder(repo):
-    """A real model's weights, config and tokenizer, from the hub's cache."""
+    """Return the folder of a real model's weights, config and tokenizer in the Hub's cache."""
     from huggingface_hub import snapshot_download
 
     patterns = ["model.safetensors", "*.json", "*.txt"]

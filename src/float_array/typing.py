@@ -1,4 +1,7 @@
-"""The types that public signatures name, for annotations. Our functions make their values."""
+"""The types that appear in public signatures, for use in your own annotations.
+
+You do not construct these types yourself: the library's functions return them.
+"""
 
 from float_array._runtime.futures import CellFuture
 from float_array.arrays.deferred import Writer

@@ -1,4 +1,4 @@
-"""What a call is given counts as it was at the call, in any usual spelling."""
+"""A call takes a snapshot of its arguments, and accepts each usual way to write them."""
 
 import operator
 
@@ -27,7 +27,7 @@ VIEWS = [
 
 @pytest.mark.parametrize("wrap", [fa.chunked, fa.DeferredFloatArray, Subclass, ops.variable])
 @pytest.mark.parametrize("view", VIEWS)
-def test_a_view_keeps_the_numbers_that_it_was_given(wrap, view):
+def test_a_view_takes_a_snapshot_of_its_index_arguments(wrap, view):
     x, i = wrap(VALUES), np.array(1)
     taken = view(x, i)
     i += 1
@@ -36,7 +36,7 @@ def test_a_view_keeps_the_numbers_that_it_was_given(wrap, view):
         assert view(ops.grad(taken, x).data(), 1).all()
 
 
-def test_an_op_keeps_the_attributes_that_it_was_given():
+def test_an_op_takes_a_snapshot_of_its_attributes():
     scale = ops.Op("scale", lambda x, by: x * by[0] * by[1], lambda x, by: x)
     (x, feed), by = pending(VALUES), [np.full(4, 2, np.float32), 3]
     y = scale(x, by=by)

@@ -1,4 +1,4 @@
-"""One suite over every kind of array."""
+"""The contract of an array, checked for every kind of array."""
 
 import asyncio
 import copy
@@ -14,7 +14,7 @@ from tests.support import file_tensor, random_view, same_bits
 
 
 class Minimal:
-    """A third party's class: the protocol and nothing else."""
+    """A third-party array class that implements only the `FloatArray` protocol."""
 
     def __init__(self, values):
         self._values = values
@@ -112,7 +112,7 @@ def test_it_knows_its_shape_and_gives_its_values(pair):
 
 
 @pytest.mark.slow
-def test_its_data_is_read_only_for_good_and_outlives_it(make):
+def test_its_data_is_permanently_read_only_and_outlives_the_array(make):
     x, values = make((5, 4))
     data = x.data()
     del x
@@ -148,7 +148,7 @@ def test_chains_of_views_agree_with_numpy(make):
         assert x.data(contiguous=True).flags.c_contiguous
 
 
-def test_a_bad_view_raises_at_once(make):
+def test_an_invalid_view_raises_immediately(make):
     x, _ = make((2, 3))
     for key in (2, -3, (0, 0, 0), (..., ...), [0, 2], np.array([0.5]), True, 1.0, "a"):
         with pytest.raises(IndexError):
@@ -174,7 +174,7 @@ def test_it_behaves_as_a_sequence_and_as_a_number(make):
         iter(x[0, 0])
 
 
-def test_numpy_takes_it(pair):
+def test_numpy_can_convert_it(pair):
     x, values = pair
     same_bits(np.asarray(x), values)
     same_bits(np.from_dlpack(x), values)
@@ -213,7 +213,7 @@ def test_a_minimal_class_needs_no_wrapping(tmp_path):
 
 
 @pytest.mark.parametrize("kind", [Minimal, Subclass])
-def test_a_third_party_that_breaks_its_word_is_caught(kind):
+def test_a_third_party_array_whose_data_has_the_wrong_shape_raises(kind):
     liar = kind(np.zeros(3))
     liar.shape = (4,)
     with pytest.raises(fa.ShapeError, match=r"\(3,\).*\(4,\)"):

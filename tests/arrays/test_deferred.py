@@ -23,7 +23,7 @@ def x(future):
     return fa.DeferredFloatArray(future, (2, 3))
 
 
-def test_nothing_about_its_shape_waits(future, x):
+def test_views_and_shape_queries_do_not_block(future, x):
     view = x.T[1:].reshape(-1, 1, 2)[0]
     weights = fa.WeightMap({"x": x.snapshot(), "view": fa.SharedFloatArray(view)}).materialize()
     assert (view.shape, view.nbytes, len(x), view.done()) == ((1, 2), 8, 2, False)
@@ -35,7 +35,7 @@ def test_nothing_about_its_shape_waits(future, x):
     same_bits(weights["view"], VALUES.T[1:2])
 
 
-def test_views_taken_before_arrival_agree_with_numpy():
+def test_views_taken_while_pending_agree_with_numpy():
     rng = np.random.default_rng(1)
     for _ in range(200):
         future, source = cf.Future(), rng.random((6, 4, 5), np.float32).T
@@ -49,7 +49,7 @@ def test_views_taken_before_arrival_agree_with_numpy():
 
 
 @pytest.mark.slow
-def test_a_long_chain_of_views_needs_no_stack(future):
+def test_a_long_chain_of_views_needs_no_recursion(future):
     x = fa.DeferredFloatArray(future, (100_001,), "int64")
     for _ in range(100_000):
         x = x[1:]
@@ -205,7 +205,7 @@ def test_a_writer_that_fails_or_is_dropped_fails_the_array():
         x.data()
 
 
-def test_a_callback_may_wait_for_what_lies_downstream():
+def test_a_done_callback_can_wait_for_a_dependent_array():
     x, writer = fa.promise(fa.Spec(()))
     seen = []
     x.future.add_done_callback(lambda _: seen.append(later.item()))

@@ -1,4 +1,4 @@
-"""Our arrays, pending and lazy ones too, go straight into other libraries."""
+"""Other libraries accept float-array arrays directly, including pending and lazy ones."""
 
 import threading
 
@@ -12,7 +12,7 @@ pytestmark = pytest.mark.slow
 VALUES = np.random.default_rng(0).random((12, 3), np.float32)
 
 
-def late(values):
+def delayed(values):
     array, writer = fa.promise(values)
     writer.buffer[...] = values
     threading.Timer(0.01, writer.finish).start()
@@ -20,12 +20,12 @@ def late(values):
 
 
 @pytest.fixture(params=["in memory", "pending", "lazy"])
-def ours(request):
-    forms = {"in memory": fa.FloatBuffer, "pending": late, "lazy": lambda v: fa.chunked(v) * 1}
+def as_array(request):
+    forms = {"in memory": fa.FloatBuffer, "pending": delayed, "lazy": lambda v: fa.chunked(v) * 1}
     return forms[request.param]
 
 
-def test_scikit_learn(ours):
+def test_scikit_learn(as_array):
     from sklearn.linear_model import LogisticRegression
     from sklearn.model_selection import cross_val_score, train_test_split
     from sklearn.pipeline import make_pipeline
@@ -33,12 +33,12 @@ def test_scikit_learn(ours):
 
     labels, model = np.arange(12) % 2, make_pipeline(StandardScaler(), LogisticRegression())
     expected = cross_val_score(model, VALUES, labels, cv=2)
-    same_bits(cross_val_score(model, ours(VALUES), ours(labels), cv=2), expected)
-    parts = [train_test_split(x, random_state=0)[0] for x in (ours(VALUES), VALUES)]
+    same_bits(cross_val_score(model, as_array(VALUES), as_array(labels), cv=2), expected)
+    parts = [train_test_split(x, random_state=0)[0] for x in (as_array(VALUES), VALUES)]
     same_bits(*parts)
 
 
-def test_scipy(ours):
+def test_scipy(as_array):
     from scipy import linalg, ndimage, sparse, spatial, special, stats
 
     for call in (
@@ -47,29 +47,29 @@ def test_scipy(ours):
         lambda x: ndimage.gaussian_filter(x, 1),
         lambda x: sparse.csr_array(x).toarray(),
     ):
-        same_bits(call(ours(VALUES)), call(VALUES))
+        same_bits(call(as_array(VALUES)), call(VALUES))
 
 
-def test_pandas(ours):
+def test_pandas(as_array):
     import pandas as pd
 
-    pd.testing.assert_frame_equal(pd.DataFrame(ours(VALUES)), pd.DataFrame(VALUES))
-    frame = pd.DataFrame({"a": ours(VALUES[:, 0])})
-    frame["b"], frame["c"] = ours(VALUES[:, 1]), pd.Series(ours(VALUES[:, 2]))
+    pd.testing.assert_frame_equal(pd.DataFrame(as_array(VALUES)), pd.DataFrame(VALUES))
+    frame = pd.DataFrame({"a": as_array(VALUES[:, 0])})
+    frame["b"], frame["c"] = as_array(VALUES[:, 1]), pd.Series(as_array(VALUES[:, 2]))
     same_bits(frame.to_numpy(), VALUES)
 
 
-def test_xarray(ours):
+def test_xarray(as_array):
     import xarray as xr
 
     def work(x):
         named = xr.DataArray(x, dims=["row", "column"])
         return (named - named.mean("row")).isel(row=[3, 1]).transpose().values
 
-    same_bits(work(ours(VALUES)), work(VALUES))
+    same_bits(work(as_array(VALUES)), work(VALUES))
 
 
-def test_matplotlib(ours):
+def test_matplotlib(as_array):
     from matplotlib.backends.backend_agg import FigureCanvasAgg
     from matplotlib.figure import Figure
 
@@ -80,31 +80,31 @@ def test_matplotlib(ours):
         canvas.draw()
         return np.array(canvas.buffer_rgba())
 
-    same_bits(drawn(ours(VALUES)), drawn(VALUES))
+    same_bits(drawn(as_array(VALUES)), drawn(VALUES))
 
 
-def test_pillow(ours):
+def test_pillow(as_array):
     from PIL import Image
 
     pixels = np.arange(60, dtype=np.uint8).reshape(4, 5, 3)
     for view in (lambda x: x, lambda x: x[::-1, ::2, 0]):
-        same_bits(Image.fromarray(view(ours(pixels))), view(pixels))
-        shown = np.asarray(view(ours(pixels)))
+        same_bits(Image.fromarray(view(as_array(pixels))), view(pixels))
+        shown = np.asarray(view(as_array(pixels)))
         same_bits(shown, view(pixels))
         assert fa.asarray(shown).frozen and not shown.flags.writeable
 
 
-def test_arrow(ours):
+def test_arrow(as_array):
     import pyarrow as pa
 
-    assert pa.array(ours(VALUES)[:, 1]) == pa.array(VALUES[:, 1])
-    assert pa.table({"x": ours(VALUES)[0]})["x"].to_pylist() == VALUES[0].tolist()
+    assert pa.array(as_array(VALUES)[:, 1]) == pa.array(VALUES[:, 1])
+    assert pa.table({"x": as_array(VALUES)[0]})["x"].to_pylist() == VALUES[0].tolist()
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-def test_torch(ours, dtype):
+def test_torch(as_array, dtype):
     import torch
 
-    x, expected = ours(VALUES).astype(dtype), torch.from_numpy(VALUES).to(getattr(torch, dtype))
+    x, expected = as_array(VALUES).astype(dtype), torch.from_numpy(VALUES).to(getattr(torch, dtype))
     assert torch.equal(torch.as_tensor(x), expected)
     assert torch.equal(torch.cat(list(torch.utils.data.DataLoader(x, batch_size=5))), expected)

@@ -82,7 +82,7 @@ def test_protocol_5_moves_the_bits_with_no_copy(dtype):
     assert np.shares_memory(back.data(), x.data())
 
 
-def test_a_pickle_out_of_band_holds_the_values_of_its_time():
+def test_an_out_of_band_pickle_holds_a_snapshot():
     source, buffers = np.zeros(3), []
     stream = pickle.dumps(fa.asarray(source), 5, buffer_callback=buffers.append)
     source += 1

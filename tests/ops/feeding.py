@@ -1,4 +1,4 @@
-"""Arrays that arrive when a test says so."""
+"""Helpers for pending arrays that become ready when a test chooses."""
 
 import numpy as np
 
@@ -6,7 +6,7 @@ import float_array as fa
 
 
 def pending(values):
-    """A pending array, and the function that delivers `values` to it."""
+    """Return a pending array, and a function that makes the array ready with `values`."""
     values = np.asarray(values)
     array, writer = fa.promise(values)
 

@@ -15,7 +15,7 @@ VALUES = np.arange(12, dtype=np.float32).reshape(3, 4)
 
 def test_elementwise_ops_and_products_stay_chunked_and_read_nothing():
     reads = []
-    x = fa.from_chunks(lambda box: (reads.append(box), VALUES[box])[1], (3, 4))
+    x = fa.from_chunks(lambda region: (reads.append(region), VALUES[region])[1], (3, 4))
     late, feed = pending(VALUES)
 
     def results(x, y):
@@ -40,10 +40,10 @@ def test_loaded_weights_applied_to_an_array_in_memory_give_one_in_memory(tmp_pat
     same_bits(ops.grad((v * v).sum() + (x @ v.T).sum(), v), 2 * VALUES + VALUES.sum(0))
 
 
-def test_a_result_that_is_fed_back_does_not_grow_its_recipe_for_ever():
+def test_a_lazy_result_that_is_fed_back_is_eventually_materialized():
     reads = []
     weight = np.eye(4, dtype=np.float32)
-    h = start = fa.from_chunks(lambda box: (reads.append(box), VALUES[box])[1], (3, 4))
+    h = start = fa.from_chunks(lambda region: (reads.append(region), VALUES[region])[1], (3, 4))
     for _ in range(12):
         h = (h + h @ weight) / 2
     same_bits(h, VALUES)
@@ -54,7 +54,7 @@ def test_a_result_that_is_fed_back_does_not_grow_its_recipe_for_ever():
     same_bits(start, VALUES + 1100)
 
 
-def test_the_recipes_of_built_in_ops_travel_by_plain_pickle(tmp_path, monkeypatch):
+def test_lazy_results_of_built_in_ops_pickle_without_cloudpickle(tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "cloudpickle", None)
     v = ops.variable(file_tensor(tmp_path / "x", VALUES))
     y = ops.where(v > 3, np.modf(ops.stop_gradient(v))[1], ops.tanh(v % 5)).astype("float64") @ v.T
@@ -67,8 +67,8 @@ def test_the_recipes_of_built_in_ops_travel_by_plain_pickle(tmp_path, monkeypatc
 @pytest.mark.slow
 def test_reductions_and_products_stream():
     code = """
-        def ones(box):
-            return np.ones([part.stop - part.start for part in box], np.float32)
+        def ones(region):
+            return np.ones([part.stop - part.start for part in region], np.float32)
         x = fa.from_chunks(ones, (1 << 14, 1 << 13))
         (x[:9] + 1).sum().wait()
         before = peak_mib()
@@ -83,7 +83,9 @@ def test_reductions_and_products_stream():
 @pytest.mark.parametrize("add", [np.add, lambda a, b: fa.blockwise(np.add, a, b)])
 def test_a_loop_that_reads_its_result_twice_a_round_takes_linear_time(add):
     reads = []
-    x = fa.from_chunks(lambda box: (reads.append(box), np.eye(4)[box])[1], (4, 4), "float64")
+    x = fa.from_chunks(
+        lambda region: (reads.append(region), np.eye(4)[region])[1], (4, 4), "float64"
+    )
     for _ in range(200):
         x = add(x, x.T)
     same_bits(x, np.eye(4) * 2.0**200)
@@ -91,7 +93,7 @@ def test_a_loop_that_reads_its_result_twice_a_round_takes_linear_time(add):
 
 
 def test_a_sum_of_many_computed_views_stays_lazy():
-    x = fa.from_chunks(lambda box: pytest.fail("it was read"), (4, 4))
+    x = fa.from_chunks(lambda region: pytest.fail("it was read"), (4, 4))
     total = sum((x * i).T for i in range(100))
     assert "lazy" in repr(total)
 

@@ -93,7 +93,7 @@ def test_an_op_called_from_a_worker_needs_no_second_thread():
     assert fa.submit(work).result(PATIENCE)
 
 
-def test_independent_ops_run_side_by_side():
+def test_independent_ops_run_in_parallel():
     meeting = threading.Barrier(2, timeout=PATIENCE)
     op = ops.Op("meet", lambda x: (meeting.wait(), x + 1)[1], like_first)
     x, feed = pending(np.zeros(2))
@@ -102,7 +102,7 @@ def test_independent_ops_run_side_by_side():
     same_bits(a + b, np.full(2, 2.0))
 
 
-def test_an_op_sees_the_values_of_now():
+def test_an_op_takes_a_snapshot_of_borrowed_inputs():
     values = np.ones(3)
     late, feed = pending(np.ones(3))
     results = [late + values, fa.chunked(np.ones(3)) + values]
@@ -129,7 +129,7 @@ def test_a_kernels_error_reaches_each_reader_downstream(size):
             array.data()
 
 
-def test_a_failed_op_lets_go_of_its_inputs():
+def test_a_failed_op_releases_its_inputs():
     values = np.ones(LARGE)
     alive = weakref.ref(values)
     result = ops.Op("broken", lambda x: 1 / 0, like_first)(fa.FloatBuffer.adopt(values))
@@ -149,7 +149,7 @@ def test_cancelling_a_result_stops_its_op_and_not_its_input():
     same_bits(x, np.ones(2))
 
 
-def test_a_kernel_is_held_to_what_infer_promised():
+def test_a_kernels_results_are_checked_against_infer():
     x = np.ones(3, np.float32)
     with pytest.raises(fa.ShapeError, match=r"cut\(\) returned shape \(2,\).*\(3,\)"):
         ops.Op("cut", lambda x: x[1:], like_first)(x).data()
@@ -191,7 +191,7 @@ def test_no_matching_kernel_is_an_error_that_lists_what_there_is():
         op(np.ones(2))
 
 
-def test_a_kernel_added_to_a_built_in_op_serves_its_operator(monkeypatch):
+def test_a_kernel_added_to_a_built_in_op_is_used_by_its_operator(monkeypatch):
     monkeypatch.setattr(ops.add, "_kernels", ops.add._kernels)
     monkeypatch.setattr(ops.add, "_plans", {})
     x = fa.FloatBuffer([200, 1], dtype="uint8")
@@ -206,7 +206,7 @@ def test_numbers_reach_a_users_kernel_in_the_dtype_of_its_arrays():
 
 
 @pytest.mark.parametrize("kind", ["threads", "processes"])
-def test_ops_run_on_an_executor_of_the_users(kind):
+def test_ops_run_on_a_users_executor(kind):
     x, feed = pending(np.arange(6.0).reshape(2, 3))
     spawn = get_context("spawn")
     with ThreadPoolExecutor(1) if kind == "threads" else ProcessPoolExecutor(1, spawn) as pool:
@@ -231,3 +231,23 @@ def test_infinities_and_nan_come_without_warnings(size):
     for x in (fa.FloatBuffer(zeros), fa.chunked(zeros)):
         assert np.isnan((x / x).data()).all()
         assert np.isinf(((x + 6e4) @ (x + 6e4) + (x + 6e4).sum() + 1e9).data())
+
+
+def test_only_a_users_kernel_is_kept_off_the_librarys_pool(monkeypatch):
+    def kernel(x, y):
+        return x + y
+
+    kernel.__module__ = "numpy_helpers"  # the name of a kernel's module must not matter
+    arrays = [fa.FloatBuffer([1.0])] * 2
+    assert ops.Op("mine", kernel, like_first)._plan(arrays, {}).may_block
+    assert not ops.add._plan(arrays, {}).may_block
+    monkeypatch.setattr(ops.add, "_kernels", ops.add._kernels)
+    monkeypatch.setattr(ops.add, "_plans", {})
+    ops.add.register(kernel)
+    assert ops.add._plan(arrays, {}).may_block
+
+
+def test_each_built_in_op_has_its_own_help_text():
+    built_in = [op for op in vars(ops).values() if isinstance(op, ops.Op)]
+    assert len({op.__doc__ for op in built_in}) == len(built_in) > 10
+    assert all("Args:" in vars(op)["__doc__"] for op in built_in)

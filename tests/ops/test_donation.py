@@ -19,7 +19,7 @@ def values(request):
     return np.arange(request.param, dtype=np.float32)
 
 
-def late_result(values):
+def pending_result(values):
     x, feed = pending(values)
     result = x * 1
     feed()
@@ -30,7 +30,7 @@ MAKERS = {
     "buffer": fa.FloatBuffer,
     "adopted": lambda v: fa.FloatBuffer.adopt(v.copy()),
     "result": lambda v: (fa.FloatBuffer(v) * 1).wait(),
-    "late result": late_result,
+    "late result": pending_result,
 }
 
 
@@ -39,7 +39,7 @@ def make(request):
     return MAKERS[request.param]
 
 
-def test_memory_that_nobody_else_sees_is_reused(make, values):
+def test_donated_memory_is_reused_if_nothing_else_refers_to_it(make, values):
     x = make(values)
     before = address(x)
     y = ops.mod(ops.add(x, 1, allow_inplace=FIRST), 7, allow_inplace=FIRST)
@@ -53,7 +53,7 @@ def test_without_the_gil_no_memory_is_reclaimed():
     assert reclaim([owned(np.ones(2))], 0) is None
 
 
-WITNESSES = {
+OBSERVERS = {
     "snapshot": lambda x: x.snapshot(),
     "view": lambda x: x[...],
     "shared": fa.SharedFloatArray,
@@ -67,26 +67,28 @@ WITNESSES = {
 }
 
 
-@pytest.mark.parametrize("witness", WITNESSES)
-def test_whoever_could_see_the_array_before_is_unharmed(make, values, witness):
+@pytest.mark.parametrize("observer", OBSERVERS)
+def test_donation_does_not_change_earlier_views_and_exports(make, values, observer):
     x = make(values)
-    seen = WITNESSES[witness](x)
+    seen = OBSERVERS[observer](x)
     same_bits(ops.negative(x, allow_inplace=True), -values)
     same_bits(seen, values)
 
 
-@pytest.mark.parametrize("witness", ["snapshot", "view", "shared", "chunked", "deferred", "future"])
-def test_whoever_took_hold_of_a_pending_array_is_unharmed(values, witness):
+@pytest.mark.parametrize(
+    "observer", ["snapshot", "view", "shared", "chunked", "deferred", "future"]
+)
+def test_donating_a_pending_array_does_not_change_earlier_views(values, observer):
     start, feed = pending(values)
     x = start * 1
-    seen = x.future if witness == "future" else WITNESSES[witness](x)
+    seen = x.future if observer == "future" else OBSERVERS[observer](x)
     y = ops.negative(x, allow_inplace=True)
     feed()
     same_bits(y, -values)
-    same_bits(seen.result() if witness == "future" else seen, values)
+    same_bits(seen.result() if observer == "future" else seen, values)
 
 
-def test_a_waiting_op_and_a_waiting_thread_are_unharmed(make, values):
+def test_donation_does_not_affect_a_waiting_op_or_thread(make, values):
     x, (late, feed) = make(values), pending(np.float32(0))
     waiting = x + late
     ops.negative(x, allow_inplace=True).wait()
@@ -102,7 +104,7 @@ def test_a_waiting_op_and_a_waiting_thread_are_unharmed(make, values):
     same_bits(waiting, values)
 
 
-def test_what_a_gradient_has_saved_is_unharmed(make, values):
+def test_donation_does_not_overwrite_arrays_saved_for_a_gradient(make, values):
     v, x = ops.variable(values), make(values)
     product = ops.multiply(v, x, allow_inplace=[False, True])
     grown = ops.exp(v * 0)
@@ -156,7 +158,7 @@ def test_a_transposed_result_is_reused_too():
     "wrap", [fa.FloatBuffer, fa.asarray, fa.chunked, fa.SharedFloatArray, None]
 )
 def test_reading_a_donated_array_always_raises(wrap):
-    x = (wrap or late_result)(np.ones(1, np.float32))
+    x = (wrap or pending_result)(np.ones(1, np.float32))
     ops.exp(x, allow_inplace=[True])
     assert (x.shape, x.dtype) == ((1,), np.float32) and "donated" in repr(x)
     reads = [str, float, np.asarray, np.from_dlpack, pickle.dumps, fa.SharedFloatArray, ops.exp]
@@ -168,7 +170,7 @@ def test_reading_a_donated_array_always_raises(wrap):
             read(x)
 
 
-def test_a_call_that_is_refused_gives_nothing_up():
+def test_a_call_that_is_refused_donates_nothing():
     x = fa.FloatBuffer([1, 2])
     with pytest.raises(fa.ShapeError, match="broadcast"):
         ops.add(x, np.ones(3), allow_inplace=True)
@@ -212,10 +214,10 @@ def test_a_result_is_reused_though_the_thread_that_made_it_has_yet_to_return():
     x, writer = fa.promise(fa.Spec(1 << 20))
     first, addresses = ops.add(x, 1), []
     cell = first._fa_source.pending
-    cell.subscribe(lambda ended: addresses.append(ended.value.cached.ctypes.data))
-    second, ended = ops.add(first, 1, allow_inplace=[True, False]), threading.Event()
-    second._fa_source.pending.subscribe(lambda _: ended.set(), urgent=True)
-    cell.subscribe(lambda _: ended.wait(PATIENCE))  # holds that thread back, as a busy machine does
+    cell.subscribe(lambda done: addresses.append(done.value.cached.ctypes.data))
+    second, done = ops.add(first, 1, allow_inplace=[True, False]), threading.Event()
+    second._fa_source.pending.subscribe(lambda _: done.set(), urgent=True)
+    cell.subscribe(lambda _: done.wait(PATIENCE))  # delays that thread, as a busy machine would
     del cell
     writer.finish()
     assert second.data().ctypes.data == addresses[0]

@@ -21,7 +21,7 @@ IN_TORCH = {
     "astype": lambda x: x.to(torch.float64),
     "where": lambda c, x, y: torch.where(c != 0, x, y),
 }
-IN_OURS = {
+IN_FA = {
     "round": lambda x: x.round(),
     "astype": lambda x: x.astype("float64"),
     "where": ops.where,
@@ -29,26 +29,26 @@ IN_OURS = {
 POSITIVE = {"power", "float_power", "sqrt", "cbrt", "log", "log2", "log10", "arccosh"}
 
 
-def check(ours, theirs, *values):
-    """The gradients of `ours`, from pending inputs, against torch and finite differences."""
+def check(fa_fn, torch_fn, *values):
+    """Check the gradients of `fa_fn`, on pending inputs, against torch and finite differences."""
     rng = np.random.default_rng(0)
     arrays, feeds = zip(*map(pending, values), strict=True)
     variables = [ops.variable(x) for x in arrays]
-    output = ours(*variables)
+    output = fa_fn(*variables)
     seed = np.asarray(rng.normal(size=output.shape))
     found = ops.grad(output, variables, seed)
     for feed in feeds:
         feed()
     tensors = [torch.tensor(x, requires_grad=True) for x in values]
     expected = torch.autograd.grad(
-        theirs(*tensors), tensors, torch.tensor(seed), materialize_grads=True
+        torch_fn(*tensors), tensors, torch.tensor(seed), materialize_grads=True
     )
     for i, x in enumerate(values):
         assert (found[i].shape, found[i].dtype) == (x.shape, x.dtype)
         np.testing.assert_allclose(found[i].data(), expected[i].numpy(), rtol=1e-9, atol=1e-12)
         step = rng.normal(size=x.shape) * 1e-7
         up, down = (
-            ours(*map(fa.asarray, [*values[:i], np.asarray(x + s), *values[i + 1 :]])).data()
+            fa_fn(*map(fa.asarray, [*values[:i], np.asarray(x + s), *values[i + 1 :]])).data()
             for s in (step, -step)
         )
         change, predicted = ((up - down) * seed).sum() / 2, (found[i].data() * step).sum()
@@ -62,21 +62,23 @@ def normal(*shapes):
 
 @pytest.mark.parametrize("name", RULES)
 def test_each_elementwise_rule_holds_with_and_without_broadcasting(name):
-    ours = IN_OURS.get(name) or getattr(np, name)
-    theirs = IN_TORCH.get(name) or getattr(torch, TORCH_NAMES.get(name, name))
+    fa_fn = IN_FA.get(name) or getattr(np, name)
+    torch_fn = IN_TORCH.get(name) or getattr(torch, TORCH_NAMES.get(name, name))
     for shapes in ([(2, 3)] * 3, [(4, 1, 3), (2, 1), (3,)], [(), (), ()], [(), (2,), (1, 1)]):
         values = [np.tanh(x) * 0.9 for x in normal(*shapes[: len(RULES[name])])]
-        check(ours, theirs, *[np.asarray(abs(x) + 1 if name in POSITIVE else x) for x in values])
+        check(fa_fn, torch_fn, *[np.asarray(abs(x) + 1 if name in POSITIVE else x) for x in values])
 
 
 @pytest.mark.parametrize("keep", [False, True])
 @pytest.mark.parametrize("axis", [None, 0, -1, (0, 2)])
 @pytest.mark.parametrize("name", ["sum", "mean", "max"])
 def test_each_reductions_rule_holds(name, axis, keep):
-    theirs = getattr(torch, name.replace("max", "amax"))
+    torch_fn = getattr(torch, name.replace("max", "amax"))
     dims = (0, 1, 2) if axis is None else axis
     check(
-        lambda x: getattr(x, name)(axis, keep), lambda x: theirs(x, dims, keep), *normal((2, 3, 4))
+        lambda x: getattr(x, name)(axis, keep),
+        lambda x: torch_fn(x, dims, keep),
+        *normal((2, 3, 4)),
     )
 
 
@@ -91,32 +93,32 @@ def test_the_rule_of_matmul_holds(left, right):
 def test_gradients_pass_through_any_views():
     rng = np.random.default_rng(5)
     for _ in range(60):
-        views, places = [], np.arange(60).reshape(3, 4, 5)
+        views, positions = [], np.arange(60).reshape(3, 4, 5)
         for _ in range(rng.integers(1, 4)):
-            views.append(random_view(rng, places.shape))
-            places = views[-1](places)
+            views.append(random_view(rng, positions.shape))
+            positions = views[-1](positions)
 
-        def ours(x, views=views):
+        def fa_fn(x, views=views):
             for view in views:
                 x = view(x)
             return fa.SharedFloatArray(x)
 
-        index = torch.tensor(places.copy())
-        check(ours, lambda x, index=index: torch.take(x, index), *normal((3, 4, 5)))
+        index = torch.tensor(positions.copy())
+        check(fa_fn, lambda x, index=index: torch.take(x, index), *normal((3, 4, 5)))
     check(lambda x: x.transpose(-1, 0, 1)[1], lambda x: x.permute(2, 0, 1)[1], *normal((2, 3, 4)))
 
 
 def test_ties_and_edges_follow_torch():
     x, y = np.array([0.0, 0, 2, 2, -1]), np.array([0.0, 2, 0, 2, 3])
-    for ours, theirs in [
+    for fa_fn, torch_fn in [
         (ops.maximum, torch.maximum),
         (ops.power, torch.pow),
         (lambda x, y: x.max() + abs(y), lambda x, y: x.amax() + y.abs()),
     ]:
         variables = [ops.variable(v) for v in (x, y)]
         tensors = [torch.tensor(v, requires_grad=True) for v in (x, y)]
-        expected = torch.autograd.grad(theirs(*tensors).sum(), tensors)
-        for found, wanted in zip(ops.grad(ours(*variables), variables), expected, strict=True):
+        expected = torch.autograd.grad(torch_fn(*tensors).sum(), tensors)
+        for found, wanted in zip(ops.grad(fa_fn(*variables), variables), expected, strict=True):
             np.testing.assert_allclose(found.data(), wanted.numpy())
     v = ops.variable(x)
     assert ops.grad(ops.maximum(v, 1), v, np.full(5, np.inf)).data()[0] == 0
@@ -148,7 +150,7 @@ def test_gradients_come_in_the_form_of_the_inputs_and_an_unused_one_is_zero():
     same_bits(ops.grad(fa.FloatScalar(), a), np.zeros(2, np.float32))
 
 
-def test_the_seed_is_not_copied_and_each_gradient_is_a_handle_of_its_own():
+def test_the_seed_is_not_copied_and_each_gradient_is_a_separate_array():
     a, b, seed = ops.variable([1.0]), ops.variable([2.0]), fa.FloatBuffer([5.0])
     first, second = ops.grad(a + b, [a, b], seed)
     assert address(first) == address(seed)
@@ -156,7 +158,7 @@ def test_the_seed_is_not_copied_and_each_gradient_is_a_handle_of_its_own():
     assert second.item() == seed.item() == 5
 
 
-def test_the_gradient_of_a_transposed_weight_lies_as_the_weight_does():
+def test_the_gradient_of_a_transposed_weight_has_the_weights_memory_order():
     w = ops.variable(np.ones((3, 4)))
     for output in (np.ones((2, 4)) @ w.T, np.ones((2, 3)) @ w):
         assert ops.grad(output, w).data().flags.c_contiguous
@@ -214,7 +216,7 @@ def test_a_graph_20000_deep_needs_no_recursion():
     del x
 
 
-def test_threads_differentiate_side_by_side():
+def test_threads_can_compute_gradients_concurrently():
     shared = ops.variable(np.arange(3.0))
 
     def work(k):

@@ -1,4 +1,4 @@
-"""No gradient is zero, or gone, in silence."""
+"""A gradient that cannot be computed is an error, and is never silently zero."""
 
 import gc
 import weakref
@@ -10,7 +10,7 @@ import torch
 import float_array as fa
 from float_array import ops
 
-CUTS = {
+NON_DIFFERENTIABLE = {
     "blockwise": lambda v: fa.blockwise(np.negative, v),
     "chunked": fa.chunked,
     "persist": lambda v: (fa.chunked(np.ones(3, "f")) * v).persist(),
@@ -29,17 +29,23 @@ def v():
     return ops.variable(np.ones(3, np.float32))
 
 
-@pytest.mark.parametrize("name", CUTS)
+@pytest.mark.parametrize("name", NON_DIFFERENTIABLE)
 def test_a_call_with_no_rule_is_named_where_a_gradient_would_pass_it(name, v):
-    y = CUTS[name](v * 2)
-    for output in (y, y[1:].sum(), y * v, y + CUTS[name](v), fa.blockwise(np.exp, y) + 1):
+    y = NON_DIFFERENTIABLE[name](v * 2)
+    for output in (
+        y,
+        y[1:].sum(),
+        y * v,
+        y + NON_DIFFERENTIABLE[name](v),
+        fa.blockwise(np.exp, y) + 1,
+    ):
         with pytest.raises(NotImplementedError, match=f"through {name}\\(\\)"):
             ops.grad(output, v)
 
 
-@pytest.mark.parametrize("name", CUTS)
+@pytest.mark.parametrize("name", NON_DIFFERENTIABLE)
 def test_its_result_is_a_constant_for_everything_else(name, v):
-    y, other = CUTS[name](v), ops.variable(np.ones(3, np.float32))
+    y, other = NON_DIFFERENTIABLE[name](v), ops.variable(np.ones(3, np.float32))
     assert not y.requires_grad and not (y + 1)[0].requires_grad
     assert np.array_equal(ops.grad(y * other, other), np.asarray(y))
     assert np.array_equal(ops.grad(ops.stop_gradient(y) * v, v), y)
@@ -58,7 +64,7 @@ def test_a_running_mean_of_variables_keeps_none_of_them():
         calls.append(weakref.ref(v._fa_node.call))
         mean = (0.9 * mean + 0.1 * v).materialize()
     gc.collect()
-    assert sum(call() is not None for call in calls) == 1 == len(mean._fa_node.behind)
+    assert sum(call() is not None for call in calls) == 1 == len(mean._fa_node.upstream)
 
 
 def test_an_op_refuses_a_torch_tensor_whose_gradient_it_would_drop():

@@ -1,4 +1,4 @@
-"""The methods and the indexing that people know from ndarrays, with NumPy as the oracle."""
+"""The ndarray-like methods and indexing of arrays, checked against NumPy."""
 
 import tracemalloc
 from itertools import permutations, product
@@ -27,7 +27,7 @@ FORMS = {
 
 @pytest.fixture(params=FORMS)
 def form(request, monkeypatch):
-    monkeypatch.setattr(reductions, "_BOX", 11)
+    monkeypatch.setattr(reductions, "_BLOCK_SIZE", 11)
     return FORMS[request.param]
 
 
@@ -45,7 +45,7 @@ def test_reductions_agree_with_numpy(form, name, dtype):
         np.testing.assert_allclose(found.data(), expected, rtol=1e-5)
 
 
-def test_a_spread_keeps_its_digits_and_its_dtype():
+def test_the_variance_keeps_its_precision_and_its_dtype():
     values = (1e6 + np.arange(1000) % 3).astype(np.float32)
     assert fa.asarray(values).var(ddof=1).item() == pytest.approx(
         values.astype("f8").var(ddof=1), 1e-2
@@ -55,7 +55,7 @@ def test_a_spread_keeps_its_digits_and_its_dtype():
     assert narrow.argmax().item() == 1 and narrow.sum(dtype="float64").item() == 2048
 
 
-def test_an_extreme_of_nothing_and_a_position_along_two_axes_are_refused():
+def test_argmin_of_no_values_and_over_two_axes_is_refused():
     with pytest.raises(fa.ShapeError, match=r"argmin\(\).*no values"):
         fa.asarray(np.ones((0, 2))).argmin()
     with pytest.raises(fa.ShapeError, match="one axis"):
@@ -81,7 +81,7 @@ def test_the_other_methods_agree_with_numpy_and_do_not_wait(form, call, dtype):
     same_bits(found, call(values))
 
 
-def test_a_copy_has_the_values_of_now_and_keeps_its_gradient():
+def test_a_copy_is_a_snapshot_that_keeps_its_gradient():
     values, v = np.zeros(3), ops.variable([1.0, 5.0, 3.0])
     copies = [fa.asarray(values).copy(), fa.asarray(values).flatten(), fa.asarray(values).clip()]
     values += 1
@@ -91,7 +91,7 @@ def test_a_copy_has_the_values_of_now_and_keeps_its_gradient():
     )
 
 
-def test_values_come_out_as_python_gives_them():
+def test_values_convert_to_python_objects():
     x = fa.asarray(np.array([[1.5, 2.25]], ml_dtypes.bfloat16))
     assert x.tolist() == [[1.5, 2.25]] and x.tobytes() == x.data().tobytes() and x.itemsize == 2
     assert f"{x.sum():.3f} {x.argmax():3d} {x}" == "3.750   1 [[1.5 2.25]]"
@@ -129,7 +129,7 @@ def random_key(rng, shape):
     return tuple(key)
 
 
-def test_any_key_picks_what_it_does_in_numpy(form):
+def test_any_index_selects_the_same_values_as_in_numpy(form):
     rng, values, valid = np.random.default_rng(0), counting(4, 5, 3, 6), 0
     x = form(values)
     for _ in range(500):
@@ -145,7 +145,7 @@ def test_any_key_picks_what_it_does_in_numpy(form):
     assert valid > 300
 
 
-def test_picking_reads_only_its_rows_and_takes_pending_indices():
+def test_a_gather_reads_only_its_rows_and_accepts_pending_indices():
     values = counting(300, 4096)
     (table, reads), (ids, feed) = recorded(values), pending(np.array([[250, 3], [3, -1]]))
     rows, row = table[ids], table[ids[0, 0]]
@@ -158,7 +158,7 @@ def test_picking_reads_only_its_rows_and_takes_pending_indices():
 
 
 @pytest.mark.parametrize("order", [*permutations(range(3))], ids=str)
-def test_picking_along_any_axis_of_a_transposed_file_reads_it_at_most_once(
+def test_a_gather_along_any_axis_of_a_transposed_file_reads_it_at_most_once(
     order, tmp_path, monkeypatch
 ):
     values, counts, read = counting(200, 90, 110), [], LocalFile.read_runs
@@ -177,14 +177,14 @@ def test_picking_along_any_axis_of_a_transposed_file_reads_it_at_most_once(
 
 @pytest.mark.parametrize("width", [1, 100, 2000])
 @pytest.mark.parametrize("count", [1, 5, 700])
-def test_rows_of_a_file_come_in_their_order_however_close_they_lie(width, count, tmp_path):
+def test_rows_gathered_from_a_file_keep_their_order_at_any_spacing(width, count, tmp_path):
     values = counting(500, width)
     fa.save({"a": values[0], "t": values}, tmp_path / "t.safetensors")
     ids = np.random.default_rng(count).integers(-500, 500, count)
     same_bits(fa.load(tmp_path / "t.safetensors")["t"][ids], values[ids])
 
 
-def test_an_index_counts_as_it_was_and_one_out_of_range_is_named(form):
+def test_an_index_array_is_snapshotted_and_an_out_of_range_index_is_named(form):
     x, ids = form(counting(5)), np.array([4, 0])
     picked, (late, feed) = x[ids], pending(ids + 1)
     ids[:] = 1
@@ -197,7 +197,7 @@ def test_an_index_counts_as_it_was_and_one_out_of_range_is_named(form):
         picked.data()
 
 
-def test_the_gradient_of_a_row_counts_each_time_that_it_is_picked(form):
+def test_the_gradient_of_a_row_counts_each_time_that_it_is_gathered(form):
     v = ops.variable(form(counting(4, 3)))
     expected = np.zeros((4, 3), np.float32)
     expected[1], expected[3], expected[0, 2] = 2, 1, 1
@@ -205,7 +205,7 @@ def test_the_gradient_of_a_row_counts_each_time_that_it_is_picked(form):
 
 
 @pytest.mark.slow
-def test_picking_from_a_large_file_and_finding_its_extremes_take_little_memory(tmp_path):
+def test_a_gather_and_argmax_on_a_large_file_take_little_memory(tmp_path):
     code = """
         table = np.lib.format.open_memmap(sys.argv[1], "w+", "float32", (1 << 16, 1024))
         table[777, 5] = 1
@@ -217,7 +217,7 @@ def test_picking_from_a_large_file_and_finding_its_extremes_take_little_memory(t
     assert run_python(code, tmp_path / "x.npy").stdout.split() == ["5", "795653", "True", "True"]
 
 
-def test_numpys_dtype_by_position_and_its_idle_keywords_mean_what_they_do_there():
+def test_methods_accept_numpys_positional_dtype_and_default_keywords():
     values = np.arange(6, dtype=np.float32).reshape(2, 3)
     x = fa.FloatBuffer(values)
     for call in (
@@ -239,7 +239,7 @@ def test_numpys_dtype_by_position_and_its_idle_keywords_mean_what_they_do_there(
 
 @pytest.mark.parametrize("key", [np.s_[[1, 2], [3, 4]], np.s_[[1, 2], :, [3, 4]]], ids=str)
 @pytest.mark.parametrize("make", [fa.FloatBuffer, fa.asarray])
-def test_picking_from_a_strided_array_copies_only_what_it_picks(key, make):
+def test_a_gather_from_a_strided_array_copies_only_the_selected_values(key, make):
     values = np.arange(1 << 21, dtype=np.float32).reshape(128, 128, 128)
     x = make(values)[:, :-1]
     tracemalloc.start()

@@ -14,7 +14,7 @@ from tests.support import same_bits
 VALUES = np.arange(6, dtype=np.float32).reshape(2, 3)
 
 
-def test_ufuncs_and_questions_of_shape_do_not_wait():
+def test_ufuncs_and_shape_queries_do_not_block():
     x, feed = pending(VALUES)
     results = [np.sin(x), np.matmul(VALUES.T, x), VALUES * x, np.float32(2) - x]
     assert (np.shape(x), np.ndim(x), np.size(x), np.result_type(x, 1)) == ((2, 3), 2, 6, np.float32)
@@ -43,7 +43,7 @@ def test_every_other_numpy_call_gives_numpys_own_result():
         same_bits(result, expected)
 
 
-def test_augmented_assignment_rebinds_ours_and_updates_an_ndarray():
+def test_augmented_assignment_rebinds_a_float_array_and_updates_an_ndarray():
     x = before = fa.FloatBuffer(VALUES)
     x += 1
     same_bits(before, VALUES)
@@ -91,7 +91,7 @@ def test_arrays_are_found_in_containers_by_identity_and_differ_from_what_is_no_a
     assert 5 in b and 6 not in b and None not in b and 0 not in b[:0]
 
 
-def test_a_type_that_opts_out_of_ufuncs_gets_its_turn():
+def test_a_type_that_opts_out_of_ufuncs_has_its_reflected_operator_called():
     class Unit:
         __array_ufunc__ = None
 

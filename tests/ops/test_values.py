@@ -1,4 +1,4 @@
-"""Results, against NumPy's."""
+"""The results of ops, checked against NumPy."""
 
 import operator
 
@@ -62,7 +62,7 @@ def agree(actual, expected):
 
 
 @pytest.mark.parametrize("ufunc", UFUNCS, ids=lambda u: u.__name__)
-def test_every_ufunc_agrees_with_numpy_over_shapes_dtypes_views_and_arrivals(ufunc):
+def test_every_ufunc_agrees_with_numpy_over_shapes_dtypes_views_and_pending_inputs(ufunc):
     rng = np.random.default_rng(UFUNCS.index(ufunc))
     for _ in range(25):
         feeds = []
@@ -131,7 +131,7 @@ def test_matmul_agrees_with_numpy():
 
 
 @pytest.mark.parametrize("wrap", [fa.FloatBuffer.adopt, fa.chunked])
-def test_large_arrays_are_cut_into_blocks_without_a_seam(wrap):
+def test_large_arrays_computed_in_blocks_agree_with_numpy(wrap):
     values = np.random.default_rng(3).integers(-9, 9, (3, 700, 600)).astype(np.float32)
     x = wrap(values.copy())
     for fn in (

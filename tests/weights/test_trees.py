@@ -24,7 +24,7 @@ def stored(tmp_path):
 
 
 def outline(node):
-    """The tree with a star for each array."""
+    """Return the tree with "*" in place of each array."""
     if isinstance(node, dict):
         return {key: outline(value) for key, value in node.items()}
     if isinstance(node, list | tuple):
@@ -43,7 +43,7 @@ class Run:
 
 
 class Doubling(torch.nn.Linear):
-    """Before version 3, it stored half its weight."""
+    """A layer whose checkpoints held half of its weight before module version 3."""
 
     _version = 3
 
@@ -100,7 +100,7 @@ def test_the_versions_of_modules_survive_a_file_and_a_rename(writer, stored, tmp
         assert torch.equal(new[0].weight, old[0].weight)
 
 
-def test_versions_that_say_nothing_are_not_stored(stored):
+def test_default_module_versions_are_not_stored(stored):
     state = torch.nn.Sequential(torch.nn.Linear(1, 1), torch.nn.BatchNorm1d(1)).state_dict()
     assert stored(state).metadata == {}
 
@@ -129,7 +129,7 @@ def test_a_rename_moves_the_structure_with_the_arrays(pattern, new, changes, sto
     assert outline(stored(renamed).to_nested()) == outline(expected)
 
 
-def test_a_plain_value_makes_way_for_an_array_only_if_it_was_not_selected(stored):
+def test_a_renamed_array_replaces_a_plain_value_only_if_that_was_not_selected(stored):
     def strip(name):
         return name.removeprefix("net.")
 
@@ -161,7 +161,7 @@ def test_any_rename_keeps_every_name_and_value_of_any_tree():
         assert values(renamed) == values(weights)
 
 
-def test_filling_tensors_names_the_plain_values_that_have_no_place(stored):
+def test_filling_tensors_warns_about_plain_values_that_out_lacks(stored):
     out = {
         "w": torch.zeros(1, dtype=torch.float64),
     }

@@ -16,7 +16,7 @@ def weights():
     return fa.WeightMap(arrays, {"note": "x"})
 
 
-def test_it_is_a_dict_in_insertion_order_whose_values_are_ours(weights):
+def test_it_is_a_dict_of_float_arrays_in_insertion_order(weights):
     weights["c"] = np.zeros(1, np.int8)
     del weights["b.bias"]
     assert list(weights) == ["b.weight", "a.steps", "c"]
@@ -57,7 +57,7 @@ def test_update_checked_lists_every_mismatch_and_changes_nothing(weights):
     assert list(weights) == list(before) and weights["b.bias"][0].item() == 5
 
 
-def test_it_waits_for_all_and_gives_each_as_it_ends():
+def test_it_waits_for_all_arrays_and_yields_each_as_it_completes():
     pairs = {name: fa.promise(fa.Spec(1)) for name in "abc"}
     weights = fa.WeightMap({name: x for name, (x, _) in pairs.items()} | {"ready": 1.0})
     order = weights.as_completed()
@@ -76,7 +76,7 @@ def test_it_waits_for_all_and_gives_each_as_it_ends():
     assert asyncio.run(main())[0] is weights
 
 
-def test_polling_a_pending_map_leaves_nothing_behind():
+def test_polling_a_pending_map_leaks_no_callbacks():
     pairs = [fa.promise(fa.Spec(1)) for _ in range(2)]
     weights = fa.WeightMap({str(i): x for i, (x, _) in enumerate(pairs)})
     for _ in range(3):
@@ -94,7 +94,7 @@ def test_a_failure_ends_the_wait_without_the_other_arrays():
         fa.WeightMap({"a": a, "b": b}).wait()
 
 
-def test_a_snapshot_holds_the_values_of_now_and_keeps_ties():
+def test_a_snapshot_ignores_later_writes_and_keeps_tied_weights_tied():
     live, frozen = np.zeros(4), fa.FloatBuffer([1.0])
     taken = fa.WeightMap({"in": live, "out": live[:], "frozen": frozen}).snapshot()
     live += 1
@@ -121,7 +121,7 @@ def test_its_repr_is_a_table(weights):
     assert "4,960 more" in long and "w4999" in long and len(long.splitlines()) < 50
 
 
-def test_a_name_stays_text_in_a_terminal_and_in_a_page():
+def test_names_are_escaped_in_text_and_in_html():
     weights = fa.WeightMap({"<script>\x1b[2J\n\u202e": 1.0})
     assert r"<script>\x1b[2J\n\u202e" in repr(weights)
     assert "<script>" not in weights._repr_html_() and "&lt;script&gt;" in weights._repr_html_()
@@ -148,7 +148,7 @@ def test_to_nested_follows_changes_to_the_map():
     assert list(fa.WeightMap({"a.b": 1, "a.c": 2}).to_nested()["a"]) == ["b", "c"]
 
 
-def test_a_tree_with_no_faithful_names_is_refused():
+def test_a_tree_with_conflicting_names_or_a_cycle_is_refused():
     with pytest.raises(fa.ShapeError, match=r'"a\.b"'):
         fa.WeightMap.from_nested({"a.b": np.ones(1), "a": {"b": np.ones(1)}})
     with pytest.raises(fa.ShapeError, match=r'"a\.b"'):

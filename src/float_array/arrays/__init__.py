@@ -1,1 +1,1 @@
-"""The handles that users hold on sources, weight maps, and trees."""
+"""The public array classes. Each wraps a `Source`, which supplies the values."""

@@ -1,4 +1,4 @@
-"""What every array can do, given its source."""
+"""`BaseFloatArray`, which gives every array its methods, and the functions that wrap a source."""
 
 import functools
 import inspect
@@ -9,32 +9,52 @@ from math import prod
 from typing import TYPE_CHECKING, Any, Self, SupportsIndex, TypeVar
 
 import numpy as np
+from numpy.lib.array_utils import byte_bounds
 
 from float_array._runtime.imports import stable_path
 from float_array.arrays.grad_graph import Node, NonDifferentiable, is_differentiable
-from float_array.arrays.interop import InteropMixin
-from float_array.arrays.methods import Methods
-from float_array.arrays.operators import operations
+from float_array.arrays.operators import Operators, operations
 from float_array.base.dtypes import DType, NDArray, Shape
 from float_array.errors import DonatedError, DTypeError, ShapeError
-from float_array.kernels.memory import as_readonly, copy_of
+from float_array.kernels.memory import Memory, address_of, as_readonly, copy_of, is_frozen
 from float_array.sources.base import Form, Source, as_payload, from_payload, owned
 from float_array.sources.foreign import dlpack
 from float_array.sources.foreign.convert import as_source
 from float_array.sources.foreign.protocol import ProtocolSource, checked_values
-from float_array.sources.materialize import materialize_source, snapshot, values_of, values_within
+from float_array.sources.materialize import (
+    copy_source,
+    materialize_source,
+    snapshot,
+    values_of,
+    values_within,
+)
 from float_array.sources.pending import make_view
-from float_array.sources.view_ops import INDEX, RESHAPE, TRANSPOSE, ViewOp, basic_key, whole_numbers
+from float_array.sources.view_ops import (
+    INDEX,
+    RESHAPE,
+    TRANSPOSE,
+    ViewOp,
+    basic_key,
+    shape_proxy,
+    whole_numbers,
+)
 from float_array.sources.views import unwrap_views
 
-H = TypeVar("H", bound="BaseFloatArray")
+A = TypeVar("A", bound="BaseFloatArray")
 
 
-class BaseFloatArray(Methods["BaseFloatArray"], InteropMixin):
-    """Gives a subclass that has `shape`, `dtype` and `data()` everything else."""
+class BaseFloatArray(Operators["BaseFloatArray"]):
+    """The base class of all arrays: a read-only array whose values may not be available yet.
 
-    # The two have names that no subclass would choose, and are set on our own handles alone.
-    _fa_node: Node | NonDifferentiable | None = None  # its place in a gradient's graph
+    The shape and dtype are always known. The values may be in memory, in a file, computed on demand
+    (lazy), or still being produced (pending). Call `data()` to get them as an ndarray.
+
+    To add your own kind of array, subclass this class and define `shape`, `dtype` and `data()`. The
+    subclass inherits views, operators, pickling and conversion to other libraries.
+    """
+
+    # The prefix "_fa_" avoids clashes with a user's subclass, on which the library sets nothing.
+    _fa_node: Node | NonDifferentiable | None = None  # the array's node in the gradient graph
 
     @property
     def _fa_source(self) -> Source:
@@ -53,49 +73,75 @@ class BaseFloatArray(Methods["BaseFloatArray"], InteropMixin):
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
         if "data" in cls.__dict__:
-            cls.data = _guarded(cls.__dict__["data"])  # type: ignore[method-assign]
+            cls.data = _checked_data(cls.__dict__["data"])  # type: ignore[method-assign]
 
     @property
     def ndim(self) -> int:
+        """The number of axes."""
         return len(self.shape)
 
     @property
     def size(self) -> int:
+        """The number of elements."""
         return prod(self.shape)
 
     @property
     def nbytes(self) -> int:
+        """The number of bytes that the values take as an ndarray."""
         return self.size * np.dtype(self.dtype).itemsize
 
     @property
     def frozen(self) -> bool:
-        """Whether the values can never change."""
+        """Whether the values can never change. A borrowed array is usually not frozen."""
         return False
 
     @property
     def requires_grad(self) -> bool:
-        """Whether it is an `ops.variable`, or was computed from one."""
+        """Whether this array was made by `ops.variable`, or computed by ops from such an array."""
         return type(self._fa_node) is Node
 
     def data(self, *, timeout: float | None = None, contiguous: bool = False) -> NDArray:
-        """The values, as a read-only ndarray that stays valid as long as anyone holds it.
+        """Return the values as a read-only ndarray. Blocks until they are ready.
 
-        Waits for a pending array, and raises its error. After `timeout` seconds of waiting, reading
-        or computing it raises TimeoutError. With `contiguous`, copies values not in C order.
+        The call is zero-copy if the values are in memory. A lazy array is read or computed. If the
+        producer of a pending array failed, this call raises the producer's error.
+
+        Args:
+            timeout: The most seconds to spend waiting, reading and computing, or None for no limit.
+            contiguous: Whether to copy the values if they are not contiguous in C order.
+
+        Returns:
+            A read-only ndarray, which stays valid even after this array is deleted.
+
+        Raises:
+            TimeoutError: The values were not available within `timeout` seconds.
+            DonatedError: The array was donated to an op with `allow_inplace`.
         """
-        source = self._fa_source  # which outlasts a donation meanwhile
+        source = self._fa_source  # stays valid if another thread donates this array
         values = values_of(source) if timeout is None else values_within(source, timeout)
         if contiguous and not values.flags.c_contiguous:
             return as_readonly(copy_of(values), True)
-        return values.view()  # the caller's own, since an ndarray's shape can be assigned to
+        return values.view()  # a new view, because the caller could assign to its `shape`
 
     def done(self) -> bool:
-        """Whether waiting is over, with a value or with an error. Never waits."""
+        """Return whether the array is ready or has failed, and so is not pending. Never blocks."""
         cell = self._fa_source.pending
         return cell is None or cell.poll()
 
     def wait(self, timeout: float | None = None) -> Self:
-        """Wait for the values. Raises the producer's error, or TimeoutError."""
+        """Block until the array is no longer pending, and raise its producer's error if it failed.
+
+        Nothing is read or copied, so a lazy array stays lazy. In a coroutine, use `await array`.
+
+        Args:
+            timeout: The most seconds to wait, or None for no limit.
+
+        Returns:
+            This array.
+
+        Raises:
+            TimeoutError: The array was still pending after `timeout` seconds.
+        """
         if (cell := self._fa_source.pending) is not None:
             cell.result(timeout)
         return self
@@ -106,36 +152,56 @@ class BaseFloatArray(Methods["BaseFloatArray"], InteropMixin):
         return self
 
     def snapshot(self) -> "BaseFloatArray":
-        """A new, frozen handle on the values of now. Copies only what is not frozen.
+        """Return a frozen array with the current values, which later writes cannot change.
 
-        It requires no gradient.
+        The call is zero-copy if this array is frozen already, and copies the values otherwise. It
+        does not block for pending values. The snapshot does not require a gradient.
         """
         return wrap(snapshot(self._fa_source))
 
     def materialize(self) -> "BaseFloatArray":
-        """A pending copy in memory that we own, free of any file, recipe or foreign owner.
+        """Start loading the values into memory that the library owns, and return the new array.
 
-        What is not frozen is copied now, and the rest is read in the background. It waits only to
-        hold back a loop that runs several of these ahead, each made from the one before.
+        An array that is not frozen is copied during the call. Other values are read or computed in
+        the background. The call blocks only as backpressure, when a loop has started several
+        materializations that each depend on the previous one.
+
+        Returns:
+            A frozen array, which may be pending. It does not depend on any file, lazy expression or
+            foreign buffer, and no gradient passes through it.
         """
-        return mark_non_differentiable(
-            wrap(materialize_source(self._fa_source)), "materialize", [self]
-        )
+        result = wrap(materialize_source(self._fa_source))
+        return mark_non_differentiable(result, "materialize", [self])
 
     def __getitem__(self, key: Any) -> "BaseFloatArray":
-        """A view, or for arrays and lists of integers the values that they pick.
+        """Index the array as NumPy does. Only a boolean mask makes the call block.
 
-        Only a boolean mask waits. A bad index raises IndexError, at once unless it is pending.
+        Args:
+            key: Integers, slices, `...` and None give a zero-copy view. An array or list of
+                integers, or a boolean mask, gives a new array of the selected values.
+
+        Raises:
+            IndexError: The key is invalid or out of range. If an index array is pending, reading
+                the result raises this error.
         """
-        plain = type(key) is slice and type(key.start) is type(key.stop) is int and key.step is None
-        basic = key if plain else basic_key(key)
+        fast = type(key) is slice and type(key.start) is type(key.stop) is int and key.step is None
+        basic = key if fast else basic_key(key)
         if basic is None:
-            picked: BaseFloatArray = operations.methods["pick"](self, key)
-            return picked
+            gathered: BaseFloatArray = operations.methods["advanced_index"](self, key)
+            return gathered
         return _view(self, INDEX, basic)
 
     def reshape(self, *shape: Any) -> "BaseFloatArray":
-        """A view of another shape. If the strides allow none, it copies when it is read."""
+        """Return a view with another shape. Never blocks.
+
+        The view is zero-copy if the strides allow it. Otherwise reading the view copies the values.
+
+        Args:
+            *shape: The new sizes, as separate integers or as one sequence. One size may be -1.
+
+        Raises:
+            ShapeError: The new shape has a different number of elements.
+        """
         for size in shape:
             if type(size) is not int:
                 shape = whole_numbers(shape)
@@ -149,7 +215,15 @@ class BaseFloatArray(Methods["BaseFloatArray"], InteropMixin):
             ) from None
 
     def transpose(self, *axes: Any) -> "BaseFloatArray":
-        """A view with the axes in the given order, or reversed. Never waits or copies."""
+        """Return a zero-copy view with the axes in another order. Never blocks.
+
+        Args:
+            *axes: The new order, as separate integers or as one sequence. By default, the axes are
+                reversed.
+
+        Raises:
+            ShapeError: `axes` does not name each axis exactly once.
+        """
         order = whole_numbers(axes) if axes and axes[0] is not None else None
         try:
             return _view(self, TRANSPOSE, order)
@@ -160,7 +234,79 @@ class BaseFloatArray(Methods["BaseFloatArray"], InteropMixin):
 
     @property
     def T(self) -> "BaseFloatArray":
+        """A zero-copy view with the axes reversed."""
         return _view(self, TRANSPOSE, None)
+
+    def ravel(self, order: str = "C") -> "BaseFloatArray":
+        """Return a one-dimensional view. Never blocks.
+
+        The view is zero-copy if the strides allow it. Otherwise reading the view copies the values.
+
+        Args:
+            order: "C" for row-major order, or "F" for column-major order.
+
+        Raises:
+            ValueError: `order` is anything else. NumPy's "A" and "K" depend on strides, which a
+                pending or lazy array does not have.
+        """
+        if order not in ("C", "F"):
+            raise ValueError(f'order is "C" or "F", not {order!r}: an array may have no strides.')
+        return (self if order == "C" else self.T).reshape(self.size)
+
+    def squeeze(self, axis: Any = None) -> "BaseFloatArray":
+        """Return a zero-copy view without axes of size 1. Never blocks.
+
+        Args:
+            axis: The axis or tuple of axes to remove, or None to remove all axes of size 1.
+
+        Raises:
+            ShapeError: A given axis is out of range, or its size is not 1.
+        """
+        try:
+            return self.reshape(shape_proxy(tuple(self.shape)).squeeze(axis).shape)
+        except ValueError:
+            raise ShapeError(f"Axes {axis} of shape {self.shape} are not all of size 1.") from None
+
+    def swapaxes(self, axis1: int, axis2: int) -> "BaseFloatArray":
+        """Return a zero-copy view with two axes exchanged. Never blocks.
+
+        Args:
+            axis1: The first axis.
+            axis2: The second axis.
+
+        Raises:
+            ShapeError: An axis is out of range.
+        """
+        order = list(range(self.ndim))
+        try:
+            order[axis1], order[axis2] = order[axis2], order[axis1]
+        except IndexError:
+            raise ShapeError(f"Shape {self.shape} lacks axis {axis1} or {axis2}.") from None
+        return self.transpose(order)
+
+    def copy(self, order: str = "C") -> "BaseFloatArray":
+        """Return a frozen array with the current values, without blocking for pending values.
+
+        Unlike `snapshot()`, the result still passes gradients, and a small view is copied so that
+        it does not keep a larger array alive.
+
+        Args:
+            order: Ignored, and accepted for compatibility with NumPy.
+        """
+        copy = wrap(copy_source(self._fa_source))
+        copy._fa_node = self._fa_node
+        return copy
+
+    def flatten(self, order: str = "C") -> "BaseFloatArray":
+        """Return `copy()` reshaped to one dimension. The call does not block for pending values.
+
+        Args:
+            order: "C" for row-major order, or "F" for column-major order.
+
+        Raises:
+            ValueError: `order` is anything else.
+        """
+        return BaseFloatArray.copy(self).ravel(order)  # a subclass may use the name `copy`
 
     def __len__(self) -> int:
         if not self.shape:
@@ -171,7 +317,11 @@ class BaseFloatArray(Methods["BaseFloatArray"], InteropMixin):
         return map(self.__getitem__, range(len(self)))
 
     def item(self) -> Any:
-        """The only element, as a Python number. Waits; raises ShapeError unless the size is 1."""
+        """Return the array's only element as a Python number. Blocks until the value is ready.
+
+        Raises:
+            ShapeError: The array does not have exactly one element.
+        """
         if self.size != 1:
             raise ShapeError(
                 f"An array of shape {self.shape} is not a single value. "
@@ -202,11 +352,34 @@ class BaseFloatArray(Methods["BaseFloatArray"], InteropMixin):
         consumer = sys._getframe(1).f_globals.get("__name__", "").partition(".")[0]
         return dlpack.export(_constant_values(self), consumer=consumer, **options)
 
-    def __bytes__(self) -> bytes:
-        return self.tobytes()
-
     def __dlpack_device__(self) -> tuple[int, int]:
         return dlpack.CPU
+
+    @property
+    def __array_interface__(self) -> dict[str, Any]:
+        """NumPy's array interface, which Pillow needs. It blocks until the values are ready.
+
+        Only arrays with the shape and dtype of an image have this attribute. Many libraries probe
+        for it with `hasattr`, which would otherwise block on every pending array.
+        """
+        if len(self.shape) not in (2, 3) or np.dtype(self.dtype).char not in "?BH" or not self.size:
+            raise AttributeError("Only an image has the array interface. Use x.data().")
+        buffer = values = self.data()
+        if not values.flags.c_contiguous:  # NumPy needs "data" to be one buffer, and keeps it alive
+            low, high = byte_bounds(values)
+            buffer = Memory(low, values, is_frozen(values)).array((high - low,), np.dtype(np.uint8))
+        location = {"data": buffer, "offset": address_of(values) - address_of(buffer)}
+        return {**values.__array_interface__, **location, "strides": values.strides}
+
+    def __arrow_array__(self, type: Any = None) -> Any:
+        return sys.modules["pyarrow"].array(np.asarray(self), type)
+
+    def __getitems__(self, positions: list[int]) -> list[Any]:
+        """Return a batch of rows for torch's DataLoader, read in one gather. Blocks, and copies."""
+        return list(sys.modules["torch"].from_dlpack(self[positions], copy=True))
+
+    def __bytes__(self) -> bytes:
+        return self.tobytes()
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
         return _restore_array, as_payload(self.data(), self.frozen, int(protocol))
@@ -220,77 +393,94 @@ class BaseFloatArray(Methods["BaseFloatArray"], InteropMixin):
         return str(self.data())
 
 
-_classes: "dict[Form, type[Handle]]" = {}
+_class_by_form: "dict[Form, type[Handle]]" = {}
 _new = object.__new__
 
 
 class Handle(BaseFloatArray):
-    """One of our own arrays: a source, and its place in a gradient's graph.
+    """The base class of the library's own arrays, which get their values from a `Source`.
 
-    Its subclasses are ways to make a source. Each names the form of source that it stands for.
+    The subclasses differ mainly in how they are constructed. Each passes a `form` in its class
+    definition, and `wrap` uses that subclass for sources of that form.
     """
 
-    _fa_source: Source = None  # type: ignore[assignment]  # no longer a property
+    _fa_source: Source = None  # type: ignore[assignment]  # replaces the base class's property
 
     def __init_subclass__(cls, form: Form | None = None, **options: Any) -> None:
         super().__init_subclass__(**options)
         if form is not None:
-            _classes[form] = cls
+            _class_by_form[form] = cls
 
     @property
     def shape(self) -> Shape:
+        """The size of each axis. It is known even while the array is pending."""
         return self._fa_source.shape
 
     @property
     def dtype(self) -> DType:
+        """The NumPy dtype of the values. It is known even while the array is pending."""
         return self._fa_source.dtype
 
     @property
     def frozen(self) -> bool:
+        """Whether the values can never change. A borrowed array is usually not frozen."""
         return self._fa_source.frozen
 
 
 def wrap(source: Source) -> Handle:
-    """A new handle."""
-    handle = _new(_classes[source.form])
-    handle._fa_source = source
-    return handle
+    """Return a new array of the public class that matches the form of `source`."""
+    array = _new(_class_by_form[source.form])
+    array._fa_source = source
+    return array
 
 
 def own(values: NDArray) -> Handle:
-    """A handle on a usable ndarray that nobody will write to again. Checks nothing."""
+    """Return an array that owns `values`, without copying or checking them.
+
+    The ndarray must be aligned and native-endian, and nothing may write to it again.
+    """
     return wrap(owned(values))
 
 
 def source_of(array: BaseFloatArray) -> Source:
-    """What to read for an array, as far as that is known. Never waits, and takes no snapshot."""
+    """Return the source of `array`, resolved as far as possible without blocking or copying.
+
+    Raises DonatedError if the array was donated to an op.
+    """
     return array._fa_source.resolve_nowait()
 
 
 def asarray(x: Any) -> BaseFloatArray:
-    """`x` as one of our arrays. Never waits.
+    """Return `x` as a float-array array, zero-copy where possible. Never blocks.
 
-    Borrows the memory of ndarrays, buffers, torch tensors (on a GPU too), JAX and Arrow arrays,
-    and whatever has DLPack or the array interface. Copies Python values, and memory that is
-    misaligned or byte-swapped. Python floats become float32. Raises DTypeError for what has no
-    faithful form: sparse, meta, quantized, masked, with nulls, or of objects.
+    The result borrows the memory of an ndarray, a buffer, a torch tensor (also on a GPU), a JAX or
+    Arrow array, or any object that supports DLPack or the array interface. It sees the owner's
+    later writes. Python numbers and lists are copied, and so is misaligned or byte-swapped memory.
+    Python floats become float32.
+
+    Args:
+        x: The value to convert. A float-array array is returned as it is.
+
+    Raises:
+        DTypeError: `x` cannot be represented as a dense array of numbers. Examples are sparse, meta
+            and quantized tensors, masked arrays, and arrays of nulls or objects.
     """
     return x if isinstance(x, BaseFloatArray) else wrap(as_source(x))
 
 
 @stable_path
 def _restore_array(payload: Any, shape: Shape, dtype: str) -> BaseFloatArray:
-    """Stored pickles call this with these arguments, so they may not change."""
+    """Rebuild a pickled array. Stored pickles call this function, so its signature is fixed."""
     source = from_payload(payload, shape, dtype)
     owner = memoryview(payload).obj
-    # Out of band, it may lie in a buffer that its receiver uses again.
+    # An out-of-band payload may be in a writable buffer that the receiver reuses.
     if isinstance(owner, bytearray | np.ndarray | mmap.mmap) and not memoryview(owner).readonly:
         source.form, source.frozen = "borrowed", False
     return wrap(source)
 
 
 def state_of(array: BaseFloatArray) -> str:
-    """One word for a table or a repr."""
+    """Return an array's state for a repr or a table, such as "ready", "pending" or "on disk"."""
     try:
         cell = array._fa_source.pending
     except DonatedError:
@@ -307,26 +497,31 @@ def state_of(array: BaseFloatArray) -> str:
     return "on disk" if root.hints.is_stored else "lazy"
 
 
-def mark_non_differentiable(result: H, name: str, inputs: Iterable[Any]) -> H:
-    """A new handle that `name` made of `inputs`, noted as one that no gradient can pass."""
+def mark_non_differentiable(result: A, name: str, inputs: Iterable[Any]) -> A:
+    """Record that the function `name` computed `result` from `inputs` and has no gradient rule.
+
+    `ops.grad` then raises an error instead of returning a wrong zero. `result` must be a new array,
+    and is returned.
+    """
     nodes = [x._fa_node for x in inputs if isinstance(x, BaseFloatArray) and x._fa_node]
     if nodes and is_differentiable(result.dtype):
         result._fa_node = NonDifferentiable(nodes, name)
     return result
 
 
-def _view(array: BaseFloatArray, step: ViewOp, argument: Any) -> BaseFloatArray:
+def _view(array: BaseFloatArray, view_op: ViewOp, argument: Any) -> BaseFloatArray:
     source = array._fa_source
-    at_once = source.cached is not None and source.view(step, argument)
-    source = at_once or make_view(source, step, argument)
-    view = _new(_classes[source.form])  # wrap(), written out: the call is a tenth of the cost
+    memory_view = source.cached is not None and source.view(view_op, argument)
+    source = memory_view or make_view(source, view_op, argument)
+    view = _new(_class_by_form[source.form])  # wrap() inlined: calling it would add a tenth
     view._fa_source = source
     if array._fa_node is not None:
-        operations.track_view(view, array, step, argument)
+        operations.track_view(view, array, view_op, argument)
     return view
 
 
 def _constant_values(array: BaseFloatArray) -> NDArray:
+    """Return the values for export to another library, unless that would drop a gradient."""
     if array.requires_grad:
         raise DTypeError(
             "This array requires a gradient, which converting it would drop. "
@@ -335,8 +530,8 @@ def _constant_values(array: BaseFloatArray) -> NDArray:
     return array.data()
 
 
-def _guarded(read: Callable[..., Any]) -> Callable[..., NDArray]:
-    """A subclass's `data`, with our keywords and our promises."""
+def _checked_data(read: Callable[..., Any]) -> Callable[..., NDArray]:
+    """Wrap a subclass's `data` method to accept the standard keywords and check its result."""
     takes_timeout = "timeout" in inspect.signature(read).parameters
 
     @functools.wraps(read)

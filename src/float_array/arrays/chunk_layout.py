@@ -1,4 +1,4 @@
-"""How a shape is cut into chunks."""
+"""`ChunkLayout` describes how an array's shape is divided into chunks."""
 
 import operator
 from collections.abc import Iterator, Sequence
@@ -24,19 +24,30 @@ from float_array.errors import ShapeError
 @stable_path
 @dataclass(frozen=True, init=False)
 class ChunkLayout:
-    """A shape cut into chunks of at most `max_chunk_size` elements.
+    """The division of a shape into chunks of at most `max_chunk_size` elements.
 
-    Whole dimensions are taken from the last one backwards while the budget allows. So a chunk is
-    both a box and one contiguous run in C order.
+    A chunk covers whole axes, starting from the last axis, for as long as they fit within the
+    limit. So each chunk is a rectangular region that is also contiguous in C order.
+
+    Args:
+        shape: The shape of the whole array.
+        max_chunk_size: The most elements in one chunk.
+
+    Attributes:
+        shape: The shape of the whole array.
+        chunk_shape: The shape of a full chunk. Chunks at the end of an axis may be smaller.
+
+    Raises:
+        ShapeError: `max_chunk_size` is less than 1, or the shape is invalid.
     """
 
     shape: Shape
     chunk_shape: Shape
 
     def __init__(self, shape: Any, max_chunk_size: int = DEFAULT_MAX_CHUNK_SIZE) -> None:
-        budget = check_max_chunk_size(max_chunk_size) or DEFAULT_MAX_CHUNK_SIZE
+        limit = check_max_chunk_size(max_chunk_size) or DEFAULT_MAX_CHUNK_SIZE
         object.__setattr__(self, "shape", as_shape(shape))
-        object.__setattr__(self, "chunk_shape", chunk_shape_of(self.shape, budget))
+        object.__setattr__(self, "chunk_shape", chunk_shape_of(self.shape, limit))
 
     @property
     def chunk_grid(self) -> Shape:
@@ -45,26 +56,44 @@ class ChunkLayout:
 
     @property
     def chunk_size(self) -> int:
+        """The number of elements in a full chunk."""
         return prod(self.chunk_shape)
 
     @property
     def num_chunks(self) -> int:
+        """The total number of chunks."""
         return prod(self.chunk_grid)
 
     def flat_index(self, *index: int) -> int:
-        """An element's position in C order. Raises IndexError."""
-        return flat_position(self._checked(index), self.shape)
+        """Return an element's position in the whole array, counted in C order.
+
+        Args:
+            *index: The element's index, as one non-negative integer for each axis.
+
+        Raises:
+            IndexError: The index has the wrong length, or is outside the shape.
+        """
+        return flat_position(self._checked_index(index), self.shape)
 
     def flat_chunk_index(self, *index: int) -> int:
-        """The position, in C order, of the chunk that holds an element. Raises IndexError."""
-        cell = [i // size for i, size in zip(self._checked(index), self.chunk_shape, strict=True)]
-        return flat_position(cell, self.chunk_grid)
+        """Return the position of the chunk that contains an element, counted in C order.
+
+        Args:
+            *index: The element's index, as one non-negative integer for each axis.
+
+        Raises:
+            IndexError: The index has the wrong length, or is outside the shape.
+        """
+        chunk_index = [
+            i // size for i, size in zip(self._checked_index(index), self.chunk_shape, strict=True)
+        ]
+        return flat_position(chunk_index, self.chunk_grid)
 
     def regions(self) -> Iterator[Region]:
-        """Each chunk as a tuple of slices, in C order."""
+        """Return an iterator over the region of each chunk, as a tuple of slices, in C order."""
         return split_by_grid(full_region(self.shape), self.chunk_shape)
 
-    def _checked(self, index: Sequence[int]) -> list[int]:
+    def _checked_index(self, index: Sequence[int]) -> list[int]:
         if len(index) != len(self.shape):
             raise IndexError(
                 f"Shape {self.shape} takes {len(self.shape)} indices, not {len(index)}."
@@ -75,7 +104,8 @@ class ChunkLayout:
 
 
 def check_max_chunk_size(max_chunk_size: int | None) -> int | None:
-    budget = None if max_chunk_size is None else operator.index(max_chunk_size)
-    if budget is not None and budget < 1:
-        raise ShapeError(f"max_chunk_size counts elements and is at least 1, not {budget}.")
-    return budget
+    """Return a user's `max_chunk_size` as an int or None. Raises ShapeError if it is below 1."""
+    limit = None if max_chunk_size is None else operator.index(max_chunk_size)
+    if limit is not None and limit < 1:
+        raise ShapeError(f"max_chunk_size counts elements and is at least 1, not {limit}.")
+    return limit

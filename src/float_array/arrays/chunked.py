@@ -1,4 +1,4 @@
-"""Arrays that are read or computed piece by piece."""
+"""`ChunkedFloatArray` is a lazy array that is read or computed one chunk at a time."""
 
 import enum
 import os
@@ -18,41 +18,56 @@ from float_array.sources.scan import iter_regions
 
 @stable_path
 class StorageLevel(enum.Enum):
-    """Where a chunked array keeps its values."""
+    """Where the values of a chunked array are stored.
+
+    Attributes:
+        MEMORY: The values are in memory, or are computed when they are read.
+        MEMORY_AND_DISK: The values are in a file, and the operating system caches parts of it.
+    """
 
     MEMORY = "memory"
     MEMORY_AND_DISK = "memory and disk"
 
 
 class ChunkedFloatArray(Handle, form="chunked"):
-    """An array that is read or computed piece by piece, when its values are asked for.
+    """A lazy array, which can be larger than memory because it is read one chunk at a time.
 
-    Get one from `load`, `chunked`, `from_chunks`, `blockwise`, `concatenate` or `stack`. Its views
-    are lazy too. `data()` builds the whole array: a computed one each time, a stored one once.
+    Get one from `load`, `chunked`, `from_chunks`, `blockwise`, `concatenate` or `stack`, and not
+    from the constructor. Its views are lazy too. `data()` builds the whole array in memory. Values
+    from a file are then cached, but computed values are computed again on each call.
     """
 
     def __init__(self, source: Any, max_chunk_size: int | None = None) -> None:
         self._fa_source = as_chunked(source, check_max_chunk_size(max_chunk_size))
 
     @property
-    def layout(self) -> ChunkLayout:
-        budget = self._fa_source.max_chunk_size or DEFAULT_CHUNK_BYTES // self.dtype.itemsize
-        return ChunkLayout(self.shape, budget)
+    def layout(self) -> "ChunkLayout":
+        """The `ChunkLayout` that `chunks()` follows."""
+        limit = self._fa_source.max_chunk_size or DEFAULT_CHUNK_BYTES // self.dtype.itemsize
+        return ChunkLayout(self.shape, limit)
 
     @property
     def storage_level(self) -> StorageLevel:
-        return (
-            StorageLevel.MEMORY_AND_DISK if self._fa_source.hints.is_stored else StorageLevel.MEMORY
-        )
+        """Whether the values are in a file (`MEMORY_AND_DISK`) or not (`MEMORY`)."""
+        is_stored = self._fa_source.hints.is_stored
+        return StorageLevel.MEMORY_AND_DISK if is_stored else StorageLevel.MEMORY
 
     def chunks(self) -> Iterator[tuple[Region, NDArray]]:
-        """Each region of the layout with its read-only values, one at a time. Waits."""
+        """Iterate over the chunks in C order. Each step blocks while a chunk is read or computed.
+
+        Returns:
+            An iterator of `(region, values)`, where `region` is a tuple of slices and `values` is a
+            read-only ndarray. The whole array is never built in memory.
+
+        Raises:
+            DonatedError: The array was donated to an op with `allow_inplace`.
+        """
         source = self._fa_source
-        source.resolve_nowait()  # refuses one that was given up
+        source.resolve_nowait()  # raises DonatedError now, not at the first chunk
         return iter_regions(source, self.layout.regions())
 
     def describe(self) -> str:
-        """The shape, chunk shape, grid and storage, as text. Reads nothing."""
+        """Return the shape, chunk shape, chunk grid and storage as text. Reads no values."""
         layout = self.layout
         return (
             f"shape        {self.shape}, {self.dtype}, {format_size(self.nbytes)}\n"
@@ -64,16 +79,29 @@ class ChunkedFloatArray(Handle, form="chunked"):
     def persist(
         self, storage: StorageLevel | None = None, directory: str | os.PathLike[str] | None = None
     ) -> "ChunkedFloatArray":
-        """Compute the values now, once, and keep them. Waits; raises OSError if the disk is full.
+        """Compute the values once and store them, in memory or on disk. Blocks until that is done.
 
-        They go to memory up to `ChunkLayout`'s default budget, and to disk beyond it or if a
-        `directory` is given. The file has no name, so nothing is left however the process ends.
-        Its only cache is the system's page cache, which shrinks when memory is needed.
+        On disk, the values go to a temporary file without a name, so nothing is left behind even if
+        the process is killed. The only cache of that file is the operating system's page cache,
+        which shrinks when memory is needed.
+
+        Args:
+            storage: Where to store the values. By default, they go to disk if `directory` is given
+                or if they exceed the default `max_chunk_size` of `ChunkLayout`, and otherwise to
+                memory.
+            directory: The folder for the temporary file.
+
+        Returns:
+            A new chunked array that reads the stored values. No gradient passes through it.
+
+        Raises:
+            OSError: The disk is full.
         """
         source = self._fa_source
         if storage is None:
             on_disk = None if directory is None else True
         else:
             on_disk = StorageLevel(storage) is StorageLevel.MEMORY_AND_DISK
-        kept = ChunkedFloatArray(persist_source(source, on_disk, directory), source.max_chunk_size)
-        return mark_non_differentiable(kept, "persist", [self])
+        stored = persist_source(source, on_disk, directory)
+        result = ChunkedFloatArray(stored, source.max_chunk_size)
+        return mark_non_differentiable(result, "persist", [self])

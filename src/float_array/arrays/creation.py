@@ -1,4 +1,4 @@
-"""The ways to make a chunked array."""
+"""The functions that create lazy, chunked arrays."""
 
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -28,54 +28,88 @@ def from_chunks(
     dtype: Any = "float32",
     max_chunk_size: int | None = None,
 ) -> ChunkedFloatArray:
-    """The lazy array whose values in a region are `fn(tuple of slices)`.
+    """Return a lazy array whose values a function computes, one region at a time. Never blocks.
 
-    `fn` is called from several threads, with a chunk or any box inside one. It must be pure: an
-    element's value depends on its position alone.
+    Args:
+        fn: A function that takes a region, as a tuple of slices, and returns the values in it. It
+            is called from several threads, with a whole chunk or any region inside a chunk. It must
+            be pure: the value of an element may depend only on the element's position.
+        shape: The shape of the array.
+        dtype: The dtype of the values that `fn` returns.
+        max_chunk_size: The most elements in one chunk, or None for a default that suits the dtype.
+
+    Returns:
+        A chunked array. `fn` is not called until the array is read.
+
+    Raises:
+        ShapeError: The shape is invalid, or `max_chunk_size` is less than 1.
+        DTypeError: The dtype is unsupported.
     """
     spec = Spec(shape, dtype)
-    budget = check_max_chunk_size(max_chunk_size) or DEFAULT_CHUNK_BYTES // spec.dtype.itemsize
+    limit = check_max_chunk_size(max_chunk_size) or DEFAULT_CHUNK_BYTES // spec.dtype.itemsize
     name = f"{getattr(fn, '__name__', 'The function')}()"
-    return ChunkedFloatArray(
-        CallbackSource(fn, spec, chunk_shape_of(spec.shape, budget), name), budget
-    )
+    source = CallbackSource(fn, spec, chunk_shape_of(spec.shape, limit), name)
+    return ChunkedFloatArray(source, limit)
 
 
 def chunked(
     source: Any, max_chunk_size: int | None = None, *, frozen: bool | None = None
 ) -> ChunkedFloatArray:
-    """Anything with a shape, a dtype and slicing, read only where and when it is asked for.
+    """Wrap a sliceable object as a lazy array that reads only the regions you use. Never blocks.
 
-    `frozen=True` promises that the source will not change. Without that, only a memmap or an HDF5
-    file that is open for reading is frozen, and whatever would read any other source later copies
-    it first. One of our own arrays that is not frozen is copied now, unless `frozen` is False.
+    Args:
+        source: An array, or any object with a shape, a dtype and slicing, such as an HDF5 dataset.
+            A float-array array that is not frozen is copied now, unless `frozen` is False.
+        max_chunk_size: The most elements in one chunk, or None for a default.
+        frozen: True promises that `source` will not change. By default, only a memmap or an HDF5
+            file that is open read-only counts as frozen. A source that is not frozen is copied by
+            any call that would read it later, such as an op or `submit`.
+
+    Returns:
+        A chunked array. No gradient passes through it.
+
+    Raises:
+        ShapeError: `max_chunk_size` is less than 1.
+        DTypeError: `source` does not hold numbers of a supported dtype.
     """
-    budget = check_max_chunk_size(max_chunk_size)
+    limit = check_max_chunk_size(max_chunk_size)
     if hasattr(source, "shape") and not is_float_array(source):
-        return ChunkedFloatArray(sliced(source, budget, frozen))
-    found = as_source(source)
-    found = (found if frozen is False else snapshot(found)).resolve_nowait()
-    return mark_non_differentiable(ChunkedFloatArray(found, budget), "chunked", [source])
+        return ChunkedFloatArray(sliced(source, limit, frozen))
+    inner = as_source(source)
+    inner = (inner if frozen is False else snapshot(inner)).resolve_nowait()
+    return mark_non_differentiable(ChunkedFloatArray(inner, limit), "chunked", [source])
 
 
 def blockwise(fn: Callable[..., Any], *arrays: Any, dtype: Any = None) -> ChunkedFloatArray:
-    """The lazy array `fn(*arrays)`, for an elementwise `fn` of ndarrays. The inputs broadcast.
+    """Return the lazy array `fn(*arrays)`, for an elementwise function of ndarrays. Never blocks.
 
-    It snapshots what is not frozen, and never waits. `fn` runs on several threads, a block at a
-    time, fused with the `blockwise` calls beneath it. Its results are cast to `dtype`; without
-    one, it is called once now on arrays of a single 1, to learn what it gives.
+    When the result is read, `fn` runs on several threads, one block at a time. If an input is
+    itself a `blockwise` result, the two functions are fused, so no full-size intermediate is made.
+
+    Args:
+        fn: An elementwise function that takes one block of each input, and returns an ndarray.
+        *arrays: The inputs, as arrays or Python numbers, which broadcast against each other. An
+            array that is not frozen is copied now.
+        dtype: The dtype that the results of `fn` are cast to. If it is None, `fn` is called once
+            now, on arrays that hold a single 1, to find the dtype.
+
+    Returns:
+        A chunked array. No gradient passes through it.
+
+    Raises:
+        ShapeError: No input is an array, or the shapes do not broadcast.
     """
     operands: list[Operand] = []
     sources: dict[int, Source] = {}
     for x in arrays:
         if type(x) in (bool, int, float, complex):
             operands.append(x)
-        else:
-            if id(x) not in sources:
-                sources[id(x)] = snapshot(as_source(x))
-            operands.append(sources[id(x)])
+            continue
+        if id(x) not in sources:  # an array that is passed twice is copied at most once
+            sources[id(x)] = snapshot(as_source(x))
+        operands.append(sources[id(x)])
     if not sources:
-        raise ShapeError("blockwise() needs at least one array. For none, use from_chunks().")
+        raise ShapeError("blockwise() needs at least one array. Without one, use from_chunks().")
     shapes = [source.shape for source in sources.values()]
     try:
         shape = shapes[0] if len(set(shapes)) == 1 else np.broadcast_shapes(*shapes)
@@ -90,15 +124,25 @@ def blockwise(fn: Callable[..., Any], *arrays: Any, dtype: Any = None) -> Chunke
 
 
 def concatenate(arrays: Iterable[Any], axis: int = 0) -> ChunkedFloatArray:
-    """Arrays of one dtype, joined along an axis that they have.
+    """Return a lazy array that joins arrays along an existing axis. Never blocks.
 
-    Lazy: it snapshots what is not frozen, and never waits. Raises ShapeError or DTypeError.
+    Args:
+        arrays: Arrays of one dtype, whose shapes differ only along `axis`. Only those that are not
+            frozen are copied.
+        axis: The axis to join along.
+
+    Returns:
+        A chunked array. No gradient passes through it.
+
+    Raises:
+        ShapeError: There are no arrays, the shapes do not match, or `axis` is out of range.
+        DTypeError: The dtypes differ.
     """
     parts = [asarray(array) for array in arrays]
     if not parts:
         raise ShapeError("There are no arrays to join.")
     first = parts[0]
-    axis = _axis(axis, first.ndim)
+    axis = _checked_axis(axis, first.ndim)
     for i, part in enumerate(parts):
         sizes = zip(part.shape, first.shape, strict=False)
         if part.ndim != first.ndim or any(a != b for k, (a, b) in enumerate(sizes) if k != axis):
@@ -116,16 +160,28 @@ def concatenate(arrays: Iterable[Any], axis: int = 0) -> ChunkedFloatArray:
 
 
 def stack(arrays: Iterable[Any], axis: int = 0) -> ChunkedFloatArray:
-    """Arrays of one shape and dtype, joined along a new axis. Lazy, as `concatenate` is."""
+    """Return a lazy array that joins arrays along a new axis. Never blocks.
+
+    Args:
+        arrays: Arrays of one shape and dtype. Only those that are not frozen are copied.
+        axis: The position of the new axis in the result.
+
+    Returns:
+        A chunked array. No gradient passes through it.
+
+    Raises:
+        ShapeError: There are no arrays, the shapes differ, or `axis` is out of range.
+        DTypeError: The dtypes differ.
+    """
     parts = [asarray(array) for array in arrays]
     for i, part in enumerate(parts):
         if part.shape != parts[0].shape:
             raise ShapeError(f"Array {i} has shape {part.shape}, but array 0 has {parts[0].shape}.")
-    axis = _axis(axis, parts[0].ndim + 1) if parts else 0
+    axis = _checked_axis(axis, parts[0].ndim + 1) if parts else 0
     return concatenate((part[(*[slice(None)] * axis, None)] for part in parts), axis)
 
 
-def _axis(axis: int, rank: int) -> int:
+def _checked_axis(axis: int, rank: int) -> int:
     try:
         return normalize_axis_index(axis, rank)
     except np.exceptions.AxisError:

@@ -1,7 +1,4 @@
-"""Arrays that someone is producing now.
-
-An array that the caller fills, from a thread or a C callback.
-"""
+"""Pending arrays: the result of a future, and a promise that the caller fills in."""
 
 import sys
 from collections.abc import Callable
@@ -25,8 +22,9 @@ from float_array.sources.foreign.convert import accept_result
 from float_array.sources.foreign.reachability import ALONE, is_fresh, is_immutable
 from float_array.sources.pending import FlattenedFuture, Pending
 
-# The calls in which a stock executor delivers a result, innermost first. The last two hold it.
-_DELIVERY = [
+# The stack frames through which a ThreadPoolExecutor delivers a result, innermost first. Each of
+# the last two holds a reference to the result.
+_EXECUTOR_FRAMES = [
     ("concurrent.futures._base", "_invoke_callbacks"),
     ("concurrent.futures._base", "set_result"),
     ("concurrent.futures.thread", "run"),
@@ -34,11 +32,20 @@ _DELIVERY = [
 
 
 class DeferredFloatArray(Handle, form="pending"):
-    """The array that a `concurrent.futures` or asyncio future will deliver.
+    """An array whose values a future will deliver, and whose shape and dtype are known already.
 
-    A fresh ndarray is taken over with no copy, and turns read-only. One that its producer can still
-    reach is copied when it arrives. A result of another shape or dtype becomes a ShapeError or
-    DTypeError for every reader. Given an array in place of a future, it stands for a snapshot.
+    Creating the array never blocks. If nothing else refers to the ndarray that the future delivers,
+    it is taken over zero-copy and made read-only. If its producer can still reach it, it is copied.
+    If it has the wrong shape or dtype, every reader gets a ShapeError or DTypeError.
+
+    Args:
+        future: A `concurrent.futures` or asyncio future. If an array is passed instead, the new
+            array is a snapshot of it.
+        shape: The shape of the future's result. It is required for a future.
+        dtype: The dtype of the future's result. For a future, the default is float32.
+
+    Raises:
+        ShapeError: A future was passed without a shape.
     """
 
     _future: Future[BaseFloatArray] | None = None
@@ -46,17 +53,14 @@ class DeferredFloatArray(Handle, form="pending"):
     def __init__(self, future: Any, shape: Any = None, dtype: Any = None) -> None:
         if hasattr(future, "add_done_callback"):
             if shape is None:
-                raise ShapeError(
-                    "Say what the future will give: DeferredFloatArray(future, shape)."
-                )
+                raise ShapeError("Pass the result's shape: DeferredFloatArray(future, shape).")
             spec = Spec(shape, "float32" if dtype is None else dtype)
             accept = partial(accept_result, spec, "The future gave", "DeferredFloatArray()")
-            cell = follow(future, _private_result).then(accept)
+            cell = follow(future, _exclusive_result).then(accept)
         else:
             array = asarray(future)
-            spec = Spec(
-                array.shape if shape is None else shape, array.dtype if dtype is None else dtype
-            )
+            shape = array.shape if shape is None else shape
+            spec = Spec(shape, array.dtype if dtype is None else dtype)
             cell = ready(accept_result(spec, "The array has", "DeferredFloatArray()", array))
         self._fa_source = Pending(FlattenedFuture(cell), spec.shape, spec.dtype)
         mark_non_differentiable(self, "DeferredFloatArray", [future])
@@ -67,7 +71,11 @@ class DeferredFloatArray(Handle, form="pending"):
 
     @property
     def future(self) -> Future[BaseFloatArray]:
-        """A future of the ready array. Its holders can neither cancel it nor resolve it."""
+        """A `concurrent.futures.Future` whose result is the ready array. Getting it never blocks.
+
+        Use it with `concurrent.futures.wait` or `add_done_callback`. You cannot cancel it or set
+        its result. To cancel the producer, call `cancel()` on the array.
+        """
         source, cell = self._fa_source, self._cell
         if self._future is None:
             cell = cell.then(lambda _: wrap(source.resolve_nowait()))
@@ -76,49 +84,65 @@ class DeferredFloatArray(Handle, form="pending"):
         return self._future
 
     def cancel(self) -> bool:
-        """Stop the producer if it has not started, for every reader and every view of its results.
+        """Cancel the array's producer if it has not started. Never blocks.
 
-        Returns whether the array is now cancelled. Readers then get CancelledError.
+        This affects every reader, and every view of the producer's results: reading them raises
+        CancelledError.
+
+        Returns:
+            Whether the array is now cancelled.
         """
         return self._cell.cancel()
 
 
-def _private_result(future: Any) -> Any:
-    box = [future.result()]
-    if type(box[0]) is not np.ndarray:
-        return box[0]
-    known = 0 if isinstance(future, CellFuture) else 1 + _delivering_references()
-    values = box[0] if is_immutable(box[0]) or is_fresh(box, known) else copy_of(box[0])
+def _exclusive_result(future: Any) -> Any:
+    """Return a future's result. An ndarray is made read-only, or copied if it is shared."""
+    holder = [future.result()]  # `is_fresh` counts references, so no variable may hold the result
+    if type(holder[0]) is not np.ndarray:
+        return holder[0]
+    known_references = 0 if isinstance(future, CellFuture) else 1 + _count_caller_references()
+    is_exclusive = is_immutable(holder[0]) or is_fresh(holder, known_references)
+    values = holder[0] if is_exclusive else copy_of(holder[0])
     values.flags.writeable = False
     return values
 
 
-def _delivering_references() -> int:
-    """How many of our callers hold the result. If Python's frames differ, it is copied."""
-    calls = (
-        (x.f_globals.get("__name__"), x.f_code.co_name) for x, _ in walk_stack(sys._getframe())
-    )
+def _count_caller_references() -> int:
+    """Return how many references to a future's result the frames that deliver it hold.
+
+    If a Python version uses other frames, the count is too low, which only causes an extra copy.
+    """
+    stack = walk_stack(sys._getframe())
+    calls = ((frame.f_globals.get("__name__"), frame.f_code.co_name) for frame, _ in stack)
     outside = [*islice(dropwhile(lambda x: str(x[0]).startswith("float_array."), calls), 3)]
-    return 2 if outside == _DELIVERY else int(outside[:2] == _DELIVERY[:2])
+    return 2 if outside == _EXECUTOR_FRAMES else int(outside[:2] == _EXECUTOR_FRAMES[:2])
 
 
 def deferred(cell: Cell[Source], shape: Shape, dtype: DType) -> DeferredFloatArray:
-    """A handle on what `cell` will hold, as `Pending` describes it. Checks nothing."""
+    """Return a pending array whose source `cell` will deliver. Nothing is validated."""
     array = object.__new__(DeferredFloatArray)
     array._fa_source = Pending(cell, shape, dtype)
     return array
 
 
 class Writer:
-    """The producer's end of a promise. Dropping it unfinished fails the array."""
+    """The producer's side of `promise`: fill `buffer`, then call `finish()` or `fail()`.
+
+    Any thread may use the writer, including a callback from C. If the writer is garbage-collected
+    before either call, the array fails with a PendingError, so readers do not wait forever.
+    """
 
     def __init__(self, cell: Cell[Source], buffer: NDArray) -> None:
         self._cell = cell
-        self._buffer = buffer.view()  # so that the references to its base count its views
+        self._buffer = buffer.view()  # each further view then adds a reference to `buffer.base`
 
     @property
     def buffer(self) -> NDArray:
-        """The zeroed, C-ordered ndarray to fill. It turns read-only at `finish()`."""
+        """The ndarray to fill in place. It starts as zeros, and is contiguous in C order.
+
+        After `finish()` the buffer is read-only. Assigning another ndarray to this attribute raises
+        AttributeError.
+        """
         return self._buffer
 
     @buffer.setter
@@ -127,38 +151,57 @@ class Writer:
             raise AttributeError("Fill the buffer in place: writer.buffer[...] = values.")
 
     def finish(self) -> None:
-        """Hand the buffer to the readers. Raises PendingError the second time.
+        """Make the array ready, with the values that are in `buffer`. Does not wait for readers.
 
-        It is not copied, unless a view of it is still alive, which could write to it later.
+        The call is zero-copy, unless a view of the buffer is still alive. Such a view could change
+        the values later, so they are then copied.
+
+        Raises:
+            PendingError: `finish()` or `fail()` was already called.
         """
         buffer = self._buffer
         has_views = not self._cell.done and sys.getrefcount(buffer.base) > ALONE
         buffer.flags.writeable = buffer.base.flags.writeable = False  # type: ignore[union-attr]
-        self._check(self._cell.resolve(owned(copy_of(buffer) if has_views else buffer.view())))
+        source = owned(copy_of(buffer) if has_views else buffer.view())
+        self._check_first_call(self._cell.resolve(source))
 
     def fail(self, error: BaseException) -> None:
-        """Give every reader `error`."""
+        """Fail the array, so that every attempt to read it raises `error`.
+
+        Args:
+            error: The exception for the readers.
+
+        Raises:
+            PendingError: `finish()` or `fail()` was already called.
+            DTypeError: `error` is not an exception object.
+        """
         if not isinstance(error, BaseException):
             raise DTypeError(f"fail() takes an exception, such as RuntimeError({error!r}).")
-        self._check(self._cell.fail(error))
+        self._check_first_call(self._cell.fail(error))
 
-    def _check(self, first: bool) -> None:
-        # The writer cannot know of a cancellation, so ending after one is no mistake.
-        if not first and not self._cell.cancelled:
+    def _check_first_call(self, was_pending: bool) -> None:
+        # The producer cannot know that a reader cancelled, so finishing after that is no error.
+        if not was_pending and not self._cell.cancelled:
             raise PendingError("This promise has already ended. Call finish() or fail() once.")
 
     def __del__(self, _exiting: Callable[[], bool] = sys.is_finalizing) -> None:
         if not self._cell.done and not _exiting():
-            self._cell.fail(
-                PendingError(
-                    "The writer of this promise was dropped unfinished. "
-                    "Keep it until you have called finish() or fail()."
-                )
-            )
+            cause = "The writer of this promise was dropped unfinished."
+            self._cell.fail(PendingError(f"{cause} Keep it until you call finish() or fail()."))
 
 
 def promise(spec: Any) -> tuple[DeferredFloatArray, Writer]:
-    """A pending array, and the writer that fills it. `spec` is a Spec, or an array to be like."""
+    """Create a pending array, and a writer through which you supply its values later.
+
+    The call never blocks. It allocates the buffer that readers will later see, zero-copy.
+
+    Args:
+        spec: A `Spec`, or an array whose shape and dtype the new array should have.
+
+    Returns:
+        `(array, writer)`. Pass the array to its consumers now. Then fill `writer.buffer` and call
+        `writer.finish()`, or call `writer.fail(error)`.
+    """
     spec = as_spec(spec)
     cell: Cell[Source] = Cell()
     return deferred(cell, spec.shape, spec.dtype), Writer(cell, np.zeros(spec.shape, spec.dtype))

@@ -1,4 +1,8 @@
-"""What an array that requires a gradient remembers. Each points back at its inputs: no tape."""
+"""The graph that `ops.grad` walks backwards.
+
+There is no global tape. Each array that requires a gradient points to the call that produced it,
+and each call points to the calls that produced its inputs.
+"""
 
 import itertools
 from collections.abc import Callable, Iterable, Sequence
@@ -7,20 +11,24 @@ from weakref import WeakKeyDictionary
 
 from float_array.base.dtypes import DType, Shape, is_floating
 
-_serials = itertools.count()
+_serial_numbers = itertools.count()
 
 
 class Node(NamedTuple):
-    """An array's place in the graph."""
+    """The identity of an array in the gradient graph: one result of one call."""
 
     call: "OpCall"
-    position: int  # among the call's results
+    position: int  # the array's index among the results of the call
     shape: Shape
     dtype: DType
 
 
 class OpCall:
-    """One call of an op, or one view, or the making of a variable."""
+    """The record of one op call, view or new variable, with what its gradient rule needs.
+
+    `nodes` has the graph node of each input, or None for a constant. `parents` lists those that a
+    gradient can flow to, by input position, and `barriers` lists those that it cannot pass.
+    """
 
     outputs: tuple[Any, ...] = ()
 
@@ -28,36 +36,38 @@ class OpCall:
         self,
         name: str,
         backward: Callable[..., Any] | None,
-        places: Sequence["Node | NonDifferentiable | None"],
+        nodes: Sequence["Node | NonDifferentiable | None"],
         inputs: Sequence[Any],
         attributes: dict[str, Any],
     ) -> None:
-        self.serial = next(_serials)  # greater than those of all the calls that it depends on
+        self.serial = next(_serial_numbers)  # sorting by it gives a topological order
         self.name, self.backward, self.attributes = name, backward, attributes
         self.inputs = tuple(inputs)
-        self.parents = tuple([place if isinstance(place, Node) else None for place in places])
-        self.cuts = [place for place in places if isinstance(place, NonDifferentiable)]
+        self.parents = tuple([node if isinstance(node, Node) else None for node in nodes])
+        self.barriers = [node for node in nodes if isinstance(node, NonDifferentiable)]
 
 
 class NonDifferentiable:
-    """In place of a node, for values that depend on a variable by a way that no gradient can go.
+    """A barrier in the gradient graph: the node of a result whose function has no gradient rule.
 
-    They count as constants, unless `grad` is asked for what lies behind them: a zero would be
-    wrong. It keeps nothing alive, so a loop that feeds such values back does not grow.
+    Such a result counts as a constant. But if `grad` is asked for a variable that feeds into the
+    function, it raises an error, because a zero gradient would be wrong. For that error, `upstream`
+    maps each call that feeds into the function to the function's name. The references are weak, so
+    a loop that feeds such results back does not accumulate memory.
     """
 
-    def __init__(self, places: Iterable["Node | NonDifferentiable"], name: str = "") -> None:
-        self.behind: WeakKeyDictionary[OpCall, str] = WeakKeyDictionary()  # and what cut each off
-        stack: list[Node | NonDifferentiable | None] = list(places)
+    def __init__(self, nodes: Iterable["Node | NonDifferentiable"], name: str = "") -> None:
+        self.upstream: WeakKeyDictionary[OpCall, str] = WeakKeyDictionary()
+        stack: list[Node | NonDifferentiable | None] = list(nodes)
         visited = set()
         while stack:
-            place = stack.pop()
-            if isinstance(place, NonDifferentiable):
-                self.behind.update(place.behind)
-            elif place is not None and place.call not in visited:
-                visited.add(place.call)
-                self.behind[place.call] = name
-                stack += [*place.call.parents, *place.call.cuts]
+            node = stack.pop()
+            if isinstance(node, NonDifferentiable):
+                self.upstream.update(node.upstream)
+            elif node is not None and node.call not in visited:
+                visited.add(node.call)
+                self.upstream[node.call] = name
+                stack += [*node.call.parents, *node.call.barriers]
 
 
 def is_differentiable(dtype: DType) -> bool:

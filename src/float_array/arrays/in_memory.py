@@ -1,4 +1,4 @@
-"""Arrays in memory: our own, someone else's, and a view of either."""
+"""Arrays whose values are in memory: owned, borrowed from another object, or a view."""
 
 import operator
 import weakref
@@ -26,29 +26,53 @@ from float_array.sources.foreign.reachability import is_immutable, is_only_view
 
 
 class FloatBuffer(Handle, form="owned"):
-    """A copy of `values` that we own. Waits if they are pending.
+    """A frozen array that owns its memory.
 
-    Python numbers become float32, and arrays keep their dtype, unless `dtype` says otherwise.
+    The constructor copies `values`, and blocks if they are pending. To take over an ndarray without
+    a copy, use `FloatBuffer.adopt`.
+
+    Args:
+        values: An array, a buffer, or Python numbers in nested lists.
+        shape: A shape to reshape the values to, or None to keep their shape.
+        dtype: The dtype to convert to. By default, Python numbers become float32, and an array
+            keeps its dtype.
+
+    Raises:
+        ShapeError: `shape` does not match the number of values.
+        DTypeError: The values are not numbers, or the dtype is unsupported.
     """
 
     def __init__(self, values: Any, shape: Any = None, dtype: Any = None) -> None:
-        wanted = None if dtype is None else as_dtype(dtype)
+        target_dtype = None if dtype is None else as_dtype(dtype)
         if is_python_value(values):
-            copy = from_python(values, wanted, keep_integers=False)
-        elif wanted is None:
+            copy = from_python(values, target_dtype, keep_integers=False)
+        elif target_dtype is None:
             copy = copy_of(asarray(values).data())
         else:
             source = asarray(values).data()
-            copy = allocate(source.shape, wanted)
+            copy = allocate(source.shape, target_dtype)
             np.copyto(copy, source, casting="unsafe")
         self._fa_source = owned(reshaped(copy, shape))
         mark_non_differentiable(self, "FloatBuffer", [values])
 
     @classmethod
     def adopt(cls, ndarray: NDArray, shape: Any = None) -> Self:
-        """Take `ndarray` over with no copy. It becomes read-only, unlike views that it already has.
+        """Take ownership of an ndarray, zero-copy, and make it read-only. Never blocks.
 
-        A view of memory that something else can reach, such as a slot of a ring, is copied.
+        Views of the ndarray that already exist stay writable, and you must not write through them.
+        If the ndarray is itself a view of memory that something else can reach, such as a slot of a
+        ring buffer, it is copied instead.
+
+        Args:
+            ndarray: The NumPy array to take over.
+            shape: A shape to view the values in, or None to keep their shape.
+
+        Returns:
+            A frozen array.
+
+        Raises:
+            DTypeError: `ndarray` is not an ndarray, or is masked, misaligned or byte-swapped.
+            ShapeError: `shape` does not fit the values.
         """
         if not isinstance(ndarray, np.ndarray) or hasattr(ndarray, "mask"):
             raise DTypeError(
@@ -66,23 +90,39 @@ class FloatBuffer(Handle, form="owned"):
 
 
 class FloatScalar(FloatBuffer):
-    """One number, with shape ()."""
+    """A frozen array of shape `()` that holds one number.
+
+    The constructor copies `value`, and blocks if it is pending.
+
+    Args:
+        value: A number, or an array with exactly one element.
+        dtype: The dtype to convert the number to.
+
+    Raises:
+        ShapeError: `value` does not have exactly one element.
+    """
 
     def __init__(self, value: Any = 0.0, dtype: Any = "float32") -> None:
         super().__init__(value, dtype=dtype)
         if self.size != 1:
-            raise ShapeError(
-                f"A FloatScalar is one value, not shape {self.shape}. Use FloatBuffer."
-            )
+            raise ShapeError(f"FloatScalar is one value, not shape {self.shape}. Use FloatBuffer.")
         self._fa_source = owned(self.data().reshape(()).copy())
 
 
 class ExternalFloatArray(Handle, form="borrowed"):
-    """Borrows an ndarray or any buffer, and keeps it alive. Never copies.
+    """An array that borrows the memory of an ndarray or any other buffer, and keeps it alive.
 
-    `dtype` says how to read raw bytes (float32 if not given), and converts nothing. `frozen`
-    is the owner's promise not to change the memory. Raises DTypeError for memory that is
-    misaligned or byte-swapped, and ShapeError for a `shape` that does not fit.
+    The constructor never copies and never blocks. The array sees the owner's later writes.
+
+    Args:
+        source: An ndarray, or an object that supports the buffer protocol.
+        shape: A shape to view the memory in, or None to keep the shape of `source`.
+        dtype: How to interpret raw bytes. The default is float32. Values are never converted.
+        frozen: True promises that the memory will never change, so that snapshots need no copy.
+
+    Raises:
+        DTypeError: The memory is misaligned or byte-swapped.
+        ShapeError: `shape` does not fit the memory.
     """
 
     def __init__(
@@ -104,55 +144,96 @@ class ExternalFloatArray(Handle, form="borrowed"):
         release: Callable[[], object] | None = None,
         frozen: bool = False,
     ) -> Self:
-        """Borrow the memory at `address`, with `strides` in bytes.
+        """Borrow the memory at a raw address, zero-copy. Never blocks.
 
-        `address` is an integer, or a pointer of ctypes or cffi. Without a `dtype`, that is the type
-        that it points to, or else float32.
+        Args:
+            address: An integer, or a ctypes or cffi pointer.
+            shape: The shape of the array.
+            dtype: The dtype of the values. The default is the type that the pointer points to, or
+                float32 if there is none.
+            strides: The step in bytes along each axis, or None for contiguous values in C order.
+            owner: An object to keep alive until the last view or export of the array is gone.
+            release: A function without arguments that frees the memory. It is called once, when the
+                last view or export of the array is gone. If `from_address` raises, it is not
+                called, and the memory is still yours to free.
+            frozen: True promises that the memory will never change.
 
-        `owner` is kept, and `release()` put off, until the last view or export is gone; then it
-        runs once. If this call raises, `release` does not run: the memory is still the caller's.
+        Returns:
+            An array that reads the memory directly.
+
+        Raises:
+            ShapeError: The address is negative, or null for a non-empty shape, or `strides` has the
+                wrong length.
+            DTypeError: `release` is not callable, or the memory is misaligned.
         """
-        pointer, (address, pointed_to) = address, address_and_dtype(address)
-        shape, dtype = as_shape(shape), as_dtype(pointed_to if dtype is None else dtype)
+        pointer, (address, pointer_dtype) = address, address_and_dtype(address)
+        shape, dtype = as_shape(shape), as_dtype(pointer_dtype if dtype is None else dtype)
         owner = (owner, pointer)  # a pointer may keep its memory alive
         if address < 0 or (address == 0 and prod(shape)):
             raise ShapeError(f"Address {address} cannot hold an array of shape {shape}.")
         if strides is not None:
             strides = tuple(map(operator.index, strides))
             if len(strides) != len(shape):
-                raise ShapeError(f"Strides {strides} do not match shape {shape}: give one an axis.")
+                raise ShapeError(f"Strides {strides} must have one entry per axis of {shape}.")
         if release is not None and not callable(release):
             raise DTypeError(f"release must be a function of no arguments, not {release!r}.")
-        # NumPy would take a null address as a request for memory, and drop our base.
+        # Given a null address, NumPy would allocate memory itself, and not keep `owner` alive.
         memory = Memory(address or 64, owner, bool(frozen))
         wrapped = cls(memory.array(shape, dtype, strides), frozen=frozen)
         if release is not None:
-            # Not at exit, when other threads and exit hooks may still read the memory.
+            # Do not release at exit, when other threads and exit hooks may still read the memory.
             weakref.finalize(memory, _release, release, owner).atexit = False
         return wrapped
 
 
 def _release(release: Callable[[], object], owner: object) -> None:
-    """Takes `owner` only to keep it alive during the call."""
+    """Call `release`. The argument `owner` only keeps the owner alive until that call returns."""
     release()
 
 
 class SharedFloatArray(Handle, form="view"):
-    """An O(1) view of any array; of the scalar 0 by default. Never waits or copies."""
+    """A view that shares the values of any other array.
+
+    Creating the view takes constant time, never blocks, and does not copy the viewed array. It has
+    nothing to do with memory that is shared between processes: for that, see `to_shared_memory`.
+
+    Args:
+        array: The array to view, or anything that `asarray` accepts. The default is the scalar 0.
+
+    Raises:
+        DonatedError: `array` was donated to an op with `allow_inplace`.
+    """
 
     def __init__(self, array: Any = None) -> None:
         array = FloatScalar() if array is None else asarray(array)
-        source_of(array)  # refuses one that was given up
+        source_of(array)  # raises DonatedError if the array was donated
         self._fa_source, self._fa_node = array._fa_source, array._fa_node
 
     @classmethod
     def copy_of(cls, values: Any, shape: Any = None) -> Self:
-        """A view of a new copy of `values`."""
+        """Return a view of a new copy of `values`. Blocks if `values` is pending.
+
+        Args:
+            values: Anything that `FloatBuffer` accepts.
+            shape: A shape to reshape the copy to, or None to keep the shape.
+
+        Raises:
+            ShapeError: `shape` does not match the number of values.
+        """
         return cls(FloatBuffer(values, shape))
 
     @classmethod
     def wrap(cls, values: Any, shape: Any = None) -> Self:
-        """A view of `values` themselves. Raises where that would need a copy."""
+        """Return a zero-copy view of `values`. Never blocks.
+
+        Args:
+            values: A float-array array, an ndarray or a buffer.
+            shape: A shape to view the values in, or None to keep their shape.
+
+        Raises:
+            DTypeError: `values` cannot be borrowed without a copy.
+            ShapeError: `shape` does not fit the values.
+        """
         if isinstance(values, BaseFloatArray):
             return cls(values if shape is None else values.reshape(shape))
         return cls(ExternalFloatArray(values, shape=shape))

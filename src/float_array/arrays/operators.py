@@ -1,4 +1,8 @@
-"""Python's operators and NumPy's functions, as they apply to our arrays."""
+"""The operators and computing methods of arrays, and their support for NumPy's functions.
+
+The `ops` package does the computing, but it is in a higher layer and is imported on first use. So
+this module reaches it through the table `operations`.
+"""
 
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
@@ -12,9 +16,9 @@ from float_array.sources.view_ops import ViewOp
 
 
 class Operations:
-    """The calls that point from arrays to `ops`, which fills them in when it is imported."""
+    """The functions of the `ops` package that arrays call. Importing `ops` fills in this table."""
 
-    load: Callable[[], object]  # imports it
+    load: Callable[[], object]  # imports `ops`
     apply_ufunc: Callable[..., Any]
     methods: dict[str, Callable[..., Any]]
     track_view: Callable[[Any, Any, ViewOp, Any], None]
@@ -27,13 +31,15 @@ class Operations:
 
 
 operations = Operations()
-R = TypeVar("R")  # what the operators give
+R = TypeVar("R")  # the array type that operators and methods return
+T = TypeVar("T")
 
-# They ask for the shape or the dtype alone, which never waits.
-_WITHOUT_VALUES = frozenset({np.shape, np.ndim, np.size, np.result_type})
+# These NumPy functions need only the shape or the dtype, so they must not block.
+_METADATA_FUNCTIONS = frozenset({np.shape, np.ndim, np.size, np.result_type})
 
-# They add up or multiply many values. In bfloat16's own precision, a sum of ones stops at 256.
-_ACCUMULATING = frozenset(
+# These NumPy functions add or multiply many values, so narrow floats are widened for them. In
+# bfloat16 arithmetic, a sum of ones stops growing at 256.
+_ACCUMULATING_FUNCTIONS = frozenset(
     [
         *("sum", "prod", "mean", "var", "std", "cumsum", "cumprod", "average", "trace"),
         *("cumulative_sum", "cumulative_prod", "trapezoid", "reduce", "accumulate", "reduceat"),
@@ -68,14 +74,70 @@ def _equality(ufunc: np.ufunc) -> Callable[[Any, Any], Any]:
     def method(self: Any, other: Any) -> Any:
         try:
             return operations.apply_ufunc(ufunc, self, other)
-        except DTypeError:  # what holds no numbers, such as a list of names, is simply unequal
+        except DTypeError:  # a non-numeric operand, such as a list of names, is simply unequal
             return NotImplemented
 
     return method
 
 
+def _call_method(name: str, array: "Operators[R]", *args: Any, **options: Any) -> R:
+    """Call the implementation of an array method, after refusing the NumPy options it lacks."""
+    if options.pop("out", None) is not None:
+        raise DTypeError(f"{name}() gives a new array, and fills no out=. Use x.data().{name}().")
+    if refused := options.keys() & {"where", "initial"}:
+        raise DTypeError(f"{name}() takes no {min(refused)}=. Use x.data().{name}().")
+    result: R = operations.methods[name](array, *args, **options)
+    return result
+
+
+def _reduction(name: str, result: str) -> Callable[..., Any]:
+    """Return the array method for the reduction `name`. `result` completes its docstring."""
+
+    def method(self: Any, axis: Any = None, keepdims: bool = False, **options: Any) -> Any:
+        """Return {result}, along an axis or over the whole array.
+
+        The call does not block for pending values. It copies the array only if the array is not
+        frozen.
+
+        Args:
+            axis: An axis, a tuple of axes, or None for all axes. `argmax` and `argmin` take at most
+                one axis.
+            keepdims: Whether the reduced axes stay in the result, with size 1.
+            **options: `dtype` converts the values first, and is the dtype of the result. `var` and
+                `std` also take `ddof`, which is subtracted from the element count.
+
+        Returns:
+            A new array, which may be pending.
+
+        Raises:
+            ShapeError: An axis is out of range or repeated, or a maximum or minimum is taken over
+                no values.
+            DTypeError: NumPy's `out`, `where` or `initial` was passed.
+        """
+        if isinstance(keepdims, str | type | np.dtype):  # NumPy's second argument is the dtype
+            return method(self, axis, dtype=keepdims, **options)
+        return _call_method(name, self, axis, keepdims, **options)
+
+    method.__name__, method.__doc__ = name, (method.__doc__ or "").format(result=result)
+    return method
+
+
+class _OverridableProperty(Generic[T]):
+    """A computed attribute that, unlike a property, a user's subclass can assign to."""
+
+    def __init__(self, get: Callable[[Any], T]) -> None:
+        self._get, self.__doc__ = get, get.__doc__
+
+    def __get__(self, array: Any, owner: type | None = None) -> T:
+        return self if array is None else self._get(array)  # type: ignore[return-value]
+
+
 class Operators(Generic[R]):
-    """Each operator dispatches an op and never waits. None works in place: `x += y` rebinds."""
+    """The operators and computing methods of an array, which mean the same as those of an ndarray.
+
+    Each operator dispatches an op, and does not block for pending inputs. Arrays are read-only, so
+    `x += y` binds `x` to a new array.
+    """
 
     __add__, __radd__ = _binary(np.add), _reflected(np.add)
     __sub__, __rsub__ = _binary(np.subtract), _reflected(np.subtract)
@@ -98,44 +160,141 @@ class Operators(Generic[R]):
     __eq__, __ne__ = _equality(np.equal), _equality(np.not_equal)
     __hash__ = object.__hash__
 
+    sum: Callable[..., R] = _reduction("sum", "the sum")
+    mean: Callable[..., R] = _reduction("mean", "the mean")
+    var: Callable[..., R] = _reduction("var", "the variance")
+    std: Callable[..., R] = _reduction("std", "the standard deviation")
+    max: Callable[..., R] = _reduction("max", "the maximum")
+    min: Callable[..., R] = _reduction("min", "the minimum")
+    argmax: Callable[..., R] = _reduction("argmax", "the index of the first maximum")
+    argmin: Callable[..., R] = _reduction("argmin", "the index of the first minimum")
+    any: Callable[..., R] = _reduction("any", "whether any value is true")
+    all: Callable[..., R] = _reduction("all", "whether all values are true")
+
+    @_OverridableProperty
+    def mT(self: Any) -> R:
+        """A zero-copy view with the last two axes exchanged."""
+        view: R = self.swapaxes(-1, -2)
+        return view
+
+    @_OverridableProperty
+    def itemsize(self: Any) -> int:
+        """The size of one element in bytes."""
+        return int(np.dtype(self.dtype).itemsize)
+
+    def clip(self, min: Any = None, max: Any = None, **options: Any) -> R:
+        """Return the values limited to a range. The call does not block for pending values.
+
+        Only an array that is not frozen is copied first.
+
+        Args:
+            min: The lower bound, as a number or an array, or None for no lower bound.
+            max: The upper bound, as a number or an array, or None for no upper bound.
+            **options: Only `out=None`, which NumPy's functions pass.
+
+        Returns:
+            A new array, which may be pending.
+
+        Raises:
+            ShapeError: A bound does not broadcast with the array.
+        """
+        return _call_method("clip", self, min, max, **options)
+
+    def round(self, decimals: int = 0, **options: Any) -> R:
+        """Return the rounded values. A value that is exactly halfway rounds to the even neighbor.
+
+        The call does not block for pending values. Only an array that is not frozen is copied
+        first.
+
+        Args:
+            decimals: The number of decimal places to keep.
+            **options: Only `out=None`, which NumPy's functions pass.
+
+        Returns:
+            A new array of the same dtype, which may be pending.
+        """
+        return _call_method("round", self, decimals, **options)
+
+    def astype(self, dtype: Any, *, copy: bool = True) -> R:
+        """Return the values converted to another dtype. The call does not block for pending values.
+
+        Args:
+            dtype: The new dtype, or its name.
+            copy: Ignored, and accepted for compatibility with NumPy. Arrays are read-only, so it
+                does not matter whether the result shares memory.
+
+        Returns:
+            A new array, which may be pending. It is lazy if this array is chunked.
+
+        Raises:
+            DTypeError: The dtype is unsupported, or the conversion would drop imaginary parts.
+        """
+        result: R = operations.methods["astype"](self, dtype)
+        return result
+
+    def tolist(self: Any) -> Any:
+        """Return the values as new nested lists of Python numbers. Blocks until they are ready."""
+        return self.data().tolist()
+
+    def tobytes(self: Any, order: Any = "C") -> bytes:
+        """Return a copy of the values as bytes. Blocks until the values are ready.
+
+        Args:
+            order: "C" for row-major order, or "F" for column-major order.
+        """
+        return bytes(self.data().tobytes(order))
+
+    def __format__(self: Any, spec: str) -> str:
+        if spec and self.shape:
+            raise DTypeError(f"Formatting takes one value, not shape {self.shape}. Index it first.")
+        return format(self.item(), spec) if spec else str(self)
+
+    def __round__(self: Any, digits: int | None = None) -> Any:
+        return round(self.item(), digits)
+
     def __contains__(self, value: Any) -> bool:
-        """Whether any element equals `value`. Waits."""
+        """Return whether any element equals `value`. Blocks until the values are ready."""
         equal: Any = self == value
         return hasattr(equal, "max") and bool(equal.size and equal.max())
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
-        plain = method == "__call__" and not options
-        if plain and (ufunc.signature is None or ufunc is np.matmul):
+        is_simple_call = method == "__call__" and not options
+        if is_simple_call and (ufunc.signature is None or ufunc is np.matmul):
             return operations.apply_ufunc(ufunc, *inputs)
         targets = inputs[:1] if method == "at" else options.get("out", ())
         if any(isinstance(target, Operators) for target in targets):
             raise DTypeError(
                 f"{ufunc.__name__}() cannot write to a FloatArray, which is read-only. Use its "
-                "result, or give the input up to an op with allow_inplace."
+                "result, or donate the input to an op with allow_inplace."
             )
         name = ufunc.__name__ if method == "__call__" else method
-        return _call_with(getattr(ufunc, method), name, inputs, options)
+        return _call_numpy(getattr(ufunc, method), name, inputs, options)
 
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
-        # Without this, np.sum(x) would call x.sum(), and give one of ours.
-        if function in _WITHOUT_VALUES:
-            args = [_without_values(x) if isinstance(x, Operators) else x for x in args]
+        # Without this, np.sum(x) would call x.sum(), and would not return a NumPy result.
+        if function in _METADATA_FUNCTIONS:
+            args = [_placeholder(x) if isinstance(x, Operators) else x for x in args]
         fn = getattr(function, "_implementation", function)
-        return _call_with(fn, function.__name__, args, kwargs)
+        return _call_numpy(fn, function.__name__, args, kwargs)
 
 
-def _without_values(array: Any) -> Any:
+def _placeholder(array: Any) -> Any:
+    """Return an ndarray with the shape and dtype of `array`, which takes no memory."""
     return np.broadcast_to(np.zeros((), array.dtype), array.shape)
 
 
-def _call_with(fn: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
-    """NumPy's own `fn` of ndarrays. Narrow floats are accumulated in float32, and rounded once."""
-    accumulates = name.removeprefix("nan") in _ACCUMULATING
+def _call_numpy(fn: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Call the NumPy function `fn`, with each float-array argument converted to an ndarray.
+
+    If `fn` accumulates values, as a sum does, narrow floats such as bfloat16 are widened to
+    float32, and the result is rounded back once.
+    """
+    accumulates = name.removeprefix("nan") in _ACCUMULATING_FUNCTIONS
     dtypes = set()
 
-    def plain(x: Any) -> Any:
+    def to_ndarray(x: Any) -> Any:
         if type(x) in (list, tuple):
-            return type(x)(map(plain, x))
+            return type(x)(map(to_ndarray, x))
         if isinstance(x, np.ndarray):
             dtypes.add(x.dtype)
         if not isinstance(x, Operators):
@@ -144,12 +303,10 @@ def _call_with(fn: Any, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
         dtypes.add(values.dtype)
         return widen(values) if accumulates and is_extended(values.dtype) else values
 
-    result = fn(*map(plain, args), **{key: plain(x) for key, x in kwargs.items()})
+    result = fn(*map(to_ndarray, args), **{key: to_ndarray(x) for key, x in kwargs.items()})
     if accumulates and len(dtypes) == 1 and getattr(result, "dtype", None) == np.float32:
         (dtype,) = dtypes
-        chosen = kwargs.get("dtype") is not None or any(
-            isinstance(x, type | np.dtype) for x in args
-        )
-        if is_extended(dtype) and not chosen:
+        has_dtype_argument = any(isinstance(x, type | np.dtype) for x in args)
+        if is_extended(dtype) and kwargs.get("dtype") is None and not has_dtype_argument:
             return result.astype(dtype)
     return result

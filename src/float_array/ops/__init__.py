@@ -1,6 +1,11 @@
-"""Ops on arrays that need not be ready, and their gradients."""
+"""Asynchronous operations (ops) on arrays, and their gradients.
 
-from float_array.ops import register as _operators  # noqa: F401  # gives arrays their operators
+An op returns at once with an array of the right shape and dtype, and computes the values when its
+inputs are ready. Python's operators and NumPy's ufuncs on float-array arrays call these ops. Use
+`variable` and `grad` for gradients, and `Op` to define your own op.
+"""
+
+from float_array.ops import methods as _methods  # noqa: F401  # gives arrays their operators
 from float_array.ops.autodiff import grad, stop_gradient, variable
 from float_array.ops.elementwise import (
     add,

@@ -1,4 +1,4 @@
-"""Reverse-mode gradients. The engine knows no rule."""
+"""Reverse-mode automatic differentiation. Each op supplies its own gradient rule."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
@@ -10,16 +10,23 @@ from float_array.arrays.base import BaseFloatArray, asarray, own, wrap
 from float_array.arrays.grad_graph import Node, NonDifferentiable, OpCall
 from float_array.base.dtypes import is_floating
 from float_array.errors import DTypeError, NoGradientError, ShapeError
-from float_array.ops.record import note_results
+from float_array.ops.op import record_results
 from float_array.weights.weight_map import WeightMap
 
 _Key = tuple[int, int]  # a call's serial number, and a position among its results
 
 
 def variable(x: Any) -> BaseFloatArray:
-    """A snapshot of `x` that requires a gradient, and starts a new graph.
+    """Return a snapshot of `x` that requires a gradient, so that you can pass it to `grad`.
 
-    Never waits, and copies only what is not frozen. Raises DTypeError unless it holds floats.
+    The variable starts a new graph: no gradient flows back to whatever `x` was computed from. The
+    call does not block for pending values, and copies `x` only if it is not frozen.
+
+    Args:
+        x: An array, or anything that `asarray` accepts.
+
+    Raises:
+        DTypeError: `x` does not hold real floating-point numbers.
     """
     array = stop_gradient(x)
     if not is_floating(array.dtype):
@@ -27,24 +34,42 @@ def variable(x: Any) -> BaseFloatArray:
             f"A variable holds real floating-point numbers, not {array.dtype}. "
             'Convert it first, as with astype("float32").'
         )
-    note_results(OpCall("variable", None, [], [], {}), [array])
+    record_results(OpCall("variable", None, [], [], {}), [array])
     return array
 
 
 def stop_gradient(x: Any) -> BaseFloatArray:
-    """A snapshot of `x` that no gradient passes. Never waits; copies only what is not frozen."""
+    """Return a snapshot of `x` that `grad` treats as a constant.
+
+    The call does not block for pending values, and copies `x` only if it is not frozen.
+
+    Args:
+        x: An array, or anything that `asarray` accepts.
+    """
     return asarray(x).snapshot()
 
 
 def grad(output: Any, inputs: Any, seed: Any = None) -> Any:
-    """The gradient of `output` for each of `inputs`: an array, a sequence or a mapping of them.
+    """Return the gradient of `output` with respect to each of `inputs`. Never blocks.
 
-    `seed` is the gradient that arrives at `output`. By default it is ones, which gives the gradient
-    of the sum. The results come in the form of `inputs`, may be pending, and require no gradient
-    themselves. An unused input gets zeros, and no work is done for one that is not asked for.
+    Only the gradients that you ask for are computed. An input that `output` does not depend on gets
+    zeros.
 
-    Never waits. Raises DTypeError for an input that requires no gradient, and NotImplementedError
-    for a call on the way that has no rule.
+    Args:
+        output: An array that ops computed from the inputs.
+        inputs: An array, or a sequence or mapping of arrays. Each is a `variable`, or was computed
+            from one.
+        seed: The gradient with respect to `output`, with the same shape. The default is ones, which
+            gives the gradient of the sum of `output`. It is copied only if it is not frozen.
+
+    Returns:
+        The gradients, in the same structure as `inputs`. They may be pending, and cannot be
+        differentiated again.
+
+    Raises:
+        DTypeError: An input does not require a gradient.
+        ShapeError: `seed` does not have the shape of `output`.
+        NotImplementedError: A function between an input and `output` has no gradient rule.
     """
     named: Mapping[Any, Any]
     if isinstance(inputs, Mapping):
@@ -60,15 +85,15 @@ def grad(output: Any, inputs: Any, seed: Any = None) -> Any:
     nodes: list[Node] = [x._fa_node for x in named.values()]
     output = asarray(output)
     seed = _seed_for(output, seed)
-    last = output._fa_node
-    found = _propagate(last, seed, nodes) if isinstance(last, Node) else {}
-    _refuse_cuts([last] if isinstance(last, NonDifferentiable) else [], nodes)
-    # Each is a handle of its own, so that one can be given up and the others read.
-    results = [_lent(found[_key(n)]) if _key(n) in found else _filled(n, 0) for n in nodes]
-    if last is not None:  # a gradient has no gradient of its own
-        cut = NonDifferentiable([last], "grad")
+    output_node = output._fa_node
+    gradients = _propagate(output_node, seed, nodes) if isinstance(output_node, Node) else {}
+    _check_barriers([output_node] if isinstance(output_node, NonDifferentiable) else [], nodes)
+    # Each result is a separate array object, so that donating one leaves the others readable.
+    results = [_alias(gradients[_key(n)]) if _key(n) in gradients else _full(n, 0) for n in nodes]
+    if output_node is not None:  # second derivatives are unsupported, so make them an error
+        barrier = NonDifferentiable([output_node], "grad")
         for result in results:
-            result._fa_node = cut
+            result._fa_node = barrier
     if isinstance(inputs, Mapping):
         by_name = dict(zip(named, results, strict=True))
         return WeightMap(by_name) if isinstance(inputs, WeightMap) else by_name
@@ -77,13 +102,14 @@ def grad(output: Any, inputs: Any, seed: Any = None) -> Any:
     return results[0]
 
 
-def _refuse_cuts(cuts: Iterable[NonDifferentiable], wanted: list[Node]) -> None:
-    for cut in cuts:
+def _check_barriers(barriers: Iterable[NonDifferentiable], wanted: list[Node]) -> None:
+    """Raise NoGradientError if a wanted gradient would have to pass through one of `barriers`."""
+    for barrier in barriers:
         for node in wanted:
-            if name := cut.behind.get(node.call):
+            if name := barrier.upstream.get(node.call):
                 raise NoGradientError(
                     f"The output depends on an input of grad() through {name}(), which has no "
-                    "gradient rule. Use ops in its place, or pass what it takes or gives through "
+                    "gradient rule. Use ops instead, or pass its input or result through "
                     "ops.stop_gradient()."
                 )
 
@@ -92,36 +118,43 @@ def _key(node: Node) -> _Key:
     return node.call.serial, node.position
 
 
-def _filled(like: Any, value: int) -> BaseFloatArray:
+def _full(like: Any, value: int) -> BaseFloatArray:
+    """Return a constant array with the shape and dtype of `like`, which takes no memory."""
     return own(np.broadcast_to(np.array(value, like.dtype), like.shape))
 
 
 def _seed_for(output: BaseFloatArray, seed: Any) -> BaseFloatArray:
     if seed is None:
-        return _filled(output, 1)
+        return _full(output, 1)
     array = stop_gradient(seed)
     if array.shape != output.shape:
-        raise ShapeError(f"The seed has shape {array.shape}, but the output {output.shape}.")
+        raise ShapeError(f"The seed has shape {array.shape}, but the output has {output.shape}.")
     return array if array.dtype == output.dtype else array.astype(output.dtype)
 
 
 def _propagate(start: Node, seed: BaseFloatArray, nodes: list[Node]) -> dict[_Key, BaseFloatArray]:
-    arrived, wanted = {_key(start): seed}, set(map(_key, nodes))
-    for call, needs in reversed(_between(start.call, nodes)):
+    """Run the backward pass from `start`, and return the gradients that reached `nodes`."""
+    accumulated, wanted = {_key(start): seed}, set(map(_key, nodes))
+    for call, needs in reversed(_calls_between(start.call, nodes)):
         keys = [(call.serial, position) for position in range(len(call.outputs))]
-        grads = [arrived.get(key) if key in wanted else arrived.pop(key, None) for key in keys]
+        grads = [
+            accumulated.get(key) if key in wanted else accumulated.pop(key, None) for key in keys
+        ]
         if all(g is None for g in grads):
             continue
-        for parent, gradient in _step_back(call, grads, needs):
+        for parent, gradient in _backward_step(call, grads, needs):
             key = _key(parent)
-            arrived[key] = arrived[key] + gradient if key in arrived else gradient
-    return arrived
+            accumulated[key] = accumulated[key] + gradient if key in accumulated else gradient
+    return accumulated
 
 
-def _between(last: OpCall, nodes: list[Node]) -> list[tuple[OpCall, tuple[bool, ...]]]:
-    """The calls from `nodes` to `last` in order, and which inputs of each lead to `nodes`."""
+def _calls_between(last: OpCall, nodes: list[Node]) -> list[tuple[OpCall, tuple[bool, ...]]]:
+    """Return the calls on the paths from `nodes` to `last`, in the order they were made.
+
+    Each comes with a flag for each of its inputs, which says whether that input needs a gradient.
+    """
     wanted = set(map(_key, nodes))
-    first = min(wanted, default=(last.serial, 0))[0]  # nothing older can depend on them
+    first = min(wanted, default=(last.serial, 0))[0]  # no older call can depend on `nodes`
     calls, stack = {last.serial: last}, [last]
     while stack:
         for parent in stack.pop().parents:
@@ -129,7 +162,7 @@ def _between(last: OpCall, nodes: list[Node]) -> list[tuple[OpCall, tuple[bool, 
                 if parent.call.serial not in calls:
                     stack.append(parent.call)
                 calls[parent.call.serial] = parent.call
-    _refuse_cuts({cut for call in calls.values() for cut in call.cuts}, nodes)
+    _check_barriers({barrier for call in calls.values() for barrier in call.barriers}, nodes)
     path: dict[int, tuple[OpCall, tuple[bool, ...]]] = {}
     for serial in sorted(calls):
         parents = calls[serial].parents
@@ -139,9 +172,10 @@ def _between(last: OpCall, nodes: list[Node]) -> list[tuple[OpCall, tuple[bool, 
     return list(path.values())
 
 
-def _step_back(
+def _backward_step(
     call: OpCall, grads: list[BaseFloatArray | None], needs: tuple[bool, ...]
 ) -> Iterable[tuple[Node, BaseFloatArray]]:
+    """Apply one call's gradient rule, and yield each input's node with its gradient."""
     if call.backward is None:
         raise NoGradientError(
             f"{call.name}() has no gradient rule. Give its Op a backward function, "
@@ -149,27 +183,28 @@ def _step_back(
         )
     if any(x.dtype.kind == "c" for x in (*call.inputs, *call.outputs)):
         raise NoGradientError(f"{call.name}() worked on complex numbers, which have no gradient.")
-    filled = [_filled(x, 0) if g is None else g for g, x in zip(grads, call.outputs, strict=True)]
-    # A rule gets handles of its own, which it may give up.
-    arguments = [tuple(map(_lent, xs)) for xs in (filled, call.inputs, call.outputs)]
-    given = call.backward(*arguments, needs, **call.attributes)
-    if not isinstance(given, tuple | list):
-        given = [given]
-    if len(given) != len(needs):
+    filled = [_full(x, 0) if g is None else g for g, x in zip(grads, call.outputs, strict=True)]
+    # A rule gets new array objects, so that it can donate them without harming the graph.
+    arguments = [tuple(map(_alias, xs)) for xs in (filled, call.inputs, call.outputs)]
+    returned = call.backward(*arguments, needs, **call.attributes)
+    if not isinstance(returned, tuple | list):
+        returned = [returned]
+    if len(returned) != len(needs):
         raise ShapeError(
-            f"The backward() of {call.name} gave {len(given)} gradients for {len(needs)} inputs."
+            f"The backward() of {call.name} gave {len(returned)} gradients for {len(needs)} inputs."
         )
-    for parent, gradient, needed in zip(call.parents, given, needs, strict=True):
+    for parent, gradient, needed in zip(call.parents, returned, needs, strict=True):
         if parent is not None and needed and gradient is not None:
-            yield parent, _fitted(stop_gradient(gradient), parent, call.name)
+            yield parent, _fit_to_input(stop_gradient(gradient), parent, call.name)
 
 
-def _lent(x: Any) -> Any:
+def _alias(x: Any) -> Any:
+    """Return a new array object with the same source as `x`, or `x` itself if it is no array."""
     return wrap(x._fa_source) if isinstance(x, BaseFloatArray) else x
 
 
-def _fitted(gradient: BaseFloatArray, node: Node, name: str) -> BaseFloatArray:
-    """Summed over the axes along which the input was broadcast, and in the input's dtype."""
+def _fit_to_input(gradient: BaseFloatArray, node: Node, name: str) -> BaseFloatArray:
+    """Sum a gradient over the axes that its input was broadcast along, and match its dtype."""
     shape = gradient.shape
     if shape != node.shape:
         extra = len(shape) - len(node.shape)

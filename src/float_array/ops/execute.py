@@ -1,14 +1,12 @@
-"""When a result stays chunked.
-
-A planned call of an op: join its inputs, run its kernel once, and split its results.
-"""
+"""The execution of a planned op call: wait for the inputs, then run the kernel exactly once."""
 
 from collections.abc import Callable, Sequence
 from concurrent.futures import Executor
+from contextvars import Context
 from functools import partial
 from math import prod
 from operator import itemgetter
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 
@@ -20,8 +18,7 @@ from float_array.arrays.base import BaseFloatArray, wrap
 from float_array.base.dtypes import NDArray, Shape
 from float_array.base.regions import DEFAULT_MAX_CHUNK_SIZE
 from float_array.base.spec import Spec
-from float_array.errors import DTypeError, ShapeError
-from float_array.ops.errstate import QUIET, quietly
+from float_array.errors import ShapeError
 from float_array.sources.base import Source, owned, wait_resolved
 from float_array.sources.donation import reclaim
 from float_array.sources.foreign.convert import accept_result
@@ -30,41 +27,62 @@ from float_array.sources.pending import Pending
 from float_array.workers.containers import with_private_arrays
 from float_array.workers.submit import submit
 
-# A chunked result is computed anew by each reader. So a loop that fed it back would take quadratic
-# time, and a stack of residual layers exponential. Past this depth, one that fits is computed.
-_DEEPEST = 1000
-PRODUCT_DEPTH = 500  # what a matrix product counts as
+T = TypeVar("T")
+Flags: TypeAlias = bool | Sequence[bool] | None  # the argument `allow_inplace`
+
+# NumPy stores its error state in a context variable. Entering a copy of this prepared context takes
+# a tenth of the time that np.errstate takes.
+_NO_WARNINGS = Context()
+_NO_WARNINGS.run(np.seterr, all="ignore")
+
+
+def without_warnings(fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
+    """Call `fn` with NumPy's floating-point warnings turned off.
+
+    Kernels always run this way. Otherwise a warning about infinity or NaN would depend on which
+    thread happened to run the op.
+    """
+    return _NO_WARNINGS.copy().run(fn, *args, **kwargs)
+
+
+# Every reader computes a lazy result again. So a loop that feeds its result back would take
+# quadratic time, and a stack of residual layers exponential time. When a lazy expression reaches
+# this depth, its result is materialized if it fits in memory.
+_TOO_DEEP = 1000
+MATMUL_DEPTH = 500  # how much one matrix product adds to that depth
 
 
 def is_chunked(source: Source) -> bool:
-    """Whether it is, or stands for, a chunked array, if that is known without waiting."""
+    """Return whether `source` is chunked, or has already resolved to a chunked source."""
     form = source.form
     return form == "chunked" or (form == "pending" and source.resolve_nowait().form == "chunked")
 
 
-def is_due(inputs: Sequence[Source], shape: Shape) -> bool:
-    """Whether a result of `shape` should be computed now, rather than lengthen these recipes."""
-    return prod(shape) <= DEFAULT_MAX_CHUNK_SIZE and any(x.hints.depth >= _DEEPEST for x in inputs)
-
-
-Flags: TypeAlias = bool | Sequence[bool] | None
+def must_materialize(inputs: Sequence[Source], shape: Shape) -> bool:
+    """Return whether the lazy `inputs` are so deep that a result of `shape` is computed now."""
+    return prod(shape) <= DEFAULT_MAX_CHUNK_SIZE and any(x.hints.depth >= _TOO_DEEP for x in inputs)
 
 
 class OpPlan(NamedTuple):
-    """What an op does with inputs of certain shapes and dtypes."""
+    """The kernel and the result specs that an op has chosen for given input shapes and dtypes."""
 
     name: str
-    kernel: Callable[..., Any]  # of the arrays alone
     results: tuple[Spec, ...]
-    single: bool  # the result is not in a tuple
-    small: bool
-    ours: bool  # the kernel writes to no input, keeps none, and gives what was promised
-    takes_out: bool
-    may_sleep: bool = False  # it is a user's function
+    single: bool  # the op returns one array and not a tuple
+    small: bool  # cheap enough to run on the calling thread
+    kernel: Callable[..., Any]  # takes only the arrays, because the attributes are already bound
+    takes_out: bool  # the kernel can write its result into a donated input
+    trusted: bool = False  # the kernel never modifies or keeps an input, and needs no checks
+    reads_sources: bool = False  # the kernel takes a chunked input as a Source, not as an ndarray
+    may_block: bool = False  # the kernel is a user's, so it must not occupy the library's pool
 
 
-def at_once(plan: OpPlan, arrays: Sequence[BaseFloatArray]) -> BaseFloatArray | None:
-    """The short way, for plain inputs in memory: they are read now, so they need no snapshot."""
+def try_run_inline(plan: OpPlan, arrays: Sequence[BaseFloatArray]) -> BaseFloatArray | None:
+    """Run a small op on the calling thread, or return None if it needs the general path.
+
+    This fast path takes inputs that are in memory and have no gradient. They are read immediately,
+    so they need no snapshot.
+    """
     values = []
     for array in arrays:
         source = array._fa_source
@@ -74,38 +92,31 @@ def at_once(plan: OpPlan, arrays: Sequence[BaseFloatArray]) -> BaseFloatArray | 
     if recordings or not plan.single:
         return None
     try:
-        return wrap(owned(np.asarray(QUIET.copy().run(plan.kernel, *values))))
+        return wrap(owned(np.asarray(_NO_WARNINGS.copy().run(plan.kernel, *values))))
     except Exception:
-        return None  # it will fail again on the long way, which knows how to tell the readers
+        return None  # the general path will fail too, and passes the error on to the readers
 
 
-def flagged(flags: Any, name: str, count: int) -> list[int]:
-    if isinstance(flags, bool):
-        flags = [flags] * count
-    elif not hasattr(flags, "__len__") or not all(type(f) in (bool, np.bool_) for f in flags):
-        raise DTypeError(f"allow_inplace takes True or False for each input, not {flags!r}.")
-    if len(flags) != count:
-        raise ShapeError(f"{name}() got {count} inputs, but {len(flags)} flags in allow_inplace.")
-    return [i for i, flag in enumerate(flags) if flag]
+def start_op(plan: OpPlan, inputs: list[Source], reusable: list[int]) -> list[Source]:
+    """Run an op now or schedule it in the background, and return the sources of its results.
 
-
-def start(plan: OpPlan, held: list[Source], spare: list[int], streams: bool) -> list[Source]:
-    """The results, from now or pending. The memory of the `spare` inputs may be reused."""
+    `reusable` lists the positions of the inputs whose memory the kernel may overwrite.
+    """
     cell: Cell[Any]
-    inputs = join([source.pending for source in held])
-    # One of our own workers is in the background already, so it has nothing to gain from a hop.
-    here = inputs is None and (plan.small or pool.is_worker())
-    if here and all(source.peek() is not None for source in held):
+    pending = join([source.pending for source in inputs])
+    # A pool thread is in the background already, so it gains nothing by using another thread.
+    inline = pending is None and (plan.small or pool.is_worker())
+    if inline and all(source.peek() is not None for source in inputs):
         try:
-            results = _compute(plan, held, spare, streams)
-        except Exception as error:  # for the readers, as if the inputs had come later
+            results = _compute(plan, inputs, reusable)
+        except Exception as error:  # readers get it, just as if the inputs had been pending
             cell = Cell()
-            held.clear()
+            inputs.clear()
             cell.fail(error)
         else:
             return [results] if plan.single else results
     else:
-        cell = _OpJob(plan, held, spare, streams).after(inputs)
+        cell = _OpJob(plan, inputs, reusable).after(pending)
     return [
         Pending(cell if plan.single else cell.then(itemgetter(i)), spec.shape, spec.dtype)
         for i, spec in enumerate(plan.results)
@@ -113,80 +124,88 @@ def start(plan: OpPlan, held: list[Source], spare: list[int], streams: bool) -> 
 
 
 class _OpJob(Job[Any]):
-    def __init__(self, plan: OpPlan, held: list[Source], spare: list[int], streams: bool) -> None:
-        super().__init__(_compute, (plan, held, spare, streams, self))
+    """A background job that runs an op's kernel once all of the op's inputs are ready."""
+
+    def __init__(self, plan: OpPlan, inputs: list[Source], reusable: list[int]) -> None:
+        super().__init__(_compute, (plan, inputs, reusable, self))
         self.repeat_after_fork()
-        self._quick = plan.small and plan.ours
-        if plan.may_sleep:
+        self._is_cheap = plan.small and plan.trusted
+        if plan.may_block:
             self._pool = user_pool
 
     def _start_from_callback(self) -> None:
-        # A chain of small ops stays on one worker, but never holds up a thread of the user's.
-        if self._quick and pool.is_worker() and self._in_memory():
+        # A chain of small ops stays on one pool thread, but must never delay a user's thread.
+        if self._is_cheap and pool.is_worker() and self._in_memory():
             self._run()
         else:
             self.start()
 
     def _in_memory(self) -> bool:
-        inputs = [x for _, (_, held, *_) in self._call[:] for x in held]  # none, if cancelled
-        return all(x.resolve_nowait().cached is not None for x in inputs)
+        sources = [x for _, (_, inputs, *_) in self._call[:] for x in inputs]  # empty if cancelled
+        return all(x.resolve_nowait().cached is not None for x in sources)
 
 
 def _compute(
-    plan: OpPlan, held: list[Source], spare: list[int], streams: bool, job: Job[Any] | None = None
+    plan: OpPlan, inputs: list[Source], reusable: list[int], job: Job[Any] | None = None
 ) -> Any:
-    """The result, or the list of them, from inputs that have arrived. Empties `held`."""
+    """Run the kernel on ready inputs, and return the result's source or a list of sources.
+
+    The list `inputs` is emptied, so that it does not keep their memory alive.
+    """
     kernel = plan.kernel
-    for i in spare:
-        if (out := reclaim(held, i)) is not None:
-            held[i] = owned(out)
+    for i in reusable:
+        if (out := reclaim(inputs, i)) is not None:
+            inputs[i] = owned(out)
             kernel = partial(kernel, out=out)
             del out
             break
     if job is not None:
-        job.on_fork(None if kernel is not plan.kernel else (_compute, (plan, held[:], [], streams)))
+        job.on_fork(None if kernel is not plan.kernel else (_compute, (plan, inputs[:], [])))
     values: list[Any] = [
-        x.resolve_nowait() if streams and is_chunked(x) else values_of(x) for x in held
+        x.resolve_nowait() if plan.reads_sources and is_chunked(x) else values_of(x) for x in inputs
     ]
-    if not plan.ours:
-        values = [x.view() for x in values]  # its own, since an ndarray's shape can be assigned to
-    held.clear()  # the caller may still refer to the list, which must not count as a reader
+    if not plan.trusted:
+        values = [x.view() for x in values]  # new views, since a kernel could assign to `shape`
+    inputs.clear()  # the caller still has the list, whose references would prevent reuse
     if recordings:
         kernel = partial(timed, plan.name, "op", kernel)
-    if not plan.ours:
-        box = [quietly(kernel, *values)]
-        del kernel, values  # which may hold the buffer that it was given to write to
-        return _accept(plan, with_private_arrays(box))
-    result = quietly(kernel, *values)
+    if not plan.trusted:
+        holder = [without_warnings(kernel, *values)]
+        del kernel, values  # their references to the `out` buffer would force a copy of the result
+        return _check_results(plan, with_private_arrays(holder))
+    result = without_warnings(kernel, *values)
     return owned(np.asarray(result)) if plan.single else [owned(np.asarray(x)) for x in result]
 
 
-def _accept(plan: OpPlan, result: Any) -> Any:
-    def one(spec: Spec, values: Any) -> Source:
+def _check_results(plan: OpPlan, result: Any) -> Any:
+    """Check a kernel's results against the specs that `infer` promised, and return sources."""
+
+    def check(spec: Spec, values: Any) -> Source:
         return wait_resolved(accept_result(spec, f"{plan.name}() returned", "its infer()", values))
 
     if plan.single:
-        return one(plan.results[0], result)
+        return check(plan.results[0], result)
     if not isinstance(result, tuple | list) or len(result) != len(plan.results):
         raise ShapeError(
             f"The infer() of {plan.name} promised a tuple of {len(plan.results)} results, "
             "but its kernel returned something else."
         )
-    return list(map(one, plan.results, result))
+    return list(map(check, plan.results, result))
 
 
-class _Shipped:
-    """A kernel as a function for `submit`, which names it in errors and traces."""
+class _NamedKernel:
+    """A picklable kernel that has its op's name, which `submit` shows in errors and traces."""
 
     def __init__(self, name: str, kernel: Callable[..., Any]) -> None:
         self.__name__, self._kernel = name, kernel
 
     def __call__(self, *values: NDArray) -> Any:
-        return quietly(self._kernel, *values)
+        return without_warnings(self._kernel, *values)
 
 
-def start_on(executor: Executor, plan: OpPlan, held: list[Source]) -> list[Source]:
+def start_on_executor(executor: Executor, plan: OpPlan, inputs: list[Source]) -> list[Source]:
+    """Submit an op to a user's executor, and return the sources of its pending results."""
     returns: Any = plan.results[0] if plan.single else plan.results
-    kernel = _Shipped(plan.name, plan.kernel)
-    results = submit(kernel, *map(wrap, held), returns=returns, executor=executor)
+    kernel = _NamedKernel(plan.name, plan.kernel)
+    results = submit(kernel, *map(wrap, inputs), returns=returns, executor=executor)
     return [x._fa_source for x in ([results] if plan.single else results)]

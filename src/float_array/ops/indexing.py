@@ -1,4 +1,4 @@
-"""Indexing by arrays and lists, as NumPy does it: views around one gather along one axis."""
+"""Indexing with arrays and masks, and the gradients of indexing and of views."""
 
 from collections.abc import Container
 from math import prod
@@ -7,64 +7,70 @@ from typing import Any
 import numpy as np
 
 from float_array.arrays.base import BaseFloatArray, asarray, own, source_of
+from float_array.arrays.grad_graph import OpCall
 from float_array.base.dtypes import NDArray, Shape
 from float_array.base.spec import Spec
 from float_array.errors import DTypeError, ShapeError
-from float_array.ops.execute import OpPlan, is_chunked, is_due
-from float_array.ops.op import Op
+from float_array.ops.execute import OpPlan, is_chunked, must_materialize
+from float_array.ops.op import InternalOp, record_results
 from float_array.ops.promotion import accumulator
 from float_array.sources.base import Source
 from float_array.sources.foreign.python_values import is_python_value
 from float_array.sources.gather import gather_source
 from float_array.sources.scan import read_all
-from float_array.sources.view_ops import RESHAPE, basic_key, picks
+from float_array.sources.view_ops import INDEX, RESHAPE, ViewOp, basic_key, picks
 from float_array.sources.views import apply_view
 
 
-def pick(x: BaseFloatArray, key: Any) -> BaseFloatArray:
-    """`x[key]`, for a key with an array or a list in it."""
-    parts = [_as_part(part) for part in (key if type(key) is tuple else (key,))]
-    used = sum(_axes_of(part) for part in parts)
-    if used > x.ndim:
-        raise IndexError(f"Shape {x.shape} has too few axes for {used} indices.")
-    view: list[Any] = []
-    picked: dict[int, BaseFloatArray] = {}  # by the axis of the view
-    axis = added = 0
+def advanced_index(x: BaseFloatArray, key: Any) -> BaseFloatArray:
+    """Return `x[key]` for a key that contains an array or a list, as NumPy defines it.
+
+    The slices in the key become a view. The index arrays are combined into flat positions, so that
+    the rest is a single gather along one axis.
+    """
+    parts = [_as_index(part) for part in (key if type(key) is tuple else (key,))]
+    indexed_axes = sum(_axes_consumed(part) for part in parts)
+    if indexed_axes > x.ndim:
+        raise IndexError(f"Shape {x.shape} has too few axes for {indexed_axes} indices.")
+    view_key: list[Any] = []
+    by_axis: dict[int, BaseFloatArray] = {}  # keyed by the axis of `x[view_key]`
+    axis = new_axes = 0
     for part in parts:
-        count = x.ndim - used if part is ... else _axes_of(part)
+        count = x.ndim - indexed_axes if part is ... else _axes_consumed(part)
         if isinstance(part, BaseFloatArray):
-            found = _true_places(part, x.shape[axis:][:count]) if part.dtype == bool else [part]
-            picked.update(enumerate(found, axis + added))
-            view += [slice(None)] * count
+            arrays = _mask_indices(part, x.shape[axis:][:count]) if part.dtype == bool else [part]
+            by_axis.update(enumerate(arrays, axis + new_axes))
+            view_key += [slice(None)] * count
         else:
-            view.append(part)
-        axis, added = axis + count, added + (part is None)
-    places = [i for i, part in enumerate(parts) if isinstance(part, BaseFloatArray)]
-    if len(places) < len(parts):
-        x = x[tuple(view)]
-    first = next(iter(picked))
-    if places[-1] - places[0] >= len(places):  # with anything between them, their axes go first
-        x, first = x.transpose(*picked, *(i for i in range(x.ndim) if i not in picked)), 0
-    stop = first + len(picked)
+            view_key.append(part)
+        axis, new_axes = axis + count, new_axes + (part is None)
+    slots = [i for i, part in enumerate(parts) if isinstance(part, BaseFloatArray)]
+    if len(slots) < len(parts):
+        x = x[tuple(view_key)]
+    first = next(iter(by_axis))
+    # As in NumPy, if the index arrays are not adjacent in the key, their axes come first.
+    if slots[-1] - slots[0] >= len(slots):
+        x, first = x.transpose(*by_axis, *(i for i in range(x.ndim) if i not in by_axis)), 0
+    stop = first + len(by_axis)
     before, sizes, after = x.shape[:first], x.shape[first:stop], x.shape[stop:]
-    indices = list(picked.values())
+    indices = list(by_axis.values())
     ready = all(index._fa_source.peek() is not None for index in indices)
     if ready:
-        positions = own(_flat(*[index.data() for index in indices], sizes=sizes))
+        positions = own(_flat_positions(*[index.data() for index in indices], sizes=sizes))
     else:
         positions = _positions(*indices, sizes=sizes)
     if x.frozen or not ready:
         taken = _take(x, positions.reshape(-1), axis=first, sizes=sizes)
-    elif is_chunked(source := source_of(x)):  # read now, so that only these values are copied
-        taken = own(read_all(_gathered(source, source_of(positions.reshape(-1)), first, sizes)))
+    elif is_chunked(source := source_of(x)):  # gather now, to avoid a snapshot of all of `x`
+        taken = own(read_all(_lazy_gather(source, source_of(positions.reshape(-1)), first, sizes)))
     else:
-        taken = own(_taken(x.data(), positions.data().ravel(), first, sizes))
+        taken = own(_take_kernel(x.data(), positions.data().ravel(), first, sizes))
     result: BaseFloatArray = taken.reshape((*before, *positions.shape, *after))
     return result
 
 
-def _as_part(part: Any) -> Any:
-    """Beside an array, an integer counts as one too."""
+def _as_index(part: Any) -> Any:
+    """Convert one item of a key. An integer becomes an array, as in NumPy's advanced indexing."""
     if part is None or part is ... or type(part) is slice:
         return part
     if not picks(part):
@@ -72,43 +78,41 @@ def _as_part(part: Any) -> Any:
     try:
         array = asarray(part)
     except (DTypeError, ShapeError) as error:
-        raise IndexError(f"An index is no array of integers or booleans. {error}") from None
+        raise IndexError(f"An index must be an array of integers or booleans. {error}") from None
     if not array.size and is_python_value(part):
         return own(np.zeros(array.shape, np.intp))
     if array.dtype.kind not in "iub" or (array.dtype == bool and not array.ndim):
-        raise IndexError(f"An index holds integers or is a mask, not {array!r}.")
+        raise IndexError(f"An index must hold integers or be a boolean mask, not {array!r}.")
     return array
 
 
-def _axes_of(part: Any) -> int:
+def _axes_consumed(part: Any) -> int:
+    """Return how many axes of the array one item of a key indexes."""
     if isinstance(part, BaseFloatArray) and part.dtype == bool:
         return part.ndim
     return int(part is not None and part is not ...)
 
 
-def _true_places(mask: BaseFloatArray, shape: Shape) -> list[BaseFloatArray]:
+def _mask_indices(mask: BaseFloatArray, shape: Shape) -> list[BaseFloatArray]:
+    """Return an index array for each axis of a boolean mask. Blocks until the mask is ready."""
     if mask.shape != shape:
         raise IndexError(f"A mask of shape {mask.shape} does not fit axes of shape {shape}.")
     return list(map(own, np.nonzero(mask.data())))
 
 
-def _check(index: NDArray, size: int) -> None:
-    for end in (int(index.min()), int(index.max())) if index.size else ():
-        if not -size <= end < size:
-            raise IndexError(f"Index {end} is outside an axis of size {size}.")
-
-
-def _flat(*indices: NDArray, sizes: Shape) -> NDArray:
-    """Where the picked elements lie in C order, among axes of these sizes."""
-    flat = np.zeros(_flat_result(*indices, sizes=sizes).shape, np.intp)
+def _flat_positions(*indices: NDArray, sizes: Shape) -> NDArray:
+    """Combine one index array for each axis into positions in C order within the shape `sizes`."""
+    flat = np.zeros(_flat_positions_spec(*indices, sizes=sizes).shape, np.intp)
     for index, size in zip(indices, sizes, strict=True):
-        _check(index, size)
+        for extreme in (int(index.min()), int(index.max())) if index.size else ():
+            if not -size <= extreme < size:
+                raise IndexError(f"Index {extreme} is outside an axis of size {size}.")
         flat *= size
         flat += index.astype(np.intp) % max(size, 1)
     return flat
 
 
-def _flat_result(*indices: Spec | NDArray, sizes: Shape) -> Spec:
+def _flat_positions_spec(*indices: Spec | NDArray, sizes: Shape) -> Spec:
     try:
         return Spec(np.broadcast_shapes(*[index.shape for index in indices]), np.intp)
     except ValueError:
@@ -116,52 +120,90 @@ def _flat_result(*indices: Spec | NDArray, sizes: Shape) -> Spec:
         raise IndexError(f"Indices of shapes {shapes} do not broadcast.") from None
 
 
-class _Take(Op):
-    def _lazy(self, plan: OpPlan, inputs: list[Source]) -> list[Source] | None:
+class _Take(InternalOp):
+    """The op that gathers elements at flat positions. Its result is lazy if the array is."""
+
+    def _lazy_results(self, plan: OpPlan, inputs: list[Source]) -> list[Source] | None:
         (x, positions), shape = inputs, plan.results[0].shape
-        if not is_chunked(x) or is_due(inputs, shape):
+        if not is_chunked(x) or must_materialize(inputs, shape):
             return None
         keywords = plan.kernel.keywords  # type: ignore[attr-defined]
-        return [_gathered(x.resolve_nowait(), positions.resolve_nowait(), **keywords)]
+        return [_lazy_gather(x.resolve_nowait(), positions.resolve_nowait(), **keywords)]
 
-    def _saves(self, needs: tuple[bool, ...]) -> Container[int]:
+    def _saved_positions(self, needs: tuple[bool, ...]) -> Container[int]:
         return [1]
 
 
-def _gathered(x: Source, positions: Source, axis: int, sizes: Shape) -> Source:
-    """`positions` count in C order through the axes from `axis` on, which have these `sizes`."""
+def _lazy_gather(x: Source, positions: Source, axis: int, sizes: Shape) -> Source:
+    """Return a source that gathers from `x` lazily.
+
+    `positions` count in C order through the consecutive axes that start at `axis` and have `sizes`.
+    """
     if len(sizes) > 1:
         x = apply_view(x, RESHAPE, (*x.shape[:axis], prod(sizes), *x.shape[axis + len(sizes) :]))
     return gather_source(x, positions, axis)
 
 
-def _key(positions: NDArray, axis: int, sizes: Shape) -> Any:
-    """A reshape into one axis, like np.take, would copy all of an array that has gaps."""
+def _gather_key(positions: NDArray, axis: int, sizes: Shape) -> Any:
+    """Return the NumPy key that selects flat `positions` from the axes that start at `axis`.
+
+    Reshaping those axes into one, or calling np.take, would copy all of a non-contiguous array.
+    """
     if len(sizes) == 1 or not positions.size:
         return (*[slice(None)] * axis, *[positions] * len(sizes))
     return (*[slice(None)] * axis, *np.unravel_index(positions, sizes))
 
 
-def _taken(x: NDArray, positions: NDArray, axis: int, sizes: Shape) -> NDArray:
-    return np.asarray(x[_key(positions, axis, sizes)])
+def _take_kernel(x: NDArray, positions: NDArray, axis: int, sizes: Shape) -> NDArray:
+    return np.asarray(x[_gather_key(positions, axis, sizes)])
 
 
-def _take_result(x: Spec, positions: Spec, axis: int, sizes: Shape) -> Spec:
+def _take_spec(x: Spec, positions: Spec, axis: int, sizes: Shape) -> Spec:
     return Spec((*x.shape[:axis], *positions.shape, *x.shape[axis + len(sizes) :]), x.dtype)
 
 
 def _take_gradient(grads: Any, inputs: Any, *_: Any, axis: int, sizes: Shape) -> list[Any]:
-    return [_spread(grads[0], inputs[1], axis=axis, sizes=sizes, shape=inputs[0].shape), None]
+    return [_scatter_add(grads[0], inputs[1], axis=axis, sizes=sizes, shape=inputs[0].shape), None]
 
 
-def _added_at(
+def _scatter_add_kernel(
     values: NDArray, positions: NDArray, axis: int, sizes: Shape, shape: Shape
 ) -> NDArray:
+    """Return zeros of `shape` with `values` added at `positions`, which may repeat."""
     total = np.zeros(shape, accumulator(values.dtype))
-    np.add.at(total, _key(positions, axis, sizes), values.astype(total.dtype, copy=False))
+    np.add.at(total, _gather_key(positions, axis, sizes), values.astype(total.dtype, copy=False))
     return total.astype(values.dtype, copy=False)
 
 
-_positions = Op("index", _flat, _flat_result)
-_take = _Take("take", _taken, _take_result, _take_gradient)
-_spread = Op("take_gradient", _added_at, lambda g, _, axis, sizes, shape: Spec(shape, g.dtype))
+def track_view(view: BaseFloatArray, base: BaseFloatArray, view_op: ViewOp, argument: Any) -> None:
+    """Record the new array `view` in the gradient graph, so that its gradient reaches `base`."""
+    attributes = {"shape": base.shape, "view_op": view_op, "argument": argument}
+    call = OpCall(view_op.__name__, _view_gradient, [base._fa_node], [], attributes)
+    record_results(call, [view])
+
+
+def _view_gradient(grads: Any, *_: Any, shape: Shape, view_op: ViewOp, argument: Any) -> list[Any]:
+    if view_op is RESHAPE:
+        return [grads[0].reshape(shape)]
+    if view_op is INDEX:
+        return [_scatter(grads[0], shape=shape, key=argument)]
+    inverse = argument and sorted(range(len(shape)), key=lambda i: argument[i] % len(shape))
+    return [grads[0].transpose(inverse or None)]
+
+
+def _scatter_kernel(values: NDArray, shape: Shape, key: Any) -> NDArray:
+    """Return zeros of `shape` with `values` assigned to the basic index `key`."""
+    out = np.zeros(shape, values.dtype)
+    out[key] = values
+    return out
+
+
+def _with_shape(x: Spec, *_: Spec, shape: Shape, **__: Any) -> Spec:
+    return Spec(shape, x.dtype)
+
+
+_positions = InternalOp("index", _flat_positions, _flat_positions_spec)
+_take = _Take("take", _take_kernel, _take_spec, _take_gradient)
+_scatter_add = InternalOp("take_gradient", _scatter_add_kernel, _with_shape)
+_scatter = InternalOp("index_gradient", _scatter_kernel, _with_shape)
+broadcast_to = InternalOp("broadcast", np.broadcast_to, _with_shape)

@@ -1,4 +1,4 @@
-"""`matmul`."""
+"""The matrix product: its kernel, its lazy form for chunked arrays, and its gradient."""
 
 from collections.abc import Container
 from math import prod
@@ -11,31 +11,36 @@ from float_array.base.dtypes import DType, NDArray, Shape
 from float_array.base.regions import Region, part_of, region_shape, relative_to, split_by_size
 from float_array.base.spec import Spec
 from float_array.errors import ShapeError
-from float_array.ops.errstate import quietly
-from float_array.ops.execute import PRODUCT_DEPTH, OpPlan, is_chunked, is_due
-from float_array.ops.op import Builtin, Function
-from float_array.ops.promotion import accumulator, broadcast, promote
+from float_array.ops.execute import (
+    MATMUL_DEPTH,
+    OpPlan,
+    is_chunked,
+    must_materialize,
+    without_warnings,
+)
+from float_array.ops.op import Builtin, documented
+from float_array.ops.promotion import accumulator, broadcast_shapes, promote
 from float_array.sources.base import ReadGenerator, Source
 from float_array.sources.pending import as_chunked
 from float_array.sources.view_ops import RESHAPE, TRANSPOSE
 from float_array.sources.views import apply_view
 
-_TILE = 1 << 20  # elements of a chunked left side that are read at a time
-_WIDEST_PIECE = 1 << 22
+_LEFT_BLOCK_SIZE = 1 << 20  # the elements of a chunked left operand that are read at a time
+_MAX_READ_SIZE = 1 << 22
 
-# BLAS does about this many multiply-adds in the time of one element of an elementwise op.
-_SPEED = 16
+# BLAS does about this many multiply-adds in the time that an elementwise op needs for one element.
+_BLAS_SPEEDUP = 16
 
 
 def _as_matrices(a: Shape, b: Shape) -> tuple[Shape, Shape, Shape]:
-    """The shapes of both sides and of the product, with a vector as a row or a column."""
+    """Return the shapes of both operands and of their product, with vectors made into matrices."""
     if not a or not b or a[-1] != b[max(len(b) - 2, 0)]:
         raise ShapeError(
             f"matmul() got shapes {a} and {b}. The last axis of the first must match the "
             "next-to-last axis of the second, or its only one."
         )
     left, right = (a if len(a) > 1 else (1, *a)), (b if len(b) > 1 else (*b, 1))
-    return left, right, (*broadcast("matmul", [left[:-2], right[:-2]]), left[-2], right[-1])
+    return left, right, (*broadcast_shapes("matmul", [left[:-2], right[:-2]]), left[-2], right[-1])
 
 
 def _infer(a: Spec, b: Spec) -> Spec:
@@ -45,111 +50,113 @@ def _infer(a: Spec, b: Spec) -> Spec:
 
 
 def _for_blas(x: NDArray, dtype: DType) -> NDArray:
-    """`x` itself, unless BLAS cannot take its dtype or its strides: NumPy's own loop is slow."""
-    steps = [step for step, size in zip(x.strides[-2:], x.shape[-2:], strict=True) if size > 1]
-    if steps and (min(steps) != x.itemsize or len(set(steps)) < len(steps)):
+    """Return `x` in `dtype`, copied if BLAS cannot use its strides, since NumPy's loop is slow."""
+    strides = [n for n, size in zip(x.strides[-2:], x.shape[-2:], strict=True) if size > 1]
+    if strides and (min(strides) != x.itemsize or len(set(strides)) < len(strides)):
         return x.astype(dtype, order="C")
     return x.astype(dtype, copy=False)
 
 
-def _wide_product(a: NDArray, b: NDArray, dtype: DType) -> NDArray:
+def _product_in(a: NDArray, b: NDArray, dtype: DType) -> NDArray:
+    """Return `a @ b`, computed in `dtype`."""
     a, b = _for_blas(a, dtype), _for_blas(b, dtype)
-    if a.ndim > 2 and b.ndim == 2 and a.flags.c_contiguous:  # one large product, not many small
+    if a.ndim > 2 and b.ndim == 2 and a.flags.c_contiguous:  # one large product is faster
         rows: NDArray = a.reshape(prod(a.shape[:-1]), a.shape[-1]) @ b
         return rows.reshape(*a.shape[:-1], b.shape[1])
     return np.asarray(a @ b)
 
 
 def product(a: NDArray, b: NDArray, bias: NDArray | None = None) -> NDArray:
-    """`a @ b + bias`, accumulated in at least float32 and rounded once."""
+    """Return `a @ b + bias`, accumulated in at least float32 and rounded once."""
     dtype = promote([a.dtype, b.dtype])
-    wide = _wide_product(a, b, accumulator(dtype))
+    wide = _product_in(a, b, accumulator(dtype))
     if bias is not None:
         wide += bias.astype(wide.dtype, copy=False)
     return wide.astype(dtype, copy=False)
 
 
 class Product(Source):
-    """The product of two sources of two or more axes, from a tile of the left one at a time."""
+    """A lazy matrix product, which reads its left operand one block at a time.
+
+    Both operands have at least two axes.
+    """
 
     def __init__(self, left: Source, right: Source, shape: Shape, dtype: DType) -> None:
         super().__init__(shape, dtype, [left, right])
         self.left, self.right = left, right
         self.hints = self.hints._replace(
-            depth=self.hints.depth + PRODUCT_DEPTH,
+            depth=self.hints.depth + MATMUL_DEPTH,
             cost=1 + left.hints.cost + right.hints.cost,
-            # Each block reads the right side again, so it should be no smaller than that.
-            preferred_size=max(self.hints.block_size, min(prod(right.shape[-2:]), _WIDEST_PIECE)),
+            # Every block reads the right operand again, so a block should be at least as large.
+            preferred_size=max(self.hints.block_size, min(prod(right.shape[-2:]), _MAX_READ_SIZE)),
         )
 
     def read(self, region: Region) -> ReadGenerator:
         dtype = accumulator(self.dtype)
         out = np.zeros(region_shape(region), dtype)
-        at_hand = b = None
-        for box in split_by_size((*region[:-1], slice(0, self.left.shape[-1])), _TILE):
-            wanted = part_of((*box[:-2], box[-1], region[-1]), self.right.shape)
-            if b is None or wanted != at_hand:
-                at_hand, b = wanted, _for_blas((yield self.right, wanted), dtype)
-            a = yield self.left, part_of(box, self.left.shape)
-            target = out[relative_to(box[:-1], region[:-1])]
-            quietly(np.add, target, quietly(_wide_product, a, b, dtype), out=target)
-        return quietly(out.astype, self.dtype, copy=False)
+        b_region = b = None
+        for block in split_by_size((*region[:-1], slice(0, self.left.shape[-1])), _LEFT_BLOCK_SIZE):
+            needed = part_of((*block[:-2], block[-1], region[-1]), self.right.shape)
+            if b is None or needed != b_region:
+                b_region, b = needed, _for_blas((yield self.right, needed), dtype)
+            a = yield self.left, part_of(block, self.left.shape)
+            target = out[relative_to(block[:-1], region[:-1])]
+            without_warnings(np.add, target, without_warnings(_product_in, a, b, dtype), out=target)
+        return without_warnings(out.astype, self.dtype, copy=False)
 
 
 class _Matmul(Builtin):
-    def _own_kernel(
-        self, kernel: Function, specs: list[Spec], results: tuple[Spec, ...], attributes: Any
-    ) -> Function | None:
-        return kernel if kernel is product else None
+    _is_trusted = True
 
-    def _work(self, specs: list[Spec], results: tuple[Spec, ...]) -> int:
+    def _cost(self, specs: list[Spec], results: tuple[Spec, ...]) -> int:
         products = prod(results[0].shape) * specs[0].shape[-1]
-        return max(super()._work(specs, results), products // _SPEED)
+        return max(super()._cost(specs, results), products // _BLAS_SPEEDUP)
 
-    def _lazy(self, plan: OpPlan, inputs: list[Source]) -> list[Source] | None:
+    def _lazy_results(self, plan: OpPlan, inputs: list[Source]) -> list[Source] | None:
         (a, b), spec = inputs, plan.results[0]
-        if not plan.ours or not is_chunked(a) or is_due(inputs, spec.shape):
+        if not plan.trusted or not is_chunked(a) or must_materialize(inputs, spec.shape):
             return None
         left, right, shape = _as_matrices(a.shape, b.shape)
-        sides = (
-            apply_view(a.resolve_nowait(), RESHAPE, left),
-            apply_view(b.resolve_nowait(), RESHAPE, right),
-        )
-        result = apply_view(Product(*sides, shape, spec.dtype), RESHAPE, spec.shape)
+        a = apply_view(a.resolve_nowait(), RESHAPE, left)
+        b = apply_view(b.resolve_nowait(), RESHAPE, right)
+        result = apply_view(Product(a, b, shape, spec.dtype), RESHAPE, spec.shape)
         return [as_chunked(result, None)]
 
-    def _saves(self, needs: tuple[bool, ...]) -> Container[int]:
+    def _saved_positions(self, needs: tuple[bool, ...]) -> Container[int]:
         return [1 - i for i, needed in enumerate(needs) if needed]
 
-    def _hints(self, places: list[Node | NonDifferentiable | None]) -> dict[str, Any]:
-        return {"flip": isinstance(places[1], Node) and places[1].call.name == TRANSPOSE.__name__}
+    def _grad_attributes(self, nodes: list[Node | NonDifferentiable | None]) -> dict[str, Any]:
+        right = nodes[1]
+        return {"transposed": isinstance(right, Node) and right.call.name == TRANSPOSE.__name__}
 
 
-def _flipped(x: Any) -> Any:
+def _mT(x: Any) -> Any:
+    """Return a view of `x` with its last two axes exchanged."""
     return x.transpose(*range(x.ndim - 2), -1, -2)
 
 
-def _gradient(grads: Any, inputs: Any, _: Any, needs: Any, flip: bool = False) -> list[Any]:
+def _gradient(grads: Any, inputs: Any, _: Any, needs: Any, transposed: bool = False) -> list[Any]:
     (g,), (a, b) = grads, inputs
     left, right, shape = _as_matrices(a.shape, b.shape)
-    g = _shaped(g, shape)
-    found: list[Any] = [None, None]
-    if needs[0]:  # an axis that a vector on the left has gained is summed away like any other
-        found[0] = matmul(g, _flipped(_shaped(b, right)))
+    g = _reshaped(g, shape)
+    gradients: list[Any] = [None, None]
+    if needs[0]:  # if `a` is a vector, `grad` sums the added axis away, like a broadcast axis
+        gradients[0] = matmul(g, _mT(_reshaped(b, right)))
     if needs[1]:
-        if len(right) == 2:  # the batch joins the rows, so no gradient is made for each example
+        if len(right) == 2:  # fold the batch into the rows, to avoid a gradient for each example
             left = (prod(left[:-1]), left[-1])
-            g = _shaped(g, (left[0], shape[-1]))
-        a = _shaped(a, left)
-        # For `x @ w.T`, make the gradient in the order in which `w` lies, so that none is copied.
-        found[1] = _flipped(matmul(_flipped(g), a)) if flip else matmul(_flipped(a), g)
+            g = _reshaped(g, (left[0], shape[-1]))
+        a = _reshaped(a, left)
+        # For `x @ w.T`, produce the gradient in the memory order of `w`, so that it needs no copy.
+        gradients[1] = _mT(matmul(_mT(g), a)) if transposed else matmul(_mT(a), g)
         if len(b.shape) == 1:
-            found[1] = found[1][..., 0]
-    return found
+            gradients[1] = gradients[1][..., 0]
+    return gradients
 
 
-def _shaped(x: Any, shape: Shape) -> Any:
+def _reshaped(x: Any, shape: Shape) -> Any:
     return x if x.shape == shape else x.reshape(shape)
 
 
 matmul = _Matmul("matmul", product, _infer, _gradient, 2)
+documented(matmul, "Return the matrix product `a @ b`, accumulated in at least float32.")

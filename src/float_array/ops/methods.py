@@ -1,23 +1,27 @@
-"""What the methods of arrays do, by name. Most are a few ops or a view."""
+"""The implementations of the arrays' operators and computing methods.
 
-from collections.abc import Callable
+Importing this module fills in the table `operations`, through which arrays call them.
+"""
+
 from functools import partial
 from operator import index
 from typing import Any
 
 import numpy as np
 
-from float_array.arrays.base import wrap
+from float_array.arrays.base import BaseFloatArray
 from float_array.arrays.grad_graph import is_differentiable
+from float_array.arrays.operators import operations
 from float_array.base.dtypes import NDArray, as_dtype, is_extended
-from float_array.errors import ShapeError
 from float_array.kernels.checked_cast import widen
-from float_array.ops.elementwise import Elementwise, astype
-from float_array.ops.indexing import pick
+from float_array.ops.elementwise import Elementwise, astype, mod, op_for
+from float_array.ops.indexing import advanced_index, track_view
+from float_array.ops.matmul import matmul
+from float_array.ops.op import run
 from float_array.ops.promotion import accumulator
 from float_array.ops.reductions import REDUCTIONS
-from float_array.sources.materialize import copy_source
-from float_array.sources.view_ops import shape_proxy
+from float_array.sources.foreign.protocol import is_array
+from float_array.sources.foreign.python_values import is_python_value
 
 
 def _reduce(name: str, x: Any, axis: Any, keepdims: bool, dtype: Any = None) -> Any:
@@ -26,23 +30,28 @@ def _reduce(name: str, x: Any, axis: Any, keepdims: bool, dtype: Any = None) -> 
     return astype(REDUCTIONS[name](astype(x, dtype), axis, keepdims), dtype)
 
 
-def _spread(
-    root: bool, x: Any, axis: Any, keepdims: bool, ddof: float = 0, dtype: Any = None
+def _variance(
+    take_root: bool, x: Any, axis: Any, keepdims: bool, ddof: float = 0, dtype: Any = None
 ) -> Any:
-    """The variance or its root, in two passes, which lose no digits to a large mean."""
-    given = as_dtype(x.dtype if dtype is None else dtype)
-    narrow = given if is_differentiable(given) else as_dtype("float64")
-    x = _copy(x) if x.dtype == accumulator(narrow) else astype(x, accumulator(narrow))
-    gaps = x - x.mean(axis, True)
-    squares = (np.square(abs(gaps) if given.kind == "c" else gaps)).sum(axis, keepdims)
-    found = squares / max(x.size / max(squares.size, 1) - ddof, 0)
-    found = np.sqrt(found) if root else found
-    return found if given.kind == "c" or found.dtype == narrow else astype(found, narrow)
+    """Return the variance, or with `take_root` the standard deviation.
+
+    It subtracts the mean in a separate pass, so that a large mean causes no loss of precision.
+    """
+    requested = as_dtype(x.dtype if dtype is None else dtype)
+    is_complex = requested.kind == "c"
+    result_dtype = requested if is_differentiable(requested) else as_dtype("float64")
+    wide = accumulator(result_dtype)
+    x = BaseFloatArray.copy(x) if x.dtype == wide else astype(x, wide)  # snapshot: it is read twice
+    deviations = x - x.mean(axis, True)
+    squares = np.square(abs(deviations) if is_complex else deviations).sum(axis, keepdims)
+    result = squares / max(x.size / max(squares.size, 1) - ddof, 0)
+    result = np.sqrt(result) if take_root else result
+    return result if is_complex or result.dtype == result_dtype else astype(result, result_dtype)
 
 
-def _clip(x: Any, min: Any = None, max: Any = None) -> Any:
-    x, limits = _copy(x), np.iinfo(x.dtype) if x.dtype.kind in "iu" else None
-    # An integer that is beyond the dtype's own limit clips nothing.
+def _clip(x: Any, min: Any, max: Any) -> Any:
+    x, limits = BaseFloatArray.copy(x), np.iinfo(x.dtype) if x.dtype.kind in "iu" else None
+    # An integer bound outside the dtype's range clips nothing, and would overflow if it were used.
     if min is not None and not (limits and type(min) is int and min <= limits.min):
         x = np.maximum(x, min)
     if max is not None and not (limits and type(max) is int and max >= limits.max):
@@ -50,56 +59,48 @@ def _clip(x: Any, min: Any = None, max: Any = None) -> Any:
     return x
 
 
-def _rounded(x: NDArray, out: NDArray, decimals: int) -> None:
+def _round_kernel(x: NDArray, out: NDArray, decimals: int) -> None:
     out[...] = np.round(widen(x) if is_extended(x.dtype) else x, decimals)
 
 
 class _Round(Elementwise):
-    _attributes = ("decimals",)
+    _attribute_names = ("decimals",)
 
 
-_round = _Round("round", _rounded, lambda dtype, decimals: [dtype], 1)
+_round = _Round("round", _round_kernel, lambda dtype, decimals: [dtype], 1)
 
 
-def _copy(x: Any) -> Any:
-    copy = wrap(copy_source(x._fa_source))
-    copy._fa_node = x._fa_node
-    return copy
+_SPECIAL_UFUNCS: dict[np.ufunc, Any] = {
+    np.matmul: (matmul, {}),
+    np.mod: (mod, {"fmod": False}),
+    np.fmod: (mod, {"fmod": True}),
+}
 
 
-def _ravel(x: Any, order: str = "C") -> Any:
-    if order not in ("C", "F"):
-        raise ValueError(f'order is "C" or "F", not {order!r}: an array may lie nowhere yet.')
-    return (x if order == "C" else x.T).reshape(x.size)
+def _apply_ufunc(ufunc: np.ufunc, *inputs: Any) -> Any:
+    """Run `ufunc` as an op. Returns NotImplemented if an input is not a supported operand."""
+    for x in inputs:
+        if not isinstance(x, BaseFloatArray) and not _is_operand(x):
+            return NotImplemented
+    if type(ufunc) is not np.ufunc:  # a Numba ufunc compiles loops on call, so dtypes are unknown
+        return ufunc(*[np.asarray(x) if isinstance(x, BaseFloatArray) else x for x in inputs])
+    op, attributes = _SPECIAL_UFUNCS.get(ufunc) or (op_for(ufunc), {})
+    return run(op, inputs, attributes)
 
 
-def _squeeze(x: Any, axis: Any = None) -> Any:
-    try:
-        return x.reshape(shape_proxy(tuple(x.shape)).squeeze(axis).shape)
-    except ValueError:
-        raise ShapeError(f"Axes {axis} of shape {x.shape} are not all of size 1.") from None
+def _is_operand(x: Any) -> bool:
+    """Return whether `x` is a number, list or array whose type has not opted out of ufuncs."""
+    return is_python_value(x) or (getattr(x, "__array_ufunc__", True) is not None and is_array(x))
 
 
-def _swapaxes(x: Any, axis1: int, axis2: int) -> Any:
-    order = list(range(x.ndim))
-    try:
-        order[axis1], order[axis2] = order[axis2], order[axis1]
-    except IndexError:
-        raise ShapeError(f"Shape {x.shape} lacks axis {axis1} or {axis2}.") from None
-    return x.transpose(order)
-
-
-METHODS: dict[str, Callable[..., Any]] = {
+operations.apply_ufunc = _apply_ufunc
+operations.methods = {
     **{name: partial(_reduce, name) for name in REDUCTIONS},
-    "var": partial(_spread, False),
-    "std": partial(_spread, True),
+    "var": partial(_variance, False),
+    "std": partial(_variance, True),
     "astype": astype,
     "clip": _clip,
-    "round": lambda x, decimals=0: _round(x, decimals=index(decimals)),
-    "copy": lambda x, order="C": _copy(x),
-    "flatten": lambda x, order="C": _ravel(_copy(x), order),
-    "ravel": _ravel,
-    "squeeze": _squeeze,
-    "swapaxes": _swapaxes,
-    "pick": pick,
+    "round": lambda x, decimals: _round(x, decimals=index(decimals)),
+    "advanced_index": advanced_index,
 }
+operations.track_view = track_view

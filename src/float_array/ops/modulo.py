@@ -1,8 +1,9 @@
-"""The kernel of `mod`: NumPy's results bit for bit, without its slow scalar loop.
+"""The kernel of `ops.mod`. It matches NumPy bit for bit, but avoids NumPy's slow scalar loop.
 
-`x - n * y` is the remainder if `n` is the right whole number and nothing is rounded on the way.
-A rounded quotient that is not whole lies between the same two whole numbers as the true one, so it
-gives `n`. That leaves exact multiples, huge quotients, infinities and NaN, which are set aside.
+The remainder is `x - n * y`, provided that `n` is the correct integer quotient and no step is
+rounded. If the floating-point quotient `x / y` is not an integer, it is between the same two
+integers as the exact quotient, so it gives the correct `n`. The other elements are special cases,
+which are computed separately: exact multiples, huge quotients, infinities and NaN.
 """
 
 import numpy as np
@@ -12,32 +13,33 @@ from float_array.kernels.casts import cast_block
 
 _SINGLE, _DOUBLE = np.dtype(np.float32), np.dtype(np.float64)
 
-# A whole number below this, times 27 bits of a divisor, is exact in float64.
+# The product of an integer below this limit and 27 bits of a divisor is exact in float64.
 _LARGEST_QUOTIENT = 1 << 26
 
-# Below this many elements, NumPy's one call is quicker than our several.
-_FEW = 512
+# Below this many elements, a single call to np.mod is faster than the several steps here.
+_MIN_FAST_SIZE = 512
 
 
 def remainder(x: NDArray, y: NDArray, out: NDArray, fmod: bool = False) -> None:
-    """Write `x mod y` to `out`, which may be either of them."""
+    """Write the remainder of `x / y` to `out`, which may be the same memory as `x` or `y`."""
     floating = is_floating(out.dtype)
     if not floating and out.size and not y.all():
         raise ZeroDivisionError("mod() got an integer divisor of zero.")
-    if not floating or out.size < _FEW or out.itemsize not in (2, 4, 8):
+    if not floating or out.size < _MIN_FAST_SIZE or out.itemsize not in (2, 4, 8):
         (np.fmod if fmod else np.mod)(x, y, out=out)
         return
     double = out.itemsize == 8
     x, y = (cast_block(v, _DOUBLE if double else _SINGLE) for v in (x, y))
     quotient = x / y
     n = np.trunc(quotient) if fmod or double else np.floor(quotient)
-    aside = n == quotient
+    special = n == quotient
     if double:
-        aside |= ~(np.abs(n) < _LARGEST_QUOTIENT)
+        special |= ~(np.abs(n) < _LARGEST_QUOTIENT)
     elif np.isnan(quotient.max()):
-        aside |= np.isnan(quotient)
-    places = np.unravel_index(np.flatnonzero(aside), out.shape)
-    rest = _set_aside(_at(places, x, out.shape), _at(places, y, out.shape), out.dtype, fmod)
+        special |= np.isnan(quotient)
+    positions = np.unravel_index(np.flatnonzero(special), out.shape)
+    operands = [_gather(positions, values, out.shape) for values in (x, y)]
+    special_results = _special_remainders(operands[0], operands[1], out.dtype, fmod)
     if double:
         high = (y.view(np.int64) & -(1 << 27)).view(_DOUBLE)
         np.subtract(x - n * high, n * (y - high), out=n)
@@ -46,22 +48,22 @@ def remainder(x: NDArray, y: NDArray, out: NDArray, fmod: bool = False) -> None:
         product = n.astype(_DOUBLE)
         product *= y
         np.subtract(x, product, out=out, casting="unsafe")
-    out[places] = rest
+    out[positions] = special_results
 
 
-def _at(places: tuple[NDArray, ...], values: NDArray, shape: Shape) -> NDArray:
-    return (values if values.shape == shape else np.broadcast_to(values, shape))[places]
+def _gather(positions: tuple[NDArray, ...], values: NDArray, shape: Shape) -> NDArray:
+    return (values if values.shape == shape else np.broadcast_to(values, shape))[positions]
 
 
-def _set_aside(x: NDArray, y: NDArray, dtype: DType, fmod: bool) -> NDArray:
-    """The remainders of the elements that were set aside, in `dtype`."""
+def _special_remainders(x: NDArray, y: NDArray, dtype: DType, fmod: bool) -> NDArray:
+    """Return the remainders, in `dtype`, of elements whose rounded quotient cannot be used."""
     exact = np.fmod if fmod else np.mod
-    if x.dtype == _DOUBLE or x.size < _FEW:
+    if x.dtype == _DOUBLE or x.size < _MIN_FAST_SIZE:
         return np.asarray(exact(x.astype(dtype), y.astype(dtype)))
-    # Whole-numbered data has many. In float64, no quotient of two float32 values that is below
-    # the limit is rounded to a whole number.
+    # Integer-valued data has many exact multiples, so they need a fast path too. In float64, a
+    # quotient of two float32 values below _LARGEST_QUOTIENT is never rounded to an integer.
     n = (np.trunc if fmod else np.floor)(np.divide(x, y, dtype=_DOUBLE))
-    found: NDArray = np.copysign(x - n * y, x if fmod else y).astype(dtype)
-    hard = ~(np.abs(n) < _LARGEST_QUOTIENT) | np.isinf(y)
-    found[hard] = exact(x[hard].astype(dtype), y[hard].astype(dtype))
-    return found
+    result: NDArray = np.copysign(x - n * y, x if fmod else y).astype(dtype)
+    inexact = ~(np.abs(n) < _LARGEST_QUOTIENT) | np.isinf(y)
+    result[inexact] = exact(x[inexact].astype(dtype), y[inexact].astype(dtype))
+    return result

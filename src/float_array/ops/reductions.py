@@ -1,4 +1,4 @@
-"""Reductions, a box at a time, so that a chunked input is never whole in memory."""
+"""Reductions such as sum and max, which read a chunked input one block at a time."""
 
 import operator
 from collections.abc import Container
@@ -16,18 +16,17 @@ from float_array.base.spec import Spec
 from float_array.errors import DTypeError, ShapeError
 from float_array.kernels.checked_cast import widen
 from float_array.ops.elementwise import where
-from float_array.ops.errstate import quietly
-from float_array.ops.execute import Flags
-from float_array.ops.op import Builtin, Function, run
+from float_array.ops.execute import Flags, without_warnings
+from float_array.ops.indexing import broadcast_to
+from float_array.ops.op import Builtin, Function, documented, run
 from float_array.ops.promotion import accumulator
-from float_array.ops.view_vjps import broadcast_to
 from float_array.sources.base import Source, owned, slice_region
 from float_array.sources.scan import map_reduce
 
-_BOX = 1 << 20  # elements of an array in memory that one thread reduces at a time
+_BLOCK_SIZE = 1 << 20  # the elements of an in-memory array that one thread reduces at a time
 
 
-# What combines two values. The positions of the extremes are found by NumPy's function of the name.
+# The ufunc that combines two values, for each reduction except argmax and argmin.
 _UFUNCS = {
     **dict.fromkeys(["sum", "mean"], np.add),
     "max": np.maximum,
@@ -35,12 +34,14 @@ _UFUNCS = {
     "any": np.logical_or,
     "all": np.logical_and,
 }
-_CHOOSING = ("max", "min", "argmax", "argmin")
+_EXTREMES = ("max", "min", "argmax", "argmin")
 
 
 class Reduction(Builtin):
-    _attributes = ("axis", "keepdims")
-    _streams = True
+    """The op for one reduction, which is identified by its NumPy name."""
+
+    _attribute_names = ("axis", "keepdims")
+    _is_trusted = _reads_sources = True
 
     def __init__(self, name: str, backward: Function | None = None) -> None:
         super().__init__(name, partial(_reduce, name), partial(_infer, name), backward, 1)
@@ -54,20 +55,37 @@ class Reduction(Builtin):
         allow_inplace: Flags = None,
         executor: Executor | None = None,
     ) -> Any:
-        """Reduce over an axis, a tuple of them, or all. Never waits."""
-        attributes = {"axis": None if axis is None else _listed(axis), "keepdims": bool(keepdims)}
+        """Reduce `x` over some or all axes.
+
+        The call does not block for pending inputs, and copies only inputs that are not frozen. A
+        chunked input is read one block at a time. Floats with fewer than 32 bits are accumulated in
+        float32.
+
+        Args:
+            x: The array to reduce.
+            axis: An axis, a tuple of axes, or None for all axes.
+            keepdims: Whether the reduced axes stay in the result, with size 1.
+            allow_inplace: Flags for the inputs that are donated to the op, as for `dispatch`.
+            executor: An executor to run the kernel on, or None for the library's threads.
+
+        Returns:
+            A new array in memory, which may be pending.
+
+        Raises:
+            ShapeError: An axis is out of range or repeated, or a maximum is taken over no values.
+            DTypeError: An axis is not an integer.
+        """
+        attributes = {
+            "axis": None if axis is None else _as_axis_tuple(axis),
+            "keepdims": bool(keepdims),
+        }
         return run(self, (x,), attributes, allow_inplace, executor)
 
-    def _own_kernel(
-        self, kernel: Function, specs: list[Spec], results: tuple[Spec, ...], attributes: Any
-    ) -> Function | None:
-        return partial(kernel, **attributes) if kernel is self.forward else None
-
-    def _saves(self, needs: tuple[bool, ...]) -> Container[int]:
-        return (0, -1) if self.name in _CHOOSING else ()
+    def _saved_positions(self, needs: tuple[bool, ...]) -> Container[int]:
+        return (0, -1) if self.name in _EXTREMES else ()
 
 
-def _listed(axis: Any) -> Shape:
+def _as_axis_tuple(axis: Any) -> Shape:
     try:
         return tuple(map(operator.index, axis if isinstance(axis, tuple | list) else [axis]))
     except TypeError:
@@ -75,21 +93,22 @@ def _listed(axis: Any) -> Shape:
 
 
 def _axes(shape: Shape, axis: Any) -> Shape:
-    given = tuple(range(len(shape))) if axis is None else _listed(axis)
+    """Return the sorted, non-negative axes that a user's `axis` argument stands for."""
+    given = tuple(range(len(shape))) if axis is None else _as_axis_tuple(axis)
     try:
         return tuple(sorted(normalize_axis_tuple(given, len(shape))))
     except ValueError:
         raise ShapeError(f"Axes {given} are not distinct axes of shape {shape}.") from None
 
 
-def _reduced(shape: Shape, axes: Shape, keepdims: bool) -> Shape:
+def _reduced_shape(shape: Shape, axes: Shape, keepdims: bool) -> Shape:
     return tuple(1 if i in axes else n for i, n in enumerate(shape) if keepdims or i not in axes)
 
 
 def _result_dtype(name: str, dtype: DType) -> DType:
     if name in ("any", "all", "argmax", "argmin"):
         return np.dtype(bool if name in _UFUNCS else np.intp)
-    if name in _CHOOSING or is_floating(dtype) or dtype.kind == "c":
+    if name in _EXTREMES or is_floating(dtype) or dtype.kind == "c":
         return dtype
     unsigned = dtype.kind == "u" or (is_extended(dtype) and dtype.name.startswith("u"))
     return np.dtype(np.float64 if name == "mean" else np.uint64 if unsigned else np.int64)
@@ -97,64 +116,71 @@ def _result_dtype(name: str, dtype: DType) -> DType:
 
 def _infer(name: str, x: Spec, axis: Any = None, keepdims: bool = False) -> Spec:
     axes = _axes(x.shape, axis)
-    if name in _CHOOSING and not all(x.shape[i] for i in axes):
+    if name in _EXTREMES and not all(x.shape[i] for i in axes):
         raise ShapeError(
             f"{name}() over axes {axes} of shape {x.shape} has no values to choose from."
         )
     if name not in _UFUNCS and axis is not None and len(axes) != 1:
         raise ShapeError(f"{name}() takes one axis or none, not {axis}.")
-    return Spec(_reduced(x.shape, axes, keepdims), _result_dtype(name, x.dtype))
+    return Spec(_reduced_shape(x.shape, axes, keepdims), _result_dtype(name, x.dtype))
 
 
 def _reduce(name: str, x: NDArray | Source, axis: Any = None, keepdims: bool = False) -> NDArray:
     axes, dtype = _axes(x.shape, axis), _result_dtype(name, x.dtype)
     if isinstance(x, Source) and 0 in x.shape:
         x = np.empty(x.shape, x.dtype)
-    shape = _reduced(x.shape, axes, True)
+    shape = _reduced_shape(x.shape, axes, True)
     if name in _UFUNCS:
-        total = _combined(x, _UFUNCS[name], axes, shape, accumulator(dtype))
+        total = _reduce_with_ufunc(x, _UFUNCS[name], axes, shape, accumulator(dtype))
     else:
-        total = _position(x, getattr(np, name), None if axis is None else axes[0], shape)
+        total = _arg_extreme(x, getattr(np, name), None if axis is None else axes[0], shape)
     if name == "mean":
         total /= prod(x.shape[i] for i in axes)
-    return total.astype(dtype, copy=False).reshape(_reduced(x.shape, axes, keepdims))
+    return total.astype(dtype, copy=False).reshape(_reduced_shape(x.shape, axes, keepdims))
 
 
-def _combined(
+def _reduce_with_ufunc(
     x: NDArray | Source, ufunc: np.ufunc, axes: Shape, shape: Shape, dtype: DType
 ) -> NDArray:
+    """Reduce `x` over `axes` with `ufunc`, into a result of `shape` that keeps those axes."""
     reduce = partial(ufunc.reduce, axis=axes, dtype=dtype, keepdims=True)
-    if not isinstance(x, Source) and x.size <= _BOX:
+    if not isinstance(x, Source) and x.size <= _BLOCK_SIZE:
         return np.asarray(reduce(x))
     total = np.empty(shape, dtype)
 
-    def combine(_: Region, place: Region, is_first: bool, part: NDArray) -> None:
-        target = slice_region(total, place)
+    def combine(_: Region, region: Region, is_first: bool, part: NDArray) -> None:
+        target = slice_region(total, region)
         target[...] = part if is_first else ufunc(target, part)
 
     _reduce_blocks(x, reduce, combine, shape)
     return total
 
 
-def _position(x: NDArray | Source, choose: Function, axis: int | None, shape: Shape) -> NDArray:
+def _arg_extreme(x: NDArray | Source, choose: Function, axis: int | None, shape: Shape) -> NDArray:
+    """Compute argmax or argmin in blocks. `choose` is np.argmax or np.argmin."""
+
     def best_of(values: NDArray) -> tuple[NDArray, NDArray]:
         values = widen(values)
-        at = np.asarray(choose(values, axis, keepdims=True))
-        return at, values.flat[at] if axis is None else np.take_along_axis(values, at, axis)
+        index = np.asarray(choose(values, axis, keepdims=True))
+        return index, values.flat[index] if axis is None else np.take_along_axis(
+            values, index, axis
+        )
 
-    found, best = np.zeros(shape, np.intp), np.empty(shape, accumulator(x.dtype))
+    indices, best = np.zeros(shape, np.intp), np.empty(shape, accumulator(x.dtype))
 
-    def combine(box: Region, place: Region, is_first: bool, part: tuple[NDArray, NDArray]) -> None:
-        at, values = part
-        starts = [part.start for part in box]
-        at = at + (flat_position(starts, x.shape) if axis is None else starts[axis])
-        # Choosing again between the two keeps NumPy's way with ties and NaN.
-        wins = is_first or choose(np.stack([slice_region(best, place), values]), 0) == 1
-        np.copyto(slice_region(found, place), at, where=wins)
-        np.copyto(slice_region(best, place), values, where=wins)
+    def combine(
+        block: Region, region: Region, is_first: bool, part: tuple[NDArray, NDArray]
+    ) -> None:
+        index, values = part
+        starts = [part.start for part in block]
+        index = index + (flat_position(starts, x.shape) if axis is None else starts[axis])
+        # Applying `choose` to the old and the new best value keeps NumPy's rules for ties and NaN.
+        wins = is_first or choose(np.stack([slice_region(best, region), values]), 0) == 1
+        np.copyto(slice_region(indices, region), index, where=wins)
+        np.copyto(slice_region(best, region), values, where=wins)
 
     _reduce_blocks(x, best_of, combine, shape)
-    return found
+    return indices
 
 
 def _reduce_blocks(x: NDArray | Source, reduce: Function, combine: Function, shape: Shape) -> None:
@@ -164,44 +190,47 @@ def _reduce_blocks(x: NDArray | Source, reduce: Function, combine: Function, sha
     block to reach that part of the result, and what `reduce` returned for it.
     """
 
-    def add(box: Region, part: Any) -> None:
-        place = part_of(box, shape)
-        combine(box, place, all(a.start == b.start for a, b in zip(box, place, strict=True)), part)
+    def add(block: Region, part: Any) -> None:
+        region = part_of(block, shape)
+        combine(
+            block, region, all(a.start == b.start for a, b in zip(block, region, strict=True)), part
+        )
 
-    source, size = (x, x.hints.block_size) if isinstance(x, Source) else (owned(x), _BOX)
-    map_reduce(source, size, partial(quietly, reduce), add)
+    source, size = (x, x.hints.block_size) if isinstance(x, Source) else (owned(x), _BLOCK_SIZE)
+    map_reduce(source, size, partial(without_warnings, reduce), add)
 
 
-def _kept(x: Any, like: Any, axis: Any) -> Any:
-    """A reduction of `like`, with the reduced axes back in place."""
-    return x.reshape(_reduced(like.shape, _axes(like.shape, axis), True))
+def _keepdims(x: Any, original: Any, axis: Any) -> Any:
+    """Reshape `x`, a reduction of `original`, so that the reduced axes are back with size 1."""
+    return x.reshape(_reduced_shape(original.shape, _axes(original.shape, axis), True))
 
 
 def _sum_gradient(grads: Any, inputs: Any, *_: Any, axis: Any = None, **__: Any) -> list[Any]:
-    return [broadcast_to(_kept(grads[0], inputs[0], axis), shape=inputs[0].shape)]
+    return [broadcast_to(_keepdims(grads[0], inputs[0], axis), shape=inputs[0].shape)]
 
 
 def _mean_gradient(grads: Any, inputs: Any, *_: Any, axis: Any = None, **__: Any) -> list[Any]:
     count = prod(inputs[0].shape[i] for i in _axes(inputs[0].shape, axis))
-    return _sum_gradient([_shared(grads[0], np.int64(count))], inputs, axis=axis)
+    return _sum_gradient([_divided(grads[0], np.int64(count))], inputs, axis=axis)
 
 
 def _extreme_gradient(
     grads: Any, inputs: Any, outputs: Any, _: Any, axis: Any = None, **__: Any
 ) -> list[Any]:
+    """Return the gradient of max or min, which is split evenly between equal values."""
     x = inputs[0]
-    winners = x == _kept(outputs[0], x, axis)
-    return [where(winners, _shared(_kept(grads[0], x, axis), sum(winners, axis, True)), 0)]
+    winners = x == _keepdims(outputs[0], x, axis)
+    return [where(winners, _divided(_keepdims(grads[0], x, axis), sum(winners, axis, True)), 0)]
 
 
-def _shared(gradient: Any, count: Any) -> Any:
-    """Divided in float64, since a count may not fit the gradient's dtype."""
+def _divided(gradient: Any, count: Any) -> Any:
+    """Divide a gradient by a count in float64, since the count may not fit the gradient's dtype."""
     return (gradient / count).astype(gradient.dtype)
 
 
-sum = Reduction("sum", _sum_gradient)
-mean = Reduction("mean", _mean_gradient)
-max = Reduction("max", _extreme_gradient)
+sum = documented(Reduction("sum", _sum_gradient), "Return the sum over some or all axes.")
+mean = documented(Reduction("mean", _mean_gradient), "Return the mean over some or all axes.")
+max = documented(Reduction("max", _extreme_gradient), "Return the maximum over some or all axes.")
 REDUCTIONS = {
     **{op.name: op for op in (sum, mean, max, Reduction("min", _extreme_gradient))},
     **{name: Reduction(name) for name in ("argmax", "argmin", "any", "all")},

@@ -1,8 +1,9 @@
-"""The gradients of the elementwise ops, as a table of NumPy code.
+"""The gradient rules (vector-Jacobian products) of the elementwise ops, as a table.
 
-An op has one rule for each input. A rule names what it reads, and only that is kept for it: the
-arriving gradient `g`, the inputs `x`, `y` and `z`, and the result `out`. It runs on blocks of
-ndarrays, in float32 at least.
+Each op has one rule for each input. A rule is NumPy code that runs on blocks of ndarrays, in at
+least float32. Its parameter names say which arrays it reads, and only those are saved for the
+backward pass: `g` is the gradient of the result, `x`, `y` and `z` are the inputs, and `out` is the
+result.
 """
 
 from collections.abc import Callable
@@ -15,54 +16,55 @@ from float_array.base.dtypes import NDArray
 
 Rule = Callable[..., Any]
 
-NAMES = {"x": 0, "y": 1, "z": 2, "out": -1}
+_POSITIONS = {"x": 0, "y": 1, "z": 2, "out": -1}
 
 
-def same(g: NDArray) -> NDArray:
+def identity(g: NDArray) -> NDArray:
     return g
 
 
-def _only(g: NDArray, mask: NDArray) -> NDArray:
-    """`where(mask, g, 0)`, several times faster, since it has no branch to predict."""
+def _masked(g: NDArray, mask: NDArray) -> NDArray:
+    """Return `np.where(mask, g, 0)`. Multiplying the bits is branch-free, so much faster."""
     if g.itemsize > 8:
         return np.where(mask, g, 0)
-    kept: NDArray = np.asarray(g.view(f"i{g.itemsize}") * mask).view(g.dtype)
-    return kept
+    result: NDArray = np.asarray(g.view(f"i{g.itemsize}") * mask).view(g.dtype)
+    return result
 
 
-def _winner(g: NDArray, loses: NDArray, ties: NDArray) -> NDArray:
-    return _only(np.where(ties, g / 2, g) if ties.any() else g, ~loses)
+def _unless_lost(g: NDArray, loses: NDArray, ties: NDArray) -> NDArray:
+    """Return the gradient for one input of maximum or minimum: 0 if it loses, half if it ties."""
+    return _masked(np.where(ties, g / 2, g) if ties.any() else g, ~loses)
 
 
-# None stands for a gradient of zero.
+# A rule of None means that the gradient for that input is zero.
 RULES: dict[str, tuple[Rule | None, ...]] = {
-    "add": (same, same),
-    "subtract": (same, lambda g: -g),
+    "add": (identity, identity),
+    "subtract": (identity, lambda g: -g),
     "multiply": (lambda g, y: g * y, lambda g, x: g * x),
     "divide": (lambda g, y: g / y, lambda g, x, y: -g * (x / y / y)),
     "power": (
-        lambda g, x, y: _only(np.asarray(g * (y * x ** (y - 1))), y != 0),
-        lambda g, x, y: _only(np.asarray(g * (x**y * np.log(x))), (x != 0) | (y < 0)),
+        lambda g, x, y: _masked(np.asarray(g * (y * x ** (y - 1))), y != 0),
+        lambda g, x, y: _masked(np.asarray(g * (x**y * np.log(x))), (x != 0) | (y < 0)),
     ),
-    "mod": (same, lambda g, x, y: -g * (x // y)),
-    "fmod": (same, lambda g, x, y: -g * np.copysign(abs(x) // abs(y), x / y)),
+    "mod": (identity, lambda g, x, y: -g * (x // y)),
+    "fmod": (identity, lambda g, x, y: -g * np.copysign(abs(x) // abs(y), x / y)),
     "maximum": (
-        lambda g, x, y: _winner(g, x < y, x == y),
-        lambda g, x, y: _winner(g, y < x, x == y),
+        lambda g, x, y: _unless_lost(g, x < y, x == y),
+        lambda g, x, y: _unless_lost(g, y < x, x == y),
     ),
     "minimum": (
-        lambda g, x, y: _winner(g, x > y, x == y),
-        lambda g, x, y: _winner(g, y > x, x == y),
+        lambda g, x, y: _unless_lost(g, x > y, x == y),
+        lambda g, x, y: _unless_lost(g, y > x, x == y),
     ),
     "fmax": (
-        lambda g, x, y: _only(g, (x >= y) | np.isnan(y)),
-        lambda g, x, y: _only(g, ~((x >= y) | np.isnan(y))),
+        lambda g, x, y: _masked(g, (x >= y) | np.isnan(y)),
+        lambda g, x, y: _masked(g, ~((x >= y) | np.isnan(y))),
     ),
     "fmin": (
-        lambda g, x, y: _only(g, (x <= y) | np.isnan(y)),
-        lambda g, x, y: _only(g, ~((x <= y) | np.isnan(y))),
+        lambda g, x, y: _masked(g, (x <= y) | np.isnan(y)),
+        lambda g, x, y: _masked(g, ~((x <= y) | np.isnan(y))),
     ),
-    "where": (None, lambda g, x: _only(g, x != 0), lambda g, x: _only(g, x == 0)),
+    "where": (None, lambda g, x: _masked(g, x != 0), lambda g, x: _masked(g, x == 0)),
     "hypot": (lambda g, x, out: g * x / out, lambda g, y, out: g * y / out),
     "arctan2": (lambda g, x, y: g * y / (x * x + y * y), lambda g, x, y: -g * x / (x * x + y * y)),
     "logaddexp": (lambda g, x, y: g / (1 + np.exp(y - x)), lambda g, x, y: g / (1 + np.exp(x - y))),
@@ -96,7 +98,7 @@ RULES: dict[str, tuple[Rule | None, ...]] = {
     "arctanh": (lambda g, x: g / (1 - x * x),),
     "deg2rad": (lambda g: g * (pi / 180),),
     "rad2deg": (lambda g: g * (180 / pi),),
-    **dict.fromkeys(["astype", "positive", "conjugate"], (same,)),
+    **dict.fromkeys(["astype", "positive", "conjugate"], (identity,)),
     **dict.fromkeys(["floor", "ceil", "trunc", "rint", "round", "sign"], (None,)),
 }
 RULES |= {
@@ -107,8 +109,8 @@ RULES |= {
 }
 
 
-def reads(rule: Rule | None) -> list[int]:
-    """The positions of the inputs that a rule reads, in its order; -1 for the result."""
+def positions_read(rule: Rule | None) -> list[int]:
+    """Return the position of the input that each parameter of a rule names. -1 is the result."""
     if rule is None:
         return []
-    return [NAMES[name] for name in rule.__code__.co_varnames[1 : rule.__code__.co_argcount]]
+    return [_POSITIONS[name] for name in rule.__code__.co_varnames[1 : rule.__code__.co_argcount]]

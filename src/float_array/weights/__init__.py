@@ -1,1 +1,1 @@
-"""`WeightMap`, and the nested state dicts, tied weights and names that it handles."""
+"""`WeightMap`, and its support for nested state dicts, tied weights and tensor names."""

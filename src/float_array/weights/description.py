@@ -1,4 +1,4 @@
-"""What a weight map knows of its model, and of the files that it came from."""
+"""What a weight map knows about its model, and about the files that it was loaded from."""
 
 from collections.abc import Callable, Mapping
 from types import MappingProxyType
@@ -9,38 +9,61 @@ from float_array.base.dtypes import Shape
 from float_array.errors import FormatError
 from float_array.storage.file import RandomAccessFile
 
-_MOST_NAMED = 50
+_MAX_LISTED = 50
 
-# The dotted name of each thing, and what it is. The name is empty for a part of the file itself.
+# The entries of a file that were not loaded, as (dotted name, what kind of entry it is). The name
+# is empty if the entry is part of the file's own structure.
 SkippedEntries = tuple[tuple[str, str], ...]
 
 
 class Description(NamedTuple):
-    """A model, apart from its tensors. It stays with every derived map, and is pickled with it.
+    """An immutable record of what is known about a model apart from its tensors.
 
-    Maps share its values, so nothing changes them in place.
+    Get it from `WeightMap.description`. Derived maps inherit it, and it is pickled with the map.
+    Several maps share its values, so do not modify them in place.
+
+    Attributes:
+        config: The contents of config.json, or None. If the file could not be read, this is the
+            FormatError that says why.
+        loaded_config: The config as it was loaded, so that `save` can tell what has changed.
+        adapter_config: The contents of adapter_config.json, if the model is a PEFT adapter.
+        skipped: The `(name, kind)` of each entry that is in the file but was not loaded.
+        long_metadata: The `(name, kind)` of each metadata entry that was too long to load, such as
+            a vocabulary.
+        unselected: The names of the tree's non-array values that `select` excluded.
+        former_names: For a renamed map, the name that each tensor was loaded under, by current
+            name.
+        adapted: The names of the tensors that an adapter has changed.
+        trained_files: Side files that came with an applied adapter, such as its tokenizer, by name.
     """
 
-    config: Any = None  # config.json, or the FormatError that kept it from being read
-    loaded_config: Any = None  # the same before any change, so that a save can tell what changed
-    adapter_config: Any = None  # if it is a PEFT adapter
-    skipped: SkippedEntries = ()  # what the file holds, and the map lacks
-    long_metadata: SkippedEntries = ()  # entries that were too long to keep, such as a vocabulary
-    unselected: frozenset[str] = frozenset()  # plain values that select() did not ask for
-    former_names: Mapping[str, str] = MappingProxyType(
-        {}
-    )  # of renamed tensors, as they were loaded
-    adapted: frozenset[str] = frozenset()  # the tensors that an adapter has changed
-    trained_files: Mapping[str, bytes] = MappingProxyType({})  # an adapter's tokenizer and the like
+    config: Any = None
+    loaded_config: Any = None
+    adapter_config: Any = None
+    skipped: SkippedEntries = ()
+    long_metadata: SkippedEntries = ()
+    unselected: frozenset[str] = frozenset()
+    former_names: Mapping[str, str] = MappingProxyType({})
+    adapted: frozenset[str] = frozenset()
+    trained_files: Mapping[str, bytes] = MappingProxyType({})
 
     def read_config(self) -> Any:
-        """The config. One that is there but cannot be read is not taken for an absent one."""
+        """Return the config, or None if the model has none. Reads no file.
+
+        Raises:
+            FormatError: The model has a config.json that could not be read.
+        """
         if isinstance(self.config, FormatError):
             raise FormatError(*self.config.args)
         return self.config
 
     def joined(self, other: "Description") -> "Description":
-        """Of a map that has the tensors of both. The config is this one's, if it has one."""
+        """Return the description of a map that combines the tensors of two maps.
+
+        Args:
+            other: The second map's description. Its configs and side files are used only where this
+                description has none.
+        """
         return (other if self.config is None else self)._replace(
             adapter_config=self.adapter_config or other.adapter_config,
             skipped=tuple(dict.fromkeys(self.skipped + other.skipped)),
@@ -52,18 +75,26 @@ class Description(NamedTuple):
         )
 
     def to_state(self) -> dict[str, Any]:
-        """For a pickle, which names no class of ours."""
+        """Return the fields that differ from their defaults, as a dict for a pickle.
+
+        A plain dict keeps the name of this class out of stored pickles.
+        """
         fields = self._asdict().items()
         return {key: x for key, x in fields if x != self._field_defaults[key]}
 
     @classmethod
     def from_state(cls, state: dict[str, Any]) -> "Description":
-        """Version 2 of pickles also has "corrections", which a save now finds from the tensors."""
+        """Return the description that a pickled dict represents.
+
+        Args:
+            state: A result of `to_state`. Older pickles also have the key "corrections", which is
+                ignored, because `save` derives those corrections from the tensors.
+        """
         return cls(**{key: x for key, x in state.items() if key != "corrections"})
 
 
 class Damage(NamedTuple):
-    """A span of a file that fails its checksum."""
+    """A byte range of a file that does not match its checksum."""
 
     file: RandomAccessFile
     start: int
@@ -72,22 +103,22 @@ class Damage(NamedTuple):
 
 
 class Provenance(NamedTuple):
-    """The files behind a loaded map. It stays with derived maps, but only in this process."""
+    """Where a weight map was loaded from. Derived maps inherit this record, but pickles omit it."""
 
     label: str | None = None  # the path that was loaded, for messages
-    folder: str | None = None  # that its checkpoint is in, as its store spells it
-    replaced: Callable[[], bool] | None = None  # whether the checkpoint has changed since
-    unverified: tuple[Callable[[], Damage | None], ...] = ()  # each tests a checksum of a file
-    rank_state: str | None = None  # the file beside it that has what differed by rank
-    shapes: Mapping[str, Shape] = MappingProxyType({})  # of the tensors that its config came with
+    folder: str | None = None  # the checkpoint's folder, in the store's own spelling
+    replaced: Callable[[], bool] | None = None  # checks whether the checkpoint has changed since
+    unverified: tuple[Callable[[], Damage | None], ...] = ()  # checksum checks not yet run
+    rank_state: str | None = None  # the sibling file with the state that differed between ranks
+    shapes: Mapping[str, Shape] = MappingProxyType({})  # as loaded, to compare with the config
 
 
 def described(entries: SkippedEntries) -> str:
-    """The first few, for a message."""
-    named = [
+    """Format the first few skipped entries as a list for a message."""
+    texts = [
         f"{quoted(name)} ({printable(kind[:200])})" if name else printable(kind[:200])
-        for name, kind in entries[:_MOST_NAMED]
+        for name, kind in entries[:_MAX_LISTED]
     ]
-    if len(entries) > _MOST_NAMED:
-        named.append(f"and {len(entries) - _MOST_NAMED:,} more")
-    return ", ".join(named)
+    if len(entries) > _MAX_LISTED:
+        texts.append(f"and {len(entries) - _MAX_LISTED:,} more")
+    return ", ".join(texts)

@@ -1,4 +1,4 @@
-"""Patterns of tensor names: globs, and ranges such as "h.{0..11}.mlp.weight"."""
+"""Patterns of tensor names: globs, and ranges of layers such as "h.{0..11}.mlp.weight"."""
 
 import re
 from collections.abc import Callable, Collection, Hashable, Iterable, Mapping
@@ -8,77 +8,92 @@ from itertools import groupby
 
 from float_array._runtime.messages import format_list, quoted
 
-_ALONE = re.compile(r"(?<![^./])(0|[1-9][0-9]{0,8})(?![^./])")  # as in "h.3.ln_1"
-_IN_A_WORD = re.compile(r"(?<=_)(0|[1-9][0-9]{0,8})(?![^._/])")  # as in "layers_3.kernel"
-_MOST_NUMBERS = 4
-_FEW_NAMES = 5
-_SPAN = r"[0-9]{1,9}(?:\.\.[0-9]{1,9})?"
-_RANGES = re.compile(rf"\{{({_SPAN}(?:,{_SPAN})*)\}}")
-_MARK = "\ue000"  # holds the place of a range while a glob is translated
+_NUMBER_PART = re.compile(r"(?<![^./])(0|[1-9][0-9]{0,8})(?![^./])")  # as in "h.3.ln_1"
+_NUMBER_SUFFIX = re.compile(r"(?<=_)(0|[1-9][0-9]{0,8})(?![^._/])")  # as in "layers_3.kernel"
+_MAX_NUMBERS = 4
+_MAX_UNGROUPED = 5
+_RANGE = r"[0-9]{1,9}(?:\.\.[0-9]{1,9})?"
+_RANGES = re.compile(rf"\{{({_RANGE}(?:,{_RANGE})*)\}}")
+_PLACEHOLDER = "\ue000"  # stands in for a range while fnmatch translates the glob
 
 
 def at_numbers(name: str) -> list[str]:
-    """The name in parts, of which every second one is a number."""
-    return (_ALONE if _ALONE.search(name) else _IN_A_WORD).split(name, _MOST_NUMBERS)
+    """Split a name at its layer numbers: "h.3.mlp" gives ["h.", "3", ".mlp"]."""
+    return (_NUMBER_PART if _NUMBER_PART.search(name) else _NUMBER_SUFFIX).split(name, _MAX_NUMBERS)
 
 
 def folded(kinds: Mapping[str, Hashable]) -> dict[str, list[str]]:
-    """Rows such as "h.{0..11}.mlp.weight", each with just the names that it spells, of one kind."""
+    """Group names that differ only in their layer numbers, such as "h.{0..11}.mlp.weight".
+
+    `kinds` maps each name to a value, and only names with equal values are grouped. The result maps
+    each group's pattern to exactly the names that the pattern stands for.
+    """
     rows = [(at_numbers(name), [name]) for name in kinds]
-    for at in reversed(range(1, 2 * _MOST_NUMBERS, 2)):
+    for i in reversed(range(1, 2 * _MAX_NUMBERS, 2)):
         groups: dict[Hashable, list[tuple[list[str], list[str]]]] = {}
         for parts, names in rows:
-            key = (*parts[:at], None, *parts[at + 1 :]) if at < len(parts) else tuple(parts)
+            key = (*parts[:i], None, *parts[i + 1 :]) if i < len(parts) else tuple(parts)
             groups.setdefault((key, kinds[names[0]]), []).append((parts, names))
         rows = []
         for group in groups.values():
             parts = group[0][0]
             if len(group) > 1:
-                parts[at] = as_ranges(sorted(int(each[at]) for each, _ in group))
+                parts[i] = as_ranges(sorted(int(each[i]) for each, _ in group))
             rows.append((parts, [name for _, names in group for name in names]))
-    found: dict[str, list[str]] = {}
+    labelled: dict[str, list[str]] = {}
     for parts, names in rows:
         label = "".join(parts)
-        # A tensor may itself be called "h.{0,1}".
-        found |= {n: [n] for n in names} if label in kinds else {label: names}
-    return found
+        # Do not group if the label, such as "h.{0,1}", is also the name of a real tensor.
+        labelled |= {n: [n] for n in names} if label in kinds else {label: names}
+    return labelled
 
 
 def as_ranges(numbers: list[int]) -> str:
+    """Format sorted numbers as ranges: [0, 1, 2, 5] gives "{0..2,5}"."""
     runs = [[n for _, n in run] for _, run in groupby(enumerate(numbers), lambda x: x[1] - x[0])]
     texts = (f"{r[0]}..{r[-1]}" if len(r) > 2 else ",".join(map(str, r)) for r in runs)
     return f"{{{','.join(texts)}}}"
 
 
-def listed_folded(names: Collection[str], most: int = 20) -> str:
-    """For a message. In a long list, repeated layers share an entry."""
-    return format_list(names if len(names) <= _FEW_NAMES else folded(dict.fromkeys(names)), most)
+def listed_folded(names: Collection[str], limit: int = 20) -> str:
+    """Format tensor names for a message. In a long list, repeated layers share one entry."""
+    labels = names if len(names) <= _MAX_UNGROUPED else folded(dict.fromkeys(names))
+    return format_list(labels, limit)
 
 
 def folded_lines(problems: Mapping[str, str]) -> list[str]:
-    """Each name and its problem. In a long list, repeated layers with one problem share a line."""
-    rows = folded(problems) if len(problems) > _FEW_NAMES else {name: [name] for name in problems}
+    """Return a line for each tensor name and its problem.
+
+    In a long list, repeated layers that have the same problem share one line.
+    """
+    rows = folded(problems) if len(problems) > _MAX_UNGROUPED else {n: [n] for n in problems}
     return [f"{quoted(label)} {problems[names[0]]}" for label, names in rows.items()]
 
 
 def matcher(globs: Collection[str], names: Iterable[str]) -> Callable[[str], bool]:
-    """Whether a name is one of the globs, or matches one. They may have ranges, as `folded` has."""
+    """Return a function that says whether a name equals or matches one of `globs`.
+
+    A glob may contain ranges such as "{0..3,7}". `names` are the names that will be checked.
+    """
     exact = set(globs)
     patterns = [translate(glob) for glob in globs if re.search(r"[*?[]", glob)]
     if with_ranges := [glob for glob in globs if _RANGES.search(glob)]:
-        # Only the numbers that occur, so that a huge range costs nothing.
+        # Expand a range only to the numbers that occur in the names, so a huge range is cheap.
         numbers = {int(n) for name in names for n in re.findall(r"(?<![0-9])[0-9]{1,9}", name)}
         for glob in with_ranges:
-            patterns += [_pattern_of(text, numbers) for text in (glob, escape(glob))]
+            patterns += [_glob_to_regex(text, numbers) for text in (glob, escape(glob))]
     regex = re.compile("|".join(patterns) or "(?!)")
     return lambda name: name in exact or regex.match(name) is not None
 
 
-def _pattern_of(glob: str, numbers: set[int]) -> str:
-    def choice(ranges: str) -> str:
-        spans = [[*map(int, span.split(".."))] for span in ranges.split(",")]
-        inside = [str(n) for n in numbers if any(x[0] <= n <= x[-1] for x in spans)]
+def _glob_to_regex(glob: str, numbers: set[int]) -> str:
+    """Translate a glob to a regular expression in which each range matches only `numbers`."""
+
+    def alternatives(ranges: str) -> str:
+        bounds = [[*map(int, text.split(".."))] for text in ranges.split(",")]
+        inside = [str(n) for n in numbers if any(x[0] <= n <= x[-1] for x in bounds)]
         return f"(?<![0-9])(?:{'|'.join(inside) or '(?!)'})(?![0-9])"
 
-    choices = map(choice, _RANGES.findall(glob))
-    return re.sub(_MARK, lambda _: next(choices, _MARK), translate(_RANGES.sub(_MARK, glob)))
+    replacements = map(alternatives, _RANGES.findall(glob))
+    regex = translate(_RANGES.sub(_PLACEHOLDER, glob))
+    return re.sub(_PLACEHOLDER, lambda _: next(replacements, _PLACEHOLDER), regex)

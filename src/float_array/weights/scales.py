@@ -1,4 +1,8 @@
-"""Which tensors are the codes of a quantized layer, and which are their scales, by their names."""
+"""The naming schemes by which the tensors of quantized layers are recognized.
+
+A quantized layer has a tensor of codes (the quantized values), and tensors of scales or other
+parameters that are needed to decode them. These tensors must be selected and renamed together.
+"""
 
 import re
 from collections import Counter
@@ -10,12 +14,15 @@ from float_array.weights.ties import Named
 
 
 class Scheme(NamedTuple):
-    """A layer is quantized if it has both tensors. Each is how a name ends, after the layer's."""
+    """How a quantization scheme names its tensors, as suffixes that follow the layer's name.
+
+    A layer counts as quantized if it has both the codes and the scales.
+    """
 
     name: str
-    codes: str
-    scales: str
-    any_dtype: bool = False  # its codes may be stored as if they were ordinary floats
+    codes: str  # the literal suffix of the tensor of codes
+    scales: str  # a regular expression for the suffix of the tensor of scales
+    any_dtype: bool = False  # the codes may be stored with an ordinary float dtype
 
 
 SCHEMES = (
@@ -42,60 +49,60 @@ SCHEMES = (
 
 _ANY_SCALES = re.compile(rf"({'|'.join(x.scales for x in SCHEMES)}|\.bitsandbytes__\w+)$")
 
-# The last part of the name of a scale, a zero point or anything else that describes codes.
-_DESCRIBES_CODES = re.compile(
+# Matches the last part of the name of a scale, a zero point or another quantization parameter.
+_SCALE_LIKE = re.compile(
     r"scale|zero|absmax|quant|g_idx|shape|format|^(biases|SCB|codebooks|s|s[uv]h?|q_\w+)$"
 )
-_END_OF_CODES = re.compile(r"(blocks|packed|qdata)$")
+_CODES_SUFFIX = re.compile(r"(blocks|packed|qdata)$")
 
 
 def holds_codes(array: BaseFloatArray) -> bool:
-    """Whether it is of a type that no plain model keeps a layer's weights in."""
+    """Return whether an array's dtype suggests quantized codes and not ordinary weights."""
     dtype = array.dtype
     return dtype.kind != "b" and (dtype.itemsize == 1 or (dtype.kind in "iu" and array.ndim > 1))
 
 
 def schemes_by_codes(weights: Named) -> dict[str, str]:
-    """Each tensor of codes that has its scales beside it, and its scheme."""
-    ends = {name: name.rpartition(".")[2] for name in weights}
-    likely = {end for end in set(ends.values()) if _ANY_SCALES.search(f".{end}")}
-    found: dict[str, str] = {}
-    # A lone layer's names have no dot before them.
-    for name in (f".{name}" for name, end in ends.items() if end in likely):
+    """Return the name of the scheme for each tensor of codes whose scales are also in `weights`."""
+    last_parts = {name: name.rpartition(".")[2] for name in weights}
+    candidates = {part for part in set(last_parts.values()) if _ANY_SCALES.search(f".{part}")}
+    by_codes: dict[str, str] = {}
+    # The leading dot lets a suffix also match in a single layer's state dict, which has no prefix.
+    for name in (f".{name}" for name, part in last_parts.items() if part in candidates):
         for scheme in SCHEMES:
             if match := re.search(f"{scheme.scales}$", name):
                 codes = (name[: match.start()] + scheme.codes)[1:]
                 if codes in weights and (scheme.any_dtype or holds_codes(weights[codes])):
-                    found.setdefault(codes, scheme.name)
+                    by_codes.setdefault(codes, scheme.name)
                     break
-    return found
+    return by_codes
 
 
 def scales_by_codes(weights: Named) -> dict[str, list[str]]:
-    """Each tensor of codes, and the scales, zero points and the like that belong with it."""
+    """Return the names of the scales, zero points and similar tensors for each tensor of codes."""
     if not (schemes := schemes_by_codes(weights)):
         return {}
     modules: dict[str, list[str]] = {}
     for name in weights:
         modules.setdefault(name.rpartition(".")[0], []).append(name)
     counts = Counter(codes.rpartition(".")[0] for codes in schemes)
-    found = {}
+    by_codes = {}
     for codes in schemes:
         module = codes.rpartition(".")[0]
-        # Fused experts are several tensors of codes in one module.
-        start = "" if counts[module] == 1 else _END_OF_CODES.sub("", codes).rstrip("_") + "_"
-        found[codes] = [*modules.get(codes, ()), *modules.get(f"{codes}.quant_state", ())] + [
+        # A module of fused experts has several tensors of codes, so match scales by prefix.
+        start = "" if counts[module] == 1 else _CODES_SUFFIX.sub("", codes).rstrip("_") + "_"
+        by_codes[codes] = [*modules.get(codes, ()), *modules.get(f"{codes}.quant_state", ())] + [
             name
             for name in modules[module]
             if name not in schemes
             and name.startswith(start)
-            and _DESCRIBES_CODES.search(name.rpartition(".")[2])
+            and _SCALE_LIKE.search(name.rpartition(".")[2])
         ]
-    return found
+    return by_codes
 
 
-def scales_following(weights: Named, new_names: Mapping[str, str]) -> dict[str, str]:
-    """New names for the scales that `new_names` leaves behind as it renames their codes."""
+def renamed_scales(weights: Named, new_names: Mapping[str, str]) -> dict[str, str]:
+    """Return new names for the scales whose codes `new_names` renames without renaming them."""
     moved = {}
     for codes, scales in scales_by_codes(weights).items():
         new = new_names[codes]

@@ -1,11 +1,6 @@
-"""Any mapping of name to array: its ties, its pending work, and whether it fits another."""
+"""Functions on any mapping of names to arrays: tied weights, waiting, and matching specs."""
 
-from collections.abc import (
-    Callable,
-    Hashable,
-    Iterator,
-    Mapping,
-)
+from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 from typing import Any, TypeVar
@@ -21,52 +16,68 @@ Named = Mapping[str, BaseFloatArray]
 
 
 def map_distinct(fn: Callable[..., T], *maps: Named) -> dict[str, T]:
-    """`fn(name, *arrays)` for each name of the first map. Names that are tied in all share one."""
+    """Return `fn(name, *arrays)` for each name of the first map, computed once for tied weights.
+
+    `arrays` has that name's array from each map. Names that are tied in every map share one result.
+    """
     results: dict[Hashable, T] = {}
-    found = {}
+    by_name = {}
     for name in maps[0]:
         arrays = [weights[name] for weights in maps]
-        tie = tuple([array._fa_source.identity() for array in arrays])
-        if tie not in results:
-            results[tie] = fn(name, *arrays)
-        found[name] = results[tie]
-    return found
+        identities = tuple([array._fa_source.identity() for array in arrays])
+        if identities not in results:
+            results[identities] = fn(name, *arrays)
+        by_name[name] = results[identities]
+    return by_name
 
 
 def pending_of(arrays: Named) -> Cell[Any] | None:
-    """What must end before all can be read. Its error gets a note of the names that failed."""
+    """Return a cell that is done when all the arrays are ready, or None if none is pending.
+
+    If an array fails, its error gets a note with the names of the failed arrays.
+    """
     cells = {name: array._fa_source.pending for name, array in arrays.items()}
-    everything = join(cells.values())
-    if everything is not None:
-        everything.subscribe(partial(_note_failure, cells), urgent=True)
-    return everything
+    combined = join(cells.values())
+    if combined is not None:
+        combined.subscribe(partial(_note_failure, cells), urgent=True)
+    return combined
 
 
 @contextmanager
-def all_of(weights: Named) -> Iterator[Cell[Any]]:
-    """The same for one reader, which leaves nothing behind if it gives up."""
+def waiting_for_all(weights: Named) -> Iterator[Cell[Any]]:
+    """Provide a cell that is done when all the arrays are ready, for one blocking wait.
+
+    The cell unsubscribes from the arrays on exit, so polling with a timeout leaks no callbacks. A
+    timeout or a failure is reported with the names of the arrays concerned.
+    """
     cells = {name: array._fa_source.pending for name, array in weights.items()}
-    with joined(cells.values()) as everything:
+    with joined(cells.values()) as combined:
         try:
-            yield everything
+            yield combined
         except TimeoutError as error:
-            if everything.done:
+            if combined.done:
                 raise
-            late = [name for name, cell in cells.items() if cell and not cell.done]
-            raise TimeoutError(f"{error} The map is waiting for {format_list(late, 5)}.") from None
+            unfinished = [name for name, cell in cells.items() if cell and not cell.done]
+            raise TimeoutError(
+                f"{error} The map is waiting for {format_list(unfinished, 5)}."
+            ) from None
         finally:
-            _note_failure(cells, everything)
+            _note_failure(cells, combined)
 
 
-def _note_failure(cells: dict[str, Cell[Any] | None], everything: Cell[Any]) -> None:
-    if (failure := everything.failure) is not None:
+def _note_failure(cells: dict[str, Cell[Any] | None], combined: Cell[Any]) -> None:
+    if (failure := combined.failure) is not None:
         add_tensor_note(
             failure.error, [n for n, cell in cells.items() if cell and cell.failure is failure]
         )
 
 
 def check_alike(expected: Named, given: Named, subject: str, *, names: bool = True) -> None:
-    """Raise one error that lists each name, shape and dtype in which the maps differ."""
+    """Raise one error that lists every name, shape and dtype in which two maps differ.
+
+    `subject` is the first line of the message. If `names` is False, a name that only one map has is
+    ignored.
+    """
     problems = []
     if names and (missing := [name for name in expected if name not in given]):
         problems.append(f"missing: {listed_folded(missing, len(missing))}")
@@ -76,9 +87,9 @@ def check_alike(expected: Named, given: Named, subject: str, *, names: bool = Tr
     problems += folded_lines(
         {n: f"has shape {x.shape}, not {old.shape}" for n, x, old in pairs if x.shape != old.shape}
     )
-    kind = ShapeError if problems else DTypeError
+    error_type = ShapeError if problems else DTypeError
     problems += folded_lines(
         {n: f"has dtype {x.dtype}, not {old.dtype}" for n, x, old in pairs if x.dtype != old.dtype}
     )
     if problems:
-        raise kind("\n  ".join([f"{subject}:", *problems]))
+        raise error_type("\n  ".join([f"{subject}:", *problems]))

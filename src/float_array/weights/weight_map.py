@@ -1,5 +1,6 @@
-"""A dict of name to array."""
+"""`WeightMap` is the mapping of names to arrays that holds a model's weights."""
 
+import html
 import re
 from collections.abc import (
     Callable,
@@ -18,36 +19,59 @@ from typing import Any, Self
 
 from float_array._runtime.cell import Cell, join
 from float_array._runtime.imports import stable_path
-from float_array._runtime.messages import call_with_tensor_note, quoted
-from float_array.arrays.base import BaseFloatArray, asarray
+from float_array._runtime.messages import (
+    call_with_tensor_note,
+    format_size,
+    format_table,
+    printable,
+    quoted,
+)
+from float_array.arrays.base import BaseFloatArray, asarray, state_of
 from float_array.base.dtypes import NDArray
 from float_array.errors import DTypeError, ShapeError
 from float_array.sources.foreign.protocol import is_array
 from float_array.sources.scan import prefetch_whole
 from float_array.storage.local_file import checking_each_file_once
-from float_array.weights import display
 from float_array.weights.description import Description, Provenance
 from float_array.weights.name_patterns import matcher
-from float_array.weights.rename import renamed_entries
-from float_array.weights.scales import holds_codes, scales_by_codes, scales_following
-from float_array.weights.ties import all_of, check_alike, map_distinct
+from float_array.weights.scales import holds_codes, renamed_scales, scales_by_codes
+from float_array.weights.ties import check_alike, map_distinct, waiting_for_all
 from float_array.weights.tree import Keys, dotted
 from float_array.weights.treedef import (
     TREE_KEY,
     build_tree,
+    renamed_metadata,
     split_tree,
     values_in,
     versions_entry,
     versions_in,
 )
 
+_HEADINGS = ("name", "shape", "dtype", "size", "state")
+_MAX_ROWS = 40
+_USE_FROM_NESTED = "For a tree, use WeightMap.from_nested()."
+
 
 @stable_path
 class WeightMap(MutableMapping[str, BaseFloatArray]):
-    """A dict of name to array, in insertion order. Values go through `asarray`.
+    """A model's weights: a dict of names to arrays, in insertion order, with metadata.
 
-    Building one never waits and reads no data. Maps compare and hash by identity. A map that is
-    derived from another has its `metadata`, its `config` and the rest of its `description`.
+    The arrays may be pending or lazy. Building a map never blocks and reads no data. Each value
+    goes through `asarray`, so ndarrays and tensors are borrowed zero-copy. Maps compare and hash by
+    identity. A map derived from another, for example by `select`, inherits its `metadata`, its
+    `config` and the rest of its `description`.
+
+    Args:
+        mapping: A mapping, or pairs, of string names and arrays. For nested dicts and lists, use
+            `WeightMap.from_nested`.
+        metadata: String keys and values to save with the weights. If it is None and `mapping` is a
+            WeightMap, that map's metadata is copied.
+
+    Attributes:
+        metadata: A dict of strings, which `save` writes to the checkpoint.
+
+    Raises:
+        DTypeError: A name is not a string, or a value cannot be converted to an array.
     """
 
     __eq__ = object.__eq__
@@ -60,7 +84,7 @@ class WeightMap(MutableMapping[str, BaseFloatArray]):
     ) -> None:
         self._arrays: dict[str, BaseFloatArray] = {}
         self._description, self._provenance = Description(), Provenance()
-        self._config: dict[str, Any] | None = None  # the copy that `config` has handed out
+        self._config: dict[str, Any] | None = None  # the mutable copy that `config` returns
         self.metadata: dict[str, str] = dict(metadata or {})
         if isinstance(mapping, WeightMap):
             self._description, self._provenance = mapping.description, mapping._provenance
@@ -74,16 +98,12 @@ class WeightMap(MutableMapping[str, BaseFloatArray]):
 
     def __setitem__(self, name: str, value: Any) -> None:
         if not isinstance(name, str):
-            raise DTypeError(
-                f"A name is a string, not {name!r}. For a tree, use WeightMap.from_nested()."
-            )
+            raise DTypeError(f"A name is a string, not {name!r}. {_USE_FROM_NESTED}")
         if isinstance(value, BaseFloatArray):
             self._arrays[name] = value
             return
         if isinstance(value, Mapping):
-            raise DTypeError(
-                f"{quoted(name)} is a mapping. For a tree, use WeightMap.from_nested()."
-            )
+            raise DTypeError(f"{quoted(name)} is a mapping. {_USE_FROM_NESTED}")
         try:
             self._arrays[name] = asarray(value)
         except (DTypeError, ShapeError) as error:
@@ -102,16 +122,19 @@ class WeightMap(MutableMapping[str, BaseFloatArray]):
         return len(self._arrays)
 
     def clear(self) -> None:
+        """Remove all arrays from the map. Its metadata and config stay."""
         self._arrays.clear()
 
     def items(self) -> ItemsView[str, BaseFloatArray]:
+        """Return a view of the (name, array) pairs, in insertion order. Reads no data."""
         return self._arrays.items()
 
     def values(self) -> ValuesView[BaseFloatArray]:
+        """Return a view of the arrays, in insertion order. Reads no data."""
         return self._arrays.values()
 
     def copy(self) -> "WeightMap":
-        """A new map of the same arrays."""
+        """Return a new map that holds the same arrays. No values are copied."""
         return WeightMap(self)
 
     def __or__(self, other: Mapping[str, Any]) -> "WeightMap":
@@ -121,9 +144,13 @@ class WeightMap(MutableMapping[str, BaseFloatArray]):
         return WeightMap(other).__ior__(self) if isinstance(other, Mapping) else NotImplemented
 
     def __ior__(self, other: Mapping[str, Any]) -> Self:
-        """The arrays and metadata of `other` win. A config or a tree of this map's stays."""
+        """Add the arrays and metadata of `other`, replacing entries that have the same name.
+
+        If this map has a config or a stored tree structure, it keeps them. No values are copied.
+        """
         added = WeightMap(other)
-        for codes, scales in scales_by_codes(self).items():  # they go when plain weights come
+        # A quantized tensor that is replaced by ordinary weights loses its scales.
+        for codes, scales in scales_by_codes(self).items():
             if codes in added and holds_codes(self[codes]) and not holds_codes(added[codes]):
                 for name in scales:
                     self._arrays.pop(name, None)
@@ -131,18 +158,20 @@ class WeightMap(MutableMapping[str, BaseFloatArray]):
         tree = {TREE_KEY: self.metadata[TREE_KEY]} if TREE_KEY in self.metadata else {}
         self.metadata.update(added.metadata | tree)
         self.description = self.description.joined(added.description)
-        unverified = tuple(
-            dict.fromkeys(self._provenance.unverified + added._provenance.unverified)
-        )
-        own = self._provenance if self._provenance.label else added._provenance
-        self._provenance = own._replace(unverified=unverified)
+        checks = dict.fromkeys(self._provenance.unverified + added._provenance.unverified)
+        provenance = self._provenance if self._provenance.label else added._provenance
+        self._provenance = provenance._replace(unverified=tuple(checks))
         return self
 
     @property
     def config(self) -> dict[str, Any] | None:
-        """The model's config.json, or None. Change it or set it, and `save` writes it.
+        """The model's config.json as a dict, or None. `save` writes any changes that you make.
 
-        Raises FormatError if the file is there, but could not be read.
+        You can modify the dict in place, or assign another dict or None.
+
+        Raises:
+            FormatError: The model folder has a config.json that could not be read.
+            DTypeError: The assigned value is not a mapping or None.
         """
         if self._config is None:
             self._config = deepcopy(self._description.read_config())
@@ -153,14 +182,17 @@ class WeightMap(MutableMapping[str, BaseFloatArray]):
         if not isinstance(config, Mapping | None):
             raise DTypeError(
                 f"A config is a dict or None, not {type(config).__name__}. "
-                "For one of transformers, use its to_dict()."
+                "For a transformers config, pass its to_dict()."
             )
         self._config = None if config is None else deepcopy(dict(config))
         self._description = self._description._replace(config=None)
 
     @property
     def description(self) -> Description:
-        """What it knows of its model now: `config`, `adapter_config` and what `load` `skipped`."""
+        """What is known about the model apart from its tensors, as an immutable `Description`.
+
+        It includes the current `config`, the `adapter_config`, and the entries that `load` skipped.
+        """
         if self._config is not None and self._config != self._description.config:
             self._description = self._description._replace(config=deepcopy(self._config))
         return self._description
@@ -173,81 +205,120 @@ class WeightMap(MutableMapping[str, BaseFloatArray]):
 
     @property
     def nbytes(self) -> int:
+        """The total size of all arrays in bytes. Tied weights count once for each name."""
         return sum(array.nbytes for array in self.values())
 
     def done(self) -> bool:
-        """Whether every array has ended, with a value or with an error. Never waits."""
+        """Return whether every array is ready or has failed. Never blocks."""
         return all(array.done() for array in self.values())
 
     def wait(self, timeout: float | None = None) -> Self:
-        """Wait for every array, `timeout` seconds in all. Raises the first error to arrive."""
-        with all_of(self) as cell:
+        """Block until every array is ready, or until one fails, and then raise its error.
+
+        Nothing is read or copied, so lazy arrays stay lazy. In a coroutine, use `await weights`.
+
+        Args:
+            timeout: The most seconds to wait in total, or None for no limit.
+
+        Returns:
+            This map.
+
+        Raises:
+            TimeoutError: Some arrays were still pending after `timeout` seconds.
+        """
+        with waiting_for_all(self) as cell:
             cell.result(timeout)
         return self
 
     def __await__(self) -> Generator[Any, None, Self]:
-        with all_of(self) as cell:
+        with waiting_for_all(self) as cell:
             yield from cell.__await__()
         return self
 
     def data(self) -> dict[str, NDArray]:
-        """Every array's `data()`, by name. Waits."""
+        """Return a dict of each array's values as a read-only ndarray. Blocks until all are read.
+
+        Arrays in memory are not copied. Lazy arrays are read or computed. If an array has failed,
+        its error is raised, with a note that names the array.
+        """
         sources = (array._fa_source for array in self.wait().values())
         with prefetch_whole(sources), checking_each_file_once():
             return {name: call_with_tensor_note(name, array.data) for name, array in self.items()}
 
     def as_completed(self) -> Iterator[tuple[str, BaseFloatArray]]:
-        """Each name and array as it ends. One that failed raises when it is read."""
+        """Yield each `(name, array)` when the array stops being pending. Blocks between items.
+
+        Arrays that are not pending come first. An array that failed is yielded too, and raises its
+        error when you read it. Nothing is copied.
+        """
         waiting: dict[Cell[Any] | None, list[tuple[str, BaseFloatArray]]] = {}
         for name, array in self.items():
             waiting.setdefault(array._fa_source.pending, []).append((name, array))
         ready = waiting.pop(None, [])
-        ended: SimpleQueue[Cell[Any]] = SimpleQueue()
-        news: list[Cell[None]] = [Cell()]
+        completed: SimpleQueue[Cell[Any]] = SimpleQueue()
+        wakeup: list[Cell[None]] = [Cell()]
 
-        def note(cell: Cell[Any]) -> None:
-            ended.put(cell)
-            news[0].resolve(None)
+        def on_done(cell: Cell[Any]) -> None:
+            completed.put(cell)
+            wakeup[0].resolve(None)
 
         for cell in waiting:
             assert cell is not None
-            cell.subscribe(note)
+            cell.subscribe(on_done)
         yield from ready
         while waiting:
-            news[0] = signal = Cell[None]()
-            if ended.empty():
-                # Naming one input lets the wait refuse to block the loop that would end it.
+            wakeup[0] = signal = Cell[None]()
+            if completed.empty():
+                # With an input named, `block` raises if it would deadlock that input's event loop.
                 signal.inputs = tuple(filter(None, [next(iter(waiting))]))
                 signal.block()
-            while not ended.empty():
-                yield from waiting.pop(ended.get())
+            while not completed.empty():
+                yield from waiting.pop(completed.get())
 
     def snapshot(self) -> "WeightMap":
-        """A frozen map of the values of now. Copies only what is not frozen; ties stay tied."""
+        """Return a map of frozen arrays with the current values, which later writes cannot change.
+
+        Only arrays that are not frozen are copied, and tied weights stay tied. The call does not
+        block for pending values.
+        """
         return self._derive(map_distinct(lambda _, array: array.snapshot(), self).items())
 
     def materialize(self) -> "WeightMap":
-        """A pending map in memory that we own, read in order on all cores. Never waits."""
-        plan = prefetch_whole(array._fa_source for array in self.values())
+        """Start loading every array into memory that the library owns, and return the new map.
+
+        Arrays that are not frozen are copied during the call. The others are read in the
+        background, in order and on all cores. The call does not block for pending values.
+
+        Returns:
+            A map of frozen arrays, which may be pending. Tied weights stay tied.
+        """
+        prefetch = prefetch_whole(array._fa_source for array in self.values())
         with ExitStack() as stack:
-            stack.enter_context(plan)
+            stack.enter_context(prefetch)
             copies = map_distinct(lambda _, array: array.materialize(), self)
-            if plan and (cell := join(x._fa_source.pending for x in copies.values())):
-                end = stack.pop_all().close
-                cell.subscribe(lambda _: end())
+            if prefetch and (cell := join(x._fa_source.pending for x in copies.values())):
+                stop_prefetch = stack.pop_all().close
+                cell.subscribe(lambda _: stop_prefetch())
         return self._derive(copies.items())
 
     def select(self, *globs: str) -> "WeightMap":
-        """A new map of the names that match any of the globs, or are one of them.
+        """Return a new map with only the arrays whose names match. Never blocks or copies values.
 
-        A glob may have ranges of numbers, such as {0..3,7}. Quantized weights bring their scales.
+        Selecting a quantized tensor also selects its scales.
+
+        Args:
+            *globs: Exact names, or shell-style patterns such as "*.bias". A pattern may contain
+                ranges of numbers, as in "layers.{0..3,7}.*".
+
+        Returns:
+            A map of the arrays that match at least one pattern, in their original order.
         """
-        wanted = matcher(globs, self)
-        names = set(filter(wanted, self))
+        matches = matcher(globs, self)
+        names = set(filter(matches, self))
         for codes, scales in scales_by_codes(self).items():
             names.update(scales if codes in names else ())
 
-        def may_hold_some(name: str) -> bool:
+        def may_contain_match(name: str) -> bool:
             inside = f"{name}." if name else ""
             starts = (re.split(r"[*?[{]", glob) for glob in globs)
             return any(
@@ -255,54 +326,78 @@ class WeightMap(MutableMapping[str, BaseFloatArray]):
                 for start, *rest in starts
             )
 
-        chosen = self._derive((name, array) for name, array in self.items() if name in names)
-        known = self.description
-        chosen.description = known._replace(
-            skipped=tuple(s for s in known.skipped if wanted(s[0]) or may_hold_some(s[0])),
-            unselected=known.unselected | {n for n in plain_values(self) if not wanted(n)},
+        selected = self._derive((name, array) for name, array in self.items() if name in names)
+        model = self.description
+        selected.description = model._replace(
+            skipped=tuple(s for s in model.skipped if matches(s[0]) or may_contain_match(s[0])),
+            unselected=model.unselected | {n for n in plain_values(self) if not matches(n)},
         )
-        return chosen
+        return selected
 
     def rename(self, fn_or_mapping: Callable[[str], str] | Mapping[str, str]) -> "WeightMap":
-        """A new map under other names. Raises ShapeError if two would be the same.
+        """Return a new map with the arrays under other names. Never blocks or copies values.
 
-        The structure and the plain values of a tree move with its arrays, and scales with their
-        quantized weights.
+        The scales of a quantized tensor are renamed with it. If the map holds a nested tree, the
+        structure and the plain values move with the arrays.
+
+        Args:
+            fn_or_mapping: A function from old name to new name, or a mapping of old names to new
+                names. A name that is not in the mapping stays the same.
+
+        Raises:
+            ShapeError: Two arrays would get the same name, or an array and a plain value would.
         """
         if isinstance(fn_or_mapping, Mapping):
-            names = [fn_or_mapping.get(name, name) for name in self]
+            new_names = {name: fn_or_mapping.get(name, name) for name in self}
         else:
-            names = [fn_or_mapping(name) for name in self]
-        if moved := scales_following(self, dict(zip(self, names, strict=True))):
-            names = [moved.get(old, new) for old, new in zip(self, names, strict=True)]
+            new_names = {name: fn_or_mapping(name) for name in self}
+        new_names |= renamed_scales(self, new_names)
         old_names: dict[str, str] = {}
-        for old, new in zip(self, names, strict=True):
+        for old, new in new_names.items():
             if old_names.setdefault(new, old) != old:
                 raise ShapeError(
                     f"{quoted(old_names[new])} and {quoted(old)} would both be renamed to "
                     f"{quoted(new)}. Give them different names, or drop one with select()."
                 )
-        renamed = self._derive(zip(names, self.values(), strict=True))
-        if names != list(self):
-            new_names = dict(zip(self, names, strict=True))
-            entries, unselected = renamed_entries(self.metadata, new_names, plain_values(self))
+        renamed = self._derive((new_names[name], array) for name, array in self.items())
+        if list(renamed) != list(self):
+            entries, unselected = renamed_metadata(self.metadata, new_names, plain_values(self))
             renamed.metadata.update(entries)
-            known = self.description
-            former = {new: known.former_names.get(old, old) for old, new in new_names.items()}
-            renamed.description = known._replace(
-                unselected=unselected, former_names={} if known.config is None else former
+            model = self.description
+            former = {new: model.former_names.get(old, old) for old, new in new_names.items()}
+            renamed.description = model._replace(
+                unselected=unselected, former_names={} if model.config is None else former
             )
         return renamed
 
     def map(self, fn: Callable[[str, BaseFloatArray], Any]) -> "WeightMap":
-        """A new map of `fn(name, array)`."""
+        """Return a new map that has `fn(name, array)` under each name.
+
+        The method itself does not block or copy, but `fn` may.
+
+        Args:
+            fn: A function that returns an array, or anything that `asarray` accepts. It is called
+                immediately, once for each name, even for names whose weights are tied.
+
+        Raises:
+            DTypeError: `fn` returned something that is not an array.
+        """
         return self._derive((name, fn(name, array)) for name, array in self.items())
 
     def update_checked(self, other: Mapping[str, Any], strict: bool = True) -> None:
-        """Replace arrays by those of `other`, all or none. Never waits.
+        """Replace this map's arrays with those of `other`, if all their shapes and dtypes match.
 
-        Shapes and dtypes must agree. So must the names, unless `strict` is False: then only the
-        names that both have are replaced. One ShapeError or DTypeError lists every mismatch.
+        If anything does not match, nothing is changed, and one error lists every mismatch. The call
+        never blocks, and does not copy the new arrays.
+
+        Args:
+            other: A mapping of names to the new arrays.
+            strict: Whether both maps must have the same names. If False, only the names that both
+                have are replaced.
+
+        Raises:
+            ShapeError: A shape differs, or with `strict` a name is missing or unexpected.
+            DTypeError: Only dtypes differ.
         """
         new = WeightMap(other)
         check_alike(self, new, "The new weights do not fit, so nothing was changed", names=strict)
@@ -310,37 +405,65 @@ class WeightMap(MutableMapping[str, BaseFloatArray]):
 
     @classmethod
     def from_nested(cls, tree: Any) -> Self:
-        """The arrays in nested dicts, lists and tuples, under dotted names.
+        """Flatten nested dicts, lists and tuples into a map with dotted names. Never blocks.
 
-        The structure, its keys, and its plain values and settings are kept in the metadata.
+        The arrays are borrowed zero-copy. The nesting, the keys, and values that are not arrays,
+        such as a step count, are stored in the metadata, so `to_nested` can rebuild the tree.
+
+        Args:
+            tree: The nested containers, such as `{"model": state_dict, "step": 100}`. Settings such
+                as paths, enums and dataclasses are converted to strings, numbers and dicts.
+
+        Raises:
+            ShapeError: Two arrays would get the same name, or the tree is nested too deeply.
+            DTypeError: A key or a value cannot be stored.
         """
         if isinstance(tree, WeightMap):
             return cls(tree)
         skipped: list[tuple[str, str]] = []
 
-        def opened(node: Any, keys: Keys) -> Any:
+        def expand(node: Any, keys: Keys) -> Any:
             if not isinstance(node, WeightMap):
                 return node
             skipped.extend((dotted((*keys, name)), kind) for name, kind in node.description.skipped)
             return node.to_nested() if plain_values(node) else node
 
-        weights = cls(*split_tree(tree, opened))
+        weights = cls(*split_tree(tree, expand))
         weights.description = Description(skipped=tuple(skipped))
         return weights
 
     def to_nested(self) -> Any:
-        """The tree that `from_nested` was given; for any other map, dicts nested by the dots."""
+        """Return the arrays as a tree of nested containers. Never blocks or copies values.
+
+        Returns:
+            The tree that `from_nested` or `save` was given, with this map's current arrays. If no
+            structure is stored, the result is nested dicts, made by splitting names at the dots.
+
+        Raises:
+            ShapeError: Two names conflict, such as "a" and "a.b".
+            FormatError: The structure that is stored in the metadata is corrupt.
+        """
         return build_tree(self._arrays, self.metadata)
 
     def is_stale(self) -> bool:
-        """Whether the checkpoint that this came from has since been replaced or removed."""
+        """Return whether the checkpoint that this map was loaded from was replaced or removed.
+
+        The call blocks while it checks the file system or the store. A map that was not loaded from
+        a checkpoint is never stale.
+        """
         return self._provenance.replaced is not None and self._provenance.replaced()
 
     def __repr__(self) -> str:
-        return display.as_text(self)
+        if not self:
+            return _table_title(self)
+        return f"{_table_title(self)}\n{format_table([_HEADINGS, *_table_rows(self)], right={3})}"
 
     def _repr_html_(self) -> str:
-        return display.as_html(self)
+        body = "".join(_html_row("td", row) for row in _table_rows(self))
+        return (
+            f"<table><caption>{_table_title(self)}</caption>"
+            f"<thead>{_html_row('th', _HEADINGS)}</thead><tbody>{body}</tbody></table>"
+        )
 
     def _repr_pretty_(self, printer: Any, cycle: bool) -> None:
         printer.text(repr(self))
@@ -355,18 +478,18 @@ class WeightMap(MutableMapping[str, BaseFloatArray]):
 
     @property
     def _metadata(self) -> dict[str, Any] | None:
-        """The versions of its modules, under the name that torch's state dicts have for them."""
+        """The stored module versions, under the attribute name that torch's state dicts use."""
         return versions_in(self.metadata)
 
     def _derive(self, items: Iterable[tuple[str, Any]]) -> "WeightMap":
-        """A map of `items` that has this one's metadata, description and provenance."""
+        """Return a map of `items` with this map's metadata, description and provenance."""
         derived = WeightMap(items, self.metadata)
         derived._description, derived._provenance = self.description, self._provenance
         return derived
 
 
 def as_weights(weights: Any) -> WeightMap:
-    """A map of arrays as it is, and any other tree through `from_nested`."""
+    """Convert a user's flat mapping of arrays, or nested tree, to a WeightMap."""
     if not isinstance(weights, Mapping | list | tuple):
         raise DTypeError(
             f"Expected a map of name to array, or a nested tree, not {type(weights).__name__}. "
@@ -379,6 +502,33 @@ def as_weights(weights: Any) -> WeightMap:
 
 
 def plain_values(weights: WeightMap) -> dict[str, Any]:
-    """What a tree holds beside its arrays, by dotted name, less what `select` left out."""
+    """Return the non-array values of a map's tree by name, except those excluded by `select`."""
     values = values_in(weights.metadata)
     return {name: x for name, x in values.items() if name not in weights.description.unselected}
+
+
+def _table_title(arrays: WeightMap) -> str:
+    values = sum(array.size for array in arrays.values())
+    count = f"{len(arrays):,} array{'' if len(arrays) == 1 else 's'}"
+    return f"WeightMap: {count}, {values:,} values, {format_size(arrays.nbytes)}"
+
+
+def _table_rows(arrays: WeightMap) -> list[tuple[str, ...]]:
+    """Return a row for each array, or for only the first and last arrays if there are many."""
+
+    def row(name: str) -> tuple[str, ...]:
+        x = arrays[name]
+        return name, str(x.shape), str(x.dtype), format_size(x.nbytes), state_of(x)
+
+    names, half = list(arrays), _MAX_ROWS // 2
+    if len(names) <= _MAX_ROWS:
+        return [row(name) for name in names]
+    gap = (f"... {len(names) - _MAX_ROWS:,} more", "", "", "", "")
+    return [*map(row, names[:half]), gap, *map(row, names[-half:])]
+
+
+def _html_row(tag: str, cells: tuple[str, ...]) -> str:
+    texts = (html.escape(printable(cell)) for cell in cells)
+    # <code> stops a notebook from rendering a name with dollar signs as mathematics.
+    inner = "".join(f'<{tag} style="text-align:left"><code>{t}</code></{tag}>' for t in texts)
+    return f"<tr>{inner}</tr>"
