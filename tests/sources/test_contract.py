@@ -1,4 +1,4 @@
-"""One suite over every kind of source."""
+"""The contract of `Source`, checked against NumPy for every subclass in the library."""
 
 import pickle
 
@@ -10,17 +10,26 @@ import float_array as fa
 from float_array.arrays.base import state_of, wrap
 from float_array.base.regions import full_region, region_shape
 from float_array.sources.base import Source, read_region, wait_resolved
+from float_array.sources.donation import Donated
+from float_array.sources.foreign import cuda
+from float_array.sources.foreign.dtensors import Sharded
 from float_array.sources.materialize import snapshot, values_of
+from float_array.sources.scan import ScanItem, read_all, scan
 from float_array.workers.lazy_pickle import LazyPickle
 from tests.arrays.test_conformance import KINDS as ARRAYS
 from tests.frameworks.gpus import ModelGpu
-from tests.support import file_tensor, same_bits
+from tests.sources.kinds import BUILDERS, REMOTE_BUILDERS, kinds_missing_from, sources_in
+from tests.support import file_tensor, same_bits, write_safetensors
+from tests.workers.cluster import local_cluster
 
 VALUES = np.arange(1, 121, dtype=np.float32).reshape(4, 6, 5)
+MATRIX = np.random.default_rng(0).integers(-8, 8, (64, 256)).astype(np.float32)
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*single process")
 
 
 class Counting(Source):
-    """A kind from outside the library, which defines `read` alone."""
+    """A subclass from outside the library, which defines only `read`."""
 
     def read(self, region):
         return VALUES[region]
@@ -62,63 +71,155 @@ KINDS = ARRAYS | {
     "deflated": lambda v, path: from_numpy_file(np.savez_compressed, v, path),
     "byte-swapped": lambda v, path: from_numpy_file(np.savez, v.astype(">f4"), path),
     "strided": with_gaps,
-    "gpu": None,
 }
 
 
-@pytest.fixture(params=KINDS)
-def source(request, tmp_path, monkeypatch):
-    make = KINDS[request.param]
-    if make is None:
-        return fa.asarray(ModelGpu(monkeypatch).put(torch.from_numpy(VALUES)))._fa_source
-    return make(VALUES.copy(), tmp_path / "file")._fa_source
+ON_GPU = {"gpu": fa.asarray, "gpu, staged on the host": lambda x: wrap(cuda._HostStagedTensor(x))}
+QUICK = [*KINDS, *ON_GPU, *BUILDERS, *REMOTE_BUILDERS]
 
 
-def test_any_box_can_be_read_or_read_into_memory_with_gaps(source):
+def packed(path):
+    header = {"x": {"dtype": "F4", "shape": [2, 4], "data_offsets": [0, 4]}}
+    return fa.load(write_safetensors(path, header, bytes(4)))["x"]._fa_source
+
+
+# The kinds that have no values to read, each with the error that it raises.
+UNREADABLE = {
+    "packed": (packed, fa.DTypeError),
+    "sharded": (lambda _: Sharded(VALUES.shape, VALUES.dtype), fa.DTypeError),
+    "donated": (lambda _: Donated(Counting(VALUES.shape, VALUES.dtype), "exp"), fa.DonatedError),
+}
+
+
+@pytest.fixture(scope="module")
+def load_remote(_server):
+    url, options = "s3://bucket/source-contract.safetensors", _server.options
+    fa.save({"x": MATRIX}, url, storage_options=options)
+    return lambda: fa.load(url, storage_options=options)["x"]
+
+
+@pytest.fixture(scope="module")
+def dask():
+    with local_cluster(1) as client:
+        yield fa.DaskExecutor(client)
+
+
+@pytest.fixture
+def build(request, tmp_path_factory, monkeypatch):
+    """Return a function that builds a new source by name, and returns it with its values."""
+
+    def build_array(name):
+        if name in KINDS:
+            return KINDS[name](VALUES.copy(), tmp_path_factory.mktemp("kind") / "file"), VALUES
+        if name in ON_GPU:
+            return ON_GPU[name](ModelGpu(monkeypatch).put(torch.from_numpy(VALUES))), VALUES
+        if name in BUILDERS:
+            return BUILDERS[name](MATRIX.copy(), tmp_path_factory.mktemp("kind"))
+        if name in REMOTE_BUILDERS:
+            return REMOTE_BUILDERS[name](MATRIX, request.getfixturevalue("load_remote")())
+        executor = request.getfixturevalue("dask")
+        return fa.submit(np.copy, VALUES, returns=VALUES, executor=executor).wait(), VALUES
+
+    def build(name):
+        array, expected = build_array(name)
+        return array._fa_source, expected
+
+    return build
+
+
+@pytest.fixture(params=[*QUICK, pytest.param("dask", marks=pytest.mark.slow)])
+def case(request, build):
+    return build(request.param)
+
+
+@pytest.mark.parametrize("with_dask", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_every_subclass_in_the_library_has_a_fixture(build, tmp_path, with_dask):
+    readable = sources_in(*[build(name)[0] for name in QUICK + ["dask"] * with_dask])
+    unreadable = [make(tmp_path / name) for name, (make, _) in UNREADABLE.items()]
+    missing = kinds_missing_from(readable + unreadable)
+    assert not {kind for kind in missing if with_dask or ".dask." not in kind.__module__}
+
+
+def check_regions(source, expected, count):
     rng = np.random.default_rng(0)
-    assert (source.shape, source.dtype, source.nbytes) == (VALUES.shape, VALUES.dtype, 480)
+    for _ in range(count):
+        region = tuple(slice(*sorted(map(int, rng.choice(n + 1, 2, False)))) for n in source.shape)
+        same_bits(read_region(source, region), expected[region])
+        shape = region_shape(region)
+        for out in np.empty(shape, source.dtype), np.empty(shape[::-1], source.dtype).T:
+            source.read_into(region, out)
+            same_bits(out, expected[region])
+
+
+def test_any_region_can_be_read_or_read_into_strided_memory(case):
+    source, expected = case
+    assert (source.shape, source.dtype) == (expected.shape, expected.dtype)
+    assert source.nbytes == expected.nbytes
     for each in (source, wait_resolved(source)):
-        for _ in range(20):
-            box = tuple(slice(*sorted(map(int, rng.choice(n + 1, 2, False)))) for n in VALUES.shape)
-            same_bits(read_region(each, box), VALUES[box])
-            for out in np.empty(region_shape(box), "f"), np.empty(region_shape(box)[::-1], "f").T:
-                each.read_into(box, out)
-                same_bits(out, VALUES[box])
+        check_regions(each, expected, 20)
 
 
-def test_what_it_has_at_hand_is_all_its_values_and_sealed(source):
+def test_the_regions_of_each_of_its_inputs_agree_with_the_whole_input(case):
+    """Some kinds exist only as inputs. NumPy checks their whole values through the result."""
+    for each in sources_in(wait_resolved(case[0]))[1:]:
+        if 0 not in each.shape:
+            check_regions(each, read_all(each), 5)
+
+
+def test_its_whole_values_are_read_only(case):
+    source, expected = case
     for values in (wait_resolved(source).peek(), values_of(source)):
         if values is not None:
-            same_bits(values, VALUES)
+            same_bits(values, expected)
             with pytest.raises(ValueError, match="WRITEABLE"):
                 values.flags.writeable = True
 
 
-def test_it_settles_once_and_keeps_its_identity(source):
-    identity, settled = source.identity(), wait_resolved(source)
-    assert settled.resolve_nowait() is settled and source.resolve_nowait() is settled
-    assert (
-        source.identity() == identity != snapshot(Counting(VALUES.shape, VALUES.dtype)).identity()
-    )
+def test_it_resolves_once_and_keeps_its_identity(case):
+    source, _ = case
+    identity, resolved = source.identity(), wait_resolved(source)
+    assert resolved.resolve_nowait() is resolved and source.resolve_nowait() is resolved
+    assert source.hints == resolved.hints
+    other = snapshot(Counting(VALUES.shape, VALUES.dtype))
+    assert source.identity() == identity != other.identity()
     assert state_of(wrap(source)) in ("ready", "lazy", "on disk", "on cuda:0")
 
 
 @pytest.mark.parametrize("on_host", [False, True])
-def test_its_snapshot_is_frozen_and_a_copy_only_where_needed(source, on_host):
+def test_its_snapshot_is_frozen_and_a_copy_only_where_needed(case, on_host):
+    source, expected = case
     taken = snapshot(source, on_host)
     assert taken.frozen and (taken is source) == source.frozen
-    same_bits(values_of(taken), VALUES)
+    same_bits(values_of(taken), expected)
 
 
-def test_it_travels_by_value_and_as_a_recipe(source):
-    same_bits(values_of(pickle.loads(pickle.dumps(source))), VALUES)
-    for sent, values in (source, VALUES), (wrap(source)[1:].T._fa_source, VALUES[1:].T):
-        arrival = pickle.loads(pickle.dumps(LazyPickle(sent))).open()
-        same_bits(read_region(arrival, full_region(values.shape)), values)
+def test_it_pickles_by_value_and_by_reference(case):
+    source, expected = case
+    same_bits(values_of(pickle.loads(pickle.dumps(source))), expected)
+    for sent, values in (source, expected), (wrap(source)[1:].T._fa_source, expected[1:].T):
+        received = pickle.loads(pickle.dumps(LazyPickle(sent))).open()
+        same_bits(read_region(received, full_region(values.shape)), values)
 
 
-def test_every_layer_takes_it_behind_a_handle(source, tmp_path):
-    x = wrap(source)
+def test_saves_ops_and_workers_accept_it(case, tmp_path):
+    x, expected = wrap(case[0]), case[1]
     fa.save({"x": (x.T[1:] * 2).reshape(-1)}, tmp_path / "out")
-    same_bits(fa.load(tmp_path / "out")["x"], VALUES.T[1:].ravel() * 2)
-    assert x.sum().item() == fa.submit(np.sum, x).result() == VALUES.sum()
+    same_bits(fa.load(tmp_path / "out")["x"], expected.T[1:].ravel() * 2)
+    is_exact = (expected == expected.round()).all()  # a sum of fractions depends on its order
+    total = expected.sum() if is_exact else pytest.approx(expected.sum(), rel=1e-5)
+    assert x.sum().item() == total and fa.submit(np.sum, x).result() == total
+
+
+@pytest.mark.parametrize(("make", "error"), UNREADABLE.values(), ids=UNREADABLE)
+def test_a_kind_without_values_raises_on_every_way_of_reading(make, error, tmp_path):
+    source = make(tmp_path / "file")
+    region, out = full_region(source.shape), np.empty(source.shape, source.dtype)
+    for read in (
+        lambda: read_region(source, region),
+        lambda: source.read_into(region, out),
+        lambda: values_of(source),
+        lambda: pickle.dumps(source),
+        lambda: scan([ScanItem("x", [source])], lambda *_: None),
+    ):
+        with pytest.raises(error):
+            read()

@@ -6,6 +6,7 @@ from typing import NoReturn
 import numpy as np
 
 from float_array.base.dtypes import NDArray
+from float_array.base.regions import Region
 from float_array.errors import DonatedError
 from float_array.sources.base import InMemory, Source
 from float_array.sources.foreign.reachability import ALONE, COUNTS_ARE_EXACT
@@ -31,6 +32,9 @@ class Donated(Source):
         )
 
     pending = property(resolve_nowait)
+
+    def read(self, region: Region) -> NoReturn:
+        self.resolve_nowait()
 
 
 _UNSHARED_IN_CELL = ALONE + 1  # a cell also refers to its value from its list of outcomes

@@ -111,7 +111,7 @@ def all_blocks(sources: Sequence[Source], test: Callable[..., bool]) -> bool:
     """Return whether `test(*blocks)` is true for all blocks of sources that have the same shape.
 
     Reading stops at the first block that fails. `test` is given at most `BLOCK_SIZE` elements of
-    each source at a time, so it can afford to copy them.
+    each source at a time, so it can afford to copy them. It may see the first block twice.
     """
     item, results = ScanItem("", sources), list[bool]()
 
