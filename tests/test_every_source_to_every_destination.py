@@ -38,7 +38,7 @@ ELSEWHERE = {
     "Donated": "tests/ops/test_donation.py",  # has no values
     "_HostStagedTensor": "tests/frameworks/test_gpu.py",
     "Sharded": "tests/checkpoints/distributed/checks.py",
-    "Remote": "tests/workers/test_dask.py",
+    "ClusterSource": "tests/workers/test_dask.py",
     "Packed": "tests/formats/test_safetensors.py",  # is saved as its bytes, a FileTensor
 }
 

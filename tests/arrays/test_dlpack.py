@@ -117,7 +117,7 @@ def test_torch_writing_through_an_alias_neither_crashes_nor_changes_a_file(tmp_p
     run_python(
         """
         import mmap, pyarrow, torch
-        from float_array.storage import mapping
+        from float_array.system import memory
 
         with open("x.npy") as file:
             mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
@@ -129,9 +129,9 @@ def test_torch_writing_through_an_alias_neither_crashes_nor_changes_a_file(tmp_p
             pyarrow.memory_map("x.npy").read_buffer(),
             fa.ExternalFloatArray.from_address(start, 8, owner=object()),
         ]
-        for x in visible + (hidden if mapping._system_can_tell() else []):
+        for x in visible + (hidden if memory._can_probe_pages() else []):
             assert torch.from_dlpack(fa.asarray(x)).fill_(7).mean() == 7
-        mapping._system_can_tell = lambda: False
+        memory._can_probe_pages = lambda: False
         for x in visible:
             assert torch.from_dlpack(fa.asarray(x)).fill_(8).mean() == 8
         """,

@@ -27,7 +27,7 @@ from float_array.sources.foreign.torch_tensors import (
     torch_dtype,
 )
 from float_array.sources.foreign.zero_copy import (
-    map_copy_on_write,
+    remap_copy_on_write,
     view_as_dtype,
     why_unsafe_to_share,
 )
@@ -71,7 +71,7 @@ def copy_tensors(leaves: list[Leaf], device: Any) -> list[Any]:
     dtypes = [_dtype(leaf) for leaf in leaves]
     sources = [leaf.source for leaf in leaves]
     on_host = device in (None, _CPU)
-    mapped = map_copy_on_write([x.peek() if on_host and x.frozen else None for x in sources])
+    mapped = remap_copy_on_write([x.peek() if on_host and x.frozen else None for x in sources])
     tensors = [
         _tensor_on(mapped[number], dtype)
         if number in mapped

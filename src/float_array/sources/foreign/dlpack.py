@@ -14,7 +14,7 @@ from float_array.errors import DTypeError
 from float_array.kernels.memory import copy_of
 from float_array.sources.foreign.zero_copy import (
     is_dense,
-    map_copy_on_write,
+    remap_copy_on_write,
     view_as_dtype,
     why_unsafe_to_share,
 )
@@ -111,7 +111,7 @@ def export(
     copied = bool(copy or obstacle or has_gaps)
     may_write = copy is None and (consumer == "torch" or not (versioned or consumer == "jax"))
     may_map = may_write and not copied and values.nbytes >= _MIN_MAPPED_BYTES
-    if may_map and (mapped := map_copy_on_write([values])):
+    if may_map and (mapped := remap_copy_on_write([values])):
         values, copied = mapped[0], True
     elif (copied := copied or may_write) or not values.size:
         values = copy_of(values)

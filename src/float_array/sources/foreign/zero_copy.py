@@ -86,7 +86,7 @@ class _MappedRange(NamedTuple):
     values: NDArray
 
 
-def map_copy_on_write(arrays: Sequence[NDArray | None]) -> dict[int, NDArray]:
+def remap_copy_on_write(arrays: Sequence[NDArray | None]) -> dict[int, NDArray]:
     """Return copy-on-write copies of the arrays that are mapped from a file or shared memory.
 
     The result maps positions in `arrays` to writable ndarrays, and omits arrays that cannot be
