@@ -1,9 +1,9 @@
-/* An allocator for NumPy (NEP 49) that keeps a few freed buffers, since the system takes longer to
- * clear new pages than we take to fill them.
+/* A NumPy allocator (NEP 49) that caches a few freed buffers, because the kernel takes longer to
+ * zero new pages than we take to fill them.
  *
- * NumPy frees a buffer when its last view is gone, so arrays own their data as usual, and no Python
- * code runs that a signal could interrupt. Nobody waits for the lock: who finds it taken, as a
- * forked child might, does without the cache. */
+ * NumPy frees a buffer when its last view is gone. So arrays own their data as usual, and no
+ * Python code runs that a signal could interrupt. No thread ever waits for the lock. A thread
+ * that finds it taken, as a forked child might, bypasses the cache. */
 
 #define _DEFAULT_SOURCE
 #define _DARWIN_C_SOURCE
@@ -11,11 +11,11 @@
 #include <stdatomic.h>
 #include <sys/mman.h>
 
-enum { SLOTS = 64, MOST_BYTES = 256 << 20 };
-enum { HUGE_PAGE = 2 << 20 }; /* a buffer starts on one, and is mapped with room for that */
+enum { SLOTS = 64, MAX_BYTES = 256 << 20 };
+enum { HUGE_PAGE = 2 << 20 }; /* each buffer is aligned to this, so it is mapped with padding */
 
-/* Each buffer is a mapping of its own, since aligned ones fragment malloc's heap. This lies just
- * before the buffer's start. */
+/* Each buffer is a separate mapping, because aligned buffers would fragment malloc's heap. This
+ * header is stored just before the start of the buffer. */
 typedef struct { void *mapping; size_t size; } Header;
 
 static Header *header(void *start) { return (Header *)start - 1; }
@@ -33,24 +33,24 @@ static void *map(size_t size) {
     return start;
 }
 
-static void *kept[SLOTS];
+static void *cached[SLOTS];
 static size_t count, bytes;
 static atomic_flag busy = ATOMIC_FLAG_INIT;
 
 static void *take(size_t slot) {
-    void *start = kept[slot];
+    void *start = cached[slot];
     bytes -= header(start)->size;
-    kept[slot] = kept[--count];
+    cached[slot] = cached[--count];
     return start;
 }
 
-/* A kept buffer of just this size. If there is none, as many bytes are freed as will be allocated,
- * so that what is kept and what is in use never add up to more than was once in use. */
+/* Returns a cached buffer of exactly this size. If there is none, frees as many cached bytes as
+ * the caller will allocate, and returns NULL. So the cache never raises the peak memory use. */
 static void *reuse(size_t size) {
     void *start = NULL;
     if (atomic_flag_test_and_set(&busy)) return NULL;
     for (size_t slot = count; !start && slot--;)
-        if (header(kept[slot])->size == size) start = take(slot);
+        if (header(cached[slot])->size == size) start = take(slot);
     for (size_t before = bytes; !start && count && before - bytes < size;) unmap(take(0));
     atomic_flag_clear(&busy);
     return start;
@@ -63,14 +63,15 @@ static void *allocate(void *context, size_t size) {
     return start ? start : map(size);
 }
 
-/* After MADV_FREE, the system takes a page back if it runs short before we write there again. */
+/* After MADV_FREE, the kernel may reclaim a page if memory runs short before we write to it
+ * again. */
 static void release(void *context, void *start, size_t guessed_size) {
     if (!start) return;
 #ifdef MADV_FREE
     if (!atomic_flag_test_and_set(&busy)) {
         size_t size = header(start)->size;
-        int keep = count < SLOTS && size <= MOST_BYTES - bytes && !madvise(start, size, MADV_FREE);
-        if (keep) kept[count++] = start, bytes += size;
+        int keep = count < SLOTS && size <= MAX_BYTES - bytes && !madvise(start, size, MADV_FREE);
+        if (keep) cached[count++] = start, bytes += size;
         atomic_flag_clear(&busy);
         if (keep) return;
     }
@@ -99,5 +100,5 @@ const struct {
     void (*free)(void *, void *, size_t);
 } allocator = {"float_array", 1, NULL, allocate, zeroed, resize, release};
 
-/* What a capsule of it is called. NumPy reads this until the last array is gone. */
+/* The name of the allocator's PyCapsule. NumPy reads it until the last array has been freed. */
 const char capsule_name[] = "mem_handler";

@@ -113,7 +113,8 @@ def diff_stats(
     if not (format_a and format_b and a.shape == b.shape and (library := compiled())):
         return None
     a, b, results = in_c_order(a), in_c_order(b), _RESULTS()
-    library.tally(format_a, address_of(a), format_b, address_of(b), a.size, rtol, atol, results)
+    inputs = format_a, address_of(a), format_b, address_of(b)
+    library.diff_stats(*inputs, a.size, rtol, atol, results)
     outside, absolute, relative, diff_squares, b_squares = results
     if (_TINY < diff_squares < inf or diff_squares == absolute == 0) and (
         _TINY < b_squares < inf or (b_squares == 0 and b.itemsize < 8)

@@ -1,4 +1,4 @@
-/* Loops that move elements of 1, 2, 4, 8 or 16 bytes, whatever they mean. */
+/* Transposes and XOR deltas of elements of 1, 2, 4, 8 or 16 bytes, whatever their dtype. */
 
 #include "loops.h"
 
@@ -10,29 +10,31 @@
      : (size) == 8 ? fn(8, __VA_ARGS__)     \
                    : fn(16, __VA_ARGS__))
 
-enum { TALL = 128, TILE = 512 }; /* the rows of a tile, and the bytes in each */
+enum { ROWS = 128, WIDTH = 512 }; /* the rows of a block, and the bytes per row */
 
-/* Rows that lie a power of two apart evict one another, so a tile goes by way of padded ones. */
+/* Rows that are a power of two apart evict each other from the cache, so each block is copied
+ * through a buffer with padded rows. */
 INLINE void transpose_as(int size, const char *in, ptrdiff_t in_step, char *restrict out,
                          ptrdiff_t out_step, ptrdiff_t rows, ptrdiff_t columns) {
-    _Alignas(64) char tile[TALL][TILE + 64];
-    for (ptrdiff_t top = 0; top < rows; top += TALL)
-        for (ptrdiff_t left = 0; left < columns; left += TILE / size) {
-            ptrdiff_t height = MIN(TALL, rows - top), width = MIN(TILE / size, columns - left);
+    _Alignas(64) char block[ROWS][WIDTH + 64];
+    for (ptrdiff_t top = 0; top < rows; top += ROWS)
+        for (ptrdiff_t left = 0; left < columns; left += WIDTH / size) {
+            ptrdiff_t height = MIN(ROWS, rows - top), width = MIN(WIDTH / size, columns - left);
             EACH(i, height) {
                 const char *row = in + (top + i) * in_step + left * size;
                 prefetch(row, 4 * in_step, width * size);
-                memcpy(tile[i], row, width * size);
+                memcpy(block[i], row, width * size);
             }
             EACH(j, width) {
                 char *row = out + (left + j) * out_step + top * size;
                 prefetch(row, 4 * out_step, height * size);
-                EACH(i, height) memcpy(row + i * size, tile[i] + j * size, size);
+                EACH(i, height) memcpy(row + i * size, block[i] + j * size, size);
             }
         }
 }
 
-/* `in` has `rows` of `columns`. The steps are the bytes from one row to the next. */
+/* Transposes `in`, a matrix of `rows` by `columns`, into `out`. The steps are row strides in
+ * bytes. */
 void transpose(ptrdiff_t size, const char *in, ptrdiff_t in_step, char *out, ptrdiff_t out_step,
                ptrdiff_t rows, ptrdiff_t columns) {
     if (size == 1) transpose_as(1, in, in_step, out, out_step, rows, columns);
@@ -52,15 +54,16 @@ INLINE int flip(int size, char *out, const char *a, const char *b) {
 
 enum { GROUP = 16, GROUPS = 64 };
 
-/* Changes are few and fall anywhere, so a branch on one would be guessed wrong. Each candidate is
- * written down instead, and kept by counting it: first groups of bytes, then their elements. */
-INLINE ptrdiff_t find_as(int size, const char *old, const char *new, ptrdiff_t bytes, u32 *places,
+/* Changes are rare and scattered, so a branch on each would be mispredicted. Instead, every
+ * candidate is written to the output, and the count advances only if it differs. This is done
+ * first for groups of bytes, and then for the elements of the groups that differ. */
+INLINE ptrdiff_t find_as(int size, const char *old, const char *new, ptrdiff_t bytes, u32 *indices,
                          char *flips) {
     ptrdiff_t found = 0, at = 0;
     for (; at + GROUP * GROUPS <= bytes; at += GROUP * GROUPS) {
         ptrdiff_t starts[GROUPS], groups = 0;
-        look_ahead(old + at, GROUP * GROUPS);
-        look_ahead(new + at, GROUP * GROUPS);
+        prefetch_ahead(old + at, GROUP * GROUPS);
+        prefetch_ahead(new + at, GROUP * GROUPS);
         EACH(g, GROUPS) {
             const u64 *x = (const u64 *)(old + at) + 2 * g, *y = (const u64 *)(new + at) + 2 * g;
             starts[groups] = at + g * GROUP;
@@ -68,32 +71,32 @@ INLINE ptrdiff_t find_as(int size, const char *old, const char *new, ptrdiff_t b
         }
         EACH(g, groups) EACH(i, GROUP / size) {
             size_t byte = starts[g] + i * size;
-            places[found] = byte / size;
+            indices[found] = byte / size;
             found += flip(size, flips + found * size, old + byte, new + byte);
         }
     }
     for (; at < bytes; at += size) {
-        places[found] = at / size;
+        indices[found] = at / size;
         found += flip(size, flips + found * size, old + at, new + at);
     }
     return found;
 }
 
-/* Returns how many elements differ. `places` and `flips` have room for all. */
+/* Returns how many elements differ. `indices` and `flips` must have space for every element. */
 ptrdiff_t find_changes(ptrdiff_t size, const char *old, const char *new, ptrdiff_t count,
-                       u32 *places, char *flips) {
-    return BY_SIZE(size, find_as, old, new, count * size, places, flips);
+                       u32 *indices, char *flips) {
+    return BY_SIZE(size, find_as, old, new, count * size, indices, flips);
 }
 
-INLINE void apply_as(int size, char *values, const u32 *places, const char *flips, ptrdiff_t n) {
+INLINE void apply_as(int size, char *values, const u32 *indices, const char *flips, ptrdiff_t n) {
     EACH(i, n) {
-        char *value = values + (ptrdiff_t)places[i] * size;
-        __builtin_prefetch(values + (ptrdiff_t)places[MIN(i + 16, n - 1)] * size);
+        char *value = values + (ptrdiff_t)indices[i] * size;
+        __builtin_prefetch(values + (ptrdiff_t)indices[MIN(i + 16, n - 1)] * size);
         flip(size, value, value, flips + i * size);
     }
 }
 
-void apply_changes(ptrdiff_t size, char *values, const u32 *places, const char *flips,
+void apply_changes(ptrdiff_t size, char *values, const u32 *indices, const char *flips,
                    ptrdiff_t n) {
-    BY_SIZE(size, apply_as, values, places, flips, n);
+    BY_SIZE(size, apply_as, values, indices, flips, n);
 }

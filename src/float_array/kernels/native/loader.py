@@ -22,7 +22,7 @@ _TYPES = {"p": c_void_p, "n": c_ssize_t, "d": c_double}
 _SIGNATURES = {
     "cast": (c_int, "ppppn"),
     "weighted_sum": (c_int, "pnnppn"),
-    "tally": (None, "ppppnddp"),
+    "diff_stats": (None, "ppppnddp"),
     "summarize": (None, "ppnp"),
     "count_digits": (c_int, "ppppnnnp"),
     "add_deltas": (c_int, "pnppndppn"),

@@ -1,4 +1,5 @@
-/* How many of the levels in build.py this processor runs. Ask the portable library. */
+/* Returns how many of the instruction levels in build.py this CPU supports. Call it in the
+ * portable library, which every CPU can run. */
 
 #ifdef __x86_64__
 #include <cpuid.h>
