@@ -28,7 +28,7 @@ from typing import Any
 import numpy as np
 
 import float_array as fa
-from float_array._runtime.pool import Pool, finish
+from float_array._runtime.pool import Pool, wait_for_unfinished
 from float_array.system.process import CORES
 from float_array.training import SGD, Network, Schedule, Task, TaskKind, dense, squared_error
 
@@ -224,7 +224,7 @@ class _Trials:
             signal.setitimer(signal.ITIMER_REAL, 0)
             if os.getpid() != self._pid:
                 signal.alarm(_TIMEOUT // 2)
-                finish()
+                wait_for_unfinished()
                 os._exit(0)
         self._check_after_trial()
         return len(self._events) < len(events)
@@ -240,7 +240,7 @@ class _Trials:
         with ExitStack() as stack:  # these reuse the descriptors that the call has closed
             others = [stack.enter_context(open(f"other-{i}", "wb")) for i in range(6)]
             if self._name in _BACKGROUND:
-                finish()  # all that the exit would wait for
+                wait_for_unfinished()  # all that the exit would wait for
             if leftovers := [name for name in os.listdir("model") if name.startswith(".")]:
                 raise AssertionError(f"The call left {leftovers}.")
             written = "model/all.npz" if self._name == "save_npz" else "model"

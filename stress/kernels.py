@@ -21,14 +21,12 @@ from unittest import mock
 import ml_dtypes
 import numpy as np
 
-from float_array.kernels.casts import cast_block, cast_block_numpy
-from float_array.kernels.checked_cast import checked_cast
+from float_array.kernels.casts import cast_block, cast_block_numpy, checked_cast
 from float_array.kernels.copy import in_c_order
-from float_array.kernels.diff_stats import compute_diff_stats
 from float_array.kernels.memory import allocate
 from float_array.kernels.merges import add_deltas, nth_largest_delta
 from float_array.kernels.native import bindings, build, loader
-from float_array.kernels.stats import summarize
+from float_array.kernels.stats import compute_diff_stats, summarize
 from float_array.kernels.sums import weighted_sum, working_dtype
 from float_array.kernels.xor_delta import apply_changes, find_changes
 
@@ -144,7 +142,11 @@ def one_round(rng: np.random.Generator) -> None:
             [(), (scale / 99,), (0, copy_at_offset(rng.random(size) < 0.6, 1), 0.6)][size % 3]
         ]
     ]
-    options = {"elects": rng.random() < 0.6, "scale": rng.choice([1, -0.7]).item(), "dtype": dtype}
+    options = {
+        "elect_sign": rng.random() < 0.6,
+        "scale": rng.choice([1, -0.7]).item(),
+        "dtype": dtype,
+    }
     rank, work_dtype = int(rng.integers(size)) + 1, working_dtype([a.dtype, b.dtype])
 
     def changed() -> list[bytes]:

@@ -33,7 +33,7 @@ import torch
 import torch.distributed.checkpoint as dcp
 
 import float_array as fa
-from float_array.formats.delta.blocks import ROW, compressed, decompressed
+from float_array.formats.delta import ROW, compressed, decompressed
 from float_array.formats.packed import PackedArray
 
 FULL_COUNT = 100_000

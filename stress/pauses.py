@@ -19,7 +19,7 @@ from unittest.mock import patch
 import numpy as np
 
 import float_array as fa
-from float_array._runtime.failure import log
+from float_array._runtime.messages import log
 from float_array.checkpoints.destination import Destination
 from float_array.checkpoints.save_plan import SaveOptions, SavePlan
 from float_array.storage.remote import lock, obstore_client
@@ -62,8 +62,8 @@ class _Pause:
         def request(
             client: Any, *args: Any, run: Any = obstore_client.Client.run, **keywords: Any
         ) -> Any:
-            if "client_options" in client.recipe[1] and args[1] is not next:
-                options = client.recipe[1]["client_options"]
+            if "client_options" in client.settings[1] and args[1] is not next:
+                options = client.settings[1]["client_options"]
                 self.before_request() if "user_agent" in options else None
             return run(client, *args, **keywords)
 

@@ -17,11 +17,10 @@ import safetensors.numpy
 import torch
 
 import float_array as fa
-from float_array.channel.store.backend import _COMMITTERS
 from float_array.formats.registry import FORMATS
 from float_array.sources.base import MAX_BLOCK_BYTES
 from float_array.sources.scan import TRANSFER_BYTES
-from float_array.storage.remote import multipart, prefetch
+from float_array.storage.remote import object_writes, prefetch
 from tests.arrays.test_conformance import Minimal
 from tests.frameworks.gpus import ModelGpu
 from tests.sources.kinds import BUILDERS, REMOTE_BUILDERS, kinds_missing_from, sources_in
@@ -68,8 +67,8 @@ def sources(tmp_path_factory, _server):
 def test_every_kind_of_source_is_covered(sources):
     missing = kinds_missing_from(sources_in(*[array._fa_source for array, _ in sources.values()]))
     assert {kind.__name__ for kind in missing} == set(ELSEWHERE)
-    assert VALUES.nbytes > max(multipart._PART_BYTES, prefetch.RANGE_BYTES, TRANSFER_BYTES)
-    assert LARGE.nbytes > max(MAX_BLOCK_BYTES, multipart._SENDING_BYTES)
+    assert VALUES.nbytes > max(object_writes._PART_BYTES, prefetch.RANGE_BYTES, TRANSFER_BYTES)
+    assert LARGE.nbytes > max(MAX_BLOCK_BYTES, object_writes._SENDING_BYTES)
 
 
 READERS = {
@@ -122,9 +121,7 @@ def test_to_a_file_object(sources):
     check(safetensors.numpy.load(stream.getvalue()), sources)
 
 
-@pytest.mark.parametrize(
-    "location", [LOCATIONS[kind.__name__] for kind in _COMMITTERS], indirect=True
-)
+@pytest.mark.parametrize("location", LOCATIONS.values(), indirect=True)
 def test_to_the_shards_of_a_channel(sources, location):
     with fa.Channel(location[0], max_shard_size="40MB") as channel:
         channel.publish(arrays(sources))

@@ -441,20 +441,20 @@ def test_the_exit_waits_for_a_saves_arrays_and_then_says_what_was_not_saved(
 ):
     code = f"""
         import threading
-        from float_array.checkpoints import at_exit
+        from float_array.checkpoints import save
         x, writer = fa.promise(fa.Spec(4))
         if {arrives}:  # only once the exit has begun to wait for it
             waiting = threading.Event()
-            at_exit.was_interrupted = waiting.set
+            save.was_interrupted = waiting.set
             threading.Thread(target=lambda: (waiting.wait(), writer.finish()), daemon=True).start()
         else:
-            at_exit.SECONDS = 0.1
+            save.EXIT_WAIT_SECONDS = 0.1
         weights = {{"frame": x}}
         {call}
     """
     stderr = run_python(code, cwd=tmp_path).stderr
     assert bool([*tmp_path.rglob("*.safetensors")]) == arrives
-    assert ('"frame" had not arrived' in stderr and "/out" in stderr) != arrives
+    assert ('"frame" stayed pending' in stderr and "/out" in stderr) != arrives
 
 
 def test_bytes_of_an_array_are_its_bytes():

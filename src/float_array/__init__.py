@@ -6,8 +6,7 @@ from float_array import _old_pickles as _old_pickles
 from float_array._runtime.imports import import_lazily as _imported
 from float_array._runtime.imports import stable_path as _stable_path
 from float_array.arrays.base import BaseFloatArray, asarray
-from float_array.arrays.chunk_layout import ChunkLayout
-from float_array.arrays.chunked import ChunkedFloatArray, StorageLevel
+from float_array.arrays.chunked import ChunkedFloatArray, ChunkLayout, StorageLevel
 from float_array.arrays.deferred import DeferredFloatArray
 from float_array.arrays.in_memory import (
     ExternalFloatArray,
@@ -60,9 +59,9 @@ _HOMES = {
     "prefetch": "workers.prefetch",
     "to_shared_memory": "workers.to_shared_memory",
     "submit": "workers.submit",
-    "trace": "workers.trace",
+    "trace": "_runtime.tracing",
     # Stored pickles name these, so they keep their names and arguments in every release.
-    "Difference": "kernels.diff_stats",
+    "Difference": "kernels.stats",
     "_restore_array": "arrays.base",
     "_restore_channel": "channel.api",
     "_restore_packed_array": "formats.packed",
@@ -72,6 +71,7 @@ _HOMES = {
 if TYPE_CHECKING:
     from float_array import ops as ops
     from float_array import training as training
+    from float_array._runtime.tracing import trace
     from float_array.arrays.creation import blockwise, chunked, concatenate, from_chunks, stack
     from float_array.arrays.deferred import promise
     from float_array.channel.api import Channel
@@ -94,7 +94,6 @@ if TYPE_CHECKING:
     from float_array.workers.prefetch import prefetch
     from float_array.workers.submit import submit
     from float_array.workers.to_shared_memory import to_shared_memory
-    from float_array.workers.trace import trace
 else:
 
     def __getattr__(name: str) -> object:

@@ -8,7 +8,7 @@ from float_array.arrays.deferred import Writer
 from float_array.base.dtypes import DType, NDArray, Shape
 from float_array.base.regions import Region
 from float_array.channel.follower import Following
-from float_array.kernels.diff_stats import Difference
+from float_array.kernels.stats import Difference
 from float_array.training.optimizers import Solver
 from float_array.weights.description import Description
 from float_array.workers.arguments import PerWorker

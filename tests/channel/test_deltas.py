@@ -12,7 +12,7 @@ import pytest
 import float_array as fa
 from float_array.base.dtypes import as_dtype
 from float_array.channel.store import delta_policy
-from float_array.formats.delta import blocks
+from float_array.formats import delta
 from float_array.formats.safetensors import CODES
 from float_array.storage.local_store import LocalStore
 from tests.channel.samples import check, publish, weights_of
@@ -63,7 +63,7 @@ def test_every_dtype_keeps_its_bits_with_nan_and_negative_zero(channel, tmp_path
 def test_any_view_of_a_loaded_delta_is_right_across_blocks(channel, tmp_path):
     rng = np.random.default_rng(1)
     values = rng.integers(100, size=(70, 151, 200), dtype=np.int8)
-    assert values.size > 2 * blocks.BLOCK_VALUES
+    assert values.size > 2 * delta.BLOCK_VALUES
     for _ in range(3):
         values.reshape(-1)[rng.integers(values.size, size=1000)] += 1
         channel.publish({"w": values, "t": values.T}).result()
@@ -187,7 +187,7 @@ def test_a_base_of_another_run_is_refused(tmp_path, replaced):
 
 def write_delta(path, header, rows=b"", frames=b"", version=1):
     """Write a delta file by following the manual's definition of the format."""
-    packed = blocks.zstd.compress(
+    packed = delta.zstd.compress(
         header if isinstance(header, bytes) else json.dumps(header).encode()
     )
     sizes = struct.pack("<IIII", version, zlib.crc32(packed + rows), len(packed), len(rows))
@@ -199,7 +199,7 @@ def write_delta(path, header, rows=b"", frames=b"", version=1):
 def test_a_delta_written_from_the_manual_is_read(tmp_path):
     old, new = np.uint16([1, 2, 3, 4]), np.uint16([1, 0x103, 3, 5])
     fa.save({"w": old}, tmp_path / "4")
-    frame = blocks.zstd.compress(bytes([1, 2, 0, 0, 0, 0, 0, 0, 1, 1, 1, 0]))
+    frame = delta.zstd.compress(bytes([1, 2, 0, 0, 0, 0, 0, 0, 1, 1, 1, 0]))
     row = struct.pack("<IIII", 2, len(frame), zlib.crc32(old), zlib.crc32(new))
     tensors = {"w": {"dtype": "U16", "shape": [4]}, "tied": "w"}
     header = {"chain": [4], "metadata": {"a": "b"}, "tensors": tensors}

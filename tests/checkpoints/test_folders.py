@@ -36,7 +36,7 @@ def files_in(root):
 @pytest.mark.parametrize("path", ["ftp://b/x", Path("sftp://b/x"), "zip::ftp://me:secret@b/x"])
 def test_a_url_is_refused_with_nothing_made_and_nothing_of_it_shown(path):
     for call in (fa.load, lambda path: fa.save(version(1), path)):
-        with pytest.raises(fa.FormatError, match="no place") as caught:
+        with pytest.raises(fa.FormatError, match="not a supported URL scheme") as caught:
             call(path)
         assert "secret" not in str(caught.value)
     assert not os.listdir()

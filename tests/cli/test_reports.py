@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import float_array as fa
-from float_array.weights.name_patterns import folded
+from float_array.weights.name_patterns import group_layers
 from tests.checkpoints.test_folders import fill
 from tests.cli.test_folders import PIPELINE
 
@@ -36,12 +36,12 @@ def test_a_grouped_row_expands_to_exactly_its_names():
     for share in (0.3, 0.8, 1):
         names = [form.format(*n) for form in forms for n in np.ndindex(12, 3)]
         kinds = {name: rng.random() < share for name in names if rng.random() < share}
-        rows = folded(kinds)
+        rows = group_layers(kinds)
         assert sorted(name for row in rows.values() for name in row) == sorted(kinds)
         for label, row in rows.items():
             assert expanded(label) == sorted(row) and len({kinds[name] for name in row}) == 1
     assert list(rows)[:2] == ["h.{0..11}.e.{0..2}.w", "h.{0..11}.ln_0"]
-    assert len(folded(dict.fromkeys(["h.0", "h.1", "h.{0,1}"]))) == 3
+    assert len(group_layers(dict.fromkeys(["h.0", "h.1", "h.{0,1}"]))) == 3
 
 
 def test_layers_are_grouped_on_a_terminal_and_not_in_a_pipe(run, monkeypatch):

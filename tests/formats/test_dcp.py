@@ -132,13 +132,13 @@ def stored(**fields):
     ("change", "message"),
     [
         (lambda m: m.state_dict_metadata["w"].chunks.pop(), "do not cover it exactly once"),
-        (lambda m: m.storage_data.popitem(), 'does not say where a piece of "w" lies'),
-        (lambda m: m.planner_data.update(w=(0, "w")), "no valid place"),
+        (lambda m: m.storage_data.popitem(), 'does not say where a shard of "w" is stored'),
+        (lambda m: m.planner_data.update(w=(0, "w")), "no valid path"),
         (lambda m: setattr(m.state_dict_metadata["w"].properties, "dtype", torch.int32), "says"),
-        (stored(relative_path="../__0_0.distcp"), "not beside it"),
+        (stored(relative_path="../__0_0.distcp"), "in another folder"),
         (stored(relative_path="__7_0.distcp"), '"__7_0.distcp", which is missing'),
         (stored(relative_path="__1_0.distcp"), "overlaps"),
-        (stored(length=1 << 20), "__0_0.distcp is cut short"),
+        (stored(length=1 << 20), "__0_0.distcp is truncated"),
         (stored(transform_descriptors=["stream.zstd/1"]), "ZStandard"),
     ],
 )
@@ -153,7 +153,7 @@ def test_a_folder_without_its_hidden_metadata_says_so(tmp_path):
         fa.load(tmp_path)
 
 
-@pytest.mark.parametrize("limit", ["MAX_PIECE_LIST_BYTES", "MAX_PIECE_LIST_STEPS"])
+@pytest.mark.parametrize("limit", ["MAX_DCP_METADATA_BYTES", "MAX_DCP_METADATA_STEPS"])
 def test_metadata_past_a_limit_is_refused(tmp_path, monkeypatch, limit):
     monkeypatch.setattr(dcp_metadata, limit, 50)
     with pytest.raises(fa.FormatError, match="over the limit of 50"):

@@ -128,13 +128,13 @@ def named(codes, *fields):
     ("content", "cause"),
     [
         (header(version=1), "version 1 of GGUF"),
-        (header(tensors=1 << 60), "cut short"),
-        (header(keys=1) + struct.pack("<Q", 1 << 60), "cut short"),
-        (header(keys=1) + named("IIQ", 9, 8, 1 << 60), "cut short"),
+        (header(tensors=1 << 60), "truncated"),
+        (header(keys=1) + struct.pack("<Q", 1 << 60), "truncated"),
+        (header(keys=1) + named("IIQ", 9, 8, 1 << 60), "truncated"),
         (header(keys=1) + named("I", 13), "unknown type 13"),
         (header(keys=1) + named("I", 9) + struct.pack("<IQ", 9, 1) * 5000, "levels of nesting"),
         (header(1) + named("I", 1 << 31) + bytes(1000), "up to 64"),
-        (header(1) + named("IQIQ", 1, 100, 0, 0), 'cut short: "x"'),
+        (header(1) + named("IQIQ", 1, 100, 0, 0), 'truncated: "x"'),
         (header(1) + named("IQIQ", 1, 33, 8, 0), "whole blocks of 32"),
         (header(2) + named("IQIQ", 1, 0, 0, 0) * 2, "two tensors"),
     ],
@@ -167,7 +167,7 @@ def test_any_part_of_a_split_model_loads_all_of_it_or_names_the_missing_one(tmp_
 
 
 def test_each_part_of_a_split_model_is_held_to_the_limit_for_its_own_size(tmp_path, monkeypatch):
-    monkeypatch.setattr("float_array.formats.validation.most_unpacked", lambda size: size)
+    monkeypatch.setattr("float_array.formats.validation.max_tensor_bytes", lambda size: size)
     writer = gguf.GGUFWriter(tmp_path / "m.gguf", "x", split_max_tensors=1, small_first_shard=True)
     writer.add_tensor("w", np.ones(9000, np.float32))
     written(writer)

@@ -117,7 +117,7 @@ def test_a_header_length_that_spells_another_format_is_still_safetensors(start, 
 @pytest.mark.parametrize(
     ("header", "nbytes", "cause"),
     [
-        ({"x": entry()}, 3, 'cut short: "x" ends at byte'),
+        ({"x": entry()}, 3, 'truncated: "x" ends at byte'),
         ({"x": entry()}, 5, "1 trailing bytes"),
         ({"x": entry(4, 8)}, 8, 'hole of 4 bytes before "x"'),
         ({"x": entry(), "y": entry(2, 6)}, 6, '"y" overlaps "x"'),
@@ -155,7 +155,7 @@ def test_a_file_that_is_truncated_anywhere_says_so(tmp_path):
     content = write_safetensors(tmp_path / "a", {"x": entry()}, bytes(4)).read_bytes()
     for size in range(len(content)):
         (tmp_path / "a").write_bytes(content[:size])
-        with pytest.raises(fa.FormatError, match="is cut short"):
+        with pytest.raises(fa.FormatError, match="is truncated"):
             fa.load(tmp_path / "a")
 
 

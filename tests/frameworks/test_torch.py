@@ -110,7 +110,7 @@ def test_a_file_that_was_truncated_is_an_error_and_not_a_crash(path):
     x = file_tensor(path, np.ones(9000, np.float32))
     x.data()
     os.truncate(path, 100)
-    with pytest.raises(fa.FormatError, match="cut short"):
+    with pytest.raises(fa.FormatError, match="truncated"):
         fa.to_torch(x)
 
 

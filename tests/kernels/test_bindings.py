@@ -5,11 +5,9 @@ import numpy as np
 import pytest
 
 import float_array as fa
-from float_array.kernels.casts import cast_block, cast_block_numpy
-from float_array.kernels.checked_cast import checked_cast
-from float_array.kernels.diff_stats import compute_diff_stats
+from float_array.kernels.casts import cast_block, cast_block_numpy, checked_cast
 from float_array.kernels.native import bindings
-from float_array.kernels.stats import summarize
+from float_array.kernels.stats import compute_diff_stats, summarize
 from float_array.kernels.sums import weighted_sum
 from stress.kernels import (
     DTYPES,
@@ -192,8 +190,8 @@ def test_the_loops_of_merges_take_ordinary_values_and_leave_the_rest(compiled, d
     )
     drawn = gaps[0] > 0
     models = [
-        bindings.TaskVector(a, 1, least=0.5),
-        bindings.TaskVector(b, 2, drawn=drawn, density=0.25),
+        bindings.TaskVector(a, 1, threshold=0.5),
+        bindings.TaskVector(b, 2, mask=drawn, density=0.25),
     ]
     total = gaps[0] * (np.abs(gaps[0]) >= 0.5) + gaps[1] * drawn * 8
     expected = (total * 3 + base.astype(F32)).astype(dtype)

@@ -19,7 +19,7 @@ def test_changes_name_each_element_that_differs_and_apply_in_both_directions(
         after[indices, rng.integers(width, size=len(indices))] ^= 0x80
         old, new = (copy_at_offset(x.reshape(-1), 3).view(dtype) for x in (before, after))
         changes = find_changes(old, new)
-        same_bits(changes.places, indices.astype(np.uint32))
+        same_bits(changes.indices, indices.astype(np.uint32))
         same_bits(changes.flips, (before ^ after)[indices])
         for expected in (after, before):
             apply_changes(old, changes)
@@ -28,17 +28,17 @@ def test_changes_name_each_element_that_differs_and_apply_in_both_directions(
 
 def test_elements_are_compared_by_bits_and_not_by_value(level):
     old, new = np.float32([0, np.nan, np.nan]), np.float32([-0.0, np.nan, -np.nan])
-    assert find_changes(old, new).places.tolist() == [0, 2]
+    assert find_changes(old, new).indices.tolist() == [0, 2]
 
 
 def test_indices_are_in_c_order_whatever_the_strides(level):
     old, new = np.zeros((3, 2), "f4"), np.zeros((2, 3), "f4").T
     new[1, 0] = 1
     changes = find_changes(old, new)
-    assert changes.places.tolist() == [2]
+    assert changes.indices.tolist() == [2]
     apply_changes(old, changes)
     same_bits(old, new)
-    assert find_changes(np.array(1.0), np.array(2.0)).places.tolist() == [0]
+    assert find_changes(np.array(1.0), np.array(2.0)).indices.tolist() == [0]
 
 
 def test_what_does_not_fit_is_refused_before_anything_is_written(level):

@@ -17,9 +17,9 @@ def test_one_module_hooks_the_fork_and_the_exit():
 def test_ctrl_c_ends_the_wait_at_exit():
     code = """
         import signal, threading
-        from float_array._runtime.pool import finish
+        from float_array._runtime.pool import wait_for_unfinished
         signal.signal(signal.SIGINT, signal.default_int_handler)
-        def endless(code=finish.__code__):
+        def endless(code=wait_for_unfinished.__code__):
             while not any(f.f_code is code for f in sys._current_frames().values()):
                 threading.Event().wait(0.05)
             signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)

@@ -50,7 +50,7 @@ def test_calls_from_many_threads_never_overlap():
         for _ in range(100):
             queue.wait_for_capacity(2)
             background = queue.run(visit)
-            queue.run_here(visit, None, None)
+            queue.run_inline(visit, None, None)
             assert background.done and not background.failure
 
     threads = [threading.Thread(target=call) for _ in range(4)]
@@ -65,14 +65,14 @@ def test_a_forked_child_runs_none_of_its_parents_calls():
     code = """
         import os
         from float_array._runtime.cell import Cell
-        from float_array._runtime.pool import finish
+        from float_array._runtime.pool import wait_for_unfinished
         from float_array._runtime.serial_queue import SerialQueue
         queue = SerialQueue()
         first = queue.run(int, after=Cell())
         queue.run(os.write, 1, b"ran ")
         if not os.fork():
             first.cancel()
-            finish()
+            wait_for_unfinished()
             queue.run(os.write, 1, b"child ").result(60)
             os._exit(0)
         os.wait()

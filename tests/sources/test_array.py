@@ -52,7 +52,7 @@ def test_a_file_that_is_truncated_in_place_is_an_error_that_names_the_tensor(tmp
     x = file_tensor(path, counting(8, 5000), mmap=False)
     os.truncate(path, 90_000)
     for view in (x, x[:, :3], x[:, 3:]):
-        with pytest.raises(fa.FormatError, match=r'cut short.*"x"'):
+        with pytest.raises(fa.FormatError, match=r'truncated.*"x"'):
             view.data()
 
 

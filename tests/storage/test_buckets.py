@@ -21,7 +21,7 @@ from float_array.checkpoints.save_plan import SaveOptions, SavePlan
 from float_array.cli.main import main
 from float_array.sources.file import FileTensor
 from float_array.storage.registry import locate
-from float_array.storage.remote import lock, multipart, prefetch
+from float_array.storage.remote import lock, object_writes, prefetch
 from float_array.storage.remote.errors import translate_error
 from float_array.storage.remote.file import Range, RemoteFile, coalesce
 from float_array.workers.lazy_pickle import LazyPickle
@@ -33,7 +33,7 @@ pytestmark = pytest.mark.slow
 
 TABLE = np.arange(12 << 18, dtype=np.float32).reshape(-1, 1024)  # 12 MiB: two ranges, two parts
 _PAUSE = timedelta(milliseconds=1)
-HASTY = {
+FAST_RETRIES = {
     "retry_config": {
         "max_retries": 2,
         "backoff": {"init_backoff": _PAUSE, "max_backoff": 2 * _PAUSE, "base": 2},
@@ -292,7 +292,7 @@ def test_current_shards_are_never_overwritten_and_an_equal_index_hides_no_save(s
 
 @pytest.mark.parametrize("fault", [429, 503, "reset", "short"])
 def test_transient_faults_are_retried_and_persistent_ones_raise(server, table, fault):
-    array = fa.load(table, storage_options=HASTY)["t"]
+    array = fa.load(table, storage_options=FAST_RETRIES)["t"]
     server.set(faults=[("GET", fault, 2)])
     assert np.array_equal(array[100:200].data(), TABLE[100:200])
     server.set(faults=[("GET", fault, 99)])
@@ -307,7 +307,7 @@ def test_transient_faults_are_retried_and_persistent_ones_raise(server, table, f
 
 
 def test_a_read_that_stalls_times_out(server, table):
-    options = HASTY | {"client_options": {"read_timeout": "500ms"}}
+    options = FAST_RETRIES | {"client_options": {"read_timeout": "500ms"}}
     options["retry_config"] = {"max_retries": 0}
     array = locate(table, options)
     server.set(faults=[("GET", "stall", 9)])
@@ -318,7 +318,7 @@ def test_a_read_that_stalls_times_out(server, table):
 def test_missing_denied_and_unreachable_are_three_errors_with_the_url_and_no_secret(server, table):
     def fails(kind, url, **options):
         with pytest.raises(kind) as caught:
-            fa.load(url, storage_options=server.options | HASTY | options)
+            fa.load(url, storage_options=server.options | FAST_RETRIES | options)
         shown = "".join(traceback.format_exception(caught.value))
         assert url in str(caught.value) and SECRET not in shown and KEY not in shown
 
@@ -371,7 +371,7 @@ def test_writers_share_a_lock_and_the_lock_of_a_dead_writer_expires(server, buck
     weights = fa.load(bucket)
     same_weights(weights, version(int(weights["h.0.w"][0]) // 100))
     assert len(names(bucket)) == 3
-    server.ask("PUT", lease := f"/{bucket[5:]}/{lock.LEASE}", b"dead")
+    server.ask("PUT", lease := f"/{bucket[5:]}/{lock.LOCK_FILE}", b"dead")
     monkeypatch.setattr(lock, "SECONDS", 0.2)
     fa.save(version(4), bucket)
     assert b"NoSuchKey" in server.ask("GET", lease)
@@ -380,10 +380,10 @@ def test_writers_share_a_lock_and_the_lock_of_a_dead_writer_expires(server, buck
 def test_a_writer_that_has_lost_its_lock_commits_nothing(server, bucket, monkeypatch):
     fa.save(version(1), bucket, max_shard_size=128)
     monkeypatch.setattr(lock, "SECONDS", 0)
-    monkeypatch.setattr(lock.Lease, "_keep", lambda _: None)
+    monkeypatch.setattr(lock.Lease, "_keep_renewing", lambda _: None)
 
     def overtaken(values):
-        server.ask("PUT", f"/{bucket[5:]}/{lock.LEASE}", b"another")
+        server.ask("PUT", f"/{bucket[5:]}/{lock.LOCK_FILE}", b"another")
         return values
 
     slow = fa.WeightMap(version(2)).map(
@@ -515,7 +515,7 @@ def test_workers_of_a_pool_and_of_dask_fetch_and_upload_for_themselves(
 def test_a_worker_that_outlives_a_failed_save_stops_and_leaves_nothing(
     server, bucket, seconds, monkeypatch
 ):
-    monkeypatch.setattr(multipart, "_CHECK_SECONDS", seconds)
+    monkeypatch.setattr(object_writes, "_CHECK_SECONDS", seconds)
     begun, failed, made = threading.Event(), threading.Event(), []
 
     def late(region):

@@ -15,15 +15,15 @@ import float_array as fa
 from float_array.cli.main import main
 from float_array.formats import flat_writer
 from float_array.storage import local_locks
-from float_array.storage.remote import options as settings
+from float_array.storage.remote import obstore_client as settings
 from tests.checkpoints.samples import version
 from tests.storage.servers import SECRET
-from tests.storage.test_buckets import HASTY, TABLE, names, sent
+from tests.storage.test_buckets import FAST_RETRIES, TABLE, names, sent
 from tests.support import model_folder, run_python, same_weights
 
 pytestmark = pytest.mark.slow
 
-QUICK = {"retry_config": {"backoff": HASTY["retry_config"]["backoff"]}}
+QUICK = {"retry_config": {"backoff": FAST_RETRIES["retry_config"]["backoff"]}}
 
 
 @pytest.mark.parametrize(

@@ -28,7 +28,7 @@ KINDS = {
     "memory": "MemoryFile",
     "slice": "FileSlice",
     "zip member": "FileSlice",
-    "deflated zip member": "Deflated",
+    "deflated zip member": "DeflatedMember",
     "file object": "SeekableFile",
     "remote": "RemoteFile",
 }
@@ -43,7 +43,7 @@ def content(request, tmp_path):
     def member(method):
         with zipfile.ZipFile(stream := io.BytesIO(), "w", method) as archive:
             archive.writestr("m", CONTENT)
-        return Archive(local(stream.getvalue())).byte_range("m")
+        return Archive(local(stream.getvalue())).open_member("m")
 
     def remote():
         url = f"{request.getfixturevalue('bucket')}/a"

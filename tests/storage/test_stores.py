@@ -36,12 +36,12 @@ WITH_CHANNELS = ["local", "locking toy", pytest.param("s3", marks=SLOW)]
 NO_CHECKSUMS = Manifest({}, 0, None, None, False, "", None, None, None, {}, None)
 # How each of these read-only stores is opened on the files of a bucket.
 READERS = {
-    "WebStore": lambda url, server: locate(url.replace("s3:/", server.endpoint)),
+    "HttpStore": lambda url, server: locate(url.replace("s3:/", server.endpoint)),
     "CachedListing": lambda url, _: Location(locate(url).store.cached_listing(url), url),
     "DownloadCacheStore": lambda url, _: locate(url, download=True),
     "CheckedStore": lambda url, _: Location(CheckedStore(*locate(url), NO_CHECKSUMS), url),
 }
-HUB_READERS = {"HubStore": None, "HubRanges": False}  # with the value of `download` for each
+HUB_READERS = {"HubStore": None, "HubRangeStore": False}  # with the value of `download` for each
 BASE_CLASSES = {"StoreWrapper", "RemoteStore", "LockingStore"}
 
 
@@ -79,7 +79,7 @@ def check_reading(folder):
         assert (file.size, file.head(99)) == (len(content), content)
         assert file.version == store.version(folder.child(name).path) is not None
     assert folder.child("a.txt").open().open_sibling("inner/b.txt").read(1, 2) == b"ec"
-    if type(store).__name__ != "WebStore":  # HTTP has no listing
+    if type(store).__name__ != "HttpStore":  # HTTP has no listing
         assert sorted(store.names(folder.path)) == ["a.txt", "inner/"]
     assert not folder.child("absent.txt").exists()
     with pytest.raises(FileNotFoundError):

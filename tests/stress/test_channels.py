@@ -10,12 +10,12 @@ def test_killed_publishers_and_followers_leave_whole_versions():
     assert done.stdout.startswith("24 processes killed")
 
 
-def test_the_run_catches_a_publisher_that_ignores_leases():
+def test_the_run_catches_a_publisher_that_ignores_the_locks_of_readers():
     code = """
-        from float_array.channel import host
+        from float_array.storage.shm.segment import Segment
         from stress import channels
 
-        host.is_leased = lambda descriptor: False
+        Segment.has_readers = lambda self: False
         channels.run(1000, 1)
     """
     assert "is torn" in run_python(code, cwd=ROOT, check=False).stderr

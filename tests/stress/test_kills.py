@@ -12,15 +12,16 @@ def test_killed_saves_leave_whole_versions_and_later_saves_clear_the_debris():
 
 def test_the_run_catches_a_save_that_removes_the_old_version_first():
     code = """
-        from float_array.checkpoints import commit, saving
+        from float_array.checkpoints import commit, save_plan
         from stress import kills
 
         def careless(draft, name, *rest):
             draft.store.remove(draft.final(name))
-            commit._remove_shards(commit.Location(draft.store, draft.final(name)), keep=set())
+            old, _ = commit._old_files(commit.Location(draft.store, draft.final(name)))
+            draft.store.remove(*old.values())
             commit.commit_shards(draft, name, *rest)
 
-        saving.commit_shards = careless
+        save_plan.commit_shards = careless
         kills.run(1000, 1)
     """
     done = run_python(code, cwd=ROOT, check=False)

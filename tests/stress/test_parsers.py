@@ -8,7 +8,7 @@ pytestmark = pytest.mark.slow
 def test_mutated_files_load_and_read_or_raise_format_error_and_a_fault_is_caught():
     code = """
         import pytest
-        from float_array.checkpoints.formats import npy
+        from float_array.formats import npy
         from stress import parsers
 
         print(parsers.run(200, 1))

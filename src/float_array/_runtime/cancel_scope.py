@@ -23,7 +23,7 @@ from typing import Any, TypeVar
 
 from float_array._runtime import process_hooks
 from float_array._runtime.cell import Cell
-from float_array._runtime.pool import Pool, here, pool, shield_pool
+from float_array._runtime.pool import Pool, pool, shield_pool, thread_state
 from float_array.errors import PendingError
 
 T = TypeVar("T")
@@ -47,7 +47,7 @@ class CancelScope:
     def __init__(self, grace_seconds: float = math.inf) -> None:
         self._grace_seconds = grace_seconds
         self._process = process_hooks.process
-        self._check_outer = here.check
+        self._check_outer = thread_state.check
         self._unstarted: list[Callable[[], object]] = []
         self._running: list[None] = []  # one entry for each running helper
         self._exits: SimpleQueue[None] = SimpleQueue()
@@ -124,13 +124,13 @@ class CancelScope:
         for the helper or has already removed the work.
         """
         self._running.append(None)
-        outer, here.check = here.check, self.check
+        outer, thread_state.check = thread_state.check, self.check
         try:
             self._take_work()()
         except BaseException as error:
             self._errors.append(error)
             self.stopped = True
-        here.check = outer
+        thread_state.check = outer
         self._running.pop()
         self._exits.put(None)
 
@@ -140,8 +140,8 @@ def check_cancelled() -> None:
 
     Blocking on a cell makes the same check.
     """
-    if here.check is not None:
-        here.check()
+    if thread_state.check is not None:
+        thread_state.check()
 
 
 def run_shielded(fn: Callable[..., T], *args: Any) -> T:
@@ -180,7 +180,7 @@ def in_signal_handler() -> bool:
 
     The main thread has to answer. If it does not answer within a second, the result is False.
     """
-    if here.pool is not shield_pool:
+    if thread_state.pool is not shield_pool:
         return False
     _handler_queries.append(query := Cell[bool]())
     with suppress(TimeoutError):

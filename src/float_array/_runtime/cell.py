@@ -13,18 +13,89 @@ from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import CancelledError
 from contextlib import contextmanager, suppress
+from inspect import CO_ASYNC_GENERATOR, CO_COROUTINE, CO_GENERATOR
 from queue import Empty, SimpleQueue
+from traceback import walk_tb
 from typing import Any, Generic, TypeVar
 
 from float_array._runtime import process_hooks
 from float_array._runtime.event_loops import new_waiter
-from float_array._runtime.failure import Failure, log
-from float_array._runtime.pool import here, pool
+from float_array._runtime.messages import log
+from float_array._runtime.pool import pool, thread_state, wait_for_unfinished
+from float_array._runtime.process_hooks import after_fork, at_exit
 from float_array.errors import PendingError
 
 T = TypeVar("T")
 U = TypeVar("U")
 Callback = Callable[["Cell[Any]"], object]
+
+
+class Failure:
+    """The error of a failed cell, shared by all the cells that depend on that cell.
+
+    If no reader has seen the error when this object is freed or the process exits, it is logged.
+    """
+
+    __slots__ = ("__weakref__", "error", "seen", "traceback")
+
+    def __init__(self, error: BaseException) -> None:
+        self.error = error
+        self.traceback = error.__traceback__
+        self.seen = isinstance(error, CancelledError)
+        _drop_locals(error)
+        _failures.add(self)
+
+    def read(self) -> BaseException:
+        """Mark the error as seen, and return it with its original traceback.
+
+        The traceback is restored because each `raise` would otherwise make it longer.
+        """
+        self.seen = True
+        return self.error.with_traceback(self.traceback)
+
+    def report(self) -> None:
+        if not self.seen:
+            log.error("Background work failed, and nobody read its result.", exc_info=self.read())
+
+    __del__ = report
+
+
+def _drop_locals(first: BaseException) -> None:
+    """Clear the local variables in an error's tracebacks, so that failed work frees its inputs."""
+    errors: list[BaseException | None] = [first]
+    visited = set()
+    while errors:
+        error = errors.pop()
+        if error is None or id(error) in visited:
+            continue
+        visited.add(id(error))
+        errors += [error.__cause__, error.__context__]
+        if isinstance(error, BaseExceptionGroup):
+            errors += error.exceptions
+        if isinstance(error, AttributeError):
+            error.obj = None
+        for frame, _ in walk_tb(error.__traceback__):
+            # Clearing the frame of a suspended generator would close the generator.
+            if not frame.f_code.co_flags & (CO_GENERATOR | CO_COROUTINE | CO_ASYNC_GENERATOR):
+                with suppress(RuntimeError):  # the frame is still running
+                    frame.clear()
+
+
+_failures: weakref.WeakSet[Failure] = weakref.WeakSet()
+
+
+@at_exit
+def _report_at_exit() -> None:
+    wait_for_unfinished()
+    for failure in list(_failures):
+        failure.report()
+
+
+@after_fork
+def _leave_to_parent() -> None:
+    """Keep a forked child from logging the failures that its parent will log."""
+    for failure in list(_failures):
+        failure.seen = True
 
 
 class _CallbackQueue(threading.local):
@@ -227,7 +298,12 @@ class Cell(Generic[T]):
         self.subscribe(wake, urgent=True)
         released = pool.release_slot()
         try:
-            if timeout is None and not polled and here.check is None and process_hooks.HAS_GIL:
+            if (
+                timeout is None
+                and not polled
+                and thread_state.check is None
+                and process_hooks.HAS_GIL
+            ):
                 wakeups.get()
             else:
                 _wait_polling(wakeups, timeout)
@@ -314,7 +390,7 @@ def _wait_polling(wakeups: SimpleQueue[object], timeout: float | None) -> None:
     fails the cell that we wait for.
     """
     deadline = time.monotonic() + (threading.TIMEOUT_MAX if timeout is None else timeout)
-    check = here.check
+    check = thread_state.check
     while True:
         pause = 0.002 if not process_hooks.HAS_GIL else 0.05 if check or on_loops else 3600
         seconds = min(max(deadline - time.monotonic(), 0), pause)

@@ -15,7 +15,7 @@ T = TypeVar("T")
 _Extract = Callable[[Any], Any]  # returns the value of a future that has succeeded
 
 
-def settle(cell: Cell[Any], future: Any, extract: _Extract | None = None) -> None:
+def copy_outcome(cell: Cell[Any], future: Any, extract: _Extract | None = None) -> None:
     """Resolve or fail `cell` with the outcome of a finished future.
 
     If `extract` is given, the value is `extract(future)` and not `future.result()`.
@@ -45,7 +45,7 @@ class _FutureCell(Cell[Any]):
 
     def _finished(self, future: Any) -> None:
         self._future = None
-        settle(self, future, self._extract)
+        copy_outcome(self, future, self._extract)
 
 
 class _AsyncioCell(_FutureCell):

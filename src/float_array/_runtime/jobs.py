@@ -7,10 +7,9 @@ from concurrent.futures import Executor, Future
 from contextvars import copy_context
 from typing import Any, Self, TypeVar
 
-from float_array._runtime.cell import Cell
-from float_array._runtime.failure import Failure
-from float_array._runtime.futures import settle
-from float_array._runtime.pool import finish_first_at_exit, here, pool, unfinished, user_pool
+from float_array._runtime.cell import Cell, Failure, Joined, join
+from float_array._runtime.futures import copy_outcome
+from float_array._runtime.pool import pool, register_exit_wait, thread_state, unfinished, user_pool
 from float_array._runtime.process_hooks import unrepeatable
 
 T = TypeVar("T")
@@ -29,7 +28,7 @@ class Job(Cell[T]):
 
     def __init__(self, fn: Callable[..., T], args: tuple[Any, ...]) -> None:
         super().__init__()
-        self._nested = here.pool is not None
+        self._nested = thread_state.pool is not None
         self._call: list[Work] = [(fn, args)]
 
     def after(self, inputs: Cell[Any] | None) -> Self:
@@ -141,7 +140,7 @@ class ExecutorJob(Job[T]):
         super().__init__(fn, args)
         self.executor = executor
         if type(executor) not in _executor_types:
-            finish_first_at_exit()
+            register_exit_wait()
             _executor_types.add(type(executor))
 
     def stop(self) -> bool:
@@ -175,7 +174,7 @@ class ExecutorJob(Job[T]):
 
     def receive(self, future: Future[Any]) -> None:
         """Resolve or fail the job with the outcome of the executor's finished future."""
-        settle(self, future)
+        copy_outcome(self, future)
 
     def _start_from_callback(self) -> None:
         # Submit from another thread: a callback may hold the executor's lock, as in its shutdown.
@@ -204,4 +203,55 @@ def spawn(
     alive.
     """
     job = Job(fn, args) if executor is None else ExecutorJob(fn, args, executor)
+    return job.after(after)
+
+
+_MAX_CHAIN_LENGTH = 3
+
+
+class _ChainedJob(Job[T]):
+    """A job that knows how long its chain is, so that backpressure can limit the chain.
+
+    Attributes:
+        length: The number of unfinished jobs of this class in the chain that ends with this job.
+        external: A cell for everything else that the chain waits for, or None if there is nothing.
+    """
+
+    length = 1
+    external: Cell[Any] | None = None
+
+
+def spawn_with_backpressure(fn: Callable[..., T], *args: Any, after: Cell[Any] | None) -> Cell[T]:
+    """Run `fn(*args)` in the background once the cell `after` has resolved.
+
+    The call first blocks on `after` if that is the end of a long chain of jobs started by this
+    function, and the chain waits for nothing else. Such a wait is short and cannot deadlock, unlike
+    a wait for a promise or for a user's function. `fn` must have no side effects, because a forked
+    child may run it again.
+    """
+    length = 0
+    external: list[Cell[Any] | None] = []
+    stack = [] if after is None else [after]
+    visited = set(stack)
+    while stack:
+        cell = stack.pop()
+        if cell.done:
+            continue
+        if isinstance(cell, _ChainedJob):
+            length = max(length, cell.length)
+            external.append(cell.external)
+        elif isinstance(cell, Joined):
+            unvisited = set(cell.inputs) - visited
+            visited |= unvisited
+            stack += unvisited
+        else:
+            external.append(cell)
+    job = _ChainedJob(fn, args).repeat_after_fork()
+    job.external = join(external)
+    if after is not None and job.external is None and length >= _MAX_CHAIN_LENGTH:
+        after.block()
+    else:
+        job.length = length + 1
+    if job.external is not None:  # once done, that cell would only keep a value alive
+        job.external.subscribe(lambda _: setattr(job, "external", None))
     return job.after(after)

@@ -1,5 +1,6 @@
-"""Formatting for error messages, warnings and tables, and naming the tensor in an error."""
+"""Text for users: the logger, warnings, tables, and the tensor's name in an error."""
 
+import logging
 import sys
 import warnings
 from collections.abc import Callable, Collection, Iterator, Sequence
@@ -10,6 +11,8 @@ from typing import Any, TypeVar
 from float_array.errors import DTypeError, ShapeError
 
 T = TypeVar("T")
+
+log = logging.getLogger("float_array")
 
 
 def printable(text: str) -> str:

@@ -50,5 +50,5 @@ class Once:
         if in_background:
             _queue.run(run, key=self.key).result()
         else:
-            run_shielded(_queue.run_here, run, None, self.key)
+            run_shielded(_queue.run_inline, run, None, self.key)
         return results[0]

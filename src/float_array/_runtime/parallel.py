@@ -23,7 +23,7 @@ class _Nesting(threading.local):
 _nesting = _Nesting()
 
 
-def loop_began() -> int:
+def loop_start_time() -> int:
     """Return the `monotonic_ns` time at which this thread's innermost `parallel_for` started.
 
     Outside any such loop, return the current time.

@@ -55,7 +55,7 @@ class _ThreadState(threading.local):
     check: Callable[[], None] | None = None
 
 
-here = _ThreadState()
+thread_state = _ThreadState()
 
 
 def _run_named(work: Callable[[], object]) -> None:
@@ -138,7 +138,7 @@ class Pool:
     @staticmethod
     def is_worker() -> bool:
         """Return whether this thread is a worker of any pool, and holds a slot."""
-        return here.has_slot
+        return thread_state.has_slot
 
     @staticmethod
     def release_slot() -> bool:
@@ -147,12 +147,12 @@ class Pool:
         The worker gets a slot back when it calls `reacquire_slot` or finishes its current job.
         Returns False, and does nothing, if this thread holds no slot.
         """
-        worker_pool = here.pool
-        if worker_pool is None or not here.has_slot:
+        worker_pool = thread_state.pool
+        if worker_pool is None or not thread_state.has_slot:
             return False
         if len(worker_pool._blocked) < _MAX_BLOCKED:
             worker_pool._last_progress = time.monotonic()
-        here.has_slot = False
+        thread_state.has_slot = False
         worker_pool._blocked += _ONE
         if not _try_decrement(worker_pool._excess):
             worker_pool._return_slot()
@@ -165,8 +165,8 @@ class Pool:
         This never blocks. If no slot is free, the pool exceeds its size until some worker finishes
         a job or blocks.
         """
-        if (worker_pool := here.pool) is not None:
-            here.has_slot = True
+        if (worker_pool := thread_state.pool) is not None:
+            thread_state.has_slot = True
             del worker_pool._blocked[0]
             if not _try_decrement(worker_pool._free_slots):
                 worker_pool._excess += _ONE
@@ -194,10 +194,10 @@ class Pool:
         return False
 
     def _work(self) -> None:
-        here.pool, here.has_slot = self, True
+        thread_state.pool, thread_state.has_slot = self, True
         while True:
             while self._run_next():
-                if not here.has_slot:
+                if not thread_state.has_slot:
                     self.reacquire_slot()
                 if self._excess and _try_decrement(self._excess):
                     self._last_progress = time.monotonic()
@@ -235,11 +235,11 @@ _interrupted = False
 
 @after_fork
 def _reset_thread_state() -> None:
-    here.pool, here.has_slot, here.check = None, False, None
+    thread_state.pool, thread_state.has_slot, thread_state.check = None, False, None
 
 
 @at_exit
-def finish() -> None:
+def wait_for_unfinished() -> None:
     """Block until all background work has finished.
 
     Ctrl-C ends the wait, and makes every later call return at once.
@@ -258,13 +258,13 @@ def was_interrupted() -> bool:
     return _interrupted
 
 
-def finish_first_at_exit() -> None:
+def register_exit_wait() -> None:
     """At exit, wait for background work before the thread exit hooks registered so far run.
 
     Those hooks make the standard executors refuse new work, which a chain of jobs may still need.
     """
     with suppress(RuntimeError):  # the exit has begun
-        threading._register_atexit(finish)  # type: ignore[attr-defined]
+        threading._register_atexit(wait_for_unfinished)  # type: ignore[attr-defined]
 
 
-finish_first_at_exit()
+register_exit_wait()

@@ -89,7 +89,7 @@ class SerialQueue:
         """
         return self._enqueue(_QueuedJob(fn, args), run_shielded, None, None)
 
-    def run_here(self, fn: Callable[[], None], after: Cell[Any] | None, key: Hashable) -> None:
+    def run_inline(self, fn: Callable[[], None], after: Cell[Any] | None, key: Hashable) -> None:
         """Queue `fn`, block until it is at the front, and run it on the calling thread.
 
         The caller must be inside `run_shielded`. In a signal handler, the call supersedes earlier

@@ -1,9 +1,11 @@
-"""The timings of background work that are recorded while an `fa.trace()` block is open."""
+"""`trace`, which records a timeline of background work, and the timings that it collects."""
 
+import json
 import os
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple, TypeVar
 
 from float_array._runtime.process_hooks import after_fork
@@ -44,3 +46,43 @@ def timed(name: str, kind: str, fn: Callable[..., T], /, *args: Any, **kwargs: A
         return fn(*args, **kwargs)
     finally:
         record(Timing.since(start, name, kind))
+
+
+@contextmanager
+def trace(path: str | os.PathLike[str]) -> Iterator[None]:
+    """Record a timeline of background work during a `with` block, and write it to a file.
+
+    The timeline has the tasks, ops and submitted calls that finish inside the block, on every
+    thread. The file is written when the block exits, even after an error. Exiting does not wait for
+    pending work.
+
+    Args:
+        path: The JSON file to write. It has the Trace Event format, which Perfetto opens.
+
+    Returns:
+        A context manager that yields None.
+
+    Raises:
+        OSError: If the file cannot be created. This is raised on entering the block.
+    """
+    timings: list[Timing] = []
+    with open(path, "w") as file:  # open it first, so that a bad path fails before the work
+        recordings.append(timings)
+        try:
+            yield
+        finally:
+            recordings[:] = [other for other in recordings if other is not timings]
+            ordered = sorted(timings, key=lambda timing: (timing.start, -timing.end))
+            events = [
+                {
+                    "name": timing.name,
+                    "cat": timing.kind,
+                    "ph": "X",
+                    "ts": (timing.start - ordered[0].start) / 1000,
+                    "dur": (timing.end - timing.start) / 1000,
+                    "pid": timing.process,
+                    "tid": timing.thread,
+                }
+                for timing in ordered
+            ]
+            json.dump({"traceEvents": events}, file)

@@ -34,9 +34,9 @@ from float_array.sources.view_ops import (
     RESHAPE,
     TRANSPOSE,
     ViewOp,
+    as_int_tuple,
     basic_key,
     shape_proxy,
-    whole_numbers,
 )
 from float_array.sources.views import unwrap_views
 
@@ -204,7 +204,7 @@ class BaseFloatArray(Operators["BaseFloatArray"]):
         """
         for size in shape:
             if type(size) is not int:
-                shape = whole_numbers(shape)
+                shape = as_int_tuple(shape)
                 break
         try:
             return _view(self, RESHAPE, shape)
@@ -224,7 +224,7 @@ class BaseFloatArray(Operators["BaseFloatArray"]):
         Raises:
             ShapeError: `axes` does not name each axis exactly once.
         """
-        order = whole_numbers(axes) if axes and axes[0] is not None else None
+        order = as_int_tuple(axes) if axes and axes[0] is not None else None
         try:
             return _view(self, TRANSPOSE, order)
         except ValueError:
@@ -393,11 +393,11 @@ class BaseFloatArray(Operators["BaseFloatArray"]):
         return str(self.data())
 
 
-_class_by_form: "dict[Form, type[Handle]]" = {}
+_class_by_form: "dict[Form, type[SourceArray]]" = {}
 _new = object.__new__
 
 
-class Handle(BaseFloatArray):
+class SourceArray(BaseFloatArray):
     """The base class of the library's own arrays, which get their values from a `Source`.
 
     The subclasses differ mainly in how they are constructed. Each passes a `form` in its class
@@ -427,14 +427,14 @@ class Handle(BaseFloatArray):
         return self._fa_source.frozen
 
 
-def wrap(source: Source) -> Handle:
+def wrap(source: Source) -> SourceArray:
     """Return a new array of the public class that matches the form of `source`."""
     array = _new(_class_by_form[source.form])
     array._fa_source = source
     return array
 
 
-def own(values: NDArray) -> Handle:
+def wrap_owned(values: NDArray) -> SourceArray:
     """Return an array that owns `values`, without copying or checking them.
 
     The ndarray must be aligned and native-endian, and nothing may write to it again.

@@ -7,15 +7,14 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
 from float_array.arrays.base import asarray, mark_non_differentiable
-from float_array.arrays.chunk_layout import check_max_chunk_size
-from float_array.arrays.chunked import ChunkedFloatArray
+from float_array.arrays.chunked import ChunkedFloatArray, check_max_chunk_size
 from float_array.base.dtypes import as_dtype
 from float_array.base.regions import DEFAULT_CHUNK_BYTES, Region, chunk_shape_of
 from float_array.base.spec import Spec
 from float_array.errors import DTypeError, ShapeError
 from float_array.sources.base import Source
 from float_array.sources.blockwise import Operand, compute_blockwise, elementwise
-from float_array.sources.callback import CallbackSource, sliced
+from float_array.sources.callback import CallbackSource, from_sliceable
 from float_array.sources.concat import Concatenated
 from float_array.sources.foreign.convert import as_source
 from float_array.sources.foreign.protocol import is_float_array
@@ -74,7 +73,7 @@ def chunked(
     """
     limit = check_max_chunk_size(max_chunk_size)
     if hasattr(source, "shape") and not is_float_array(source):
-        return ChunkedFloatArray(sliced(source, limit, frozen))
+        return ChunkedFloatArray(from_sliceable(source, limit, frozen))
     inner = as_source(source)
     inner = (inner if frozen is False else snapshot(inner)).resolve_nowait()
     return mark_non_differentiable(ChunkedFloatArray(inner, limit), "chunked", [source])

@@ -12,14 +12,20 @@ import numpy as np
 
 from float_array._runtime.cell import Cell, ready
 from float_array._runtime.futures import CellFuture, follow
-from float_array.arrays.base import BaseFloatArray, Handle, asarray, mark_non_differentiable, wrap
+from float_array.arrays.base import (
+    BaseFloatArray,
+    SourceArray,
+    asarray,
+    mark_non_differentiable,
+    wrap,
+)
 from float_array.base.dtypes import DType, NDArray, Shape
 from float_array.base.spec import Spec, as_spec
 from float_array.errors import DTypeError, PendingError, ShapeError
 from float_array.kernels.memory import copy_of
 from float_array.sources.base import Source, owned
 from float_array.sources.foreign.convert import accept_result
-from float_array.sources.foreign.reachability import ALONE, is_fresh, is_immutable
+from float_array.sources.foreign.reachability import UNSHARED_REFCOUNT, is_immutable, is_unshared
 from float_array.sources.pending import FlattenedFuture, Pending
 
 # The stack frames through which a ThreadPoolExecutor delivers a result, innermost first. Each of
@@ -31,7 +37,7 @@ _EXECUTOR_FRAMES = [
 ]
 
 
-class DeferredFloatArray(Handle, form="pending"):
+class DeferredFloatArray(SourceArray, form="pending"):
     """An array whose values a future will deliver, and whose shape and dtype are known already.
 
     Creating the array never blocks. If nothing else refers to the ndarray that the future delivers,
@@ -97,11 +103,13 @@ class DeferredFloatArray(Handle, form="pending"):
 
 def _exclusive_result(future: Any) -> Any:
     """Return a future's result. An ndarray is made read-only, or copied if it is shared."""
-    holder = [future.result()]  # `is_fresh` counts references, so no variable may hold the result
+    holder = [
+        future.result()
+    ]  # `is_unshared` counts references, so no variable may hold the result
     if type(holder[0]) is not np.ndarray:
         return holder[0]
     known_references = 0 if isinstance(future, CellFuture) else 1 + _count_caller_references()
-    is_exclusive = is_immutable(holder[0]) or is_fresh(holder, known_references)
+    is_exclusive = is_immutable(holder[0]) or is_unshared(holder, known_references)
     values = holder[0] if is_exclusive else copy_of(holder[0])
     values.flags.writeable = False
     return values
@@ -118,7 +126,7 @@ def _count_caller_references() -> int:
     return 2 if outside == _EXECUTOR_FRAMES else int(outside[:2] == _EXECUTOR_FRAMES[:2])
 
 
-def deferred(cell: Cell[Source], shape: Shape, dtype: DType) -> DeferredFloatArray:
+def make_deferred(cell: Cell[Source], shape: Shape, dtype: DType) -> DeferredFloatArray:
     """Return a pending array whose source `cell` will deliver. Nothing is validated."""
     array = object.__new__(DeferredFloatArray)
     array._fa_source = Pending(cell, shape, dtype)
@@ -160,7 +168,7 @@ class Writer:
             PendingError: `finish()` or `fail()` was already called.
         """
         buffer = self._buffer
-        has_views = not self._cell.done and sys.getrefcount(buffer.base) > ALONE
+        has_views = not self._cell.done and sys.getrefcount(buffer.base) > UNSHARED_REFCOUNT
         buffer.flags.writeable = buffer.base.flags.writeable = False  # type: ignore[union-attr]
         source = owned(copy_of(buffer) if has_views else buffer.view())
         self._check_first_call(self._cell.resolve(source))
@@ -204,4 +212,6 @@ def promise(spec: Any) -> tuple[DeferredFloatArray, Writer]:
     """
     spec = as_spec(spec)
     cell: Cell[Source] = Cell()
-    return deferred(cell, spec.shape, spec.dtype), Writer(cell, np.zeros(spec.shape, spec.dtype))
+    return make_deferred(cell, spec.shape, spec.dtype), Writer(
+        cell, np.zeros(spec.shape, spec.dtype)
+    )

@@ -10,7 +10,7 @@ import numpy as np
 
 from float_array.arrays.base import (
     BaseFloatArray,
-    Handle,
+    SourceArray,
     asarray,
     mark_non_differentiable,
     source_of,
@@ -20,12 +20,17 @@ from float_array.base.spec import as_shape
 from float_array.errors import DTypeError, ShapeError
 from float_array.kernels.memory import Memory, allocate, copy_of
 from float_array.sources.base import InMemory, owned
-from float_array.sources.foreign.buffers import address_and_dtype, borrow, require_usable, reshaped
-from float_array.sources.foreign.python_values import from_python, is_python_value
+from float_array.sources.foreign.buffers import (
+    address_and_dtype,
+    borrow,
+    require_aligned_native,
+    reshaped,
+)
+from float_array.sources.foreign.convert import from_python, is_python_value
 from float_array.sources.foreign.reachability import is_immutable, is_only_view
 
 
-class FloatBuffer(Handle, form="owned"):
+class FloatBuffer(SourceArray, form="owned"):
     """A frozen array that owns its memory.
 
     The constructor copies `values`, and blocks if they are pending. To take over an ndarray without
@@ -79,7 +84,7 @@ class FloatBuffer(Handle, form="owned"):
                 f"adopt() takes an ndarray, not {type(ndarray).__name__}. "
                 "FloatBuffer(values) copies anything else."
             )
-        require_usable(ndarray)
+        require_aligned_native(ndarray)
         buffer = object.__new__(cls)
         if ndarray.flags.owndata or is_immutable(ndarray) or is_only_view(ndarray):
             buffer._fa_source = owned(reshaped(ndarray.view(np.ndarray), shape))
@@ -109,7 +114,7 @@ class FloatScalar(FloatBuffer):
         self._fa_source = owned(self.data().reshape(()).copy())
 
 
-class ExternalFloatArray(Handle, form="borrowed"):
+class ExternalFloatArray(SourceArray, form="borrowed"):
     """An array that borrows the memory of an ndarray or any other buffer, and keeps it alive.
 
     The constructor never copies and never blocks. The array sees the owner's later writes.
@@ -129,7 +134,7 @@ class ExternalFloatArray(Handle, form="borrowed"):
         self, source: Any, *, shape: Any = None, dtype: Any = None, frozen: bool = False
     ) -> None:
         values, immutable = borrow(source, shape, None if dtype is None else as_dtype(dtype))
-        require_usable(values)
+        require_aligned_native(values)
         self._fa_source = InMemory(reshaped(values, shape), bool(frozen) or immutable)
 
     @classmethod
@@ -191,7 +196,7 @@ def _release(release: Callable[[], object], owner: object) -> None:
     release()
 
 
-class SharedFloatArray(Handle, form="view"):
+class SharedFloatArray(SourceArray, form="view"):
     """A view that shares the values of any other array.
 
     Creating the view takes constant time, never blocks, and does not copy the viewed array. It has

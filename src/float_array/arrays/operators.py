@@ -11,7 +11,7 @@ import numpy as np
 
 from float_array.base.dtypes import is_extended
 from float_array.errors import DTypeError
-from float_array.kernels.checked_cast import widen
+from float_array.kernels.casts import widen
 from float_array.sources.view_ops import ViewOp
 
 

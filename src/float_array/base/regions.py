@@ -53,7 +53,7 @@ def relative_to(region: Region, outer: Region) -> tuple[Any, ...]:
     return (*[slice(r.start - o.start, r.stop - o.start) for r, o in parts], ...)
 
 
-def part_of(region: Region, shape: Shape) -> Region:
+def input_region(region: Region, shape: Shape) -> Region:
     """Return the region of an input of `shape` that is broadcast to `region` of the output."""
     region = region[len(region) - len(shape) :]
     if 1 not in shape:

@@ -13,11 +13,10 @@ from types import EllipsisType
 from typing import Any, Self
 
 from float_array._runtime.cancel_scope import run_shielded
-from float_array._runtime.cell import Cell
-from float_array._runtime.failure import Failure, log
+from float_array._runtime.cell import Cell, Failure
 from float_array._runtime.futures import CellFuture
 from float_array._runtime.imports import stable_path
-from float_array._runtime.messages import call_with_tensor_note, quoted
+from float_array._runtime.messages import call_with_tensor_note, log, quoted
 from float_array._runtime.process_hooks import after_fork
 from float_array._runtime.serial_queue import SerialQueue
 from float_array.arrays.base import BaseFloatArray, wrap
@@ -25,13 +24,13 @@ from float_array.channel import follower
 from float_array.channel.backend import DEFAULT_KEEP, ChannelBackend, Version, next_number
 from float_array.channel.shm.backend import ShmBackend
 from float_array.channel.store.backend import StoreBackend
-from float_array.checkpoints.at_exit import expect_before_exit
 from float_array.checkpoints.distributed.save import Collective, is_collective
+from float_array.checkpoints.save import wait_at_exit
 from float_array.errors import DTypeError
 from float_array.sources.base import InMemory
-from float_array.sources.foreign.torch_tensors import CpuTensor, brief_view, require_storage
+from float_array.sources.foreign.torch_tensors import CpuTensor, require_storage, temporary_ndarray
 from float_array.sources.materialize import snapshot
-from float_array.weights.ties import map_distinct, pending_of
+from float_array.weights.ties import join_pending, map_distinct
 from float_array.weights.weight_map import WeightMap, as_weights
 
 _MAX_IN_FLIGHT = 2
@@ -187,9 +186,9 @@ class Channel:
                 assert isinstance(self._backend, StoreBackend)
                 commit, inputs = self._backend.stage_collective(weights, side_files, ranks), None
             else:
-                commit, inputs = self._backend.stage(weights, side_files), pending_of(weights)
+                commit, inputs = self._backend.stage(weights, side_files), join_pending(weights)
             cell = self._queue.run(commit, requested, pin, after=inputs)
-            expect_before_exit(cell, weights, f"the channel in {self._backend}")
+            wait_at_exit(cell, weights, f"the channel in {self._backend}")
             # Urgent, so that it has run before the next call in the queue, which may be `close`.
             cell.subscribe(partial(_note_failure, self._unlogged), urgent=True)
             return cell
@@ -339,7 +338,7 @@ def _frozen_or_in_memory(name: str, array: BaseFloatArray) -> BaseFloatArray:
         return wrap(source)
     if isinstance(resolved := source.resolve_nowait(), CpuTensor):
         call_with_tensor_note(name, require_storage, resolved.tensor)
-        return wrap(InMemory(brief_view(resolved.tensor), frozen=False))
+        return wrap(InMemory(temporary_ndarray(resolved.tensor), frozen=False))
     if source.pending is None and (values := source.peek()) is not None:
         return wrap(InMemory(values, frozen=False))
     return wrap(call_with_tensor_note(name, snapshot, source, True))

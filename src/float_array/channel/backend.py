@@ -89,18 +89,18 @@ def next_number(requested: int | None, newest: VersionId | None) -> int:
     return requested
 
 
-def no_version(number: int, numbers: list[int]) -> KeyError:
+def missing_version_error(number: int, numbers: list[int]) -> KeyError:
     return KeyError(
         f"The channel has no version {number}. Its newest are {numbers[-20:]}; "
         "keep= and pin= decide which versions are not pruned."
     )
 
 
-def holders(pins: Mapping[int, str | None]) -> dict[str, int]:
+def pinned_versions(pins: Mapping[int, str | None]) -> dict[str, int]:
     """Return the version that has each pin, which is the newest that was published with it."""
     return {pin: number for number in sorted(pins) if (pin := pins[number]) is not None}
 
 
 def retained(pins: Mapping[int, str | None], keep: int | None) -> set[int]:
     """Return the versions that are not pruned, given the pin that each was published with."""
-    return {*sorted(pins)[-(keep or 0) :], *holders(pins).values()}
+    return {*sorted(pins)[-(keep or 0) :], *pinned_versions(pins).values()}

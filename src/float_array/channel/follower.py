@@ -9,8 +9,14 @@ from typing import NamedTuple, Self
 from float_array._runtime import process_hooks
 from float_array._runtime.cancel_scope import check_cancelled
 from float_array._runtime.jobs import spawn
-from float_array._runtime.pool import here, pool
-from float_array.channel.backend import ChannelBackend, Opener, Version, Watch, no_version
+from float_array._runtime.pool import pool, thread_state
+from float_array.channel.backend import (
+    ChannelBackend,
+    Opener,
+    Version,
+    Watch,
+    missing_version_error,
+)
 from float_array.checkpoints.runs import VersionId
 from float_array.errors import FormatError, PendingError
 
@@ -28,7 +34,7 @@ class _Deadline:
         return seconds
 
     def wait(self, watch: Watch) -> None:
-        seconds = min(self.remaining(), 0.05) if here.check else self.remaining()
+        seconds = min(self.remaining(), 0.05) if thread_state.check else self.remaining()
         released = pool.release_slot()
         try:
             watch.wait(seconds)
@@ -61,7 +67,7 @@ def get(backend: ChannelBackend, wanted: int | str | None, timeout: float | None
             is_past = found is not None and wanted <= found.number
             found = backend.identify(wanted) if is_past else None
             if is_past and found in (None, removed):
-                raise no_version(wanted, backend.numbers())
+                raise missing_version_error(wanted, backend.numbers())
         if found is not None and found != removed:
             if (version := _open_version(backend, found, backend.opener())) is not None:
                 return version

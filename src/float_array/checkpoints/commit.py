@@ -10,15 +10,14 @@ import re
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 
-from float_array._runtime.failure import log
-from float_array._runtime.messages import printable
-from float_array.checkpoints.hf_filenames import RANKS_MARK, SHARD_MARK, index_names
+from float_array._runtime.messages import log, printable
+from float_array.checkpoints.filenames import RANKS_PATTERN, SHARD_PATTERN, index_names
 from float_array.checkpoints.shard_index import index_bytes
 from float_array.storage.file import MemoryFile
 from float_array.storage.store import Location, Transaction
 from float_array.storage.writable import CopyWriter, FileWriter
 
-SPARE_BYTES = len(".new-01234567")  # how much longer a shard's temporary name is
+TEMP_NAME_EXTRA_BYTES = len(".new-01234567")  # how much longer a shard's temporary name is
 
 
 def shard_names(name: str, count: int) -> list[str]:
@@ -75,7 +74,7 @@ def _old_files(single: Location) -> tuple[dict[str, str], list[str]]:
     """Return the paths of a checkpoint's shards and rank state by name, and of its indexes."""
     folder, name = os.path.split(single.path)
     stem, suffix = map(re.escape, os.path.splitext(name))
-    pattern = re.compile(f"{stem}({SHARD_MARK}{suffix}|{RANKS_MARK})")
+    pattern = re.compile(f"{stem}({SHARD_PATTERN}{suffix}|{RANKS_PATTERN})")
     store = single.store.cached_listing(os.path.join(folder, ""))
     names = store.names(folder) or ()
     indexes = [x for x in index_names(name) if x in names or not store.can_list]

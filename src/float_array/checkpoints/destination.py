@@ -8,14 +8,14 @@ from collections.abc import Iterable
 from typing import IO, NamedTuple
 
 from float_array._runtime.messages import printable
-from float_array.checkpoints.hf_filenames import MODEL_FILE, index_names, single_name
+from float_array.checkpoints.filenames import MODEL_FILE, index_names, unsharded_name
 from float_array.checkpoints.runs import CheckedStore, with_checksums
 from float_array.errors import FormatError
-from float_array.formats.registry import FORMATS, written_as, written_suffixes
+from float_array.formats.registry import FORMATS, writable_format_for, written_suffixes
 from float_array.storage.fileobj import StreamStore
 from float_array.storage.local_store import LOCAL
 from float_array.storage.registry import locate
-from float_array.storage.remote.options import Options
+from float_array.storage.remote.obstore_client import Options
 from float_array.storage.store import Location, Store
 
 # Suffixes of other file formats. A path that ends in one is never taken for a model folder.
@@ -76,14 +76,18 @@ class Destination(NamedTuple):
             raise FileNotFoundError("The path to save to is empty. Name a file or a folder.")
         folder, name = os.path.split(text)
         if name and not store.seems_folder(text):
-            single = single_name(name)
-            if _OTHER_FORMAT.search(single) and not written_as(single):
+            single = unsharded_name(name)
+            if _OTHER_FORMAT.search(single) and not writable_format_for(single):
                 raise FormatError(
                     f"{printable(text)} names a format that cannot be written. "
                     f"End the name in {written_suffixes()}, or in / for a folder."
                 )
             file = cls(store.real(folder), single, index_name=None if single == name else name)
-            if file.index_name or written_as(name) or FORMATS[0].suffixes[0] in name.lower():
+            if (
+                file.index_name
+                or writable_format_for(name)
+                or FORMATS[0].suffixes[0] in name.lower()
+            ):
                 return file
             listing = store.cached_listing(text)
             exists = any(Location(listing, x).exists() for x in [text, *index_names(text)])
@@ -104,7 +108,9 @@ def refuse_published(destination: Destination, side_files: Iterable[str] = ()) -
     if not isinstance(folder.store, CheckedStore):
         return
     names = {destination.name, *(os.path.relpath(x, destination.folder) for x in side_files)}
-    published = {name for file in folder.store.manifest.files for name in (file, single_name(file))}
+    published = {
+        name for file in folder.store.manifest.files for name in (file, unsharded_name(file))
+    }
     if destination.is_model_folder or names & published:
         raise FormatError(
             f"{printable(destination.folder)} is a published version of a run, which cannot be "

@@ -1,17 +1,21 @@
-"""`load`: find the checkpoint that a path refers to, and open it as a weight map."""
+"""`load`: find the checkpoint that a path refers to, and open it as a weight map.
+
+`verified` and `find_damage` check the checksums that `load` skips because they need a full read.
+"""
 
 import errno
 import os
 import re
-from collections.abc import Callable, Collection, Hashable, Mapping
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping
 from functools import partial
 from typing import IO, Any, NamedTuple
 
 from float_array._runtime.imports import import_lazily
 from float_array._runtime.messages import format_list, printable, quoted, warn
-from float_array.checkpoints import hf_filenames
+from float_array._runtime.parallel import parallel_for
+from float_array.checkpoints import filenames
 from float_array.checkpoints.distributed.rank_state import restore_own_state
-from float_array.checkpoints.hf_filenames import ADAPTER_CONFIG, CONFIG, library_name, read_json
+from float_array.checkpoints.filenames import ADAPTER_CONFIG, CONFIG, library_name, read_json
 from float_array.checkpoints.runs import (
     CheckedStore,
     entry_of,
@@ -23,12 +27,14 @@ from float_array.checkpoints.shard_index import is_index, read_index
 from float_array.errors import FormatError
 from float_array.formats.registry import format_of, read_file
 from float_array.formats.safetensors import natural_order
+from float_array.sources.base import Source
+from float_array.sources.file import FileTensor
 from float_array.storage.file import RandomAccessFile
-from float_array.storage.fileobj import bytes_in
+from float_array.storage.fileobj import open_file_object
 from float_array.storage.registry import locate
 from float_array.storage.remote.obstore_client import without_secrets
 from float_array.storage.store import Location, Store
-from float_array.weights.description import SkippedEntries, described
+from float_array.weights.description import Damage, SkippedEntries, format_skipped
 from float_array.weights.weight_map import WeightMap
 
 # While a save replaces a single file by shards, or the reverse, one search can miss both.
@@ -87,7 +93,7 @@ def load(
     """
     if isinstance(path, str | os.PathLike):
         return load_from(locate(path, storage_options, download), mmap)
-    return read_file(bytes_in(path))
+    return read_file(open_file_object(path))
 
 
 def load_from(location: Location, mmap: bool | None, as_base: bool = False) -> WeightMap:
@@ -151,7 +157,7 @@ def _read_current_version(
 
 def _modules_with_weights(folder: Location) -> SkippedEntries:
     """Return the subfolders of a sentence-transformers model that have their own weights."""
-    modules = _warn_if_error(_json_or_error(folder.child(hf_filenames.MODULES)))
+    modules = _warn_if_error(_json_or_error(folder.child(filenames.MODULES)))
     return tuple(
         (str(module["path"]), "a module")
         for module in (modules if isinstance(modules, list) else [])
@@ -166,7 +172,7 @@ def _configs_of(entry: _Entry) -> tuple[Any, Any]:
     # A file with a nonstandard name may have nothing to do with the config beside it.
     if entry.folder is None and library_name(name):
         config = _json_or_error(entry.location.sibling(CONFIG))
-    if library_name(name) == hf_filenames.ADAPTER_FILE or name.endswith(".delta"):
+    if library_name(name) == filenames.ADAPTER_FILE or name.endswith(".delta"):
         adapter_config = _json_or_error(entry.location.sibling(ADAPTER_CONFIG))
     return config, adapter_config
 
@@ -227,7 +233,7 @@ def _record_skipped(weights: WeightMap, file: RandomAccessFile, skipped: Skipped
         weights.description = description._replace(skipped=description.skipped + skipped)
         warn(
             f"The model has weights that {file.name} does not name, so they were skipped: "
-            f"{described(skipped)}. Load them by their own path."
+            f"{format_skipped(skipped)}. Load them by their own path."
         )
 
 
@@ -263,22 +269,22 @@ def _find_outside_run(location: Location) -> _Entry:
         return _Entry(location.child(published), location, config)
     # Other names are chosen only from one listing. With separate lookups, a concurrent save could
     # hide both the single file and the index, and an older file would be loaded instead.
-    for usual in filter(None, [hf_filenames.named_entry(config), hf_filenames.MODEL_FILE]):
+    for usual in filter(None, [filenames.named_entry(config), filenames.MODEL_FILE]):
         if found := _single_or_index(location.child(usual)):
             return _Entry(found, location, config)
-    if guessed := store.guess(os.path.join(path, name) for name in hf_filenames.USUAL_NAMES):
+    if guessed := store.guess(os.path.join(path, name) for name in filenames.USUAL_NAMES):
         return _Entry(Location(store, guessed), location, config)
     if (names := store.names(path)) is None:
         return _Entry(_single_or_index(location) or location)
-    if (chosen := hf_filenames.choose_entry(names, path)) is None:
+    if (chosen := filenames.choose_entry(names, path)) is None:
         raise _no_checkpoint(location)
     return _Entry(location.child(chosen), location, config)
 
 
 def _no_checkpoint(folder: Location) -> FileNotFoundError:
     """Return the error for a folder without weights. For a pipeline, it lists the components."""
-    text = f"No {hf_filenames.MODEL_FILE} or other checkpoint in"
-    if isinstance(index := read_json(folder.child(hf_filenames.PIPELINE)), dict):
+    text = f"No {filenames.MODEL_FILE} or other checkpoint in"
+    if isinstance(index := read_json(folder.child(filenames.PIPELINE)), dict):
         parts = [name for name, kind in index.items() if isinstance(kind, list) and any(kind)]
         text = f"A pipeline's weights are in its parts. Name one of {format_list(parts)} in"
     return FileNotFoundError(errno.ENOENT, text, folder.path)
@@ -290,7 +296,7 @@ def _single_or_index(location: Location) -> Location | None:
     A variant's index has two possible names, and either finds the other. The name of an index never
     finds the unsharded file.
     """
-    indexes = hf_filenames.index_names(hf_filenames.single_name(os.path.basename(location.path)))
+    indexes = filenames.index_names(filenames.unsharded_name(os.path.basename(location.path)))
     return next(filter(Location.exists, [location, *map(location.sibling, indexes)]), None)
 
 
@@ -371,3 +377,35 @@ def _join_shards(
     extra = [(n, f"in {shard}") for shard in shards for n in shards[shard] if n not in weights]
     _record_skipped(weights, index, tuple(extra))
     return weights
+
+
+def verified(weights: WeightMap) -> WeightMap:
+    """Read the files of `weights`, verify their checksums, and return `weights`.
+
+    Raises FormatError if a checksum fails.
+    """
+    for _, error in find_damage(weights):
+        raise error
+    return weights
+
+
+def find_damage(weights: WeightMap) -> Iterator[tuple[list[str], FormatError]]:
+    """Yield the affected tensor names and an error for each checksum of the files that fails."""
+    found: list[Damage | None] = []
+    parallel_for(lambda check: found.append(check()), weights._provenance.unverified)
+    for damage in sorted(filter(None, found), key=lambda each: str(each.error)):
+        names = [
+            n for n, x in weights.items() if _is_stored_in(x._fa_source.resolve_nowait(), damage)
+        ]
+        affected = f" It holds {format_list(names, 5)}." if names else ""
+        yield names, FormatError(f"{damage.error}{affected}")
+
+
+def _is_stored_in(source: Source, damage: Damage) -> bool:
+    """Return whether the tensor behind `source` starts inside the corrupt byte range."""
+    while not isinstance(source, FileTensor):
+        inner = getattr(source, "source", None) or getattr(source, "packed", None)
+        if inner is None:
+            return False
+        source = inner.resolve_nowait()
+    return source.file is damage.file and damage.start <= source.offset < damage.stop

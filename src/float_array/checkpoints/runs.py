@@ -13,12 +13,11 @@ from typing import Any, NamedTuple
 
 import xxhash
 
-from float_array._runtime.failure import log
-from float_array._runtime.messages import format_list, printable, quoted
-from float_array.checkpoints.hf_filenames import MODEL_FILE, RANKS_MARK, checkpoint_of, index_names
+from float_array._runtime.messages import format_list, log, printable, quoted
+from float_array.checkpoints.filenames import MODEL_FILE, RANKS_PATTERN, checkpoint_of, index_names
 from float_array.checkpoints.shard_index import INDEX_SUFFIX
 from float_array.errors import FormatError
-from float_array.formats.delta.file import DELTA, missing_file
+from float_array.formats.delta import DELTA, missing_file_error
 from float_array.formats.validation import MAX_HEADER_BYTES, corrupt, is_count, truncated
 from float_array.storage.checksums import Checksums
 from float_array.storage.file import RandomAccessFile
@@ -27,7 +26,7 @@ from float_array.storage.store import MANIFEST, Location, Store, StoreWrapper, i
 
 _LEGACY_FIELDS = 5  # a manifest from float-array 0.2.0 has only this many fields
 _NUMBER = re.compile(r"0|[1-9][0-9]{0,18}")
-_UNIQUE_NAME = re.compile(rf".*(\.safetensors|\.delta|{RANKS_MARK})")
+_UNIQUE_NAME = re.compile(rf".*(\.safetensors|\.delta|{RANKS_PATTERN})")
 
 
 class Manifest(NamedTuple):
@@ -140,7 +139,7 @@ class CheckedStore(StoreWrapper):
         try:
             file = self.inner.open(path, mmap)
         except FileNotFoundError:
-            raise missing_file(path) from None
+            raise missing_file_error(path) from None
         check_size(file, self.manifest.files[name])
         folder = Location(self.inner, self.folder)
         file.unwrap(0)[0].use_checksums(checksums_of(folder, self.manifest, name))
@@ -293,7 +292,7 @@ class Run:
             if pin in pins and self.identify(pins[pin]):
                 return pins[pin]
             if newest == self.newest():  # otherwise the pin may just have moved to a new version
-                raise unknown_pin(pin, sorted(pins.keys() - {pin}))
+                raise unknown_pin_error(pin, sorted(pins.keys() - {pin}))
 
     def published_files(self, folder: Location) -> list[str]:
         with suppress(FormatError):  # with a corrupt manifest, no file is known to be the channel's
@@ -311,7 +310,7 @@ class Run:
         return bool(_UNIQUE_NAME.fullmatch(name))
 
 
-def unknown_pin(pin: str, pins: list[str]) -> KeyError:
+def unknown_pin_error(pin: str, pins: list[str]) -> KeyError:
     return KeyError(f"No version has the pin {quoted(pin)}. Pins: {format_list(pins) or 'none'}.")
 
 

@@ -1,7 +1,13 @@
-"""`save` and `save_async`, which commit the saves to one path in call order."""
+"""`save` and `save_async`, which commit the saves to one path in call order.
+
+When the interpreter exits, it waits a limited time for background saves whose arrays are still
+pending, and logs an error for each save that it has to cancel.
+"""
 
 import os
+import sys
 import threading
+import time
 from collections.abc import Mapping
 from concurrent.futures import Executor
 from contextlib import nullcontext, suppress
@@ -10,18 +16,19 @@ from operator import index
 from typing import IO, Any, Literal
 
 from float_array._runtime.cancel_scope import run_shielded
+from float_array._runtime.cell import Cell
 from float_array._runtime.futures import CellFuture
-from float_array._runtime.messages import call_with_tensor_note, printable
-from float_array._runtime.process_hooks import after_fork
+from float_array._runtime.messages import call_with_tensor_note, format_list, log, printable
+from float_array._runtime.pool import wait_for_unfinished, was_interrupted
+from float_array._runtime.process_hooks import after_fork, last_at_exit
 from float_array._runtime.serial_queue import SerialQueue
 from float_array.arrays.base import BaseFloatArray, wrap
-from float_array.checkpoints.at_exit import expect_before_exit
 from float_array.checkpoints.destination import Destination
 from float_array.checkpoints.distributed.save import Collective, is_collective
-from float_array.checkpoints.model_files import checked_entries
 from float_array.checkpoints.save_plan import SaveOptions, SavePlan
+from float_array.checkpoints.side_files import checked_config_entries
 from float_array.sources.materialize import snapshot
-from float_array.weights.ties import map_distinct, pending_of
+from float_array.weights.ties import join_pending, map_distinct
 from float_array.weights.weight_map import WeightMap, as_weights
 
 _saves = SerialQueue()  # one queue for each path
@@ -85,14 +92,14 @@ def save(
             destination = Destination.of(path, storage_options)
             live = ranks.stage(weights, destination.location)
             run = partial(_save_on_ranks, ranks, live, destination, options)
-            return run_shielded(_saves.run_here, run, None, destination.real_path)
+            return run_shielded(_saves.run_inline, run, None, destination.real_path)
     destination, live = Destination.of(path, storage_options), as_weights(weights)
-    if (inputs := pending_of(live)) is not None:
+    if (inputs := join_pending(live)) is not None:
         with suppress(TimeoutError):
             inputs.block(0)  # raises if waiting would deadlock this thread's event loop
 
     def plan_and_run() -> None:
-        _saves.run_here(SavePlan(live, destination, options).run, inputs, destination.real_path)
+        _saves.run_inline(SavePlan(live, destination, options).run, inputs, destination.real_path)
 
     run_shielded(plan_and_run)
 
@@ -154,7 +161,7 @@ def save_async(
         destination = Destination.of(path, storage_options)
         live = ranks.stage(weights, destination.location) if ranks else as_weights(weights)
         key, metadata = destination.real_path, dict(metadata or {})
-        config = checked_entries(config)
+        config = checked_config_entries(config)
         options = SaveOptions(metadata, max_shard_size, side_files_from, config, executor, progress)
         while True:
             _saves.wait_for_capacity(max_pending)
@@ -166,8 +173,8 @@ def save_async(
                     cell = _saves.run(_save_on_ranks, ranks, frozen, destination, options, key=key)
                     return CellFuture(cell, cancellable=False)  # the other ranks wait for this one
                 plan = run_shielded(SavePlan, frozen, destination, options)
-                cell = _saves.run(SavePlan.run, plan, after=pending_of(frozen), key=key)
-                expect_before_exit(cell, frozen, printable(key))
+                cell = _saves.run(SavePlan.run, plan, after=join_pending(frozen), key=key)
+                wait_at_exit(cell, frozen, printable(key))
                 return CellFuture(cell)
 
 
@@ -175,3 +182,55 @@ def _save_on_ranks(
     ranks: Collective, weights: WeightMap, destination: Destination, options: SaveOptions
 ) -> None:
     ranks.run(weights, lambda whole: SavePlan(whole, destination, options, ranks).run())
+
+
+# How long the exit waits for a producer that the library cannot observe, such as a native thread.
+EXIT_WAIT_SECONDS = 10.0
+
+_unsaved: dict[Cell[Any], tuple[str, dict[str, Cell[Any]]]] = {}
+after_fork(_unsaved.clear)
+
+
+def wait_at_exit(save: Cell[Any], weights: WeightMap, destination: str) -> None:
+    """Make interpreter exit wait for the pending arrays of `weights`, which `save` needs."""
+    inputs = {name: cell for name, x in weights.items() if (cell := x._fa_source.pending)}
+    if inputs:
+        _unsaved[save] = destination, inputs
+        save.subscribe(_unsaved.pop)
+
+
+def _still_pending(inputs: dict[str, Cell[Any]]) -> list[str]:
+    return [name for name, cell in inputs.items() if not cell.poll()]
+
+
+@last_at_exit
+def _wait_and_report() -> None:
+    """Wait for unfinished saves. Cancel, and log, those whose arrays stay pending too long."""
+    wait_for_unfinished()
+    deadline = time.monotonic() + EXIT_WAIT_SECONDS
+    try:
+        while _unsaved and time.monotonic() < deadline and not was_interrupted():
+            time.sleep(0.01)
+            wait_for_unfinished()
+    finally:
+        for save, (destination, inputs) in _unsaved.copy().items():
+            if names := _still_pending(inputs):
+                log.error(
+                    "Nothing was saved to %s, since %s stayed pending until the program exited. "
+                    "Wait for the future of the save before the program ends.",
+                    destination,
+                    format_list(names, 5),
+                )
+                save.cancel()  # so that the saves queued after it can run
+    wait_for_unfinished()
+
+
+def _wait_in_child_process() -> None:
+    """Wait for saves in a forked `multiprocessing` child, which skips `atexit` handlers."""
+    process = sys.modules.get("multiprocessing.process")
+    if process is not None and process.parent_process() is not None:
+        _wait_and_report()
+
+
+with suppress(RuntimeError):  # raised if the interpreter is already exiting
+    threading._register_atexit(_wait_in_child_process)  # type: ignore[attr-defined]

@@ -12,19 +12,29 @@ from float_array._runtime.cell import join
 from float_array._runtime.futures import follow
 from float_array._runtime.messages import format_size, printable, quoted, warn
 from float_array.arrays.base import BaseFloatArray
-from float_array.checkpoints.commit import SPARE_BYTES, commit_shards, commit_single, shard_names
+from float_array.checkpoints.commit import (
+    TEMP_NAME_EXTRA_BYTES,
+    commit_shards,
+    commit_single,
+    shard_names,
+)
 from float_array.checkpoints.destination import Destination, parse_size
 from float_array.checkpoints.distributed.rank_state import RANKS_KEY, new_file_name
 from float_array.checkpoints.distributed.save import Collective
-from float_array.checkpoints.hf_filenames import ADAPTER_FILE, index_names
-from float_array.checkpoints.model_dir import SideFiles
-from float_array.checkpoints.model_dir_write import place, remove_stale, stage_side_files
-from float_array.checkpoints.model_files import agreeing_files, checked_entries
+from float_array.checkpoints.filenames import ADAPTER_FILE, index_names
+from float_array.checkpoints.model_folder import SideFiles
 from float_array.checkpoints.progress import progress_bar
 from float_array.checkpoints.shard_index import index_bytes
+from float_array.checkpoints.side_files import (
+    checked_config_entries,
+    correct_side_files,
+    plan_side_files,
+    remove_stale,
+    stage_side_files,
+)
 from float_array.errors import DTypeError, FormatError
 from float_array.formats import safetensors
-from float_array.formats.registry import FORMATS, written_as
+from float_array.formats.registry import FORMATS, writable_format_for
 from float_array.formats.safetensors import natural_order
 from float_array.formats.validation import MAX_HEADER_BYTES
 from float_array.storage.file import MemoryFile
@@ -65,13 +75,13 @@ class SavePlan:
         options: SaveOptions,
         ranks: Collective | None = None,
     ) -> None:
-        self._config_entries = checked_entries(options.config)
+        self._config_entries = checked_config_entries(options.config)
         if self._config_entries and not destination.folder:
             raise FormatError("A config cannot go into a file object. Save to a folder.")
         if ranks and options.executor:
             raise ValueError("Each rank writes its own part of the files. Leave out executor=.")
         if not isinstance(side_files := options.side_files, dict):
-            destination, side_files = place(destination, side_files)
+            destination, side_files = plan_side_files(destination, side_files)
         self._weights, self._destination = weights, destination
         self._options, self._ranks = options, ranks
         self._side_files, self._are_files_corrected = side_files, False
@@ -97,7 +107,7 @@ class SavePlan:
     def _plan_writers(self, metadata: dict[str, str]) -> dict[str, FileWriter]:
         """Return a writer for each weights file, in the format that the file's suffix selects."""
         name, options = self._destination.name, self._options
-        kind = written_as(name) or FORMATS[0]
+        kind = writable_format_for(name) or FORMATS[0]
         may_split = options.max_shard_size is not None or options.executor is not None
         if not kind.shards and (self._is_sharded or may_split or self._ranks):
             raise FormatError(
@@ -113,7 +123,7 @@ class SavePlan:
             return 0
         size = len(index_bytes(self._shard_of({}), self._weights.nbytes))
         # While shards replace others, the index lists them under longer, temporary names.
-        if size + SPARE_BYTES * len(self._weights) > MAX_HEADER_BYTES:
+        if size + TEMP_NAME_EXTRA_BYTES * len(self._weights) > MAX_HEADER_BYTES:
             raise FormatError(
                 f"The index would take {size} bytes, and load() reads one of {MAX_HEADER_BYTES} "
                 "at most. Use shorter names, or save the tensors as several checkpoints."
@@ -138,7 +148,7 @@ class SavePlan:
     def _corrected(self, files: SideFiles) -> SideFiles:
         weights, destination = self._weights.wait(), self._destination
         can_read = self._ranks is None  # in a collective save, other ranks hold the values
-        return agreeing_files(
+        return correct_side_files(
             weights, destination, files, self._config_entries, can_read, self._entry
         )
 
@@ -154,7 +164,7 @@ class SavePlan:
         sizes = [new.open().size for new in self._side_files.values() if isinstance(new, Location)]
         needed = sum(sizes) + sum(plan._size for plan in plans)
         with (
-            naming_file(self._destination.path, needed),
+            explain_os_errors(self._destination.path, needed),
             progress_bar(self._options.progress, total, "saving") as advance,
             ExitStack() as stack,
         ):
@@ -255,7 +265,7 @@ def _write_on_worker(write: Callable[[FileWriter], None], writer: LazyPickle) ->
 
 
 @contextmanager
-def naming_file(path: str, size: int) -> Iterator[None]:
+def explain_os_errors(path: str, size: int) -> Iterator[None]:
     """Add `path` to an OSError that names no file, and the needed `size` to a full-disk error."""
     try:
         with suggesting_url():

@@ -17,8 +17,8 @@ from float_array._runtime.imports import require_extra
 from float_array._runtime.messages import format_list, printable, quoted, warn
 from float_array.base.dtypes import DType, as_dtype
 from float_array.checkpoints.destination import Destination, parse_size
-from float_array.checkpoints.hf_filenames import CONFIG, index_names
-from float_array.checkpoints.model_dir import keep_existing_docs
+from float_array.checkpoints.filenames import CONFIG, index_names
+from float_array.checkpoints.model_folder import keep_existing_docs
 from float_array.checkpoints.save_plan import SaveOptions, SavePlan
 from float_array.cli.output import on_terminal, refuse_to_overwrite, summary
 from float_array.errors import DTypeError
@@ -28,7 +28,7 @@ from float_array.hf.embeddings import HEAD
 from float_array.hf.layers import layer_of, renumbered
 from float_array.hf.precision import kept_in_float32
 from float_array.hf.quantization import quantization_of, refuse_quantized
-from float_array.kernels.checked_cast import floating_dtype
+from float_array.kernels.casts import floating_dtype
 from float_array.kernels.sums import working_dtype
 from float_array.models.align_names import align_names, drop_unused_head
 from float_array.models.cast import cast_except
@@ -39,7 +39,7 @@ from float_array.models.merge.common import with_first_integers
 from float_array.models.merge.methods import merge, merge_settings
 from float_array.models.quant.dequantize import dequantize_if_needed
 from float_array.storage.remote.obstore_client import without_secrets
-from float_array.weights.name_patterns import listed_folded, matcher
+from float_array.weights.name_patterns import compile_globs, format_names
 from float_array.weights.weight_map import WeightMap, plain_values
 
 
@@ -168,10 +168,10 @@ def _apply_excludes(weights: WeightMap, globs: list[str]) -> WeightMap:
     rest = weights.select(*[name for name in (*weights, *values) if name not in excluded])
     if scales := [name for name in rest if name in excluded]:
         raise ValueError(
-            f"--exclude would drop {listed_folded(scales, 3)}, without which the quantized weights "
+            f"--exclude would drop {format_names(scales, 3)}, without which the quantized weights "
             "mean nothing. Exclude those weights too, or dequantize them with --dtype."
         )
-    is_excluded = matcher(globs, values)
+    is_excluded = compile_globs(globs, values)
     rest.description = weights.description._replace(
         skipped=tuple(x for x in weights.description.skipped if not is_excluded(x[0])),
         unselected=weights.description.unselected.union(filter(is_excluded, values)),

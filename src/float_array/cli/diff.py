@@ -7,7 +7,7 @@ from math import inf
 from typing import Any
 
 from float_array._runtime.messages import format_list, printable, quoted
-from float_array.checkpoints.damage import verified
+from float_array.checkpoints.load import verified
 from float_array.cli import output
 from float_array.cli.output import counted, format_names
 from float_array.cli.plot import Plot
@@ -15,7 +15,7 @@ from float_array.errors import DTypeError, FormatError, ShapeError
 from float_array.hf.config import MODEL_DTYPES
 from float_array.hf.precision import values_by_dtype
 from float_array.hf.quantization import quantization_of
-from float_array.kernels.diff_stats import Difference
+from float_array.kernels.stats import Difference
 from float_array.models.align_names import align_names
 from float_array.models.compare import (
     Comparison,
@@ -26,7 +26,7 @@ from float_array.models.compare import (
 from float_array.models.pipelines import load_parts, name_in_part, with_part_prefix
 from float_array.models.quant.dequantize import activation_scales, dequantize
 from float_array.storage.remote.obstore_client import without_secrets
-from float_array.weights.name_patterns import folded
+from float_array.weights.name_patterns import group_layers
 from float_array.weights.scales import schemes_by_codes
 from float_array.weights.treedef import TREE_KEY
 from float_array.weights.weight_map import WeightMap, plain_values
@@ -46,7 +46,7 @@ class _Findings:
 
     def add(self, subfolder: str, a: WeightMap, b: WeightMap, options: Namespace) -> None:
         """Compare one part of the two models, and add the results."""
-        new, odd_a, odd_b = compare_with_progress(
+        new, nonfinite_a, nonfinite_b = compare_with_progress(
             a, b, options.rtol, options.atol, output.on_terminal()
         )
         old = self.comparison
@@ -60,8 +60,8 @@ class _Findings:
         self.dtypes |= {name: (a[name].dtype.name, b[name].dtype.name) for name in new.tensors}
         self.values += len(plain_values(a))
         self.metadata += [name_in_part(subfolder, key) for key in _different_metadata(a, b)]
-        self.not_finite["a"] += odd_a
-        self.not_finite["b"] += odd_b
+        self.not_finite["a"] += nonfinite_a
+        self.not_finite["b"] += nonfinite_b
 
 
 def run(options: Namespace) -> int:
@@ -180,7 +180,7 @@ def _group_layers(different: dict[str, Difference]) -> dict[str, Difference]:
     """
     rows = {}
     kinds = {name: (d.mismatch, d.absolute == inf) for name, d in different.items()}
-    for label, names in folded(kinds).items():
+    for label, names in group_layers(kinds).items():
         counts, *columns, mismatches = zip(*[astuple(different[n]) for n in names], strict=True)
         absolute, relative, drift = map(max, columns)
         rows[label] = Difference(sum(counts), absolute, relative, drift, mismatches[0])

@@ -12,9 +12,9 @@ from float_array._runtime.messages import format_size, format_table, printable, 
 from float_array.arrays.base import source_of
 from float_array.base.dtypes import NDArray
 from float_array.base.regions import Region, full_region, split_by_size
-from float_array.channel.backend import holders
-from float_array.checkpoints.damage import verified
-from float_array.checkpoints.hf_filenames import USUAL_NAMES
+from float_array.channel.backend import pinned_versions
+from float_array.checkpoints.filenames import USUAL_NAMES
+from float_array.checkpoints.load import verified
 from float_array.checkpoints.progress import progress_bar
 from float_array.checkpoints.runs import Manifest, Run
 from float_array.cli import output
@@ -26,8 +26,8 @@ from float_array.sources.base import BLOCK_SIZE
 from float_array.sources.scan import ScanItem, scan
 from float_array.storage.registry import locate
 from float_array.storage.remote.errors import InvalidKey
-from float_array.weights.description import described
-from float_array.weights.name_patterns import folded
+from float_array.weights.description import format_skipped
+from float_array.weights.name_patterns import group_layers
 from float_array.weights.weight_map import WeightMap
 
 FIELDS = ("min", "max", "mean", "nan", "inf")
@@ -100,7 +100,7 @@ def _text_report(
             lines.append(f"{word} in {format_names(names, fold)}")
     lines += [f"metadata {quoted(key)}: {quoted(text)}" for key, text in weights.metadata.items()]
     if omitted := weights.description.skipped + weights.description.long_metadata:
-        lines.append(f"skipped: {described(omitted)}")
+        lines.append(f"skipped: {format_skipped(omitted)}")
     return "\n".join(lines)
 
 
@@ -109,7 +109,7 @@ def _table(weights: WeightMap, stats: Statistics, fold: bool) -> str:
     nonfinite = {name for name, found in stats.items() if found["nan"] or found["inf"]}
     kinds = {name: (x.shape, x.dtype.name, name in nonfinite) for name, x in weights.items()}
     rows = [("name", "shape", "dtype", "size", *(FIELDS if stats else ()))]
-    for label, names in (folded(kinds) if fold else {name: [name] for name in kinds}).items():
+    for label, names in (group_layers(kinds) if fold else {name: [name] for name in kinds}).items():
         array = weights[names[0]]
         size = (f"{len(names):,} x " if len(names) > 1 else "") + format_size(array.nbytes)
         numbers = _combine_statistics([stats[name] for name in names], array.size) if stats else ()
@@ -174,7 +174,7 @@ def _print_versions(options: Namespace) -> bool:
     manifests = {number: x for number, x in found.items() if isinstance(x, Manifest)}
     for number in found.keys() - manifests.keys():
         warn(f"Version {number} is not listed: {found[number]}")
-    pins = {n: pin for pin, n in holders({n: r.pin for n, r in manifests.items()}).items()}
+    pins = {n: pin for pin, n in pinned_versions({n: r.pin for n, r in manifests.items()}).items()}
     if options.json:
         versions = [
             {

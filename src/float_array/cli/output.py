@@ -11,7 +11,7 @@ from typing import Any
 from float_array._runtime.messages import format_list, format_size, quoted
 from float_array.storage.local_store import LOCAL
 from float_array.storage.store import Store
-from float_array.weights.name_patterns import folded
+from float_array.weights.name_patterns import group_layers
 from float_array.weights.weight_map import WeightMap, plain_values
 
 
@@ -27,7 +27,7 @@ def should_fold(options: Namespace) -> bool:
 
 def format_names(names: Sequence[str], fold: bool) -> str:
     """Format all of `names` as one list, with repeated layers grouped if `fold` is set."""
-    return format_list(folded(dict.fromkeys(names)) if fold else names, len(names))
+    return format_list(group_layers(dict.fromkeys(names)) if fold else names, len(names))
 
 
 def selected(maps: list[WeightMap], globs: list[str]) -> list[WeightMap]:

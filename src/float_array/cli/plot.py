@@ -16,9 +16,9 @@ from typing import Any, NamedTuple
 
 from float_array._runtime.imports import require_extra
 from float_array._runtime.messages import printable
-from float_array.kernels.diff_stats import Difference
+from float_array.kernels.stats import Difference
 from float_array.models.compare import Comparison
-from float_array.weights.name_patterns import at_numbers
+from float_array.weights.name_patterns import split_at_numbers
 
 _FORMATS = ("png", "svg", "pdf")
 _MAX_ROWS = 400
@@ -151,7 +151,7 @@ _Grid = dict[tuple[str, str], dict[int, _Cell]]
 
 def _has_layers(names: Iterable[str]) -> bool:
     """Return whether some kind of tensor occurs in more than one numbered layer."""
-    kinds = [(parts[0], *parts[2:]) for parts in map(at_numbers, names) if len(parts) > 1]
+    kinds = [(parts[0], *parts[2:]) for parts in map(split_at_numbers, names) if len(parts) > 1]
     return len(set(kinds)) < len(kinds)
 
 
@@ -264,7 +264,7 @@ def _layout_grid(result: Comparison) -> tuple[_Grid, list[int], list[str]]:
         The grid, the index of the first layer in each column, and notes for the title.
     """
     cells = _cells(result)
-    names = {name: at_numbers(name) for name in cells}
+    names = {name: split_at_numbers(name) for name in cells}
     layers = sorted({int(parts[1]) for parts in names.values() if len(parts) > 1})
     step = -(-len(layers) // _MAX_COLUMNS)
     column = {layer: i // step for i, layer in enumerate(layers)}

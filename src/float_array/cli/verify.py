@@ -11,14 +11,13 @@ from contextlib import suppress
 from functools import partial
 
 from float_array._runtime.messages import format_list, printable, quoted
-from float_array.checkpoints.damage import damage_in, verified
-from float_array.checkpoints.hf_filenames import USUAL_NAMES, AmbiguousFolder
-from float_array.checkpoints.load import load_from
-from float_array.checkpoints.model_dir import Folder
+from float_array.checkpoints.filenames import USUAL_NAMES, AmbiguousFolder
+from float_array.checkpoints.load import find_damage, load_from, verified
+from float_array.checkpoints.model_folder import ModelFolder
 from float_array.checkpoints.runs import Manifest, Run, check_size, checksums_of, read_manifest
 from float_array.cli.output import counted
 from float_array.errors import FormatError
-from float_array.formats.delta.file import missing_file
+from float_array.formats.delta import missing_file_error
 from float_array.formats.packed import stored_source
 from float_array.formats.registry import read_file
 from float_array.models.digest import digest
@@ -27,7 +26,7 @@ from float_array.sources.file import FileTensor
 from float_array.sources.scan import ScanItem, scan
 from float_array.storage.checksums import checksum_error
 from float_array.storage.registry import locate
-from float_array.storage.remote.huggingface import fails_its_hash
+from float_array.storage.remote.huggingface import is_corrupt_in_hub_cache
 from float_array.storage.remote.obstore_client import without_secrets
 from float_array.storage.store import Location, StoreWrapper
 from float_array.weights.weight_map import WeightMap
@@ -100,16 +99,16 @@ def _check_files(folder: Location, manifest: Manifest, remarks: list[str]) -> It
             if (checksums := checksums_of(folder, manifest, name)) is not None:
                 yield from (str(checksum_error(file, x)) for x in checksums.damaged_parts(file))
         except FileNotFoundError:
-            yield str(missing_file(folder.child(name).path))
+            yield str(missing_file_error(folder.child(name).path))
         except FormatError as error:
             yield str(error)
 
 
 def _check_checkpoint(path: str, remarks: list[str]) -> Iterator[str]:
     """Yield the problems in one checkpoint, including all its parts and its config."""
-    folder, manifest = Folder.of(path), None
-    if folder is not None and folder.place.store.holds_runs:
-        store = folder.place.store
+    folder, manifest = ModelFolder.of(path), None
+    if folder is not None and folder.location.store.holds_runs:
+        store = folder.location.store
         unwrapped = Location(store.inner if isinstance(store, StoreWrapper) else store, folder.path)
         if (manifest := read_manifest(unwrapped)) and (
             found := [*_check_files(unwrapped, manifest, remarks)]
@@ -121,13 +120,13 @@ def _check_checkpoint(path: str, remarks: list[str]) -> Iterator[str]:
         if isinstance(config := weights.description.config, FormatError):
             yield str(config)
         if (name := weights._provenance.rank_state) is not None:
-            state = folder.place.child(name) if folder else locate(path).sibling(name)
+            state = folder.location.child(name) if folder else locate(path).sibling(name)
             if state.exists():
                 yield from _check_tensors(read_file(state.open()))
             else:
                 yield f"{state.path} is missing. It has the values that differ by rank."
         sources = [x for x in map(stored_source, weights.values()) if isinstance(x, FileTensor)]
-        for cached in filter(fails_its_hash, dict.fromkeys(x.file.path for x in sources)):
+        for cached in filter(is_corrupt_in_hub_cache, dict.fromkeys(x.file.path for x in sources)):
             target = os.path.realpath(cached)
             yield f"{cached} differs from the file on the hub. Delete {target}, and load it again."
         if not (manifest or weights._provenance.unverified):
@@ -139,7 +138,7 @@ def _check_checkpoint(path: str, remarks: list[str]) -> Iterator[str]:
 def _check_tensors(weights: WeightMap) -> Iterator[str]:
     """Verify the checksums of a weight map and read each tensor, and yield the problems."""
     reported = set()
-    for names, error in damage_in(weights):
+    for names, error in find_damage(weights):
         reported.update(names)
         yield str(error)
     for name in filter(lambda name: name not in reported, weights):

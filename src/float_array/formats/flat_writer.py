@@ -42,7 +42,7 @@ class Writeback:
 
 
 @dataclass
-class Plan(FileWriter):
+class FlatWriter(FileWriter):
     """The layout of a flat file. In a local file, several threads write its tensors at once."""
 
     header: bytes

@@ -24,15 +24,15 @@ from float_array.base.regions import Region, region_shape
 from float_array.base.spec import MAX_RANK
 from float_array.errors import FormatError
 from float_array.formats import npy
-from float_array.formats.cursor import Cursor
 from float_array.formats.validation import (
     MAX_HEADER_BYTES,
     MAX_TENSORS,
+    Cursor,
     checked_shape,
     corrupt,
     finish_read,
     over_limit,
-    trailing,
+    trailing_data,
     truncated,
 )
 from float_array.sources.base import BLOCK_SIZE, ReadGenerator, Source
@@ -198,7 +198,7 @@ def _read_part(file: RandomAccessFile) -> WeightMap:
             count, nbytes = block or (1, found.dtype.itemsize)
             end = max(end, start + offset + found.size // count * nbytes)
     # If a tensor was skipped, its size is unknown, so trailing bytes cannot be detected.
-    return finish_read(weights, file, skipped or trailing(file, end + -end % alignment))
+    return finish_read(weights, file, skipped or trailing_data(file, end + -end % alignment))
 
 
 def _map_with_metadata(keys: dict[str, Any]) -> WeightMap:

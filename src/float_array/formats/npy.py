@@ -9,14 +9,14 @@ from float_array._runtime.messages import quoted
 from float_array.arrays.base import BaseFloatArray
 from float_array.base.dtypes import DType, Shape
 from float_array.errors import FormatError
-from float_array.formats.strided import dense_strides, laid_out, swapped
+from float_array.formats.strided import byte_swapped, dense_strides, strided_array
 from float_array.formats.validation import (
     MAX_TENSORS,
     checked_shape,
     corrupt,
     finish_read,
     over_limit,
-    trailing,
+    trailing_data,
 )
 from float_array.storage.file import FileSlice, RandomAccessFile
 from float_array.weights.weight_map import WeightMap
@@ -51,7 +51,7 @@ def read(file: RandomAccessFile) -> WeightMap:
                 "Save numbers, or use safetensors for bfloat16 and float8."
             )
         weights[name], position = found[0], position + found[1]
-    return finish_read(weights, file, trailing(file, position))
+    return finish_read(weights, file, trailing_data(file, position))
 
 
 def number_type(code: str) -> DType | None:
@@ -76,7 +76,7 @@ def dense(
         swap: Whether the values are big-endian, so that their bytes must be swapped.
     """
     strides = dense_strides(shape[::-1])[::-1] if fortran else dense_strides(shape)
-    return laid_out(file, offset, shape, strides, dtype, name, [swapped] * swap)
+    return strided_array(file, offset, shape, strides, dtype, name, [byte_swapped] * swap)
 
 
 def read_array(

@@ -22,7 +22,7 @@ from float_array.formats import npy
 from float_array.formats.flat_writer import write_tensors
 from float_array.formats.safetensors import natural_order
 from float_array.formats.validation import MAX_HEADER_BYTES, MAX_TENSORS, finish_read
-from float_array.formats.zip import Archive, aligned_member, metadata_in
+from float_array.formats.zip import Archive, aligned_member, read_metadata
 from float_array.storage.writable import FileWriter, ProgressCallback
 from float_array.weights.description import Provenance
 from float_array.weights.weight_map import WeightMap
@@ -49,7 +49,7 @@ def read(archive: Archive) -> WeightMap:
             continue
         if name == member:
             skipped.append((name, "not an npy file"))
-        elif isinstance(found := npy.read_array(file, archive.byte_range(member), name), str):
+        elif isinstance(found := npy.read_array(file, archive.open_member(member), name), str):
             skipped.append((name, found))
         else:
             weights[name] = found[0]
@@ -68,7 +68,7 @@ def read(archive: Archive) -> WeightMap:
 def _read_metadata(archive: Archive) -> dict[str, str]:
     marked = archive.comment.startswith(_METADATA_MARK)
     in_comment = archive.comment.removeprefix(_METADATA_MARK) if marked else b"{}"
-    return metadata_in(archive, _METADATA_MEMBER, in_comment)
+    return read_metadata(archive, _METADATA_MEMBER, in_comment)
 
 
 class NpzWriter(FileWriter):

@@ -4,7 +4,7 @@ from typing import Any, NoReturn
 
 from float_array._runtime.imports import stable_path
 from float_array._runtime.messages import quoted
-from float_array.arrays.base import BaseFloatArray, Handle, wrap
+from float_array.arrays.base import BaseFloatArray, SourceArray, wrap
 from float_array.base.dtypes import DType, Shape
 from float_array.errors import DTypeError
 from float_array.sources.base import Form, Source, WholeSource
@@ -30,7 +30,7 @@ class Packed(WholeSource):
         )
 
 
-class PackedArray(Handle, form="packed"):
+class PackedArray(SourceArray, form="packed"):
     """An array of packed sub-byte values, which NumPy cannot represent but `save` can write."""
 
     _fa_source: Packed

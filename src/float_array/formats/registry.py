@@ -104,7 +104,7 @@ FORMATS = [
         (".delta",),
         rb"FA-DELTA",
         _reject_delta,
-        read_at=_lazy_import("float_array.formats.delta.file"),
+        read_at=_lazy_import("float_array.formats.delta"),
     ),
 ]
 
@@ -158,7 +158,7 @@ def _one_of(words: list[str]) -> str:
     return f"{', '.join(words[:-1])} or {words[-1]}"
 
 
-def written_as(name: str) -> Format | None:
+def writable_format_for(name: str) -> Format | None:
     """Return the writable format that has the suffix of the file name, or None."""
     return next((row for row in FORMATS if row.write and name.lower().endswith(row.suffixes)), None)
 

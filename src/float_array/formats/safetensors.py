@@ -11,7 +11,7 @@ from float_array.arrays.base import BaseFloatArray, wrap
 from float_array.arrays.chunked import ChunkedFloatArray
 from float_array.base.dtypes import DTYPES, Shape, as_dtype
 from float_array.errors import DTypeError, FormatError
-from float_array.formats.flat_writer import Plan
+from float_array.formats.flat_writer import FlatWriter
 from float_array.formats.packed import PackedArray, is_packed, stored_source
 from float_array.formats.validation import (
     MAX_HEADER_BYTES,
@@ -143,7 +143,7 @@ def natural_order(name: str) -> tuple[list[Any], str]:
     return [(len(part), part) if i % 2 else part for i, part in enumerate(parts)], name
 
 
-def plan(arrays: Mapping[str, BaseFloatArray], metadata: Mapping[str, str]) -> Plan:
+def plan(arrays: Mapping[str, BaseFloatArray], metadata: Mapping[str, str]) -> FlatWriter:
     """Lay out a safetensors file. The bytes do not depend on the order of `arrays`."""
     if len(arrays) > MAX_TENSORS:
         raise FormatError(f"One file holds at most {MAX_TENSORS:,} tensors. Use max_shard_size.")
@@ -173,7 +173,7 @@ def plan(arrays: Mapping[str, BaseFloatArray], metadata: Mapping[str, str]) -> P
     tensors = [
         (name, _stored_array(arrays[name]), start + begin) for name, (begin, _) in offsets.items()
     ]
-    return Plan(len(text).to_bytes(8, "little") + text, tensors, start + end)
+    return FlatWriter(len(text).to_bytes(8, "little") + text, tensors, start + end)
 
 
 def _stored_array(array: BaseFloatArray) -> BaseFloatArray:

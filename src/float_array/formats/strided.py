@@ -23,7 +23,7 @@ Decoder: TypeAlias = Callable[[NDArray], NDArray]
 _SMALL_GAP = 1024
 
 
-def swapped(values: NDArray) -> NDArray:
+def byte_swapped(values: NDArray) -> NDArray:
     """Return a copy of `values` with the byte order of each value reversed."""
     if is_extended(values.dtype):  # each component of such a value has at most two bytes
         pairs = bytes_of(values).view(f"u{min(2, values.itemsize)}")
@@ -36,14 +36,14 @@ def dense_strides(shape: Shape) -> Shape:
     return tuple([prod(shape[axis + 1 :]) for axis in range(len(shape))])
 
 
-def reach(shape: Shape, strides: Shape) -> int:
+def storage_extent(shape: Shape, strides: Shape) -> int:
     """Return how many elements of storage a strided tensor covers, from its first to its last."""
     if 0 in shape:
         return 0
     return 1 + sum([(size - 1) * stride for size, stride in zip(shape, strides, strict=True)])
 
 
-def laid_out(
+def strided_array(
     file: RandomAccessFile,
     offset: int,
     shape: Shape,
@@ -67,7 +67,7 @@ def laid_out(
         source = _dense_source(file, offset, shape if order == axes else sizes, dtype, name)
     else:
         source = _Strided(
-            _dense_source(file, offset, (reach(sizes, steps),), dtype, name), sizes, steps
+            _dense_source(file, offset, (storage_extent(sizes, steps),), dtype, name), sizes, steps
         )
     for decoder in decoders:
         source = _Decoded(source, decoder)
@@ -110,7 +110,7 @@ class _Strided(View):
         while parts:
             part = parts.pop()
             sizes = region_shape(part)
-            count, length = prod(sizes), reach(sizes, self._strides)
+            count, length = prod(sizes), storage_extent(sizes, self._strides)
             if length <= max(count, min(BLOCK_SIZE, _SMALL_GAP * count)):
                 start = sum(p.start * step for p, step in zip(part, self._strides, strict=True))
                 values = yield self.source, (slice(start, start + length),)

@@ -21,13 +21,13 @@ import numpy as np
 from float_array._runtime.cancel_scope import check_cancelled, run_shielded
 from float_array._runtime.messages import quoted
 from float_array.errors import FormatError
-from float_array.formats.cursor import Cursor
 from float_array.formats.validation import (
     MAX_HEADER_BYTES,
     MAX_TENSORS,
+    Cursor,
     corrupt,
     over_limit,
-    trailing,
+    trailing_data,
     truncated,
 )
 from float_array.kernels.memory import ALIGNMENT
@@ -132,7 +132,7 @@ class Archive:
         if file.read(end - len(self.comment) - _END_BYTES, 4) != _END:
             start = max(0, end - _TAIL_BYTES)
             end = start + file.read(start, end - start).rfind(_END) + _END_BYTES + len(self.comment)
-        self.trailing = trailing(file, end)
+        self.trailing = trailing_data(file, end)
         self.members: dict[str, zipfile.ZipInfo] = {}
         for member in members:
             if self.members.setdefault(member.filename, member) is not member:
@@ -145,7 +145,7 @@ class Archive:
         self._opened: dict[str, RandomAccessFile] = {}
         self.unverified: list[Callable[[], Damage | None]] = []
 
-    def byte_range(self, name: str) -> RandomAccessFile:
+    def open_member(self, name: str) -> RandomAccessFile:
         """Return the uncompressed content of a member, as a file that is read on demand."""
         if name not in self._opened:
             if (member := self.members.get(name)) is None:
@@ -161,7 +161,7 @@ class Archive:
 
     def content(self, name: str) -> bytes:
         """Read a whole member, and verify its CRC."""
-        opened = self.byte_range(name)
+        opened = self.open_member(name)
         self._verify(name, content := opened.head(opened.size))
         return content
 
@@ -195,15 +195,15 @@ class Archive:
         if not is_deflated:
             return stored
         offset, self._scratch_size = self._scratch_size, self._scratch_size + size
-        return Deflated(stored, size, member.CRC, name, self._scratch, offset)
+        return DeflatedMember(stored, size, member.CRC, name, self._scratch, offset)
 
 
-def metadata_in(archive: Archive, member: str, otherwise: bytes = b"{}") -> dict[str, str]:
+def read_metadata(archive: Archive, member: str, otherwise: bytes = b"{}") -> dict[str, str]:
     """Return the metadata in a JSON member. If there is no such member, parse `otherwise`."""
     text = otherwise
     if member in archive.members:
         limit = min(MAX_HEADER_BYTES, 100 * archive.file.size)
-        if archive.byte_range(member).size > limit:
+        if archive.open_member(member).size > limit:
             raise over_limit(archive.file, "bytes of metadata", limit)
         text = archive.content(member)
     try:
@@ -229,7 +229,7 @@ def aligned_member(name: str, position: int) -> zipfile.ZipInfo:
 
 
 @dataclass(eq=False)
-class Deflated(RandomAccessFile):
+class DeflatedMember(RandomAccessFile):
     """A compressed member of a zip archive, which can be read at any offset.
 
     A deflate stream can only be read from its start. So the first read decompresses the whole
@@ -284,7 +284,7 @@ class _ScratchFile:
     def __reduce__(self) -> tuple[Any, ...]:
         return _ScratchFile, ()  # each process decompresses into its own file
 
-    def file_with(self, member: Deflated) -> LocalFile:
+    def file_with(self, member: DeflatedMember) -> LocalFile:
         """Return the temporary file. The first call for a `member` decompresses it there."""
         if member.scratch_offset not in self._filled:
             # On another thread, so that a signal handler that also reads cannot deadlock.
@@ -292,7 +292,7 @@ class _ScratchFile:
         assert self._file is not None
         return self._file
 
-    def _fill(self, member: Deflated) -> None:
+    def _fill(self, member: DeflatedMember) -> None:
         with self._lock(None):
             file = self._file = self._file or LocalFile.temporary(None)
         with self._lock(member.scratch_offset):

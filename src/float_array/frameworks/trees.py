@@ -9,7 +9,7 @@ from float_array.arrays.base import asarray, source_of
 from float_array.sources.base import Source
 from float_array.weights.ties import map_distinct
 from float_array.weights.tree import Flattened, Keys, dotted, is_plain
-from float_array.weights.treedef import simplified
+from float_array.weights.treedef import simplify_setting
 from float_array.weights.weight_map import WeightMap
 
 
@@ -65,7 +65,7 @@ def convert_tree(
 
 
 def _has_no_arrays(leaf: Any) -> bool:
-    return all(is_plain(part) for _, part in Flattened(leaf, simplified).leaves)
+    return all(is_plain(part) for _, part in Flattened(leaf, simplify_setting).leaves)
 
 
 def _copy_container(leaf: Any) -> Any:

@@ -32,7 +32,7 @@ from float_array.hf.quantization import (
     without_settings,
 )
 from float_array.sources.scan import all_blocks
-from float_array.weights.name_patterns import as_ranges, listed_folded
+from float_array.weights.name_patterns import format_names, format_ranges
 from float_array.weights.scales import holds_codes, schemes_by_codes
 from float_array.weights.weight_map import WeightMap
 
@@ -52,7 +52,7 @@ _COMMON_TYPES = re.compile(
 )
 
 
-def is_plain(config: Config, weights: WeightMap) -> bool:
+def is_unquantized(config: Config, weights: WeightMap) -> bool:
     """Return whether no tensor is quantized, and the config asks for no run-time quantization."""
     settings = settings_in(config)
     groups = settings.get("config_groups")
@@ -67,9 +67,7 @@ def is_plain(config: Config, weights: WeightMap) -> bool:
     return quantization_of(assumed) is None
 
 
-def with_true_quantization(
-    config: Config, weights: WeightMap, user_keys: Collection[str]
-) -> Config:
+def correct_quantization(config: Config, weights: WeightMap, user_keys: Collection[str]) -> Config:
     """Return a copy of `config` that has a quantization config only if the model is quantized.
 
     Raises:
@@ -77,10 +75,10 @@ def with_true_quantization(
             codes lack scales, this is a warning.
     """
     settings = settings_in(config)
-    if settings and is_plain(config, weights):
+    if settings and is_unquantized(config, weights):
         return without_settings(config)
     current = weights.description.config
-    if not settings and settings_in(current) and not is_plain(current, weights):
+    if not settings and settings_in(current) and not is_unquantized(current, weights):
         return config | {CONFIG_KEYS[0]: settings_in(current)}
     if settings.get("quant_method") in _ALWAYS_SCALED and not {*CONFIG_KEYS} & {*user_keys}:
         scaled = schemes_by_codes(weights)
@@ -88,7 +86,7 @@ def with_true_quantization(
         unscaled = [name for name in codes if name not in scaled and holds_codes(weights[name])]
         problem = (
             f"The config says that the model is quantized ({quoted(settings['quant_method'])}), "
-            f"but {listed_folded(unscaled, 3)} would be saved without scales. Keep the scales with "
+            f"but {format_names(unscaled, 3)} would be saved without scales. Keep the scales with "
             "their weights, or dequantize() first."
         )
         if unscaled and not scaled:
@@ -122,7 +120,7 @@ def _correct_skipped_modules(config: Config, weights: WeightMap) -> Config:
     return config | {CONFIG_KEYS[0]: settings | entries}
 
 
-def corrected(
+def corrected_config(
     config: Config, weights: WeightMap, user_keys: Collection[str], can_read: bool
 ) -> Config:
     """Return a copy of `config` whose layer counts, vocabulary, ties, labels and dtype are right.
@@ -140,7 +138,7 @@ def corrected(
     config = _correct_tie(config, weights, user_keys, can_read)
     config = with_labels(config, weights)
     counts = values_by_dtype(weights, config)
-    if counts and is_plain(config, weights):
+    if counts and is_unquantized(config, weights):
         return with_config_dtype(config, counts.most_common(1)[0][0], present=counts)
     return config
 
@@ -182,8 +180,8 @@ def _correct_layers(config: Config, weights: WeightMap, user_keys: Collection[st
         if stack.has_gaps:
             if ".".join((*stack.path, stack.key)) not in user_keys:
                 if any(map(TOKEN_EMBEDDING.search, weights)):  # so this is a whole model
-                    raise ShapeError(gaps_described(stack))
-                warn(gaps_described(stack))
+                    raise ShapeError(describe_gaps(stack))
+                warn(describe_gaps(stack))
         elif count != old and not _is_stack_as_loaded(config, weights, stack):
             config = _correct_stack(config, weights, stack)
         elif count == old and isinstance(loaded := weights.description.loaded_config, dict):
@@ -218,10 +216,11 @@ def _correct_stack(config: Config, weights: WeightMap, stack: layers.Stack) -> C
     return guess
 
 
-def gaps_described(stack: layers.Stack) -> str:
+def describe_gaps(stack: layers.Stack) -> str:
     """Return the error message for a stack whose layer indices are not consecutive."""
     return (
-        f"{quoted(stack.name)} has the layers {as_ranges(stack.numbers)}, and no config describes "
+        f"{quoted(stack.name)} has the layers {format_ranges(stack.numbers)}, "
+        "and no config describes "
         f"a model with gaps between its layers. Renumber them from 0, or set {stack.key} yourself "
         "to save a part of a model."
     )

@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping
 from typing import Any
 
 from float_array.hf.config import Config, with_section_entries
-from float_array.weights.ties import Named
+from float_array.weights.ties import NamedArrays
 
 TASK_HEAD = re.compile(r"(classifier|pre_classifier|score|qa_outputs|classification_head)\.")
 
@@ -26,7 +26,7 @@ _CLASSES = {
 POOLED_TYPES = ("albert", "bert", "deberta", "deberta-v2", "ernie", "megatron-bert", "rembert")
 
 
-def with_labels(config: Config, weights: Named) -> Config:
+def with_labels(config: Config, weights: NamedArrays) -> Config:
     """Return a copy of `config` that has one label for each output row of the classifier head.
 
     If the config has a different number of labels, they are replaced with "LABEL_0" and so on.

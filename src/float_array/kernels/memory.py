@@ -140,7 +140,7 @@ def copy_of(array: NDArray) -> NDArray:
     return copy
 
 
-def is_usable(array: NDArray) -> bool:
+def is_aligned_native(array: NDArray) -> bool:
     """Return whether an array is aligned and native-endian, as the result of `data()` must be."""
     return array.flags.aligned and array.dtype.isnative
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from float_array.base.dtypes import DType, NDArray, Shape
 from float_array.base.regions import Region, contiguous_runs, region_shape
-from float_array.kernels.checked_cast import checked_cast, out_of_range, widen
+from float_array.kernels.casts import checked_cast, out_of_range, widen
 from float_array.kernels.native import bindings
 from float_array.kernels.sums import working_dtype
 
@@ -37,12 +37,12 @@ def _delta(model: NDArray, base: NDArray, dtype: DType) -> NDArray:
     return difference
 
 
-def cosine(scan: Scan, kind: DType) -> float:
+def cosine(scan: Scan, dtype: DType) -> float:
     """Return the cosine of the angle between two tensors, or NaN if one is zero or not finite.
 
-    `scan` reads the two tensors, and `kind` is their working dtype.
+    `scan` reads the two tensors, and `dtype` is their working dtype.
     """
-    wide = np.promote_types(kind, "f8" if kind.char in "fF" else "g")  # no square overflows it
+    wide = np.promote_types(dtype, "f8" if dtype.char in "fF" else "g")  # no square overflows it
     sums = []
 
     def multiply(*blocks: NDArray) -> None:
@@ -57,7 +57,7 @@ def cosine(scan: Scan, kind: DType) -> float:
         return float(ab / np.sqrt(aa) / np.sqrt(bb))
 
 
-def arc_factors(cos: float, t: float) -> tuple[float, float]:
+def slerp_coefficients(cos: float, t: float) -> tuple[float, float]:
     """Return the two SLERP coefficients for the fraction `t` of the angle whose cosine is `cos`."""
     if not abs(cos) <= _MAX_COSINE:
         return 1 - t, t
@@ -65,20 +65,20 @@ def arc_factors(cos: float, t: float) -> tuple[float, float]:
     return sin((1 - t) * angle) / sin(angle), sin(t * angle) / sin(angle)
 
 
-def nth_largest_delta(scan: Scan, n: int, kind: DType) -> Any:
-    """Return the exact `n`-th largest value of `|model - base|`, computed in the dtype `kind`.
+def nth_largest_delta(scan: Scan, n: int, dtype: DType) -> Any:
+    """Return the exact `n`-th largest value of `|model - base|`, computed in `dtype`.
 
     This is a radix selection. Non-negative floats sort like their bit patterns, and each pass of
     `scan` finds the next 16 bits of the answer.
     """
-    unsigned = np.dtype(f"u{kind.itemsize}")
+    unsigned = np.dtype(f"u{dtype.itemsize}")
     found = 0
-    for shift in reversed(range(0, 8 * kind.itemsize, _DIGIT_BITS)):
-        at_least = np.cumsum(_digit_counts(scan, kind, found, shift)[::-1])
+    for shift in reversed(range(0, 8 * dtype.itemsize, _DIGIT_BITS)):
+        at_least = np.cumsum(_digit_counts(scan, dtype, found, shift)[::-1])
         position = int(np.searchsorted(at_least, n))
         n -= int(at_least[position - 1]) if position else 0
         found = found << _DIGIT_BITS | len(at_least) - 1 - position
-    return np.array(found, unsigned).view(kind)
+    return np.array(found, unsigned).view(dtype)
 
 
 def _digit_counts(scan: Scan, dtype: DType, prefix: int, shift: int) -> NDArray:
@@ -110,15 +110,15 @@ def _count_numpy(model: NDArray, base: NDArray, dtype: DType, prefix: int, shift
     return np.bincount(bits.astype(np.intp))
 
 
-def draws(region: Region, shape: Shape, key: int, chance: float) -> NDArray:
-    """Return `region` of a random boolean mask whose elements are True with probability `chance`.
+def random_mask(region: Region, shape: Shape, key: int, probability: float) -> NDArray:
+    """Return `region` of a random boolean mask whose elements are True with the given probability.
 
     Element `i` of the tensor uses the `i`-th number of the random stream seeded by `key`, so the
-    mask does not depend on how the tensor is split. `chance` must be less than 1.
+    mask does not depend on how the tensor is split. `probability` must be less than 1.
     """
     out = np.empty(region_shape(region), bool)
     starts, run = contiguous_runs(region, shape)
-    stream, offset, limit = np.random.PCG64(key), 0, np.uint64(chance * 2**64)
+    stream, offset, limit = np.random.PCG64(key), 0, np.uint64(probability * 2**64)
     for row, start in zip(out.reshape(-1, run), starts, strict=True):
         stream.advance(start - offset)
         np.less(stream.random_raw(run), limit, out=row)
@@ -130,7 +130,7 @@ def add_deltas(
     models: Sequence[bindings.TaskVector],
     base: NDArray,
     *,
-    elects: bool,
+    elect_sign: bool,
     scale: float,
     dtype: DType,
     name: str,
@@ -142,7 +142,7 @@ def add_deltas(
     sign of the sum. The result is computed in at least float32, and rounded once to `dtype`. Raises
     RangeError if `dtype` cannot represent a value.
     """
-    if (result := bindings.add_deltas(models, base, elects, scale, dtype, out)) is not None:
+    if (result := bindings.add_deltas(models, base, elect_sign, scale, dtype, out)) is not None:
         return result
     work_dtype = working_dtype([dtype, base.dtype, *[x.values.dtype for x in models]])
     base = widen(base)
@@ -150,7 +150,7 @@ def add_deltas(
         with np.errstate(all="ignore", over="raise"):
             terms = [_weighted_delta(x, base, work_dtype) for x in models]
             weights = [x.weight for x in models]
-            total = _elected_mean(terms, weights) if elects else sum(terms[1:], terms[0])
+            total = _elected_mean(terms, weights) if elect_sign else sum(terms[1:], terms[0])
             if scale != 1:
                 total *= scale
             total += base
@@ -161,11 +161,11 @@ def add_deltas(
 
 def _weighted_delta(model: bindings.TaskVector, base: NDArray, dtype: DType) -> NDArray:
     term = _delta(model.values, base, dtype)
-    if model.drawn is not None:
-        term *= model.drawn
+    if model.mask is not None:
+        term *= model.mask
         term /= model.density
-    elif model.least:
-        term *= np.abs(term) >= model.least
+    elif model.threshold:
+        term *= np.abs(term) >= model.threshold
     if model.weight != 1:
         term *= model.weight
     return term

@@ -7,7 +7,7 @@ from functools import reduce
 import numpy as np
 
 from float_array.base.dtypes import DType, NDArray
-from float_array.kernels.checked_cast import checked_cast, out_of_range, widen
+from float_array.kernels.casts import checked_cast, out_of_range, widen
 from float_array.kernels.copy import write_out
 from float_array.kernels.native import bindings
 

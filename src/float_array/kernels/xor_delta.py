@@ -25,7 +25,7 @@ class Changes(NamedTuple):
     the XORs compress well.
     """
 
-    places: NDArray  # uint32, increasing: each changed element's index in C order
+    indices: NDArray  # uint32, increasing: each changed element's index in C order
     flips: NDArray  # uint8, one row per changed element: its old bytes XOR its new bytes
 
 
@@ -56,7 +56,7 @@ def apply_changes(values: NDArray, changes: Changes) -> None:
     `values` must be writable and C-contiguous. The changes may come from an untrusted file. If they
     do not fit the block, ValueError is raised and nothing is written.
     """
-    indices, flips, size = in_c_order(changes.places), in_c_order(changes.flips), values.itemsize
+    indices, flips, size = in_c_order(changes.indices), in_c_order(changes.flips), values.itemsize
     if not (values.flags.c_contiguous and values.flags.writeable):
         raise ValueError("Changes can be applied only to a writable, C-contiguous block.")
     fits = indices.ndim == 1 and flips.shape == (indices.size, size)

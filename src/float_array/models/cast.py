@@ -12,9 +12,9 @@ from float_array.formats.packed import is_packed
 from float_array.hf.config import with_config
 from float_array.hf.precision import kept_in_float32, with_config_dtype
 from float_array.hf.quantization import refuse_quantized
-from float_array.kernels.checked_cast import checked_cast, floating_dtype
+from float_array.kernels.casts import checked_cast, floating_dtype
 from float_array.kernels.native.bindings import OutKernel
-from float_array.weights.name_patterns import listed_folded
+from float_array.weights.name_patterns import format_names
 from float_array.weights.ties import map_distinct
 from float_array.weights.weight_map import WeightMap, as_weights
 
@@ -78,7 +78,7 @@ def float32_identities(weights: WeightMap, float32_names: Collection[str]) -> se
     if names := [name for name in float32_names if name in weights]:
         warn(
             f"Kept in float32, as in the original model or in its library: "
-            f"{listed_folded(names)}. To cast them too, use cast(keep_float32=False) or --cast-all."
+            f"{format_names(names)}. To cast them too, use cast(keep_float32=False) or --cast-all."
         )
     return {weights[name]._fa_source.identity() for name in names}
 

@@ -16,9 +16,9 @@ from float_array.base.dtypes import NDArray
 from float_array.base.regions import Region
 from float_array.checkpoints.progress import progress_bar
 from float_array.formats.packed import is_packed, stored_source
-from float_array.kernels.diff_stats import Difference, DiffStats, compute_diff_stats
+from float_array.kernels.stats import Difference, DiffStats, compute_diff_stats
 from float_array.sources.scan import ScanItem, scan
-from float_array.weights.description import SkippedEntries, described
+from float_array.weights.description import SkippedEntries, format_skipped
 from float_array.weights.weight_map import WeightMap, as_weights, plain_values
 
 _MAX_ROWS = 20
@@ -85,7 +85,7 @@ def non_tensor_lines(comparison: Comparison, limit: int) -> list[str]:
     if len(comparison.values) > limit:
         lines.append(f"... {len(comparison.values) - limit:,} more values")
     if comparison.skipped:
-        lines.append(f"skipped, so not compared: {described(comparison.skipped)}")
+        lines.append(f"skipped, so not compared: {format_skipped(comparison.skipped)}")
     return lines
 
 
@@ -162,7 +162,11 @@ def compare_with_progress(
         tuple(dict.fromkeys(left.description.skipped + right.description.skipped)),
     )
     each = stats.items()
-    return result, [name for name, t in each if t.odd_a], [name for name, t in each if t.odd_b]
+    return (
+        result,
+        [name for name, t in each if t.nonfinite_a],
+        [name for name, t in each if t.nonfinite_b],
+    )
 
 
 def _different_values(

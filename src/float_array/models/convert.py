@@ -11,26 +11,25 @@ from typing import NamedTuple
 
 from float_array._runtime.messages import format_list, printable, quoted, warn
 from float_array.base.dtypes import DType
-from float_array.checkpoints import hf_filenames
-from float_array.checkpoints.damage import verified
+from float_array.checkpoints import filenames
 from float_array.checkpoints.destination import Destination
 from float_array.checkpoints.distributed.rank_state import RANKS_KEY
-from float_array.checkpoints.hf_filenames import library_name
-from float_array.checkpoints.load import load, load_from, with_description
-from float_array.checkpoints.model_dir import (
-    Folder,
+from float_array.checkpoints.filenames import library_name
+from float_array.checkpoints.load import load, load_from, verified, with_description
+from float_array.checkpoints.model_folder import (
+    ModelFolder,
     SideFiles,
     is_weights,
     same_content,
-    warn_left_out,
+    warn_not_copied,
 )
-from float_array.checkpoints.model_dir_write import place, weights_name
+from float_array.checkpoints.side_files import plan_side_files, weights_name
 from float_array.errors import FormatError, ShapeError
 from float_array.hf.config import differing_keys
 from float_array.hf.tokenizer import TOKENIZER_FILE, token_ids
 from float_array.storage.remote.obstore_client import without_secrets
 from float_array.storage.store import Location
-from float_array.weights.description import described
+from float_array.weights.description import format_skipped
 from float_array.weights.weight_map import WeightMap
 
 _VARIANT_DTYPES = {"fp16": "float16", "bf16": "bfloat16", "fp32": "float32"}
@@ -80,7 +79,7 @@ def plan_conversion(
     is_folder = destination.is_model_folder
     models = [_source_folder(source, is_folder and i == 0) for i, source in enumerate(sources)]
     first = models[0]
-    checkpoints = [part.at for part in first.parts if part.entry] if first else []
+    checkpoints = [part.subdir for part in first.parts if part.entry] if first else []
     if first is None or not is_folder or not checkpoints:
         weights = _check_complete(make("", [_load_source(source) for source in sources]))
         if state := weights._provenance.rank_state:
@@ -88,12 +87,12 @@ def plan_conversion(
         for model in filter(None, models):
             if first is not None and model is not first:
                 _check_side_files(first, model)
-            warn_left_out(model, [name for name in _uncopied_files(model) if is_weights(name)])
-        destination, files = place(destination, None)
+            warn_not_copied(model, [name for name in _uncopied_files(model) if is_weights(name)])
+        destination, files = plan_side_files(destination, None)
         return ConversionPlan([Part("", weights, destination)], files, [])
     labels = [printable(without_secrets(source)) for source in sources]
     for label, source_folder in zip(labels, models, strict=True):
-        subfolders = [p.at for p in source_folder.parts if p.entry] if source_folder else [""]
+        subfolders = [p.subdir for p in source_folder.parts if p.entry] if source_folder else [""]
         if unshared := sorted({*subfolders} ^ {*checkpoints}):
             raise ShapeError(
                 f"Only one of {labels[0]} and {label} has weights in "
@@ -101,48 +100,52 @@ def plan_conversion(
             )
     result, copied = ConversionPlan([], {}, []), set[str]()
     for part in first.parts:
-        counterparts = [model and {p.at: p for p in model.parts}.get(part.at) for model in models]
-        folder = os.path.join(destination.folder, part.at) if part.at else destination.folder
+        counterparts = [
+            model and {p.subdir: p for p in model.parts}.get(part.subdir) for model in models
+        ]
+        folder = (
+            os.path.join(destination.folder, part.subdir) if part.subdir else destination.folder
+        )
         target = destination._replace(folder=folder)
-        wanted = part.survey(part.entry)[0]
+        wanted = part.classify_files(part.entry)[0]
         files = part.copies(wanted, destination.folder)
-        existing = Folder.at_place(Location(target.store, target.folder))
+        existing = ModelFolder.from_location(Location(target.store, target.folder))
         in_place = existing is not None and existing.is_same(part)
         if part.entry:
             target = target._replace(name=_weights_name(part, in_place, dtype))
             target.store.target(target.path)  # raises now if the path cannot be written
             maps = [_load_source(x or path) for x, path in zip(counterparts, sources, strict=True)]
             # sentence-transformers reads the weights of its own modules from one file.
-            is_module = part.at and hf_filenames.MODULES in first.files
+            is_module = part.subdir and filenames.MODULES in first.files
             shardable = not is_module or "tokenizer_config.json" in part.files
-            weights = _check_complete(make(part.at, maps))
-            result.parts.append(Part(part.at, weights, target, shardable))
+            weights = _check_complete(make(part.subdir, maps))
+            result.parts.append(Part(part.subdir, weights, target, shardable))
             state = maps[0]._provenance.rank_state
             if state in part.files and len(maps) == 1 and not dtype and [*weights] == [*maps[0]]:
                 weights.metadata[RANKS_KEY] = state
                 files |= part.copies([state], destination.folder)
-                copied.add(os.path.join(part.at, state))
+                copied.add(os.path.join(part.subdir, state))
         for other in filter(None, counterparts[1:]):
             _check_side_files(part, other)
         if existing is not None:
             stale, unrelated = _classify_old_files(existing, part, target.name, wanted)
             files |= dict.fromkeys(existing.paths(stale))
-            result.unrelated.extend(os.path.join(part.at, name) for name in unrelated)
+            result.unrelated.extend(os.path.join(part.subdir, name) for name in unrelated)
         result.side_files.update(files)
     for model in filter(None, models):
         removed = {path for path, content in result.side_files.items() if content is None}
         names = [x for x in _uncopied_files(model) if os.path.join(model.path, x) not in removed]
-        warn_left_out(model, [name for name in names if name not in copied])
+        warn_not_copied(model, [name for name in names if name not in copied])
     return result
 
 
-def _source_folder(source: str, needed: bool) -> Folder | None:
+def _source_folder(source: str, needed: bool) -> ModelFolder | None:
     """Return a source's model folder, or None if it has none.
 
     If the folder cannot be listed, raise if it is `needed`, and otherwise warn and return None.
     """
     try:
-        return Folder.of(source)
+        return ModelFolder.of(source)
     except ConnectionError:  # offline, the hub's cache has weights but no file listing
         if needed:
             raise
@@ -151,17 +154,23 @@ def _source_folder(source: str, needed: bool) -> Folder | None:
         return None
 
 
-def _load_source(source: Folder | str) -> WeightMap:
+def _load_source(source: ModelFolder | str) -> WeightMap:
     """Load the weights of a path or of one part's folder, and verify their checksums."""
     if isinstance(source, str):
         label, weights = without_secrets(source), load(source, mmap=False)
     else:
-        label, weights = source.label, load_from(source.place.child(source.entry or ""), mmap=False)
-        config = source.json(hf_filenames.CONFIG)
+        label, weights = (
+            source.label,
+            load_from(source.location.child(source.entry or ""), mmap=False),
+        )
+        config = source.json(filenames.CONFIG)
         with_description(weights, config, weights.description.adapter_config)
         weights._provenance = weights._provenance._replace(label=printable(label.rstrip("/")))
     if long := weights.description.long_metadata:
-        warn(f"{printable(label)} has metadata that is too long to be copied: {described(long)}.")
+        warn(
+            f"{printable(label)} has metadata that is too long to be copied: "
+            f"{format_skipped(long)}."
+        )
     return verified(weights)
 
 
@@ -170,32 +179,34 @@ def _check_complete(weights: WeightMap) -> WeightMap:
     skipped = weights.description.skipped
     if lost := [x for x in skipped if not weights or _HOLDS_WEIGHTS.search(" ".join(x))]:
         raise FormatError(
-            f"The result would lack the weights that were skipped: {described(tuple(lost))}. "
+            f"The result would lack the weights that were skipped: {format_skipped(tuple(lost))}. "
             "Save a state_dict() of plain tensors instead, or select the rest."
         )
     return weights
 
 
-def _uncopied_files(model: Folder) -> list[str]:
+def _uncopied_files(model: ModelFolder) -> list[str]:
     """Return the files of a model folder that a conversion does not copy."""
-    return [os.path.join(p.at, name) for p in model.parts for name in p.survey(p.entry)[1]]
+    return [
+        os.path.join(p.subdir, name) for p in model.parts for name in p.classify_files(p.entry)[1]
+    ]
 
 
-def _weights_name(part: Folder, in_place: bool, dtype: DType | None) -> str:
+def _weights_name(part: ModelFolder, in_place: bool, dtype: DType | None) -> str:
     """Return the name for a part's new weight file, under which its library will find it."""
-    entry = hf_filenames.checkpoint_of(os.path.basename(part.entry or ""))
+    entry = filenames.checkpoint_of(os.path.basename(part.entry or ""))
     if entry.endswith(".delta"):
-        return weights_name(part) or hf_filenames.MODEL_FILE
-    named = hf_filenames.named_entry(part.json(hf_filenames.CONFIG))
+        return weights_name(part) or filenames.MODEL_FILE
+    named = filenames.named_entry(part.json(filenames.CONFIG))
     if (named or in_place) and entry.endswith(".safetensors") and not library_name(entry):
         return entry
-    variant_dtype = _VARIANT_DTYPES.get(hf_filenames.split_variant(entry)[1] or "")
+    variant_dtype = _VARIANT_DTYPES.get(filenames.split_variant(entry)[1] or "")
     keep_variant = dtype is None or variant_dtype in (None, dtype.name)
-    return library_name(entry, variant=keep_variant) or hf_filenames.MODEL_FILE
+    return library_name(entry, variant=keep_variant) or filenames.MODEL_FILE
 
 
 def _classify_old_files(
-    existing: Folder, part: Folder, name: str, wanted: list[str]
+    existing: ModelFolder, part: ModelFolder, name: str, wanted: list[str]
 ) -> tuple[list[str], list[str]]:
     """Classify the files that are already in the folder that `part` will be written to.
 
@@ -205,36 +216,38 @@ def _classify_old_files(
         The files that must be removed because a library would still load them, and the files that
         remain although they do not belong to the new model.
     """
-    others = [f for f in existing.files if not part.entry or hf_filenames.checkpoint_of(f) != name]
+    others = [f for f in existing.files if not part.entry or filenames.checkpoint_of(f) != name]
     if existing.is_same(part):
         old = part.entry and library_name(part.entry, variant=True)
         return [file for file in others if old and library_name(file, variant=True) == old], []
     stale = [file for file in others if library_name(file)]
-    extra = [file for file in existing.survey(None)[0] if file not in wanted]
+    extra = [file for file in existing.classify_files(None)[0] if file not in wanted]
     has_tokenizer = any(map(TOKENIZER_FILE.fullmatch, wanted))
     for file in extra:
         if _CONFIGS.fullmatch(file) or (has_tokenizer and TOKENIZER_FILE.fullmatch(file)):
             stale.append(file)
     extra += [file for file in others if is_weights(file)]
-    extra += [f"{x.at}/" for x in existing.parts[1:] if x.at.split("/")[0] not in part.folders]
+    extra += [
+        f"{x.subdir}/" for x in existing.parts[1:] if x.subdir.split("/")[0] not in part.folders
+    ]
     return stale, [file for file in extra if file not in stale]
 
 
-def _check_side_files(first: Folder, other: Folder) -> None:
+def _check_side_files(first: ModelFolder, other: ModelFolder) -> None:
     """Raise if two models to be merged have conflicting token ids. Warn about other differences."""
-    first_files, other_files = (folder.survey(folder.entry)[0] for folder in (first, other))
+    first_files, other_files = (folder.classify_files(folder.entry)[0] for folder in (first, other))
     differences = [f"{quoted(x)} (in only one)" for x in sorted({*first_files} ^ {*other_files})]
     for name in filter(other_files.__contains__, first_files):
         paths = first.get(name), other.get(name)
         if same_content(*paths):
             continue
         try:
-            a, b = map(hf_filenames.read_json, paths)
+            a, b = map(filenames.read_json, paths)
         except FormatError:  # not a JSON file
             a = b = None
         if not isinstance(a, dict) or not isinstance(b, dict):
             differences += [quoted(name)] if a is None or a != b else []
-        elif name == hf_filenames.CONFIG and first.entry:
+        elif name == filenames.CONFIG and first.entry:
             continue  # the merge itself warns about differences in this file
         elif keys := differing_keys(a, b):
             differences.append(f"{quoted(name)} ({format_list(keys, 5)})")

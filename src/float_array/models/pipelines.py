@@ -5,9 +5,9 @@ Each part has its weights in a subfolder, such as "unet".
 
 from contextlib import suppress
 
-from float_array.checkpoints.hf_filenames import MODULES, PIPELINE
+from float_array.checkpoints.filenames import MODULES, PIPELINE
 from float_array.checkpoints.load import load, load_from
-from float_array.checkpoints.model_dir import Folder
+from float_array.checkpoints.model_folder import ModelFolder
 from float_array.weights.weight_map import WeightMap
 
 
@@ -17,11 +17,11 @@ def load_parts(source: str, download: bool | None = None) -> dict[str, WeightMap
     The key is "" for the weights in the top folder, and for a model that is a single checkpoint.
     """
     with suppress(ConnectionError):  # offline, the hub's cache has weights but no file listing
-        folder = Folder.of(source, download=download)
+        folder = ModelFolder.of(source, download=download)
         if folder is not None and {PIPELINE, MODULES} & set(folder.files):
             parts = [part for part in folder.parts if part.entry]
-            if any(part.at for part in parts):
-                files = {part.at: part.place.child(part.entry or "") for part in parts}
+            if any(part.subdir for part in parts):
+                files = {part.subdir: part.location.child(part.entry or "") for part in parts}
                 return {name: load_from(file, mmap=False) for name, file in files.items()}
     return {"": load(source, mmap=False, download=download)}
 

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from float_array._runtime.messages import quoted
-from float_array.arrays.base import BaseFloatArray, asarray, own, wrap
+from float_array.arrays.base import BaseFloatArray, asarray, wrap, wrap_owned
 from float_array.arrays.grad_graph import Node, NonDifferentiable, OpCall
 from float_array.base.dtypes import is_floating
 from float_array.errors import DTypeError, NoGradientError, ShapeError
@@ -120,7 +120,7 @@ def _key(node: Node) -> _Key:
 
 def _full(like: Any, value: int) -> BaseFloatArray:
     """Return a constant array with the shape and dtype of `like`, which takes no memory."""
-    return own(np.broadcast_to(np.array(value, like.dtype), like.shape))
+    return wrap_owned(np.broadcast_to(np.array(value, like.dtype), like.shape))
 
 
 def _seed_for(output: BaseFloatArray, seed: Any) -> BaseFloatArray:

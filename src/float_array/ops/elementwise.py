@@ -9,9 +9,9 @@ from typing import Any
 import numpy as np
 
 from float_array._runtime.parallel import parallel_for
-from float_array.arrays.base import BaseFloatArray, asarray, own
+from float_array.arrays.base import BaseFloatArray, asarray, wrap_owned
 from float_array.base.dtypes import DType, NDArray, as_dtype
-from float_array.base.regions import Region, full_region, part_of, split_by_size
+from float_array.base.regions import Region, full_region, input_region, split_by_size
 from float_array.base.spec import Spec
 from float_array.errors import DTypeError
 from float_array.kernels.casts import cast_block
@@ -105,7 +105,7 @@ def _run_in_blocks(
 
     def run_region(region: Region) -> None:
         for block in split_by_size(region, BLOCK_SIZE):
-            parts = [x[part_of(block, x.shape)] if x.ndim else x for x in values]
+            parts = [x[input_region(block, x.shape)] if x.ndim else x for x in values]
             target = outs[0][block] if len(outs) == 1 else tuple(x[block] for x in outs)
             without_warnings(fn, *parts, out=target)
 
@@ -153,7 +153,7 @@ class Ufunc(Elementwise):
             return super()._from_number(number, position, kinds)
         dtype = resolve_dtypes(self._ufunc, *kinds)[position]
         try:
-            return own(without_warnings(number_as, number, dtype))
+            return wrap_owned(without_warnings(number_as, number, dtype))
         except OverflowError:
             if self._ufunc not in _COMPARISONS:
                 raise

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from float_array.arrays.base import BaseFloatArray, asarray, own, source_of
+from float_array.arrays.base import BaseFloatArray, asarray, source_of, wrap_owned
 from float_array.arrays.grad_graph import OpCall
 from float_array.base.dtypes import NDArray, Shape
 from float_array.base.spec import Spec
@@ -15,10 +15,10 @@ from float_array.ops.execute import OpPlan, is_chunked, must_materialize
 from float_array.ops.op import InternalOp, record_results
 from float_array.ops.promotion import accumulator
 from float_array.sources.base import Source
-from float_array.sources.foreign.python_values import is_python_value
+from float_array.sources.foreign.convert import is_python_value
 from float_array.sources.gather import gather_source
 from float_array.sources.scan import read_all
-from float_array.sources.view_ops import INDEX, RESHAPE, ViewOp, basic_key, picks
+from float_array.sources.view_ops import INDEX, RESHAPE, ViewOp, basic_key, is_advanced_index
 from float_array.sources.views import apply_view
 
 
@@ -56,15 +56,17 @@ def advanced_index(x: BaseFloatArray, key: Any) -> BaseFloatArray:
     indices = list(by_axis.values())
     ready = all(index._fa_source.peek() is not None for index in indices)
     if ready:
-        positions = own(_flat_positions(*[index.data() for index in indices], sizes=sizes))
+        positions = wrap_owned(_flat_positions(*[index.data() for index in indices], sizes=sizes))
     else:
         positions = _positions(*indices, sizes=sizes)
     if x.frozen or not ready:
         taken = _take(x, positions.reshape(-1), axis=first, sizes=sizes)
     elif is_chunked(source := source_of(x)):  # gather now, to avoid a snapshot of all of `x`
-        taken = own(read_all(_lazy_gather(source, source_of(positions.reshape(-1)), first, sizes)))
+        taken = wrap_owned(
+            read_all(_lazy_gather(source, source_of(positions.reshape(-1)), first, sizes))
+        )
     else:
-        taken = own(_take_kernel(x.data(), positions.data().ravel(), first, sizes))
+        taken = wrap_owned(_take_kernel(x.data(), positions.data().ravel(), first, sizes))
     result: BaseFloatArray = taken.reshape((*before, *positions.shape, *after))
     return result
 
@@ -73,14 +75,14 @@ def _as_index(part: Any) -> Any:
     """Convert one item of a key. An integer becomes an array, as in NumPy's advanced indexing."""
     if part is None or part is ... or type(part) is slice:
         return part
-    if not picks(part):
+    if not is_advanced_index(part):
         part = basic_key(part)[0]
     try:
         array = asarray(part)
     except (DTypeError, ShapeError) as error:
         raise IndexError(f"An index must be an array of integers or booleans. {error}") from None
     if not array.size and is_python_value(part):
-        return own(np.zeros(array.shape, np.intp))
+        return wrap_owned(np.zeros(array.shape, np.intp))
     if array.dtype.kind not in "iub" or (array.dtype == bool and not array.ndim):
         raise IndexError(f"An index must hold integers or be a boolean mask, not {array!r}.")
     return array
@@ -97,7 +99,7 @@ def _mask_indices(mask: BaseFloatArray, shape: Shape) -> list[BaseFloatArray]:
     """Return an index array for each axis of a boolean mask. Blocks until the mask is ready."""
     if mask.shape != shape:
         raise IndexError(f"A mask of shape {mask.shape} does not fit axes of shape {shape}.")
-    return list(map(own, np.nonzero(mask.data())))
+    return list(map(wrap_owned, np.nonzero(mask.data())))
 
 
 def _flat_positions(*indices: NDArray, sizes: Shape) -> NDArray:

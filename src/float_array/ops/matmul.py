@@ -8,7 +8,7 @@ import numpy as np
 
 from float_array.arrays.grad_graph import Node, NonDifferentiable
 from float_array.base.dtypes import DType, NDArray, Shape
-from float_array.base.regions import Region, part_of, region_shape, relative_to, split_by_size
+from float_array.base.regions import Region, input_region, region_shape, relative_to, split_by_size
 from float_array.base.spec import Spec
 from float_array.errors import ShapeError
 from float_array.ops.execute import (
@@ -96,10 +96,10 @@ class Product(Source):
         out = np.zeros(region_shape(region), dtype)
         b_region = b = None
         for block in split_by_size((*region[:-1], slice(0, self.left.shape[-1])), _LEFT_BLOCK_SIZE):
-            needed = part_of((*block[:-2], block[-1], region[-1]), self.right.shape)
+            needed = input_region((*block[:-2], block[-1], region[-1]), self.right.shape)
             if b is None or needed != b_region:
                 b_region, b = needed, _for_blas((yield self.right, needed), dtype)
-            a = yield self.left, part_of(block, self.left.shape)
+            a = yield self.left, input_region(block, self.left.shape)
             target = out[relative_to(block[:-1], region[:-1])]
             without_warnings(np.add, target, without_warnings(_product_in, a, b, dtype), out=target)
         return without_warnings(out.astype, self.dtype, copy=False)

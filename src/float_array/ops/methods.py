@@ -13,15 +13,15 @@ from float_array.arrays.base import BaseFloatArray
 from float_array.arrays.grad_graph import is_differentiable
 from float_array.arrays.operators import operations
 from float_array.base.dtypes import NDArray, as_dtype, is_extended
-from float_array.kernels.checked_cast import widen
+from float_array.kernels.casts import widen
 from float_array.ops.elementwise import Elementwise, astype, mod, op_for
 from float_array.ops.indexing import advanced_index, track_view
 from float_array.ops.matmul import matmul
 from float_array.ops.op import run
 from float_array.ops.promotion import accumulator
 from float_array.ops.reductions import REDUCTIONS
+from float_array.sources.foreign.convert import is_python_value
 from float_array.sources.foreign.protocol import is_array
-from float_array.sources.foreign.python_values import is_python_value
 
 
 def _reduce(name: str, x: Any, axis: Any, keepdims: bool, dtype: Any = None) -> Any:

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, TypeAlias, TypeVar
 import numpy as np
 
 from float_array._runtime.messages import format_list, printable
-from float_array.arrays.base import BaseFloatArray, Handle, asarray, own, wrap
+from float_array.arrays.base import BaseFloatArray, SourceArray, asarray, wrap, wrap_owned
 from float_array.arrays.grad_graph import Node, NonDifferentiable, OpCall, is_differentiable
 from float_array.base.dtypes import DType, Shape, as_dtype
 from float_array.base.spec import Spec
@@ -185,7 +185,7 @@ class Op:
         dtypes = [kind for kind in kinds if not isinstance(kind, type)]
         if not dtypes:  # all inputs are numbers, so use the dtype that a list of them would get
             dtypes = [asarray([kind() for kind in kinds]).dtype]  # type: ignore[operator]
-        return own(without_warnings(number_as, number, promote([*dtypes, type(number)])))
+        return wrap_owned(without_warnings(number_as, number, promote([*dtypes, type(number)])))
 
     def _plan(self, arrays: Sequence[BaseFloatArray], attributes: dict[str, Any]) -> OpPlan:
         """Infer the results and choose a kernel, from the inputs' shapes and dtypes alone."""
@@ -269,7 +269,7 @@ def run(
         save_outputs = -1 in saves
     reusable = []
     for i in donated:
-        if isinstance(array := arrays[i], Handle):
+        if isinstance(array := arrays[i], SourceArray):
             array._fa_source = Donated(sources[i], plan.name)
         spec = plan.results[0]
         fits = (spec.shape, spec.dtype) == (sources[i].shape, sources[i].dtype)

@@ -11,10 +11,10 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
 from float_array.base.dtypes import DType, NDArray, Shape, is_extended, is_floating
-from float_array.base.regions import Region, flat_position, part_of
+from float_array.base.regions import Region, flat_position, input_region
 from float_array.base.spec import Spec
 from float_array.errors import DTypeError, ShapeError
-from float_array.kernels.checked_cast import widen
+from float_array.kernels.casts import widen
 from float_array.ops.elementwise import where
 from float_array.ops.execute import Flags, without_warnings
 from float_array.ops.indexing import broadcast_to
@@ -191,7 +191,7 @@ def _reduce_blocks(x: NDArray | Source, reduce: Function, combine: Function, sha
     """
 
     def add(block: Region, part: Any) -> None:
-        region = part_of(block, shape)
+        region = input_region(block, shape)
         combine(
             block, region, all(a.start == b.start for a, b in zip(block, region, strict=True)), part
         )

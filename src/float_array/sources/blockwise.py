@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from float_array._runtime.backpressure import spawn_with_backpressure
+from float_array._runtime.jobs import spawn_with_backpressure
 from float_array.base.dtypes import DType, NDArray, Shape
-from float_array.base.regions import Region, part_of, region_shape, relative_to, split_by_size
+from float_array.base.regions import Region, input_region, region_shape, relative_to, split_by_size
 from float_array.errors import ShapeError
 from float_array.kernels.casts import cast_block
 from float_array.kernels.copy import copy_into
@@ -84,7 +84,7 @@ class Blockwise(Source):
             )
 
     def dependencies(self, region: Region) -> Iterator[tuple[Source, Region]]:
-        return ((source, part_of(region, source.shape)) for source in self.hints.remote_inputs)
+        return ((source, input_region(region, source.shape)) for source in self.hints.remote_inputs)
 
     def read_into(self, region: Region, out: NDArray) -> None:
         run_reader(self.read(region, out))
@@ -112,7 +112,7 @@ class Blockwise(Source):
             preloaded = {}
             if prod(region_shape(part)) > block_size:
                 for slot, source in slow.items():
-                    preloaded[slot] = yield source, part_of(part, source.shape)
+                    preloaded[slot] = yield source, input_region(part, source.shape)
             for block in split_by_size(part, block_size):
                 target = out[relative_to(block, region)]
                 values = yield from _run(program, block, preloaded, part, target)
@@ -128,7 +128,7 @@ class Blockwise(Source):
 
     def compute(self, arguments: list[Any], region: Region, out: NDArray | None) -> NDArray:
         """Apply the function to one block of each operand, writing to `out` if it supports that."""
-        shape = region_shape(part_of(region, self.shape))
+        shape = region_shape(input_region(region, self.shape))
         if shape and isinstance(self.fn, OutKernel):
             return self.fn(*arguments, out=out)
         if not shape:  # arithmetic on 0-d arrays gives scalars, which much NumPy code rejects
@@ -223,12 +223,14 @@ def _run(
             if values is target:
                 break
         elif operand.cached is not None:  # a fast path, which skips the generator protocol
-            values = slice_region(operand.cached, part_of(block, operand.shape))
+            values = slice_region(operand.cached, input_region(block, operand.shape))
         elif slot in preloaded:
             shape = operand.shape
-            values = preloaded[slot][relative_to(part_of(block, shape), part_of(outer, shape))]
+            values = preloaded[slot][
+                relative_to(input_region(block, shape), input_region(outer, shape))
+            ]
         else:
-            values = yield operand, part_of(block, operand.shape)
+            values = yield operand, input_region(block, operand.shape)
         if values.flags.writeable:
             # A function that wrote to its argument would change the input of other functions.
             values = values.view()

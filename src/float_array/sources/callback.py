@@ -21,7 +21,7 @@ from float_array.base.regions import (
 )
 from float_array.base.spec import Spec, as_spec
 from float_array.errors import DTypeError, ShapeError
-from float_array.kernels.memory import as_readonly, copy_of, is_usable
+from float_array.kernels.memory import as_readonly, copy_of, is_aligned_native
 from float_array.sources.base import MAX_BLOCK_BYTES, InMemory, ReadHints, Source
 from float_array.sources.file import Memmapped, read_only_file_of, shared_map_of
 from float_array.sources.foreign.buffers import check_not_masked
@@ -64,7 +64,7 @@ class CallbackSource(Source):
         # Tensors do not go through np.asarray, which cannot convert bfloat16 ones.
         is_foreign = hasattr(values, "__dlpack__") and not isinstance(values, np.ndarray)
         values = values_of(from_tensor(values)) if is_foreign else np.asarray(values)
-        if not is_usable(values):
+        if not is_aligned_native(values):
             values = copy_of(values)
         if values.shape != region_shape(region):
             raise ShapeError(
@@ -99,7 +99,7 @@ def _default_chunk_shape(source: Any, spec: Spec) -> Shape:
     return tuple(map(min, map(mul, counts, stored_chunk), spec.shape))
 
 
-def sliced(source: Any, max_chunk_size: int | None, frozen: bool | None) -> Source:
+def from_sliceable(source: Any, max_chunk_size: int | None, frozen: bool | None) -> Source:
     """Wrap an object that has a shape, a dtype and slicing as a chunked source, read on demand.
 
     If `frozen` is None, the source is frozen only if the object is known to be read-only.
@@ -114,7 +114,7 @@ def sliced(source: Any, max_chunk_size: int | None, frozen: bool | None) -> Sour
             file = LocalFile.open(source.file.filename, mmap=False)
         frozen = bool(file or is_read_only or is_from(source, "jax", "Array"))
         frozen = frozen or is_immutable(source)
-    if isinstance(source, np.ndarray) and is_usable(source):
+    if isinstance(source, np.ndarray) and is_aligned_native(source):
         values, mapping = as_readonly(source, frozen), shared_map_of(source)
         if mapping is None:
             return as_chunked(InMemory(values, frozen), max_chunk_size)

@@ -9,7 +9,7 @@ from float_array.base.dtypes import NDArray
 from float_array.base.regions import Region
 from float_array.errors import DonatedError
 from float_array.sources.base import InMemory, Source
-from float_array.sources.foreign.reachability import ALONE, COUNTS_ARE_EXACT
+from float_array.sources.foreign.reachability import COUNTS_ARE_EXACT, UNSHARED_REFCOUNT
 from float_array.sources.pending import Pending
 
 
@@ -37,7 +37,9 @@ class Donated(Source):
         self.resolve_nowait()
 
 
-_UNSHARED_IN_CELL = ALONE + 1  # a cell also refers to its value from its list of outcomes
+_UNSHARED_IN_CELL = (
+    UNSHARED_REFCOUNT + 1
+)  # a cell also refers to its value from its list of outcomes
 
 
 def reclaim(sources: list[Source], position: int) -> NDArray | None:
@@ -47,7 +49,7 @@ def reclaim(sources: list[Source], position: int) -> NDArray | None:
     its ndarray or to a base of that ndarray. So reference counts show whether the memory is still
     in use, on interpreters where those counts are exact.
     """
-    if not COUNTS_ARE_EXACT or getrefcount(sources[position]) > ALONE:
+    if not COUNTS_ARE_EXACT or getrefcount(sources[position]) > UNSHARED_REFCOUNT:
         return None
     source = sources[position]
     if isinstance(source, Pending) and getrefcount(source.pending.value) <= _UNSHARED_IN_CELL:
@@ -56,11 +58,14 @@ def reclaim(sources: list[Source], position: int) -> NDArray | None:
         return None
     assert isinstance(source, InMemory)
     source.readonly_view = None
-    if getrefcount(source.cached) > ALONE or not source.cached.flags.forc:
+    if getrefcount(source.cached) > UNSHARED_REFCOUNT or not source.cached.flags.forc:
         return None
     chain = [source.cached]
     while chain[-1].base is not None:
-        if type(chain[-1].base) is not np.ndarray or getrefcount(chain[-1].base) > ALONE:
+        if (
+            type(chain[-1].base) is not np.ndarray
+            or getrefcount(chain[-1].base) > UNSHARED_REFCOUNT
+        ):
             return None
         chain.append(chain[-1].base)
     if not chain[-1].flags.owndata:

@@ -8,10 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from float_array._runtime.backpressure import spawn_with_backpressure
 from float_array._runtime.cancel_scope import run_shielded
 from float_array._runtime.cell import Cell, join
-from float_array._runtime.jobs import Job
+from float_array._runtime.jobs import Job, spawn_with_backpressure
 from float_array._runtime.pool import shield_pool
 from float_array.base.dtypes import NDArray
 from float_array.base.regions import DEFAULT_MAX_CHUNK_SIZE

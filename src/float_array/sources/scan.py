@@ -309,7 +309,7 @@ def prefetch_whole(sources: Iterable[Source], region: Region | None = None) -> P
         byte_range = _range_of_values(source, wanted)
         if byte_range is None:
             return _range_requests(source, wanted)
-        return [RangeRequest(*byte_range, kept=True)]
+        return [RangeRequest(*byte_range, zero_copy=True)]
 
     return Prefetcher((requests(x) for x in sources if x.hints.is_remote), wide=True)
 

@@ -36,11 +36,15 @@ def basic_key(key: Any) -> Any:
         elif part is ...:
             ellipsis = ()
             continue
-        return None if any(map(picks, parts)) else basic_key(tuple(map(_immutable_part, parts)))
+        return (
+            None
+            if any(map(is_advanced_index, parts))
+            else basic_key(tuple(map(_immutable_part, parts)))
+        )
     return parts + ellipsis
 
 
-def picks(part: Any) -> bool:
+def is_advanced_index(part: Any) -> bool:
     """Return whether one item of an index is a list or an array, which means advanced indexing.
 
     Our 0-d arrays also count, because they may be pending and so cannot be used as integers.
@@ -76,7 +80,7 @@ def shape_proxy(shape: Shape) -> NDArray:
     return np.ndarray(shape, np.uint8, b"\0", strides=(0,) * len(shape))
 
 
-def whole_numbers(args: tuple[Any, ...]) -> Shape:
+def as_int_tuple(args: tuple[Any, ...]) -> Shape:
     """Return a shape or axes as a tuple of ints, whether given as `f(2, 3)` or as `f([2, 3])`."""
     is_sequence = len(args) == 1 and getattr(args[0], "ndim", hasattr(args[0], "__len__"))
     return tuple(map(index, args[0] if is_sequence else args))

@@ -1,6 +1,5 @@
 """Writing sources to a file or to shared memory, block by block on several threads."""
 
-import os
 import threading
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -20,10 +19,9 @@ from float_array.base.regions import (
     split_by_size,
 )
 from float_array.kernels.copy import copy_into
-from float_array.kernels.memory import ALIGNMENT, bytes_of
+from float_array.kernels.memory import bytes_of
 from float_array.sources.base import BLOCK_SIZE, Source
 from float_array.sources.scan import TRANSFER_BYTES, ScanItem, scan
-from float_array.storage.shm.segment import needing_shared_memory
 from float_array.system.files import write_at
 
 
@@ -95,15 +93,3 @@ def contiguous_bytes(blocks: Iterable[Sequence[NDArray]]) -> Iterator[memoryview
         for _, buffer in contiguous_parts(values, full_region(values.shape)):
             check_cancelled()
             yield buffer
-
-
-def write_sources(fd: int, sources: Sequence[Source]) -> list[int]:
-    """Write the sources to shared memory, each aligned, and return their offsets."""
-    offsets, end = [], 0
-    for source in sources:
-        offsets.append(end)
-        end += -(-source.nbytes // ALIGNMENT) * ALIGNMENT
-    with needing_shared_memory(end):
-        os.ftruncate(fd, max(end, 1))
-        write_all(fd, map(Placement, sources, offsets))
-    return offsets

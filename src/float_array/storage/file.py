@@ -97,6 +97,10 @@ class FileSlice(RandomAccessFile):
     def will_read(self, ranges: Iterable[tuple[int, int]]) -> None:
         self._file.will_read((self._start + start, self._start + stop) for start, stop in ranges)
 
+    def read(self, offset: int, count: int) -> bytearray:
+        file, start = self.unwrap(offset)
+        return file.read(start, count)  # a remote file caches `read`, and not `read_into`
+
     def read_into(self, offset: int, out: memoryview, what: str = "") -> None:
         self._file.read_into(self._start + offset, out, what)
 

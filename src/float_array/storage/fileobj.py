@@ -21,7 +21,7 @@ from float_array.system.files import write_at
 _COPY_BYTES = 4 << 20
 
 
-def spooled(buffers: Iterable[bytes], path: str) -> RandomAccessFile:
+def spool_to_file(buffers: Iterable[bytes], path: str) -> RandomAccessFile:
     """Copy a stream of bytes into a temporary file, so that it can be read at any offset."""
     file = LocalFile.temporary(None)
     for data in buffers:
@@ -44,7 +44,7 @@ def _checked_name(stream: Any, method: str) -> str:
     return printable(name) if isinstance(name, str) and "?" not in name else "the file object"
 
 
-def bytes_in(stream: Any) -> RandomAccessFile:
+def open_file_object(stream: Any) -> RandomAccessFile:
     """Return the content of a file object, from its current position, as a `RandomAccessFile`.
 
     A stream that is at its end, as after a save, is read from its start. A stream that is writable
@@ -54,7 +54,7 @@ def bytes_in(stream: Any) -> RandomAccessFile:
         return MemoryFile(bytes(stream))
     name = _checked_name(stream, "read")
     if not getattr(stream, "seekable", partial(hasattr, stream, "seek"))():
-        return spooled(iter(partial(stream.read, _COPY_BYTES), b""), name)
+        return spool_to_file(iter(partial(stream.read, _COPY_BYTES), b""), name)
     start = stream.tell()
     stream.seek(0, os.SEEK_END)
     start, end = start if start < stream.tell() else 0, stream.tell()
@@ -63,7 +63,7 @@ def bytes_in(stream: Any) -> RandomAccessFile:
         result = MemoryFile(stream.getvalue())  # zero-copy until the stream is written to
     elif getattr(stream, "writable", bool)():
         stream.seek(start)
-        return spooled(iter(partial(stream.read, _COPY_BYTES), b""), name)
+        return spool_to_file(iter(partial(stream.read, _COPY_BYTES), b""), name)
     elif type(getattr(stream, "raw", stream)) is io.FileIO:
         result = LocalFile(FileHandle(Descriptor(os.dup(stream.fileno()))), name, mmap=False)
     else:

@@ -14,8 +14,7 @@ from float_array._runtime.messages import printable, quoted
 from float_array.base.dtypes import NDArray
 from float_array.errors import FormatError
 from float_array.storage.file import RandomAccessFile
-from float_array.storage.mmap import Descriptor, descriptor_budget, map_bytes
-from float_array.storage.shm.proc_fd import ProcFd
+from float_array.storage.mmap import Descriptor, ProcFd, descriptor_budget, map_bytes
 from float_array.system.files import NONBLOCKING, read_into_at
 from float_array.system.mounts import is_network_disk
 from float_array.system.process import hostname
@@ -221,7 +220,7 @@ class LocalFile(RandomAccessFile):
         while len(out):
             count = read_into_at((descriptor or self.descriptor).fd, out, offset)
             if not count:
-                raise self._changed("cut short", what)
+                raise self._changed("truncated", what)
             out, offset = out[count:], offset + count
 
     def _check_unchanged(self, descriptor: Descriptor, what: str) -> None:
@@ -229,7 +228,7 @@ class LocalFile(RandomAccessFile):
         changed = (current.st_mtime_ns, current.st_size) != (original.st_mtime_ns, original.st_size)
         if changed and not self._is_temporary:
             raise self._changed(
-                "cut short" if current.st_size < original.st_size else "rewritten", what
+                "truncated" if current.st_size < original.st_size else "rewritten", what
             )
 
     def _changed(self, how: str, what: str) -> FormatError:

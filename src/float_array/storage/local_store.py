@@ -12,8 +12,7 @@ from pathlib import Path
 from typing import Self
 
 from float_array._runtime.cancel_scope import check_cancelled
-from float_array._runtime.failure import log
-from float_array._runtime.messages import printable
+from float_array._runtime.messages import log, printable
 from float_array.errors import FormatError
 from float_array.storage.file import MemoryFile, RandomAccessFile
 from float_array.storage.local_file import LocalFile, version_of

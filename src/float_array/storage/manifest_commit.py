@@ -16,10 +16,10 @@ from contextlib import AbstractContextManager, contextmanager, suppress
 from functools import partial
 
 from float_array._runtime.cancel_scope import check_cancelled
-from float_array._runtime.failure import log
+from float_array._runtime.messages import log
 from float_array.storage.file import MemoryFile
 from float_array.storage.remote.lock import LockLost
-from float_array.storage.remote.multipart import Conflict, Meta, RemoteObject
+from float_array.storage.remote.object_writes import Conflict, Meta, RemoteObject
 from float_array.storage.store import (
     MANIFEST,
     Committer,

@@ -7,10 +7,10 @@ from urllib.parse import unquote
 
 from float_array.errors import FormatError
 from float_array.storage.local_store import LOCAL
-from float_array.storage.remote.http import on_web
-from float_array.storage.remote.huggingface import on_hub
-from float_array.storage.remote.object_store import in_bucket
-from float_array.storage.remote.options import Options
+from float_array.storage.remote.http import locate_http
+from float_array.storage.remote.huggingface import locate_on_hub
+from float_array.storage.remote.object_store import locate_in_bucket
+from float_array.storage.remote.obstore_client import Options
 from float_array.storage.store import Location
 
 
@@ -22,12 +22,12 @@ def _locate_file_url(url: str) -> Location:
 
 STORES: dict[str, Callable[[str], Location]] = {
     "file": _locate_file_url,
-    "hf": on_hub,
-    "s3": in_bucket,
-    "gs": in_bucket,
-    "az": in_bucket,
-    "http": on_web,
-    "https": on_web,
+    "hf": locate_on_hub,
+    "s3": locate_in_bucket,
+    "gs": locate_in_bucket,
+    "az": locate_in_bucket,
+    "http": locate_http,
+    "https": locate_http,
 }
 
 
@@ -52,6 +52,6 @@ def locate(
 def _unknown_scheme_error(scheme: str) -> FormatError:
     # The rest of a URL may hold a password or a signature, so it is not quoted.
     return FormatError(
-        f"{scheme}:// is no place that can be read or saved to. Use a local path, or a string "
+        f"{scheme}:// is not a supported URL scheme. Use a local path, or a string "
         f"that starts with {' or '.join(f'{known}://' for known in STORES)}."
     )

@@ -10,13 +10,13 @@ from float_array._runtime.cell import Cell
 from float_array._runtime.messages import format_list
 from float_array._runtime.serial_queue import SerialQueue
 from float_array.arrays.base import BaseFloatArray, source_of, wrap
-from float_array.arrays.deferred import deferred
+from float_array.arrays.deferred import make_deferred
 from float_array.base.dtypes import DType, Shape, as_dtype
 from float_array.base.spec import Spec, as_spec
 from float_array.errors import DTypeError, PendingError, ShapeError
 from float_array.sources.base import Source, owned
 from float_array.training.optimizers import at_least_zero
-from float_array.weights.ties import check_alike, pending_of
+from float_array.weights.ties import check_same_specs, join_pending
 from float_array.weights.weight_map import WeightMap
 from float_array.workers.returns import pending_results
 
@@ -90,7 +90,7 @@ def placeholder(spec: Spec) -> BaseFloatArray:
     )
     assert cell.failure is not None
     cell.failure.read()
-    return deferred(cell, spec.shape, spec.dtype)
+    return make_deferred(cell, spec.shape, spec.dtype)
 
 
 class OrderedBackend(ABC):
@@ -133,8 +133,8 @@ class OrderedBackend(ABC):
         dtype = as_dtype("float64" if wide else "float32")
         self._queue.wait_for_capacity(MAX_PENDING_CALLS)
         batch = WeightMap({"input": x, "labels": labels}).snapshot()
-        cell = self._queue.run(self._losses, *batch.values(), dtype, after=pending_of(batch))
-        return WeightMap({"loss": deferred(cell, x.shape[:1], dtype)})
+        cell = self._queue.run(self._losses, *batch.values(), dtype, after=join_pending(batch))
+        return WeightMap({"loss": make_deferred(cell, x.shape[:1], dtype)})
 
     def predict(self, inputs: Mapping[str, Any]) -> WeightMap:
         """Queue a forward pass, and return its pending output.
@@ -158,7 +158,9 @@ class OrderedBackend(ABC):
         self._queue.wait_for_capacity(MAX_PENDING_CALLS)
         x = x.snapshot()
         cell = self._queue.run(self._output, x, spec, after=x._fa_source.pending)
-        output = wrap(cell.result()) if spec is None else deferred(cell, spec.shape, spec.dtype)
+        output = (
+            wrap(cell.result()) if spec is None else make_deferred(cell, spec.shape, spec.dtype)
+        )
         return WeightMap({"output": output})
 
     def export_weights(self) -> WeightMap:
@@ -186,13 +188,13 @@ class OrderedBackend(ABC):
         """
         new = WeightMap(weights)
         expected = WeightMap({name: placeholder(spec) for name, spec in self._specs.items()})
-        check_alike(expected, new, "The new weights do not fit, so nothing was changed")
+        check_same_specs(expected, new, "The new weights do not fit, so nothing was changed")
         self._queue.wait_for_capacity(MAX_PENDING_CALLS)
         for array in new.values():
             if array.done():
                 array.wait()  # raises now if this weight has already failed
         new = new.materialize()
-        self._queue.run(self._import, new, after=pending_of(new))
+        self._queue.run(self._import, new, after=join_pending(new))
 
     def set_learning_rate(self, rate: float) -> None:
         """Set the learning rate of later training steps. This never blocks.

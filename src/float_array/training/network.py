@@ -8,7 +8,7 @@ import numpy as np
 
 from float_array import ops
 from float_array._runtime.messages import quoted
-from float_array.arrays.base import BaseFloatArray, asarray, own, wrap
+from float_array.arrays.base import BaseFloatArray, asarray, wrap, wrap_owned
 from float_array.base.dtypes import is_floating
 from float_array.base.spec import Spec, as_spec
 from float_array.errors import DTypeError, ShapeError
@@ -103,7 +103,7 @@ class _LayerStage:
     def _gradients(self, kind: TaskKind, output_grad: BaseFloatArray | None) -> Arrays:
         y, inputs = self.state.graphs.pop(self.tasks[kind])
         if output_grad is None or not inputs:  # no gradient passes through integers
-            return {name: own(np.zeros(x.shape, x.dtype)) for name, x in inputs.items()}
+            return {name: wrap_owned(np.zeros(x.shape, x.dtype)) for name, x in inputs.items()}
         gradients: Arrays = ops.grad(y, inputs, output_grad)
         return gradients
 
@@ -134,7 +134,7 @@ class _LossStage(_LayerStage):
     def _forward(self, x: BaseFloatArray) -> BaseFloatArray:
         """Store the losses in the run's state, and return the gradient of their mean."""
         losses = self.state.losses = super()._forward(x)
-        return own(np.full(losses.shape, 1 / losses.size, losses.dtype))
+        return wrap_owned(np.full(losses.shape, 1 / losses.size, losses.dtype))
 
 
 def _new_handle(array: BaseFloatArray) -> BaseFloatArray:

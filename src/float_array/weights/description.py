@@ -113,7 +113,7 @@ class Provenance(NamedTuple):
     shapes: Mapping[str, Shape] = MappingProxyType({})  # as loaded, to compare with the config
 
 
-def described(entries: SkippedEntries) -> str:
+def format_skipped(entries: SkippedEntries) -> str:
     """Format the first few skipped entries as a list for a message."""
     texts = [
         f"{quoted(name)} ({printable(kind[:200])})" if name else printable(kind[:200])

@@ -17,18 +17,18 @@ _RANGES = re.compile(rf"\{{({_RANGE}(?:,{_RANGE})*)\}}")
 _PLACEHOLDER = "\ue000"  # stands in for a range while fnmatch translates the glob
 
 
-def at_numbers(name: str) -> list[str]:
+def split_at_numbers(name: str) -> list[str]:
     """Split a name at its layer numbers: "h.3.mlp" gives ["h.", "3", ".mlp"]."""
     return (_NUMBER_PART if _NUMBER_PART.search(name) else _NUMBER_SUFFIX).split(name, _MAX_NUMBERS)
 
 
-def folded(kinds: Mapping[str, Hashable]) -> dict[str, list[str]]:
+def group_layers(kinds: Mapping[str, Hashable]) -> dict[str, list[str]]:
     """Group names that differ only in their layer numbers, such as "h.{0..11}.mlp.weight".
 
     `kinds` maps each name to a value, and only names with equal values are grouped. The result maps
     each group's pattern to exactly the names that the pattern stands for.
     """
-    rows = [(at_numbers(name), [name]) for name in kinds]
+    rows = [(split_at_numbers(name), [name]) for name in kinds]
     for i in reversed(range(1, 2 * _MAX_NUMBERS, 2)):
         groups: dict[Hashable, list[tuple[list[str], list[str]]]] = {}
         for parts, names in rows:
@@ -38,7 +38,7 @@ def folded(kinds: Mapping[str, Hashable]) -> dict[str, list[str]]:
         for group in groups.values():
             parts = group[0][0]
             if len(group) > 1:
-                parts[i] = as_ranges(sorted(int(each[i]) for each, _ in group))
+                parts[i] = format_ranges(sorted(int(each[i]) for each, _ in group))
             rows.append((parts, [name for _, names in group for name in names]))
     labelled: dict[str, list[str]] = {}
     for parts, names in rows:
@@ -48,29 +48,29 @@ def folded(kinds: Mapping[str, Hashable]) -> dict[str, list[str]]:
     return labelled
 
 
-def as_ranges(numbers: list[int]) -> str:
+def format_ranges(numbers: list[int]) -> str:
     """Format sorted numbers as ranges: [0, 1, 2, 5] gives "{0..2,5}"."""
     runs = [[n for _, n in run] for _, run in groupby(enumerate(numbers), lambda x: x[1] - x[0])]
     texts = (f"{r[0]}..{r[-1]}" if len(r) > 2 else ",".join(map(str, r)) for r in runs)
     return f"{{{','.join(texts)}}}"
 
 
-def listed_folded(names: Collection[str], limit: int = 20) -> str:
+def format_names(names: Collection[str], limit: int = 20) -> str:
     """Format tensor names for a message. In a long list, repeated layers share one entry."""
-    labels = names if len(names) <= _MAX_UNGROUPED else folded(dict.fromkeys(names))
+    labels = names if len(names) <= _MAX_UNGROUPED else group_layers(dict.fromkeys(names))
     return format_list(labels, limit)
 
 
-def folded_lines(problems: Mapping[str, str]) -> list[str]:
+def format_problems(problems: Mapping[str, str]) -> list[str]:
     """Return a line for each tensor name and its problem.
 
     In a long list, repeated layers that have the same problem share one line.
     """
-    rows = folded(problems) if len(problems) > _MAX_UNGROUPED else {n: [n] for n in problems}
+    rows = group_layers(problems) if len(problems) > _MAX_UNGROUPED else {n: [n] for n in problems}
     return [f"{quoted(label)} {problems[names[0]]}" for label, names in rows.items()]
 
 
-def matcher(globs: Collection[str], names: Iterable[str]) -> Callable[[str], bool]:
+def compile_globs(globs: Collection[str], names: Iterable[str]) -> Callable[[str], bool]:
     """Return a function that says whether a name equals or matches one of `globs`.
 
     A glob may contain ranges such as "{0..3,7}". `names` are the names that will be checked.

@@ -10,7 +10,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from float_array.arrays.base import BaseFloatArray
-from float_array.weights.ties import Named
+from float_array.weights.ties import NamedArrays
 
 
 class Scheme(NamedTuple):
@@ -62,7 +62,7 @@ def holds_codes(array: BaseFloatArray) -> bool:
     return dtype.kind != "b" and (dtype.itemsize == 1 or (dtype.kind in "iu" and array.ndim > 1))
 
 
-def schemes_by_codes(weights: Named) -> dict[str, str]:
+def schemes_by_codes(weights: NamedArrays) -> dict[str, str]:
     """Return the name of the scheme for each tensor of codes whose scales are also in `weights`."""
     last_parts = {name: name.rpartition(".")[2] for name in weights}
     candidates = {part for part in set(last_parts.values()) if _ANY_SCALES.search(f".{part}")}
@@ -78,7 +78,7 @@ def schemes_by_codes(weights: Named) -> dict[str, str]:
     return by_codes
 
 
-def scales_by_codes(weights: Named) -> dict[str, list[str]]:
+def scales_by_codes(weights: NamedArrays) -> dict[str, list[str]]:
     """Return the names of the scales, zero points and similar tensors for each tensor of codes."""
     if not (schemes := schemes_by_codes(weights)):
         return {}
@@ -101,7 +101,7 @@ def scales_by_codes(weights: Named) -> dict[str, list[str]]:
     return by_codes
 
 
-def renamed_scales(weights: Named, new_names: Mapping[str, str]) -> dict[str, str]:
+def renamed_scales(weights: NamedArrays, new_names: Mapping[str, str]) -> dict[str, str]:
     """Return new names for the scales whose codes `new_names` renames without renaming them."""
     moved = {}
     for codes, scales in scales_by_codes(weights).items():

@@ -9,13 +9,13 @@ from float_array._runtime.cell import Cell, join, joined
 from float_array._runtime.messages import add_tensor_note, format_list
 from float_array.arrays.base import BaseFloatArray
 from float_array.errors import DTypeError, ShapeError
-from float_array.weights.name_patterns import folded_lines, listed_folded
+from float_array.weights.name_patterns import format_names, format_problems
 
 T = TypeVar("T")
-Named = Mapping[str, BaseFloatArray]
+NamedArrays = Mapping[str, BaseFloatArray]
 
 
-def map_distinct(fn: Callable[..., T], *maps: Named) -> dict[str, T]:
+def map_distinct(fn: Callable[..., T], *maps: NamedArrays) -> dict[str, T]:
     """Return `fn(name, *arrays)` for each name of the first map, computed once for tied weights.
 
     `arrays` has that name's array from each map. Names that are tied in every map share one result.
@@ -31,7 +31,7 @@ def map_distinct(fn: Callable[..., T], *maps: Named) -> dict[str, T]:
     return by_name
 
 
-def pending_of(arrays: Named) -> Cell[Any] | None:
+def join_pending(arrays: NamedArrays) -> Cell[Any] | None:
     """Return a cell that is done when all the arrays are ready, or None if none is pending.
 
     If an array fails, its error gets a note with the names of the failed arrays.
@@ -44,7 +44,7 @@ def pending_of(arrays: Named) -> Cell[Any] | None:
 
 
 @contextmanager
-def waiting_for_all(weights: Named) -> Iterator[Cell[Any]]:
+def waiting_for_all(weights: NamedArrays) -> Iterator[Cell[Any]]:
     """Provide a cell that is done when all the arrays are ready, for one blocking wait.
 
     The cell unsubscribes from the arrays on exit, so polling with a timeout leaks no callbacks. A
@@ -72,7 +72,9 @@ def _note_failure(cells: dict[str, Cell[Any] | None], combined: Cell[Any]) -> No
         )
 
 
-def check_alike(expected: Named, given: Named, subject: str, *, names: bool = True) -> None:
+def check_same_specs(
+    expected: NamedArrays, given: NamedArrays, subject: str, *, names: bool = True
+) -> None:
     """Raise one error that lists every name, shape and dtype in which two maps differ.
 
     `subject` is the first line of the message. If `names` is False, a name that only one map has is
@@ -80,15 +82,15 @@ def check_alike(expected: Named, given: Named, subject: str, *, names: bool = Tr
     """
     problems = []
     if names and (missing := [name for name in expected if name not in given]):
-        problems.append(f"missing: {listed_folded(missing, len(missing))}")
+        problems.append(f"missing: {format_names(missing, len(missing))}")
     if names and (unexpected := [name for name in given if name not in expected]):
-        problems.append(f"unexpected: {listed_folded(unexpected, len(unexpected))}")
+        problems.append(f"unexpected: {format_names(unexpected, len(unexpected))}")
     pairs = [(name, given[name], old) for name, old in expected.items() if name in given]
-    problems += folded_lines(
+    problems += format_problems(
         {n: f"has shape {x.shape}, not {old.shape}" for n, x, old in pairs if x.shape != old.shape}
     )
     error_type = ShapeError if problems else DTypeError
-    problems += folded_lines(
+    problems += format_problems(
         {n: f"has dtype {x.dtype}, not {old.dtype}" for n, x, old in pairs if x.dtype != old.dtype}
     )
     if problems:

@@ -41,7 +41,7 @@ def dotted(keys: Keys) -> str:
     return ".".join(map(str, keys))
 
 
-def like(container: Any, items: list[tuple[Any, Any]]) -> Any:
+def container_like(container: Any, items: list[tuple[Any, Any]]) -> Any:
     """Return a container of the same class with new items. A non-dict mapping becomes a dict."""
     if not isinstance(container, Mapping):
         return getattr(container, "_make", type(container))([item for _, item in items])
@@ -71,7 +71,7 @@ def tree_map(
     fn: Callable[[Keys, Any], Any],
     tree: Any,
     expand: Expand | None = None,
-    join: Join = like,
+    join: Join = container_like,
     keys: Keys = (),
 ) -> Any:
     """Return a tree like `tree`, with each leaf replaced by `fn(keys, leaf)`.
@@ -115,7 +115,7 @@ class Flattened:
             arrays[name] = leaf
         return arrays
 
-    def rebuild(self, leaves: Iterable[Any], join: Join = like) -> Any:
+    def rebuild(self, leaves: Iterable[Any], join: Join = container_like) -> Any:
         """Return the tree with new leaves, in order. `join` is as for `tree_map`."""
         return _fill(self._skeleton, iter(leaves).__next__, join)
 

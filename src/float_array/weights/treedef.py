@@ -56,7 +56,7 @@ _SETTING_TYPES: dict[tuple[str, str], Callable[[Any], Any]] = {
 }
 
 
-def simplified(node: Any, keys: Keys = ()) -> Any:
+def simplify_setting(node: Any, keys: Keys = ()) -> Any:
     """Convert a setting, such as a path, enum, set or dataclass, to a plain value or a container.
 
     Any other node is returned unchanged. `keys` is unused: it lets `tree_map` call this function.
@@ -70,9 +70,9 @@ def simplified(node: Any, keys: Keys = ()) -> Any:
         case os.PathLike():
             return os.fspath(node)
         case enum.Enum():
-            return simplified(node.value)
+            return simplify_setting(node.value)
         case set() | frozenset():
-            return in_order(map(simplified, node))
+            return sorted_members(map(simplify_setting, node))
         case deque():
             return list(node)
         case type() if issubclass(node, np.generic) or hasattr(node, "dtype"):  # e.g. jnp.float32
@@ -82,7 +82,7 @@ def simplified(node: Any, keys: Keys = ()) -> Any:
     return node
 
 
-def in_order(members: Any) -> list[Any]:
+def sorted_members(members: Any) -> list[Any]:
     """Return the members of a set as a list, in an order that is the same in every process."""
     return sorted(members, key=lambda x: (0, x) if isinstance(x, int | float) else (1, repr(x)))
 
@@ -95,7 +95,7 @@ def split_tree(tree: Any, expand: Expand) -> tuple[dict[str, Any], dict[str, str
     states: dict[Keys, Any] = {}
 
     def storable(node: Any, keys: Keys) -> Any:
-        node = simplified(expand(node, keys))
+        node = simplify_setting(expand(node, keys))
         if not isinstance(node, Mapping):
             return node
         states[keys] = node
@@ -116,7 +116,7 @@ def _storable_key(key: Any, keys: Keys) -> Any:
     """Return a dict key as a scalar or a tuple of scalars, or raise DTypeError."""
     if isinstance(key, tuple):
         return tuple([_storable_key(part, keys) for part in key])
-    plain = key.item() if isinstance(key, np.generic) else simplified(key)
+    plain = key.item() if isinstance(key, np.generic) else simplify_setting(key)
     if not is_scalar(plain):
         raise DTypeError(
             f"The key {key!r} in {quoted(dotted(keys))} is a {type(key).__name__}. "
@@ -163,7 +163,7 @@ def versions_entry(states: Mapping[Keys, Any]) -> dict[str, str]:
     return {VERSIONS_KEY: json.dumps(versions, separators=(",", ":"), skipkeys=True, default=str)}
 
 
-def versions_in(metadata: Mapping[str, str]) -> dict[str, Any] | None:
+def read_versions(metadata: Mapping[str, str]) -> dict[str, Any] | None:
     """Return torch's stored version record for each module by dotted name, or None if absent."""
     if VERSIONS_KEY not in metadata:
         return None
@@ -237,7 +237,7 @@ def build_tree(arrays: Mapping[str, Any], metadata: Mapping[str, str]) -> Any:
     tree = _read_tree(metadata, lambda name: uninserted.pop(name, arrays.get(name, _MISSING)))
     for name, array in uninserted.items():
         insert_leaf(tree, tuple(name.split(".", MAX_DEPTH - 1)), array, _child_by_name)
-    if not (versions := versions_in(metadata)):
+    if not (versions := read_versions(metadata)):
         return tree
     by_prefix: dict[str, dict[str, Any]] = {module: {} for module in versions}
     for module, info in versions.items():
@@ -325,7 +325,7 @@ def renamed_metadata(
     excluded plain values.
     """
     entries = {}
-    if versions := versions_in(metadata):
+    if versions := read_versions(metadata):
         moves = _Moves((_split_name(old), new) for old, new in names.items())
         # If two modules get the same name, as when a wrapper is removed, the inner module wins.
         moved = {dotted(moves.apply(_split_name(name))): info for name, info in versions.items()}

@@ -33,18 +33,18 @@ from float_array.sources.foreign.protocol import is_array
 from float_array.sources.scan import prefetch_whole
 from float_array.storage.local_file import checking_each_file_once
 from float_array.weights.description import Description, Provenance
-from float_array.weights.name_patterns import matcher
+from float_array.weights.name_patterns import compile_globs
 from float_array.weights.scales import holds_codes, renamed_scales, scales_by_codes
-from float_array.weights.ties import check_alike, map_distinct, waiting_for_all
+from float_array.weights.ties import check_same_specs, map_distinct, waiting_for_all
 from float_array.weights.tree import Keys, dotted
 from float_array.weights.treedef import (
     TREE_KEY,
     build_tree,
+    read_versions,
     renamed_metadata,
     split_tree,
     values_in,
     versions_entry,
-    versions_in,
 )
 
 _HEADINGS = ("name", "shape", "dtype", "size", "state")
@@ -313,7 +313,7 @@ class WeightMap(MutableMapping[str, BaseFloatArray]):
         Returns:
             A map of the arrays that match at least one pattern, in their original order.
         """
-        matches = matcher(globs, self)
+        matches = compile_globs(globs, self)
         names = set(filter(matches, self))
         for codes, scales in scales_by_codes(self).items():
             names.update(scales if codes in names else ())
@@ -400,7 +400,9 @@ class WeightMap(MutableMapping[str, BaseFloatArray]):
             DTypeError: Only dtypes differ.
         """
         new = WeightMap(other)
-        check_alike(self, new, "The new weights do not fit, so nothing was changed", names=strict)
+        check_same_specs(
+            self, new, "The new weights do not fit, so nothing was changed", names=strict
+        )
         self._arrays.update({name: array for name, array in new.items() if name in self._arrays})
 
     @classmethod
@@ -479,7 +481,7 @@ class WeightMap(MutableMapping[str, BaseFloatArray]):
     @property
     def _metadata(self) -> dict[str, Any] | None:
         """The stored module versions, under the attribute name that torch's state dicts use."""
-        return versions_in(self.metadata)
+        return read_versions(self.metadata)
 
     def _derive(self, items: Iterable[tuple[str, Any]]) -> "WeightMap":
         """Return a map of `items` with this map's metadata, description and provenance."""

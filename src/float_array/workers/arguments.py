@@ -24,7 +24,7 @@ from float_array.sources.foreign.from_tensor import is_from
 from float_array.sources.foreign.protocol import is_float_array
 from float_array.sources.materialize import snapshot, values_of_all
 from float_array.weights.weight_map import WeightMap
-from float_array.workers.containers import MAX_DEPTH, PLAIN, items_of, replaced, snapshot_of
+from float_array.workers.containers import MAX_DEPTH, PLAIN, items_of, snapshot_of, with_items
 from float_array.workers.worker_cache import (
     CacheKey,
     live_numbers,
@@ -252,7 +252,7 @@ class Arguments:
         self._depth, self._record_depth = self._depth - 1, self._record_depth - is_record
         found = [(at, new) for at, x, new in pairs if new is not x or isinstance(x, BaseFloatArray)]
         if found:
-            template = replaced(value, [(at, None) for at, _ in found])
+            template = with_items(value, [(at, None) for at, _ in found])
             self._copies[key] = value, ContainerTemplate((template, found))
         return self._copies[key][1]
 
@@ -272,7 +272,7 @@ def _rebuild(captured: Any, values: dict[int, NDArray], read: Read) -> Any:
     if kind is ContainerTemplate:
         if (at := -id(captured)) not in values:  # rebuild a container once, even if it occurs twice
             items = [(key, _rebuild(item, values, read)) for key, item in captured[1]]
-            values[at] = replaced(captured[0], items)
+            values[at] = with_items(captured[0], items)
         return values[at]
     return captured
 

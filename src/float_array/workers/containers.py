@@ -19,8 +19,8 @@ import numpy as np
 from float_array.arrays.base import BaseFloatArray
 from float_array.kernels.memory import Memory
 from float_array.sources.foreign.from_tensor import is_from
-from float_array.sources.foreign.reachability import Reachability, is_fresh, is_immutable
-from float_array.sources.foreign.torch_tensors import place_of
+from float_array.sources.foreign.reachability import Reachability, is_immutable, is_unshared
+from float_array.sources.foreign.torch_tensors import tensor_identity
 from float_array.weights.weight_map import WeightMap
 
 PLAIN = frozenset({int, float, str, bool, bytes, type(None)})
@@ -103,7 +103,7 @@ def _plain_copy(value: Any, copies: dict[Hashable, Any], depth: int = 0) -> Any:
     return copies[key][1]
 
 
-def replaced(container: Any, items: list[tuple[Any, Any]]) -> Any:
+def with_items(container: Any, items: list[tuple[Any, Any]]) -> Any:
     """Return a shallow copy of a container, in which the given (key, item) pairs are replaced."""
     if isinstance(container, MappingProxyType):
         return MappingProxyType({**container, **dict(items)})
@@ -131,7 +131,7 @@ def snapshot_of(value: Any, copies: dict[Hashable, Any], detach: bool = False) -
     """
     is_tensor = is_from(value, "torch", "Tensor")
     is_plain = is_tensor and _is_plain_tensor(value) and value.numel() and not value.requires_grad
-    key = place_of(value) if is_plain else id(value)
+    key = tensor_identity(value) if is_plain else id(value)
     if key not in copies:
         copies[key] = value, _cloned(value, detach) if is_tensor else _copied(value, copies)
     return copies[key][1]
@@ -208,7 +208,7 @@ def with_private_arrays(box: list[Any], ndarrays: bool = True) -> Any:
     reference to the value. With `ndarrays=False`, NumPy arrays are never copied.
     """
     kind = type(box[0])
-    if kind in PLAIN or (kind is np.ndarray and (not ndarrays or is_fresh(box))):
+    if kind in PLAIN or (kind is np.ndarray and (not ndarrays or is_unshared(box))):
         return box[0]
     if kind in _BUILT_IN and _is_all_plain(box[0]):
         return box[0]
@@ -247,7 +247,7 @@ class _Copier:
         if is_shared and has_arrays:  # the owner may also overwrite the plain items later
             changed += [(at, _plain_copy(x, self._copies)) for at, x, _, has in found if not has]
         is_copied = changed or (is_shared and has_arrays)
-        self._visited[key] = replaced(value, changed) if is_copied else value, has_arrays
+        self._visited[key] = with_items(value, changed) if is_copied else value, has_arrays
         return self._visited[key]
 
     def _leaf(self, value: Any, is_shared: bool) -> tuple[Any, bool]:

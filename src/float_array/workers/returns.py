@@ -9,7 +9,7 @@ import numpy as np
 from float_array._runtime.cell import Cell
 from float_array._runtime.messages import format_list, quoted
 from float_array.arrays.base import mark_non_differentiable
-from float_array.arrays.deferred import deferred
+from float_array.arrays.deferred import make_deferred
 from float_array.base.spec import Spec, as_spec
 from float_array.errors import ShapeError
 from float_array.sources.base import owned, wait_resolved
@@ -85,7 +85,7 @@ def pending_results(promised: ResultSpec, cell: Cell[Any], inputs: Sequence[Any]
     Each array has a separate cell, so it can be freed while the others are still in use.
     """
     if isinstance(promised, Spec):
-        array = deferred(cell, promised.shape, promised.dtype)
+        array = make_deferred(cell, promised.shape, promised.dtype)
         return mark_non_differentiable(array, "submit", inputs) if inputs else array
 
     def part(key: Any, spec: ResultSpec) -> Any:

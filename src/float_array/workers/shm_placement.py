@@ -19,13 +19,12 @@ from float_array.sources.scan import scan_into
 from float_array.sources.views import apply_views, unwrap_views
 from float_array.sources.write import Placement, write_all
 from float_array.storage.local_file import FileHandle
-from float_array.storage.mmap import Backing, Descriptor, Mapped
-from float_array.storage.shm.proc_fd import ProcFd
+from float_array.storage.mmap import Backing, Descriptor, Mapped, ProcFd
 from float_array.storage.shm.segment import (
     MIN_SHARED_BYTES,
     Segment,
     SegmentRef,
-    needing_shared_memory,
+    explain_out_of_memory,
 )
 from float_array.system.memory import reserve_addresses
 
@@ -47,7 +46,7 @@ def aligned_offsets(sizes: Iterable[int]) -> list[int]:
 def write_into(segment: Segment, placements: Iterable[Placement]) -> None:
     """Write each source in C order at its offset in a segment that is already large enough."""
     if (mapping := segment.writable_mapping) is None:
-        with needing_shared_memory(segment.size):
+        with explain_out_of_memory(segment.size):
             write_all(segment.fd, placements)
     else:
         scan_into(

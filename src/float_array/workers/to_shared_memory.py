@@ -9,7 +9,7 @@ import numpy as np
 from float_array._runtime.cell import join, ready
 from float_array._runtime.jobs import Job
 from float_array.arrays.base import asarray, mark_non_differentiable
-from float_array.arrays.deferred import deferred
+from float_array.arrays.deferred import make_deferred
 from float_array.sources.base import Source, owned
 from float_array.sources.materialize import snapshot
 from float_array.storage.shm.segment import Segment
@@ -57,7 +57,7 @@ def to_shared_memory(array_or_map: Any) -> Any:
         inputs = join(source.pending for source in sources.values())
         cell = Job(_share, (sources,)).repeat_after_fork().after(inputs)
     shared = {
-        name: deferred(cell.then(itemgetter(name)), source.shape, source.dtype)
+        name: make_deferred(cell.then(itemgetter(name)), source.shape, source.dtype)
         for name, source in sources.items()
     }
     return weights.map(

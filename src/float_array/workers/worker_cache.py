@@ -13,7 +13,7 @@ from float_array._runtime.cancel_scope import run_shielded
 from float_array._runtime.cell import Cell
 from float_array._runtime.process_hooks import HAS_GIL, after_fork
 from float_array.base.dtypes import NDArray
-from float_array.storage.shm.proc_fd import ProcFd
+from float_array.storage.mmap import ProcFd
 from float_array.storage.shm.segment import Segment
 from float_array.system.files import read_at, write_at
 from float_array.workers.reaper import reaper

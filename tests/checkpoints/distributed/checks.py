@@ -307,7 +307,9 @@ def check_what_cannot_be_saved_together_is_refused_on_every_rank(run):
         fa.save(run.filled(1) | {"x": torch.ones(8, 2) if run.rank else mixed}, "a")
     odd = {
         "Partial": DTensor.from_local(torch.ones(2), run.line, [Partial()]),
-        "not one box": run.sharded(torch.arange(16.0), _StridedShard(0, split_factor=2)),
+        "not one rectangular region": run.sharded(
+            torch.arange(16.0), _StridedShard(0, split_factor=2)
+        ),
     }
     for message, x in odd.items():
         with pytest.raises(fa.FloatArrayError, match=f'"x": .*{message}'):

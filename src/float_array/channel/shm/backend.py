@@ -6,10 +6,10 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 from float_array._runtime.process_hooks import after_fork
-from float_array.channel.backend import Commit, Opener, holders
+from float_array.channel.backend import Commit, Opener, pinned_versions
 from float_array.channel.shm.manifest import Manifest, NotifierWatch, VersionEntry
 from float_array.channel.shm.publisher import Endpoints, Publisher, read_version
-from float_array.checkpoints.runs import VersionId, unknown_pin
+from float_array.checkpoints.runs import VersionId, unknown_pin_error
 from float_array.errors import PendingError
 from float_array.storage.mmap import Descriptor
 from float_array.storage.shm.segment import RefilledSegments, Segment
@@ -100,9 +100,11 @@ class ShmBackend:
         return entry and VersionId(number, entry.token)
 
     def pinned(self, pin: str) -> int:
-        pins = holders({entry.number: entry.pin for entry in self._read_manifest().versions})
+        pins = pinned_versions(
+            {entry.number: entry.pin for entry in self._read_manifest().versions}
+        )
         if pin not in pins:
-            raise unknown_pin(pin, list(pins))
+            raise unknown_pin_error(pin, list(pins))
         return pins[pin]
 
     def has_ended(self) -> bool:

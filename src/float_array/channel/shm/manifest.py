@@ -15,8 +15,7 @@ from typing import NamedTuple
 from float_array._runtime.cancel_scope import check_cancelled
 from float_array._runtime.event_loops import readable
 from float_array.errors import PendingError
-from float_array.storage.mmap import Descriptor
-from float_array.storage.shm.proc_fd import ProcFd
+from float_array.storage.mmap import Descriptor, ProcFd
 from float_array.system.files import read_at, write_at
 from float_array.system.ipc import EdgeWatcher, nonblocking_pipe
 

@@ -13,15 +13,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from float_array.arrays.base import BaseFloatArray, own
+from float_array.arrays.base import BaseFloatArray, wrap_owned
 from float_array.base.dtypes import NDArray, as_dtype
-from float_array.channel.backend import Commit, next_number, no_version, retained
+from float_array.channel.backend import Commit, missing_version_error, next_number, retained
 from float_array.channel.shm.manifest import Manifest, Notifier, VersionEntry
 from float_array.checkpoints.runs import VersionId
 from float_array.formats.packed import PackedArray, is_packed, stored_source
 from float_array.sources.write import Placement
-from float_array.storage.shm.proc_fd import ProcFd
-from float_array.storage.shm.segment import Segment, needing_shared_memory
+from float_array.storage.mmap import ProcFd
+from float_array.storage.shm.segment import Segment, explain_out_of_memory
 from float_array.system.files import copy_contents, write_at
 from float_array.system.memory import PAGE_BYTES
 from float_array.weights.ties import map_distinct
@@ -75,9 +75,9 @@ def read_version(segment: NDArray) -> WeightMap:
     for name, dtype, shape, offset, packed_bytes in entries:
         start = round_up(end) + offset
         if packed_bytes is None:
-            arrays[name] = own(np.ndarray(shape, as_dtype(dtype), segment, start))
+            arrays[name] = wrap_owned(np.ndarray(shape, as_dtype(dtype), segment, start))
         else:
-            stored = own(segment[start : start + packed_bytes])
+            stored = wrap_owned(segment[start : start + packed_bytes])
             arrays[name] = PackedArray(stored, shape, as_dtype(dtype), name)
     return WeightMap({name: arrays[first] for name, first in first_names.items()}, metadata)
 
@@ -146,7 +146,7 @@ class Publisher:
         newest = max(self._versions, default=None)
         number = next_number(requested, None if newest is None else VersionId(newest, None))
         segment = segment or self._take_segment(layout.size)
-        with needing_shared_memory(segment.size):
+        with explain_out_of_memory(segment.size):
             write_at(segment.fd, memoryview(layout.header), 0)
         write_into(segment, layout.placements(frozen=True))
         entry = VersionEntry(number, pin, segment.export(), os.urandom(8).hex())
@@ -156,7 +156,7 @@ class Publisher:
 
     def rollback(self, number: int) -> None:
         if number not in self._versions:
-            raise no_version(number, list(self._versions))
+            raise missing_version_error(number, list(self._versions))
         self._announce(dict(self._versions), {n for n in self._versions if n <= number})
 
     def _announce(self, versions: _Versions, numbers: set[int]) -> None:
@@ -186,7 +186,7 @@ class Publisher:
     def _copy_final_version(self) -> None:
         _, segment = self._versions[max(self._versions)]
         try:
-            with needing_shared_memory(size := segment.size):
+            with explain_out_of_memory(size := segment.size):
                 copy_contents(segment.fd, self._final_version.fd, size)
         except BaseException:
             os.ftruncate(self._final_version.fd, 0)  # so that no follower reads a partial copy

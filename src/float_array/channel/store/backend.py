@@ -16,24 +16,27 @@ from typing import Any
 
 from float_array._runtime.cancel_scope import check_cancelled
 from float_array._runtime.event_loops import sleep
-from float_array._runtime.failure import log
 from float_array._runtime.imports import stable_path
-from float_array._runtime.messages import printable
-from float_array.channel.backend import DEFAULT_KEEP, Commit, next_number, no_version, retained
-from float_array.channel.store.commit import _COMMITTERS as _COMMITTERS
+from float_array._runtime.messages import log, printable
+from float_array.channel.backend import (
+    DEFAULT_KEEP,
+    Commit,
+    missing_version_error,
+    next_number,
+    retained,
+)
 from float_array.channel.store.delta_policy import DeltaPolicy, StagedVersion
 from float_array.channel.store.delta_reader import DeltaReader
 from float_array.checkpoints.destination import Destination, parse_size
 from float_array.checkpoints.distributed.save import Collective
-from float_array.checkpoints.hf_filenames import MODEL_FILE, USUAL_NAMES
-from float_array.checkpoints.model_dir import SideFiles
-from float_array.checkpoints.model_dir_write import side_files_of
-from float_array.checkpoints.model_files import agreeing_files
+from float_array.checkpoints.filenames import MODEL_FILE, USUAL_NAMES
+from float_array.checkpoints.model_folder import SideFiles
 from float_array.checkpoints.runs import Manifest, Run, VersionId
-from float_array.checkpoints.save_plan import SaveOptions, SavePlan, naming_file
+from float_array.checkpoints.save_plan import SaveOptions, SavePlan, explain_os_errors
 from float_array.checkpoints.shard_index import INDEX_SUFFIX
-from float_array.formats.delta.file import DELTA
-from float_array.formats.flat_writer import Plan
+from float_array.checkpoints.side_files import correct_side_files, side_files_of
+from float_array.formats.delta import DELTA
+from float_array.formats.flat_writer import FlatWriter
 from float_array.storage.checksums import Checksummed
 from float_array.storage.file import MemoryFile
 from float_array.storage.registry import locate
@@ -145,7 +148,7 @@ class StoreBackend(Run):
         target = Destination(root.path, MODEL_FILE, store=root.store, options=self._options)
         files, name = side_files_of(source, target)
         target = target._replace(name=name or MODEL_FILE)
-        files = agreeing_files(weights, target, files, {}, can_read)
+        files = correct_side_files(weights, target, files, {}, can_read)
         return {x.removeprefix(f"{root.path}/"): files[x] for x in files}, target.name
 
     def _commit(
@@ -236,8 +239,10 @@ class StoreBackend(Run):
                 ranks.write({paths[x]: contents[x] for x in paths}, lambda _: check_cancelled())
                 ranks.compute_checksums({paths[x]: checked[x].checksums for x in paths})
 
-        delegated = [x for x in contents if ranks is not None and isinstance(contents[x], Plan)]
-        explain_errors = partial(naming_file, self.folder(number).path, sum(sizes.values()))
+        delegated = [
+            x for x in contents if ranks is not None and isinstance(contents[x], FlatWriter)
+        ]
+        explain_errors = partial(explain_os_errors, self.folder(number).path, sum(sizes.values()))
         return VersionFiles(checked, manifest, delegated, write_delegated, explain_errors)
 
     def _prune(self, keep: int) -> None:
@@ -288,7 +293,7 @@ class StoreBackend(Run):
     def rollback(self, number: int) -> None:
         seen = {n: getattr(x, "id", None) for n, x in self.manifests()}
         if number not in seen:
-            raise no_version(number, sorted(seen))
+            raise missing_version_error(number, sorted(seen))
         for _ in range(_ROLLBACK_ATTEMPTS):
             with suppress(TimeoutError):  # every rank of a job may be rolling back at once
                 return self._roll_back(number, seen)
@@ -301,7 +306,7 @@ class StoreBackend(Run):
             if not {(n, getattr(x, "id", None)) for n, x in found.items()} <= seen.items():
                 raise ValueError(f"Another writer published to {self} during this rollback. Retry.")
             if number not in found:
-                raise no_version(number, sorted(found))
+                raise missing_version_error(number, sorted(found))
             # A run's `keep` is read from its newest manifest, so carry it over to the target.
             target, keep = found[number], getattr(found[max(found)], "keep", None)
             if isinstance(target, Exception):

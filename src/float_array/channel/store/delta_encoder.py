@@ -9,12 +9,16 @@ import numpy as np
 
 from float_array.base.dtypes import NDArray
 from float_array.base.regions import Region
-from float_array.formats.delta.blocks import BLOCK_VALUES, ROW, blocks_of, checksum, encoded
-from float_array.formats.delta.file import (
+from float_array.formats.delta import (
+    BLOCK_VALUES,
+    ROW,
     BaseTensor,
-    Changed,
     DeltaFile,
+    TensorChanges,
     TensorInfo,
+    blocks_of,
+    checksum,
+    encoded,
     flattened,
     weights_of,
 )
@@ -49,7 +53,7 @@ class _Block(NamedTuple):
     region: slice
     source: Source
     copy: _Copy
-    changed: Changed
+    changed: TensorChanges
 
 
 class _Budget:
@@ -99,7 +103,7 @@ class DeltaEncoder:
             size, dtype = info.flat
             slices, source = blocks_of(size), flattened(weights[name])
             is_new = name not in self._copies
-            changed = Changed(info, is_new, np.zeros(len(slices), ROW), [b""] * len(slices))
+            changed = TensorChanges(info, is_new, np.zeros(len(slices), ROW), [b""] * len(slices))
             if is_new:
                 zeros = np.zeros(size * dtype.itemsize, np.uint8).view(dtype)
                 self._copies[name] = _Copy(info, zeros, np.zeros(len(slices), np.uint32))
@@ -112,12 +116,17 @@ class DeltaEncoder:
         scan(items, partial(_update_block, budget))
         if not budget.is_worthwhile:
             return None
-        entries: dict[str, Changed | str] = {n: tensors.get(n, to) for n, to in leaders.items()}
+        entries: dict[str, TensorChanges | str] = {
+            n: tensors.get(n, to) for n, to in leaders.items()
+        }
         return partial(_delta, entries, self._metadata, budget.limit)
 
 
 def _delta(
-    entries: dict[str, Changed | str], metadata: dict[str, str], limit: float, chain: list[int]
+    entries: dict[str, TensorChanges | str],
+    metadata: dict[str, str],
+    limit: float,
+    chain: list[int],
 ) -> DeltaFile | None:
     try:
         delta = DeltaFile(chain, entries, metadata)
@@ -137,7 +146,7 @@ def _update_block(budget: _Budget, block: _Block, region: Region, new: NDArray) 
     before = checksum(old) if changed.is_new else copy.checksums[number]
     changes = find_changes(old, new)
     apply_changes(old, changes)
-    copy.checksums[number] = after = checksum(old) if changes.places.size else before
+    copy.checksums[number] = after = checksum(old) if changes.indices.size else before
     frame = changed.frames[number] = encoded(changes)
-    changed.rows[number] = changes.places.size, len(frame), before, after
+    changed.rows[number] = changes.indices.size, len(frame), before, after
     budget.add(old.nbytes, len(frame))

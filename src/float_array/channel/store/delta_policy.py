@@ -8,9 +8,9 @@ from typing import NamedTuple
 from float_array.channel.store.delta_encoder import DeltaEncoder, DeltaMaker
 from float_array.checkpoints.distributed.save import Collective
 from float_array.checkpoints.runs import Run, VersionId
-from float_array.formats.delta.file import DeltaFile
+from float_array.formats.delta import DeltaFile
 from float_array.storage.store import Location
-from float_array.weights.ties import pending_of
+from float_array.weights.ties import join_pending
 from float_array.weights.weight_map import WeightMap
 
 # After this many deltas in a row, or once they add up to the size of the weights, a full version is
@@ -67,7 +67,7 @@ class DeltaPolicy:
         this publish ends.
         """
         frozen = all(array.frozen for array in weights.values())
-        if frozen or self._in_flight or pending_of(weights) is not None:
+        if frozen or self._in_flight or join_pending(weights) is not None:
             prepare = partial(self._advance_and_choose, weights.snapshot())
         else:
             update = self._advance(weights)

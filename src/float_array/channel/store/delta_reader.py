@@ -5,11 +5,11 @@ from contextlib import suppress
 from float_array.checkpoints.load import load_from, with_configs
 from float_array.checkpoints.runs import Manifest, Run, open_delta, read_manifest
 from float_array.errors import FormatError
-from float_array.formats.delta.file import (
+from float_array.formats.delta import (
     BaseTensors,
     Delta,
     base_tensors_of,
-    missing_file,
+    missing_file_error,
     weights_of,
 )
 from float_array.formats.packed import stored_source
@@ -47,7 +47,7 @@ class DeltaReader:
             if self._run.identify(number) != (number, manifest.id):
                 return None  # it was removed or replaced during the read
             if missing:
-                raise missing_file(missing[0].path) from None
+                raise missing_file_error(missing[0].path) from None
             raise
 
     def _read_by_deltas(self, number: int, manifest: Manifest) -> WeightMap | None:

@@ -47,7 +47,7 @@ def _local_shard(array: BaseFloatArray) -> tuple[Shape, Region, Source | None]:
     """Return a tensor's stored shape, the region that this rank holds, and that region's values."""
     source = stored_source(array)
     if isinstance(source, Sharded):
-        return source.shape, source.box, source.part
+        return source.shape, source.region, source.part
     return source.shape, full_region(source.shape), None if 0 in source.shape else source
 
 

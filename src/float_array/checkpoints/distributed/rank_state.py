@@ -10,7 +10,7 @@ import re
 import sys
 
 from float_array._runtime.messages import quoted, warn
-from float_array.checkpoints.hf_filenames import RANKS_MARK
+from float_array.checkpoints.filenames import RANKS_PATTERN
 from float_array.formats import safetensors
 from float_array.storage.file import RandomAccessFile
 from float_array.weights.treedef import TREE_KEY
@@ -34,7 +34,7 @@ def restore_own_state(weights: WeightMap, entry: RandomAccessFile) -> None:
     `entry` is the checkpoint's weights file or index. Outside a distributed job no value changes.
     """
     name = weights.metadata.pop(RANKS_KEY, None)
-    if name is None or not re.fullmatch(f"[^/\0]*{RANKS_MARK}", name):
+    if name is None or not re.fullmatch(f"[^/\0]*{RANKS_PATTERN}", name):
         return
     weights._provenance = weights._provenance._replace(rank_state=name)
     dist = sys.modules.get("torch.distributed")

@@ -25,10 +25,10 @@ from float_array.checkpoints.distributed.planner import (
     write_local_shards,
 )
 from float_array.checkpoints.distributed.rank_state import WORLD_SIZE_KEY
-from float_array.checkpoints.hf_filenames import RANKS_MARK
+from float_array.checkpoints.filenames import RANKS_PATTERN
 from float_array.errors import DTypeError, FormatError, ShapeError
-from float_array.formats.flat_writer import Plan
-from float_array.sources.foreign.dtensors import DTENSORS, Sharded, is_dtensor
+from float_array.formats.flat_writer import FlatWriter
+from float_array.sources.foreign.dtensors import DTENSOR_MODULE, Sharded, is_dtensor
 from float_array.storage.checksums import Checksums, compute_blocks
 from float_array.storage.local_store import LOCAL
 from float_array.storage.mmap import Descriptor
@@ -37,7 +37,7 @@ from float_array.storage.writable import FileWriter, ProgressCallback
 from float_array.system.files import SYNCED_WRITES, sync_file, write_at
 from float_array.system.mounts import refresh_names
 from float_array.weights.tree import Flattened, Keys, dotted
-from float_array.weights.treedef import TREE_KEY, simplified
+from float_array.weights.treedef import TREE_KEY, simplify_setting
 from float_array.weights.weight_map import WeightMap, as_weights
 
 T = TypeVar("T")
@@ -59,14 +59,14 @@ class _WeightMapLeaf:
 
 def _flattened(tree: Any) -> Flattened:
     def expand(node: Any, keys: Keys) -> Any:
-        return _WeightMapLeaf(node) if isinstance(node, WeightMap) else simplified(node)
+        return _WeightMapLeaf(node) if isinstance(node, WeightMap) else simplify_setting(node)
 
     return Flattened(tree, expand)
 
 
 def is_collective(tree: Any, group: Any) -> bool:
     """Return whether a save needs all ranks: a `group` is given, or `tree` contains a DTensor."""
-    if group is not None or DTENSORS not in sys.modules:
+    if group is not None or DTENSOR_MODULE not in sys.modules:
         return group is not None
     return any(is_dtensor(leaf) for _, leaf in _flattened(tree).leaves)
 
@@ -148,10 +148,10 @@ class Collective:
         """Have all ranks fill the empty staged files whose paths are the keys of `plans`."""
         assignments: list[dict[str, list[tuple[str, int]]]] = [{} for _ in self._comm.numbers]
         for path, plan in plans.items():
-            assert isinstance(plan, Plan)
+            assert isinstance(plan, FlatWriter)
             with closing(Descriptor(os.open(path, os.O_WRONLY))) as file:
                 os.ftruncate(file.fd, plan.size)
-            is_state = re.search(f"{RANKS_MARK}$", path)
+            is_state = re.search(f"{RANKS_PATTERN}$", path)
             for name, _, offset in plan.tensors:
                 for rank, own in (self._state_writers if is_state else self._writers)[name]:
                     assignments[rank].setdefault(path, []).append((own, offset))
@@ -161,7 +161,7 @@ class Collective:
             )
         )
         for path, plan in plans.items():
-            assert isinstance(plan, Plan)
+            assert isinstance(plan, FlatWriter)
             # Without O_DSYNC, NFS may widen this write to its page, over another host's bytes.
             with closing(Descriptor(os.open(path, os.O_WRONLY | SYNCED_WRITES))) as file:
                 write_at(file.fd, memoryview(plan.header), 0)

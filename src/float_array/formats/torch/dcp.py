@@ -22,8 +22,8 @@ from float_array.base.regions import Region, full_region
 from float_array.errors import FormatError
 from float_array.formats import safetensors
 from float_array.formats.torch.dcp_metadata import Extent, Item, read_items
-from float_array.formats.torch.reader import pickle_folder, unpickled
-from float_array.formats.torch.state_dict import Unpickled, as_map, values_of_pickles
+from float_array.formats.torch.reader import pickle_folder, read_zip_pickle
+from float_array.formats.torch.state_dict import Unpickled, tree_to_weight_map, values_of_pickles
 from float_array.formats.torch.tensors import stored_dtype
 from float_array.formats.validation import corrupt, finish_read, truncated
 from float_array.formats.zip import Archive
@@ -51,15 +51,15 @@ def read(file: RandomAccessFile) -> WeightMap:
         if (dtype := stored_dtype(item.dtype)) is None:
             skipped.append((name, f"a tensor of dtype {item.dtype}"))
             continue
-        regions = [region_at(*bounds) for bounds in item.pieces]
+        regions = [region_at(*bounds) for bounds in item.shards]
         if not covers_once(regions, item.shape):
             raise FormatError(
                 f"The chunks of {quoted(name)} that {file.name} lists do not cover it exactly "
                 "once. If each rank wrote its own metadata, keep that of all ranks of one save."
             )
-        chunks = [data.chunk(name, item, sizes, dtype, x) for (_, sizes), x in item.pieces.items()]
+        chunks = [data.chunk(name, item, sizes, dtype, x) for (_, sizes), x in item.shards.items()]
         values[name] = ChunkedFloatArray(Assembled(item.shape, dtype, regions, chunks))
-    weights = as_map(file, _nested(file, items, values))
+    weights = tree_to_weight_map(file, _nested(file, items, values))
     checks = tuple(partial(_verify_chunk, weakref.ref(chunk)) for chunk in data.archived)
     weights._provenance = weights._provenance._replace(unverified=checks)
     return finish_read(weights, file, skipped, sum(each.size for each in data.files.values()))
@@ -75,7 +75,7 @@ class _DataFiles:
 
     def plain_values(self, items: dict[str, Item]) -> dict[str, Unpickled]:
         """Prefetch and parse the pickle of each item that is not a tensor."""
-        extents = {name: x.pieces[(), ()] for name, x in items.items() if x.dtype is None}
+        extents = {name: x.shards[(), ()] for name, x in items.items() if x.dtype is None}
         ranges: dict[str, list[tuple[int, int]]] = {}
         for path, offset, length in extents.values():
             ranges.setdefault(path, []).append((offset, offset + length))
@@ -109,7 +109,7 @@ def _verify_chunk(reference: "weakref.ref[_ArchivedChunk]") -> Damage | None:
     try:
         archive = Archive(data)
         for member in archive.members:
-            archive.byte_range(member)
+            archive.open_member(member)
         failed = [found for check in archive.unverified if (found := check())]
     except FormatError as error:
         return Damage(data, 0, 0, error)
@@ -139,14 +139,14 @@ def _merge_listings(file: RandomAccessFile, listings: Iterable[dict[str, Item]])
                 continue
             if (known.dtype, known.shape) != (item.dtype, item.shape):
                 raise corrupt(file, f"its ranks differ on the shape or dtype of {quoted(name)}")
-            for bounds, extent in item.pieces.items():
-                known.pieces.setdefault(bounds, extent)
+            for bounds, extent in item.shards.items():
+                known.shards.setdefault(bounds, extent)
     return items
 
 
 def _open_files(file: RandomAccessFile, items: dict[str, Item]) -> dict[str, RandomAccessFile]:
     """Open the data files, and check that no item overlaps another or ends past its file."""
-    extents = sorted((x, name) for name, item in items.items() for x in item.pieces.values())
+    extents = sorted((x, name) for name, item in items.items() for x in item.shards.values())
     files: dict[str, RandomAccessFile] = {}
 
     def open_one(name: str) -> None:
@@ -159,7 +159,7 @@ def _open_files(file: RandomAccessFile, items: dict[str, Item]) -> dict[str, Ran
     unzipped = {
         x
         for item in items.values()
-        for (_, n), x in item.pieces.items()
+        for (_, n), x in item.shards.items()
         if _is_safetensors(item, n, x)
     }
     for (one, name), (other, next_name) in pairwise(x for x in extents if x[0] not in unzipped):
@@ -220,7 +220,7 @@ def _unpickle_archive(data: RandomAccessFile) -> Unpickled:
     archive = Archive(data)
     if (folder := pickle_folder(archive)) is None:
         raise corrupt(data, "it is not what torch.save writes")
-    return unpickled(archive, folder)
+    return read_zip_pickle(archive, folder)
 
 
 class _ArchivedChunk(Source):

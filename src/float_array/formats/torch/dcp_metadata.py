@@ -16,8 +16,8 @@ from float_array.formats.torch.safe_unpickle import (
 )
 from float_array.formats.torch.tensors import sizes_in
 from float_array.formats.validation import (
-    MAX_PIECE_LIST_BYTES,
-    MAX_PIECE_LIST_STEPS,
+    MAX_DCP_METADATA_BYTES,
+    MAX_DCP_METADATA_STEPS,
     checked_shape,
     corrupt,
     is_count,
@@ -42,20 +42,20 @@ class Item:
     Attributes:
         keys: The path of the entry in the nested state dict.
         dtype: The name of the tensor's dtype in torch.
-        pieces: Where each shard is stored, by the shard's offsets in the tensor and its shape.
+        shards: Where each shard is stored, by the shard's offsets in the tensor and its shape.
     """
 
     keys: Keys
     dtype: str | None = None
     shape: Shape = ()
-    pieces: dict[tuple[Shape, Shape], Extent] = field(default_factory=dict)
+    shards: dict[tuple[Shape, Shape], Extent] = field(default_factory=dict)
 
 
 def read_items(file: RandomAccessFile) -> dict[str, Item]:
     """Return the entries in a `.metadata` file by their flat names, in state dict order."""
-    if file.size > MAX_PIECE_LIST_BYTES:
-        raise over_limit(file, "bytes in its list of shards", MAX_PIECE_LIST_BYTES)
-    root, _ = read_pickle(file, io.BytesIO(file.head(file.size)), MAX_PIECE_LIST_STEPS)
+    if file.size > MAX_DCP_METADATA_BYTES:
+        raise over_limit(file, "bytes in its list of shards", MAX_DCP_METADATA_BYTES)
+    root, _ = read_pickle(file, io.BytesIO(file.head(file.size)), MAX_DCP_METADATA_STEPS)
     fields = _fields(root)
     if _class_of(root) != "Metadata" or not isinstance(fields.get("state_dict_metadata"), Call):
         raise corrupt(file, "it does not list the contents of a distributed checkpoint")
@@ -89,10 +89,10 @@ class _ItemParser:
         file, fields = self._file, _fields(entry)
         usable = type(path) is tuple and 0 < len(path) <= MAX_DEPTH and type(path[0]) is str
         if not usable or not all(is_count(k) or (type(k) is str and k in name) for k in path):
-            raise corrupt(file, f"{quoted(name)} has no valid place in the state dict")
+            raise corrupt(file, f"{quoted(name)} has no valid path in the state dict")
         item = Item(path if dotted(path) == name else (name,))
         if _class_of(entry) == "BytesStorageMetadata":
-            item.pieces[(), ()] = self._extent(name, ())
+            item.shards[(), ()] = self._extent(name, ())
             return item
         match fields.get("properties"), fields.get("chunks"):
             case Call(state=(Global(kind), *_)), list(chunks):
@@ -105,7 +105,7 @@ class _ItemParser:
             if not len(offsets) == len(sizes) == len(item.shape):
                 raise corrupt(file, f"a shard of {quoted(name)} has the wrong number of axes")
             if 0 not in sizes:
-                item.pieces[offsets, sizes] = self._extent(name, offsets)
+                item.shards[offsets, sizes] = self._extent(name, offsets)
         chunks.clear()  # so that a list which many tensors share is processed only once
         return item
 
@@ -119,9 +119,11 @@ class _ItemParser:
             )
         path, offset, length = map(fields.get, ("relative_path", "offset", "length"))
         if type(path) is not str or not is_count(offset) or not is_count(length):
-            raise corrupt(self._file, f"it does not say where a piece of {quoted(name)} lies")
+            raise corrupt(self._file, f"it does not say where a shard of {quoted(name)} is stored")
         if len(path) > 255 or not path.isprintable() or "/" in path or path in ("", ".", ".."):
-            raise corrupt(self._file, f"it puts {quoted(name)} in {quoted(path)}, not beside it")
+            raise corrupt(
+                self._file, f"it puts {quoted(name)} in {quoted(path)}, in another folder"
+            )
         return Extent(path, fields["offset"], fields["length"])
 
 

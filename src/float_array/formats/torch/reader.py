@@ -5,18 +5,18 @@ import re
 
 from float_array._runtime.messages import quoted
 from float_array.errors import FormatError
-from float_array.formats.cursor import Cursor
 from float_array.formats.torch.safe_unpickle import Persistent, read_pickle
-from float_array.formats.torch.state_dict import Unpickled, weights_of
-from float_array.formats.torch.tensors import Arrays, storage_of
+from float_array.formats.torch.state_dict import Unpickled, weights_from_pickle
+from float_array.formats.torch.tensors import ArrayBuilder, storage_of
 from float_array.formats.validation import (
     MAX_PICKLE_BYTES,
+    Cursor,
     corrupt,
     over_limit,
-    trailing,
+    trailing_data,
     truncated,
 )
-from float_array.formats.zip import Archive, metadata_in
+from float_array.formats.zip import Archive, read_metadata
 from float_array.storage.file import FileSlice, RandomAccessFile
 from float_array.weights.weight_map import WeightMap
 
@@ -36,15 +36,17 @@ def read_zip(archive: Archive, folder: str) -> WeightMap:
     """Read the zip format of torch 1.6 and later. `folder` holds the pickle and the storages."""
     standard = re.compile(rf"{re.escape(folder)}/{_STANDARD_MEMBERS}|.*/|__MACOSX/.*")
     others = [("", f"the member {quoted(m)}") for m in archive.members if not standard.fullmatch(m)]
-    weights = weights_of(archive.file, unpickled(archive, folder), others + archive.trailing)
-    weights.metadata = metadata_in(archive, f"{folder}/{METADATA_MEMBER}") | weights.metadata
+    weights = weights_from_pickle(
+        archive.file, read_zip_pickle(archive, folder), others + archive.trailing
+    )
+    weights.metadata = read_metadata(archive, f"{folder}/{METADATA_MEMBER}") | weights.metadata
     weights._provenance = weights._provenance._replace(unverified=tuple(archive.unverified))
     return weights
 
 
-def unpickled(archive: Archive, folder: str) -> Unpickled:
+def read_zip_pickle(archive: Archive, folder: str) -> Unpickled:
     """Parse the pickle of a torch zip archive, without running any code or reading any tensor."""
-    file, pickle = archive.file, archive.byte_range(f"{folder}/data.pkl")
+    file, pickle = archive.file, archive.open_member(f"{folder}/data.pkl")
     if f"{folder}/constants.pkl" in archive.members:
         raise FormatError(
             f"{file.name} is a TorchScript module, and loading it would run its code. "
@@ -56,12 +58,12 @@ def unpickled(archive: Archive, folder: str) -> Unpickled:
     root, _ = read_pickle(file, io.BytesIO(archive.content(f"{folder}/data.pkl")))
     order_member = f"{folder}/byteorder"
     order = (
-        archive.byte_range(order_member).head(8) if order_member in archive.members else b"little"
+        archive.open_member(order_member).head(8) if order_member in archive.members else b"little"
     )
     if order not in (b"little", b"big"):
         raise corrupt(file, "its byte order is neither little nor big")
-    arrays = Arrays(
-        file, lambda key: archive.byte_range(f"{folder}/data/{key[:200]}"), order == b"big"
+    arrays = ArrayBuilder(
+        file, lambda key: archive.open_member(f"{folder}/data/{key[:200]}"), order == b"big"
     )
     return Unpickled(root, arrays, min(pickle.size, file.size))
 
@@ -86,8 +88,10 @@ def read_legacy(file: RandomAccessFile) -> WeightMap:
         return storages[key]
 
     # The storages of this format are little-endian, whichever machine wrote them.
-    arrays = Arrays(file, storage_by_key, big_endian=False)
-    return weights_of(file, Unpickled(root, arrays, cursor.tell()), trailing(file, end))
+    arrays = ArrayBuilder(file, storage_by_key, big_endian=False)
+    return weights_from_pickle(
+        file, Unpickled(root, arrays, cursor.tell()), trailing_data(file, end)
+    )
 
 
 def _find_storages(

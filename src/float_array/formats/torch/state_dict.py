@@ -11,7 +11,7 @@ from float_array.arrays.base import BaseFloatArray
 from float_array.errors import FormatError, ShapeError
 from float_array.formats.npy import UNNAMED
 from float_array.formats.torch.safe_unpickle import Call, Global, Persistent, named_items_of
-from float_array.formats.torch.tensors import Arrays, dtype_named_by
+from float_array.formats.torch.tensors import ArrayBuilder, dtype_named_by
 from float_array.formats.validation import (
     MAX_HEADER_BYTES,
     corrupt,
@@ -21,7 +21,7 @@ from float_array.formats.validation import (
 )
 from float_array.storage.file import RandomAccessFile
 from float_array.weights.tree import MAX_DEPTH, with_versions
-from float_array.weights.treedef import in_order
+from float_array.weights.treedef import sorted_members
 from float_array.weights.weight_map import WeightMap
 
 _DICTS = {f"collections.{name}" for name in ("OrderedDict", "defaultdict", "Counter")}
@@ -51,11 +51,11 @@ class Unpickled(NamedTuple):
     """A parsed pickle, together with the object that creates arrays from its storages."""
 
     root: Any
-    arrays: Arrays
+    arrays: ArrayBuilder
     size: int  # the bytes in the pickle, or in its file if the file is smaller
 
 
-def weights_of(
+def weights_from_pickle(
     file: RandomAccessFile, pickle: Unpickled, unread: list[tuple[str, str]]
 ) -> WeightMap:
     """Return a pickle's weight map. Warn about skipped objects and the file's `unread` parts."""
@@ -69,7 +69,7 @@ def weights_of(
         )
     if isinstance(tree, BaseFloatArray):
         tree = {UNNAMED: tree}
-    return finish_read(as_map(file, tree), file, builder.skipped + unread)
+    return finish_read(tree_to_weight_map(file, tree), file, builder.skipped + unread)
 
 
 def values_of_pickles(
@@ -81,7 +81,7 @@ def values_of_pickles(
     return {name: value for name, value in built.items() if value is not _SKIPPED}, builder.skipped
 
 
-def as_map(file: RandomAccessFile, tree: Any) -> WeightMap:
+def tree_to_weight_map(file: RandomAccessFile, tree: Any) -> WeightMap:
     """Return a tree that was read from `file` as a weight map with dotted names."""
     flat = isinstance(tree, dict) and all(
         isinstance(name, str) and isinstance(value, BaseFloatArray) for name, value in tree.items()
@@ -102,7 +102,7 @@ class _Builder:
         self._ancestors: set[int] = set()
 
     def build_root(self, pickle: Unpickled, name: str) -> Any:
-        self._arrays: Arrays = pickle.arrays
+        self._arrays: ArrayBuilder = pickle.arrays
         return self.build(pickle.root, name, 0)
 
     def build(self, node: Any, name: str, depth: int) -> Any:
@@ -132,7 +132,9 @@ class _Builder:
             case list() | tuple():
                 return type(node)(self._build_items(node, name, depth))
             case Call(Global(function), ([*members],) | (*members,)) if function in _SETS:
-                return in_order(self._build_items([*members, *(node.members or ())], name, depth))
+                return sorted_members(
+                    self._build_items([*members, *(node.members or ())], name, depth)
+                )
             case Call(Global("collections.deque"), () | ((), _)) | Call(members=list()):
                 return self._build_items(node.members or [], name, depth)
             case Call(Global(function), (inner, *_)) if function in _WRAPPERS:

@@ -14,7 +14,7 @@ from float_array.base.dtypes import DTYPES, DType, as_dtype
 from float_array.errors import DTypeError
 from float_array.formats import npy
 from float_array.formats.packed import PackedArray
-from float_array.formats.strided import laid_out, reach, swapped
+from float_array.formats.strided import byte_swapped, storage_extent, strided_array
 from float_array.formats.torch.safe_unpickle import Call, Global, Persistent
 from float_array.formats.validation import checked_shape, corrupt, is_count
 from float_array.storage.file import MemoryFile, RandomAccessFile
@@ -51,7 +51,7 @@ def storage_of(file: RandomAccessFile, reference: Any) -> Storage:
     raise corrupt(file, "it refers to a storage of no known kind or size")
 
 
-class Arrays:
+class ArrayBuilder:
     """Builds the arrays of one pickle. Identical views of a storage become one array, a tie."""
 
     def __init__(
@@ -116,13 +116,13 @@ class Arrays:
         if key not in self._tensors:
             data = self._open_storage(storage.key)
             start = storage.start * storage.dtype.itemsize + offset * dtype.itemsize
-            end = start + reach(shape, strides) * dtype.itemsize
+            end = start + storage_extent(shape, strides) * dtype.itemsize
             if 0 not in shape and end > data.size:
                 raise corrupt(file, f"{quoted(name)} reaches past the end of its storage")
-            decoders: list[Any] = [swapped] * self._big_endian
+            decoders: list[Any] = [byte_swapped] * self._big_endian
             decoders += [np.negative] * ("neg" in flags)
             decoders += [np.conjugate] * ("conj" in flags and dtype.name.startswith("complex"))
-            array = laid_out(data, start, shape, strides, dtype, name, decoders)
+            array = strided_array(data, start, shape, strides, dtype, name, decoders)
             if kind == PAIRS_OF_FLOAT4:
                 unpacked = (*shape[:-1], 2 * prod(shape[-1:]))
                 array = PackedArray(array, unpacked, as_dtype("float4_e2m1fn"), name)

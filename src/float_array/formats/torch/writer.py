@@ -25,7 +25,7 @@ from float_array.formats.zip import aligned_member
 from float_array.storage.writable import FileWriter, ProgressCallback
 from float_array.weights.ties import map_distinct
 from float_array.weights.tree import with_versions
-from float_array.weights.treedef import TREE_KEY, VERSIONS_KEY, build_tree, versions_in
+from float_array.weights.treedef import TREE_KEY, VERSIONS_KEY, build_tree, read_versions
 
 _FOLDER = "archive"
 _MAX_INT_BITS = 2039  # a larger integer needs a pickle opcode that torch refuses
@@ -52,7 +52,7 @@ class TorchWriter(FileWriter):
         if TREE_KEY in metadata:
             tree = build_tree(saved, metadata)
         else:
-            tree = with_versions(saved, versions_in(metadata))
+            tree = with_versions(saved, read_versions(metadata))
         opcodes = [pickle.PROTO + b"\2", *_pickled(tree), pickle.STOP]
         self._members = {"data.pkl": b"".join(opcodes), "byteorder": b"little", "version": b"3\n"}
         if extra := {k: text for k, text in metadata.items() if k not in (TREE_KEY, VERSIONS_KEY)}:

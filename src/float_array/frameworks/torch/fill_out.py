@@ -31,15 +31,15 @@ from float_array.sources.foreign.dtensors import is_dtensor, local_shard
 from float_array.sources.foreign.torch_tensors import (
     TensorSource,
     byte_range,
-    place_of,
     require_plain,
+    tensor_identity,
 )
 from float_array.sources.foreign.zero_copy import may_overlap_itself
 from float_array.sources.materialize import snapshot
 from float_array.sources.scan import all_blocks
-from float_array.weights.ties import check_alike
-from float_array.weights.tree import Flattened, Keys, dotted, is_plain, like
-from float_array.weights.treedef import simplified
+from float_array.weights.ties import check_same_specs
+from float_array.weights.tree import Flattened, Keys, container_like, dotted, is_plain
+from float_array.weights.treedef import simplify_setting
 from float_array.weights.weight_map import WeightMap, plain_values
 
 _MISMATCH = "The weights do not fit out=, so nothing was written"
@@ -47,7 +47,7 @@ _MISMATCH = "The weights do not fit out=, so nothing was written"
 
 def fill_out(tree: Any, out: Any) -> None:
     """Write the arrays and plain values of `tree` into `out`, by their dotted names."""
-    given, wanted = Flattened(as_tree(tree), simplified), Flattened(out, simplified)
+    given, wanted = Flattened(as_tree(tree), simplify_setting), Flattened(out, simplify_setting)
     arrays, tensors = WeightMap(given.arrays()), wanted.arrays()
     ties: dict[Hashable, list[str]] = {}
     regions: dict[str, Region] = {}  # this rank's region of each DTensor
@@ -61,7 +61,7 @@ def fill_out(tree: Any, out: Any) -> None:
     # A checkpoint may hold a tied weight under just one of its names.
     groups = [[name for name in names if name in arrays] or names for names in ties.values()]
     specs: Any = {n: Spec(tensors[n].shape, tensors[n].dtype) for names in groups for n in names}
-    check_alike(specs, arrays, _MISMATCH)
+    check_same_specs(specs, arrays, _MISMATCH)
     assignments, unplaced = plan_assignments(as_tree(tree), out)
     if unplaced:
         warnings.warn(
@@ -95,7 +95,7 @@ def fill_out(tree: Any, out: Any) -> None:
 def _tie_group(name: str, tensor: Any, local: Any) -> Hashable:
     """Return a key that tied tensors share, even on a rank whose shard of them is empty."""
     if local.numel():
-        return place_of(local)
+        return tensor_identity(local)
     return (local.untyped_storage()._cdata, tensor.shape) if tensor.numel() else name
 
 
@@ -156,7 +156,7 @@ class _TreeIndex:
 
     def __init__(self, tree: Any) -> None:
         self.nodes: dict[Keys, Any] = {}
-        flat = Flattened(tree, lambda x, keys: simplified(self.nodes.setdefault(keys, x)))
+        flat = Flattened(tree, lambda x, keys: simplify_setting(self.nodes.setdefault(keys, x)))
         self.leaves = flat.leaves
         self.with_arrays = _with_ancestors(keys for keys, x in self.leaves if not is_plain(x))
 
@@ -195,7 +195,9 @@ def plan_assignments(source: Any, out: Any) -> tuple[list[Assignment], list[str]
             if prefix in irreplaceable or target in old.with_arrays:
                 continue
             current = old.nodes[target]
-            if prefix == keys or not _has_same_keys(simplified(value), simplified(current)):
+            if prefix == keys or not _has_same_keys(
+                simplify_setting(value), simplify_setting(current)
+            ):
                 value = _plain_copy(value)
                 is_empty_leaf = prefix == keys and value == {}
                 if repr(value) != repr(_plain_copy(current)) and not is_empty_leaf:
@@ -229,7 +231,7 @@ def _has_same_keys(new: Any, old: Any) -> bool:
 
 def _plain_copy(node: Any) -> Any:
     """Return a copy of a tree in which objects such as enums and paths become plain values."""
-    flat = Flattened(node, simplified)
+    flat = Flattened(node, simplify_setting)
     return flat.rebuild(copy.copy(leaf) for _, leaf in flat.leaves)
 
 
@@ -250,7 +252,7 @@ def _as_type_of(old: Any, value: Any, name: str) -> Any:
         for key, item in value.items():
             new[key] = item
         return new
-    if simplified(old) is not old:
+    if simplify_setting(old) is not old:
         raise DTypeError(
             f"out= has {old!r} for {quoted(name)}, and the stored {value!r} cannot be converted "
             "to that type. Set that value in out= first, or remove that name from the source."
@@ -278,7 +280,7 @@ def _assignment(nodes: dict[Keys, Any], keys: Keys, value: Any) -> Assignment:
         if not rest:
             return value
         items = dict(enumerate(node)) | {rest[0]: rebuilt(node[rest[0]], rest[1:])}
-        return like(node, list(items.items()))
+        return container_like(node, list(items.items()))
 
     def assign() -> None:
         key, rest = keys[start], keys[start + 1 :]

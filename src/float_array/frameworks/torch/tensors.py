@@ -23,7 +23,7 @@ from float_array.sources.foreign.torch_tensors import (
     TensorSource,
     bits_dtype,
     bits_of,
-    brief_view,
+    temporary_ndarray,
     torch_dtype,
 )
 from float_array.sources.foreign.zero_copy import (
@@ -123,7 +123,7 @@ def fill(pairs: Iterable[tuple[Leaf, Any]]) -> None:
         elif tensor.numel():
             by_device.setdefault(tensor.device, []).append((leaf, tensor))
     _copy_gpu_to_gpu(gpu_to_gpu)
-    scan_into((*leaf, brief_view(tensor)) for leaf, tensor in by_device.pop(_CPU, []))
+    scan_into((*leaf, temporary_ndarray(tensor)) for leaf, tensor in by_device.pop(_CPU, []))
     for device, device_pairs in by_device.items():
         upload(device_pairs, device)
 

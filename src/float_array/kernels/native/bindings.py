@@ -35,8 +35,8 @@ class TaskVector(NamedTuple):
 
     values: NDArray
     weight: float
-    least: float = 0.0  # deltas of a smaller magnitude are dropped (TIES)
-    drawn: NDArray | None = None  # or a mask of the deltas to keep and divide by `density` (DARE)
+    threshold: float = 0.0  # deltas of a smaller magnitude are dropped (TIES)
+    mask: NDArray | None = None  # or a mask of the deltas to keep and divide by `density` (DARE)
     density: float = 1.0
 
 
@@ -160,7 +160,7 @@ def count_digits(model: NDArray, base: NDArray, prefix: int, shift: int) -> NDAr
 def add_deltas(
     models: Sequence[TaskVector],
     base: NDArray,
-    elects: bool,
+    elect_sign: bool,
     scale: float,
     dtype: DType,
     out: NDArray | None,
@@ -178,10 +178,12 @@ def add_deltas(
         return address_of(keep_alive[-1])
 
     terms = b"".join(
-        _TASK_VECTOR.pack(source, address(x.values), x.weight, address(x.drawn), x.density, x.least)
+        _TASK_VECTOR.pack(
+            source, address(x.values), x.weight, address(x.mask), x.density, x.threshold
+        )
         for source, x in zip(formats, models, strict=False)
     )
-    arguments = terms, len(models), formats[-2], address_of(base), elects, scale
+    arguments = terms, len(models), formats[-2], address_of(base), elect_sign, scale
     if not library.add_deltas(*arguments, formats[-1], address_of(result), result.size):
         return None
     return result if result is out else write_out(result, out)

@@ -17,7 +17,7 @@ from float_array._runtime.messages import format_list, quoted, warn
 from float_array.arrays.base import BaseFloatArray
 from float_array.arrays.creation import blockwise, concatenate
 from float_array.base.dtypes import NDArray, as_dtype, is_floating
-from float_array.checkpoints.hf_filenames import CONFIG
+from float_array.checkpoints.filenames import CONFIG
 from float_array.errors import DTypeError, FormatError, ShapeError
 from float_array.formats.packed import is_packed
 from float_array.hf import heads
@@ -28,12 +28,12 @@ from float_array.hf.heads import POOLER, PRETRAINING_HEAD, TASK_HEAD
 from float_array.hf.key_mapping import match_names
 from float_array.hf.precision import values_by_dtype
 from float_array.hf.tokenizer import TOKENIZER_CONFIG, special_tokens, with_special_tokens
-from float_array.kernels.checked_cast import checked_cast, widen
+from float_array.kernels.casts import checked_cast, widen
 from float_array.models.cast import cast_except
 from float_array.models.lora.math import merged_weight
 from float_array.models.lora.peft import Adapter
 from float_array.models.quant.dequantize import dequantize_if_needed
-from float_array.weights.name_patterns import listed_folded
+from float_array.weights.name_patterns import format_names
 from float_array.weights.weight_map import WeightMap, as_weights
 
 # transformers' Conv1D is a linear layer whose weight is stored transposed.
@@ -138,7 +138,7 @@ class _AdaptedModel:
         self.base_name = match_names(wanted, self.original)
         if missing := [name for name in wanted if name not in self.base_name]:
             raise ShapeError(
-                f"{lora.label} changes {listed_folded(missing, 5)}, which the base does not have. "
+                f"{lora.label} changes {format_names(missing, 5)}, which the base does not have. "
                 f"The base has names like {format_list(self.original, 2)}. Check that it is the "
                 "model that was trained, and rename() its tensors if its library renames them."
             )

@@ -11,14 +11,13 @@ from float_array.base.dtypes import DType, NDArray
 from float_array.base.regions import (
     Region,
     full_region,
-    part_of,
+    input_region,
     region_shape,
     relative_to,
     split_by_grid,
     split_by_size,
 )
-from float_array.kernels.casts import cast_block
-from float_array.kernels.checked_cast import checked_cast, widen
+from float_array.kernels.casts import cast_block, checked_cast, widen
 from float_array.models.merge.average import lazy_sum
 from float_array.sources.base import BLOCK_SIZE, ReadGenerator, Source
 from float_array.sources.cached import cache_if_remote
@@ -105,7 +104,7 @@ class Norms(Source):
                 self._norms = np.sqrt(squares).astype(self.dtype)
             else:
                 values = np.square((yield self._matrix, block), order="C")
-                squares[part_of(block, self.shape)] += values.sum(self._axis, keepdims=True)
+                squares[input_region(block, self.shape)] += values.sum(self._axis, keepdims=True)
         return self._norms[region]
 
 

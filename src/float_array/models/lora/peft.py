@@ -7,15 +7,14 @@ from typing import Any
 
 from float_array._runtime.messages import format_list, printable, quoted, warn
 from float_array.arrays.base import BaseFloatArray
-from float_array.checkpoints.damage import verified
-from float_array.checkpoints.hf_filenames import ADAPTER_CONFIG, ADAPTER_FILE, library_name
-from float_array.checkpoints.load import load, load_from
-from float_array.checkpoints.model_dir import Folder
+from float_array.checkpoints.filenames import ADAPTER_CONFIG, ADAPTER_FILE, library_name
+from float_array.checkpoints.load import load, load_from, verified
+from float_array.checkpoints.model_folder import ModelFolder
 from float_array.errors import DTypeError, FormatError
 from float_array.hf import tokenizer
 from float_array.hf.tokenizer import PROCESSOR_FILE, TOKENIZER_CONFIG, TOKENIZER_FILE
 from float_array.storage.remote.obstore_client import without_secrets
-from float_array.weights.description import described
+from float_array.weights.description import format_skipped
 from float_array.weights.weight_map import WeightMap, as_weights
 
 # The options that this package handles, and those that do not affect a trained model.
@@ -65,16 +64,16 @@ class Adapter:
 
     def __init__(self, source: Any, config: Any = None) -> None:
         self.label = "The adapter"
-        self.folder: Folder | None = None
+        self.folder: ModelFolder | None = None
         if isinstance(source, str | os.PathLike):
             self.label += f" {printable(without_secrets(source))}"
-            self.folder = Folder.of(source)
+            self.folder = ModelFolder.of(source)
             source = _load_adapter(source, self.folder)
         weights = as_weights(source).snapshot()
         self.config = weights.description.adapter_config if config is None else config
         self._check_config()
         if skipped := weights.description.skipped:
-            raise FormatError(f"{self.label} is incomplete: it lacks {described(skipped)}.")
+            raise FormatError(f"{self.label} is incomplete: it lacks {format_skipped(skipped)}.")
         self._ranks, self._alphas = map(self._patterns, ("rank_pattern", "alpha_pattern"))
         self._copied = {*map(str, self.config.get("modules_to_save") or ())}
         self.layers: dict[str, dict[str, BaseFloatArray]] = {}
@@ -130,7 +129,7 @@ class Adapter:
         """Return the contents of the adapter's tokenizer, processor and generation config files."""
         if self.folder is None:
             return {}
-        names = self.folder.survey(None)[0]
+        names = self.folder.classify_files(None)[0]
         patterns = [PROCESSOR_FILE, *[TOKENIZER_FILE] * (TOKENIZER_CONFIG in names)]
         return {
             name: self.folder.get(name).read()
@@ -221,7 +220,7 @@ class _ModulePatterns:
         return default if first == none else self._values[first]
 
 
-def _load_adapter(path: str | os.PathLike[str], folder: Folder | None) -> WeightMap:
+def _load_adapter(path: str | os.PathLike[str], folder: ModelFolder | None) -> WeightMap:
     """Load an adapter's weights, even if its folder also contains a whole model."""
     names = [name for name in folder.files if library_name(name) == ADAPTER_FILE] if folder else []
     if folder is None or not names:

@@ -6,7 +6,7 @@ from typing import Any
 from float_array.arrays.base import BaseFloatArray
 from float_array.arrays.creation import blockwise
 from float_array.base.dtypes import DType
-from float_array.kernels.checked_cast import floating_dtype
+from float_array.kernels.casts import floating_dtype
 from float_array.kernels.native.bindings import OutKernel
 from float_array.kernels.sums import weighted_sum
 from float_array.models.merge import common

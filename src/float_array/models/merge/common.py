@@ -24,7 +24,7 @@ from float_array.hf.precision import kept_in_float32
 from float_array.hf.quantization import refuse_quantized
 from float_array.models.cast import dtype_for, float32_identities, with_dtype
 from float_array.models.compare import compare
-from float_array.weights.name_patterns import folded_lines, listed_folded
+from float_array.weights.name_patterns import format_names, format_problems
 from float_array.weights.ties import map_distinct
 from float_array.weights.treedef import TREE_KEY
 from float_array.weights.weight_map import WeightMap, as_weights, plain_values
@@ -135,9 +135,9 @@ def _check_combinable(maps: list[WeightMap], verb: str, last_is_base: bool) -> N
     vocabularies, shapes, dtypes = {}, [], []
     for label, other in zip(labels, maps, strict=True):
         if missing := [name for name in first if name not in other]:
-            shapes.append(f"{label} lacks {listed_folded(missing, len(missing))}")
+            shapes.append(f"{label} lacks {format_names(missing, len(missing))}")
         if extra := [name for name in other if name not in first]:
-            shapes.append(f"{label} also has {listed_folded(extra, len(extra))}")
+            shapes.append(f"{label} also has {format_names(extra, len(extra))}")
         bad_shapes, bad_dtypes = {}, {}
         for name, array in other.items():
             expected = first.get(name, array)
@@ -152,8 +152,8 @@ def _check_combinable(maps: list[WeightMap], verb: str, last_is_base: bool) -> N
                 bad_dtypes[name] = f"is packed {array.dtype} in {label}: exclude it"
             elif array.dtype != expected.dtype and _kind(array) != _kind(expected):
                 bad_dtypes[name] = f"is {array.dtype} in {label}, not {_kind(expected)}"
-        shapes += folded_lines(bad_shapes)
-        dtypes += folded_lines(bad_dtypes)
+        shapes += format_problems(bad_shapes)
+        dtypes += format_problems(bad_dtypes)
     if shapes or dtypes:
         against = labels[0] if first._provenance.label else "the first"
         subject = f"The checkpoints cannot be {verb}. Against {against}:"

@@ -20,7 +20,7 @@ from float_array.base.regions import chunk_shape_of
 from float_array.base.spec import Spec
 from float_array.errors import DTypeError, ShapeError
 from float_array.kernels import merges
-from float_array.kernels.checked_cast import floating_dtype
+from float_array.kernels.casts import floating_dtype
 from float_array.kernels.native.bindings import OutKernel, TaskVector
 from float_array.kernels.sums import weighted_sum, working_dtype
 from float_array.models.merge import common
@@ -62,7 +62,7 @@ def _linear(x: _Inputs) -> BaseFloatArray:
 
 
 def _slerp(x: _Inputs) -> BaseFloatArray:
-    cosine = _cached_scalar(partial(merges.cosine, kind=x.work_dtype), x.arrays, np.dtype(float))
+    cosine = _cached_scalar(partial(merges.cosine, dtype=x.work_dtype), x.arrays, np.dtype(float))
     interpolate = partial(_slerp_block, x.name, x.options.t, x.dtype)
     return blockwise(interpolate, *x.arrays, cosine, dtype=x.dtype)
 
@@ -70,15 +70,15 @@ def _slerp(x: _Inputs) -> BaseFloatArray:
 def _slerp_block(
     name: str, t: float, dtype: DType, a: NDArray, b: NDArray, cosine: NDArray
 ) -> NDArray:
-    coefficients = merges.arc_factors(cosine.item(), t)
+    coefficients = merges.slerp_coefficients(cosine.item(), t)
     return weighted_sum(a, b, coefficients=coefficients, dtype=dtype, name=name)
 
 
 def _add_task_vectors(
-    x: _Inputs, sparsify: _Sparsifier | None = None, elects: bool = False
+    x: _Inputs, sparsify: _Sparsifier | None = None, elect_sign: bool = False
 ) -> BaseFloatArray:
     """Return the base plus the task vectors, each sparsified first if its density is below 1."""
-    if elects and x.work_dtype.char not in "fd":
+    if elect_sign and x.work_dtype.char not in "fd":
         raise DTypeError(
             f"{quoted(x.name)} is {x.work_dtype}, and only real numbers of up to 64 bits can elect "
             "a sign. Exclude it, or choose another method."
@@ -86,7 +86,7 @@ def _add_task_vectors(
     weights = x.options.coefficients or (1.0,) * (len(x.arrays) - 1)
     densities = {i: density for i, density in enumerate(x.options.densities) if density < 1}
     filters = [sparsify(x, i, density) for i, density in densities.items()] if sparsify else []
-    options = {"elects": elects, "scale": x.options.scale, "dtype": x.dtype, "name": x.name}
+    options = {"elect_sign": elect_sign, "scale": x.options.scale, "dtype": x.dtype, "name": x.name}
     fn = OutKernel(_merge_block, weights, densities, **options)
     return blockwise(fn, *x.arrays, *filters, dtype=x.dtype)
 
@@ -94,7 +94,7 @@ def _add_task_vectors(
 def _threshold(x: _Inputs, model: int, density: float) -> BaseFloatArray:
     """Return the lazy magnitude below which TIES drops the values of a model's task vector."""
     count = max(1, floor(density * x.arrays[0].size))
-    find_threshold = partial(merges.nth_largest_delta, n=count, kind=x.work_dtype)
+    find_threshold = partial(merges.nth_largest_delta, n=count, dtype=x.work_dtype)
     return _cached_scalar(find_threshold, [x.arrays[model], x.arrays[-1]], x.work_dtype)
 
 
@@ -102,7 +102,7 @@ def _random_mask(x: _Inputs, model: int, density: float) -> BaseFloatArray:
     """Return DARE's lazy random mask, which depends on the seed, the model and the tensor name."""
     shape = x.arrays[0].shape
     key = int.from_bytes(f"{x.options.seed} {model} {x.name}".encode(errors="surrogatepass"))
-    make_mask = partial(merges.draws, shape=shape, key=key, chance=density)
+    make_mask = partial(merges.random_mask, shape=shape, key=key, probability=density)
     chunks = chunk_shape_of(shape, BLOCK_SIZE)
     return wrap(CallbackSource(make_mask, Spec(shape, bool), chunks, "The random mask"))
 
@@ -126,9 +126,9 @@ def _merge_block(
     base, *filters = blocks[len(weights) :]
     for (i, density), keep in zip(densities.items(), filters, strict=True):
         if keep.dtype == bool:
-            vectors[i] = vectors[i]._replace(drawn=keep, density=density)
+            vectors[i] = vectors[i]._replace(mask=keep, density=density)
         else:
-            vectors[i] = vectors[i]._replace(least=keep.item())
+            vectors[i] = vectors[i]._replace(threshold=keep.item())
     return merges.add_deltas(vectors, base, **options)
 
 
@@ -140,8 +140,8 @@ class _Method(NamedTuple):
     optional: tuple[str, ...] = ("coefficients", "scale")
 
 
-def _sparse_method(sparsify: _Sparsifier, elects: bool) -> _Method:
-    merge_tensor = partial(_add_task_vectors, sparsify=sparsify, elects=elects)
+def _sparse_method(sparsify: _Sparsifier, elect_sign: bool) -> _Method:
+    merge_tensor = partial(_add_task_vectors, sparsify=sparsify, elect_sign=elect_sign)
     return _Method(merge_tensor, ("base", "density"))
 
 
@@ -149,9 +149,9 @@ METHODS = {
     "linear": _Method(_linear, (), ("coefficients",)),
     "slerp": _Method(_slerp, (), ("t",)),
     "task_arithmetic": _Method(_add_task_vectors, ("base",)),
-    "ties": _sparse_method(_threshold, elects=True),
-    "dare": _sparse_method(_random_mask, elects=False),
-    "dare_ties": _sparse_method(_random_mask, elects=True),
+    "ties": _sparse_method(_threshold, elect_sign=True),
+    "dare": _sparse_method(_random_mask, elect_sign=False),
+    "dare_ties": _sparse_method(_random_mask, elect_sign=True),
 }
 
 

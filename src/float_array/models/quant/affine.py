@@ -12,9 +12,9 @@ from float_array._runtime.messages import quoted
 from float_array.arrays.base import BaseFloatArray, wrap
 from float_array.arrays.creation import blockwise
 from float_array.base.dtypes import DType, NDArray, Shape, as_dtype, is_floating
-from float_array.base.regions import Region, grid_of, part_of
+from float_array.base.regions import Region, grid_of, input_region
 from float_array.errors import DTypeError, FormatError, ShapeError
-from float_array.kernels.checked_cast import checked_cast, widen
+from float_array.kernels.casts import checked_cast, widen
 from float_array.sources.base import ReadGenerator, Source
 from float_array.weights.weight_map import WeightMap
 
@@ -206,7 +206,7 @@ class Expanded(Source):
             np.arange(r.start, r.stop) // n for r, n in zip(region, self._block, strict=True)
         ]
         if self._groups is not None:
-            groups = yield self._groups, part_of(region, self._groups.shape)
+            groups = yield self._groups, input_region(region, self._groups.shape)
             indices[-1] = np.where(groups == -1, indices[-1], groups)
             if indices[-1].min() < 0 or indices[-1].max() >= self._grid.shape[-1]:
                 raise FormatError("The layer's weight_g_idx names a group that has no scale.")

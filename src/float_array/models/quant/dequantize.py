@@ -16,7 +16,7 @@ from float_array.hf.quantization import (
     settings_in,
     without_settings,
 )
-from float_array.kernels.checked_cast import floating_dtype
+from float_array.kernels.casts import floating_dtype
 from float_array.models.quant.affine import unsupported
 from float_array.models.quant.schemes import find_layers
 from float_array.weights.weight_map import WeightMap, as_weights

@@ -12,7 +12,7 @@ import numpy as np
 from float_array.base.dtypes import DType, NDArray, as_dtype
 from float_array.base.spec import as_shape
 from float_array.errors import DTypeError, ShapeError
-from float_array.kernels.memory import Memory, copy_of, is_frozen, is_usable
+from float_array.kernels.memory import Memory, copy_of, is_aligned_native, is_frozen
 from float_array.sources.base import InMemory, owned
 
 _CTYPES_POINTERS = (ctypes._Pointer, ctypes.Array, ctypes.c_void_p, ctypes.c_char_p)
@@ -29,7 +29,7 @@ def from_memory(values: NDArray, *, frozen: bool) -> InMemory:
 
     The ndarray is copied only if it is misaligned or byte-swapped.
     """
-    return InMemory(values.view(), frozen) if is_usable(values) else owned(copy_of(values))
+    return InMemory(values.view(), frozen) if is_aligned_native(values) else owned(copy_of(values))
 
 
 def check_not_masked(values: object) -> None:
@@ -154,7 +154,7 @@ def _view_bytes_as(values: NDArray, dtype: DType) -> NDArray:
     return values.reshape(-1).view(dtype)
 
 
-def require_usable(values: NDArray) -> None:
+def require_aligned_native(values: NDArray) -> None:
     """Raise DTypeError if an ndarray is byte-swapped or misaligned, so that it needs a copy."""
     dtype = as_dtype(values.dtype)
     if not values.dtype.isnative:

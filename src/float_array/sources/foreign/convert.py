@@ -1,21 +1,23 @@
-"""Converts anything array-like to a source, without a copy where that is possible."""
+"""Converts anything array-like to a source, without a copy where that is possible.
+
+Python numbers and nested sequences are copied into new ndarrays.
+"""
 
 from typing import Any
 
 import numpy as np
 
-from float_array.base.dtypes import as_dtype, is_supported
+from float_array.base.dtypes import DType, NDArray, as_dtype, is_supported
 from float_array.base.spec import Spec
 from float_array.errors import DTypeError, ShapeError
-from float_array.kernels.memory import copy_of, is_usable
+from float_array.kernels.memory import copy_of, is_aligned_native
 from float_array.sources.base import Source, owned
-from float_array.sources.callback import sliced
+from float_array.sources.callback import from_sliceable
 from float_array.sources.foreign import dlpack
 from float_array.sources.foreign.buffers import from_buffer
 from float_array.sources.foreign.from_tensor import from_tensor, is_from, is_from_arrow
 from float_array.sources.foreign.protocol import ProtocolSource, is_float_array
-from float_array.sources.foreign.python_values import from_python, is_python_value
-from float_array.sources.materialize import snapshot
+from float_array.sources.materialize import snapshot, values_of
 
 
 def as_source(x: Any) -> Source:
@@ -48,7 +50,7 @@ def as_source(x: Any) -> Source:
             raise DTypeError(f"A masked {type(x).__name__} is not supported. Fill the mask.")
     elif hasattr(x, "__array__") and hasattr(x, "chunks") and hasattr(x, "shape"):
         # Converting an array of h5py, zarr or Dask would read or compute it all.
-        return sliced(x, None, frozen=False)
+        return from_sliceable(x, None, frozen=False)
     elif not (hasattr(x, "__array__") or hasattr(x, "__array_struct__")):
         return _from_bytes(x)
     return from_buffer(np.asanyarray(x))
@@ -94,7 +96,7 @@ def accept_result(spec: Spec, prefix: str, promised_by: str, result: Any) -> Sou
     """
     source: Source
     if type(result) is np.ndarray and is_supported(result.dtype):
-        source = owned(result.view() if is_usable(result) else copy_of(result))
+        source = owned(result.view() if is_aligned_native(result) else copy_of(result))
     else:
         try:
             # Python numbers have no dtype, so they take the promised one.
@@ -118,3 +120,42 @@ def accept_result(spec: Spec, prefix: str, promised_by: str, result: Any) -> Sou
             "Values are not cast automatically, so make the two dtypes match."
         )
     return source
+
+
+def is_python_value(x: object) -> bool:
+    """Return whether `x` is a Python number, list, tuple or range, none of which has a dtype."""
+    is_builtin = isinstance(x, int | float | complex | list | tuple | range)
+    return is_builtin and not isinstance(x, np.generic)
+
+
+def from_python(x: Any, dtype: DType | None, *, keep_integers: bool) -> NDArray:
+    """Copy a Python number or a nested sequence into a new ndarray.
+
+    Without a `dtype`, a sequence of arrays keeps their dtype, and Python numbers become float32 or
+    complex64. With `keep_integers`, integers and booleans are not converted to floats.
+    """
+    try:
+        try:
+            values: NDArray = np.array(x)
+        # NumPy cannot convert a bfloat16 tensor or a parameter.
+        except (TypeError, RuntimeError):
+            values = np.array(x := _as_ndarrays(x))
+    except ValueError:
+        raise ShapeError("The nested sequences differ in length, so they form no array.") from None
+    if values.dtype.kind == "O" and isinstance(x, int):
+        raise DTypeError(f"{x} does not fit a 64-bit integer. Pass it as a float.")
+    found = as_dtype(values.dtype)
+    if dtype is not None:
+        return values if dtype == found else np.array(x, dtype)
+    first = x
+    while isinstance(first, list | tuple | range) and first:
+        first = first[0]
+    if not is_python_value(first) or (keep_integers and found.kind in "iub"):
+        return values
+    return values.astype(np.complex64 if found.kind == "c" else np.float32)
+
+
+def _as_ndarrays(x: Any) -> Any:
+    if isinstance(x, list | tuple):
+        return [_as_ndarrays(item) for item in x]
+    return values_of(from_tensor(x)) if hasattr(x, "__dlpack__") else x

@@ -19,7 +19,7 @@ import numpy as np
 import torch
 
 from float_array._runtime.cell import Cell
-from float_array._runtime.parallel import loop_began
+from float_array._runtime.parallel import loop_start_time
 from float_array.base.dtypes import DType, NDArray, Shape
 from float_array.base.regions import Region, full_region, region_shape, relative_to, split_by_size
 from float_array.sources.base import ReadHints, Source, owned
@@ -226,7 +226,7 @@ class GpuTensor(TensorSource):
             wait_for_device(self.tensor.device, max(since, self._borrowed_at))
 
     def read(self, region: Region) -> NDArray:
-        self.wait_for_writers(loop_began())  # waits once for all the blocks of a loop
+        self.wait_for_writers(loop_start_time())  # waits once for all the blocks of a loop
         if prod(region_shape(region)) <= self.hints.block_size:  # the most that is pinned at once
             return self._download(region)
         out = np.empty(region_shape(region), self.dtype)

@@ -12,11 +12,11 @@ from float_array.sources.foreign.from_tensor import from_tensor, is_from
 from float_array.sources.foreign.torch_tensors import numpy_dtype
 from float_array.sources.materialize import snapshot
 
-DTENSORS = "torch.distributed.tensor"
+DTENSOR_MODULE = "torch.distributed.tensor"
 
 
 def is_dtensor(x: object) -> bool:
-    return is_from(x, DTENSORS, "DTensor")
+    return is_from(x, DTENSOR_MODULE, "DTensor")
 
 
 def local_shard(tensor: Any) -> tuple[Region, Any]:
@@ -37,8 +37,8 @@ def local_shard(tensor: Any) -> tuple[Region, Any]:
     region = _local_region(tensor)
     if region is None or region_shape(region) != tuple(local.shape):
         raise ShapeError(
-            f"This rank's part, of shape {tuple(local.shape)}, is not one box (rectangular "
-            f"region) of the DTensor under {tensor.placements}. Give it plain Shard placements, "
+            f"This rank's part, of shape {tuple(local.shape)}, is not one rectangular "
+            f"region of the DTensor under {tensor.placements}. Give it plain Shard placements, "
             "with redistribute() or distribute_tensor()."
         )
     return region, local
@@ -80,7 +80,7 @@ class Sharded(Source):
         self, shape: Shape, dtype: DType, region: Region = (), part: Source | None = None
     ) -> None:
         super().__init__(shape, dtype, [part] if part else [])
-        self.box, self.part = region, part
+        self.region, self.part = region, part
 
     @classmethod
     def of(cls, tensor: Any) -> "Sharded":
@@ -93,7 +93,9 @@ class Sharded(Source):
         raise DTypeError("Other ranks hold parts of this DTensor. Pass x.full_tensor().")
 
     def copy(self, on_host: bool) -> Source:
-        return Sharded(self.shape, self.dtype, self.box, self.part and snapshot(self.part, on_host))
+        return Sharded(
+            self.shape, self.dtype, self.region, self.part and snapshot(self.part, on_host)
+        )
 
     def identity(self) -> Hashable:
-        return (self.shape, str(self.box), self.part.identity()) if self.part else id(self)
+        return (self.shape, str(self.region), self.part.identity()) if self.part else id(self)

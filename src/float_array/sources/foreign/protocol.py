@@ -11,7 +11,7 @@ from float_array.base.dtypes import DType, NDArray, Shape, as_dtype
 from float_array.base.regions import Region
 from float_array.base.spec import as_shape
 from float_array.errors import DTypeError, ShapeError
-from float_array.kernels.memory import as_readonly, copy_of, is_usable
+from float_array.kernels.memory import as_readonly, copy_of, is_aligned_native
 from float_array.sources.base import BLOCK_SIZE, ReadHints, WholeSource, slice_region
 
 
@@ -124,7 +124,7 @@ def checked_values(source: Any, values: Any) -> NDArray:
     name, shape, dtype = type(source).__name__, tuple(source.shape), as_dtype(source.dtype)
     if values.shape != shape:
         raise ShapeError(f"{name}.data() returned shape {values.shape}, but its shape is {shape}.")
-    if not is_usable(values):
+    if not is_aligned_native(values):
         values = copy_of(values)
     if values.dtype != dtype:
         raise DTypeError(f"{name}.data() returned dtype {values.dtype}, but its dtype is {dtype}.")

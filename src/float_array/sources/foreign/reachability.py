@@ -23,10 +23,10 @@ COUNTS_ARE_EXACT = HAS_GIL
 
 # What getrefcount() returns for a list item or an attribute that nothing else refers to.
 _probe = [object()]
-ALONE = getrefcount(_probe[0])
+UNSHARED_REFCOUNT = getrefcount(_probe[0])
 
 
-def is_fresh(holder: list[Any], known: int = 0) -> bool:
+def is_unshared(holder: list[Any], known: int = 0) -> bool:
     """Return whether no other code refers to the ndarray `holder[0]` or to its memory.
 
     The ndarray is passed in a list so that the call adds no reference to it. `known` is the number
@@ -35,7 +35,7 @@ def is_fresh(holder: list[Any], known: int = 0) -> bool:
     if not COUNTS_ARE_EXACT:
         return False
     if holder[0].base is None:
-        return getrefcount(holder[0]) <= ALONE + known and holder[0].flags.owndata
+        return getrefcount(holder[0]) <= UNSHARED_REFCOUNT + known and holder[0].flags.owndata
     return id(holder[0]) not in Reachability(holder, lambda _: (), known).shared
 
 
@@ -83,7 +83,7 @@ class Reachability:
         self._owners: dict[int, int] = {}  # maps an object's id to the id of its memory's owner
         self.shared = self._walk(items_of, {id(holder[0])} if is_owner else set())
         for key in self._objects:
-            expected = ALONE + self._internal_refs[key]
+            expected = UNSHARED_REFCOUNT + self._internal_refs[key]
             if not COUNTS_ARE_EXACT or getrefcount(self._objects[key]) > expected:
                 self.shared.add(key)
         todo = list(self.shared)

@@ -46,7 +46,7 @@ def bits_of(tensor: Any) -> Any:
     return tensor.view(torch_dtype(bits_dtype(tensor.element_size())))
 
 
-def brief_view(tensor: Any) -> NDArray:
+def temporary_ndarray(tensor: Any) -> NDArray:
     """Return a writable ndarray on a CPU tensor, valid only until the tensor's owner runs again.
 
     Unlike `Tensor.numpy()`, this does not stop torch from resizing or freeing the tensor's storage.
@@ -66,7 +66,7 @@ def byte_range(tensor: Any) -> tuple[int, int]:
     return start, start + count * tensor.element_size()
 
 
-def place_of(tensor: Any) -> Hashable:
+def tensor_identity(tensor: Any) -> Hashable:
     """Return a key that two live, non-empty tensors share only if they are tied."""
     return tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype, tensor.device
 
@@ -146,7 +146,7 @@ class TensorSource(Source):
             return None
 
     def identity(self) -> Hashable:
-        return id(self) if 0 in self.shape else place_of(self.tensor)
+        return id(self) if 0 in self.shape else tensor_identity(self.tensor)
 
     def pickles_by_reference(self) -> bool:
         return False
@@ -172,4 +172,4 @@ class CpuTensor(TensorSource):
 
     def copy(self, on_host: bool) -> Source:
         require_storage(self.tensor)
-        return owned(copy_of(brief_view(self.tensor)))
+        return owned(copy_of(temporary_ndarray(self.tensor)))

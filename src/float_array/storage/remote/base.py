@@ -12,13 +12,12 @@ from functools import cached_property, partial
 from typing import Any, TypeVar
 
 from float_array.storage.file import RandomAccessFile
-from float_array.storage.fileobj import spooled
+from float_array.storage.fileobj import spool_to_file
 from float_array.storage.remote.cache import DownloadCacheStore
 from float_array.storage.remote.errors import InvalidKey, NoCredentials, NoLength, Refused
-from float_array.storage.remote.file import RemoteFile, version_in
+from float_array.storage.remote.file import RemoteFile, version_from_metadata
 from float_array.storage.remote.io_pool import gather
-from float_array.storage.remote.obstore_client import Client
-from float_array.storage.remote.options import Options
+from float_array.storage.remote.obstore_client import Client, Options
 from float_array.storage.store import Store
 
 T = TypeVar("T")
@@ -57,13 +56,13 @@ class _ContentVersion:
 class RemoteStore(Store):
     """A store on a server.
 
-    A subclass defines `route`, and also `listing` if the server can list folders.
+    A subclass defines `client_and_key`, and also `listing` if the server can list folders.
     """
 
     options: Options = {}  # noqa: RUF012
     is_immutable = False  # a path's content never changes, so it needs no ETag or date
 
-    def route(self, path: str) -> tuple[Client, str]:
+    def client_and_key(self, path: str) -> tuple[Client, str]:
         """Return the client and object key for `path`. Raise FileNotFoundError if it has no key."""
         raise NotImplementedError
 
@@ -90,22 +89,22 @@ class RemoteStore(Store):
         """
         count = _HEAD_BYTES if size is None else min(max(size >> 8, 8 << 10), 4 * _HEAD_BYTES)
         count = _JSON_BYTES if path.endswith(".json") else count
-        return self.route(path)[0].retry(partial(self._open, path, count))
+        return self.client_and_key(path)[0].retry(partial(self._open, path, count))
 
     def _open(self, path: str, count: int | None) -> RandomAccessFile:
-        client, key = self.route(path)
+        client, key = self.client_and_key(path)
         try:
             reply, ranged = self._request_start(path, count)
         except NoLength:
             return self._local_copy(client.download(path, key), path, None)
-        version = version_in(reply.meta)
+        version = version_from_metadata(reply.meta)
         if isinstance(version[0], float) and abs(age := time.time() - version[0]) < _DATE_SECONDS:
             time.sleep(_DATE_SECONDS - age)  # until then, the file could change but keep its date
             reply, ranged = self._request_start(path, count)
-            version = version_in(reply.meta)
+            version = version_from_metadata(reply.meta)
         if ranged and (version[0] or self.is_immutable):
             head = b"".join(map(bytes, client.chunks(path, reply)))
-            return RemoteFile(self.route, path, version[1], version, head)
+            return RemoteFile(self.client_and_key, path, version[1], version, head)
         if ranged and count and count < version[1]:
             return self._open(path, None)
         return self._local_copy(client.chunks(path, reply), path, version if version[0] else None)
@@ -118,7 +117,7 @@ class RemoteStore(Store):
             hasher.update(chunk)
             return chunk
 
-        file = spooled(chunks if version else map(hashed, chunks), path)
+        file = spool_to_file(chunks if version else map(hashed, chunks), path)
         file.version = version or _ContentVersion(hasher.digest)
         return file
 
@@ -128,7 +127,7 @@ class RemoteStore(Store):
         Return the reply, and whether it is for a range. This uses GET and never HEAD, because a URL
         that is signed for GET does not allow HEAD.
         """
-        client, key = self.route(path)
+        client, key = self.client_and_key(path)
         try:
             if count is not None:
                 return client.call_once(path, "get", key, options={"range": (0, count)}), True
@@ -140,7 +139,9 @@ class RemoteStore(Store):
     def version(self, path: str) -> Hashable:
         try:  # ask for two bytes, because some servers mishandle a one-byte range of an empty file
             attempt = partial(self._request_start, path, 2)
-            version = version_in(gather(self.route(path)[0].retry, [attempt])[0][0].meta)
+            version = version_from_metadata(
+                gather(self.client_and_key(path)[0].retry, [attempt])[0][0].meta
+            )
             if version[0]:
                 return version
         except FileNotFoundError:
@@ -258,5 +259,5 @@ class CachedListing(Store):
         return gather(fn, items)
 
 
-def not_served(path: str) -> FileNotFoundError:
+def file_not_found(path: str) -> FileNotFoundError:
     return FileNotFoundError(errno.ENOENT, "No such file", path)

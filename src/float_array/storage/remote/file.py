@@ -156,7 +156,7 @@ class _ScatterRange(Range):
         return super().merge(following)
 
 
-def version_in(meta: dict[str, Any]) -> tuple[str | float, int]:
+def version_from_metadata(meta: dict[str, Any]) -> tuple[str | float, int]:
     """Return an object's version from obstore's metadata: its ETag (or else its date) and size.
 
     Quotes around the ETag are removed, because a listing and a GET request may differ in them.
@@ -232,9 +232,6 @@ class RemoteFile(RandomAccessFile):
         return buffer
 
     def read_into(self, offset: int, out: memoryview, what: str = "") -> None:
-        if not what and len(out) <= RANGE_BYTES:  # `FileSlice.read` calls this method
-            out[:] = self.read(offset, len(out))
-            return
         self.read_runs(offset, (0,), len(out), out, what)
 
     def read_runs(
@@ -303,7 +300,7 @@ class RemoteFile(RandomAccessFile):
             """Send the request once. Return False if the server has another version of the file."""
             options, at = {"range": (start, start + len(out))}, 0
             reply = client.call_once(self.path, "get", key, options=options)
-            if version_in(reply.meta) != self._server_version:
+            if version_from_metadata(reply.meta) != self._server_version:
                 return False
             for chunk in client.chunks(self.path, reply):
                 if at + len(chunk) <= len(out):

@@ -4,19 +4,23 @@ from base64 import b64encode
 from urllib.parse import unquote, urlsplit
 
 from float_array.errors import FormatError
-from float_array.storage.remote.base import RemoteStore, not_served
-from float_array.storage.remote.obstore_client import Client, client_for, without_secrets
-from float_array.storage.remote.options import with_headers
+from float_array.storage.remote.base import RemoteStore, file_not_found
+from float_array.storage.remote.obstore_client import (
+    Client,
+    client_for,
+    with_headers,
+    without_secrets,
+)
 from float_array.storage.store import Location
 
 
-def on_web(url: str) -> Location:
+def locate_http(url: str) -> Location:
     """Return the location of an HTTP URL. Its path omits the login and the query string."""
-    store = WebStore(url)
+    store = HttpStore(url)
     return Location(store, store.path)
 
 
-class WebStore(RemoteStore):
+class HttpStore(RemoteStore):
     """The files on one web server.
 
     The login and the query string of `url` are sent with every request. They are not part of the
@@ -36,9 +40,9 @@ class WebStore(RemoteStore):
         self._login = unquote(login if ":" in login or not login else f"{login}:")
         self.path, self._encoded = self._root + unquote(parts.path), self._root + parts.path
 
-    def route(self, path: str) -> tuple[Client, str]:
+    def client_and_key(self, path: str) -> tuple[Client, str]:
         if not path.startswith(f"{self._root}/"):
-            raise not_served(path)
+            raise file_not_found(path)
         options = self.options
         if self._login:
             login = b64encode(self._login.encode()).decode()

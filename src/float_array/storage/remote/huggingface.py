@@ -15,9 +15,8 @@ from float_array._runtime.messages import printable
 from float_array.errors import FormatError
 from float_array.storage.file import RandomAccessFile
 from float_array.storage.local_store import LOCAL
-from float_array.storage.remote.base import RemoteStore, not_served
-from float_array.storage.remote.obstore_client import Client, client_for
-from float_array.storage.remote.options import Options, with_headers
+from float_array.storage.remote.base import RemoteStore, file_not_found
+from float_array.storage.remote.obstore_client import Client, Options, client_for, with_headers
 from float_array.storage.store import Location, Store, Transaction
 
 _TYPES = "model|dataset|space|kernel"
@@ -27,7 +26,7 @@ _URL = re.compile(
 )
 
 
-def on_hub(url: str) -> Location:
+def locate_on_hub(url: str) -> Location:
     return Location(HubStore(url), url.rstrip("/"))
 
 
@@ -69,7 +68,7 @@ class HubStore(Store):
         return sorted({"".join(name.partition("/")[:2]) for name in below}) or None
 
     def using(self, options: Options, download: bool | None) -> Store:
-        return HubRanges(self).using(options, False) if download is False else self
+        return HubRangeStore(self).using(options, False) if download is False else self
 
     def transaction(self, folder: str, like: Iterable[str] = ()) -> Transaction:
         raise FormatError(
@@ -107,7 +106,9 @@ class HubStore(Store):
         return str(_hub().hf_hub_url(self._repo, "_", **self._target)).removesuffix("/_")
 
     def discard_damaged(self) -> bool:
-        damaged = [x for x, local in self._local_paths.items() if local and fails_its_hash(local)]
+        damaged = [
+            x for x, local in self._local_paths.items() if local and is_corrupt_in_hub_cache(local)
+        ]
         for path in damaged:
             self._local_paths[path] = self._download(self.relative(path), force_download=True)
         return bool(damaged)
@@ -169,7 +170,7 @@ class HubStore(Store):
             ) from error
 
 
-class HubRanges(RemoteStore):
+class HubRangeStore(RemoteStore):
     """One commit of a Hub repository, read with range requests and never stored on the disk."""
 
     is_immutable = True
@@ -184,9 +185,9 @@ class HubRanges(RemoteStore):
             self._names = self._hub.pin()
         return self._names
 
-    def route(self, path: str) -> tuple[Client, str]:
+    def client_and_key(self, path: str) -> tuple[Client, str]:
         if (name := self._hub.relative(path)) not in self._pinned_names():
-            raise not_served(path)
+            raise file_not_found(path)
         # Each process looks up its own token, so that no pickle contains the token.
         token = _hub().get_token()
         options = with_headers(self.options, {"authorization": f"Bearer {token}"} if token else {})
@@ -212,7 +213,7 @@ class HubRanges(RemoteStore):
         return self
 
 
-def fails_its_hash(path: str) -> bool:
+def is_corrupt_in_hub_cache(path: str) -> bool:
     """Return whether a file in the Hub's cache is corrupt.
 
     The cache stores a large file under its SHA-256, and `path` is a symbolic link to that file.

@@ -12,7 +12,7 @@ from queue import Empty, SimpleQueue
 from typing import Any, TypeVar
 
 from float_array._runtime.cancel_scope import check_cancelled
-from float_array._runtime.pool import Pool, here
+from float_array._runtime.pool import Pool, thread_state
 
 T = TypeVar("T")
 
@@ -41,7 +41,7 @@ def request_result(future: Future[T]) -> T:
     done: SimpleQueue[object] = SimpleQueue()
     future.add_done_callback(lambda _: done.put(None))
     # A pool thread gives up its slot while it waits, so that nested requests cannot deadlock.
-    released = here.pool is _pool and Pool.release_slot()
+    released = thread_state.pool is _pool and Pool.release_slot()
     try:
         while True:
             try:

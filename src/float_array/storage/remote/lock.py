@@ -18,9 +18,9 @@ from float_array._runtime.messages import printable
 from float_array._runtime.pool import start_thread
 from float_array._runtime.process_hooks import after_fork
 from float_array.storage.remote.errors import NoCredentials, Refused
-from float_array.storage.remote.multipart import Conflict, RemoteObject
+from float_array.storage.remote.object_writes import Conflict, RemoteObject
 
-LEASE = ".float-array.lock"
+LOCK_FILE = ".float-array.lock"
 SECONDS = 30.0  # a lock expires this long after its last renewal
 
 # A lock that starts like this is free, but its folder may still receive delayed requests.
@@ -89,9 +89,9 @@ class Lease:
                 check_cancelled()
                 time.sleep(pause := min(2 * pause, SECONDS / 30))
         self.is_first = old is None
-        start_thread(self._keep)
+        start_thread(self._keep_renewing)
 
-    def _keep(self) -> None:
+    def _keep_renewing(self) -> None:
         """Renew the lock regularly, until it is released."""
         while not self._released.wait(SECONDS / 6):
             with suppress(OSError):  # the holder gets the error from its next check
@@ -143,7 +143,7 @@ class Lease:
 
 def held_lease(folder: str) -> Lease | None:
     """Return the lease that this thread holds on a folder, if it holds one."""
-    return _held.get((threading.get_ident(), os.path.join(folder, LEASE)))
+    return _held.get((threading.get_ident(), os.path.join(folder, LOCK_FILE)))
 
 
 @contextmanager

@@ -11,11 +11,11 @@ from float_array._runtime import process_hooks
 from float_array._runtime.cancel_scope import check_cancelled
 from float_array.errors import FormatError
 from float_array.storage.manifest_commit import ManifestCommitter
-from float_array.storage.remote.base import PartialListing, RemoteStore, not_served
+from float_array.storage.remote.base import PartialListing, RemoteStore, file_not_found
 from float_array.storage.remote.errors import InvalidKey
-from float_array.storage.remote.file import version_in
-from float_array.storage.remote.lock import LEASE, Lease, held_lease, leased
-from float_array.storage.remote.multipart import RemoteObject, Upload, upload_from_worker
+from float_array.storage.remote.file import version_from_metadata
+from float_array.storage.remote.lock import LOCK_FILE, Lease, held_lease, leased
+from float_array.storage.remote.object_writes import RemoteObject, Upload, upload_from_worker
 from float_array.storage.remote.obstore_client import Client, Purpose, client_for
 from float_array.storage.store import Committer, IndexBuilder, Location, RunReader, Transaction
 from float_array.storage.writable import FileWriter, ProgressCallback
@@ -23,7 +23,7 @@ from float_array.storage.writable import FileWriter, ProgressCallback
 _MAX_CONDITIONAL_BYTES = 64 << 20  # a larger side file is uploaded in parts, with no condition
 
 
-def in_bucket(url: str) -> Location:
+def locate_in_bucket(url: str) -> Location:
     """Return the location of a bucket URL, or raise FormatError if it names no bucket."""
     match = re.match(r"\w+://[\w.-]+(?=/|$)", url)
     if not match:  # the URL may contain a password, so the message does not quote it
@@ -46,13 +46,13 @@ class BucketStore(RemoteStore):
     def _key(self, path: str) -> str:
         return path.removeprefix(self._root).strip("/")
 
-    def route(self, path: str, purpose: Purpose = "read") -> tuple[Client, str]:
+    def client_and_key(self, path: str, purpose: Purpose = "read") -> tuple[Client, str]:
         if not path.startswith(f"{self._root}/") or path.endswith("/"):
-            raise not_served(path)
+            raise file_not_found(path)
         return client_for(self._root, self.options, purpose), self._key(path)
 
     def object(self, path: str, purpose: Purpose = "write") -> RemoteObject:
-        return RemoteObject(path, *self.route(path, purpose))
+        return RemoteObject(path, *self.client_and_key(path, purpose))
 
     def listing(self, folder: str) -> dict[str, Hashable]:
         client, key = client_for(self._root, self.options), self._key(folder)
@@ -62,7 +62,9 @@ class BucketStore(RemoteStore):
             return self._listing_without_dots(client, folder, key)
         # Some tools mark a folder with an empty object of its own name.
         files = {os.path.basename(x["path"]): x for x in found["objects"] if x["path"] != key}
-        listed: dict[str, Hashable] = {n: version_in(x) for n, x in files.items() if n != LEASE}
+        listed: dict[str, Hashable] = {
+            n: version_from_metadata(x) for n, x in files.items() if n != LOCK_FILE
+        }
         return listed | {f"{os.path.basename(inner)}/": None for inner in found["common_prefixes"]}
 
     def _listing_without_dots(self, client: Client, folder: str, key: str) -> dict[str, Hashable]:
@@ -79,7 +81,7 @@ class BucketStore(RemoteStore):
         listed = PartialListing()
         for meta in client.retry(attempt):
             name, slash, _ = meta["path"].removeprefix(start).partition("/")
-            listed[name + slash] = None if slash else version_in(meta)
+            listed[name + slash] = None if slash else version_from_metadata(meta)
         return listed
 
     def seems_folder(self, path: str) -> bool:
@@ -104,7 +106,7 @@ class BucketStore(RemoteStore):
                         raise
 
     def locked(self, folder: str) -> AbstractContextManager[Lease]:
-        return leased(self.object(os.path.join(folder, LEASE), "lock"))
+        return leased(self.object(os.path.join(folder, LOCK_FILE), "lock"))
 
     def committer(self, root: str, run: RunReader) -> Committer:
         return BucketCommitter(Location(self, root), run)

@@ -45,7 +45,7 @@ class RangeRequest(NamedTuple):
     Attributes:
         begin: When the first byte is read, as a fraction of the step that reads the range.
         share: How long the range is read for, as a fraction of that step.
-        kept: Whether the reader will get the bytes from `take_whole`, without a copy.
+        zero_copy: Whether the reader will get the bytes from `take_whole`, without a copy.
     """
 
     file: RandomAccessFile
@@ -53,7 +53,7 @@ class RangeRequest(NamedTuple):
     stop: int
     begin: float = 0.0
     share: float = 1.0
-    kept: bool = False
+    zero_copy: bool = False
 
 
 @dataclass(eq=False)
@@ -265,7 +265,7 @@ def take_whole(file: RandomAccessFile, start: int, stop: int) -> NDArray | None:
     """Return a prefetched byte range without copying it, in aligned memory that the caller owns.
 
     This blocks until the range is downloaded. It returns None unless an active prefetcher lists
-    exactly this range with `RangeRequest.kept`, and the range is at least 1 MiB long.
+    exactly this range with `RangeRequest.zero_copy`, and the range is at least 1 MiB long.
     """
     for each in _prefetched_at(file, start):
         if (memory := each.prefetcher.take_whole(each.file, start, stop)) is not None:

@@ -26,8 +26,7 @@ from float_array._runtime.messages import format_size
 from float_array.base.dtypes import NDArray
 from float_array.kernels.memory import address_of
 from float_array.storage.local_file import LocalFile
-from float_array.storage.mmap import Descriptor, Mapped, descriptor_budget, map_bytes
-from float_array.storage.shm.proc_fd import ProcFd
+from float_array.storage.mmap import Descriptor, Mapped, ProcFd, descriptor_budget, map_bytes
 from float_array.system.files import lock_shared, try_lock, unlock
 from float_array.system.memory import create_memory_file, has_private_pages, map_for_writing
 from float_array.system.process import descriptor_path
@@ -64,20 +63,20 @@ class Segment(Descriptor):
 
     def allocate(self, size: int) -> None:
         """Set the size of an empty segment. Shrinking one later would crash its readers."""
-        with needing_shared_memory(size):
+        with explain_out_of_memory(size):
             os.ftruncate(self.fd, size)
 
     def prepare_refill(self) -> None:
         """Set `writable_mapping`, which overwrites existing pages faster than `pwrite` does."""
         if self.writable_mapping is None:
-            with needing_shared_memory(size := self.size):
+            with explain_out_of_memory(size := self.size):
                 self.writable_mapping = map_for_writing(self.fd, size)
 
     def map(self) -> NDArray:
         """Map a filled segment as frozen bytes, whose views can be sent on by reference."""
         # A forked child inherits the mapping, so closing its descriptor there would free nothing.
         self.close_in_children(False)
-        with needing_shared_memory(size := self.size):
+        with explain_out_of_memory(size := self.size):
             return map_bytes(self.fd, size, SegmentRef(self))
 
     def export(self) -> ProcFd:
@@ -224,7 +223,7 @@ class RefilledSegments:
 
 
 @contextmanager
-def needing_shared_memory(nbytes: int) -> Iterator[None]:
+def explain_out_of_memory(nbytes: int) -> Iterator[None]:
     """Add the number of bytes needed, and advice, to an out-of-memory error from the block."""
     try:
         yield

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from float_array._runtime.futures import CellFuture
 from float_array._runtime.imports import require_extra
 from float_array._runtime.jobs import Job
-from float_array._runtime.pool import finish_first_at_exit, pool, unfinished
+from float_array._runtime.pool import pool, register_exit_wait, unfinished
 from float_array.base.dtypes import NDArray
 from float_array.base.spec import Spec
 from float_array.errors import DTypeError, PendingError
@@ -171,7 +171,7 @@ class DaskExecutor(Executor):
         self._lock = threading.RLock()
         self._running: set[DaskJob] = set()
         self._sent = IdentityMap[tuple[Any, Steps]]()  # where each array that was sent is stored
-        finish_first_at_exit()
+        register_exit_wait()
 
     def submit(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Future[Any]:
         """Run `fn(*args, **kwargs)` on the cluster, as a standard executor would.

@@ -19,7 +19,7 @@ from typing import Any
 import numpy as np
 
 from float_array._runtime.cell import Cell, ready
-from float_array._runtime.futures import settle
+from float_array._runtime.futures import copy_outcome
 from float_array._runtime.jobs import ExecutorJob, Work
 from float_array._runtime.pool import pool
 from float_array._runtime.tracing import Timing, record
@@ -28,8 +28,7 @@ from float_array.base.dtypes import NDArray
 from float_array.sources.base import Source, as_payload, from_payload
 from float_array.sources.materialize import values_of
 from float_array.storage.local_file import checking_each_file_once
-from float_array.storage.mmap import Descriptor
-from float_array.storage.shm.proc_fd import ProcFd
+from float_array.storage.mmap import Descriptor, ProcFd
 from float_array.storage.shm.segment import Segment
 from float_array.system.process import HAS_PROC
 from float_array.workers.arguments import Arguments, PerWorkerRef, call_with, name_of
@@ -146,7 +145,7 @@ class ProcessJob(ExecutorJob[Any]):
         self._sent = None
         self.claim()
         if failed:
-            settle(self, future)
+            copy_outcome(self, future)
         elif (reply := future.result()) is not None:
             record(reply.timing)
             if reply.timing and reply.traceback is None:

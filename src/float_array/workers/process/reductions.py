@@ -12,9 +12,9 @@ from typing import Any
 import numpy as np
 
 from float_array._runtime.cell import Cell
-from float_array.arrays.base import BaseFloatArray, own
+from float_array.arrays.base import BaseFloatArray, wrap_owned
 from float_array.arrays.chunked import ChunkedFloatArray
-from float_array.arrays.deferred import DeferredFloatArray, deferred
+from float_array.arrays.deferred import DeferredFloatArray, make_deferred
 from float_array.arrays.in_memory import ExternalFloatArray, FloatBuffer, SharedFloatArray
 from float_array.base.dtypes import DType, NDArray, Shape
 from float_array.errors import FormatError, PendingError
@@ -83,7 +83,7 @@ def _receive_array(
     segment: NDArray | OSError, shape: Shape, dtype: DType, offset: int, strides: Shape
 ) -> BaseFloatArray:
     if not isinstance(segment, OSError):
-        return own(np.ndarray(shape, dtype, segment, offset, strides))
+        return wrap_owned(np.ndarray(shape, dtype, segment, offset, strides))
     error = PendingError(
         f"An array in shared memory could not be fetched from its sender ({segment}). "
         "The sender must stay alive until the array has been received."
@@ -95,7 +95,7 @@ def _failed_array(error: Exception, shape: Shape, dtype: DType) -> BaseFloatArra
     """Return an array that raises when read. Raising during unpickling hangs or breaks a pool."""
     cell: Cell[Source] = Cell()
     cell.fail(error)
-    return deferred(cell, shape, dtype)
+    return make_deferred(cell, shape, dtype)
 
 
 def register() -> None:

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from float_array._runtime.tracing import Timing
-from float_array.arrays.base import BaseFloatArray, own
+from float_array.arrays.base import BaseFloatArray, wrap_owned
 from float_array.base.dtypes import NDArray, Shape, as_dtype, is_supported
 from float_array.errors import FloatArrayError
 from float_array.kernels.memory import bytes_of
@@ -149,7 +149,7 @@ class _ReplyArrays:
             )
         else:
             values = np.frombuffer(stored, np.uint8).view(as_dtype(dtype)).reshape(shape)
-        return own(values) if is_float_array else values
+        return wrap_owned(values) if is_float_array else values
 
     def _map(self, frozen: bool) -> NDArray:
         output = self._output

@@ -13,14 +13,13 @@ from functools import cached_property
 from typing import Any
 
 from float_array._runtime.messages import format_list, printable, warn
-from float_array.checkpoints import hf_filenames
-from float_array.checkpoints.hf_filenames import ADAPTER_CONFIG, ADAPTER_FILE, CONFIG, single_name
+from float_array.checkpoints import filenames
+from float_array.checkpoints.filenames import ADAPTER_CONFIG, ADAPTER_FILE, CONFIG, unsharded_name
 from float_array.checkpoints.runs import entry_of, version_in_run, with_checksums
 from float_array.errors import FormatError
 from float_array.formats.registry import suffixes
 from float_array.storage.registry import locate
-from float_array.storage.remote.obstore_client import without_secrets
-from float_array.storage.remote.options import Options
+from float_array.storage.remote.obstore_client import Options, without_secrets
 from float_array.storage.store import Location, Store
 
 # What a save does with each side file, by absolute path: copy it from a location, write the given
@@ -45,7 +44,7 @@ _MAX_PART_DEPTH = 3
 
 # The names to request one by one from a server that cannot list a folder.
 _USUAL_FILES = (
-    *hf_filenames.USUAL_NAMES,
+    *filenames.USUAL_NAMES,
     *(CONFIG, ADAPTER_CONFIG, "generation_config.json", "hf_quant_config.json"),
     *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
     *("vocab.json", "vocab.txt", "merges.txt", "tokenizer.model", "spiece.model", "tekken.json"),
@@ -58,7 +57,7 @@ _USUAL_FILES = (
 def _is_file_name(location: Location) -> bool:
     """Return whether the path names a weights file or an index rather than a folder."""
     store, path = location
-    return is_weights(single_name(path)) and not store.seems_folder(path)
+    return is_weights(unsharded_name(path)) and not store.seems_folder(path)
 
 
 def _may_be_folder(location: Location) -> bool:
@@ -70,13 +69,13 @@ def _may_be_folder(location: Location) -> bool:
 def _is_entry(name: str) -> bool:
     """Return whether a file with this name shows that its folder holds a model or a pipeline."""
     with suppress(FormatError):
-        return name == hf_filenames.PIPELINE or hf_filenames.choose_entry([name], "") is not None
+        return name == filenames.PIPELINE or filenames.choose_entry([name], "") is not None
     return True
 
 
 def _checkpoint_key(name: str) -> str:
     """Return a name that is equal for all shards and all formats of one checkpoint."""
-    return hf_filenames.library_name(name, variant=True) or hf_filenames.checkpoint_of(name)
+    return filenames.library_name(name, variant=True) or filenames.checkpoint_of(name)
 
 
 def is_weights(name: str) -> bool:
@@ -86,19 +85,19 @@ def is_weights(name: str) -> bool:
 
 def is_side_file(name: str) -> bool:
     """Return whether the file is a config, tokenizer, document or the like, judging by its name."""
-    if single_name(name) != name or is_weights(name) or _TRAINING_OUTPUT.fullmatch(name):
+    if unsharded_name(name) != name or is_weights(name) or _TRAINING_OUTPUT.fullmatch(name):
         return False
     return bool(_SIDE_FILE.fullmatch(name) or _DOCUMENT.fullmatch(name))
 
 
-class Folder:
+class ModelFolder:
     """The listing of a model folder in any store. Files are downloaded only when they are read."""
 
-    def __init__(self, label: str, location: Location, names: list[str], at: str = "") -> None:
-        self.label, self.place, self.path = label, location, location.path
-        self.at = at  # its path inside the enclosing model, or "" for the top folder
+    def __init__(self, label: str, location: Location, names: list[str], subdir: str = "") -> None:
+        self.label, self.location, self.path = label, location, location.path
+        self.subdir = subdir  # its path inside the enclosing model, or "" for the top folder
         hidden = {name for name in names if name.startswith((".", "__pycache__/"))}
-        names = sorted({*names} - hidden.difference(hf_filenames.DISTRIBUTED))
+        names = sorted({*names} - hidden.difference(filenames.DCP_METADATA))
         self.files = [name for name in names if not name.endswith("/")]
         self.folders = [name[:-1] for name in names if name.endswith("/")]
 
@@ -108,23 +107,25 @@ class Folder:
         source: str | os.PathLike[str],
         options: Options | None = None,
         download: bool | None = None,
-    ) -> "Folder | None":
+    ) -> "ModelFolder | None":
         """List the folder at a path or URL, or return None if `source` is not a folder.
 
         For a channel's folder, the result is the folder of the version that `load` would open.
         """
         store, path = locate(source, options, download)
         location, label = Location(store, store.absolute(path)), without_secrets(source)
-        folder = cls.at_place(with_checksums(location), label, probe=True)
+        folder = cls.from_location(with_checksums(location), label, probe=True)
         if folder is not None and any(map(_is_entry, folder.files)):
             return folder
         if not _is_file_name(location) and (version := version_in_run(location)):
             label += "" if folder is None else f"@{os.path.basename(version.path)}"
-            return cls.at_place(with_checksums(version), label)
+            return cls.from_location(with_checksums(version), label)
         return folder
 
     @classmethod
-    def at_place(cls, location: Location, label: str = "", probe: bool = False) -> "Folder | None":
+    def from_location(
+        cls, location: Location, label: str = "", probe: bool = False
+    ) -> "ModelFolder | None":
         """List the folder at `location`, or return None if it is not a folder.
 
         With `probe`, a store that cannot list folders is asked for each of the usual file names.
@@ -141,31 +142,34 @@ class Folder:
 
     def get(self, name: str) -> Location:
         """Return the location of a file in this folder. Raise FileNotFoundError if it is absent."""
-        if not (location := self.place.child(name)).exists():
-            raise FileNotFoundError(errno.ENOENT, f"No {printable(name)} in", self.label)
+        if not (location := self.location.child(name)).exists():
+            problem = f"The model folder has no {printable(name)}"
+            raise FileNotFoundError(errno.ENOENT, problem, self.label)
         return location
 
     def paths(self, names: Iterable[str]) -> list[str]:
         return [os.path.join(self.path, name) for name in names]
 
     def json(self, name: str) -> Any:
-        return hf_filenames.read_json(self.place.child(name)) if name in self.files else None
+        return filenames.read_json(self.location.child(name)) if name in self.files else None
 
     def read(self, name: str) -> bytes | None:
         return self.get(name).read() if name in self.files else None
 
-    def is_same(self, other: "Folder") -> bool:
+    def is_same(self, other: "ModelFolder") -> bool:
         """Return whether `other` is the same folder, possibly reached by another path."""
-        ours, theirs = self.place.store, other.place.store
+        ours, theirs = self.location.store, other.location.store
         if ours.real(self.path) == theirs.real(other.path):
             return True
         version = ours.version(self.path) if ours is theirs else None  # for a second mount point
         return version is not None and version == theirs.version(other.path)
 
-    def child(self, name: str) -> "Folder":
-        location = self.place.child(name)
+    def child(self, name: str) -> "ModelFolder":
+        location = self.location.child(name)
         names = location.store.names(location.path) or []
-        return Folder(os.path.join(self.label, name), location, names, os.path.join(self.at, name))
+        return ModelFolder(
+            os.path.join(self.label, name), location, names, os.path.join(self.subdir, name)
+        )
 
     @cached_property
     def entry(self) -> str | None:
@@ -173,32 +177,32 @@ class Folder:
 
         The top folder of a pipeline has no entry.
         """
-        if published := entry_of(self.place):
+        if published := entry_of(self.location):
             return published
-        named = hf_filenames.named_entry(self.json(CONFIG))
-        if named and named.split("/")[0] in [*map(single_name, self.files), *self.folders]:
+        named = filenames.named_entry(self.json(CONFIG))
+        if named and named.split("/")[0] in [*map(unsharded_name, self.files), *self.folders]:
             return named
-        if hf_filenames.PIPELINE in self.files:
+        if filenames.PIPELINE in self.files:
             return None
-        return hf_filenames.choose_entry(self.files, self.label)
+        return filenames.choose_entry(self.files, self.label)
 
     @cached_property
-    def parts(self) -> list["Folder"]:
+    def parts(self) -> list["ModelFolder"]:
         """This folder, then the subfolders with a pipeline's or sentence transformer's parts."""
-        modules, router = self.json(hf_filenames.MODULES), self.json("router_config.json")
-        named = [*_typed_or_empty(self.json(hf_filenames.PIPELINE), dict)]
+        modules, router = self.json(filenames.MODULES), self.json("router_config.json")
+        named = [*_typed_or_empty(self.json(filenames.PIPELINE), dict)]
         named += [
             str(_typed_or_empty(module, dict).get("path"))
             for module in _typed_or_empty(modules, list)
         ]
         named += _typed_or_empty(_typed_or_empty(router, dict).get("types"), dict)
         tops = {os.path.normpath(name).split("/")[0] for name in named}
-        inner = [name for name in self.folders if self.at or name in tops]
-        if self.at.count("/") >= _MAX_PART_DEPTH:
+        inner = [name for name in self.folders if self.subdir or name in tops]
+        if self.subdir.count("/") >= _MAX_PART_DEPTH:
             inner = []
         return [self, *[part for name in inner for part in self.child(name).parts]]
 
-    def survey(self, entry: str | None) -> tuple[list[str], list[str]]:
+    def classify_files(self, entry: str | None) -> tuple[list[str], list[str]]:
         """Return the side files of the checkpoint `entry`, and the names that do not belong to it.
 
         Neither list has the checkpoint's own files, the same weights in another format, or the
@@ -228,8 +232,8 @@ class Folder:
 
     def copies(self, names: Iterable[str], root: str) -> SideFiles:
         """Plan to copy the files `names` into the model folder `root`, unless they are there."""
-        target = os.path.join(root, self.at, "")
-        if target == os.path.join(self.place.store.real(self.path), ""):
+        target = os.path.join(root, self.subdir, "")
+        if target == os.path.join(self.location.store.real(self.path), ""):
             return {}
         return {os.path.join(target, name): self.get(name) for name in names}
 
@@ -258,7 +262,7 @@ def keep_existing_docs(files: SideFiles, store: Store) -> SideFiles:
     return {path: new for path, new in files.items() if path not in existing}
 
 
-def warn_left_out(folder: Folder, names: list[str]) -> None:
+def warn_not_copied(folder: ModelFolder, names: list[str]) -> None:
     """Warn that the files `names` in `folder` were not copied to the saved model."""
     if names:
         warn(

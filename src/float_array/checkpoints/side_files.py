@@ -1,28 +1,37 @@
-"""`agreeing_files` corrects the planned config, tokenizer and quantization files so that they
-describe the weights that are saved.
+"""The side files that a save writes next to the weights: config, tokenizer, licence and so on.
+
+`plan_side_files` decides which files to copy and what to call the weights file.
+`correct_side_files` changes the configs so that they describe the weights that are saved.
+`stage_side_files` and `remove_stale` carry out the plan.
 """
 
+import errno
 import json
 import os
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import Callable, Mapping
+from contextlib import ExitStack, suppress
 from typing import Any
 
 from float_array._runtime.messages import format_list, printable, warn
-from float_array.checkpoints import hf_filenames
-from float_array.checkpoints.destination import Destination
-from float_array.checkpoints.hf_filenames import ADAPTER_CONFIG, CONFIG, WEIGHTS_KEY, read_json
+from float_array.checkpoints import filenames
+from float_array.checkpoints.destination import Destination, refuse_published
+from float_array.checkpoints.filenames import ADAPTER_CONFIG, CONFIG, WEIGHTS_KEY, read_json
 from float_array.checkpoints.load import load_from
-from float_array.checkpoints.model_dir import Folder, SideFiles
+from float_array.checkpoints.model_folder import (
+    ModelFolder,
+    SideFiles,
+    keep_existing_docs,
+    warn_not_copied,
+)
 from float_array.errors import DTypeError, FloatArrayError, FormatError
 from float_array.hf import tokenizer
 from float_array.hf.config import Config, differing_keys, with_changes, with_entries
 from float_array.hf.consistency import (
-    corrected,
-    gaps_described,
-    is_plain,
+    correct_quantization,
+    corrected_config,
+    describe_gaps,
+    is_unquantized,
     stacks_with_gaps,
-    with_true_quantization,
 )
 from float_array.hf.embeddings import TOKEN_EMBEDDING
 from float_array.hf.quantization import (
@@ -33,11 +42,119 @@ from float_array.hf.quantization import (
 )
 from float_array.hf.tokenizer import TOKENIZER_FILE
 from float_array.sources.file import FileTensor
-from float_array.storage.store import Location
+from float_array.storage.file import MemoryFile
+from float_array.storage.remote.obstore_client import without_secrets
+from float_array.storage.store import Location, Store, Transaction
+from float_array.storage.writable import CopyWriter
 from float_array.weights.weight_map import WeightMap
 
 
-def checked_entries(entries: Mapping[str, Any] | None) -> Config:
+def plan_side_files(
+    destination: Destination, source: str | os.PathLike[str] | None
+) -> tuple[Destination, SideFiles]:
+    """Choose the name of the weights file, and plan to copy the side files of the model `source`.
+
+    In a model folder, the weights get the name that the model's library looks for. Returns the
+    destination with that name, and the planned side files.
+    """
+    files: SideFiles = {}
+    name = None
+    if source is not None:
+        files, name = side_files_of(source, destination)
+        files = keep_existing_docs(files, destination.store)
+        refuse_published(destination, files)
+    if not destination.is_model_folder:
+        return destination, files
+    existing = ModelFolder.from_location(destination.folder_location)
+    with suppress(FormatError, PermissionError):  # raised later if the config is needed
+        name = name or (weights_name(existing) if existing else None)
+    name = name or destination.name
+    if existing and name != destination.name:  # `load` would prefer the old files to the new
+        old = [x for x in existing.files if filenames.checkpoint_of(x) == destination.name]
+        files |= dict.fromkeys(existing.paths(old))
+    return destination._replace(name=name), files
+
+
+def side_files_of(
+    source: str | os.PathLike[str], destination: Destination
+) -> tuple[SideFiles, str | None]:
+    """Return the side files to copy from the model `source`, and the name for the weights file."""
+    if not destination.folder:
+        raise FormatError("Side files cannot go into a file object. Save to a folder.")
+    files: SideFiles = {}
+    # The options of one kind of store mean nothing to another.
+    paths = os.fspath(source), destination.folder
+    schemes = {path.partition("://")[0] for path in paths if "://" in path}
+    model = ModelFolder.of(source, destination.options if len(schemes) == 1 else None)
+    if model is None:
+        code = errno.ENOTDIR if os.path.isfile(source) else errno.ENOENT
+        raise OSError(code, "side_files_from must be a model folder", without_secrets(source))
+    skipped = []
+    for part in model.parts:
+        wanted, others = part.classify_files(_entry_if_clear(part) if part is model else None)
+        if part is not model and filenames.PIPELINE not in model.files:
+            wanted, others = part.files, []  # a small module, such as a head, is copied whole
+        files |= part.copies(wanted, destination.folder)
+        skipped += [os.path.join(part.subdir, name) for name in others]
+    warn_not_copied(model, skipped)
+    return files, weights_name(model)
+
+
+def _entry_if_clear(folder: ModelFolder) -> str | None:
+    with suppress(FormatError):  # the source's weights are not copied, so they may be incomplete
+        return folder.entry
+    return None
+
+
+def weights_name(folder: ModelFolder) -> str | None:
+    """Return the safetensors file name that the library of the model in `folder` looks for.
+
+    Returns None if the folder's files do not show which library that is.
+    """
+    entry = _entry_if_clear(folder) or ""
+    entry = "" if entry.endswith(".delta") else entry  # a delta's name identifies no library
+    if entry.endswith(".safetensors") and filenames.named_entry(folder.json(CONFIG)):
+        return os.path.basename(entry)
+    if entry:
+        return filenames.library_name(entry) or filenames.MODEL_FILE
+    if filenames.ADAPTER_CONFIG in folder.files:
+        return filenames.ADAPTER_FILE
+    config = folder.json(CONFIG)
+    diffusers = isinstance(config, dict) and "_diffusers_version" in config
+    return filenames.DIFFUSERS_FILE if diffusers and "model_type" not in config else None
+
+
+def stage_side_files(stack: ExitStack, store: Store, files: SideFiles) -> Callable[[], None]:
+    """Write the side files where no reader sees them, and return a function that commits them."""
+    staged: dict[str, tuple[Transaction, list[str]]] = {}
+    for path, content in files.items():
+        folder, name = os.path.split(path)
+        if content is None:
+            continue
+        if folder not in staged:
+            store.target(path)
+            staged[folder] = stack.enter_context(store.transaction(folder)), []
+        transaction, names = staged[folder]
+        file = MemoryFile(content) if isinstance(content, bytes) else content.open()
+        transaction.write(name, CopyWriter(file))
+        names.append(name)
+
+    def publish() -> None:
+        for transaction, names in staged.values():
+            transaction.publish(*names)
+
+    return publish
+
+
+def remove_stale(store: Store, files: SideFiles) -> None:
+    """Remove the files that the plan `files` marks for removal."""
+    # Remove an index before its shards, so that no reader finds an index with missing shards.
+    for path in sorted(files, key=lambda path: not path.endswith(".json")):
+        if files[path] is None:
+            store.remove(path)
+
+
+def checked_config_entries(entries: Mapping[str, Any] | None) -> Config:
     """Validate the `config=` argument of `save`, and return a deep copy of it."""
     if entries is None:
         return {}
@@ -53,7 +170,7 @@ def _json_bytes(config: Config) -> bytes:
         raise DTypeError(f"The config cannot be saved as JSON: {error}.") from None
 
 
-def agreeing_files(
+def correct_side_files(
     weights: WeightMap,
     destination: Destination,
     files: SideFiles,
@@ -68,7 +185,7 @@ def agreeing_files(
     of the weights file or index that is saved, for a config that names its checkpoint.
     """
     folder = _PlannedFolder(destination, files)
-    if destination.name == hf_filenames.ADAPTER_FILE:
+    if destination.name == filenames.ADAPTER_FILE:
         own = weights.description.adapter_config
         if folder.is_model and isinstance(own, dict) and not folder.has(ADAPTER_CONFIG):
             folder.write(ADAPTER_CONFIG, own)
@@ -91,7 +208,7 @@ class _PlannedFolder:
     def __init__(self, destination: Destination, files: SideFiles) -> None:
         self.files, self.is_model = dict(files), destination.is_model_folder
         self.location, self.name = destination.folder_location, destination.name
-        listing = Folder.at_place(self.location) if self.is_model else None
+        listing = ModelFolder.from_location(self.location) if self.is_model else None
         self._existing = listing.files if listing else []
 
     def path(self, name: str) -> str:
@@ -115,7 +232,7 @@ class _PlannedFolder:
     @property
     def had_model(self) -> bool:
         """Whether the folder held a config and weights before the save."""
-        return CONFIG in self._existing and any(map(hf_filenames.library_name, self._existing))
+        return CONFIG in self._existing and any(map(filenames.library_name, self._existing))
 
     def has(self, name: str) -> bool:
         return name in self.names()
@@ -219,10 +336,10 @@ def _write_config(
         if loaded is None and _is_from_tensors_folder(folder, weights):
             weights = weights.copy()
             weights.description = weights.description._replace(loaded_config=found)
-        config = with_true_quantization(config, weights, entries)
+        config = correct_quantization(config, weights, entries)
         # An existing config.json without "model_type" may belong to another program.
         if is_requested or found is None or "model_type" in config:
-            config = corrected(config, weights, entries, can_read)
+            config = corrected_config(config, weights, entries, can_read)
         folder.write(CONFIG, config := with_entries(config, entries))
     _correct_other_configs(folder, weights, config or {})
 
@@ -246,7 +363,7 @@ def _chosen_config(
         return None
     if stacks := stacks_with_gaps(own, weights):
         if any(map(TOKEN_EMBEDDING.search, weights)):  # so it is probably meant to be a whole model
-            warn(f"No config.json was saved. {gaps_described(stacks[0])}")
+            warn(f"No config.json was saved. {describe_gaps(stacks[0])}")
         return None
     return own
 
@@ -297,7 +414,7 @@ def _correct_other_configs(folder: _PlannedFolder, weights: WeightMap, config: C
     has_params = folder.is_planned(MISTRAL_CONFIG) or folder.name.startswith("consolidated")
     if not (names or has_params):
         return
-    drops_quantization = not settings_in(config) and is_plain({}, weights)
+    drops_quantization = not settings_in(config) and is_unquantized({}, weights)
     for name in names if drops_quantization else ():
         # A recipe.yaml is removed only if llm-compressor wrote it. Other programs use that name.
         if name.endswith(".json") or b"Modifier" in (folder.read(name) or b""):
@@ -305,5 +422,5 @@ def _correct_other_configs(folder: _PlannedFolder, weights: WeightMap, config: C
     with suppress(FormatError):
         if has_params and isinstance(params := folder.json(MISTRAL_CONFIG), dict):
             if "n_layers" in params and not stacks_with_gaps(params, weights):
-                params = corrected(params, weights, (), can_read=False)
+                params = corrected_config(params, weights, (), can_read=False)
             folder.write(MISTRAL_CONFIG, without_settings(params) if drops_quantization else params)

@@ -25,7 +25,7 @@ ADAPTER_CONFIG = "adapter_config.json"
 PIPELINE = "model_index.json"  # of diffusers
 MODULES = "modules.json"  # of sentence-transformers
 WEIGHTS_KEY = "transformers_weights"  # a config entry that overrides the usual file names
-DISTRIBUTED = (".metadata", "__0.metadata")  # the entry file of a torch distributed checkpoint
+DCP_METADATA = (".metadata", "__0.metadata")  # the entry file of a torch distributed checkpoint
 _DCP_FILE = re.compile(r"__\d+(_\d+\.distcp|\.metadata)")
 
 # The safetensors file that each library looks for, and the torch file that it falls back to.
@@ -45,8 +45,8 @@ USUAL_NAMES = tuple(name + end for name in list(_STANDARD_NAME)[:6] for end in (
 _PREFERRED_SUFFIXES = (".safetensors" + INDEX_SUFFIX, ".safetensors", ".bin" + INDEX_SUFFIX)
 
 # What a shard adds to its checkpoint's name. Shards that replace others may have a ".new" tag.
-SHARD_MARK = r"-\d{5,}-of-\d{5,}(\.new-[0-9a-f]{8})?"
-RANKS_MARK = r"\.ranks-[0-9a-f]{8}"  # the suffix of the file that holds per-rank state
+SHARD_PATTERN = r"-\d{5,}-of-\d{5,}(\.new-[0-9a-f]{8})?"
+RANKS_PATTERN = r"\.ranks-[0-9a-f]{8}"  # the suffix of the file that holds per-rank state
 _VARIANT = re.compile(r"(\w+)\.([\w-]+)(\.safetensors|\.bin)")
 _VARIANT_INDEX = re.compile(r"(\w+)(\.safetensors|\.bin)\.index\.([\w-]+)\.json")
 
@@ -77,7 +77,7 @@ def index_names(path: str) -> list[str]:
     return [*special, path + INDEX_SUFFIX]
 
 
-def single_name(name: str) -> str:
+def unsharded_name(name: str) -> str:
     """Turn an index's name into the unsharded file's name. Return any other name unchanged.
 
     For example, "model.safetensors.index.json" becomes "model.safetensors".
@@ -89,8 +89,8 @@ def single_name(name: str) -> str:
 def checkpoint_of(name: str) -> str:
     """Return the unsharded name of the checkpoint that the shard or index `name` belongs to."""
     if _DCP_FILE.fullmatch(name):
-        return DISTRIBUTED[0]
-    return re.sub(SHARD_MARK, "", single_name(name))
+        return DCP_METADATA[0]
+    return re.sub(SHARD_PATTERN, "", unsharded_name(name))
 
 
 def library_name(name: str, *, variant: bool = False) -> str | None:
@@ -134,7 +134,7 @@ def named_entry(config: Any) -> str | None:
     name = config.get(WEIGHTS_KEY) if isinstance(config, dict) else None
     if not isinstance(name, str) or not name.isprintable() or {"", ".."} & set(name.split("/")):
         return None
-    return single_name(name)
+    return unsharded_name(name)
 
 
 def choose_entry(names: Collection[str], folder: str) -> str | None:
@@ -146,12 +146,12 @@ def choose_entry(names: Collection[str], folder: str) -> str | None:
     for name in USUAL_NAMES:
         if name in names:
             return name
-    normalized = {n if single_name(n) == n else single_name(n) + INDEX_SUFFIX for n in names}
+    normalized = {n if unsharded_name(n) == n else unsharded_name(n) + INDEX_SUFFIX for n in names}
     for suffix in (*_PREFERRED_SUFFIXES, suffixes()):
         if suffix not in _PREFERRED_SUFFIXES and any(map(_DCP_FILE.fullmatch, names)):
             return _distributed_entry(names, folder)
         found = sorted(n for n in normalized if n.endswith(suffix) and not _NOT_WEIGHTS.match(n))
-        shards = [n for n in found if re.search(SHARD_MARK, n) and not n.endswith(".gguf")]
+        shards = [n for n in found if re.search(SHARD_PATTERN, n) and not n.endswith(".gguf")]
         if shards and len(shards) == len(found):
             raise FormatError(
                 f"{printable(folder)} has shards ({format_list(shards, 3)}) but no index. "
@@ -160,18 +160,18 @@ def choose_entry(names: Collection[str], folder: str) -> str | None:
         if len(set(map(checkpoint_of, found))) > 1:
             raise _ambiguous(folder, found)
         if found:
-            single = single_name(min(found, key=len))
+            single = unsharded_name(min(found, key=len))
             return next(name for name in (single, *index_names(single)) if name in names)
     return None
 
 
 def _distributed_entry(names: Collection[str], folder: str) -> str:
     """Return the name of the metadata file of a torch distributed checkpoint."""
-    found = [name for name in DISTRIBUTED if name in names]
+    found = [name for name in DCP_METADATA if name in names]
     if not found:
         raise FormatError(
             f"{printable(folder)} has files of a torch distributed checkpoint, but no "
-            f"{DISTRIBUTED[0]}. Its save did not finish, or a copy skipped that hidden file."
+            f"{DCP_METADATA[0]}. Its save did not finish, or a copy skipped that hidden file."
         )
     if len(found) > 1:
         raise _ambiguous(folder, found)
