@@ -1,16 +1,16 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN = $(VENV)/bin
-# On two processes. A file stays on one, since its tests share servers, pools and clusters.
+# Two processes. Each test file runs in one of them, since its tests share servers, pools and clusters.
 PYTEST = $(BIN)/python -m pytest -q -n 2 --dist loadfile
-# A peer of the tests and benchmarks. Its own pins would not let it stand beside the others.
+# The tests and benchmarks compare with mergekit, whose version pins conflict with other packages.
 MERGEKIT := --no-deps mergekit==0.1.5 immutables
 KERNELS := src/float_array/kernels/native
 OLDEST := numpy==2.1.3 ml-dtypes==0.5.0 tqdm==4.66.3 xxhash==3.5.0 backports.zstd==1.0.0
 OLDEST_TORCH := torch==2.6.0
 TORCH_TESTS := tests/checkpoints/distributed/test_collective.py tests/frameworks/test_torch.py
-# Beside tests/kernels, which tries every level, these run again on the kernels' NumPy twins.
-TWINNED := $(addprefix tests/,models/test_cast.py models/test_average.py models/test_compare.py \
+# Beside tests/kernels, which tries every level, these run again with the NumPy fallback.
+FALLBACK_TESTS := $(addprefix tests/,models/test_cast.py models/test_average.py models/test_compare.py \
 	sources/test_blockwise.py ops/test_chunked.py)
 CORE_TESTS := tests/runtime tests/stress/test_graphs.py tests/workers/test_submit.py \
 	$(patsubst %,tests/arrays/test_%.py,conformance deferred owned) tests/weights/test_weight_map.py \
@@ -21,7 +21,7 @@ CORE_TESTS := tests/runtime tests/stress/test_graphs.py tests/workers/test_submi
 
 test: lint
 	$(PYTEST)
-	FLOAT_ARRAY_KERNELS=numpy $(PYTEST) -m "not slow" $(TWINNED)
+	FLOAT_ARRAY_KERNELS=numpy $(PYTEST) -m "not slow" $(FALLBACK_TESTS)
 
 # The quick part, for use while you work.
 check: lint
