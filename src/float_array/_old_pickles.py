@@ -1,6 +1,6 @@
 """Lets the pickles of releases 0.1 and 0.2 load, although the modules that they name have moved.
 
-Newer pickles name only public paths (see `stable_path`), so these tables do not grow.
+Newer pickles of arrays, weight maps and other values name only public paths (see `stable_path`).
 """
 
 import importlib
@@ -11,27 +11,42 @@ from types import ModuleType
 from float_array.arrays import base
 
 _REMOVED_MODULES = """
-    arrays.layout arrays.lazy arrays.pickling arrays.spec arrays.weight_map
-    channel.channel channel.place channel.shelf
+    _runtime.turns
+    arrays.buffers arrays.layout arrays.lazy arrays.pickling arrays.promise arrays.spec
+    arrays.weight_map
+    channel.channel channel.following channel.place channel.shelf
     checkpoints.average checkpoints.cast checkpoints.compare checkpoints.difference
     checkpoints.digest checkpoints.packed checkpoints.rounding
     chunks chunks.array chunks.layout
     kernels.differences kernels.rounding kernels.spec
-    models.average models.dequantize ops.gradients training.solvers workers.sharing
+    models.average models.dequantize ops.gradients
+    training.run training.solvers training.stages
+    workers.dask_arrays workers.sharing workers.trace
 """
-_PUBLIC_MODULES = ("float_array", "float_array.errors", "float_array.ops", "float_array.training")
+_PUBLIC_MODULES = ("", ".errors", ".ops", ".training", ".typing")
 _RENAMED = {
     "restore": "_restore_array",
     "PackedArray": "_restore_packed_array",
     "PlaceShelf": "_restore_store_backend",
     "_arrive": "_restore_channel",
 }
+# The private classes inside a pickled Network or Schedule: their modules and names today.
+_MOVED = {
+    "Graph": (".training.schedule", "_Graph"),
+    "LayerStage": (".training.network", "_LayerStage"),
+    "LossStage": (".training.network", "_LossStage"),
+    "Parameter": (".training.optimizers", "Parameter"),
+    "Turns": ("._runtime.serial_queue", "SerialQueue"),
+    "_Lines": ("._runtime.serial_queue", "_QueueState"),
+}
 
 
 def _find(old_module: str, name: str) -> object:
-    """Return the object that a pickle calls `name`, from the public module that has it."""
-    for module in () if name.startswith("__") else map(importlib.import_module, _PUBLIC_MODULES):
-        if found := getattr(module, _RENAMED.get(name, name), None):
+    """Return the object that an old pickle calls `name`, from the module that has it today."""
+    public = [(module, _RENAMED.get(name, name)) for module in _PUBLIC_MODULES]
+    candidates = [_MOVED[name]] if name in _MOVED else public
+    for module, new_name in () if name.startswith("__") else candidates:
+        if found := getattr(importlib.import_module(f"float_array{module}"), new_name, None):
             return found
     raise AttributeError(f"module {old_module!r} has no attribute {name!r}")
 

@@ -1,5 +1,6 @@
 """Pickles that users stored with a release still load, and new ones name only public paths."""
 
+import importlib
 import io
 import pickle
 import subprocess
@@ -10,7 +11,19 @@ import numpy as np
 import pytest
 
 import float_array as fa
-from tests.stored.write_pickles import FUNCTIONS, MAKERS
+from tests.stored.write_pickles import BATCH, FUNCTIONS, MAKERS
+
+
+def trains_on(network):
+    """Take the second step of Adam, which gives these weights only with the first step's state."""
+    network.train(BATCH)
+    return np.allclose(network.predict(BATCH)["output"].data(), 0.800412, rtol=0, atol=1e-6)
+
+
+def knows_its_edges(schedule):
+    (first,), (second,) = schedule.bins
+    return not first.add_forward_dep(second) and "t0 -> t1" in schedule.to_dot()
+
 
 STORED = sorted(Path(__file__).parent.glob("*/*.pickle"))
 CHECKS = {
@@ -29,6 +42,11 @@ CHECKS = {
     "adam": lambda x: vars(x) == vars(fa.training.Adam(0.1)),
     "task_kind": lambda x: x is fa.training.TaskKind.SOLVE,
     "functions": lambda x: x == [getattr(fa, name) for name in FUNCTIONS],
+    "network": trains_on,
+    "schedule": knows_its_edges,
+    "names": lambda x: all(
+        x[m, name] is getattr(importlib.import_module(m), name) for m, name in x
+    ),
     "channel": lambda x: type(x) is fa.Channel and "/runs/example" in repr(x),
     "version": lambda x: x.number == 0 and np.array_equal(x.weights["w"], [1, 2]),
 }

@@ -1,11 +1,15 @@
 """Pickle one object of every public kind into the folder given, with whichever version is imported.
 
-The folders beside this file were written by running it against each release's source.
+The folders beside this file were written by running it against each release's source, from
+the repository's root, as `python -m tests.stored.write_pickles FOLDER`.
 """
 
+import importlib
+import inspect
 import pickle
 import sys
 import tempfile
+import time
 import warnings
 from pathlib import Path
 
@@ -43,6 +47,39 @@ def version():
         return run.get()
 
 
+BATCH = {"input": np.ones((2, 3)), "labels": np.zeros((2, 3))}
+
+
+def scale(weights, x):
+    return x * weights["w"]
+
+
+def trained_network():
+    from tests.stored.write_pickles import scale  # a pickle cannot name a function of __main__
+
+    layer = fa.training.Layer("scale", scale, {"w": np.ones(3)})
+    network = fa.training.Network([layer], fa.training.squared_error, fa.training.Adam(0.1))
+    network.train(BATCH).wait()
+    network.predict(BATCH).wait()
+    time.sleep(0.2)  # a call leaves the network's queue just after its result is ready
+    return network
+
+
+def schedule():
+    first, second = (fa.training.Task("node", kind) for kind in (0, 1))
+    first.add_forward_dep(second)
+    return fa.training.Schedule([first, second])
+
+
+def classes_and_functions():
+    modules = [
+        importlib.import_module(f"float_array{x}") for x in ("", ".ops", ".training", ".typing")
+    ]
+    found = {(x.__name__, name): getattr(x, name) for x in modules for name in x.__all__}
+    del found["float_array", "DaskExecutor"]  # its old module is now a package that lacks the name
+    return {key: x for key, x in found.items() if inspect.isfunction(x) or inspect.isclass(x)}
+
+
 FUNCTIONS = [
     "asarray",
     "load",
@@ -74,6 +111,14 @@ MAKERS = {
     "version": version,
 }
 
+# The pickles of these name modules that are not public, so moving one needs an entry in
+# _old_pickles.py.
+OTHER_MAKERS = {
+    "network": trained_network,
+    "schedule": schedule,
+    "names": classes_and_functions,
+}
+
 
 def without_gradient():
     x = fa.ops.variable(np.ones(2))
@@ -81,7 +126,7 @@ def without_gradient():
 
 
 if __name__ == "__main__":
-    for name, make in MAKERS.items():
+    for name, make in (MAKERS | OTHER_MAKERS).items():
         try:
             Path(sys.argv[1], f"{name}.pickle").write_bytes(pickle.dumps(make(), 4))
         except Exception as error:  # an older release lacks some kinds

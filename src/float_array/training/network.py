@@ -198,6 +198,10 @@ class Network(OrderedBackend):
         self._prediction = Schedule(stage.tasks[FORWARD] for stage in stages)
         self._step = Schedule(task for stage in self._stages for task in stage.tasks.values())
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        renamed = {"_line": "_queue", "_outputs": "_output_specs"}  # in pickles of release 0.2
+        vars(self).update({renamed.get(name, name): value for name, value in state.items()})
+
     def _infer(self, spec: Spec) -> Spec | None:
         for stage in self._stages[:-1]:
             names = stage.weight_names.items()

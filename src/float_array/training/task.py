@@ -63,7 +63,8 @@ class Task:
         self.parent: Task | None = None
         self.min_bin: int | None = None
         self.max_bin: int | None = None
-        self._output_set: set[Task] = set()  # finds a duplicate edge in constant time
+        # `outputs` as a set, to find a duplicate edge quickly. Stored pickles have this name.
+        self._followers: set[Task] = set()
 
     def add_forward_dep(self, task: "Task | None") -> bool:
         """Make another task wait for this task.
@@ -77,9 +78,9 @@ class Task:
         Raises:
             DTypeError: `task` is neither a Task nor None.
         """
-        if task is None or checked_task(task) in self._output_set:
+        if task is None or checked_task(task) in self._followers:
             return False
-        self._output_set.add(task)
+        self._followers.add(task)
         self.outputs.append(task)
         task.inputs.append(self)
         return True
