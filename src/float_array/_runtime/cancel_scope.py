@@ -103,9 +103,7 @@ class CancelScope:
     def check(self) -> None:
         """Raise if this scope or an enclosing scope was cancelled, or if the process has forked."""
         if self._process is not process_hooks.process:
-            raise PendingError(
-                "The process forked during this call, so only the parent finishes it."
-            )
+            raise PendingError("The process forked during this call. Only the parent finishes it.")
         if self.stopped:
             raise CancelledError("The call was cancelled.")
         if self._check_outer is not None:

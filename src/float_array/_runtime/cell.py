@@ -91,13 +91,6 @@ def _report_at_exit() -> None:
         failure.report()
 
 
-@after_fork
-def _leave_to_parent() -> None:
-    """Keep a forked child from logging the failures that its parent will log."""
-    for failure in list(_failures):
-        failure.seen = True
-
-
 class _CallbackQueue(threading.local):
     """The cell callbacks that the current thread still has to run.
 
@@ -115,9 +108,11 @@ _callback_queue = _CallbackQueue()
 on_loops: "weakref.WeakSet[Cell[Any]]" = weakref.WeakSet()
 
 
-@process_hooks.after_fork
+@after_fork
 def _after_fork() -> None:
     global _callback_queue
+    for failure in list(_failures):
+        failure.seen = True  # the parent logs it, so the child must not
     _callback_queue = _CallbackQueue()
     on_loops.clear()
 

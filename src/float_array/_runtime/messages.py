@@ -82,11 +82,10 @@ def add_tensor_note(error: BaseException, names: Collection[str]) -> None:
     A read can raise any exception, including one from the user's code. A note keeps its type and
     identity, which wrapping it would not.
     """
-    note = f"Raised for {format_list(names, 5)}."
-    texts = [str(error), *getattr(error, "__notes__", ())]
+    listed, texts = format_list(names, 5), [str(error), *getattr(error, "__notes__", ())]
     # One error can reach very many readers, so limit the number of notes.
-    if any(names) and len(texts) < 10 and not any(format_list(names, 5) in text for text in texts):
-        error.add_note(note)
+    if any(names) and len(texts) < 10 and not any(listed in text for text in texts):
+        error.add_note(f"Raised for {listed}.")
 
 
 def call_with_tensor_note(name: str, read: Callable[..., T], *args: Any) -> T:

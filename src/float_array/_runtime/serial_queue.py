@@ -158,9 +158,7 @@ class SerialQueue:
             self._advance(job.key)
 
     def _advance(self, key: Hashable) -> None:
-        """Drop the finished jobs at the front for `key`, and start the next if its inputs are
-        ready.
-        """
+        """Drop the finished jobs of `key`, and start the next one if its inputs are ready."""
         while (first := (state := self._state).find(key, _FIRST)) is not None:
             if not first.done:
                 needs = first.needs

@@ -183,20 +183,16 @@ class ChunkLayout:
         Raises:
             IndexError: The index has the wrong length, or is outside the shape.
         """
-        chunk_index = [
-            i // size for i, size in zip(self._checked_index(index), self.chunk_shape, strict=True)
-        ]
-        return flat_position(chunk_index, self.chunk_grid)
+        axes = zip(self._checked_index(index), self.chunk_shape, strict=True)
+        return flat_position([i // size for i, size in axes], self.chunk_grid)
 
     def regions(self) -> Iterator[Region]:
         """Return an iterator over the region of each chunk, as a tuple of slices, in C order."""
         return split_by_grid(full_region(self.shape), self.chunk_shape)
 
     def _checked_index(self, index: Sequence[int]) -> list[int]:
-        if len(index) != len(self.shape):
-            raise IndexError(
-                f"Shape {self.shape} takes {len(self.shape)} indices, not {len(index)}."
-            )
+        if len(index) != (ndim := len(self.shape)):
+            raise IndexError(f"Shape {self.shape} takes {ndim} indices, not {len(index)}.")
         if not all(0 <= i < size for i, size in zip(index, self.shape, strict=True)):
             raise IndexError(f"Index {tuple(index)} is outside shape {self.shape}.")
         return [operator.index(i) for i in index]

@@ -103,9 +103,7 @@ class DeferredFloatArray(SourceArray, form="pending"):
 
 def _exclusive_result(future: Any) -> Any:
     """Return a future's result. An ndarray is made read-only, or copied if it is shared."""
-    holder = [
-        future.result()
-    ]  # `is_unshared` counts references, so no variable may hold the result
+    holder = [future.result()]  # not in a variable, because `is_unshared` counts references
     if type(holder[0]) is not np.ndarray:
         return holder[0]
     known_references = 0 if isinstance(future, CellFuture) else 1 + _count_caller_references()
@@ -212,6 +210,5 @@ def promise(spec: Any) -> tuple[DeferredFloatArray, Writer]:
     """
     spec = as_spec(spec)
     cell: Cell[Source] = Cell()
-    return make_deferred(cell, spec.shape, spec.dtype), Writer(
-        cell, np.zeros(spec.shape, spec.dtype)
-    )
+    array = make_deferred(cell, spec.shape, spec.dtype)
+    return array, Writer(cell, np.zeros(spec.shape, spec.dtype))

@@ -203,8 +203,7 @@ class Operators(Generic[R]):
     def round(self, decimals: int = 0, **options: Any) -> R:
         """Return the rounded values. A value that is exactly halfway rounds to the even neighbor.
 
-        The call does not block for pending values. Only an array that is not frozen is copied
-        first.
+        The call does not block for pending values, and copies only an array that is not frozen.
 
         Args:
             decimals: The number of decimal places to keep.

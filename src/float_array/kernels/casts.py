@@ -42,10 +42,8 @@ def cast_block_numpy(values: NDArray, dtype: DType) -> NDArray:
     if not (is_floating(source) and is_floating(dtype)):
         return values.astype(dtype)
     if source.itemsize == 1 or (source == _HALF and values.size >= _MIN_SIZE):
-        # Every index is in range, and "wrap" is the mode that checks least.
-        values = np.asarray(
-            _decode_table(source).take(values.view(f"u{source.itemsize}"), mode="wrap")
-        )
+        codes = values.view(f"u{source.itemsize}")  # all in range, and "wrap" checks them least
+        values = np.asarray(_decode_table(source).take(codes, mode="wrap"))
     elif source.itemsize == 2:
         values = values.astype(_SINGLE)
     elif source.itemsize > 4 and dtype.itemsize < 4 and (is_extended(dtype) or source.itemsize > 8):
@@ -109,7 +107,7 @@ def floating_dtype(dtype: Any, caller: str) -> DType:
 def widen(values: NDArray) -> NDArray:
     """Return 8- and 16-bit floats as float32, where NumPy is fast, and other arrays unchanged."""
     narrow = values.itemsize < 4 and is_floating(values.dtype)
-    return cast_block(values, np.dtype(np.float32)) if narrow else values
+    return cast_block(values, _SINGLE) if narrow else values
 
 
 def checked_cast(values: NDArray, dtype: DType, name: str, out: NDArray | None = None) -> NDArray:

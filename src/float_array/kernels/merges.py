@@ -11,7 +11,7 @@ from float_array.base.dtypes import DType, NDArray, Shape
 from float_array.base.regions import Region, contiguous_runs, region_shape
 from float_array.kernels.casts import checked_cast, out_of_range, widen
 from float_array.kernels.native import bindings
-from float_array.kernels.sums import working_dtype
+from float_array.kernels.sums import wider_dtype, working_dtype
 
 # One pass over the inputs, which calls its argument on each block's values, on several threads.
 Scan: TypeAlias = Callable[[Callable[..., object]], None]
@@ -42,7 +42,7 @@ def cosine(scan: Scan, dtype: DType) -> float:
 
     `scan` reads the two tensors, and `dtype` is their working dtype.
     """
-    wide = np.promote_types(dtype, "f8" if dtype.char in "fF" else "g")  # no square overflows it
+    wide = wider_dtype(dtype)  # no square overflows it
     sums = []
 
     def multiply(*blocks: NDArray) -> None:

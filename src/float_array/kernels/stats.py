@@ -59,7 +59,7 @@ def summarize(values: NDArray) -> Summary:
         return Summary(values.size, minimum, maximum, mean)
 
 
-_BLOCK = 1 << 17  # smaller than usual, since the work is in float64
+_BLOCK = 1 << 17  # elements compared at a time: half a usual block, since the work is in float64
 
 
 @stable_path
@@ -124,9 +124,8 @@ def compute_diff_stats(a: NDArray, b: NDArray, rtol: float, atol: float) -> Diff
         return _diff_stats_numpy(a, b, rtol, atol)
     a, b = a.squeeze(), b.squeeze()
     half = len(a) // 2
-    return compute_diff_stats(a[:half], b[:half], rtol, atol).merged(
-        compute_diff_stats(a[half:], b[half:], rtol, atol)
-    )
+    first = compute_diff_stats(a[:half], b[:half], rtol, atol)
+    return first.merged(compute_diff_stats(a[half:], b[half:], rtol, atol))
 
 
 def _diff_stats_numpy(a: NDArray, b: NDArray, rtol: float, atol: float) -> DiffStats:

@@ -17,6 +17,11 @@ def working_dtype(dtypes: Iterable[DType]) -> DType:
     return np.result_type(np.float32, *[dtype for dtype in dtypes if dtype.itemsize > 4])
 
 
+def wider_dtype(dtype: DType) -> DType:
+    """Return the next wider dtype after a working dtype: float64 or long double, or complex."""
+    return np.promote_types(dtype, "f8" if dtype.char in "fF" else "g")
+
+
 def weighted_sum(
     *blocks: NDArray,
     coefficients: Sequence[float] | None,
@@ -36,10 +41,7 @@ def weighted_sum(
         return result
     narrowest = working_dtype([dtype, *[block.dtype for block in blocks]])
     # Retry in a wider dtype: a sum can overflow though the mean fits, as with attention masks.
-    for work_dtype in (
-        narrowest,
-        np.promote_types(narrowest, "f8" if narrowest.char in "fF" else "g"),
-    ):
+    for work_dtype in (narrowest, wider_dtype(narrowest)):
         with suppress(FloatingPointError), np.errstate(all="ignore", over="raise"):
             return checked_cast(_sum(blocks, coefficients, work_dtype), dtype, name, out)
     raise out_of_range(name, "has a sum", dtype)

@@ -204,9 +204,9 @@ class _Mod(Ufunc):
 
 class _Where(Elementwise):
     def _from_number(self, number: Any, position: int, kinds: list[OperandType]) -> BaseFloatArray:
-        return (
-            super()._from_number(number, position, kinds[1:]) if position else asarray(bool(number))
-        )
+        if position == 0:  # the condition
+            return asarray(bool(number))
+        return super()._from_number(number, position, kinds[1:])
 
 
 def _where_kernel(condition: NDArray, x: NDArray, y: NDArray, out: NDArray) -> None:

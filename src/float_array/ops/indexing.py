@@ -62,9 +62,8 @@ def advanced_index(x: BaseFloatArray, key: Any) -> BaseFloatArray:
     if x.frozen or not ready:
         taken = _take(x, positions.reshape(-1), axis=first, sizes=sizes)
     elif is_chunked(source := source_of(x)):  # gather now, to avoid a snapshot of all of `x`
-        taken = wrap_owned(
-            read_all(_lazy_gather(source, source_of(positions.reshape(-1)), first, sizes))
-        )
+        gathered = _lazy_gather(source, source_of(positions.reshape(-1)), first, sizes)
+        taken = wrap_owned(read_all(gathered))
     else:
         taken = wrap_owned(_take_kernel(x.data(), positions.data().ravel(), first, sizes))
     result: BaseFloatArray = taken.reshape((*before, *positions.shape, *after))

@@ -130,25 +130,20 @@ class _Matmul(Builtin):
         return {"transposed": isinstance(right, Node) and right.call.name == TRANSPOSE.__name__}
 
 
-def _mT(x: Any) -> Any:
-    """Return a view of `x` with its last two axes exchanged."""
-    return x.transpose(*range(x.ndim - 2), -1, -2)
-
-
 def _gradient(grads: Any, inputs: Any, _: Any, needs: Any, transposed: bool = False) -> list[Any]:
     (g,), (a, b) = grads, inputs
     left, right, shape = _as_matrices(a.shape, b.shape)
     g = _reshaped(g, shape)
     gradients: list[Any] = [None, None]
     if needs[0]:  # if `a` is a vector, `grad` sums the added axis away, like a broadcast axis
-        gradients[0] = matmul(g, _mT(_reshaped(b, right)))
+        gradients[0] = matmul(g, _reshaped(b, right).mT)
     if needs[1]:
         if len(right) == 2:  # fold the batch into the rows, to avoid a gradient for each example
             left = (prod(left[:-1]), left[-1])
             g = _reshaped(g, (left[0], shape[-1]))
         a = _reshaped(a, left)
         # For `x @ w.T`, produce the gradient in the memory order of `w`, so that it needs no copy.
-        gradients[1] = _mT(matmul(_mT(g), a)) if transposed else matmul(_mT(a), g)
+        gradients[1] = matmul(g.mT, a).mT if transposed else matmul(a.mT, g)
         if len(b.shape) == 1:
             gradients[1] = gradients[1][..., 0]
     return gradients

@@ -83,10 +83,10 @@ class Op:
     """
 
     # The library's own ops override these flags, which describe `forward` and no other kernel.
-    _is_internal = False  # it is the library's code, so it cannot block indefinitely
-    _is_trusted = False  # it never modifies or keeps an input, and its results need no checks
-    _writes_in_place = False  # it is trusted, and can write its result over an input
-    _reads_sources = False  # it is trusted, and takes a chunked input as a Source
+    _is_internal = False  # `forward` is the library's code, so it cannot block indefinitely
+    _is_trusted = False  # `forward` never modifies or keeps an input, and needs no checks
+    _writes_in_place = False  # `forward` is trusted, and can write its result over an input
+    _reads_sources = False  # `forward` is trusted, and takes a chunked input as a Source
 
     def __init__(
         self, name: str, forward: Function | None, infer: Function, backward: Function | None = None

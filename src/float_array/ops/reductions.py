@@ -25,10 +25,10 @@ from float_array.sources.scan import map_reduce
 
 _BLOCK_SIZE = 1 << 20  # the elements of an in-memory array that one thread reduces at a time
 
-
 # The ufunc that combines two values, for each reduction except argmax and argmin.
 _UFUNCS = {
-    **dict.fromkeys(["sum", "mean"], np.add),
+    "sum": np.add,
+    "mean": np.add,
     "max": np.maximum,
     "min": np.minimum,
     "any": np.logical_or,
@@ -75,11 +75,8 @@ class Reduction(Builtin):
             ShapeError: An axis is out of range or repeated, or a maximum is taken over no values.
             DTypeError: An axis is not an integer.
         """
-        attributes = {
-            "axis": None if axis is None else _as_axis_tuple(axis),
-            "keepdims": bool(keepdims),
-        }
-        return run(self, (x,), attributes, allow_inplace, executor)
+        axis = None if axis is None else _as_axis_tuple(axis)
+        return run(self, (x,), {"axis": axis, "keepdims": bool(keepdims)}, allow_inplace, executor)
 
     def _saved_positions(self, needs: tuple[bool, ...]) -> Container[int]:
         return (0, -1) if self.name in _EXTREMES else ()
@@ -162,16 +159,13 @@ def _arg_extreme(x: NDArray | Source, choose: Function, axis: int | None, shape:
     def best_of(values: NDArray) -> tuple[NDArray, NDArray]:
         values = widen(values)
         index = np.asarray(choose(values, axis, keepdims=True))
-        return index, values.flat[index] if axis is None else np.take_along_axis(
-            values, index, axis
-        )
+        found = values.flat[index] if axis is None else np.take_along_axis(values, index, axis)
+        return index, found
 
     indices, best = np.zeros(shape, np.intp), np.empty(shape, accumulator(x.dtype))
 
-    def combine(
-        block: Region, region: Region, is_first: bool, part: tuple[NDArray, NDArray]
-    ) -> None:
-        index, values = part
+    def combine(block: Region, region: Region, is_first: bool, found: tuple[NDArray, ...]) -> None:
+        index, values = found
         starts = [part.start for part in block]
         index = index + (flat_position(starts, x.shape) if axis is None else starts[axis])
         # Applying `choose` to the old and the new best value keeps NumPy's rules for ties and NaN.
@@ -192,9 +186,8 @@ def _reduce_blocks(x: NDArray | Source, reduce: Function, combine: Function, sha
 
     def add(block: Region, part: Any) -> None:
         region = input_region(block, shape)
-        combine(
-            block, region, all(a.start == b.start for a, b in zip(block, region, strict=True)), part
-        )
+        is_first = all(a.start == b.start for a, b in zip(block, region, strict=True))
+        combine(block, region, is_first, part)
 
     source, size = (x, x.hints.block_size) if isinstance(x, Source) else (owned(x), _BLOCK_SIZE)
     map_reduce(source, size, partial(without_warnings, reduce), add)

@@ -49,8 +49,8 @@ class ReadHints(NamedTuple):
     reads_in_place: bool = False  # `read_into` needs no memory of its own, however large the region
     is_stored: bool = False  # the values are read and not computed, so `data()` caches them
     is_remote: bool = False  # some values come from a server, so prefetching pays
-    remote_inputs: tuple["Source", ...] = ()
-    device: str = "cpu"
+    remote_inputs: tuple["Source", ...] = ()  # the direct inputs that are remote
+    device: str = "cpu"  # where the values are stored, such as "cuda:0"
     depth: int = 0  # the length of the longest chain of inputs
     cost: int = 0  # the number of expressions that one read evaluates
 
@@ -92,8 +92,9 @@ class Source:
                 depth, cost = max(depth, input_hints.depth + 1), max(cost, input_hints.cost)
                 if input_hints.is_remote:
                     remote.append(source)
-            derived = {"preferred_size": size, "depth": depth, "cost": cost}
-            hints = derived | {"is_remote": bool(remote), "remote_inputs": tuple(remote)} | hints
+            hints = {"preferred_size": size, "depth": depth, "cost": cost, **hints}
+            if remote:
+                hints = {"is_remote": True, "remote_inputs": tuple(remote), **hints}
         if hints:
             self.hints = ReadHints(**hints)
 

@@ -225,10 +225,8 @@ def _run(
         elif operand.cached is not None:  # a fast path, which skips the generator protocol
             values = slice_region(operand.cached, input_region(block, operand.shape))
         elif slot in preloaded:
-            shape = operand.shape
-            values = preloaded[slot][
-                relative_to(input_region(block, shape), input_region(outer, shape))
-            ]
+            wanted, loaded = input_region(block, operand.shape), input_region(outer, operand.shape)
+            values = preloaded[slot][relative_to(wanted, loaded)]
         else:
             values = yield operand, input_region(block, operand.shape)
         if values.flags.writeable:
@@ -256,8 +254,8 @@ def compute_blockwise(
         for i, x in enumerate(resolved):
             if isinstance(x, Source) and x.shape != shape:
                 resolved[i] = cache_if_remote(x)
-    source: Source
-    source = new = Blockwise(fn, tuple(resolved), shape, dtype)
+    new = Blockwise(fn, tuple(resolved), shape, dtype)
+    source: Source = new
     # In a loop, `x = x + x.T` doubles the work in every iteration, and a running mean keeps one
     # more array alive in every iteration. Computing the result now stops that growth.
     if new.hints.depth > _MAX_SHALLOW_DEPTH and (

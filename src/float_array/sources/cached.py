@@ -41,7 +41,7 @@ class CachedScalar(Source):
 
     def __init__(self, fn: Callable[[Scan], Any], inputs: Sequence[Source], dtype: DType) -> None:
         super().__init__((), dtype, inputs)
-        self.hints = ReadHints(depth=self.hints.depth)  # its inputs are read only once
+        self.hints = ReadHints(depth=self.hints.depth)  # reading the cached value costs nothing
         self._fn, self._inputs = fn, inputs
         self._once = Once()
         self._value: NDArray | None = None

@@ -37,9 +37,7 @@ class Donated(Source):
         self.resolve_nowait()
 
 
-_UNSHARED_IN_CELL = (
-    UNSHARED_REFCOUNT + 1
-)  # a cell also refers to its value from its list of outcomes
+_UNSHARED_IN_CELL = UNSHARED_REFCOUNT + 1  # a cell's list of outcomes also refers to its value
 
 
 def reclaim(sources: list[Source], position: int) -> NDArray | None:
@@ -62,10 +60,8 @@ def reclaim(sources: list[Source], position: int) -> NDArray | None:
         return None
     chain = [source.cached]
     while chain[-1].base is not None:
-        if (
-            type(chain[-1].base) is not np.ndarray
-            or getrefcount(chain[-1].base) > UNSHARED_REFCOUNT
-        ):
+        is_ndarray = type(chain[-1].base) is np.ndarray  # a variable for the base would be counted
+        if not is_ndarray or getrefcount(chain[-1].base) > UNSHARED_REFCOUNT:
             return None
         chain.append(chain[-1].base)
     if not chain[-1].flags.owndata:

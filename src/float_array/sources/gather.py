@@ -56,7 +56,8 @@ class Gathered(Source):
             row_count = max(1, BLOCK_SIZE // (inner * (rows_range.stop - rows_range.start)))
             for rows in split_by_size(region[:axis], row_count):
                 reads.append((slice(start, stop), (*rows, rows_range, *region[axis + 1 :])))
-        with prefetch(ScanItem("", [self._source], region=block) for _, block in reads):
+        remote_reads = reads if self._source.hints.is_remote else []
+        with prefetch(ScanItem("", [self._source], region=block) for _, block in remote_reads):
             for group, block in reads:
                 values = yield self._source, block
                 target = out[relative_to(block[:axis], region[:axis])]

@@ -255,6 +255,10 @@ def _read_block(item: ScanItem, region: Region) -> list[NDArray]:
 def _for_each_block(
     items: list[ScanItem], visit: Callable[[ScanItem, Region], object], min_bytes: int = 0
 ) -> None:
+    """Call `visit(item, region)` for every block, on several threads, within the memory limits.
+
+    A block has at least `min_bytes`, unless the item or its source asks for a block shape.
+    """
     permits: SimpleQueue[None] = SimpleQueue()  # Ctrl-C could leave a Semaphore locked
     for _ in range(_MAX_LARGE_BLOCKS):
         permits.put(None)

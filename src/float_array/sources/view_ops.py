@@ -36,11 +36,9 @@ def basic_key(key: Any) -> Any:
         elif part is ...:
             ellipsis = ()
             continue
-        return (
-            None
-            if any(map(is_advanced_index, parts))
-            else basic_key(tuple(map(_immutable_part, parts)))
-        )
+        if any(map(is_advanced_index, parts)):
+            return None
+        return basic_key(tuple(map(_immutable_part, parts)))
     return parts + ellipsis
 
 
@@ -49,11 +47,8 @@ def is_advanced_index(part: Any) -> bool:
 
     Our 0-d arrays also count, because they may be pending and so cannot be used as integers.
     """
-    return (
-        isinstance(part, list | tuple | range)
-        or bool(getattr(part, "ndim", 0))
-        or hasattr(type(part), "_fa_source")
-    )
+    is_sequence = isinstance(part, list | tuple | range) or bool(getattr(part, "ndim", 0))
+    return is_sequence or hasattr(type(part), "_fa_source")
 
 
 def _immutable_part(part: Any) -> Any:

@@ -85,11 +85,10 @@ def placeholder(spec: Spec) -> BaseFloatArray:
     Ops on the array do no work, and reading it raises NoValuesError.
     """
     cell: Cell[Source] = Cell()
-    cell.fail(
-        NoValuesError("This array is a placeholder for a shape and a dtype, and has no values.")
-    )
+    error = NoValuesError("This array is a placeholder for a shape and a dtype, and has no values.")
+    cell.fail(error)
     assert cell.failure is not None
-    cell.failure.read()
+    cell.failure.read()  # marks the failure as seen, so that it is not logged
     return make_deferred(cell, spec.shape, spec.dtype)
 
 
@@ -158,10 +157,9 @@ class OrderedBackend(ABC):
         self._queue.wait_for_capacity(MAX_PENDING_CALLS)
         x = x.snapshot()
         cell = self._queue.run(self._output, x, spec, after=x._fa_source.pending)
-        output = (
-            wrap(cell.result()) if spec is None else make_deferred(cell, spec.shape, spec.dtype)
-        )
-        return WeightMap({"output": output})
+        if spec is None:
+            return WeightMap({"output": wrap(cell.result())})
+        return WeightMap({"output": make_deferred(cell, spec.shape, spec.dtype)})
 
     def export_weights(self) -> WeightMap:
         """Return the weights as they will be after all earlier calls. This never blocks or copies.

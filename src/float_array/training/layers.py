@@ -141,7 +141,7 @@ def dense(
 
     def apply(weights: WeightMap, x: BaseFloatArray) -> Any:
         _require_width(name, x, inputs)
-        # a user's kernel
+        # The fused op would bypass a kernel that the user has registered for either op.
         if len(ops.matmul._kernels) > 1 or len(ops.add._kernels) > 1:
             return ops.matmul(x, weights["weight"].T) + weights["bias"]
         return _fused_linear(x, weights["weight"], weights["bias"])

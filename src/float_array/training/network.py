@@ -138,7 +138,7 @@ class _LossStage(_LayerStage):
 
 
 def _new_handle(array: BaseFloatArray) -> BaseFloatArray:
-    """Return a second handle on an array, which user code may donate with `allow_inplace`."""
+    """Return a new array object with the same values and gradient, which user code may donate."""
     handle = array.snapshot()
     handle._fa_node = array._fa_node
     return handle

@@ -29,7 +29,7 @@ class Parameter(NamedTuple):
     steps: int = 0
 
     def array(self) -> BaseFloatArray:
-        """Return a new array handle on the values. No op will overwrite their memory."""
+        """Return a new zero-copy array of the values. No op will overwrite their memory."""
         return wrap(InMemory(self.values))
 
 
@@ -78,9 +78,8 @@ class Solver(ABC):
                 g, out = g.astype(dtype, copy=False), result[block]
                 if self.weight_decay:
                     g = g + self.weight_decay * w
-                self._compute_step(
-                    out, g, [m[block] for m in old], [m[block] for m in new], rate, steps
-                )
+                old_blocks, new_blocks = [m[block] for m in old], [m[block] for m in new]
+                self._compute_step(out, g, old_blocks, new_blocks, rate, steps)
                 np.subtract(w, out, out=out)
             result = result.astype(values.dtype, copy=False)
         return Parameter(as_readonly(result.reshape(values.shape), True), tuple(new), steps)

@@ -58,18 +58,16 @@ def waiting_for_all(weights: NamedArrays) -> Iterator[Cell[Any]]:
             if combined.done:
                 raise
             unfinished = [name for name, cell in cells.items() if cell and not cell.done]
-            raise TimeoutError(
-                f"{error} The map is waiting for {format_list(unfinished, 5)}."
-            ) from None
+            message = f"{error} The map is waiting for {format_list(unfinished, 5)}."
+            raise TimeoutError(message) from None
         finally:
             _note_failure(cells, combined)
 
 
 def _note_failure(cells: dict[str, Cell[Any] | None], combined: Cell[Any]) -> None:
     if (failure := combined.failure) is not None:
-        add_tensor_note(
-            failure.error, [n for n, cell in cells.items() if cell and cell.failure is failure]
-        )
+        names = [name for name, cell in cells.items() if cell and cell.failure is failure]
+        add_tensor_note(failure.error, names)
 
 
 def check_same_specs(

@@ -99,10 +99,9 @@ class Flattened:
     """
 
     def __init__(self, tree: Any, expand: Expand | None = None) -> None:
-        leaves: list[tuple[Keys, Any]] = []
+        self.leaves: list[tuple[Keys, Any]] = []
         # In the skeleton, a leaf is None, and a container is the pair (container, items).
-        self._skeleton = tree_map(lambda *leaf: leaves.append(leaf), tree, expand, lambda *x: x)
-        self.leaves = leaves
+        self._skeleton = tree_map(lambda *x: self.leaves.append(x), tree, expand, lambda *x: x)
 
     def arrays(self) -> dict[str, Any]:
         """Return the leaves that are not plain values, by dotted name."""

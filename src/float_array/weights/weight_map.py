@@ -399,10 +399,8 @@ class WeightMap(MutableMapping[str, BaseFloatArray]):
             ShapeError: A shape differs, or with `strict` a name is missing or unexpected.
             DTypeError: Only dtypes differ.
         """
-        new = WeightMap(other)
-        check_same_specs(
-            self, new, "The new weights do not fit, so nothing was changed", names=strict
-        )
+        new, subject = WeightMap(other), "The new weights do not fit, so nothing was changed"
+        check_same_specs(self, new, subject, names=strict)
         self._arrays.update({name: array for name, array in new.items() if name in self._arrays})
 
     @classmethod

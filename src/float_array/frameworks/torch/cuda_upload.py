@@ -93,7 +93,7 @@ def _send_region(uploader: _Uploader, source: Source, region: Region, target: An
     if prod(region_shape(region)) <= max_size:
         uploader.send(target[region], source.dtype, partial(read_region_into, source, region))
         return
-    values = read_region(source, region)  # at once: small reads of a transpose, say, are slow
+    values = read_region(source, region)  # in one read, since small reads of this source are slow
     for part in split_by_size(region, max_size):
         fill = partial(copy_into, values=values[relative_to(part, region)])
         uploader.send(target[part], source.dtype, fill)

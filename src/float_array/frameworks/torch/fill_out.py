@@ -38,7 +38,7 @@ from float_array.sources.foreign.zero_copy import may_overlap_itself
 from float_array.sources.materialize import snapshot
 from float_array.sources.scan import all_blocks
 from float_array.weights.ties import check_same_specs
-from float_array.weights.tree import Flattened, Keys, container_like, dotted, is_plain
+from float_array.weights.tree import Flattened, Keys, container_like, dotted, is_plain, tree_map
 from float_array.weights.treedef import simplify_setting
 from float_array.weights.weight_map import WeightMap, plain_values
 
@@ -195,9 +195,7 @@ def plan_assignments(source: Any, out: Any) -> tuple[list[Assignment], list[str]
             if prefix in irreplaceable or target in old.with_arrays:
                 continue
             current = old.nodes[target]
-            if prefix == keys or not _has_same_keys(
-                simplify_setting(value), simplify_setting(current)
-            ):
+            if prefix == keys or not _has_same_keys(value, current):
                 value = _plain_copy(value)
                 is_empty_leaf = prefix == keys and value == {}
                 if repr(value) != repr(_plain_copy(current)) and not is_empty_leaf:
@@ -224,6 +222,7 @@ def _has_same_keys(new: Any, old: Any) -> bool:
     A dict with string keys holds settings, so it keeps any keys that `new` lacks. A dict with other
     keys holds data, so it is replaced whole if its keys differ.
     """
+    new, old = simplify_setting(new), simplify_setting(old)
     if isinstance(new, Mapping) and isinstance(old, Mapping):
         return all(isinstance(key, str) for key in (*new, *old)) or new.keys() == old.keys()
     return isinstance(new, list | tuple) and isinstance(old, list | tuple) and len(new) == len(old)
@@ -231,8 +230,7 @@ def _has_same_keys(new: Any, old: Any) -> bool:
 
 def _plain_copy(node: Any) -> Any:
     """Return a copy of a tree in which objects such as enums and paths become plain values."""
-    flat = Flattened(node, simplify_setting)
-    return flat.rebuild(copy.copy(leaf) for _, leaf in flat.leaves)
+    return tree_map(lambda _, leaf: copy.copy(leaf), node, simplify_setting)
 
 
 def _insert(node: Any, keys: Keys, value: Any) -> None:

@@ -30,8 +30,7 @@ def as_source(x: Any) -> Source:
         return owned(np.array(x))
     if is_python_value(x):
         return owned(from_python(x, None, keep_integers=True))
-    # One of our public arrays, whose classes this layer cannot import.
-    if hasattr(type(x), "_fa_source"):
+    if hasattr(type(x), "_fa_source"):  # a BaseFloatArray, which this layer cannot import
         source: Source = x._fa_source
         return source
     if is_float_array(x):
@@ -137,8 +136,7 @@ def from_python(x: Any, dtype: DType | None, *, keep_integers: bool) -> NDArray:
     try:
         try:
             values: NDArray = np.array(x)
-        # NumPy cannot convert a bfloat16 tensor or a parameter.
-        except (TypeError, RuntimeError):
+        except (TypeError, RuntimeError):  # NumPy cannot convert a bfloat16 tensor or a parameter
             values = np.array(x := _as_ndarrays(x))
     except ValueError:
         raise ShapeError("The nested sequences differ in length, so they form no array.") from None

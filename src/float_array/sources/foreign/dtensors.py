@@ -72,7 +72,7 @@ class Sharded(Source):
     """A DTensor, of which this process holds at most one shard. It can be saved but not read.
 
     Attributes:
-        box: The region of the whole tensor that this rank holds.
+        region: The region of the whole tensor that this rank holds.
         part: The values of that region, or None if it is empty.
     """
 
@@ -93,9 +93,8 @@ class Sharded(Source):
         raise DTypeError("Other ranks hold parts of this DTensor. Pass x.full_tensor().")
 
     def copy(self, on_host: bool) -> Source:
-        return Sharded(
-            self.shape, self.dtype, self.region, self.part and snapshot(self.part, on_host)
-        )
+        part = self.part and snapshot(self.part, on_host)
+        return Sharded(self.shape, self.dtype, self.region, part)
 
     def identity(self) -> Hashable:
         return (self.shape, str(self.region), self.part.identity()) if self.part else id(self)

@@ -39,9 +39,9 @@ def from_tensor(x: Any) -> Source:
     if is_from(x, "torch", "Tensor"):
         return _from_torch(x)
     if is_from(x, "jax", "Array"):
-        return from_jax(x)
+        return _from_jax(x)
     if is_from_arrow(x):
-        return from_arrow(x)
+        return _from_arrow(x)
     if is_float_array(x):  # np.asarray refuses to drop a gradient, unlike data()
         return from_buffer(np.asarray(x))
     device = x.__dlpack_device__()[0] if hasattr(x, "__dlpack_device__") else dlpack.CPU[0]
@@ -74,7 +74,7 @@ def _from_torch(tensor: Any) -> Source:
     return source.copy(True) if tensor.data_ptr() % source.dtype.alignment else source
 
 
-def from_jax(x: Any) -> Source:
+def _from_jax(x: Any) -> Source:
     """Return a frozen source that stays valid if `x` is donated or deleted. Does not block."""
     jax = sys.modules["jax"]
     if isinstance(x, jax.core.Tracer):
@@ -113,7 +113,7 @@ def _wait_for_jax(x: Any, backup: Any) -> Source:
         return _jax_to_host(backup)
 
 
-def from_arrow(x: Any) -> Source:
+def _from_arrow(x: Any) -> Source:
     """Borrow an Arrow buffer, tensor or array. It is frozen only if Arrow marks it immutable."""
     pa = sys.modules["pyarrow"]
     if not getattr(x, "is_cpu", True):

@@ -50,8 +50,7 @@ def why_unsafe_to_share(values: NDArray) -> str | None:
     strides = [stride for stride, _ in axes]
     if strides and strides[0] < 0:
         return "it has a negative stride"
-    # NumPy aligns a complex number to the size of its real part, but C++ libraries to its full
-    # size.
+    # NumPy aligns a complex number to half its size, but C++ libraries to its full size.
     if any(offset % values.itemsize for offset in (address_of(values), *strides)):
         return f"its values are not aligned to {values.itemsize} bytes"
     if is_write_protected(values):
@@ -72,8 +71,7 @@ def view_as_dtype(values: NDArray, dtype: DType, *, writable: bool) -> NDArray:
     return memory.array(values.shape, dtype, strides, writable=writable)
 
 
-# Overlapping views each need a separate mapping, and the number of mappings in a process is
-# limited.
+# Overlapping views each need a separate mapping, and a process may have only so many mappings.
 _MAX_MAPPINGS = 16
 
 
