@@ -56,6 +56,14 @@ def test_an_os_error_is_its_cause_and_its_path_whatever_its_last_word(run, monke
     assert run("inspect a") == (2, "", f"float-array: error: {cause}: a\n")
 
 
+def test_an_error_about_a_folder_is_a_whole_sentence_before_its_path(run):
+    os.mkdir("empty")
+    assert run("inspect empty").is_error("other checkpoint in this folder: empty")
+    with fa.Channel("run") as channel:
+        channel.publish({"w": np.ones(1)}, version=3)
+    assert run("inspect run@7").is_error("The newest versions are [3] in this run: run")
+
+
 def test_a_closed_pipe_prints_no_error(run):
     reader, writer = os.pipe()
     os.close(reader)

@@ -283,10 +283,11 @@ def _find_outside_run(location: Location) -> _Entry:
 
 def _no_checkpoint(folder: Location) -> FileNotFoundError:
     """Return the error for a folder without weights. For a pipeline, it lists the components."""
-    text = f"No {filenames.MODEL_FILE} or other checkpoint in"
+    text = f"No {filenames.MODEL_FILE} or other checkpoint in this folder"
     if isinstance(index := read_json(folder.child(filenames.PIPELINE)), dict):
         parts = [name for name, kind in index.items() if isinstance(kind, list) and any(kind)]
-        text = f"A pipeline's weights are in its parts. Name one of {format_list(parts)} in"
+        names = format_list(parts)
+        text = f"A pipeline's weights are in its parts. Name one of {names} in this folder"
     return FileNotFoundError(errno.ENOENT, text, folder.path)
 
 

@@ -342,5 +342,5 @@ def _number_for(run: Run, wanted: str) -> int:
         return run.pinned(wanted)
     except KeyError as error:
         cause = f"There is no version {wanted}." if wanted.isdigit() else error.args[0]
-        text = f"{printable(cause)} The newest versions are {run.numbers()[-20:]}, in"
+        text = f"{printable(cause)} The newest versions are {run.numbers()[-20:]} in this run"
         raise FileNotFoundError(errno.ENOENT, text, run.location.path) from None

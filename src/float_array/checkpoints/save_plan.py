@@ -276,7 +276,7 @@ def explain_os_errors(path: str, size: int) -> Iterator[None]:
         if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
             error.strerror = (
                 f"{error.strerror}. The save needs {size} bytes ({format_size(size)}), beside any "
-                "version that it replaces. Free some space, or choose another destination than"
+                "version that it replaces. Free some space, or change this destination"
             )
         raise
 

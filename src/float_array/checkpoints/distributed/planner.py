@@ -163,7 +163,7 @@ def open_shared(path: str, flags: int) -> Descriptor:
     except FileNotFoundError as error:
         error.strerror = (
             f"A rank on {hostname()} does not see the first rank's files. Save to a file "
-            "system that all ranks have at the same path. It lacks"
+            "system that all ranks have at the same path. That rank cannot find this file"
         )
         raise
 
