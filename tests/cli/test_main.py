@@ -61,7 +61,7 @@ def test_an_error_about_a_folder_is_a_whole_sentence_before_its_path(run):
     assert run("inspect empty").is_error("other checkpoint in this folder: empty")
     with fa.Channel("run") as channel:
         channel.publish({"w": np.ones(1)}, version=3)
-    assert run("inspect run@7").is_error("The newest versions are [3] in this run: run")
+    assert run("inspect run@7").is_error("The newest versions are [3] in this run: /")
 
 
 def test_a_closed_pipe_prints_no_error(run):

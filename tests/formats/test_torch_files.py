@@ -249,7 +249,7 @@ def test_a_whole_module_is_refused_with_advice(saved):
 
 
 def test_names_that_would_collide_are_refused(saved):
-    with pytest.raises(fa.FormatError, match=r'both be "a\.b"'):
+    with pytest.raises(fa.FormatError, match=r'are named "a\.b"'):
         fa.load(saved({"a.b": torch.ones(1), "a": {"b": torch.ones(1)}}))
 
 

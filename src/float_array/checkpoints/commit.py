@@ -56,9 +56,7 @@ def commit_shards(
         return CopyWriter(MemoryFile(index_bytes(weight_map, total_size)))
 
     # The other files that a reader might load instead. The one that it prefers is removed last.
-    superseded = [
-        transaction.final(other) for other in (*index_names(name), name) if other != index
-    ]
+    superseded = [transaction.final(x) for x in (*index_names(name), name) if x != index]
     shards = list(dict.fromkeys(shard_of.values()))
     replaced = Location(transaction.store, transaction.final(name))
     transaction.write(index, build_index({}))

@@ -83,17 +83,13 @@ class Destination(NamedTuple):
                     f"End the name in {written_suffixes()}, or in / for a folder."
                 )
             file = cls(store.real(folder), single, index_name=None if single == name else name)
-            if (
-                file.index_name
-                or writable_format_for(name)
-                or FORMATS[0].suffixes[0] in name.lower()
-            ):
+            names_safetensors = FORMATS[0].suffixes[0] in name.lower()  # as in "a.safetensors.tmp"
+            if file.index_name or writable_format_for(name) or names_safetensors:
                 return file
             listing = store.cached_listing(text)
             exists = any(Location(listing, x).exists() for x in [text, *index_names(text)])
-            if exists and not listing.seems_folder(
-                text
-            ):  # another save may have just made the folder
+            # Ask again, because another save may have just made a folder of this name.
+            if exists and not listing.seems_folder(text):
                 return file
         return cls(store.real(text), MODEL_FILE, is_model_folder=True)
 
@@ -108,9 +104,8 @@ def refuse_published(destination: Destination, side_files: Iterable[str] = ()) -
     if not isinstance(folder.store, CheckedStore):
         return
     names = {destination.name, *(os.path.relpath(x, destination.folder) for x in side_files)}
-    published = {
-        name for file in folder.store.manifest.files for name in (file, unsharded_name(file))
-    }
+    files = folder.store.manifest.files
+    published = {*files, *map(unsharded_name, files)}
     if destination.is_model_folder or names & published:
         raise FormatError(
             f"{printable(destination.folder)} is a published version of a run, which cannot be "

@@ -137,7 +137,7 @@ def _read_current_version(
             if (failures := failures + 1) == _FIND_ATTEMPTS:
                 raise
             continue
-        # This refers to no open file, or a materialized map would keep a replaced file on disk.
+        # `replaced` holds no open file, or a materialized map would keep an old file on disk.
         shards: dict[str, Hashable] = {}
         replaced = partial(_is_replaced, store, store.absolute(path), file.version, shards)
         if is_index(file):
@@ -395,18 +395,17 @@ def find_damage(weights: WeightMap) -> Iterator[tuple[list[str], FormatError]]:
     found: list[Damage | None] = []
     parallel_for(lambda check: found.append(check()), weights._provenance.unverified)
     for damage in sorted(filter(None, found), key=lambda each: str(each.error)):
-        names = [
-            n for n, x in weights.items() if _is_stored_in(x._fa_source.resolve_nowait(), damage)
-        ]
+        names = [name for name, x in weights.items() if _is_stored_in(x._fa_source, damage)]
         affected = f" It holds {format_list(names, 5)}." if names else ""
         yield names, FormatError(f"{damage.error}{affected}")
 
 
 def _is_stored_in(source: Source, damage: Damage) -> bool:
     """Return whether the tensor behind `source` starts inside the corrupt byte range."""
-    while not isinstance(source, FileTensor):
+    while not isinstance(source := source.resolve_nowait(), FileTensor):
+        # A view or a decoder has a `source`, and a packed tensor has its `packed` bytes.
         inner = getattr(source, "source", None) or getattr(source, "packed", None)
         if inner is None:
             return False
-        source = inner.resolve_nowait()
+        source = inner
     return source.file is damage.file and damage.start <= source.offset < damage.stop

@@ -165,11 +165,10 @@ class ModelFolder:
         return version is not None and version == theirs.version(other.path)
 
     def child(self, name: str) -> "ModelFolder":
+        """List the subfolder `name`."""
+        label, subdir = os.path.join(self.label, name), os.path.join(self.subdir, name)
         location = self.location.child(name)
-        names = location.store.names(location.path) or []
-        return ModelFolder(
-            os.path.join(self.label, name), location, names, os.path.join(self.subdir, name)
-        )
+        return ModelFolder(label, location, location.store.names(location.path) or [], subdir)
 
     @cached_property
     def entry(self) -> str | None:
@@ -191,10 +190,7 @@ class ModelFolder:
         """This folder, then the subfolders with a pipeline's or sentence transformer's parts."""
         modules, router = self.json(filenames.MODULES), self.json("router_config.json")
         named = [*_typed_or_empty(self.json(filenames.PIPELINE), dict)]
-        named += [
-            str(_typed_or_empty(module, dict).get("path"))
-            for module in _typed_or_empty(modules, list)
-        ]
+        named += [str(_typed_or_empty(x, dict).get("path")) for x in _typed_or_empty(modules, list)]
         named += _typed_or_empty(_typed_or_empty(router, dict).get("types"), dict)
         tops = {os.path.normpath(name).split("/")[0] for name in named}
         inner = [name for name in self.folders if self.subdir or name in tops]

@@ -31,7 +31,6 @@ def progress_bar(shown: bool, total: int, label: str) -> Iterator[ProgressCallba
     isolated = {"_lock": threading.RLock(), "_instances": set(), "monitor_interval": 0}
     options = {"unit": "B", "unit_scale": True, "unit_divisor": 1024}
     position = len(getattr(tqdm, "_instances", ()))
-    with type("Bar", (tqdm,), isolated)(
-        desc=label, total=total, position=position, **options
-    ) as bar:
+    isolated_bar = type("Bar", (tqdm,), isolated)
+    with isolated_bar(desc=label, total=total, position=position, **options) as bar:
         yield advance

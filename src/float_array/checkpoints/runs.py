@@ -336,6 +336,7 @@ def version_in_run(location: Location) -> Location | None:
 
 
 def _number_for(run: Run, wanted: str) -> int:
+    """Return the number of the version that the text after "@" names, by number or by pin."""
     if _NUMBER.fullmatch(wanted) and run.identify(int(wanted)):
         return int(wanted)
     try:

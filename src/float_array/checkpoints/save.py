@@ -199,10 +199,6 @@ def wait_at_exit(save: Cell[Any], weights: WeightMap, destination: str) -> None:
         save.subscribe(_unsaved.pop)
 
 
-def _still_pending(inputs: dict[str, Cell[Any]]) -> list[str]:
-    return [name for name, cell in inputs.items() if not cell.poll()]
-
-
 @last_at_exit
 def _wait_and_report() -> None:
     """Wait for unfinished saves. Cancel, and log, those whose arrays stay pending too long."""
@@ -214,7 +210,7 @@ def _wait_and_report() -> None:
             wait_for_unfinished()
     finally:
         for save, (destination, inputs) in _unsaved.copy().items():
-            if names := _still_pending(inputs):
+            if names := [name for name, cell in inputs.items() if not cell.poll()]:
                 log.error(
                     "Nothing was saved to %s, since %s stayed pending until the program exited. "
                     "Wait for the future of the save before the program ends.",

@@ -86,9 +86,9 @@ class SavePlan:
         self._options, self._ranks = options, ranks
         self._side_files, self._are_files_corrected = side_files, False
 
-        metadata = _checked_metadata(weights, destination, options)
+        metadata = _metadata_for(weights, destination, options)
         self._rank_state = self._plan_rank_state(metadata)
-        self._spared = [metadata.get(RANKS_KEY, "")]  # from the cleanup of the old checkpoint
+        self._keep = [metadata.get(RANKS_KEY, "")]  # not to be removed with the old checkpoint
 
         self._shards = _plan_shards(weights, destination, options)
         self._is_sharded = destination.name not in self._shards
@@ -141,16 +141,13 @@ class SavePlan:
         plans for further parts of the same model, which share these side files.
         """
         for plan in () if self._are_files_corrected else (self, *others):
-            self._side_files = plan._corrected(self._side_files)
+            weights, entries = plan._weights.wait(), plan._config_entries
+            can_read = plan._ranks is None  # in a collective save, other ranks hold the values
+            self._side_files = correct_side_files(
+                weights, plan._destination, self._side_files, entries, can_read, plan._entry
+            )
         self._are_files_corrected = True
         return self._side_files
-
-    def _corrected(self, files: SideFiles) -> SideFiles:
-        weights, destination = self._weights.wait(), self._destination
-        can_read = self._ranks is None  # in a collective save, other ranks hold the values
-        return correct_side_files(
-            weights, destination, files, self._config_entries, can_read, self._entry
-        )
 
     def run(self, *others: "SavePlan") -> None:
         """Wait for the arrays, write all files, and commit them.
@@ -159,7 +156,7 @@ class SavePlan:
         is committed.
         """
         self.side_files(*others)
-        plans = [self, *others]
+        plans, store = [self, *others], self._destination.store
         total = sum(plan._weights.nbytes for plan in plans)
         sizes = [new.open().size for new in self._side_files.values() if isinstance(new, Location)]
         needed = sum(sizes) + sum(plan._size for plan in plans)
@@ -169,15 +166,14 @@ class SavePlan:
             ExitStack() as stack,
         ):
             commits = [plan._stage(stack, advance) for plan in plans]
-            commits.insert(0, stage_side_files(stack, self._destination.store, self._side_files))
+            commits.insert(0, stage_side_files(stack, store, self._side_files))
             check_cancelled()
-            if (
-                self._side_files
-            ):  # without the lock, they could end up beside another save's weights
-                stack.enter_context(self._destination.store.locked(self._destination.folder))
+            # Without the lock, the side files could end up beside another save's weights.
+            if self._side_files:
+                stack.enter_context(store.locked(self._destination.folder))
             for commit in commits:
                 commit()
-            remove_stale(self._destination.store, self._side_files)
+            remove_stale(store, self._side_files)
 
     def contents(self, tag: str | None) -> tuple[str, dict[str, FileWriter]]:
         """Return the name of the entry file and all file writers, for the caller to commit.
@@ -203,14 +199,14 @@ class SavePlan:
             names = {name: transaction.unused_name(name, is_delegated) for name in self._writers}
             self._write(transaction, names, advance)
             contents = self._index, self._shard_of(names), self._weights.nbytes
-            return lambda: commit_shards(transaction, destination.name, *contents, self._spared)
+            return lambda: commit_shards(transaction, destination.name, *contents, self._keep)
         # A plain save to a file leaves any shards of that name alone.
         replaces_shards = destination.is_model_folder or self._options.max_shard_size or self._ranks
         folder, name = os.path.split(store.target(destination.path))
         transaction = store.transaction(folder, [index] if replaces_shards else [])
         self._write(stack.enter_context(transaction), {destination.name: name}, advance)
         replaced = destination.location if replaces_shards else None
-        return lambda: commit_single(transaction, name, replaced, self._spared)
+        return lambda: commit_single(transaction, name, replaced, self._keep)
 
     def _write(
         self, transaction: Transaction, names: Mapping[str, str], advance: ProgressCallback
@@ -281,7 +277,7 @@ def explain_os_errors(path: str, size: int) -> Iterator[None]:
         raise
 
 
-def _checked_metadata(
+def _metadata_for(
     weights: WeightMap, destination: Destination, options: SaveOptions
 ) -> dict[str, str]:
     """Return the metadata to store in each file. Raise DTypeError unless it is all strings."""

@@ -175,7 +175,7 @@ def correct_side_files(
     destination: Destination,
     files: SideFiles,
     entries: Config,
-    can_read: bool = True,
+    can_read: bool,
     entry: str | None = None,
 ) -> SideFiles:
     """Return the planned side `files`, corrected so that they describe `weights`.

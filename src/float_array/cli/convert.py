@@ -260,20 +260,13 @@ class _Output:
         self._refuse_overwrite([part.destination for part in parts], *side_files)
         paths = [*side_files, *[part.destination.path for part in parts]]
         with _remove_folders_on_error(paths), _cluster(options.scheduler) as executor:
-            first, *others = [
-                SavePlan(
-                    part.weights,
-                    part.destination,
-                    SaveOptions(
-                        max_shard_size=self._shard_size if part.shardable else None,
-                        side_files=side_files,
-                        config=None if part.subfolder else entries,
-                        executor=executor,
-                        progress=on_terminal(),
-                    ),
-                )
-                for part in parts
-            ]
+            common = SaveOptions(side_files=side_files, executor=executor, progress=on_terminal())
+            plans = []
+            for subfolder, weights, destination, shardable in parts:
+                size = self._shard_size if shardable else None
+                own = common._replace(max_shard_size=size, config=None if subfolder else entries)
+                plans.append(SavePlan(weights, destination, own))
+            first, *others = plans
             if entries and parts[0].subfolder:
                 example = quoted(parts[0].subfolder)
                 raise ValueError(f"--set-config takes one part of a pipeline, such as {example}.")

@@ -185,9 +185,8 @@ def _draw_heat_map(figure: Any, result: Comparison) -> list[str]:
     symbols = dict.fromkeys(cell.value for cell in cells if isinstance(cell.value, _Symbol))
     keys = [Patch(color=x.color, label=f"{x.text}  {x.meaning}") for x in symbols]
     if any(cell.within for cell in cells):
-        keys.append(
-            Patch(color="none", label=f"{'( )' if has_numbers else '•'}  within the tolerance")
-        )
+        mark = "( )" if has_numbers else "•"
+        keys.append(Patch(color="none", label=f"{mark}  within the tolerance"))
     if keys:
         figure.legend(handles=keys, loc="outside lower center", ncols=3, frameon=False, fontsize=8)
     return notes

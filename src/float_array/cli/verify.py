@@ -6,9 +6,8 @@ anything else that the user should know, such as what could not be checked.
 
 import os
 from argparse import Namespace
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
-from functools import partial
 
 from float_array._runtime.messages import format_list, printable, quoted
 from float_array.checkpoints.filenames import USUAL_NAMES, AmbiguousFolder
@@ -45,7 +44,7 @@ def run_verify(options: Namespace) -> int:
         if others := [str(n) for n in Run(location).numbered() if n not in versions]:
             remarks.append(f"Not versions, because they have no manifest: {format_list(others)}.")
     else:
-        problems = _catch_format_error(partial(_check_checkpoint, options.path, remarks))
+        problems = _catch_format_error(_check_checkpoint(options.path, remarks))
     count = 0
     for problem in problems:
         print(printable(problem), flush=True)
@@ -55,10 +54,10 @@ def run_verify(options: Namespace) -> int:
     return 1 if count else 0
 
 
-def _catch_format_error(problems: Callable[[], Iterator[str]]) -> Iterator[str]:
-    """Yield the lines from `problems()`. If it raises FormatError, yield that as a last line."""
+def _catch_format_error(problems: Iterator[str]) -> Iterator[str]:
+    """Yield the lines of `problems`. If that raises FormatError, yield the error as a last line."""
     try:
-        yield from problems()
+        yield from problems
     except AmbiguousFolder:  # a usage error, not corruption
         raise
     except FormatError as error:
@@ -82,11 +81,14 @@ def _check_run(
             found = [f"It is a delta of version {manifest.base}, which is damaged."]
         elif not manifest.checksums or not (manifest.entry or number in bases):
             # Rebuilding the last delta of a chain also verifies all the earlier ones.
-            load = partial(load_from, run.folder(number), False)
-            found = [*_catch_format_error(lambda load=load: _check_tensors(load()))]  # type: ignore[misc]
+            found = [*_catch_format_error(_check_version(run.folder(number)))]
         if found and run.identify(number):  # unless it was pruned meanwhile
             damaged.add(number)
             yield from (f"version {number}: {problem}" for problem in found)
+
+
+def _check_version(folder: Location) -> Iterator[str]:
+    yield from _check_tensors(load_from(folder, mmap=False))
 
 
 def _check_files(folder: Location, manifest: Manifest, remarks: list[str]) -> Iterator[str]:
@@ -110,9 +112,8 @@ def _check_checkpoint(path: str, remarks: list[str]) -> Iterator[str]:
     if folder is not None and folder.location.store.holds_runs:
         store = folder.location.store
         unwrapped = Location(store.inner if isinstance(store, StoreWrapper) else store, folder.path)
-        if (manifest := read_manifest(unwrapped)) and (
-            found := [*_check_files(unwrapped, manifest, remarks)]
-        ):
+        manifest = read_manifest(unwrapped)
+        if manifest and (found := [*_check_files(unwrapped, manifest, remarks)]):
             yield from found
             return
     for weights in load_parts(path).values():
@@ -149,12 +150,7 @@ def _check_tensors(weights: WeightMap) -> Iterator[str]:
 
 
 def run_digest(options: Namespace) -> int:
-    parts = load_parts(options.path).items()
-    print(
-        digest(
-            join_parts(
-                {subfolder: with_part_prefix(subfolder, verified(x)) for subfolder, x in parts}
-            )
-        )
-    )
+    loaded = load_parts(options.path).items()
+    parts = {subfolder: with_part_prefix(subfolder, verified(x)) for subfolder, x in loaded}
+    print(digest(join_parts(parts)))
     return 0

@@ -1,4 +1,4 @@
-"""The delta format, which stores a channel's version as the bits that changed since the last.
+"""The delta format, which stores a channel's version as its changes from the previous version.
 
 Each tensor is split into blocks, and the changes to each block are one zstd frame. `Patched`
 applies those changes lazily, as blocks are read. docs/channel.md defines the format.
@@ -414,9 +414,7 @@ def _read_header(file: RandomAccessFile) -> tuple[dict[str, Any], NDArray, int]:
     """Return the parsed header, the block table, and the offset where the changes start."""
     if file.size < _PREAMBLE.size:
         raise truncated(file, "its start", _PREAMBLE.size)
-    magic, version, checksum, header_bytes, table_bytes = _PREAMBLE.unpack(
-        file.read(0, _PREAMBLE.size)
-    )
+    magic, version, crc, header_bytes, table_bytes = _PREAMBLE.unpack(file.read(0, _PREAMBLE.size))
     if magic != _MAGIC:
         raise corrupt(file, "it does not start as a delta does")
     if version != _VERSION:
@@ -429,7 +427,7 @@ def _read_header(file: RandomAccessFile) -> tuple[dict[str, Any], NDArray, int]:
     if header_bytes + table_bytes > MAX_HEADER_BYTES:
         raise over_limit(file, "bytes of header", MAX_HEADER_BYTES)
     both = file.read(_PREAMBLE.size, header_bytes + table_bytes)
-    if zlib.crc32(both) != checksum or table_bytes % ROW.itemsize:
+    if zlib.crc32(both) != crc or table_bytes % ROW.itemsize:
         raise corrupt(file, "its header does not match its checksum")
     try:
         text = decompressed(both[:header_bytes], _max_header_bytes(header_bytes))
@@ -481,21 +479,16 @@ class DeltaFile(FileWriter):
         text = json.dumps(header, separators=(",", ":"), ensure_ascii=False).encode()
         packed = compressed(text)
         table = b"".join(x.rows.tobytes() for x in changed.values())
-        start = _PREAMBLE.pack(
-            _MAGIC, _VERSION, zlib.crc32(packed + table), len(packed), len(table)
-        )
-        self._parts = [
-            start,
-            packed,
-            table,
-            *(frame for x in changed.values() for frame in x.frames),
-        ]
+        lengths = len(packed), len(table)
+        start = _PREAMBLE.pack(_MAGIC, _VERSION, zlib.crc32(packed + table), *lengths)
+        frames = [frame for x in changed.values() for frame in x.frames]
+        self._parts = [start, packed, table, *frames]
         self.size = sum(map(len, self._parts))
         self._lengths = [(name, sum(map(len, x.frames))) for name, x in changed.items()]
         new = [x.info.flat for x in changed.values() if x.is_new]
         self.is_within_limits = (
             len(text) <= _max_header_bytes(len(packed))
-            and len(packed) + len(table) <= MAX_HEADER_BYTES
+            and sum(lengths) <= MAX_HEADER_BYTES
             and sum(size * dtype.itemsize for size, dtype in new) <= max_tensor_bytes(self.size)
         )
 

@@ -51,9 +51,7 @@ class FlatWriter(FileWriter):
 
     def write(self, stream: IO[bytes], advance: ProgressCallback) -> None:
         stream.write(self.header)
-        write_tensors(
-            [(name, array, lambda: nullcontext(stream)) for name, array, _ in self.tensors], advance
-        )
+        write_tensors([(n, x, lambda: nullcontext(stream)) for n, x, _ in self.tensors], advance)
 
     def parts(self) -> Parts:
         return [("", len(self.header)), *[(name, x.nbytes) for name, x, _ in self.tensors]]

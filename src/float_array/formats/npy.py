@@ -31,9 +31,9 @@ UNNAMED = "arr_0"
 _DESCR = re.compile(r"""['"]descr['"]\s*:\s*(?:['"]([^'"]*)['"]|\[)""")
 _FORTRAN = re.compile(r"""['"]fortran_order['"]\s*:\s*(True|False)\s*[,}]""")
 _SHAPE = re.compile(r"""['"]shape['"]\s*:\s*\(((?:\s*+[0-9]{1,20}+L?\s*+(?:,|(?=\))))*+)\s*\)""")
-_NUMERIC_DTYPES = {
-    f"{dtype.kind}{dtype.itemsize}": dtype for dtype in map(np.dtype, "?bhiqBHIQefdgFDG")
-}
+
+# The numeric and boolean dtypes, by codes such as "f4".
+NUMERIC_DTYPES = {f"{x.kind}{x.itemsize}": x for x in map(np.dtype, "?bhiqBHIQefdgFDG")}
 
 
 def read(file: RandomAccessFile) -> WeightMap:
@@ -52,11 +52,6 @@ def read(file: RandomAccessFile) -> WeightMap:
             )
         weights[name], position = found[0], position + found[1]
     return finish_read(weights, file, trailing_data(file, position))
-
-
-def number_type(code: str) -> DType | None:
-    """Return the dtype for a code such as "f4", or None if it is not numeric or boolean."""
-    return _NUMERIC_DTYPES.get(code)
 
 
 def dense(
@@ -102,7 +97,7 @@ def read_array(
         return "records"
     if not (descr and fortran and sizes) or end > MAX_HEADER_BYTES:
         raise corrupt(file, f"the header of {quoted(name)} is not a dtype, an order and a shape")
-    dtype = number_type(descr[1].lstrip("<>|="))
+    dtype = NUMERIC_DTYPES.get(descr[1].lstrip("<>|="))
     if dtype is None:
         return f"dtype {descr[1]}"
     shape = checked_shape(file, name, list(map(int, re.findall("[0-9]+", sizes[1]))))

@@ -42,7 +42,10 @@ _OTHER_ARCHIVES = {
 
 def read(archive: Archive) -> WeightMap:
     """Read the header of each member, and return lazy arrays in the archive's order."""
-    file, weights, skipped = archive.file, WeightMap(metadata=_read_metadata(archive)), []
+    is_marked = archive.comment.startswith(_METADATA_MARK)
+    in_comment = archive.comment.removeprefix(_METADATA_MARK) if is_marked else b"{}"
+    metadata = read_metadata(archive, _METADATA_MEMBER, in_comment)
+    file, weights, skipped = archive.file, WeightMap(metadata=metadata), []
     for member in archive.members:
         name = member.removesuffix(_SUFFIX)
         if member == _METADATA_MEMBER or member.endswith("/") or member.startswith("__MACOSX/"):
@@ -63,12 +66,6 @@ def read(archive: Archive) -> WeightMap:
         )
     weights._provenance = Provenance(unverified=tuple(archive.unverified))
     return finish_read(weights, file, skipped + archive.trailing)
-
-
-def _read_metadata(archive: Archive) -> dict[str, str]:
-    marked = archive.comment.startswith(_METADATA_MARK)
-    in_comment = archive.comment.removeprefix(_METADATA_MARK) if marked else b"{}"
-    return read_metadata(archive, _METADATA_MEMBER, in_comment)
 
 
 class NpzWriter(FileWriter):
@@ -98,10 +95,9 @@ class NpzWriter(FileWriter):
                 member.write(_header(self._arrays[name]))
                 yield member
 
+        tensors = [(name, x, partial(open_member, name)) for name, x in self._arrays.items()]
         with zipfile.ZipFile(stream, "w") as archive:
-            write_tensors(
-                [(n, x, partial(open_member, n)) for n, x in self._arrays.items()], advance
-            )
+            write_tensors(tensors, advance)
             if len(_METADATA_MARK + self._metadata) > _LONGEST_FIELD:
                 archive.writestr(zipfile.ZipInfo(_METADATA_MEMBER), self._metadata)
             elif self._metadata:

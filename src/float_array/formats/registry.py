@@ -177,11 +177,7 @@ def format_of(file: RandomAccessFile) -> Format | None:
         if re.match(pattern, start, re.DOTALL):
             raise FormatError(f"{file.name} is {what}.")
     ends = start + file.read(max(0, file.size - 8), min(file.size, 8))
-    found = [
-        names
-        for pattern, names in _UNSUPPORTED_FORMATS.items()
-        if re.match(pattern, ends, re.DOTALL)
-    ]
+    found = [x for pattern, x in _UNSUPPORTED_FORMATS.items() if re.match(pattern, ends, re.DOTALL)]
     if re.fullmatch(_TENSORFLOW_DATA, file.path):
         found = [("the data of a TensorFlow checkpoint", "TensorFlow")]
     for what, library in found:

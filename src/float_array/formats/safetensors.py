@@ -59,9 +59,8 @@ def _read_header(file: RandomAccessFile) -> tuple[dict[str, Any], int]:
         raise truncated(file, "the length of its header", 8)
     length = int.from_bytes(file.read(0, 8), "little")
     if length > MAX_HEADER_BYTES:
-        raise corrupt(
-            file, f"its header claims {length} bytes, and the limit is {MAX_HEADER_BYTES}"
-        )
+        cause = f"its header claims {length} bytes, and the limit is {MAX_HEADER_BYTES}"
+        raise corrupt(file, cause)
     if 8 + length > file.size:
         raise truncated(file, "its header", 8 + length)
     try:
@@ -118,9 +117,8 @@ def _check_coverage(file: RandomAccessFile, entries: list[_Entry], start: int) -
         if begin < position:
             raise corrupt(file, f"{quoted(name)} overlaps {quoted(previous)}")
         if begin > position:
-            raise corrupt(
-                file, f"there is a hole of {begin - position} bytes before {quoted(name)}"
-            )
+            cause = f"there is a hole of {begin - position} bytes before {quoted(name)}"
+            raise corrupt(file, cause)
         if start + end > file.size:
             raise truncated(file, quoted(name), start + end)
         position, previous = end, name
@@ -170,9 +168,7 @@ def plan(arrays: Mapping[str, BaseFloatArray], metadata: Mapping[str, str]) -> F
             "Save with max_shard_size, or with less metadata."
         )
     start = 8 + len(text)
-    tensors = [
-        (name, _stored_array(arrays[name]), start + begin) for name, (begin, _) in offsets.items()
-    ]
+    tensors = [(name, _stored_array(arrays[name]), start + at) for name, (at, _) in offsets.items()]
     return FlatWriter(len(text).to_bytes(8, "little") + text, tensors, start + end)
 
 

@@ -66,9 +66,8 @@ def strided_array(
     if steps == dense_strides(sizes):
         source = _dense_source(file, offset, shape if order == axes else sizes, dtype, name)
     else:
-        source = _Strided(
-            _dense_source(file, offset, (storage_extent(sizes, steps),), dtype, name), sizes, steps
-        )
+        flat = _dense_source(file, offset, (storage_extent(sizes, steps),), dtype, name)
+        source = _Strided(flat, sizes, steps)
     for decoder in decoders:
         source = _Decoded(source, decoder)
     array = ChunkedFloatArray(source)

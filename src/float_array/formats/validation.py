@@ -108,9 +108,8 @@ def finish_read(
         raise over_limit(file, f"bytes of tensors for a file of {file.size:,}", limit)
     if not skipped:
         return weights
-    weights.description = weights.description._replace(
-        skipped=(*weights.description.skipped, *skipped)
-    )
+    description = weights.description
+    weights.description = description._replace(skipped=(*description.skipped, *skipped))
     warn(
         f"{file.name} holds items that cannot be read as arrays or plain values, so they were "
         f"skipped: {format_skipped(tuple(skipped))}."

@@ -21,6 +21,7 @@ import numpy as np
 from float_array._runtime.cancel_scope import check_cancelled, run_shielded
 from float_array._runtime.messages import quoted
 from float_array.errors import FormatError
+from float_array.formats.safetensors import checked_metadata
 from float_array.formats.validation import (
     MAX_HEADER_BYTES,
     MAX_TENSORS,
@@ -174,9 +175,8 @@ class Archive:
         file, name, size = self.file, member.filename, member.file_size
         if not 0 <= member.header_offset <= file.size - LOCAL_HEADER.size:
             raise corrupt(file, f"{quoted(name)} starts outside the file")
-        signature, *lengths = LOCAL_HEADER.unpack(
-            file.read(member.header_offset, LOCAL_HEADER.size)
-        )
+        header = file.read(member.header_offset, LOCAL_HEADER.size)
+        signature, *lengths = LOCAL_HEADER.unpack(header)
         if signature != b"PK\x03\x04":
             raise corrupt(file, f"{quoted(name)} is not where its zip directory says")
         start = member.header_offset + LOCAL_HEADER.size + sum(lengths)
@@ -210,9 +210,7 @@ def read_metadata(archive: Archive, member: str, otherwise: bytes = b"{}") -> di
         metadata = json.loads(text)
     except (ValueError, RecursionError):
         metadata = None
-    if not isinstance(metadata, dict) or not all(type(v) is str for v in metadata.values()):
-        raise corrupt(archive.file, "its metadata is not a map of strings to strings")
-    return metadata
+    return checked_metadata(archive.file, metadata)
 
 
 def aligned_member(name: str, position: int) -> zipfile.ZipInfo:

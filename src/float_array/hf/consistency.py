@@ -25,12 +25,7 @@ from float_array.hf.config import (
 from float_array.hf.embeddings import HAS_HEAD, HEAD, TOKEN_EMBEDDING, find_vocabulary
 from float_array.hf.heads import TASK_HEAD, with_labels
 from float_array.hf.precision import values_by_dtype, with_config_dtype
-from float_array.hf.quantization import (
-    CONFIG_KEYS,
-    quantization_of,
-    settings_in,
-    without_settings,
-)
+from float_array.hf.quantization import CONFIG_KEYS, quantization_of, settings_in, without_settings
 from float_array.sources.scan import all_blocks
 from float_array.weights.name_patterns import format_names, format_ranges
 from float_array.weights.scales import holds_codes, schemes_by_codes
@@ -219,10 +214,9 @@ def _correct_stack(config: Config, weights: WeightMap, stack: layers.Stack) -> C
 def describe_gaps(stack: layers.Stack) -> str:
     """Return the error message for a stack whose layer indices are not consecutive."""
     return (
-        f"{quoted(stack.name)} has the layers {format_ranges(stack.numbers)}, "
-        "and no config describes "
-        f"a model with gaps between its layers. Renumber them from 0, or set {stack.key} yourself "
-        "to save a part of a model."
+        f"{quoted(stack.name)} has the layers {format_ranges(stack.numbers)}, and no config "
+        f"describes a model with gaps between its layers. Renumber them from 0, or set {stack.key} "
+        "yourself to save a part of a model."
     )
 
 

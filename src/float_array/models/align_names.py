@@ -78,13 +78,10 @@ def drop_unused_head(base: WeightMap, tuned: WeightMap, label: str) -> tuple[Wei
     Returns:
         The remaining weight map, and a list with a note on the dropped tensors if there are any.
     """
-    head = [name for name in base if name not in tuned and _is_in_head(name)]
+    absent = [name for name in base if name not in tuned]
+    head = [name for name in absent if PRETRAINING_HEAD.match(name) or POOLER.match(name)]
     note = f"the head that only {printable(label)} has is skipped: {format_list(head, 3)}"
     return _without(base, set(head)), [note] if head else []
-
-
-def _is_in_head(name: str) -> bool:
-    return bool(PRETRAINING_HEAD.match(name) or POOLER.match(name))
 
 
 def _without(weights: WeightMap, names: Collection[str]) -> WeightMap:

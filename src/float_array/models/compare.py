@@ -22,7 +22,6 @@ from float_array.weights.description import SkippedEntries, format_skipped
 from float_array.weights.weight_map import WeightMap, as_weights, plain_values
 
 _MAX_ROWS = 20
-_short_repr = reprlib.repr
 
 
 @stable_path
@@ -161,12 +160,9 @@ def compare_with_progress(
         tuple(_different_values(left, right, rtol, atol)),
         tuple(dict.fromkeys(left.description.skipped + right.description.skipped)),
     )
-    each = stats.items()
-    return (
-        result,
-        [name for name, t in each if t.nonfinite_a],
-        [name for name, t in each if t.nonfinite_b],
-    )
+    nonfinite_a = [name for name, x in stats.items() if x.nonfinite_a]
+    nonfinite_b = [name for name, x in stats.items() if x.nonfinite_b]
+    return result, nonfinite_a, nonfinite_b
 
 
 def _different_values(
@@ -188,15 +184,15 @@ def _different_values(
     for name in a | b:
         x, y = a.get(name), b.get(name)
         if name not in a or name not in b:
-            sides = (_short_repr(side[name]) if name in side else "nothing" for side in (a, b))
+            sides = (reprlib.repr(side[name]) if name in side else "nothing" for side in (a, b))
             yield name, " against ".join(sides)
         elif isinstance(x, list | tuple) and isinstance(y, list | tuple) and len(x) == len(y):
             if indices := [i for i in range(len(x)) if not same(x[i], y[i])]:
                 i = indices[0]
-                first = f"{_short_repr(x[i])} against {_short_repr(y[i])} at {i}"
+                first = f"{reprlib.repr(x[i])} against {reprlib.repr(y[i])} at {i}"
                 yield name, f"{first}; {len(indices):,} of {len(x):,} items differ"
         elif not same(x, y):
-            yield name, f"{_short_repr(x)} against {_short_repr(y)}"
+            yield name, f"{reprlib.repr(x)} against {reprlib.repr(y)}"
 
 
 def _mismatch(a: BaseFloatArray, b: BaseFloatArray) -> str | None:

@@ -28,7 +28,6 @@ from float_array.errors import FormatError, ShapeError
 from float_array.hf.config import differing_keys
 from float_array.hf.tokenizer import TOKENIZER_FILE, token_ids
 from float_array.storage.remote.obstore_client import without_secrets
-from float_array.storage.store import Location
 from float_array.weights.description import format_skipped
 from float_array.weights.weight_map import WeightMap
 
@@ -100,16 +99,13 @@ def plan_conversion(
             )
     result, copied = ConversionPlan([], {}, []), set[str]()
     for part in first.parts:
-        counterparts = [
-            model and {p.subdir: p for p in model.parts}.get(part.subdir) for model in models
-        ]
-        folder = (
-            os.path.join(destination.folder, part.subdir) if part.subdir else destination.folder
-        )
-        target = destination._replace(folder=folder)
+        counterparts = [x and {p.subdir: p for p in x.parts}.get(part.subdir) for x in models]
+        target = destination
+        if part.subdir:
+            target = target._replace(folder=os.path.join(destination.folder, part.subdir))
         wanted = part.classify_files(part.entry)[0]
         files = part.copies(wanted, destination.folder)
-        existing = ModelFolder.from_location(Location(target.store, target.folder))
+        existing = ModelFolder.from_location(target.folder_location)
         in_place = existing is not None and existing.is_same(part)
         if part.entry:
             target = target._replace(name=_weights_name(part, in_place, dtype))
@@ -159,18 +155,13 @@ def _load_source(source: ModelFolder | str) -> WeightMap:
     if isinstance(source, str):
         label, weights = without_secrets(source), load(source, mmap=False)
     else:
-        label, weights = (
-            source.label,
-            load_from(source.location.child(source.entry or ""), mmap=False),
-        )
+        label = source.label
+        weights = load_from(source.location.child(source.entry or ""), mmap=False)
         config = source.json(filenames.CONFIG)
         with_description(weights, config, weights.description.adapter_config)
         weights._provenance = weights._provenance._replace(label=printable(label.rstrip("/")))
-    if long := weights.description.long_metadata:
-        warn(
-            f"{printable(label)} has metadata that is too long to be copied: "
-            f"{format_skipped(long)}."
-        )
+    if long := format_skipped(weights.description.long_metadata):
+        warn(f"{printable(label)} has metadata that is too long to be copied: {long}.")
     return verified(weights)
 
 
@@ -187,9 +178,7 @@ def _check_complete(weights: WeightMap) -> WeightMap:
 
 def _uncopied_files(model: ModelFolder) -> list[str]:
     """Return the files of a model folder that a conversion does not copy."""
-    return [
-        os.path.join(p.subdir, name) for p in model.parts for name in p.classify_files(p.entry)[1]
-    ]
+    return [os.path.join(p.subdir, x) for p in model.parts for x in p.classify_files(p.entry)[1]]
 
 
 def _weights_name(part: ModelFolder, in_place: bool, dtype: DType | None) -> str:
@@ -227,9 +216,8 @@ def _classify_old_files(
         if _CONFIGS.fullmatch(file) or (has_tokenizer and TOKENIZER_FILE.fullmatch(file)):
             stale.append(file)
     extra += [file for file in others if is_weights(file)]
-    extra += [
-        f"{x.subdir}/" for x in existing.parts[1:] if x.subdir.split("/")[0] not in part.folders
-    ]
+    subdirs = [x.subdir for x in existing.parts[1:]]
+    extra += [f"{subdir}/" for subdir in subdirs if subdir.split("/")[0] not in part.folders]
     return stale, [file for file in extra if file not in stale]
 
 

@@ -54,12 +54,8 @@ def digest(weights: Any) -> str:
             values.update(buffer)
         key = name.encode(errors="surrogatepass")
         shape = struct.pack(f"<{array.ndim + 1}Q", array.ndim, *array.shape)
-        records[key] = (
-            _length_prefixed(key)
-            + _length_prefixed(array.dtype.name.encode())
-            + shape
-            + values.digest()
-        )
+        dtype = array.dtype.name.encode()
+        records[key] = _length_prefixed(key) + _length_prefixed(dtype) + shape + values.digest()
 
     items = (ScanItem(name, [stored_source(x)], name) for name, x in arrays.wait().items())
     scan_in_order(items, record, parallel=True)

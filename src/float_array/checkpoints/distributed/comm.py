@@ -32,8 +32,8 @@ class RankComm:
         group = dist.group.WORLD if group is None else group
         if not isinstance(group, dist.ProcessGroup):
             raise ValueError(
-                f"group is a process group that this rank is in, not {group!r}. "
-                "Call this on the members of the group alone."
+                f"group must be a process group that this rank is in, not {group!r}. "
+                "Call this only on the members of the group."
             )
         self.rank: int = group.rank()
         self.numbers: list[int] = dist.get_process_group_ranks(group)  # global ranks, by group rank

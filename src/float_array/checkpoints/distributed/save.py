@@ -36,7 +36,7 @@ from float_array.storage.store import Location
 from float_array.storage.writable import FileWriter, ProgressCallback
 from float_array.system.files import SYNCED_WRITES, sync_file, write_at
 from float_array.system.mounts import refresh_names
-from float_array.weights.tree import Flattened, Keys, dotted
+from float_array.weights.tree import Flattened, Keys, dotted, tree_map
 from float_array.weights.treedef import TREE_KEY, simplify_setting
 from float_array.weights.weight_map import WeightMap, as_weights
 
@@ -57,18 +57,15 @@ class _WeightMapLeaf:
         self.weights = weights
 
 
-def _flattened(tree: Any) -> Flattened:
-    def expand(node: Any, keys: Keys) -> Any:
-        return _WeightMapLeaf(node) if isinstance(node, WeightMap) else simplify_setting(node)
-
-    return Flattened(tree, expand)
+def _expand(node: Any, keys: Keys) -> Any:
+    return _WeightMapLeaf(node) if isinstance(node, WeightMap) else simplify_setting(node)
 
 
 def is_collective(tree: Any, group: Any) -> bool:
     """Return whether a save needs all ranks: a `group` is given, or `tree` contains a DTensor."""
     if group is not None or DTENSOR_MODULE not in sys.modules:
         return group is not None
-    return any(is_dtensor(leaf) for _, leaf in _flattened(tree).leaves)
+    return any(is_dtensor(leaf) for _, leaf in Flattened(tree, _expand).leaves)
 
 
 def _weights_of(tree: Any) -> WeightMap:
@@ -80,12 +77,11 @@ def _weights_of(tree: Any) -> WeightMap:
         with prefix_errors(dotted(keys)):
             return wrap(Sharded.of(leaf)) if is_dtensor(leaf) else leaf
 
-    flat = _flattened(tree)
-    return as_weights(flat.rebuild(convert(*leaf) for leaf in flat.leaves))
+    return as_weights(tree_map(convert, tree, _expand))
 
 
 class Collective:
-    """This rank's side of one collective save.
+    """One rank's part in a collective save, in which all ranks write one checkpoint together.
 
     Use it as a context manager around the preparation of the save. If that raises before `run`
     starts, the other ranks are sent the error instead of waiting for this rank.
@@ -155,11 +151,8 @@ class Collective:
             for name, _, offset in plan.tensors:
                 for rank, own in (self._state_writers if is_state else self._writers)[name]:
                     assignments[rank].setdefault(path, []).append((own, offset))
-        advance(
-            sum(
-                self._distribute([{"write": assignment} for assignment in assignments], advance)[1:]
-            )
-        )
+        _, *written_by_others = self._distribute([{"write": x} for x in assignments], advance)
+        advance(sum(written_by_others))
         for path, plan in plans.items():
             assert isinstance(plan, FlatWriter)
             # Without O_DSYNC, NFS may widen this write to its page, over another host's bytes.
@@ -170,9 +163,8 @@ class Collective:
     def compute_checksums(self, files: Mapping[str, Checksums]) -> None:
         """Compute the checksums of the written files, with each rank reading some of the blocks."""
         parts, count = {path: x.parts for path, x in files.items()}, len(self._comm.numbers)
-        for result in self._distribute(
-            [{"hash": parts, "share": (i, count)} for i in range(count)]
-        ):
+        tasks = [{"hash": parts, "share": (rank, count)} for rank in range(count)]
+        for result in self._distribute(tasks):
             for path, digests in result.items():
                 for block, digest in digests:
                     files[path].set(block, bytes.fromhex(digest))
@@ -217,15 +209,14 @@ class Collective:
         weights, self._writers = assign_writers(self._weights, shards, numbers)
         state, self._state_writers = differing_tensors(shards, numbers)
         for number, tree in zip(numbers, trees, strict=True):
-            state.metadata |= {str(number): tree} if tree not in (None, trees[0]) else {}
+            if tree not in (None, trees[0]):
+                state.metadata[str(number)] = tree
         if state or state.metadata:
             state.metadata[WORLD_SIZE_KEY] = str(self._comm.world_size)
             self.state = state
         return weights
 
-    def _write_own_shards(
-        self, assignments: Mapping[str, Any], advance: ProgressCallback | None = None
-    ) -> int:
+    def _write_own_shards(self, files: Mapping[str, Any], advance: ProgressCallback | None) -> int:
         """Write this rank's assigned tensors. Without `advance`, return the bytes written."""
         counts: list[int] = []
 
@@ -233,7 +224,7 @@ class Collective:
             check_cancelled()
             counts.append(count)
 
-        for path, offsets in assignments.items():
+        for path, offsets in files.items():
             write_local_shards(self._weights, path, offsets, advance or wrote)
         return sum(counts)
 

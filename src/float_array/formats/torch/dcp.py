@@ -157,10 +157,10 @@ def _open_files(file: RandomAccessFile, items: dict[str, Item]) -> dict[str, Ran
 
     parallel_for(open_one, dict.fromkeys(extent.file for extent, _ in extents), _CONCURRENT_OPENS)
     unzipped = {
-        x
+        extent
         for item in items.values()
-        for (_, n), x in item.shards.items()
-        if _is_safetensors(item, n, x)
+        for (_, sizes), extent in item.shards.items()
+        if _is_safetensors(item, sizes, extent)
     }
     for (one, name), (other, next_name) in pairwise(x for x in extents if x[0] not in unzipped):
         if one.file == other.file and one.offset + one.length > other.offset:
@@ -238,9 +238,8 @@ class _ArchivedChunk(Source):
 
     def byte_range(self, region: Region) -> tuple[RandomAccessFile, int, int] | None:
         file, start = self._archive.unwrap(0)
-        return (
-            (file, start, start + self._archive.size) if region == full_region(self.shape) else None
-        )
+        is_whole = region == full_region(self.shape)
+        return (file, start, start + self._archive.size) if is_whole else None
 
     def _tensor(self) -> Source:
         if self._inner is None:

@@ -121,9 +121,8 @@ class _ItemParser:
         if type(path) is not str or not is_count(offset) or not is_count(length):
             raise corrupt(self._file, f"it does not say where a shard of {quoted(name)} is stored")
         if len(path) > 255 or not path.isprintable() or "/" in path or path in ("", ".", ".."):
-            raise corrupt(
-                self._file, f"it puts {quoted(name)} in {quoted(path)}, in another folder"
-            )
+            cause = f"it puts {quoted(name)} in {quoted(path)}, in another folder"
+            raise corrupt(self._file, cause)
         return Extent(path, fields["offset"], fields["length"])
 
 

@@ -36,9 +36,8 @@ def read_zip(archive: Archive, folder: str) -> WeightMap:
     """Read the zip format of torch 1.6 and later. `folder` holds the pickle and the storages."""
     standard = re.compile(rf"{re.escape(folder)}/{_STANDARD_MEMBERS}|.*/|__MACOSX/.*")
     others = [("", f"the member {quoted(m)}") for m in archive.members if not standard.fullmatch(m)]
-    weights = weights_from_pickle(
-        archive.file, read_zip_pickle(archive, folder), others + archive.trailing
-    )
+    pickle = read_zip_pickle(archive, folder)
+    weights = weights_from_pickle(archive.file, pickle, others + archive.trailing)
     weights.metadata = read_metadata(archive, f"{folder}/{METADATA_MEMBER}") | weights.metadata
     weights._provenance = weights._provenance._replace(unverified=tuple(archive.unverified))
     return weights
@@ -56,10 +55,8 @@ def read_zip_pickle(archive: Archive, folder: str) -> Unpickled:
     if pickle.size > (limit := min(MAX_PICKLE_BYTES, 16 * file.size)):
         raise over_limit(file, "bytes in its pickle", limit)
     root, _ = read_pickle(file, io.BytesIO(archive.content(f"{folder}/data.pkl")))
-    order_member = f"{folder}/byteorder"
-    order = (
-        archive.open_member(order_member).head(8) if order_member in archive.members else b"little"
-    )
+    member = f"{folder}/byteorder"
+    order = archive.open_member(member).head(8) if member in archive.members else b"little"
     if order not in (b"little", b"big"):
         raise corrupt(file, "its byte order is neither little nor big")
     arrays = ArrayBuilder(
@@ -89,9 +86,8 @@ def read_legacy(file: RandomAccessFile) -> WeightMap:
 
     # The storages of this format are little-endian, whichever machine wrote them.
     arrays = ArrayBuilder(file, storage_by_key, big_endian=False)
-    return weights_from_pickle(
-        file, Unpickled(root, arrays, cursor.tell()), trailing_data(file, end)
-    )
+    pickle = Unpickled(root, arrays, cursor.tell())
+    return weights_from_pickle(file, pickle, trailing_data(file, end))
 
 
 def _find_storages(

@@ -24,9 +24,7 @@ from float_array.weights.tree import MAX_DEPTH, with_versions
 from float_array.weights.treedef import sorted_members
 from float_array.weights.weight_map import WeightMap
 
-_DICTS = {f"collections.{name}" for name in ("OrderedDict", "defaultdict", "Counter")}
-_DICTS.add("builtins.dict")
-
+_DICTS = {"builtins.dict", *(f"collections.{x}" for x in ("OrderedDict", "defaultdict", "Counter"))}
 _NAMESPACES = {"argparse.Namespace", "types.SimpleNamespace"}
 _SETS = {"builtins.set", "builtins.frozenset"}
 
@@ -132,9 +130,8 @@ class _Builder:
             case list() | tuple():
                 return type(node)(self._build_items(node, name, depth))
             case Call(Global(function), ([*members],) | (*members,)) if function in _SETS:
-                return sorted_members(
-                    self._build_items([*members, *(node.members or ())], name, depth)
-                )
+                members += node.members or ()
+                return sorted_members(self._build_items(members, name, depth))
             case Call(Global("collections.deque"), () | ((), _)) | Call(members=list()):
                 return self._build_items(node.members or [], name, depth)
             case Call(Global(function), (inner, *_)) if function in _WRAPPERS:
@@ -155,9 +152,8 @@ class _Builder:
                 built = self._build_dict(self._pairs(node), name, depth)
                 self._skip_attributes(state, name, built)
                 versions = named_items_of(state).get("_metadata")
-                return with_versions(
-                    built, self.build(versions, _child_name(name, "_metadata"), depth)
-                )
+                versions = self.build(versions, _child_name(name, "_metadata"), depth)
+                return with_versions(built, versions)
             case Call(Global("copyreg._reconstructor" | "copy_reg._reconstructor"), (kind, *_)):
                 return self._skip(name, _kind_of(kind))
             case Call():
@@ -176,9 +172,8 @@ class _Builder:
                 return kind
             case Call(Global("torch.device"), (str(kind), int(index))) if is_count(index):
                 return f"{kind}:{index}"
-        if (
-            pickled := self._arrays.bytes_in(node)
-        ) is not None and pickled.size <= _MAX_BYTES_LENGTH:
+        pickled = self._arrays.bytes_in(node)
+        if pickled is not None and pickled.size <= _MAX_BYTES_LENGTH:
             return pickled.content
         return dtype_named_by(node)
 

@@ -227,6 +227,6 @@ def _numpy_dtype(kind: Any) -> tuple[DType | None, bool]:
     match kind:
         case Call(Global("numpy.dtype"), (code, *_), (_, order, *_)):
             if isinstance(code, str):
-                return npy.number_type(code), order == ">"
+                return npy.NUMERIC_DTYPES.get(code), order == ">"
             return _named_dtype(_name_in("ml_dtypes.", code)), order == ">"
     return None, False

@@ -79,12 +79,11 @@ class TorchWriter(FileWriter):
             info = aligned_member(f"{_FOLDER}/data/{key}", archive.start_dir)
             return archive.open(info, "w", force_zip64=True)
 
+        tensors = [(x.name, x.array, partial(open_member, x.key)) for x in self._tensors]
         with zipfile.ZipFile(stream, "w") as archive:
             for name, content in self._members.items():
                 archive.writestr(zipfile.ZipInfo(f"{_FOLDER}/{name}"), content)
-            write_tensors(
-                [(x.name, x.array, partial(open_member, x.key)) for x in self._tensors], advance
-            )
+            write_tensors(tensors, advance)
 
 
 def _pickled(node: Any) -> Opcodes:

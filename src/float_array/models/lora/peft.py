@@ -143,9 +143,8 @@ class Adapter:
         Call this only after every tensor has been matched to the base model. That shows that the
         adapter is ordinary LoRA, so the options are safe to ignore.
         """
-        if keys := [
-            key for key, x in self.config.items() if x and not _KNOWN_OPTIONS.fullmatch(str(key))
-        ]:
+        given = [key for key, value in self.config.items() if value]
+        if keys := [key for key in given if not _KNOWN_OPTIONS.fullmatch(str(key))]:
             warn(
                 f"{self.label} sets {format_list(keys)}, which is not a known option of PEFT's "
                 "LoRA. It is ignored, as PEFT would ignore it."

@@ -212,9 +212,8 @@ class Expanded(Source):
                 raise FormatError("The layer's weight_g_idx names a group that has no scale.")
         stored_region = tuple([slice(int(index.min()), int(index.max()) + 1) for index in indices])
         values: NDArray = yield self._grid, stored_region
-        for axis in reversed(
-            range(len(stored_region))
-        ):  # the slow last axis goes first, on the least data
+        # Expanding the last axis is slowest, so do that first, while there is the least data.
+        for axis in reversed(range(len(stored_region))):
             index = indices[axis] - stored_region[axis].start
             if self._groups is not None:
                 values = values.take(index, axis)

@@ -10,12 +10,7 @@ from float_array._runtime.messages import quoted
 from float_array.base.dtypes import DType
 from float_array.errors import DTypeError
 from float_array.hf.config import model_dtype, with_config
-from float_array.hf.quantization import (
-    METADATA_KEY,
-    quantization_of,
-    settings_in,
-    without_settings,
-)
+from float_array.hf.quantization import METADATA_KEY, quantization_of, settings_in, without_settings
 from float_array.kernels.casts import floating_dtype
 from float_array.models.quant.affine import unsupported
 from float_array.models.quant.schemes import find_layers
