@@ -167,6 +167,16 @@ def test_header_reads_and_hinted_ranges_are_cached_and_tensor_reads_are_not(serv
     assert [request["bytes"] for request in server.requests()] == [8, 8]
 
 
+def test_hinted_ranges_that_overlap_at_the_limit_are_fetched_once(server, table, monkeypatch):
+    monkeypatch.setattr("float_array.storage.remote.file._MAX_HINTED_BYTES", 1000)
+    file, content = locate(table).open(), server.ask("GET", "/bucket/table.safetensors")
+    start = 1 << 20
+    server.set()
+    file.will_read([(start, start + 990), (start + 900, start + 1050)])
+    assert file.read(start + 950, 8) == content[start + 950 :][:8]
+    assert [request["bytes"] for request in server.requests()] == [1000]
+
+
 def test_a_forked_child_does_not_wait_for_the_prefetching_of_its_parent(server, table):
     code = """
         import os, signal

@@ -181,7 +181,7 @@ class Channel:
             if not self._queue.has_capacity(_MAX_IN_FLIGHT):
                 return None
             if requested is not None:
-                next_number(requested, self._backend.newest())
+                next_number(requested, self._backend.newest())  # raises if the number is too low
             if ranks is not None:  # each rank waits for its own arrays, to report any failure
                 assert isinstance(self._backend, StoreBackend)
                 commit, inputs = self._backend.stage_collective(weights, side_files, ranks), None
@@ -198,7 +198,7 @@ class Channel:
             raise ValueError("The channel is closed, so nothing more can be published to it.")
 
     def _log_failures(self) -> None:
-        """Log the publishes that have failed, so that a long run hears of them before `close`."""
+        """Log the publishes that have failed, so that the user sees them before `close`."""
         new = [self._unlogged.pop(0) for _ in self._unlogged[:]]
         for failure in new:
             if not failure.seen:

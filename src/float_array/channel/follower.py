@@ -24,6 +24,8 @@ _ROLLBACK_WAIT_SECONDS = 0.1
 
 
 class _Deadline:
+    """The time limit of one wait for a version. `description` starts the TimeoutError's message."""
+
     def __init__(self, timeout: float | None, description: str) -> None:
         self._timeout, self._description = timeout, description
         self._end = math.inf if timeout is None else time.monotonic() + timeout
@@ -58,11 +60,10 @@ def get(backend: ChannelBackend, wanted: int | str | None, timeout: float | None
     deadline, watch, removed = _Deadline(timeout, f"No {what}"), backend.watch(), None
     while True:
         ended = backend.has_ended()
-        found = (
-            backend.identify(backend.pinned(wanted))
-            if isinstance(wanted, str)
-            else backend.newest()
-        )
+        if isinstance(wanted, str):
+            found = backend.identify(backend.pinned(wanted))
+        else:
+            found = backend.newest()
         if isinstance(wanted, int):
             is_past = found is not None and wanted <= found.number
             found = backend.identify(wanted) if is_past else None
@@ -81,6 +82,8 @@ def get(backend: ChannelBackend, wanted: int | str | None, timeout: float | None
 
 
 class _Found(NamedTuple):
+    """A version that a poll has found, with its weights or the error from opening it."""
+
     id: VersionId
     outcome: Version | Exception
 
@@ -147,10 +150,7 @@ class Following:
         Only `_deliver` marks the version as seen, so a cancelled caller does not lose it.
         """
         ended, removed = self._is_closed() or self._backend.has_ended(), None
-        while (newest := self._backend.newest()) is not None and newest not in (
-            self._last,
-            removed,
-        ):
+        while (newest := self._backend.newest()) and newest not in (self._last, removed):
             if self._last is not None and newest.number <= self._last.number:
                 # A rollback or a deletion takes several steps, so let it finish.
                 time.sleep(_ROLLBACK_WAIT_SECONDS)

@@ -38,8 +38,9 @@ class Checksums:
         for name, length in parts:
             start = self.edges[-1]
             ends = [*range(start + BLOCK_BYTES, start + length, BLOCK_BYTES), start + length]
-            self.edges += ends if length else []
-            self._names += [name] * len(ends) if length else []
+            if length:
+                self.edges += ends
+                self._names += [name] * len(ends)
         self.count, self.size = len(self._names), self.edges[-1]
         self.digests = bytearray(digests or _DIGEST_BYTES * self.count)
         self._verified = bytearray(self.count)
@@ -111,8 +112,7 @@ class Checksums:
             if not self._matches(block, self._content(file, block)):
                 failed.append(block)
 
-        requests = [[RangeRequest(file, 0, self.size)]] if file.is_remote and self.size else []
-        with Prefetcher(requests):
+        with Prefetcher([[RangeRequest(file, 0, self.size)]]):
             parallel_for(verify, range(self.count))
         return list(dict.fromkeys(self._names[block] for block in sorted(failed)))
 
@@ -144,9 +144,7 @@ class Checksummed(FileWriter):
             nonlocal position
             stream.write(data)
             view = memoryview(data)
-            for block, length, is_last in self._blocks_with_lengths(
-                position, position + view.nbytes
-            ):
+            for block, length, is_last in self._overlaps(position, position + view.nbytes):
                 hasher.update(view[:length])
                 view, position = view[length:], position + length
                 if is_last:
@@ -162,7 +160,7 @@ class Checksummed(FileWriter):
         missing: list[int] = np.diff(checksums.edges).tolist()
 
         def hash_complete_blocks(offset: int, count: int) -> None:
-            for block, length, _ in self._blocks_with_lengths(offset, offset + count):
+            for block, length, _ in self._overlaps(offset, offset + count):
                 with lock:
                     remaining = missing[block] = missing[block] - length
                 if not remaining:
@@ -170,8 +168,8 @@ class Checksummed(FileWriter):
 
         self.content.fill(fd, advance, hash_complete_blocks)
 
-    def _blocks_with_lengths(self, start: int, stop: int) -> Iterator[tuple[int, int, bool]]:
-        """Yield the number of each block in a byte range, its overlap, and whether it ends."""
+    def _overlaps(self, start: int, stop: int) -> Iterator[tuple[int, int, bool]]:
+        """Yield (block number, bytes of it in the range, whether the range reaches its end)."""
         edges = self.checksums.edges
         for block in self.checksums.blocks_in(start, stop):
             end = edges[block + 1]
@@ -183,8 +181,8 @@ def compute_blocks(fd: int, parts: Parts, share: Sequence[int]) -> Iterable[tupl
 
     Return the number and the hex digest of each block.
     """
-    checksums, (index, shares) = Checksums(parts), share
+    checksums, (rank, ranks) = Checksums(parts), share
     found: list[tuple[int, str]] = []
-    blocks = range(checksums.count * index // shares, checksums.count * (index + 1) // shares)
+    blocks = range(checksums.count * rank // ranks, checksums.count * (rank + 1) // ranks)
     parallel_for(lambda block: found.append((block, checksums.compute(fd, block).hex())), blocks)
     return found

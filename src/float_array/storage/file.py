@@ -24,7 +24,7 @@ class RandomAccessFile:
     path = ""  # its path in a store, if it has one
     name = "the data"  # for error messages
     version: Hashable = None  # equals `Store.version(path)` until the file is replaced
-    is_remote = False  # True if each read waits for a server, so that prefetching pays
+    is_remote = False  # True if each read waits for a server, so that prefetching helps
     # Opens another file in the same folder, by name.
     open_sibling: Callable[[str], "RandomAccessFile"] = staticmethod(_no_sibling)
 
@@ -48,10 +48,6 @@ class RandomAccessFile:
         if count:
             self.read_into(offset, memoryview(buffer))
         return buffer
-
-    def fetch(self, start: int, out: NDArray) -> None:
-        """Fill `out` with one request, on behalf of the prefetcher. Only remote files have it."""
-        raise NotImplementedError
 
     def will_read(self, ranges: Iterable[tuple[int, int]]) -> None:
         """Announce short byte ranges that are about to be read, so that they can be prefetched."""

@@ -81,9 +81,8 @@ class SeekableFile(RandomAccessFile):
 
     def read_into(self, offset: int, out: memoryview, what: str = "") -> None:
         if self._process != os.getpid():
-            raise self._unreadable_error(
-                "shares its position with the process that this one forked from", what
-            )
+            cause = "shares its position with the process that this one forked from"
+            raise self._unreadable_error(cause, what)
         with self._lock:
             if getattr(self._stream, "closed", False):
                 raise self._unreadable_error("was closed", what)
@@ -119,15 +118,15 @@ class StreamStore(Store):
         pass
 
     def transaction(self, folder: str, like: Iterable[str] = ()) -> Transaction:
-        return StreamTransaction(self, self.stream)
+        return StreamTransaction(self)
 
 
 class StreamTransaction(Transaction):
     """Writes straight to a file object, so a failed save cannot take back what it has written."""
 
-    def __init__(self, store: StreamStore, stream: IO[bytes]) -> None:
+    def __init__(self, store: StreamStore) -> None:
         super().__init__(store, store.name)
-        self._stream = stream
+        self._stream = store.stream
 
     def __exit__(self, *_: object) -> None:
         pass

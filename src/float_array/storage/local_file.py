@@ -220,18 +220,17 @@ class LocalFile(RandomAccessFile):
         while len(out):
             count = read_into_at((descriptor or self.descriptor).fd, out, offset)
             if not count:
-                raise self._changed("truncated", what)
+                raise self._changed_error("truncated", what)
             out, offset = out[count:], offset + count
 
     def _check_unchanged(self, descriptor: Descriptor, what: str) -> None:
         current, original = os.fstat(descriptor.fd), self._handle.status
         changed = (current.st_mtime_ns, current.st_size) != (original.st_mtime_ns, original.st_size)
         if changed and not self._is_temporary:
-            raise self._changed(
-                "truncated" if current.st_size < original.st_size else "rewritten", what
-            )
+            how = "truncated" if current.st_size < original.st_size else "rewritten"
+            raise self._changed_error(how, what)
 
-    def _changed(self, how: str, what: str) -> FormatError:
+    def _changed_error(self, how: str, what: str) -> FormatError:
         return FormatError(
             f"{self.name} was {how} in place after it was opened, so "
             f"{quoted(what) if what else 'the rest of it'} cannot be read. "
@@ -246,12 +245,9 @@ def version_of(status: os.stat_result) -> tuple[int, ...]:
 def _reopen(path: str, host: str, address: ProcFd, modified: int) -> LocalFile:
     same_host = host == hostname()  # on some mounts, inode numbers differ between hosts
     file = None
-    with suppress(OSError):  # the sender's descriptor works even if the file has been replaced
-        file = (
-            LocalFile(FileHandle(address.open(os.O_RDONLY), path), path, False)
-            if same_host
-            else None
-        )
+    if same_host:
+        with suppress(OSError):  # the sender's descriptor works even if the file has been replaced
+            file = LocalFile(FileHandle(Descriptor.open(address), path), path, False)
     try:
         file = file or LocalFile.open(path, mmap=False)
     except FileNotFoundError as error:

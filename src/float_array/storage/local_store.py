@@ -294,7 +294,7 @@ class RenameCommitter:
         final, files = os.path.join(self._root, str(version.number)), version.files(None)
         obsolete_at = version.number if version.base is None else version.base + 1
         staging = self._hidden(obsolete_at, "coming")
-        LOCAL.target(os.path.join(final, MANIFEST))
+        LOCAL.target(os.path.join(final, MANIFEST))  # raises inside the Hugging Face cache
         make_folder(self._root)
         try:
             with files.explain_errors():
@@ -400,9 +400,8 @@ class RenameCommitter:
         except FileNotFoundError:  # another writer is deleting it
             pass
         except OSError as error:
-            log.warning(
-                "Version %d of %s was not deleted: %s", number, printable(self._root), error
-            )
+            root = printable(self._root)
+            log.warning("Version %d of %s was not deleted: %s", number, root, error)
 
 
 def _write_new(staging: str, name: str, content: bytes | FileWriter) -> str:

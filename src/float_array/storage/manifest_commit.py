@@ -96,8 +96,8 @@ class _LockedFile:
 class ManifestCommitter:
     """A `Committer` that holds a lock on the channel's folder, and writes each manifest last.
 
-    If the lock can expire, as in a bucket, a subclass must override the first four private methods
-    with conditional writes and lock renewals.
+    If the lock can expire, as in a bucket, a subclass must override `_object` and `_upload` to make
+    writes conditional, and `_renew_lock` and `_check_lock` to renew the lock.
     """
 
     poll_seconds = 1.0  # an object store charges for each request

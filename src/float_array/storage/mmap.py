@@ -6,7 +6,7 @@
 import mmap
 import os
 import weakref
-from typing import Any, NamedTuple, Protocol, TypeVar
+from typing import Any, NamedTuple, Protocol, Self
 
 import numpy as np
 
@@ -27,6 +27,15 @@ class Descriptor:
         self.fd = fd
         self._status: os.stat_result | None = None
 
+    @classmethod
+    def open(cls, handle: "ProcFd", flags: int = os.O_RDONLY) -> Self:
+        """Open the file behind `handle`. Raise OSError if it is gone or access is denied."""
+        if handle.is_current():
+            descriptor = cls(os.open(handle.path, flags))
+            if handle.is_current(descriptor.fd):
+                return descriptor
+        raise OSError(f"{handle.path} cannot be opened from process {os.getpid()}.")
+
     @property
     def status(self) -> os.stat_result:
         """Return the result of `os.fstat`, which is cached at the first use."""
@@ -34,10 +43,7 @@ class Descriptor:
             self._status = os.fstat(self.fd)
         return self._status
 
-    def descriptor(self) -> "Descriptor | None":
-        return self if self.fd >= 0 else None
-
-    def close_in_children(self, close: bool = True) -> "Descriptor":
+    def close_in_children(self, close: bool = True) -> Self:
         """Close the descriptor in each forked child, so that no child holds its file or lock."""
         (_closed_in_children.add if close else _closed_in_children.discard)(self)
         return self
@@ -110,14 +116,12 @@ def is_write_protected(values: NDArray) -> bool:
     return isinstance(owner, mmap.mmap) if is_writable is None else not is_writable
 
 
-D = TypeVar("D", bound=Descriptor)
-
-
 class ProcFd(NamedTuple):
     """The path of a process's file descriptor, and the identity of the file behind it.
 
     Descriptor numbers are reused as soon as they are closed, so the path alone could lead to a
-    different file. The device and the inode detect that.
+    different file. The device and the inode detect that. The path may also be a file's ordinary
+    path, which can be replaced in the same way.
     """
 
     path: str
@@ -139,15 +143,3 @@ class ProcFd(NamedTuple):
         except OSError:
             return False
         return (status.st_dev, status.st_ino) == (self.device, self.inode)
-
-    def open(self, flags: int) -> Descriptor:
-        """Open the file. Raise OSError if access is denied or the path leads to another file."""
-        return self.open_as(Descriptor, flags)
-
-    def open_as(self, kind: type[D], flags: int) -> D:
-        """Open the file like `open`, and wrap the descriptor in a subclass of Descriptor."""
-        if self.is_current():
-            descriptor = kind(os.open(self.path, flags))
-            if self.is_current(descriptor.fd):
-                return descriptor
-        raise OSError(f"{self.path} cannot be opened from process {os.getpid()}.")

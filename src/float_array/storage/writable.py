@@ -50,8 +50,7 @@ class CopyWriter(FileWriter):
 
     def write(self, stream: IO[bytes], advance: ProgressCallback) -> None:
         content = self._content
-        prefetch = content.is_remote and self.size > _COPY_BYTES
-        with Prefetcher([[RangeRequest(content, 0, self.size)]] if prefetch else []):
+        with Prefetcher([[RangeRequest(content, 0, self.size)]] if self.size > _COPY_BYTES else []):
             for at in range(0, self.size, _COPY_BYTES):
                 check_cancelled()
                 stream.write(content.read(at, min(_COPY_BYTES, self.size - at)))

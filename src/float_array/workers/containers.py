@@ -108,9 +108,7 @@ def with_items(container: Any, items: list[tuple[Any, Any]]) -> Any:
     if isinstance(container, MappingProxyType):
         return MappingProxyType({**container, **dict(items)})
     if is_record(container):  # avoid copy.copy(), whose hooks may need the replaced items
-        built_in: Any = next(
-            kind for kind in type(container).__mro__ if not kind.__flags__ & _HEAP_TYPE
-        )
+        built_in: Any = next(x for x in type(container).__mro__ if not x.__flags__ & _HEAP_TYPE)
         new = built_in.__new__(type(container))
         for name, item in [*(items_of(container) or ()), *items]:
             object.__setattr__(new, name, item)  # a dataclass may be frozen

@@ -43,14 +43,12 @@ def check_result(promised: ResultSpec, name: str, result: Any, where: str = "") 
         plain = type(result) is np.ndarray and result.flags.aligned
         if plain and result.dtype is promised.dtype and result.shape == promised.shape:
             return owned(result.view())  # a fast path, three times faster than the general one
-        return wait_resolved(
-            accept_result(promised, f"{name}() returned{where}", "submit()", result)
-        )
+        source = accept_result(promised, f"{name}() returned{where}", "submit()", result)
+        return wait_resolved(source)
     if isinstance(promised, tuple):
-        if not isinstance(result, tuple | list) or len(result) != len(promised):
-            got = (
-                f"{len(result)} results" if isinstance(result, tuple | list) else _describe(result)
-            )
+        is_sequence = isinstance(result, tuple | list)
+        if not is_sequence or len(result) != len(promised):
+            got = f"{len(result)} results" if is_sequence else _describe(result)
             raise ShapeError(
                 f"{name}() returned{where} {got}, but submit() promised a tuple of {len(promised)}."
             )

@@ -153,7 +153,7 @@ class ArrayExporter:
         """Return where each source can be mapped, or None if it should be pickled by value.
 
         The sources that are not yet mappable are copied to one new segment, unless they are too
-        small in total for that to pay.
+        small in total for the copy to be worthwhile.
         """
         keys = [key_of(source) for source in sources]
         regions = [self._find(key) for key in keys]
@@ -200,11 +200,8 @@ class ArrayExporter:
         for key in keys:
             root = _root(key)
             # For a large view, copy its whole root in memory order, which serves other views too.
-            if (
-                root is not None
-                and 2 * key.nbytes >= root.nbytes
-                and _offset_and_strides(key, root)
-            ):
+            is_large = root is not None and 2 * key.nbytes >= root.nbytes
+            if root is not None and is_large and _offset_and_strides(key, root):
                 whole = root if isinstance(root, Source) else InMemory(root.ravel("K"))
                 copies[id(root)] = (root, whole)
             else:

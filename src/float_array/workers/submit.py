@@ -147,9 +147,9 @@ def submit(
         cell = ExecutorJob(_run, call, executor).after(inputs)
     if arguments.per_workers:
         cell.subscribe(partial(_keep_alive, arguments.per_workers))
-    return (
-        CellFuture(cell) if promised is None else pending_results(promised, cell, arguments.tracked)
-    )
+    if promised is None:
+        return CellFuture(cell)
+    return pending_results(promised, cell, arguments.tracked)
 
 
 def _keep_alive(per_workers: object, _: object) -> None:

@@ -6,14 +6,14 @@ The worker drops each of them soon after the process that sent it has dropped th
 import itertools
 import os
 from collections.abc import Callable
-from functools import cache, partial
+from functools import partial
 from typing import Any, NamedTuple
 
 from float_array._runtime.cancel_scope import run_shielded
 from float_array._runtime.cell import Cell
 from float_array._runtime.process_hooks import HAS_GIL, after_fork
 from float_array.base.dtypes import NDArray
-from float_array.storage.mmap import ProcFd
+from float_array.storage.mmap import Descriptor, ProcFd
 from float_array.storage.shm.segment import Segment
 from float_array.system.files import read_at, write_at
 from float_array.workers.reaper import reaper
@@ -40,7 +40,7 @@ class CacheKey(NamedTuple):
     def is_current(self) -> bool:
         """Return whether the object is alive. Return False if the owner cannot be reached."""
         try:
-            liveness = self.liveness.open(os.O_RDONLY)
+            liveness = Descriptor.open(self.liveness)
         except OSError:
             return False
         return read_at(liveness.fd, 1, self.number) == b"\1"
@@ -48,28 +48,26 @@ class CacheKey(NamedTuple):
 
 _numbers = itertools.count()
 live_numbers: set[int] = set()  # the numbers of this process's `per_worker` objects that are alive
-_liveness: dict[int, Segment] = {}  # by process ID; all objects of a process share one descriptor
-
-
-@cache
-def _owner_id(pid: int) -> bytes:
-    return os.urandom(16)
+# By process ID: the `owner` and the liveness segment that all the keys of that process share.
+_owners: dict[int, tuple[bytes, Segment]] = {}
 
 
 def new_key() -> CacheKey:
     """Return the key for a new `per_worker` object, and mark it alive until `retire_key`."""
     pid, number = os.getpid(), next(_numbers)
     live_numbers.add(number)
-    liveness = _liveness.get(pid) or _liveness.setdefault(pid, Segment.create())
+    owner, liveness = _owners.get(pid) or _owners.setdefault(
+        pid, (os.urandom(16), Segment.create())
+    )
     write_at(liveness.fd, b"\1", number)
-    return CacheKey(_owner_id(pid), number, liveness.export())
+    return CacheKey(owner, number, liveness.export())
 
 
 def retire_key(key: CacheKey) -> None:
     """Mark a `per_worker` object as dropped, so that every process frees what it has built."""
     live_numbers.discard(key.number)
-    if key.owner == _owner_id(os.getpid()):  # not in a forked child
-        write_at(_liveness[os.getpid()].fd, b"\0", key.number)
+    if (own := _owners.get(os.getpid())) and own[0] == key.owner:  # not in a forked child
+        write_at(own[1].fd, b"\0", key.number)
     worker_cache.discard(key)
 
 

@@ -56,16 +56,15 @@ class ShmBackend:
         if self._connection is None:
             flags = os.O_RDONLY | NONBLOCKING
             try:
-                manifest = self._endpoints.manifest.open(flags).close_in_children()
-                pipe = self._endpoints.pipe.open(flags).close_in_children()
-                final_version = self._endpoints.final_version.open_as(Segment, flags)
+                manifest = Descriptor.open(self._endpoints.manifest, flags).close_in_children()
+                pipe = Descriptor.open(self._endpoints.pipe, flags).close_in_children()
+                final = Segment.open(self._endpoints.final_version, flags).close_in_children()
             except OSError as error:
                 if self._is_publisher_alive():  # a local problem, such as too many open files
                     raise
                 raise self._unreachable_error() from error
-            final_version.close_in_children()
-            final_version.lock_for_reading()  # tells the publisher that it has a follower
-            self._connection = Connection(manifest, pipe, final_version)
+            final.lock_for_reading()  # tells the publisher that it has a follower
+            self._connection = Connection(manifest, pipe, final)
         return self._connection
 
     def _is_publisher_alive(self) -> bool:
@@ -100,9 +99,7 @@ class ShmBackend:
         return entry and VersionId(number, entry.token)
 
     def pinned(self, pin: str) -> int:
-        pins = pinned_versions(
-            {entry.number: entry.pin for entry in self._read_manifest().versions}
-        )
+        pins = pinned_versions({x.number: x.pin for x in self._read_manifest().versions})
         if pin not in pins:
             raise unknown_pin_error(pin, list(pins))
         return pins[pin]
@@ -124,7 +121,7 @@ class ShmBackend:
         if (entry := self._entry(number)) is None:
             return None
         try:
-            segment = entry.segment.open_as(Segment, os.O_RDONLY)
+            segment = Segment.open(entry.segment)
         except OSError:
             if self._entry(number) != entry:
                 return None

@@ -123,10 +123,8 @@ class Publisher:
         # the manifest no longer lists the version, and does not read the segment.
         with self._lock:
             in_use = [segment for segment in self._pruned if segment.has_readers()]
-            free = [segment for segment in self._pruned if segment not in in_use]
-            free = [
-                segment for segment in free if size <= segment.size <= 2 * (size + _SLACK_BYTES)
-            ]
+            largest = 2 * (size + _SLACK_BYTES)
+            free = [x for x in self._pruned if x not in in_use and size <= x.size <= largest]
             self._pruned = in_use[-_MAX_IN_USE:] + free[1 : 1 + _MAX_FREE]
             if not free:
                 new = Segment.create()

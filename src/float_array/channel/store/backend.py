@@ -64,7 +64,7 @@ class _Polling:
 
 # A version's side files by relative path, and the file name that the model's library loads.
 _Model = tuple[SideFiles, str]
-# Says what to write. It is called once the earlier publishes have ended.
+# Returns what a publish must write. It is called once the earlier publishes are done.
 _Prepare = Callable[[], StagedVersion]
 
 _ROLLBACK_ATTEMPTS = 100
@@ -89,6 +89,7 @@ class StoreBackend(Run):
         self._committer = store.committer(self.location.path, Run(self.location))
         self._keep, self._options = keep, storage_options
         self._shard_size = None if max_shard_size is None else parse_size(max_shard_size)
+        self.has_deltas = bool(deltas)
         self._delta_policy = DeltaPolicy(self.location) if deltas else None
         # The manifests that pruning has read. They are valid while our last version is the newest.
         self._manifests: dict[int, Manifest] = {}
@@ -117,10 +118,6 @@ class StoreBackend(Run):
             return partial(self._commit, self._delta_policy.stage(weights), model)
         prepare = partial(StagedVersion, weights.nbytes, weights.snapshot())
         return partial(self._commit, prepare, model)
-
-    @property
-    def has_deltas(self) -> bool:
-        return self._delta_policy is not None
 
     def stage_collective(
         self, weights: WeightMap, side_files_from: str | os.PathLike[str] | None, ranks: Collective

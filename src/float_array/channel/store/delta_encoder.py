@@ -23,7 +23,7 @@ from float_array.formats.delta import (
     weights_of,
 )
 from float_array.kernels.xor_delta import apply_changes, find_changes
-from float_array.sources.base import Source, owned
+from float_array.sources.base import owned
 from float_array.sources.scan import ScanItem, scan
 from float_array.weights.ties import map_distinct
 from float_array.weights.weight_map import WeightMap
@@ -35,6 +35,8 @@ _SLACK_BYTES = 16 << 20
 
 # Takes the numbers of the versions that a delta builds on. Returns the delta, or None if too large.
 DeltaMaker = Callable[[list[int]], DeltaFile | None]
+# For each tensor, its changes, or the name of the tensor that it is tied to.
+_Entries = dict[str, TensorChanges | str]
 
 
 class _Copy(NamedTuple):
@@ -46,12 +48,9 @@ class _Copy(NamedTuple):
 
 
 class _Block(NamedTuple):
-    """One block to compare: its new values, the copy to update, and where the result goes."""
+    """One block to compare: its number in its tensor, the copy to update, and its result."""
 
-    name: str
     number: int
-    region: slice
-    source: Source
     copy: _Copy
     changed: TensorChanges
 
@@ -84,9 +83,8 @@ class DeltaEncoder:
     def weights(self) -> WeightMap:
         """Return the copy as a weight map, zero-copy. The next `advance` overwrites its values."""
         tensors = {n: BaseTensor(x.info, owned(x.values)) for n, x in self._copies.items()}
-        return weights_of(
-            {n: tensors[first] for n, first in self._tie_leaders.items()}, self._metadata
-        )
+        tied = {name: tensors[first] for name, first in self._tie_leaders.items()}
+        return weights_of(tied, self._metadata)
 
     def advance(self, weights: WeightMap, compare: bool) -> DeltaMaker | None:
         """Update the copy to the values of `weights`, blocking until they are all read.
@@ -98,7 +96,7 @@ class DeltaEncoder:
         infos = {n: TensorInfo.of(n, weights[n]) for n in dict.fromkeys(leaders.values())}
         self._copies = {n: x for n, x in self._copies.items() if x.info == infos.get(n)}
         self._tie_leaders, self._metadata = leaders, dict(weights.metadata)
-        tensors, blocks = {}, []
+        tensors, items = {}, []
         for name, info in infos.items():
             size, dtype = info.flat
             slices, source = blocks_of(size), flattened(weights[name])
@@ -108,25 +106,21 @@ class DeltaEncoder:
                 zeros = np.zeros(size * dtype.itemsize, np.uint8).view(dtype)
                 self._copies[name] = _Copy(info, zeros, np.zeros(len(slices), np.uint32))
             tensors[name], copy = changed, self._copies[name]
-            blocks += [_Block(name, i, at, source, copy, changed) for i, at in enumerate(slices)]
+            for number, at in enumerate(slices):
+                block = _Block(number, copy, changed)
+                items.append(ScanItem(name, [source], block, (at,), (BLOCK_VALUES,)))
         budget = _Budget(sum(x.values.nbytes for x in self._copies.values()), compare)
         if compare:  # so that the first blocks are a fair sample of all
-            random.Random(0).shuffle(blocks)
-        items = (ScanItem(x.name, [x.source], x, (x.region,), (BLOCK_VALUES,)) for x in blocks)
+            random.Random(0).shuffle(items)
         scan(items, partial(_update_block, budget))
         if not budget.is_worthwhile:
             return None
-        entries: dict[str, TensorChanges | str] = {
-            n: tensors.get(n, to) for n, to in leaders.items()
-        }
+        entries: _Entries = {name: tensors.get(name, first) for name, first in leaders.items()}
         return partial(_delta, entries, self._metadata, budget.limit)
 
 
 def _delta(
-    entries: dict[str, TensorChanges | str],
-    metadata: dict[str, str],
-    limit: float,
-    chain: list[int],
+    entries: _Entries, metadata: dict[str, str], limit: float, chain: list[int]
 ) -> DeltaFile | None:
     try:
         delta = DeltaFile(chain, entries, metadata)
@@ -137,7 +131,7 @@ def _delta(
 
 def _update_block(budget: _Budget, block: _Block, region: Region, new: NDArray) -> None:
     """Bring one block of the copy up to date, and encode its changes if the budget allows."""
-    number, copy, changed = block.number, block.copy, block.changed
+    number, copy, changed = block
     old = copy.values[region]
     if not budget.is_worthwhile:
         old[...] = new

@@ -139,9 +139,8 @@ class RemoteStore(Store):
     def version(self, path: str) -> Hashable:
         try:  # ask for two bytes, because some servers mishandle a one-byte range of an empty file
             attempt = partial(self._request_start, path, 2)
-            version = version_from_metadata(
-                gather(self.client_and_key(path)[0].retry, [attempt])[0][0].meta
-            )
+            ((reply, _),) = gather(self.client_and_key(path)[0].retry, [attempt])
+            version = version_from_metadata(reply.meta)
             if version[0]:
                 return version
         except FileNotFoundError:

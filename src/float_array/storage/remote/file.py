@@ -267,7 +267,7 @@ class RemoteFile(RandomAccessFile):
             and not any(x.content is not None and end <= x.stop for x in self.cache.at(start))
         ]
         wanted, budget = [], _MAX_HINTED_BYTES
-        for each in coalesce(missing, _MIN_HEADER_FETCH, _MAX_HINTED_BYTES):
+        for each in coalesce(missing, _MIN_HEADER_FETCH, max_size=self.size):
             if size := min(budget, each.stop - each.start):
                 wanted.append(Range(each.start, each.start + size))
                 budget -= size

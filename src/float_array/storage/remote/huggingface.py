@@ -49,10 +49,8 @@ class HubStore(Store):
         self.url, self._repo = url, match[2]
         self._root = "hf://" + text.removesuffix(match[4] or "").rstrip("/")
         self._local_paths: dict[str, str | None] = {}
-        self._target = {
-            "repo_type": match[1] or "model",
-            "revision": unquote(match[3] or "") or None,
-        }
+        revision = unquote(match[3] or "") or None
+        self._target = {"repo_type": match[1] or "model", "revision": revision}
 
     def open(self, path: str, mmap: bool | None) -> RandomAccessFile:
         if (cached := self._local_path(path)) is None:
@@ -106,9 +104,7 @@ class HubStore(Store):
         return str(_hub().hf_hub_url(self._repo, "_", **self._target)).removesuffix("/_")
 
     def discard_damaged(self) -> bool:
-        damaged = [
-            x for x, local in self._local_paths.items() if local and is_corrupt_in_hub_cache(local)
-        ]
+        damaged = [p for p, x in self._local_paths.items() if x and is_corrupt_in_hub_cache(x)]
         for path in damaged:
             self._local_paths[path] = self._download(self.relative(path), force_download=True)
         return bool(damaged)

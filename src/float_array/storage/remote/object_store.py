@@ -62,10 +62,8 @@ class BucketStore(RemoteStore):
             return self._listing_without_dots(client, folder, key)
         # Some tools mark a folder with an empty object of its own name.
         files = {os.path.basename(x["path"]): x for x in found["objects"] if x["path"] != key}
-        listed: dict[str, Hashable] = {
-            n: version_from_metadata(x) for n, x in files.items() if n != LOCK_FILE
-        }
-        return listed | {f"{os.path.basename(inner)}/": None for inner in found["common_prefixes"]}
+        listed = {name: version_from_metadata(x) for name, x in files.items() if name != LOCK_FILE}
+        return {**listed, **{f"{os.path.basename(x)}/": None for x in found["common_prefixes"]}}
 
     def _listing_without_dots(self, client: Client, folder: str, key: str) -> dict[str, Hashable]:
         """List a folder that has a key such as "model//log", on which obstore fails.

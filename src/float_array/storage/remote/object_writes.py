@@ -162,14 +162,9 @@ class Upload:
         self.abort()
         target = self._connect("multipart")
         part_size, sent = max(_PART_BYTES, self._content.size // _MAX_PARTS), 0
-        concurrency = max(2, _SENDING_BYTES // part_size)
-        self._writer = writer = target.client.call_once(
-            target.path,
-            "open_writer",
-            target.key,
-            buffer_size=part_size,
-            max_concurrency=concurrency,
-        )
+        sizes = {"buffer_size": part_size, "max_concurrency": max(2, _SENDING_BYTES // part_size)}
+        writer = target.client.call_once(target.path, "open_writer", target.key, **sizes)
+        self._writer = writer
 
         def advance(count: int) -> None:  # a retry must not report the same bytes again
             nonlocal sent

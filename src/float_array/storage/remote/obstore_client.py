@@ -191,9 +191,8 @@ class Client:
         self._obstore = _extension()
         self._retries = retry_config(options)
         self._identity = repr(self.settings[:3])
-        values = [
-            x for name, x in {**environment, **options}.items() if "region" not in name.lower()
-        ]
+        settings = {**environment, **options}
+        values = [value for name, value in settings.items() if "region" not in name.lower()]
         self._secrets = strings_in([root, *values])
         timeouts = {"read_timeout": _READ_TIMEOUTS[purpose]}
         keywords = store_keywords(root, options, environment, timeouts)

@@ -1,8 +1,8 @@
 """Shared-memory segments, which process pools, `multiprocessing`'s queues and channels all use.
 
 A segment has no name, so there is nothing to clean up: the kernel frees it when the last process
-that uses it lets go or dies. One process fills a segment and calls `export`. Other processes pass
-the result to `attach`, which maps the segment read-only.
+that uses it has closed it or died. One process fills a segment and calls `export`. Other processes
+pass the result to `attach`, which maps the segment read-only.
 
 A channel's publisher refills a segment once no reader uses it, so readers hold a shared `flock`.
 That lock belongs to one `open` of the segment. Every duplicate of that descriptor and every mapping
@@ -53,9 +53,7 @@ class Segment(Descriptor):
         if (fd := create_memory_file()) is None:
             file = LocalFile.temporary(None)
             fd = os.dup(file.descriptor.fd)
-        segment = cls(fd)
-        segment.close_in_children()
-        return segment
+        return cls(fd).close_in_children()
 
     @property
     def size(self) -> int:
@@ -83,21 +81,12 @@ class Segment(Descriptor):
         """Return a picklable handle for `attach`, valid while this descriptor stays open."""
         return ProcFd.of(self, os.fstat(self.fd))
 
-    def export_by_socket(self) -> Any:
-        """Return a single-use handle for `attach`, which holds the segment open until it is used.
-
-        A queue needs this kind, because its sender never learns when a message has been received.
-        """
-        from float_array.storage.shm.fd_server import fd_server  # multiprocessing is slow to import
-
-        return fd_server.offer(self)
-
     @staticmethod
     def attach(handle: Any) -> NDArray:
         """Map the segment behind an exported handle as frozen bytes, or raise OSError.
 
-        The handle may also be the ProcFd of an ordinary file. If the memory is still mapped from an
-        earlier call, that mapping is returned.
+        The handle is a token from `fd_server.offer`, or the ProcFd of a segment or an ordinary
+        file. If the memory is still mapped from an earlier call, that mapping is returned.
         """
         if isinstance(handle, ProcFd):
             return _map_once(handle, lambda: _ExportedFile(handle).map())
@@ -177,12 +166,10 @@ class _ExportedFile:
             return None
 
     def _open(self) -> Descriptor:
-        file = self._handle.open_as(Segment, os.O_RDONLY)
+        file = Segment.open(self._handle)
         if file.status.st_size < self._handle.size:
             raise OSError(f"{self._handle.path} has been truncated.")
-        if (
-            not file.status.st_nlink
-        ):  # it has no name, so it may be a segment that a channel refills
+        if not file.status.st_nlink:  # a file with no name may be a segment that a channel refills
             file.lock_for_reading()
         return file
 

@@ -111,7 +111,7 @@ class ClusterSource(WholeSource):
         return self._part.future, self._part.steps + self._inner_steps()
 
     def _inner_steps(self) -> Steps:
-        return [*([] if self._name is None else [(getitem, self._name)]), *self._views]
+        return self._views if self._name is None else [(getitem, self._name), *self._views]
 
     def read_whole(self) -> NDArray:
         part, steps = self._part, self._inner_steps()
@@ -280,11 +280,9 @@ class _DaskCall:
             return values_of_all([source_of(number) for number in numbers])
 
         result = with_private_arrays([call_with(self._call, read)])
-        return Opaque(
-            result
-            if self._promised is None
-            else check_result(self._promised, self.__name__, result)
-        )
+        if self._promised is not None:
+            result = check_result(self._promised, self.__name__, result)
+        return Opaque(result)
 
 
 class DaskJob(Job[Any]):

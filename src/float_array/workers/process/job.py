@@ -100,12 +100,13 @@ class ProcessJob(ExecutorJob[Any]):
 
     def _find_cached(self, arguments: Arguments) -> list[PerWorkerRef]:
         """Return the `per_worker` arguments that every worker of the pool has already built."""
-        pairs = arguments.per_workers
-        self._built_by = [x._built_by.setdefault(self.executor, set()) for x, _ in pairs]
+        self._built_by, cached = [], []
         workers = {*(getattr(self.executor, "_processes", None) or [None])}
-        return [
-            ref for (_, ref), pids in zip(pairs, self._built_by, strict=True) if workers <= pids
-        ]
+        for per_worker, ref in arguments.per_workers:
+            self._built_by.append(pids := per_worker._built_by.setdefault(self.executor, set()))
+            if workers <= pids:
+                cached.append(ref)
+        return cached
 
     def _export(
         self, sources: list[Source | None], groups: list[slice]
@@ -240,6 +241,6 @@ def _rebuild_array(mapped: list[NDArray], number: int | None, *fields: Any) -> N
 
 def _open_output(output: ProcFd | None) -> Segment | None:
     try:
-        return output.open_as(Segment, os.O_WRONLY) if output else None
+        return Segment.open(output, os.O_WRONLY) if output else None
     except OSError:
         return None

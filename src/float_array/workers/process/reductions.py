@@ -29,8 +29,11 @@ from float_array.workers.shm_placement import find_segment
 
 
 def _reduce_segment(segment: Segment) -> tuple[Any, ...]:
-    """Export a segment. The pickler's memo makes this happen once for all arrays of a message."""
-    return _receive_segment, (segment.export_by_socket(),)
+    """Pickle a segment as a token, once for all the arrays of a message.
+
+    The token holds the segment open, because a sender never learns when its message is received.
+    """
+    return _receive_segment, (fd_server.offer(segment),)
 
 
 def _reduce_array(array: BaseFloatArray) -> tuple[Any, ...]:
@@ -38,12 +41,8 @@ def _reduce_array(array: BaseFloatArray) -> tuple[Any, ...]:
     if (file := _local_file_of(source)) is not None:
         # The token holds the file open until the array is received, even if the file is replaced.
         token = fd_server.offer(file.descriptor)
-        return _receive_from_file, (
-            pickle.dumps(LazyPickle(array)),
-            token,
-            array.shape,
-            array.dtype,
-        )
+        pickled = pickle.dumps(LazyPickle(array))
+        return _receive_from_file, (pickled, token, array.shape, array.dtype)
     if (found := find_segment(source)) is None:
         return array.__reduce_ex__(4)
     segment, region = found
@@ -101,11 +100,6 @@ def _failed_array(error: Exception, shape: Shape, dtype: DType) -> BaseFloatArra
 def register() -> None:
     """Register the array classes with `multiprocessing`'s pickler, in any process that maps one."""
     ForkingPickler.register(Segment, _reduce_segment)
-    for kind in (
-        DeferredFloatArray,
-        FloatBuffer,
-        SharedFloatArray,
-        ExternalFloatArray,
-        ChunkedFloatArray,
-    ):
+    in_memory = FloatBuffer, SharedFloatArray, ExternalFloatArray
+    for kind in (*in_memory, DeferredFloatArray, ChunkedFloatArray):
         ForkingPickler.register(kind, _reduce_array)

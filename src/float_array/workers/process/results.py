@@ -62,13 +62,9 @@ class _ReplyWriter(ForkingPickler):
             source = InMemory(value)
         else:
             return NotImplemented
+        number = len(self.sources)
         self.sources.append(source)
-        return _array_placeholder, (
-            len(self.sources) - 1,
-            source.shape,
-            source.dtype.name,
-            is_float_array,
-        )
+        return _array_placeholder, (number, source.shape, source.dtype.name, is_float_array)
 
 
 def _is_plain(values: NDArray) -> bool:
@@ -84,9 +80,7 @@ def write_result(result: Any, open_output: Callable[[], Segment | None]) -> Repl
     nbytes = sum(source.nbytes for source in sources)
     if nbytes >= MIN_SHARED_BYTES and (output := open_output()) is not None:
         return Reply(file.getvalue(), pack(output, sources))
-    return Reply(
-        file.getvalue(), [bytearray(bytes_of(read_all(source)).data) for source in sources]
-    )
+    return Reply(file.getvalue(), [bytearray(bytes_of(read_all(x)).data) for x in sources])
 
 
 def _rebuild(kind: type[BaseException], args: tuple[Any, ...], state: Any) -> BaseException:
@@ -144,9 +138,8 @@ class _ReplyArrays:
     def get(self, number: int, shape: Shape, dtype: str, is_float_array: bool) -> Any:
         stored = self._stored[number]
         if isinstance(stored, int):
-            values = np.ndarray(
-                shape, as_dtype(dtype), self._map(is_float_array or self._frozen), stored
-            )
+            mapping = self._map(is_float_array or self._frozen)
+            values = np.ndarray(shape, as_dtype(dtype), mapping, stored)
         else:
             values = np.frombuffer(stored, np.uint8).view(as_dtype(dtype)).reshape(shape)
         return wrap_owned(values) if is_float_array else values
