@@ -25,7 +25,7 @@ test: lint
 
 # The quick part, for use while you work.
 check: lint
-	$(PYTEST) -m "not slow"
+	$(PYTEST) -m "not slow or smoke"
 
 lint: $(VENV)/.dev
 	$(BIN)/ruff check .

@@ -476,6 +476,7 @@ def test_nulls_of_pandas_are_refused_and_nan_is_not():
     assert np.isnan(fa.asarray(pd.Series([np.nan])).item())
 
 
+@pytest.mark.slow
 def test_pointers_capsules_and_numbas_ufuncs_are_accepted():
     import numba
 

@@ -102,6 +102,7 @@ def values():
     return fa.FloatBuffer(np.ones(SHAPE, np.float32)).data()  # aligned as JAX needs
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("call", "pending", "frozen", "borrowed"), CALLS, ids=[c[0] for c in CALLS]
 )

@@ -168,6 +168,7 @@ def test_a_jax_array_is_shared_and_outlives_its_donation(on_the_cpu, dtype, spoi
     same_bits(x, np.ones(1 << 16, dtype))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("donated", [False, True])
 def test_a_jax_array_that_is_still_being_computed_is_pending(on_the_cpu, donated):
     square = jnp.eye(256)

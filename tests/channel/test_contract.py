@@ -170,6 +170,7 @@ def test_follow_gives_the_newest_and_skips_what_it_was_too_slow_for(channel):
     assert check(next(channel.follow(after=3))) == 4
 
 
+@pytest.mark.slow
 def test_publish_can_be_awaited_and_follow_does_not_block_the_loop(channel):
     async def main():
         versions = aiter(channel.follow(timeout=PATIENCE))

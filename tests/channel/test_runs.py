@@ -252,6 +252,7 @@ def test_side_files_are_part_of_a_version(location, tmp_path):
     assert channel._backend.numbered() == [1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("deltas", [False, True, None])
 def test_after_a_rollback_steps_are_repeated_and_followers_go_back(location, deltas):
     with (

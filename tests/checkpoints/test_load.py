@@ -178,6 +178,7 @@ def test_a_save_in_the_middle_of_a_load_gives_one_whole_version(
     same_weights(fa.load(tmp_path), version(1 if opens and not before else 2))
 
 
+@pytest.mark.slow
 def test_an_unrelated_process_follows_what_another_publishes(tmp_path):
     code = """if True:
         import sys, float_array as fa
@@ -214,6 +215,7 @@ def test_a_map_is_stale_once_its_checkpoint_is_gone_and_so_are_its_selections(tm
     assert part.is_stale()
 
 
+@pytest.mark.slow
 def test_dropping_a_map_closes_its_files_at_once(tmp_path):
     fa.save(version(0), tmp_path / "shards", max_shard_size=64)
     np.savez_compressed(tmp_path / "a.npz", **version(0))

@@ -171,6 +171,7 @@ def test_saving_over_the_source_works_and_the_old_arrays_keep_their_values(befor
     same_weights(old, version(1))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("before", "after"), list(itertools.product(LIMITS[:2], LIMITS)))
 def test_a_disk_that_fills_at_any_step_leaves_a_whole_version(before, after, tmp_path, monkeypatch):
     left = [-1]

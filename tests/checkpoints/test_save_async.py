@@ -140,6 +140,7 @@ def test_saves_finish_at_exit_and_a_failure_that_nobody_reads_is_logged(tmp_path
     assert list(fa.load(tmp_path)) == ["b", "c"]
 
 
+@pytest.mark.slow
 def test_a_forked_child_does_not_wait_for_its_parents_saves(tmp_path):
     code = """
         import os, signal

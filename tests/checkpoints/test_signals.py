@@ -108,6 +108,7 @@ def test_ctrl_c_ends_a_wait_for_the_lock_of_another_saver(on_signal, monkeypatch
     assert not os.listdir(tmp_path)
 
 
+@pytest.mark.slow
 def test_a_copy_of_a_folders_descriptor_in_a_child_does_not_keep_its_lock(tmp_path):
     code = """
         import os, signal

@@ -192,6 +192,7 @@ def test_the_config_beside_a_single_file_is_changed_only_with_force(run):
     assert run("convert a a/x.safetensors --set-config k=1").is_error("config.json", "--force")
 
 
+@pytest.mark.slow
 def test_a_source_on_a_stock_web_server_brings_its_side_files(run):
     handler = partial(SimpleHTTPRequestHandler, directory=os.getcwd())
     with ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:

@@ -51,6 +51,7 @@ def test_the_plot_has_a_row_for_each_tensor_whatever_its_name_and_difference(run
     assert Path("none.png").read_bytes().startswith(b"\x89PNG")
 
 
+@pytest.mark.slow
 def test_a_plot_that_cannot_be_made_is_refused_before_the_work(run, monkeypatch):
     Path("old.png").write_text("mine")
     assert run("diff absent a --plot old.png").is_error("old.png exists", "--force")

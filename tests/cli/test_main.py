@@ -64,6 +64,7 @@ def test_an_error_about_a_folder_is_a_whole_sentence_before_its_path(run):
     assert run("inspect run@7").is_error("The newest versions are [3] in this run: /")
 
 
+@pytest.mark.slow
 def test_a_closed_pipe_prints_no_error(run):
     reader, writer = os.pipe()
     os.close(reader)
@@ -72,6 +73,7 @@ def test_a_closed_pipe_prints_no_error(run):
     assert (done.returncode, done.stderr) == (141, b"")
 
 
+@pytest.mark.slow
 def test_a_full_disk_for_the_report_is_an_error(run):
     with open("/dev/full", "w") as full:
         done = subprocess.run([*MODULE, "diff", "a", "a"], stdout=full, stderr=subprocess.PIPE)

@@ -85,6 +85,7 @@ def test_regions_count_as_a_cover_only_if_counting_each_element_agrees():
     assert verdicts == {True, False}
 
 
+@pytest.mark.slow
 def test_a_training_state_comes_back_as_its_tree_with_no_torch(tmp_path):
     state = {
         "model": {"a.weight": X.T, "empty": torch.ones(0, 2), "mask": X > 3},

@@ -94,6 +94,7 @@ def test_a_type_that_cannot_be_dequantized_is_skipped_with_a_warning(tmp_path):
         assert not fa.load(path)
 
 
+@pytest.mark.slow
 def test_only_quantized_tensors_need_the_package_and_the_error_names_the_extra(tmp_path):
     code = """
         import pytest

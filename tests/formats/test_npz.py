@@ -188,6 +188,7 @@ def test_a_huge_member_streams_in_and_out_in_bounded_memory(tmp_path):
     (tmp_path / "b.npz").unlink()
 
 
+@pytest.mark.slow
 def test_decompressing_leaves_no_file_and_says_where_the_disk_filled(tmp_path):
     np.savez_compressed(tmp_path / "a.npz", x=np.ones(1 << 16))
     code = """

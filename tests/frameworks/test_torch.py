@@ -38,6 +38,7 @@ def tied_model():
     return model
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_write_to_any_view_reaches_neither_the_array_nor_another_result(kind, path):
     rng, start = np.random.default_rng(0), KINDS[kind](path)
@@ -114,6 +115,7 @@ def test_a_file_that_was_truncated_is_an_error_and_not_a_crash(path):
         fa.to_torch(x)
 
 
+@pytest.mark.slow
 def test_a_module_takes_a_loaded_checkpoint_by_assignment_and_trains_on_it(path):
     model = tied_model()
     fa.save(model.state_dict(), path)

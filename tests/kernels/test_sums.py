@@ -24,6 +24,7 @@ def expression(rng, depth):
     ][rng.integers(5)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", ["float32", "float64", "float16"])
 def test_sums_of_multiples_of_chunked_arrays_have_numpys_bits(level, dtype):
     rng = np.random.default_rng(0)

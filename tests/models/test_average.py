@@ -100,6 +100,7 @@ def test_tied_weights_stay_tied_only_if_they_are_in_every_map():
     assert (result["a"][0], result["c"][0]) == (2, 3)
 
 
+@pytest.mark.slow
 def test_a_moving_average_follows_weights_that_change_in_place():
     live = {"w": np.zeros(3, BF16), "step": np.array(0)}
     ema, expected = fa.cast(live, "float32"), np.zeros(3, np.float32)

@@ -98,6 +98,7 @@ def test_a_sum_of_many_computed_views_stays_lazy():
     assert "lazy" in repr(total)
 
 
+@pytest.mark.slow
 def test_a_lazy_running_mean_does_not_keep_every_step():
     code = """
         step = {"w": np.ones(1 << 20, np.float32)}

@@ -192,6 +192,7 @@ def test_a_users_kernel_gets_the_buffer_if_it_takes_one(values):
     assert address(y) == before or not COUNTS_ARE_EXACT
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not COUNTS_ARE_EXACT, reason="without the GIL, no memory is reused")
 def test_a_chain_of_20_adds_needs_one_more_buffer_at_most():
     code = """

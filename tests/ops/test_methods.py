@@ -31,6 +31,7 @@ def form(request, monkeypatch):
     return FORMS[request.param]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["min", "argmax", "argmin", "any", "all", "std", "var"])
 @pytest.mark.parametrize("dtype", ["float32", "int8", "bool", "complex64"])
 def test_reductions_agree_with_numpy(form, name, dtype):
@@ -129,6 +130,7 @@ def random_key(rng, shape):
     return tuple(key)
 
 
+@pytest.mark.slow
 def test_any_index_selects_the_same_values_as_in_numpy(form):
     rng, values, valid = np.random.default_rng(0), counting(4, 5, 3, 6), 0
     x = form(values)

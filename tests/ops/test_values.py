@@ -61,6 +61,7 @@ def agree(actual, expected):
     np.testing.assert_allclose(*wide, rtol=slack) if slack else same_bits(*wide)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("ufunc", UFUNCS, ids=lambda u: u.__name__)
 def test_every_ufunc_agrees_with_numpy_over_shapes_dtypes_views_and_pending_inputs(ufunc):
     rng = np.random.default_rng(UFUNCS.index(ufunc))
@@ -112,6 +113,7 @@ def test_reductions_agree_with_numpy():
             arrive(rng, feeds)
 
 
+@pytest.mark.slow
 def test_matmul_agrees_with_numpy():
     rng = np.random.default_rng(2)
     for _ in range(500):

@@ -66,6 +66,7 @@ def test_a_signal_handler_gets_the_value_that_the_interrupted_call_computes(in_b
     assert run_python(CACHE + code, in_background).stdout == "1\n1\n"
 
 
+@pytest.mark.slow
 @each_mode
 def test_ctrl_c_cancels_the_computation_unless_it_is_in_the_background(in_background):
     code = """

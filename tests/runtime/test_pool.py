@@ -20,6 +20,7 @@ INNER = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("inner", INNER)
 def test_calls_that_wait_for_work_of_their_own_share_a_few_threads(inner):
     queued, before = threading.Event(), threading.active_count()

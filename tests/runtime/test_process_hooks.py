@@ -31,6 +31,7 @@ def test_ctrl_c_ends_the_wait_at_exit():
     assert "KeyboardInterrupt" in done.stderr and not done.stdout
 
 
+@pytest.mark.slow
 def test_work_that_the_last_exit_handler_starts_is_finished(tmp_path):
     code = """if True:
         import atexit, sys, time
@@ -44,6 +45,7 @@ def test_work_that_the_last_exit_handler_starts_is_finished(tmp_path):
     assert fa.load(tmp_path)["w"].item() == 1
 
 
+@pytest.mark.slow
 def test_all_works_on_a_python_that_starts_no_more_threads(tmp_path):
     code = """
         def refuse(*_):
@@ -57,6 +59,7 @@ def test_all_works_on_a_python_that_starts_no_more_threads(tmp_path):
     assert fa.load(tmp_path)["w"].item() == 4
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("module", ["float_array.checkpoints.save_plan", "tqdm.std"])
 def test_a_fork_waits_for_an_import_that_the_child_would_need(module, tmp_path):
     code = """

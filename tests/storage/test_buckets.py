@@ -57,6 +57,7 @@ def table(server):
     return url
 
 
+@pytest.mark.smoke
 def test_shards_open_in_four_round_trips_with_only_their_headers(server, bucket):
     weights = {f"w{i}": np.full(1 << 18, i, np.float32) for i in range(8)}
     fa.save(weights, bucket, max_shard_size=1 << 20)
@@ -69,6 +70,7 @@ def test_shards_open_in_four_round_trips_with_only_their_headers(server, bucket)
     same_weights(loaded, weights)
 
 
+@pytest.mark.smoke
 @pytest.mark.parametrize("origin", ["memory", "file"])
 def test_a_large_transpose_is_uploaded_intact(server, bucket, origin, tmp_path):
     fa.save({"t": TABLE}, tmp_path)
@@ -96,6 +98,7 @@ def test_a_slice_reads_about_its_own_bytes(server, table, key, most):
     assert len(requests) <= most and sent(requests) <= TABLE[key].nbytes
 
 
+@pytest.mark.smoke
 def test_any_view_of_a_remote_tensor_has_numpys_values(table):
     array, rng = fa.load(table)["t"].reshape(48, 64, 1024), np.random.default_rng(0)
     for _ in range(8):
@@ -280,6 +283,7 @@ def test_other_libraries_files_are_read_by_ranges(server, bucket, writer, tmp_pa
     same_weights(fa.load(f"{bucket}/w.bin"), weights)
 
 
+@pytest.mark.smoke
 def test_a_replaced_file_fails_a_lazy_map_but_not_a_materialized_one(bucket, tmp_path):
     fa.save({"t": TABLE[:64]}, bucket)
     lazy, in_memory = fa.load(bucket), fa.load(bucket).materialize().wait()

@@ -57,6 +57,7 @@ def test_a_pickle_of_a_release_loads(path):
     assert CHECKS[path.stem](pickle.loads(path.read_bytes()))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["0.1.0/layout", "0.2.0/weight_map", "0.2.0/channel"])
 def test_it_loads_in_a_process_that_has_not_imported_the_library(name):
     content = Path(__file__).parent.joinpath(f"{name}.pickle").read_bytes()

@@ -76,7 +76,6 @@ def classes_and_functions():
         importlib.import_module(f"float_array{x}") for x in ("", ".ops", ".training", ".typing")
     ]
     found = {(x.__name__, name): getattr(x, name) for x in modules for name in x.__all__}
-    del found["float_array", "DaskExecutor"]  # its old module is now a package that lacks the name
     return {key: x for key, x in found.items() if inspect.isfunction(x) or inspect.isclass(x)}
 
 

@@ -62,6 +62,7 @@ def weights_after(make, *seeds):
     return model.export_weights().wait(PATIENCE)
 
 
+@pytest.mark.slow
 def test_training_gives_a_loss_per_example_and_lowers_it(make):
     model = make()
     assert isinstance(model, ModelBackend)

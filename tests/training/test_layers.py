@@ -1,6 +1,9 @@
+import pytest
+
 from tests.support import run_python
 
 
+@pytest.mark.slow
 def test_a_dense_layer_trains_with_a_users_matmul_kernel_and_gives_the_same_step():
     run_python("""
         from float_array.training import SGD, Network, dense, squared_error

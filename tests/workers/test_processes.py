@@ -39,6 +39,7 @@ def call(pool, fn, *args):
     return fa.submit(fn, *args, executor=pool).result(PATIENCE)
 
 
+@pytest.mark.smoke
 def test_large_arguments_and_results_go_through_shared_memory(pool):
     assert call(pool, probes.backing, BIG)[0] == SHARED
     out = fa.submit(np.negative, BIG, returns=BIG, executor=pool)
@@ -64,6 +65,7 @@ def test_every_layout_and_dtype_keeps_its_bits(pool, dtype):
             same_bits(result, view)
 
 
+@pytest.mark.smoke
 def test_a_worker_maps_the_original_file_even_after_it_is_replaced(pool, tmp_path):
     path = tmp_path / "w.safetensors"
     fa.save({"w": BIG}, path)
@@ -96,6 +98,7 @@ def test_a_worker_maps_an_array_that_is_persisted_on_disk(pool, tmp_path):
     assert call(pool, probes.backing, x)[0].startswith(str(tmp_path))
 
 
+@pytest.mark.smoke
 def test_a_borrowed_array_is_snapshotted_at_each_call(pool):
     live = np.zeros(1 << 18)
     x, totals = fa.asarray(live), []
@@ -138,6 +141,7 @@ def test_a_write_through_the_read_only_flag_stays_in_the_worker(pool):
     same_bits(x, BIG)
 
 
+@pytest.mark.smoke
 def test_an_error_keeps_its_type_and_no_bad_call_breaks_the_pool(pool):
     error = fa.submit(probes.raise_picky, executor=pool).exception()
     assert (type(error), str(error), error.code) == (probes.Picky, "x has code 3", 3)

@@ -169,6 +169,7 @@ def test_an_array_sent_by_reference_outlives_the_file_that_was_replaced(tmp_path
     assert [ForkingPickler.loads(each)[0].item() for each in messages] == [0, 1, 2]
 
 
+@pytest.mark.slow
 def test_a_forked_process_waits_for_its_saves_arrays(tmp_path):
     code = """
         import multiprocessing, threading

@@ -133,6 +133,7 @@ def test_a_chain_of_100_000_steps_finishes_and_frees_each_step():
     """)
 
 
+@pytest.mark.slow
 def test_the_same_error_propagates_through_a_long_chain():
     x, writer = fa.promise(SCALAR)
     for _ in range(20_000):
@@ -216,6 +217,7 @@ def test_a_kept_failure_keeps_its_traceback_but_not_its_inputs(standard):
     assert "in explode" in "".join(traceback.format_exception(errors[0]))
 
 
+@pytest.mark.slow
 def test_it_works_after_a_fork_and_what_stayed_in_the_parent_is_an_error():
     run_python("""
         import os, threading

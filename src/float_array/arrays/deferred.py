@@ -125,7 +125,7 @@ def _count_caller_references() -> int:
 
 
 def make_deferred(cell: Cell[Source], shape: Shape, dtype: DType) -> DeferredFloatArray:
-    """Return a pending array whose source `cell` will deliver. Nothing is validated."""
+    """Return a pending array that gets its values from the future `cell`. Nothing is checked."""
     array = object.__new__(DeferredFloatArray)
     array._fa_source = Pending(cell, shape, dtype)
     return array

@@ -61,7 +61,7 @@ class ChannelBackend(Protocol):
         """Return whether no more versions will come. Raise PendingError if the publisher died."""
 
     def opener(self) -> Opener:
-        """Return an `Opener` for one reader. It may cache data to open the next version faster."""
+        """Return a function that opens a version by number, and may cache data for one reader."""
 
     def watch(self) -> Watch: ...
 

@@ -28,7 +28,10 @@ _BOOKKEEPING_KEYS = ("_name_or_path", "transformers_version", "_diffusers_versio
 
 
 def text_paths(config: Config) -> list[Path]:
-    """Return the paths of the language model's config sections, with the top level last."""
+    """Return the key paths, such as ("text_config",), that lead to a language model's settings.
+
+    The empty path, which stands for the top level of the config, comes last.
+    """
     return [*((key,) for key in _TEXT_SECTIONS if isinstance(config.get(key), dict)), ()]
 
 

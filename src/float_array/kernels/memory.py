@@ -69,7 +69,7 @@ def address_of(array: NDArray) -> int:
 
 
 def memory_of(array: NDArray) -> Memory | None:
-    """Return the Memory that an array is a view of, or None if its base is something else."""
+    """Return the `Memory` object that is an ndarray's base, or None if it has another base."""
     base: Any = array.base
     while type(base) is np.ndarray:
         base = base.base

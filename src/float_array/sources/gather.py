@@ -14,7 +14,7 @@ from float_array.sources.file import FileTensor
 from float_array.sources.scan import ScanItem, prefetch
 from float_array.sources.view_ops import TRANSPOSE
 from float_array.sources.views import Selected, apply_view
-from float_array.storage.remote.prefetch import SMALL_GAP
+from float_array.storage.remote.file import SMALL_GAP
 
 # Reading past this many elements costs about as much as one more read.
 _SMALL_GAP = 2048

@@ -33,7 +33,7 @@ from float_array.sources.base import (
 from float_array.sources.file import FileTensor
 from float_array.sources.view_ops import INDEX, RESHAPE, ViewOp, basic_key, shape_proxy
 from float_array.storage.file import RandomAccessFile
-from float_array.storage.remote.prefetch import SMALL_GAP
+from float_array.storage.remote.file import SMALL_GAP
 
 # A strided view reads and discards gaps of fewer elements than this, since that saves reads.
 SMALL_SKIP = 1024

@@ -328,7 +328,7 @@ def is_relative(name: object) -> bool:
 
 
 def folder_taken_error(number: int, path: str) -> FileExistsError:
-    text = f"Version {number} cannot be published. Choose another number, or move"
+    text = f"Version {number} cannot be published. Choose another number, or move this folder"
     return FileExistsError(errno.EEXIST, text, path)
 
 

@@ -39,7 +39,7 @@ def is_bucket_mount(device: int) -> bool:
 
 @contextmanager
 def suggesting_url() -> Iterator[None]:
-    """Add advice to the errors of a file system that lacks a call which a save needs."""
+    """Suggest saving to a bucket's URL if the file system cannot rename or write out of order."""
     try:
         yield
     except OSError as error:

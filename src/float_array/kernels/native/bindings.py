@@ -134,7 +134,7 @@ def summarize(values: NDArray) -> tuple[float, float, float] | None:
 
 
 def _narrow_formats(blocks: Sequence[NDArray], *more: DType) -> list[int | None] | None:
-    """Return the C formats of `blocks` and of the dtypes `more`.
+    """Return the C kernels' codes for the dtypes of the ndarrays `blocks`, and for `more`.
 
     Returns None unless the blocks have the same shape, and every dtype is float32 or narrower.
     """

@@ -46,7 +46,7 @@ def levels() -> dict[str, str]:
 
 @cache
 def level() -> str:
-    """Return the name of the instruction level in use, or "numpy" for the NumPy fallback.
+    """Return the kernels' instruction set, such as "avx2", or "numpy" for the NumPy fallback.
 
     Raises ValueError if FLOAT_ARRAY_KERNELS names a level that is not available.
     """

@@ -148,7 +148,7 @@ def held_lease(folder: str) -> Lease | None:
 
 @contextmanager
 def leased(lock: RemoteObject) -> Iterator[Lease]:
-    """Hold a lease on the object `lock` inside the context. The same thread may nest calls."""
+    """Hold a lock, stored as the bucket object `lock`, inside the context. Calls may be nested."""
     if (me := (threading.get_ident(), lock.path)) in _held:
         yield _held[me]
         return

@@ -114,8 +114,8 @@ class BucketTransaction(Transaction):
     """Stages files in a bucket as unfinished uploads, and publishes them by finishing the uploads.
 
     Shards are the exception, because each unfinished upload holds its last part in memory. A shard
-    gets a name that no reader looks for, and is finished at once. The folder is locked from the
-    moment that this name is chosen.
+    is finished at once, under a name that the current index does not list, so readers find it only
+    through the new index. The folder is locked from the moment that this name is chosen.
     """
 
     store: BucketStore

@@ -229,7 +229,7 @@ def upload_from_worker(bucket: Any, path: str, content: FileWriter) -> None:
             raise FileNotFoundError(
                 errno.ENOENT,
                 f"The save was cancelled or failed, or the worker on {hostname()} is connected to "
-                "another store, since it does not find",
+                "another store, since it does not find this object",
                 path,
             )
 

@@ -31,8 +31,6 @@ from float_array.storage.remote.file import (
 from float_array.storage.remote.io_pool import REQUESTS, gather, request_result, submit_request
 from float_array.system.memory import trim_heap
 
-__all__ = ["SMALL_GAP", "Prefetcher", "RangeRequest", "take_whole"]
-
 _WINDOW_BYTES = 64 << 20  # the most that a prefetcher has requested and its reader has not read
 _WIDE_WINDOW_BYTES = REQUESTS * RANGE_BYTES
 _MIN_ZERO_COPY_BYTES = 1 << 20  # copying fewer bytes costs less than a separate request for them

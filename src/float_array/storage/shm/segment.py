@@ -135,7 +135,7 @@ class SegmentRef:
                 _open_segments.popitem(last=False)
 
     def descriptor(self) -> Segment | None:
-        """Return the segment, which stays open while the caller holds it, or None if closed."""
+        """Return the segment's file descriptor, or None if it has already been closed."""
         with suppress(KeyError):
             _open_segments.move_to_end(self._number)
         segment = self._segment()
