@@ -175,7 +175,7 @@ class Channel:
         side_files: str | os.PathLike[str] | None,
         ranks: Collective | None,
     ) -> Cell[int] | None:
-        """Stage a version and queue its commit. Return None if the queue is full."""
+        """Snapshot the weights and queue their commit, or return None if the queue is full."""
         with self._staging_lock:
             self._require_open()
             if not self._queue.has_capacity(_MAX_IN_FLIGHT):

@@ -33,7 +33,7 @@ class Version(NamedTuple):
 
 
 class Watch(Protocol):
-    """Waits for a channel to change. It misses no change, but a wait may also end without one."""
+    """Lets a follower sleep until a channel changes. It misses no change, but may wake early."""
 
     def wait(self, seconds: float) -> None: ...
 
@@ -52,23 +52,29 @@ class ChannelBackend(Protocol):
     def newest(self) -> VersionId | None: ...
 
     def identify(self, number: int) -> VersionId | None:
-        """Return the ID of a version, or None if there is no version with this number now."""
+        """Return the ID of the version that now has this number, or None if there is none.
+
+        A number can be used again after a rollback, and the ID tells such versions apart.
+        """
 
     def pinned(self, pin: str) -> int:
-        """Return the number of the version that has a pin, or raise KeyError."""
+        """Return the number of the version pinned under the name `pin`, or raise KeyError."""
 
     def has_ended(self) -> bool:
         """Return whether no more versions will come. Raise PendingError if the publisher died."""
 
     def opener(self) -> Opener:
-        """Return a function that opens a version by number, and may cache data for one reader."""
+        """Return a function that opens a version's weights by number, for use by one follower.
+
+        The function may cache the last version that it read, in order to apply deltas to it.
+        """
 
     def watch(self) -> Watch: ...
 
     def stage(self, weights: WeightMap, side_files_from: str | os.PathLike[str] | None) -> Commit:
-        """Take a snapshot of the weights, and return the function that commits the snapshot.
+        """Take a snapshot of the weights, and return a function that commits it as a new version.
 
-        Each array is either frozen, or ready and in host memory.
+        Each array in `weights` must be either frozen, or ready and in host memory.
         """
 
     def rollback(self, number: int) -> None:
@@ -97,10 +103,16 @@ def missing_version_error(number: int, numbers: list[int]) -> KeyError:
 
 
 def pinned_versions(pins: Mapping[int, str | None]) -> dict[str, int]:
-    """Return the version that has each pin, which is the newest that was published with it."""
+    """Map each pin name, such as "best", to the newest version that was published with that pin.
+
+    `pins` gives the pin name that each version number was published with, or None.
+    """
     return {pin: number for number in sorted(pins) if (pin := pins[number]) is not None}
 
 
 def retained(pins: Mapping[int, str | None], keep: int | None) -> set[int]:
-    """Return the versions that are not pruned, given the pin that each was published with."""
+    """Return the numbers of the versions to keep: the newest `keep`, and those that are pinned.
+
+    `pins` gives the pin name that each version number was published with, or None.
+    """
     return {*sorted(pins)[-(keep or 0) :], *pinned_versions(pins).values()}

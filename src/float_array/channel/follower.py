@@ -24,7 +24,10 @@ _ROLLBACK_WAIT_SECONDS = 0.1
 
 
 class _Deadline:
-    """The time limit of one wait for a version. `description` starts the TimeoutError's message."""
+    """The time limit of one wait for a channel's next version.
+
+    `description`, such as "No version 3", starts the message of the TimeoutError.
+    """
 
     def __init__(self, timeout: float | None, description: str) -> None:
         self._timeout, self._description = timeout, description
@@ -47,7 +50,7 @@ class _Deadline:
 
 
 def _open_version(backend: ChannelBackend, found: VersionId, opener: Opener) -> Version | None:
-    """Open a version. Return None if it was pruned or replaced before it was open."""
+    """Open the weights of a channel version, or return None if it was just pruned or replaced."""
     weights = opener(found.number)
     if weights is None or backend.identify(found.number) not in (found, None):
         return None
@@ -55,7 +58,10 @@ def _open_version(backend: ChannelBackend, found: VersionId, opener: Opener) -> 
 
 
 def get(backend: ChannelBackend, wanted: int | str | None, timeout: float | None) -> Version:
-    """Block until the wanted version (a number, a pin, or None for the newest) can be opened."""
+    """Block until a channel has the version `wanted`, and return that version with its weights.
+
+    `wanted` is a version number, the name of a pin, or None for the newest version.
+    """
     what = "version" if wanted is None else f"version {wanted}"
     deadline, watch, removed = _Deadline(timeout, f"No {what}"), backend.watch(), None
     while True:
@@ -82,7 +88,7 @@ def get(backend: ChannelBackend, wanted: int | str | None, timeout: float | None
 
 
 class _Found(NamedTuple):
-    """A version that a poll has found, with its weights or the error from opening it."""
+    """A new version that a follower has found, with its weights or the error from opening them."""
 
     id: VersionId
     outcome: Version | Exception
@@ -145,9 +151,9 @@ class Following:
         return _Deadline(self._timeout, "No newer version"), self._watch[1]
 
     def _poll(self) -> _Found | bool:
-        """Open the next version. If there is none, return whether the channel has ended.
+        """Open the channel's newest version if it is new, or else return whether the channel ended.
 
-        Only `_deliver` marks the version as seen, so a cancelled caller does not lose it.
+        This does not mark the version as seen, so a caller that is cancelled gets it next time.
         """
         ended, removed = self._is_closed() or self._backend.has_ended(), None
         while (newest := self._backend.newest()) and newest not in (self._last, removed):

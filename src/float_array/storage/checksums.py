@@ -60,7 +60,7 @@ class Checksums:
         return {"parts": self.parts, "xxh3": self.digests.hex()}
 
     def blocks_in(self, start: int, stop: int) -> range:
-        """Return the numbers of the blocks that overlap a byte range."""
+        """Return the indices of the file's checksummed blocks that overlap a byte range."""
         first = bisect_right(self.edges, start) - 1
         return range(first, bisect_left(self.edges, stop) if start < stop else first)
 
@@ -78,7 +78,10 @@ class Checksums:
     def read(
         self, file: RandomAccessFile, read: Callable[[int, Any], None], offset: int, out: Any
     ) -> None:
-        """Fill `out` by calling `read`, and verify each overlapping block on its first use."""
+        """Fill `out` with the file's bytes at `offset`, and raise FormatError if they are corrupt.
+
+        `read(offset, buffer)` does the reading. Each block is verified only on its first read.
+        """
         blocks = self.blocks_in(offset, offset + len(out))
         if self._verified.find(0, blocks.start, blocks.stop) < 0:
             read(offset, out)
@@ -95,16 +98,20 @@ class Checksums:
             np.asarray(out)[:] = whole[offset - start :][: len(out)]
 
     def verify(self, file: RandomAccessFile, start: int, stop: int) -> None:
-        """Verify a byte range of `file` by reading it. The file must use these checksums."""
+        """Read the unverified blocks in a byte range of `file`, and raise FormatError if corrupt.
+
+        The reads do the verifying, so `file.use_checksums` must have been given this object.
+        """
         blocks = self.blocks_in(start, stop)
         if self._verified.find(0, blocks.start, blocks.stop) >= 0:
             unverified = [block for block in blocks if not self._verified[block]]
             parallel_for(lambda block: self._content(file, block), unverified)
 
     def damaged_parts(self, file: RandomAccessFile) -> list[str]:
-        """Read all of `file`, and return the names of the parts that fail their checksums.
+        """Read all of `file`, and return the names of the tensors that fail their checksums.
 
-        The file must not verify checksums itself, or it would raise at the first corrupt block.
+        The name "" stands for any other part, such as the header. The file must not verify
+        checksums itself, or it would raise at the first corrupt block.
         """
         failed: list[int] = []
 
@@ -155,7 +162,7 @@ class Checksummed(FileWriter):
         self.content.write(tee, advance)
 
     def fill(self, fd: int, advance: ProgressCallback, wrote: Any = None) -> None:
-        """Write the file, and read back each finished block while it is in the page cache."""
+        """Write the content to `fd`, and hash each finished block while it is in the page cache."""
         checksums, lock = self.checksums, threading.Lock()
         missing: list[int] = np.diff(checksums.edges).tolist()
 
@@ -169,7 +176,11 @@ class Checksummed(FileWriter):
         self.content.fill(fd, advance, hash_complete_blocks)
 
     def _overlaps(self, start: int, stop: int) -> Iterator[tuple[int, int, bool]]:
-        """Yield (block number, bytes of it in the range, whether the range reaches its end)."""
+        """Yield a tuple for each checksummed block of the file that a byte range overlaps.
+
+        It holds the block's index, the number of overlapping bytes, and whether the range includes
+        the block's last byte.
+        """
         edges = self.checksums.edges
         for block in self.checksums.blocks_in(start, stop):
             end = edges[block + 1]

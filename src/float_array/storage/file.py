@@ -13,11 +13,11 @@ def _no_sibling(name: str) -> "RandomAccessFile":
 
 
 class RandomAccessFile:
-    """One version of a file, which any thread can read at any offset.
+    """An open file that any thread can read at any offset.
 
-    Reads never return the bytes of another version, even if the file is replaced or removed. A
-    subclass sets `size` and defines `read_into`. It overrides other methods only if it has a faster
-    way.
+    Reads return only the content that the file had when it was opened, even if it is later replaced
+    or removed. A subclass sets `size` and defines `read_into`. It overrides other methods only if
+    it has a faster way.
     """
 
     size: int
@@ -38,7 +38,11 @@ class RandomAccessFile:
     def read_runs(
         self, offset: int, starts: Iterable[int], run: int, out: memoryview, what: str
     ) -> None:
-        """Fill `out` with `run` bytes from each of `starts`, increasing offsets from `offset`."""
+        """Read several byte ranges of `run` bytes each, and store them one after another in `out`.
+
+        The ranges begin at `offset + start` for each of the increasing `starts`. `what` is the name
+        of the tensor, for error messages.
+        """
         for at, start in zip(range(0, len(out), run), starts, strict=True):
             self.read_into(offset + start, out[at : at + run], what)
 
@@ -75,11 +79,14 @@ class RandomAccessFile:
             checksums.read(self, self.read_into, start, memoryview(bytearray(stop - start)))
 
     def pickles_by_reference(self) -> bool:
-        """Return whether another process can read this file from a pickle without its content."""
+        """Return whether the file can be pickled as a path or URL that another process reopens."""
         return False
 
     def unwrap(self, offset: int) -> tuple["RandomAccessFile", int]:
-        """Return the underlying file that holds the byte at `offset`, and the offset there."""
+        """Return the underlying file that holds the byte at `offset`, and the byte's offset there.
+
+        For a member of a zip archive, that is the archive. An ordinary file returns itself.
+        """
         return self, offset
 
 

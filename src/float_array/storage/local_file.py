@@ -34,7 +34,10 @@ _checked = _CheckedFiles()
 
 @contextmanager
 def checking_each_file_once() -> Iterator[None]:
-    """Check each mapped file for changes only at its first use and on exit, not for each tensor."""
+    """Return a context that checks less often whether memory-mapped files were modified.
+
+    Each file is checked at its first use and when the context exits, instead of for each tensor.
+    """
     outer, files = _checked.files, set[LocalFile]()
     try:
         _checked.files = files
@@ -46,7 +49,7 @@ def checking_each_file_once() -> Iterator[None]:
 
 
 class FileHandle:
-    """Keeps one version of a local file readable without always holding a file descriptor.
+    """Keeps an opened local file readable without always holding a file descriptor for it.
 
     When too many files are open, the least recently used one is closed, and is reopened by its path
     when it is needed. In the meantime a memory map preserves its content, in case the path is
@@ -54,7 +57,10 @@ class FileHandle:
     """
 
     def __init__(self, descriptor: Descriptor, path: str | None = None) -> None:
-        """With no `path`, never close the descriptor. With the path "", close but never reopen."""
+        """Take over an open file. `path` is where to reopen it if `descriptor` has to be closed.
+
+        With None, the descriptor is never closed early. With "", it may be closed but not reopened.
+        """
         self.status, self._path = descriptor.status, path and os.path.abspath(path)
         self.fallback_mapping: NDArray | None = None
         self._use(descriptor)
@@ -75,7 +81,7 @@ class FileHandle:
         return descriptor
 
     def address(self) -> ProcFd | None:
-        """Return the file's path and identity, or None if the path no longer leads to it."""
+        """Return the file's path, device and inode, or None if it was replaced or removed."""
         status = self.status
         address = ProcFd(self._path or "", status.st_dev, status.st_ino, status.st_size)
         return address if address.is_current() else None
@@ -102,7 +108,7 @@ class FileHandle:
 
 
 class LocalFile(RandomAccessFile):
-    """One version of a local file, which stays readable if the file is replaced or removed.
+    """An open local file, whose content stays readable if the file is replaced or removed.
 
     If the file is modified in place, reads raise FormatError.
     """
@@ -168,7 +174,7 @@ class LocalFile(RandomAccessFile):
         return self._handle.address() is not None
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """Pickle by reference. Unpickling opens the same version of the file, or raises."""
+        """Pickle the file's location, not its bytes. Unpickling raises if the content is gone."""
         address = ProcFd.of(self.descriptor, self._handle.status)
         arguments = os.path.realpath(self.path), hostname(), address
         state = {"checksums": self.checksums, "mmap": self.mmap}

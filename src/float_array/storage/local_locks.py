@@ -99,12 +99,18 @@ def _host() -> str:
 
 
 def owned_name(tag: str, kind: str) -> str:
-    """Return a name for a hidden folder that identifies this host and process as its owner."""
+    """Return a name for a writer's hidden folder that includes this host and process ID.
+
+    `tag` is a random string. `kind` is "lock" for a lock, or "partial" for files being written.
+    """
     return f".float-array-{tag}-{_host()}-{os.getpid()}.{kind}"
 
 
 def create_owned(path: str) -> Descriptor:
-    """Create a folder that has an `owned_name`. Keep the result open while the folder is in use."""
+    """Create a hidden lock or staging folder for this process, and return a descriptor of it.
+
+    Keep the descriptor open while the folder is in use: its `flock` shows that the owner is alive.
+    """
     _owned_names.add(os.path.basename(path))
     try:
         os.mkdir(path)
@@ -121,7 +127,7 @@ def remove_owned(path: str) -> None:
 
 
 def remove_abandoned(folder: str) -> int:
-    """Remove the hidden folders of dead writers, and return the number of live lock folders."""
+    """Remove the lock and staging subfolders of dead writers, and return how many locks remain."""
     locks = 0
     for match in filter(None, map(_OWNED.fullmatch, os.listdir(folder))):
         path = os.path.join(folder, match[0])

@@ -148,7 +148,10 @@ class LocalStore(Store):
         return os.path.realpath(path)
 
     def target(self, path: str) -> str:
-        """Return the file that a save replaces, following any symlink outside the Hub's cache."""
+        """Return the file that a save to `path` replaces, following symlinks.
+
+        A link into the Hugging Face cache is not followed, and a path inside it raises FormatError.
+        """
         folder, name = os.path.split(path)
         if _HUB_CACHE.search(path := os.path.join(os.path.realpath(folder), name)):
             raise FormatError(
@@ -232,9 +235,10 @@ class LocalTransaction(Transaction):
         return super().commit(shards, index, build_index, superseded)
 
     def _publish_as(self, temporary: dict[str, str], index: str) -> bool:
-        """Publish the shards under their `temporary` names, and an index that lists those names.
+        """Commit a sharded checkpoint with its shards under `temporary` file names.
 
-        Return False if the temporary names must stay, as on a file system without hard links.
+        This frees the usual names, which the old checkpoint was using. Return False if the
+        temporary names must stay, as on a file system without hard links.
         """
         linked = True
         try:
@@ -256,7 +260,7 @@ class LocalTransaction(Transaction):
 
 
 def _fill_reserved(path: str, content: FileWriter) -> None:
-    """Write and sync, in a worker process, a file that `LocalTransaction.reserve` created."""
+    """Write and sync `content` in a worker, into an empty file that the saving process created."""
     refresh_names(path)
     try:
         file = Descriptor(os.open(path, os.O_WRONLY))  # no O_CREAT: the save may have failed
@@ -355,9 +359,10 @@ class RenameCommitter:
             self._empty_trash(trash)
 
     def _revoke(self, newest: int, own_trash: str = "") -> None:
-        """Stop other writers, by renaming their hidden folders, and then delete those folders.
+        """Make other writers of this channel fail, by renaming and deleting their hidden folders.
 
-        This stops every other removal, and each publish that the version `newest` made obsolete.
+        This stops every other writer that is removing versions, and each publish in progress that
+        can no longer succeed once the version number `newest` exists.
         """
         for match in filter(None, map(_HIDDEN.fullmatch, os.listdir(self._root))):
             path, number, kind = os.path.join(self._root, match[0]), int(match[1]), match[2]
@@ -382,7 +387,10 @@ class RenameCommitter:
             os.rmdir(trash)
 
     def _delete(self, path: str, number: int) -> None:
-        """Delete the channel's files from a removed version, and make any others visible again."""
+        """Delete the files that a channel wrote in the folder of a pruned or rolled-back version.
+
+        The folder has been moved to the hidden `path`. If a user's files remain, it is moved back.
+        """
         try:
             if os.path.islink(path):  # the target of the link belongs to another run
                 os.unlink(path)
@@ -405,9 +413,10 @@ class RenameCommitter:
 
 
 def _write_new(staging: str, name: str, content: bytes | FileWriter) -> str:
-    """Write and sync a file inside `staging`, and return its path.
+    """Write and sync a new file inside the folder `staging`, and return the file's path.
 
-    This never creates `staging` itself, because another writer may have renamed it to stop us.
+    This never creates `staging` itself, because another writer may have renamed that folder in
+    order to make this write fail.
     """
     for folder in reversed(Path(name).parents[:-1]):
         Path(staging, folder).mkdir(exist_ok=True)

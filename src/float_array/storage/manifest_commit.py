@@ -42,7 +42,7 @@ _MARKER = re.compile(r"[._]float-array-([0-9]+)-[0-9a-f]{8}\.(coming|going|used)
 
 
 class LockingStore(Store, ABC):
-    """The base class of a writable store that holds channels by locking a folder for each change.
+    """A base class for writable stores that support channels by locking the channel's folder.
 
     A subclass defines `locked`, and also `open`, `version`, `names`, `transaction` and `remove`.
     """
@@ -61,7 +61,10 @@ class LockingStore(Store, ABC):
 
 
 class _LockedFile:
-    """A `RemoteObject` for a `LockingStore`. Under its lock, the condition of any write holds."""
+    """A file in a locked folder, with the same methods as an object in a bucket (`RemoteObject`).
+
+    The lock excludes other writers, so conditional writes and deletes need not check anything.
+    """
 
     def __init__(self, location: Location) -> None:
         self._location = location
@@ -94,7 +97,7 @@ class _LockedFile:
 
 
 class ManifestCommitter:
-    """A `Committer` that holds a lock on the channel's folder, and writes each manifest last.
+    """Commits a channel's versions by locking its folder and writing each manifest file last.
 
     If the lock can expire, as in a bucket, a subclass must override `_object` and `_upload` to make
     writes conditional, and `_renew_lock` and `_check_lock` to renew the lock.
@@ -113,10 +116,13 @@ class ManifestCommitter:
         _LockedFile(self._root.child(name)).write(content)
 
     def _renew_lock(self) -> None:
-        """Raise LockLost if another writer has held the lock since this writer took it."""
+        """Renew the lock on the channel's folder, or raise LockLost if another writer took it.
+
+        The default does nothing, which is right for a lock that cannot expire.
+        """
 
     def _check_lock(self) -> None:
-        """Renew the lock only if it is old enough that it might expire soon."""
+        """Renew the lock on the channel's folder, but only if it might expire soon."""
 
     def loses_open_files(self) -> bool:
         return True
@@ -205,7 +211,11 @@ class ManifestCommitter:
         return name
 
     def _clean_up(self) -> dict[str, int]:
-        """Delete what interrupted writers left, and return the version number of each marker."""
+        """Delete the partly written or partly deleted versions that interrupted writers left.
+
+        Writers flag such versions with empty marker files. Return each marker's version number, by
+        the marker's name.
+        """
         markers: dict[str, int] = {}
         for match in filter(None, map(_MARKER.fullmatch, self._store.names(self._root.path) or ())):
             name, number, kind = match[0], int(match[1]), match[2]
@@ -217,7 +227,11 @@ class ManifestCommitter:
         return markers
 
     def _delete_files(self, number: int, kind: str) -> bool:
-        """Delete a marked folder's files, unless it is a version. Return False if some remain."""
+        """Delete the files in the folder of version `number`, unless that version is committed.
+
+        `kind` is "coming" if the folder was being written, or "going" if it was being deleted.
+        Return False if some files could not be deleted.
+        """
         manifest, folder = self._object(f"{number}/{MANIFEST}"), self._root.child(str(number))
         old, content = manifest.read()
         try:
@@ -255,7 +269,11 @@ class ManifestCommitter:
         return True
 
     def _drop_markers(self, markers: dict[str, int], newest: int) -> None:
-        """Delete the markers, but leave a "used" one if any number is above the newest version."""
+        """Delete the marker files that flagged versions as being written or deleted.
+
+        If the highest marked number is above `newest`, leave a marker which records that the number
+        was used, so that a later version with that number gets unique file names.
+        """
         highest, retained = max(markers.values(), default=-1), None
         if highest > newest:
             used = (x for x, number in markers.items() if number == highest and x.endswith("used"))
@@ -270,7 +288,10 @@ def _placeholder(names: Iterable[str]) -> bytes:
 
 
 def _files_in(content: bytes | None) -> list[str]:
-    """Return the file names that a manifest or a placeholder lists, or none if it is corrupt."""
+    """Return the file names that a version's JSON manifest lists, or none if it is corrupt.
+
+    `content` may also be the placeholder that replaces the manifest during a write or a deletion.
+    """
     try:
         return [name for name in json.loads(content or b"")["files"] if is_relative(name)]
     except (ValueError, TypeError, KeyError, RecursionError):

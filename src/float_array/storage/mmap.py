@@ -29,7 +29,7 @@ class Descriptor:
 
     @classmethod
     def open(cls, handle: "ProcFd", flags: int = os.O_RDONLY) -> Self:
-        """Open the file behind `handle`. Raise OSError if it is gone or access is denied."""
+        """Open a file that another process holds open, or raise OSError if it is gone or denied."""
         if handle.is_current():
             descriptor = cls(os.open(handle.path, flags))
             if handle.is_current(descriptor.fd):
@@ -117,7 +117,7 @@ def is_write_protected(values: NDArray) -> bool:
 
 
 class ProcFd(NamedTuple):
-    """The path of a process's file descriptor, and the identity of the file behind it.
+    """A path such as /proc/123/fd/4, with which one process opens a file that another has open.
 
     Descriptor numbers are reused as soon as they are closed, so the path alone could lead to a
     different file. The device and the inode detect that. The path may also be a file's ordinary
@@ -131,13 +131,16 @@ class ProcFd(NamedTuple):
 
     @classmethod
     def of(cls, descriptor: Descriptor, status: os.stat_result | None = None) -> "ProcFd":
-        """Return the ProcFd of a descriptor of this process. It is valid while that stays open."""
+        """Return a picklable reference with which other processes can open the same file.
+
+        It is valid while `descriptor` stays open in this process.
+        """
         status = status or descriptor.status
         path = descriptor_path(descriptor.fd, os.getpid())
         return cls(path, status.st_dev, status.st_ino, status.st_size)
 
     def is_current(self, fd: int | None = None) -> bool:
-        """Return whether the path, or `fd` if it is given, leads to the expected file."""
+        """Return whether the path, or `fd` if given, still has the recorded device and inode."""
         try:
             status = os.stat(self.path if fd is None else fd)
         except OSError:

@@ -38,11 +38,14 @@ class Store:
     holds_runs = False  # True if the store defines `committer`, so that a folder may be a run
 
     def open(self, path: str, mmap: bool | None) -> RandomAccessFile:
-        """Open the current version of a file, or raise FileNotFoundError."""
+        """Open the file at `path` for reading, or raise FileNotFoundError."""
         raise NotImplementedError
 
     def version(self, path: str) -> Hashable:
-        """Return a value that changes whenever the file is replaced, or None if it is absent."""
+        """Return a value that changes whenever the file is replaced, or None if it is absent.
+
+        Examples are an ETag, or an inode and a modification time. It is not a channel's version.
+        """
         raise NotImplementedError
 
     def names(self, folder: str) -> list[str] | None:
@@ -61,7 +64,7 @@ class Store:
         raise NotImplementedError
 
     def remove_unique(self, *paths: str) -> None:
-        """Remove files whose names no later writer uses, so that order and delays do no harm."""
+        """Remove files whose names will never be used again, in any order and without a lock."""
         self.remove(*paths)
 
     def locked(self, folder: str) -> AbstractContextManager[object]:
@@ -72,7 +75,7 @@ class Store:
         return nullcontext()
 
     def committer(self, root: str, run: "RunReader") -> "Committer":
-        """Return the object that commits and removes the version folders inside `root`."""
+        """Return an object that atomically adds and removes versions of the channel at `root`."""
         raise FormatError(
             f"{printable(root)} cannot hold a channel, because its store cannot commit a folder "
             "atomically. Use a local folder or a bucket."
@@ -83,7 +86,10 @@ class Store:
         return "." not in os.path.basename(path)
 
     def guess(self, paths: Iterable[str]) -> str | None:
-        """Return the first of `paths` that exists. A store that can list folders returns None."""
+        """Return the first of `paths` that exists, to find a file where folders cannot be listed.
+
+        Return None if none exists. The default, for a store that can list folders, is always None.
+        """
         return None
 
     def using(self, options: Mapping[str, Any], download: bool | None) -> "Store":
@@ -236,11 +242,15 @@ class Transaction:
         return temp_name(name, self.tag)
 
     def unused_name(self, name: str, delegated: bool = False) -> str:
-        """Choose a shard's name, so that it replaces no shard of the current checkpoint."""
+        """Return a file name for a new shard that no shard of the existing checkpoint has.
+
+        This is `name`, with a random tag if needed. `delegated` says that another process will
+        write the shard.
+        """
         return name if self.store.version(self.final(name)) is None else self.temp_name(name)
 
     def interim_names(self, shards: list[str]) -> list[str]:
-        """Return the temporary names under which `commit` may also publish the shards."""
+        """Return the temporary names that new shards may get while they replace the old shards."""
         return []
 
     def commit(
@@ -258,7 +268,7 @@ class Transaction:
 
 
 class VersionFiles(NamedTuple):
-    """The files that a `Committer` writes into the folder of a new version."""
+    """The files to write into the folder of a channel's new version."""
 
     contents: Mapping[str, FileWriter]  # by relative path
     manifest: Callable[[], bytes]  # call it after writing the contents: it has their checksums
@@ -269,7 +279,7 @@ class VersionFiles(NamedTuple):
 
 
 class NewVersion(NamedTuple):
-    """A request to a `Committer` to create the folder of one version."""
+    """A request to a store to create the folder of a channel's new version."""
 
     number: int
     id: str  # a random string that the manifest contains
@@ -279,7 +289,10 @@ class NewVersion(NamedTuple):
 
 
 class Removal(NamedTuple):
-    """Changes to existing versions, which raise TimeoutError if another writer has intervened."""
+    """The functions that delete a channel's version or replace its manifest, by version number.
+
+    Both raise TimeoutError if another writer has changed the channel in the meantime.
+    """
 
     remove: Callable[[int], None]
     replace_manifest: Callable[[int, bytes], None]
@@ -298,14 +311,18 @@ class Committer(Protocol):
         """Return whether removing a version breaks the readers that have its files open."""
 
     def commit(self, version: NewVersion) -> None:
-        """Create the version's folder only if its number is free, or else raise and leave none."""
+        """Create the folder of a new version atomically, or raise if its number is taken."""
 
     def removing(self, is_rollback: bool) -> AbstractContextManager[Removal]:
         """Return a context in which to decide which versions to remove, and to remove them."""
 
 
 class RunReader(Protocol):
-    """What a `Committer` needs to know about the versions of a channel and their file names."""
+    """Read-only questions about a channel's folder, such as which version is the newest.
+
+    A store asks them while it commits or deletes versions, because the storage layer does not know
+    the formats or file names of weights.
+    """
 
     def newest_number(self) -> int:
         """Return the number of the newest version, or -1 if there is no version."""
@@ -319,7 +336,10 @@ class RunReader(Protocol):
     def is_shard_index(self, name: str) -> bool: ...
 
     def is_unique_name(self, name: str) -> bool:
-        """Return whether this kind of file name gets a tag when a version number is used again."""
+        """Return whether a file name is safe from reuse by a later version with the same number.
+
+        That holds for shards and deltas, whose names get a random tag when a number is reused.
+        """
 
 
 def is_relative(name: object) -> bool:

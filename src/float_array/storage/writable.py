@@ -38,7 +38,10 @@ class FileWriter:
             wrote(0, self.size)
 
     def parts(self) -> Parts:
-        """Return the parts that get separate checksums. This requires `size` to be exact."""
+        """Return the name and length of each part of the file, such as the header and each tensor.
+
+        Each part gets separate checksums. This requires `size` to be exact.
+        """
         return [("", self.size)]
 
 

@@ -95,7 +95,10 @@ def unlock(fd: int) -> None:
 
 
 def lock_unused_byte(fd: int) -> None:
-    """Take a byte-range lock on a random byte far past the end, which no other process wants."""
+    """Take a byte-range lock on a random byte far past the file's end, so that it blocks nobody.
+
+    On NFS, holding any such lock keeps a write from being widened over other hosts' bytes.
+    """
     position = (1 << 62) + int.from_bytes(os.urandom(7))
     fcntl.lockf(fd, fcntl.LOCK_EX | fcntl.LOCK_NB, 1, position)
 

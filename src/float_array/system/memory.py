@@ -118,7 +118,7 @@ def trim_heap() -> None:
 
 
 def keep_freed_blocks() -> None:
-    """Make glibc reuse freed blocks of up to 16 MiB, instead of unmapping each one.
+    """Make glibc reuse freed allocations of up to 16 MiB, instead of unmapping each one.
 
     glibc raises its mmap threshold to the size of the largest mapped block that has been freed
     (see mallopt(3)), so this allocates and frees one. It touches no page, and makes a fused

@@ -39,7 +39,10 @@ def is_bucket_mount(device: int) -> bool:
 
 @contextmanager
 def suggesting_url() -> Iterator[None]:
-    """Suggest saving to a bucket's URL if the file system cannot rename or write out of order."""
+    """Return a context that adds a hint to the OSErrors that are typical of a mounted bucket.
+
+    Such a mount cannot rename or write out of order, so the hint is to save to the bucket's URL.
+    """
     try:
         yield
     except OSError as error:
@@ -52,7 +55,7 @@ def suggesting_url() -> Iterator[None]:
 
 
 def refresh_names(path: str) -> None:
-    """Make NFS forget that `path`, or a name in it, was missing, which it caches for a minute.
+    """Clear the NFS client's cached "file not found" answers for `path` and the files in it.
 
     Opening a folder makes the NFS client ask the server whether that folder has changed.
     """

@@ -40,15 +40,18 @@ Read = Callable[[list[int]], list[NDArray]]  # returns the values of the arrays 
 
 
 class ArrayRef(int):
-    """A placeholder for an array argument: its index in `Arguments.arrays`."""
+    """A placeholder for an array argument of `submit`: its index in the call's list of arrays."""
 
 
 class WeightMapRef(dict[str, int]):
-    """A placeholder for a weight map: the index in `Arguments.arrays` of each of its tensors."""
+    """A placeholder for a weight map passed to `submit`.
+
+    It maps each tensor's name to its index in the call's list of arrays.
+    """
 
 
 class ContainerTemplate(tuple[Any, list[tuple[Any, Any]]]):
-    """A placeholder for a container that holds arrays.
+    """A placeholder for a list, dict or other container of arrays that was passed to `submit`.
 
     It is a pair: a copy of the container with None in place of the arrays, and the keys and
     placeholders of the items to put back.
@@ -56,7 +59,10 @@ class ContainerTemplate(tuple[Any, list[tuple[Any, Any]]]):
 
 
 class FutureResult:
-    """A placeholder for a future's result. Its arrays are snapshotted when the future resolves."""
+    """A placeholder for a future that was passed to `submit`. The function receives its result.
+
+    The arrays in that result are snapshotted when the future resolves.
+    """
 
     def __init__(self, cell: Cell[Any]) -> None:
         self.cell = cell.then(lambda value: Arguments((value,), {}))
@@ -74,7 +80,7 @@ def _identity(value: Any) -> Any:
 
 
 class Invocation(NamedTuple):
-    """A function and its arguments, in which placeholders replace the arrays."""
+    """A submitted function and its arguments, in which numbered placeholders replace the arrays."""
 
     fn: Callable[..., Any]
     args: list[Any]
@@ -83,7 +89,10 @@ class Invocation(NamedTuple):
 
 
 class PerWorkerRef(NamedTuple):
-    """A placeholder for a `per_worker` object, with the call that builds it in a worker."""
+    """A placeholder for an argument that each worker builds once (see `per_worker`).
+
+    It holds the key under which workers cache the object, and the call that builds the object.
+    """
 
     key: CacheKey
     alive: frozenset[int]  # the numbers of all `per_worker` objects that the caller has
@@ -174,9 +183,10 @@ class Arguments:
         return Invocation(fn, self.args, self.kwargs, [*self._refs.values()])
 
     def groups(self) -> list[slice]:
-        """Return a slice of `arrays` for each argument, so that each gets a separate segment.
+        """Split the call's list of arrays by argument, and return a slice for each group.
 
-        Weights live much longer than a batch, and a shared segment would keep the batch alive.
+        Each group is sent to workers separately, for example in a segment of its own. Weights live
+        much longer than a batch, and a segment that held both would keep the batch alive.
         """
         bounds = [*sorted({0, *self._group_ends})[:_MAX_GROUPS], len(self.arrays)]
         return [slice(start, stop) for start, stop in pairwise(bounds)]
@@ -190,7 +200,10 @@ class Arguments:
         return captured
 
     def _capture(self, value: Any) -> Any:
-        """Return a value's placeholder or snapshot, or the value itself if it needs neither."""
+        """Return what to store for an argument of `submit`, so that later writes cannot change it.
+
+        That is a placeholder, a copy, or the value itself if it needs neither.
+        """
         if type(value) in (np.ndarray, np.memmap) and is_supported(value.dtype):
             return self._capture_array(value)
         if isinstance(value, PerWorker):
@@ -258,7 +271,10 @@ class Arguments:
 
 
 def _rebuild(captured: Any, values: dict[int, NDArray], read: Read) -> Any:
-    """Return the value that the function receives for a captured argument."""
+    """Turn a stored argument of `submit` into the value that the submitted function receives.
+
+    Placeholders are replaced with ndarrays, results of futures, and `per_worker` objects.
+    """
     kind = type(captured)
     if kind is ArrayRef:
         return values[captured]
@@ -286,7 +302,10 @@ def read_arrays(arrays: list[Source], numbers: list[int]) -> list[NDArray]:
 
 
 def call_with(call: Invocation, read: Read) -> Any:
-    """Rebuild the arguments of `call` from the ndarrays that `read` returns, and run the call."""
+    """Call a submitted function, with ndarrays in place of the placeholders in its arguments.
+
+    `read` takes the numbers of the placeholders, and returns their ndarrays.
+    """
     fn, args, kwargs, numbers = call
     values = dict(zip(numbers, read(numbers), strict=True)) if numbers else {}
     named = kwargs and {name: _rebuild(captured, values, read) for name, captured in kwargs.items()}

@@ -220,7 +220,7 @@ def _counted_items(value: Any) -> list[Any]:
 
 
 class _Copier:
-    """Walks a result, and copies the arrays and containers that other code could still change."""
+    """Copies the arrays and containers in a function's result that other code can still change."""
 
     def __init__(self, found: Reachability, ndarrays: bool) -> None:
         self._shared, self._ndarrays = found.shared, ndarrays

@@ -16,7 +16,7 @@ from float_array.sources.base import Source, wait_resolved
 
 
 class LazyPickle:
-    """A wrapper that makes the lazy arrays and sources inside any object pickle by reference.
+    """A wrapper that pickles the lazy arrays in any object as file paths and operations to apply.
 
     With `with_files=False`, arrays that are stored in local files are pickled by value instead.
     """
@@ -59,7 +59,7 @@ class _ReceivedPickle(LazyPickle):
 
 
 class _LazyPickler:
-    """A mixin for a pickler class that pickles sources by reference where that is possible."""
+    """A pickler mixin that stores what a source reads and computes, if possible, not its values."""
 
     unfilled: list[Source]
     with_files: bool

@@ -41,7 +41,7 @@ class _PrefetchQueue:
                 self.end = end
 
     async def fill_async(self) -> None:
-        """Keep the queue full from an asynchronous iterator, until the iterator ends.
+        """Prefetch items from an asynchronous iterator whenever there is room, until it ends.
 
         One task takes all items, because a generator may hold a cancel scope across its yields.
         """

@@ -21,7 +21,7 @@ Cleanup = Callable[[], bool | None]
 
 
 class Watched(Protocol):
-    """A resource that the reaper polls until `is_current` returns False."""
+    """A resource that a background thread polls, to clean up once `is_current` returns False."""
 
     def is_current(self) -> bool: ...
 
@@ -50,7 +50,7 @@ class _Reaper:
         return resource in self._cleanups
 
     def poll(self) -> None:
-        """Run the cleanups of all resources that are gone, without waiting for the next poll."""
+        """Check all watched resources now, and run the cleanup function of each that is gone."""
         with self._lock:
             due = [self._cleanups.pop(x, None) for x in list(self._cleanups) if not x.is_current()]
         if True in [cleanup() for cleanup in due if cleanup]:

@@ -34,10 +34,10 @@ def parse_returns(returns: Any) -> ResultSpec:
 
 
 def check_result(promised: ResultSpec, name: str, result: Any, where: str = "") -> Any:
-    """Check a result against the promised Specs, and convert each array to a frozen, ready source.
+    """Check a submitted function's result against the shapes and dtypes given as `returns=`.
 
-    Error messages call the function `name`, and use `where` to say which part of the result is
-    wrong.
+    Return the result with each array as a frozen, ready source. Error messages call the function
+    `name`, and use `where` to say which part of the result is wrong.
     """
     if isinstance(promised, Spec):
         plain = type(result) is np.ndarray and result.flags.aligned
@@ -78,9 +78,10 @@ def _describe(result: Any) -> str:
 
 
 def pending_results(promised: ResultSpec, cell: Cell[Any], inputs: Sequence[Any] = ()) -> Any:
-    """Return pending arrays for a cell that will hold the output of `check_result`.
+    """Return the pending arrays that `submit` gives its caller, nested like `returns=`.
 
-    Each array has a separate cell, so it can be freed while the others are still in use.
+    `cell` will hold the function's checked result. Each array gets a separate cell, so it can be
+    freed while the others are still in use.
     """
     if isinstance(promised, Spec):
         array = make_deferred(cell, promised.shape, promised.dtype)

@@ -93,7 +93,10 @@ _regions = IdentityMap[SharedRegion]()
 
 
 def key_of(source: Source) -> Key:
-    """Return an object that identifies a source's values, and lives exactly as long as they do."""
+    """Return the object under which to remember that a source was already sent to workers.
+
+    It is the source or its ndarray, whichever lives exactly as long as the values do.
+    """
     source = source.resolve_nowait()
     values = source.peek()
     if values is not None and (_regions.get(values) or isinstance(memory_of(values), Mapped)):
@@ -111,7 +114,10 @@ def _root(key: Key) -> Key | None:
 
 
 def _offset_and_strides(view: Key, root: Key) -> tuple[int, Shape] | None:
-    """Return a view's offset and strides within its root, or None if strides cannot express it."""
+    """Return the byte offset and strides of `view` within `root`, the array that it is a view of.
+
+    Return None if strides cannot express the view.
+    """
     if not isinstance(view, Source):
         assert not isinstance(root, Source)
         return address_of(view) - address_of(root), view.strides
@@ -165,7 +171,7 @@ class ArrayExporter:
         return regions
 
     def _hold_open(self, region: SharedRegion | None) -> bool:
-        """Hold the file or segment of a region open, and return False if that is not possible."""
+        """Keep an array's file or segment open for a worker. Return False if that is impossible."""
         if region is None:
             return False
         if (origin := region.origin) not in self.descriptors:
@@ -178,7 +184,7 @@ class ArrayExporter:
         return True
 
     def _find(self, key: Key) -> SharedRegion | None:
-        """Return where an array can be mapped without making a new copy, or None."""
+        """Return the file or segment that already holds an array, and the offset, or None."""
         if self._hold_open(region := _regions.get(key)):
             return region
         if 0 in key.shape:

@@ -1,4 +1,4 @@
-"""What a worker caches between calls: its mappings, and the objects that `per_worker` has built.
+"""What a worker caches between calls: memory maps of arguments, and `per_worker` objects.
 
 The worker drops each of them soon after the process that sent it has dropped the original.
 """
@@ -31,14 +31,20 @@ def attach_and_retain(handle: ProcFd) -> NDArray:
 
 
 class CacheKey(NamedTuple):
-    """Identifies one `per_worker` object in all processes, and tells whether it is still alive."""
+    """The key under which workers cache an object that they built for one `per_worker` call.
+
+    A worker also uses it to check whether the submitting process still needs the object.
+    """
 
     owner: bytes  # a random ID of the process that called `per_worker`
     number: int
     liveness: ProcFd  # a segment whose byte at offset `number` is 1 while the object is alive
 
     def is_current(self) -> bool:
-        """Return whether the object is alive. Return False if the owner cannot be reached."""
+        """Return whether the process that called `per_worker` still holds the result of that call.
+
+        Return False if that process cannot be reached.
+        """
         try:
             liveness = Descriptor.open(self.liveness)
         except OSError:
@@ -53,7 +59,11 @@ _owners: dict[int, tuple[bytes, Segment]] = {}
 
 
 def new_key() -> CacheKey:
-    """Return the key for a new `per_worker` object, and mark it alive until `retire_key`."""
+    """Return a new key under which workers will cache the object of one `per_worker` call.
+
+    This also sets a flag in shared memory, which tells workers to keep the object. `retire_key`
+    clears the flag.
+    """
     pid, number = os.getpid(), next(_numbers)
     live_numbers.add(number)
     owner, liveness = _owners.get(pid) or _owners.setdefault(
@@ -64,7 +74,7 @@ def new_key() -> CacheKey:
 
 
 def retire_key(key: CacheKey) -> None:
-    """Mark a `per_worker` object as dropped, so that every process frees what it has built."""
+    """Tell all workers to free the object that they cached under `key` for a `per_worker` call."""
     live_numbers.discard(key.number)
     if (own := _owners.get(os.getpid())) and own[0] == key.owner:  # not in a forked child
         write_at(own[1].fd, b"\0", key.number)
@@ -72,7 +82,7 @@ def retire_key(key: CacheKey) -> None:
 
 
 class _WorkerCache:
-    """The objects that `per_worker` has built in this process."""
+    """The objects, such as models, that this process has built for `per_worker` arguments."""
 
     def __init__(self) -> None:
         after_fork(self._reset)()
@@ -81,10 +91,11 @@ class _WorkerCache:
         self._cells: dict[CacheKey, Cell[Any]] = {}
 
     def get(self, key: CacheKey, alive: frozenset[int], build: Callable[[], Any]) -> Any:
-        """Return the cached object, and call `build` first if there is none.
+        """Return the `per_worker` object cached under `key`, calling `build` if it is absent.
 
         Threads that ask during a build share its result or its error. An error is not cached.
-        `alive` holds the owner's `live_numbers` from the time when the call was submitted.
+        `alive` holds the numbers of the keys that the submitting process still used when it
+        submitted the call. Before a build, its older objects that are not among them are dropped.
         """
         new = Cell[Any]()
         cell = self._cells.setdefault(key, new)
@@ -107,9 +118,9 @@ class _WorkerCache:
         return key in self._cells
 
     def discard(self, key: CacheKey) -> bool:
-        """Drop a cached object, and return whether there was one.
+        """Drop the `per_worker` object cached under `key`, and return whether there was one.
 
-        A model is full of reference cycles, so the reaper runs the garbage collector afterwards.
+        A model is full of reference cycles, so True tells the cleanup thread to collect garbage.
         """
         return self._cells.pop(key, None) is not None
 

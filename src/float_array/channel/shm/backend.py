@@ -20,7 +20,7 @@ from float_array.weights.weight_map import WeightMap
 
 
 class Connection(NamedTuple):
-    """The publisher's `Endpoints`, as file descriptors that are open in this process."""
+    """The open file descriptors through which a process follows a channel in shared memory."""
 
     manifest: Descriptor
     pipe: Descriptor
@@ -28,7 +28,7 @@ class Connection(NamedTuple):
 
 
 class ShmBackend:
-    """A `ChannelBackend` in shared memory. Only the process that created it has a `Publisher`."""
+    """Stores a channel's versions in shared memory. Only the creating process can publish."""
 
     def __init__(self, endpoints: Endpoints, publisher: Publisher | None = None) -> None:
         self._endpoints, self._publisher = endpoints, publisher
@@ -78,7 +78,7 @@ class ShmBackend:
         )
 
     def _read_manifest(self) -> Manifest:
-        """Read the manifest, and stop retaining the mappings of segments that are not in it."""
+        """Read the channel's list of versions, and drop cached mappings of segments it omits."""
         manifest = Manifest.read(self._connect().manifest.fd, self._is_publisher_alive)
         inodes = {*manifest.spare_inodes, *(entry.segment.inode for entry in manifest.versions)}
         self._segments.retain_only(inodes)
@@ -173,7 +173,7 @@ _backends: weakref.WeakSet[ShmBackend] = weakref.WeakSet()
 
 
 def _unpickle(endpoints: Endpoints) -> ShmBackend:
-    """Return the original backend in the publisher's process, and a follower in any other."""
+    """Unpickle an in-memory channel's backend, which is read-only except in the publisher."""
     for backend in list(_backends):
         if backend._endpoints == endpoints and backend._publisher is not None:
             return backend

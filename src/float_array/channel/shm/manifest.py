@@ -36,7 +36,7 @@ class VersionEntry(NamedTuple):
 
 
 class Manifest(NamedTuple):
-    """The current state of an in-memory channel, as its followers read it."""
+    """The list of an in-memory channel's versions, which its publisher writes for the followers."""
 
     versions: list[VersionEntry]  # oldest first
     spare_inodes: list[int]  # the segments that hold no version now, but may be refilled
@@ -86,7 +86,7 @@ class Notifier:
 
 
 class NotifierWatch:
-    """Lets one follower wait until the publisher writes to the pipe of its `Notifier`."""
+    """Lets a follower of an in-memory channel sleep until the publisher signals through a pipe."""
 
     def __init__(self, pipe: Descriptor) -> None:
         self._pipe, self._edges = pipe, EdgeWatcher(pipe.fd)

@@ -58,7 +58,7 @@ class _VersionLayout:
         self.size = round_up(len(self.header)) + nbytes
 
     def placements(self, frozen: bool) -> list[Placement]:
-        """Return where to write the frozen tensors, or with `frozen=False` the borrowed ones."""
+        """Return where in the segment to write each tensor whose `frozen` flag equals `frozen`."""
         start = round_up(len(self.header))
         return [
             Placement(stored_source(array), start + offset, name)
@@ -68,7 +68,7 @@ class _VersionLayout:
 
 
 def read_version(segment: NDArray) -> WeightMap:
-    """Return the weights of a version as zero-copy views of the bytes of its segment."""
+    """Return the weights that a channel's publisher wrote to a segment, as zero-copy views."""
     end = _LENGTH_BYTES + int.from_bytes(segment[:_LENGTH_BYTES].tobytes(), "little")
     entries, first_names, metadata = pickle.loads(segment[_LENGTH_BYTES:end].tobytes())
     arrays: dict[str, BaseFloatArray] = {}
@@ -110,7 +110,11 @@ class Publisher:
         self.endpoints = Endpoints(self.manifest.export(), pipe, self._final_version.export())
 
     def stage(self, weights: WeightMap) -> Commit:
-        """Copy the borrowed tensors now, and return a function that writes the rest and commits."""
+        """Start a new version of the weights, and return a function that finishes and commits it.
+
+        Tensors that the caller may still change are copied to shared memory now. Frozen tensors are
+        copied by the returned function.
+        """
         layout, segment = _VersionLayout(weights), None
         if borrowed := layout.placements(frozen=False):
             segment = self._take_segment(layout.size)
@@ -118,7 +122,7 @@ class Publisher:
         return partial(self._commit, layout, segment)
 
     def _take_segment(self, size: int) -> Segment:
-        """Return a free segment of a suitable size, or a new segment if there is none."""
+        """Return a segment for `size` bytes, reusing a pruned version's if no follower reads it."""
         # A follower may lock a segment just after it was found free. That follower then sees that
         # the manifest no longer lists the version, and does not read the segment.
         with self._lock:
@@ -158,7 +162,7 @@ class Publisher:
         self._announce(dict(self._versions), {n for n in self._versions if n <= number})
 
     def _announce(self, versions: _Versions, numbers: set[int]) -> None:
-        """Prune the versions that are not in `numbers`, write the manifest, and wake followers."""
+        """Keep only the versions in `numbers`, write the new version list, and wake followers."""
         with self._lock:
             pruned = [versions.pop(n)[1] for n in list(versions) if n not in numbers]
             inodes = [segment.status.st_ino for segment in self._pruned + pruned]

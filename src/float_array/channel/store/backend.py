@@ -1,7 +1,7 @@
 """The channel backend that stores each version as a numbered model folder in a store.
 
-This module decides what to write and what to prune. The store's `Committer` makes each change
-atomic.
+This module decides what to write and what to prune. Making each change atomic is left to the store,
+through its `Committer`.
 """
 
 import os
@@ -46,7 +46,7 @@ from float_array.weights.weight_map import WeightMap
 
 
 class _Polling:
-    """A `Watch` for stores, which send no notifications. It sleeps for increasing intervals."""
+    """Waits between checks of a store for new channel versions, for longer each time."""
 
     def __init__(self, max_pause: float) -> None:
         self._max_pause, self._pause = max_pause, max_pause / 32
@@ -138,7 +138,10 @@ class StoreBackend(Run):
     def _side_files(
         self, weights: WeightMap, source: str | os.PathLike[str] | None, can_read: bool
     ) -> _Model:
-        """Collect the side files of the model at `source`, updated to agree with `weights`."""
+        """Collect the config and tokenizer files of the model at `source`, for a new version.
+
+        They are updated to agree with `weights`. Also return the name that the weights file needs.
+        """
         if source is None:
             return {}, MODEL_FILE
         root = self.location.child("new")  # stands in for the folder, which has no number yet
@@ -151,7 +154,7 @@ class StoreBackend(Run):
     def _commit(
         self, prepare: _Prepare, model: _Model, requested: int | None, pin: str | None
     ) -> int:
-        """Choose a number for a staged version, commit the version, and prune old versions."""
+        """Write a new version of the channel, prune old versions, and return the new number."""
         number = next_number(requested, previous := self.newest())
         if self._last is None or self._last[0] != previous:
             self._manifests = {}
@@ -185,7 +188,10 @@ class StoreBackend(Run):
         return number
 
     def _effective_keep(self, newest: VersionId | None) -> int | None:
-        """Return the caller's `keep`, or else the run's. If it is unknown, keep every version."""
+        """Return how many of the newest versions to keep when pruning, or None to keep all.
+
+        This is the `keep` given to `Channel`, or else the one stored with the `newest` version.
+        """
         if not isinstance(self._keep, EllipsisType):
             return self._keep
         if newest is None:
@@ -199,7 +205,7 @@ class StoreBackend(Run):
         return None
 
     def _is_foreign(self, number: int) -> bool:
-        """Return whether this number is the name of a file or folder that no channel wrote."""
+        """Return whether a version's path is taken by a file or folder that no channel wrote."""
         store, path = folder = self.folder(number)
         names = store.names(path)
         return folder.exists() if names is None else bool(names) and MANIFEST not in names
@@ -207,7 +213,11 @@ class StoreBackend(Run):
     def _files(
         self, number: int, staged: StagedVersion, model: _Model, fields: Manifest, tag: str | None
     ) -> VersionFiles:
-        """Plan the files of a version. With a `tag`, the weights get unique file names."""
+        """Return the files to write for a new version: weights, delta, side files and manifest.
+
+        A `tag` is a random string that is put in the names of the weight and delta files, so that
+        they differ from those of an earlier version with the same number.
+        """
         (side_files, name), entry, delta = model, None, None
         contents: dict[str, FileWriter] = {
             path: CopyWriter(MemoryFile(x) if isinstance(x, bytes) else x.open())
@@ -263,9 +273,10 @@ class StoreBackend(Run):
                     prunable = self._prunable(keep, undeletable)
 
     def _prunable(self, keep: int, undeletable: set[int]) -> list[int]:
-        """Return the versions to prune, newest first, so that no delta is ever without its base.
+        """Return the numbers of the old versions that can be deleted, newest first.
 
-        A version whose manifest cannot be read is not pruned, and does not count towards `keep`.
+        A version that a remaining delta builds on is kept. A version whose manifest cannot be read
+        is also kept, and does not count towards `keep`.
         """
         numbers = self.numbered()[::-1]
         read = self._manifests | self.read([n for n in numbers if n not in self._manifests])

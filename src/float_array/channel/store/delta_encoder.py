@@ -40,7 +40,7 @@ _Entries = dict[str, TensorChanges | str]
 
 
 class _Copy(NamedTuple):
-    """The encoder's copy of one tensor, with the checksum of each of its blocks."""
+    """A tensor's last published values and their checksums, which deltas are computed from."""
 
     info: TensorInfo
     values: NDArray  # flat
@@ -48,7 +48,11 @@ class _Copy(NamedTuple):
 
 
 class _Block(NamedTuple):
-    """One block to compare: its number in its tensor, the copy to update, and its result."""
+    """One block of a tensor to compare with its last published values, when computing a delta.
+
+    `number` is the block's index in the tensor, `copy` holds the tensor's last published values,
+    and `changed` collects the differences.
+    """
 
     number: int
     copy: _Copy
@@ -81,16 +85,16 @@ class DeltaEncoder:
         self._metadata: dict[str, str] = {}
 
     def weights(self) -> WeightMap:
-        """Return the copy as a weight map, zero-copy. The next `advance` overwrites its values."""
+        """Return the last published weights, zero-copy. The next `advance` overwrites them."""
         tensors = {n: BaseTensor(x.info, owned(x.values)) for n, x in self._copies.items()}
         tied = {name: tensors[first] for name, first in self._tie_leaders.items()}
         return weights_of(tied, self._metadata)
 
     def advance(self, weights: WeightMap, compare: bool) -> DeltaMaker | None:
-        """Update the copy to the values of `weights`, blocking until they are all read.
+        """Overwrite the stored copy of the last published weights with `weights`. This blocks.
 
-        With `compare`, returns a function that builds the delta from the previous values. Returns
-        None without `compare`, or if so much has changed that a delta is not worth writing.
+        With `compare`, return a function that builds the delta between the old and the new values.
+        Return None without `compare`, or if so much has changed that a delta is not worth writing.
         """
         leaders = map_distinct(lambda name, _: name, weights)
         infos = {n: TensorInfo.of(n, weights[n]) for n in dict.fromkeys(leaders.values())}
@@ -130,7 +134,11 @@ def _delta(
 
 
 def _update_block(budget: _Budget, block: _Block, region: Region, new: NDArray) -> None:
-    """Bring one block of the copy up to date, and encode its changes if the budget allows."""
+    """Overwrite one block of the last published weights with `new`, and record what changed.
+
+    The changes go into the next delta. They are not recorded once `budget` says that the delta is
+    not worth writing, for example because it has grown too large.
+    """
     number, copy, changed = block
     old = copy.values[region]
     if not budget.is_worthwhile:

@@ -19,7 +19,10 @@ _MAX_CHAIN_LENGTH = 50
 
 
 class _Chain:
-    """The deltas that lead to one version. It outlives the publish, so it holds nothing large."""
+    """The history of one version: the last full version before it, and the deltas since then.
+
+    It outlives the publish, so it holds only version numbers and sizes.
+    """
 
     def __init__(self) -> None:
         self.numbers: list[int] = []  # the numbers from a full version to this one, once committed
@@ -39,7 +42,11 @@ class StagedVersion(NamedTuple):
 
 
 class _Update(NamedTuple):
-    """One update of the encoder's copy of the weights, from the version `base` to `new`."""
+    """The result of comparing new weights with the last published weights.
+
+    `base` and `new` are the histories of the two versions. `changes` builds the delta between them,
+    and is None if no delta is worth writing.
+    """
 
     base: _Chain
     new: _Chain
@@ -48,10 +55,11 @@ class _Update(NamedTuple):
 
 
 class DeltaPolicy:
-    """Stages the versions of a channel with deltas, using one extra copy of the weights.
+    """Decides for each publish to a channel whether to write the full weights, a delta, or both.
 
-    A publish updates that copy in place. If an earlier publish still needs the copy, the later
-    publish takes a snapshot instead of waiting.
+    It holds a copy of the last published weights to compare with, and each publish updates that
+    copy in place. If an earlier publish still needs the copy, the later publish takes a snapshot
+    instead of waiting.
     """
 
     def __init__(self, location: Location) -> None:
@@ -61,10 +69,10 @@ class DeltaPolicy:
         self._in_flight: weakref.WeakSet[Callable[[], StagedVersion]] = weakref.WeakSet()
 
     def stage(self, weights: WeightMap) -> Callable[[], StagedVersion]:
-        """Capture the current values, and return a function that says what to write.
+        """Capture the values of `weights`, and return a function that prepares them for writing.
 
-        Call the function after all earlier publishes have ended, and hold a reference to it until
-        this publish ends.
+        The function returns the full weights, a delta, or both. Call it after all earlier publishes
+        have ended, and hold a reference to it until this publish ends.
         """
         frozen = all(array.frozen for array in weights.values())
         if frozen or self._in_flight or join_pending(weights) is not None:

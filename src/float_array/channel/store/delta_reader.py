@@ -51,10 +51,10 @@ class DeltaReader:
             raise
 
     def _read_by_deltas(self, number: int, manifest: Manifest) -> WeightMap | None:
-        """Apply the deltas that lead from the cached version to version `number`.
+        """Rebuild version `number` by applying deltas to the version that was read last.
 
-        Returns None if there is no such chain, or if the deltas are no smaller than the full
-        weights.
+        Return None if no chain of deltas connects the two versions, or if the deltas are no smaller
+        than the full weights.
         """
         if self._cached is None:
             return None
@@ -74,7 +74,7 @@ class DeltaReader:
         return None
 
     def _read_in_full(self, number: int, manifest: Manifest) -> WeightMap:
-        """Load version `number` without using the cached version.
+        """Load version `number` from its files alone, without reusing the version read last.
 
         The files are memory-mapped if the store allows it. They are copied into memory if pruning
         could make an open file unreadable.
@@ -94,7 +94,7 @@ class DeltaReader:
         return rebuilt
 
     def _cache(self, number: int, tensors: BaseTensors, metadata: dict[str, str]) -> WeightMap:
-        """Read `tensors` into memory, cache them as version `number`, and return them as a map."""
+        """Read version `number` into memory, keep it for applying later deltas, and return it."""
         tensors = _in_memory(tensors)
         self._cached = number, tensors
         return weights_of(tensors, metadata)

@@ -34,7 +34,7 @@ class PartialListing(dict[str, Hashable]):
 
 
 class _ContentVersion:
-    """The version of a file whose server sends no ETag or date: the hash of its content.
+    """A hash of a remote file's content, to detect changes if the server sends no ETag or date.
 
     The hash is computed on the first comparison, which may download the file.
     """
@@ -67,9 +67,10 @@ class RemoteStore(Store):
         raise NotImplementedError
 
     def listing(self, folder: str) -> dict[str, Hashable] | None:
-        """Return the version of each file in `folder` by name, or None if the store cannot list.
+        """List `folder`, or return None if the server cannot list folders.
 
-        A subfolder's name ends with "/", and its version is None.
+        The result maps each file name to the file's ETag (or else its date) and size, which change
+        when the file is replaced. A subfolder's name ends with "/", and maps to None.
         """
         return None
 
@@ -110,7 +111,11 @@ class RemoteStore(Store):
         return self._local_copy(client.chunks(path, reply), path, version if version[0] else None)
 
     def _local_copy(self, chunks: Iterable[Any], path: str, version: Hashable) -> RandomAccessFile:
-        """Return a local copy of a download. Without a `version`, its hash is its version."""
+        """Write a download to a temporary local file, and return that file.
+
+        `version` is the remote file's ETag or date, and its size. If it is None, a hash of the
+        content is used to detect changes instead.
+        """
         hasher = hashlib.sha256()
 
         def hashed(chunk: Any) -> Any:

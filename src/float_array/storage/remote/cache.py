@@ -30,7 +30,7 @@ class DownloadCacheStore(StoreWrapper):
     """A wrapper for a remote store that downloads each file once, and opens the local copy.
 
     A copy is stored as FOLDER/NAME/VERSION/name, where the first three parts are hashes of the
-    file's folder, name and version. Only the latest version of a file is cached. The file
+    file's folder, name, and ETag or date. Only the latest content of a file is cached. The file
     FOLDER/NAME/note.json holds the URL and the checksums of the copy.
     """
 

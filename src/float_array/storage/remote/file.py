@@ -44,12 +44,16 @@ class Range:
     content: Any = None
 
     def merge(self, following: Self) -> bool:
-        """Extend this range over the following range, and return whether that was allowed."""
+        """Extend this byte range to include `following`, or return False to keep them apart."""
         self.stop = max(self.stop, following.stop)
         return True
 
     def take(self, consumed: int) -> Any:
-        """Return the range's bytes, or None. `consumed` of them will not be read again."""
+        """Return the downloaded bytes of this range, or None if the caller must fetch them.
+
+        `consumed` is how many of the bytes will not be read again, so that a prefetcher knows when
+        to free the range.
+        """
         return self.content
 
 
@@ -111,7 +115,7 @@ class RangeCache:
 
     @property
     def prefetched(self) -> dict[object, Sequence[Range]]:
-        """The sorted ranges that each active `Prefetcher` of this process has for the file."""
+        """The byte ranges of this file that each active `Prefetcher` downloads, in file order."""
         # A forked child must not wait for its parent's requests: their threads are gone.
         return self._by_process.setdefault(process_hooks.process, {})
 
@@ -147,7 +151,7 @@ class RangeCache:
 
 @dataclass(eq=False, kw_only=True)
 class _ScatterRange(Range):
-    """A byte range whose parts are copied into a reader's buffers, and are not cached."""
+    """A byte range that one request downloads, and whose parts are copied to several buffers."""
 
     targets: list[tuple[int, memoryview]]  # each buffer, with its offset in the file
 
@@ -157,7 +161,9 @@ class _ScatterRange(Range):
 
 
 def version_from_metadata(meta: dict[str, Any]) -> tuple[str | float, int]:
-    """Return an object's version from obstore's metadata: its ETag (or else its date) and size.
+    """Return an object's ETag (or else its date) and size, which change when it is replaced.
+
+    `meta` is the object's metadata from obstore.
 
     Quotes around the ETag are removed, because a listing and a GET request may differ in them.
     """

@@ -81,7 +81,7 @@ class HubStore(Store):
         return next(filter(self._local_path, paths), None)
 
     def pin(self) -> list[str]:
-        """Ask the Hub for the current commit, pin the store to it, and return its file names."""
+        """Make all later reads use the revision's current commit, and return its file names."""
         try:
             with self._translate_not_found():
                 target = self._target | {"revision": self._target["revision"] or "main"}
@@ -176,7 +176,7 @@ class HubRangeStore(RemoteStore):
         self._names: list[str] | None = None
 
     def _pinned_names(self) -> list[str]:
-        """Return the repository's file names. The first call pins the current commit."""
+        """Return the Hub repository's file names. The first call fixes which commit is read."""
         if self._names is None:
             self._names = self._hub.pin()
         return self._names

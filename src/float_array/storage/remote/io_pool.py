@@ -22,7 +22,7 @@ _pool = Pool(4 * REQUESTS)
 
 
 def submit_request(fn: Callable[..., T], *args: Any) -> Future[T]:
-    """Start `fn(*args)` on the request pool, and return its future without blocking."""
+    """Start `fn(*args)` on the thread pool for network requests, and return its future."""
     future: Future[T] = Future()
     _pool.post(partial(_run, [future], fn, args))
     return future
@@ -56,7 +56,7 @@ def request_result(future: Future[T]) -> T:
 
 
 def gather(fn: Callable[[Any], T], items: Iterable[Any]) -> list[T]:
-    """Call `fn` on each item concurrently on the request pool, and return the results in order.
+    """Call `fn` on each item on the network thread pool, and return the results in order.
 
     If a call raises, the error is raised here, and other calls may still be running.
     """

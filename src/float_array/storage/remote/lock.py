@@ -60,7 +60,11 @@ class Lease:
         self._failed = False
 
     def _put(self, old: Any, prefix: bytes = b"") -> bool:
-        """Take the lock if it is still the version `old`, and return whether that succeeded."""
+        """Write the bucket's lock object if it is unchanged, and return whether that succeeded.
+
+        `old` is the metadata, with the ETag, that the object must still have. None means that the
+        object must not exist.
+        """
         began = time.monotonic(), time.time()
         try:
             self._own_version = self._object.put_if(prefix + os.urandom(16).hex().encode(), old)
@@ -98,7 +102,7 @@ class Lease:
                 self._renew_if_older(SECONDS / 12)
 
     def _age(self) -> float:
-        """Return the seconds since the last renewal, including any time spent suspended.
+        """Return the seconds since the lock was last renewed, including any time spent suspended.
 
         Both clocks are read, because the monotonic clock stops while the machine is suspended.
         """
@@ -116,7 +120,7 @@ class Lease:
                     raise LockLost(os.path.dirname(self._object.path))
 
     def check(self) -> None:
-        """Raise LockLost if another writer has the lock. Send no request if the lease is fresh."""
+        """Renew the lock unless it was just renewed. Raise LockLost if another writer took it."""
         self._renew_if_older(SECONDS / 3)
 
     def renew(self) -> None:

@@ -149,7 +149,11 @@ class BucketTransaction(Transaction):
         return self._lease
 
     def unused_name(self, name: str, delegated: bool = False) -> str:
-        """Give a shard its usual name only in a new folder, where no delayed write can hit it."""
+        """Return a name to upload a shard under, so that it replaces no other save's shard.
+
+        This is `name` itself only if the folder has no such shards yet, no earlier writer can still
+        be running, and no worker uploads the shard (`delegated`). Otherwise a random tag is added.
+        """
         if self._is_empty is None:
             self._is_empty = False
             if self._lock().is_first:
@@ -212,7 +216,7 @@ class BucketTransaction(Transaction):
 
 
 class BucketCommitter(ManifestCommitter):
-    """Commits versions in a bucket, where a lock can expire, by making the writes conditional."""
+    """Commits a channel's versions in a bucket, with conditional writes as its lock can expire."""
 
     _store: BucketStore
 

@@ -50,7 +50,10 @@ class RemoteObject:
             return None
 
     def meta_or_unknown(self) -> Meta:
-        """Return the object's `Meta`, which has no ETag if the credentials may not read it."""
+        """Return the object's metadata, such as its ETag, or None if the object does not exist.
+
+        If the credentials may not read the object, return metadata whose ETag is None.
+        """
         try:
             return self.meta()
         except NoCredentials:
@@ -59,7 +62,7 @@ class RemoteObject:
             return _UNKNOWN
 
     def read(self) -> tuple[Meta, bytes | None]:
-        """Return the object's `Meta` and its content. Both are None if it does not exist."""
+        """Return the object's metadata and its content. Both are None if it does not exist."""
 
         def attempt() -> tuple[Meta, bytes]:
             reply = self.client.call_once(self.path, "get", self.key)
@@ -74,9 +77,9 @@ class RemoteObject:
         return self.client.call(self.path, "put", self.key, content, use_multipart=False)
 
     def put_if(self, content: bytes, old: Meta) -> Meta:
-        """Write the object if it is still the version `old`, or else raise Conflict.
+        """Write the object if it still has the ETag in the metadata `old`, or else raise Conflict.
 
-        If `old` is None, the condition is that the object does not exist.
+        If `old` is None, the condition is that the object does not exist. Return the new metadata.
         """
         mode = {key: old[key] for key in ("e_tag", "version") if old[key]} if old else "create"
         uncertain = False
@@ -101,7 +104,11 @@ class RemoteObject:
         raise Conflict(conflict_message(self.path))
 
     def replace(self, content: bytes, old: Meta) -> Meta:
-        """Overwrite the version `old`, with a condition if the server and the credentials allow."""
+        """Overwrite the object, and raise Conflict if it changed since its metadata `old` was read.
+
+        The write is unconditional if `old` has no ETag, or if the server refuses conditional
+        writes.
+        """
         if old is None or old["e_tag"]:
             with suppress(Refused):  # if the condition was not the cause, the next request raises
                 return self.put_if(content, old)
@@ -112,7 +119,7 @@ class RemoteObject:
             self.client.call(self.path, "delete", self.key)
 
     def delete_if(self, old: Meta) -> None:
-        """Delete the object if it is still the version `old`, or else raise Conflict.
+        """Delete the object if it still has the ETag in the metadata `old`, or else raise Conflict.
 
         On a server that has no conditional delete, the object is deleted in any case.
         """
@@ -148,7 +155,7 @@ class Upload:
         self.buffered: bytes | None = None
 
     def start(self, max_in_memory: int = _PART_BYTES) -> None:
-        """Produce the file's content: into memory if it is small, or else to the server."""
+        """Begin the upload: buffer a small file in memory, or send the parts of a large file."""
         if self._content.size <= max_in_memory:
             self._content.write(stream := io.BytesIO(), self._advance)
             self.buffered = stream.getvalue()
@@ -184,7 +191,10 @@ class Upload:
         self._content.write(stream, advance)
 
     def finish(self, check: Callable[[], object]) -> None:
-        """Make the file visible, with no condition. Call `check` just before each attempt."""
+        """Complete the upload, so that the file appears in the bucket and replaces any old one.
+
+        `check` is called just before each attempt, and can raise to stop the upload.
+        """
         if self.buffered is not None:
             check()
             self._connect("write").put(self.buffered)

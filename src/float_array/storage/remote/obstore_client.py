@@ -220,7 +220,7 @@ class Client:
         return self._identity in _reached
 
     def with_headers(self, headers: Mapping[str, str]) -> "Client":
-        """Return a new client that also sends `headers`, for which obstore has no argument."""
+        """Return a client that adds `headers` to each request. obstore cannot add them per call."""
         root, options, environment, purpose = self.settings
         return Client(root, with_headers(options, headers), environment, purpose)
 

@@ -56,7 +56,10 @@ class RangeRequest(NamedTuple):
 
 @dataclass(eq=False)
 class _ResultBuffer:
-    """The memory that `take_whole` returns for a byte range. It is allocated on first use."""
+    """The memory that a large byte range is prefetched into, so that its reader needs no copy.
+
+    It is allocated on first use.
+    """
 
     start: int
     stop: int
@@ -133,7 +136,10 @@ class Prefetcher:
         self._is_large = sum(each.stop - each.start for each in self._queue) >= _WINDOW_BYTES
 
     def _split(self, request: RangeRequest, step: int, again: bool) -> Iterator[_PrefetchedRange]:
-        """Yield the parts of `request` that this prefetcher must download, one for each request."""
+        """Split a byte range into parts that each take one HTTP request, and yield the parts.
+
+        Yield nothing for a local file, or if another prefetcher has the range and `again` is False.
+        """
         file, start, stop, begin, share, zero_copy = request
         if not isinstance(file, RemoteFile):
             return
@@ -169,7 +175,7 @@ class Prefetcher:
                 trim_heap()  # malloc would keep the buffers that obstore has freed
 
     def _fill_window(self) -> None:
-        """Send requests for the next ranges, until the limit on unread bytes is reached."""
+        """Start downloading the next byte ranges, until the limit on unread bytes is reached."""
         budget = self._window - sum(each.stop - each.start for each in self._in_window)
         while self._queue and budget > 0 and len(self._in_window) < 8 * REQUESTS:
             if (each := self._queue.popleft()).unread > 0:
@@ -227,7 +233,10 @@ class Prefetcher:
         return None if content is None else request_result(content)
 
     def take_whole(self, file: RemoteFile, start: int, stop: int) -> NDArray | None:
-        """Return the buffer that exactly this byte range is downloaded into, once it is full."""
+        """Wait until a byte range of `file` is downloaded, and return its buffer without a copy.
+
+        Return None unless exactly this range was given its own buffer, by `RangeRequest.zero_copy`.
+        """
         with self._lock:
             ranges = overlapping(self._ranges.get(file, []), start, stop)
             result = ranges[0].result if ranges else None

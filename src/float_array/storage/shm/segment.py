@@ -65,28 +65,34 @@ class Segment(Descriptor):
             os.ftruncate(self.fd, size)
 
     def prepare_refill(self) -> None:
-        """Set `writable_mapping`, which overwrites existing pages faster than `pwrite` does."""
+        """Memory-map the segment for writing, which overwrites old data faster than `pwrite`."""
         if self.writable_mapping is None:
             with explain_out_of_memory(size := self.size):
                 self.writable_mapping = map_for_writing(self.fd, size)
 
     def map(self) -> NDArray:
-        """Map a filled segment as frozen bytes, whose views can be sent on by reference."""
+        """Memory-map a fully written segment as a read-only byte array.
+
+        Views of the array can be sent to other processes without a copy.
+        """
         # A forked child inherits the mapping, so closing its descriptor there would free nothing.
         self.close_in_children(False)
         with explain_out_of_memory(size := self.size):
             return map_bytes(self.fd, size, SegmentRef(self))
 
     def export(self) -> ProcFd:
-        """Return a picklable handle for `attach`, valid while this descriptor stays open."""
+        """Return a picklable reference with which another process can map this segment.
+
+        Pass it to `Segment.attach`. It is valid while this descriptor stays open.
+        """
         return ProcFd.of(self, os.fstat(self.fd))
 
     @staticmethod
     def attach(handle: Any) -> NDArray:
-        """Map the segment behind an exported handle as frozen bytes, or raise OSError.
+        """Memory-map another process's segment as a read-only byte array, or raise OSError.
 
-        The handle is a token from `fd_server.offer`, or the ProcFd of a segment or an ordinary
-        file. If the memory is still mapped from an earlier call, that mapping is returned.
+        `handle` is a token from `fd_server.offer`, or a ProcFd that refers to a segment or an
+        ordinary file. If the memory is still mapped from an earlier call, that mapping is returned.
         """
         if isinstance(handle, ProcFd):
             return _map_once(handle, lambda: _ExportedFile(handle).map())
@@ -94,11 +100,14 @@ class Segment(Descriptor):
         return _map_once((segment.status.st_dev, segment.status.st_ino), segment.map)
 
     def lock_for_reading(self) -> None:
-        """Prevent a refill. The descriptor must be newly opened, not a copy of the owner's."""
+        """Take a shared `flock`, so that a channel's publisher does not overwrite this segment.
+
+        The descriptor must be newly opened, and not a duplicate of the publisher's.
+        """
         lock_shared(self.fd)  # the owner holds its exclusive lock for only an instant
 
     def has_readers(self) -> bool:
-        """Return whether any process holds a reader's lock. Only the segment's owner calls this."""
+        """Return whether any process has locked the segment for reading. Only its creator asks."""
         if not try_lock(self.fd):
             return True
         unlock(self.fd)
@@ -118,7 +127,7 @@ _open_segments: OrderedDict[int, Segment] = OrderedDict()  # least recently used
 
 
 class SegmentRef:
-    """A reference to a filled segment that keeps its descriptor open only within a budget.
+    """A reference to a segment whose file descriptor may be closed if too many are open.
 
     The descriptor is needed only to export the segment, so the least recently used ones are closed
     to stay within the process's limit. Existing mappings stay valid, but their arrays are copied to
@@ -175,17 +184,21 @@ class _ExportedFile:
 
 
 class RefilledSegments:
-    """Attaches segments that their owner refills, and retains the mappings for the next version.
+    """Caches a follower's mappings of the segments that a channel's publisher reuses for versions.
 
-    A retained mapping must not hold the reader's lock, or the segment would never become free. So
-    the mapping is made from a second, unlocked descriptor, and only the arrays hold the lock.
+    Reading through an existing mapping is much faster than through a new one. The publisher reuses
+    a segment only when no reader has it locked, so a cached mapping must not hold that lock. It is
+    made from a second, unlocked descriptor, and only the arrays hold the lock.
     """
 
     def __init__(self) -> None:
         self._retained: dict[int, NDArray] = {}  # by inode
 
     def attach(self, locked: Segment) -> NDArray:
-        """Return a locked segment as frozen bytes. They and all views of them hold the lock."""
+        """Return the content of a segment that is locked for reading, as a read-only byte array.
+
+        The segment stays locked for as long as that array or any view of it exists.
+        """
         inode, size = locked.status.st_ino, locked.status.st_size
         key = "unlocked", locked.status.st_dev, inode
 
@@ -203,7 +216,7 @@ class RefilledSegments:
         return memory.array((size,), np.dtype(np.uint8))
 
     def retain_only(self, inodes: Collection[int]) -> None:
-        """Stop retaining the mappings of all segments except those with the given inodes."""
+        """Drop the cached memory maps of all segments except those with the given inodes."""
         for inode in list(self._retained):
             if inode not in inodes:
                 self._retained.pop(inode, None)
@@ -211,7 +224,7 @@ class RefilledSegments:
 
 @contextmanager
 def explain_out_of_memory(nbytes: int) -> Iterator[None]:
-    """Add the number of bytes needed, and advice, to an out-of-memory error from the block."""
+    """Return a context that adds `nbytes` and advice to the message of an out-of-memory OSError."""
     try:
         yield
     except OSError as error:

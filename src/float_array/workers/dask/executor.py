@@ -53,14 +53,18 @@ class Opaque:
 
 
 class Reference(NamedTuple):
-    """An array argument that is already on the cluster, as a part of one input of the task."""
+    """A placeholder for an array argument that is already stored on the Dask cluster.
+
+    `input_number` says which input of the Dask task holds the array, and `steps` are the indexing
+    and view operations that select the array from that input.
+    """
 
     input_number: int
     steps: Steps
 
 
 def _select(value: Any, steps: Steps) -> Any:
-    """Return the part of a task's result that `steps` lead to."""
+    """Apply the indexing and view operations in `steps` to a Dask task's result, in order."""
     for step, argument in steps:
         is_view = isinstance(value, Source)
         value = apply_view(value, step, argument) if is_view else step(value, argument)
@@ -107,7 +111,7 @@ class ClusterSource(WholeSource):
         return self._part.future.client
 
     def location(self) -> tuple[Any, Steps]:
-        """Return the Dask future that holds this array, and the steps that select the array."""
+        """Return the Dask future that holds this array, and the indexing steps that select it."""
         return self._part.future, self._part.steps + self._inner_steps()
 
     def _inner_steps(self) -> Steps:
@@ -133,7 +137,10 @@ class ClusterSource(WholeSource):
 
 
 def _cluster_sources(promised: ResultSpec, future: Any, steps: Steps | None = None) -> Any:
-    """Return a ClusterSource for each array of a finished call, in the form of its `returns=`."""
+    """Return a source for each array that a finished Dask task holds, without fetching any.
+
+    The sources are nested in the same way as `promised`, the `returns=` argument of `submit`.
+    """
     steps = steps or []
     if isinstance(promised, tuple):
         return [_cluster_sources(p, future, [*steps, (getitem, i)]) for i, p in enumerate(promised)]
@@ -234,7 +241,11 @@ class DaskExecutor(Executor):
         return isinstance(array, ClusterSource) and array.client is self._client
 
     def _send(self, arrays: list[Source]) -> None:
-        """Send the arrays that were not sent before as one task, unless all are small and local."""
+        """Upload to the cluster, in one Dask task, the arrays that were not uploaded before.
+
+        Do nothing if they are small in total and none is in a remote file. Such arrays are sent
+        with each call instead.
+        """
         keyed = [(key_of(array), array) for array in arrays]
         new = {id(key): (key, array) for key, array in keyed if self._sent.get(key) is None}
         sources = [array for _, array in new.values()]
@@ -252,7 +263,11 @@ class DaskExecutor(Executor):
 
 
 def _weights(local: Opaque, remote: LazyPickle) -> Opaque:
-    """Fetch the remote arrays on a Dask worker, and put them where `local` holds None."""
+    """Return a list of argument arrays, as a Dask task whose result later calls can reuse.
+
+    `local` holds the arrays that were sent by value, and None for each array in a remote file.
+    Those are downloaded here, on the worker, from `remote`.
+    """
     fetched = map(owned, values_of_all(remote.open()))
     return Opaque([source or next(fetched) for source in local.value])
 
@@ -325,7 +340,10 @@ class DaskJob(Job[Any]):
         unfinished.pop(self, None)
 
     def _take_future(self) -> Any:
-        """Return the Dask future to the first thread that collects or cancels it, and else None."""
+        """Remove and return this job's Dask future, or None if another thread has taken it.
+
+        This makes sure that only one thread collects the result or cancels the task.
+        """
         return self.__dict__.pop("_future", None)
 
     def _run(self) -> None:

@@ -15,7 +15,10 @@ from float_array.workers.lazy_pickle import LazyPickle
 
 
 class _Sliceable:
-    """The object that `dask.array.from_array` slices. It is sent to workers by reference."""
+    """Wraps an array for `dask.array.from_array`, so that each Dask task reads only its slice.
+
+    A lazy array is pickled as what to read and compute, instead of as its values.
+    """
 
     def __init__(self, array: BaseFloatArray) -> None:
         self.shape, self.dtype, self.ndim = array.shape, array.dtype, array.ndim

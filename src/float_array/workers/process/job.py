@@ -70,7 +70,10 @@ class ProcessJob(ExecutorJob[Any]):
         return None if self.done else self.executor.submit(_run_in_worker, payload)
 
     def pack(self) -> bytes:
-        """Return the pickled call, or no bytes if it was cancelled or must wait for an array."""
+        """Pickle the function and its arguments for a worker, with large arrays in shared memory.
+
+        Return empty bytes if the call was cancelled, or if an argument holds a pending array.
+        """
         call = self._sent = self._sent or self.claim()
         if call is None:
             return b""
@@ -128,7 +131,11 @@ class ProcessJob(ExecutorJob[Any]):
         return [x if isinstance(x, ProcFd) else ProcFd.of(x) for x in self._descriptors], arrays
 
     def _send_again(self) -> None:
-        """Resend a call that the worker did not run, after removing the cause."""
+        """Submit the call to the process pool again, after a worker returned it without running it.
+
+        The new attempt waits for a pending array, includes the arrays of `per_worker` objects, or
+        sends arrays by value, depending on what stopped the worker.
+        """
         awaited, self._awaited = self._awaited, None
         if self._omitted_arrays:  # the worker had not built a `per_worker` object after all
             for pids in self._built_by:
@@ -162,7 +169,10 @@ def _by_value(source: Source) -> tuple[Any, ...]:
 
 
 class ArgumentPending(Exception):
-    """Raised during pickling for a pending array inside an object. It holds the array's cell."""
+    """Raised while a call is pickled for a worker, if an argument holds an array that is pending.
+
+    Its argument is the cell to wait for before the call is sent again.
+    """
 
 
 def _pool_module(executor: Executor) -> str:
@@ -195,7 +205,7 @@ def _pickler_for(pool_module: str) -> type[pickle.Pickler]:
 
 
 class LazyPayload:
-    """A stand-in for a call's bytes that packs the call only when the pool pickles it.
+    """A stand-in for a pickled call, which delays the real pickling until a process pool sends it.
 
     A pool pickles only a few calls at a time. So `submit` does not wait for the copy to shared
     memory, and a long queue of calls holds no file descriptors.
@@ -209,7 +219,11 @@ class LazyPayload:
 
 
 def _run_in_worker(packed: bytes) -> Reply | None:
-    """Run a packed call in a worker. Return None if it was empty or its arrays were unavailable."""
+    """Unpickle and run a submitted call in a worker process, and return its result or error.
+
+    Return None without running it if `packed` is empty, or if this worker cannot open the call's
+    shared memory or lacks a `per_worker` object that the call expects to be cached.
+    """
     if not packed:
         return None
     start, name = time.monotonic_ns(), "fn"
@@ -232,7 +246,11 @@ def _run_in_worker(packed: bytes) -> Reply | None:
 
 
 def _rebuild_array(mapped: list[NDArray], number: int | None, *fields: Any) -> NDArray:
-    """Return an argument as a view of `mapped[number]`, or from its bytes if `number` is None."""
+    """Rebuild an array argument in a worker, as a view of the memory map `mapped[number]`.
+
+    `fields` are its shape, dtype, offset and strides. If `number` is None, the array was sent by
+    value, and `fields` hold its data.
+    """
     if number is None:
         return from_payload(*fields).peek()
     shape, dtype, offset, strides = fields

@@ -29,7 +29,7 @@ from float_array.workers.shm_placement import find_segment
 
 
 def _reduce_segment(segment: Segment) -> tuple[Any, ...]:
-    """Pickle a segment as a token, once for all the arrays of a message.
+    """Pickle a segment as a token that the receiving process exchanges for a file descriptor.
 
     The token holds the segment open, because a sender never learns when its message is received.
     """
@@ -50,7 +50,10 @@ def _reduce_array(array: BaseFloatArray) -> tuple[Any, ...]:
 
 
 def _local_file_of(source: Source) -> LocalFile | None:
-    """Return the file that holds a source, if the source should be sent as a reference to it."""
+    """Return the local file that stores a large source, so that a receiver can read it from there.
+
+    Return None if the source is small or is not stored in a local file that can be reopened.
+    """
     root, _ = unwrap_views(source)
     is_large = source.nbytes >= MIN_SHARED_BYTES
     if isinstance(root, FileTensor) and is_large and root.pickles_by_reference():
@@ -98,7 +101,7 @@ def _failed_array(error: Exception, shape: Shape, dtype: DType) -> BaseFloatArra
 
 
 def register() -> None:
-    """Register the array classes with `multiprocessing`'s pickler, in any process that maps one."""
+    """Make `multiprocessing` send arrays that are in shared memory or local files with no copy."""
     ForkingPickler.register(Segment, _reduce_segment)
     in_memory = FloatBuffer, SharedFloatArray, ExternalFloatArray
     for kind in (*in_memory, DeferredFloatArray, ChunkedFloatArray):

@@ -43,7 +43,10 @@ class WorkerTraceback(Exception):
 
 
 def _array_placeholder(number: int, shape: Shape, dtype: str, is_float_array: bool) -> Any:
-    """Stand for an array in a pickled reply. `_ReplyReader` calls another function in its place."""
+    """Mark the position of an array in a worker's pickled result. This is never meant to run.
+
+    The parent's unpickler replaces this function with one that rebuilds the array.
+    """
     raise pickle.UnpicklingError("This reply can be read only by read_reply().")
 
 
@@ -72,7 +75,10 @@ def _is_plain(values: NDArray) -> bool:
 
 
 def write_result(result: Any, open_output: Callable[[], Segment | None]) -> Reply:
-    """Pickle a result, and write its arrays to the output segment if they are large in total."""
+    """Pickle a worker's result for its parent process, with the arrays stored separately.
+
+    If the arrays are large in total, they are written to the segment that `open_output` returns.
+    """
     file = io.BytesIO()
     writer = _ReplyWriter(file)
     writer.dump(result)
@@ -125,10 +131,10 @@ class _ReplyReader(pickle.Unpickler):
 
 
 class _ReplyArrays:
-    """Rebuilds the arrays of a reply.
+    """Rebuilds the arrays of a worker's result in the parent, from shared memory or from bytes.
 
-    This is not part of `_ReplyReader`, because the unpickler's memo would then keep the reader and
-    the arrays alive in a reference cycle.
+    This is separate from the unpickler, whose memo would otherwise keep the unpickler and the
+    arrays alive in a reference cycle.
     """
 
     def __init__(self, reply: Reply, output: Segment | None, frozen: bool) -> None:
