@@ -93,7 +93,7 @@ class CancelScope:
         return bool(self._unstarted or self._running)
 
     def wait(self, on_idle: Callable[[], object] = int) -> None:
-        """Block until every helper has started and finished, calling `on_idle` every 0.1 s."""
+        """Block until all work given to `start` has finished, calling `on_idle` every 0.1 s."""
         while self.busy and self._process is process_hooks.process:
             try:
                 self._exits.get(timeout=0.1)
@@ -116,10 +116,10 @@ class CancelScope:
             return int  # a no-op: the scope exited before this helper started
 
     def _run_helper(self) -> None:
-        """Run one piece of unstarted work on this thread, with the scope's cancellation check.
+        """Run one function that was given to `start`, if the scope has not exited yet.
 
-        The helper registers as running before it takes the work. So an exiting `run` either waits
-        for the helper or has already removed the work.
+        This thread registers as running before it takes the function. So an exiting `run` either
+        waits for this thread or has already discarded the function.
         """
         self._running.append(None)
         outer, thread_state.check = thread_state.check, self.check
@@ -159,7 +159,7 @@ def run_on_new_thread(fn: Callable[..., T], *args: Any) -> T:
     """Return `fn(*args)`, computed on another thread even if the caller is not the main thread.
 
     The other thread is not inside any `parallel_for`, so `fn` can run a parallel loop of its own.
-    Cancellation works as in `run_shielded`.
+    The caller blocks. Ctrl-C cancels `fn` at its next `check_cancelled`, and waits for it to stop.
     """
     if sys.is_finalizing():
         return fn(*args)
@@ -174,9 +174,10 @@ def run_on_new_thread(fn: Callable[..., T], *args: Any) -> T:
 
 
 def in_signal_handler() -> bool:
-    """Return whether this thread runs a shielded call on behalf of a signal handler.
+    """Return whether this thread runs a call that a signal handler passed to `run_shielded`.
 
-    The main thread has to answer. If it does not answer within a second, the result is False.
+    Only the main thread knows whether it is inside a handler, so this blocks to ask it. If it does
+    not answer within a second, the result is False.
     """
     if thread_state.pool is not shield_pool:
         return False

@@ -209,7 +209,11 @@ class Cell(Generic[T]):
         return True
 
     def poll(self) -> bool:
-        """Return whether the cell is done, first checking on a producer that may not notify it."""
+        """Return whether the cell is done, without blocking.
+
+        Unlike reading `done`, this also detects that no result can come any more, as after a fork
+        or after an event loop has closed, and then fails the cell.
+        """
         if self._process is not process_hooks.process:
             self._adopt_after_fork()
         return self.done
@@ -255,7 +259,10 @@ class Cell(Generic[T]):
                 )
 
     def resume(self) -> bool:
-        """In a forked child, wait for the inputs or redo the work. Return False if impossible."""
+        """Restart this cell's work in a forked child, which has none of its parent's threads.
+
+        Returns False if the work cannot be restarted. The caller then fails the cell.
+        """
         return False
 
     def unsubscribe(self, callback: Callback) -> None:
@@ -379,10 +386,10 @@ def _poll_loops() -> None:
 def _wait_polling(wakeups: SimpleQueue[object], timeout: float | None) -> None:
     """Block until `wakeups` has an item or the timeout expires, waking up at intervals.
 
-    Each time, it checks for cancellation and polls the cells that depend on event loops. Without
-    the GIL, it wakes every 2 ms. There, an object that this thread created and another thread
-    dropped is freed only when this thread runs, and the object may be a writer whose finalizer
-    fails the cell that we wait for.
+    Each time, it checks for cancellation and polls the cells that depend on event loops. On
+    free-threaded Python, it wakes every 2 ms. There, an object that this thread created and another
+    thread dropped is freed only when this thread runs. That object may be the `Writer` of a
+    `promise`, whose finalizer fails the cell that this thread waits for.
     """
     deadline = time.monotonic() + (threading.TIMEOUT_MAX if timeout is None else timeout)
     check = thread_state.check

@@ -90,10 +90,10 @@ def follow(future: Any, extract: _Extract | None = None) -> Cell[Any]:
 
 
 class _Waiters(list[Any]):
-    """A future's list of waiters, which frees the pool slot of a worker that is about to block.
+    """A future's list of waiters, which tells our thread pool that a worker is about to block.
 
-    `concurrent.futures.wait` and `as_completed` add a waiter just before they block, and that is
-    the only sign of the wait that we get.
+    The pool then lets another thread run jobs. `concurrent.futures.wait` and `as_completed` append
+    a waiter just before they block, and give no other sign of the wait.
     """
 
     def append(self, waiter: Any) -> None:

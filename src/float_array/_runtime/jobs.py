@@ -73,7 +73,10 @@ class Job(Cell[T]):
             del self, error
 
     def claim(self) -> Work | None:
-        """Take the job's call in order to run or cancel it. Return None if it was already taken."""
+        """Take the job's function and arguments, in order to run or cancel the job.
+
+        Only the first caller gets them, and later callers get None. So a job runs at most once.
+        """
         try:
             return self._call.pop()
         except IndexError:
@@ -210,7 +213,10 @@ _MAX_CHAIN_LENGTH = 3
 
 
 class _ChainedJob(Job[T]):
-    """A job that knows how long its chain is, so that backpressure can limit the chain.
+    """A job that counts the unfinished jobs that must run, one after another, before it.
+
+    `spawn_with_backpressure` uses the count to block a loop that queues such jobs faster than they
+    finish.
 
     Attributes:
         length: The number of unfinished jobs of this class in the chain that ends with this job.

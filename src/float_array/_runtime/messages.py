@@ -67,7 +67,7 @@ def warn(text: str) -> None:
 
 @contextmanager
 def prefix_errors(name: str) -> Iterator[None]:
-    """Put a tensor's name in front of any DTypeError or ShapeError that the block raises."""
+    """Put the tensor name `name` in front of any DTypeError or ShapeError raised in the `with`."""
     try:
         yield
     except (DTypeError, ShapeError) as error:

@@ -42,7 +42,7 @@ unfinished: dict[object, None] = {}
 
 
 class _ThreadState(threading.local):
-    """What the current thread is working for.
+    """Per-thread state: the thread's pool, and how to check whether its work was cancelled.
 
     Attributes:
         pool: The pool that this thread is a worker of, or None.
@@ -82,7 +82,10 @@ def _try_decrement(count: deque[None]) -> bool:
 
 
 class Pool:
-    """A lock-free thread pool with `size` slots. A worker holds a slot while it runs jobs.
+    """A lock-free thread pool that runs about `size` jobs at a time.
+
+    A slot is a worker's permit to run jobs. There are `size` slots, and a worker that blocks gives
+    its slot to another thread.
 
     A thread that posts a job then checks for a free slot, and a thread that frees a slot then
     checks for a job. So at least one of the two sees the other, and no job is left without a
@@ -137,15 +140,16 @@ class Pool:
 
     @staticmethod
     def is_worker() -> bool:
-        """Return whether this thread is a worker of any pool, and holds a slot."""
+        """Return whether this is a pool thread that is running a job and is not blocked."""
         return thread_state.has_slot
 
     @staticmethod
     def release_slot() -> bool:
-        """Release this worker's slot before it blocks, so that another thread can run jobs.
+        """Let another thread run jobs in place of this pool worker, which is about to block.
 
-        The worker gets a slot back when it calls `reacquire_slot` or finishes its current job.
-        Returns False, and does nothing, if this thread holds no slot.
+        The worker gives up its slot, which is its permit to run jobs. It gets one back when it
+        calls `reacquire_slot` or finishes its current job. Returns False, and does nothing, if this
+        thread holds no slot.
         """
         worker_pool = thread_state.pool
         if worker_pool is None or not thread_state.has_slot:
@@ -160,10 +164,10 @@ class Pool:
 
     @staticmethod
     def reacquire_slot() -> None:
-        """Take a slot again, after a `release_slot` that returned True.
+        """Count this pool worker as running again, after a `release_slot` that returned True.
 
-        This never blocks. If no slot is free, the pool exceeds its size until some worker finishes
-        a job or blocks.
+        This never blocks. If the pool is already full, it exceeds its size until some worker
+        finishes a job or blocks.
         """
         if (worker_pool := thread_state.pool) is not None:
             thread_state.has_slot = True
@@ -210,7 +214,7 @@ class Pool:
                 return
 
     def _wait_for_wakeup(self) -> bool:
-        """Block an idle worker until it is handed a slot. Return False if it should exit instead.
+        """Block an idle worker until there is work. Return False if it should exit instead.
 
         Without the GIL, the objects that a thread created are freed only while it runs or after it
         exits. So there, an idle worker exits after a short time.
@@ -259,9 +263,11 @@ def was_interrupted() -> bool:
 
 
 def register_exit_wait() -> None:
-    """At exit, wait for background work before the thread exit hooks registered so far run.
+    """Make the interpreter wait for our background work before executors shut down at exit.
 
-    Those hooks make the standard executors refuse new work, which a chain of jobs may still need.
+    The standard executors refuse new work once their exit hooks have run, but a chain of jobs may
+    still need them. Hooks run in reverse order, so call this again when a new kind of executor is
+    used.
     """
     with suppress(RuntimeError):  # the exit has begun
         threading._register_atexit(wait_for_unfinished)  # type: ignore[attr-defined]

@@ -53,9 +53,10 @@ def _is_importing_for_library(innermost: FrameType) -> bool:
 
 
 def _before_fork() -> None:
-    """Delay a fork while another thread is importing for us, or is running an unrepeatable job.
+    """Delay a fork, for up to 10 s, while another thread is doing what a child cannot finish.
 
-    A child would block forever on a module that a thread of its parent was importing.
+    A child would block forever on a module that another thread was importing for this library. It
+    also could not redo an op that was overwriting its own input.
     """
     this_thread, deadline = threading.get_ident(), time.monotonic() + _FORK_SECONDS
     while time.monotonic() < deadline and (
@@ -90,7 +91,10 @@ class _ExitHook:
 
 
 def at_exit(hook: Hook) -> Hook:
-    """Call `hook` as an exit handler, and again after the last one, which may have started work."""
+    """Call `hook` at interpreter exit, as an `atexit` handler and again after all handlers.
+
+    The second call covers background work that another handler has started.
+    """
     atexit.register(_ExitHook(hook, only_last=False))
     return hook
 

@@ -90,11 +90,12 @@ class SerialQueue:
         return self._enqueue(_QueuedJob(fn, args), run_shielded, None, None)
 
     def run_inline(self, fn: Callable[[], None], after: Cell[Any] | None, key: Hashable) -> None:
-        """Queue `fn`, block until it is at the front, and run it on the calling thread.
+        """Queue `fn`, block until earlier calls with `key` are done, and run it on this thread.
 
-        The caller must be inside `run_shielded`. In a signal handler, the call supersedes earlier
-        calls whose inputs stay pending, because only the interrupted code may be able to provide
-        those inputs. The superseded calls get the outcome of this call.
+        `fn` also waits for the cell `after`. The caller must be inside `run_shielded`. If a signal
+        handler makes this call, earlier calls whose inputs stay pending are skipped, because only
+        the interrupted code may be able to provide those inputs. The skipped calls get the outcome
+        of this call.
         """
         job, at_front = _QueuedJob(fn, ()), Cell[Any]()
         job.subscribe(at_front.resolve)
@@ -118,8 +119,8 @@ class SerialQueue:
     def wait_for_capacity(self, limit: int) -> None:
         """Block until fewer than `limit` of the calls queued by `run` are unfinished.
 
-        The waiter lists the oldest call as its input, so that a wait that would deadlock an event
-        loop raises an error.
+        Raises PendingError if the oldest of those calls needs the event loop that this thread is
+        running, because the wait would then deadlock.
         """
         while not self.has_capacity(limit):
             waiter, state = Cell[None](), self._state
@@ -178,9 +179,10 @@ class SerialQueue:
             waiter.resolve(None)
 
     def _supersede_blocked(self, job: _QueuedJob[None]) -> None:
-        """In a signal handler, drop the calls before `job` whose inputs are still pending.
+        """If a signal handler queued `job`, skip the earlier calls whose inputs are pending.
 
-        The dropped calls later resolve or fail together with `job`.
+        Only the interrupted code may be able to provide those inputs, so waiting could deadlock.
+        The skipped calls later resolve or fail together with `job`.
         """
         jobs = self._state.jobs
         same_key = [other for other in jobs[:] if other.key == job.key]

@@ -400,8 +400,9 @@ _new = object.__new__
 class SourceArray(BaseFloatArray):
     """The base class of the library's own arrays, which get their values from a `Source`.
 
-    The subclasses differ mainly in how they are constructed. Each passes a `form` in its class
-    definition, and `wrap` uses that subclass for sources of that form.
+    The subclasses differ mainly in how they are constructed. Each names a `form`, such as "owned"
+    or "pending", in its class definition, and is the class of the arrays whose source has that
+    form.
     """
 
     _fa_source: Source = None  # type: ignore[assignment]  # replaces the base class's property
@@ -428,7 +429,10 @@ class SourceArray(BaseFloatArray):
 
 
 def wrap(source: Source) -> SourceArray:
-    """Return a new array of the public class that matches the form of `source`."""
+    """Return a new array whose values come from `source`, without copying or blocking.
+
+    `source.form` decides the array's class, such as `FloatBuffer` for "owned".
+    """
     array = _new(_class_by_form[source.form])
     array._fa_source = source
     return array
@@ -443,9 +447,10 @@ def wrap_owned(values: NDArray) -> SourceArray:
 
 
 def source_of(array: BaseFloatArray) -> Source:
-    """Return the source of `array`, resolved as far as possible without blocking or copying.
+    """Return the source that supplies the values of `array`, without blocking or copying.
 
-    Raises DonatedError if the array was donated to an op.
+    For a pending array, that is a placeholder until the result is ready. Raises DonatedError if the
+    array was donated to an op with `allow_inplace`.
     """
     return array._fa_source.resolve_nowait()
 
@@ -521,7 +526,10 @@ def _view(array: BaseFloatArray, view_op: ViewOp, argument: Any) -> BaseFloatArr
 
 
 def _constant_values(array: BaseFloatArray) -> NDArray:
-    """Return the values for export to another library, unless that would drop a gradient."""
+    """Return an array's values for export to another library, blocking until they are ready.
+
+    Raises DTypeError if the array requires a gradient, which the export would silently drop.
+    """
     if array.requires_grad:
         raise DTypeError(
             "This array requires a gradient, which converting it would drop. "
@@ -531,7 +539,11 @@ def _constant_values(array: BaseFloatArray) -> NDArray:
 
 
 def _checked_data(read: Callable[..., Any]) -> Callable[..., NDArray]:
-    """Wrap a subclass's `data` method to accept the standard keywords and check its result."""
+    """Wrap `read`, the `data` method of a user's array subclass, to behave like our own.
+
+    The wrapper accepts `timeout` and `contiguous`, checks the result's shape and dtype, and returns
+    it read-only.
+    """
     takes_timeout = "timeout" in inspect.signature(read).parameters
 
     @functools.wraps(read)

@@ -55,7 +55,7 @@ class ChunkedFloatArray(SourceArray, form="chunked"):
 
     @property
     def layout(self) -> "ChunkLayout":
-        """The `ChunkLayout` that `chunks()` follows."""
+        """The `ChunkLayout` that says how `chunks()` divides this array."""
         limit = self._fa_source.max_chunk_size or DEFAULT_CHUNK_BYTES // self.dtype.itemsize
         return ChunkLayout(self.shape, limit)
 

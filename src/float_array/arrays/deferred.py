@@ -102,7 +102,11 @@ class DeferredFloatArray(SourceArray, form="pending"):
 
 
 def _exclusive_result(future: Any) -> Any:
-    """Return a future's result. An ndarray is made read-only, or copied if it is shared."""
+    """Return a finished future's result, protected from later writes by its producer.
+
+    An ndarray is made read-only, and is copied first if other code still refers to it. Any other
+    result is returned unchanged.
+    """
     holder = [future.result()]  # not in a variable, because `is_unshared` counts references
     if type(holder[0]) is not np.ndarray:
         return holder[0]
@@ -114,9 +118,11 @@ def _exclusive_result(future: Any) -> Any:
 
 
 def _count_caller_references() -> int:
-    """Return how many references to a future's result the frames that deliver it hold.
+    """Return how many references to a future's result `concurrent.futures` holds on this stack.
 
-    If a Python version uses other frames, the count is too low, which only causes an extra copy.
+    They are local variables of the functions that run the future's callbacks, so they do not mean
+    that the producer kept the result. If a Python version uses other functions, the count is too
+    low, which only causes an extra copy.
     """
     stack = walk_stack(sys._getframe())
     calls = ((frame.f_globals.get("__name__"), frame.f_code.co_name) for frame, _ in stack)

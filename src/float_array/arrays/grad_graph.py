@@ -24,10 +24,11 @@ class Node(NamedTuple):
 
 
 class OpCall:
-    """The record of one op call, view or new variable, with what its gradient rule needs.
+    """A step in the gradient graph: one op call, view or new variable, saved for `ops.grad`.
 
-    `nodes` has the graph node of each input, or None for a constant. `parents` lists those that a
-    gradient can flow to, by input position, and `barriers` lists those that it cannot pass.
+    `backward` is its gradient rule. `nodes` has the graph node of each input, or None for a
+    constant. `parents` has, by input position, the nodes that a gradient can flow to. `barriers`
+    has the nodes of inputs that came from a function without a gradient rule.
     """
 
     outputs: tuple[Any, ...] = ()

@@ -81,7 +81,10 @@ def _equality(ufunc: np.ufunc) -> Callable[[Any, Any], Any]:
 
 
 def _call_method(name: str, array: "Operators[R]", *args: Any, **options: Any) -> R:
-    """Call the implementation of an array method, after refusing the NumPy options it lacks."""
+    """Call the array method `name`, such as "sum", which the `ops` package implements.
+
+    Raises DTypeError for NumPy's options `out`, `where` and `initial`, which are not supported.
+    """
     if options.pop("out", None) is not None:
         raise DTypeError(f"{name}() gives a new array, and fills no out=. Use x.data().{name}().")
     if refused := options.keys() & {"where", "initial"}:
@@ -91,7 +94,10 @@ def _call_method(name: str, array: "Operators[R]", *args: Any, **options: Any) -
 
 
 def _reduction(name: str, result: str) -> Callable[..., Any]:
-    """Return the array method for the reduction `name`. `result` completes its docstring."""
+    """Build the array method for the reduction `name`, such as "mean".
+
+    `result` is the phrase for the method's docstring, such as "the mean".
+    """
 
     def method(self: Any, axis: Any = None, keepdims: bool = False, **options: Any) -> Any:
         """Return {result}, along an axis or over the whole array.

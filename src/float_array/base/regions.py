@@ -15,7 +15,10 @@ DEFAULT_CHUNK_BYTES = 4 << 20
 
 
 def chunk_shape_of(shape: Shape, max_elements: int) -> Shape:
-    """Return the shape of a chunk of at most `max_elements`, keeping the last axes whole first."""
+    """Return a chunk shape that splits an array of `shape` into parts of at most `max_elements`.
+
+    A chunk covers as many of the last axes in full as fit, so it is contiguous in C order.
+    """
     sizes = []
     for size in reversed(shape):
         sizes.append(min(size, max_elements))
@@ -83,10 +86,10 @@ def split_by_size(region: Region, max_elements: int) -> Iterator[Region]:
 
 
 def run_axis(region: Region, shape: Shape) -> int:
-    """Return the first axis of the contiguous runs that make up `region` in a C-order array.
+    """Return the axis at which the contiguous ranges of `region` begin, in a C-order array.
 
-    Each run covers the region along that axis and all later axes. With axis 0, the region is a
-    single run.
+    The region covers all later axes in full. So it consists of one contiguous range of memory for
+    each index of the earlier axes. If the result is 0, the whole region is contiguous.
     """
     for axis in range(len(shape) - 1, 0, -1):
         if region[axis].stop - region[axis].start != shape[axis]:
@@ -95,10 +98,10 @@ def run_axis(region: Region, shape: Shape) -> int:
 
 
 def contiguous_runs(region: Region, shape: Shape, itemsize: int = 1) -> tuple[Iterator[int], int]:
-    """Return the start offsets of the contiguous runs of `region`, and the length of each run.
+    """Return the start offsets of the contiguous ranges that make up `region`, and their length.
 
-    The array has `shape` and is stored in C order. The results count elements, or bytes if
-    `itemsize` is given.
+    The array has `shape` and is stored in C order. All the ranges have the same length. The results
+    count elements, or bytes if `itemsize` is given.
     """
     axis = run_axis(region, shape)
     first = flat_position([part.start for part in region], shape) * itemsize

@@ -14,14 +14,17 @@ from float_array.weights.weight_map import WeightMap
 
 
 class Leaf(NamedTuple):
-    """An array of a tree: its dotted name, and its source, which is not pending."""
+    """One array to convert to torch or JAX: its dotted name, and its source, which is ready."""
 
     name: str
     source: Source
 
 
 def as_tree(x: Any) -> Any:
-    """Return `x`, but convert a lone number, string or bytes as `asarray` does."""
+    """Return `x` unchanged, unless it is a bare scalar or bytes, which `asarray` converts.
+
+    Inside a container such values are not converted. A bare string or None raises DTypeError.
+    """
     return asarray(x) if x is None or isinstance(x, int | float | str | bytes | bytearray) else x
 
 
@@ -31,7 +34,7 @@ def convert_tree(
     keep: Callable[[Any], bool] = lambda _: False,
     finish: Callable[[str, Any], Any] = lambda _, result: result,
 ) -> Any:
-    """Return a tree with the structure of `tree`, in which the arrays are converted.
+    """Convert all the arrays in nested containers with one call, and keep the nesting.
 
     Blocks until all the arrays are ready.
 
@@ -69,7 +72,10 @@ def _has_no_arrays(leaf: Any) -> bool:
 
 
 def _copy_container(leaf: Any) -> Any:
-    """Copy a leaf that is a container, so that the new tree shares none with the old tree."""
+    """Return a shallow copy of a list or dict that holds no arrays, or any other value as it is.
+
+    The result of `to_torch` or `to_jax` then shares no such container with its argument.
+    """
     if isinstance(leaf, Mapping) and not isinstance(leaf, dict):
         return {}
     return copy.copy(leaf) if isinstance(leaf, list | dict) else leaf

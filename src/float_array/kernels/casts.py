@@ -148,7 +148,10 @@ def _checked_cast_numpy(values: NDArray, dtype: DType, name: str) -> NDArray:
 
 
 def out_of_range(name: str, what: str, dtype: DType) -> RangeError:
-    """Return the RangeError for a tensor that overflows `dtype`. `what` names the bad value."""
+    """Return the RangeError for the tensor `name`, which has a value that overflows `dtype`.
+
+    `what` is the phrase that follows the name in the message, such as "holds 70000".
+    """
     lowest, highest, _ = _finite_range(dtype)
     return RangeError(
         f"{quoted(name)} {what}, which overflows {dtype}, whose values go from {lowest:.6g} to "

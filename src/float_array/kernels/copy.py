@@ -43,7 +43,10 @@ def write_out(result: NDArray, out: NDArray | None) -> NDArray:
 
 
 def try_transpose_into(out: NDArray, values: NDArray) -> bool:
-    """Do `out[...] = values` with the C transpose loop if it applies. Return whether it did."""
+    """Do `out[...] = values` with the compiled transpose kernel, and return whether it was done.
+
+    The kernel applies only to large arrays that are contiguous along different axes.
+    """
     size = values.itemsize
     if values.size < _MIN_SIZE or size not in _ITEM_SIZES:
         return False

@@ -141,7 +141,7 @@ def copy_of(array: NDArray) -> NDArray:
 
 
 def is_aligned_native(array: NDArray) -> bool:
-    """Return whether an array is aligned and native-endian, as the result of `data()` must be."""
+    """Return whether an ndarray is aligned for its dtype and has this machine's byte order."""
     return array.flags.aligned and array.dtype.isnative
 
 

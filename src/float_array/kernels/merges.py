@@ -40,7 +40,8 @@ def _delta(model: NDArray, base: NDArray, dtype: DType) -> NDArray:
 def cosine(scan: Scan, dtype: DType) -> float:
     """Return the cosine of the angle between two tensors, or NaN if one is zero or not finite.
 
-    `scan` reads the two tensors, and `dtype` is their working dtype.
+    `scan(visit)` must call `visit(a, b)` on each pair of matching blocks of the two tensors. The
+    sums are computed in a dtype that is wider than `dtype`.
     """
     wide = wider_dtype(dtype)  # no square overflows it
     sums = []
@@ -66,10 +67,12 @@ def slerp_coefficients(cos: float, t: float) -> tuple[float, float]:
 
 
 def nth_largest_delta(scan: Scan, n: int, dtype: DType) -> Any:
-    """Return the exact `n`-th largest value of `|model - base|`, computed in `dtype`.
+    """Return the exact `n`-th largest `|model - base|` of a tensor, computed in `dtype`.
 
-    This is a radix selection. Non-negative floats sort like their bit patterns, and each pass of
-    `scan` finds the next 16 bits of the answer.
+    A TIES merge drops the differences below this threshold. `scan(visit)` must call
+    `visit(model, base)` on each pair of matching blocks. This is a radix selection: non-negative
+    floats sort like their bit patterns, and each pass of `scan` finds the next 16 bits of the
+    answer.
     """
     unsigned = np.dtype(f"u{dtype.itemsize}")
     found = 0
@@ -82,9 +85,10 @@ def nth_largest_delta(scan: Scan, n: int, dtype: DType) -> Any:
 
 
 def _digit_counts(scan: Scan, dtype: DType, prefix: int, shift: int) -> NDArray:
-    """Return a histogram of the 16 bits at `shift` of each `|model - base|`.
+    """Return a histogram of the 16 bits at `shift` of each `|model - base|` of a tensor.
 
-    Only the values whose higher bits equal `prefix` are counted.
+    This is one pass of a radix selection, so only the values whose higher bits equal `prefix` are
+    counted. `scan(visit)` must call `visit(model, base)` on each pair of matching blocks.
     """
     counts, lock = np.zeros(1 << _DIGIT_BITS, np.int64), threading.Lock()
 
@@ -136,11 +140,11 @@ def add_deltas(
     name: str,
     out: NDArray | None = None,
 ) -> NDArray:
-    """Return `base` plus `scale` times the sum of the models' weighted deltas.
+    """Merge one block: return `base` plus `scale` times the weighted sum of each `model - base`.
 
-    With TIES sign election, the sum is replaced by the weighted mean of the deltas that have the
-    sign of the sum. The result is computed in at least float32, and rounded once to `dtype`. Raises
-    RangeError if `dtype` cannot represent a value.
+    With `elect_sign`, as in TIES, the sum is replaced by the weighted mean of the differences that
+    have the sign of the sum. The result is computed in at least float32, and rounded once to
+    `dtype`. If `dtype` cannot represent a value, RangeError names the tensor `name`.
     """
     if (result := bindings.add_deltas(models, base, elect_sign, scale, dtype, out)) is not None:
         return result
@@ -172,9 +176,10 @@ def _weighted_delta(model: bindings.TaskVector, base: NDArray, dtype: DType) -> 
 
 
 def _elected_mean(terms: Sequence[NDArray], weights: Sequence[float]) -> NDArray:
-    """Return the mean of the weighted deltas whose sign matches their sum. Overwrites `terms`.
+    """Return the TIES mean: for each element, the mean of the terms that have the sum's sign.
 
-    Where no delta has that sign, the result is 0.
+    Each term is one model's difference from the base model, already multiplied by its entry in
+    `weights`. Where no term has that sign, the result is 0. `terms` is overwritten.
     """
     positive = sum(terms[1:], terms[0]) >= 0
     mean, total_weight = terms[0], np.zeros_like(terms[0])

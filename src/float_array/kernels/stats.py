@@ -35,7 +35,10 @@ class Summary(NamedTuple):
         )
 
     def figures(self) -> tuple[float | None, ...]:
-        """Return the minimum, maximum and mean (None if no value is finite), and the two counts."""
+        """Return the minimum, maximum and mean, and the numbers of NaNs and of infinities.
+
+        The first three are None if no value is finite.
+        """
         mean = float(min(max(self.mean, self.minimum), self.maximum))  # undo rounding errors
         extremes = (self.minimum, self.maximum, mean) if self.finite else (None, None, None)
         return (*extremes, self.nans, self.infinities)

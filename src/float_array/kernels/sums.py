@@ -18,7 +18,7 @@ def working_dtype(dtypes: Iterable[DType]) -> DType:
 
 
 def wider_dtype(dtype: DType) -> DType:
-    """Return the next wider dtype after a working dtype: float64 or long double, or complex."""
+    """Return float64 for float32, and long double for float64. A complex dtype widens likewise."""
     return np.promote_types(dtype, "f8" if dtype.char in "fF" else "g")
 
 

@@ -51,10 +51,11 @@ def find_changes(old: NDArray, new: NDArray) -> Changes:
 
 
 def apply_changes(values: NDArray, changes: Changes) -> None:
-    """Turn the old block into the new block, or the new into the old, in place.
+    """XOR `changes` from `find_changes(old, new)` into `values`, which turns `old` into `new`.
 
-    `values` must be writable and C-contiguous. The changes may come from an untrusted file. If they
-    do not fit the block, ValueError is raised and nothing is written.
+    Applying them to `new` gives `old`. `values` must be writable and C-contiguous. The changes may
+    come from an untrusted file. If they do not fit `values`, ValueError is raised and nothing is
+    written.
     """
     indices, flips, size = in_c_order(changes.indices), in_c_order(changes.flips), values.itemsize
     if not (values.flags.c_contiguous and values.flags.writeable):

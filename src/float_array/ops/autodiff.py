@@ -103,7 +103,11 @@ def grad(output: Any, inputs: Any, seed: Any = None) -> Any:
 
 
 def _check_barriers(barriers: Iterable[NonDifferentiable], wanted: list[Node]) -> None:
-    """Raise NoGradientError if a wanted gradient would have to pass through one of `barriers`."""
+    """Raise NoGradientError if a gradient would have to pass a function without a gradient rule.
+
+    `barriers` are the graph nodes of such functions' results, and `wanted` are the nodes of the
+    arrays whose gradients were requested.
+    """
     for barrier in barriers:
         for node in wanted:
             if name := barrier.upstream.get(node.call):
@@ -133,7 +137,10 @@ def _seed_for(output: BaseFloatArray, seed: Any) -> BaseFloatArray:
 
 
 def _propagate(start: Node, seed: BaseFloatArray, nodes: list[Node]) -> dict[_Key, BaseFloatArray]:
-    """Run the backward pass from `start`, and return the gradients that reached `nodes`."""
+    """Run the backward pass from the output `start`, whose own gradient is `seed`.
+
+    Returns the gradients that reached the inputs `nodes`, each under the key `_key(node)`.
+    """
     accumulated, wanted = {_key(start): seed}, set(map(_key, nodes))
     for call, needs in reversed(_calls_between(start.call, nodes)):
         keys = [(call.serial, position) for position in range(len(call.outputs))]
@@ -149,9 +156,10 @@ def _propagate(start: Node, seed: BaseFloatArray, nodes: list[Node]) -> dict[_Ke
 
 
 def _calls_between(last: OpCall, nodes: list[Node]) -> list[tuple[OpCall, tuple[bool, ...]]]:
-    """Return the calls on the paths from `nodes` to `last`, in the order they were made.
+    """Return the op calls that lead from the inputs `nodes` to the call `last`, oldest first.
 
-    Each comes with a flag for each of its inputs, which says whether that input needs a gradient.
+    The backward pass must visit these calls. Each comes with a flag for each of its inputs, which
+    says whether that input needs a gradient.
     """
     wanted = set(map(_key, nodes))
     first = min(wanted, default=(last.serial, 0))[0]  # no older call can depend on `nodes`

@@ -133,7 +133,10 @@ def _as_linear(
 
 
 def _lazy_block(plan: OpPlan, position: int, *values: NDArray) -> Any:
-    """Compute one block of the result at `position` of a lazy elementwise op."""
+    """Compute one block of a lazy elementwise op from `values`, the blocks of its inputs.
+
+    If the op has several results, `position` says which one to return.
+    """
     result = without_warnings(plan.kernel, *values)
     return result if plan.single else result[position]
 
@@ -249,7 +252,10 @@ def _astype_kernel(x: NDArray, out: NDArray, dtype: Any) -> None:
 
 
 def _backward(name: str, grads: Any, inputs: Any, outputs: Any, needs: Any, **_: Any) -> list[Any]:
-    """Return the input gradients of the elementwise op `name`, from its entry in `RULES`."""
+    """Return the gradient for each input of the elementwise op `name`, or None where not needed.
+
+    The formulas come from the table in vjp_rules.py.
+    """
     saved = (*inputs, outputs[0])
     gradients: list[Any] = []
     for position, rule in enumerate(RULES[name]):
@@ -265,9 +271,10 @@ def _backward(name: str, grads: Any, inputs: Any, outputs: Any, needs: Any, **_:
 
 @cache
 def _rule_op(name: str, position: int) -> Elementwise:
-    """Return one fused op that computes the gradient for one input of the op `name`.
+    """Return an op that computes the gradient for input `position` of the elementwise op `name`.
 
-    The kernel looks its rule up by name, because the rules are lambdas, which cannot be pickled.
+    It evaluates the whole formula from vjp_rules.py block by block. Its kernel looks the formula up
+    by name, because the formulas are lambdas, which cannot be pickled.
     """
     arity = 1 + len(positions_read(RULES[name][position]))
     kernel = partial(_apply_rule, name, position)
@@ -282,7 +289,7 @@ def _apply_rule(name: str, position: int, *values: NDArray, out: NDArray) -> Non
 
 @cache
 def op_for(ufunc: np.ufunc) -> Ufunc:
-    """Return the shared op for an elementwise ufunc of NumPy or of another library."""
+    """Return the op that runs an elementwise ufunc of NumPy or another library. It is cached."""
     op = Ufunc(ufunc)
     if getattr(np, ufunc.__name__, None) is not ufunc:  # our rule may be wrong for another library
         op.backward = None

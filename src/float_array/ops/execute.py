@@ -59,7 +59,11 @@ def is_chunked(source: Source) -> bool:
 
 
 def must_materialize(inputs: Sequence[Source], shape: Shape) -> bool:
-    """Return whether the lazy `inputs` are so deep that a result of `shape` is computed now."""
+    """Return whether an op must compute its result, of `shape`, and not leave it lazy.
+
+    That is so if an input is a very long chain of lazy operations, which every read would repeat,
+    and the result is small enough for memory.
+    """
     return prod(shape) <= DEFAULT_MAX_CHUNK_SIZE and any(x.hints.depth >= _TOO_DEEP for x in inputs)
 
 
@@ -148,9 +152,11 @@ class _OpJob(Job[Any]):
 def _compute(
     plan: OpPlan, inputs: list[Source], reusable: list[int], job: Job[Any] | None = None
 ) -> Any:
-    """Run the kernel on ready inputs, and return the result's source or a list of sources.
+    """Run an op's kernel on ready inputs, and return the result's source or a list of sources.
 
-    The list `inputs` is emptied, so that it does not keep their memory alive.
+    `reusable` lists the positions of the inputs whose memory the kernel may overwrite. `job` is the
+    background job that makes this call, if any. The list `inputs` is emptied, so that it does not
+    keep their memory alive.
     """
     kernel = plan.kernel
     for i in reusable:
@@ -178,7 +184,10 @@ def _compute(
 
 
 def _check_results(plan: OpPlan, result: Any) -> Any:
-    """Check a kernel's results against the specs that `infer` promised, and return sources."""
+    """Return a kernel's results as sources, after checking their number, shapes and dtypes.
+
+    They must match what the op's `infer` function declared, which `plan` records.
+    """
 
     def check(spec: Spec, values: Any) -> Source:
         return wait_resolved(accept_result(spec, f"{plan.name}() returned", "its infer()", values))

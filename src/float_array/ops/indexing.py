@@ -71,7 +71,10 @@ def advanced_index(x: BaseFloatArray, key: Any) -> BaseFloatArray:
 
 
 def _as_index(part: Any) -> Any:
-    """Convert one item of a key. An integer becomes an array, as in NumPy's advanced indexing."""
+    """Convert one item of an advanced index, as in `x[0, [1, 2]]`, to an integer or bool array.
+
+    Slices, None and `...` are returned unchanged. Raises IndexError for an invalid item.
+    """
     if part is None or part is ... or type(part) is slice:
         return part
     if not is_advanced_index(part):
@@ -88,7 +91,7 @@ def _as_index(part: Any) -> Any:
 
 
 def _axes_consumed(part: Any) -> int:
-    """Return how many axes of the array one item of a key indexes."""
+    """Return how many axes one item of an index selects from. None and `...` count as 0."""
     if isinstance(part, BaseFloatArray) and part.dtype == bool:
         return part.ndim
     return int(part is not None and part is not ...)
@@ -122,7 +125,7 @@ def _flat_positions_spec(*indices: Spec | NDArray, sizes: Shape) -> Spec:
 
 
 class _Take(InternalOp):
-    """The op that gathers elements at flat positions. Its result is lazy if the array is."""
+    """The op behind indexing with integer arrays. Its result is lazy if the input is chunked."""
 
     def _lazy_results(self, plan: OpPlan, inputs: list[Source]) -> list[Source] | None:
         (x, positions), shape = inputs, plan.results[0].shape
@@ -136,9 +139,9 @@ class _Take(InternalOp):
 
 
 def _lazy_gather(x: Source, positions: Source, axis: int, sizes: Shape) -> Source:
-    """Return a source that gathers from `x` lazily.
+    """Return a lazy source that takes the elements at `positions` from `x`, like `numpy.take`.
 
-    `positions` count in C order through the consecutive axes that start at `axis` and have `sizes`.
+    The axes that start at `axis` and have the shape `sizes` count as one flattened axis.
     """
     if len(sizes) > 1:
         x = apply_view(x, RESHAPE, (*x.shape[:axis], prod(sizes), *x.shape[axis + len(sizes) :]))

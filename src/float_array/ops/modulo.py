@@ -56,7 +56,11 @@ def _gather(positions: tuple[NDArray, ...], values: NDArray, shape: Shape) -> ND
 
 
 def _special_remainders(x: NDArray, y: NDArray, dtype: DType, fmod: bool) -> NDArray:
-    """Return the remainders, in `dtype`, of elements whose rounded quotient cannot be used."""
+    """Return `x mod y` in `dtype`, for elements where the fast `x - floor(x / y) * y` is unsafe.
+
+    Those are exact multiples, huge quotients, infinities and NaN. With `fmod`, the result has the
+    sign of `x` and not of `y`.
+    """
     exact = np.fmod if fmod else np.mod
     if x.dtype == _DOUBLE or x.size < _MIN_FAST_SIZE:
         return np.asarray(exact(x.astype(dtype), y.astype(dtype)))

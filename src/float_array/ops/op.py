@@ -181,14 +181,17 @@ class Op:
         return arrays
 
     def _from_number(self, number: Any, position: int, kinds: list[OperandType]) -> BaseFloatArray:
-        """Convert the Python number at `position` to a 0-d array. `kinds` has each input's type."""
+        """Convert a Python number, the op's input at `position`, to a 0-d array.
+
+        Its dtype follows from `kinds`, which has the dtype or the Python type of each input.
+        """
         dtypes = [kind for kind in kinds if not isinstance(kind, type)]
         if not dtypes:  # all inputs are numbers, so use the dtype that a list of them would get
             dtypes = [asarray([kind() for kind in kinds]).dtype]  # type: ignore[operator]
         return wrap_owned(without_warnings(number_as, number, promote([*dtypes, type(number)])))
 
     def _plan(self, arrays: Sequence[BaseFloatArray], attributes: dict[str, Any]) -> OpPlan:
-        """Infer the results and choose a kernel, from the inputs' shapes and dtypes alone."""
+        """Infer the results' shapes and dtypes and choose a kernel, without reading any values."""
         specs = [Spec(array.shape, array.dtype) for array in arrays]
         inferred = self.infer(*specs, **attributes)
         single = not isinstance(inferred, tuple | list)
@@ -220,7 +223,10 @@ class Op:
         )
 
     def _prepare_kernel(self, kernel: Function, results: tuple[Spec, ...]) -> Function:
-        """Return the function to run for the trusted `kernel`, whose attributes are bound."""
+        """Return the function to run for a built-in op's `kernel`, which a subclass may wrap.
+
+        Elementwise ops, for example, wrap it to run in blocks on all cores.
+        """
         return kernel
 
     def _cost(self, specs: list[Spec], results: tuple[Spec, ...]) -> int:
@@ -228,15 +234,21 @@ class Op:
         return max(prod(spec.shape) for spec in (*specs, *results))
 
     def _lazy_results(self, plan: OpPlan, inputs: list[Source]) -> list[Source] | None:
-        """Return lazy results for a call that has a chunked input, or None to compute them."""
+        """Return lazy sources for the results of a call that has a chunked input.
+
+        None means that this op cannot stay lazy here, so its results are computed in memory.
+        """
         return None
 
     def _saved_positions(self, needs: tuple[bool, ...]) -> Container[int]:
-        """Return the positions of the inputs whose values `backward` reads. -1 is the outputs."""
+        """Return the positions of the inputs to save for the backward pass. -1 saves the outputs.
+
+        `needs` says for each input whether it requires a gradient.
+        """
         return range(-1, len(needs))
 
     def _grad_attributes(self, nodes: list[Node | NonDifferentiable | None]) -> dict[str, Any]:
-        """Return extra attributes for `backward`, derived from the graph nodes of the inputs."""
+        """Return extra keyword arguments for the op's `backward`, given its inputs' graph nodes."""
         return {}
 
 
@@ -247,7 +259,10 @@ def run(
     allow_inplace: Flags = None,
     executor: Executor | None = None,
 ) -> Any:
-    """Plan one call of `op`, record it for gradients, and start it. All op calls come here."""
+    """Call `op` on `inputs`: choose a kernel, record the call for gradients, and start it.
+
+    Every op call goes through this function. The arguments and the result are those of `dispatch`.
+    """
     arrays = op._to_arrays(inputs)
     plan = op._plan(arrays, attributes)
     if arrays is not inputs:
@@ -312,7 +327,7 @@ def _refuse_foreign_gradients(plan: OpPlan, inputs: Sequence[Any]) -> None:
 
 
 def _snapshot_attribute(attribute: Any) -> Any:
-    """Copy an attribute if it is mutable, because the kernel and `backward` read it later."""
+    """Copy the arrays, lists and dicts in an op's keyword argument, which the op reads later."""
     if type(attribute) in (list, tuple):
         return type(attribute)(map(_snapshot_attribute, attribute))
     if type(attribute) is dict:
@@ -384,9 +399,10 @@ class InternalOp(Op):
 
 
 class Builtin(InternalOp):
-    """A library op with a fixed number of inputs, which caches its plans between calls.
+    """A built-in op with a fixed number of inputs, which caches shape inference and kernel choice.
 
-    Caching is safe because its `infer` is pure and its attributes are plain values.
+    Caching is safe because its `infer` has no side effects, and its keyword arguments are simple
+    values such as axes.
     """
 
     _attribute_names: tuple[str, ...] = ()

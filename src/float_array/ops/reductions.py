@@ -38,7 +38,7 @@ _EXTREMES = ("max", "min", "argmax", "argmin")
 
 
 class Reduction(Builtin):
-    """The op for one reduction, which is identified by its NumPy name."""
+    """An op that reduces an array over some axes. `name` is NumPy's, such as "sum" or "argmax"."""
 
     _attribute_names = ("axis", "keepdims")
     _is_trusted = _reads_sources = True

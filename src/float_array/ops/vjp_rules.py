@@ -32,7 +32,11 @@ def _masked(g: NDArray, mask: NDArray) -> NDArray:
 
 
 def _unless_lost(g: NDArray, loses: NDArray, ties: NDArray) -> NDArray:
-    """Return the gradient for one input of maximum or minimum: 0 if it loses, half if it ties."""
+    """Return the gradient for one input of maximum or minimum, given the output's gradient `g`.
+
+    It is 0 where the other input was chosen (`loses`), `g / 2` where both are equal (`ties`), and
+    `g` elsewhere.
+    """
     return _masked(np.where(ties, g / 2, g) if ties.any() else g, ~loses)
 
 
@@ -110,7 +114,11 @@ RULES |= {
 
 
 def positions_read(rule: Rule | None) -> list[int]:
-    """Return the position of the input that each parameter of a rule names. -1 is the result."""
+    """Return the positions of the op's inputs that the gradient formula `rule` reads.
+
+    The formula's parameter names tell: `x`, `y` and `z` give 0, 1 and 2, and `out`, the op's
+    result, gives -1.
+    """
     if rule is None:
         return []
     return [_POSITIONS[name] for name in rule.__code__.co_varnames[1 : rule.__code__.co_argcount]]

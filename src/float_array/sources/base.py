@@ -79,7 +79,11 @@ class Source:
     def __init__(
         self, shape: Shape, dtype: DType, inputs: Iterable["Source"] = (), **hints: Any
     ) -> None:
-        """Derive `frozen`, `pending` and the hints from `inputs`. Keywords override those hints."""
+        """Set the shape and dtype, and inherit properties from the sources `inputs`.
+
+        This source is frozen only if all inputs are, and is pending until all are ready. Its
+        `ReadHints` are derived from theirs, and the keywords `hints` override single fields.
+        """
         self.shape = shape
         self.dtype = dtype
         if inputs := tuple(inputs):
@@ -103,7 +107,11 @@ class Source:
         return prod(self.shape) * self.dtype.itemsize
 
     def read(self, region: Region) -> NDArray | ReadGenerator:
-        """Return the values of a non-empty region, with any strides. No caller writes to them."""
+        """Return the values of a non-empty region, with any strides. No caller writes to them.
+
+        A source that needs values of other sources returns a generator instead. The generator
+        yields each `(source, region)` that it needs, is sent those values, and returns the result.
+        """
         raise NotImplementedError
 
     def read_into(self, region: Region, out: NDArray) -> None:
@@ -118,7 +126,11 @@ class Source:
         return self.cached
 
     def resolve_nowait(self) -> "Source":
-        """Return the source that this one is a placeholder for, if known yet, or else itself."""
+        """Return the source that holds the actual values, without blocking.
+
+        A placeholder, such as a pending result, returns the source that it stands for once that is
+        known. Until then it returns itself, as every other source always does.
+        """
         return self
 
     def dependencies(self, region: Region) -> Iterator[tuple["Source", Region]]:
@@ -137,19 +149,33 @@ class Source:
         return None
 
     def view(self, op: ViewOp, argument: Any) -> "Source | None":
-        """Return a slice, reshape or transpose of this source, or None to use the generic views."""
+        """Return a slice, reshape or transpose of this source, if it has a fast way to make one.
+
+        `op(values, argument)` is the same operation on an ndarray. If the result is None, the
+        caller wraps this source in a lazy view.
+        """
         return None
 
     def copy(self, on_host: bool) -> "Source | None":
-        """Return a frozen copy of the current values, or None to use the generic way to copy."""
+        """Return a frozen copy of the current values, if this source has a special way to copy.
+
+        If the result is None, the caller reads the values and copies them. With `on_host`, the copy
+        of a GPU tensor must be in host memory.
+        """
         return None
 
     def identity(self) -> Hashable:
-        """Return a key that two live sources share only if they are one (tied) tensor."""
+        """Return a key for detecting tied weights: equal keys mean the very same tensor.
+
+        Keys can be compared only while both sources are alive.
+        """
         return id(self)
 
     def pickles_by_reference(self) -> bool:
-        """Return whether another process could read the values, given this source's attributes."""
+        """Return whether this source can be sent to another process without sending its values.
+
+        That is possible if the receiver can read or compute the values itself, as from a file.
+        """
         return True
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
@@ -272,7 +298,11 @@ def _start(source: Source, region: Region) -> NDArray | ReadGenerator:
 
 
 def run_reader(reader: NDArray | ReadGenerator) -> NDArray:
-    """Return the values for a result of `Source.read`, after reading the inputs it requests."""
+    """Return the ndarray for `reader`, which is what a call of `Source.read` returned.
+
+    If `reader` is a generator, each `(source, region)` that it yields is read and sent back to it.
+    This uses no recursion, so sources can be nested to any depth.
+    """
     stack: list[ReadGenerator] = []
     result: Any = reader
     while True:
@@ -292,11 +322,11 @@ def run_reader(reader: NDArray | ReadGenerator) -> NDArray:
 
 
 def rows_around(region: Region, shape: Shape, axis: int) -> Iterator[tuple[Any, Region, Region]]:
-    """Yield blocks that cover `region`, widened to the full size of the axes from `axis` on.
+    """Plan how to read `region` of an array of `shape` in fewer reads, by also reading its gaps.
 
-    Reading the gaps too takes fewer reads. Each item has three parts: the block's index in an array
-    that holds `region`, the widened region to read, and the index of the wanted values in that
-    read.
+    Each read covers the axes from `axis` on in full. For each read, this yields
+    `(index, block, wanted)`, to be used as `out[index] = read(block)[wanted]`, where `out` has the
+    shape of `region`.
     """
     row = shape[axis:]
     for rows in split_by_size(region[:axis], max(1, BLOCK_SIZE // prod(row))):

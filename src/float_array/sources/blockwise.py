@@ -42,10 +42,10 @@ _MAX_SHALLOW_DEPTH = 8
 
 
 class _Instruction(NamedTuple):
-    """One distinct operand of a fused expression.
+    """One step in evaluating an elementwise expression: read an input, or apply a function.
 
-    A program is a list of instructions. The values of each one are stored in a slot, whose number
-    is the instruction's position in the list.
+    The steps form a list, and later steps refer to a step's result by its position in that list,
+    which is called its slot.
     """
 
     operand: Operand
@@ -122,12 +122,15 @@ class Blockwise(Source):
         return out
 
     def _is_single_kernel(self) -> bool:
-        """Return whether this is one compiled kernel whose operands are contiguous in memory."""
+        """Return whether this expression is just one call of a C kernel on contiguous ndarrays."""
         is_kernel = isinstance(self.fn, OutKernel)
         return is_kernel and all(map(_is_contiguous, self.operands)) and compiled() is not None
 
     def compute(self, arguments: list[Any], region: Region, out: NDArray | None) -> NDArray:
-        """Apply the function to one block of each operand, writing to `out` if it supports that."""
+        """Apply the elementwise function to `arguments`, its operands' values in `region`.
+
+        If the function accepts `out=`, the result is written to `out`. Otherwise `out` is ignored.
+        """
         shape = region_shape(input_region(region, self.shape))
         if shape and isinstance(self.fn, OutKernel):
             return self.fn(*arguments, out=out)
@@ -207,9 +210,11 @@ def _run(
     outer: Region,
     out: NDArray | None = None,
 ) -> Generator[tuple[Source, Region], NDArray, NDArray]:
-    """Evaluate a fused expression for one block, and return the values.
+    """Evaluate an elementwise expression, the steps in `program`, for the region `block`.
 
-    `preloaded` maps a slot to that input's values for the larger region `outer`, if already read.
+    This generator yields each `(source, region)` that it needs, and is sent the values. `preloaded`
+    has the inputs that were already read for the larger region `outer`, by their position in
+    `program`. The last step writes to `out` if it can.
     """
     slots: list[Any] = []
     for slot, (operand, arguments, freed_slots) in enumerate(program):

@@ -61,9 +61,10 @@ class CachedScalar(Source):
 
 @lru_cache(maxsize=1024)
 def _scalar_cache(key: bytes) -> dict[str, NDArray]:
-    """Return the cache that all copies of one `CachedScalar` in this process share.
+    """Return the dict that caches a lazily computed scalar, such as a norm, by its `key`.
 
-    A worker may unpickle a new copy for every chunk, and must not compute the value each time.
+    Unpickled copies of a `CachedScalar` have the same key. So a worker process that gets a new copy
+    with every chunk computes the value only once.
     """
     return {}
 
@@ -91,7 +92,10 @@ def _scan(inputs: Sequence[Source], visit: Callable[..., object]) -> None:
 
 
 def cache_if_remote(source: Source) -> Source:
-    """Wrap a small, frozen, remote source in a `CachedRemote`, and return any other as it is."""
+    """Return a source that downloads `source` once and caches it, if it is small and remote.
+
+    A source that is large, local or not frozen is returned unchanged.
+    """
     is_small = 0 < source.nbytes <= _MAX_INPUT_BYTES
     return CachedRemote(source) if source.hints.is_remote and source.frozen and is_small else source
 

@@ -33,7 +33,11 @@ from float_array.storage.local_file import LocalFile
 
 
 class CallbackSource(Source):
-    """The values that `fn(region)` returns. Every requested region is inside a single chunk."""
+    """A source whose values come from calling `fn(region)`, such as a user's function.
+
+    The array is divided into chunks of the shape `chunk`, and `fn` is never asked for a region that
+    crosses a chunk boundary.
+    """
 
     def __init__(self, fn: Callable[[Region], Any], spec: Spec, chunk: Shape, name: str) -> None:
         super().__init__(spec.shape, spec.dtype)

@@ -51,7 +51,11 @@ class Concatenated(Source):
         return out
 
     def _part_ranges(self, position: int, end: int) -> Iterator[tuple[Source, int, int]]:
-        """Yield each part that a range of the joined axis overlaps, with its own start and stop."""
+        """Yield the concatenated sources that hold the indices from `position` up to `end`.
+
+        The indices are along the axis of concatenation. Each item is `(source, start, stop)`, where
+        `start` and `stop` are indices within that source.
+        """
         while position < end:
             i = bisect_right(self._starts, position) - 1
             start, stop = self._starts[i], min(end, self._starts[i + 1])
@@ -98,7 +102,10 @@ class Assembled(Source):
         self._starts, self._stops = bounds.reshape(len(regions), len(shape), 2).T
 
     def _overlaps(self, region: Region) -> Iterator[tuple[Source, Region, Region]]:
-        """Yield each part that overlaps `region`, and the overlap in part and whole coordinates."""
+        """Yield the source of each stored shard that overlaps `region`, with the overlap.
+
+        The overlap is given twice: as a region of the shard, and as a region of the whole tensor.
+        """
         overlaps = np.ones(len(self._parts), bool)
         for wanted, starts, stops in zip(region, self._starts, self._stops, strict=True):
             overlaps &= (starts < wanted.stop) & (stops > wanted.start)

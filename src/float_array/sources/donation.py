@@ -41,11 +41,12 @@ _UNSHARED_IN_CELL = UNSHARED_REFCOUNT + 1  # a cell's list of outcomes also refe
 
 
 def reclaim(sources: list[Source], position: int) -> NDArray | None:
-    """Return the writable memory of `sources[position]`, or None if anything else refers to it.
+    """Return the ndarray of `sources[position]` for an op to overwrite, or None if it is in use.
 
-    The source must be ready. Every array, view, export and waiting reader refers to the source, to
-    its ndarray or to a base of that ndarray. So reference counts show whether the memory is still
-    in use, on interpreters where those counts are exact.
+    The source must be ready, and cannot be read after its ndarray was taken. Every array, view,
+    export and waiting reader refers to the source, to its ndarray or to a base of that ndarray. So
+    reference counts show whether the memory is still in use. On free-threaded Python, where the
+    counts are not exact, the result is always None.
     """
     if not COUNTS_ARE_EXACT or getrefcount(sources[position]) > UNSHARED_REFCOUNT:
         return None

@@ -78,7 +78,11 @@ class FileTensor(Source):
         return prod(sizes[:axis]) > 1 and gap * self.dtype.itemsize < _SMALL_GAP
 
     def read_rows(self, positions: NDArray) -> NDArray | None:
-        """Read the rows at these increasing positions, or return None if reading gaps is faster."""
+        """Read the tensor's rows at the increasing indices `positions`, skipping the others.
+
+        Returns None if the tensor is cached in memory, or if the rows are so short and close
+        together that reading the whole range is faster.
+        """
         run_bytes = prod(self.shape[1:]) * self.dtype.itemsize
         extent = (int(positions[-1] - positions[0]) + 1) * run_bytes
         are_short_and_close = run_bytes < _SMALL_GAP // 2 and extent < len(positions) * _SMALL_GAP

@@ -21,7 +21,7 @@ _SMALL_GAP = 2048
 
 
 class Gathered(Source):
-    """The values of a source at some positions along `axis`. The positions are 1-d and in range."""
+    """A lazy `numpy.take(source, positions, axis)`. The positions must be 1-d and in range."""
 
     def __init__(self, source: Source, positions: Source, axis: int) -> None:
         shape = (*source.shape[:axis], *positions.shape, *source.shape[axis + 1 :])
@@ -41,7 +41,10 @@ class Gathered(Source):
         return (yield from self._read_groups(region, wanted))
 
     def _read_groups(self, region: Region, wanted: NDArray) -> ReadGenerator:
-        """Read the wanted positions in sorted order, using one read for positions that are near."""
+        """Read `region` of the result, which takes the input's indices `wanted` along one axis.
+
+        The indices are sorted, and those that are close together are fetched in one read.
+        """
         axis, out = self._axis, np.empty(region_shape(region), self.dtype)
         inner = prod(out.shape[axis + 1 :])
         order = np.argsort(wanted, kind="stable")

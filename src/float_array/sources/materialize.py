@@ -46,7 +46,11 @@ def values_of(source: Source) -> NDArray:
 
 
 def _read_if_whole(source: Source) -> NDArray | None:
-    """Return the values of a `WholeSource`, or of a view of one, without copying them."""
+    """Return all values of a source that cannot be read in parts, such as a user's array class.
+
+    A view of such a source works too, if it needs no copy. For any other source, the result is
+    None.
+    """
     root, views = unwrap_views(source)
     if (resolved := wait_resolved(root)) is not root:
         values = resolved.peek()
@@ -76,7 +80,7 @@ def values_within(source: Source, timeout: float) -> NDArray:
 
 
 class _TimedRead(Job[NDArray]):
-    """A background read that does not delay the exit of the interpreter."""
+    """The background read for `data(timeout=...)`. The interpreter does not wait for it at exit."""
 
     _pool = shield_pool
 
@@ -154,9 +158,10 @@ def copy_source(source: Source) -> Source:
 def persist_source(
     source: Source, on_disk: bool | None = None, folder: str | os.PathLike[str] | None = None
 ) -> Source:
-    """Copy a source to memory or to an unnamed temporary file, and block until that is done.
+    """Copy a source to memory or to an unnamed temporary file, and return a source for the copy.
 
-    If `on_disk` is None, the source's size decides.
+    Blocks until the copy is complete. If `on_disk` is None, a file is used only for more than
+    `DEFAULT_MAX_CHUNK_SIZE` elements. The file is created in `folder`, if given.
     """
     source = wait_resolved(source)
     if not (prod(source.shape) > DEFAULT_MAX_CHUNK_SIZE if on_disk is None else on_disk):

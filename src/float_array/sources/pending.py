@@ -14,7 +14,7 @@ _new = object.__new__
 
 
 class _Proxy(Source):
-    """A placeholder that forwards reads to the source that `resolve_nowait` returns."""
+    """The base class of placeholders, which forward reads to another source once that is known."""
 
     def read(self, region: Region) -> ReadGenerator:
         return (yield wait_resolved(self), region)
@@ -31,11 +31,11 @@ class _Proxy(Source):
 
 
 class Pending(_Proxy):
-    """A placeholder for the source that a cell (our internal future) will be resolved with.
+    """The source of a pending array: a placeholder for the source that a cell will deliver.
 
-    That source must be frozen, ready, not itself a placeholder, and of the same shape and dtype. No
-    other code may read the cell's value, because `reclaim` counts the references to this
-    placeholder to decide whether the memory can be reused.
+    The delivered source must be frozen, ready, not itself a placeholder, and of the same shape and
+    dtype. Other code must not hold it except through this placeholder, because an in-place op
+    counts the references to the placeholder to decide whether it may overwrite the memory.
     """
 
     form: Form = "pending"

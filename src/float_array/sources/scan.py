@@ -53,7 +53,7 @@ _SHORTEST_RUN_BYTES = 512
 
 
 class ScanItem(NamedTuple):
-    """One tensor to scan, or several of the same shape whose blocks are needed together."""
+    """A tensor to read block by block, or several of one shape whose blocks are read together."""
 
     name: str  # for error messages
     sources: Sequence[Source]
@@ -68,12 +68,13 @@ def scan(
     progress: Callable[[int], object] | None = None,
     will_reread: bool = False,
 ) -> None:
-    """Call `fn(context, region, *values)` for every block of every item, on several threads.
+    """Read tensors block by block on several threads, and call `fn(context, region, *values)`.
 
-    Blocks come in no fixed order. `values` has one ndarray for each of the item's sources, which
-    `fn` must not write to, and must copy if it needs them after it returns. `progress` is given
-    the number of bytes in each block of an item's first source. Set `will_reread` inside another
-    scan of the same sources, so that this one does not use up what the other has prefetched.
+    Blocks come in no fixed order. `context` comes from the block's item, and `values` has one
+    ndarray for each of that item's sources. `fn` must not write to them, and must copy them if it
+    needs them after it returns. `progress` is given the number of bytes in each block of an item's
+    first source. Set `will_reread` inside another scan of the same sources, so that this scan does
+    not use up what the other has prefetched.
     """
 
     def visit(item: ScanItem, region: Region) -> None:
@@ -89,11 +90,11 @@ def scan(
 def scan_in_order(
     items: Iterable[ScanItem], fn: Callable[[Any, Iterator[Any]], object], parallel: bool = False
 ) -> None:
-    """Call `fn(context, blocks)` once for each item, to hash it or to write it to a stream.
+    """Read tensors block by block in C order, as hashing or writing to a stream requires.
 
-    `blocks` yields, in C order, a list with the block of each of the item's sources. A block is
-    valid until the next one is taken, and `fn` may stop early. Items are handled in order, on the
-    calling thread, unless `parallel` is set.
+    `fn(item.context, blocks)` is called once for each item. Each step of `blocks` yields a list
+    with one block from each of the item's sources. A block is valid until the next step, and `fn`
+    may stop early. Items are handled in order, on the calling thread, unless `parallel` is set.
     """
 
     def blocks(item: ScanItem) -> Iterator[list[NDArray]]:
@@ -131,7 +132,11 @@ def all_blocks(sources: Sequence[Source], test: Callable[..., bool]) -> bool:
 
 
 def scan_regions(items: Iterable[ScanItem], fn: Callable[[Any, Source, Region], object]) -> None:
-    """Call `fn(context, source, region)` for every block, and let `fn` read the block itself."""
+    """Split tensors into blocks, and call `fn(context, source, region)` on several threads.
+
+    `context` and `source` come from the block's item. Remote values are prefetched, but `fn` reads
+    the region itself, so it can read straight into its destination.
+    """
 
     def visit(item: ScanItem, region: Region) -> None:
         call_with_tensor_note(item.name, fn, item.context, item.sources[0], region)
@@ -215,16 +220,20 @@ def _read_to_new_memory(source: Source, region: Region) -> NDArray:
 
 
 def split_for_threads(region: Region, itemsize: int) -> Iterator[Region]:
-    """Split a region of new memory into runs of several blocks, for threads to fill.
+    """Split a region of a newly allocated array into large contiguous parts, for threads to fill.
 
-    Adjacent blocks share a huge page, and threads that fault on one page at once each clear a copy.
+    A part is several blocks long. Adjacent blocks share a huge page of memory, and if several
+    threads touch a new page at once, the operating system zeroes a page for each of them.
     """
     size = min(2 * TRANSFER_BYTES // itemsize, prod(region_shape(region)) // (4 * CORES))
     return split_by_size(region, max(1, size // BLOCK_SIZE) * BLOCK_SIZE)
 
 
 def block_shape_for(source: Source) -> Shape | None:
-    """Return a block shape made of the source's preferred chunks, or None to read it in C order."""
+    """Return the block shape in which `source` is fastest to read, or None to read it in C order.
+
+    Only some sources have such a shape, for example a transpose or a chunked Zarr array.
+    """
     chunks = source.hints.preferred_chunks
     if chunks is None or source.cached is not None or 0 in source.shape:
         return None
@@ -255,9 +264,10 @@ def _read_block(item: ScanItem, region: Region) -> list[NDArray]:
 def _for_each_block(
     items: list[ScanItem], visit: Callable[[ScanItem, Region], object], min_bytes: int = 0
 ) -> None:
-    """Call `visit(item, region)` for every block, on several threads, within the memory limits.
+    """Split each item's tensors into blocks, and call `visit(item, region)` on several threads.
 
-    A block has at least `min_bytes`, unless the item or its source asks for a block shape.
+    Only a few large blocks are visited at a time, to bound memory. Blocks are enlarged to
+    `min_bytes`, unless the item or its source asks for a block shape.
     """
     permits: SimpleQueue[None] = SimpleQueue()  # Ctrl-C could leave a Semaphore locked
     for _ in range(_MAX_LARGE_BLOCKS):
@@ -306,7 +316,12 @@ def prefetch(
 
 
 def prefetch_whole(sources: Iterable[Source], region: Region | None = None) -> Prefetcher:
-    """Return a context that downloads remote sources into the memory that `read_all` returns."""
+    """Return a context manager that starts downloading the remote `sources`, to be read in full.
+
+    Read them in order inside the `with` block. A tensor that is stored as one byte range is
+    downloaded straight into the buffer that becomes its ndarray, which saves a copy. With `region`,
+    only that region of each source is downloaded.
+    """
 
     def requests(source: Source) -> Iterable[RangeRequest]:
         wanted = full_region(source.shape) if region is None else region

@@ -16,9 +16,10 @@ TRANSPOSE: ViewOp = np.ndarray.transpose
 
 
 def basic_key(key: Any) -> Any:
-    """Return an index as an immutable tuple for which NumPy gives a view.
+    """Normalize an index of integers, slices, None and `...` to a tuple that contains `...`.
 
-    Returns None for advanced indexing, which selects values by arrays or lists.
+    With `...`, NumPy returns a view even for a single element. Returns None for advanced indexing,
+    which selects values by arrays or lists.
     """
     parts = key if type(key) is tuple else (key,)
     ellipsis: tuple[Any, ...] = (...,)

@@ -48,7 +48,10 @@ class View(Source):
         self.form = "chunked" if source.form == "chunked" else "view"
 
     def of(self, values: NDArray) -> NDArray:
-        """Apply this view to the source's whole ndarray. Raise ValueError if that needs a copy."""
+        """Apply this view to `values`, an ndarray with all the values of the viewed source.
+
+        Raises ValueError if that would need a copy.
+        """
         raise NotImplementedError
 
     def peek(self) -> NDArray | None:
@@ -141,14 +144,18 @@ class Selected(View):
         return values.transpose(self._order).reshape(region_shape(region))
 
     def _read_bounds(self, ranges: list[range]) -> ReadGenerator:
-        """Read the source region that encloses `ranges`, and return the selected values."""
+        """Read the viewed source at `ranges`, which has the wanted indices along each axis.
+
+        It reads the one region that encloses them, and drops the elements that a step skips.
+        """
         values = yield self.source, _bounding_region(ranges)
         return slice_region(values, tuple(slice(None, None, r.step) for r in ranges))
 
     def _dense_blocks(self, ranges: list[range]) -> Iterator[tuple[Region, list[range]]]:
-        """Split a strided selection into blocks whose enclosing regions are small and dense.
+        """Split a slice with steps into parts that can each be read with little wasted data.
 
-        Yields each block's region within the selection, and the block's positions in the source.
+        `ranges` has the wanted indices along each axis of the viewed source. Each part is yielded
+        as its region among the wanted values, and its ranges of indices in the source.
         """
         shape = tuple(map(len, ranges))
         block_shape = list(shape)
@@ -194,7 +201,7 @@ def _transpose_block_shape(shape: Shape, fastest_first: list[int], max_size: int
 
 
 class Reshaped(View):
-    """The source's values, in C order, in another shape."""
+    """A lazy reshape: the values of another source, taken in C order, in a new shape."""
 
     def __init__(self, source: Source, shape: Shape) -> None:
         super().__init__(source, shape)
@@ -204,7 +211,11 @@ class Reshaped(View):
         return values.reshape(self.shape, copy=False)
 
     def _as_file_tensor(self) -> FileTensor | None:
-        """If the source is an uncached `FileTensor`, return one on its bytes in this shape."""
+        """Return a source that reads this reshaped tensor straight from its file, if possible.
+
+        A tensor that is stored in C order has the same bytes in every shape. Returns None if the
+        viewed source is not such a tensor, or if its values are already cached in memory.
+        """
         source = self.source
         if source.cached is not None or type(source) is not FileTensor:
             return None
@@ -233,7 +244,11 @@ class Reshaped(View):
         return self._read_runs(region)
 
     def _small_gaps(self, region: Region) -> tuple[int, int] | None:
-        """Return the start and stop of a range of axes that is cheaper to read in full, if any."""
+        """Return the start and stop of a range of axes along which to read more than `region`.
+
+        Reading those axes in full replaces many short reads by one, and wastes little. Returns None
+        if there are no such axes.
+        """
         for axes, _ in self._axis_groups:
             shape, sizes = self.shape[axes], region_shape(region[axes])
             axis = run_axis(region[axes], shape)
@@ -244,14 +259,21 @@ class Reshaped(View):
         return None
 
     def _runs(self, region: Region) -> list[list[tuple[slice, Region]]]:
-        """Return, for each group of axes, the source regions that make up `region`, in order."""
+        """Return the regions of the original, unreshaped source that hold `region` of this view.
+
+        There is one list for each group of axes that the reshape merges or splits. An item is a
+        slice of the flattened `region` along that group, and the source's region that fills it.
+        """
         return [
             list(_regions_in(region[axes], self.shape[axes], self.source.shape[source_axes]))
             for axes, source_axes in self._axis_groups
         ]
 
     def _read_across_gaps(self, region: Region, axis: int, stop: int) -> ReadGenerator:
-        """Read `region` by reading the axes from `axis` to `stop` in full and dropping the rest."""
+        """Read `region` in fewer reads, by reading the axes from `axis` up to `stop` in full.
+
+        The values outside `region` are then discarded.
+        """
         out = np.empty(region_shape(region), self.dtype)
         rest = region[stop:]
         shape = (*self.shape[:stop], *region_shape(rest))
@@ -276,7 +298,11 @@ class Reshaped(View):
 
 
 def _axis_groups(shape: Shape, source_shape: Shape) -> Iterator[tuple[slice, slice]]:
-    """Yield the shortest matching ranges of axes that have as many elements in both shapes."""
+    """Yield the groups of axes that a reshape from `source_shape` to `shape` merges or splits.
+
+    Each item is a slice of `shape` and a slice of `source_shape` with equally many elements. For
+    (6, 5) and (2, 3, 5), the groups are (6,) with (2, 3), and (5,) with (5,).
+    """
     i = j = 0
     while i < len(shape) or j < len(source_shape):
         a, b = min(i + 1, len(shape)), min(j + 1, len(source_shape))
@@ -287,9 +313,10 @@ def _axis_groups(shape: Shape, source_shape: Shape) -> Iterator[tuple[slice, sli
 
 
 def _regions_in(region: Region, shape: Shape, target: Shape) -> Iterator[tuple[slice, Region]]:
-    """Yield the regions of shape `target` that hold a region of `shape` after a reshape.
+    """Yield where the elements of `region` are after an array of `shape` is reshaped to `target`.
 
-    Each comes after the slice of the flattened `region` that it fills.
+    Each item is a slice of the flattened `region`, and the region of the reshaped array that holds
+    the same elements.
     """
     (starts, run), done = contiguous_runs(region, shape), 0
     for start in starts:
@@ -300,7 +327,7 @@ def _regions_in(region: Region, shape: Shape, target: Shape) -> Iterator[tuple[s
 
 
 def _run_as_regions(start: int, stop: int, shape: Shape) -> Iterator[Region]:
-    """Yield a few regions that together hold the elements from `start` to `stop` in C order."""
+    """Yield a few regions of an array of `shape` that together equal `array.flat[start:stop]`."""
     if not shape:
         yield ()
         return
@@ -318,7 +345,11 @@ def _run_as_regions(start: int, stop: int, shape: Shape) -> Iterator[Region]:
 
 
 def apply_view(source: Source, op: ViewOp, argument: Any) -> Source:
-    """Return a view of `source`, merged with any view beneath. The operation must be valid."""
+    """Return a source for the slice, reshape or transpose `op(source, argument)`, reading nothing.
+
+    If `source` is itself a view, the two are merged where possible. The caller must have checked
+    that the operation is valid.
+    """
     if (view := source.view(op, argument)) is not None:
         return view
     shape = op(shape_proxy(source.shape), argument).shape
@@ -343,7 +374,12 @@ def apply_view(source: Source, op: ViewOp, argument: Any) -> Source:
 
 
 def _index(old_ranges: Ranges, old_axes: Axes, key: tuple[Any, ...]) -> tuple[Ranges, Axes]:
-    """Return the `ranges` and `axes` of a `Selected` after indexing it with a basic `key`."""
+    """Combine an existing slice and transpose with a further index `key`, and return the result.
+
+    The ranges hold the selected indices along each axis of the underlying source. The axes say
+    which source axis each axis of the view shows, or None for a new axis. `key` is a tuple of
+    integers, slices and None, with exactly one `...`.
+    """
     ellipsis = key.index(...)
     missing = len(old_axes) - sum(part is not None for part in key) + 1
     ranges, remaining = list(old_ranges), iter(old_axes)

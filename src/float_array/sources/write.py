@@ -66,15 +66,19 @@ def write_all(
 
 
 def _contiguous_region(block: Region, source: Source) -> Region:
-    """Return the smallest region of whole blocks that is contiguous and contains `block`."""
+    """Return `block` widened until it is one contiguous byte range of `source` in C order.
+
+    All axes after the block's first axis that is longer than 1 are widened to their full size.
+    """
     axis = next((i for i, part in enumerate(block) if part.stop - part.start > 1), len(block))
     return (*block[: axis + 1], *full_region(source.shape[axis + 1 :]))
 
 
 def contiguous_parts(values: NDArray, block: Region) -> Iterator[tuple[Region, memoryview]]:
-    """Yield the parts of a block in C order, each with its bytes from the block's `values`.
+    """Yield the bytes of `values` in C order, as pairs of a region and a contiguous buffer.
 
-    Each buffer is valid only until the next part is taken.
+    `values` holds the region `block` of a tensor. If it is large and not contiguous, it is copied
+    one part at a time, so each buffer is valid only until the next is taken.
     """
     if values.flags.c_contiguous or values.size <= BLOCK_SIZE:
         yield block, bytes_of(values).data
@@ -88,7 +92,10 @@ def contiguous_parts(values: NDArray, block: Region) -> Iterator[tuple[Region, m
 
 
 def contiguous_bytes(blocks: Iterable[Sequence[NDArray]]) -> Iterator[memoryview]:
-    """Yield the bytes of the blocks from `scan_in_order`. Each buffer is valid until the next."""
+    """Yield the bytes of a tensor in C order, given its blocks, each in a one-item list.
+
+    `scan_in_order` provides such blocks. Each buffer is valid only until the next is taken.
+    """
     for (values,) in blocks:
         for _, buffer in contiguous_parts(values, full_region(values.shape)):
             check_cancelled()

@@ -230,9 +230,10 @@ class OrderedBackend(ABC):
 
     @abstractmethod
     def _infer(self, input_spec: Spec) -> Spec | None:
-        """Return the output's spec for an input spec, or None if the model needs real values.
+        """Return the shape and dtype of the model's output, given those of its input.
 
-        This runs on the caller's thread, possibly while a queued call is running.
+        Returns None if the model cannot run without real values. This runs on the caller's thread,
+        possibly while a queued call is running.
         """
 
     @abstractmethod

@@ -1,4 +1,4 @@
-"""`Network`, which runs a training step as a graph of tasks, with one stage for each layer."""
+"""`Network`, a sequence of layers whose training step runs as a graph of parallel tasks."""
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
@@ -41,7 +41,11 @@ class _RunState:
 
 
 class _LayerStage:
-    """The tasks of one layer. The stage links them to the previous stage, and executes them."""
+    """One layer of a `Network`, with its forward, backward, weight-gradient and update tasks.
+
+    It creates those tasks, makes them depend on the tasks of the `previous` layer, and executes
+    them.
+    """
 
     state: _RunState  # set only while a run is in progress
 
@@ -115,7 +119,7 @@ class _LayerStage:
 
 
 class _LossStage(_LayerStage):
-    """The last stage of a network, which computes the loss and starts the backward pass."""
+    """The loss function as the last layer of a `Network`, where the backward pass starts."""
 
     def __init__(self, loss: Callable[..., Any], solver: Solver, previous: _LayerStage) -> None:
         super().__init__(Layer("loss", loss), solver, previous)
@@ -132,13 +136,20 @@ class _LossStage(_LayerStage):
         return losses
 
     def _forward(self, x: BaseFloatArray) -> BaseFloatArray:
-        """Store the losses in the run's state, and return the gradient of their mean."""
+        """Compute and store each example's loss from the network's output `x`.
+
+        Returns the gradient of the mean loss with respect to those losses, which starts the
+        backward pass.
+        """
         losses = self.state.losses = super()._forward(x)
         return wrap_owned(np.full(losses.shape, 1 / losses.size, losses.dtype))
 
 
 def _new_handle(array: BaseFloatArray) -> BaseFloatArray:
-    """Return a new array object with the same values and gradient, which user code may donate."""
+    """Return a new array object with the values and the gradient-graph node of `array`.
+
+    A user's layer can donate it to an op with `allow_inplace`, and `array` stays readable.
+    """
     handle = array.snapshot()
     handle._fa_node = array._fa_node
     return handle

@@ -59,9 +59,11 @@ class Solver(ABC):
     def _compute_step(
         self, out: NDArray, g: NDArray, old: list[NDArray], new: list[NDArray], rate: float, n: int
     ) -> None:
-        """Compute one block of step number `n` from the gradient `g` and the `old` moments.
+        """Compute the optimizer's update for one block of a weight, from its gradient `g`.
 
-        Writes the updated moments to `new`, and the amount to subtract from the weights to `out`.
+        `n` is the step number, counted from 1, and `old` has the optimizer's state, such as the
+        momentum. Writes the new state to `new`, and the amount to subtract from the weight to
+        `out`.
         """
 
     def _update(self, parameter: Parameter, gradient: NDArray, rate: float) -> Parameter:

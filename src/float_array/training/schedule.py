@@ -28,9 +28,9 @@ class _Graph(NamedTuple):
 
 
 class _Run:
-    """One execution of a schedule.
+    """One execution of all the tasks of a `Schedule`, on several threads.
 
-    An executor runs its queue first in, first out, which would ignore priorities. So the run
+    An executor runs its queue first in, first out, which would ignore priorities. So this class
     submits workers and not tasks. Each worker takes the ready task with the highest priority, and
     requests one more worker if other tasks are ready too.
     """
@@ -55,7 +55,7 @@ class _Run:
         return self._result
 
     def run_inline(self) -> None:
-        """Run tasks on this thread as the first worker, then block until the run has finished.
+        """Run the schedule's tasks on this thread and on extra workers, and block until the end.
 
         Raises the first error of a task.
         """
@@ -141,9 +141,10 @@ class _Run:
 
 
 def _ignore_failure(job: Cell[None]) -> None:
-    """Ignore an extra worker that could not start, because the running workers finish the run.
+    """Keep the error of an extra worker thread that could not start from being logged.
 
-    This happens when the executor has been shut down.
+    This happens when the executor has been shut down. The workers that are already running then do
+    the remaining tasks.
     """
     if job.failure is not None:
         job.failure.read()
@@ -284,7 +285,11 @@ def _topological_order(vertices: list[Task | None], before: list[list[int]]) -> 
 
 
 def _longest_paths(order: list[int], edges: list[list[int]], rounds: list[int]) -> list[int]:
-    """Return each vertex's longest path along `edges`, in rounds, excluding its own round."""
+    """Return, for each vertex of a task graph, the cost of the longest path that leads from it.
+
+    `edges[v]` lists the neighbors of vertex `v`, and `order` has every vertex after its neighbors.
+    `rounds[v]` is the cost of `v`, which is not counted in the result for `v` itself.
+    """
     lengths = [0] * len(order)
     for vertex in order:
         lengths[vertex] = max((lengths[v] + rounds[v] for v in edges[vertex]), default=0)

@@ -100,7 +100,10 @@ class TorchBackend(OrderedBackend):
     def _evaluate(
         self, x: BaseFloatArray, labels: BaseFloatArray, results: list[BaseFloatArray]
     ) -> Any:
-        """Compute the gradients, add the losses to `results`, and return their mean."""
+        """Run the forward and backward pass on a batch, and return the mean loss.
+
+        The array of each example's loss is appended to `results`.
+        """
         self._optimizer.zero_grad()
         losses = self._loss(self._module(self._tensor(x)), self._tensor(labels))
         self._require_tensor(losses, "loss function")
@@ -160,7 +163,10 @@ class TorchBackend(OrderedBackend):
         return list({id(tensor): tensor for tensor in tensors}.values())
 
     def _copy_to_meta(self) -> Any:
-        """Return a copy of the module on the meta device, which computes only shapes, or None."""
+        """Return a copy of the module on torch's meta device, for inferring output shapes.
+
+        Returns None if the module cannot be copied.
+        """
         try:
             meta_tensors = {id(tensor): self._meta_tensor(tensor) for tensor in self._tensors()}
             return copy.deepcopy(self._module, meta_tensors).eval()
@@ -172,7 +178,10 @@ class TorchBackend(OrderedBackend):
         return parameter(meta, requires_grad=False) if isinstance(tensor, parameter) else meta
 
     def _move_to_new_memory(self) -> list[tuple[Any, Any]]:
-        """Move every tensor to a copy of its memory. Return each tensor with its old data."""
+        """Point each parameter and buffer at a copy, so that later writes keep the old values.
+
+        Exported weights and rollbacks need those values. Returns each tensor with its old data.
+        """
         tensors = self._tensors()
         old = [tensor.data for tensor in tensors]
         # Unlike `clone`, one `deepcopy` keeps tensors that share memory sharing it.

@@ -58,7 +58,7 @@ class Description(NamedTuple):
         return self.config
 
     def joined(self, other: "Description") -> "Description":
-        """Return the description of a map that combines the tensors of two maps.
+        """Return the description for the union of two weight maps, as made by `a | b`.
 
         Args:
             other: The second map's description. Its configs and side files are used only where this

@@ -25,8 +25,9 @@ def split_at_numbers(name: str) -> list[str]:
 def group_layers(kinds: Mapping[str, Hashable]) -> dict[str, list[str]]:
     """Group names that differ only in their layer numbers, such as "h.{0..11}.mlp.weight".
 
-    `kinds` maps each name to a value, and only names with equal values are grouped. The result maps
-    each group's pattern to exactly the names that the pattern stands for.
+    `kinds` maps each tensor name to a property, such as its shape, and only names with the same
+    property are grouped. The result maps each group's pattern to exactly the names that it stands
+    for.
     """
     rows = [(split_at_numbers(name), [name]) for name in kinds]
     for i in reversed(range(1, 2 * _MAX_NUMBERS, 2)):
@@ -87,7 +88,10 @@ def compile_globs(globs: Collection[str], names: Iterable[str]) -> Callable[[str
 
 
 def _glob_to_regex(glob: str, numbers: set[int]) -> str:
-    """Translate a glob to a regular expression in which each range matches only `numbers`."""
+    """Translate a glob with number ranges, such as "h.{0..11}.*", to a regular expression.
+
+    A range matches only those of its numbers that are in `numbers`, so a huge range is cheap.
+    """
 
     def alternatives(ranges: str) -> str:
         bounds = [[*map(int, text.split(".."))] for text in ranges.split(",")]

@@ -16,7 +16,8 @@ from float_array.weights.ties import NamedArrays
 class Scheme(NamedTuple):
     """How a quantization scheme names its tensors, as suffixes that follow the layer's name.
 
-    A layer counts as quantized if it has both the codes and the scales.
+    A layer counts as quantized if it has both a tensor of codes (the quantized values) and a tensor
+    of scales.
     """
 
     name: str
@@ -57,13 +58,16 @@ _CODES_SUFFIX = re.compile(r"(blocks|packed|qdata)$")
 
 
 def holds_codes(array: BaseFloatArray) -> bool:
-    """Return whether an array's dtype suggests quantized codes and not ordinary weights."""
+    """Return whether an array's dtype suggests quantized values and not ordinary weights."""
     dtype = array.dtype
     return dtype.kind != "b" and (dtype.itemsize == 1 or (dtype.kind in "iu" and array.ndim > 1))
 
 
 def schemes_by_codes(weights: NamedArrays) -> dict[str, str]:
-    """Return the name of the scheme for each tensor of codes whose scales are also in `weights`."""
+    """Return the quantization scheme, such as "MLX", of each quantized tensor, by tensor name.
+
+    A tensor is recognized by its name and dtype, and only if its scales are also in `weights`.
+    """
     last_parts = {name: name.rpartition(".")[2] for name in weights}
     candidates = {part for part in set(last_parts.values()) if _ANY_SCALES.search(f".{part}")}
     by_codes: dict[str, str] = {}
@@ -79,7 +83,7 @@ def schemes_by_codes(weights: NamedArrays) -> dict[str, str]:
 
 
 def scales_by_codes(weights: NamedArrays) -> dict[str, list[str]]:
-    """Return the names of the scales, zero points and similar tensors for each tensor of codes."""
+    """Map each quantized tensor's name to the names of its scales, zero points and the like."""
     if not (schemes := schemes_by_codes(weights)):
         return {}
     modules: dict[str, list[str]] = {}
@@ -102,7 +106,11 @@ def scales_by_codes(weights: NamedArrays) -> dict[str, list[str]]:
 
 
 def renamed_scales(weights: NamedArrays, new_names: Mapping[str, str]) -> dict[str, str]:
-    """Return new names for the scales whose codes `new_names` renames without renaming them."""
+    """Return new names for quantization scales, so that they follow their renamed weights.
+
+    `new_names` maps every tensor's old name to its new name. The result does the same for the
+    scales that `new_names` leaves unchanged although it renames their quantized tensor.
+    """
     moved = {}
     for codes, scales in scales_by_codes(weights).items():
         new = new_names[codes]

@@ -1,4 +1,4 @@
-"""Functions on any mapping of names to arrays: tied weights, waiting, and matching specs."""
+"""Helpers for mappings of names to arrays: handling tied weights, waiting, and comparing shapes."""
 
 from collections.abc import Callable, Hashable, Iterator, Mapping
 from contextlib import contextmanager

@@ -42,7 +42,10 @@ def dotted(keys: Keys) -> str:
 
 
 def container_like(container: Any, items: list[tuple[Any, Any]]) -> Any:
-    """Return a container of the same class with new items. A non-dict mapping becomes a dict."""
+    """Return a dict, list or tuple of the class of `container`, with the (key, value) `items`.
+
+    A mapping that is not a dict becomes a dict.
+    """
     if not isinstance(container, Mapping):
         return getattr(container, "_make", type(container))([item for _, item in items])
     if not isinstance(container, dict):
@@ -56,9 +59,10 @@ def container_like(container: Any, items: list[tuple[Any, Any]]) -> Any:
 
 
 def with_versions(state: dict[Any, Any], versions: Any) -> dict[Any, Any]:
-    """Attach module versions to a state dict, as the `_metadata` attribute that torch reads.
+    """Return a state dict with `versions` attached as its `_metadata` attribute.
 
-    If `versions` is not a dict, `state` is returned unchanged.
+    torch keeps the version number of each module's class there, and `load_state_dict` uses it to
+    upgrade old checkpoints. If `versions` is not a dict, `state` is returned unchanged.
     """
     if not isinstance(versions, dict):
         return state
@@ -74,11 +78,12 @@ def tree_map(
     join: Join = container_like,
     keys: Keys = (),
 ) -> Any:
-    """Return a tree like `tree`, with each leaf replaced by `fn(keys, leaf)`.
+    """Return a copy of nested dicts, lists and tuples, with each leaf replaced by `fn(keys, leaf)`.
 
-    A leaf is a plain value (see `is_plain`), or anything that is not a mapping, list or tuple.
-    `expand(node, keys)` may replace any node before it is examined, for example to turn a dataclass
-    into a dict. `join(container, items)` builds each new container from its (key, value) pairs.
+    `keys` is the tuple of keys and indices that leads to the leaf. A list or tuple of only scalars
+    counts as one leaf, and so does an empty dict. `expand(node, keys)` may replace any node before
+    it is examined, for example to turn a dataclass into a dict. `join(container, items)` builds
+    each new container from its (key, value) pairs.
     """
     node = tree if expand is None else expand(tree, keys)
     if not isinstance(node, Mapping | list | tuple) or is_plain(node):
@@ -93,9 +98,10 @@ def tree_map(
 
 
 class Flattened:
-    """The leaves of a tree with their key paths, for code that needs all of them before it maps.
+    """Nested dicts, lists and tuples as a flat list of leaves, from which they can be rebuilt.
 
-    `expand` is passed to `tree_map`.
+    `leaves` has each leaf after the tuple of keys that leads to it. `expand(node, keys)` may
+    replace any node before it is examined, for example to turn a dataclass into a dict.
     """
 
     def __init__(self, tree: Any, expand: Expand | None = None) -> None:
@@ -104,7 +110,7 @@ class Flattened:
         self._skeleton = tree_map(lambda *x: self.leaves.append(x), tree, expand, lambda *x: x)
 
     def arrays(self) -> dict[str, Any]:
-        """Return the leaves that are not plain values, by dotted name."""
+        """Return the array leaves by dotted name, skipping values such as numbers and strings."""
         arrays = {}
         for keys, leaf in self.leaves:
             if is_plain(leaf):
@@ -115,7 +121,10 @@ class Flattened:
         return arrays
 
     def rebuild(self, leaves: Iterable[Any], join: Join = container_like) -> Any:
-        """Return the tree with new leaves, in order. `join` is as for `tree_map`."""
+        """Return the original nested containers, with `leaves` in place of the old leaves.
+
+        `join(container, items)` builds each new container from its (key, value) pairs.
+        """
         return _fill(self._skeleton, iter(leaves).__next__, join)
 
 
@@ -127,7 +136,10 @@ def _fill(skeleton: Any, next_leaf: Callable[[], Any], join: Join) -> Any:
 
 
 def _child_dict(node: Any, key: Any) -> Any:
-    """Return `node[key]`, adding a dict there if it is missing, or None if a leaf is in the way."""
+    """Return `node[key]`, first adding an empty dict there if the key is missing.
+
+    Returns None if `node` is not a dict, or if the key holds a value such as a number or a string.
+    """
     if not isinstance(node, dict) or (key in node and is_plain(node[key])):
         return None
     return node.setdefault(key, {})
@@ -136,7 +148,7 @@ def _child_dict(node: Any, key: Any) -> Any:
 def insert_leaf(
     tree: Any, keys: Keys, leaf: Any, descend: Callable[[Any, Any], Any] = _child_dict
 ) -> None:
-    """Add a leaf to a tree at the key path `keys`, creating the dicts that lead to it.
+    """Set `tree[keys[0]][keys[1]]...` to `leaf`, creating any missing dicts on the way.
 
     `descend(node, key)` returns the next container on the path, or None if there can be none.
     Raises ShapeError if the path, or a prefix of it, already leads to something else.

@@ -1,9 +1,10 @@
-"""The structure and plain values of a tree, stored as JSON in a weight map's metadata.
+"""Stores the nesting and the non-array values of a nested checkpoint as JSON in its metadata.
 
-A checkpoint file holds only a flat map of names to arrays. Two metadata entries hold the rest:
-`float_array.tree` for the nesting and the plain values, and `float_array.versions` for torch's
-module versions. Both are released formats, which docs/formats.md defines. This module writes and
-reads them, and updates them when arrays are renamed.
+A checkpoint file holds only a flat map of names to arrays. Two metadata entries hold the rest.
+`float_array.tree` has the nested dicts, lists and tuples (the tree) and their plain values, such as
+a step count. `float_array.versions` has the version number that torch records for each module. Both
+are released formats, which docs/formats.md defines. This module writes and reads them, and updates
+them when arrays are renamed.
 """
 
 import base64
@@ -57,9 +58,11 @@ _SETTING_TYPES: dict[tuple[str, str], Callable[[Any], Any]] = {
 
 
 def simplify_setting(node: Any, keys: Keys = ()) -> Any:
-    """Convert a setting, such as a path, enum, set or dataclass, to a plain value or a container.
+    """Convert a path, enum, set, dataclass or the like to a number, string, list or dict.
 
-    Any other node is returned unchanged. `keys` is unused: it lets `tree_map` call this function.
+    Such objects appear among the settings in a training checkpoint, and cannot be stored as they
+    are. Any other node is returned unchanged. `keys` is unused: it lets `tree_map` call this
+    function.
     """
     if isinstance(node, (*_JSON_TYPES, dict, list, tuple)) or is_array(node):
         return node
@@ -88,9 +91,10 @@ def sorted_members(members: Any) -> list[Any]:
 
 
 def split_tree(tree: Any, expand: Expand) -> tuple[dict[str, Any], dict[str, str]]:
-    """Return a tree's arrays by dotted name, and the metadata entries that describe the rest.
+    """Split nested dicts, lists and tuples into arrays by dotted name, and checkpoint metadata.
 
-    `expand(node, keys)` may replace each node first, as for `tree_map`.
+    The metadata records the nesting and the non-array values, so that `build_tree` can restore
+    them. `expand(node, keys)` may replace any node before it is examined.
     """
     states: dict[Keys, Any] = {}
 
@@ -142,10 +146,11 @@ def _encode_container(container: Any, items: list[tuple[Any, Any]]) -> Any:
 
 
 def versions_entry(states: Mapping[Keys, Any]) -> dict[str, str]:
-    """Return the metadata entry for the module versions (`_metadata`) of torch state dicts.
+    """Return the checkpoint metadata that stores the `_metadata` of torch state dicts.
 
-    `states` has each state dict by its key path. The result is empty if every module would load the
-    same way without its version.
+    torch keeps the version number of each module's class in that attribute. `states` has each state
+    dict by the keys that lead to it in the checkpoint. The result is empty if every module would
+    load the same way without its version.
     """
     versions, needed = {}, False
     for keys, state in states.items():
@@ -164,7 +169,10 @@ def versions_entry(states: Mapping[Keys, Any]) -> dict[str, str]:
 
 
 def read_versions(metadata: Mapping[str, str]) -> dict[str, Any] | None:
-    """Return torch's stored version record for each module by dotted name, or None if absent."""
+    """Return the `_metadata` of a torch state dict from checkpoint metadata, or None if absent.
+
+    It maps each module's dotted name to a record such as `{"version": 2}`.
+    """
     if VERSIONS_KEY not in metadata:
         return None
     try:
@@ -176,10 +184,11 @@ def read_versions(metadata: Mapping[str, str]) -> dict[str, Any] | None:
 
 
 def _read_tree(metadata: Mapping[str, str], array_of: Callable[[str], Any]) -> Any:
-    """Return the tree that the metadata describes, with `array_of(name)` for each array.
+    """Rebuild the nested containers that checkpoint metadata describes.
 
-    If `array_of` returns `_MISSING`, the array is omitted from its dict, or becomes None in its
-    list. A container whose items are all missing counts as missing too.
+    `array_of(name)` supplies each array. If it returns `_MISSING`, the array is omitted from its
+    dict, or becomes None in its list. A container whose items are all missing counts as missing
+    too.
     """
     try:
         tree = _decode(json.loads(metadata.get(TREE_KEY, '{"dict":[]}')), array_of, 0)
@@ -212,7 +221,10 @@ def _decode(node: Any, array_of: Callable[[str], Any], depth: int) -> Any:
 
 
 def values_in(metadata: Mapping[str, str]) -> dict[str, Any]:
-    """Return the plain values of a stored tree by dotted name. A list of scalars is one value."""
+    """Return the non-array values in checkpoint metadata, such as a step count, by dotted name.
+
+    A list of scalars is one value.
+    """
     values: dict[str, Any] = {}
     # Limit the total length of the names. One long key is repeated in every name below it, so a
     # small file could otherwise use up all memory.
@@ -229,9 +241,10 @@ def values_in(metadata: Mapping[str, str]) -> dict[str, Any]:
 
 
 def build_tree(arrays: Mapping[str, Any], metadata: Mapping[str, str]) -> Any:
-    """Rebuild the tree that `split_tree` took apart.
+    """Rebuild a checkpoint's nested dicts, lists and tuples from its flat arrays and metadata.
 
-    An array that the metadata does not mention is inserted by splitting its name at the dots.
+    This reverses `split_tree`. An array that the metadata does not mention is inserted by splitting
+    its name at the dots.
     """
     uninserted = dict(arrays)
     tree = _read_tree(metadata, lambda name: uninserted.pop(name, arrays.get(name, _MISSING)))
@@ -263,10 +276,11 @@ def _child_by_name(node: Any, part: str) -> Any:
 
 
 class _Moves:
-    """The new key path of every node of a tree, after its arrays are renamed.
+    """Where each container and value of a nested checkpoint goes when its arrays are renamed.
 
-    It is built from the old key path and the new name of each array. A container moves if all the
-    arrays in it move in the same way, and its plain values then move with it.
+    A location is a key path: the tuple of keys that leads to it. `arrays` has the old key path and
+    the new dotted name of each array. A container moves if all the arrays in it move in the same
+    way, and its non-array values then move with it.
     """
 
     def __init__(self, arrays: Iterable[tuple[Keys, str]]) -> None:
@@ -281,7 +295,10 @@ class _Moves:
         self.targets = {old: new.pop() for old, new in candidates.items() if len(new) == 1}
 
     def apply(self, keys: Keys) -> Keys:
-        """Return the new key path of a node, which follows its nearest ancestor that moves."""
+        """Return where the item at the key path `keys` is after the arrays have been renamed.
+
+        An item without a new location of its own moves with the nearest container that has one.
+        """
         for i in range(len(keys), -1, -1):
             if keys[:i] in self.targets:
                 return self.targets[keys[:i]] + keys[i:]
@@ -293,9 +310,10 @@ def _split_name(name: str) -> Keys:
 
 
 def _keys_for_name(old: Keys, name: str) -> tuple[Keys, int, int]:
-    """Return a key path whose dotted name is `name`, reusing as many keys of `old` as possible.
+    """Split an array's new dotted `name` into nested keys, reusing its `old` keys where possible.
 
-    Also returns how many keys of `old` were reused at the start, and how many at the end.
+    This preserves integer keys and keys that contain dots. Also returns how many keys of `old` were
+    reused at the start, and how many at the end.
     """
     head, tail, rest = 0, 0, f".{name}."
     while tail < len(old) and rest.endswith(end := f".{old[-1 - tail]!s}."):
@@ -318,11 +336,12 @@ def _keys_for_name(old: Keys, name: str) -> tuple[Keys, int, int]:
 def renamed_metadata(
     metadata: Mapping[str, str], names: Mapping[str, str], selected: Container[str]
 ) -> tuple[dict[str, str], frozenset[str]]:
-    """Update the stored tree and module versions for a rename.
+    """Update the metadata of a nested checkpoint for renamed arrays.
 
-    `names` maps each array's old name to its new name. `selected` has the names of the plain values
-    that `select` has not excluded. Returns the changed metadata entries, and the new names of the
-    excluded plain values.
+    `names` maps each array's old name to its new name. Non-array values, such as a step count, and
+    torch's module versions move with the arrays. `selected` names the non-array values that
+    `WeightMap.select` has not excluded. Returns the changed metadata entries, and the new names of
+    the excluded values.
     """
     entries = {}
     if versions := read_versions(metadata):

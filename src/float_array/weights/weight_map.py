@@ -478,11 +478,11 @@ class WeightMap(MutableMapping[str, BaseFloatArray]):
 
     @property
     def _metadata(self) -> dict[str, Any] | None:
-        """The stored module versions, under the attribute name that torch's state dicts use."""
+        """The version number of each torch module, which `load_state_dict` looks for here."""
         return read_versions(self.metadata)
 
     def _derive(self, items: Iterable[tuple[str, Any]]) -> "WeightMap":
-        """Return a map of `items` with this map's metadata, description and provenance."""
+        """Return a new map of `items` that inherits this map's metadata, config and origin."""
         derived = WeightMap(items, self.metadata)
         derived._description, derived._provenance = self.description, self._provenance
         return derived
@@ -502,7 +502,10 @@ def as_weights(weights: Any) -> WeightMap:
 
 
 def plain_values(weights: WeightMap) -> dict[str, Any]:
-    """Return the non-array values of a map's tree by name, except those excluded by `select`."""
+    """Return the non-array values of a nested checkpoint, such as a step count, by dotted name.
+
+    Values that `WeightMap.select` has excluded are omitted.
+    """
     values = values_in(weights.metadata)
     return {name: x for name, x in values.items() if name not in weights.description.unselected}
 

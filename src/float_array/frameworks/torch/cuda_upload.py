@@ -38,7 +38,10 @@ class _Uploader:
             self._buffers: list[tuple[PinnedBuffer, Any]] = [(buffer, None) for buffer in buffers]
 
     def send(self, target: Any, dtype: DType, fill: Callable[[NDArray], object]) -> None:
-        """Call `fill` to write the values for `target` to a pinned buffer, and queue the upload."""
+        """Queue a copy to the CUDA tensor `target`, of the values that `fill` supplies.
+
+        `fill` is called with an ndarray in pinned host memory, and must write the values into it.
+        """
         (buffer, uploaded), other = self._buffers
         if uploaded is not None:
             wait_for_event(uploaded, self._stream.device)
@@ -54,7 +57,10 @@ class _Uploader:
 
 
 def _copy_to_device(bits: Any, target: Any) -> None:
-    """Copy pinned values to `target`, with a slower way for a device that is out of memory."""
+    """Copy the pinned host tensor `bits` to the CUDA tensor `target`.
+
+    A strided target needs temporary GPU memory. If there is none, a slower copy in parts is used.
+    """
     with suppress(torch.cuda.OutOfMemoryError):
         target.copy_(bits, non_blocking=True)
         return
@@ -65,7 +71,10 @@ def _copy_to_device(bits: Any, target: Any) -> None:
 
 
 def upload(pairs: Iterable[tuple[Leaf, Any]], device: Any) -> None:
-    """Copy each source into its detached tensor on `device`, and block until all are written."""
+    """Copy the source of each `(leaf, tensor)` pair into its tensor on the GPU `device`.
+
+    The tensors must be detached from autograd. Blocks until all of them are written.
+    """
     check_not_capturing(device)
     # Work queued on the caller's stream may still be using the memory of these tensors.
     start = record_event(torch.cuda.current_stream(device))

@@ -46,7 +46,11 @@ _MISMATCH = "The weights do not fit out=, so nothing was written"
 
 
 def fill_out(tree: Any, out: Any) -> None:
-    """Write the arrays and plain values of `tree` into `out`, by their dotted names."""
+    """Load `tree`, an array or nested containers of arrays, into the torch tensors in `out`.
+
+    Entries are matched by dotted name. Non-array values, such as a step count, are assigned too.
+    Nothing is written unless all names, shapes and dtypes match.
+    """
     given, wanted = Flattened(as_tree(tree), simplify_setting), Flattened(out, simplify_setting)
     arrays, tensors = WeightMap(given.arrays()), wanted.arrays()
     ties: dict[Hashable, list[str]] = {}
@@ -93,7 +97,10 @@ def fill_out(tree: Any, out: Any) -> None:
 
 
 def _tie_group(name: str, tensor: Any, local: Any) -> Hashable:
-    """Return a key that tied tensors share, even on a rank whose shard of them is empty."""
+    """Return a key that tied tensors share, even on a rank whose shard of them is empty.
+
+    `local` is this rank's shard if `tensor` is a DTensor, and otherwise `tensor` itself.
+    """
     if local.numel():
         return tensor_identity(local)
     return (local.untyped_storage()._cdata, tensor.shape) if tensor.numel() else name
@@ -131,7 +138,10 @@ class _AddressRanges:
 
 
 def _snapshot_if_overwritten(source: Source, written: _AddressRanges) -> Source:
-    """Return `source`, or a snapshot of it if its memory might be in the `written` ranges."""
+    """Return `source`, or a copy of it if loading into `out=` could overwrite it before it is read.
+
+    `written` has the memory address ranges of the destination tensors.
+    """
     if source.frozen or 0 in source.shape:
         return source
     if isinstance(source, TensorSource):
@@ -146,7 +156,7 @@ Assignment = Callable[[], object]
 
 
 class _TreeIndex:
-    """An index of a tree's nodes by key path.
+    """The items of nested dicts, lists and tuples, by the tuple of keys that leads to each.
 
     Attributes:
         nodes: Every container and leaf.
@@ -162,15 +172,16 @@ class _TreeIndex:
 
 
 def _with_ancestors(leaves: Iterable[Keys]) -> set[Keys]:
-    """Return the given key paths, and the paths of all the containers above them."""
+    """Return every prefix of the given tuples of keys, including `()` and the tuples themselves."""
     return {keys[:count] for keys in leaves for count in range(len(keys) + 1)}
 
 
 def plan_assignments(source: Any, out: Any) -> tuple[list[Assignment], list[str]]:
-    """Plan how to copy the plain values of `source` into `out`, without changing anything yet.
+    """Plan how to copy non-array values, such as a step count, from `source` into `out`.
 
-    Returns the functions that do the assignments, and the names of the values that `out` has no
-    place for. Raises DTypeError for a value that cannot be assigned.
+    Both are nested containers or weight maps, and nothing is changed yet. Returns the functions
+    that do the assignments, and the names of the values that `out` has no place for. Raises
+    DTypeError for a value that cannot be assigned.
     """
     wanted = plain_values(source) if isinstance(source, WeightMap) else None
     if wanted == {}:
@@ -229,7 +240,7 @@ def _has_same_keys(new: Any, old: Any) -> bool:
 
 
 def _plain_copy(node: Any) -> Any:
-    """Return a copy of a tree in which objects such as enums and paths become plain values."""
+    """Copy nested containers, turning objects such as enums and paths into numbers and strings."""
     return tree_map(lambda _, leaf: copy.copy(leaf), node, simplify_setting)
 
 
@@ -240,7 +251,11 @@ def _insert(node: Any, keys: Keys, value: Any) -> None:
 
 
 def _as_type_of(old: Any, value: Any, name: str) -> Any:
-    """Convert a stored plain value to the type of `old`, the value that it will replace."""
+    """Convert `value`, loaded from a checkpoint, to the type of `old`, which it will replace.
+
+    This restores types that a checkpoint does not store, such as enums, paths and sets. If that is
+    impossible, DTypeError names the entry `name`.
+    """
     if isinstance(old, enum.Enum | os.PathLike | set | frozenset):
         return type(old)(value)  # type: ignore[call-arg]
     if isinstance(old, deque):
@@ -259,9 +274,10 @@ def _as_type_of(old: Any, value: Any, name: str) -> Any:
 
 
 def _assignment(nodes: dict[Keys, Any], keys: Keys, value: Any) -> Assignment:
-    """Return a function that sets the node at the key path `keys` to `value`.
+    """Return a function that does `out[keys[0]][keys[1]]... = value` on nested containers.
 
-    Tuples are immutable, so any on the path are rebuilt and replaced in their container.
+    `nodes` has every container of `out`, by the keys that lead to it. Tuples are immutable, so any
+    on the path are rebuilt and replaced in their container.
     """
     start = len(keys) - 1
     while isinstance(nodes[keys[:start]], tuple) and start:

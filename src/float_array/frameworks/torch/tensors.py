@@ -65,7 +65,11 @@ def _tensor_on(values: NDArray, dtype: Any) -> Any:
 
 
 def copy_tensors(leaves: list[Leaf], device: Any) -> list[Any]:
-    """Return an independent tensor for each leaf, on `device` or else on the leaf's own device."""
+    """Return a torch tensor for each named source in `leaves`, which is safe to write to.
+
+    The values are copied, or memory-mapped copy-on-write. If `device` is None, each tensor is on
+    the same device as its source.
+    """
     if device is not None and device.type not in ("cpu", "cuda"):
         return [copy_tensors([leaf], _CPU)[0].to(device) for leaf in leaves]
     dtypes = [_dtype(leaf) for leaf in leaves]
@@ -83,7 +87,7 @@ def copy_tensors(leaves: list[Leaf], device: Any) -> list[Any]:
 
 
 def share_tensors(leaves: list[Leaf], device: Any) -> Iterator[Any]:
-    """Yield a zero-copy tensor for each leaf, or raise ShapeError if that is impossible."""
+    """Yield a zero-copy torch tensor for each named source, or raise ShapeError if impossible."""
     for leaf in leaves:
         dtype, source = _dtype(leaf), leaf.source
         with prefix_errors(leaf.name):
@@ -114,7 +118,10 @@ def _needs_copy(reason: str) -> ShapeError:
 
 
 def fill(pairs: Iterable[tuple[Leaf, Any]]) -> None:
-    """Copy each source into its detached tensor of the same shape and dtype. Blocks until done."""
+    """Copy the source of each `(leaf, tensor)` pair into its torch tensor. Blocks until done.
+
+    Each tensor must be detached from autograd, and have the shape and dtype of its source.
+    """
     by_device: dict[Any, list[tuple[Leaf, Any]]] = {}
     gpu_to_gpu: list[tuple[GpuTensor, Any]] = []
     for leaf, tensor in pairs:

@@ -31,7 +31,7 @@ class OutKernel(partial[NDArray]):
 
 
 class TaskVector(NamedTuple):
-    """A block of a fine-tuned model, and how a merge weights and sparsifies its delta."""
+    """A block of a fine-tuned model, and how a merge scales and drops its changes from the base."""
 
     values: NDArray
     weight: float
@@ -108,7 +108,11 @@ def weighted_sum(
 def diff_stats(
     a: NDArray, b: NDArray, rtol: float, atol: float
 ) -> tuple[int, float, float, float, float] | None:
-    """Return the first five fields of the `DiffStats` of two blocks, or None to fall back."""
+    """Compare two blocks in C, or return None if the caller must fall back to NumPy.
+
+    Returns the number of elements outside the tolerance, the largest absolute difference, the
+    largest relative difference, the L2 norm of `a - b`, and the L2 norm of `b`.
+    """
     format_a, format_b = _format(a.dtype), _format(b.dtype)
     if not (format_a and format_b and a.shape == b.shape and (library := compiled())):
         return None
@@ -144,9 +148,10 @@ def _narrow_formats(blocks: Sequence[NDArray], *more: DType) -> list[int | None]
 
 
 def count_digits(model: NDArray, base: NDArray, prefix: int, shift: int) -> NDArray | None:
-    """Return a histogram of the 16 bits at `shift` of each `|model - base|`, or None to fall back.
+    """Return a histogram of the 16 bits at `shift` of each `|model - base|`, computed in C.
 
-    Only the values whose higher bits equal `prefix` are counted. The block must have fewer than
+    This is one step of a radix selection, so only the values whose higher bits equal `prefix` are
+    counted. Returns None if the caller must fall back to NumPy. The block must have fewer than
     2**32 elements.
     """
     if not ((formats := _narrow_formats([model, base])) and (library := compiled())):

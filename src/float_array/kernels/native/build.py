@@ -1,4 +1,4 @@
-"""Compiles the C files in this folder into one shared library for each CPU instruction level.
+"""Compiles the C files in this folder into one shared library for each CPU instruction set.
 
 `pip install` runs the build, and running this file as a script builds in place. The package's build
 hook runs before NumPy is installed, so this file imports only the standard library.
@@ -27,7 +27,7 @@ def _sources(*suffixes: str) -> list[str]:
 
 
 def library_paths(folder: str = SOURCE_DIR) -> dict[str, str]:
-    """Return the path of the library for each instruction level.
+    """Return the path of the compiled C library for each CPU instruction set, such as "avx2".
 
     Each file name contains a checksum of the C source, so a stale library is never loaded.
     """
@@ -47,9 +47,10 @@ def is_stale() -> bool:
 
 
 def build(folder: str = SOURCE_DIR, more_flags: str = "") -> list[str]:
-    """Compile the libraries with $CC or cc, remove stale ones, and return the new paths.
+    """Compile the C kernels into one shared library per CPU instruction set, and return the paths.
 
-    Raises OSError if there is no compiler, or if compilation fails.
+    It uses $CC or cc, and removes libraries of older builds from `folder`. Raises OSError if there
+    is no compiler, or if compilation fails.
     """
     import shlex
     import subprocess

@@ -35,7 +35,10 @@ _SIGNATURES = {
 
 @cache
 def levels() -> dict[str, str]:
-    """Return the path of each built library that this CPU can run, by level, the fastest last."""
+    """Return the path of each compiled kernel library that this CPU can run, the fastest last.
+
+    The keys are the names of instruction sets, such as "avx2".
+    """
     paths = library_paths()
     try:
         count = ctypes.CDLL(paths["portable"]).count_levels()

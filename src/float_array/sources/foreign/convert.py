@@ -89,9 +89,11 @@ def _from_bytes(x: Any) -> Source:
 
 
 def accept_result(spec: Spec, prefix: str, promised_by: str, result: Any) -> Source:
-    """Return a function's result as a frozen source, after checking its shape and dtype.
+    """Return `result` as a frozen source, after checking it against the shape and dtype in `spec`.
 
-    `prefix` and `promised_by` are for error messages, such as "embed() returned" and "submit()".
+    `result` is what a user's function or a future produced. A mismatch raises ShapeError or
+    DTypeError. `prefix` and `promised_by` are for that message, such as "embed() returned" and
+    "submit()".
     """
     source: Source
     if type(result) is np.ndarray and is_supported(result.dtype):

@@ -90,9 +90,10 @@ _synchronized_at: dict[Any, int] = {}  # for each device, a time before which al
 
 
 def next_stream(device: Any, direction: Literal["up", "down"]) -> Any:
-    """Return the next of the library's streams for uploads or for downloads, in rotation.
+    """Return one of the library's CUDA streams for copies to ("up") or from ("down") `device`.
 
-    Downloads have separate streams, because an upload waits behind the caller's queued work.
+    The streams are used in rotation. Each direction has separate streams, because a copy to the
+    device waits behind the work that the caller has queued.
     """
     return next(_streams(device, direction))
 
@@ -157,10 +158,10 @@ def wait_for_device(device: Any, since: int) -> None:
 
 
 def flat_views(tensor: Any, max_size: int = 0) -> Iterator[tuple[Region, Any]]:
-    """Yield regions that cover a tensor, each with a flat view of the memory that it is stored in.
+    """Split a strided torch tensor into regions, and yield each with a 1-d view of its memory.
 
-    Copying a flat view to or from the host takes no extra device memory, but copying a strided
-    tensor does. A flat view includes gaps between elements only if it is at most `max_size` long.
+    Copying a 1-d view to or from the host takes no extra GPU memory, but copying a strided tensor
+    does. A view includes gaps between elements only if it has at most `max_size` elements.
     """
     regions = [full_region(tuple(tensor.shape))]
     while regions:
@@ -188,7 +189,10 @@ class PinnedBuffer:
         return values
 
     def bits(self, shape: Shape, dtype: DType) -> Any:
-        """Return the start of the buffer as a tensor of raw bits, with the item size of `dtype`."""
+        """Return the start of the buffer as a torch tensor of `shape`, for bit-exact copies.
+
+        The tensor's dtype has the same size as `dtype`, but is usually an integer type.
+        """
         start = self._tensor[: prod(shape) * dtype.itemsize]
         return start.view(torch_dtype(bits_dtype(dtype.itemsize))).view(shape)
 
@@ -197,7 +201,11 @@ class GpuTensor(TensorSource):
     """A CUDA tensor. Each read copies the requested region to the host."""
 
     def __init__(self, tensor: Any, copied: Cell[None] | None = None) -> None:
-        """Borrow `tensor`, or treat it as a frozen snapshot once the cell `copied` resolves."""
+        """Wrap a CUDA tensor without copying it.
+
+        Pass `copied` if `tensor` is a private copy that the GPU may still be filling. The source is
+        then frozen, and is pending until that cell resolves. Otherwise the tensor is borrowed.
+        """
         super().__init__(tensor)
         self.pending, self.frozen = copied, copied is not None
         self.hints = ReadHints(PINNED_BYTES // self.dtype.itemsize, device=str(tensor.device))
@@ -215,10 +223,11 @@ class GpuTensor(TensorSource):
         return tensor
 
     def wait_for_writers(self, since: int) -> None:
-        """Block until the writes to a borrowed tensor that were queued before `since` are done.
+        """Block until the GPU has finished the queued work that may write to this tensor.
 
-        This waits for the whole device: any stream may write to the tensor, and a pool thread does
-        not know the caller's stream.
+        That is all work on the device from before the `monotonic_ns` time `since`, or from before
+        the tensor was borrowed, because any stream may write to the tensor. A frozen tensor needs
+        no wait.
         """
         check_not_capturing(self.tensor.device)
         if not self.frozen:

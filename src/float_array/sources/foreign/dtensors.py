@@ -47,9 +47,10 @@ def local_shard(tensor: Any) -> tuple[Region, Any]:
 def _local_region(tensor: Any) -> Region | None:
     """Return the region of a DTensor that this rank holds, or None if that is not one region.
 
-    Each mesh axis splits what the earlier axes left, as `torch.chunk` does. FSDP2 combined with
-    tensor parallelism splits after the later axes, which torch calls a strided shard. torch's own
-    offsets for strided shards are wrong if the rows do not divide evenly.
+    Each axis of the device mesh splits what the earlier axes left, as `torch.chunk` does. The
+    exception is a strided shard, which FSDP2 uses with tensor parallelism: its split is applied
+    after those of the later axes. torch's own offsets for strided shards are wrong if the rows do
+    not divide evenly.
     """
     mesh, region = tensor.device_mesh, list(full_region(tuple(tensor.shape)))
     shards = [(i, p) for i, p in enumerate(tensor.placements) if hasattr(p, "dim")]

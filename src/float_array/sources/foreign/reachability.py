@@ -29,8 +29,8 @@ UNSHARED_REFCOUNT = getrefcount(_probe[0])
 def is_unshared(holder: list[Any], known: int = 0) -> bool:
     """Return whether no other code refers to the ndarray `holder[0]` or to its memory.
 
-    The ndarray is passed in a list so that the call adds no reference to it. `known` is the number
-    of further references that the caller knows to be its own.
+    The ndarray is passed in a one-item list so that the call adds no reference to it. `known` is
+    the number of references that the caller has besides that list, which are not counted.
     """
     if not COUNTS_ARE_EXACT:
         return False
@@ -40,7 +40,11 @@ def is_unshared(holder: list[Any], known: int = 0) -> bool:
 
 
 def is_only_view(view: NDArray) -> bool:
-    """Return whether `view` is the only reference to its base, as in `arange(6).reshape(2, 3)`."""
+    """Return whether no other code refers to the array or buffer that `view` is a view of.
+
+    That is so for `arange(6).reshape(2, 3)`. The result is False if `view` is not a view, or if it
+    is a view of a memory-mapped file.
+    """
     holder = [view.base]
     if holder[0] is None or isinstance(holder[0], mmap | np.memmap):
         return False
@@ -59,11 +63,14 @@ def is_immutable(owner: Any) -> bool:
 
 
 class Reachability:
-    """Finds the objects in a tree that can also be reached from outside the tree.
+    """Finds which arrays in a value, such as a dict of tensors, other code could still modify.
 
-    The caller holds the tree as `holder[0]`, and has `known` further references to it.
-    `items_of(x)` returns the children of a node. `is_owner` says that the root is the object that
-    owns some array's memory.
+    The others need no defensive copy. An object counts as shared if its reference count is higher
+    than the references from inside the value explain, or if its container or its memory is shared.
+
+    The value is passed as the one-item list `holder`, so that the call adds no reference to it.
+    `known` is the number of references that the caller has besides that list. `items_of(x)` returns
+    the objects that a container `x` holds. Set `is_owner` if the value is the `base` of an ndarray.
 
     Attributes:
         shared: The ids of the objects that can be reached from outside, or whose memory can.
@@ -105,7 +112,11 @@ class Reachability:
         self._objects.clear()
 
     def _walk(self, items_of: Callable[[Any], Iterable[Any]], owners: set[int]) -> set[int]:
-        """Count the references inside the tree, and return ids of objects with untracked memory."""
+        """Visit every object in the examined value, and count the references among them.
+
+        Returns the ids of the objects that may share memory in a way that Python's reference counts
+        do not show. `owners` collects the ids of the objects whose memory another object views.
+        """
         todo, unknown = list(self._objects.values()), set()
         while todo:
             key = id(value := todo.pop())
@@ -136,7 +147,11 @@ def _owner_of(value: Any) -> Any:
 
 
 def _has_unshared_memory(value: Any, is_owner: bool) -> bool:
-    """Return whether an object that has no base is known not to share memory with any other."""
+    """Return whether `value`, which is not a NumPy view, is known to share no memory.
+
+    `is_owner` says that an ndarray or a memoryview views the memory of `value`. In that case, an
+    object of an unknown type counts as shared.
+    """
     torch = sys.modules.get("torch")
     if isinstance(value, np.ndarray):
         return bool(value.flags.owndata)

@@ -42,14 +42,18 @@ def bits_dtype(itemsize: int) -> DType:
 
 
 def bits_of(tensor: Any) -> Any:
-    """Return a view of a tensor with the dtype that `bits_dtype` gives for its element size."""
+    """Return a view of a torch tensor's raw bits, with a dtype that is copied without conversion.
+
+    The dtype has the same size as the tensor's, such as int16 for bfloat16, and NumPy supports it.
+    """
     return tensor.view(torch_dtype(bits_dtype(tensor.element_size())))
 
 
 def temporary_ndarray(tensor: Any) -> NDArray:
-    """Return a writable ndarray on a CPU tensor, valid only until the tensor's owner runs again.
+    """Return a writable, zero-copy ndarray on a CPU tensor's memory, for immediate use only.
 
     Unlike `Tensor.numpy()`, this does not stop torch from resizing or freeing the tensor's storage.
+    So the ndarray must not be used after control returns to the user's code.
     """
     dtype, shape = numpy_dtype(tensor.dtype), tuple(tensor.shape)
     if 0 in shape:
@@ -67,7 +71,10 @@ def byte_range(tensor: Any) -> tuple[int, int]:
 
 
 def tensor_identity(tensor: Any) -> Hashable:
-    """Return a key that two live, non-empty tensors share only if they are tied."""
+    """Return a key for detecting tied weights: a torch tensor's address, layout and dtype.
+
+    Keys can be compared only between non-empty tensors that are both alive.
+    """
     return tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype, tensor.device
 
 

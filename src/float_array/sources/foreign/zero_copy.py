@@ -76,7 +76,10 @@ _MAX_MAPPINGS = 16
 
 
 class _MappedRange(NamedTuple):
-    """The byte range of a file that an ndarray maps, and the ndarray's position in a list."""
+    """A memory-mapped ndarray, and the byte range of the file that holds its values.
+
+    `number` is the ndarray's index in the list that was passed to `remap_copy_on_write`.
+    """
 
     start: int
     stop: int
@@ -121,7 +124,11 @@ def remap_copy_on_write(arrays: Sequence[NDArray | None]) -> dict[int, NDArray]:
 
 
 def _disjoint_groups(ranges: list[_MappedRange]) -> list[list[_MappedRange]]:
-    """Sort byte ranges into groups without overlaps, dropping any that need too many groups."""
+    """Divide byte ranges of one file into groups in which no two ranges overlap.
+
+    Each group can then share one copy-on-write mapping. The number of groups is limited, and a
+    range that fits in none of them is omitted.
+    """
     groups: list[list[_MappedRange]] = []
     for entry in sorted(ranges):
         group = next((group for group in groups if group[-1].stop <= entry.start), None)
