@@ -178,9 +178,9 @@ class TorchBackend(OrderedBackend):
         return parameter(meta, requires_grad=False) if isinstance(tensor, parameter) else meta
 
     def _move_to_new_memory(self) -> list[tuple[Any, Any]]:
-        """Point each parameter and buffer at a copy, so that later writes keep the old values.
+        """Point each parameter and buffer at a new copy, and return each with its old data.
 
-        Exported weights and rollbacks need those values. Returns each tensor with its old data.
+        Later writes then leave the old data unchanged, as exported weights and rollbacks require.
         """
         tensors = self._tensors()
         old = [tensor.data for tensor in tensors]
