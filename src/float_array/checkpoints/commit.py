@@ -28,7 +28,11 @@ def shard_names(name: str, count: int) -> list[str]:
 def commit_single(
     transaction: Transaction, name: str, replaced: Location | None, keep: Collection[str]
 ) -> None:
-    """Publish a staged file, and remove the shards and indexes of the checkpoint `replaced`."""
+    """Commit a save that consists of one file, which `transaction` has staged as `name`.
+
+    If `replaced` is given, the shards and shard indexes of the old checkpoint at that location are
+    then deleted, except for the file names in `keep`.
+    """
     with transaction.store.locked(transaction.folder):
         if replaced is None:
             transaction.publish(name)
@@ -49,7 +53,11 @@ def commit_shards(
     total_size: int,
     keep: Collection[str],
 ) -> None:
-    """Publish the staged shards and their index, replacing the checkpoint called `name`."""
+    """Commit a sharded save, and delete the old files of the checkpoint called `name`.
+
+    `transaction` has already staged the shards. This writes the shard index `index` from
+    `shard_of`, which gives each tensor's shard. The file names in `keep` are not deleted.
+    """
 
     def build_index(renamed: Mapping[str, str]) -> FileWriter:
         weight_map = {key: renamed.get(shard, shard) for key, shard in shard_of.items()}
@@ -69,7 +77,11 @@ def commit_shards(
 
 
 def _old_files(single: Location) -> tuple[dict[str, str], list[str]]:
-    """Return the paths of a checkpoint's shards and rank state by name, and of its indexes."""
+    """List the files that may be obsolete once a save has replaced the checkpoint `single`.
+
+    `single` is the checkpoint's path as an unsharded file. Returns the paths of its shards and
+    per-rank state files by file name, and a list of the paths of its shard indexes.
+    """
     folder, name = os.path.split(single.path)
     stem, suffix = map(re.escape, os.path.splitext(name))
     pattern = re.compile(f"{stem}({SHARD_PATTERN}{suffix}|{RANKS_PATTERN})")
@@ -82,7 +94,10 @@ def _old_files(single: Location) -> tuple[dict[str, str], list[str]]:
 
 @contextmanager
 def _logging_errors(checkpoint: Location) -> Iterator[None]:
-    """Log an error from deleting old files. The save has succeeded, and the next one retries."""
+    """Log, instead of raising, an OSError from deleting the old files of a checkpoint.
+
+    The save has already succeeded, and the next save will try to delete those files again.
+    """
     try:
         yield
     except OSError as error:

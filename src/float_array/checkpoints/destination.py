@@ -59,7 +59,10 @@ class Destination(NamedTuple):
     def of(
         cls, path: str | os.PathLike[str] | IO[bytes], options: Options | None = None
     ) -> "Destination":
-        """Resolve a path, URL or file object. Raise FormatError if a save cannot write there."""
+        """Return the `Destination` for a path, URL or file object that was passed to `save`.
+
+        Raises FormatError if a save cannot write there.
+        """
         if not isinstance(path, str | bytes | os.PathLike):
             return cls("", MODEL_FILE, store=StreamStore(path))
         store, text = locate(path, options)
@@ -71,7 +74,7 @@ class Destination(NamedTuple):
 
     @classmethod
     def _classify(cls, store: Store, text: str) -> "Destination":
-        """Decide whether the path `text` names a weights file, an index or a model folder."""
+        """Return the `Destination` for the path `text`: a file, a shard index or a model folder."""
         if not text:
             raise FileNotFoundError("The path to save to is empty. Name a file or a folder.")
         folder, name = os.path.split(text)

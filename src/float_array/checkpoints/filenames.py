@@ -70,7 +70,10 @@ def split_variant(name: str) -> tuple[str, str | None]:
 
 
 def index_names(path: str) -> list[str]:
-    """Return the paths that the index may have if the file `path` is sharded, preferred first."""
+    """Return the possible paths of the shard index for the weights file `path`, best first.
+
+    For example, "model.safetensors" gives ["model.safetensors.index.json"].
+    """
     folder, name = os.path.split(path)
     plain, variant = split_variant(name)
     special = [os.path.join(folder, f"{plain}.index.{variant}.json")] if variant else []
@@ -87,17 +90,21 @@ def unsharded_name(name: str) -> str:
 
 
 def checkpoint_of(name: str) -> str:
-    """Return the unsharded name of the checkpoint that the shard or index `name` belongs to."""
+    """Return the name that a checkpoint would have as one file, given one of its files' names.
+
+    For example, "model-00001-of-00002.safetensors" gives "model.safetensors".
+    """
     if _DCP_FILE.fullmatch(name):
         return DCP_METADATA[0]
     return re.sub(SHARD_PATTERN, "", unsharded_name(name))
 
 
 def library_name(name: str, *, variant: bool = False) -> str | None:
-    """Return the standard safetensors name in the library that reads the file `name`.
+    """Return the standard safetensors file name of the library that uses the file `name`.
 
-    For example, "pytorch_model.bin" gives "model.safetensors". The result is None if `name` is not
-    a standard name of any known library. With `variant`, a tag such as ".fp16" is preserved.
+    For example, transformers' "pytorch_model.bin" gives "model.safetensors". The result is None if
+    `name` is not a standard name of any known library. With `variant`, a tag such as ".fp16" is
+    preserved.
     """
     plain, tag = split_variant(checkpoint_of(name))
     found = _STANDARD_NAME.get(plain)
@@ -127,9 +134,10 @@ def read_json(location: Location) -> Any:
 
 
 def named_entry(config: Any) -> str | None:
-    """Return the unsharded file name that a config gives as "transformers_weights", or None.
+    """Return the weights file that a config.json names in "transformers_weights", or None.
 
-    A name that leads outside the model folder is ignored.
+    The name of a shard index is returned without its index suffix. A name that leads outside the
+    model folder is ignored.
     """
     name = config.get(WEIGHTS_KEY) if isinstance(config, dict) else None
     if not isinstance(name, str) or not name.isprintable() or {"", ".."} & set(name.split("/")):

@@ -99,7 +99,8 @@ def load(
 def load_from(location: Location, mmap: bool | None, as_base: bool = False) -> WeightMap:
     """Load the checkpoint at `location`, downloading it again if a cached copy is corrupt.
 
-    `as_base` means that a delta needs this checkpoint as its base, so it must not be a delta too.
+    `as_base` means that a delta file will be applied to these weights, so they must be stored in
+    full, and not as another delta.
     """
     import_lazily("float_array.workers.process.reductions").register()
     try:
@@ -111,7 +112,10 @@ def load_from(location: Location, mmap: bool | None, as_base: bool = False) -> W
 
 
 def _load(requested: Location, mmap: bool | None, as_base: bool) -> WeightMap:
-    """Read the tensors, restore this rank's state, and attach the provenance and the configs."""
+    """Open the checkpoint at `requested` as a weight map, with its configs and its origin.
+
+    In a distributed job, this rank also gets back any values that only it saved.
+    """
     weights, entry, file = _read_current_version(requested, mmap, as_base)
     restore_own_state(weights, file)
     if entry.folder is not None:
@@ -126,7 +130,10 @@ def _load(requested: Location, mmap: bool | None, as_base: bool) -> WeightMap:
 def _read_current_version(
     requested: Location, mmap: bool | None, as_base: bool
 ) -> tuple[WeightMap, _Entry, RandomAccessFile]:
-    """Read the headers of one complete version, retrying if a concurrent save replaces it."""
+    """Open a checkpoint's files and read their headers, retrying if a save replaces them.
+
+    Returns the weight map, where the weights file or shard index was found, and that open file.
+    """
     (store, path), failures = requested, 0
     for _ in range(_OPEN_ATTEMPTS):
         try:
@@ -167,7 +174,10 @@ def _modules_with_weights(folder: Location) -> SkippedEntries:
 
 
 def _configs_of(entry: _Entry) -> tuple[Any, Any]:
-    """Return the model config and the adapter config that describe the checkpoint, or None."""
+    """Return the contents of a checkpoint's config.json and adapter_config.json.
+
+    Each result is None if there is no such config, or a FormatError if it cannot be read.
+    """
     name, config, adapter_config = os.path.basename(entry.location.path), entry.config, None
     # A file with a nonstandard name may have nothing to do with the config beside it.
     if entry.folder is None and library_name(name):
@@ -178,7 +188,10 @@ def _configs_of(entry: _Entry) -> tuple[Any, Any]:
 
 
 def with_configs(weights: WeightMap, folder: Location, names: Collection[str]) -> WeightMap:
-    """Attach the configs in a published version's `folder`, whose files are `names`."""
+    """Attach to `weights` the model and adapter configs in the folder of a channel's version.
+
+    `names` lists the files in `folder`. Returns `weights`.
+    """
     if CONFIG in names or ADAPTER_CONFIG in names:
         folder = with_checksums(folder)
     configs = {x: _json_or_error(folder.child(x)) for x in (CONFIG, ADAPTER_CONFIG) if x in names}
@@ -201,7 +214,11 @@ def with_description(weights: WeightMap, config: Any, adapter_config: Any) -> We
 
 
 def _read_single(file: RandomAccessFile, store: Store, path: str, mmap: bool | None) -> WeightMap:
-    """Read an unsharded file. A format such as a delta may also open the files it builds on."""
+    """Return the tensors of an unsharded checkpoint as lazy arrays.
+
+    If `file` is a delta, which holds only changes, the earlier versions that it needs are opened
+    too.
+    """
     if (kind := format_of(file)) is None or kind.read_at is None:
         return read_file(file)
     store = store.inner if isinstance(store, CheckedStore) else store
@@ -227,7 +244,10 @@ def _warn_if_error(content: Any) -> Any:
 
 
 def _record_skipped(weights: WeightMap, file: RandomAccessFile, skipped: SkippedEntries) -> None:
-    """Warn about weights that the checkpoint `file` does not list, and note them in the map."""
+    """Warn that the weights in `skipped` were not loaded, and list them in `weights.description`.
+
+    They belong to the model, but the weights file or shard index `file` does not name them.
+    """
     if skipped:
         description = weights.description
         weights.description = description._replace(skipped=description.skipped + skipped)
@@ -258,7 +278,10 @@ def _find_entry(location: Location) -> _Entry:
 
 
 def _find_outside_run(location: Location) -> _Entry:
-    """Find the entry of a file or a model folder, without looking for numbered versions."""
+    """Find the weights file or shard index of a path to a checkpoint or a model folder.
+
+    The path is not searched for the numbered versions of a channel.
+    """
     if not location.path:  # an empty path must not mean the working directory
         return _Entry(location)
     store, path = location = with_checksums(location)
@@ -282,7 +305,10 @@ def _find_outside_run(location: Location) -> _Entry:
 
 
 def _no_checkpoint(folder: Location) -> FileNotFoundError:
-    """Return the error for a folder without weights. For a pipeline, it lists the components."""
+    """Return the error for a folder that has no weights.
+
+    For a diffusers pipeline, the message lists the subfolders that can be loaded instead.
+    """
     text = f"No {filenames.MODEL_FILE} or other checkpoint in this folder"
     if isinstance(index := read_json(folder.child(filenames.PIPELINE)), dict):
         parts = [name for name, kind in index.items() if isinstance(kind, list) and any(kind)]
@@ -294,8 +320,8 @@ def _no_checkpoint(folder: Location) -> FileNotFoundError:
 def _single_or_index(location: Location) -> Location | None:
     """Return `location` if that file exists, or else its shard index if one exists, or None.
 
-    A variant's index has two possible names, and either finds the other. The name of an index never
-    finds the unsharded file.
+    The index of a variant such as fp16 has two possible names, and either name finds the other. If
+    `location` names an index, the unsharded file is never returned.
     """
     indexes = filenames.index_names(filenames.unsharded_name(os.path.basename(location.path)))
     return next(filter(Location.exists, [location, *map(location.sibling, indexes)]), None)
@@ -304,10 +330,11 @@ def _single_or_index(location: Location) -> Location | None:
 def _is_replaced(
     store: Store, path: str, version: Hashable, shards: Mapping[str, Hashable]
 ) -> bool:
-    """Return whether the checkpoint at `path` has changed since it had the given file versions.
+    """Return whether the checkpoint at `path` has been overwritten or deleted since it was loaded.
 
-    The shards are compared too. In a bucket, a file's version depends only on its content, and two
-    different checkpoints can have identical indexes.
+    `version` identifies the weights file or shard index as it was then, for example by its ETag,
+    and `shards` does the same for each shard. The shards are compared too, because two different
+    checkpoints can have identical indexes, which in a bucket have the same ETag.
     """
     try:
         store = store.cached_listing(path, re.escape(CONFIG))
@@ -326,9 +353,10 @@ def _read_shards(
     versions: dict[str, Hashable],
     replaced: Callable[[], bool],
 ) -> WeightMap | None:
-    """Open all the shards of `index`, and record the file version of each in `versions`.
+    """Open all the shards that the shard index `index` lists, and return one weight map.
 
-    Returns None if a save replaced the checkpoint before all the shards were open.
+    Each shard's file version, such as its ETag, is recorded in `versions`. Returns None if another
+    save replaced the checkpoint before all the shards were open.
     """
     shard_of = read_index(index)
 
@@ -381,9 +409,9 @@ def _join_shards(
 
 
 def verified(weights: WeightMap) -> WeightMap:
-    """Read the files of `weights`, verify their checksums, and return `weights`.
+    """Verify the checksums in the files that `weights` was loaded from, and return `weights`.
 
-    Raises FormatError if a checksum fails.
+    This reads the data that `load` left unverified. Raises FormatError if a checksum is wrong.
     """
     for _, error in find_damage(weights):
         raise error
@@ -391,7 +419,10 @@ def verified(weights: WeightMap) -> WeightMap:
 
 
 def find_damage(weights: WeightMap) -> Iterator[tuple[list[str], FormatError]]:
-    """Yield the affected tensor names and an error for each checksum of the files that fails."""
+    """Verify the checksums in the files that `weights` was loaded from, and yield each failure.
+
+    A failure is a pair: the names of the corrupt tensors, and an error that describes it.
+    """
     found: list[Damage | None] = []
     parallel_for(lambda check: found.append(check()), weights._provenance.unverified)
     for damage in sorted(filter(None, found), key=lambda each: str(each.error)):
@@ -401,7 +432,7 @@ def find_damage(weights: WeightMap) -> Iterator[tuple[list[str], FormatError]]:
 
 
 def _is_stored_in(source: Source, damage: Damage) -> bool:
-    """Return whether the tensor behind `source` starts inside the corrupt byte range."""
+    """Return whether the tensor of `source` starts in the corrupt byte range `damage` of a file."""
     while not isinstance(source := source.resolve_nowait(), FileTensor):
         # A view or a decoder has a `source`, and a packed tensor has its `packed` bytes.
         inner = getattr(source, "source", None) or getattr(source, "packed", None)

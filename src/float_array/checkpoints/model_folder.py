@@ -67,7 +67,10 @@ def _may_be_folder(location: Location) -> bool:
 
 
 def _is_entry(name: str) -> bool:
-    """Return whether a file with this name shows that its folder holds a model or a pipeline."""
+    """Return whether a file with this name shows that its folder holds a model.
+
+    That is true of a weights file, a shard index, and a diffusers pipeline's model_index.json.
+    """
     with suppress(FormatError):
         return name == filenames.PIPELINE or filenames.choose_entry([name], "") is not None
     return True
@@ -172,9 +175,9 @@ class ModelFolder:
 
     @cached_property
     def entry(self) -> str | None:
-        """The name of the weights file or index that `load` opens in this folder, or None.
+        """The name of the weights file or shard index that `load` opens in this folder, or None.
 
-        The top folder of a pipeline has no entry.
+        It is None for the top folder of a diffusers pipeline, whose weights are in subfolders.
         """
         if published := entry_of(self.location):
             return published
@@ -187,7 +190,10 @@ class ModelFolder:
 
     @cached_property
     def parts(self) -> list["ModelFolder"]:
-        """This folder, then the subfolders with a pipeline's or sentence transformer's parts."""
+        """This folder, followed by each subfolder that holds a component of the same model.
+
+        Diffusers pipelines and sentence-transformers models have such components, such as "unet".
+        """
         modules, router = self.json(filenames.MODULES), self.json("router_config.json")
         named = [*_typed_or_empty(self.json(filenames.PIPELINE), dict)]
         named += [str(_typed_or_empty(x, dict).get("path")) for x in _typed_or_empty(modules, list)]
@@ -199,10 +205,11 @@ class ModelFolder:
         return [self, *[part for name in inner for part in self.child(name).parts]]
 
     def classify_files(self, entry: str | None) -> tuple[list[str], list[str]]:
-        """Return the side files of the checkpoint `entry`, and the names that do not belong to it.
+        """Return two lists of names in this folder: the side files, and the unrelated files.
 
-        Neither list has the checkpoint's own files, the same weights in another format, or the
-        subfolders in `parts`.
+        `entry` names the checkpoint's weights file or shard index. Neither list has that
+        checkpoint's own files, the same weights in another format, or the subfolders of the model's
+        components.
         """
         wanted = [name for name in self.files if is_side_file(name)]
         chosen = entry and _checkpoint_key(entry)
@@ -227,7 +234,11 @@ class ModelFolder:
         return wanted, skipped
 
     def copies(self, names: Iterable[str], root: str) -> SideFiles:
-        """Plan to copy the files `names` into the model folder `root`, unless they are there."""
+        """Return a plan to copy the files `names` from this folder to the model folder `root`.
+
+        The plan maps each new path to the file to copy. It is empty if the two folders are the
+        same.
+        """
         target = os.path.join(root, self.subdir, "")
         if target == os.path.join(self.location.store.real(self.path), ""):
             return {}
@@ -246,9 +257,9 @@ def same_content(one: Location, other: Location) -> bool:
 
 
 def keep_existing_docs(files: SideFiles, store: Store) -> SideFiles:
-    """Return `files` without the READMEs and licences that already exist at the destination.
+    """Return a save's planned side `files`, minus READMEs and licences that it would overwrite.
 
-    Warns about those whose content differs from the source's.
+    Warns if an existing file differs from the one that would have been copied over it.
     """
     copied = {path: x for path, x in files.items() if isinstance(x, Location)}
     documents = [path for path in copied if _DOCUMENT.fullmatch(os.path.basename(path))]

@@ -53,7 +53,10 @@ def _checksum(fields: dict[str, Any]) -> str:
 
 
 def parse_manifest(file: RandomAccessFile) -> Manifest | None:
-    """Parse a manifest. Return None for a placeholder, and raise FormatError if it is corrupt."""
+    """Parse the manifest of a channel's version, and raise FormatError if it is corrupt.
+
+    Returns None if the file is only a placeholder for a version that is being written or deleted.
+    """
     content = file.head(MAX_HEADER_BYTES)
     if content.startswith(PLACEHOLDER):
         return None
@@ -85,7 +88,7 @@ def parse_manifest(file: RandomAccessFile) -> Manifest | None:
 
 
 def read_manifest(folder: Location) -> Manifest | None:
-    """Return the manifest of a version's folder, or None if the folder is not a version."""
+    """Return the manifest in `folder`, or None if the folder is not a version of a channel."""
     try:
         return parse_manifest(folder.child(MANIFEST).open())
     except (FileNotFoundError, NotADirectoryError):
@@ -115,7 +118,7 @@ def checksums_of(folder: Location, manifest: Manifest, name: str) -> Checksums |
 
 
 def check_size(file: RandomAccessFile, size: int) -> None:
-    """Raise FormatError unless a file has the `size` that its version's manifest gives."""
+    """Raise FormatError unless `file` has `size` bytes, the size that it was published with."""
     if file.size < size:
         raise truncated(file, "its content", size)
     if file.size > size:
@@ -126,7 +129,11 @@ def check_size(file: RandomAccessFile, size: int) -> None:
 
 
 class CheckedStore(StoreWrapper):
-    """A store that verifies the files of one version against its manifest as they are read."""
+    """A wrapper of a store that detects corruption in one published version of a channel.
+
+    Each file in the version's folder is verified as it is read, against the size and the checksums
+    in the version's manifest.
+    """
 
     def __init__(self, store: Store, folder: str, manifest: Manifest) -> None:
         super().__init__(store)
@@ -147,10 +154,11 @@ class CheckedStore(StoreWrapper):
 
 
 def with_checksums(location: Location) -> Location:
-    """Wrap the store in a `CheckedStore` if `location` is a version's folder or a file in one.
+    """Return `location` in a form whose reads are verified, if it is in a channel's version.
 
-    A copy of a version's folder under a name that is not a number is an ordinary folder. Its owner
-    may edit it, so it is not verified.
+    `location` may be the version's folder or a file in it, and the checksums come from the
+    version's manifest. Any other location is returned unchanged. That includes a copy of a
+    version's folder under a name that is not a number, because its owner may edit it.
     """
     store, path = location
     if isinstance(store, CheckedStore):
@@ -176,7 +184,10 @@ def with_checksums(location: Location) -> Location:
 
 
 def entry_of(location: Location) -> str | None:
-    """Return the name of the file to load, if `with_checksums` found `location` to be a version."""
+    """Return the name of the weights file, shard index or delta in a channel version's folder.
+
+    `location` must come from `with_checksums`. Returns None if it is not such a folder.
+    """
     store, path = location
     if isinstance(store, CheckedStore) and os.path.join(path, "") == store.folder:
         return store.manifest.entry or store.manifest.delta
@@ -184,7 +195,7 @@ def entry_of(location: Location) -> str | None:
 
 
 def open_delta(folder: Location) -> RandomAccessFile:
-    """Open the delta file of a version's folder, so that reads verify its checksums."""
+    """Open the delta file in the folder of a channel's version, verifying it as it is read."""
     store = (folder := with_checksums(folder)).store
     return folder.child((isinstance(store, CheckedStore) and store.manifest.delta) or DELTA).open()
 
@@ -197,7 +208,7 @@ class VersionId(NamedTuple):
 
 
 class Run:
-    """Reads the numbered versions in a channel's folder. It implements `RunReader`.
+    """Lists the numbered versions in a channel's folder, and reads their manifests.
 
     A version whose manifest is corrupt or unreadable still counts as a version.
     """
@@ -210,16 +221,20 @@ class Run:
         return self.location.child(str(number))
 
     def numbered(self) -> list[int]:
-        """Return the numbers of all numbered folders in increasing order, versions or not."""
+        """Return the numbers that name subfolders of the run, in increasing order.
+
+        A subfolder is included even if it has no manifest, and so is not a published version.
+        """
         names = self.location.store.names(self.location.path) or ()
         links = [x for x in names if x.isdigit() and _is_broken_link(self.location.child(x).path)]
         folders = [*links, *(x[:-1] for x in names if x[-1:] == "/")]
         return sorted(map(int, filter(_NUMBER.fullmatch, folders)))
 
     def identify(self, number: int) -> VersionId | None:
-        """Return the ID of a version, or None if there is no version with this number.
+        """Return a unique ID for the channel's version `number`, or None if it does not exist.
 
-        The last answer is cached, so polling an unchanged version does not read its manifest.
+        The ID changes if the number is used again after a rollback. The last answer is cached, so
+        polling an unchanged version does not read its manifest.
         """
         folder, (cached_key, cached) = self.folder(number), self._cached
         try:
@@ -239,7 +254,10 @@ class Run:
         return sorted(self.read(self.numbered()))
 
     def read(self, numbers: list[int]) -> dict[int, Manifest | Exception]:
-        """Return the manifest of each of these versions, or the error from reading it."""
+        """Map each of the version `numbers` to its manifest, or to the error from reading that.
+
+        A number whose folder has no manifest is omitted.
+        """
         found = zip(numbers, self.location.store.map_concurrent(self._read, numbers), strict=True)
         return {number: manifest for number, manifest in found if manifest is not None}
 
@@ -269,9 +287,10 @@ class Run:
                 yield number, manifest
 
     def pins(self, skip_damaged: bool = False) -> dict[str, int]:
-        """Return the number of the version that has each pin.
+        """Map each pin, which is a label such as "best", to the number of the version that has it.
 
-        If an unreadable manifest might hold a pin, raise its error, or with `skip_damaged` log it.
+        If an unreadable manifest might hold a pin, its error is raised, or with `skip_damaged`
+        logged.
         """
         pins: dict[str, int] = {}
         for number, manifest in self.manifests():
@@ -286,7 +305,7 @@ class Run:
         return pins
 
     def pinned(self, pin: str) -> int:
-        """Return the number of the version that has a pin, or raise KeyError."""
+        """Return the number of the version labelled `pin`, such as "best", or raise KeyError."""
         while True:
             newest, pins = self.newest(), self.pins()
             if pin in pins and self.identify(pins[pin]):
@@ -336,7 +355,10 @@ def version_in_run(location: Location) -> Location | None:
 
 
 def _number_for(run: Run, wanted: str) -> int:
-    """Return the number of the version that the text after "@" names, by number or by pin."""
+    """Return the version number that `wanted` means, as "400" or "best" in "runs/a@best".
+
+    Raises FileNotFoundError if the run has no version with that number or label.
+    """
     if _NUMBER.fullmatch(wanted) and run.identify(int(wanted)):
         return int(wanted)
     try:

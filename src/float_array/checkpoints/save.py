@@ -192,7 +192,11 @@ after_fork(_unsaved.clear)
 
 
 def wait_at_exit(save: Cell[Any], weights: WeightMap, destination: str) -> None:
-    """Make interpreter exit wait for the pending arrays of `weights`, which `save` needs."""
+    """Make the interpreter wait at exit for the pending arrays that a background `save` needs.
+
+    If they are still pending after `EXIT_WAIT_SECONDS`, the save is cancelled and an error is
+    logged.
+    """
     inputs = {name: cell for name, x in weights.items() if (cell := x._fa_source.pending)}
     if inputs:
         _unsaved[save] = destination, inputs
@@ -201,7 +205,10 @@ def wait_at_exit(save: Cell[Any], weights: WeightMap, destination: str) -> None:
 
 @last_at_exit
 def _wait_and_report() -> None:
-    """Wait for unfinished saves. Cancel, and log, those whose arrays stay pending too long."""
+    """At exit, wait for the background saves to finish.
+
+    A save whose arrays stay pending for too long is cancelled, and an error is logged.
+    """
     wait_for_unfinished()
     deadline = time.monotonic() + EXIT_WAIT_SECONDS
     try:

@@ -98,7 +98,10 @@ class SavePlan:
         self._size = self._checked_index_size() + sum(x.size for x in self._writers.values())
 
     def _plan_rank_state(self, metadata: dict[str, str]) -> dict[str, FileWriter]:
-        """Plan the file of values that differ by rank, if any, and add its name to `metadata`."""
+        """Return the writer, by file name, for the values that differ between the ranks of a save.
+
+        The file's name is added to `metadata`. The result is empty if no values differ.
+        """
         if self._ranks is None or (state := self._ranks.state) is None:
             return {}
         name = metadata[RANKS_KEY] = new_file_name(self._destination.name)
@@ -118,7 +121,10 @@ class SavePlan:
         return {shard: kind.write(tensors, metadata) for shard, tensors in self._shards.items()}
 
     def _checked_index_size(self) -> int:
-        """Return the size of the index, or 0. Raise FormatError if `load` would refuse it."""
+        """Return the size in bytes of the shard index, or 0 if the save is not sharded.
+
+        Raises FormatError if the index would be too large for `load` to read.
+        """
         if not self._is_sharded:
             return 0
         size = len(index_bytes(self._shard_of({}), self._weights.nbytes))
@@ -131,14 +137,17 @@ class SavePlan:
         return size
 
     def _shard_of(self, renamed: Mapping[str, str]) -> dict[str, str]:
-        """Return each tensor's file name. `renamed` gives the temporary names of shards."""
+        """Map each tensor's name to the name of the shard file that will hold it.
+
+        A shard that is a key of `renamed` is listed under the name given there.
+        """
         return {key: renamed.get(x, x) for x, tensors in self._shards.items() for key in tensors}
 
     def side_files(self, *others: "SavePlan") -> SideFiles:
-        """Return the side files to write, corrected to describe the weights.
+        """Return the side files to write, with the configs corrected to match the saved tensors.
 
         This blocks until the arrays are ready, because a correction may read them. `others` are the
-        plans for further parts of the same model, which share these side files.
+        plans for the model's other components, as in a diffusers pipeline, which share the result.
         """
         for plan in () if self._are_files_corrected else (self, *others):
             weights, entries = plan._weights.wait(), plan._config_entries
@@ -150,10 +159,10 @@ class SavePlan:
         return self._side_files
 
     def run(self, *others: "SavePlan") -> None:
-        """Wait for the arrays, write all files, and commit them.
+        """Carry out the save: wait for pending arrays, write all files, and commit them.
 
-        `others` are the plans for further parts of the same model. All parts are written before any
-        is committed.
+        `others` are the plans for the model's other components, as in a diffusers pipeline. All
+        components are written before any is committed.
         """
         self.side_files(*others)
         plans, store = [self, *others], self._destination.store
@@ -176,10 +185,11 @@ class SavePlan:
             remove_stale(store, self._side_files)
 
     def contents(self, tag: str | None) -> tuple[str, dict[str, FileWriter]]:
-        """Return the name of the entry file and all file writers, for the caller to commit.
+        """Return the weights files of this save without writing them, so that a channel can.
 
-        The entry is the weights file or index that `load` opens. If `tag` is given, it is added to
-        the names of the weights files to make them unique.
+        The result is the name of the file or shard index that `load` opens, and a writer for each
+        file by name. If `tag` is given, it is added to the names of the weights files to make them
+        unique.
         """
         names = {n: n if tag is None else temp_name(n, tag) for n in self._writers}
         files = {names[name]: writer for name, writer in self._writers.items()} | self._rank_state
@@ -211,7 +221,10 @@ class SavePlan:
     def _write(
         self, transaction: Transaction, names: Mapping[str, str], advance: ProgressCallback
     ) -> None:
-        """Write each weights file under the name that `names` gives for it."""
+        """Write the weights files into `transaction`, using the ranks or the executor if any.
+
+        `names` maps each file's planned name to the name that it is written under.
+        """
         writers = {names[shard]: writer for shard, writer in self._writers.items()}
         if self._ranks is not None:
             writers |= self._rank_state
@@ -232,9 +245,9 @@ def _write_on_executor(
     sizes: Mapping[str, int],
     advance: ProgressCallback,
 ) -> None:
-    """Have the executor's workers compute and write the files, and wait for all of them.
+    """Have the executor's workers compute and write a checkpoint's shards, and wait for them.
 
-    When a file is complete, `advance` is called with its entry in `sizes`.
+    When a shard is complete, the progress callback `advance` is called with its size in `sizes`.
     """
     cells = []
     try:
@@ -256,7 +269,10 @@ def _write_on_executor(
 
 
 def _write_on_worker(write: Callable[[FileWriter], None], writer: LazyPickle) -> None:
-    """Write one file. A retry after a worker was killed is safe, since it writes the same bytes."""
+    """Write one file of a checkpoint, on a worker of an executor.
+
+    It is safe to run this again after a worker was killed, because it writes the same bytes.
+    """
     write(writer.open())
 
 

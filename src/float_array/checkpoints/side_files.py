@@ -147,7 +147,7 @@ def stage_side_files(stack: ExitStack, store: Store, files: SideFiles) -> Callab
 
 
 def remove_stale(store: Store, files: SideFiles) -> None:
-    """Remove the files that the plan `files` marks for removal."""
+    """Delete the old files that a save makes obsolete: the paths that map to None in `files`."""
     # Remove an index before its shards, so that no reader finds an index with missing shards.
     for path in sorted(files, key=lambda path: not path.endswith(".json")):
         if files[path] is None:
@@ -178,11 +178,11 @@ def correct_side_files(
     can_read: bool,
     entry: str | None = None,
 ) -> SideFiles:
-    """Return the planned side `files`, corrected so that they describe `weights`.
+    """Return a save's planned side `files`, with the configs corrected to match `weights`.
 
     `entries` are the config entries that the user wants set. If `can_read` is false, the
-    corrections use only names, shapes and dtypes, and read no tensor values. `entry` is the name
-    of the weights file or index that is saved, for a config that names its checkpoint.
+    corrections use only names, shapes and dtypes, and read no tensor values. `entry` is the name of
+    the saved weights file or shard index, which updates a config's "transformers_weights".
     """
     folder = _PlannedFolder(destination, files)
     if destination.name == filenames.ADAPTER_FILE:
@@ -268,9 +268,10 @@ class _PlannedFolder:
 
 
 def _write_trained_files(folder: _PlannedFolder, weights: WeightMap) -> None:
-    """Plan to replace the base model's tokenizer by the one that an adapter was trained with.
+    """Plan to replace the base model's tokenizer by the one that a LoRA adapter was trained with.
 
-    The special tokens in the generation config and the model config are updated to match.
+    This does nothing unless `weights` has such an adapter merged in. The special tokens in the
+    generation config and the model config are updated to match.
     """
     if not (trained := weights.description.trained_files):
         return
@@ -295,10 +296,10 @@ def _write_trained_files(folder: _PlannedFolder, weights: WeightMap) -> None:
 
 
 def _is_tokenizer_replaced(folder: _PlannedFolder, weights: WeightMap, names: list[str]) -> bool:
-    """Return whether an adapter's tokenizer should replace the tokenizer files `names`.
+    """Return whether a merged LoRA adapter's tokenizer should replace the files `names`.
 
-    The base model's tokenizer is replaced, and so is one that this save copies if it lacks the
-    trained tokens. A tokenizer that the user put at the destination is never replaced.
+    The base model's tokenizer is replaced. So is a tokenizer that this save copies from another
+    model, if it lacks the adapter's tokens. One that the user put at the destination never is.
     """
     copied, base = [name for name in names if folder.is_planned(name)], weights._provenance.folder
     if folder.source_of((copied or names)[0]) == base or (copied and base is None):
@@ -317,7 +318,10 @@ def _is_tokenizer_replaced(folder: _PlannedFolder, weights: WeightMap, names: li
 def _write_config(
     folder: _PlannedFolder, weights: WeightMap, entries: Config, can_read: bool
 ) -> None:
-    """Plan config.json: choose a config, correct it, and set the user's `entries`."""
+    """Add config.json to a save's planned files, corrected to match the tensors in `weights`.
+
+    The user's config `entries` are set last. No tensor values are read unless `can_read` is true.
+    """
     own, loaded = weights.description.config, weights.description.loaded_config
     is_changed = isinstance(own, dict) and own != loaded
     is_requested = bool(folder.is_planned(CONFIG) or entries or is_changed)
@@ -347,7 +351,7 @@ def _write_config(
 def _chosen_config(
     folder: _PlannedFolder, weights: WeightMap, found: Any, has_entries: bool
 ) -> Config | None:
-    """Choose between the config `found` in the folder and the weight map's own config.
+    """Choose the config.json to save: the weight map's own, or the one `found` in the folder.
 
     Returns None if no config should be written.
     """
@@ -371,9 +375,10 @@ def _chosen_config(
 def _is_of_another_model(
     folder: _PlannedFolder, weights: WeightMap, found: Config, own: Config
 ) -> bool:
-    """Return whether the config `found` at the destination describes the model being replaced.
+    """Return whether the config `found` at a save's destination belongs to a different, old model.
 
-    If it does not, the user may have put it there for the new weights, so it is not overwritten.
+    If so, the weight map's config `own` replaces it. If not, the user may have put it there for the
+    new weights, so it is not overwritten.
     """
     keys = differing_keys(found, own)
     is_converted = "model_type" in keys and weights.description.former_names

@@ -188,9 +188,9 @@ def _without_gaps(weights: WeightMap) -> WeightMap:
 
 
 def _current_names(weights: WeightMap, names: list[str]) -> list[str]:
-    """Return the current names of the tensors that were loaded as `names`.
+    """Return the names in `weights` of the tensors that had one of `names` in their checkpoint.
 
-    They can differ, because applying an adapter may add a prefix.
+    The names can differ, because merging a LoRA adapter may add a prefix.
     """
     loaded_names, wanted = weights.description.former_names, {*names}
     return [name for name in weights if loaded_names.get(name, name) in wanted]
@@ -241,7 +241,10 @@ class _Output:
         self._refuse_overwrite([self._destination])
 
     def kept_in_float32(self, source: WeightMap) -> list[str]:
-        """Return the names of the tensors of an unmodified source that `--dtype` must not cast."""
+        """Return the names of the tensors of a model that must stay in float32 despite `--dtype`.
+
+        `source` must be the model as it was loaded, before any cast or dequantization.
+        """
         if self.dtype is None or self._options.cast_all:
             return []
         return kept_in_float32(source, self.dtype)
@@ -249,9 +252,11 @@ class _Output:
     def write(
         self, sources: Sequence[str], make: MakeWeights, entries: Config | None = None
     ) -> None:
-        """Save `make(subfolder, weight_maps)` for each part of the sources, along with side files.
+        """Compute a model from the models at the paths `sources`, and save it with its side files.
 
-        `entries` are the config entries to set. No part is committed until all have been written.
+        `make(subfolder, weight_maps)` returns the weights of each component, such as a pipeline's
+        "unet", from that component of each source. `entries` are set in config.json. No component
+        is committed until all have been written.
         """
         options = self._options
         parts, side_files, unrelated = plan_conversion(sources, self._destination, make, self.dtype)
@@ -295,7 +300,7 @@ class _Output:
 
 @contextmanager
 def _remove_folders_on_error(paths: Iterable[str]) -> Iterator[None]:
-    """If the block fails, remove the empty folders that it created for `paths`."""
+    """If the `with` body raises, remove the empty parent folders of `paths` that it created."""
     absent = {folder for path in paths for folder in Path(path).parents if not folder.exists()}
     try:
         yield

@@ -34,7 +34,7 @@ from float_array.weights.weight_map import WeightMap, plain_values
 
 @dataclass
 class _Findings:
-    """The results of a comparison, accumulated over all the parts of a model."""
+    """The results of `float-array diff`, collected over a model's components, such as "unet"."""
 
     comparison: Comparison = field(default_factory=lambda: Comparison((), (), {}))
     dtypes: dict[str, tuple[str, str]] = field(default_factory=dict)
@@ -45,7 +45,7 @@ class _Findings:
     not_finite: dict[str, list[str]] = field(default_factory=lambda: {"a": [], "b": []})
 
     def add(self, subfolder: str, a: WeightMap, b: WeightMap, options: Namespace) -> None:
-        """Compare one part of the two models, and add the results."""
+        """Compare the weights that two models have in `subfolder`, and add the differences."""
         new, nonfinite_a, nonfinite_b = compare_with_progress(
             a, b, options.rtol, options.atol, output.on_terminal()
         )
@@ -188,7 +188,7 @@ def _group_layers(different: dict[str, Difference]) -> dict[str, Difference]:
 
 
 def _verdict(findings: _Findings) -> str:
-    """Return the report's last line, which says whether the models are equal."""
+    """Return the last line of the `diff` report, which says whether the two models are equal."""
     result, shared = findings.comparison, counted(len(findings.comparison.tensors), "tensor")
     one_sided = len(result.missing) + len(result.unexpected)
     if (different := result.different) or one_sided or result.values:

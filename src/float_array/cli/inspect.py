@@ -57,7 +57,10 @@ def _totals(weights: WeightMap) -> dict[str, int]:
 
 
 def _load_headers(path: str) -> dict[str, WeightMap]:
-    """Load a model's parts for a listing, without downloading its weights from the hub."""
+    """Open a model to list its tensors, without downloading them from the Hugging Face Hub.
+
+    Returns a weight map for each subfolder that has weights, where "" is the top folder.
+    """
     if path.startswith("hf://"):
         with suppress(ConnectionError, ModuleNotFoundError):  # the hub's local cache may have it
             return load_parts(path, download=False)
@@ -138,10 +141,10 @@ def _format_number(value: float | None) -> str:
 
 
 def _compute_statistics(weights: WeightMap, progress: bool) -> Statistics:
-    """Read every tensor once, and return its statistics.
+    """Read every tensor once, and return its minimum, maximum, mean, and NaN and infinity counts.
 
     The minimum, maximum and mean are of the finite values, and are None if there are none. All
-    statistics of a packed tensor are None.
+    statistics are None for a tensor that packs several values into a byte, such as float4.
     """
     readable = {name: x for name, x in weights.items() if not is_packed(x)}
     summaries = dict.fromkeys(readable, Summary())
@@ -199,7 +202,7 @@ def _print_versions(options: Namespace) -> bool:
 
 
 def _storage_form(manifest: Manifest) -> str:
-    """Describe how a version is stored: in full, as a delta, or both."""
+    """Return text that says whether a channel's version holds full weights, a delta or both."""
     forms = [] if manifest.entry is None else ["full"]
     forms += [] if manifest.base is None else [f"delta of {manifest.base}"]
     return ", and ".join(forms)

@@ -21,12 +21,15 @@ def on_terminal() -> bool:
 
 
 def should_fold(options: Namespace) -> bool:
-    """Return whether to group repeated layers into one row. By default only a terminal does."""
+    """Return whether a report should group repeated layers into one row, as `--fold` asks.
+
+    Without `--fold` or `--no-fold`, they are grouped only if stdout is a terminal.
+    """
     return sys.stdout.isatty() if options.fold is None else bool(options.fold)
 
 
 def format_names(names: Sequence[str], fold: bool) -> str:
-    """Format all of `names` as one list, with repeated layers grouped if `fold` is set."""
+    """Join tensor names into one line of text. With `fold`, repeated layers share one entry."""
     return format_list(group_layers(dict.fromkeys(names)) if fold else names, len(names))
 
 

@@ -69,7 +69,10 @@ class Plot:
 
 
 def _draw_rows(figure: Any, result: Comparison) -> list[str]:
-    """Draw one row for each tensor, in the checkpoint's order. Return notes for the title."""
+    """Plot how much each tensor differs between two models, one row per tensor.
+
+    Returns remarks for the figure's title, such as that some tensors are not shown.
+    """
     worst = sorted(result.tensors, key=lambda name: -result.tensors[name].drift)
     chosen = set(worst[:_MAX_ROWS])
     shown = {name: d for name, d in result.tensors.items() if name in chosen}
@@ -88,7 +91,10 @@ def _draw_rows(figure: Any, result: Comparison) -> list[str]:
 
 
 def _draw_panel(axes: Any, title: str, shown: dict[str, Difference], field: str) -> None:
-    """Plot one field of each tensor's `Difference` as a dot, on a log scale."""
+    """Plot one measure of how much each tensor differs, as a dot on a log scale.
+
+    `field` names the attribute of `Difference` to plot, such as "absolute".
+    """
     dots: dict[bool, list[tuple[float, int]]] = {True: [], False: []}
     for row, difference in enumerate(shown.values()):
         value, outside = getattr(difference, field), bool(difference.count or difference.mismatch)
@@ -117,7 +123,7 @@ def _draw_panel(axes: Any, title: str, shown: dict[str, Difference], field: str)
 
 
 class _Symbol(NamedTuple):
-    """A symbol for a heat map cell that has no drift to show, such as a missing tensor."""
+    """A mark in a heat map cell that has no number to show, such as for a missing tensor."""
 
     text: str
     meaning: str
@@ -133,7 +139,7 @@ _INFINITE = _Symbol("!", "NaN, infinity, or b is zero", "#56b4e9", inf)
 
 
 class _Cell(NamedTuple):
-    """One cell of the heat map, which shows either a drift or a symbol."""
+    """One square of the `diff` heat map: a tensor's relative change, or a symbol in its place."""
 
     value: float | _Symbol
     within: bool = False  # the tensor differs, but only within the tolerance
@@ -156,7 +162,10 @@ def _has_layers(names: Iterable[str]) -> bool:
 
 
 def _draw_heat_map(figure: Any, result: Comparison) -> list[str]:
-    """Draw the comparison as a grid of layers by kinds of tensor. Return notes for the title."""
+    """Draw how much two models differ, with a column per layer and a row per kind of tensor.
+
+    Returns remarks for the figure's title, such as that some rows are not shown.
+    """
     from matplotlib import colormaps
     from matplotlib.cm import ScalarMappable
     from matplotlib.colors import LogNorm, Normalize
@@ -193,7 +202,10 @@ def _draw_heat_map(figure: Any, result: Comparison) -> list[str]:
 
 
 def _draw_cells(axes: Any, grid: _Grid, columns: list[int], colors: Any) -> list[str]:
-    """Draw the heat map's cells, with a heading above each stack. Return the row labels."""
+    """Draw the squares of the `diff` heat map, and return the labels of its rows.
+
+    Each sequence of numbered layers, such as an encoder's, gets a heading row.
+    """
     has_numbers = len(columns) <= _MAX_NUMBERED
     labels: list[str] = []
     headings: dict[int, str] = {}  # the stack, by its row
@@ -233,7 +245,7 @@ def _draw_cells(axes: Any, grid: _Grid, columns: list[int], colors: Any) -> list
 
 
 def _format_drift(drift: float) -> str:
-    """Format a drift as a percentage, or in scientific notation if it is very small or large."""
+    """Format a relative change as a percentage, or in scientific notation if tiny or huge."""
     if drift and not 1e-4 <= drift < 100:
         return f"{drift:.0e}"
     return f"{float(f'{100 * drift:.2g}'):g}%"
@@ -257,10 +269,10 @@ def _top_module(name: str) -> str:
 
 
 def _layout_grid(result: Comparison) -> tuple[_Grid, list[int], list[str]]:
-    """Arrange the tensors in a grid of limited size. A shared cell shows its worst tensor.
+    """Arrange the compared tensors in the rows and columns of a heat map of limited size.
 
-    Returns:
-        The grid, the index of the first layer in each column, and notes for the title.
+    If several tensors must share a square, it shows the one that differs most. Returns the grid,
+    the index of the first layer in each column, and remarks for the figure's title.
     """
     cells = _cells(result)
     names = {name: split_at_numbers(name) for name in cells}

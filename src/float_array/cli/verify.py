@@ -92,7 +92,7 @@ def _check_version(folder: Location) -> Iterator[str]:
 
 
 def _check_files(folder: Location, manifest: Manifest, remarks: list[str]) -> Iterator[str]:
-    """Yield a problem for each file of a version that is missing or does not match the manifest."""
+    """Yield a message for each missing or corrupt file in the folder of a channel's version."""
     if not manifest.checksums and manifest.entry:
         remarks.append("A full version from float-array 0.2.0 has sizes, but no checksums.")
     for name, size in manifest.files.items():
@@ -107,7 +107,7 @@ def _check_files(folder: Location, manifest: Manifest, remarks: list[str]) -> It
 
 
 def _check_checkpoint(path: str, remarks: list[str]) -> Iterator[str]:
-    """Yield the problems in one checkpoint, including all its parts and its config."""
+    """Yield a message for each missing or corrupt tensor, file or config of the model at `path`."""
     folder, manifest = ModelFolder.of(path), None
     if folder is not None and folder.location.store.holds_runs:
         store = folder.location.store

@@ -128,13 +128,13 @@ class Patch(NamedTuple):
     starts: NDArray  # the file offset of each block's changes
 
     def frames(self, first: int, last: int) -> Source:
-        """Return the stored bytes of the changes to blocks `first` through `last`, as a source."""
+        """Return a source of the compressed changes to a tensor's blocks `first` through `last`."""
         start = int(self.starts[first])
         size = int(self.starts[last]) + int(self.rows["length"][last]) - start
         return FileTensor(self.file, start, (size,), np.dtype(np.uint8), self.name)
 
     def apply(self, number: int, block: NDArray) -> None:
-        """Read the changes to block `number`, and apply them to `block` in place."""
+        """Apply this delta's changes to `block`, the old values of the tensor's block `number`."""
         count, length, _, _ = self.rows[number].item()
         if count:
             frame = bytearray(length)
@@ -147,7 +147,7 @@ class Patch(NamedTuple):
 
 
 def wrong_base(file: RandomAccessFile, name: str) -> FormatError:
-    """Return the error for a delta whose base has other values than the delta was made from."""
+    """Return the error for a delta `file` that is applied to the wrong values of tensor `name`."""
     return FormatError(
         f"{file.name} was made from other values of {quoted(name)} than its base has: the base is "
         "damaged, or is of another run. Copy it again, or take a later, full version."
@@ -155,7 +155,10 @@ def wrong_base(file: RandomAccessFile, name: str) -> FormatError:
 
 
 class _LastBlock(threading.local):
-    """The block that this thread last rebuilt, cached so that row-by-row reads rebuild it once."""
+    """A per-thread cache of the last block of a tensor that was rebuilt from delta files.
+
+    Without it, reading a tensor row by row would rebuild the same block for every row.
+    """
 
     key: tuple[object, int] | None = None
     block: NDArray
@@ -165,9 +168,10 @@ _last_block = _LastBlock()
 
 
 class Patched(Source):
-    """A flat source whose values are those of `root`, or zeros, with `patches` applied in order.
+    """A lazy, flattened tensor that is rebuilt from an earlier version and a series of deltas.
 
-    Every block that is read is verified against the last patch's checksum.
+    `root` has the earlier values, or is None for zeros. `patches` are the changes from each delta
+    file, oldest first. Every block that is read is verified against the last delta's checksum.
     """
 
     def __init__(
@@ -215,10 +219,10 @@ class Patched(Source):
             part[...] = _last_block.block[max(start - first, 0) : stop - first]
 
     def _rebuild(self, number: int, block: NDArray, check_each: bool = False) -> None:
-        """Compute the values of block `number` into `block`, and verify the final checksum.
+        """Fill `block` with the tensor's block `number`, by applying each delta to the base values.
 
-        If that checksum is wrong, the work is repeated with `check_each`, which verifies every
-        patch in order to name the file at fault.
+        If the result fails its checksum, the work is repeated with `check_each`, which verifies the
+        block after every delta, so that the error names the corrupt file.
         """
         first = number * BLOCK_VALUES
         if self.root is None:
@@ -249,7 +253,7 @@ def _max_header_bytes(stored: int) -> int:
 
 
 class TensorInfo(NamedTuple):
-    """A tensor's safetensors dtype code and its shape. A delta treats the tensor as flat."""
+    """A tensor's safetensors dtype code and its shape, as listed in a delta file's header."""
 
     code: str
     shape: Shape
@@ -260,7 +264,10 @@ class TensorInfo(NamedTuple):
 
     @property
     def flat(self) -> tuple[int, DType]:
-        """The size and dtype of the flattened tensor. A packed tensor is treated as its bytes."""
+        """The number of elements and the dtype of the tensor, as a delta file flattens it.
+
+        A dtype of less than 8 bits, such as float4, is counted and treated as uint8 bytes.
+        """
         dtype, bits = CODES[self.code]
         if bits < 8:
             return prod(self.shape) * bits // 8, as_dtype("uint8")
@@ -275,13 +282,19 @@ class TensorInfo(NamedTuple):
 
 
 def flattened(array: BaseFloatArray) -> Source:
-    """Return a one-dimensional source of the values of `array`, or of its bytes if it is packed."""
+    """Return a one-dimensional source of the values of `array`.
+
+    For a dtype of less than 8 bits, such as float4, the source has the stored bytes instead.
+    """
     source = stored_source(array)
     return apply_view(source, RESHAPE, (prod(source.shape),))
 
 
 class BaseTensor(NamedTuple):
-    """A tensor in the form that a delta is applied to. Tied names share one instance."""
+    """A flattened tensor of one version of the weights, to which a delta file can be applied.
+
+    Tied weights share one instance.
+    """
 
     info: TensorInfo
     source: Source  # flat
@@ -292,19 +305,25 @@ BaseTensors = dict[str, BaseTensor]
 
 
 def base_tensors_of(weights: WeightMap) -> BaseTensors:
-    """Convert a weight map to the form that a delta is applied to. No values are read."""
+    """Flatten each tensor of a weight map, so that a delta can be applied. No values are read."""
     return map_distinct(lambda name, x: BaseTensor(TensorInfo.of(name, x), flattened(x)), weights)
 
 
 def weights_of(tensors: BaseTensors, metadata: Mapping[str, str]) -> WeightMap:
-    """Convert base tensors back to a weight map, with the same ties. No values are read."""
+    """Return a weight map of flattened `tensors`, with their shapes restored. No values are read.
+
+    Tied weights stay tied.
+    """
     arrays = {id(x): x.info.array(name, x.source) for name, x in reversed(tensors.items())}
     names = sorted(tensors, key=natural_order)
     return WeightMap({name: arrays[id(tensors[name])] for name in names}, metadata)
 
 
 class Delta:
-    """An open delta file whose header has been read and validated."""
+    """An open delta file, which holds the changes from one version of the weights to the next.
+
+    The constructor reads and validates the file's header.
+    """
 
     def __init__(self, file: RandomAccessFile) -> None:
         self.file = file
@@ -327,7 +346,11 @@ class Delta:
         self._read_tensors(tensors, rows, start)
 
     def _read_tensors(self, tensors: dict[str, Any], rows: NDArray, start: int) -> None:
-        """Validate the block table `rows`, and give each tensor its rows as a `Patch`."""
+        """Validate a delta file's list of tensors, and record where each tensor's changes are.
+
+        `rows` is the file's table with one row per block, and `start` the offset of the first
+        change.
+        """
         file, row, new_bytes = self.file, 0, 0
         starts = start + np.concatenate([[0], np.cumsum(rows["length"], dtype=np.int64)])
         if starts[-1] > file.size:
@@ -383,9 +406,10 @@ def read(
     load_full: Callable[[Location], WeightMap],
     open_delta: Callable[[Location], RandomAccessFile],
 ) -> WeightMap:
-    """Return the complete weights of the delta at `location`, as lazy arrays.
+    """Return the complete weights of a channel's version that is stored as a delta file.
 
-    This reads the headers of the full version and of every delta between it and this one.
+    The arrays are lazy. This reads only headers: those of the earlier version that is stored in
+    full, which `load_full` opens, and of each delta since then, which `open_delta` opens.
     """
     top, store = Delta(file), location.store
     channel = Location(store, os.path.dirname(store.real(os.path.dirname(location.path) or ".")))
@@ -411,7 +435,7 @@ def missing_file_error(path: str) -> FormatError:
 
 
 def _read_header(file: RandomAccessFile) -> tuple[dict[str, Any], NDArray, int]:
-    """Return the parsed header, the block table, and the offset where the changes start."""
+    """Return a delta file's JSON header, its table of blocks, and the offset of its changes."""
     if file.size < _PREAMBLE.size:
         raise truncated(file, "its start", _PREAMBLE.size)
     magic, version, crc, header_bytes, table_bytes = _PREAMBLE.unpack(file.read(0, _PREAMBLE.size))
@@ -440,7 +464,11 @@ def _read_header(file: RandomAccessFile) -> tuple[dict[str, Any], NDArray, int]:
 
 
 def _entry(file: RandomAccessFile, name: str, fields: Any) -> tuple[TensorInfo, bool]:
-    """Parse a tensor's header entry. Return its info, and whether the tensor is new."""
+    """Parse a tensor's entry in the header of a delta file.
+
+    Returns the tensor's dtype and shape, and whether its changes apply to zeros because the
+    previous version has no such tensor.
+    """
     try:
         code, shape = fields["dtype"], fields["shape"]
         _, bits = CODES[code]
@@ -453,7 +481,10 @@ def _entry(file: RandomAccessFile, name: str, fields: Any) -> tuple[TensorInfo, 
 
 
 class TensorChanges(NamedTuple):
-    """The encoded changes to one tensor: a table row and a zstd frame for each block."""
+    """The compressed changes to one tensor, ready to be written to a delta file.
+
+    For each block of the tensor, `rows` has its sizes and checksums, and `frames` its zstd data.
+    """
 
     info: TensorInfo
     is_new: bool  # if so, the changes apply to zeros
@@ -462,9 +493,9 @@ class TensorChanges(NamedTuple):
 
 
 class DeltaFile(FileWriter):
-    """Writes a delta file from changes that are already encoded.
+    """Writes a delta file from the compressed changes to each tensor.
 
-    `is_within_limits` is false if the reader's safety limits would refuse the file.
+    `is_within_limits` is false if `load` would refuse the file for exceeding a size limit.
     """
 
     def __init__(

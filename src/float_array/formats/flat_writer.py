@@ -43,7 +43,10 @@ class Writeback:
 
 @dataclass
 class FlatWriter(FileWriter):
-    """The layout of a flat file. In a local file, several threads write its tensors at once."""
+    """Writes a file that is a header followed by raw tensors, such as a safetensors file.
+
+    Every tensor's offset is known in advance, so several threads can write a local file at once.
+    """
 
     header: bytes
     tensors: list[tuple[str, BaseFloatArray, int]]  # name, array, offset; in order, with no gaps

@@ -62,7 +62,10 @@ _MAX_LIST_LENGTH = 1024
 
 
 class _LongList(NamedTuple):
-    """The length and checksum of a metadata list that is too long to keep, for comparisons."""
+    """The length and checksum of a long list in GGUF metadata, such as a vocabulary.
+
+    They are stored in place of the list, so that the metadata of two files can still be compared.
+    """
 
     length: int
     crc: int
@@ -116,7 +119,10 @@ class _Header:
         return _LongList(count, zlib.crc32(self.file.read(start, self.cursor.tell() - start)))
 
     def count(self, count: int) -> int:
-        """Return `count`, after checking that the header can hold that many items of 8 bytes."""
+        """Return `count`, a number of items that the GGUF header declares, if it is plausible.
+
+        Raises FormatError if that many items, at 8 bytes or more each, cannot fit in the header.
+        """
         if (end := self.cursor.tell() + 8 * count) > self.file.size:
             raise truncated(self.file, "its header", end)
         if end > MAX_HEADER_BYTES:
@@ -216,7 +222,7 @@ def _map_with_metadata(keys: dict[str, Any]) -> WeightMap:
 def _tensor(
     file: RandomAccessFile, name: str, shape: Shape, kind: int, offset: int, big_endian: bool
 ) -> BaseFloatArray | str:
-    """Return the tensor as a lazy array, or a string that says why it cannot be read."""
+    """Return one tensor of a GGUF file as a lazy array, or text that says why it is unreadable."""
     if kind in _PLAIN:
         dtype = as_dtype(_PLAIN[kind])
         data = _checked_slice(file, name, offset, prod(shape) * dtype.itemsize)

@@ -11,7 +11,10 @@ from float_array.sources.base import Form, Source, WholeSource
 
 
 class Packed(WholeSource):
-    """The source of a packed tensor. Its bytes can be saved, but its values cannot be read."""
+    """The source of a tensor that stores several values in a byte, such as float4.
+
+    Its bytes can be saved, but its values cannot be read.
+    """
 
     form: Form = "packed"
 
@@ -64,6 +67,9 @@ def is_packed(array: BaseFloatArray) -> bool:
 
 
 def stored_source(array: BaseFloatArray) -> Source:
-    """Return the source of what a file stores for `array`: its values, or its packed bytes."""
+    """Return the source of the data that a file would store for `array`.
+
+    That is normally the array's values. For a dtype of less than 8 bits, it is the packed bytes.
+    """
     source = array._fa_source
     return (source.packed if isinstance(source, Packed) else source).resolve_nowait()

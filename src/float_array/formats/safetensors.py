@@ -41,7 +41,10 @@ class _Entry(NamedTuple):
 
 
 def read(file: RandomAccessFile) -> WeightMap:
-    """Read the header, and return the file's tensors as lazy arrays, sorted by `natural_order`."""
+    """Return the tensors of a safetensors file as lazy arrays, reading only the header.
+
+    The names are sorted with their numbers in numeric order, so "h.2" comes before "h.10".
+    """
     header, start = _read_header(file)
     metadata = header.pop(_METADATA, None)
     metadata = None if metadata is None else checked_metadata(file, metadata)
@@ -142,7 +145,10 @@ def natural_order(name: str) -> tuple[list[Any], str]:
 
 
 def plan(arrays: Mapping[str, BaseFloatArray], metadata: Mapping[str, str]) -> FlatWriter:
-    """Lay out a safetensors file. The bytes do not depend on the order of `arrays`."""
+    """Return a writer for a safetensors file of `arrays`, with every tensor's offset decided.
+
+    No values are read yet. The file's bytes do not depend on the order of `arrays`.
+    """
     if len(arrays) > MAX_TENSORS:
         raise FormatError(f"One file holds at most {MAX_TENSORS:,} tensors. Use max_shard_size.")
     names = sorted(arrays, key=natural_order)

@@ -84,7 +84,7 @@ def _dense_source(
 
 
 class _Decoded(Source):
-    """A source that applies a decoder, such as a byte swap, to each region that it reads."""
+    """A source that converts stored values as they are read, for example by swapping bytes."""
 
     def __init__(self, source: Source, decoder: Decoder) -> None:
         super().__init__(source.shape, source.dtype, [source], is_stored=True)

@@ -46,7 +46,10 @@ def corrupt(file: RandomAccessFile, cause: str) -> FormatError:
 
 
 def truncated(file: RandomAccessFile, what: str, end: int) -> FormatError:
-    """Return the error for a file that ends before `what` does, at byte `end`."""
+    """Return the error for a file that is too short to hold `what`, such as "its header".
+
+    `end` is the byte offset at which `what` should end, which is past the end of the file.
+    """
     return FormatError(
         f"{file.name} is truncated: {what} ends at byte {end}, the file at {file.size}. "
         "Download it again."
@@ -62,9 +65,10 @@ def over_limit(file: RandomAccessFile, what: str, limit: int) -> FormatError:
 
 
 def trailing_data(file: RandomAccessFile, end: int) -> list[tuple[str, str]]:
-    """Return an entry for the list of skipped items, if the file has data after byte `end`.
+    """Check for unexpected bytes after offset `end`, where the checkpoint in `file` ends.
 
-    Up to 64 KiB of zeros count as padding. If there is no other data, the list is empty.
+    Returns a list with one (name, description) pair for the warning about skipped data, or an empty
+    list if there are no such bytes. Up to 64 KiB of zeros count as padding, and are ignored.
     """
     count = file.size - end
     if count <= 0 or (count <= _MAX_PADDING_BYTES and not any(file.read(end, count))):

@@ -56,9 +56,10 @@ _MAX_DEFLATE_RATIO = 1032
 def _find_damage(
     reference: "weakref.ref[RandomAccessFile]", start: int, member: zipfile.ZipInfo
 ) -> Damage | None:
-    """Verify the CRC of an uncompressed member. Return None if it matches, or the file is closed.
+    """Verify the CRC of an uncompressed zip member, and describe the corruption if it is wrong.
 
-    The reference is weak, so that a materialized weight map does not keep its file open.
+    Returns None if the CRC matches, or if the file has been closed. The reference to the file is
+    weak, so that a materialized weight map does not keep its file open.
     """
     if (file := reference()) is None:
         return None
@@ -199,7 +200,10 @@ class Archive:
 
 
 def read_metadata(archive: Archive, member: str, otherwise: bytes = b"{}") -> dict[str, str]:
-    """Return the metadata in a JSON member. If there is no such member, parse `otherwise`."""
+    """Return a checkpoint's metadata from the JSON file `member` of its zip archive.
+
+    If the archive has no such file, the JSON text `otherwise` is parsed instead.
+    """
     text = otherwise
     if member in archive.members:
         limit = min(MAX_HEADER_BYTES, 100 * archive.file.size)
@@ -283,7 +287,10 @@ class _ScratchFile:
         return _ScratchFile, ()  # each process decompresses into its own file
 
     def file_with(self, member: DeflatedMember) -> LocalFile:
-        """Return the temporary file. The first call for a `member` decompresses it there."""
+        """Return the temporary file that holds the decompressed data of the zip `member`.
+
+        The first call for each member decompresses it.
+        """
         if member.scratch_offset not in self._filled:
             # On another thread, so that a signal handler that also reads cannot deadlock.
             run_shielded(self._fill, member)

@@ -44,7 +44,7 @@ def _text_sections(config: Any) -> list[Config]:
 
 
 def sections(config: Config, path: Path = ()) -> Iterator[tuple[Path, Config]]:
-    """Yield the path and content of the config and of each nested section.
+    """Yield a model's config and each dict nested in it, each after the keys that lead to it.
 
     The quantization config is skipped, because it does not describe a part of the model.
     """
@@ -55,12 +55,18 @@ def sections(config: Config, path: Path = ()) -> Iterator[tuple[Path, Config]]:
 
 
 def text_setting(config: Any, key: str) -> Any:
-    """Return the language model's value for a config key, or None if the key is not set."""
+    """Return the value of `key` in a model's config, or None if the key is not set.
+
+    In a multimodal model, the language model's section, such as "text_config", is searched first.
+    """
     return next((section[key] for section in _text_sections(config) if key in section), None)
 
 
 def model_setting(weights: WeightMap, key: str) -> Any:
-    """Return the language model's value for a key in a weight map's config, or None."""
+    """Return the value of `key` in the config.json of a weight map, or None if it is not set.
+
+    In a multimodal model, the language model's section, such as "text_config", is searched first.
+    """
     return text_setting(weights.description.read_config(), key)
 
 
@@ -96,10 +102,11 @@ def with_section_entries(config: Config, path: Path, entries: Mapping[str, Any])
 
 
 def with_text_setting(config: Config, key: str, value: Any, everywhere: bool = False) -> Config:
-    """Return a copy of `config` with one entry of the language model set.
+    """Return a copy of a model's config in which `key` is set to `value` for the language model.
 
-    The entry is set in each of the language model's sections that already has it, or in the most
-    specific section if none has it. With `everywhere`, it is set in all of them.
+    The key is updated wherever it already is: at the top level, or in a section such as
+    "text_config". A new key goes into that section if there is one. With `everywhere`, the key is
+    set in all those places.
     """
     paths = text_paths(config)
     with_key = [path for path in paths if everywhere or key in section_at(config, path)]

@@ -92,7 +92,10 @@ def correct_quantization(config: Config, weights: WeightMap, user_keys: Collecti
 
 
 def _correct_skipped_modules(config: Config, weights: WeightMap) -> Config:
-    """Add the modules that were dequantized since loading to the config's list of skipped ones."""
+    """Return `config` with newly dequantized modules added to its list of unquantized modules.
+
+    That list is "modules_to_not_convert" or "ignore" in the `quantization_config`.
+    """
     settings = config.get(CONFIG_KEYS[0])
     if not isinstance(settings, dict) or settings.get("quant_method") not in _ALWAYS_SCALED:
         return config
@@ -139,7 +142,7 @@ def corrected_config(
 
 
 def stacks_with_gaps(config: Config, weights: WeightMap) -> list[layers.Stack]:
-    """Return the model's stacks of layers whose indices are not consecutive from 0."""
+    """Return the model's sequences of numbered layers that skip a number, such as 0, 1 and 3."""
     return [stack for stack in _stacks(config, weights) if stack.has_gaps]
 
 
@@ -149,10 +152,10 @@ def _stacks(config: Config, weights: WeightMap) -> list[layers.Stack]:
 
 
 def _as_loaded(config: Config, weights: WeightMap) -> tuple[Config, Mapping[str, Shape]]:
-    """Return the config and tensor shapes from when the model was loaded, if its type is uncommon.
+    """Return the config and the tensor shapes that a model had when it was loaded.
 
-    For uncommon types, these are more reliable than this module's rules. For common types, both
-    results are empty.
+    They show whether a size was edited, in an architecture whose config we may misinterpret. Both
+    results are empty for a well-known `model_type`, whose config can be checked directly.
     """
     loaded = weights.description.loaded_config
     if _COMMON_TYPES.fullmatch(str(config.get("model_type"))) or not isinstance(loaded, dict):
@@ -161,7 +164,10 @@ def _as_loaded(config: Config, weights: WeightMap) -> tuple[Config, Mapping[str,
 
 
 def _is_stack_as_loaded(config: Config, weights: WeightMap, stack: layers.Stack) -> bool:
-    """Return whether a model of an uncommon type still has a stack and its count as loaded."""
+    """Return whether the layers in `stack` and their count in `config` are unchanged since loading.
+
+    This is always false for a well-known `model_type`, whose layer count is always corrected.
+    """
     loaded, shapes = _as_loaded(config, weights)
     if stack not in layers.counted_stacks(shapes, loaded):
         return False
@@ -189,7 +195,10 @@ def _correct_layers(config: Config, weights: WeightMap, user_keys: Collection[st
 
 
 def _correct_stack(config: Config, weights: WeightMap, stack: layers.Stack) -> Config:
-    """Return a copy of `config` that describes a stack's current layers. Warn if it is a guess."""
+    """Return a copy of `config` that matches `stack`, after layers were dropped or reordered.
+
+    The layer count and the per-layer entries are updated. Warns if a layer's type may be wrong.
+    """
     indices, old = stack.numbers, layers.configured_count(config, stack)
     original = layers.original_indices(weights, stack)
     if original is not None and max(original) < old:
@@ -212,7 +221,7 @@ def _correct_stack(config: Config, weights: WeightMap, stack: layers.Stack) -> C
 
 
 def describe_gaps(stack: layers.Stack) -> str:
-    """Return the error message for a stack whose layer indices are not consecutive."""
+    """Return the error message for a model whose layer numbers have gaps, such as 0, 1 and 3."""
     return (
         f"{quoted(stack.name)} has the layers {format_ranges(stack.numbers)}, and no config "
         f"describes a model with gaps between its layers. Renumber them from 0, or set {stack.key} "
@@ -283,7 +292,7 @@ def _lacks_head(config: Config, weights: WeightMap, embedding: str) -> bool:
 def has_same_values(a: BaseFloatArray, b: BaseFloatArray) -> bool:
     """Return whether two tensors are equal, reading them only up to their first difference.
 
-    Quantized codes are not read, and count as equal if their shapes are equal.
+    Quantized tensors are not read, and count as equal if their shapes are equal.
     """
     if a._fa_source.identity() == b._fa_source.identity():
         return True

@@ -102,7 +102,10 @@ def _weights_of_bias(bias: str) -> list[str]:
 def _unstored_head(
     weights: WeightMap, biases: list[str], other_names: Collection[str], hints: Collection[object]
 ) -> list[str]:
-    """Return a list with the name of a tied head that is not stored, or an empty list."""
+    """Infer the name of an output head that a checkpoint omits because it is the embedding.
+
+    Returns a list with that one tensor name, or an empty list if the model seems to have no head.
+    """
     if named := [name for name in other_names if HEAD.search(name) and name not in weights]:
         return named[:1]
     for bias in biases:

@@ -53,7 +53,10 @@ def with_labels(config: Config, weights: NamedArrays) -> Config:
 
 
 def with_task(config: Config, adapter_config: Mapping[str, Any]) -> Config:
-    """Return a copy of `config` whose "architectures" names the class an adapter was trained in."""
+    """Return a copy of `config` for the task that a PEFT adapter was trained on.
+
+    Its "architectures" names the model class for that task, such as BertForTokenClassification.
+    """
     mapping = adapter_config.get("auto_mapping")
     trained = mapping.get("base_model_class") if isinstance(mapping, dict) else None
     task, old = _CLASSES.get(str(adapter_config.get("task_type"))), config.get("architectures")
@@ -63,9 +66,9 @@ def with_task(config: Config, adapter_config: Mapping[str, Any]) -> Config:
 
 
 def has_pooler(adapter_config: Mapping[str, Any], head: Collection[str]) -> bool:
-    """Return whether the class that an adapter was trained in uses the base model's pooler.
+    """Return whether a PEFT adapter was trained in a model that uses a BERT-style pooler layer.
 
-    `head` lists the names of the task head's tensors. RoBERTa's head has a dense layer that
+    `head` lists the tensor names of the classifier head. RoBERTa's head has a dense layer that
     replaces the pooler.
     """
     kind = f"{adapter_config.get('task_type')} {adapter_config.get('auto_mapping')}"

@@ -60,13 +60,19 @@ class Stack(NamedTuple):
 
 
 def layer_of(name: str) -> tuple[str, int] | None:
-    """Return the stack name and layer index in a tensor's name, or None if it is not in a layer."""
+    """Return ("model.layers", 3) for a tensor name such as "model.layers.3.mlp.weight".
+
+    Returns None if the tensor is not in a numbered layer.
+    """
     match = _LAYER.match(name)
     return (match[1], int(match[2])) if match else None
 
 
 def renumbered(names: Collection[str], stacks: Collection[str]) -> dict[str, str]:
-    """Return a mapping of old to new tensor names that renumbers the layers of `stacks` from 0."""
+    """Map old tensor names to new ones, so that layers are numbered from 0 with no gaps.
+
+    Only the layers under the prefixes in `stacks`, such as "model.layers", are renumbered.
+    """
     layers = {name: layer for name in names if (layer := layer_of(name)) and layer[0] in stacks}
     new: dict[tuple[str, int], str] = {}
     for stack in stacks:
@@ -76,7 +82,10 @@ def renumbered(names: Collection[str], stacks: Collection[str]) -> dict[str, str
 
 
 def counted_stacks(names: Iterable[str], config: Config) -> list[Stack]:
-    """Return the stacks of layers for which one config entry clearly gives the number of layers."""
+    """Find the sequences of numbered layers, such as "model.layers", among tensor `names`.
+
+    A sequence is returned only if one config entry, such as "num_hidden_layers", clearly counts it.
+    """
     numbers: dict[str, set[int]] = {}
     mtp_layers: set[tuple[str, int]] = set()
     for name in names:
@@ -97,7 +106,10 @@ def counted_stacks(names: Iterable[str], config: Config) -> list[Stack]:
 
 
 def _entry_for(stack: str, config: Config, is_only_stack: bool) -> tuple[Path, str] | None:
-    """Return the section and key of the config entry that counts a stack's layers, or None."""
+    """Find the config entry that counts the layers under a prefix such as "model.layers".
+
+    Returns the keys that lead to the entry's section and the entry's own key, or None.
+    """
     if _MTP_STACK.search(stack) or not _MAIN_STACK.fullmatch(stack):
         return None
     words = stack.split(".")
@@ -120,7 +132,7 @@ def _is_count(section: Config, key: str) -> bool:
 
 
 def configured_count(config: Config, stack: Stack) -> int:
-    """Return the number of layers that a config describes for a stack.
+    """Return the number of layers that `config` declares for the layer sequence `stack`.
 
     The length of "layer_types" takes precedence, because a user may have changed the count without
     changing that list.
@@ -133,7 +145,7 @@ def configured_count(config: Config, stack: Stack) -> int:
 
 
 def entries_by_layer(config: Config, stack: Stack) -> list[Any]:
-    """Return the values of all config entries that describe individual layers of a stack."""
+    """Return the values of the per-layer config entries for `stack`, such as "layer_types"."""
     section = section_at(config, stack.path) if not stack.path or stack.path[0] in config else {}
     keys = [k for k in section if _PER_LAYER_KEY.fullmatch(k) or _INDICES_KEY.fullmatch(k)]
     others = [*map(section.get, (*_DENSE_COUNT_KEYS, "per_layer_config"))]
@@ -141,7 +153,10 @@ def entries_by_layer(config: Config, stack: Stack) -> list[Any]:
 
 
 def original_indices(weights: WeightMap, stack: Stack) -> list[int] | None:
-    """Return the index that each layer of a stack had when loaded, or None if any is unknown."""
+    """Return the number that each layer of `stack` had in its checkpoint, before any renaming.
+
+    Returns None if that is unknown for any layer.
+    """
     found: dict[int, int] = {}
     for name, array in weights.items():
         if (layer := layer_of(name)) and layer[0] == stack.name and layer[1] not in found:
@@ -164,9 +179,9 @@ def periodic_keys(config: Config, stack: Stack) -> list[str]:
 
 
 def with_new_layers(config: Config, stack: Stack, original: list[int]) -> Config:
-    """Return a copy of `config` for a stack whose layers have been dropped, repeated or reordered.
+    """Return a copy of `config` for a model whose layers were dropped, repeated or reordered.
 
-    Layer `i` of the new stack was layer `original[i]` of the old stack.
+    Layer `i` of `stack` is now the layer that had the number `original[i]`.
     """
     section, old = section_at(config, stack.path), configured_count(config, stack)
     is_decoder = stack.key in _SIDE_COUNT_KEYS["decoder"]
@@ -194,7 +209,10 @@ def with_new_layers(config: Config, stack: Stack, original: list[int]) -> Config
 
 
 def _with_moved_modules(node: Any, stack: Stack, original: list[int]) -> Any:
-    """Return a copy of a quantization config whose module lists use the new layer indices."""
+    """Return a copy of a quantization config with the layer numbers in its module names updated.
+
+    Layer `i` of `stack` is now the layer that had the number `original[i]`.
+    """
     if isinstance(node, dict):
         return {key: _with_moved_modules(x, stack, original) for key, x in node.items()}
     if not isinstance(node, list):

@@ -27,7 +27,7 @@ _INTEGER_BUFFER = re.compile(r"(_ids|_index|num_batches_tracked|attn\.bias)$")
 
 
 class Quantized(NamedTuple):
-    """The name of a model's quantization scheme, and the names of its tensors of codes."""
+    """A model's quantization scheme, and the names of the tensors that hold quantized values."""
 
     scheme: str
     codes: list[str]
@@ -62,7 +62,7 @@ def _configured_scheme(weights: WeightMap) -> str | None:
 
 
 def quantization_of(weights: WeightMap) -> Quantized | None:
-    """Return a model's quantization scheme and codes, or None if it is not quantized.
+    """Return a model's quantization scheme and its quantized tensors' names, or None if none.
 
     This looks only at the config and at the tensors' names, shapes and dtypes. It reads no values.
     """
@@ -75,10 +75,10 @@ def quantization_of(weights: WeightMap) -> Quantized | None:
 
 
 def refuse_quantized(weights: WeightMap, verb: str, among: Collection[str] | None = None) -> None:
-    """Raise DTypeError if a weight map contains quantized codes.
+    """Raise DTypeError if a weight map contains quantized tensors.
 
     `verb` names the refused operation, such as "cast". If `among` is given, only those tensors
-    count. If the config names a scheme but no tensor contains codes, this only warns.
+    count. If the config names a quantization scheme but no tensor is quantized, this only warns.
     """
     found = quantization_of(weights)
     codes = [name for name in found.codes if among is None or name in among] if found else []

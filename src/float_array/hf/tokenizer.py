@@ -84,15 +84,19 @@ def with_special_tokens(config: Config, tokens: dict[str, int], *, generation: b
 
 
 def has_tokens_of(read: Read, trained: Read) -> bool:
-    """Return whether a tokenizer has all the tokens of `trained`, with the same ids and roles."""
+    """Return whether one tokenizer has all the tokens of another, with the same ids and roles.
+
+    `read` returns the files of the first tokenizer by name, and `trained` those of the other.
+    """
     has_special = special_tokens(trained).items() <= special_tokens(read).items()
     return has_special and token_ids(trained).items() <= token_ids(read).items()
 
 
 def generation_config_for(config: Config, tokens: dict[str, int]) -> Config | None:
-    """Return the generation config that transformers would derive from a model's config.
+    """Return the generation config that transformers would derive from a model's config.json.
 
-    Return None if no such file is needed, because `tokens` adds no stop token to an existing one.
+    `tokens` has the special token ids of a new tokenizer. The result is None unless it changes the
+    config's EOS token, because only then is a generation config needed to hold both.
     """
     old = text_setting(config, "eos_token_id")
     if old is None or tokens.get("eos_token_id") in (None, *_as_list(old)):

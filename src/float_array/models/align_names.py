@@ -106,7 +106,10 @@ def _equal_tensor(weights: WeightMap, name: str, among: Collection[str]) -> str 
 def _new_names(
     first: WeightMap, other: WeightMap, first_label: str, other_label: str
 ) -> tuple[dict[str, str], list[str]]:
-    """Return the renames that give tensors of `other` their names in `first`, and notes on them."""
+    """Map tensor names of the model `other` to the names that `first` has for the same tensors.
+
+    Also returns notes for the user on how the names differed, such as in a missing prefix.
+    """
     a = {_modern_name(name): name for name in first if name not in other}
     b = {_modern_name(name): name for name in other if name not in first}
     notes = []
@@ -132,10 +135,10 @@ def _modern_name(name: str) -> str:
 def _missing_prefix(
     long: Collection[str], short: Collection[str], unprefixed: WeightMap
 ) -> str | None:
-    """Return the prefix that turns names in `short` into names in `long`, or None.
+    """Find a prefix, such as "transformer.", that the names in `long` have and in `short` lack.
 
-    The prefix must work for more than half of the tensors of `unprefixed`, and must be the only
-    prefix that does.
+    `unprefixed` is the model that `short` comes from. Returns None unless exactly one prefix makes
+    more than half of its tensor names match.
     """
     counts = Counter(prefix for x in long for prefix, rest in _prefix_splits(x) if rest in short)
     size = sum(not _is_buffer(unprefixed, name) for name in unprefixed)

@@ -23,7 +23,10 @@ _COUNTER = re.compile(r"(^|[._/])(step|steps|count)$")
 
 
 def dtype_for(name: str, array: BaseFloatArray, target: DType) -> DType:
-    """Return `target`, or the array's dtype if it is a step counter that `target` would round."""
+    """Return the dtype that the tensor `name` gets when its model is cast to `target`.
+
+    That is `target`, except for an optimizer's step counter, which is never made narrower.
+    """
     narrows_scalar = array.size == 1 and target.itemsize < array.dtype.itemsize
     return array.dtype if narrows_scalar and _COUNTER.search(name) else target
 
@@ -71,9 +74,9 @@ def cast_except(weights: WeightMap, target: DType, float32_names: Collection[str
 
 
 def float32_identities(weights: WeightMap, float32_names: Collection[str]) -> set[Hashable]:
-    """Warn that the named tensors stay in float32, and return the identities of their sources.
+    """Warn that a cast leaves the named tensors in float32, and return a key for each tensor.
 
-    An identity also covers any other name that is tied to the same tensor.
+    The keys come from `Source.identity`, so they also match the same tensors under tied names.
     """
     if names := [name for name in float32_names if name in weights]:
         warn(

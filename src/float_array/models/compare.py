@@ -79,7 +79,11 @@ class Comparison:
 
 
 def non_tensor_lines(comparison: Comparison, limit: int) -> list[str]:
-    """Return report lines for at most `limit` differing plain values, and for skipped entries."""
+    """Return the lines of a comparison's report that are not about tensors.
+
+    They list up to `limit` differing values, such as a step number, and any entries that `load`
+    skipped.
+    """
     lines = [f"value {quoted(name)}: {printable(how)}" for name, how in comparison.values[:limit]]
     if len(comparison.values) > limit:
         lines.append(f"... {len(comparison.values) - limit:,} more values")
@@ -168,7 +172,7 @@ def compare_with_progress(
 def _different_values(
     left: WeightMap, right: WeightMap, rtol: float, atol: float
 ) -> Iterator[tuple[str, str]]:
-    """Yield the name and a description of each plain value that differs between two models."""
+    """Yield the name and a description of each non-tensor value that differs between two models."""
 
     def same(x: Any, y: Any) -> bool:
         if not (isinstance(x, int | float) and isinstance(y, int | float)):

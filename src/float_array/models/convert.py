@@ -136,9 +136,10 @@ def plan_conversion(
 
 
 def _source_folder(source: str, needed: bool) -> ModelFolder | None:
-    """Return a source's model folder, or None if it has none.
+    """List the model folder at the input path `source`, or return None if it is not a folder.
 
-    If the folder cannot be listed, raise if it is `needed`, and otherwise warn and return None.
+    If the server cannot be reached, this raises if the listing is `needed`. Otherwise it warns and
+    returns None.
     """
     try:
         return ModelFolder.of(source)
@@ -151,7 +152,7 @@ def _source_folder(source: str, needed: bool) -> ModelFolder | None:
 
 
 def _load_source(source: ModelFolder | str) -> WeightMap:
-    """Load the weights of a path or of one part's folder, and verify their checksums."""
+    """Load an input of `convert` or `merge` from a path or a folder, and verify its checksums."""
     if isinstance(source, str):
         label, weights = without_secrets(source), load(source, mmap=False)
     else:
@@ -182,7 +183,10 @@ def _uncopied_files(model: ModelFolder) -> list[str]:
 
 
 def _weights_name(part: ModelFolder, in_place: bool, dtype: DType | None) -> str:
-    """Return the name for a part's new weight file, under which its library will find it."""
+    """Return the file name for the converted weights of the model folder `part`.
+
+    It is the name that the model's library, such as transformers or diffusers, looks for.
+    """
     entry = filenames.checkpoint_of(os.path.basename(part.entry or ""))
     if entry.endswith(".delta"):
         return weights_name(part) or filenames.MODEL_FILE
@@ -197,13 +201,11 @@ def _weights_name(part: ModelFolder, in_place: bool, dtype: DType | None) -> str
 def _classify_old_files(
     existing: ModelFolder, part: ModelFolder, name: str, wanted: list[str]
 ) -> tuple[list[str], list[str]]:
-    """Classify the files that are already in the folder that `part` will be written to.
+    """Decide which files to delete from the folder `existing`, when a model is converted into it.
 
-    `name` is the new weight file, and `wanted` lists the side files that will be copied.
-
-    Returns:
-        The files that must be removed because a library would still load them, and the files that
-        remain although they do not belong to the new model.
+    `part` is the input folder, `name` is the new weights file, and `wanted` lists the side files
+    that will be copied. Returns the files that must be deleted because a library would still load
+    them, and the files that remain although they do not belong to the new model.
     """
     others = [f for f in existing.files if not part.entry or filenames.checkpoint_of(f) != name]
     if existing.is_same(part):

@@ -12,7 +12,7 @@ from float_array.weights.weight_map import WeightMap
 
 
 def load_parts(source: str, download: bool | None = None) -> dict[str, WeightMap]:
-    """Load each part of a model that has weights, and return the weight maps by subfolder.
+    """Load each component of a model, such as a pipeline's "unet", as a weight map by subfolder.
 
     The key is "" for the weights in the top folder, and for a model that is a single checkpoint.
     """
@@ -32,7 +32,7 @@ def name_in_part(subfolder: str, name: str) -> str:
 
 
 def with_part_prefix(subfolder: str, weights: WeightMap) -> WeightMap:
-    """Return a part's weight map with each name prefixed with the part's subfolder."""
+    """Return `weights` with `subfolder` put before each name, as in "unet/conv_in.weight"."""
     if not subfolder:
         return weights
     named = weights.rename(lambda name: name_in_part(subfolder, name))
@@ -42,7 +42,10 @@ def with_part_prefix(subfolder: str, weights: WeightMap) -> WeightMap:
 
 
 def join_parts(parts: dict[str, WeightMap]) -> WeightMap:
-    """Combine a model's parts into one weight map. Their names must already be prefixed."""
+    """Combine the weight maps of a model's components, such as a pipeline's "unet", into one.
+
+    Each tensor's name must already start with the subfolder of its component.
+    """
     if list(parts) == [""]:
         return parts[""]
     whole = WeightMap()

@@ -44,7 +44,10 @@ Writers = dict[str, list[tuple[int, str]]]
 
 
 def _local_shard(array: BaseFloatArray) -> tuple[Shape, Region, Source | None]:
-    """Return a tensor's stored shape, the region that this rank holds, and that region's values."""
+    """Return a tensor's full shape, the region that this rank holds, and that region's values.
+
+    The values are None if this rank holds no part of the tensor.
+    """
     source = stored_source(array)
     if isinstance(source, Sharded):
         return source.shape, source.region, source.part
@@ -52,7 +55,10 @@ def _local_shard(array: BaseFloatArray) -> tuple[Shape, Region, Source | None]:
 
 
 def local_shards(weights: WeightMap, with_digests: bool) -> dict[str, ShardInfo]:
-    """Describe this rank's part of each tensor. `with_digests` also hashes the plain tensors."""
+    """Describe the part of each tensor that this rank holds, so that a save can be planned.
+
+    With `with_digests`, each tensor that is not a DTensor is hashed, to compare it across ranks.
+    """
     found = {}
     for name, array in weights.items():
         _, region, part = _local_shard(array)
@@ -78,9 +84,10 @@ def _digest(source: Source) -> str:
 def differing_tensors(
     ranks: Sequence[dict[str, Any]], numbers: list[int]
 ) -> tuple[WeightMap, Writers]:
-    """Find the plain tensors whose values differ from those on the first rank that has them.
+    """Find the non-distributed tensors that differ between ranks, such as a random state.
 
-    Returns placeholders for those tensors, named "<rank>/<name>", and the rank that writes each.
+    Each rank's tensor is compared with that of the first rank that has the same name. Returns
+    placeholders for the differing tensors, named "<rank>/<name>", and the rank that writes each.
     """
     tensors, first_seen = WeightMap(), dict[str, Any]()
     writers: Writers = {}
@@ -127,10 +134,10 @@ def assign_writers(
 def _ranks_by_region(
     name: str, infos: dict[int, ShardInfo], numbers: list[int]
 ) -> dict[tuple[Shape, ...], list[int]]:
-    """Return the ranks that can write each region of a tensor, given as (corner, sizes).
+    """Map each region of a tensor, as (corner, sizes), to the ranks that hold it and can save it.
 
-    A plain tensor is written by the first rank that has it. Raises ShapeError if the ranks
-    disagree about a DTensor, or if their regions do not cover it exactly once.
+    A tensor that is not a DTensor is saved by the first rank that has it. Raises ShapeError if the
+    ranks disagree about a DTensor, or if their regions do not cover it exactly once.
     """
     leader, first = next(iter(infos.items()))
     found: dict[tuple[Shape, ...], list[int]] = {}
@@ -156,7 +163,10 @@ def _described(info: ShardInfo) -> str:
 
 
 def open_shared(path: str, flags: int) -> Descriptor:
-    """Open a file that the first rank created, or raise an error that asks for a shared disk."""
+    """Open a file that the first rank of a distributed save created for all ranks to write.
+
+    If this rank cannot see the file, the error tells the user to save to a shared file system.
+    """
     refresh_names(path)
     try:
         return Descriptor(os.open(path, flags)).close_in_children()

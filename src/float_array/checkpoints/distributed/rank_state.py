@@ -21,17 +21,19 @@ WORLD_SIZE_KEY = "world_size"
 
 
 def new_file_name(checkpoint: str) -> str:
-    """Return a unique name for the per-rank state file of the weights file `checkpoint`.
+    """Return a new, random name for the file that holds the values that differ between ranks.
 
-    Because each save uses a new name, committing the checkpoint also switches to the new state.
+    The name is derived from that of the weights file, `checkpoint`, whose metadata refers to it.
+    Because each save uses a new name, committing the weights also switches to the new values.
     """
     return f"{os.path.splitext(checkpoint)[0]}.ranks-{os.urandom(4).hex()}"
 
 
 def restore_own_state(weights: WeightMap, entry: RandomAccessFile) -> None:
-    """Replace the first rank's values in `weights` by those that this process's rank saved.
+    """Give this rank back the values that only it saved, such as its random state.
 
-    `entry` is the checkpoint's weights file or index. Outside a distributed job no value changes.
+    A checkpoint holds the first rank's values, which this replaces in `weights`. `entry` is the
+    checkpoint's weights file or shard index. Outside a distributed job no value changes.
     """
     name = weights.metadata.pop(RANKS_KEY, None)
     if name is None or not re.fullmatch(f"[^/\0]*{RANKS_PATTERN}", name):

@@ -107,7 +107,10 @@ class Collective:
                 pool.post(partial(self._fail, self._as_failure(error)))
 
     def stage(self, tree: Any, location: Location) -> WeightMap:
-        """Prepare to save `tree` at `location`. Return a map that borrows this rank's shards."""
+        """Check that the ranks can save to `location`, and return `tree` as a weight map.
+
+        Each DTensor in the map is a zero-copy view of the shard that this rank holds.
+        """
         if location.store is not LOCAL:
             raise FormatError(
                 "Ranks write into the same files, which only a file system allows. Save to a "
@@ -117,10 +120,11 @@ class Collective:
         return _weights_of(tree)
 
     def run(self, weights: WeightMap, lead: Callable[[WeightMap], T]) -> T:
-        """Run the save on this rank, and return the first rank's result.
+        """Do this rank's share of a distributed save, and return the first rank's result.
 
-        The first rank calls `lead` with a map of the tensors of all ranks, and `lead` must call
-        `write` once. The other ranks run the tasks that they are sent.
+        The first rank calls `lead`, which plans and commits the save. `lead` receives a weight map
+        of the tensors of all ranks, and must call `Collective.write` once. The other ranks write or
+        hash the parts of the files that the first rank assigns to them.
         """
         self._run_token.pop()
         self._weights = weights
@@ -141,7 +145,10 @@ class Collective:
         return result
 
     def write(self, plans: Mapping[str, FileWriter], advance: ProgressCallback) -> None:
-        """Have all ranks fill the empty staged files whose paths are the keys of `plans`."""
+        """On the first rank, have all ranks write their tensors into the new checkpoint's files.
+
+        `plans` maps the path of each file, which is still empty and uncommitted, to its layout.
+        """
         assignments: list[dict[str, list[tuple[str, int]]]] = [{} for _ in self._comm.numbers]
         for path, plan in plans.items():
             assert isinstance(plan, FlatWriter)
@@ -161,7 +168,7 @@ class Collective:
                 sync_file(file.fd)
 
     def compute_checksums(self, files: Mapping[str, Checksums]) -> None:
-        """Compute the checksums of the written files, with each rank reading some of the blocks."""
+        """Fill in the checksums of the saved `files`. Each rank hashes a share of the bytes."""
         parts, count = {path: x.parts for path, x in files.items()}, len(self._comm.numbers)
         tasks = [{"hash": parts, "share": (rank, count)} for rank in range(count)]
         for result in self._distribute(tasks):
@@ -181,7 +188,7 @@ class Collective:
         return [own, *map(self._value_of, reports)]
 
     def _do(self, task: Mapping[str, Any], advance: ProgressCallback | None = None) -> Any:
-        """Run one task on this rank: write its shards, or hash its blocks of the files."""
+        """Run a task from the first rank: write this rank's shards, or hash parts of the files."""
         if "write" in task:
             return self._write_own_shards(task["write"], advance)
         digests = {}
@@ -191,12 +198,19 @@ class Collective:
         return digests
 
     def _describe_shards(self) -> list[Any]:
-        """Wait for this rank's arrays, and return its path, its shards and its tree structure."""
+        """Wait for this rank's arrays, and return what the first rank needs to plan the save.
+
+        The result lists the destination path, the part of each tensor that this rank holds, and the
+        structure of this rank's nested state dict.
+        """
         weights, is_alone = self._weights.wait(), len(self._comm.numbers) == 1
         return [self._path, local_shards(weights, not is_alone), weights.metadata.get(TREE_KEY)]
 
     def _gather_shards(self) -> WeightMap:
-        """On the first rank, assign the writers, and return a map of the tensors of all ranks."""
+        """On the first rank, learn which tensors each rank holds, and decide who writes each.
+
+        Returns a weight map that names the tensors of all ranks.
+        """
         reports = [self._describe_shards(), *map(self._value_of, self._receive_all())]
         paths, shards, trees = zip(*reports, strict=True)
         numbers = self._comm.numbers
@@ -217,7 +231,10 @@ class Collective:
         return weights
 
     def _write_own_shards(self, files: Mapping[str, Any], advance: ProgressCallback | None) -> int:
-        """Write this rank's assigned tensors. Without `advance`, return the bytes written."""
+        """Write this rank's part of the tensors that `files` lists for each file path.
+
+        Progress is reported to `advance`. If that is None, the number of bytes written is returned.
+        """
         counts: list[int] = []
 
         def wrote(count: int) -> None:
@@ -258,7 +275,10 @@ class Collective:
                 self._comm.send(rank, message_for(rank))
 
     def _fail(self, failure: dict[str, Any]) -> None:
-        """Send `failure` to the first rank, or from the first rank to all the others."""
+        """Tell the other ranks that the save has failed, so that they stop waiting.
+
+        The first rank sends `failure` to all the others. Any other rank sends it to the first.
+        """
         if self._comm.rank:
             with suppress(ConnectionError):
                 self._comm.send(0, failure)
@@ -268,7 +288,10 @@ class Collective:
         self._send_all(lambda _: failure)
 
     def _as_failure(self, error: BaseException) -> dict[str, Any]:
-        """Convert an error to a message. An error from another rank is passed on unchanged."""
+        """Convert an exception to a JSON message that tells other ranks why the save failed.
+
+        If the exception came from another rank, that rank's original message is returned.
+        """
         if self._remote_failure is not None and self._remote_failure["text"] == str(error):
             return self._remote_failure
         kind = next((i for i, kind in enumerate(_ERRORS) if isinstance(error, kind)), -1)
@@ -277,7 +300,7 @@ class Collective:
         return {"kind": kind, "text": text}
 
     def _value_of(self, message: dict[str, Any]) -> Any:
-        """Return the value in a message, or raise the failure that the message reports."""
+        """Return the value in a message from another rank, or raise the error that it reports."""
         if "value" in message:
             return message["value"]
         self._remote_failure = message

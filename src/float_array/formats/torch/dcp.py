@@ -38,9 +38,10 @@ _MAX_LIST_GAPS = 1 << 16  # missing items in all lists together. torch omits eac
 
 
 def read(file: RandomAccessFile) -> WeightMap:
-    """Read the metadata `file` and the plain values, and return the tensors as lazy arrays.
+    """Open a torch distributed checkpoint, given its `.metadata` file, as a weight map.
 
-    The header of each chunk is read only when the chunk's values are needed.
+    Values that are not tensors are read now. Tensors are lazy, and each saved chunk of a tensor is
+    parsed only when its values are needed.
     """
     items = _merge_listings(file, map(read_items, _all_metadata(file)))
     data = _DataFiles(_open_files(file, items))
@@ -66,7 +67,7 @@ def read(file: RandomAccessFile) -> WeightMap:
 
 
 class _DataFiles:
-    """The open `.distcp` files of a checkpoint, from which its chunks and plain values are read."""
+    """The open `.distcp` files of a torch distributed checkpoint, which hold all its data."""
 
     def __init__(self, files: dict[str, RandomAccessFile]) -> None:
         self.files = files
@@ -74,7 +75,7 @@ class _DataFiles:
         self._safetensors: dict[tuple[str, int], WeightMap] = {}  # by file and offset
 
     def plain_values(self, items: dict[str, Item]) -> dict[str, Unpickled]:
-        """Prefetch and parse the pickle of each item that is not a tensor."""
+        """Read and parse the pickle of each entry that is not a tensor, such as a step number."""
         extents = {name: x.shards[(), ()] for name, x in items.items() if x.dtype is None}
         ranges: dict[str, list[tuple[int, int]]] = {}
         for path, offset, length in extents.values():
@@ -83,7 +84,7 @@ class _DataFiles:
         return {name: _unpickle_archive(self._slice(name, x)) for name, x in extents.items()}
 
     def chunk(self, name: str, item: Item, shape: Shape, dtype: DType, extent: Extent) -> Source:
-        """Return the source for one chunk of the tensor `name`."""
+        """Return a lazy source for the part of tensor `name` that one rank saved at `extent`."""
         if not _is_safetensors(item, shape, extent):
             self.archived.append(_ArchivedChunk(self._slice(name, extent), shape, dtype))
             return self.archived[-1]
@@ -102,7 +103,10 @@ class _DataFiles:
 
 
 def _verify_chunk(reference: "weakref.ref[_ArchivedChunk]") -> Damage | None:
-    """Verify the zip checksums of a chunk that is still in use, and return any damage found."""
+    """Verify the zip checksums of one saved part of a tensor, and return the corruption found.
+
+    Returns None if the part is intact, or has already been garbage-collected.
+    """
     if (chunk := reference()) is None:
         return None
     data = chunk._archive
@@ -117,7 +121,10 @@ def _verify_chunk(reference: "weakref.ref[_ArchivedChunk]") -> Damage | None:
 
 
 def _all_metadata(file: RandomAccessFile) -> Iterable[RandomAccessFile]:
-    """Yield every metadata file. A save with `use_collectives=False` writes one for each rank."""
+    """Yield all the metadata files of the torch distributed checkpoint that `file` belongs to.
+
+    There is usually just one, but a save with `use_collectives=False` writes one for each rank.
+    """
     if not re.fullmatch(r"__\d+\.metadata", os.path.basename(file.path)):
         yield file
         return
@@ -131,7 +138,10 @@ def _all_metadata(file: RandomAccessFile) -> Iterable[RandomAccessFile]:
 
 
 def _merge_listings(file: RandomAccessFile, listings: Iterable[dict[str, Item]]) -> dict[str, Item]:
-    """Merge the ranks' listings. A chunk that several ranks list is taken from the first."""
+    """Merge the checkpoint entries that each rank's metadata file lists into one dict.
+
+    If several ranks list the same part of a tensor, the first rank's copy is used.
+    """
     items: dict[str, Item] = {}
     for listing in listings:
         for name, item in listing.items():
@@ -145,7 +155,10 @@ def _merge_listings(file: RandomAccessFile, listings: Iterable[dict[str, Item]])
 
 
 def _open_files(file: RandomAccessFile, items: dict[str, Item]) -> dict[str, RandomAccessFile]:
-    """Open the data files, and check that no item overlaps another or ends past its file."""
+    """Open the `.distcp` files that hold a distributed checkpoint's `items`, by file name.
+
+    Raises FormatError if a file is missing or truncated, or if two items overlap in a file.
+    """
     extents = sorted((x, name) for name, item in items.items() for x in item.shards.values())
     files: dict[str, RandomAccessFile] = {}
 
@@ -191,7 +204,10 @@ def _missing(file: RandomAccessFile, name: str) -> FormatError:
 def _nested(
     file: RandomAccessFile, items: dict[str, Item], values: dict[str, Any]
 ) -> dict[str, Any]:
-    """Rebuild the nested state dict from each item's key path. An integer key indexes a list."""
+    """Rebuild a distributed checkpoint's nested state dict from its flat dict of `values`.
+
+    `items` gives the keys that lead to each value. An integer key is an index into a list.
+    """
     root: dict[str, Any] = {}
     containers, gaps_left = {id(root)}, len(items) + _MAX_LIST_GAPS
     for name in filter(values.__contains__, items):

@@ -69,7 +69,7 @@ def read_items(file: RandomAccessFile) -> dict[str, Item]:
 
 
 class _ItemParser:
-    """Builds each `Item` from the pickled metadata, and validates it."""
+    """Validates and converts the entries of a distributed checkpoint's pickled `.metadata`."""
 
     def __init__(self, file: RandomAccessFile, storage: Any) -> None:
         self._file = file
@@ -127,7 +127,10 @@ class _ItemParser:
 
 
 def _fields(node: Any) -> dict[str, Any]:
-    """Return the attributes of a pickled object, or {} if it has more than torch's ever have."""
+    """Return the attributes of an object in a parsed pickle, by name.
+
+    The result is empty if there are over 32, which no object in a valid `.metadata` file has.
+    """
     state = node.state if isinstance(node, Call) else None
     return named_items_of(state) if isinstance(state, Call) and len(state.items) <= 32 else {}
 

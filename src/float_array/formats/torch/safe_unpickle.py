@@ -40,13 +40,16 @@ class Persistent:
 
 
 def items_of(node: Any) -> list[tuple[Any, Any]]:
-    """Return the keys and values of a pickled dict. Any other value has none."""
+    """Return the (key, value) pairs of a dict in a parsed pickle, or [] if `node` is no dict."""
     items = node.items if isinstance(node, Call) else []
     return list(zip(items[::2], items[1::2], strict=True))
 
 
 def named_items_of(node: Any) -> dict[str, Any]:
-    """Return the items of a pickled dict whose keys are strings. Other keys are unsafe to hash."""
+    """Return the items with string keys of a dict in a parsed pickle.
+
+    Other keys are skipped, because a malicious file could make them very slow to hash.
+    """
     return {key: value for key, value in items_of(node) if type(key) is str}
 
 

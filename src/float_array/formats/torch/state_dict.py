@@ -56,7 +56,11 @@ class Unpickled(NamedTuple):
 def weights_from_pickle(
     file: RandomAccessFile, pickle: Unpickled, unread: list[tuple[str, str]]
 ) -> WeightMap:
-    """Return a pickle's weight map. Warn about skipped objects and the file's `unread` parts."""
+    """Convert the parsed pickle of a torch file to a weight map.
+
+    One warning lists the objects that could not be converted, and the parts of the file that the
+    caller ignored, which it passes as `unread`.
+    """
     builder = _Builder(file, pickle.size)
     tree = builder.build_root(pickle, "")
     if tree is _SKIPPED:
@@ -73,7 +77,11 @@ def weights_from_pickle(
 def values_of_pickles(
     file: RandomAccessFile, pickles: Mapping[str, Unpickled]
 ) -> tuple[dict[str, Any], list[tuple[str, str]]]:
-    """Return each pickle's value, and the skipped objects. The values share one size limit."""
+    """Convert several parsed pickles from `file` to trees of arrays and Python values.
+
+    Returns the trees by name, and the name and type of each object that had to be skipped. The
+    limit on the size of a tree applies to all the trees together.
+    """
     builder = _Builder(file, sum(pickle.size for pickle in pickles.values()))
     built = {name: builder.build_root(pickle, name) for name, pickle in pickles.items()}
     return {name: value for name, value in built.items() if value is not _SKIPPED}, builder.skipped
@@ -104,7 +112,11 @@ class _Builder:
         return self.build(pickle.root, name, 0)
 
     def build(self, node: Any, name: str, depth: int) -> Any:
-        """Return the value of the pickled `node`, whose dotted name is `name`, or _SKIPPED."""
+        """Convert `node` of a parsed pickle to an array, a Python value or a container of them.
+
+        `name` is the node's dotted path in the state dict. Returns `_SKIPPED` for an unsupported
+        object.
+        """
         if _is_plain(node):
             self._spend(_VALUE_BYTES + _text_bytes(node))
             return node
@@ -161,7 +173,10 @@ class _Builder:
         return self._skip(name, _kind_of(node))
 
     def _plain_form(self, node: Any) -> str | bytes | None:
-        """Return pickled bytes as bytes, a path, device or dtype as a string, and else None."""
+        """Convert a pickled path, device or dtype to a string, and pickled bytes to bytes.
+
+        Returns None for any other kind of `node`.
+        """
         match node:
             case Call(Global(kind), tuple(parts)) if kind.startswith("pathlib."):
                 if not all(type(part) is str for part in parts):
@@ -247,7 +262,10 @@ class _Builder:
         return _SKIPPED
 
     def _spend(self, count: int) -> None:
-        """Count `count` bytes toward the limit on the size of the tree."""
+        """Add `count` bytes to the estimated size of the state dict that is being built.
+
+        Raises FormatError above a limit, so that a small malicious pickle cannot exhaust memory.
+        """
         self._left -= count
         if self._left < 0:
             raise over_limit(self._file, "bytes of names and plain values", self._budget)

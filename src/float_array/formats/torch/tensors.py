@@ -52,7 +52,10 @@ def storage_of(file: RandomAccessFile, reference: Any) -> Storage:
 
 
 class ArrayBuilder:
-    """Builds the arrays of one pickle. Identical views of a storage become one array, a tie."""
+    """Builds lazy arrays for the tensors and ndarrays in one parsed pickle of a torch file.
+
+    Tensors that are identical views of one torch storage become the same array, so they stay tied.
+    """
 
     def __init__(
         self,
@@ -182,7 +185,10 @@ def dtype_named_by(node: Any) -> str | None:
 
 
 def stored_dtype(name: str) -> DType | None:
-    """Return the dtype that the torch dtype `name` is read as, or None if packed or unsupported."""
+    """Return the NumPy dtype that is used to read a tensor of the torch dtype `name`.
+
+    Returns None if the dtype is unsupported, or packs two float4 values into a byte.
+    """
     if name == "bool":
         return as_dtype(name)
     return None if name == PAIRS_OF_FLOAT4 else _named_dtype(_RAW.get(name, name))
@@ -197,7 +203,10 @@ def sizes_in(sizes: Any) -> tuple[Any, ...]:
 
 
 def _flags(rest: tuple[Any, ...]) -> list[str]:
-    """Return which of torch's lazy "neg" and "conj" flags are set in a tensor's last arguments."""
+    """Return which of torch's lazy negation and conjugation flags a pickled tensor has set.
+
+    `rest` holds the trailing arguments of torch's call that rebuilds the tensor.
+    """
     items = rest[0].items[:16] if rest and isinstance(rest[0], Call) else []
     pairs = zip(items[::2], items[1::2], strict=True)
     return [key for key, value in pairs if key in ("neg", "conj") and value is True]

@@ -34,7 +34,7 @@ Opcodes = Iterator[bytes]
 
 
 class _StoredTensor(NamedTuple):
-    """A tensor to write. It has its own storage, which only tensors tied to it share."""
+    """A tensor to write to a torch file, in a torch storage that only tied weights share."""
 
     key: str  # the name of its storage in the archive
     name: str

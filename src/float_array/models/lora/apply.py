@@ -85,7 +85,10 @@ def apply_lora(base: Any, adapter: Any, *, scale: float = 1.0, config: Any = Non
 
 
 def with_adapter(base: WeightMap, lora: Adapter, scale: float) -> WeightMap:
-    """Merge an adapter that is already open into `base`, as `apply_lora` describes."""
+    """Return a lazy weight map of `base` with the LoRA adapter `lora` merged into it.
+
+    This does the work of `apply_lora`, for an adapter that has already been opened.
+    """
     if not isfinite(scale := float(scale)):
         raise ValueError(f"The scale of an adapter must be finite, not {scale}.")
     wanted = [*[f"{module}.weight" for module in (*lora.layers, *lora.tokens)], *lora.tensors]
@@ -147,9 +150,11 @@ class _AdaptedModel:
         self.separate = self._trained_copies()
 
     def _tied_copies(self) -> dict[str, BaseFloatArray]:
-        """Return one array for tied embeddings that are stored as copies, if the tie matters.
+        """Find tied embeddings and heads that the base model stores as separate, equal tensors.
 
-        The tie matters if the adapter changes only some of them, or trains single tokens.
+        Returns the first tensor under each other name, so that a change to one reaches them all.
+        The result is empty unless the LoRA adapter replaces only some of them, or trains single
+        tokens.
         """
         lora, base = self.lora, self.base
         if base.description.read_config() is None or is_tied(base) is False:
@@ -163,7 +168,10 @@ class _AdaptedModel:
         return {name: first for name in names[1:] if has_same_values(base[name], first)}
 
     def _trained_copies(self) -> set[str]:
-        """Return the tensors that PEFT trained as separate copies, which are no longer tied."""
+        """Return the names of the tensors that PEFT copied before training (`modules_to_save`).
+
+        Such a tensor is no longer tied to any other.
+        """
         lora, vocabulary = self.lora, self.vocabulary
         copies = {self.base_name[name] for name in lora.tensors if lora.trains_a_copy(name)}
         embeddings = {self.base_name[name] for name in lora.tensors} & {*vocabulary.names}
@@ -174,9 +182,10 @@ class _AdaptedModel:
         return copies
 
     def replace_tensors(self) -> None:
-        """Apply the whole tensors in the adapter, such as trained biases and resized embeddings.
+        """Replace base tensors with those that the adapter stores in full, such as trained biases.
 
-        A tensor that was not trained as a separate copy also replaces the tensors tied to it.
+        Weights that are tied to a replaced tensor are replaced too, unless PEFT trained an untied
+        copy.
         """
         lora, replaced = self.lora, {}
         shared: dict[Hashable, BaseFloatArray] = {}

@@ -67,9 +67,11 @@ class LowRankUpdate(Source):
         return np.asarray(out[relative_to(region, aligned)])
 
     def _read_operand(self, axis: int, part: slice) -> ReadGenerator:
-        """Read rows of the product's left matrix (axis 0), or columns of its right matrix (axis 1).
+        """Read the part of a LoRA matrix that is needed for some rows or columns of the update.
 
-        The result is C-contiguous, and is padded with zeros where `part` extends past the matrix.
+        For `axis` 0 that is rows `part` of the product's left matrix, and for `axis` 1 columns
+        `part` of its right matrix. The result is C-contiguous, and padded with zeros past the
+        matrix's end.
         """
         rank, inside = self._a.shape[0], slice(part.start, min(part.stop, self.shape[axis]))
         operand = np.zeros((rank, part.stop - part.start), self.dtype, "C" if axis else "F")

@@ -112,7 +112,7 @@ class Adapter:
         return any(x[offset:] in self._copied for x in modules for offset in range(len(x) + 1))
 
     def token_indices(self, module: str) -> list[int]:
-        """Return the token ids to which the rows of `self.tokens[module]` belong."""
+        """Return the token id of each embedding row that the adapter trained for `module`."""
         given = self.config.get("trainable_token_indices")
         if isinstance(given, dict):  # a tied module that is not listed uses another's rows
             named = [rows for key, rows in given.items() if module.endswith(key)]
@@ -138,7 +138,7 @@ class Adapter:
         }
 
     def warn_of_unknown_options(self) -> None:
-        """Warn about config options that this package does not know.
+        """Warn about options in adapter_config.json that float-array does not know, and ignores.
 
         Call this only after every tensor has been matched to the base model. That shows that the
         adapter is ordinary LoRA, so the options are safe to ignore.

@@ -103,10 +103,10 @@ def combine_models(
 def prepare_models(
     models: list[WeightMap], verb: str, *, weighted: bool, last_is_base: bool = False
 ) -> list[WeightMap]:
-    """Give the models the same output heads, check that they match, and warn of what is not merged.
+    """Check that `models` can be merged, and return them with matching output heads.
 
-    `weighted` says whether there are coefficients. A single model without any is only copied, so
-    there is nothing to warn about.
+    Warns about differences that a merge cannot combine, such as in metadata or configs. There is no
+    warning for a single model that has no coefficients (`weighted` is false), which is only copied.
     """
     models = with_explicit_heads(models)
     _check_combinable(models, verb, last_is_base)
@@ -212,7 +212,10 @@ def _user_metadata(weights: WeightMap) -> dict[str, str]:
 
 
 def _warn_unmerged(maps: list[WeightMap]) -> None:
-    """Warn about plain values, metadata and config entries that differ, and about LoRA matrices."""
+    """Warn if the models to merge differ in non-tensor values, metadata or config entries.
+
+    Also warns if they contain LoRA matrices, whose average is not the average of the adapters.
+    """
     if any(weights.metadata != maps[0].metadata for weights in maps):
         getters = {"plain values": plain_values, "entries of the metadata": _user_metadata}
         for what, entries in getters.items():

@@ -77,7 +77,12 @@ def _slerp_block(
 def _add_task_vectors(
     x: _Inputs, sparsify: _Sparsifier | None = None, elect_sign: bool = False
 ) -> BaseFloatArray:
-    """Return the base plus the task vectors, each sparsified first if its density is below 1."""
+    """Return one lazy merged tensor: the base model's tensor plus the weighted task vectors.
+
+    A task vector is a fine-tuned tensor minus the base tensor. If its density is below 1,
+    `sparsify` first chooses which of its values to keep. `elect_sign` turns on the sign election of
+    TIES.
+    """
     if elect_sign and x.work_dtype.char not in "fd":
         raise DTypeError(
             f"{quoted(x.name)} is {x.work_dtype}, and only real numbers of up to 64 bits can elect "
@@ -117,10 +122,10 @@ def _cached_scalar(
 def _merge_block(
     weights: tuple[float, ...], densities: dict[int, float], *blocks: NDArray, **options: Any
 ) -> NDArray:
-    """Merge one block of a tensor from its task vectors.
+    """Return one block of a merged tensor: the base plus each model's weighted change from it.
 
-    `blocks` has a block of each model, then a block of the base, then a threshold or a mask for
-    each entry of `densities`.
+    `blocks` has a block of each model, then a block of the base model, then a TIES threshold or a
+    DARE mask for each entry of `densities`.
     """
     vectors = list(map(TaskVector, blocks, weights))
     base, *filters = blocks[len(weights) :]
@@ -224,7 +229,7 @@ def merge(
 def merge_settings(
     method: str, count: int, has_base: bool, options: dict[str, Any], seed: int
 ) -> Callable[[str], _Options]:
-    """Check the options of a merge, and return a function that gives them for a tensor's name.
+    """Check a merge's options, and return a function from a tensor's name to its options.
 
     An option that is itself a function of the name is checked when it is evaluated.
     """

@@ -20,7 +20,7 @@ from float_array.weights.weight_map import WeightMap
 
 
 class Scaling(NamedTuple):
-    """How a quantization config says that a layer's codes and scales are laid out."""
+    """A layer's quantization settings: bits per value, values per scale, and zero points."""
 
     bits: int = 8
     block: Shape = ()  # the size, along the last axes, of the block that shares one scale
@@ -53,9 +53,10 @@ def decode_affine(
     scalings: list[Scaling],
     dtype: DType,
 ) -> BaseFloatArray:
-    """Return one quantized layer's weight, as a lazy array of `dtype`.
+    """Dequantize one layer as (quantized value - zero point) * scale, to a lazy array of `dtype`.
 
-    Exactly one of `scalings` must fit the shapes of the stored codes and scales.
+    `stored` names the layer's tensors in `weights`. `scalings` lists the layouts that the
+    quantization config allows, and exactly one must fit the shapes of those tensors.
     """
     codes, scales = weights[stored.codes], weights[stored.scales]
     packed = stored.codes != name
@@ -101,7 +102,7 @@ def decode_affine(
 
 
 def _stored_shape(weights: WeightMap, stored: TensorNames) -> Shape:
-    """Read the unpacked shape of a packed layer from its `weight_shape` tensor."""
+    """Return the true shape of a weight that is packed into int32s, from its `weight_shape`."""
     shape, rank = weights.get(stored.shape or ""), weights[stored.codes].ndim
     if shape is None or shape.shape != (rank,) or shape.dtype.kind != "i" or rank < 2:
         raise ShapeError(f"{quoted(stored.codes)} needs its weight_shape, of {rank} integers.")
@@ -109,17 +110,21 @@ def _stored_shape(weights: WeightMap, stored: TensorNames) -> Shape:
 
 
 def _packed_shape(shape: Shape, bits: int, axis: int) -> Shape | None:
-    """Return the shape of codes once packed into 32-bit words along `axis`, or None if invalid."""
+    """Return the shape of a `bits`-bit tensor after packing it into int32s along `axis`.
+
+    Returns None unless `bits` is 4 or 8 and no size is negative.
+    """
     sizes = list(shape)
     sizes[axis] = -(-sizes[axis] * bits // 32)
     return tuple(sizes) if bits in (4, 8) and min(shape) >= 0 else None
 
 
 def _scale_block(shape: Shape, grid: Shape, configured: Shape) -> Shape | None:
-    """Return the shape of the block that shares one scale, or None if the scales do not fit.
+    """Return the shape of each group of weights that shares one quantization scale.
 
-    Along an axis that has one scale in all, or one scale per element, the shapes determine the
-    size. Along other axes, `configured` gives it.
+    `shape` is the weight's shape and `grid` that of its scales. Along an axis with just one scale,
+    or one scale per element, they determine the size. Along other axes, `configured` gives it.
+    Returns None if the sizes are inconsistent.
     """
     if len(grid) != len(shape):
         return None
@@ -129,7 +134,7 @@ def _scale_block(shape: Shape, grid: Shape, configured: Shape) -> Shape | None:
 
 
 def _zero_points(zeros: BaseFloatArray, name: str, grid: Shape, bits: int) -> BaseFloatArray:
-    """Return a layer's zero points in the shape of its grid of scales, unpacking them if needed."""
+    """Return a quantized layer's zero points, unpacked if needed, in the scales' shape `grid`."""
     if zeros.dtype == np.int32 and len(grid) > 1 and zeros.shape == _packed_shape(grid, bits, -2):
         return wrap(Unpacked(zeros._fa_source, bits, grid, -2))
     if zeros.dtype.itemsize > 1 or zeros.shape != grid[: zeros.ndim] or zeros.size != np.prod(grid):

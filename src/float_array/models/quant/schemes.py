@@ -27,7 +27,7 @@ _OTHER_SCALE_NAMES = ("scale", "qscale_weight", "scale_weight")  # DeepSeek, Mis
 
 
 class Layer(NamedTuple):
-    """A quantized layer that a decoder has recognized."""
+    """One quantized layer of a model: the tensors that store it, and how to dequantize it."""
 
     name: str  # the name of the dequantized weight
     stored: list[str]  # the names of the tensors that the weight replaces, with the codes first
@@ -37,7 +37,10 @@ class Layer(NamedTuple):
 def _affine_layers(
     weights: WeightMap, code_names: list[str], settings: Config, integers: bool = False
 ) -> Iterator[Layer]:
-    """Yield the layers that have float8 codes and scales. With `integers`, accept int codes too."""
+    """Yield the layers that are stored as float8 values with scales, ready to be dequantized.
+
+    With `integers`, layers of int8 values, or of values packed into int32s, are yielded too.
+    """
 
     def first_present(*names: str) -> str | None:
         return next((name for name in names if name in weights), None)
@@ -61,7 +64,10 @@ def _affine_layers(
 def _compressed_tensors_layers(
     weights: WeightMap, code_names: list[str], settings: Config
 ) -> Iterator[Layer]:
-    """Return the layers of a compressed-tensors model. Refuse formats that are not affine."""
+    """Return the quantized layers of a model in the compressed-tensors format.
+
+    Raises DTypeError unless each weight is simply (quantized value - zero point) * scale.
+    """
     refuse = partial(unsupported, settings["quant_method"])
     for key in ("transform_config", "moe_sparsity_config"):
         if settings.get(key):
@@ -89,7 +95,10 @@ DECODERS: dict[str | None, Callable[[WeightMap, list[str], Config], Iterable[Lay
 
 
 def find_layers(weights: WeightMap, code_names: list[str], settings: Config) -> Iterable[Layer]:
-    """Return a model's quantized layers, from the decoder that its quantization config names."""
+    """Return a model's quantized layers, found as the `quant_method` in `settings` requires.
+
+    Raises DTypeError if that quantization method is not supported.
+    """
     if (method := settings.get("quant_method")) not in DECODERS:
         known = format_list([*filter(None, DECODERS)])
         raise unsupported(method, f"the supported methods are {known}")
@@ -99,10 +108,10 @@ def find_layers(weights: WeightMap, code_names: list[str], settings: Config) -> 
 
 
 def _scalings_by_module(settings: Config) -> Callable[[str], list[Scaling]]:
-    """Return a function that lists the scalings that a quantization config allows for a module.
+    """Return a function from a module's name to the quantization settings that it may have.
 
-    There can be several, because a config may select modules by class, and a checkpoint does not
-    record the class of a module.
+    There can be several, because a quantization config may select modules by class, and a
+    checkpoint does not record the class of a module.
     """
     groups = _groups(settings)
     targets = {str(target): group for group in groups for target in group.get("targets") or ()}
