@@ -15,11 +15,11 @@ def test_the_run_catches_a_save_that_removes_the_old_version_first():
         from float_array.checkpoints import commit, save_plan
         from stress import kills
 
-        def careless(draft, name, *rest):
-            draft.store.remove(draft.final(name))
-            old, _ = commit._old_files(commit.Location(draft.store, draft.final(name)))
-            draft.store.remove(*old.values())
-            commit.commit_shards(draft, name, *rest)
+        def careless(transaction, name, *rest):
+            transaction.store.remove(transaction.final(name))
+            old, _ = commit._old_files(commit.Location(transaction.store, transaction.final(name)))
+            transaction.store.remove(*old.values())
+            commit.commit_shards(transaction, name, *rest)
 
         save_plan.commit_shards = careless
         kills.run(1000, 1)

@@ -338,10 +338,10 @@ def renamed_metadata(
 ) -> tuple[dict[str, str], frozenset[str]]:
     """Update the metadata of a nested checkpoint for renamed arrays.
 
-    `names` maps each array's old name to its new name. Non-array values, such as a step count, and
-    torch's module versions move with the arrays. `selected` names the non-array values that
-    `WeightMap.select` has not excluded. Returns the changed metadata entries, and the new names of
-    the excluded values.
+    `names` maps each array's old name to its new name. A non-array value, such as a step count, is
+    renamed like the arrays that are stored next to it, and so are torch's module versions.
+    `selected` names the non-array values that `WeightMap.select` has kept. Returns the changed
+    metadata entries, and the new names of the other non-array values, so that those stay excluded.
     """
     entries = {}
     if versions := read_versions(metadata):

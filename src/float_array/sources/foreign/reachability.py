@@ -147,10 +147,10 @@ def _owner_of(value: Any) -> Any:
 
 
 def _has_unshared_memory(value: Any, is_owner: bool) -> bool:
-    """Return whether `value`, which is not a NumPy view, is known to share no memory.
+    """Return whether no other object is known to use the memory of `value`, which is not a view.
 
-    `is_owner` says that an ndarray or a memoryview views the memory of `value`. In that case, an
-    object of an unknown type counts as shared.
+    `is_owner` says that the caller reached `value` as the base of an ndarray or of a memoryview. In
+    that case, an object of an unknown type counts as shared.
     """
     torch = sys.modules.get("torch")
     if isinstance(value, np.ndarray):
