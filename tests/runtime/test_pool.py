@@ -9,7 +9,7 @@ import float_array as fa
 from float_array._runtime.pool import SIZE
 from float_array.system.process import CORES
 from float_array.training import SGD, Network, dense, squared_error
-from tests.support import PATIENCE
+from tests.support import PATIENCE, run_python
 
 SLOW = fa.from_chunks(lambda _: time.sleep(0.002) or np.ones(1, np.float32), (1,))
 INNER = {
@@ -54,3 +54,22 @@ def test_calls_that_sleep_delay_none_of_the_librarys_work(tmp_path):
         model.train({"input": SLOW[None], "labels": SLOW[None]}).wait(PATIENCE)
     finally:
         wake.set()
+
+
+@pytest.mark.slow
+def test_reads_that_outlast_their_timeouts_leave_no_threads_behind():
+    code = """
+        import contextlib, threading, time
+        release = threading.Event()
+        for _ in range(20):
+            x = fa.from_chunks(lambda _: release.wait() and np.ones(1, np.float32), (1,))
+            with contextlib.suppress(TimeoutError):
+                x.data(timeout=0)
+        assert threading.active_count() > 20
+        release.set()
+        deadline = time.monotonic() + 30
+        while threading.active_count() > 3 and time.monotonic() < deadline:
+            time.sleep(0.01)
+        print(threading.active_count())
+    """
+    assert int(run_python(code).stdout) <= 3

@@ -92,8 +92,10 @@ class Pool:
     worker.
     """
 
-    def __init__(self, size: int, unfinished: dict[object, None] | None = None) -> None:
-        self._size = size
+    def __init__(
+        self, size: int, unfinished: dict[object, None] | None = None, max_idle: int | None = None
+    ) -> None:
+        self._size, self._max_idle = size, max_idle or size
         self._unfinished = {} if unfinished is None else unfinished
         after_fork(self._reset)()
 
@@ -206,7 +208,7 @@ class Pool:
                 if self._excess and _try_decrement(self._excess):
                     self._last_progress = time.monotonic()
                     return
-            if len(self._idle) >= self._size:
+            if len(self._idle) >= self._max_idle:
                 return self._return_slot()
             self._idle += _ONE  # before freeing the slot, or its taker would start a new thread
             self._return_slot()
@@ -232,7 +234,7 @@ pool = Pool(SIZE, unfinished)  # for the library's own work
 user_pool = Pool(SIZE, unfinished)  # for users' functions, which may block indefinitely
 
 # For `run_shielded`. Its calls must start at once, however deeply signal handlers are nested.
-shield_pool = Pool(1024)
+shield_pool = Pool(1024, max_idle=2)
 
 _interrupted = False
 
