@@ -1,8 +1,9 @@
 """Sources that are made of several parts: concatenations, and tensors stored in shards."""
 
-import random
+import os
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
+from functools import cache
 from itertools import accumulate
 from math import prod
 
@@ -75,11 +76,10 @@ def covers_once(regions: Sequence[Region], shape: Shape) -> bool:
     random coordinate, and volumes are measured in those coordinates. If the regions fit, their
     volumes add up to that of the whole. Otherwise, the chance that they do is below 2**-57.
     """
-    numbers: dict[tuple[int, int], int] = {}
-    random_bits = random.Random().getrandbits  # leaves the user's seeded global generator alone
 
+    @cache
     def coordinate(axis: int, boundary: int) -> int:
-        return numbers.setdefault((axis, boundary), random_bits(64))
+        return int.from_bytes(os.urandom(8))
 
     def volume(region: Region) -> int:
         return prod([coordinate(i, x.stop) - coordinate(i, x.start) for i, x in enumerate(region)])
