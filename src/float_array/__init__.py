@@ -59,6 +59,7 @@ _HOMES = {
     "prefetch": "workers.prefetch",
     "to_shared_memory": "workers.to_shared_memory",
     "submit": "workers.submit",
+    "TaskGroup": "_runtime.task_group",
     "trace": "_runtime.tracing",
     # Stored pickles name these, so they keep their names and arguments in every release.
     "Difference": "kernels.stats",
@@ -71,6 +72,7 @@ _HOMES = {
 if TYPE_CHECKING:
     from float_array import ops as ops
     from float_array import training as training
+    from float_array._runtime.task_group import TaskGroup
     from float_array._runtime.tracing import trace
     from float_array.arrays.creation import blockwise, chunked, concatenate, from_chunks, stack
     from float_array.arrays.deferred import promise
@@ -130,6 +132,7 @@ __all__ = [
     "SharedFloatArray",
     "Spec",
     "StorageLevel",
+    "TaskGroup",
     "Version",
     "WeightMap",
     "apply_lora",

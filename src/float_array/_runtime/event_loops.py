@@ -39,6 +39,25 @@ async def sleep(seconds: float) -> None:
     await (_running_trio() or sys.modules["asyncio"]).sleep(seconds)
 
 
+async def await_shielded(wait: Callable[[], Awaitable[object]]) -> None:
+    """Run `await wait()` to its end, even if the task is cancelled. `wait` may be called again.
+
+    A cancellation that comes meanwhile takes effect afterwards.
+    """
+    trio = _running_trio()
+    scopes = trio or sys.modules.get("anyio")  # these two cancel at every await, unless shielded
+    cancellation = None
+    with scopes.CancelScope(shield=True) if scopes else nullcontext():
+        while True:
+            try:
+                await wait()
+                break
+            except () if trio else sys.modules["asyncio"].CancelledError as error:
+                cancellation = error
+    if cancellation is not None:
+        raise cancellation
+
+
 async def readable(fd: int, seconds: float) -> None:
     """Wait until the file descriptor `fd` is readable, or for at most `seconds`."""
     if trio := _running_trio():
