@@ -200,6 +200,13 @@ class Cell(Generic[T]):
             self.fail(CancelledError("The work was cancelled before it gave a result."))
         return self.cancelled
 
+    def abort(self) -> None:
+        """Cancel the cell's work if it has not started, also where that takes a round trip.
+
+        The outcome may come later. The cell stays pending for as long as its work is running.
+        """
+        self.cancel()
+
     @property
     def cancelled(self) -> bool:
         return self.failure is not None and isinstance(self.failure.error, CancelledError)

@@ -194,6 +194,24 @@ class ExecutorJob(Job[T]):
             del self, future
 
 
+class ThreadPoolJob(ExecutorJob[T]):
+    """A job that runs on a thread of a user's `ThreadPoolExecutor`, and resolves itself there.
+
+    The result does not pass through the executor's future, which only reports a call that the
+    executor dropped.
+    """
+
+    def stop(self) -> bool:
+        return Job.stop(self)
+
+    def send(self) -> Future[Any] | None:
+        return self.executor.submit(self._run)
+
+    def receive(self, future: Future[Any]) -> None:
+        if self.claim() is not None:
+            copy_outcome(self, future)
+
+
 def spawn(
     fn: Callable[..., T],
     *args: Any,

@@ -15,14 +15,15 @@ import numpy as np
 
 from float_array._runtime.cell import Cell, join
 from float_array._runtime.futures import follow
-from float_array.arrays.base import BaseFloatArray, asarray
+from float_array.arrays.base import BaseFloatArray, SourceArray, asarray
 from float_array.base.dtypes import NDArray, is_supported
 from float_array.errors import DTypeError, ShapeError
-from float_array.kernels.memory import copy_of, is_frozen
-from float_array.sources.base import Source, owned
+from float_array.kernels.memory import copy_of, is_aligned_native, is_frozen
+from float_array.sources.base import InMemory, Source, owned
 from float_array.sources.foreign.from_tensor import is_from
 from float_array.sources.foreign.protocol import is_float_array
 from float_array.sources.materialize import snapshot, values_of_all
+from float_array.sources.pending import Pending
 from float_array.weights.weight_map import WeightMap
 from float_array.workers.containers import MAX_DEPTH, PLAIN, items_of, snapshot_of, with_items
 from float_array.workers.worker_cache import (
@@ -34,6 +35,7 @@ from float_array.workers.worker_cache import (
 )
 
 _MAX_GROUPS = 8
+_SMALL_BYTES = 4096  # `copy_of` aligns a larger copy to a cache line
 
 T = TypeVar("T")
 Read = Callable[[list[int]], list[NDArray]]  # returns the values of the arrays with these numbers
@@ -149,6 +151,43 @@ def per_worker(build: Callable[..., T], /, *args: Any, **kwargs: Any) -> PerWork
     if not callable(build):
         raise DTypeError(f"per_worker() takes a function first, not {type(build).__name__}.")
     return PerWorker(build, Arguments(args, kwargs, detach=True))
+
+
+def ready_values(
+    args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> tuple[list[Any], dict[str, Any]] | None:
+    """Return the arguments as a function on another thread receives them, if that is quick.
+
+    It is quick for numbers, text, small ndarrays and frozen arrays in memory. Such a call has
+    nothing to wait for, to search or to read, so it needs no placeholders. For any other call, the
+    result is None, and the caller uses `Arguments`.
+    """
+    values = [*args, *kwargs.values()] if kwargs else [*args]
+    arrays: dict[int, NDArray] = {}  # an array that is passed twice is received as one ndarray
+    for at, value in enumerate(values):
+        if type(value) not in PLAIN:
+            if (array := _ready_array(value)) is None:
+                return None
+            values[at] = arrays.setdefault(id(value), array)
+    if kwargs:
+        return values[: len(args)], dict(zip(kwargs, values[len(args) :], strict=True))
+    return values, kwargs
+
+
+def _ready_array(value: Any) -> NDArray | None:
+    """Return a read-only snapshot of a small ndarray or of a frozen array in memory, or None."""
+    if type(value) is np.ndarray:
+        if is_frozen(value):
+            return value.view() if is_supported(value.dtype) and is_aligned_native(value) else None
+        if value.nbytes < _SMALL_BYTES and is_supported(dtype := value.dtype) and dtype.isnative:
+            return np.ndarray(value.shape, dtype, value.tobytes())  # nothing can write to `bytes`
+    elif isinstance(value, SourceArray) and value._fa_node is None:
+        source = value._fa_source
+        if type(source) is Pending:
+            source = source.resolve_nowait()
+        if type(source) is InMemory and source.frozen:
+            return source.peek().view()
+    return None
 
 
 class Arguments:

@@ -2,21 +2,30 @@
 
 from collections.abc import Callable, Mapping
 from concurrent.futures import Executor, ThreadPoolExecutor
+from contextvars import copy_context
 from functools import partial
 from typing import Any, Protocol, TypeVar, overload
 
-from float_array._runtime.cell import Cell, join
+from float_array._runtime.cell import join
 from float_array._runtime.futures import CellFuture
-from float_array._runtime.jobs import ExecutorJob, UserJob
+from float_array._runtime.jobs import ExecutorJob, Job, ThreadPoolJob, UserJob
+from float_array._runtime.task_group import in_group, start_in_group
 from float_array._runtime.tracing import recordings, timed
 from float_array.arrays.deferred import DeferredFloatArray
 from float_array.errors import DTypeError
 from float_array.sources.base import Source
 from float_array.weights.weight_map import WeightMap
-from float_array.workers.arguments import Arguments, Invocation, call_with, name_of, read_arrays
+from float_array.workers.arguments import (
+    Arguments,
+    Invocation,
+    call_with,
+    name_of,
+    read_arrays,
+    ready_values,
+)
 from float_array.workers.containers import with_private_arrays
 from float_array.workers.dask.executor import DaskExecutor, DaskJob
-from float_array.workers.returns import Check, check_result, parse_returns, pending_results
+from float_array.workers.returns import ResultSpec, check_result, parse_returns, pending_results
 
 T = TypeVar("T")
 
@@ -129,39 +138,67 @@ def submit(
     if not callable(fn):
         raise DTypeError(f"submit() takes a function first, not {type(fn).__name__}.")
     promised = None if returns is None else parse_returns(returns)
-    check = None if promised is None else partial(check_result, promised, name_of(fn))
     on_threads = executor is None or isinstance(executor, ThreadPoolExecutor)
+    if on_threads and (values := ready_values(args, kwargs)) is not None:
+        job = _new_job(_call_ready, (fn, *values, promised), executor)
+        result = CellFuture(job) if promised is None else pending_results(promised, job)
+        start_in_group(job, None)  # last, or the worker would wake up only to wait for the GIL
+        return result
     arguments = Arguments(args, kwargs, detach=not on_threads)
-    inputs = join(arguments.pending) if arguments.pending else None
-    cell: Cell[Any]
-    call = (arguments.bind(fn), arguments.arrays, check)
-    if executor is None:
-        cell = UserJob(_run, call).after(inputs)
-    elif isinstance(executor, DaskExecutor):
-        cell = DaskJob(fn, arguments, promised, executor).after(inputs)
-    elif _is_process_pool(executor):
+    if isinstance(executor, DaskExecutor):
+        job = DaskJob(fn, arguments, promised, executor)
+    elif executor is not None and _is_process_pool(executor):
         from float_array.workers.process.job import ProcessJob
 
-        cell = ProcessJob(fn, arguments, check, executor).after(inputs)
+        check = None if promised is None else partial(check_result, promised, name_of(fn))
+        job = ProcessJob(fn, arguments, check, executor)
     else:
-        cell = ExecutorJob(_run, call, executor).after(inputs)
+        job = _new_job(_call_captured, (arguments.bind(fn), arguments.arrays, promised), executor)
+    start_in_group(job, join(arguments.pending) if arguments.pending else None)
     if arguments.per_workers:
-        cell.subscribe(partial(_keep_alive, arguments.per_workers))
+        job.subscribe(partial(_keep_alive, arguments.per_workers))
     if promised is None:
-        return CellFuture(cell)
-    return pending_results(promised, cell, arguments.tracked)
+        return CellFuture(job)
+    return pending_results(promised, job, arguments.tracked)
+
+
+def _new_job(run: Callable[..., Any], args: tuple[Any, ...], executor: Executor | None) -> Job[Any]:
+    if executor is None:
+        return UserJob(run, args)
+    if in_group() and isinstance(
+        executor, ThreadPoolExecutor
+    ):  # so that the calls of `run` join the group too
+        run, args = copy_context().run, (run, *args)
+    if type(executor) is ThreadPoolExecutor:  # a subclass may use what its calls return or raise
+        return ThreadPoolJob(run, args, executor)
+    return ExecutorJob(run, args, executor)
 
 
 def _keep_alive(per_workers: object, _: object) -> None:
     """Do nothing. As a callback, this keeps `per_worker` objects alive until their call is done."""
 
 
-def _run(call: Invocation, arrays: list[Source], check: Check | None) -> Any:
-    if recordings:
-        call = call._replace(fn=partial(timed, name_of(call.fn), "submit", call.fn))
-    box = [call_with(call, partial(read_arrays, arrays))]
+def _call_ready(
+    fn: Callable[..., Any], args: list[Any], kwargs: dict[str, Any], promised: ResultSpec | None
+) -> Any:
+    """Call a submitted function with the values from `ready_values`, and check its result."""
+    return _accept([(_traced(fn) if recordings else fn)(*args, **kwargs)], fn, promised)
+
+
+def _call_captured(call: Invocation, arrays: list[Source], promised: ResultSpec | None) -> Any:
+    """Call a submitted function whose arguments have placeholders, and check its result."""
+    traced = call._replace(fn=_traced(call.fn)) if recordings else call
+    return _accept([call_with(traced, partial(read_arrays, arrays))], call.fn, promised)
+
+
+def _traced(fn: Callable[..., Any]) -> Callable[..., Any]:
+    return partial(timed, name_of(fn), "submit", fn)
+
+
+def _accept(box: list[Any], fn: Callable[..., Any], promised: ResultSpec | None) -> Any:
+    """Return the result of `fn` that is in the one-item list `box`, made private and checked."""
     result = with_private_arrays(box)
-    return result if check is None else check(result)
+    return result if promised is None else check_result(promised, name_of(fn), result)
 
 
 def _is_process_pool(executor: Executor) -> bool:
