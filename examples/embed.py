@@ -158,7 +158,7 @@ def report_memory(weights: fa.WeightMap) -> None:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser = argparse.ArgumentParser(description=str(__doc__).splitlines()[0])
     parser.add_argument("query", nargs="?", default="How can programs share memory without copies?")
     parser.add_argument("--file", type=Path, help="a UTF-8 text to search, one passage a line")
     parser.add_argument("--model", default=MODEL, help="a model folder, or a name on the hub")

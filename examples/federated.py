@@ -50,7 +50,7 @@ def train_locally(
 def main() -> None:
     from sklearn.datasets import load_digits  # imported late, so that workers skip it
 
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser = argparse.ArgumentParser(description=str(__doc__).splitlines()[0])
     parser.add_argument("--workers", type=int, default=4, choices=range(1, 33), metavar="1..32")
     parser.add_argument("--rounds", type=int, default=20)
     parser.add_argument("--checkpoint", default="digits.safetensors")

@@ -83,7 +83,7 @@ def train(run: Path, done: int) -> None:
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser = argparse.ArgumentParser(description=str(__doc__).splitlines()[0])
     parser.add_argument("run", type=Path, help="the folder for its checkpoints")
     parser.add_argument("--resume", type=int, default=0, metavar="STEP")
     options = parser.parse_args()

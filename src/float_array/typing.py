@@ -9,6 +9,7 @@ from float_array.base.dtypes import DType, NDArray, Shape
 from float_array.base.regions import Region
 from float_array.channel.follower import Following
 from float_array.kernels.stats import Difference
+from float_array.sources.foreign.protocol import SupportsData
 from float_array.training.optimizers import Solver
 from float_array.weights.description import Description
 from float_array.workers.arguments import PerWorker
@@ -28,5 +29,6 @@ __all__ = [
     "Shape",
     "Shaped",
     "Solver",
+    "SupportsData",
     "Writer",
 ]

@@ -6,7 +6,7 @@ import mmap
 import sys
 from collections.abc import Callable, Generator, Iterable, Iterator
 from math import prod
-from typing import TYPE_CHECKING, Any, Self, SupportsIndex, TypeVar
+from typing import TYPE_CHECKING, Any, Self, SupportsIndex, TypeAlias, TypeVar
 
 import numpy as np
 from numpy.lib.array_utils import byte_bounds
@@ -20,7 +20,7 @@ from float_array.kernels.memory import Memory, address_of, as_readonly, copy_of,
 from float_array.sources.base import Form, Source, as_payload, from_payload, owned
 from float_array.sources.foreign import dlpack
 from float_array.sources.foreign.convert import as_source
-from float_array.sources.foreign.protocol import ProtocolSource, checked_values
+from float_array.sources.foreign.protocol import ProtocolSource, SupportsData, checked_values
 from float_array.sources.materialize import (
     copy_source,
     materialize_source,
@@ -41,6 +41,17 @@ from float_array.sources.view_ops import (
 from float_array.sources.views import unwrap_views
 
 A = TypeVar("A", bound="BaseFloatArray")
+T = TypeVar("T")
+
+# NumPy's annotations say that `ndarray + x` is an ndarray whenever `x.__array__()` may hold
+# numbers, although NumPy defers to our operator at run time. `object` is not a NumPy scalar type,
+# so a type checker uses `x.__radd__` instead, and `x` is still an `ArrayLike`.
+_UnknownValues: TypeAlias = "np.ndarray[Any, np.dtype[object]]"
+
+if TYPE_CHECKING:
+
+    def _attribute(get: Callable[[Any], T]) -> T:
+        """Declare an attribute that a subclass may assign to, or for mypy define as a property."""
 
 
 class BaseFloatArray(Operators["BaseFloatArray"]):
@@ -64,10 +75,10 @@ class BaseFloatArray(Operators["BaseFloatArray"]):
 
     if TYPE_CHECKING:  # at run time a subclass may use attributes or properties
 
-        @property
+        @_attribute
         def shape(self) -> Shape: ...
 
-        @property
+        @_attribute
         def dtype(self) -> DType: ...
 
     def __init_subclass__(cls, **options: Any) -> None:
@@ -345,7 +356,7 @@ class BaseFloatArray(Operators["BaseFloatArray"]):
             )
         return int(self.item())
 
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray:
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> _UnknownValues:
         return np.array(_constant_values(self), dtype=dtype, copy=copy)
 
     def __dlpack__(self, **options: Any) -> Any:
@@ -392,6 +403,14 @@ class BaseFloatArray(Operators["BaseFloatArray"]):
     def __str__(self) -> str:
         return str(self.data())
 
+
+# A function that takes a `FloatArray` must be able to index it and await it, which the protocol's
+# five members do not allow. At run time the name is the protocol, so that `isinstance` accepts any
+# class that implements it.
+if TYPE_CHECKING:
+    FloatArray: TypeAlias = BaseFloatArray
+else:
+    FloatArray = SupportsData
 
 _class_by_form: "dict[Form, type[SourceArray]]" = {}
 _new = object.__new__

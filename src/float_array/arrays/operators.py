@@ -70,14 +70,12 @@ def _reflected(ufunc: np.ufunc) -> Callable[["Operators[R]", Any], R]:
     return method
 
 
-def _equality(ufunc: np.ufunc) -> Callable[[Any, Any], Any]:
-    def method(self: Any, other: Any) -> Any:
-        try:
-            return operations.apply_ufunc(ufunc, self, other)
-        except DTypeError:  # a non-numeric operand, such as a list of names, is simply unequal
-            return NotImplemented
-
-    return method
+def _equality(ufunc: np.ufunc, array: "Operators[R]", other: object) -> R:
+    try:
+        result: R = operations.apply_ufunc(ufunc, array, other)
+    except DTypeError:  # a non-numeric operand, such as a list of names, is simply unequal
+        result = NotImplemented
+    return result
 
 
 def _call_method(name: str, array: "Operators[R]", *args: Any, **options: Any) -> R:
@@ -151,7 +149,6 @@ class Operators(Generic[R]):
     __truediv__, __rtruediv__ = _binary(np.divide), _reflected(np.divide)
     __floordiv__, __rfloordiv__ = _binary(np.floor_divide), _reflected(np.floor_divide)
     __mod__, __rmod__ = _binary(np.mod), _reflected(np.mod)
-    __divmod__, __rdivmod__ = _binary(np.divmod), _reflected(np.divmod)
     __pow__, __rpow__ = _binary(np.power), _reflected(np.power)
     __matmul__, __rmatmul__ = _binary(np.matmul), _reflected(np.matmul)
     __and__, __rand__ = _binary(np.bitwise_and), _reflected(np.bitwise_and)
@@ -163,8 +160,21 @@ class Operators(Generic[R]):
     __gt__, __ge__ = _binary(np.greater), _binary(np.greater_equal)
     __neg__, __pos__ = _unary(np.negative), _unary(np.positive)
     __abs__, __invert__ = _unary(np.absolute), _unary(np.invert)
-    __eq__, __ne__ = _equality(np.equal), _equality(np.not_equal)
     __hash__ = object.__hash__
+
+    def __eq__(self, other: object) -> R:  # type: ignore[override]
+        return _equality(np.equal, self, other)
+
+    def __ne__(self, other: object) -> R:  # type: ignore[override]
+        return _equality(np.not_equal, self, other)
+
+    def __divmod__(self, other: Any) -> tuple[R, R]:
+        result: tuple[R, R] = operations.apply_ufunc(np.divmod, self, other)
+        return result
+
+    def __rdivmod__(self, other: Any) -> tuple[R, R]:
+        result: tuple[R, R] = operations.apply_ufunc(np.divmod, other, self)
+        return result
 
     sum: Callable[..., R] = _reduction("sum", "the sum")
     mean: Callable[..., R] = _reduction("mean", "the mean")

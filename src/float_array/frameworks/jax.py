@@ -1,9 +1,9 @@
 """`to_jax`, which converts arrays to JAX arrays, optionally sharded across devices."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping
 from contextlib import ExitStack
 from functools import cache
-from typing import Any
+from typing import TYPE_CHECKING, Any, overload
 
 from float_array._runtime.imports import require_extra
 from float_array._runtime.messages import call_with_tensor_note, prefix_errors
@@ -15,8 +15,20 @@ from float_array.frameworks.trees import Leaf, convert_tree
 from float_array.sources.base import Source
 from float_array.sources.foreign.from_tensor import enable_64_bit
 from float_array.sources.scan import prefetch_whole, read_all
+from float_array.workers.submit import Shaped
+
+if TYPE_CHECKING:  # if JAX is not installed, a type checker treats Array as Any
+    from jax import Array
 
 
+@overload
+def to_jax(array_or_map_or_tree: Shaped, *, sharding: Any = None) -> "Array": ...
+@overload
+def to_jax(
+    array_or_map_or_tree: Mapping[str, Shaped], *, sharding: Any = None
+) -> "dict[str, Array]": ...
+@overload
+def to_jax(array_or_map_or_tree: object, *, sharding: Any = None) -> Any: ...
 def to_jax(array_or_map_or_tree: Any, *, sharding: Any = None) -> Any:
     """Convert an array, a weight map or a tree of arrays to JAX arrays.
 

@@ -1,12 +1,39 @@
 """`to_torch`, which converts arrays to torch tensors or loads them into existing tensors."""
 
+from collections.abc import Mapping
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeVar, overload
 
 from float_array._runtime.imports import require_extra
 from float_array.frameworks.trees import convert_tree
+from float_array.workers.submit import Shaped
+
+if TYPE_CHECKING:  # if torch is not installed, a type checker treats Tensor as Any
+    from torch import Tensor
+
+Out = TypeVar("Out")
 
 
+@overload
+def to_torch(
+    array_or_map_or_tree: Shaped, *, device: Any = None, copy: bool = True, out: None = None
+) -> "Tensor": ...
+@overload
+def to_torch(
+    array_or_map_or_tree: Mapping[str, Shaped],
+    *,
+    device: Any = None,
+    copy: bool = True,
+    out: None = None,
+) -> "dict[str, Tensor]": ...
+@overload
+def to_torch(
+    array_or_map_or_tree: object, *, device: Any = None, copy: bool = True, out: None = None
+) -> Any: ...
+@overload
+def to_torch(
+    array_or_map_or_tree: object, *, device: None = None, copy: bool = True, out: Out
+) -> Out: ...
 def to_torch(
     array_or_map_or_tree: Any, *, device: Any = None, copy: bool = True, out: Any = None
 ) -> Any:

@@ -29,17 +29,21 @@ def is_float_array(value: object) -> bool:
 
 class _FloatArrayMeta(type(Protocol)):  # type: ignore[misc]
     def __instancecheck__(cls, value: object) -> bool:
-        return is_float_array(value) if cls is FloatArray else cls in type(value).__mro__
+        return is_float_array(value) if cls is SupportsData else cls in type(value).__mro__
 
 
 @runtime_checkable
-class FloatArray(Protocol, metaclass=_FloatArrayMeta):
+class SupportsData(Protocol, metaclass=_FloatArrayMeta):
     """The protocol for an array whose shape and dtype are known, but whose values may be pending.
 
     Every array of this library implements it. Any other object with `shape`, `dtype`, `size`,
     `ndim` and a `data()` method does too, and is accepted wherever the library takes an array.
     Reading those four attributes does not block or copy. `isinstance(x, FloatArray)` checks for the
     protocol without reading any values.
+
+    At run time, `fa.FloatArray` is this class. For a type checker, `fa.FloatArray` is
+    `BaseFloatArray`, which can be indexed and awaited. To also accept an object that has only the
+    five members, annotate with `SupportsData`, and convert the object with `asarray`.
     """
 
     @property
@@ -70,6 +74,9 @@ class FloatArray(Protocol, metaclass=_FloatArrayMeta):
         Raises:
             Exception: The error of the work that produces the values, if that work failed.
         """
+
+
+FloatArray = SupportsData
 
 
 def is_array(x: object) -> bool:
