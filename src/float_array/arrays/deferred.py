@@ -1,17 +1,21 @@
 """Pending arrays: the result of a future, and a promise that the caller fills in."""
 
 import sys
+import weakref
 from collections.abc import Callable
 from concurrent.futures import Future
 from functools import partial
+from inspect import CO_OPTIMIZED
 from itertools import dropwhile, islice
 from traceback import walk_stack
+from types import FrameType
 from typing import Any
 
 import numpy as np
 
 from float_array._runtime.cell import Cell, ready
 from float_array._runtime.futures import CellFuture, follow
+from float_array._runtime.task_group import add_promise
 from float_array.arrays.base import (
     BaseFloatArray,
     SourceArray,
@@ -35,6 +39,8 @@ _EXECUTOR_FRAMES = [
     ("concurrent.futures._base", "set_result"),
     ("concurrent.futures.thread", "run"),
 ]
+
+_MAX_CALLERS = 3  # enough to see through a helper function, `contextmanager` or `ExitStack`
 
 
 class DeferredFloatArray(SourceArray, form="pending"):
@@ -140,42 +146,58 @@ def make_deferred(cell: Cell[Source], shape: Shape, dtype: DType) -> DeferredFlo
 class Writer:
     """The producer's side of `promise`: fill `buffer`, then call `finish()` or `fail()`.
 
+    `with writer as out:` does both: `out` is the buffer, and the end of the block calls `finish()`,
+    or `fail()` if the block raises. The exception still propagates.
+
     Any thread may use the writer, including a callback from C. If the writer is garbage-collected
     before either call, the array fails with a PendingError, so readers do not wait forever.
     """
 
-    def __init__(self, cell: Cell[Source], buffer: NDArray) -> None:
+    _cell: Cell[Any] = ready(None)  # replaces the array's cell once the promise has ended
+
+    def __init__(self, cell: Cell[Source], array: Source, buffer: NDArray) -> None:
+        self._array = weakref.ref(array)  # every reader holds it, directly or through a view
+        # Each further view then adds a reference to `buffer.base`.
+        self._buffer: NDArray | None = buffer.view()
+        self._calls: list[object] = []  # the first one is the call that ends the promise
         self._cell = cell
-        self._buffer = buffer.view()  # each further view then adds a reference to `buffer.base`
 
     @property
     def buffer(self) -> NDArray:
-        """The ndarray to fill in place. It starts as zeros, and is contiguous in C order.
+        """The ndarray to fill in place, which is contiguous in C order.
 
-        After `finish()` the buffer is read-only. Assigning another ndarray to this attribute raises
-        AttributeError.
+        It starts as zeros, unless it is from a `BufferPool`. After `finish()` the buffer is
+        read-only. Assigning another ndarray to this attribute raises AttributeError.
         """
-        return self._buffer
+        buffer = self._buffer
+        return self._released_buffer() if buffer is None else buffer
 
     @buffer.setter
     def buffer(self, values: NDArray) -> None:
         if values is not self._buffer:  # `writer.buffer += x` assigns it to itself
             raise AttributeError("Fill the buffer in place: writer.buffer[...] = values.")
 
+    @property
+    def cancelled(self) -> bool:
+        """Whether nobody wants the array, so that the producer can skip its work. Never blocks.
+
+        That is so if the array was cancelled, or if it was dropped while it was pending, together
+        with its views and the calls that waited for it. Finishing such a promise is no error.
+        """
+        cell = self._cell
+        return cell.cancelled or (not cell.done and self._array() is None)
+
     def finish(self) -> None:
         """Make the array ready, with the values that are in `buffer`. Does not wait for readers.
 
-        The call is zero-copy, unless a view of the buffer is still alive. Such a view could change
-        the values later, so they are then copied.
+        The call is zero-copy, unless a view of the buffer is still alive, such as a slice, a
+        memoryview or a torch tensor. Such a view could change the values later, so they are then
+        copied. The caller's variables that refer to the buffer itself do not count as views.
 
         Raises:
             PendingError: `finish()` or `fail()` was already called.
         """
-        buffer = self._buffer
-        has_views = not self._cell.done and sys.getrefcount(buffer.base) > UNSHARED_REFCOUNT
-        buffer.flags.writeable = buffer.base.flags.writeable = False  # type: ignore[union-attr]
-        source = owned(copy_of(buffer) if has_views else buffer.view())
-        self._check_first_call(self._cell.resolve(source))
+        self._check_first_call(self._end(None))
 
     def fail(self, error: BaseException) -> None:
         """Fail the array, so that every attempt to read it raises `error`.
@@ -189,17 +211,110 @@ class Writer:
         """
         if not isinstance(error, BaseException):
             raise DTypeError(f"fail() takes an exception, such as RuntimeError({error!r}).")
-        self._check_first_call(self._cell.fail(error))
+        self._check_first_call(self._end(error))
 
-    def _check_first_call(self, was_pending: bool) -> None:
+    def __enter__(self) -> NDArray:
+        self._check_first_call(not self._calls)
+        return self.buffer
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if error is not None and not isinstance(error, Exception):
+            # Ctrl-C, or the cancellation of the producer's task, must not be raised in other tasks.
+            error = PendingError(f"The writer of this promise was stopped by {error!r}.")
+        cell = self._cell
+        if self._end(error) and error is not None and cell.failure is not None:
+            cell.failure.seen = True  # the producer gets the error, so it need not be logged
+
+    def _end(self, error: BaseException | None) -> bool:
+        """Finish or fail the promise. Return False if another call has ended it already."""
+        self._calls.append(call := object())
+        if self._calls[0] is not call:
+            return False
+        cell = self._cell
+        try:
+            if error is None:
+                must_copy = not cell.done and self._has_views()
+                self._protect()
+                holder = [self._freeze(self.buffer, must_copy)]
+                self._release()
+                cell.resolve_from(holder)
+        except BaseException as raised:
+            error = PendingError(f"finish() of this promise was stopped by {raised!r}.")
+            raise
+        finally:
+            self._release()
+            if error is not None:
+                cell.fail(error)
+            if not cell.cancelled:
+                del self._cell  # it holds the values, which a pool may want to reuse
+        return True
+
+    def _has_views(self) -> bool:
+        """Return whether any object could write to the buffer even after it was made read-only."""
+        assert self._buffer is not None
+        if sys.getrefcount(self._buffer.base) > UNSHARED_REFCOUNT:
+            return True
+        # A memoryview or a torch tensor refers to the buffer itself, just as a variable does.
+        others = sys.getrefcount(self._buffer) - UNSHARED_REFCOUNT
+        return others > 0 and others > _count_variables(id(self._buffer), sys._getframe(2))
+
+    def _protect(self) -> None:
+        buffer = self.buffer
+        buffer.flags.writeable = buffer.base.flags.writeable = False  # type: ignore[union-attr]
+
+    def _freeze(self, buffer: NDArray, must_copy: bool) -> Source:
+        """Return the frozen source of the finished array."""
+        return owned(copy_of(buffer) if must_copy else buffer.view())
+
+    def _release(self) -> None:
+        """Drop what the writer must not hold once the promise has ended."""
+
+    def _released_buffer(self) -> NDArray:
+        """Return the value of `buffer` after `_release` has dropped the ndarray."""
+        raise NotImplementedError
+
+    def _check_first_call(self, is_first: bool) -> None:
         # The producer cannot know that a reader cancelled, so finishing after that is no error.
-        if not was_pending and not self._cell.cancelled:
+        if not is_first and not self._cell.cancelled:
             raise PendingError("This promise has already ended. Call finish() or fail() once.")
 
     def __del__(self, _exiting: Callable[[], bool] = sys.is_finalizing) -> None:
-        if not self._cell.done and not _exiting():
+        if self._cell.done or _exiting():
+            return
+        if self.cancelled:
+            self._cell.cancel()
+        else:
             cause = "The writer of this promise was dropped unfinished."
             self._cell.fail(PendingError(f"{cause} Keep it until you call finish() or fail()."))
+
+
+def _count_variables(target: int, method: FrameType) -> int:
+    """Return how many variables refer to the object with the id `target`, in a calling function.
+
+    The count is from the innermost of the few callers of `method` that has such a variable.
+    """
+    for frame, _ in islice(walk_stack(method), 1, 1 + _MAX_CALLERS):
+        holder = [frame.f_locals]
+        count = [*map(id, list(holder[0].values()))].count(target)
+        # Before Python 3.13, a function's frame keeps this dict, and so its present variables
+        # alive. The dict is left as it is if a debugger or a caller of `locals()` uses it.
+        is_copy = type(holder[0]) is dict and frame.f_code.co_flags & CO_OPTIMIZED
+        if is_copy and not frame.f_trace and sys.getrefcount(holder[0]) <= UNSHARED_REFCOUNT + 1:
+            holder[0].clear()
+        if count:
+            return count
+    return 0
+
+
+def new_promise(
+    spec: Spec, make_writer: Callable[..., Writer], *args: Any
+) -> tuple[DeferredFloatArray, Writer]:
+    """Return a pending array, and its writer `make_writer(cell, source, *args)`."""
+    cell: Cell[Source] = Cell()
+    array = make_deferred(cell, spec.shape, spec.dtype)
+    writer = make_writer(cell, array._fa_source, *args)
+    add_promise(cell)
+    return array, writer
 
 
 def promise(spec: Any) -> tuple[DeferredFloatArray, Writer]:
@@ -211,10 +326,8 @@ def promise(spec: Any) -> tuple[DeferredFloatArray, Writer]:
         spec: A `Spec`, or an array whose shape and dtype the new array should have.
 
     Returns:
-        `(array, writer)`. Pass the array to its consumers now. Then fill `writer.buffer` and call
-        `writer.finish()`, or call `writer.fail(error)`.
+        `(array, writer)`. Pass the array to its consumers now. Then fill the buffer inside
+        `with writer as out:`, or fill `writer.buffer` and call `writer.finish()`.
     """
     spec = as_spec(spec)
-    cell: Cell[Source] = Cell()
-    array = make_deferred(cell, spec.shape, spec.dtype)
-    return array, Writer(cell, np.zeros(spec.shape, spec.dtype))
+    return new_promise(spec, Writer, np.zeros(spec.shape, spec.dtype))

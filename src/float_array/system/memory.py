@@ -15,6 +15,7 @@ PAGE_BYTES = mmap.PAGESIZE
 _NO_RESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000 if sys.platform == "linux" else 0)
 # Linux's MADV_POPULATE_WRITE. It fails where a write would fault, and changes no value.
 _POPULATE_WRITE = 23
+_FIXED_ADDRESS = 0x10  # MAP_FIXED, which the mmap module lacks
 _CLOSE_ON_EXEC = 1
 _PAGES_PER_READ = 1 << 16
 
@@ -34,8 +35,21 @@ def map_copy_on_write(fd: int, size: int) -> int:
 
     This calls libc because Python's `mmap.mmap` keeps a file descriptor open for each mapping.
     """
-    access, flags = mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_PRIVATE | _NO_RESERVE
-    address: int = _libc().mmap(None, size, access, flags, fd, 0)
+    return _map(None, fd, size, mmap.MAP_PRIVATE | _NO_RESERVE)
+
+
+def map_shared(fd: int, size: int) -> int:
+    """Map a file so that writes reach it, fault in all of its pages, and return the address."""
+    return _map(None, fd, size, mmap.MAP_SHARED | getattr(mmap, "MAP_POPULATE", 0))
+
+
+def make_private(address: int, fd: int, size: int) -> None:
+    """Replace a mapping that `map_shared` made with a copy-on-write one at the same address."""
+    _map(address, fd, size, mmap.MAP_PRIVATE | _NO_RESERVE | _FIXED_ADDRESS)
+
+
+def _map(wanted: int | None, fd: int, size: int, flags: int) -> int:
+    address: int = _libc().mmap(wanted, size, mmap.PROT_READ | mmap.PROT_WRITE, flags, fd, 0)
     if address == ctypes.c_void_p(-1).value:
         code = ctypes.get_errno()
         raise OSError(code, f"{os.strerror(code)} while mapping {size} bytes")
@@ -43,7 +57,7 @@ def map_copy_on_write(fd: int, size: int) -> int:
 
 
 def unmap(address: int, size: int) -> None:
-    """Remove a mapping that `map_copy_on_write` made."""
+    """Remove a mapping that `map_copy_on_write` or `map_shared` made."""
     _libc().munmap(address, size)
 
 

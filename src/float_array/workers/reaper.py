@@ -15,6 +15,7 @@ from float_array._runtime.pool import start_thread
 from float_array._runtime.process_hooks import after_fork
 
 _POLL_SECONDS = 0.2
+_COLLECT_SHARE = 0.05  # the largest share of the time that useless collections may take
 
 # Returns True if it dropped objects that may be in reference cycles.
 Cleanup = Callable[[], bool | None]
@@ -66,4 +67,24 @@ class _Reaper:
                     return
 
 
+class _Collector:
+    """Collects reference cycles that may hold a buffer, without wasting much time if none does."""
+
+    def __init__(self) -> None:
+        self._not_before = 0.0
+
+    def collect(self, has_helped: Callable[[], bool]) -> bool:
+        """Run a full garbage collection, unless it is too early. Return whether it was run.
+
+        `has_helped` is called afterwards. If it returns False, the next collection is put off.
+        """
+        if (start := time.monotonic()) < self._not_before:
+            return False
+        gc.collect()
+        end = time.monotonic()
+        self._not_before = 0 if has_helped() else end + (end - start) / _COLLECT_SHARE
+        return True
+
+
 reaper = _Reaper()
+collector = _Collector()

@@ -20,6 +20,7 @@ from float_array.sources.views import apply_views, unwrap_views
 from float_array.sources.write import Placement, write_all
 from float_array.storage.local_file import FileHandle
 from float_array.storage.mmap import Backing, Descriptor, Mapped, ProcFd
+from float_array.storage.shm.recycling import RecycledFd, RecycledSegment
 from float_array.storage.shm.segment import (
     MIN_SHARED_BYTES,
     Segment,
@@ -49,10 +50,15 @@ def write_into(segment: Segment, placements: Iterable[Placement]) -> None:
         with explain_out_of_memory(segment.size):
             write_all(segment.fd, placements)
     else:
-        scan_into(
-            (name, source, np.ndarray(source.shape, source.dtype, mapping, offset))
-            for source, offset, name in placements
-        )
+        write_through(mapping, placements)
+
+
+def write_through(mapping: Any, placements: Iterable[Placement]) -> None:
+    """Write each source in C order at its offset in a writable memory map."""
+    scan_into(
+        (name, source, np.ndarray(source.shape, source.dtype, mapping, offset))
+        for source, offset, name in placements
+    )
 
 
 def pack(segment: Segment, sources: Sequence[Source]) -> list[int]:
@@ -154,6 +160,14 @@ class ArrayExporter:
 
     def __init__(self) -> None:
         self.descriptors: dict[Backing, Descriptor | ProcFd] = {}
+        self._recycled: dict[Backing, RecycledFd] = {}
+
+    def handles(self) -> list[ProcFd | RecycledFd]:
+        """Return the references with which a worker opens the `descriptors`, in the same order."""
+        return [
+            self._recycled.get(origin) or (x if isinstance(x, ProcFd) else ProcFd.of(x))
+            for origin, x in self.descriptors.items()
+        ]
 
     def export(self, sources: Sequence[Source]) -> list[SharedRegion | None]:
         """Return where each source can be mapped, or None if it should be pickled by value.
@@ -174,7 +188,9 @@ class ArrayExporter:
         """Keep an array's file or segment open for a worker. Return False if that is impossible."""
         if region is None:
             return False
-        if (origin := region.origin) not in self.descriptors:
+        if isinstance(origin := region.origin, RecycledSegment) and (found := origin.export()):
+            self.descriptors[origin], self._recycled[origin] = found
+        elif origin not in self.descriptors:
             # Beyond the limit on open files, the worker opens a file by its ordinary path.
             by_path = isinstance(origin, FileHandle) and len(self.descriptors) >= _MAX_OPEN_FILES
             descriptor = origin.address() if by_path else origin.descriptor()  # type: ignore[attr-defined]

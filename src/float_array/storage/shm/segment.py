@@ -184,9 +184,9 @@ class _ExportedFile:
 
 
 class RefilledSegments:
-    """Caches a follower's mappings of the segments that a channel's publisher reuses for versions.
+    """Caches the mappings of segments that another process refills, as a channel's publisher does.
 
-    Reading through an existing mapping is much faster than through a new one. The publisher reuses
+    Reading through an existing mapping is much faster than through a new one. The owner refills
     a segment only when no reader has it locked, so a cached mapping must not hold that lock. It is
     made from a second, unlocked descriptor, and only the arrays hold the lock.
     """
@@ -215,11 +215,15 @@ class RefilledSegments:
         memory.origin = SegmentRef(locked)
         return memory.array((size,), np.dtype(np.uint8))
 
+    def forget(self, inode: int) -> None:
+        """Drop the cached memory map of one segment."""
+        self._retained.pop(inode, None)
+
     def retain_only(self, inodes: Collection[int]) -> None:
         """Drop the cached memory maps of all segments except those with the given inodes."""
         for inode in list(self._retained):
             if inode not in inodes:
-                self._retained.pop(inode, None)
+                self.forget(inode)
 
 
 @contextmanager

@@ -5,7 +5,6 @@ soon as it has replied. If a worker cannot open the segments, the call is sent a
 """
 
 import io
-import os
 import pickle
 import sys
 import time
@@ -29,11 +28,13 @@ from float_array.sources.base import Source, as_payload, from_payload
 from float_array.sources.materialize import values_of
 from float_array.storage.local_file import checking_each_file_once
 from float_array.storage.mmap import Descriptor, ProcFd
+from float_array.storage.shm.recycling import RecycledFd
 from float_array.storage.shm.segment import Segment
 from float_array.system.process import HAS_PROC
 from float_array.workers.arguments import Arguments, PerWorkerRef, call_with, name_of
 from float_array.workers.containers import with_private_arrays
 from float_array.workers.process import reductions
+from float_array.workers.process.recycled import ResultSlot, result_segments, worker_mappings
 from float_array.workers.process.results import Reply, read_reply, write_error, write_result
 from float_array.workers.returns import Check
 from float_array.workers.shm_placement import ArrayExporter, SharedRegion
@@ -55,7 +56,9 @@ class ProcessJob(ExecutorJob[Any]):
         self._check = check
         self._sent: Work | None = None  # keeps the arrays and their segments alive until the reply
         self._descriptors: list[Descriptor | ProcFd] = []
-        self._output: Segment | None = None
+        self._name = name_of(fn)
+        self._output: Segment | None = None  # an empty segment for the result
+        self._slot: ResultSlot | None = None  # a recycled one, in case the result has its size
         self._awaited: Cell[Any] | None = None
         self._built_by: list[set[int]] = []  # the workers that have each `per_worker` argument
         self._omitted_arrays = False  # whether the arrays of a `per_worker` argument were not sent
@@ -83,16 +86,18 @@ class ProcessJob(ExecutorJob[Any]):
         for ref in cached:
             sources[ref.start : ref.stop] = [None] * (ref.stop - ref.start)
         self._omitted_arrays = bool(cached)
-        handles: list[ProcFd] = []
+        handles: list[ProcFd | RecycledFd] = []
         arrays: list[tuple[Any, ...] | None]
-        output = None
+        output = spare = None
         if self.executor in _by_value_only or not HAS_PROC:
             arrays = [_by_value(source) if source else None for source in sources]
         else:
             handles, arrays = self._export(sources, arguments.groups())
             self._output = Segment.create()
             output = self._output.export()
-        message = (arguments.bind(fn), [ref.key for ref in cached], handles, arrays, output)
+            self._slot = result_segments.take(self._name)
+            spare = self._slot.spare if self._slot else None
+        message = (arguments.bind(fn), [ref.key for ref in cached], handles, arrays, output, spare)
         stream = io.BytesIO()
         try:
             _pickler_for(_pool_module(self.executor))(stream).dump(message)
@@ -113,7 +118,7 @@ class ProcessJob(ExecutorJob[Any]):
 
     def _export(
         self, sources: list[Source | None], groups: list[slice]
-    ) -> tuple[list[ProcFd], list[tuple[Any, ...] | None]]:
+    ) -> tuple[list[ProcFd | RecycledFd], list[tuple[Any, ...] | None]]:
         """Return the files and segments that the worker must map, and how to rebuild each array."""
         exporter = ArrayExporter()
         needed = ([*filter(None, sources[group])] for group in groups)
@@ -128,7 +133,7 @@ class ProcessJob(ExecutorJob[Any]):
             return numbers[region.origin], source.shape, source.dtype, region.offset, region.strides
 
         arrays = [describe(source, next(regions)) if source else None for source in sources]
-        return [x if isinstance(x, ProcFd) else ProcFd.of(x) for x in self._descriptors], arrays
+        return exporter.handles(), arrays
 
     def _send_again(self) -> None:
         """Submit the call to the process pool again, after a worker returned it without running it.
@@ -146,6 +151,7 @@ class ProcessJob(ExecutorJob[Any]):
 
     def receive(self, future: Future[Any]) -> None:
         output, self._output, self._descriptors = self._output, None, []
+        slot, self._slot = self._slot, None
         failed = future.cancelled() or future.exception() is not None
         if not failed and future.result() is None and not self.done and self._sent:
             self._send_again()
@@ -153,14 +159,18 @@ class ProcessJob(ExecutorJob[Any]):
         self._sent = None
         self.claim()
         if failed:
+            if slot is not None:
+                result_segments.discard(slot)
             copy_outcome(self, future)
         elif (reply := future.result()) is not None:
             record(reply.timing)
             if reply.timing and reply.traceback is None:
                 for pids in self._built_by:
                     pids.add(reply.timing.process)
-            result = read_reply(reply, output, frozen=self._check is not None)
-            del output, reply
+            result_segments.record(self._name, reply.segment_size)
+            frozen = self._check is not None
+            result = read_reply(reply, slot if reply.is_in_spare else output, frozen)
+            del output, slot, reply
             self.resolve(result if self._check is None else self._check(result))
 
 
@@ -224,22 +234,27 @@ def _run_in_worker(packed: bytes) -> Reply | None:
     Return None without running it if `packed` is empty, or if this worker cannot open the call's
     shared memory or lacks a `per_worker` object that the call expects to be cached.
     """
-    if not packed:
-        return None
+    try:
+        return _run_packed(packed) if packed else None
+    finally:
+        worker_mappings.after_call()
+
+
+def _run_packed(packed: bytes) -> Reply | None:
     start, name = time.monotonic_ns(), "fn"
     try:
-        call, cached_keys, handles, arrays, output = pickle.loads(packed)
+        call, cached_keys, handles, arrays, output, spare = pickle.loads(packed)
         if not all(map(worker_cache.has, cached_keys)):
             return None
         try:
-            mapped = [attach_and_retain(handle) for handle in handles]
+            mapped = [_attach(handle) for handle in handles]
         except OSError:
             return None
         name = name_of(call.fn)
         box = [call_with(call, lambda ns: [_rebuild_array(mapped, *arrays[n]) for n in ns])]
         # Pickling copies an ndarray, but it would share the memory of a torch tensor.
         result = with_private_arrays(box, ndarrays=False)
-        reply = write_result(result, lambda: _open_output(output))
+        reply = write_result(result, output, spare)
     except BaseException as error:
         reply = write_error(error)
     return reply._replace(timing=Timing.since(start, name, "submit"))
@@ -257,8 +272,7 @@ def _rebuild_array(mapped: list[NDArray], number: int | None, *fields: Any) -> N
     return np.ndarray(shape, dtype, mapped[number], offset, strides)
 
 
-def _open_output(output: ProcFd | None) -> Segment | None:
-    try:
-        return Segment.open(output, os.O_WRONLY) if output else None
-    except OSError:
-        return None
+def _attach(handle: ProcFd | RecycledFd) -> NDArray:
+    if isinstance(handle, RecycledFd):
+        return worker_mappings.attach(handle)
+    return attach_and_retain(handle)

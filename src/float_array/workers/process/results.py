@@ -5,9 +5,10 @@ unpickle a result.
 """
 
 import io
+import os
 import pickle
 import traceback
-from collections.abc import Callable
+from contextlib import suppress
 from multiprocessing.reduction import ForkingPickler
 from typing import Any, NamedTuple
 
@@ -20,9 +21,11 @@ from float_array.errors import FloatArrayError
 from float_array.kernels.memory import bytes_of
 from float_array.sources.base import InMemory, Source, wait_resolved
 from float_array.sources.scan import read_all
-from float_array.storage.mmap import map_bytes
+from float_array.sources.write import Placement
+from float_array.storage.mmap import ProcFd, map_bytes
 from float_array.storage.shm.segment import MIN_SHARED_BYTES, Segment
-from float_array.workers.shm_placement import pack
+from float_array.workers.process.recycled import ResultSlot, Spare, worker_mappings
+from float_array.workers.shm_placement import aligned_offsets, write_into, write_through
 
 # An ndarray that is smaller than this stays inside the pickle.
 _MIN_ARRAY_BYTES = 1024
@@ -36,6 +39,8 @@ class Reply(NamedTuple):
     arrays: list[int] | list[bytearray]
     traceback: str | None = None  # set if the payload is an error
     timing: Timing | None = None
+    segment_size: int = 0  # the size of the segment that holds the arrays, if one does
+    is_in_spare: bool = False  # whether that segment is the recycled one
 
 
 class WorkerTraceback(Exception):
@@ -74,19 +79,40 @@ def _is_plain(values: NDArray) -> bool:
     return is_supported(values.dtype) and values.dtype.isnative
 
 
-def write_result(result: Any, open_output: Callable[[], Segment | None]) -> Reply:
+def write_result(result: Any, empty: ProcFd | None, spare: Spare | None) -> Reply:
     """Pickle a worker's result for its parent process, with the arrays stored separately.
 
-    If the arrays are large in total, they are written to the segment that `open_output` returns.
+    If the arrays are large in total, they are written to one of the parent's segments: to `spare`
+    if it has the right size, and otherwise to `empty`.
     """
     file = io.BytesIO()
     writer = _ReplyWriter(file)
     writer.dump(result)
     sources = writer.sources
-    nbytes = sum(source.nbytes for source in sources)
-    if nbytes >= MIN_SHARED_BYTES and (output := open_output()) is not None:
-        return Reply(file.getvalue(), pack(output, sources))
+    if empty is not None and sum(source.nbytes for source in sources) >= MIN_SHARED_BYTES:
+        *offsets, size = aligned_offsets(source.nbytes for source in sources)
+        spare = spare if spare is not None and spare.file.size == size else None
+        if (output := _open_output(empty, spare)) is not None:
+            placements = map(Placement, sources, offsets)
+            if not isinstance(output, Segment):
+                write_through(output, placements)
+            else:
+                output.allocate(size)
+                write_into(output, placements)
+            return Reply(file.getvalue(), offsets, None, None, size, spare is not None)
     return Reply(file.getvalue(), [bytearray(bytes_of(read_all(x)).data) for x in sources])
+
+
+def _open_output(empty: ProcFd, spare: Spare | None) -> Segment | NDArray | None:
+    """Return the segment or the mapping to write a result to, or None if it cannot be opened.
+
+    A mapping is the fastest way to overwrite pages, and `pwrite` the fastest to allocate them.
+    """
+    with suppress(OSError):
+        if spare is not None and not spare.is_new:
+            return worker_mappings.output(spare.file)
+        return Segment.open(empty if spare is None else spare.file, os.O_WRONLY)
+    return None
 
 
 def _rebuild(kind: type[BaseException], args: tuple[Any, ...], state: Any) -> BaseException:
@@ -120,8 +146,11 @@ def write_error(error: BaseException) -> Reply:
     return Reply(pickle.dumps(substitute), [], text)
 
 
+Output = Segment | ResultSlot | None  # where a worker has written the arrays of its result
+
+
 class _ReplyReader(pickle.Unpickler):
-    def __init__(self, reply: Reply, output: Segment | None, frozen: bool) -> None:
+    def __init__(self, reply: Reply, output: Output, frozen: bool) -> None:
         super().__init__(io.BytesIO(reply.payload))
         self._arrays = _ReplyArrays(reply, output, frozen)
 
@@ -137,7 +166,7 @@ class _ReplyArrays:
     arrays alive in a reference cycle.
     """
 
-    def __init__(self, reply: Reply, output: Segment | None, frozen: bool) -> None:
+    def __init__(self, reply: Reply, output: Output, frozen: bool) -> None:
         self._stored, self._output, self._frozen = reply.arrays, output, frozen
         self._mapped: dict[bool, NDArray] = {}
 
@@ -154,13 +183,19 @@ class _ReplyArrays:
         output = self._output
         assert output is not None
         if frozen not in self._mapped:
-            self._mapped[frozen] = (
-                output.map() if frozen else map_bytes(output.fd, output.size, None, writable=True)
-            )
+            self._mapped[frozen] = _map_output(output, frozen)
         return self._mapped[frozen]
 
 
-def read_reply(reply: Reply, output: Segment | None, frozen: bool) -> Any:
+def _map_output(output: Segment | ResultSlot, frozen: bool) -> NDArray:
+    if isinstance(output, Segment):
+        return output.map() if frozen else map_bytes(output.fd, output.size, None, writable=True)
+    mapping = output.lease.segment.private_mapping(output.segment)
+    memory = output.lease.memory(mapping, frozen=frozen)
+    return memory.array(mapping.shape, mapping.dtype, writable=not frozen)
+
+
+def read_reply(reply: Reply, output: Output, frozen: bool) -> Any:
     """Return a worker's result or raise its error. Plain ndarrays are writable unless `frozen`."""
     value = _ReplyReader(reply, output, frozen).load()
     if reply.traceback is not None:
