@@ -4,13 +4,14 @@ import compileall
 import subprocess
 import sys
 from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
 
 import float_array as fa
 from benchmarks.harness import Row, race
+from float_array.kernels.memory import as_readonly
 
 
 def views(scratch: Path) -> Iterator[Row]:
@@ -35,25 +36,70 @@ def views(scratch: Path) -> Iterator[Row]:
     writer.finish()
 
 
+def by_hand(pool: ThreadPoolExecutor, values: np.ndarray, spec: fa.Spec) -> Future[np.ndarray]:
+    """Do the least that any `submit` with `executor=` must do, which shows the limit of its speed.
+
+    It takes a snapshot, checks the result, makes it read-only, and learns when the call is done. It
+    has no pending array, no chaining, and no handling of shared results, forks or Ctrl-C.
+    """
+    future = pool.submit(checked, np.ndarray(values.shape, values.dtype, values.tobytes()), spec)
+    future.add_done_callback(id)
+    return future
+
+
+def checked(values: np.ndarray, spec: fa.Spec) -> np.ndarray:
+    result = np.negative(values)
+    if result.shape != spec.shape or result.dtype != spec.dtype:
+        raise ValueError("The result does not match its Spec.")
+    return as_readonly(result, frozen=True)
+
+
 def round_trips() -> Iterator[Row]:
-    values = np.ones(10, np.float32)
-    x, spec = fa.FloatBuffer(values), fa.Spec(10)
-    many = range(3000)
+    values, spec, many = np.ones(10, np.float32), fa.Spec(10), range(3000)
+    peer = "`ThreadPoolExecutor`"
     with ThreadPoolExecutor() as pool:
-        plain, plain_peer, arrays, arrays_peer = race(
-            lambda: fa.submit(abs, 1).result(),
-            lambda: pool.submit(abs, 1).result(),
-            lambda: fa.submit(np.negative, x, returns=spec).data(),
-            lambda: pool.submit(np.negative, values).result(),
-            calls=3000,
+        ours, theirs = race(
+            lambda: fa.submit(abs, 1).result(), lambda: pool.submit(abs, 1).result(), calls=3000
         )
-        burst, burst_peer = race(
-            lambda: [y.data() for y in [fa.submit(np.negative, x, returns=spec) for _ in many]],
-            lambda: [y.result() for y in [pool.submit(np.negative, values) for _ in many]],
-        )
-    yield Row("`submit` round trip", plain, "`ThreadPoolExecutor`", plain_peer, 1 / 1.5)
-    yield Row("the same, an array in and out", arrays, "`ThreadPoolExecutor`", arrays_peer, 0.8)
-    yield Row("3,000 of those at once, then read", burst, "`ThreadPoolExecutor`", burst_peer, 0.5)
+        yield Row("`submit` a trivial call, and get its result", ours, peer, theirs, 1 / 1.5)
+
+        # For each way to make the call: how to start it, how to read it, and if it has a target.
+        ways = {
+            peer: (lambda: pool.submit(np.negative, values), Future.result, False),
+            "the default pool": (
+                lambda: fa.submit(np.negative, values, returns=spec),
+                fa.DeferredFloatArray.data,
+                True,
+            ),
+            "`executor=`": (
+                lambda: fa.submit(np.negative, values, returns=spec, executor=pool),
+                fa.DeferredFloatArray.data,
+                True,
+            ),
+            "a minimal wrapper by hand": (
+                lambda: by_hand(pool, values, spec),
+                Future.result,
+                False,
+            ),
+        }
+        single = [lambda s=start, r=read: r(s()) for start, read, _ in ways.values()]
+        at_once = [
+            lambda s=start, r=read: [r(y) for y in [s() for _ in many]]
+            for start, read, _ in ways.values()
+        ]
+        # Many short rounds, because the time to wake a thread drifts from second to second.
+        for work, times, target in (
+            (
+                "a call that takes and returns a small array",
+                race(*single, rounds=41, calls=200),
+                0.8,
+            ),
+            ("3,000 small-array calls at once, then read", race(*at_once, rounds=9), 0.5),
+        ):
+            for name, ours in [*zip(ways, times, strict=True)][1:]:
+                yield Row(
+                    f"{work}, with {name}", ours, peer, times[0], target if ways[name][2] else None
+                )
 
 
 def import_seconds(statement: str) -> float:

@@ -6,6 +6,7 @@ import threading
 import traceback
 import weakref
 
+import ml_dtypes
 import numpy as np
 import pytest
 
@@ -198,6 +199,46 @@ def test_a_failure_that_nobody_reads_is_logged_once(caplog):
     finally:
         gc.enable()
     assert len(logged()) == 1
+
+
+def test_an_unread_failure_on_a_standard_pool_is_logged_without_a_garbage_collection(caplog):
+    gc.disable()
+    try:
+        with cf.ThreadPoolExecutor(1) as pool:
+            fa.submit(explode, 1, executor=pool)
+        eventually(lambda: any("boom" in str(record.exc_info) for record in caplog.records))
+    finally:
+        gc.enable()
+
+
+def test_a_call_that_is_queued_on_a_standard_pool_can_be_cancelled_but_a_running_one_cannot():
+    started, release, ran = threading.Event(), threading.Event(), []
+    with cf.ThreadPoolExecutor(1) as pool:
+        running = fa.submit(lambda: started.set() or release.wait(PATIENCE), executor=pool)
+        queued = fa.submit(ran.append, 1, executor=pool)
+        assert started.wait(PATIENCE) and queued.cancel() and not running.cancel()
+        release.set()
+    assert running.result() and queued.cancelled() and not ran
+
+
+def test_a_standard_pool_whose_initializer_fails_gives_its_error_to_the_call():
+    with cf.ThreadPoolExecutor(1, initializer=lambda: 1 / 0) as pool:
+        assert isinstance(fa.submit(int, executor=pool).exception(PATIENCE), cf.BrokenExecutor)
+
+
+@pytest.mark.parametrize("dtype", ["?", "u1", "f2", ">f4", "f8", "g", "c16", ml_dtypes.bfloat16])
+@pytest.mark.parametrize("extra", [1, [1]], ids=["flat", "with a container"])
+def test_an_ndarray_of_any_layout_is_received_as_an_aligned_read_only_snapshot(dtype, extra):
+    for take in (np.s_[...], np.s_[::-2, 1:], np.s_[:0], np.s_[1, 2, ...]):
+        given = np.arange(12).reshape(4, 3).astype(dtype).T.copy().T[take]
+        expected = given.astype(given.dtype.newbyteorder("="))
+        call = fa.submit(lambda a, _, b: (a is b, a), given, extra, b=given)
+        given[...] = 0
+        is_one_object, got = call.result(PATIENCE)
+        assert is_one_object and got.dtype == expected.dtype and np.array_equal(got, expected)
+        assert got.flags.aligned and got.flags.c_contiguous
+        with pytest.raises(ValueError, match="WRITEABLE"):
+            got.flags.writeable = True
 
 
 @pytest.mark.parametrize("standard", [False, True])

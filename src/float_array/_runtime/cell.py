@@ -170,16 +170,13 @@ class Cell(Generic[T]):
         callback may start an op, and an op can reuse an input's memory only if nothing else refers
         to the input.
         """
-        state = _callback_queue
-        outer, state.running = state.running, True
         try:
-            self._set_outcome(holder[0], None)
+            self._set_outcome(holder[0], None, notify=False)
             self.forget_work()
             del holder[:]
         finally:
-            state.running = outer
-        if state.due and not outer:
-            _run_due()
+            if self._callbacks and self.done:
+                self._notify([*self._callbacks])
 
     def forget_work(self) -> None:
         """Drop the references that the cell held only in order to compute its value."""
@@ -305,7 +302,7 @@ class Cell(Generic[T]):
         wakeups: SimpleQueue[object] = SimpleQueue()
         wake = wakeups.put
         self.subscribe(wake, urgent=True)
-        released = pool.release_slot()
+        released = thread_state.has_slot and pool.release_slot()
         try:
             if (
                 timeout is None
@@ -334,12 +331,12 @@ class Cell(Generic[T]):
                 self.unsubscribe(wake)
         return self.result()
 
-    def _set_outcome(self, value: Any, failure: Failure | None) -> bool:
+    def _set_outcome(self, value: Any, failure: Failure | None, notify: bool = True) -> bool:
         """Record a value or a failure, and return whether it is the first outcome of the cell.
 
         There is no function call before `done` is set, so no signal handler can run in between. A
         thread that loses the race also stores the winner's outcome, so it does not have to wait for
-        the winner.
+        the winner. With `notify=False`, the caller must run the callbacks.
         """
         outcome, outcomes = (value, failure), self._outcomes
         outcomes += (outcome,)
@@ -349,8 +346,8 @@ class Cell(Generic[T]):
             del outcomes[1:]
             return False
         self.inputs = ()
-        if self._callbacks:
-            self._notify(list(self._callbacks))
+        if notify and self._callbacks:
+            self._notify([*self._callbacks])
         return True
 
     def _notify(self, selected: list[Callback]) -> None:

@@ -27,7 +27,7 @@ class Job(Cell[T]):
     _fork_work: Work | None = None  # the call that a forked child runs to redo this job
 
     def __init__(self, fn: Callable[..., T], args: tuple[Any, ...]) -> None:
-        super().__init__()
+        Cell.__init__(self)  # super() would slow down each small `submit` call
         self._nested = thread_state.pool is not None
         self._call: list[Work] = [(fn, args)]
 
@@ -128,7 +128,7 @@ class UserJob(Job[T]):
     _pool = user_pool
 
     def __init__(self, fn: Callable[..., T], args: tuple[Any, ...]) -> None:
-        super().__init__(copy_context().run, (fn, *args))
+        Job.__init__(self, copy_context().run, (fn, *args))
 
 
 _executor_types: set[type] = set()
@@ -140,7 +140,7 @@ class ExecutorJob(Job[T]):
     _future: Future[Any] | None = None
 
     def __init__(self, fn: Callable[..., T], args: tuple[Any, ...], executor: Executor) -> None:
-        super().__init__(fn, args)
+        Job.__init__(self, fn, args)
         self.executor = executor
         if type(executor) not in _executor_types:
             register_exit_wait()
@@ -197,19 +197,23 @@ class ExecutorJob(Job[T]):
 class ThreadPoolJob(ExecutorJob[T]):
     """A job that runs on a thread of a user's `ThreadPoolExecutor`, and resolves itself there.
 
-    The result does not pass through the executor's future, which only reports a call that the
-    executor dropped.
+    The result does not pass through the executor's future, which takes a lock for each access. That
+    future only reports an error of the call, or that the executor dropped the call.
     """
-
-    def stop(self) -> bool:
-        return Job.stop(self)
 
     def send(self) -> Future[Any] | None:
         return self.executor.submit(self._run)
 
     def receive(self, future: Future[Any]) -> None:
-        if self.claim() is not None:
+        if not self.done and (future.cancelled() or future.exception() is not None):
+            self.claim()
             copy_outcome(self, future)
+
+    def _run(self) -> None:
+        if (call := self.claim()) is not None:
+            holder = [call[0](*call[1])]
+            del call
+            self.resolve_from(holder)
 
 
 def spawn(

@@ -14,7 +14,10 @@ from float_array.base.spec import Spec, as_spec
 from float_array.errors import ShapeError
 from float_array.sources.base import owned, wait_resolved
 from float_array.sources.foreign.convert import accept_result
+from float_array.sources.foreign.reachability import is_unshared
 from float_array.weights.weight_map import WeightMap
+from float_array.workers.arguments import name_of
+from float_array.workers.containers import with_private_arrays
 
 ResultSpec = Spec | tuple["ResultSpec", ...] | dict[str, Spec]
 Check = Callable[[Any], Any]  # `check_result`, with the Specs and the name of one call
@@ -33,6 +36,27 @@ def parse_returns(returns: Any) -> ResultSpec:
     return as_spec(returns)
 
 
+def take_result(box: list[Any], fn: Callable[..., Any], promised: ResultSpec | None) -> Any:
+    """Return the result of `fn`, checked and with a copy of each array that other code can reach.
+
+    The one-item list `box` must hold the caller's only reference to the result.
+    """
+    if type(promised) is Spec and _matches(promised, box[0]) and is_unshared(box):
+        return owned(box[0])
+    result = with_private_arrays(box)
+    return result if promised is None else check_result(promised, name_of(fn), result)
+
+
+def _matches(spec: Spec, result: Any) -> bool:
+    """Return whether `result` is an ndarray that fits `spec` and needs no conversion."""
+    return (
+        type(result) is np.ndarray
+        and result.dtype is spec.dtype
+        and result.shape == spec.shape
+        and result.flags.aligned
+    )
+
+
 def check_result(promised: ResultSpec, name: str, result: Any, where: str = "") -> Any:
     """Check a submitted function's result against the shapes and dtypes given as `returns=`.
 
@@ -40,8 +64,7 @@ def check_result(promised: ResultSpec, name: str, result: Any, where: str = "") 
     `name`, and use `where` to say which part of the result is wrong.
     """
     if isinstance(promised, Spec):
-        plain = type(result) is np.ndarray and result.flags.aligned
-        if plain and result.dtype is promised.dtype and result.shape == promised.shape:
+        if _matches(promised, result):
             return owned(result.view())  # a fast path, three times faster than the general one
         source = accept_result(promised, f"{name}() returned{where}", "submit()", result)
         return wait_resolved(source)

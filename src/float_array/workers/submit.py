@@ -23,9 +23,14 @@ from float_array.workers.arguments import (
     read_arrays,
     ready_values,
 )
-from float_array.workers.containers import with_private_arrays
 from float_array.workers.dask.executor import DaskExecutor, DaskJob
-from float_array.workers.returns import ResultSpec, check_result, parse_returns, pending_results
+from float_array.workers.returns import (
+    ResultSpec,
+    check_result,
+    parse_returns,
+    pending_results,
+    take_result,
+)
 
 T = TypeVar("T")
 
@@ -141,9 +146,8 @@ def submit(
     on_threads = executor is None or isinstance(executor, ThreadPoolExecutor)
     if on_threads and (values := ready_values(args, kwargs)) is not None:
         job = _new_job(_call_ready, (fn, *values, promised), executor)
-        result = CellFuture(job) if promised is None else pending_results(promised, job)
-        start_in_group(job, None)  # last, or the worker would wake up only to wait for the GIL
-        return result
+        start_in_group(job, None)
+        return CellFuture(job) if promised is None else pending_results(promised, job)
     arguments = Arguments(args, kwargs, detach=not on_threads)
     if isinstance(executor, DaskExecutor):
         job = DaskJob(fn, arguments, promised, executor)
@@ -182,23 +186,17 @@ def _call_ready(
     fn: Callable[..., Any], args: list[Any], kwargs: dict[str, Any], promised: ResultSpec | None
 ) -> Any:
     """Call a submitted function with the values from `ready_values`, and check its result."""
-    return _accept([(_traced(fn) if recordings else fn)(*args, **kwargs)], fn, promised)
+    return take_result([(_traced(fn) if recordings else fn)(*args, **kwargs)], fn, promised)
 
 
 def _call_captured(call: Invocation, arrays: list[Source], promised: ResultSpec | None) -> Any:
     """Call a submitted function whose arguments have placeholders, and check its result."""
     traced = call._replace(fn=_traced(call.fn)) if recordings else call
-    return _accept([call_with(traced, partial(read_arrays, arrays))], call.fn, promised)
+    return take_result([call_with(traced, partial(read_arrays, arrays))], call.fn, promised)
 
 
 def _traced(fn: Callable[..., Any]) -> Callable[..., Any]:
     return partial(timed, name_of(fn), "submit", fn)
-
-
-def _accept(box: list[Any], fn: Callable[..., Any], promised: ResultSpec | None) -> Any:
-    """Return the result of `fn` that is in the one-item list `box`, made private and checked."""
-    result = with_private_arrays(box)
-    return result if promised is None else check_result(promised, name_of(fn), result)
 
 
 def _is_process_pool(executor: Executor) -> bool:
