@@ -193,7 +193,7 @@ class _Run:
             with _Channel(**self._options) as channel:
                 number = channel.versions()[-1] + 1
                 channel.publish(_weights(number), pin="best" if number % 7 == 0 else None).result()
-            numbers, names = self._check_folder(), os.listdir(self._folder)
+            numbers, names = self._check_folder(), {*os.listdir(self._folder)} - {".versions.json"}
             if len(names) != len(numbers) or len(numbers) > 2 * 9 + 2:
                 raise AssertionError(f"A completed publish left {sorted(names)}.")
 

@@ -22,6 +22,8 @@ import float_array as fa
 from float_array._runtime.messages import log
 from float_array.checkpoints.destination import Destination
 from float_array.checkpoints.save_plan import SaveOptions, SavePlan
+from float_array.checkpoints.version_list import VERSION_LIST, VersionList
+from float_array.storage.registry import locate
 from float_array.storage.remote import lock, obstore_client
 from tests.storage.servers import Server
 
@@ -159,6 +161,10 @@ def channels(root: str, request: int, options: Any, first: str, second: str) -> 
     assert found and all(_value_of(fa.load(f"{path}/{n}")) == x for n, x in found.items())
     assert all(
         (n, x) in {*before.items(), *by_first.items(), *by_second.items()} for n, x in found.items()
+    )
+    listed = VersionList.parse(locate(path).child(VERSION_LIST).read(), VERSION_LIST)
+    assert (listed.versions, listed.newest_id) == ([*found], other._backend.newest().token), (
+        "the version list is out of date"
     )
     if "rollback" not in first + second:
         assert not by_first.keys() & by_second.keys(), (

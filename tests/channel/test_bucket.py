@@ -15,7 +15,7 @@ pytestmark = pytest.mark.slow
 
 
 def names(url):
-    return locate(url).store.names(url)
+    return [name for name in locate(url).store.names(url) if name != ".versions.json"]
 
 
 @pytest.mark.parametrize("options", [{}, {"max_shard_size": 1000}, {"deltas": True}], ids=str)

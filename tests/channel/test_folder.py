@@ -20,7 +20,7 @@ from tests.support import PATIENCE, same_weights
 def test_a_version_is_a_model_folder_and_a_new_publisher_continues_from_the_newest(tmp_path):
     publish(fa.Channel(tmp_path), 0, 1, pin="best")
     assert publish(fa.Channel(tmp_path), 2, 3, 4) == [2, 3, 4]
-    assert sorted(os.listdir(tmp_path)) == ["1", "3", "4"]
+    assert sorted(os.listdir(tmp_path)) == [".versions.json", "1", "3", "4"]
     same_weights(fa.load(tmp_path / "4"), weights_of(4))
     assert check(fa.Channel(tmp_path).get("best")) == 1
 
@@ -63,7 +63,7 @@ def test_pruning_removes_only_what_a_channel_wrote(tmp_path):
     with pytest.raises(FileExistsError, match="Version 1 cannot be published"):
         channel.publish(weights_of(1), version=1).result()
     assert publish(channel, 2, 3) == [2, 3] and channel.versions() == [3]
-    assert sorted(os.listdir(tmp_path)) == ["0", "007", "1", "3"]
+    assert sorted(os.listdir(tmp_path)) == [".versions.json", "0", "007", "1", "3"]
     assert os.listdir(tmp_path / "0") == ["eval.json"]
     same_weights(fa.load(tmp_path / "1"), weights_of(1))
 
@@ -97,7 +97,7 @@ def test_of_publishers_of_one_number_just_one_succeeds(tmp_path):
             same_weights(fa.load(tmp_path / str(number)), weights_of(won.index(True)))
     # A loser may interrupt the winner's pruning, which the next publish then completes.
     assert publish(channels[0], 10) == [10]
-    assert sorted(os.listdir(tmp_path)) == ["10", "9"]
+    assert sorted(os.listdir(tmp_path)) == [".versions.json", "10", "9"]
 
 
 @pytest.mark.parametrize("deltas", [False, True])
@@ -111,7 +111,7 @@ def test_a_full_disk_leaves_the_last_version_and_no_leftovers(tmp_path, monkeypa
         patch.setattr(os, "fsync", full)
         with pytest.raises(OSError, match="No space"):
             publish(channel, 5)
-    assert os.listdir(tmp_path) == ["0"]
+    assert sorted(os.listdir(tmp_path)) == [".versions.json", "0"]
     assert publish(channel, 1, 2) == [1, 2] and check(channel.get()) == 2
 
 

@@ -54,7 +54,7 @@ def test_a_run_that_records_no_keep_loses_nothing_until_it_is_given_one(tmp_path
     assert [check(resumed.get(n)) for n in resumed.versions()] == [0, 1, 2, 3, 4]
     assert main(["verify", str(tmp_path)]) == 0
     publish(fa.Channel(tmp_path, keep=1), 5)
-    assert os.listdir(tmp_path) == ["5"]
+    assert sorted(os.listdir(tmp_path)) == [".versions.json", "5"]
 
 
 def test_pruning_removes_a_link_and_not_the_run_behind_it(tmp_path):
@@ -62,7 +62,7 @@ def test_pruning_removes_a_link_and_not_the_run_behind_it(tmp_path):
     (tmp_path / "new").mkdir()
     (tmp_path / "new/0").symlink_to(tmp_path / "old/0")
     publish(fa.Channel(tmp_path / "new"), 1, 2)
-    assert sorted(os.listdir(tmp_path / "new")) == ["1", "2"]
+    assert sorted(os.listdir(tmp_path / "new")) == [".versions.json", "1", "2"]
     assert check(fa.Channel(tmp_path / "old").get()) == 0
 
 

@@ -22,7 +22,7 @@ from float_array.formats.validation import MAX_HEADER_BYTES, corrupt, is_count, 
 from float_array.storage.checksums import Checksums
 from float_array.storage.file import RandomAccessFile
 from float_array.storage.manifest_commit import PLACEHOLDER
-from float_array.storage.store import MANIFEST, Location, Store, StoreWrapper, is_relative
+from float_array.storage.store import LATEST, MANIFEST, Location, Store, StoreWrapper, is_relative
 
 _LEGACY_FIELDS = 5  # a manifest from float-array 0.2.0 has only this many fields
 _NUMBER = re.compile(r"0|[1-9][0-9]{0,18}")
@@ -43,9 +43,13 @@ class Manifest(NamedTuple):
     delta: str | None  # the name of the delta file
     checksums: dict[str, Any]  # by file name
     pins: dict[str, int] | None  # the version that had each pin just after this one was published
+    mirror_of: str | None = None  # the path or URL of the channel that a mirror copied it from
+    linked: bool = False  # whether the symlink `latest` in the run's folder follows this version
 
     def encoded(self) -> bytes:
-        return json.dumps({**self._asdict(), "xxh3": _checksum(self._asdict())}).encode()
+        unset = {name for name, x in self._field_defaults.items() if getattr(self, name) == x}
+        fields = {name: x for name, x in self._asdict().items() if name not in unset}
+        return json.dumps({**fields, "xxh3": _checksum(fields)}).encode()
 
 
 def _checksum(fields: dict[str, Any]) -> str:
@@ -70,11 +74,14 @@ def parse_manifest(file: RandomAccessFile) -> Manifest | None:
             fields |= {"id": str(file.version), "keep": None, "checksums": {}, "pins": None}
             fields["entry"] = min(entries, default=None)
             fields["delta"] = DELTA if DELTA in files else None
+        fields = Manifest._field_defaults | fields
         found = Manifest(*[fields[name] for name in Manifest._fields])
         if (
             all(map(is_count, [*files.values(), found.nbytes, found.base or 0, found.keep or 0]))
             and all(map(is_relative, files))
-            and isinstance(found.pin, str | None)
+            and all(isinstance(text, str | None) for text in (found.pin, found.mirror_of))
+            and isinstance(found.id, str)
+            and (found.pins is None or all(map(is_count, found.pins.values())))
             and {None} != {found.entry, found.delta} <= {None, *files}
             and found.checksums.keys() in (files.keys(), set())
         ):
@@ -172,6 +179,9 @@ def with_checksums(location: Location) -> Location:
             folder, path = real, store.real(path)
     if not any(_NUMBER.fullmatch(os.path.basename(name)) for name in names):
         return location
+    if not _NUMBER.fullmatch(os.path.basename(folder)) and store.link_target(folder):
+        # A link such as `latest` may be switched between the reads of the manifest and the files.
+        folder, path = names[1], names[1] + path.removeprefix(folder)
     try:
         manifest = read_manifest(Location(store, folder))
     except PermissionError:  # S3 also says this of a missing key, if listing is not allowed
@@ -312,6 +322,11 @@ class Run:
                 return pins[pin]
             if newest == self.newest():  # otherwise the pin may just have moved to a new version
                 raise unknown_pin_error(pin, sorted(pins.keys() - {pin}))
+
+    def linked(self) -> int | None:
+        """Return the number that the run's symlink `latest` points to, or None if it has none."""
+        target = self.location.store.link_target(self.location.child(LATEST).path) or ""
+        return int(target) if _NUMBER.fullmatch(target) else None
 
     def published_files(self, folder: Location) -> list[str]:
         with suppress(FormatError):  # with a corrupt manifest, no file is known to be the channel's

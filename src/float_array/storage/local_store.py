@@ -27,6 +27,7 @@ from float_array.storage.local_locks import (
 )
 from float_array.storage.mmap import Descriptor
 from float_array.storage.store import (
+    LATEST,
     MANIFEST,
     Committer,
     IndexBuilder,
@@ -54,6 +55,8 @@ _HUB_CACHE = re.compile(
 # the lowest whose commit makes it obsolete. "trash" holds the versions that one writer is removing.
 # "going" is a single version that is being deleted, as float-array 0.2.0 names it.
 _HIDDEN = re.compile(r"\.float-array-([0-9]+)-[0-9a-f]{8}\.(coming|going|trash)")
+# A copy of a removed version, which the symlink `latest` points to until there is a new version.
+_DETACHED = re.compile(r"\.float-array-[0-9]+-[0-9a-f]{8}\.detached")
 
 
 def make_folder(path: str) -> None:
@@ -146,6 +149,11 @@ class LocalStore(Store):
 
     def real(self, path: str) -> str:
         return os.path.realpath(path)
+
+    def link_target(self, path: str) -> str | None:
+        with suppress(OSError):
+            return os.readlink(path)
+        return None
 
     def target(self, path: str) -> str:
         """Return the file that a save to `path` replaces, following symlinks.
@@ -354,7 +362,8 @@ class RenameCommitter:
         try:
             newest = self._run.newest_number()
             self._revoke(1 << 64 if is_rollback else newest, trash)
-            yield Removal(remove, replace_manifest)
+            files = _RunFiles(self._root, trash, self._run)
+            yield Removal(remove, replace_manifest, files.update, files)
         finally:
             self._empty_trash(trash)
 
@@ -381,9 +390,13 @@ class RenameCommitter:
 
     def _empty_trash(self, trash: str) -> None:
         with suppress(OSError):
-            for name in filter(str.isdecimal, os.listdir(trash)):
-                self._delete(os.path.join(trash, name), int(name))
-            Path(trash, MANIFEST).unlink(missing_ok=True)
+            for entry in [*os.scandir(trash)]:
+                if entry.name.isdecimal():
+                    self._delete(entry.path, int(entry.name))
+                elif entry.is_dir(follow_symlinks=False):  # a copy that `_RunFiles` made
+                    shutil.rmtree(entry.path, ignore_errors=True)
+                else:
+                    os.unlink(entry.path)
             os.rmdir(trash)
 
     def _delete(self, path: str, number: int) -> None:
@@ -412,16 +425,93 @@ class RenameCommitter:
             log.warning("Version %d of %s was not deleted: %s", number, root, error)
 
 
+def may_replace_latest(root: str) -> bool:
+    """Return whether the name `latest` in a channel's folder is unused, or links to a version."""
+    if (target := LOCAL.link_target(path := os.path.join(root, LATEST))) is None:
+        return not os.path.lexists(path)
+    return target.isdecimal() or bool(_DETACHED.fullmatch(target))
+
+
+class _RunFiles:
+    """Changes the files and symlinks that are next to the versions in a channel's folder.
+
+    Each new entry is created in the writer's hidden folder `trash`, and then renamed to its final
+    name. Another writer stops this one by renaming `trash`, so a paused writer changes nothing.
+    """
+
+    def __init__(self, root: str, trash: str, run: RunReader) -> None:
+        self._root, self._trash, self._run = root, trash, run
+
+    @contextmanager
+    def _detecting_conflicts(self) -> Iterator[None]:
+        try:
+            yield
+        except FileNotFoundError:
+            if os.path.isdir(self._trash):
+                raise
+            raise TimeoutError(conflict_message(self._root)) from None
+
+    def update(self, name: str, update: Callable[[bytes | None], bytes]) -> None:
+        final, old = Path(self._root, name), None
+        with suppress(FileNotFoundError):
+            old = final.read_bytes()
+        if (content := update(old)) != old:
+            with self._detecting_conflicts():
+                os.rename(_write_new(self._trash, name, content), final)
+
+    def point_latest_to(self, number: int) -> None:
+        self._point_latest_to(str(number))
+
+    def detach_latest(self, number: int) -> None:
+        name = self._copy(number, f".float-array-{number}-{os.urandom(4).hex()}.detached")
+        self._point_latest_to(name)
+
+    def set_aside(self, number: int) -> str:
+        return self._copy(number, f"{number}.replaced-{os.urandom(4).hex()}")
+
+    def _point_latest_to(self, target: str) -> None:
+        final, staged = os.path.join(self._root, LATEST), os.path.join(self._trash, LATEST)
+        with self._detecting_conflicts():
+            if LOCAL.link_target(final) != target and may_replace_latest(self._root):
+                os.symlink(target, staged)
+                os.rename(staged, final)
+                sync_folder(self._root)  # before the link's old target is removed
+            for name in filter(_DETACHED.fullmatch, os.listdir(self._root)):
+                if name != target:
+                    os.rename(os.path.join(self._root, name), os.path.join(self._trash, name))
+
+    def _copy(self, number: int, name: str) -> str:
+        """Copy a version to the new folder `name`, with hard links if the file system has them."""
+        source, staging = Location(LOCAL, self._root).child(str(number)), Path(self._trash, name)
+        with self._detecting_conflicts():
+            staging.mkdir()
+            for file in self._run.published_files(source):
+                try:
+                    os.link(source.child(file).path, _make_parents(str(staging), file))
+                except OSError:
+                    _write_new(str(staging), file, CopyWriter(source.child(file).open()))
+            for folder, _, _ in os.walk(staging):
+                sync_folder(folder)
+            os.rename(staging, os.path.join(self._root, name))
+        sync_folder(self._root)
+        return name
+
+
+def _make_parents(staging: str, name: str) -> str:
+    """Create the subfolders of `staging` that the file `name` needs, and return the file's path."""
+    for folder in reversed(Path(name).parents[:-1]):
+        Path(staging, folder).mkdir(exist_ok=True)
+    return os.path.join(staging, name)
+
+
 def _write_new(staging: str, name: str, content: bytes | FileWriter) -> str:
     """Write and sync a new file inside the folder `staging`, and return the file's path.
 
     This never creates `staging` itself, because another writer may have renamed that folder in
     order to make this write fail.
     """
-    for folder in reversed(Path(name).parents[:-1]):
-        Path(staging, folder).mkdir(exist_ok=True)
     writer = CopyWriter(MemoryFile(content)) if isinstance(content, bytes) else content
-    with closing(_create(path := os.path.join(staging, name), like=None)) as file:
+    with closing(_create(path := _make_parents(staging, name), like=None)) as file:
         writer.fill(file.fd, lambda _: check_cancelled())
         sync_file(file.fd)
     return path

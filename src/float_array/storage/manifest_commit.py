@@ -11,7 +11,7 @@ import json
 import os
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from functools import partial
 
@@ -183,7 +183,7 @@ class ManifestCommitter:
     def removing(self, is_rollback: bool) -> Iterator[Removal]:
         with self._store.locked(self._root.path):
             markers = self._clean_up()
-            yield Removal(partial(self._remove, markers), self._replace_manifest)
+            yield Removal(partial(self._remove, markers), self._replace_manifest, self._update_file)
             with suppress(OSError):
                 self._drop_markers(markers, self._run.newest_number())
 
@@ -191,6 +191,18 @@ class ManifestCommitter:
         old = (manifest := self._object(f"{number}/{MANIFEST}")).meta()
         self._renew_lock()
         manifest.replace(content, old)
+
+    def _update_file(self, name: str, update: Callable[[bytes | None], bytes]) -> None:
+        old, content = (file := self._object(name)).read()
+        content = update(content)
+        self._check_lock()
+        try:
+            file.replace(content, old)
+        except Conflict:
+            raise LockLost(self._root.path) from None
+        # An ETag may be a hash of the content, so a delayed write can succeed after other writers
+        # have restored the old content. The caller then gets an error, and updates the file again.
+        self._check_lock()
 
     def _remove(self, markers: dict[str, int], number: int) -> None:
         old, content = (manifest := self._object(f"{number}/{MANIFEST}")).read()

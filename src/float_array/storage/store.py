@@ -21,6 +21,7 @@ from float_array.storage.writable import FileWriter, ProgressCallback
 T = TypeVar("T")
 
 MANIFEST = ".channel.json"  # the file that makes a numbered folder a version of a channel
+LATEST = "latest"  # in a mirrored folder, the symlink to the newest complete model folder
 
 # Builds a shard index, given the new name of each shard that is stored under another name.
 IndexBuilder = Callable[[Mapping[str, str]], FileWriter]
@@ -119,6 +120,10 @@ class Store:
         """Return the canonical form of `path`, which all paths to the same file have in common."""
         return path.rstrip("/")
 
+    def link_target(self, path: str) -> str | None:
+        """Return the text of the symlink at `path`, or None if there is no symlink."""
+        return None
+
     def target(self, path: str) -> str:
         """Return the file that a save to `path` replaces, or raise FormatError if it may not."""
         return path
@@ -155,6 +160,9 @@ class StoreWrapper(Store):
 
     def real(self, path: str) -> str:
         return self.inner.real(path)
+
+    def link_target(self, path: str) -> str | None:
+        return self.inner.link_target(path)
 
 
 class Location(NamedTuple):
@@ -288,14 +296,31 @@ class NewVersion(NamedTuple):
     check: Callable[[], None]  # raises ValueError if another version was committed in the meantime
 
 
-class Removal(NamedTuple):
-    """The functions that delete a channel's version or replace its manifest, by version number.
+class Links(Protocol):
+    """The changes to a channel's folder that need symlinks or hard links, which a bucket lacks."""
 
-    Both raise TimeoutError if another writer has changed the channel in the meantime.
+    def point_latest_to(self, number: int) -> None:
+        """Switch the symlink `latest` to a version, atomically."""
+
+    def detach_latest(self, number: int) -> None:
+        """Switch `latest` to a hidden copy of a version, so that the version can be removed."""
+
+    def set_aside(self, number: int) -> str:
+        """Copy a version to a folder that is not part of the channel, and return its name."""
+
+
+class Removal(NamedTuple):
+    """The functions that change a channel's folder while its other writers are excluded.
+
+    Each raises TimeoutError if another writer has changed the channel in the meantime.
     """
 
-    remove: Callable[[int], None]
+    remove: Callable[[int], None]  # deletes the version with this number
     replace_manifest: Callable[[int, bytes], None]
+    # Replaces a small file next to the versions, given its name and a function that computes the
+    # new content from the old content, which is None if there is no such file.
+    update_file: Callable[[str, Callable[[bytes | None], bytes]], None]
+    links: Links | None = None
 
 
 class Committer(Protocol):

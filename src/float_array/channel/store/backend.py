@@ -7,12 +7,12 @@ through its `Committer`.
 import os
 import random
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
 from functools import partial
 from itertools import zip_longest
 from types import EllipsisType
-from typing import Any
+from typing import Any, Self
 
 from float_array._runtime.cancel_scope import check_cancelled
 from float_array._runtime.event_loops import sleep
@@ -35,12 +35,22 @@ from float_array.checkpoints.runs import Manifest, Run, VersionId
 from float_array.checkpoints.save_plan import SaveOptions, SavePlan, explain_os_errors
 from float_array.checkpoints.shard_index import INDEX_SUFFIX
 from float_array.checkpoints.side_files import correct_side_files, side_files_of
+from float_array.checkpoints.version_list import VERSION_LIST, VersionList
+from float_array.errors import FormatError
 from float_array.formats.delta import DELTA
 from float_array.formats.flat_writer import FlatWriter
 from float_array.storage.checksums import Checksummed
 from float_array.storage.file import MemoryFile
+from float_array.storage.local_store import LocalStore
 from float_array.storage.registry import locate
-from float_array.storage.store import MANIFEST, Location, NewVersion, VersionFiles, temp_name
+from float_array.storage.store import (
+    MANIFEST,
+    Location,
+    NewVersion,
+    Removal,
+    VersionFiles,
+    temp_name,
+)
 from float_array.storage.writable import CopyWriter, FileWriter
 from float_array.weights.weight_map import WeightMap
 
@@ -63,11 +73,12 @@ class _Polling:
 
 
 # A version's side files by relative path, and the file name that the model's library loads.
-_Model = tuple[SideFiles, str]
+Model = tuple[SideFiles, str]
 # Returns what a publish must write. It is called once the earlier publishes are done.
 _Prepare = Callable[[], StagedVersion]
 
-_ROLLBACK_ATTEMPTS = 100
+_ROLLBACK_ATTEMPTS = 100  # every rank of a job may be rolling back at once
+_TIDY_ATTEMPTS = 4
 
 
 class StoreBackend(Run):
@@ -89,7 +100,7 @@ class StoreBackend(Run):
         self._committer = store.committer(self.location.path, Run(self.location))
         self._keep, self._options = keep, storage_options
         self._shard_size = None if max_shard_size is None else parse_size(max_shard_size)
-        self.has_deltas = bool(deltas)
+        self.has_deltas, self.has_links = bool(deltas), isinstance(store, LocalStore)
         self._delta_policy = DeltaPolicy(self.location) if deltas else None
         # The manifests that pruning has read. They are valid while our last version is the newest.
         self._manifests: dict[int, Manifest] = {}
@@ -105,6 +116,9 @@ class StoreBackend(Run):
     def has_ended(self) -> bool:
         return False
 
+    def for_follower(self) -> Self:
+        return self
+
     def opener(self) -> DeltaReader:
         return DeltaReader(self.location, self._committer)
 
@@ -112,7 +126,7 @@ class StoreBackend(Run):
         return _Polling(self._committer.poll_seconds)
 
     def stage(self, weights: WeightMap, side_files_from: str | os.PathLike[str] | None) -> Commit:
-        model = self._side_files(weights, side_files_from, weights.done())
+        model = self.side_files(weights, side_files_from, weights.done())
         weights.metadata.setdefault("format", "pt")  # as `save` does for a model folder
         if self._delta_policy is not None:
             return partial(self._commit, self._delta_policy.stage(weights), model)
@@ -130,14 +144,14 @@ class StoreBackend(Run):
 
         def lead(requested: int | None, pin: str | None, whole: WeightMap) -> int:
             prepare = partial(StagedVersion, whole.nbytes, whole, ranks=ranks)
-            model = self._side_files(whole, side_files_from, can_read=False)
+            model = self.side_files(whole, side_files_from, can_read=False)
             return self._commit(prepare, model, requested, pin)
 
         return lambda requested, pin: ranks.run(frozen, partial(lead, requested, pin))
 
-    def _side_files(
+    def side_files(
         self, weights: WeightMap, source: str | os.PathLike[str] | None, can_read: bool
-    ) -> _Model:
+    ) -> Model:
         """Collect the config and tokenizer files of the model at `source`, for a new version.
 
         They are updated to agree with `weights`. Also return the name that the weights file needs.
@@ -152,7 +166,7 @@ class StoreBackend(Run):
         return {x.removeprefix(f"{root.path}/"): files[x] for x in files}, target.name
 
     def _commit(
-        self, prepare: _Prepare, model: _Model, requested: int | None, pin: str | None
+        self, prepare: _Prepare, model: Model, requested: int | None, pin: str | None
     ) -> int:
         """Write a new version of the channel, prune old versions, and return the new number."""
         number = next_number(requested, previous := self.newest())
@@ -166,6 +180,9 @@ class StoreBackend(Run):
         fields = Manifest(
             {}, staged.nbytes, pin, base, self.has_deltas, version_id, keep, None, None, {}, pins
         )
+        if previous is not None and self.linked() is not None:  # a mirror may have made the link
+            manifest = self.read([previous.number]).get(previous.number)
+            fields = fields._replace(linked=isinstance(manifest, Manifest) and manifest.linked)
 
         def check() -> None:
             next_number(number, newest := self.newest())
@@ -180,12 +197,28 @@ class StoreBackend(Run):
         self._committer.commit(NewVersion(number, version_id, required_base, files, check))
         staged.on_commit(committed := VersionId(number, version_id))
         self._last = committed, keep
-        try:
-            if keep is not None and self._prunable(keep, set()):
-                self._prune(keep)
-        except OSError as error:  # the version is committed, and the next publish retries this
-            log.warning("Old versions in %s could not be removed: %s", self, error)
+        self.tidy(keep)
         return number
+
+    def commit_copy(self, number: int, weights: WeightMap, model: Model, fields: Manifest) -> None:
+        """Write another channel's version in full, with the ID, pins and `keep` in `fields`.
+
+        Unlike a publish, this may add a version that is older than the newest. The call blocks, and
+        reads `weights` block by block. It raises FileExistsError if the number is taken.
+        """
+        previous = self.newest()
+        if self._last is None or self._last[0] != previous:
+            self._manifests = {}
+        newer = previous if previous is not None and previous.number > number else None
+
+        def files(tag: str | None) -> VersionFiles:
+            if newer and not self.has_links:
+                tag = os.urandom(4).hex()  # an older number may have been in use before
+            return self._files(number, StagedVersion(weights.nbytes, weights), model, fields, tag)
+
+        self._committer.commit(NewVersion(number, fields.id, None, files, lambda: None))
+        self._last = newer or VersionId(number, fields.id), fields.keep
+        self.tidy(fields.keep)
 
     def _effective_keep(self, newest: VersionId | None) -> int | None:
         """Return how many of the newest versions to keep when pruning, or None to keep all.
@@ -211,7 +244,7 @@ class StoreBackend(Run):
         return folder.exists() if names is None else bool(names) and MANIFEST not in names
 
     def _files(
-        self, number: int, staged: StagedVersion, model: _Model, fields: Manifest, tag: str | None
+        self, number: int, staged: StagedVersion, model: Model, fields: Manifest, tag: str | None
     ) -> VersionFiles:
         """Return the files to write for a new version: weights, delta, side files and manifest.
 
@@ -252,31 +285,102 @@ class StoreBackend(Run):
         explain_errors = partial(explain_os_errors, self.folder(number).path, sum(sizes.values()))
         return VersionFiles(checked, manifest, delegated, write_delegated, explain_errors)
 
-    def _prune(self, keep: int) -> None:
-        undeletable: set[int] = set()
-        with self._committer.removing(is_rollback=False) as removal:
-            # Decide again, now that other writers are excluded. Reread the manifests of the
-            # versions to be removed, or all manifests if another writer has published.
-            candidates = self._prunable(keep, undeletable)
-            is_ours = self._last is not None and self._last[0] == self.newest()
-            valid = self._manifests.keys() - candidates if is_ours else ()
-            self._manifests = {number: self._manifests[number] for number in valid}
-            prunable = self._prunable(keep, undeletable)
-            while prunable:
-                try:
-                    removal.remove(number := prunable.pop(0))
-                except (TimeoutError, ConnectionError):
+    def tidy(self, keep: int | None) -> None:
+        """Update the symlink `latest` and the version list, and prune old versions.
+
+        A failure is only logged, because the versions are intact and the next publish tries again.
+        """
+        try:
+            self._exclusively(partial(self._tidy, keep), _TIDY_ATTEMPTS, is_rollback=False)
+        except OSError as error:
+            log.warning("Old versions in %s could not be removed: %s", self, error)
+
+    def _exclusively(
+        self, change: Callable[[Removal], None], attempts: int, is_rollback: bool
+    ) -> None:
+        """Call `change` while other writers are excluded, and again if one of them interrupts."""
+        for remaining in reversed(range(attempts)):
+            try:
+                with self._committer.removing(is_rollback) as removal:
+                    return change(removal)
+            except TimeoutError:
+                if not remaining:
                     raise
-                except OSError as error:
-                    log.warning("Version %d in %s could not be removed: %s", number, self, error)
-                    undeletable.add(number)
-                    prunable = self._prunable(keep, undeletable)
+            time.sleep(random.Random().uniform(0, 0.05))
+
+    def _tidy(self, keep: int | None, removal: Removal) -> None:
+        self._update_link(removal, ())
+        if keep is None:
+            return self._update_list(removal, ())
+        if self._last is None or self._last[0] != self.newest():  # another writer has published
+            self._manifests = {}
+        undeletable, known = set[int](), set(self._manifests)
+        if cached := known.intersection(prunable := self._prunable(keep, undeletable)):
+            # Read the manifests again before their versions are removed.
+            self._manifests = {n: x for n, x in self._manifests.items() if n not in cached}
+            prunable = self._prunable(keep, undeletable)
+        self._update_list(removal, prunable)
+        while prunable:
+            try:
+                removal.remove(number := prunable.pop(0))
+            except (TimeoutError, ConnectionError):
+                raise
+            except OSError as error:
+                log.warning("Version %d in %s could not be removed: %s", number, self, error)
+                undeletable.add(number)
+                prunable = self._prunable(keep, undeletable)
+                self._update_list(removal, prunable)
+
+    def _update_link(self, removal: Removal, removed: Collection[int]) -> None:
+        """Point `latest` to the newest version that is stored in full, in a run that has the link.
+
+        The versions `removed` do not count, because they are about to be removed.
+        """
+        if removal.links is None:
+            return
+        for number, manifest in self.manifests():
+            if number in removed:
+                continue
+            if not (isinstance(manifest, Manifest) and manifest.linked):
+                return
+            if manifest.entry is not None:
+                return removal.links.point_latest_to(number)
+
+    def _update_list(self, removal: Removal, removed: Collection[int]) -> None:
+        """Write the version list, which lets a static web server serve the run.
+
+        The list omits the versions `removed`, because they are about to be removed.
+        """
+
+        def updated(old: bytes | None) -> bytes:
+            # A numbered folder need not be a version, but the old list saves reading each manifest.
+            numbers, listed = set(self.numbered()).difference(removed), set[int]()
+            with suppress(FormatError):
+                listed = numbers.intersection(VersionList.parse(old or b"", "").versions)
+            found = self.read(sorted(numbers - listed))
+            versions = sorted(listed | found.keys())
+            while versions and versions[-1] not in found:
+                found |= self.read(versions[-1:])
+                if versions[-1] not in found:
+                    versions.pop()
+            newest = found[versions[-1]] if versions else None
+            pins = getattr(newest, "pins", None)
+            pins = self.pins(skip_damaged=True) if pins is None else pins
+            pins = {pin: number for pin, number in pins.items() if number in versions}
+            return VersionList(versions, getattr(newest, "id", None), pins).encoded()
+
+        try:
+            removal.update_file(VERSION_LIST, updated)
+        except (TimeoutError, ConnectionError):
+            raise
+        except OSError as error:
+            log.warning("%s in %s could not be written: %s", VERSION_LIST, self, error)
 
     def _prunable(self, keep: int, undeletable: set[int]) -> list[int]:
         """Return the numbers of the old versions that can be deleted, newest first.
 
-        A version that a remaining delta builds on is kept. A version whose manifest cannot be read
-        is also kept, and does not count towards `keep`.
+        A version that a remaining delta builds on, or that `latest` points to, is kept. A version
+        whose manifest cannot be read is also kept, and does not count towards `keep`.
         """
         numbers = self.numbered()[::-1]
         read = self._manifests | self.read([n for n in numbers if n not in self._manifests])
@@ -284,6 +388,8 @@ class StoreBackend(Run):
         known = {n: x._replace(checksums={}) for n, x in found.items() if isinstance(x, Manifest)}
         self._manifests = known
         needed = retained({n: x.pin for n, x in known.items()}, keep) | undeletable
+        if (linked := self.linked()) is not None:
+            needed.add(linked)
         for number, older in zip_longest(found, [*found][1:]):
             if number not in known:
                 needed.add(number)
@@ -302,27 +408,65 @@ class StoreBackend(Run):
         seen = {n: getattr(x, "id", None) for n, x in self.manifests()}
         if number not in seen:
             raise missing_version_error(number, sorted(seen))
-        for _ in range(_ROLLBACK_ATTEMPTS):
-            with suppress(TimeoutError):  # every rank of a job may be rolling back at once
-                return self._roll_back(number, seen)
-            time.sleep(random.Random().uniform(0, 0.05))
-        return self._roll_back(number, seen)
+        change = partial(self._roll_back, number, seen)
+        self._exclusively(change, _ROLLBACK_ATTEMPTS, is_rollback=True)
 
-    def _roll_back(self, number: int, seen: dict[int, str | None]) -> None:
-        with self._committer.removing(is_rollback=True) as removal:
-            found = dict(self.manifests())
-            if not {(n, getattr(x, "id", None)) for n, x in found.items()} <= seen.items():
-                raise ValueError(f"Another writer published to {self} during this rollback. Retry.")
-            if number not in found:
-                raise missing_version_error(number, sorted(found))
-            # A run's `keep` is read from its newest manifest, so carry it over to the target.
-            target, keep = found[number], getattr(found[max(found)], "keep", None)
-            if isinstance(target, Exception):
-                raise target
-            if target.keep != keep:
-                removal.replace_manifest(number, target._replace(keep=keep).encoded())
-            for newer in filter(number.__lt__, found):
-                removal.remove(newer)
+    def _roll_back(self, number: int, seen: dict[int, str | None], removal: Removal) -> None:
+        found = dict(self.manifests())
+        if not {(n, getattr(x, "id", None)) for n, x in found.items()} <= seen.items():
+            raise ValueError(f"Another writer published to {self} during this rollback. Retry.")
+        if number not in found:
+            raise missing_version_error(number, sorted(found))
+        # A run's `keep` is read from its newest manifest, so carry it over to the target.
+        target, keep = found[number], getattr(found[max(found)], "keep", None)
+        if isinstance(target, Exception):
+            raise target
+        if target.keep != keep:
+            removal.replace_manifest(number, target._replace(keep=keep).encoded())
+        self._update_link(removal, newer := [n for n in found if n > number])
+        self._remove_all(removal, newer)
+
+    def _remove_all(self, removal: Removal, numbers: list[int]) -> None:
+        self._update_list(removal, numbers)
+        try:
+            for number in sorted(numbers, reverse=True):
+                removal.remove(number)
+        except PermissionError:
+            self._update_list(removal, ())
+            raise
+
+    def discard(self, ids: Mapping[int, str], set_aside: Collection[int], relink: bool) -> None:
+        """Remove the versions that a mirror's source has dropped, and what killed writers left.
+
+        `ids` has the ID of each version to remove, by number. The versions `set_aside` are first
+        copied to other names. With `relink`, `latest` moves to the newest version that remains.
+        Otherwise `latest` keeps its content, in a hidden folder, until the next commit.
+        """
+
+        def change(removal: Removal) -> None:
+            numbers = [n for n in ids if self.identify(n) == (n, ids[n])]
+            if relink:
+                self._update_link(removal, numbers)
+            if removal.links is not None:
+                for number in filter(set_aside.__contains__, numbers):
+                    name = removal.links.set_aside(number)
+                    log.warning("The former version %d of %s is now in %s.", number, self, name)
+                if (linked := self.linked()) is not None and linked in numbers:
+                    removal.links.detach_latest(linked)
+            self._remove_all(removal, numbers)
+
+        self._manifests = {}
+        self._exclusively(change, _ROLLBACK_ATTEMPTS, is_rollback=True)
+
+    def record_keep(self, keep: int | None) -> None:
+        """Store `keep` in the newest manifest, where the run's next writer looks for it."""
+
+        def change(removal: Removal) -> None:
+            number, manifest = next(self.manifests(), (0, None))
+            if isinstance(manifest, Manifest) and manifest.keep != keep:
+                removal.replace_manifest(number, manifest._replace(keep=keep).encoded())
+
+        self._exclusively(change, _TIDY_ATTEMPTS, is_rollback=False)
 
     def close(self) -> None:
         if self._delta_policy is not None:
