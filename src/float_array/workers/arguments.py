@@ -177,7 +177,7 @@ def ready_values(
 def _ready_array(value: Any) -> NDArray | None:
     """Return a read-only snapshot of a small ndarray or of a frozen array in memory, or None."""
     if type(value) is np.ndarray:
-        if is_frozen(value):
+        if value.base is not None and is_frozen(value):
             return value.view() if is_supported(value.dtype) and is_aligned_native(value) else None
         if value.nbytes < _SMALL_BYTES and is_supported(dtype := value.dtype) and dtype.isnative:
             return np.ndarray(value.shape, dtype, value.tobytes())  # nothing can write to `bytes`
