@@ -2,6 +2,7 @@ import asyncio
 import copy
 import math
 import pickle
+import threading
 
 import numpy as np
 import pytest
@@ -157,3 +158,38 @@ def test_a_tree_with_conflicting_names_or_a_cycle_is_refused():
     endless.append(endless)
     with pytest.raises(fa.ShapeError, match="deep"):
         fa.WeightMap.from_nested(endless)
+
+
+def test_cancel_cancels_every_pending_array_and_leaves_the_ready_ones():
+    (a, first), (b, second) = fa.promise(fa.Spec((2,))), fa.promise(fa.Spec((2,)))
+    weights = fa.WeightMap({"a": a, "b": b[:1], "ready": np.ones(2)})
+    assert not weights.select("ready").cancel()
+    assert weights.cancel() and first.cancelled and second.cancelled
+    assert weights["ready"].data().all()
+
+
+def test_cancel_is_false_while_a_producer_is_running():
+    started, release = threading.Event(), threading.Event()
+    running = fa.submit(
+        lambda: started.set() or (release.wait() and np.ones(2)), returns=np.ones(2)
+    )
+    queued = running + 1
+    started.wait()
+    assert not fa.WeightMap({"running": running, "queued": queued}).cancel()
+    release.set()
+    assert running.data().all() and queued.future.cancelled()
+
+
+def test_the_timeout_of_data_covers_pending_and_lazy_arrays():
+    pending, writer = fa.promise(fa.Spec((2,)))
+    release = threading.Event()
+    lazy = fa.blockwise(lambda x: release.wait() and x, fa.FloatBuffer(np.ones(2)), dtype="f8")
+    weights = fa.WeightMap({"pending": pending, "lazy": lazy})
+    with pytest.raises(TimeoutError):
+        weights.data(timeout=0)
+    writer.finish()
+    with pytest.raises(TimeoutError) as caught:
+        weights.data(timeout=0.01)
+    assert "lazy" in str(caught.value.__notes__)
+    release.set()
+    assert weights.data(timeout=60)["lazy"].all()

@@ -251,3 +251,35 @@ def test_a_merge_of_gpt2_survives_a_killed_worker_with_a_small_client(client, cl
     )
     assert fa.digest(fa.load(out)) == fa.digest(fa.average([fa.load(p) for p in sources]))
     shutil.rmtree(tmp_path)
+
+
+def test_a_task_group_cancels_queued_tasks_and_waits_for_the_running_ones(
+    client, cluster, tmp_path
+):
+    def work(path, gate):
+        path.write_text("started")
+        assert Event(gate).wait(PATIENCE)
+        path.write_text("finished")
+        return np.ones(4, np.float32)
+
+    def started():
+        return sorted(int(path.name) for path in tmp_path.iterdir())
+
+    def open_gate(_):
+        if sum(x.future.cancelled() for x in results) == 10:
+            Event("group", client).set()
+
+    with pytest.raises(TimeoutError), fa.TaskGroup():
+        results = [
+            fa.submit(work, tmp_path / str(i), "group", returns=fa.Spec((4,)), executor=cluster)
+            for i in range(12)
+        ]
+        for x in results:
+            x.future.add_done_callback(open_gate)
+        eventually(lambda: len(started()) == 2)
+        results[0].wait(0)
+    assert [path.read_text() for path in tmp_path.iterdir()] == ["finished"] * 2
+    assert all(results[i].data().all() for i in started())
+    with fa.TaskGroup():
+        later = [fa.submit(int, executor=cluster) for _ in range(4)]
+    assert all(x.done() for x in later) and len(started()) == 2

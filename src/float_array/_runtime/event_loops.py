@@ -46,13 +46,14 @@ async def await_shielded(wait: Callable[[], Awaitable[object]]) -> None:
     """
     trio = _running_trio()
     scopes = trio or sys.modules.get("anyio")  # these two cancel at every await, unless shielded
+    cancelled = trio.Cancelled if trio else sys.modules["asyncio"].CancelledError
     cancellation = None
     with scopes.CancelScope(shield=True) if scopes else nullcontext():
         while True:
             try:
                 await wait()
                 break
-            except () if trio else sys.modules["asyncio"].CancelledError as error:
+            except cancelled as error:
                 cancellation = error
     if cancellation is not None:
         raise cancellation

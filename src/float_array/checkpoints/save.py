@@ -22,6 +22,7 @@ from float_array._runtime.messages import call_with_tensor_note, format_list, lo
 from float_array._runtime.pool import wait_for_unfinished, was_interrupted
 from float_array._runtime.process_hooks import after_fork, last_at_exit
 from float_array._runtime.serial_queue import SerialQueue
+from float_array._runtime.task_group import add_save
 from float_array.arrays.base import BaseFloatArray, wrap
 from float_array.checkpoints.destination import Destination
 from float_array.checkpoints.distributed.save import Collective, is_collective
@@ -171,9 +172,12 @@ def save_async(
                 frozen = live._derive(map_distinct(snapshot_of, live).items())
                 if ranks:
                     cell = _saves.run(_save_on_ranks, ranks, frozen, destination, options, key=key)
+                    add_save(cell, None)
                     return CellFuture(cell, cancellable=False)  # the other ranks wait for this one
                 plan = run_shielded(SavePlan, frozen, destination, options)
-                cell = _saves.run(SavePlan.run, plan, after=join_pending(frozen), key=key)
+                inputs = join_pending(frozen)
+                cell = _saves.run(SavePlan.run, plan, after=inputs, key=key)
+                add_save(cell, inputs)
                 wait_at_exit(cell, frozen, printable(key))
                 return CellFuture(cell)
 

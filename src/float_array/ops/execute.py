@@ -13,6 +13,7 @@ import numpy as np
 from float_array._runtime.cell import Cell, join
 from float_array._runtime.jobs import Job
 from float_array._runtime.pool import pool, user_pool
+from float_array._runtime.task_group import add_promise, start_in_group
 from float_array._runtime.tracing import recordings, timed
 from float_array.arrays.base import BaseFloatArray, wrap
 from float_array.base.dtypes import NDArray, Shape
@@ -117,10 +118,11 @@ def start_op(plan: OpPlan, inputs: list[Source], reusable: list[int]) -> list[So
             cell = Cell()
             inputs.clear()
             cell.fail(error)
+            add_promise(cell)  # so that a TaskGroup raises the error if nobody reads it
         else:
             return [results] if plan.single else results
     else:
-        cell = _OpJob(plan, inputs, reusable).after(pending)
+        cell = start_in_group(_OpJob(plan, inputs, reusable), pending)
     return [
         Pending(cell if plan.single else cell.then(itemgetter(i)), spec.shape, spec.dtype)
         for i, spec in enumerate(plan.results)

@@ -2,6 +2,7 @@
 
 import html
 import re
+import time
 from collections.abc import (
     Callable,
     Generator,
@@ -27,6 +28,7 @@ from float_array._runtime.messages import (
     quoted,
 )
 from float_array.arrays.base import BaseFloatArray, asarray, state_of
+from float_array.arrays.deferred import DeferredFloatArray
 from float_array.base.dtypes import NDArray
 from float_array.errors import DTypeError, ShapeError
 from float_array.sources.foreign.protocol import is_array
@@ -235,15 +237,40 @@ class WeightMap(MutableMapping[str, BaseFloatArray]):
             yield from cell.__await__()
         return self
 
-    def data(self) -> dict[str, NDArray]:
+    def cancel(self) -> bool:
+        """Cancel the producer of each pending array, if it has not started. Never blocks.
+
+        This affects every reader of those arrays: reading them raises CancelledError.
+
+        Returns:
+            Whether some array is now cancelled, and none is still pending.
+        """
+        cancelled = [x.cancel() for x in self.values() if isinstance(x, DeferredFloatArray)]
+        return any(cancelled) and self.done()
+
+    def data(self, *, timeout: float | None = None) -> dict[str, NDArray]:
         """Return a dict of each array's values as a read-only ndarray. Blocks until all are read.
 
         Arrays in memory are not copied. Lazy arrays are read or computed. If an array has failed,
         its error is raised, with a note that names the array.
+
+        Args:
+            timeout: The most seconds to spend waiting, reading and computing in total, or None for
+                no limit.
+
+        Raises:
+            TimeoutError: Some values were not available within `timeout` seconds.
         """
-        sources = (array._fa_source for array in self.wait().values())
+        start = time.monotonic()
+
+        def read(array: BaseFloatArray) -> NDArray:
+            if timeout is None:
+                return array.data()
+            return array.data(timeout=max(start + timeout - time.monotonic(), 0))
+
+        sources = (array._fa_source for array in self.wait(timeout).values())
         with prefetch_whole(sources), checking_each_file_once():
-            return {name: call_with_tensor_note(name, array.data) for name, array in self.items()}
+            return {name: call_with_tensor_note(name, read, array) for name, array in self.items()}
 
     def as_completed(self) -> Iterator[tuple[str, BaseFloatArray]]:
         """Yield each `(name, array)` when the array stops being pending. Blocks between items.

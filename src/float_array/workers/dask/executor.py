@@ -2,9 +2,11 @@
 
 import sys
 import threading
+import time
+import uuid
 import warnings
 from collections.abc import Callable
-from concurrent.futures import Executor, Future
+from concurrent.futures import CancelledError, Executor, Future
 from math import prod
 from operator import getitem
 from typing import Any, NamedTuple
@@ -30,6 +32,8 @@ from float_array.workers.shm_placement import IdentityMap, key_of
 
 # The operations that select a part of a task's result: `getitem` or a view op, and its argument.
 Steps = list[tuple[Callable[[Any, Any], Any], Any]]
+
+_CANCELLED = "The call was cancelled before it started."
 
 
 class Opaque:
@@ -177,6 +181,7 @@ class DaskExecutor(Executor):
         self._closed = False
         self._lock = threading.RLock()
         self._running: set[DaskJob] = set()
+        self._aborted: set[DaskJob] = set()  # sent to the cluster, and to be cancelled if unstarted
         self._sent = IdentityMap[tuple[Any, Steps]]()  # where each array that was sent is stored
         register_exit_wait()
 
@@ -218,6 +223,22 @@ class DaskExecutor(Executor):
         if wait:
             for job in jobs:
                 job.block()
+
+    def _cancel_unstarted(self) -> None:
+        """Cancel the aborted calls that no worker has started, with one request to each worker."""
+        with self._lock:
+            jobs = self._aborted.copy()
+            self._aborted -= jobs
+        if not jobs:
+            return
+        try:
+            answers = self._client.run(_forbid, [job.token for job in jobs], on_error="ignore")
+        except Exception:  # the cluster is gone, which fails these calls anyway
+            return
+        started = set().union(*answers.values())
+        for job in jobs:
+            if job.token not in started:
+                job.cancel()
 
     def _references(self, arguments: Arguments) -> tuple[list[Any], list[Any]]:
         """Send a call's large arrays to the cluster, unless they are already there.
@@ -272,6 +293,25 @@ def _weights(local: Opaque, remote: LazyPickle) -> Opaque:
     return Opaque([source or next(fetched) for source in local.value])
 
 
+# On a worker: for the token of each call, None while the call is running, or the time at which it
+# was forbidden. Dask can cancel a task, but does not say whether its function is still running.
+_claims: dict[str, float | None] = {}
+_FORBID_SECONDS = 600  # far longer than Dask takes to tell a worker that a task is cancelled
+
+
+class _Skipped(Exception):
+    """Raised on a worker in place of running a call that was forbidden."""
+
+
+def _forbid(tokens: list[str]) -> list[str]:
+    """Keep calls from starting on this worker, and return the tokens of those that are running."""
+    now = time.monotonic()
+    for token, since in _claims.copy().items():
+        if since is not None and now - since > _FORBID_SECONDS:
+            _claims.pop(token, None)
+    return [token for token in tokens if _claims.setdefault(token, now) is None]
+
+
 class _DaskCall:
     """A function and its arguments in one callable object, so that Dask does not search them."""
 
@@ -281,8 +321,9 @@ class _DaskCall:
         arguments: Arguments,
         arrays: list[Any],
         promised: ResultSpec | None,
+        token: str,
     ) -> None:
-        self.__name__ = name_of(fn)
+        self.__name__, self._token = name_of(fn), token
         self._call = arguments.bind(fn)
         self._arrays, self._promised = arrays, promised
 
@@ -294,7 +335,12 @@ class _DaskCall:
         def read(numbers: list[int]) -> list[NDArray]:
             return values_of_all([source_of(number) for number in numbers])
 
-        result = with_private_arrays([call_with(self._call, read)])
+        if _claims.setdefault(self._token, None) is not None:
+            raise _Skipped
+        try:
+            result = with_private_arrays([call_with(self._call, read)])
+        finally:
+            _claims.pop(self._token, None)
         if self._promised is not None:
             result = check_result(self._promised, self.__name__, result)
         return Opaque(result)
@@ -304,6 +350,7 @@ class DaskJob(Job[Any]):
     """A cell that computes one call on a Dask cluster."""
 
     _future: Any = None
+    _is_aborted = False
 
     def __init__(
         self,
@@ -314,6 +361,7 @@ class DaskJob(Job[Any]):
     ) -> None:
         super().__init__(fn, (arguments,))
         self._promised, self._executor = promised, executor
+        self.token = uuid.uuid4().hex
         if executor._closed:
             self.claim()
             self.fail(RuntimeError("cannot schedule new futures after shutdown"))
@@ -330,6 +378,18 @@ class DaskJob(Job[Any]):
         future.cancel()
         self._stop_watching()
         return True
+
+    def abort(self) -> None:
+        if self.claim() is not None:
+            self.fail(CancelledError(_CANCELLED))
+        elif not self._is_aborted:
+            self._is_aborted = True
+            self._ask_workers_to_skip()
+
+    def _ask_workers_to_skip(self) -> None:
+        if self._is_aborted and self._future is not None:
+            self._executor._aborted.add(self)
+            pool.post(self._executor._cancel_unstarted)
 
     def is_current(self) -> bool:
         """Return False if the job is waiting for a Dask client that has closed."""
@@ -354,7 +414,7 @@ class DaskJob(Job[Any]):
         fn, (arguments,) = call
         try:
             arrays, inputs = self._executor._references(arguments)
-            task = _DaskCall(fn, arguments, arrays, self._promised)
+            task = _DaskCall(fn, arguments, arrays, self._promised, self.token)
             future = self._executor._client.submit(task, *inputs, pure=False)
         except BaseException as error:
             call = arguments = arrays = task = None  # type: ignore[assignment]
@@ -365,6 +425,7 @@ class DaskJob(Job[Any]):
         self._future = future
         # Fetching the result on Dask's only callback thread would delay every other callback.
         future.add_done_callback(lambda _: pool.post(self.collect))
+        self._ask_workers_to_skip()
 
     def collect(self) -> None:
         """Resolve or fail the job, after its Dask task has finished or its client has closed."""
@@ -380,6 +441,8 @@ class DaskJob(Job[Any]):
                 value = future.result().value
             else:
                 value = _cluster_sources(self._promised, future)
+        except _Skipped:
+            self.fail(CancelledError(_CANCELLED))
         except BaseException as error:
             del future
             self.fail(error)
