@@ -31,6 +31,8 @@ lint: $(VENV)/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	@# The variable stops pyright's launcher from asking the network for a newer version.
+	PYRIGHT_PYTHON_IGNORE_WARNINGS=1 $(BIN)/pyright --pythonpath $(BIN)/python
 	@# Tests start hundreds of processes, which may be forbidden to write bytecode.
 	$(BIN)/python -m compileall -q src
 

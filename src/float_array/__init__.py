@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 from float_array import _old_pickles as _old_pickles
 from float_array._runtime.imports import import_lazily as _imported
 from float_array._runtime.imports import stable_path as _stable_path
-from float_array.arrays.base import BaseFloatArray, asarray
+from float_array.arrays.base import BaseFloatArray, FloatArray, asarray
 from float_array.arrays.chunked import ChunkedFloatArray, ChunkLayout, StorageLevel
 from float_array.arrays.deferred import DeferredFloatArray
 from float_array.arrays.in_memory import (
@@ -24,7 +24,6 @@ from float_array.errors import (
     PendingError,
     ShapeError,
 )
-from float_array.sources.foreign.protocol import FloatArray
 
 _stable_path(asarray)
 _operations.load = lambda: _imported("float_array.ops")

@@ -1,7 +1,7 @@
 """Reverse-mode automatic differentiation. Each op supplies its own gradient rule."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, overload
 
 import numpy as np
 
@@ -49,6 +49,10 @@ def stop_gradient(x: Any) -> BaseFloatArray:
     return asarray(x).snapshot()
 
 
+@overload
+def grad(output: Any, inputs: BaseFloatArray, seed: Any = None) -> BaseFloatArray: ...
+@overload
+def grad(output: Any, inputs: object, seed: Any = None) -> Any: ...
 def grad(output: Any, inputs: Any, seed: Any = None) -> Any:
     """Return the gradient of `output` with respect to each of `inputs`. Never blocks.
 

@@ -182,7 +182,7 @@ class _Mod(Ufunc):
         *,
         allow_inplace: Flags = None,
         executor: Executor | None = None,
-    ) -> Any:
+    ) -> BaseFloatArray:
         """Return the elementwise remainder of `a / b`.
 
         The call does not block for pending inputs, and copies only inputs that are not frozen.
@@ -202,7 +202,8 @@ class _Mod(Ufunc):
             ShapeError: The shapes do not broadcast.
             DTypeError: The remainder is not defined for these dtypes.
         """
-        return run(self, (a, b), {"fmod": bool(fmod)}, allow_inplace, executor)
+        result: BaseFloatArray = run(self, (a, b), {"fmod": bool(fmod)}, allow_inplace, executor)
+        return result
 
 
 class _Where(Elementwise):
@@ -221,7 +222,7 @@ class _Astype(Elementwise):
 
     def __call__(  # type: ignore[override]
         self, x: Any, dtype: Any, *, allow_inplace: Flags = None, executor: Executor | None = None
-    ) -> Any:
+    ) -> BaseFloatArray:
         """Return `x` converted to another dtype.
 
         The call does not block for pending inputs, and copies only inputs that are not frozen.
@@ -238,7 +239,10 @@ class _Astype(Elementwise):
         Raises:
             DTypeError: The dtype is unsupported, or the conversion would drop imaginary parts.
         """
-        return run(self, (x,), {"dtype": as_dtype(dtype)}, allow_inplace, executor)
+        result: BaseFloatArray = run(
+            self, (x,), {"dtype": as_dtype(dtype)}, allow_inplace, executor
+        )
+        return result
 
 
 def _astype_dtypes(source: DType, dtype: Any) -> list[DType]:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Container, Sequence
 from concurrent.futures import Executor
 from functools import partial
 from math import prod
-from typing import Any, NamedTuple, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias, TypeVar
 
 import numpy as np
 
@@ -413,6 +413,17 @@ class Builtin(InternalOp):
         self._plans: dict[tuple[Any, ...], OpPlan] = {}
         self._arity = arity
         super().__init__(name, forward, infer, backward)
+
+    if TYPE_CHECKING:  # every public built-in op has one result
+
+        def __call__(
+            self,
+            /,
+            *inputs: Any,
+            allow_inplace: Flags = None,
+            executor: Executor | None = None,
+            **attributes: Any,
+        ) -> BaseFloatArray: ...
 
     def register(self, kernel: F, dtypes: Any = None, when: Function | None = None) -> F:
         super().register(kernel, dtypes, when)

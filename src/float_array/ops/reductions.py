@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_tuple
 
+from float_array.arrays.base import BaseFloatArray
 from float_array.base.dtypes import DType, NDArray, Shape, is_extended, is_floating
 from float_array.base.regions import Region, flat_position, input_region
 from float_array.base.spec import Spec
@@ -54,7 +55,7 @@ class Reduction(Builtin):
         *,
         allow_inplace: Flags = None,
         executor: Executor | None = None,
-    ) -> Any:
+    ) -> BaseFloatArray:
         """Reduce `x` over some or all axes.
 
         The call does not block for pending inputs, and copies only inputs that are not frozen. A
@@ -76,7 +77,10 @@ class Reduction(Builtin):
             DTypeError: An axis is not an integer.
         """
         axis = None if axis is None else _as_axis_tuple(axis)
-        return run(self, (x,), {"axis": axis, "keepdims": bool(keepdims)}, allow_inplace, executor)
+        result: BaseFloatArray = run(
+            self, (x,), {"axis": axis, "keepdims": bool(keepdims)}, allow_inplace, executor
+        )
+        return result
 
     def _saved_positions(self, needs: tuple[bool, ...]) -> Container[int]:
         return (0, -1) if self.name in _EXTREMES else ()

@@ -16,7 +16,7 @@ from collections.abc import (
 from contextlib import ExitStack
 from copy import deepcopy
 from queue import SimpleQueue
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from float_array._runtime.cell import Cell, join
 from float_array._runtime.imports import stable_path
@@ -110,6 +110,12 @@ class WeightMap(MutableMapping[str, BaseFloatArray]):
             self._arrays[name] = asarray(value)
         except (DTypeError, ShapeError) as error:
             raise type(error)(f"{quoted(name)}: {error}") from None
+
+    if TYPE_CHECKING:  # like __setitem__, the inherited methods take an array of any library
+
+        def update(self, other: Any = (), /, **arrays: Any) -> None: ...
+
+        def setdefault(self, name: str, default: Any = None, /) -> BaseFloatArray: ...
 
     def __delitem__(self, name: str) -> None:
         del self._arrays[name]

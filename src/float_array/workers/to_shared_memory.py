@@ -8,7 +8,7 @@ import numpy as np
 
 from float_array._runtime.cell import join, ready
 from float_array._runtime.jobs import Job
-from float_array.arrays.base import asarray, mark_non_differentiable
+from float_array.arrays.base import BaseFloatArray, asarray, mark_non_differentiable
 from float_array.arrays.deferred import make_deferred
 from float_array.sources.base import Source, owned
 from float_array.sources.materialize import snapshot
@@ -19,9 +19,9 @@ from float_array.workers.shm_placement import find_segment, pack
 
 
 @overload
-def to_shared_memory(array_or_map: Mapping[str, Any]) -> WeightMap: ...
+def to_shared_memory(array_or_map: Mapping[str, Any]) -> WeightMap: ...  # type: ignore[overload-overlap]
 @overload
-def to_shared_memory(array_or_map: Any) -> Any: ...
+def to_shared_memory(array_or_map: object) -> BaseFloatArray: ...
 def to_shared_memory(array_or_map: Any) -> Any:
     """Copy an array or a weight map to shared memory, so that sending it to a process is zero-copy.
 

@@ -76,9 +76,6 @@ class SupportsData(Protocol, metaclass=_FloatArrayMeta):
         """
 
 
-FloatArray = SupportsData
-
-
 def is_array(x: object) -> bool:
     """Return whether `x` is an array of any library, and not a container or a plain value."""
     kind = type(x)
