@@ -60,10 +60,12 @@ _HOMES = {
     "submit": "workers.submit",
     "TaskGroup": "_runtime.task_group",
     "trace": "_runtime.tracing",
+    "BufferPool": "workers.buffer_pool",
     # Stored pickles name these, so they keep their names and arguments in every release.
     "Difference": "kernels.stats",
     "_restore_array": "arrays.base",
     "_restore_channel": "channel.api",
+    "_restore_http_backend": "channel.http.backend",
     "_restore_packed_array": "formats.packed",
     "_restore_store_backend": "channel.store.backend",
 }
@@ -90,6 +92,7 @@ if TYPE_CHECKING:
     from float_array.models.quant.dequantize import dequantize
     from float_array.weights.weight_map import WeightMap
     from float_array.workers.arguments import per_worker
+    from float_array.workers.buffer_pool import BufferPool
     from float_array.workers.dask.executor import DaskExecutor
     from float_array.workers.dask.to_dask import to_dask
     from float_array.workers.prefetch import prefetch
@@ -112,6 +115,7 @@ else:
 
 __all__ = [
     "BaseFloatArray",
+    "BufferPool",
     "Channel",
     "ChunkLayout",
     "ChunkedFloatArray",
