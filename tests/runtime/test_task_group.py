@@ -96,7 +96,7 @@ def test_the_errors_of_ops_promises_and_wrong_results_are_raised():
         _, writer = fa.promise(SPEC)
         writer.fail(Stop())
     with pytest.raises(IndexError), fa.TaskGroup():
-        fa.ops.take(fa.FloatBuffer(np.ones(4)), fa.FloatBuffer(np.array([9])))
+        fa.ops.Op("broken", lambda x: x[9], lambda spec: spec)(fa.FloatBuffer(np.ones(4)))
 
 
 def test_an_exception_cancels_what_has_not_started_and_waits_for_the_rest(one_thread):
