@@ -1,8 +1,11 @@
 import asyncio
 import concurrent.futures as cf
+import contextlib
 import ctypes
+import gc
 import threading
 import traceback
+import weakref
 
 import numpy as np
 import pytest
@@ -203,6 +206,82 @@ def test_a_writer_that_fails_or_is_dropped_fails_the_array():
     del writer
     with pytest.raises(fa.FloatArrayError, match="dropped unfinished"):
         x.data()
+
+
+def test_a_with_block_finishes_a_promise_without_a_copy_and_keeps_no_variable_alive():
+    x, writer = fa.promise(VALUES)
+    unrelated = np.zeros(1)
+    watch = weakref.ref(unrelated)
+    with writer as out:
+        out[...] = VALUES
+    del unrelated
+    assert watch() is None
+    same_bits(x, VALUES)
+    assert np.shares_memory(x.data(), out) and not out.flags.writeable
+    with pytest.raises(fa.PendingError, match="already ended"), writer:
+        pass
+    x, writer = fa.promise(VALUES)
+    with contextlib.ExitStack() as stack:
+        out = stack.enter_context(writer)
+    assert np.shares_memory(x.data(), out)
+
+
+@pytest.mark.parametrize("keeps_variable", [True, False])
+def test_an_export_of_the_buffer_cannot_change_a_finished_array(keeps_variable):
+    x, writer = fa.promise(fa.Spec(3, "uint8"))
+    with writer as out:
+        view = memoryview(out)
+        if not keeps_variable:
+            del out
+    view[0] = 1
+    assert not x.data().any()
+
+
+@pytest.mark.parametrize(
+    ("raised", "read"), [(OSError, OSError), (KeyboardInterrupt, fa.PendingError)]
+)
+def test_an_exception_in_a_with_block_fails_the_array_and_propagates(raised, read):
+    x, writer = fa.promise(VALUES)
+    with pytest.raises(raised), writer:
+        raise raised("no signal")
+    with pytest.raises(read, match="no signal"):
+        x.data()
+
+
+def test_a_with_block_may_end_its_promise_early():
+    x, writer = fa.promise(fa.Spec(()))
+    with pytest.raises(OSError, match="later"), writer:
+        writer.finish()
+        raise OSError("later")
+    assert x.item() == 0
+
+
+@pytest.mark.parametrize(
+    "reader", [lambda x: x[0], lambda x: x.future, lambda x: x + 1, lambda x: fa.submit(np.sum, x)]
+)
+def test_a_writer_is_not_cancelled_while_anything_waits_for_its_array(reader):
+    x, writer = fa.promise(VALUES)
+    waiting = reader(x)
+    del x
+    gc.collect()
+    assert not writer.cancelled
+    writer.finish()
+    del waiting
+    assert not writer.cancelled
+
+
+def test_a_writer_is_cancelled_when_its_array_is_cancelled_or_dropped(caplog):
+    x, writer = fa.promise(VALUES)
+    x.cancel()
+    with writer:
+        assert writer.cancelled
+    assert writer.cancelled
+    x, writer = fa.promise(VALUES)
+    call = fa.submit(np.sum, x)
+    del x
+    assert not writer.cancelled and call.cancel() and writer.cancelled
+    del writer
+    assert not caplog.text
 
 
 def test_a_done_callback_can_wait_for_a_dependent_array():

@@ -1,6 +1,7 @@
 """Functions for worker processes, in a module that is quick to import."""
 
 import ctypes
+import gc
 import os
 import signal
 from contextlib import suppress
@@ -100,4 +101,30 @@ def report():
 def relay(inbox, outbox):
     weights = inbox.get()
     outbox.put((inspect(weights.data()), weights))
+    inbox.get()
+
+
+def keep_in_cycle(values):
+    gc.disable()
+    cycle = [values]
+    cycle.append(cycle)
+
+
+def keep_and_return(values):
+    kept.append(values)
+    return values[1:]
+
+
+def scribble_and_return(values):
+    seen = values.copy()
+    scribble(values)
+    return seen
+
+
+def hold(inbox, outbox):
+    """Read an array from a queue each time that it is asked, until it is told to drop the array."""
+    array = inbox.get()
+    while inbox.get():
+        outbox.put((backing(array.data())[1], float(array.data().max())))
+    del array
     inbox.get()

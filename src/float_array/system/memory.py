@@ -3,6 +3,7 @@
 import ctypes
 import mmap
 import os
+import resource
 import sys
 from contextlib import suppress
 from functools import cache
@@ -112,6 +113,17 @@ def has_private_pages(address: int, size: int) -> bool:
     except OSError:
         return True
     return False
+
+
+def page_fault_mark() -> tuple[int, int] | None:
+    """Return a value that changes with each page fault of this process, or None if there is none.
+
+    The first write to a page of a copy-on-write mapping is a fault. So `has_private_pages`, which
+    is slow, cannot have a new answer while this value stays the same.
+    """
+    usage = resource.getrusage(resource.RUSAGE_SELF)
+    faults = usage.ru_minflt + usage.ru_majflt  # a sandbox may report 0
+    return (os.getpid(), faults) if faults and sys.platform == "linux" else None
 
 
 def create_memory_file() -> int | None:

@@ -131,13 +131,16 @@ class RecycledSegment(SegmentRef):
         return len(_started_forks) > self._forks_at_lease or self._segment() is None
 
     def shared_mapping(self) -> NDArray:
-        """Return the retained mapping through which this process fills the segment."""
+        """Return the retained mapping through which this process fills and reads the segment."""
         if self._shared is None:
             self._shared = map_writable(self._open_segment(), self.size)
         return self._shared
 
     def private_mapping(self, segment: Segment) -> NDArray:
-        """Return the retained copy-on-write mapping, without the writes of its earlier users."""
+        """Return the retained copy-on-write mapping, without the writes of its earlier users.
+
+        It is for writable results, whose changes a forked child must not see.
+        """
         if self._private is None or has_private_pages(address_of(self._private), self.size):
             with explain_out_of_memory(self.size):
                 self._private = map_bytes(segment.fd, self.size, None)

@@ -28,7 +28,12 @@ from float_array.kernels.memory import address_of
 from float_array.storage.local_file import LocalFile
 from float_array.storage.mmap import Descriptor, Mapped, ProcFd, descriptor_budget, map_bytes
 from float_array.system.files import lock_shared, try_lock, unlock
-from float_array.system.memory import create_memory_file, has_private_pages, map_for_writing
+from float_array.system.memory import (
+    create_memory_file,
+    has_private_pages,
+    map_for_writing,
+    page_fault_mark,
+)
 from float_array.system.process import descriptor_path
 
 # Below this many bytes, pickling the values through a pipe is as fast as sharing them.
@@ -193,6 +198,7 @@ class RefilledSegments:
 
     def __init__(self) -> None:
         self._retained: dict[int, NDArray] = {}  # by inode
+        self._checked_at: dict[int, object] = {}  # by inode: `page_fault_mark` at the last check
 
     def attach(self, locked: Segment) -> NDArray:
         """Return the content of a segment that is locked for reading, as a read-only byte array.
@@ -207,8 +213,10 @@ class RefilledSegments:
             return map_bytes(unlocked.fd, size, None)
 
         # A page that was written to, despite the read-only flag, would never show a later version.
-        if (old := _mappings.get(key)) is not None and has_private_pages(address_of(old), size):
-            _mappings.pop(key, None)
+        if (mark := page_fault_mark()) is None or mark != self._checked_at.get(inode):
+            if (old := _mappings.get(key)) is not None and has_private_pages(address_of(old), size):
+                _mappings.pop(key, None)
+            self._checked_at[inode] = mark
         mapping = self._retained[inode] = _map_once(key, map_unlocked)
         # Mapping one page holds the lock even after SegmentRef has closed the descriptor.
         memory = Mapped(address_of(mapping), (mapping, map_bytes(locked.fd, 1, None)), frozen=True)
@@ -217,6 +225,7 @@ class RefilledSegments:
 
     def forget(self, inode: int) -> None:
         """Drop the cached memory map of one segment."""
+        self._checked_at.pop(inode, None)
         self._retained.pop(inode, None)
 
     def retain_only(self, inodes: Collection[int]) -> None:

@@ -93,8 +93,8 @@ class ProcessJob(ExecutorJob[Any]):
             arrays = [_by_value(source) if source else None for source in sources]
         else:
             handles, arrays = self._export(sources, arguments.groups())
-            self._output = Segment.create()
-            output = self._output.export()
+            self._output = result_segments.take_empty()
+            output = ProcFd.of(self._output)
             self._slot = result_segments.take(self._name)
             spare = self._slot.spare if self._slot else None
         message = (arguments.bind(fn), [ref.key for ref in cached], handles, arrays, output, spare)
@@ -168,6 +168,8 @@ class ProcessJob(ExecutorJob[Any]):
                 for pids in self._built_by:
                     pids.add(reply.timing.process)
             result_segments.record(self._name, reply.segment_size)
+            if output and reply.traceback is None and (reply.is_in_spare or not reply.segment_size):
+                result_segments.return_empty(output)
             frozen = self._check is not None
             result = read_reply(reply, slot if reply.is_in_spare else output, frozen)
             del output, slot, reply

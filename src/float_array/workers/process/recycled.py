@@ -7,6 +7,7 @@ the segment only while an argument's ndarray exists, so that the parent can refi
 import os
 import time
 import weakref
+from collections import deque
 from functools import partial
 from typing import NamedTuple
 
@@ -20,6 +21,7 @@ from float_array.storage.shm.recycling import Lease, RecycledFd, Recycler, map_w
 from float_array.storage.shm.segment import RefilledSegments, Segment
 from float_array.workers.reaper import collector, reaper
 
+_MAX_EMPTY = 8
 _MAX_RESULTS = 64
 _MAX_RESULT_BYTES = 512 << 20  # in total
 _IDLE_SECONDS = 0.5
@@ -42,18 +44,39 @@ class ResultSlot(NamedTuple):
 
 
 class _ResultSegments:
-    """Offers recycled segments to the calls of functions that have just returned a large result."""
+    """Supplies the segments that workers write their results to.
+
+    Every call gets an empty segment, which fits any result. A call also gets a recycled segment if
+    its function has just returned a large result. Unused segments are freed after a short time.
+    """
 
     def __init__(self) -> None:
         self._recycler = Recycler(_MAX_RESULTS, _MAX_RESULT_BYTES, is_awaited=False)
+        after_fork(self._reset)()
+
+    def _reset(self) -> None:
+        self._empty: deque[Segment] = deque(maxlen=_MAX_EMPTY)
         self._sizes: dict[str, int] = {}  # by function name
+        self._used_at = 0.0
+
+    def take_empty(self) -> Segment:
+        """Return an empty segment."""
+        try:
+            return self._empty.pop()
+        except IndexError:
+            return Segment.create()
+
+    def return_empty(self, segment: Segment) -> None:
+        """Let a later call use a segment that a worker has left empty."""
+        self._empty.append(segment)
+        self._watch()
 
     def take(self, name: str) -> ResultSlot | None:
         """Return a segment for the next result of the function `name`, if its size is known."""
         if (size := self._sizes.get(name)) is None:
             return None
         lease = self._recycler.lease(size)
-        reaper.watch(self, self._expire)
+        self._watch()
         if (exported := lease.segment.export()) is None:
             return None
         segment, handle = exported
@@ -65,16 +88,23 @@ class _ResultSegments:
             self._sizes.pop(name, None)
         elif self._sizes.get(name) != size:
             self._sizes[name] = size
-            reaper.watch(self, self._expire)
+            self._watch()
 
     def discard(self, slot: ResultSlot) -> None:
         """Never refill the segment of a call that got no reply, as its worker may still write."""
         self._recycler.discard(slot.lease.segment)
 
     def is_current(self) -> bool:
-        return self._recycler.discard_idle(_IDLE_SECONDS)
+        has_segments = self._recycler.discard_idle(_IDLE_SECONDS)
+        return has_segments or time.monotonic() < self._used_at + _IDLE_SECONDS
+
+    def _watch(self) -> None:
+        self._used_at = time.monotonic()
+        if not reaper.is_watching(self):
+            reaper.watch(self, self._expire)
 
     def _expire(self) -> None:
+        self._empty.clear()
         self._sizes.clear()
 
 

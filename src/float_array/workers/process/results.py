@@ -190,7 +190,8 @@ class _ReplyArrays:
 def _map_output(output: Segment | ResultSlot, frozen: bool) -> NDArray:
     if isinstance(output, Segment):
         return output.map() if frozen else map_bytes(output.fd, output.size, None, writable=True)
-    mapping = output.lease.segment.private_mapping(output.segment)
+    recycled = output.lease.segment
+    mapping = recycled.shared_mapping() if frozen else recycled.private_mapping(output.segment)
     memory = output.lease.memory(mapping, frozen=frozen)
     return memory.array(mapping.shape, mapping.dtype, writable=not frozen)
 
