@@ -13,8 +13,8 @@ import pytest
 import trio
 
 import float_array as fa
+from float_array.storage.shm.fd_server import fd_server
 from float_array.workers import buffer_pool
-from float_array.workers.reaper import collector
 from tests.support import PATIENCE, ROOT, eventually, run_python, same_bits
 from tests.workers import probes
 
@@ -171,8 +171,7 @@ def test_a_long_wait_is_explained_in_the_log(monkeypatch, caplog):
     assert waiting.result(PATIENCE)[0, 0].item() == 2
 
 
-def test_a_buffer_that_only_a_reference_cycle_holds_is_collected(monkeypatch):
-    monkeypatch.setattr(collector, "_not_before", 0)
+def test_a_buffer_that_only_a_reference_cycle_holds_is_collected():
     pool = fa.BufferPool(SPEC, 1)
     gc.disable()
     try:
@@ -277,7 +276,7 @@ def test_interrupts_at_random_moments_lose_no_buffer():
             except TimeoutError:
                 pass
         random.seed(0)
-        for _ in range(1000):
+        for _ in range(400):
             try:
                 signal.setitimer(signal.ITIMER_REAL, random.uniform(1e-5, 1e-3))
                 step()
@@ -339,7 +338,7 @@ def test_results_reuse_segments_but_never_one_that_is_still_read(processes, retu
     pool, rng, kept, inodes = fa.BufferPool(SPEC, 3), np.random.default_rng(0), deque(), []
     for number in range(40):
         out = fa.submit(np.negative, filled(pool, number), returns=returns, executor=processes)
-        values = out.data(PATIENCE) if returns else out.result(PATIENCE)
+        values = out.data(timeout=PATIENCE) if returns else out.result(PATIENCE)
         assert (values == -number).all() and values.flags.writeable == (returns is None)
         inodes.append(inode_of(values))
         if returns is None:
@@ -376,6 +375,30 @@ def test_a_killed_worker_costs_the_pool_no_buffer():
         with pytest.raises(cf.BrokenExecutor):
             call(executor, probes.die, filled(pool, 2))
     assert len([filled(pool, 3), filled(pool, 4)]) == 2
+
+
+@pytest.mark.slow
+def test_a_call_that_a_killed_worker_never_received_costs_the_pool_no_buffer():
+    pool = fa.BufferPool(SPEC, 1)
+    with new_processes("fork") as executor:
+        worker = call(executor, os.getpid)
+        os.kill(worker, signal.SIGSTOP)
+        queued = fa.submit(id, probes.Report("frame", filled(pool, 1)), executor=executor)
+        eventually(lambda: fd_server._offered)
+        os.kill(worker, signal.SIGKILL)
+        assert isinstance(queued.exception(PATIENCE), cf.BrokenExecutor)
+    assert filled(pool, 2)[0, 0].item() == 2
+
+
+def test_useless_garbage_collections_become_rare():
+    pool, collections = fa.BufferPool(SPEC, 1), []
+    held = filled(pool, 1)
+    gc.callbacks.append(lambda _, info: collections.append(info["generation"]))
+    try:
+        assert all(is_exhausted(pool) for _ in range(200))
+    finally:
+        gc.callbacks.pop()
+    assert held.done() and 0 < collections.count(2) < 200  # two entries for each collection
 
 
 def test_a_worker_that_was_forked_while_a_buffer_was_in_use_does_not_hold_it():

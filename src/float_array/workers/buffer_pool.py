@@ -21,13 +21,14 @@ from float_array.base.spec import Spec, as_spec
 from float_array.errors import DTypeError, PendingError, ShapeError
 from float_array.sources.base import Source, owned
 from float_array.storage.shm.recycling import Lease, RecycledSegment, Recycler
-from float_array.workers.reaper import collector
+from float_array.workers.reaper import Collector
 
 # Segments beyond the pool's size. One takes the place of a segment that the variable of
 # `with writer as out` still refers to, and one takes the copy that a leftover view forces.
 _EXTRA_SEGMENTS = 2
 
-_COLLECT_SECONDS = 0.05  # a wait of this length may be due to a reference cycle
+_MIN_POLL_SECONDS = 0.0005
+_POLL_SECONDS = 0.05  # a longer wait may be due to a reference cycle
 _WARN_SECONDS = 30
 
 
@@ -87,6 +88,8 @@ class BufferPool:
         # to that list, so a waiter that leaves for any reason gives the buffer back.
         self._waiters: dict[Cell[None], list[_Grant]] = {}
         self._events: SimpleQueue[object] = SimpleQueue()  # an item for each dropped permit
+        self._collector = Collector()
+        self._served_at = 0.0
         self._has_warned = False
 
     @property
@@ -121,9 +124,10 @@ class BufferPool:
             if not self._enqueue(waiter):
                 with suppress(TimeoutError):
                     waiter.block(timeout)
-                if not waiter.done and not self._serve():
-                    self._collect_garbage()
-                if not waiter.done and not self._waiters[waiter]:
+            if not waiter.done:
+                self._collector.collect(list(self._in_use.copy().values()), is_urgent=True)
+                self._serve()
+                if not waiter.done:
                     raise TimeoutError(self._explain_wait(timeout or 0))
             return self._redeem(waiter)
         finally:
@@ -159,6 +163,7 @@ class BufferPool:
                 self._events.get_nowait()
         self._serve()
         if not waiter.done:
+            self._events.put(None)  # a thread that is serving already may have to poll sooner
             shield_pool.post(self._serve_in_background)
         return waiter.done
 
@@ -168,25 +173,24 @@ class BufferPool:
         return new_promise(self._spec, _PoolWriter, self, self._waiters[waiter])
 
     def _unserved(self) -> list[Cell[None]]:
-        return [x for x, grant in self._waiters.copy().items() if not grant and not x.done]
+        return [waiter for waiter in self._waiters.copy() if not waiter.done]
 
-    def _serve(self) -> bool:
-        """Give the free buffers to the first waiters, and return whether any waiter got one."""
+    def _serve(self) -> None:
+        """Give the free buffers to the first waiters."""
         with self._lock:
-            if len(self._in_use) >= self._size or len(self._waiters) > 1:
-                for segment, permit in self._in_use.copy().items():
-                    if permit() is None and not segment.has_readers():
-                        self._in_use.pop(segment, None)
-            served = self._unserved()[: max(0, self._size - len(self._in_use))]
-            for waiter in served:
-                try:
-                    self._waiters.get(waiter, []).append(self._grant(_Permit()))
-                except OSError as error:
-                    waiter.fail(error)
-                finally:
-                    if self._waiters.get(waiter):
-                        waiter.resolve(None)
-        return bool(served)
+            for segment, permit in self._in_use.copy().items():
+                if permit() is None and not segment.has_readers():
+                    self._in_use.pop(segment, None)
+            for waiter in self._unserved():
+                if self._waiters.get(waiter) == []:
+                    if len(self._in_use) >= self._size:
+                        return
+                    try:
+                        self._waiters.get(waiter, []).append(self._grant(_Permit()))
+                    except OSError as error:
+                        waiter.fail(error)
+                self._served_at = time.monotonic()
+                waiter.resolve(None)
 
     def _grant(self, permit: _Permit) -> _Grant:
         lease = self._recycler.lease(self._nbytes)
@@ -209,32 +213,25 @@ class BufferPool:
         """
         while self._unserved() and self._serving.acquire(blocking=False):
             try:
-                since = time.monotonic()
+                start = time.monotonic()
                 while self._unserved():
-                    waited = time.monotonic() - since
-                    is_remote = any(permit() is None for permit in self._in_use.copy().values())
-                    pause = min(waited / 8 + 0.0005 if is_remote else math.inf, _COLLECT_SECONDS)
-                    with suppress(Empty):
-                        self._events.get(timeout=pause)
-                    if self._serve() or (waited > _COLLECT_SECONDS and self._collect_garbage()):
-                        since = time.monotonic()
-                    elif waited > _WARN_SECONDS and not self._has_warned:
-                        self._has_warned = True
-                        log.warning(self._explain_wait(_WARN_SECONDS))
+                    self._poll(time.monotonic() - max(start, self._served_at))
             finally:
                 self._serving.release()
 
-    def _collect_garbage(self) -> bool:
-        """Free the arrays that only reference cycles hold, and return whether a waiter was served.
-
-        Python collects cycles only as it allocates objects, which a blocked pipeline does not.
-        """
-        before = len(self._unserved())
-
-        def has_helped() -> bool:
-            return self._serve() or len(self._unserved()) < before
-
-        return collector.collect(has_helped) and len(self._unserved()) < before
+    def _poll(self, waited: float) -> None:
+        """Wait a moment for a free buffer, after no waiter has got one for `waited` seconds."""
+        permits = list(self._in_use.copy().values())
+        if waited >= _POLL_SECONDS:
+            self._collector.collect(permits)
+        if waited >= _WARN_SECONDS and not self._has_warned:
+            self._has_warned = True
+            log.warning(self._explain_wait(_WARN_SECONDS))
+        is_remote = any(permit() is None for permit in permits)
+        pause = min(_MIN_POLL_SECONDS + waited / 8, _POLL_SECONDS) if is_remote else _POLL_SECONDS
+        with suppress(Empty):
+            self._events.get(timeout=pause)
+        self._serve()
 
     def _explain_wait(self, seconds: float) -> str:
         holders = Counter(_holder_of(permit()) for permit in self._in_use.copy().values())

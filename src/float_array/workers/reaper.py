@@ -2,20 +2,25 @@
 
 A worker uses it to notice that its parent process has dropped an array or a `per_worker` object.
 Polling is the only way: a message cannot be sent to one chosen worker of a pool, and a killed
-parent sends nothing. `DaskExecutor` uses it to notice that a client has closed.
+parent sends nothing. `DaskExecutor` uses it to notice that a client has closed. `Collector` looks
+for one more such event: that only a reference cycle still holds a buffer.
 """
 
 import gc
 import threading
 import time
-from collections.abc import Callable
-from typing import Protocol
+import weakref
+from collections.abc import Callable, Sequence
+from functools import partial
+from operator import call, countOf
+from typing import Any, Protocol
 
 from float_array._runtime.pool import start_thread
 from float_array._runtime.process_hooks import after_fork
 
 _POLL_SECONDS = 0.2
 _COLLECT_SHARE = 0.05  # the largest share of the time that useless collections may take
+_MAX_PAUSE_SECONDS = 5
 
 # Returns True if it dropped objects that may be in reference cycles.
 Cleanup = Callable[[], bool | None]
@@ -67,24 +72,35 @@ class _Reaper:
                     return
 
 
-class _Collector:
-    """Collects reference cycles that may hold a buffer, without wasting much time if none does."""
+reaper = _Reaper()
+
+
+class Collector:
+    """Frees the buffers that only reference cycles hold, and wastes little time if there are none.
+
+    Python collects cycles only as it allocates objects, which a blocked or idle process does not.
+    """
 
     def __init__(self) -> None:
-        self._not_before = 0.0
+        self._ended_at = self._min_pause = self._pause = 0.0
 
-    def collect(self, has_helped: Callable[[], bool]) -> bool:
-        """Run a full garbage collection, unless it is too early. Return whether it was run.
+    def collect(self, wanted: Sequence[weakref.ref[Any]], *, is_urgent: bool = False) -> bool:
+        """Run a full garbage collection unless it is too early, and return whether it was run.
 
-        `has_helped` is called afterwards. If it returns False, the next collection is put off.
+        Each collection that frees none of the `wanted` objects doubles the pause before the next
+        one. With `is_urgent`, the shortest pause applies.
         """
-        if (start := time.monotonic()) < self._not_before:
+        start = time.monotonic()
+        if start < self._ended_at + (self._min_pause if is_urgent else self._pause):
             return False
-        gc.collect()
-        end = time.monotonic()
-        self._not_before = 0 if has_helped() else end + (end - start) / _COLLECT_SHARE
+        before, after = (partial(countOf, map(call, wanted), None) for _ in range(2))
+        # One step, so that an object that another thread drops is not credited to the collection.
+        steps: list[Callable[[], int]] = [before, gc.collect, after]
+        dead_before, _, dead_after = map(call, steps)
+        self._ended_at = time.monotonic()
+        if dead_after > dead_before:
+            self._min_pause = self._pause = 0.0
+        else:
+            self._min_pause = (self._ended_at - start) / _COLLECT_SHARE
+            self._pause = max(self._min_pause, min(2 * self._pause, _MAX_PAUSE_SECONDS))
         return True
-
-
-reaper = _Reaper()
-collector = _Collector()

@@ -188,9 +188,11 @@ class ArrayExporter:
         """Keep an array's file or segment open for a worker. Return False if that is impossible."""
         if region is None:
             return False
-        if isinstance(origin := region.origin, RecycledSegment) and (found := origin.export()):
+        if (origin := region.origin) in self.descriptors:
+            return True
+        if isinstance(origin, RecycledSegment) and (found := origin.export()):
             self.descriptors[origin], self._recycled[origin] = found
-        elif origin not in self.descriptors:
+        else:
             # Beyond the limit on open files, the worker opens a file by its ordinary path.
             by_path = isinstance(origin, FileHandle) and len(self.descriptors) >= _MAX_OPEN_FILES
             descriptor = origin.address() if by_path else origin.descriptor()  # type: ignore[attr-defined]

@@ -8,6 +8,7 @@ no file behind. Any local process can connect to such a socket, so each token ha
 import os
 import socket
 import threading
+from collections.abc import Callable
 from contextlib import suppress
 from multiprocessing.reduction import DupFd
 from typing import Any
@@ -53,6 +54,7 @@ class _FdServer:
         self._listener = None
         self._lock = threading.Lock()
         self._offered: dict[bytes, Descriptor] = {}  # by secret
+        self._thread = threading.local()  # `secrets` is set while `record_offers` runs
 
     def offer(self, descriptor: Descriptor) -> Any:
         """Return a picklable token whose `detach()` returns a duplicate of the descriptor."""
@@ -61,7 +63,21 @@ class _FdServer:
         listener = self._listener or run_shielded(self._listen)
         secret = os.urandom(_SECRET_BYTES)
         self._offered[secret] = descriptor
+        getattr(self._thread, "secrets", []).append(secret)
         return FdToken(listener.getsockname(), secret)
+
+    def record_offers(self, secrets: list[bytes], dump: Callable[[Any], None], value: Any) -> None:
+        """Call `dump(value)`, and add the secrets of the tokens that it pickles to `secrets`."""
+        self._thread.secrets = secrets
+        try:
+            dump(value)
+        finally:
+            vars(self._thread).pop("secrets", None)
+
+    def withdraw(self, secrets: list[bytes]) -> None:
+        """Release the descriptors of tokens that will never be used, and empty the list."""
+        while secrets:
+            self._offered.pop(secrets.pop(), None)
 
     def _listen(self) -> socket.socket:
         with self._lock:

@@ -28,6 +28,7 @@ from float_array.sources.base import Source, as_payload, from_payload
 from float_array.sources.materialize import values_of
 from float_array.storage.local_file import checking_each_file_once
 from float_array.storage.mmap import Descriptor, ProcFd
+from float_array.storage.shm.fd_server import fd_server
 from float_array.storage.shm.recycling import RecycledFd
 from float_array.storage.shm.segment import Segment
 from float_array.system.process import HAS_PROC
@@ -59,6 +60,7 @@ class ProcessJob(ExecutorJob[Any]):
         self._name = name_of(fn)
         self._output: Segment | None = None  # an empty segment for the result
         self._slot: ResultSlot | None = None  # a recycled one, in case the result has its size
+        self._secrets: list[bytes] = []  # of the tokens for arrays inside other objects
         self._awaited: Cell[Any] | None = None
         self._built_by: list[set[int]] = []  # the workers that have each `per_worker` argument
         self._omitted_arrays = False  # whether the arrays of a `per_worker` argument were not sent
@@ -94,13 +96,14 @@ class ProcessJob(ExecutorJob[Any]):
         else:
             handles, arrays = self._export(sources, arguments.groups())
             self._output = result_segments.take_empty()
-            output = ProcFd.of(self._output)
+            output = self._output.export()
             self._slot = result_segments.take(self._name)
             spare = self._slot.spare if self._slot else None
         message = (arguments.bind(fn), [ref.key for ref in cached], handles, arrays, output, spare)
         stream = io.BytesIO()
         try:
-            _pickler_for(_pool_module(self.executor))(stream).dump(message)
+            pickler = _pickler_for(_pool_module(self.executor))(stream)
+            fd_server.record_offers(self._secrets, pickler.dump, message)
         except ArgumentPending as pending:  # `receive` sends the call again when the array is ready
             self._awaited = pending.args[0]
             return b""
@@ -152,6 +155,7 @@ class ProcessJob(ExecutorJob[Any]):
     def receive(self, future: Future[Any]) -> None:
         output, self._output, self._descriptors = self._output, None, []
         slot, self._slot = self._slot, None
+        fd_server.withdraw(self._secrets)  # a worker that was killed has not used its tokens
         failed = future.cancelled() or future.exception() is not None
         if not failed and future.result() is None and not self.done and self._sent:
             self._send_again()

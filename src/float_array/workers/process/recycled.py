@@ -19,7 +19,7 @@ from float_array.kernels.memory import Memory, memory_of
 from float_array.storage.mmap import ProcFd
 from float_array.storage.shm.recycling import Lease, RecycledFd, Recycler, map_writable
 from float_array.storage.shm.segment import RefilledSegments, Segment
-from float_array.workers.reaper import collector, reaper
+from float_array.workers.reaper import Collector, reaper
 
 _MAX_EMPTY = 8
 _MAX_RESULTS = 64
@@ -130,7 +130,9 @@ class _WorkerMappings:
     def _reset(self) -> None:
         self._arguments = RefilledSegments()
         self._outputs: dict[ProcFd, NDArray] = {}
-        self._awaited: weakref.WeakSet[Memory] = weakref.WeakSet()  # a `BufferPool` needs them back
+        # The arguments that a `BufferPool` needs back, by id.
+        self._awaited = weakref.WeakValueDictionary[int, Memory]()
+        self._collector = Collector()
         self._needs_collection = self._is_collecting = False
 
     def attach(self, handle: RecycledFd) -> NDArray:
@@ -145,7 +147,7 @@ class _WorkerMappings:
             values = attach(locked) if HAS_GIL else run_shielded(attach, locked)
             reaper.watch(key, partial(self._arguments.forget, handle.file.inode))
         if handle.is_awaited and (memory := memory_of(values)) is not None:
-            self._awaited.add(memory)
+            self._awaited[id(memory)] = memory
         return values
 
     def output(self, file: ProcFd) -> NDArray:
@@ -174,8 +176,8 @@ class _WorkerMappings:
         while self._needs_collection:
             self._needs_collection = False
             time.sleep(_COLLECT_SECONDS)
-            count = len(self._awaited)
-            if count and not collector.collect(lambda: len(self._awaited) < count):  # noqa: B023
+            held = self._awaited.valuerefs()
+            if held and not self._collector.collect(held):
                 self._needs_collection = True
         self._is_collecting = False
         if self._needs_collection:  # a call ended just now, and saw this thread still running
