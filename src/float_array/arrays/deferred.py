@@ -7,6 +7,7 @@ from concurrent.futures import Future
 from functools import partial
 from inspect import CO_OPTIMIZED
 from itertools import dropwhile, islice
+from operator import countOf
 from traceback import walk_stack
 from types import FrameType
 from typing import Any
@@ -293,9 +294,13 @@ def _count_variables(target: int, method: FrameType) -> int:
 
     The count is from the innermost of the few callers of `method` that has such a variable.
     """
-    for frame, _ in islice(walk_stack(method), 1, 1 + _MAX_CALLERS):
+    frame = method
+    for _ in range(_MAX_CALLERS):
+        if frame.f_back is None:
+            break
+        frame = frame.f_back
         holder = [frame.f_locals]
-        count = [*map(id, list(holder[0].values()))].count(target)
+        count = countOf(map(id, [*holder[0].values()]), target)
         # Before Python 3.13, a function's frame keeps this dict, and so its present variables
         # alive. The dict is left as it is if a debugger or a caller of `locals()` uses it.
         is_copy = type(holder[0]) is dict and frame.f_code.co_flags & CO_OPTIMIZED

@@ -30,6 +30,7 @@ _EXTRA_SEGMENTS = 2
 _MIN_POLL_SECONDS = 0.0005
 _POLL_SECONDS = 0.05  # a longer wait may be due to a reference cycle
 _WARN_SECONDS = 30
+_MAX_EVENTS = 16  # they pile up while nobody waits
 
 
 class _Permit:
@@ -158,10 +159,11 @@ class BufferPool:
     def _enqueue(self, waiter: Cell[None]) -> bool:
         """Put a waiter at the end of the queue, and return whether it was served at once."""
         self._waiters[waiter] = []
-        with suppress(Empty):
-            while not self._events.empty():  # `_serve` sees all that these events report
-                self._events.get_nowait()
         self._serve()
+        if self._events.qsize() > _MAX_EVENTS and not self._serving.locked():
+            with suppress(Empty):
+                while True:
+                    self._events.get_nowait()
         if not waiter.done:
             self._events.put(None)  # a thread that is serving already may have to poll sooner
             shield_pool.post(self._serve_in_background)

@@ -175,6 +175,10 @@ class ArrayExporter:
         The sources that are not yet mappable are copied to one new segment, unless they are too
         small in total for the copy to be worthwhile.
         """
+        if len(sources) == 1 and (values := sources[0].peek()) is not None and values.size:
+            region = _mapped_region(values)
+            if region and isinstance(region.origin, RecycledSegment) and self._hold_open(region):
+                return [region]  # a fast path for a stream of frames, which need no cache
         keys = [key_of(source) for source in sources]
         regions = [self._find(key) for key in keys]
         missing = [i for i, region in enumerate(regions) if region is None and sources[i].nbytes]

@@ -75,7 +75,7 @@ class RecycledSegment(SegmentRef):
         self._handle = RecycledFd(segment.export(), is_awaited)
         self._lease: Callable[[], Lease | None] = lambda: None
         self._locked: Callable[[], Segment | None] = lambda: None
-        self._forks_at_lease = 0
+        self._forks_at_lease = self._finished_use = 0
         self._forks_at_lock: int | None = None
         self._shared: NDArray | None = None
         self._private: NDArray | None = None
@@ -119,8 +119,13 @@ class RecycledSegment(SegmentRef):
         """Return whether another process or mapping has locked the segment for its own use."""
         if self._forks_at_lock is not None and len(_started_forks) > self._forks_at_lock:
             return False  # a forked child may have inherited the lock without knowing of it
-        segment = self._segment()
-        return segment is not None and segment.has_readers()
+        # A lock is taken only during a lease, so an answer of False after the lease is final.
+        use, is_over, segment = self.uses, self._lease() is None, self._segment()
+        if self._finished_use != use and segment is not None and segment.has_readers():
+            return True
+        if is_over:
+            self._finished_use = use
+        return False
 
     def is_free(self) -> bool:
         """Return whether the segment can be refilled now."""

@@ -39,6 +39,7 @@ from float_array.system.process import descriptor_path
 # Below this many bytes, pickling the values through a pipe is as fast as sharing them.
 MIN_SHARED_BYTES = 256 << 10
 
+_MAX_HELD_OPEN = 8
 _OUT_OF_MEMORY = (errno.ENOSPC, errno.ENOMEM, errno.EFBIG, errno.EDQUOT)
 
 # The mappings that this process has attached. Reading through a new mapping costs ten times as
@@ -218,8 +219,10 @@ class RefilledSegments:
                 _mappings.pop(key, None)
             self._checked_at[inode] = mark
         mapping = self._retained[inode] = _map_once(key, map_unlocked)
-        # Mapping one page holds the lock even after SegmentRef has closed the descriptor.
-        memory = Mapped(address_of(mapping), (mapping, map_bytes(locked.fd, 1, None)), frozen=True)
+        # Mapping one page holds the lock even after SegmentRef has closed the descriptor. That
+        # doubles the cost of this call, so the first few descriptors are held open instead.
+        lock = locked if len(_open_segments) < _MAX_HELD_OPEN else map_bytes(locked.fd, 1, None)
+        memory = Mapped(address_of(mapping), (mapping, lock), frozen=True)
         memory.origin = SegmentRef(locked)
         return memory.array((size,), np.dtype(np.uint8))
 

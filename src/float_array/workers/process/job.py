@@ -11,7 +11,7 @@ import time
 import weakref
 from collections.abc import Callable
 from concurrent.futures import Executor, Future
-from functools import cache
+from functools import cache, lru_cache
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
 
@@ -30,12 +30,16 @@ from float_array.storage.local_file import checking_each_file_once
 from float_array.storage.mmap import Descriptor, ProcFd
 from float_array.storage.shm.fd_server import fd_server
 from float_array.storage.shm.recycling import RecycledFd
-from float_array.storage.shm.segment import Segment
 from float_array.system.process import HAS_PROC
 from float_array.workers.arguments import Arguments, PerWorkerRef, call_with, name_of
 from float_array.workers.containers import with_private_arrays
 from float_array.workers.process import reductions
-from float_array.workers.process.recycled import ResultSlot, result_segments, worker_mappings
+from float_array.workers.process.recycled import (
+    EmptySegment,
+    ResultSlot,
+    result_segments,
+    worker_mappings,
+)
 from float_array.workers.process.results import Reply, read_reply, write_error, write_result
 from float_array.workers.returns import Check
 from float_array.workers.shm_placement import ArrayExporter, SharedRegion
@@ -43,6 +47,10 @@ from float_array.workers.worker_cache import attach_and_retain, worker_cache
 
 # The pools whose workers cannot open this process's descriptors, as when they run as another user.
 _by_value_only: weakref.WeakSet[Executor] = weakref.WeakSet()
+
+# A stream of calls names the same few segments and dtypes, which are slow to pickle and unpickle.
+_dumps_cached = lru_cache(64, typed=True)(pickle.dumps)
+_loads_cached = lru_cache(64)(pickle.loads)
 
 reductions.register()
 
@@ -58,8 +66,8 @@ class ProcessJob(ExecutorJob[Any]):
         self._sent: Work | None = None  # keeps the arrays and their segments alive until the reply
         self._descriptors: list[Descriptor | ProcFd] = []
         self._name = name_of(fn)
-        self._output: Segment | None = None  # an empty segment for the result
-        self._slot: ResultSlot | None = None  # a recycled one, in case the result has its size
+        self._output: EmptySegment | None = None
+        self._slot: ResultSlot | None = None  # used instead if the result has its size
         self._secrets: list[bytes] = []  # of the tokens for arrays inside other objects
         self._awaited: Cell[Any] | None = None
         self._built_by: list[set[int]] = []  # the workers that have each `per_worker` argument
@@ -96,10 +104,11 @@ class ProcessJob(ExecutorJob[Any]):
         else:
             handles, arrays = self._export(sources, arguments.groups())
             self._output = result_segments.take_empty()
-            output = self._output.export()
+            output = self._output.file
             self._slot = result_segments.take(self._name)
             spare = self._slot.spare if self._slot else None
-        message = (arguments.bind(fn), [ref.key for ref in cached], handles, arrays, output, spare)
+        files = _dumps_cached((tuple(handles), output, spare))
+        message = (arguments.bind(fn), [ref.key for ref in cached], files, arrays)
         stream = io.BytesIO()
         try:
             pickler = _pickler_for(_pool_module(self.executor))(stream)
@@ -133,7 +142,8 @@ class ProcessJob(ExecutorJob[Any]):
         def describe(source: Source, region: SharedRegion | None) -> tuple[Any, ...]:
             if region is None:
                 return _by_value(source)
-            return numbers[region.origin], source.shape, source.dtype, region.offset, region.strides
+            dtype = _dumps_cached(source.dtype)
+            return numbers[region.origin], source.shape, dtype, region.offset, region.strides
 
         arrays = [describe(source, next(regions)) if source else None for source in sources]
         return exporter.handles(), arrays
@@ -174,9 +184,9 @@ class ProcessJob(ExecutorJob[Any]):
             result_segments.record(self._name, reply.segment_size)
             if output and reply.traceback is None and (reply.is_in_spare or not reply.segment_size):
                 result_segments.return_empty(output)
-            frozen = self._check is not None
-            result = read_reply(reply, slot if reply.is_in_spare else output, frozen)
-            del output, slot, reply
+            frozen, segment = self._check is not None, output.segment if output else None
+            result = read_reply(reply, slot if reply.is_in_spare else segment, frozen)
+            del output, segment, slot, reply
             self.resolve(result if self._check is None else self._check(result))
 
 
@@ -249,7 +259,8 @@ def _run_in_worker(packed: bytes) -> Reply | None:
 def _run_packed(packed: bytes) -> Reply | None:
     start, name = time.monotonic_ns(), "fn"
     try:
-        call, cached_keys, handles, arrays, output, spare = pickle.loads(packed)
+        call, cached_keys, files, arrays = pickle.loads(packed)
+        handles, output, spare = _loads_cached(files)
         if not all(map(worker_cache.has, cached_keys)):
             return None
         try:
@@ -275,7 +286,7 @@ def _rebuild_array(mapped: list[NDArray], number: int | None, *fields: Any) -> N
     if number is None:
         return from_payload(*fields).peek()
     shape, dtype, offset, strides = fields
-    return np.ndarray(shape, dtype, mapped[number], offset, strides)
+    return np.ndarray(shape, _loads_cached(dtype), mapped[number], offset, strides)
 
 
 def _attach(handle: ProcFd | RecycledFd) -> NDArray:

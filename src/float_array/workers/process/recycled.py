@@ -28,6 +28,13 @@ _IDLE_SECONDS = 0.5
 _COLLECT_SECONDS = 0.05
 
 
+class EmptySegment(NamedTuple):
+    """A segment that a worker can enlarge to fit its result, and the worker's reference to it."""
+
+    segment: Segment
+    file: ProcFd
+
+
 class Spare(NamedTuple):
     """A segment for a worker's result, of the size that the function's previous result had."""
 
@@ -55,20 +62,20 @@ class _ResultSegments:
         after_fork(self._reset)()
 
     def _reset(self) -> None:
-        self._empty: deque[Segment] = deque(maxlen=_MAX_EMPTY)
+        self._empty: deque[EmptySegment] = deque(maxlen=_MAX_EMPTY)
         self._sizes: dict[str, int] = {}  # by function name
         self._used_at = 0.0
 
-    def take_empty(self) -> Segment:
+    def take_empty(self) -> EmptySegment:
         """Return an empty segment."""
         try:
             return self._empty.pop()
         except IndexError:
-            return Segment.create()
+            return EmptySegment(segment := Segment.create(), segment.export())
 
-    def return_empty(self, segment: Segment) -> None:
+    def return_empty(self, empty: EmptySegment) -> None:
         """Let a later call use a segment that a worker has left empty."""
-        self._empty.append(segment)
+        self._empty.append(empty)
         self._watch()
 
     def take(self, name: str) -> ResultSlot | None:
