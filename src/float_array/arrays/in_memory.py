@@ -18,7 +18,7 @@ from float_array.arrays.base import (
 from float_array.base.dtypes import NDArray, as_dtype
 from float_array.base.spec import as_shape
 from float_array.errors import DTypeError, ShapeError
-from float_array.kernels.memory import Memory, allocate, copy_of
+from float_array.kernels.memory import Memory, address_of, allocate, copy_of
 from float_array.sources.base import InMemory, owned
 from float_array.sources.foreign.buffers import (
     address_and_dtype,
@@ -123,19 +123,37 @@ class ExternalFloatArray(SourceArray, form="borrowed"):
         source: An ndarray, or an object that supports the buffer protocol.
         shape: A shape to view the memory in, or None to keep the shape of `source`.
         dtype: How to interpret raw bytes. The default is float32. Values are never converted.
+        release: A function without arguments that gives the memory back. It is called once, when
+            the last view or export of the array is gone. If the constructor raises, it is not
+            called.
         frozen: True promises that the memory will never change, so that snapshots need no copy.
 
     Raises:
-        DTypeError: The memory is misaligned or byte-swapped.
+        DTypeError: The memory is misaligned or byte-swapped, or `release` is not callable.
         ShapeError: `shape` does not fit the memory.
     """
 
     def __init__(
-        self, source: Any, *, shape: Any = None, dtype: Any = None, frozen: bool = False
+        self,
+        source: Any,
+        *,
+        shape: Any = None,
+        dtype: Any = None,
+        release: Callable[[], object] | None = None,
+        frozen: bool = False,
     ) -> None:
+        if release is not None and not callable(release):
+            raise DTypeError(f"release must be a function of no arguments, not {release!r}.")
         values, immutable = borrow(source, shape, None if dtype is None else as_dtype(dtype))
         require_aligned_native(values)
-        self._fa_source = InMemory(reshaped(values, shape), bool(frozen) or immutable)
+        values, frozen = reshaped(values, shape), bool(frozen) or immutable
+        if release is not None:
+            # Only this array's views and exports refer to the new base, unlike the one of `source`.
+            memory = Memory(address_of(values), values, frozen)
+            values = memory.array(values.shape, values.dtype, values.strides)
+            # Do not release at exit, when other threads and exit hooks may still read the memory.
+            weakref.finalize(memory, _release, release, source).atexit = False
+        self._fa_source = InMemory(values, frozen)
 
     @classmethod
     def from_address(
@@ -180,15 +198,9 @@ class ExternalFloatArray(SourceArray, form="borrowed"):
             strides = tuple(map(operator.index, strides))
             if len(strides) != len(shape):
                 raise ShapeError(f"Strides {strides} must have one entry per axis of {shape}.")
-        if release is not None and not callable(release):
-            raise DTypeError(f"release must be a function of no arguments, not {release!r}.")
         # Given a null address, NumPy would allocate memory itself, and not keep `owner` alive.
         memory = Memory(address or 64, owner, bool(frozen))
-        wrapped = cls(memory.array(shape, dtype, strides), frozen=frozen)
-        if release is not None:
-            # Do not release at exit, when other threads and exit hooks may still read the memory.
-            weakref.finalize(memory, _release, release, owner).atexit = False
-        return wrapped
+        return cls(memory.array(shape, dtype, strides), release=release, frozen=frozen)
 
 
 def _release(release: Callable[[], object], owner: object) -> None:

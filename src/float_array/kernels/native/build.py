@@ -1,4 +1,6 @@
-"""Compiles the C files in this folder into one shared library for each CPU instruction set.
+"""Compiles the C files in this folder into shared libraries.
+
+The loops become one library for each CPU instruction set, and bridge.c a library of its own.
 
 `pip install` runs the build, and running this file as a script builds in place. The package's build
 hook runs before NumPy is installed, so this file imports only the standard library.
@@ -9,6 +11,7 @@ import platform
 import sys
 
 SOURCE_DIR = os.path.dirname(os.path.abspath(__file__))
+INCLUDE_DIR = os.path.join(os.path.dirname(os.path.dirname(SOURCE_DIR)), "include")
 
 # Each level requires the ones before it. processor.c finds the highest that the CPU supports.
 LEVELS: dict[str, str] = {"portable": ""}
@@ -19,11 +22,24 @@ if platform.machine() in ("x86_64", "amd64"):
 # CFLAGS is ignored: -march=native would tie a wheel to one machine, and -ffast-math or a fused
 # multiply-add would change the bits.
 _FLAGS = "-std=c11 -O3 -shared -fPIC -ffp-contract=off -fno-trapping-math -fopenmp-simd"
+_BRIDGE_FLAGS = "-std=c11 -O2 -shared -fPIC -pthread"
 
 
 def _sources(*suffixes: str) -> list[str]:
-    names = (name for name in os.listdir(SOURCE_DIR) if name.endswith(suffixes) and name[0] != ".")
-    return [os.path.join(SOURCE_DIR, name) for name in sorted(names)]
+    """Return the paths of the loops' files that have one of these suffixes."""
+    names = (name for name in os.listdir(SOURCE_DIR) if name.endswith(suffixes))
+    kept = (name for name in names if not name.startswith((".", "bridge")))
+    return [os.path.join(SOURCE_DIR, name) for name in sorted(kept)]
+
+
+def _checksum(settings: str, paths: list[str]) -> str:
+    from zlib import crc32
+
+    checksum = crc32(f"{settings} {platform.machine()}".encode())
+    for path in paths:
+        with open(path, "rb") as file:
+            checksum = crc32(file.read(), checksum)
+    return f"{checksum:08x}"
 
 
 def library_paths(folder: str = SOURCE_DIR) -> dict[str, str]:
@@ -31,13 +47,14 @@ def library_paths(folder: str = SOURCE_DIR) -> dict[str, str]:
 
     Each file name contains a checksum of the C source, so a stale library is never loaded.
     """
-    from zlib import crc32
+    checksum = _checksum(f"{_FLAGS} {LEVELS}", _sources(".c", ".h"))
+    return {level: os.path.join(folder, f"loops-{checksum}-{level}.so") for level in LEVELS}
 
-    checksum = crc32(f"{_FLAGS} {LEVELS} {platform.machine()}".encode())
-    for path in _sources(".c", ".h"):
-        with open(path, "rb") as file:
-            checksum = crc32(file.read(), checksum)
-    return {level: os.path.join(folder, f"loops-{checksum:08x}-{level}.so") for level in LEVELS}
+
+def bridge_path(folder: str = SOURCE_DIR) -> str:
+    """Return the path of the compiled bridge.c. Its name contains a checksum of the source."""
+    sources = [os.path.join(SOURCE_DIR, "bridge.c"), os.path.join(INCLUDE_DIR, "float_array/abi.h")]
+    return os.path.join(folder, f"bridge-{_checksum(_BRIDGE_FLAGS, sources)}.so")
 
 
 def is_stale() -> bool:
@@ -47,30 +64,45 @@ def is_stale() -> bool:
 
 
 def build(folder: str = SOURCE_DIR, more_flags: str = "") -> list[str]:
-    """Compile the C kernels into one shared library per CPU instruction set, and return the paths.
+    """Compile the bridge and the loops for each CPU instruction set, and return the paths.
 
     It uses $CC or cc, and removes libraries of older builds from `folder`. Raises OSError if there
     is no compiler, or if compilation fails.
     """
+    commands = {
+        path: [*f"{_FLAGS} {LEVELS[level]} {more_flags}".split(), *_sources(".c")]
+        for level, path in library_paths(folder).items()
+    }
+    _compile(folder, "loops-", commands)
+    return [*commands, build_bridge(folder, more_flags)]
+
+
+def build_bridge(folder: str = SOURCE_DIR, more_flags: str = "") -> str:
+    """Compile only the bridge, as `build` does, and return its path."""
+    path, flags = bridge_path(folder), f"{_BRIDGE_FLAGS} {more_flags}".split()
+    source = os.path.join(SOURCE_DIR, "bridge.c")
+    _compile(folder, "bridge-", {path: [*flags, "-I", INCLUDE_DIR, source]})
+    return path
+
+
+def _compile(folder: str, prefix: str, commands: dict[str, list[str]]) -> None:
+    """Compile each library with its arguments, and remove other files that start with `prefix`."""
     import shlex
     import subprocess
     import tempfile
 
-    paths = library_paths(folder)
     compiler = shlex.split(os.environ.get("CC") or "cc")
     # Build under temporary names: a process may have a library mapped, or be about to load it.
     with tempfile.TemporaryDirectory(prefix=".build-", dir=folder) as scratch:
-        for level, flags in LEVELS.items():
-            options = f"{_FLAGS} {flags} {more_flags}".split()
-            command = [*compiler, *options, *_sources(".c"), "-o", os.path.join(scratch, level)]
-            if status := subprocess.call(command):
+        staged = {path: os.path.join(scratch, os.path.basename(path)) for path in commands}
+        for path, arguments in commands.items():
+            if status := subprocess.call([*compiler, *arguments, "-o", staged[path]]):
                 raise OSError(f"{compiler[0]} exited with status {status}")
-        for level, path in reversed(paths.items()):  # "portable" last: it marks a complete build
-            os.replace(os.path.join(scratch, level), path)
+        for path in reversed(commands):  # "portable" last: it marks a complete build
+            os.replace(staged[path], path)
     for entry in list(os.scandir(folder)):
-        if entry.name.startswith("loops-") and entry.path not in paths.values():
+        if entry.name.startswith(prefix) and entry.path not in commands:
             os.remove(entry.path)
-    return list(paths.values())
 
 
 if __name__ == "__main__":

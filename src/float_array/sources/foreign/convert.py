@@ -13,7 +13,7 @@ from float_array.errors import DTypeError, ShapeError
 from float_array.kernels.memory import copy_of, is_aligned_native
 from float_array.sources.base import Source, owned
 from float_array.sources.callback import from_sliceable
-from float_array.sources.foreign import dlpack
+from float_array.sources.foreign import dlpack, native
 from float_array.sources.foreign.buffers import from_buffer
 from float_array.sources.foreign.from_tensor import from_tensor, is_from, is_from_arrow
 from float_array.sources.foreign.protocol import ProtocolSource, is_float_array
@@ -33,6 +33,8 @@ def as_source(x: Any) -> Source:
     if hasattr(type(x), "_fa_source"):  # a BaseFloatArray, which this layer cannot import
         source: Source = x._fa_source
         return source
+    if hasattr(type(x), native.METHOD):
+        return native.import_capsule(x.__float_array__())
     if is_float_array(x):
         return ProtocolSource(x, frozen=False)
     if isinstance(x, np.ndarray):
@@ -40,6 +42,8 @@ def as_source(x: Any) -> Source:
     if hasattr(type(x), "todense"):
         raise DTypeError(f"A sparse {type(x).__name__} is not supported. Pass x.todense().")
     if type(x).__name__ == "PyCapsule":
+        if native.is_capsule(x):
+            return native.import_capsule(x)
         return from_buffer(dlpack.import_array(dlpack.Capsule(x)))
     _check_no_nulls(x)
     if hasattr(x, "__dlpack__") or is_from_arrow(x) or is_from(x, "jax", "Array"):
