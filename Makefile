@@ -6,6 +6,7 @@ PYTEST = $(BIN)/python -m pytest -q -n 2 --dist loadfile
 # The tests and benchmarks compare with mergekit, whose version pins conflict with other packages.
 MERGEKIT := --no-deps mergekit==0.1.5 immutables
 KERNELS := src/float_array/kernels/native
+C_SOURCES := $(wildcard $(KERNELS)/*.[ch]) src/float_array/include/float_array/abi.h
 OLDEST := numpy==2.1.3 ml-dtypes==0.5.0 tqdm==4.66.3 xxhash==3.5.0 backports.zstd==1.0.0
 OLDEST_TORCH := torch==2.6.0
 TORCH_TESTS := tests/checkpoints/distributed/test_collective.py tests/frameworks/test_torch.py
@@ -17,7 +18,7 @@ CORE_TESTS := tests/runtime tests/stress/test_graphs.py tests/workers/test_submi
 	$(patsubst %,tests/sources/test_%.py,array blockwise concat views) \
 	$(patsubst %,tests/ops/test_%.py,chunked dispatch donation)
 
-.PHONY: check lint test test-oldest test-free-threaded demo bench stress kernels gpu
+.PHONY: check lint test test-native test-oldest test-free-threaded demo bench stress kernels gpu
 
 test: lint
 	$(PYTEST)
@@ -35,6 +36,10 @@ lint: $(VENV)/.dev
 	PYRIGHT_PYTHON_IGNORE_WARNINGS=1 $(BIN)/pyright --pythonpath $(BIN)/python
 	@# Tests start hundreds of processes, which may be forbidden to write bytecode.
 	$(BIN)/python -m compileall -q src
+
+# The C and C++ headers with both binders, under the sanitizers, and against a built wheel. Needs cmake.
+test-native: $(VENV)/.dev
+	$(BIN)/python -m pytest -q tests/native/test_python.py tests/native/full.py
 
 # The same tests with the oldest versions of the dependencies that pyproject.toml allows.
 test-oldest: VENV = .venv-oldest
@@ -82,7 +87,7 @@ $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
 # One stamp for each extra that has been installed. Installing compiles the kernels.
-$(VENV)/.%: pyproject.toml $(KERNELS)/build.py $(wildcard $(KERNELS)/*.[ch]) | $(BIN)/python
+$(VENV)/.%: pyproject.toml $(KERNELS)/build.py $(C_SOURCES) | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --no-compile --editable ".[$*]"
 	$(if $(filter dev,$*),$(BIN)/python -m pip install --quiet $(MERGEKIT))
 	@# On all cores, which pip does not use. Some packages ship files that are not for this Python.

@@ -61,6 +61,8 @@ _HOMES = {
     "TaskGroup": "_runtime.task_group",
     "trace": "_runtime.tracing",
     "BufferPool": "workers.buffer_pool",
+    "get_include": "frameworks.native",
+    "_c_api": "frameworks.native",  # compiled extension modules call this
     # Stored pickles name these, so they keep their names and arguments in every release.
     "Difference": "kernels.stats",
     "_restore_array": "arrays.base",
@@ -82,6 +84,7 @@ if TYPE_CHECKING:
     from float_array.checkpoints.load import load
     from float_array.checkpoints.save import save, save_async
     from float_array.frameworks.jax import to_jax
+    from float_array.frameworks.native import get_include
     from float_array.frameworks.torch.api import to_torch
     from float_array.models.cast import cast
     from float_array.models.compare import Comparison, compare
@@ -149,6 +152,7 @@ __all__ = [
     "dequantize",
     "digest",
     "from_chunks",
+    "get_include",
     "load",
     "merge",
     "per_worker",
