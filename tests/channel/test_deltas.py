@@ -12,6 +12,7 @@ import pytest
 import float_array as fa
 from float_array.base.dtypes import as_dtype
 from float_array.channel.store import delta_policy
+from float_array.channel.store.delta_policy import DeltaPolicy
 from float_array.formats import delta
 from float_array.formats.safetensors import CODES
 from float_array.storage.local_store import LocalStore
@@ -141,8 +142,8 @@ DAMAGE = {
 
 
 @pytest.mark.parametrize("damage", DAMAGE)
-def test_a_bad_delta_is_named_and_a_follower_goes_on_at_the_next_full_version(
-    channel, tmp_path, damage
+def test_a_bad_delta_is_named_and_a_follower_goes_on_at_the_next_version(
+    channel, tmp_path, damage, monkeypatch
 ):
     publish(channel, 0)
     versions = channel.follow(timeout=0.01)
@@ -153,11 +154,13 @@ def test_a_bad_delta_is_named_and_a_follower_goes_on_at_the_next_full_version(
     for read in reads:
         with pytest.raises(fa.FormatError, match=r"1/model\.delta"):
             read()
-    publish(channel, 3)
+    with monkeypatch.context() as patch:  # as if the damage had changed no size and no date
+        patch.setattr(DeltaPolicy, "_is_intact", lambda *_: True)
+        publish(channel, 3)
     with pytest.raises(TimeoutError):
         next(versions)
-    publish(fa.Channel(tmp_path, deltas=True), 4, 5)
-    assert check(next(versions)) == 5
+    publish(channel, 4)
+    assert check(next(versions)) == 4
 
 
 def test_a_publisher_whose_base_was_deleted_or_is_not_the_newest_writes_a_full_version(

@@ -3,11 +3,14 @@
 import io
 import pickle
 import zipfile
-from contextlib import nullcontext
+from contextlib import ExitStack, nullcontext
 
 import numpy as np
 import pytest
+from xxhash import xxh3_64_digest
 
+from float_array.channel.http.client import Client, Session
+from float_array.channel.http.files import DownloadedFile, ServedFile
 from float_array.errors import FormatError
 from float_array.formats.zip import Archive
 from float_array.sources.file import FileTensor
@@ -17,6 +20,7 @@ from float_array.storage.fileobj import SeekableFile
 from float_array.storage.local_file import LocalFile
 from float_array.storage.registry import locate
 from float_array.storage.writable import CopyWriter
+from tests.channel.http.servers import Ranged, static
 from tests.storage.kinds import kinds_of
 
 VALUES = np.random.default_rng(0).integers(0, 9, (3, 40_000), dtype=np.uint8)
@@ -31,6 +35,8 @@ KINDS = {
     "deflated zip member": "DeflatedMember",
     "file object": "SeekableFile",
     "remote": "RemoteFile",
+    "served": "ServedFile",
+    "downloaded": "DownloadedFile",
 }
 
 
@@ -50,6 +56,13 @@ def content(request, tmp_path):
         request.getfixturevalue("server").ask("PUT", f"/{url[5:]}", CONTENT)
         return locate(url).store.open(url, False)
 
+    def served(kind):
+        (tmp_path / "b").write_bytes(CONTENT)
+        server = (stack := ExitStack()).enter_context(static(tmp_path, Ranged))
+        request.addfinalizer(stack.close)
+        checksums = Checksums([("", SIZE)], xxh3_64_digest(CONTENT))
+        return kind(Session(Client(server.url, {})), "b", "id", checksums)
+
     file = {
         "local": lambda: local(CONTENT),
         "memory": lambda: MemoryFile(CONTENT),
@@ -58,6 +71,8 @@ def content(request, tmp_path):
         "deflated zip member": lambda: member(zipfile.ZIP_DEFLATED),
         "file object": lambda: SeekableFile(io.BytesIO(CONTENT), SIZE),
         "remote": remote,
+        "served": lambda: served(ServedFile),
+        "downloaded": lambda: served(DownloadedFile),
     }[request.param]()
     assert type(file).__name__ == KINDS[request.param]
     return file
@@ -83,8 +98,9 @@ def test_a_tensor_in_a_file_reads_regions_and_any_mapping_has_the_same_values(co
 
 
 def test_a_file_on_a_disk_or_a_server_is_pickled_by_reference(content):
-    assert content.pickles_by_reference() != isinstance(content, MemoryFile | SeekableFile)
-    if isinstance(content, SeekableFile):  # it is never pickled: tensors send their values instead
+    unpicklable = SeekableFile | ServedFile
+    assert content.pickles_by_reference() != isinstance(content, MemoryFile | unpicklable)
+    if isinstance(content, unpicklable):  # it is never pickled: tensors send their values instead
         return
     sent = pickle.dumps(content)
     assert pickle.loads(sent).read(3, 50) == CONTENT[3:53]

@@ -42,11 +42,12 @@ READERS = {
     "CheckedStore": lambda url, _: Location(CheckedStore(*locate(url), NO_CHECKSUMS), url),
 }
 HUB_READERS = {"HubStore": None, "HubRangeStore": False}  # with the value of `download` for each
+SERVED = {"ServedStore", "DownloadStore"}  # they hold only runs: see tests/channel/http
 BASE_CLASSES = {"StoreWrapper", "RemoteStore", "LockingStore"}
 
 
 def test_every_kind_of_store_has_a_fixture():
-    tested = {*WRITABLE.values(), *READERS, *HUB_READERS, "StreamStore"}
+    tested = {*WRITABLE.values(), *READERS, *HUB_READERS, "StreamStore", *SERVED}
     assert kinds_of("Store") - BASE_CLASSES == tested - {"Bucket", "LockingBucket"}
 
 

@@ -10,18 +10,18 @@ from collections.abc import Mapping
 from functools import partial
 from operator import index
 from types import EllipsisType
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from float_array._runtime.cancel_scope import run_shielded
 from float_array._runtime.cell import Cell, Failure
 from float_array._runtime.futures import CellFuture
-from float_array._runtime.imports import stable_path
+from float_array._runtime.imports import import_lazily, stable_path
 from float_array._runtime.messages import call_with_tensor_note, log, quoted
 from float_array._runtime.process_hooks import after_fork
 from float_array._runtime.serial_queue import SerialQueue
 from float_array.arrays.base import BaseFloatArray, wrap
 from float_array.channel import follower
-from float_array.channel.backend import DEFAULT_KEEP, ChannelBackend, Version, next_number
+from float_array.channel.backend import DEFAULT_KEEP, ChannelBackend, Version, is_url, next_number
 from float_array.channel.shm.backend import ShmBackend
 from float_array.channel.store.backend import StoreBackend
 from float_array.checkpoints.distributed.save import Collective, is_collective
@@ -33,6 +33,11 @@ from float_array.sources.materialize import snapshot
 from float_array.weights.ties import join_pending, map_distinct
 from float_array.weights.weight_map import WeightMap, as_weights
 
+if TYPE_CHECKING:
+    from ssl import SSLContext
+
+    from float_array.channel.http.server import Server
+
 _MAX_IN_FLIGHT = 2
 _MAX_FAILURES = 100  # how many unread failures are remembered for `close` to raise
 
@@ -42,23 +47,25 @@ class Channel:
 
     By default the versions are stored in shared memory. Pickle the channel to send it to any
     process of the same user on this machine. With a `place`, version 12 is stored as the model
-    folder `place/12`, which any process that can read the files can follow. Creating a channel
-    writes no files. Leaving a `with` block closes the channel.
+    folder `place/12`, which any process that can read the files can follow. `serve` offers any
+    channel to other machines, which follow it by its URL. Creating a channel writes no files and
+    sends no request. Leaving a `with` block closes the channel.
 
     Args:
-        place: The path of a folder or the URL of a bucket folder, or None for shared memory.
+        place: The path of a folder, the URL of a bucket folder, or None for shared memory. An
+            `http(s)://` URL names a served channel, which can be followed but not published to.
         keep: How many of the newest versions to keep, in addition to pinned versions. None keeps
             all. By default it is the value that the run was last published with, or 2 for a new
             run.
         deltas: Whether to store only the bits that changed since the previous version. The
             publisher then holds one extra copy of the weights.
         max_shard_size: The largest size of a shard, in bytes or as a string such as "5GB".
-        storage_options: The credentials and other settings for a bucket.
+        storage_options: The credentials and other settings for a bucket or a server.
 
     Raises:
         ValueError: `keep` is less than 1, or `deltas`, `max_shard_size` or `storage_options` is
-            given without a `place`.
-        FormatError: The store of `place` cannot hold a channel, as a web server cannot.
+            given without a `place`, or a publisher's setting is given with an `http(s)://` URL.
+        FormatError: The store of `place` cannot hold a channel, as the Hugging Face Hub cannot.
         NotADirectoryError: `place` is a file.
     """
 
@@ -73,7 +80,15 @@ class Channel:
     ) -> None:
         if keep is not None and not isinstance(keep, EllipsisType):
             keep = _checked_int("keep", keep, minimum=1)
-        if place is not None:
+        if is_url(place):
+            if deltas or max_shard_size is not None or not isinstance(keep, EllipsisType):
+                raise ValueError(
+                    "keep, deltas and max_shard_size are the publisher's settings. Omit them to "
+                    "follow a channel on a server."
+                )
+            module = import_lazily("float_array.channel.http.backend")
+            self._open(module.HttpBackend(place, storage_options or {}))
+        elif place is not None:
             self._open(StoreBackend(place, keep, deltas, max_shard_size, storage_options))
         elif deltas or max_shard_size is not None or storage_options is not None:
             raise ValueError(
@@ -227,15 +242,25 @@ class Channel:
 
         run_shielded(enqueue).result()
 
-    def get(self, version: int | str | None = None, *, timeout: float | None = None) -> Version:
+    def get(
+        self,
+        version: int | str | None = None,
+        *,
+        timeout: float | None = None,
+        pending: bool = False,
+    ) -> Version:
         """Return one version of the weights, and block if it has not been published yet.
 
         A version in shared memory or on a local disk is memory-mapped, with no copy. A version in a
-        bucket, on a network disk, or in a channel with deltas is read into memory.
+        bucket, on a network disk, on a server, or in a channel with deltas is read into memory.
 
         Args:
             version: A version number, the name of a pin, or None for the newest version.
-            timeout: The longest time to wait, in seconds, or None to wait without limit.
+            timeout: The longest time to wait, in seconds, or None to wait without limit. A
+                download that is making progress is not interrupted.
+            pending: Whether to return a served version as soon as its names, shapes and dtypes are
+                known. Each array then resolves when its bytes have arrived and are verified, in
+                the order of the map. Other channels return ready arrays in either case.
 
         Returns:
             A `Version`, which holds the number and the frozen weights.
@@ -246,9 +271,11 @@ class Channel:
             TimeoutError: The version was not published within `timeout` seconds.
             FormatError: A file of the version is corrupt or missing.
             PendingError: The publisher of a channel in shared memory has died.
+            PermissionError: The version may not be read, or a server refuses the token.
+            ConnectionError: The channel's server has been unreachable for two minutes.
         """
         wanted = version if version is None or isinstance(version, str) else index(version)
-        return follower.get(self._backend, wanted, timeout)
+        return follower.get(self._backend, wanted, timeout, pending)
 
     def versions(self) -> list[int]:
         """List the versions that the channel holds now, without waiting for new ones.
@@ -259,7 +286,7 @@ class Channel:
         return self._backend.numbers()
 
     def follow(
-        self, *, after: int | None = None, timeout: float | None = None
+        self, *, after: int | None = None, timeout: float | None = None, pending: bool = False
     ) -> follower.Following:
         """Iterate over new versions as they are published, with `for` or `async for`.
 
@@ -271,12 +298,52 @@ class Channel:
         Args:
             after: A version number. The first item is a version that is newer than this number.
             timeout: The longest time that each step waits, in seconds, or None for no limit.
+            pending: Whether a served version's arrays may still be pending, as for `get`.
 
         Returns:
             A `Following`, which is an iterator and an asynchronous iterator of `Version` objects.
         """
         start = None if after is None else index(after)
-        return follower.Following(self._backend, start, timeout, lambda: self._has_ended)
+        return follower.Following(self._backend, start, timeout, pending, lambda: self._has_ended)
+
+    def serve(
+        self,
+        host: str = "127.0.0.1",
+        port: int = 0,
+        *,
+        token: str | None = None,
+        ssl_context: "SSLContext | None" = None,
+    ) -> "Server":
+        """Start an HTTP server through which other machines can follow this channel.
+
+        The call returns once the server listens, and the server runs on a background thread. It
+        only reads the channel, and makes no copy of a version. It needs the "serve" extra.
+
+        Args:
+            host: The address to listen on. The default accepts only this machine, and "0.0.0.0"
+                accepts all machines.
+            port: The TCP port, or 0 for any free port.
+            token: The secret that every request must contain. By default it is random.
+            ssl_context: A server's TLS settings with its certificate, to serve HTTPS. Without
+                them, the token and the weights cross the network unencrypted.
+
+        Returns:
+            A `Server`, whose `url` contains the token and is the `place` for a follower's
+            `Channel`. Call its `close`, or use it in a `with` block.
+
+        Raises:
+            ValueError: An argument is not valid, or this channel is itself on a server.
+            OSError: The server cannot listen on that address and port.
+            ModuleNotFoundError: The "serve" extra is not installed.
+        """
+        if not isinstance(self._backend, ShmBackend | StoreBackend):
+            raise ValueError(
+                f"The channel at {self._backend} is already served. To relay it, copy it with "
+                "`float-array mirror`, and serve the copy."
+            )
+        module = import_lazily("float_array.channel.http.server")
+        server: Server = module.Server(self._backend, host, port, token, ssl_context)
+        return server
 
     def close(self) -> None:
         """Block until the publishes in flight are done, and refuse any further publishes.

@@ -1,8 +1,9 @@
 """The contract between `Channel` and the backends that store its versions."""
 
 import os
+import re
 from collections.abc import Callable, Mapping
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, Protocol, Self
 
 from float_array._runtime.imports import stable_path
 from float_array.checkpoints.runs import VersionId
@@ -13,8 +14,20 @@ DEFAULT_KEEP = 2  # for a new run
 # Commits a staged version, given its number (None for the next) and its pin. Returns the number.
 Commit = Callable[[int | None, str | None], int]
 
-# Opens the weights of the version with a given number. Returns None if it has been removed.
-Opener = Callable[[int], WeightMap | None]
+# Returns whether a follower has passed its timeout, or has stopped waiting for another reason.
+IsLate = Callable[[], bool]
+
+
+class Opener(Protocol):
+    """Opens the weights of the version with a given number. Returns None if it has been removed.
+
+    With `pending`, the arrays may still be on their way. An opener whose server has stalled raises
+    `Transient` once `is_late()` is true.
+    """
+
+    def __call__(
+        self, number: int, pending: bool = False, is_late: IsLate = bool
+    ) -> WeightMap | None: ...
 
 
 @stable_path
@@ -41,10 +54,13 @@ class Watch(Protocol):
 
 
 class ChannelBackend(Protocol):
-    """Stores the versions of a channel, in shared memory or in a store.
+    """Stores the versions of a channel, in shared memory, in a store or on a server.
 
     Only one thread at a time calls `stage`. Commits run one at a time, in the order of staging.
     """
+
+    def for_follower(self) -> Self:
+        """Return the backend for one `get` or `follow` to use, which may have state of its own."""
 
     def numbers(self) -> list[int]:
         """Return the numbers of the existing versions, oldest first."""
@@ -57,11 +73,18 @@ class ChannelBackend(Protocol):
         A number can be used again after a rollback, and the ID tells such versions apart.
         """
 
+    def pins(self, skip_damaged: bool = False) -> dict[str, int]:
+        """Map each pin's name to the number of the version that has it."""
+
     def pinned(self, pin: str) -> int:
         """Return the number of the version pinned under the name `pin`, or raise KeyError."""
 
     def has_ended(self) -> bool:
-        """Return whether no more versions will come. Raise PendingError if the publisher died."""
+        """Return whether no more versions will come. Raise PendingError if the publisher died.
+
+        A follower calls this first whenever it looks for a change. So a remote backend can ask its
+        server here, raise `Transient` while that is down, and answer other calls from the reply.
+        """
 
     def opener(self) -> Opener:
         """Return a function that opens a version's weights by number, for use by one follower.
@@ -81,6 +104,11 @@ class ChannelBackend(Protocol):
         """Delete the versions after `number`, or raise KeyError. Runs in order with the commits."""
 
     def close(self) -> None: ...
+
+
+def is_url(place: object) -> bool:
+    """Return whether a channel's location is on a web server."""
+    return isinstance(place, str) and re.match("https?://", place, re.IGNORECASE) is not None
 
 
 def next_number(requested: int | None, newest: VersionId | None) -> int:

@@ -8,10 +8,12 @@ from typing import NamedTuple, Self
 
 from float_array._runtime import process_hooks
 from float_array._runtime.cancel_scope import check_cancelled
+from float_array._runtime.cell import Cell
 from float_array._runtime.jobs import spawn
 from float_array._runtime.pool import pool, thread_state
 from float_array.channel.backend import (
     ChannelBackend,
+    IsLate,
     Opener,
     Version,
     Watch,
@@ -19,6 +21,7 @@ from float_array.channel.backend import (
 )
 from float_array.checkpoints.runs import VersionId
 from float_array.errors import FormatError, PendingError
+from float_array.storage.remote.errors import Transient
 
 _ROLLBACK_WAIT_SECONDS = 0.1
 
@@ -32,11 +35,19 @@ class _Deadline:
     def __init__(self, timeout: float | None, description: str) -> None:
         self._timeout, self._description = timeout, description
         self._end = math.inf if timeout is None else time.monotonic() + timeout
+        self.outage: str | None = None  # why the channel's server cannot be reached at present
+
+    def has_passed(self) -> bool:
+        return time.monotonic() >= self._end
+
+    def expire(self) -> None:
+        self._end = -math.inf
 
     def remaining(self) -> float:
-        if (seconds := self._end - time.monotonic()) <= 0:
-            raise TimeoutError(f"{self._description} was published within {self._timeout} s.")
-        return seconds
+        if (seconds := self._end - time.monotonic()) > 0:
+            return seconds
+        verb, cause = ("received", f" {self.outage}") if self.outage else ("published", "")
+        raise TimeoutError(f"{self._description} was {verb} within {self._timeout} s.{cause}")
 
     def wait(self, watch: Watch) -> None:
         seconds = min(self.remaining(), 0.05) if thread_state.check else self.remaining()
@@ -49,42 +60,57 @@ class _Deadline:
         check_cancelled()
 
 
-def _open_version(backend: ChannelBackend, found: VersionId, opener: Opener) -> Version | None:
+def _open_version(
+    backend: ChannelBackend, found: VersionId, opener: Opener, pending: bool, is_late: IsLate
+) -> Version | None:
     """Open the weights of a channel version, or return None if it was just pruned or replaced."""
-    weights = opener(found.number)
+    weights = opener(found.number, pending, is_late)
     if weights is None or backend.identify(found.number) not in (found, None):
         return None
     return Version(found.number, weights)
 
 
-def get(backend: ChannelBackend, wanted: int | str | None, timeout: float | None) -> Version:
+def get(
+    backend: ChannelBackend, wanted: int | str | None, timeout: float | None, pending: bool
+) -> Version:
     """Block until a channel has the version `wanted`, and return that version with its weights.
 
     `wanted` is a version number, the name of a pin, or None for the newest version.
     """
-    what = "version" if wanted is None else f"version {wanted}"
+    what, backend = "version" if wanted is None else f"version {wanted}", backend.for_follower()
     deadline, watch, removed = _Deadline(timeout, f"No {what}"), backend.watch(), None
     while True:
-        ended = backend.has_ended()
-        if isinstance(wanted, str):
-            found = backend.identify(backend.pinned(wanted))
-        else:
-            found = backend.newest()
-        if isinstance(wanted, int):
-            is_past = found is not None and wanted <= found.number
-            found = backend.identify(wanted) if is_past else None
-            if is_past and found in (None, removed):
-                raise missing_version_error(wanted, backend.numbers())
-        if found is not None and found != removed:
-            if (version := _open_version(backend, found, backend.opener())) is not None:
-                return version
-            removed = found
-            continue
-        if isinstance(wanted, str) and found is None:  # the pin has just moved
-            continue
-        if ended:
-            raise KeyError(f"The channel was closed with no {what}.")
+        try:
+            deadline.outage = None
+            ended, found = backend.has_ended(), _find(backend, wanted, removed)
+            if found is not None and found != removed:
+                opener = backend.opener()
+                if version := _open_version(backend, found, opener, pending, deadline.has_passed):
+                    return version
+                removed = found
+                continue
+            if ended:
+                raise KeyError(f"The channel was closed with no {what}.")
+        except Transient as error:
+            deadline.outage = str(error)
         deadline.wait(watch)
+
+
+def _find(
+    backend: ChannelBackend, wanted: int | str | None, removed: VersionId | None
+) -> VersionId | None:
+    """Return the ID of the version `wanted`, or None if it has not been published yet."""
+    while isinstance(wanted, str):
+        if found := backend.identify(backend.pinned(wanted)):  # or else the pin has just moved
+            return found
+    newest = backend.newest()
+    if wanted is None or newest is None:
+        return newest
+    if wanted > newest.number:
+        return None
+    if (found := backend.identify(wanted)) in (None, removed):
+        raise missing_version_error(wanted, backend.numbers())
+    return found
 
 
 class _Found(NamedTuple):
@@ -107,6 +133,8 @@ class Following:
         FormatError: A file of the newest version is corrupt or missing.
         PermissionError: This process may not read the newest version.
         PendingError: The publisher of a channel in shared memory has died.
+        ConnectionError: The channel's server has been unreachable for two minutes. You can keep
+            iterating, which tries for two more.
     """
 
     def __init__(
@@ -114,13 +142,17 @@ class Following:
         backend: ChannelBackend,
         after: int | None,
         timeout: float | None,
+        pending: bool,
         is_closed: Callable[[], bool],
     ) -> None:
-        self._backend, self._timeout, self._is_closed = backend, timeout, is_closed
+        self._backend = backend = backend.for_follower()
+        self._timeout, self._pending, self._is_closed = timeout, pending, is_closed
         self._after = -1 if after is None else after
         self._last: VersionId | None = None  # the last version that was returned or skipped
         self._opener = backend.opener()
         self._last_error: str | None = None
+        self._found: _Found | None = None  # a version that was opened, and not yet returned
+        self._job: Cell[_Found | bool] | None = None  # the latest poll of an `async for`
         self._watch: tuple[object, Watch] | None = None  # with the process that created it
         if after is not None:  # to notice a rollback that comes before the first step
             with suppress(OSError, PendingError):  # the first step raises the same error
@@ -135,39 +167,61 @@ class Following:
 
     def __next__(self) -> Version:
         deadline, watch = self._start_step()
-        while not (found := self._poll()):
+        while not (found := self._poll(deadline)):
             deadline.wait(watch)
         return self._deliver(found, StopIteration)
 
     async def __anext__(self) -> Version:
         deadline, watch = self._start_step()
-        while not (found := await spawn(self._poll)):
-            await watch.wait_async(deadline.remaining())
-        return self._deliver(found, StopAsyncIteration)
+        try:
+            while True:
+                # The poll of a cancelled step may still be running, and this step continues it.
+                earlier = None if self._job is None or self._job.poll() else self._job
+                self._job = spawn(self._poll, deadline, after=earlier)
+                if found := await self._job:
+                    self._job = None
+                    return self._deliver(found, StopAsyncIteration)
+                await watch.wait_async(deadline.remaining())
+        finally:
+            deadline.expire()
 
     def _start_step(self) -> tuple[_Deadline, Watch]:
         if self._watch is None or self._watch[0] is not process_hooks.process:
             self._watch = process_hooks.process, self._backend.watch()
         return _Deadline(self._timeout, "No newer version"), self._watch[1]
 
-    def _poll(self) -> _Found | bool:
+    def _poll(self, deadline: _Deadline) -> _Found | bool:
         """Open the channel's newest version if it is new, or else return whether the channel ended.
 
         This does not mark the version as seen, so a caller that is cancelled gets it next time.
         """
-        ended, removed = self._is_closed() or self._backend.has_ended(), None
+        try:
+            deadline.outage = None
+            return self._look(lambda: deadline.has_passed() or self._is_closed())
+        except Transient as error:
+            deadline.outage = str(error)
+            return self._is_closed()
+
+    def _look(self, is_late: IsLate) -> _Found | bool:
+        ended, removed = self._has_ended(), None
         while (newest := self._backend.newest()) and newest not in (self._last, removed):
+            if self._found is not None and self._found.id == newest:
+                return self._found
+            self._found = None
             if self._last is not None and newest.number <= self._last.number:
                 # A rollback or a deletion takes several steps, so let it finish.
                 time.sleep(_ROLLBACK_WAIT_SECONDS)
+                ended = self._has_ended()
                 if self._backend.newest() != newest:
                     continue
             elif newest.number <= self._after:
                 self._last = newest
                 break
             try:
-                if (version := _open_version(self._backend, newest, self._opener)) is not None:
-                    return _Found(newest, version)
+                version = _open_version(self._backend, newest, self._opener, self._pending, is_late)
+                if version is not None:
+                    self._found = _Found(newest, version)
+                    return self._found
             except (FormatError, PermissionError) as error:
                 if str(error) != self._last_error:
                     return _Found(newest, error)
@@ -175,10 +229,13 @@ class Following:
             removed = newest
         return ended
 
+    def _has_ended(self) -> bool:
+        return self._is_closed() or self._backend.has_ended()
+
     def _deliver(self, found: _Found | bool, end: type[Exception]) -> Version:
         if isinstance(found, bool):
             raise end
-        self._last, self._after = found.id, -1
+        self._last, self._after, self._found = found.id, -1, None
         if isinstance(found.outcome, Version):
             return found.outcome
         self._last_error = str(found.outcome)

@@ -71,7 +71,11 @@ class Checksums:
         start, stop = self.edges[block : block + 2]
         return xxhash.xxh3_64_digest(read_at(fd, stop - start, start))
 
-    def _matches(self, block: int, content: Any) -> bool:
+    def name_of(self, block: int) -> str:
+        """Return the name of the tensor that a block belongs to, or "" for another part."""
+        return self._names[block]
+
+    def matches(self, block: int, content: Any) -> bool:
         expected = self.digests[_DIGEST_BYTES * block : _DIGEST_BYTES * (block + 1)]
         return xxhash.xxh3_64_digest(content) == expected
 
@@ -91,7 +95,7 @@ class Checksums:
         read(start, whole)
         for block in blocks:
             content = whole[self.edges[block] - start : self.edges[block + 1] - start]
-            if not self._matches(block, content):
+            if not self.matches(block, content):
                 raise checksum_error(file, self._names[block])
             self._verified[block] = 1
         if whole is not out:
@@ -116,7 +120,7 @@ class Checksums:
         failed: list[int] = []
 
         def verify(block: int) -> None:
-            if not self._matches(block, self._content(file, block)):
+            if not self.matches(block, self._content(file, block)):
                 failed.append(block)
 
         with Prefetcher([[RangeRequest(file, 0, self.size)]]):

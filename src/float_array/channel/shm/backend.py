@@ -3,10 +3,10 @@
 import os
 import weakref
 from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 from float_array._runtime.process_hooks import after_fork
-from float_array.channel.backend import Commit, Opener, pinned_versions
+from float_array.channel.backend import Commit, IsLate, Opener, pinned_versions
 from float_array.channel.shm.manifest import Manifest, NotifierWatch, VersionEntry
 from float_array.channel.shm.publisher import Endpoints, Publisher, read_version
 from float_array.checkpoints.runs import VersionId, unknown_pin_error
@@ -87,6 +87,14 @@ class ShmBackend:
     def _entry(self, number: int) -> VersionEntry | None:
         return next((x for x in self._read_manifest().versions if x.number == number), None)
 
+    def for_follower(self) -> Self:
+        return self
+
+    @property
+    def keep(self) -> int | None:
+        """The number of versions that the publisher keeps, or None if it keeps all."""
+        return self._read_manifest().keep
+
     def numbers(self) -> list[int]:
         return [entry.number for entry in self._read_manifest().versions]
 
@@ -98,9 +106,11 @@ class ShmBackend:
         entry = self._entry(number)
         return entry and VersionId(number, entry.token)
 
+    def pins(self, skip_damaged: bool = False) -> dict[str, int]:
+        return pinned_versions({x.number: x.pin for x in self._read_manifest().versions})
+
     def pinned(self, pin: str) -> int:
-        pins = pinned_versions({x.number: x.pin for x in self._read_manifest().versions})
-        if pin not in pins:
+        if pin not in (pins := self.pins()):
             raise unknown_pin_error(pin, list(pins))
         return pins[pin]
 
@@ -117,7 +127,7 @@ class ShmBackend:
     def opener(self) -> Opener:
         return self._open
 
-    def _open(self, number: int) -> WeightMap | None:
+    def _open(self, number: int, pending: bool = False, is_late: IsLate = bool) -> WeightMap | None:
         if (entry := self._entry(number)) is None:
             return None
         try:

@@ -40,6 +40,7 @@ class Manifest(NamedTuple):
 
     versions: list[VersionEntry]  # oldest first
     spare_inodes: list[int]  # the segments that hold no version now, but may be refilled
+    keep: int | None
     closed: bool = False
 
     def write(self, fd: int) -> None:
@@ -58,9 +59,9 @@ class Manifest(NamedTuple):
             length, checksum = _HEADER.unpack_from(content)
             text = content[_HEADER.size : _HEADER.size + length]
             if zlib.crc32(text) == checksum:
-                versions, spare_inodes, closed = json.loads(text)
+                versions, spare_inodes, keep, closed = json.loads(text)
                 entries = [VersionEntry(n, pin, ProcFd(*at), id_) for n, pin, at, id_ in versions]
-                return cls(entries, spare_inodes, closed)
+                return cls(entries, spare_inodes, keep, closed)
             if not was_alive:
                 raise PendingError("The channel's publisher died in the middle of a publish.")
             was_alive = is_publisher_alive()

@@ -105,7 +105,7 @@ class Publisher:
         # Guards `_pruned` and `_refilling`, because one version is staged while another commits.
         self._lock = threading.Lock()
         self._closed = False
-        Manifest([], []).write(self.manifest.fd)
+        Manifest([], [], keep).write(self.manifest.fd)
         pipe = ProcFd.of(self.notifier.read_end)
         self.endpoints = Endpoints(self.manifest.export(), pipe, self._final_version.export())
 
@@ -167,7 +167,7 @@ class Publisher:
             pruned = [versions.pop(n)[1] for n in list(versions) if n not in numbers]
             inodes = [segment.status.st_ino for segment in self._pruned + pruned]
             entries = [entry for entry, _ in versions.values()]
-            Manifest(entries, [*inodes, *self._refilling]).write(self.manifest.fd)
+            Manifest(entries, [*inodes, *self._refilling], self._keep).write(self.manifest.fd)
             self._versions = versions
             self._pruned += pruned
         self.notifier.notify()
@@ -182,7 +182,7 @@ class Publisher:
                 self._copy_final_version()
         finally:
             entries = [entry for entry, _ in self._versions.values()]
-            Manifest(entries, [], closed=True).write(self.manifest.fd)
+            Manifest(entries, [], self._keep, closed=True).write(self.manifest.fd)
             self.notifier.notify()
 
     def _copy_final_version(self) -> None:

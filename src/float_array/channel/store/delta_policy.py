@@ -1,15 +1,18 @@
 """Decides whether a publish writes a full version, a delta, or both."""
 
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
+from contextlib import suppress
 from functools import partial
 from typing import NamedTuple
 
 from float_array.channel.store.delta_encoder import DeltaEncoder, DeltaMaker
 from float_array.checkpoints.distributed.save import Collective
-from float_array.checkpoints.runs import Run, VersionId
+from float_array.checkpoints.filenames import checkpoint_of
+from float_array.checkpoints.runs import Run, VersionId, read_manifest
+from float_array.errors import FormatError
 from float_array.formats.delta import DeltaFile
-from float_array.storage.store import Location
+from float_array.storage.store import MANIFEST, Location
 from float_array.weights.ties import join_pending
 from float_array.weights.weight_map import WeightMap
 
@@ -21,13 +24,15 @@ _MAX_CHAIN_LENGTH = 50
 class _Chain:
     """The history of one version: the last full version before it, and the deltas since then.
 
-    It outlives the publish, so it holds only version numbers and sizes.
+    It outlives the publish, so it holds only version numbers, sizes and paths.
     """
 
     def __init__(self) -> None:
         self.numbers: list[int] = []  # the numbers from a full version to this one, once committed
         self.delta_bytes = 0  # the total size of the deltas in the chain
         self.committed: VersionId | None = None
+        # The store's version, such as an ETag, of each file that rebuilding this version needs.
+        self.files: dict[str, Hashable] | None = None
 
 
 class StagedVersion(NamedTuple):
@@ -103,7 +108,7 @@ class DeltaPolicy:
             delta is not None
             and len(numbers) <= _MAX_CHAIN_LENGTH
             and delta_bytes < update.nbytes
-            and set(numbers) <= set(self._run.numbered())
+            and self._is_intact(update.base)
         )
         full = None if delta_only else self._encoder.weights()
         chain, base = update.new, update.base.committed if delta else None
@@ -111,5 +116,33 @@ class DeltaPolicy:
         def on_commit(version: VersionId) -> None:
             chain.committed, chain.delta_bytes = version, delta_bytes if delta_only else 0
             chain.numbers = [*numbers, version.number] if delta_only else [version.number]
+            earlier = update.base.files if delta_only else {}
+            with suppress(OSError, FormatError):  # the next version is then written in full
+                chain.files = (earlier or {}) | self._file_versions(
+                    self._weights_of(version.number)
+                )
 
         return StagedVersion(update.nbytes, full, delta, base, on_commit)
+
+    def _weights_of(self, number: int) -> list[str]:
+        """Return the paths of a version's manifest, and of its full weights or else its delta."""
+        if (manifest := read_manifest(folder := self._run.folder(number))) is None:
+            raise FileNotFoundError(folder.path)
+        own = checkpoint_of(manifest.entry or manifest.delta or "")
+        names = [name for name in manifest.files if checkpoint_of(name) == own]
+        return [folder.child(name).path for name in (MANIFEST, *names)]
+
+    def _file_versions(self, paths: list[str]) -> dict[str, Hashable]:
+        store = self._run.location.store
+        return dict(zip(paths, store.map_concurrent(store.version, paths), strict=True))
+
+    def _is_intact(self, chain: _Chain) -> bool:
+        """Return whether no file that a version is rebuilt from has been deleted or changed.
+
+        If one has, the next version is written in full, so that followers recover at once.
+        """
+        files = chain.files
+        with suppress(PermissionError):
+            if files is not None and None not in files.values():
+                return self._file_versions(list(files)) == files
+        return False

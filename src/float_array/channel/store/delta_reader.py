@@ -1,11 +1,14 @@
 """Reading a channel's versions from a store, using deltas where they save work."""
 
 from contextlib import suppress
+from typing import NamedTuple
 
+from float_array.channel.backend import IsLate
 from float_array.checkpoints.load import load_from, with_configs
 from float_array.checkpoints.runs import Manifest, Run, open_delta, read_manifest
 from float_array.errors import FormatError
 from float_array.formats.delta import (
+    MAX_CHAIN,
     BaseTensors,
     Delta,
     base_tensors_of,
@@ -21,6 +24,39 @@ from float_array.storage.store import Committer, Location
 from float_array.weights.weight_map import WeightMap
 
 
+class Cached(NamedTuple):
+    """The last version that a follower read, which it holds in memory to apply deltas to."""
+
+    number: int
+    tensors: BaseTensors
+
+
+def by_deltas(
+    run: Run, cached: Cached | None, number: int, manifest: Manifest
+) -> tuple[BaseTensors, WeightMap] | None:
+    """Return version `number` as deltas that are applied lazily to `cached`, flat and as a map.
+
+    Return None if no chain of deltas connects the two versions, or if the deltas are no smaller
+    than the full weights.
+    """
+    route, budget = [number], manifest.nbytes
+    step: Manifest | None = manifest
+    while cached and step and step.base is not None and cached.number <= step.base < route[-1]:
+        budget -= step.files.get(step.delta or "", budget)
+        if budget <= 0 or len(route) > MAX_CHAIN:
+            break
+        if step.base == cached.number:
+            tensors = cached.tensors
+            for each in reversed(route):
+                delta = Delta(open_delta(run.folder(each)))
+                tensors = delta.applied_to(tensors)
+            weights = weights_of(tensors, delta.metadata)
+            return tensors, with_configs(weights, run.folder(number), manifest.files)
+        route.append(step.base)
+        step = read_manifest(run.folder(step.base))
+    return None
+
+
 class DeltaReader:
     """Reads versions for one follower, and caches the last one if the channel uses deltas.
 
@@ -29,17 +65,19 @@ class DeltaReader:
 
     def __init__(self, location: Location, committer: Committer) -> None:
         self._run, self._committer = Run(location), committer
-        self._cached: tuple[int, BaseTensors] | None = None
+        self._cached: Cached | None = None
 
-    def __call__(self, number: int) -> WeightMap | None:
+    def __call__(
+        self, number: int, pending: bool = False, is_late: IsLate = bool
+    ) -> WeightMap | None:
         """Return the verified weights of version `number`, or None if it does not exist."""
         folder = self._run.folder(number)
         if (manifest := read_manifest(folder)) is None:
             return None
         # If a delta fails, a full read either avoids it or names the file that is at fault.
         with suppress(FormatError, OSError):
-            if (weights := self._read_by_deltas(number, manifest)) is not None:
-                return weights
+            if found := by_deltas(self._run, self._cached, number, manifest):
+                return self._cache(number, *found)
         try:
             return self._read_in_full(number, manifest)
         except (FormatError, OSError):
@@ -49,29 +87,6 @@ class DeltaReader:
             if missing:
                 raise missing_file_error(missing[0].path) from None
             raise
-
-    def _read_by_deltas(self, number: int, manifest: Manifest) -> WeightMap | None:
-        """Rebuild version `number` by applying deltas to the version that was read last.
-
-        Return None if no chain of deltas connects the two versions, or if the deltas are no smaller
-        than the full weights.
-        """
-        if self._cached is None:
-            return None
-        (cached, tensors), route, budget = self._cached, [number], manifest.nbytes
-        step: Manifest | None = manifest
-        while step and step.base is not None and cached <= step.base < route[-1]:
-            if (budget := budget - step.files.get(step.delta or "", budget)) <= 0:
-                break
-            if step.base == cached:
-                for each in reversed(route):
-                    delta = Delta(open_delta(self._run.folder(each)))
-                    tensors = delta.applied_to(tensors)
-                weights = self._cache(number, tensors, delta.metadata)
-                return with_configs(weights, self._run.folder(number), manifest.files)
-            route.append(step.base)
-            step = read_manifest(self._run.folder(step.base))
-        return None
 
     def _read_in_full(self, number: int, manifest: Manifest) -> WeightMap:
         """Load version `number` from its files alone, without reusing the version read last.
@@ -87,17 +102,17 @@ class DeltaReader:
                 file.mapped(0, file.size)  # mapping verifies the checksums, on all cores
         if not (manifest.deltas or must_copy):
             return weights
-        rebuilt = self._cache(number, base_tensors_of(weights), weights.metadata)
+        rebuilt = self._cache(number, base_tensors_of(weights), weights)
         if not manifest.deltas:
             self._cached = None
-        rebuilt.description, rebuilt._provenance = weights.description, weights._provenance
         return rebuilt
 
-    def _cache(self, number: int, tensors: BaseTensors, metadata: dict[str, str]) -> WeightMap:
+    def _cache(self, number: int, tensors: BaseTensors, lazy: WeightMap) -> WeightMap:
         """Read version `number` into memory, keep it for applying later deltas, and return it."""
         tensors = _in_memory(tensors)
-        self._cached = number, tensors
-        return weights_of(tensors, metadata)
+        self._cached, weights = Cached(number, tensors), weights_of(tensors, lazy.metadata)
+        weights.description, weights._provenance = lazy.description, lazy._provenance
+        return weights
 
 
 def _in_memory(tensors: BaseTensors) -> BaseTensors:

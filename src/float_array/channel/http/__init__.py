@@ -1,0 +1,1 @@
+"""Channels between machines: the HTTP server of a channel, and the backend that follows a URL."""
