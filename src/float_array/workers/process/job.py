@@ -10,7 +10,7 @@ import sys
 import time
 import weakref
 from collections.abc import Callable
-from concurrent.futures import Executor, Future
+from concurrent.futures import CancelledError, Executor, Future
 from functools import cache, lru_cache
 from multiprocessing.reduction import ForkingPickler
 from typing import Any
@@ -21,6 +21,7 @@ from float_array._runtime.cell import Cell, ready
 from float_array._runtime.futures import copy_outcome
 from float_array._runtime.jobs import ExecutorJob, Work
 from float_array._runtime.pool import pool
+from float_array._runtime.task_group import in_group
 from float_array._runtime.tracing import Timing, record
 from float_array.arrays.base import BaseFloatArray
 from float_array.base.dtypes import NDArray
@@ -41,6 +42,7 @@ from float_array.workers.process.recycled import (
     worker_mappings,
 )
 from float_array.workers.process.results import Reply, read_reply, write_error, write_result
+from float_array.workers.process.ticket import Ticket
 from float_array.workers.returns import Check
 from float_array.workers.shm_placement import ArrayExporter, SharedRegion
 from float_array.workers.worker_cache import attach_and_retain, worker_cache
@@ -72,11 +74,18 @@ class ProcessJob(ExecutorJob[Any]):
         self._awaited: Cell[Any] | None = None
         self._built_by: list[set[int]] = []  # the workers that have each `per_worker` argument
         self._omitted_arrays = False  # whether the arrays of a `per_worker` argument were not sent
+        # A ticket costs several system calls, so only the calls of a TaskGroup get one.
+        self._needs_ticket = in_group()
+        self._ticket: Ticket | None = None
 
     def stop(self) -> bool:
         # Do not cancel the pool's future. On Python 3.11, a pool that breaks after that leaves its
-        # other futures pending forever. A cancelled call is sent as an empty message instead.
-        return self.claim() is not None
+        # other futures pending forever. A cancelled call is sent as an empty message instead, or
+        # the worker skips it if it was sent already.
+        if self.claim() is None and not ((ticket := self._ticket) and ticket.take()):
+            return False
+        self._sent = None
+        return True
 
     def send(self) -> Future[Any] | None:
         payload: Any = LazyPayload(self)  # the worker receives it as bytes
@@ -87,7 +96,11 @@ class ProcessJob(ExecutorJob[Any]):
 
         Return empty bytes if the call was cancelled, or if an argument holds a pending array.
         """
-        call = self._sent = self._sent or self.claim()
+        by_value = self.executor in _by_value_only or not HAS_PROC
+        # Create the ticket before the claim, so that `stop` can always take one of the two.
+        ticket = Ticket.create() if self._needs_ticket and self._call and not by_value else None
+        self._ticket = ticket
+        call = self._sent = self.claim()
         if call is None:
             return b""
         fn, (arguments,) = call
@@ -99,7 +112,7 @@ class ProcessJob(ExecutorJob[Any]):
         handles: list[ProcFd | RecycledFd] = []
         arrays: list[tuple[Any, ...] | None]
         output = spare = None
-        if self.executor in _by_value_only or not HAS_PROC:
+        if by_value:
             arrays = [_by_value(source) if source else None for source in sources]
         else:
             handles, arrays = self._export(sources, arguments.groups())
@@ -108,7 +121,8 @@ class ProcessJob(ExecutorJob[Any]):
             self._slot = result_segments.take(self._name)
             spare = self._slot.spare if self._slot else None
         files = _dumps_cached((tuple(handles), output, spare))
-        message = (arguments.bind(fn), [ref.key for ref in cached], files, arrays)
+        cached_keys = [ref.key for ref in cached]
+        message = (arguments.bind(fn), cached_keys, files, arrays, ticket and ProcFd.of(ticket))
         stream = io.BytesIO()
         try:
             pickler = _pickler_for(_pool_module(self.executor))(stream)
@@ -148,6 +162,15 @@ class ProcessJob(ExecutorJob[Any]):
         arrays = [describe(source, next(regions)) if source else None for source in sources]
         return exporter.handles(), arrays
 
+    def _take_back(self) -> bool:
+        """Make a call that no worker ran cancellable again. Return False if it was cancelled."""
+        call, self._sent = self._sent, None
+        if call is None:
+            return False
+        self._call.append(call)
+        ticket, self._ticket = self._ticket, None
+        return ticket is None or ticket.take()
+
     def _send_again(self) -> None:
         """Submit the call to the process pool again, after a worker returned it without running it.
 
@@ -167,16 +190,18 @@ class ProcessJob(ExecutorJob[Any]):
         slot, self._slot = self._slot, None
         fd_server.withdraw(self._secrets)  # a worker that was killed has not used its tokens
         failed = future.cancelled() or future.exception() is not None
-        if not failed and future.result() is None and not self.done and self._sent:
+        if not failed and future.result() is None and self._take_back():
             self._send_again()
             return
-        self._sent = None
+        self._sent = self._ticket = None
         self.claim()
         if failed:
             if slot is not None:
                 result_segments.discard(slot)
             copy_outcome(self, future)
-        elif (reply := future.result()) is not None:
+        elif (reply := future.result()) is None:
+            self.fail(CancelledError("The call was cancelled before it started."))
+        else:
             record(reply.timing)
             if reply.timing and reply.traceback is None:
                 for pids in self._built_by:
@@ -247,8 +272,9 @@ class LazyPayload:
 def _run_in_worker(packed: bytes) -> Reply | None:
     """Unpickle and run a submitted call in a worker process, and return its result or error.
 
-    Return None without running it if `packed` is empty, or if this worker cannot open the call's
-    shared memory or lacks a `per_worker` object that the call expects to be cached.
+    Return None without running it if `packed` is empty, if the call was cancelled, or if this
+    worker cannot open the call's shared memory or lacks a `per_worker` object that the call expects
+    to be cached.
     """
     try:
         return _run_packed(packed) if packed else None
@@ -259,12 +285,14 @@ def _run_in_worker(packed: bytes) -> Reply | None:
 def _run_packed(packed: bytes) -> Reply | None:
     start, name = time.monotonic_ns(), "fn"
     try:
-        call, cached_keys, files, arrays = pickle.loads(packed)
+        call, cached_keys, files, arrays, ticket = pickle.loads(packed)
         handles, output, spare = _loads_cached(files)
         if not all(map(worker_cache.has, cached_keys)):
             return None
         try:
             mapped = [_attach(handle) for handle in handles]
+            if ticket is not None and not Ticket.of_parent(ticket).take():
+                return None
         except OSError:
             return None
         name = name_of(call.fn)

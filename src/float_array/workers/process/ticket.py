@@ -1,0 +1,35 @@
+"""`Ticket`, which lets a parent cancel a call that is already in the pipe to a pool's workers."""
+
+import os
+from typing import Self
+
+from float_array.storage.mmap import Descriptor, ProcFd
+
+
+class Ticket(Descriptor):
+    """A pipe that holds one byte, which stands for the right to run or to cancel one call.
+
+    The worker takes the byte before it runs the call, and the parent takes it to cancel the call.
+    Only one of them can succeed, and neither waits for the other.
+    """
+
+    @classmethod
+    def create(cls) -> Self:
+        """Return a ticket that nobody has taken, and that a forked child cannot take."""
+        reading, writing = os.pipe()
+        ticket, other_end = cls(reading).close_in_children(), Descriptor(writing)
+        os.set_blocking(ticket.fd, False)
+        os.write(other_end.fd, b"\0")
+        return ticket
+
+    @classmethod
+    def of_parent(cls, handle: ProcFd) -> Self:
+        """Open the parent's ticket in a worker, or raise OSError."""
+        return cls.open(handle, os.O_RDONLY | os.O_NONBLOCK)
+
+    def take(self) -> bool:
+        """Return True for the first caller in any process, and False for all others."""
+        try:
+            return bool(os.read(self.fd, 1))
+        except OSError:
+            return False
