@@ -237,6 +237,26 @@ def test_an_export_of_the_buffer_cannot_change_a_finished_array(keeps_variable):
     assert not x.data().any()
 
 
+def test_an_export_is_found_when_several_parameters_share_one_reference():
+    def finish(writer, first, second):  # since Python 3.14, these borrow the caller's reference
+        writer.finish()
+
+    x, writer = fa.promise(fa.Spec(3, "uint8"))
+    out = writer.buffer
+    view = memoryview(out)
+    finish(writer, out, out)
+    view[0] = 1
+    assert not x.data().any()
+
+
+def test_a_view_that_another_thread_makes_during_finish_is_read_only(monkeypatch):
+    x, writer = fa.promise(fa.Spec(3))
+    has_views, views = writer._has_views, []
+    monkeypatch.setattr(writer, "_has_views", lambda: has_views() or views.append(writer.buffer[:]))
+    writer.finish()
+    assert np.shares_memory(views[0], x.data()) and not views[0].flags.writeable
+
+
 @pytest.mark.parametrize(
     ("raised", "read"), [(OSError, OSError), (KeyboardInterrupt, fa.PendingError)]
 )

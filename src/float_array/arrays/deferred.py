@@ -7,7 +7,6 @@ from concurrent.futures import Future
 from functools import partial
 from inspect import CO_OPTIMIZED
 from itertools import dropwhile, islice
-from operator import countOf
 from traceback import walk_stack
 from types import FrameType
 from typing import Any
@@ -193,7 +192,7 @@ class Writer:
 
         The call is zero-copy, unless a view of the buffer is still alive, such as a slice, a
         memoryview or a torch tensor. Such a view could change the values later, so they are then
-        copied. The caller's variables that refer to the buffer itself do not count as views.
+        copied. One variable of the caller may still refer to the buffer itself.
 
         Raises:
             PendingError: `finish()` or `fail()` was already called.
@@ -234,8 +233,8 @@ class Writer:
         cell = self._cell
         try:
             if error is None:
+                self._protect()  # first, since another thread may create a view at any time
                 must_copy = not cell.done and self._has_views()
-                self._protect()
                 holder = [self._freeze(self.buffer, must_copy)]
                 self._release()
                 cell.resolve_from(holder)
@@ -257,7 +256,9 @@ class Writer:
             return True
         # A memoryview or a torch tensor refers to the buffer itself, just as a variable does.
         others = sys.getrefcount(self._buffer) - UNSHARED_REFCOUNT
-        return others > 0 and others > _count_variables(id(self._buffer), sys._getframe(2))
+        if others == 1:
+            return not _is_in_variable(id(self._buffer), sys._getframe(2))
+        return others > 1
 
     def _protect(self) -> None:
         buffer = self.buffer
@@ -289,10 +290,12 @@ class Writer:
             self._cell.fail(PendingError(f"{cause} Keep it until you call finish() or fail()."))
 
 
-def _count_variables(target: int, method: FrameType) -> int:
-    """Return how many variables refer to the object with the id `target`, in a calling function.
+def _is_in_variable(target: int, method: FrameType) -> bool:
+    """Return whether a variable in a near caller of `method` is the object with the id `target`.
 
-    The count is from the innermost of the few callers of `method` that has such a variable.
+    NumPy does not count an ndarray's exports, so only this tells the variable of `with writer as
+    out` from a memoryview of it. Do not count the variables: since Python 3.14, several of them can
+    share one reference.
     """
     frame = method
     for _ in range(_MAX_CALLERS):
@@ -300,15 +303,15 @@ def _count_variables(target: int, method: FrameType) -> int:
             break
         frame = frame.f_back
         holder = [frame.f_locals]
-        count = countOf(map(id, [*holder[0].values()]), target)
+        is_found = target in map(id, [*holder[0].values()])
         # Before Python 3.13, a function's frame keeps this dict, and so its present variables
         # alive. The dict is left as it is if a debugger or a caller of `locals()` uses it.
         is_copy = type(holder[0]) is dict and frame.f_code.co_flags & CO_OPTIMIZED
         if is_copy and not frame.f_trace and sys.getrefcount(holder[0]) <= UNSHARED_REFCOUNT + 1:
             holder[0].clear()
-        if count:
-            return count
-    return 0
+        if is_found:
+            return True
+    return False
 
 
 def new_promise(
