@@ -92,3 +92,16 @@ def test_cancelling_a_stage_leaves_the_earlier_stage_to_its_other_readers(execut
     assert found.result(PATIENCE).tolist() == [1, 3]
     with pytest.raises(cf.CancelledError):
         total.data(timeout=PATIENCE)
+
+
+def test_a_stage_occupies_no_worker_while_an_array_in_the_previous_result_is_pending(executor):
+    for error in None, OSError("no signal"):
+        frame, writer = fa.promise(FRAME)
+        previous = cf.Future()
+        previous.set_result([frame])
+        total = fa.submit(np.sum, previous, executor=executor)
+        try:
+            assert fa.submit(int, "3", executor=executor).result(PATIENCE) == 3
+        finally:
+            writer.fail(error) if error else writer.finish()
+        assert total.exception(PATIENCE) is error

@@ -64,10 +64,24 @@ class FutureResult:
     """A placeholder for a future that was passed to `submit`. The function receives its result.
 
     The arrays in that result are snapshotted when the future resolves.
+
+    Attributes:
+        cell: Resolves when the future and all the arrays in its result are ready.
     """
 
     def __init__(self, cell: Cell[Any]) -> None:
-        self.cell = cell.then(lambda value: Arguments((value,), {}))
+        self.cell: Cell[Arguments] = Cell()
+        captured = cell.then(lambda value: Arguments((value,), {}))
+        self.cell.inputs = (captured,)
+        captured.subscribe(self._wait_for_arrays)
+
+    def _wait_for_arrays(self, captured: Cell["Arguments"]) -> None:
+        def finish(done: Cell[Any]) -> object:
+            return cell.fail(done.failure) if done.failure else cell.resolve(captured.value)
+
+        cell, arrays = self.cell, None if captured.failure else join(captured.value.pending)
+        cell.inputs = (arrays or captured,)
+        cell.inputs[0].subscribe(finish)
 
     def value(self) -> Any:
         arguments = self.cell.result()
