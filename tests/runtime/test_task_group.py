@@ -82,6 +82,16 @@ def test_a_normal_exit_raises_the_first_error_that_nobody_has_read(one_thread, c
     assert not caplog.records
 
 
+def test_an_error_that_several_calls_share_is_raised_and_not_also_logged(caplog):
+    error = Stop()
+    with pytest.raises(Stop), fa.TaskGroup():
+        for _ in range(3):
+            fa.promise(SPEC)[1].fail(error)
+    error = None
+    gc.collect()
+    assert not caplog.text
+
+
 def test_an_error_that_was_read_through_a_later_stage_is_not_raised_again():
     with fa.TaskGroup():
         x = fa.submit(fail, "early", returns=SPEC)
@@ -214,6 +224,24 @@ def test_saves_and_publishes_are_waited_for_and_never_cancelled(tmp_path):
 
     with pytest.raises(ZeroDivisionError), fa.TaskGroup():
         fa.save_async({"w": fa.blockwise(lambda _: 1 / 0, x, dtype="float32")}, tmp_path / "c")
+
+
+def test_cancelling_a_group_ends_its_wait_for_a_save_whose_arrays_are_pending(tmp_path):
+    x, writer = fa.promise(SPEC)
+    group, saves = fa.TaskGroup(), []
+
+    def save():
+        with group:
+            saves.append(fa.save_async({"w": x}, tmp_path / "a"))
+
+    exited = fa.submit(save)
+    try:
+        eventually(lambda: group._wakeup.inputs)
+        group.cancel()
+        exited.result(PATIENCE)
+    finally:
+        writer.finish()
+    assert saves[0].result() is None
 
 
 def test_a_long_lived_group_holds_no_finished_results_and_no_errors_that_were_read():

@@ -296,6 +296,19 @@ def test_a_cancelled_task_group_cancels_a_promise_of_a_pool():
     assert writer.cancelled and array.done()
 
 
+def test_a_cancelled_task_group_ends_the_wait_of_a_producer_for_a_buffer():
+    pool = fa.BufferPool(SPEC, 1)
+    held = filled(pool, 1)
+    with fa.TaskGroup() as group:
+        assert is_exhausted(pool) and not group._promises
+        producer = fa.submit(pool.promise, PATIENCE)
+        eventually(lambda: pool._waiters)
+        group.cancel()
+    assert producer.cancelled()
+    del held
+    assert not is_exhausted(pool)
+
+
 def test_a_worker_maps_each_buffer_once_and_unmaps_it_when_the_pool_is_dropped(processes):
     pool, worker, seen = fa.BufferPool(SPEC, 1), call(processes, os.getpid), set()
     for number in range(5):

@@ -44,6 +44,9 @@ class TaskGroup:
         self._children: set[TaskGroup] = set()
         self._process: object = None  # the process in which the block is running, if it is
         self._entered = self._cancelled = False
+        self._wakeup: Cell[Any] = (
+            Cell()
+        )  # what the exit waits for while a save's inputs are pending
 
     def cancel(self) -> None:
         """Cancel the group's promises, and its calls and ops that have not started. Never blocks.
@@ -56,6 +59,7 @@ class TaskGroup:
             cell.abort()
         for child in self._children.copy():
             child.cancel()
+        self._wakeup.resolve(None)
 
     def __enter__(self) -> Self:
         if self._entered:
@@ -119,10 +123,22 @@ class TaskGroup:
             if not cells:
                 return
             for cell in cells:
+                if (inputs := self._saves.get(cell)) is not None and not inputs.done:
+                    yield self._ready_or_cancelled(inputs)
+                    continue
                 if self._cancelled and cell in self._calls:
                     cell.abort()  # again, in case it was on its way to an executor the first time
                 yield cell
                 self._on_done(cell)  # this thread may wake before the callback has run
+
+    def _ready_or_cancelled(self, inputs: Cell[Any]) -> Cell[Any]:
+        """Return a cell that resolves when `inputs` is done or the group is cancelled."""
+        wakeup = self._wakeup = Cell()
+        wakeup.inputs = (inputs,)  # so that a wait detects a deadlock with an event loop
+        inputs.subscribe(lambda _: wakeup.resolve(None))
+        if self._cancelled:
+            wakeup.resolve(None)
+        return wakeup
 
     def _close(self, raise_unread: bool) -> None:
         """Stop accepting work, and pass what is unfinished to the enclosing group."""
@@ -142,6 +158,9 @@ class TaskGroup:
             return
         for failure in failures.copy():
             if not failure.seen:
+                for other in failures.copy():  # a broken pool gives one error to all its calls
+                    if other.error is failure.error:
+                        other.seen = True
                 raise failure.read()
         if parent is not None and parent._cancelled:
             raise CancelledError("The enclosing TaskGroup was cancelled.")

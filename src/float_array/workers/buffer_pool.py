@@ -15,6 +15,7 @@ from float_array._runtime.cell import Cell
 from float_array._runtime.messages import log
 from float_array._runtime.pool import shield_pool
 from float_array._runtime.process_hooks import after_fork
+from float_array._runtime.task_group import add_promise
 from float_array.arrays.deferred import DeferredFloatArray, Writer, new_promise
 from float_array.base.dtypes import NDArray
 from float_array.base.spec import Spec, as_spec
@@ -118,6 +119,7 @@ class BufferPool:
 
         Raises:
             TimeoutError: No buffer became free in time. The message says what holds the buffers.
+            CancelledError: The enclosing `TaskGroup` was cancelled while no buffer was free.
             OSError: There is not enough shared memory for a buffer.
         """
         waiter: Cell[None] = Cell()
@@ -134,6 +136,7 @@ class BufferPool:
         finally:
             if waiter in self._waiters:  # no function call, so Ctrl-C cannot come between
                 del self._waiters[waiter]
+            waiter.resolve(None)  # so that a TaskGroup forgets a waiter that gave up
 
     async def promise_async(self) -> tuple[DeferredFloatArray, Writer]:
         """Take a buffer as `promise` does, but wait without blocking the event loop.
@@ -145,6 +148,7 @@ class BufferPool:
             `(array, writer)`. The buffer is not cleared, so write every element.
 
         Raises:
+            CancelledError: The enclosing `TaskGroup` was cancelled while no buffer was free.
             OSError: There is not enough shared memory for a buffer.
         """
         waiter: Cell[None] = Cell()
@@ -155,6 +159,7 @@ class BufferPool:
         finally:
             if waiter in self._waiters:
                 del self._waiters[waiter]
+            waiter.resolve(None)
 
     def _enqueue(self, waiter: Cell[None]) -> bool:
         """Put a waiter at the end of the queue, and return whether it was served at once."""
@@ -165,6 +170,7 @@ class BufferPool:
                 while True:
                     self._events.get_nowait()
         if not waiter.done:
+            add_promise(waiter)  # a cancelled group would otherwise wait for a blocked producer
             self._events.put(None)  # a thread that is serving already may have to poll sooner
             shield_pool.post(self._serve_in_background)
         return waiter.done
