@@ -4,6 +4,7 @@ import os
 from typing import Self
 
 from float_array.storage.mmap import Descriptor, ProcFd
+from float_array.system.files import NONBLOCKING
 
 
 class Ticket(Descriptor):
@@ -25,7 +26,7 @@ class Ticket(Descriptor):
     @classmethod
     def of_parent(cls, handle: ProcFd) -> Self:
         """Open the parent's ticket in a worker, or raise OSError."""
-        return cls.open(handle, os.O_RDONLY | os.O_NONBLOCK)
+        return cls.open(handle, os.O_RDONLY | NONBLOCKING)
 
     def take(self) -> bool:
         """Return True for the first caller in any process, and False for all others."""
