@@ -48,12 +48,13 @@ def one_thread():
         yield executor
 
 
-def queue_ten(executor, ran):
+def queue_ten(executor, ran, opens=True):
     """Start a call that blocks the executor, and ends once the ten calls behind it are done."""
     gate = Gate()
     running = fa.submit(gate, returns=SPEC, executor=executor)
     queued = [fa.submit(ran.append, i, executor=executor) for i in range(10)]
-    gate.open_after(queued[-1])
+    if opens:
+        gate.open_after(queued[-1])
     assert gate.started.wait(PATIENCE)
     return gate, running, queued
 
@@ -112,8 +113,9 @@ def test_the_errors_of_ops_promises_and_wrong_results_are_raised():
 def test_an_exception_cancels_what_has_not_started_and_waits_for_the_rest(one_thread):
     ran = []
     with pytest.raises(Stop), fa.TaskGroup():
-        gate, running, queued = queue_ten(one_thread, ran)
+        gate, running, queued = queue_ten(one_thread, ran, opens=False)
         doubled = running * 2
+        gate.open_after(doubled.future)
         raise Stop
     assert gate.finished.is_set() and running.data(timeout=0).all()
     assert all(x.cancelled() for x in queued) and not ran
