@@ -18,7 +18,9 @@ def run_compiler(output, *arguments, language="c++"):
     standard = "-std=c++17" if language == "c++" else "-std=c11"
     includes = ["-I", fa.get_include(), "-isystem", sysconfig.get_paths()["include"]]
     options = [standard, "-pthread", "-fPIC", "-fvisibility=hidden", *includes]
-    subprocess.run([*compiler.split(), *map(str, [*options, *arguments, "-o", output])], check=True)
+    command = [*compiler.split(), *map(str, [*options, *arguments, "-o", output])]
+    # A sanitizer that is preloaded for Python would also slow the compiler down.
+    subprocess.run(command, check=True, env=os.environ | {"LD_PRELOAD": ""})
     return output
 
 

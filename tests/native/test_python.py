@@ -119,8 +119,6 @@ def test_unusual_layouts_cross(probe):
 
 
 def test_torch_tensors_go_in(probe):
-    if "sanitize" in " ".join(FLAGS):
-        pytest.skip("torch does not load under the sanitizers")
     import torch
 
     tensor = torch.arange(6, dtype=torch.bfloat16).reshape(2, 3).T

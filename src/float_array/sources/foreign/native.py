@@ -182,32 +182,30 @@ class _Export:
 
     def advance(self) -> Cell[Any] | None:
         """Resolve or fail the tensor if possible. Otherwise return the cell to wait for, if any."""
-        cell = self._source.pending
+        cell, values = self._source.pending, None
         if cell is None or (cell.poll() and cell.failure is None):
-            try:
+            with suppress(Exception):  # the read below raises it again, for the readers
                 values = self._source.resolve_nowait().peek()
-            except Exception as error:
-                return self._fail(error)
-            if values is not None:
-                return self._resolve(values)
-            if not self._is_wanted:
-                return None
-            cell = vars(self).get("_read") if _is_exiting else self._start_read()
-        if cell is not None and cell.poll():
-            if cell.failure is not None:
-                return self._fail(cell.failure.read())
-            # A pending source may have resolved since the first check.
-            return self.advance() if cell is self._source.pending else self._resolve(cell.value)
-        if cell is None or _is_exiting:
-            return self._fail(PendingError("Python exited before this array had its values."))
-        self._awaited = cell
-        cell.subscribe(self._callback)
-        return cell
+            cell = self._read() if values is None and self._is_wanted else None
+            if cell is not None and cell.poll() and cell.failure is None:
+                values = cell.value
+        if values is not None:
+            self._resolve(values)
+        elif cell is not None and cell.failure is not None:
+            self._fail(cell.failure.read())
+        elif cell is not None and _is_exiting:
+            self._fail(PendingError("Python exited before this array had its values."))
+        elif cell is not None:
+            self._awaited = cell
+            cell.subscribe(self._callback)
+            return cell
+        return None
 
-    def _start_read(self) -> Cell[NDArray]:
+    def _read(self) -> Cell[NDArray]:
+        """Return the job that reads the lazy source, and start it if no thread has done so."""
         job = Job(values_of, (self._source,)).repeat_after_fork()
-        first: Job[NDArray] = vars(self).setdefault("_read", job)
-        return job.after(None) if first is job else first
+        first: Job[NDArray] = vars(self).setdefault("_job", job)
+        return job.after(None) if first is job and not _is_exiting else first
 
     def _resolve(self, values: NDArray) -> None:
         self._outcomes.append(values)
