@@ -138,6 +138,34 @@ def test_release_runs_once_after_the_last_view_or_export_with_the_owner_still_al
     assert calls == [True] and alive() is None
 
 
+@pytest.mark.parametrize("make", [VALUES.copy, lambda: bytearray(24), fa.FloatBuffer(VALUES).data])
+def test_a_borrowed_buffer_is_released_once_after_the_last_view_although_its_owner_lives(make):
+    calls, owner = [], make()
+    x = fa.ExternalFloatArray(owner, release=lambda: calls.append(1))
+    view, export = x[1:], np.from_dlpack(x)
+    assert np.shares_memory(export, np.asarray(owner))
+    del x, view
+    assert not calls
+    del export
+    assert calls == [1]
+
+
+def test_a_refused_buffer_is_not_released():
+    calls = []
+    with pytest.raises(fa.ShapeError):
+        fa.ExternalFloatArray(bytearray(24), shape=7, release=lambda: calls.append(1))
+    with pytest.raises(fa.DTypeError, match="release must be a function"):
+        fa.ExternalFloatArray(bytearray(24), release=3)
+    assert not calls
+
+
+def test_release_may_close_the_borrowed_memory_map():
+    mapping = mmap.mmap(-1, 16)
+    x = fa.ExternalFloatArray(mapping, release=mapping.close)
+    del x
+    assert mapping.closed
+
+
 def test_materialize_releases_a_foreign_owner():
     calls = []
     x = fa.ExternalFloatArray.from_address(

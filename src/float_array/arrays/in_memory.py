@@ -149,10 +149,11 @@ class ExternalFloatArray(SourceArray, form="borrowed"):
         values, frozen = reshaped(values, shape), bool(frozen) or immutable
         if release is not None:
             # Only this array's views and exports refer to the new base, unlike the one of `source`.
-            memory = Memory(address_of(values), values, frozen)
+            holder = [values, source]
+            memory = Memory(address_of(values), holder, frozen)
             values = memory.array(values.shape, values.dtype, values.strides)
             # Do not release at exit, when other threads and exit hooks may still read the memory.
-            weakref.finalize(memory, _release, release, source).atexit = False
+            weakref.finalize(memory, _release, release, holder).atexit = False
         self._fa_source = InMemory(values, frozen)
 
     @classmethod
@@ -203,8 +204,9 @@ class ExternalFloatArray(SourceArray, form="borrowed"):
         return cls(memory.array(shape, dtype, strides), release=release, frozen=frozen)
 
 
-def _release(release: Callable[[], object], owner: object) -> None:
-    """Call `release`. The argument `owner` only keeps the owner alive until that call returns."""
+def _release(release: Callable[[], object], holder: list[Any]) -> None:
+    """Call `release`. `holder` has our ndarray on the memory, and then the memory's owner."""
+    del holder[0]  # a buffer that is still exported could not be closed or resized
     release()
 
 

@@ -11,7 +11,8 @@ NAMESPACE_BEGIN(detail)
 inline void register_float_array_errors() {
     static std::atomic<bool> registered{false};
     if (!registered && !registered.exchange(true))
-        register_exception_translator([](const std::exception_ptr &thrown, void *) { float_array::python::translate(thrown); });
+        ::nanobind::register_exception_translator(
+            [](const std::exception_ptr &thrown, void *) { float_array::python::translate(thrown); });
 }
 
 template <class T> struct float_array_caster {
