@@ -152,7 +152,7 @@ def test_cpp_sees_the_values_that_a_borrowed_array_had_at_the_call(probe):
 def test_an_op_does_not_overwrite_a_donated_array_that_cpp_holds(probe):
     x = fa.FloatBuffer(VALUES)
     holder = probe.Holder(x)
-    same_bits(x.allow_inplace() + 1, VALUES + 1)
+    same_bits(fa.ops.add(x, 1, allow_inplace=[True, False]), VALUES + 1)
     same_bits(holder.get(), VALUES)
     with pytest.raises(fa.DonatedError):
         probe.same(x)

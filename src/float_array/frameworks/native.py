@@ -4,7 +4,11 @@ from collections.abc import Mapping
 from functools import cache
 from typing import Any
 
+import numpy as np
+
 from float_array.arrays.base import BaseFloatArray, SourceArray, asarray, wrap, wrap_owned
+from float_array.base.dtypes import is_supported
+from float_array.kernels.memory import copy_of, is_frozen
 from float_array.kernels.native.bridge import set_objects
 from float_array.kernels.native.build import INCLUDE_DIR
 from float_array.sources.foreign import native
@@ -39,6 +43,8 @@ def _connected_bridge() -> Any:
 
 def _export(x: Any) -> Any:
     """Return a capsule with a tensor for any array, or None if `x` is not an array."""
+    if type(x) is np.ndarray and is_supported(x.dtype) and not is_frozen(x):
+        return native.export(wrap_owned(copy_of(x)))  # several times faster than asarray()
     if not isinstance(x, BaseFloatArray) and hasattr(type(x), native.METHOD):
         native.check_capsule(capsule := x.__float_array__())
         return capsule

@@ -84,11 +84,12 @@ namespace detail {
 inline std::atomic<fa_tensor *(*)(fa_tensor *, double)> python_wait{nullptr};
 
 inline int64_t checked_size(const Shape &shape) {
-    int64_t size = 1, nonzero = 1;
+    int64_t size = 1;
+    double nonzero = 1;
     for (int64_t n : shape) {
-        if (n < 0 || n > PTRDIFF_MAX / 32 / nonzero)
+        if (n < 0 || (nonzero *= double(n ? n : 1)) > double(PTRDIFF_MAX / 32))
             throw ShapeError("Shape " + to_string(shape) + " has a negative size, or is too large.");
-        size *= n, nonzero *= n ? n : 1;
+        size *= n;
     }
     return size;
 }
@@ -151,16 +152,17 @@ struct Producer : fa_tensor {
     virtual const char *error() = 0;
     virtual void cancel() = 0;
 
-    static Producer &of(fa_tensor *tensor) { return *static_cast<Producer *>(tensor); }
+    static Producer &of(fa_tensor *tensor) { return static_cast<Producer &>(*tensor); }
     const Shape shape;
     std::atomic<long> references{1};
     std::mutex mutex;
 };
 
-// Takes over one reference to a tensor.
-template <class T> std::shared_ptr<T> own(T *tensor) {
-    return {tensor, [](T *t) { t->table->release(t); }};
-}
+// Holds one reference to a tensor.
+struct Release {
+    void operator()(fa_tensor *tensor) const { tensor->table->release(tensor); }
+};
+template <class T> std::unique_ptr<T, Release> own(T *tensor) { return std::unique_ptr<T, Release>(tensor); }
 
 [[noreturn]] inline void throw_error_of(std::shared_ptr<fa_tensor> tensor) {
     int32_t status = tensor->table->wait(tensor.get(), 0);
@@ -231,6 +233,7 @@ public:
 
     // Blocks while the array is pending, for at most `seconds`, and returns `ready()`.
     bool wait_for(double seconds) const {
+        if (ready()) return true;
         const auto start = std::chrono::steady_clock::now();
         while (!ready()) {
             double left = seconds - std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
@@ -246,8 +249,8 @@ public:
 
     // Blocks, and returns the memory as the producer laid it out. Throws the producer's error.
     const fa_view &view() const {
-        wait_for(1e300);
-        if (status() != FA_READY) detail::throw_error_of({root().shared_, root().tensor()});
+        if (status() != FA_READY && (wait_for(1e300), status() != FA_READY))
+            detail::throw_error_of({root().shared_, root().tensor()});
         return tensor()->view;
     }
 

@@ -270,11 +270,11 @@ static Export *new_export(Object array, Object source, Object owner, int ndim, c
 /* Points the tensor at an ndarray. Returns false if a stride is not a whole number of elements. */
 static bool set_values(Export *self, Object values) {
     NDArray *array = fields(values);
-    int itemsize = self->tensor.view.dtype.bits / 8;
+    int shift = __builtin_ctz(self->tensor.view.dtype.bits / 8); /* dividing is far slower */
     self->tensor.view.data = array->data;
     for (int axis = 0; axis < array->ndim; axis++) {
-        if (array->strides[axis] % itemsize) return false;
-        self->sizes[array->ndim + axis] = array->strides[axis] / itemsize;
+        if (array->strides[axis] & ((1 << shift) - 1)) return false;
+        self->sizes[array->ndim + axis] = array->strides[axis] >> shift;
     }
     return true;
 }
@@ -365,8 +365,8 @@ int bridge_subscribe(Object capsule, Object callback) {
     return failed;
 }
 
-/* Returns a read-only ndarray on a ready tensor's memory, with the capsule as its base. */
-Object bridge_values(Object capsule, Object dtype) {
+/* Returns a read-only ndarray on a ready tensor's memory, whose base holds the capsule. */
+Object bridge_values(Object capsule, Object dtype, Object base) {
     const fa_view *view = &tensor_in(capsule)->view;
     intptr_t shape[MAX_RANK], strides[MAX_RANK];
     for (int axis = 0; axis < view->ndim; axis++) {
@@ -377,7 +377,7 @@ Object bridge_values(Object capsule, Object dtype) {
     const char *data = view->data ? (const char *)view->data + view->byte_offset : (const char *)64;
     py.incref(dtype);
     Object values = py.new_array(ndarray_type, dtype, view->ndim, shape, view->strides ? strides : NULL, data, 0, NULL);
-    if (values && (py.incref(capsule), py.set_base(values, capsule))) py.decref(values), values = NULL;
+    if (values && (py.incref(base), py.set_base(values, base))) py.decref(values), values = NULL;
     return values;
 }
 
@@ -431,7 +431,7 @@ static Object to_python(fa_tensor *tensor) {
     if (ours && ours->array != None && attribute_is(ours->array, name_source, ours->source))
         return py.incref(ours->array), ours->array;
     Object capsule = capsule_of(tensor), dtype = capsule ? dtype_if_simple(tensor) : NULL;
-    Object values = dtype ? bridge_values(capsule, dtype) : NULL;
+    Object values = dtype ? bridge_values(capsule, dtype, capsule) : NULL;
     Object result = values ? call(hook_wrap, values, NULL) : capsule && !dtype ? call(hook_import, capsule, NULL) : NULL;
     py.decref(values), py.decref(capsule);
     return result;

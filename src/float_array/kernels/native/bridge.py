@@ -34,7 +34,7 @@ _SIGNATURES = {
     "error": (c_char_p, "o"),
     "cancel": (None, "o"),
     "subscribe": (c_int, "oo"),
-    "values": (py_object, "oo"),
+    "values": (py_object, "ooo"),
 }
 
 capsule_pointer = PYFUNCTYPE(c_void_p, py_object, c_char_p)(

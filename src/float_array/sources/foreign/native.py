@@ -25,7 +25,7 @@ from float_array._runtime.process_hooks import last_at_exit
 from float_array.base.dtypes import DTYPES, DType, NDArray, as_dtype
 from float_array.base.spec import MAX_RANK, as_shape
 from float_array.errors import DTypeError, PendingError, ShapeError
-from float_array.kernels.memory import copy_of
+from float_array.kernels.memory import Memory, copy_of
 from float_array.kernels.native.bridge import capsule_pointer, load_bridge, set_objects
 from float_array.sources.base import Source, owned
 from float_array.sources.materialize import snapshot, values_of
@@ -56,7 +56,7 @@ _is_exiting = False
 
 
 class _Tensor(ctypes.Structure):
-    """The first fields of the C struct fa_tensor. The table's first field is the version."""
+    """The C struct fa_tensor. The table's first field is the version."""
 
     _fields_ = (
         ("table", ctypes.POINTER(ctypes.c_uint32)),
@@ -66,6 +66,8 @@ class _Tensor(ctypes.Structure):
         ("code", ctypes.c_uint16),
         ("lanes", ctypes.c_uint16),
         ("shape", ctypes.POINTER(ctypes.c_int64)),
+        ("strides", ctypes.c_void_p),
+        ("byte_offset", ctypes.c_uint64),
     )
 
 
@@ -128,7 +130,7 @@ def export(array: Any) -> Any:
     source = snapshot(array._fa_source, on_host=True)
     cell = source.pending
     if cell is None or (cell.poll() and cell.failure is None):
-        values = source.resolve_nowait().peek()
+        values = source.resolve_nowait().peek() if source.cached is None else source.cached
         if values is not None and (capsule := library.bridge_export_ready(array, source, values)):
             return capsule
     elif type(source) is Pending and type(cell) is _Import and (capsule := cell.capsule):
@@ -264,12 +266,15 @@ def _error_of(capsule: Any, status: int) -> BaseException:
     return _ERRORS[status](message.decode(errors="backslashreplace"))
 
 
-def _block_in_c(capsule: Any, timeout: float | None) -> None:
-    """Block in a tensor's own `wait` until the tensor is done. Raises TimeoutError."""
+def _block_in_c(capsule: Any, timeout: float | None) -> int:
+    """Block in a tensor's own `wait`, and return its final status. Raises TimeoutError."""
     wait, released = bridge().bridge_wait, pool.release_slot()
     deadline = time.monotonic() + (math.inf if timeout is None else timeout)
     try:
-        while not wait(capsule, max(0.0, min(deadline - time.monotonic(), _SIGNAL_SECONDS))):
+        while True:
+            seconds = max(0.0, min(deadline - time.monotonic(), _SIGNAL_SECONDS))
+            if status := wait(capsule, seconds):
+                return int(status)
             if not time.monotonic() < deadline:
                 raise TimeoutError(f"The result is still pending after {timeout} s.")
             check_cancelled()
@@ -342,34 +347,43 @@ class _Import(Cell[Source]):
 
     def block(self, timeout: float | None = None) -> None:
         if not self.poll() and (capsule := self.capsule):
-            _block_in_c(capsule, timeout)
-            self._take_outcome()
+            self._set_status(capsule, _block_in_c(capsule, timeout))
 
     def subscribe(self, callback: Callback, *, urgent: bool = False) -> None:
         super().subscribe(callback, urgent=urgent)
         if self.poll() or not (capsule := self.capsule):
             return
         with suppress(IndexError):  # only the first caller subscribes
-            # Callbacks may block, so they run on the pool and not on the bridge's only thread.
-            notify = partial(pool.post, partial(self._take_outcome, capsule))
+            notify = partial(self._on_done, capsule)  # which keeps the tensor alive
             del self._unsubscribed[0]
             if self._bridge.bridge_subscribe(capsule, notify):
                 self.fail(MemoryError("The tensor's producer could not register a callback."))
 
-    def _take_outcome(self, capsule: Any = None) -> bool:
+    def _on_done(self, capsule: Any) -> None:
+        # The bridge has only one thread, so a callback that could block runs on the pool.
+        if all(self._callbacks.copy().values()):
+            self.poll()
+        else:
+            pool.post(self.poll)
+
+    def _take_outcome(self) -> bool:
         """Resolve or fail this cell if the tensor is done, and return whether the cell is done."""
-        capsule = capsule or self.capsule
-        if self.done or (status := self._bridge.bridge_wait(capsule, 0)) == _PENDING:
-            return self.done
+        if (capsule := self.capsule) and (status := self._bridge.bridge_wait(capsule, 0)):
+            self._set_status(capsule, status)
+        return self.done
+
+    def _set_status(self, capsule: Any, status: int) -> None:
+        tensor = self._tensor
         if status != _READY:
             self.fail(_error_of(capsule, status))
-        elif not self._tensor.data and 0 not in self.shape:
+        elif not (address := tensor.data or 0) and 0 not in self.shape:
             self.fail(ShapeError(f"The tensor of shape {self.shape} is ready, but has no data."))
         else:
-            values = self._bridge.bridge_values(capsule, self.dtype)
-            self.resolve(owned(values if values.flags.aligned else copy_of(values)))
+            memory = Memory(address + tensor.byte_offset, capsule, True)
+            source = owned(values := self._bridge.bridge_values(capsule, self.dtype, memory))
+            source.readonly_view = values
+            self.resolve(source if values.flags.aligned else owned(copy_of(values)))
         self.capsule = None
-        return True
 
     def __del__(self, _exiting: Callable[[], bool] = sys.is_finalizing) -> None:
         # An error that nobody has read is logged, as for any other background work.
