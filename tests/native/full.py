@@ -1,6 +1,7 @@
 """The longer checks of the native headers, which `make test-native` runs."""
 
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -8,6 +9,7 @@ import venv
 
 import pytest
 
+import float_array as fa
 from float_array.kernels.native import build
 from tests.native import compiler
 from tests.support import ROOT
@@ -21,13 +23,22 @@ def run_python_tests(root, *options, **settings):
     succeed(*command, *options, cwd=ROOT, PYTHONPATH=str(root), **settings)
 
 
-def test_the_python_tests_pass_with_pybind11():
-    run_python_tests(ROOT / "src", "-k", "not cpp_header", NATIVE_BINDER="pybind11")
+def test_the_tests_pass_with_pybind11_and_an_optimizing_compiler():
+    run_python_tests(ROOT / "src", NATIVE_BINDER="pybind11", NATIVE_FLAGS="-O2")
+
+
+def test_the_manuals_example_builds_with_the_manuals_command(tmp_path):
+    page = (ROOT / "docs/native.md").read_text()
+    source, command = (re.search(f"```{x}\n(.*?)```", page, re.DOTALL)[1] for x in ("cpp", "sh"))
+    (tmp_path / "scaling.cpp").write_text(source)
+    path = f"{os.path.dirname(sys.executable)}{os.pathsep}{os.environ['PATH']}"
+    succeed("sh", "-c", command, cwd=tmp_path, PATH=path, PYTHONPATH=str(ROOT / "src"))
+    assert compiler.load(tmp_path / "scaling.so").scale(fa.FloatScalar(3), 2).item() == 6
 
 
 @pytest.mark.parametrize("sanitizer", ["thread", "address,undefined"])
 def test_the_headers_pass_under_a_sanitizer(tmp_path, sanitizer):
-    flags = ("-g", "-O1", f"-fsanitize={sanitizer}", "-fno-sanitize-recover=all")
+    flags = ("-g", "-O2", f"-fsanitize={sanitizer}", "-fno-sanitize-recover=all")
     assert "All passed." in succeed(compiler.build_header_tests(tmp_path, *flags))
 
 

@@ -117,6 +117,13 @@ TEST(a_failed_or_dropped_promise_fails_its_readers) {
     THROWS(fa::Error, "destroyed before finish()", x.bytes());
 }
 
+// GCC 12 at -O1 and above lost this reference when a recursive function returned it.
+TEST(an_error_holds_a_reference_to_its_tensor) {
+    fa::Array x = fa::Promise({1}).array();
+    try { x.bytes(), CHECK(!"an exception"); }
+    catch (const fa::Error &error) { CHECK(error.tensor.get() == x.tensor() && error.tensor.use_count() == 2); }
+}
+
 TEST(a_producer_learns_that_nobody_wants_its_array) {
     fa::Promise promise({1});
     CHECK(!promise.cancelled());

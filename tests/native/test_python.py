@@ -123,6 +123,7 @@ def test_torch_tensors_go_in(probe):
 
     tensor = torch.arange(6, dtype=torch.bfloat16).reshape(2, 3).T
     assert torch.equal(fa.to_torch(probe.copy(tensor)), tensor)
+    assert torch.equal(fa.to_torch(Producer(probe.copy(tensor).__float_array__())), tensor)
 
 
 def test_a_frozen_array_is_not_copied_and_comes_back_as_itself(probe, tmp_path):

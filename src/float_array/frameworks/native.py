@@ -7,13 +7,17 @@ from typing import Any
 import numpy as np
 
 from float_array.arrays.base import BaseFloatArray, SourceArray, asarray, wrap, wrap_owned
-from float_array.base.dtypes import is_supported
+from float_array.arrays.in_memory import FloatBuffer
+from float_array.base.dtypes import NDArray, is_supported
 from float_array.kernels.memory import copy_of, is_frozen
 from float_array.kernels.native.bridge import set_objects
 from float_array.kernels.native.build import INCLUDE_DIR
+from float_array.sources.base import InMemory
 from float_array.sources.foreign import native
 from float_array.sources.foreign.protocol import is_array
 from float_array.weights.weight_map import WeightMap
+
+_new = object.__new__
 
 
 def get_include() -> str:
@@ -35,7 +39,7 @@ def _c_api() -> Any:
 @cache
 def _connected_bridge() -> Any:
     library = native.bridge()
-    set_objects(library, array_type=SourceArray, hook_wrap=wrap_owned)
+    set_objects(library, array_type=SourceArray, hook_wrap=_wrap_result)
     set_objects(library, hook_export=_export, hook_import=_import)
     set_objects(library, hook_to_dict=_to_dict, hook_to_map=WeightMap)
     return library
@@ -49,6 +53,14 @@ def _export(x: Any) -> Any:
         native.check_capsule(capsule := x.__float_array__())
         return capsule
     return native.export(asarray(x)) if is_array(x) or native.is_capsule(x) else None
+
+
+def _wrap_result(values: NDArray) -> BaseFloatArray:
+    """Do what `wrap_owned` does in one call. Its three calls would add a sixth to a round trip."""
+    array, source = _new(FloatBuffer), _new(InMemory)
+    source.shape, source.dtype, source.form = values.shape, values.dtype, "owned"
+    source.cached, array._fa_source = values, source
+    return array
 
 
 def _import(capsule: Any) -> BaseFloatArray:

@@ -197,7 +197,8 @@ public:
         if (detail::checked_size(shape) != int64_t(values.size()))
             throw ShapeError(std::to_string(values.size()) + " values do not fit shape " + to_string(shape) + ".");
         auto owner = std::make_shared<std::vector<T>>(std::move(values));
-        return from_memory(owner->data(), std::move(shape), dtype_of<T>, owner);
+        const T *first = owner->data();
+        return from_memory(first, std::move(shape), dtype_of<T>, std::move(owner));
     }
 
     // Shares values in C order, with no copy. They must not change until `release` is called,
@@ -241,7 +242,7 @@ public:
             auto python_wait = detail::python_wait.load();
             left = left < 3600 ? left : 3600;
             if (!python_wait) tensor()->table->wait(tensor(), left);
-            else if (fa_tensor *interrupt = python_wait(root().tensor(), left))
+            else if (fa_tensor *interrupt = python_wait(root().get(), left))
                 detail::throw_error_of(detail::own(interrupt));
         }
         return true;
@@ -250,7 +251,7 @@ public:
     // Blocks, and returns the memory as the producer laid it out. Throws the producer's error.
     const fa_view &view() const {
         if (status() != FA_READY && (wait_for(1e300), status() != FA_READY))
-            detail::throw_error_of({root().shared_, root().tensor()});
+            detail::throw_error_of(root());
         return tensor()->view;
     }
 
@@ -305,7 +306,12 @@ private:
 
     explicit Array(std::shared_ptr<Shared> shared) : shared_(std::move(shared)) {}
     static Array from_memory(const void *values, Shape shape, DType dtype, std::shared_ptr<void> owner);
-    Array root() const { return shared().parent ? Array(shared_->parent).root() : *this; }
+    // Returns the tensor that this array is a row of, at any depth. Its error is the original one.
+    std::shared_ptr<fa_tensor> root() const {
+        const Shared *found = &shared();
+        while (found->parent) found = found->parent.get();
+        return {shared_, found->tensor};
+    }
     Shared &shared() const {
         if (!shared_) throw Error("This Array was default-constructed or moved from. Assign an array to it.");
         return *shared_;

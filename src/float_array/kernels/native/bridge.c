@@ -422,7 +422,7 @@ static Object dtype_if_simple(fa_tensor *tensor) {
     Object dtype = code ? py.dict_get(dtypes, code) : (py.clear(), NULL);
     py.decref(code);
     if (!dtype || tensor->table->wait(tensor, 0) != FA_READY || !view->data) return NULL;
-    return ((uintptr_t)view->data + view->byte_offset) % (view->dtype.bits / 8) ? NULL : dtype;
+    return ((uintptr_t)view->data + view->byte_offset) & (view->dtype.bits / 8 - 1) ? NULL : dtype;
 }
 
 static Object to_python(fa_tensor *tensor) {
@@ -447,27 +447,37 @@ static Object call_on_tensor(Object hook, fa_tensor *tensor, Object argument) {
     return py.decref(capsule), result;
 }
 
+/* Clears the current exception, and returns a tensor that has failed with it. Returns NULL with
+ * another exception if Python could not run, as at its recursion limit. */
+static fa_tensor *export_exception(void) {
+    Object type, value, traceback;
+    py.fetch(&type, &value, &traceback), py.normalize(&type, &value, &traceback);
+    fa_tensor *failed = take_tensor(call(hook_failed, value, NULL));
+    py.decref(type), py.decref(value), py.decref(traceback);
+    return failed;
+}
+
 static fa_tensor *wait_in_python(fa_tensor *tensor, double seconds) {
     lock();
     bool is_exiting = is_closed;
     unlock();
-    if (is_exiting || !py.own_thread()) {
-        void *thread = drop_gil();
-        return tensor->table->wait(tensor, seconds), retake_gil(thread), NULL;
+    if (!is_exiting && py.own_thread()) {
+        int volatile state;
+        WITHOUT_UNWINDING(state = py.ensure_gil());
+        Object type, value, traceback; /* a destructor may wait while an exception is set */
+        py.fetch(&type, &value, &traceback);
+        Object limit = seconds < 0 ? (py.incref(None), None) : py.from_double(seconds);
+        Object result = limit ? call_on_tensor(hook_wait, tensor, limit) : NULL;
+        fa_tensor *interrupt = result ? NULL : export_exception();
+        if (!result && !interrupt) interrupt = export_exception(); /* after a second signal */
+        py.decref(result), py.decref(limit);
+        py.restore(type, value, traceback), py.release_gil(state);
+        if (result || interrupt) return interrupt;
     }
-    int volatile state;
-    WITHOUT_UNWINDING(state = py.ensure_gil());
-    Object limit = seconds < 0 ? (py.incref(None), None) : py.from_double(seconds);
-    Object result = limit ? call_on_tensor(hook_wait, tensor, limit) : NULL;
-    fa_tensor *interrupt = NULL;
-    while (!result && !interrupt) { /* repeats only if another signal interrupts the hook */
-        Object type, value, traceback;
-        py.fetch(&type, &value, &traceback), py.normalize(&type, &value, &traceback);
-        interrupt = take_tensor(call(hook_failed, value, NULL));
-        py.decref(type), py.decref(value), py.decref(traceback);
-    }
-    py.decref(result), py.decref(limit), py.release_gil(state);
-    return interrupt;
+    void *thread = drop_gil();
+    tensor->table->wait(tensor, seconds);
+    retake_gil(thread);
+    return NULL;
 }
 
 static void set_error(fa_tensor *tensor) { py.decref(call_on_tensor(hook_raise, tensor, NULL)); }

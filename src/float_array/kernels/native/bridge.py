@@ -13,7 +13,8 @@ from float_array.kernels.native.build import SOURCE_DIR, bridge_path
 # The entries of the `py` table in bridge.c, in its order. "a|b" means a, or b in an older Python.
 _FUNCTIONS = """
     Py_IncRef Py_DecRef PyObject_GetAttr PyObject_CallFunctionObjArgs PyObject_Type
-    PyType_IsSubtype PyDict_GetItem PyLong_FromLong PyFloat_FromDouble PyLong_AsLong PyCapsule_New
+    PyType_IsSubtype PyDict_GetItemWithError PyLong_FromLong PyFloat_FromDouble PyLong_AsLong
+    PyCapsule_New
     PyCapsule_GetPointer PyErr_NoMemory PyErr_Fetch PyErr_Restore PyErr_NormalizeException
     PyErr_Clear PyErr_WriteUnraisable PyGILState_Ensure PyGILState_Release PyEval_SaveThread
     PyEval_RestoreThread PyGILState_GetThisThreadState

@@ -144,6 +144,8 @@ def from_python(x: Any, dtype: DType | None, *, keep_integers: bool) -> NDArray:
             values: NDArray = np.array(x)
         except (TypeError, RuntimeError):  # NumPy cannot convert a bfloat16 tensor or a parameter
             values = np.array(x := _as_ndarrays(x))
+        if values.dtype.kind == "O":  # NumPy does not know the C protocol
+            values = np.array(x := _as_ndarrays(x))
     except ValueError:
         raise ShapeError("The nested sequences differ in length, so they form no array.") from None
     if values.dtype.kind == "O" and isinstance(x, int):
@@ -162,4 +164,6 @@ def from_python(x: Any, dtype: DType | None, *, keep_integers: bool) -> NDArray:
 def _as_ndarrays(x: Any) -> Any:
     if isinstance(x, list | tuple):
         return [_as_ndarrays(item) for item in x]
+    if hasattr(type(x), native.METHOD) and not hasattr(x, "__dlpack__"):
+        return values_of(as_source(x))
     return values_of(from_tensor(x)) if hasattr(x, "__dlpack__") else x

@@ -326,11 +326,12 @@ class _Import(Cell[Source]):
     """
 
     capsule: Any = None  # None once the cell is done
+    _is_subscribed = False
 
     def __init__(self, capsule: Any, tensor: _Tensor) -> None:
         super().__init__()
         self.shape, self.dtype = as_shape(tensor.shape[: tensor.ndim]), _dtype_of(tensor)
-        self._bridge, self._tensor, self._unsubscribed = bridge(), tensor, [None]
+        self._bridge, self._tensor = bridge(), tensor
         self.capsule = capsule
 
     def poll(self) -> bool:
@@ -351,13 +352,12 @@ class _Import(Cell[Source]):
 
     def subscribe(self, callback: Callback, *, urgent: bool = False) -> None:
         super().subscribe(callback, urgent=urgent)
-        if self.poll() or not (capsule := self.capsule):
+        if self.poll() or self._is_subscribed or not (capsule := self.capsule):
             return
-        with suppress(IndexError):  # only the first caller subscribes
-            notify = partial(self._on_done, capsule)  # which keeps the tensor alive
-            del self._unsubscribed[0]
-            if self._bridge.bridge_subscribe(capsule, notify):
-                self.fail(MemoryError("The tensor's producer could not register a callback."))
+        # The callback keeps the tensor alive. If two threads both subscribe, that does no harm.
+        if self._bridge.bridge_subscribe(capsule, partial(self._on_done, capsule)):
+            self.fail(MemoryError("The tensor's producer could not register a callback."))
+        self._is_subscribed = True
 
     def _on_done(self, capsule: Any) -> None:
         # The bridge has only one thread, so a callback that could block runs on the pool.
