@@ -18,7 +18,7 @@ from float_array.base.dtypes import DType, NDArray, Shape
 from float_array.errors import DonatedError, DTypeError, ShapeError
 from float_array.kernels.memory import Memory, address_of, as_readonly, copy_of, is_frozen
 from float_array.sources.base import Form, Source, as_payload, from_payload, owned
-from float_array.sources.foreign import dlpack
+from float_array.sources.foreign import dlpack, native
 from float_array.sources.foreign.convert import as_source
 from float_array.sources.foreign.protocol import ProtocolSource, SupportsData, checked_values
 from float_array.sources.materialize import (
@@ -362,6 +362,10 @@ class BaseFloatArray(Operators["BaseFloatArray"]):
     def __dlpack__(self, **options: Any) -> Any:
         consumer = sys._getframe(1).f_globals.get("__name__", "").partition(".")[0]
         return dlpack.export(_constant_values(self), consumer=consumer, **options)
+
+    def __float_array__(self) -> Any:
+        """Return a capsule of the C protocol. Copies only if not frozen, and does not wait."""
+        return native.export(self)
 
     def __dlpack_device__(self) -> tuple[int, int]:
         return dlpack.CPU
