@@ -32,7 +32,7 @@ def load(path):
 
 
 def build_module(folder, name, binder, source, *flags):
-    """Compile `source` with "pybind11" or "nanobind" into the module `name`, and return its path."""
+    """Compile `source` with "pybind11" or "nanobind" into a module, and return its path."""
     root = Path(importlib.import_module(binder).__file__).parent
     options = [*flags, "-isystem", root / "include"]
     if binder == "nanobind":

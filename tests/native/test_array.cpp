@@ -117,11 +117,23 @@ TEST(a_failed_or_dropped_promise_fails_its_readers) {
     THROWS(fa::Error, "destroyed before finish()", x.bytes());
 }
 
-// GCC 12 at -O1 and above lost this reference when a recursive function returned it.
 TEST(an_error_holds_a_reference_to_its_tensor) {
     fa::Array x = fa::Promise({1}).array();
     try { x.bytes(), CHECK(!"an exception"); }
     catch (const fa::Error &error) { CHECK(error.tensor.get() == x.tensor() && error.tensor.use_count() == 2); }
+}
+
+TEST(an_interrupted_wait_throws_the_interrupts_tensor_and_leaves_the_array_pending) {
+    static fa::Array interrupt = fa::Promise({}).array();
+    fa::detail::python_wait = [](fa_tensor *, double) {
+        return interrupt.tensor()->table->retain(interrupt.tensor()), interrupt.tensor();
+    };
+    auto references = [] { return fa::detail::Producer::of(interrupt.tensor()).references.load(); };
+    fa::Promise promise({1});
+    try { promise.array().bytes(), CHECK(!"an exception"); }
+    catch (const fa::Error &error) { CHECK(error.tensor.get() == interrupt.tensor() && references() == 2); }
+    fa::detail::python_wait = nullptr;
+    CHECK(references() == 1 && !promise.array().ready());
 }
 
 TEST(a_producer_learns_that_nobody_wants_its_array) {

@@ -164,12 +164,14 @@ struct Release {
 };
 template <class T> std::unique_ptr<T, Release> own(T *tensor) { return std::unique_ptr<T, Release>(tensor); }
 
-[[noreturn]] inline void throw_error_of(std::shared_ptr<fa_tensor> tensor) {
+// The caller throws. If this function moved from its argument and threw, GCC 12's optimizer would
+// let the caller destroy the argument as if it had not been moved from.
+inline Error error_of(const std::shared_ptr<fa_tensor> &tensor) {
     int32_t status = tensor->table->wait(tensor.get(), 0);
     const char *message = tensor->table->error(tensor.get());
     Error error(message ? message : "The producer failed, and gave no message.");
-    error.status = status, error.tensor = std::move(tensor);
-    throw error;
+    error.status = status, error.tensor = tensor;
+    return error;
 }
 
 } // namespace detail
@@ -243,7 +245,7 @@ public:
             left = left < 3600 ? left : 3600;
             if (!python_wait) tensor()->table->wait(tensor(), left);
             else if (fa_tensor *interrupt = python_wait(root().get(), left))
-                detail::throw_error_of(detail::own(interrupt));
+                throw detail::error_of(detail::own(interrupt));
         }
         return true;
     }
@@ -251,7 +253,7 @@ public:
     // Blocks, and returns the memory as the producer laid it out. Throws the producer's error.
     const fa_view &view() const {
         if (status() != FA_READY && (wait_for(1e300), status() != FA_READY))
-            detail::throw_error_of(root());
+            throw detail::error_of(root());
         return tensor()->view;
     }
 
