@@ -484,7 +484,8 @@ def asarray(x: Any) -> BaseFloatArray:
     The result borrows the memory of an ndarray, a buffer, a torch tensor (also on a GPU), a JAX or
     Arrow array, or any object that supports DLPack or the array interface. It sees the owner's
     later writes. Python numbers and lists are copied, and so is misaligned or byte-swapped memory.
-    Python floats become float32.
+    Python floats become float32. An object with the method `__float_array__`, which is the C
+    protocol for native code, gives a frozen array that may be pending.
 
     Args:
         x: The value to convert. A float-array array is returned as it is.

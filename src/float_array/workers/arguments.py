@@ -267,7 +267,9 @@ class Arguments:
             if isinstance(value, Future) or is_from(value, "asyncio", "Future"):
                 self.pending.append((result := FutureResult(follow(value))).cell)
                 return result
-            if not isinstance(value, list | tuple | dict) and (is_float_array(value) or hasattr(type(value), "__float_array__")):
+            if not isinstance(value, list | tuple | dict) and (
+                is_float_array(value) or hasattr(type(value), "__float_array__")
+            ):
                 return self._capture_array(value)
         if (items := items_of(value)) is not None:
             return self._capture_container(value, items)

@@ -80,7 +80,10 @@ def is_array(x: object) -> bool:
     """Return whether `x` is an array of any library, and not a container or a plain value."""
     kind = type(x)
     return (
-        any(hasattr(kind, name) for name in ("__array__", "__dlpack__", "__float_array__", "__array_interface__"))
+        any(
+            hasattr(kind, name)
+            for name in ("__array__", "__dlpack__", "__float_array__", "__array_interface__")
+        )
         or is_float_array(x)
         or "__array_interface__" in getattr(x, "__dict__", ())
     )
