@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 import float_array as fa
-from float_array.models.quant.schemes import DECODERS, Layer
+from float_array.models.quant import schemes
+from float_array.models.quant.layer import Layer
 from float_array.workers.lazy_pickle import LazyPickle
 from tests.models.adapters import logits, reloaded, train
 from tests.models.test_quantization import LAYERS
@@ -180,7 +181,7 @@ def test_other_schemes_are_refused_by_their_names(layer):
 @pytest.mark.parametrize(
     ("config", "cause"),
     [
-        ({"quant_method": "gptq"}, '"gptq"'),
+        ({"quant_method": "hqq"}, '"hqq"'),
         ({"quant_method": "fp8", "expert_dtype": "fp4"}, '"fp4"'),
         ({"quant_method": "fp8", "weight_block_size": [2, 2]}, "No layout"),
         ({"quant_method": "fp8", "weight_block_size": [0, 2]}, "where sizes belong"),
@@ -222,11 +223,13 @@ def test_a_new_scheme_is_one_entry_in_the_table_of_decoders(monkeypatch):
             def decode(dtype, codes=codes):
                 return fa.FloatBuffer(weights[codes].data() / 10, dtype=dtype)
 
-            yield Layer(codes.replace("tenths", "weight"), [codes, "q.extra"], decode)
+            yield Layer(
+                codes.replace("tenths", "weight"), [codes, "q.extra"], "tenths", (1, 2), decode
+            )
 
     stored = {"q.tenths": np.int8([[5, 10]]), "q.extra": np.ones(1), "q.bias": np.ones(1)}
-    with pytest.raises(fa.DTypeError, match=r'"tenths".*supported methods are "fp8"'):
+    with pytest.raises(fa.DTypeError, match=r'"tenths".*supported methods are .*"fp8"'):
         fa.dequantize(stored, config={"quant_method": "tenths"})
-    monkeypatch.setitem(DECODERS, "tenths", tenths)
+    monkeypatch.setattr(schemes, "DECODERS", [schemes.Decoder("tenths", ("tenths",), tenths)])
     plain = fa.dequantize(stored, "float32", config={"quant_method": "tenths"})
     same_weights(plain, {"q.weight": np.float32([[0.5, 1]]), "q.bias": np.ones(1)})

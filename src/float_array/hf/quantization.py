@@ -43,9 +43,22 @@ def settings_in(config: Any) -> dict[str, Any]:
         for key in CONFIG_KEYS:
             if isinstance(section, dict) and (entry := section.get(key)):
                 settings = entry if isinstance(entry, dict) else {"quant_method": entry}
-                named = isinstance(settings.get("quant_method"), str)
-                return settings if named else settings | {"quant_method": key}
+                method = _method_of(settings) or key
+                if method == "mlx" and isinstance(section.get("quantization"), dict):
+                    settings = section["quantization"]  # only this copy has each layer's settings
+                return settings | {"quant_method": method}
     return {}
+
+
+def _method_of(settings: dict[str, Any]) -> str | None:
+    """Return the method that a quantization config names, or that its other entries imply."""
+    if isinstance(method := settings.get("quant_method"), str):
+        return method.lower()
+    if settings.get("load_in_8bit") or settings.get("load_in_4bit"):
+        return "bitsandbytes"
+    if "quant_algo" in settings or "quant_algo" in str(settings.get("quantization")):
+        return "modelopt"
+    return "mlx" if "bits" in settings and "group_size" in settings else None
 
 
 def without_settings(config: dict[str, Any]) -> dict[str, Any]:

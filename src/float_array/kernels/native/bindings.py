@@ -9,12 +9,12 @@ import ctypes
 import struct
 from collections.abc import Sequence
 from functools import cache, partial
-from math import inf, isfinite, sqrt
+from math import inf, isfinite, prod, sqrt
 from typing import NamedTuple
 
 import numpy as np
 
-from float_array.base.dtypes import DType, NDArray, float_info, is_floating
+from float_array.base.dtypes import DType, NDArray, Shape, float_info, is_floating
 from float_array.kernels.copy import in_c_order, write_out
 from float_array.kernels.memory import address_of
 from float_array.kernels.native.loader import compiled
@@ -66,18 +66,18 @@ def _format(dtype: DType) -> int | None:
     return ctypes.addressof(found)
 
 
-def _output_buffer(like: NDArray, dtype: DType, out: NDArray | None) -> NDArray:
+def _output_buffer(shape: Shape, dtype: DType, out: NDArray | None) -> NDArray:
     """Return `out` if C can write the result straight into it, or else a new array."""
-    if out is not None and (out.shape, out.dtype) == (like.shape, dtype) and out.flags.carray:
+    if out is not None and (out.shape, out.dtype) == (shape, dtype) and out.flags.carray:
         return out
-    return np.empty(like.shape, dtype)
+    return np.empty(shape, dtype)
 
 
 def cast(values: NDArray, dtype: DType, out: NDArray | None) -> NDArray | None:
     source, target = _format(values.dtype), _format(dtype)
     if not (source and target and source != target and (library := compiled())):
         return None
-    values, result = in_c_order(values), _output_buffer(values, dtype, out)
+    values, result = in_c_order(values), _output_buffer(values.shape, dtype, out)
     if not library.cast(source, address_of(values), target, address_of(result), result.size):
         return None
     return result if result is out else write_out(result, out)
@@ -94,7 +94,7 @@ def weighted_sum(
     same_shape = len({block.shape for block in blocks}) == 1
     if not (same_shape and all(formats) and target and (library := compiled())):
         return None
-    blocks, result = list(map(in_c_order, blocks)), _output_buffer(blocks[0], dtype, out)
+    blocks, result = list(map(in_c_order, blocks)), _output_buffer(blocks[0].shape, dtype, out)
     terms = b"".join(
         _TERM.pack(source, address_of(block), factor)
         for source, block, factor in zip(formats, blocks, factors, strict=True)
@@ -173,7 +173,7 @@ def add_deltas(
     formats = _narrow_formats([*[x.values for x in models], base], dtype)
     if not (formats and (library := compiled())):
         return None
-    base, result = in_c_order(base), _output_buffer(base, dtype, out)
+    base, result = in_c_order(base), _output_buffer(base.shape, dtype, out)
     keep_alive = []
 
     def address(block: NDArray | None) -> int | None:
@@ -190,5 +190,37 @@ def add_deltas(
     )
     arguments = terms, len(models), formats[-2], address_of(base), elect_sign, scale
     if not library.add_deltas(*arguments, formats[-1], address_of(result), result.size):
+        return None
+    return result if result is out else write_out(result, out)
+
+
+class Nibbles(NamedTuple):
+    """A block of 4-bit codes, which stand for `(table[code] - zero) * scale + bias`.
+
+    `scales`, `zeros` and `biases` are float32, with one value for each group of each row.
+    """
+
+    packed: NDArray  # uint8, with `ceil(columns / 2)` bytes along the last axis
+    columns: int
+    table: NDArray  # 16 float32 values
+    group_size: int
+    scales: NDArray
+    zeros: NDArray | None = None
+    biases: NDArray | None = None
+    high_first: bool = False  # the first code of a byte is in its high four bits
+    skip: int = 0  # how many codes of each row's first group come before this block
+
+
+def decode_nibbles(block: Nibbles, dtype: DType, out: NDArray | None) -> NDArray | None:
+    if not (dtype.itemsize <= 4 and (target := _format(dtype)) and (library := compiled())):
+        return None
+    *rows, groups = block.scales.shape
+    result = _output_buffer((*rows, block.columns), dtype, out)
+    inputs = block.packed, block.table, block.scales, block.zeros, block.biases
+    keep_alive = [None if x is None else in_c_order(x) for x in inputs]
+    packed, *tables = [None if x is None else address_of(x) for x in keep_alive]
+    arguments = packed, prod(rows), block.columns, block.high_first, *tables
+    grouping = groups, block.group_size, block.skip
+    if not library.decode_nibbles(*arguments, *grouping, target, address_of(result)):
         return None
     return result if result is out else write_out(result, out)

@@ -330,3 +330,63 @@ int add_deltas(const TaskVector *models, ptrdiff_t length, const Format *of_base
     }
     return 1;
 }
+
+/* Writes the table's entry for each of the 4-bit codes in `n` bytes. `shift` is 0 if a byte's first
+ * code is its low half, and 4 if it is the high half. Compilers do not vectorize a lookup. */
+INLINE void look_up(const uint8_t *in, ptrdiff_t n, int shift, const f32 *table, float *out) {
+    ptrdiff_t i = 0;
+#if defined __AVX512F__
+    __m512 entries = _mm512_loadu_ps((const void *)table);
+    __m512i shifts = _mm512_set1_epi64((int64_t)(4 - shift) << 32 | shift);
+    for (; i + 8 <= n; i += 8) {
+        __m128i bytes = _mm_loadl_epi64((const void *)(in + i));
+        __m512i codes = _mm512_srlv_epi32(_mm512_cvtepu8_epi32(_mm_unpacklo_epi8(bytes, bytes)), shifts);
+        _mm512_storeu_ps(out + 2 * i, _mm512_permutexvar_ps(codes, entries));
+    }
+#elif defined __AVX2__
+    __m256 low = _mm256_loadu_ps((const void *)table), high = _mm256_loadu_ps((const void *)(table + 8));
+    __m256i shifts = _mm256_xor_si256(_mm256_setr_epi32(0, 4, 8, 12, 16, 20, 24, 28), _mm256_set1_epi32(shift));
+    for (; i + 4 <= n; i += 4) {
+        __m256i codes = _mm256_srlv_epi32(_mm256_set1_epi32(*(const u32 *)(in + i)), shifts);
+        __m256 is_high = _mm256_castsi256_ps(_mm256_slli_epi32(codes, 28));
+        _mm256_storeu_ps(out + 2 * i, _mm256_blendv_ps(_mm256_permutevar8x32_ps(low, codes),
+                                                       _mm256_permutevar8x32_ps(high, codes), is_high));
+    }
+#endif
+    for (; i < n; i++) {
+        out[2 * i] = table[in[i] >> shift & 15];
+        out[2 * i + 1] = table[in[i] >> (4 - shift) & 15];
+    }
+}
+
+/* Decodes rows of 4-bit codes as (table[code] - zero) * scale + bias. Each row has `columns` codes
+ * in whole bytes, and `groups` scales. A group has `group_size` codes, but the row begins `skip`
+ * codes into its first group. `zeros` and `biases` are like `scales`, or NULL. */
+int decode_nibbles(const uint8_t *in, ptrdiff_t rows, ptrdiff_t columns, ptrdiff_t high_first,
+                   const f32 *table, const f32 *scales, const f32 *zeros, const f32 *biases,
+                   ptrdiff_t groups, ptrdiff_t group_size, ptrdiff_t skip, const Format *to,
+                   char *out) {
+    SCRATCH(float, values);
+    EACH(row, rows) {
+        ptrdiff_t group = row * groups, left = group_size - skip;
+        STRIPS(at, n, columns) {
+            prefetch_ahead(in, n / 2);
+            look_up(in, (n + 1) / 2, high_first ? 4 : 0, table, values);
+            for (float *x = values, *end = x + n; x < end;) {
+                ptrdiff_t count = MIN(left, end - x);
+                /* Adding -0 changes no value, not even the sign of a zero. */
+                float zero = zeros ? zeros[group] : 0, bias = biases ? biases[group] : -0.0f;
+                float scale = scales[group];
+                for (left -= count; count >= 16; count -= 16, x += 16) {
+#pragma omp simd
+                    EACH(i, 16) x[i] = (x[i] - zero) * scale + bias;
+                }
+                for (; count; count--, x++) *x = (*x - zero) * scale + bias;
+                if (!left) group++, left = group_size;
+            }
+            if (!write_float(to, values, n, out)) return 0;
+            in += (n + 1) / 2, out += n * to->size;
+        }
+    }
+    return 1;
+}

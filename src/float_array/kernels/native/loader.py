@@ -26,6 +26,7 @@ _SIGNATURES = {
     "summarize": (None, "ppnp"),
     "count_digits": (c_int, "ppppnnnp"),
     "add_deltas": (c_int, "pnppndppn"),
+    "decode_nibbles": (c_int, "pnnnppppnnnpp"),
     "transpose": (None, "npnpnnn"),
     "find_changes": (c_ssize_t, "nppnpp"),
     "apply_changes": (None, "npppn"),

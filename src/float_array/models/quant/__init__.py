@@ -1,1 +1,1 @@
-"""Dequantization. To support another quantization scheme, add a decoder to `schemes.py`."""
+"""Quantized weights. A scheme is one module here, and one row of the table in `schemes.py`."""

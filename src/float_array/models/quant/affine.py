@@ -13,8 +13,9 @@ from float_array.arrays.base import BaseFloatArray, wrap
 from float_array.arrays.creation import blockwise
 from float_array.base.dtypes import DType, NDArray, Shape, as_dtype, is_floating
 from float_array.base.regions import Region, grid_of, input_region
-from float_array.errors import DTypeError, FormatError, ShapeError
+from float_array.errors import FormatError, ShapeError
 from float_array.kernels.casts import checked_cast, widen
+from float_array.models.quant.layer import Layer, unsupported
 from float_array.sources.base import ReadGenerator, Source
 from float_array.weights.weight_map import WeightMap
 
@@ -37,23 +38,15 @@ class TensorNames(NamedTuple):
     groups: str | None
 
 
-def unsupported(scheme: object, reason: str) -> DTypeError:
-    """Return the error for a model that cannot be dequantized."""
-    return DTypeError(
-        f"These weights are quantized ({quoted(scheme)}) in a way that cannot be undone: {reason}. "
-        "Start from the unquantized model, or copy the weights unchanged."
-    )
-
-
-def decode_affine(
+def affine_layer(
     weights: WeightMap,
     name: str,
     stored: TensorNames,
     settings: Any,
     scalings: list[Scaling],
-    dtype: DType,
-) -> BaseFloatArray:
-    """Dequantize one layer as (quantized value - zero point) * scale, to a lazy array of `dtype`.
+    maker: str,
+) -> Layer:
+    """Return a layer whose weight is (code - zero point) * scale, as the program `maker` stores it.
 
     `stored` names the layer's tensors in `weights`. `scalings` lists the layouts that the
     quantization config allows, and exactly one must fit the shapes of those tensors.
@@ -98,7 +91,14 @@ def decode_affine(
         order = None if groups is None else groups._fa_source
         wide = [blockwise(widen, x, dtype=_widened(x.dtype)) for x in grids]
         grids = [wrap(Expanded(x._fa_source, block, shape, order)) for x in wide]
-    return blockwise(partial(_dequantize_block, name, dtype), codes, *grids, dtype=dtype)
+
+    def decode(dtype: DType) -> BaseFloatArray:
+        return blockwise(partial(_dequantize_block, name, dtype), codes, *grids, dtype=dtype)
+
+    kind = "FP8" if is_floating(codes.dtype) else f"INT{bits}"
+    return Layer(
+        name, [*filter(None, stored)], f"{kind} ({maker})" if maker else kind, shape, decode
+    )
 
 
 def _stored_shape(weights: WeightMap, stored: TensorNames) -> Shape:

@@ -12,7 +12,7 @@ from float_array.errors import DTypeError
 from float_array.hf.config import model_dtype, with_config
 from float_array.hf.quantization import METADATA_KEY, quantization_of, settings_in, without_settings
 from float_array.kernels.casts import floating_dtype
-from float_array.models.quant.affine import unsupported
+from float_array.models.quant.layer import unsupported
 from float_array.models.quant.schemes import find_layers
 from float_array.weights.weight_map import WeightMap, as_weights
 
@@ -65,12 +65,13 @@ def dequantize(weights: Any, dtype: Any = "bfloat16", *, config: Any = None) -> 
     model = as_weights(weights).snapshot()
     model_config = model.description.config
     if config is not None:
-        full_config = config if settings_in(config) else {"quantization_config": config}
-        model = with_config(model, full_config)
+        # A decoder may need the rest of the model's config, such as its "model_type".
+        rest = without_settings(model_config) if isinstance(model_config, dict) else {}
+        given = config if settings_in(config) else {"quantization_config": config}
+        model = with_config(model, rest | given)
     settings = settings_in(model.description.read_config())
     scheme, code_names = quantization_of(model) or ("", [])
-    by_name = {layer.name: layer for layer in find_layers(model, code_names, settings)}
-    layers = {layer.stored[0]: layer for layer in by_name.values()}
+    layers = {layer.stored[0]: layer for layer in find_layers(model)}
     dropped = {name for name in model if layers and _COMFYUI_MARKER.search(name)}
     for layer in layers.values():
         module = layer.name.removesuffix(".weight")

@@ -1,160 +1,48 @@
-"""The quantization schemes that `dequantize` supports. `DECODERS` has one entry for each.
+"""The table of the quantization schemes that `dequantize` supports. `layer.py` has the contract."""
 
-A decoder is a function of a weight map, the names of its tensors of codes, and its
-`quantization_config`. It returns a `Layer` for each quantized layer that it recognizes, and raises
-`unsupported(...)` for a variant of the scheme that it cannot decode.
-"""
+from typing import NamedTuple
 
-import re
-from collections.abc import Callable, Iterable, Iterator
-from functools import partial
-from typing import Any, NamedTuple
-
-import numpy as np
-
-from float_array._runtime.messages import format_list, quoted
-from float_array.arrays.base import BaseFloatArray
-from float_array.base.dtypes import DType, Shape
-from float_array.errors import FormatError
-from float_array.formats.packed import is_packed
-from float_array.hf.config import Config
-from float_array.models.quant.affine import Scaling, TensorNames, decode_affine, unsupported
+from float_array._runtime.messages import format_list
+from float_array.hf.quantization import quantization_of, settings_in
+from float_array.models.quant import fp8
+from float_array.models.quant.layer import Layer, LayerFinder, unsupported
 from float_array.weights.weight_map import WeightMap
 
-_FORMATS = ("float-quantized", "int-quantized", "naive-quantized", "pack-quantized")
-_STRATEGIES = ("tensor", "channel", "group", "block", None)
-_OTHER_SCALE_NAMES = ("scale", "qscale_weight", "scale_weight")  # DeepSeek, Mistral and ComfyUI
+
+class Decoder(NamedTuple):
+    """A row of `DECODERS`: which models may use a scheme, and how to find the scheme's layers."""
+
+    name: str
+    methods: tuple[str | None, ...]  # values of `quant_method`; None is a model without a config
+    find: LayerFinder
 
 
-class Layer(NamedTuple):
-    """One quantized layer of a model: the tensors that store it, and how to dequantize it."""
+# Every row that lists a model's `quant_method` is tried in this order, so a model may mix schemes.
+DECODERS = [
+    Decoder("fp8", (None, "fp8", "fbgemm_fp8"), fp8.fp8_layers),
+    Decoder("compressed-tensors", ("compressed-tensors",), fp8.compressed_tensors_layers),
+]
 
-    name: str  # the name of the dequantized weight
-    stored: list[str]  # the names of the tensors that the weight replaces, with the codes first
-    decode: Callable[[DType], BaseFloatArray]  # returns the weight as a lazy array of that dtype
 
+def find_layers(weights: WeightMap) -> list[Layer]:
+    """Return the quantized layers of a model that can be dequantized, without reading weights.
 
-def _affine_layers(
-    weights: WeightMap, code_names: list[str], settings: Config, integers: bool = False
-) -> Iterator[Layer]:
-    """Yield the layers that are stored as float8 values with scales, ready to be dequantized.
+    Codes that no scheme recognizes are skipped.
 
-    With `integers`, layers of int8 values, or of values packed into int32s, are yielded too.
+    Raises:
+        DTypeError: The config names a method or a variant that is not supported.
+        ShapeError: The tensors of a layer are incomplete, or their shapes do not fit together.
+        FormatError: The config is malformed.
     """
-
-    def first_present(*names: str) -> str | None:
-        return next((name for name in names if name in weights), None)
-
-    scalings_of = _scalings_by_module(settings)
-    for codes in code_names:
-        name, dtype = codes.removesuffix("_packed"), weights[codes].dtype
-        is_float8 = dtype.name.startswith("float8") and not is_packed(weights[codes])
-        is_integer = integers and dtype == (np.int8 if name == codes else np.int32)
-        is_supported = is_integer or (is_float8 and name == codes)
-        other_names = (re.sub(r"\bweight$", suffix, name) for suffix in _OTHER_SCALE_NAMES)
-        scales = first_present(f"{name}_scale_inv", f"{name}_scale", *other_names)
-        if is_supported and scales and scales != codes and f"{name}_global_scale" not in weights:
-            optional = (first_present(f"{name}_{x}") for x in ("zero_point", "shape", "g_idx"))
-            stored = TensorNames(codes, scales, *optional)
-            scalings = scalings_of(name.removesuffix(".weight"))
-            decode = partial(decode_affine, weights, name, stored, settings, scalings)
-            yield Layer(name, [*filter(None, stored)], decode)
-
-
-def _compressed_tensors_layers(
-    weights: WeightMap, code_names: list[str], settings: Config
-) -> Iterator[Layer]:
-    """Return the quantized layers of a model in the compressed-tensors format.
-
-    Raises DTypeError unless each weight is simply (quantized value - zero point) * scale.
-    """
-    refuse = partial(unsupported, settings["quant_method"])
-    for key in ("transform_config", "moe_sparsity_config"):
-        if settings.get(key):
-            raise refuse(f"the config has a {key}")
-    if (sparse := _section(settings, "sparsity_config").get("format")) not in (None, "dense"):
-        raise refuse(f"the format is {quoted(sparse)}")
-    for group in _groups(settings) or [{}]:
-        layer = _section(group, "weights")
-        if (storage := group.get("format") or settings.get("format")) not in _FORMATS:
-            raise refuse(f"the format is {quoted(storage)}")
-        if layer.get("strategy") not in _STRATEGIES:
-            raise refuse(f"the strategy is {quoted(layer['strategy'])}")
-        if storage == "pack-quantized" and layer.get("num_bits", 8) not in (4, 8):
-            raise refuse(f"the codes have {quoted(layer['num_bits'])} bits")
-    return _affine_layers(weights, code_names, settings, integers=True)
-
-
-# The decoder for each `quant_method`. None is for a model that has no quantization config.
-DECODERS: dict[str | None, Callable[[WeightMap, list[str], Config], Iterable[Layer]]] = {
-    None: _affine_layers,
-    "fp8": _affine_layers,
-    "fbgemm_fp8": _affine_layers,
-    "compressed-tensors": _compressed_tensors_layers,
-}
-
-
-def find_layers(weights: WeightMap, code_names: list[str], settings: Config) -> Iterable[Layer]:
-    """Return a model's quantized layers, found as the `quant_method` in `settings` requires.
-
-    Raises DTypeError if that quantization method is not supported.
-    """
-    if (method := settings.get("quant_method")) not in DECODERS:
-        known = format_list([*filter(None, DECODERS)])
-        raise unsupported(method, f"the supported methods are {known}")
-    if settings.get("expert_dtype") not in (None, "fp8"):
-        raise unsupported(method, f"the experts are {quoted(settings['expert_dtype'])}")
-    return DECODERS[method](weights, code_names, settings)
-
-
-def _scalings_by_module(settings: Config) -> Callable[[str], list[Scaling]]:
-    """Return a function from a module's name to the quantization settings that it may have.
-
-    There can be several, because a quantization config may select modules by class, and a
-    checkpoint does not record the class of a module.
-    """
-    groups = _groups(settings)
-    targets = {str(target): group for group in groups for target in group.get("targets") or ()}
-    classes = [group for target, group in targets.items() if re.match(r"[A-Z]\w*$", target)]
-    patterns = [(_compiled(key), targets[key]) for key in sorted(targets) if key.startswith("re:")]
-
-    def scalings(module: str) -> list[Scaling]:
-        if not groups:
-            return [Scaling(block=_sizes(settings.get("weight_block_size") or ()))]
-        # As in compressed-tensors, an exact name takes precedence over a pattern.
-        named = targets.get(module) or next((x for p, x in patterns if p.match(module)), None)
-        return [_scaling(group["weights"]) for group in ([named] if named else classes or groups)]
-
-    return scalings
-
-
-def _scaling(layer: Config) -> Scaling:
-    size, block = layer.get("group_size"), layer.get("block_structure") or ()
-    if isinstance(block, str):  # older versions wrote "128x128"
-        block = [int(n) for n in re.findall(r"\d+", block)]
-    block = _sizes(block or ([size] if size not in (None, -1) else ()))
-    (bits,) = _sizes([layer.get("num_bits", 8)])
-    return Scaling(bits, block, bool(layer.get("symmetric", True)))
-
-
-def _sizes(sizes: Any) -> Shape:
-    if not isinstance(sizes, list | tuple) or not all(type(n) is int and n > 0 for n in sizes):
-        raise FormatError(f"The quantization_config has {quoted(sizes)} where sizes belong.")
-    return tuple(sizes)
-
-
-def _compiled(target: str) -> re.Pattern[str]:
-    try:
-        return re.compile(target.removeprefix("re:"))
-    except re.error as error:
-        raise FormatError(f"The quantization_config has {quoted(target)}: {error}.") from None
-
-
-def _groups(settings: Config) -> list[Config]:
-    """Return the entries of a compressed-tensors "config_groups" that quantize weights."""
-    return [x for x in _section(settings, "config_groups").values() if _section(x, "weights")]
-
-
-def _section(parent: Any, key: str) -> Config:
-    found = parent.get(key) if isinstance(parent, dict) else None
-    return found if isinstance(found, dict) else {}
+    settings = settings_in(weights.description.read_config())
+    method = settings.get("quant_method")
+    if not (decoders := [x for x in DECODERS if method in x.methods]):
+        known = dict.fromkeys(name for x in DECODERS for name in x.methods if name)
+        raise unsupported(method, f"the supported methods are {format_list([*known], len(known))}")
+    _, code_names = quantization_of(weights) or ("", [])
+    layers: dict[str, Layer] = {}
+    for decoder in decoders:
+        layers |= {layer.name: layer for layer in decoder.find(weights, code_names, settings)}
+        taken = {name for layer in layers.values() for name in layer.stored}
+        code_names = [name for name in code_names if name not in taken]
+    return list(layers.values())
