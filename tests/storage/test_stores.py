@@ -285,6 +285,6 @@ def test_a_publisher_that_dies_at_any_step_leaves_whole_versions_and_the_next_cl
             same_weights(channel.get(number).weights, version(number))
         number = channel.publish(version(2)).result()
         same_weights(channel.get().weights, version(2))
-        assert root.store.names(run.path) == [f"{number}/"]
+        assert sorted(root.store.names(run.path)) == [".versions.json", f"{number}/"]
         if survived:
             break

@@ -16,6 +16,7 @@ import xxhash
 from float_array._runtime.messages import format_list, log, printable, quoted
 from float_array.checkpoints.filenames import MODEL_FILE, RANKS_PATTERN, checkpoint_of, index_names
 from float_array.checkpoints.shard_index import INDEX_SUFFIX
+from float_array.checkpoints.version_list import listed_version
 from float_array.errors import FormatError
 from float_array.formats.delta import DELTA, missing_file_error
 from float_array.formats.validation import MAX_HEADER_BYTES, corrupt, is_count, truncated
@@ -355,7 +356,7 @@ def version_in_run(location: Location) -> Location | None:
     """
     store, path = location.store, location.path.rstrip("/")
     if not store.holds_runs:
-        return None
+        return None if store.can_list else listed_version(location)
     with suppress(PermissionError):
         if newest := Run(location).newest():
             return location.child(str(newest.number))

@@ -2,6 +2,7 @@
 
 import argparse
 import io
+import logging
 import os
 import re
 import signal
@@ -12,8 +13,8 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NoReturn
 
-from float_array._runtime.messages import printable
-from float_array.cli import convert, diff, inspect, verify
+from float_array._runtime.messages import log, printable
+from float_array.cli import convert, diff, inspect, network, verify
 from float_array.formats.registry import written_suffixes
 from float_array.kernels.native import loader
 from float_array.models.merge.methods import METHODS
@@ -27,6 +28,12 @@ _ERROR = 2  # 1 means that checkpoints differ, or are corrupt
 _SIGNALLED = 128  # plus the signal's number, as shells report it
 _MAX_LINE_LENGTH = 1000
 
+# In arguments that are joined by null characters: the login of a URL (whose scheme may be missing),
+# the query string of a URL, and the value of an option such as --token, which does not exist.
+_SECRET = re.compile(
+    r"(?:://|\0:)([^\0]*)@(?:[^\0?]*\?([^\0]*))?|://[^\0?]*\?([^\0]*)|\0--?token[=\0]([^\0]*)"
+)
+
 _AddArgument = Callable[..., object]  # a parser's `add_argument` method
 
 
@@ -39,9 +46,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a tensor's name may be any Unicode
     try:
-        with _unwinding_on_sigterm(), warnings.catch_warnings():
+        with _unwinding_on_sigterm(), _printing_log(), warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: _print_message(f"warning: {message}")
-            options = build_parser().parse_args(argv)
+            options = _parse_arguments(sys.argv[1:] if argv is None else argv)
             status: int = options.run(options)
             sys.stdout.flush()
             return status
@@ -61,6 +68,34 @@ def main(argv: Sequence[str] | None = None) -> int:
         except OSError:
             _discard_output()
         return _ERROR
+
+
+def _parse_arguments(arguments: Sequence[str]) -> argparse.Namespace:
+    """Parse the command line. An error may quote any argument, so secrets are removed from it."""
+    try:
+        return build_parser().parse_args(arguments)
+    except ValueError as error:
+        message = str(error)
+    line = "\0".join(["", *arguments])
+    found = [text for match in _SECRET.finditer(line) for text in match.groups() if text]
+    for secret in sorted(found, key=len, reverse=True):
+        message = message.replace(repr(secret)[1:-1], "***").replace(secret, "***")
+    raise ValueError(message)
+
+
+class _LogPrinter(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        _print_message(f"warning: {record.getMessage()}")
+
+
+@contextmanager
+def _printing_log() -> Iterator[None]:
+    """Print the library's logged warnings in the same form as the command's other messages."""
+    log.addHandler(handler := _LogPrinter(logging.WARNING))
+    try:
+        yield
+    finally:
+        log.removeHandler(handler)
 
 
 @contextmanager
@@ -133,6 +168,24 @@ def _numbers(text: str) -> list[float]:
         raise argparse.ArgumentTypeError(f"{text!r} is not a number") from None
 
 
+def _port(text: str) -> int:
+    if not (text.isdecimal() and int(text) < 1 << 16):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a number from 0 to 65535")
+    return int(text)
+
+
+def _host(text: str) -> str:
+    if not re.fullmatch(r"[\w.:%\[\]-]*", text):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a host name or an IP address")
+    return text
+
+
+def _keep(text: str) -> int | None:
+    if text != "all" and not (text.isdecimal() and 0 < int(text) < 1 << 63):
+        raise argparse.ArgumentTypeError(f"{text!r} is neither a positive number nor 'all'")
+    return None if text == "all" else int(text)
+
+
 def _add_repeated(add: _AddArgument, flag: str, metavar: Any, text: str, **options: Any) -> None:
     add(flag, metavar=metavar, action="append", default=[], help=f"{text}; repeatable", **options)
 
@@ -141,7 +194,7 @@ def build_parser() -> argparse.ArgumentParser:
     """Return the argument parser. Call `options.run(options)` to run the parsed command."""
     parser = _Parser(
         prog=PROGRAM,
-        description="Inspect, compare, convert and merge checkpoints, in little memory.",
+        description="Inspect, compare, convert, merge, serve and mirror checkpoints.",
     )
     parser.add_argument(
         "--version", action=_ShowVersion, nargs=0, help="show the version and the kernels in use"
@@ -228,6 +281,44 @@ def build_parser() -> argparse.ArgumentParser:
     add("--scale", type=float, default=1.0, help="multiply the merged task vector (default: 1)")
     add("--seed", type=int, default=0, help="the seed of dare's random masks (default: 0)")
     _add_output_options(add)
+
+    add = command(
+        "serve",
+        network.run_serve,
+        "Serve a channel over HTTP, until interrupted",
+        f"Prints the URL. The token is {network.TOKEN_VARIABLE}, or else a random one in that URL.",
+    )
+    add("path", metavar="RUN", help="a channel's folder, on a disk or in a bucket")
+    add(
+        "--host",
+        type=_host,
+        default="127.0.0.1",
+        help="the address to listen on (default: 127.0.0.1)",
+    )
+    add("--port", type=_port, default=0, help="the port to listen on (default: any free port)")
+    add("--cert", metavar="FILE", help="serve HTTPS with the certificate chain in this PEM file")
+    add("--key", metavar="FILE", help="the private key, if the --cert file does not contain it")
+
+    add = command(
+        "mirror",
+        network.run_mirror,
+        "Follow a channel, and copy each version in full to another",
+        "In a folder, the link DEST/latest always points to a complete model folder. For a URL "
+        f"without a token, the token is {network.TOKEN_VARIABLE}.",
+    )
+    add("source", metavar="SOURCE", help="a channel's folder, bucket folder or http(s):// URL")
+    add("output", metavar="DEST", help="a new folder or bucket folder, or an earlier mirror")
+    add("--once", action="store_true", help="copy the versions that exist now, and exit")
+    add(
+        "--keep",
+        metavar="N",
+        type=_keep,
+        default=...,
+        help="keep the newest N versions, or 'all', and the pinned ones (default: as many as "
+        "SOURCE or DEST keeps, whichever is more)",
+    )
+    add("--side-files-from", metavar="MODEL", help="take the config and tokenizer from this model")
+    add("--ca-file", metavar="FILE", help="trust the certificate authority in this PEM file")
     return parser
 
 

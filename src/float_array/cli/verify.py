@@ -27,7 +27,7 @@ from float_array.storage.checksums import checksum_error
 from float_array.storage.registry import locate
 from float_array.storage.remote.huggingface import is_corrupt_in_hub_cache
 from float_array.storage.remote.obstore_client import without_secrets
-from float_array.storage.store import Location, StoreWrapper
+from float_array.storage.store import LATEST, Location, StoreWrapper
 from float_array.weights.weight_map import WeightMap
 
 
@@ -85,6 +85,10 @@ def _check_run(
         if found and run.identify(number):  # unless it was pruned meanwhile
             damaged.add(number)
             yield from (f"version {number}: {problem}" for problem in found)
+    is_mirror = any(isinstance(x, Manifest) and x.linked for x in versions.values())
+    linked = run.linked() if is_mirror else None
+    if linked is not None and run.identify(linked) is None and run.linked() == linked:
+        yield f'The link "{LATEST}" points to version {linked}, which is missing.'
 
 
 def _check_version(folder: Location) -> Iterator[str]:
