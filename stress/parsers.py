@@ -1,9 +1,14 @@
-"""Fuzz each parser. A mutated file must either load and be readable, or raise FormatError."""
+"""Fuzz each parser. A mutated file must either load and be readable, or raise FormatError.
+
+A follower gets mutated replies from a server. It must return the published values, or raise one of
+its documented errors.
+"""
 
 import argparse
 import collections
 import io
 import json
+import logging
 import multiprocessing
 import os
 import pickle
@@ -13,6 +18,7 @@ import re
 import resource
 import shutil
 import signal
+import socket
 import struct
 import tempfile
 import warnings
@@ -21,18 +27,23 @@ import zlib
 from collections.abc import Callable, Iterator
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import suppress
+from datetime import timedelta
 from functools import cache
+from http.client import HTTPConnection, HTTPResponse
 from itertools import pairwise
 from pathlib import Path
 from typing import Any, NoReturn
+from unittest import mock
 
 import gguf
 import ml_dtypes
 import numpy as np
 import torch
 import torch.distributed.checkpoint as dcp
+import xxhash
 
 import float_array as fa
+from float_array.channel.http.client import Client
 from float_array.formats.delta import ROW, compressed, decompressed
 from float_array.formats.packed import PackedArray
 
@@ -285,6 +296,131 @@ def _load_and_read(path: Path, mmap: bool) -> None:
         weights.to_nested()
 
 
+# What a follower reads from a server, and the end of the path of the replies that are mutated.
+_REPLIES = {"version list": ".versions.json", "manifest": ".channel.json", "HTTP reply": ""}
+_REPLIES_PER_FILE = 0.1  # following a version takes about ten times as long as parsing a file
+
+
+def _served_run(folder: Path) -> tuple[dict[str, bytes], list[str]]:
+    """Publish a sharded version and a delta. Return the files by URL path, and both digests."""
+    weights, digests = {"a": np.arange(3000, dtype=np.float32), "b": _VALUES}, []
+    with fa.Channel(folder, deltas=True, max_shard_size=1000) as channel:
+        for pin in ("best", None):
+            weights["a"][len(digests)] = -1
+            channel.publish(weights, pin=pin).result()
+            digests.append(fa.digest(weights))
+    files = [path for path in folder.rglob("*") if path.is_file()]
+    return {f"/{path.relative_to(folder)}": path.read_bytes() for path in files}, digests
+
+
+def _mutate_json(sample: bytes, rng: random.Random) -> bytes:
+    """Mutate a JSON file. A manifest's own checksum is corrected, so that its content is used."""
+    content = bytearray(sample)
+    for _ in range(rng.choice([1, 1, 2, 3])):
+        if rng.random() < 0.8:
+            _mutate_text(content, rng, 0, len(content))
+        else:
+            _mutate_bytes(content, rng)
+    with suppress(ValueError, KeyError, TypeError, AttributeError):
+        (fields := json.loads(content)).pop("xxh3")
+        checksum = xxhash.xxh3_64_hexdigest(json.dumps(fields, separators=(",", ":")).encode())
+        return json.dumps(fields | {"xxh3": checksum}).encode()
+    return bytes(content)
+
+
+def _reply(content: bytes | None, wanted: str | None, style: int) -> bytes:
+    """Return a valid reply with a file: the range `wanted`, or all of it, plain or chunked."""
+    if content is None:
+        return b"HTTP/1.1 404 No\r\nContent-Type: text/plain\r\nContent-Length: 2\r\n\r\nno"
+    status, headers = "200 OK", ""
+    if style == 0 and wanted:
+        start, last = map(int, wanted.removeprefix("bytes=").split("-"))
+        last = min(last, len(content) - 1)
+        status, headers = "206 OK", f"Content-Range: bytes {start}-{last}/{len(content)}\r\n"
+        content = content[start : last + 1]
+    if style == 1:
+        headers += "Transfer-Encoding: chunked"
+        content = b"%x\r\n%b\r\n0\r\n\r\n" % (len(content), content)
+    else:
+        headers += f"Content-Length: {len(content)}"
+    return f"HTTP/1.1 {status}\r\n{headers}\r\n\r\n".encode() + content
+
+
+def _mutate_reply(sample: bytes, rng: random.Random) -> bytes:
+    end = sample.index(b"\r\n\r\n") + rng.choice([4, 4, 12, len(sample)])
+    content = bytearray(sample[:end])
+    if rng.random() < 0.5:
+        _mutate_text(content, rng, 0, len(content))
+    else:
+        _mutate_bytes(content, rng)
+    return bytes(content) + sample[end:]
+
+
+class _CannedConnection(HTTPConnection):
+    """A connection that reaches no network, and whose one reply is `answer(path, range)`."""
+
+    def __init__(self, answer: Callable[[str, str | None], bytes]) -> None:
+        super().__init__("unused")
+        self._answer = answer
+
+    def connect(self) -> None:
+        self.sock, self._peer = socket.socketpair()
+
+    def request(self, method: str, url: str, *_: Any, **options: Any) -> None:
+        super().request(method, url, **options)
+        with self._peer:
+            self._peer.recv(1 << 16)
+            self._peer.sendall(self._answer(url.partition("?")[0], options["headers"].get("Range")))
+
+    def getresponse(self) -> HTTPResponse:
+        response = super().getresponse()
+        self.sock = None  # so that the connection is not used again
+        return response
+
+
+def _follow_mutant(parser: str, files: dict[str, bytes], digests: list[str], seed: str) -> bool:
+    """Get a version from a server that mutates one file's replies. Return whether that worked."""
+    rng = random.Random(seed)
+    victim = rng.choice(sorted(path for path in files if path.endswith(_REPLIES[parser])))
+    style, wanted = rng.randrange(3), rng.choice([None, None, "best"])
+    if parser != "HTTP reply":
+        files = files | {victim: _mutate_json(files[victim], rng)}
+
+    def answer(path: str, wanted: str | None) -> bytes:
+        reply = _reply(files.get(path), wanted, style)
+        is_victim = parser == "HTTP reply" and path == victim
+        return _mutate_reply(reply, random.Random(seed)) if is_victim else reply
+
+    options = {"retry_config": {"retry_timeout": timedelta(0)}}
+    with mock.patch.object(Client, "new_connection", lambda *_: _CannedConnection(answer)):
+        try:
+            channel = fa.Channel("http://127.0.0.1", storage_options=options)
+            number, weights = channel.get(wanted, timeout=0, pending=rng.random() < 0.3)
+            weights.wait()
+        except (fa.FormatError, OSError):
+            return False
+        except KeyError as error:
+            assert re.search("no version|has the pin", str(error)), error
+            return False
+    # A manifest can name one shard as its entry, so some tensors are absent, but none is wrong.
+    assert fa.digest(weights) == digests[number] or (parser == "manifest" and len(weights) < 2)
+    return True
+
+
+def _follow_batch(parser: str, run: Any, count: int, seed: str) -> int:
+    """Follow `count` servers with mutated replies, and return how many gave a version."""
+    logging.getLogger("float_array").setLevel(logging.CRITICAL)
+    followed = 0
+    for number in range(count):
+        signal.setitimer(signal.ITIMER_PROF, _MAX_CPU_SECONDS)
+        try:
+            followed += _follow_mutant(parser, *run, f"{seed} {number}")
+        except (Exception, SystemExit) as error:
+            raise AssertionError(f"{parser}: {error!r} from the seed '{seed} {number}'") from error
+    signal.setitimer(signal.ITIMER_PROF, 0)
+    return followed
+
+
 def _too_slow(*_: object) -> NoReturn:
     raise SystemExit(f"It took more than {_MAX_CPU_SECONDS} s.")  # no parser catches it
 
@@ -329,6 +465,7 @@ def run(count: int, seed: int) -> str:
             (scratch / "sample").write_bytes(sample)
             with warnings.catch_warnings(action="ignore"):
                 _load_and_read(scratch / "sample", mmap=False)
+        served, replies = _served_run(Path(folder, "run")), max(1, int(count * _REPLIES_PER_FILE))
         fork = multiprocessing.get_context("fork")
         pool = ProcessPoolExecutor(mp_context=fork, initializer=_set_limits)
         try:
@@ -341,11 +478,25 @@ def run(count: int, seed: int) -> str:
                 ]
                 for parser, some in samples.items()
             }
+            follows = {
+                parser: [
+                    pool.submit(
+                        _follow_batch, parser, served, min(_BATCH, replies - i), f"{seed} {i}"
+                    )
+                    for i in range(0, replies, _BATCH)
+                ]
+                for parser in _REPLIES
+            }
+            followed = {parser: sum(b.result() for b in some) for parser, some in follows.items()}
             loaded = {parser: sum(b.result() for b in some) for parser, some in batches.items()}
         finally:
             pool.shutdown(cancel_futures=True)
-    counts = ", ".join(f"{parser} {number:,}" for parser, number in loaded.items())
+    counts, intact = (
+        ", ".join(f"{x} {n:,}" for x, n in each.items()) for each in (loaded, followed)
+    )
     return (
         f"{count:,} mutated files for each of {len(loaded)} parsers; "
-        f"loaded and read: {counts}; the rest raised FormatError"
+        f"loaded and read: {counts}; the rest raised FormatError. "
+        f"{replies:,} servers with each kind of mutated reply; gave the published values: "
+        f"{intact}; the rest raised a documented error"
     )

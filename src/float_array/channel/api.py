@@ -6,7 +6,7 @@ Where the versions are stored is up to a `ChannelBackend`.
 import os
 import threading
 import weakref
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 from operator import index
 from types import EllipsisType
@@ -21,7 +21,14 @@ from float_array._runtime.process_hooks import after_fork
 from float_array._runtime.serial_queue import SerialQueue
 from float_array.arrays.base import BaseFloatArray, wrap
 from float_array.channel import follower
-from float_array.channel.backend import DEFAULT_KEEP, ChannelBackend, Version, is_url, next_number
+from float_array.channel.backend import (
+    DEFAULT_KEEP,
+    ChannelBackend,
+    Commit,
+    Version,
+    is_url,
+    next_number,
+)
 from float_array.channel.shm.backend import ShmBackend
 from float_array.channel.store.backend import StoreBackend
 from float_array.checkpoints.distributed.save import Collective, is_collective
@@ -105,6 +112,7 @@ class Channel:
         self._has_ended = False  # True once the channel is closed and its publishes are done
         self._failures: list[Failure] = []  # failed publishes that were logged but not yet read
         self._unlogged: list[Failure] = []
+        self._on_commit: list[Callable[[], object]] = []  # the hooks of this process's servers
         _channels.add(self)
 
     def publish(
@@ -202,7 +210,7 @@ class Channel:
                 commit, inputs = self._backend.stage_collective(weights, side_files, ranks), None
             else:
                 commit, inputs = self._backend.stage(weights, side_files), join_pending(weights)
-            cell = self._queue.run(commit, requested, pin, after=inputs)
+            cell = self._queue.run(_commit, commit, requested, pin, self._on_commit, after=inputs)
             wait_at_exit(cell, weights, f"the channel in {self._backend}")
             # Urgent, so that it has run before the next call in the queue, which may be `close`.
             cell.subscribe(partial(_note_failure, self._unlogged), urgent=True)
@@ -342,7 +350,9 @@ class Channel:
                 "`float-array mirror`, and serve the copy."
             )
         module = import_lazily("float_array.channel.http.server")
-        server: Server = module.Server(self._backend, host, port, token, ssl_context)
+        server: Server = module.Server(
+            self._backend, self._on_commit, host, port, token, ssl_context
+        )
         return server
 
     def close(self) -> None:
@@ -380,6 +390,15 @@ class Channel:
 
     def __repr__(self) -> str:
         return f"<Channel in {self._backend}>"
+
+
+def _commit(
+    commit: Commit, requested: int | None, pin: str | None, hooks: list[Callable[[], object]]
+) -> int:
+    number = commit(requested, pin)
+    for hook in hooks[:]:
+        hook()
+    return number
 
 
 def _note_failure(failures: list[Failure], cell: Cell[int]) -> None:
@@ -427,4 +446,4 @@ def _restore_channel(backend: ChannelBackend) -> Channel:
 @after_fork
 def _reset_locks() -> None:
     for channel in list(_channels):
-        channel._staging_lock = threading.Lock()
+        channel._staging_lock, channel._on_commit = threading.Lock(), []

@@ -6,6 +6,7 @@ import multiprocessing
 import pickle
 import shutil
 import threading
+import time
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from contextlib import ExitStack
 
@@ -310,6 +311,15 @@ def test_a_timeout_ends_the_wait_for_a_server_that_stalls(served, monkeypatch):
         monkeypatch.undo()
         gate.opened.set()
         same_weights(next(versions).weights, large(0))
+
+
+@pytest.mark.slow
+def test_a_timeout_does_not_interrupt_a_slow_download(served, monkeypatch):
+    (channel, server), expected = served, large(0, count=1)
+    monkeypatch.setattr(download, "_STALL_SECONDS", 0.6)
+    channel.publish(expected).result()
+    with Relay(server, lambda _, data: time.sleep(len(data) / MIB) or data) as relay:
+        same_weights(fa.Channel(relay.url).get(timeout=0).weights, expected)
 
 
 def test_cancelled_steps_do_not_start_the_download_again(served):

@@ -21,11 +21,14 @@ from aiohttp import web
 
 from float_array._runtime.messages import log
 from float_array.channel.http.catalog import Catalog, Offer, OfferedFile
+from float_array.channel.http.client import VERIFIES_HEADER
 from float_array.checkpoints.runs import VersionId
 from float_array.checkpoints.version_list import VERSION_LIST
 from float_array.errors import DTypeError, FormatError
 from float_array.storage.remote.io_pool import submit_request
+from float_array.storage.shm.segment import Segment
 from float_array.system.files import max_open_files
+from float_array.system.sockets import send_from_file
 
 T = TypeVar("T")
 
@@ -94,15 +97,21 @@ class App:
         self._anonymous: dict[web.RequestHandler, float] = {}  # no token yet, with the start time
         self._writing: dict[web.RequestHandler, float] = {}  # with the time of the last progress
         self._open: dict[VersionId, _OpenVersion] = {}  # in the order of opening
-        self._list: bytes | Exception = b""
+        self._list: bytes | str = b""  # the version list, or why it cannot be read
         self._changed, self._refresh_lock, self._refreshes = asyncio.Event(), asyncio.Lock(), 0
+        self._loop, self._committed = asyncio.get_running_loop(), asyncio.Event()
         self._last_activity = -math.inf  # of a download, or of a change that may start one
 
     async def serve(
         self, listener: socket.socket, tls: ssl.SSLContext | None, stop: "asyncio.Future[float]"
     ) -> None:
         """Serve until `stop` has a result, which is how long the downloads may take to finish."""
-        jobs = [self._accept_all(listener, tls), self._watch(), self._tidy()]
+        jobs = [
+            self._accept_all(listener, tls),
+            self._watch(),
+            self._follow_commits(),
+            self._tidy(),
+        ]
         tasks = [asyncio.create_task(job) for job in jobs]
         try:
             seconds = await stop
@@ -126,6 +135,17 @@ class App:
 
     def forget_versions(self) -> None:
         self._open = {}
+        self._catalog.forget()
+
+    def on_commit(self) -> None:
+        """Get a new version ready for the followers. The thread that committed it calls this.
+
+        It never waits for the event loop, which followers can keep busy.
+        """
+        with suppress(RuntimeError):  # the server has just been closed
+            self._loop.call_soon_threadsafe(self._committed.set)
+        with suppress(Exception):
+            self._catalog.prepare_newest()
 
     def descriptors(self) -> list[int]:
         """Return the file descriptors of the open connections."""
@@ -179,6 +199,12 @@ class App:
             except Exception:  # `_refresh` reports the cause to the followers
                 await asyncio.sleep(1.0)
 
+    async def _follow_commits(self) -> None:
+        """Read the list at once when this process publishes, since a store is only polled."""
+        while await self._committed.wait():
+            self._committed.clear()
+            await self._refresh()
+
     async def _tidy(self) -> None:
         while True:
             await asyncio.sleep(_PAUSE_SECONDS / 4)
@@ -203,26 +229,22 @@ class App:
             for version in pruned:
                 if version in self._open:
                     self._open[version].is_pruned = True
-            if (
-                str(found) != str(self._list)
-                if isinstance(found, Exception)
-                else found != self._list
-            ):
+            if found != self._list:
                 if self._sockets and self._list:
                     self._last_activity = time.monotonic()
                 self._list, changed, self._changed = found, self._changed, asyncio.Event()
                 changed.set()
                 self._close_versions()
 
-    def _read_list(self, opened: list[VersionId]) -> tuple[bytes | Exception, list[VersionId]]:
-        """Return the version list or the error from reading it, and the `opened` that are gone."""
+    def _read_list(self, opened: list[VersionId]) -> tuple[bytes | str, list[VersionId]]:
+        """Return the version list or an error message, and the `opened` versions that are gone."""
         try:
             content = self._catalog.version_list().encoded()
             if content == self._list:
                 return content, []
             return content, [x for x in opened if self._catalog.backend.identify(x.number) != x]
         except Exception as error:
-            return error.with_traceback(None), []
+            return str(error), []
 
     def _close_versions(self) -> None:
         """Close the versions that are not worth holding, and end the requests that read them."""
@@ -285,7 +307,7 @@ class App:
             async with asyncio.timeout(min(float(wait), _MAX_WAIT_SECONDS)):
                 while seen is not None and seen == self._tag():
                     await self._changed.wait()
-        if isinstance(self._list, Exception):
+        if isinstance(self._list, str):
             return _text(503, self._list)
         headers = {"ETag": f'"{self._tag()}"', "Cache-Control": "no-store"}
         return web.Response(body=self._list, content_type="application/json", headers=headers)
@@ -352,8 +374,8 @@ class App:
             while start < stop:
                 content = content or await _read(file, start, stop)
                 self._writing[request.protocol] = version.last_used = time.monotonic()
-                await response.write(content[:_WRITE_BYTES])
-                start, content = start + min(len(content), _WRITE_BYTES), content[_WRITE_BYTES:]
+                count = await _write(request, response, content, file.locate(start))
+                start, content = start + count, content[count:]
             await response.write_eof()
         except Exception:  # a follower asks again from where the reply ended, and gets the cause
             self._abort(request.protocol)
@@ -365,6 +387,33 @@ class App:
 
 async def _read(file: OfferedFile, start: int, stop: int) -> memoryview:
     return await _in_thread(file.read, start, stop) if file.blocks else file.read(start, stop)
+
+
+async def _write(
+    request: web.BaseRequest,
+    response: web.StreamResponse,
+    content: memoryview,
+    shared: tuple[Segment, int] | None,
+) -> int:
+    """Send the first bytes of `content`, and return their count. `shared` is where it is stored.
+
+    Bytes that are sent without a copy change if the publisher reuses their segment before the peer
+    has read them. So only a peer that verifies checksums gets its bytes in that way.
+    """
+    transport, count = request.transport, min(len(content), _WRITE_BYTES)
+    if transport and shared and not request.secure and VERIFIES_HEADER in request.headers:
+        if not (transport.get_write_buffer_size() or transport.is_closing()):
+            target, (segment, offset) = transport.get_extra_info("socket"), shared
+            if sent := send_from_file(target.fileno(), segment.fd, offset, len(content)):
+                await asyncio.sleep(0)
+                return sent
+        # The socket is full. Queue a few bytes, and wait until it has taken them.
+        transport.set_write_buffer_limits(0)
+        count = min(count, 1024)
+    await response.write(content[:count])
+    await request.writer.drain()
+    await asyncio.sleep(0)  # a fast follower must not keep the others waiting
+    return count
 
 
 def _response_for(

@@ -3,6 +3,7 @@
 import os
 import time
 from collections.abc import Mapping
+from concurrent.futures import CancelledError
 from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple, NoReturn, Self
@@ -12,6 +13,7 @@ import xxhash
 from float_array._runtime.cell import Cell
 from float_array._runtime.imports import stable_path
 from float_array._runtime.jobs import Job
+from float_array._runtime.messages import log
 from float_array.channel.http.client import Client, Session, threads
 from float_array.channel.http.download import Downloader
 from float_array.channel.http.store import ServedStore, read_version_list
@@ -21,6 +23,8 @@ from float_array.storage.remote.errors import Transient
 from float_array.weights.weight_map import WeightMap
 
 _LONG_POLL_SECONDS = 20  # less than the time after which a client or a proxy gives up
+_MAX_REQUEST_SECONDS = 60
+_WARN_SECONDS = 5  # an outage is logged once it has lasted this long
 _MIN_PAUSE_SECONDS, _MAX_PAUSE_SECONDS = 0.01, 0.5  # between requests that bring nothing new
 _MAX_BLOCK_SECONDS = 1.0  # a follower checks its timeout and `close` at least this often
 
@@ -31,6 +35,7 @@ class _Request(NamedTuple):
     outcome: Cell[tuple[VersionList, bytes] | Exception]
     is_long_poll: bool
     start_time: float
+    session: Session
 
 
 class _Wait(Job[None]):
@@ -52,14 +57,16 @@ class _ListPoller:
         self._is_awaited = False  # True if `wait` has just seen the request finish
         self._pause, self._next_time = _MIN_PAUSE_SECONDS, 0.0
         self._failing_since: float | None = None
+        self._has_warned = False
 
     def _start(self, is_long_poll: bool) -> _Request:
         query: dict[str, object] = {}
         if is_long_poll and self._tag is not None:
             query = {"wait": _LONG_POLL_SECONDS, "seen": self._tag}
         pause = max(0.0, self._next_time - time.monotonic()) if is_long_poll else 0.0
-        self._request = request = _Request(Cell(), bool(query), time.monotonic() + pause)
-        threads.post(partial(_send, self._client, query, pause, request.outcome))
+        request = _Request(Cell(), bool(query), time.monotonic() + pause, Session(self._client))
+        threads.post(partial(_send, request, query, pause))
+        self._request = request
         return request
 
     def refresh(self) -> VersionList:
@@ -77,6 +84,8 @@ class _ListPoller:
         if not request.is_long_poll:
             _block(request.outcome, _MAX_BLOCK_SECONDS)
         if not request.outcome.done:
+            if time.monotonic() - request.start_time > _MAX_REQUEST_SECONDS:
+                request.session.cancel()  # the server sends a byte now and then, but no list
             if request.is_long_poll and self.current is not None:
                 return self.current
             raise Transient(f"{self._client.root} has not answered.")
@@ -84,7 +93,7 @@ class _ListPoller:
         if isinstance(outcome, Exception):
             self._note(None, request)
             raise self._error_for(outcome, request)
-        self._failing_since, self.current = None, outcome[0]
+        self._failing_since, self._has_warned, self.current = None, False, outcome[0]
         self._note(xxhash.xxh3_64_hexdigest(outcome[1]), request)
         return self.current
 
@@ -100,10 +109,12 @@ class _ListPoller:
     def _error_for(self, error: Exception, request: _Request) -> Exception:
         if not isinstance(error, Transient):
             return error
-        # Count only the time during which the follower was asking.
         now = time.monotonic()
         if self._failing_since is None:
             self._failing_since = now if request.is_long_poll else request.start_time
+        if now - self._failing_since > _WARN_SECONDS and not self._has_warned:
+            log.warning("%s The follower keeps trying.", error)
+            self._has_warned = True
         if now - self._failing_since <= self._client.retry_seconds:
             return error
         self._failing_since = None
@@ -125,13 +136,15 @@ def _block(cell: Cell[Any], seconds: float) -> None:
         cell.block(seconds)
 
 
-def _send(client: Client, query: dict[str, object], pause: float, outcome: Cell[Any]) -> None:
+def _send(request: _Request, query: dict[str, object], pause: float) -> None:
     if pause:
         time.sleep(pause)
     try:
-        outcome.resolve(read_version_list(Session(client), query))
+        request.outcome.resolve(read_version_list(request.session, query))
+    except CancelledError:
+        request.outcome.resolve(Transient(f"{request.session.client.root} has not answered."))
     except Exception as error:  # as a value, since an unread failure would be logged
-        outcome.resolve(error.with_traceback(None))
+        request.outcome.resolve(error.with_traceback(None))
 
 
 class HttpBackend:

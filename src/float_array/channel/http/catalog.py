@@ -5,7 +5,8 @@ in shared memory, is presented as one safetensors file with a manifest. Every fu
 """
 
 from bisect import bisect_right
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future
 from itertools import accumulate
 from typing import NamedTuple
 
@@ -28,11 +29,14 @@ from float_array.checkpoints.version_list import VersionList
 from float_array.errors import FormatError
 from float_array.formats import safetensors
 from float_array.kernels.memory import bytes_of
+from float_array.sources.base import Source
 from float_array.sources.materialize import values_of
 from float_array.storage.checksums import BLOCK_BYTES, Checksums
 from float_array.storage.remote.file import RANGE_BYTES
+from float_array.storage.shm.segment import Segment
 from float_array.storage.store import MANIFEST, Location
 from float_array.weights.weight_map import WeightMap
+from float_array.workers.shm_placement import find_segment
 
 # The number of old versions whose manifests are looked for again after each change. The folder of a
 # pruned version remains if a user has added a file to it.
@@ -45,11 +49,14 @@ class OfferedFile(NamedTuple):
     Attributes:
         read: Returns the first part of the bytes from a start to a stop offset, of at least a byte.
         blocks: Whether `read` may wait for a disk or a network.
+        locate: Returns the segment of shared memory that holds the bytes that `read` returns for a
+            start offset, and their offset there. It returns None if they are elsewhere.
     """
 
     size: int
     read: Callable[[int, int], memoryview]
     blocks: bool = False
+    locate: Callable[[int], tuple[Segment, int] | None] = lambda _: None
 
 
 class Offer(NamedTuple):
@@ -59,22 +66,27 @@ class Offer(NamedTuple):
     entry: str | None  # the file that a follower reads last, if that is known
 
 
-def _in_memory(*buffers: memoryview) -> OfferedFile:
-    """Return a file that consists of the given buffers, one after another."""
+def _in_memory(head: bytes, tensors: Sequence[Source] = ()) -> OfferedFile:
+    """Return a file that consists of the bytes `head`, and then the values of `tensors`."""
+    buffers = [memoryview(head), *[bytes_of(values_of(x)).data for x in tensors]]
+    segments = [None, *map(find_segment, tensors)]
     starts = [*accumulate(map(len, buffers), initial=0)]
+
+    def locate(start: int) -> tuple[Segment, int] | None:
+        found = segments[index := bisect_right(starts, start) - 1]
+        return found and (found[0], found[1].offset + start - starts[index])
 
     def read(start: int, stop: int) -> memoryview:
         index = bisect_right(starts, start) - 1
         return buffers[index][start - starts[index] : stop - starts[index]]
 
-    return OfferedFile(starts[-1], read)
+    return OfferedFile(starts[-1], read, locate=locate)
 
 
 def _offer_weights(weights: WeightMap, fields: Manifest) -> Offer:
     """Present weights as a version with one safetensors file, without copying their values."""
     plan = safetensors.plan(weights, {"format": "pt"} | weights.metadata)
-    values = [values_of(array._fa_source) for _, array, _ in plan.tensors]
-    file = _in_memory(memoryview(plan.header), *[bytes_of(x).data for x in values])
+    file = _in_memory(plan.header, [array._fa_source for _, array, _ in plan.tensors])
     checksums = Checksums(plan.parts())
 
     def compute(block: int) -> None:
@@ -91,7 +103,7 @@ def _offer_weights(weights: WeightMap, fields: Manifest) -> Offer:
         delta=None,
         checksums={MODEL_FILE: checksums.to_json()},
     )
-    files = {MODEL_FILE: file, MANIFEST: _in_memory(memoryview(manifest.encoded()))}
+    files = {MODEL_FILE: file, MANIFEST: _in_memory(manifest.encoded())}
     return Offer(files, MODEL_FILE)
 
 
@@ -116,7 +128,7 @@ def _offer_files(folder: Location, manifest: Manifest) -> Offer:
         return OfferedFile(file.size, read, blocks=True)
 
     files = dict(zip(manifest.files, store.map_concurrent(open_file, manifest.files), strict=True))
-    return Offer(files | {MANIFEST: _in_memory(memoryview(manifest.encoded()))}, manifest.entry)
+    return Offer(files | {MANIFEST: _in_memory(manifest.encoded())}, manifest.entry)
 
 
 class Catalog:
@@ -127,6 +139,7 @@ class Catalog:
         self._run = backend if isinstance(backend, Run) else None
         self._state: object = None  # what `_list` was made from
         self._list = VersionList([], None, {})
+        self._prepared: tuple[VersionId, Future[Offer | None]] | None = None
 
     def version_list(self) -> VersionList:
         """Return the channel's current version list. Only one thread at a time may call this."""
@@ -167,8 +180,26 @@ class Catalog:
         known.update(number for number, exists in zip(unknown, found, strict=True) if exists)
         return [number for number in numbers if number in known]
 
+    def prepare_newest(self) -> None:
+        """Compute the checksums of a new version in memory, so that no follower waits for them."""
+        if self._run is None and (newest := self.backend.newest()) is not None:
+            self._prepared = _, future = newest, Future[Offer | None]()
+            try:
+                future.set_result(self._open(newest))
+            except BaseException:  # `open` tries again, and its error reaches the follower
+                future.set_result(None)
+                raise
+
+    def forget(self) -> None:
+        self._prepared = None
+
     def open(self, version: VersionId) -> Offer | None:
         """Open a version, or return None if it has been removed or replaced."""
+        prepared = self._prepared
+        found = prepared[1].result() if prepared and prepared[0] == version else None
+        return found or self._open(version)
+
+    def _open(self, version: VersionId) -> Offer | None:
         number, version_id = version.number, str(version.token)
         if self._run is None:
             pins = {pin: n for pin, n in self.backend.pins().items() if n <= number}

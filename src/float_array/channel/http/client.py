@@ -32,12 +32,16 @@ from float_array.system.process import hostname
 
 T = TypeVar("T")
 
+# Tells our server that the client verifies every block, so that it may send without a copy.
+VERIFIES_HEADER = "Float-Array-Verifies"
+
 _CONNECT_SECONDS = 10
 _SILENCE_SECONDS = 30  # a request fails if the server sends nothing for this long
 _MAX_REDIRECTS = 5
-_MAX_IDLE_CONNECTIONS = 4
+_MAX_IDLE_CONNECTIONS = 6
 _MAX_MESSAGE_BYTES = 1000
 _READ_BYTES = 1 << 20
+_SLOW_READ_BYTES = 32 << 10  # on a slow link, so that a download does not seem to have stalled
 _OPTIONS = ("ca_file", "retry_config", "ssl_context")
 _NETWORK_ERRORS = (OSError, HTTPException, ValueError, OverflowError)
 
@@ -134,7 +138,9 @@ class Client:
 
     def url_of(self, name: str, query: Mapping[str, object]) -> str:
         """Return the URL of a file in the channel's folder, without the token."""
-        both = filter(None, [quote(self._url.query, safe="%&=+/:,;"), urlencode(query)])
+        both = filter(
+            None, [quote(self._url.query, safe="%&=+/:,;"), urlencode(query, errors="replace")]
+        )
         return f"{self._base}/{quote(name, errors='surrogatepass')}?{'&'.join(both)}"
 
     def redacted(self, text: str) -> str:
@@ -147,19 +153,19 @@ class Client:
         return {"Authorization": self._login} if self._login and origin == self._origin else {}
 
     def take_idle(self, origin: _Origin) -> HTTPConnection | None:
-        with suppress(IndexError):
-            while True:
-                key, connection = self._idle.pop()
-                if key == (process_hooks.process, origin):  # a forked child needs new connections
-                    return connection
-                connection.close()
+        for entry in self._idle[::-1]:
+            if entry[0] == (process_hooks.process, origin):  # a forked child needs new connections
+                with suppress(ValueError):  # another thread has taken it
+                    self._idle.remove(entry)
+                    return entry[1]
         return None
 
     def keep_idle(self, origin: _Origin, connection: HTTPConnection) -> None:
-        if connection.sock is not None and len(self._idle) < _MAX_IDLE_CONNECTIONS:
+        if connection.sock is not None:
             self._idle.append(((process_hooks.process, origin), connection))
-        else:
-            connection.close()
+        if len(self._idle) > _MAX_IDLE_CONNECTIONS:
+            with suppress(IndexError):
+                self._idle.pop(0)[1].close()
 
     def new_connection(self, origin: _Origin, proxy: SplitResult | None) -> HTTPConnection:
         """Return a connection to a server that is not opened yet."""
@@ -193,7 +199,11 @@ def _proxy_login(proxy: SplitResult) -> dict[str, str]:
 
 
 class Session:
-    """The requests of one task, such as the download of a version. Any thread can cancel them."""
+    """The requests of one task, such as the download of a version. Any thread can cancel them.
+
+    Attributes:
+        last_received: When the task last made progress, or received many bytes.
+    """
 
     def __init__(self, client: Client, max_retry_seconds: float = math.inf) -> None:
         self.client, self._is_cancelled = client, False
@@ -202,12 +212,8 @@ class Session:
         self.note_progress()
 
     def note_progress(self) -> None:
-        self._last_progress = time.monotonic()
-
-    @property
-    def stalled_seconds(self) -> float:
-        """The time since the task last made progress."""
-        return time.monotonic() - self._last_progress
+        """Record that a part of the task is done, and will not have to be repeated."""
+        self._last_progress = self.last_received = time.monotonic()
 
     def cancel(self) -> None:
         """Interrupt the running requests, and make all later requests raise CancelledError."""
@@ -232,7 +238,7 @@ class Session:
                 return attempt()
             except Transient as error:
                 self.check()
-                if self.stalled_seconds > self._retry_seconds:
+                if time.monotonic() - self._last_progress > self._retry_seconds:
                     raise self.client.gave_up(error, self._retry_seconds) from None
             time.sleep(pause := min(2 * pause, 0.5))
 
@@ -315,6 +321,7 @@ class Reply:
     """One request's use of a connection, and the server's answer, whose body is read in order."""
 
     _response: HTTPResponse
+    _read_bytes = _SLOW_READ_BYTES
 
     def __init__(
         self, session: Session, origin: _Origin, connection: HTTPConnection, name: str
@@ -339,7 +346,13 @@ class Reply:
 
     def _receive(self, out: memoryview) -> int:
         try:
-            return self._response.readinto(out)
+            start = time.monotonic()
+            count = self._response.readinto(out[: self._read_bytes])
+            if count >= _SLOW_READ_BYTES:
+                self._session.last_received = now = time.monotonic()
+                larger = min(4 * self._read_bytes, _READ_BYTES)
+                self._read_bytes = larger if now - start < 0.1 else _SLOW_READ_BYTES
+            return count
         except _NETWORK_ERRORS as error:
             failure = _translated(error, self.name)
         raise failure

@@ -4,6 +4,7 @@ A download runs on its own thread. It reads the headers, and then completes the 
 of the weight map, while a few more threads fetch the byte ranges that it will need next.
 """
 
+import time
 from collections import Counter, deque
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -26,6 +27,7 @@ from float_array.formats.delta import (
     BaseTensor,
     BaseTensors,
     Patched,
+    TensorInfo,
     base_tensors_of,
     missing_file_error,
     weights_of,
@@ -97,7 +99,9 @@ class _Download:
         self.finished: Cell[Cached | None] = Cell()
         self._number, self._is_pending = number, pending
         self._store = DownloadStore(session, ids)
-        self._cells: dict[str, tuple[Cell[Source], Any]] = {}  # of pending arrays, with their specs
+        self._cells: dict[
+            str, tuple[Cell[Source], TensorInfo]
+        ] = {}  # of pending arrays, with their specs
         self._is_busy = (
             False  # True while the download computes, and needs no progress of the server
         )
@@ -107,8 +111,8 @@ class _Download:
         while not cell.done:
             with suppress(TimeoutError):
                 cell.block(0.05)
-            is_stalled = self.session.stalled_seconds > _STALL_SECONDS and not self._is_busy
-            if is_stalled and not cell.done and is_late():
+            is_stalled = time.monotonic() - self.session.last_received > _STALL_SECONDS
+            if is_stalled and not self._is_busy and not cell.done and is_late():
                 root = self.session.client.root
                 raise Transient(f"{root} stopped sending version {self._number}.")
 
@@ -169,9 +173,9 @@ class _Download:
             first_names.setdefault(id(tensors[name]), name)
         distinct = {name: tensors[name] for name in first_names.values()}
         ranges = {name: _byte_ranges(tensor.source) for name, tensor in distinct.items()}
-        self._fetch_ahead([each for some in ranges.values() for each in some])
         if self._is_pending and not self.outcome.done:
             self.outcome.resolve([self._pending_map(lazy, tensors, distinct)])
+        self._fetch_ahead([each for some in ranges.values() for each in some])
         done, uses = {}, Counter(each[:2] for some in ranges.values() for each in some)
         for batch in _batches(distinct):
             if self._cells and all(cell.done for cell, _ in reversed(self._cells.values())):
@@ -207,7 +211,8 @@ class _Download:
 
     def _in_memory(self, batch: BaseTensors) -> dict[str, Source]:
         """Return the values of tensors whose bytes have been fetched, with no copy if possible."""
-        sources, jobs = {}, []
+        sources: dict[str, Source] = {}
+        jobs = []
         for name, (_, source, _) in batch.items():
             values, ranges = source.peek(), _byte_ranges(source)
             if values is None and ranges and not isinstance(source, Patched):
@@ -225,7 +230,7 @@ class _Download:
             finally:
                 self.session.note_progress()
                 self._is_busy = False
-        return dict(sources)
+        return sources
 
     def _pending_map(
         self, lazy: WeightMap, tensors: BaseTensors, distinct: BaseTensors

@@ -11,7 +11,7 @@ import numpy as np
 
 from float_array._runtime.messages import printable
 from float_array.base.dtypes import NDArray
-from float_array.channel.http.client import Reply, Session
+from float_array.channel.http.client import VERIFIES_HEADER, Reply, Session
 from float_array.checkpoints.runs import check_size
 from float_array.errors import FormatError
 from float_array.kernels.memory import allocate
@@ -125,8 +125,9 @@ class ServedFile(RandomAccessFile):
     def _request(self, start: int, stop: int) -> Reply:
         """Return a reply whose next byte is the file's byte `start`."""
         wanted = f"{start}-{(self.size if self._is_sequential else stop) - 1}"
+        headers = {"Range": f"bytes={wanted}", VERIFIES_HEADER: "xxh3"}
         # With the ID in the URL, no cache can answer with an earlier version of the same number.
-        reply = self._session.get(self._name, {"id": self.version}, {"Range": f"bytes={wanted}"})
+        reply = self._session.get(self._name, {"id": self.version}, headers)
         try:
             if self._is_sequential is None:
                 self._is_sequential = reply.status == 200

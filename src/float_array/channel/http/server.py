@@ -5,6 +5,7 @@ import os
 import secrets
 import socket
 import ssl
+from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import suppress
 from typing import Any, NoReturn, Self
@@ -37,6 +38,7 @@ class Server:
     def __init__(
         self,
         backend: ChannelBackend,
+        on_commit: list[Callable[[], object]],
         host: str,
         port: int,
         token: str | None,
@@ -65,8 +67,12 @@ class Server:
 
         async def serve() -> None:
             self._app = app = app_class(Catalog(backend), token)
-            started.resolve(None)
-            await app.serve(self._listener, ssl_context, asyncio.wrap_future(self._stop))
+            on_commit.append(app.on_commit)
+            try:
+                started.resolve(None)
+                await app.serve(self._listener, ssl_context, asyncio.wrap_future(self._stop))
+            finally:
+                on_commit.remove(app.on_commit)
 
         def run() -> None:
             try:
