@@ -219,7 +219,7 @@ def footprint() -> tuple[float, int]:
 
 
 def publish_to_many(line: Any) -> None:
-    """Publish 1,000 versions, and measure whenever all followers have every tenth."""
+    """Publish 1,000 versions, and measure whenever all followers have every 25th."""
     values, samples = np.zeros(1 << 14, np.float32), []
     with (
         fa.Channel() as channel,
@@ -229,7 +229,7 @@ def publish_to_many(line: Any) -> None:
         for number in range(1000):
             values[:] = number
             channel.publish({"w": values}).result()
-            if number % 10 == 9:
+            if number % 25 == 24:
                 followers.send(number)
                 followers.recv()
                 samples.append(footprint())
@@ -239,7 +239,7 @@ def publish_to_many(line: Any) -> None:
 def many_followers() -> Iterator[Row]:
     with process(publish_to_many) as line:  # a process of its own, so that nothing else counts
         samples = line.recv()
-    early, late = np.max(samples[10:20], axis=0), np.max(samples[-10:], axis=0)
+    early, late = np.max(samples[4:8], axis=0), np.max(samples[-4:], axis=0)
     work, peer = "100 followers, versions 900 to 1,000: the server's", "versions 100 to 200, and 5%"
     yield Row(f"{work} memory", late[0], peer, 1.05 * early[0], 1, "MiB")
     yield Row(f"{work} file descriptors", late[1], peer, 1.05 * early[1], 1, "")

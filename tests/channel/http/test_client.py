@@ -18,6 +18,7 @@ from float_array.checkpoints.version_list import VersionList
 from float_array.storage.checksums import Checksummed
 from float_array.storage.file import MemoryFile
 from float_array.storage.registry import locate
+from float_array.storage.remote.errors import Transient
 from float_array.storage.writable import CopyWriter
 from tests.channel.http.servers import Ranged, retrying, static
 from tests.channel.samples import check, publish
@@ -138,6 +139,22 @@ def test_a_wrong_reply_for_the_weights_gives_an_error_that_says_so(run, reply, e
 
     with static(run, Ranged, answer) as server, pytest.raises(error, match=words):
         fa.Channel(server.url, storage_options=retrying(0)).get()
+
+
+@pytest.mark.parametrize(
+    "header", [b"", b"Content-Length: 9\r\n", b"Transfer-Encoding: chunked\r\n"]
+)
+def test_a_reply_that_is_cut_at_any_byte_is_a_temporary_failure(run, header):
+    body = b'9\r\n{"a": 12}\r\n0' if b"chunked" in header else b'{"a": 12}'
+    whole = b"HTTP/1.0 200 OK\r\n" + header + b"\r\n" + body + b"\r\n\r\n" * (body[:1] == b"9")
+    length = 0
+    with static(run, intercept=lambda request: request.wfile.write(whole[:length]) + 1) as server:
+        session = client.Session(client.Client(server.url, {}))
+        for length in range(whole.index(body) + len(body) - 1):  # noqa: B007
+            with pytest.raises(Transient):
+                session.read("x", {}, 100)
+        length = len(whole)
+        assert session.read("x", {}, 100) == b'{"a": 12}'
 
 
 def test_a_pickle_from_a_server_is_never_parsed(run):

@@ -46,6 +46,17 @@ def test_curl_fetches_and_resumes_a_version_that_safetensors_loads(served, tmp_p
     same_weights(safetensors.numpy.load_file(tmp_path / "file"), weights_of(0))
 
 
+def test_load_opens_a_served_version_by_its_number_or_pin_or_as_the_newest(served):
+    channel, server = served
+    publish(channel, 1)
+    for suffix, number in {"/0": 0, "/1/": 1, "": 1, "/": 1, "/@best": 0}.items():
+        same_weights(fa.load(server.url + suffix), weights_of(number))
+    with pytest.raises(FileNotFoundError, match='no version or pin "worst"'):
+        fa.load(f"{server.url}/@worst")
+    with pytest.raises(PermissionError):
+        fa.load(f"http://127.0.0.1:{server.port}")
+
+
 def test_ranges_and_conditions_follow_the_http_standard(served):
     server, path = served[1], "/0/model.safetensors"
     with requesting(server, path) as response:

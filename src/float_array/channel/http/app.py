@@ -320,12 +320,9 @@ class App:
     ) -> web.StreamResponse:
         self._last_activity = time.monotonic()
         identify = partial(self._catalog.backend.identify, number)
-        key = VersionId(number, wanted := request.query.get("id"))
-        if key not in self._open or wanted is None:
-            found = await _in_thread(identify)
-            if found is None or (found.token is not None and wanted not in (None, found.token)):
-                return _not_found()
-            key = found
+        wanted = request.query.get("id")
+        if (key := VersionId(number, wanted) if wanted else await _in_thread(identify)) is None:
+            return _not_found()
         if (version := self._open.get(key)) is None:
             opening = asyncio.wrap_future(submit_request(self._catalog.open, key))
             opening.add_done_callback(lambda x: x.cancelled() or x.exception())  # marks it as read

@@ -210,7 +210,8 @@ class Catalog:
             return None
         elif (fields := found).checksums:
             return _offer_files(folder, fields) if fields.id == version_id else None
-        weights = self.backend.opener()(number)
+        is_current = self.backend.identify(number) == version
+        weights = self.backend.opener()(number) if is_current else None
         if weights is None or self.backend.identify(number) not in (version, None):
             return None
         return _offer_weights(weights, fields)

@@ -17,6 +17,7 @@ from collections.abc import Callable, Mapping
 from concurrent.futures import CancelledError
 from contextlib import closing, suppress
 from http.client import HTTPConnection, HTTPException, HTTPResponse, HTTPSConnection
+from types import SimpleNamespace
 from typing import Any, NamedTuple, TypeVar
 from urllib.parse import SplitResult, quote, unquote, urlencode, urljoin, urlsplit
 from urllib.request import getproxies, proxy_bypass
@@ -243,9 +244,13 @@ class Session:
             time.sleep(pause := min(2 * pause, 0.5))
 
     def read(self, name: str, query: Mapping[str, object], limit: int) -> bytes:
-        """Download a small file that may change, past any cache, with one attempt."""
+        """Download a JSON object that may change, past any cache, with one attempt."""
         with closing(self.get(name, query, {"Cache-Control": "no-cache"})) as reply:
             content = reply.read(limit + 1)
+        # A body with no stated length ends with the connection, which may have been cut.
+        has_length = reply.header("Content-Length") or reply.header("Transfer-Encoding")
+        if len(content) <= limit and not has_length and not content.rstrip().endswith(b"}"):
+            raise reply.incomplete()
         if len(content) > limit:
             raise FormatError(
                 f"{reply.name} is over the limit of {limit:,} bytes. Check that the URL names a "
@@ -317,6 +322,26 @@ def _translated(error: Exception, name: str, through_proxy: bool = False) -> OSE
     return Transient(f"A request for {name}{route} failed: {cause}.")
 
 
+class _Response(HTTPResponse):
+    """A response that raises if the connection ends inside its headers, unlike the base class."""
+
+    def begin(self) -> None:
+        file = self.fp
+
+        def readline(limit: int) -> bytes:
+            if not (line := file.readline(limit)).endswith(b"\n") and len(line) < limit:
+                raise ConnectionResetError
+            return line
+
+        strict: Any = SimpleNamespace(readline=readline, close=file.close)
+        try:
+            self.fp = strict
+            super().begin()
+        finally:
+            if self.fp is strict:
+                self.fp = file
+
+
 class Reply:
     """One request's use of a connection, and the server's answer, whose body is read in order."""
 
@@ -337,6 +362,7 @@ class Reply:
         self._socket.settimeout(_SILENCE_SECONDS)
         self._session._sockets.add(self._socket)
         self._session.check()
+        self._connection.response_class = _Response
         self._connection.request("GET", target, headers=headers)
         self._response = self._connection.getresponse()
         self.status = self._response.status
@@ -361,7 +387,7 @@ class Reply:
         """Fill `out` with the next bytes of the body, or raise Transient."""
         while out:
             if not (count := self._receive(out)):
-                raise self._incomplete()
+                raise self.incomplete()
             out = out[count:]
 
     def skip(self, count: int) -> None:
@@ -375,10 +401,10 @@ class Reply:
         while len(content) < limit and (count := self._receive(scratch[: limit - len(content)])):
             content += scratch[:count]
         if len(content) < limit and self._response.length:
-            raise self._incomplete()
+            raise self.incomplete()
         return bytes(content)
 
-    def _incomplete(self) -> Transient:
+    def incomplete(self) -> Transient:
         return Transient(f"A request for {self.name} failed: the reply ended early.")
 
     def error(self) -> Exception:
