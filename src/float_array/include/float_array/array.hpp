@@ -164,8 +164,8 @@ struct Release {
 };
 template <class T> std::unique_ptr<T, Release> own(T *tensor) { return std::unique_ptr<T, Release>(tensor); }
 
-// The caller throws. If this function moved from its argument and threw, GCC 12's optimizer would
-// let the caller destroy the argument as if it had not been moved from.
+// The caller throws. A [[noreturn]] function that moved the tensor into the error and threw it lost
+// a reference when GCC 12 optimized it.
 inline Error error_of(const std::shared_ptr<fa_tensor> &tensor) {
     int32_t status = tensor->table->wait(tensor.get(), 0);
     const char *message = tensor->table->error(tensor.get());
