@@ -182,10 +182,10 @@ def test_other_schemes_are_refused_by_their_names(layer):
     ("config", "cause"),
     [
         ({"quant_method": "hqq"}, '"hqq"'),
-        ({"quant_method": "fp8", "expert_dtype": "fp4"}, '"fp4"'),
+        ({"quant_method": "mxfp8"}, "No layout"),
         ({"quant_method": "fp8", "weight_block_size": [2, 2]}, "No layout"),
         ({"quant_method": "fp8", "weight_block_size": [0, 2]}, "where sizes belong"),
-        (compressed("nvfp4-pack-quantized", num_bits=4), '"nvfp4-pack-quantized"'),
+        (compressed("lut-b", num_bits=4), '"lut-b"'),
         (compressed("pack-quantized", num_bits=3), '"3" bits'),
         (compressed("float-quantized", strategy="tensor_group"), '"tensor_group"'),
         (compressed("float-quantized") | {"transform_config": {"a": 1}}, "transform_config"),

@@ -21,6 +21,7 @@ CONFIG_KEYS = ("quantization_config", "compression_config", "quantization")
 QUANTIZATION_FILES = re.compile(r"(hf_)?quant(ize|ization)?_config\.json|recipe\.yaml")
 MISTRAL_CONFIG = "params.json"  # has the same quantization entries as config.json
 METADATA_KEY = "_quantization_metadata"  # written by ComfyUI
+_EXPERT_DTYPE = "expert_dtype"  # DeepSeek V4 has this setting beside its quantization config
 
 # The integer buffers of unquantized models, which must not be mistaken for codes.
 _INTEGER_BUFFER = re.compile(r"(_ids|_index|num_batches_tracked|attn\.bias)$")
@@ -46,6 +47,8 @@ def settings_in(config: Any) -> dict[str, Any]:
                 method = _method_of(settings) or key
                 if method == "mlx" and isinstance(section.get("quantization"), dict):
                     settings = section["quantization"]  # only this copy has each layer's settings
+                if _EXPERT_DTYPE in section:
+                    settings = {_EXPERT_DTYPE: section[_EXPERT_DTYPE]} | settings
                 return settings | {"quant_method": method}
     return {}
 
@@ -56,7 +59,9 @@ def _method_of(settings: dict[str, Any]) -> str | None:
         return method.lower()
     if settings.get("load_in_8bit") or settings.get("load_in_4bit"):
         return "bitsandbytes"
-    if "quant_algo" in settings or "quant_algo" in str(settings.get("quantization")):
+    if settings.get("qformat_weight") == "fp8_e4m3":  # in Mistral's params.json
+        return "fp8"
+    if "quant_algo" in settings:
         return "modelopt"
     return "mlx" if "bits" in settings and "group_size" in settings else None
 
@@ -65,7 +70,9 @@ def without_settings(config: dict[str, Any]) -> dict[str, Any]:
     """Return a copy of a model's config without any quantization config."""
 
     def strip(section: dict[str, Any]) -> dict[str, Any]:
-        return {key: x for key, x in section.items() if not (key in CONFIG_KEYS and x)}
+        found = [key for key in CONFIG_KEYS if section.get(key)]
+        dropped = [*found, _EXPERT_DTYPE] if found else []
+        return {key: x for key, x in section.items() if key not in dropped}
 
     return {key: strip(x) if isinstance(x, dict) else x for key, x in strip(config).items()}
 

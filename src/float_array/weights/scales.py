@@ -32,6 +32,7 @@ SCHEMES = (
     Scheme("GPTQ or AWQ", ".qweight", r"\.(qzeros|w?scales|scaled_zeros)"),
     Scheme("compressed-tensors", ".weight_packed", r"\.weight_(scale|shape)"),
     Scheme("MXFP4", "blocks", r"scales"),
+    Scheme("ModelOpt", "", r"_weight_scale"),  # fused experts
     Scheme("MLX", ".weight", r"\.scales"),
     Scheme("HQQ", ".W_q", r"\.scale", True),
     Scheme("AQLM", ".codes", r"\.codebooks"),

@@ -3,8 +3,10 @@
 The weight is divided into blocks that each have one scale, so the scales form a grid.
 """
 
+from collections.abc import Mapping
 from functools import partial
-from typing import Any, NamedTuple
+from operator import methodcaller
+from typing import NamedTuple
 
 import numpy as np
 
@@ -15,9 +17,9 @@ from float_array.base.dtypes import DType, NDArray, Shape, as_dtype, is_floating
 from float_array.base.regions import Region, grid_of, input_region
 from float_array.errors import FormatError, ShapeError
 from float_array.kernels.casts import checked_cast, widen
+from float_array.models.quant.four_bit import decode_four_bit
 from float_array.models.quant.layer import Layer, unsupported
 from float_array.sources.base import ReadGenerator, Source
-from float_array.weights.weight_map import WeightMap
 
 
 class Scaling(NamedTuple):
@@ -26,40 +28,77 @@ class Scaling(NamedTuple):
     bits: int = 8
     block: Shape = ()  # the size, along the last axes, of the block that shares one scale
     symmetric: bool = True  # if False, the layer needs zero points
+    exponents: bool = False  # the scales may be stored as bytes, which `powers_of_two` decodes
 
 
 class TensorNames(NamedTuple):
-    """The names of the tensors that store one quantized layer. The last three are optional."""
+    """The names of the tensors that store one quantized layer."""
 
     codes: str
     scales: str
-    zeros: str | None
-    shape: str | None
-    groups: str | None
+    zeros: str | None = None
+    shape: str | None = None  # only if the codes are packed into int32s
+    groups: str | None = None
+
+
+def viewed(array: BaseFloatArray, dtype: str) -> BaseFloatArray:
+    """Return a lazy array that reads the bytes of `array` as another dtype of the same size."""
+    return blockwise(methodcaller("view", as_dtype(dtype)), array, dtype=dtype)
+
+
+def powers_of_two(exponents: BaseFloatArray) -> BaseFloatArray:
+    """Return scales in the E8M0 format as a lazy float32 array. A byte b means 2 ** (b - 127)."""
+    return blockwise(_powers_of_two, exponents, dtype=np.float32)
+
+
+def is_float8(array: BaseFloatArray) -> bool:
+    return array.dtype.name.startswith("float8")
 
 
 def affine_layer(
-    weights: WeightMap,
+    weights: Mapping[str, BaseFloatArray],
     name: str,
     stored: TensorNames,
-    settings: Any,
     scalings: list[Scaling],
-    maker: str,
+    maker: str = "",
 ) -> Layer:
-    """Return a layer whose weight is (code - zero point) * scale, as the program `maker` stores it.
+    """Return a layer whose weight is (code - zero point) * scale.
 
     `stored` names the layer's tensors in `weights`. `scalings` lists the layouts that the
-    quantization config allows, and exactly one must fit the shapes of those tensors.
+    quantization config allows, and exactly one must fit the shapes of those tensors. `maker` is the
+    program whose conventions the names follow.
     """
     codes, scales = weights[stored.codes], weights[stored.scales]
-    packed = stored.codes != name
-    shape = _stored_shape(weights, stored) if packed else codes.shape
+    shape = codes.shape
+    if stored.shape:  # a read for each layer would make `inspect` slow on a remote model
+        shape = _implied_shape(codes, scales, scalings) or _stored_shape(weights, stored)
+    bits, block, _, exponents = _layout(weights, stored, shape, scalings)
+    kind, stored_type = f"INT{bits}", f"int{bits}"
+    if is_floating(codes.dtype):
+        is_mx = (exponents or scales.dtype.name == "float8_e8m0fnu") and block[-2:] == (1, 32)
+        kind, stored_type = ("MXFP8", "mxfp8") if is_mx else ("FP8", codes.dtype.name)
+    decode = partial(_decode, weights, name, stored, scalings)
+    scheme = f"{kind} ({maker})" if maker else kind
+    return Layer(name, [*filter(None, stored)], scheme, shape, decode, stored_type)
+
+
+def _layout(
+    weights: Mapping[str, BaseFloatArray],
+    stored: TensorNames,
+    shape: Shape,
+    scalings: list[Scaling],
+) -> Scaling:
+    """Return the one of `scalings` that fits a layer's tensors, with a block size for each axis."""
+    codes, scales = weights[stored.codes], weights[stored.scales]
     grid = (*scales.shape, *[1] * (len(shape) - scales.ndim))
+    exponents = scales.dtype == np.uint8 and any(x.exponents for x in scalings)
+    if not (exponents or is_floating(scales.dtype)):
+        raise unsupported("scaled", f"{quoted(stored.scales)} holds {scales.dtype}")
     fits = {
-        Scaling(scaling.bits if packed else 8, block, scaling.symmetric)
+        Scaling(scaling.bits if stored.shape else 8, block, scaling.symmetric, exponents)
         for scaling in scalings
         if (block := _scale_block(shape, grid, scaling.block)) is not None
-        if not packed or _packed_shape(shape, scaling.bits, -1) == codes.shape
+        if not stored.shape or _packed_shape(shape, scaling.bits, -1) == codes.shape
     }
     if len(fits) != 1:
         raise ShapeError(
@@ -67,19 +106,26 @@ def affine_layer(
             + (
                 f"{'Several layouts' if fits else 'No layout'} in the quantization_config would "
                 "give those shapes. Check that the config and the names belong to this model."
-                if settings
+                if fits or any(x.block for x in scalings)
                 else "These do not determine the size of a block: load the model's folder, or pass "
                 "its quantization_config as config=."
             )
         )
-    bits, block, symmetric = fits.pop()
-    if packed:
-        codes = wrap(Unpacked(codes._fa_source, bits, shape, -1))
-    if not is_floating(scales.dtype):
-        if scales.dtype != np.uint8 or settings.get("scale_fmt") != "ue8m0":
-            raise unsupported("scaled", f"{quoted(stored.scales)} holds {scales.dtype}")
-        scales = blockwise(_powers_of_two, scales, dtype=np.float32)
-    grids = [scales.reshape(grid)]
+    return fits.pop()
+
+
+def _decode(
+    weights: Mapping[str, BaseFloatArray],
+    name: str,
+    stored: TensorNames,
+    scalings: list[Scaling],
+    dtype: DType,
+) -> BaseFloatArray:
+    codes, scales = weights[stored.codes], weights[stored.scales]
+    shape = _stored_shape(weights, stored) if stored.shape else codes.shape
+    bits, block, symmetric, exponents = _layout(weights, stored, shape, scalings)
+    grid = grid_of(shape, block)
+    grids = [(powers_of_two(scales) if exponents else scales).reshape(grid)]
     if stored.zeros is not None:
         grids.append(_zero_points(weights[stored.zeros], stored.zeros, grid, bits))
     elif not symmetric:
@@ -87,21 +133,45 @@ def affine_layer(
     groups = weights[stored.groups] if stored.groups else None
     if groups is not None and (groups.shape != shape[-1:] or groups.dtype.kind != "i"):
         raise ShapeError(f"{quoted(stored.groups)} does not give a group for each of the columns.")
+    in_float32 = max(dtype.itemsize, scales.dtype.itemsize) <= 4
+    if bits == 4 and in_float32 and groups is None and grid[:-1] == shape[:-1]:
+        zeros = grids[1] if stored.zeros else None
+        return decode_four_bit(
+            name,
+            codes,
+            shape,
+            dtype,
+            table=range(-8, 8),
+            group_size=block[-1],
+            scales=grids[0],
+            zeros=zeros,
+        )
+    if stored.shape:
+        codes = wrap(Unpacked(codes._fa_source, bits, shape, -1))
     if any(1 < n < size for n, size in zip(grid, shape, strict=True)) or groups is not None:
         order = None if groups is None else groups._fa_source
         wide = [blockwise(widen, x, dtype=_widened(x.dtype)) for x in grids]
         grids = [wrap(Expanded(x._fa_source, block, shape, order)) for x in wide]
-
-    def decode(dtype: DType) -> BaseFloatArray:
-        return blockwise(partial(_dequantize_block, name, dtype), codes, *grids, dtype=dtype)
-
-    kind = "FP8" if is_floating(codes.dtype) else f"INT{bits}"
-    return Layer(
-        name, [*filter(None, stored)], f"{kind} ({maker})" if maker else kind, shape, decode
-    )
+    return blockwise(partial(_dequantize_block, name, dtype), codes, *grids, dtype=dtype)
 
 
-def _stored_shape(weights: WeightMap, stored: TensorNames) -> Shape:
+def _implied_shape(
+    codes: BaseFloatArray, scales: BaseFloatArray, scalings: list[Scaling]
+) -> Shape | None:
+    """Return the shape of a packed weight whose rows are whole groups, or None if it is unclear."""
+    if not scales.ndim == codes.ndim > 1 or scales.shape[-1] == 1:
+        return None
+    shapes = {
+        shape
+        for x in scalings
+        if len(x.block) == 1
+        if _packed_shape(shape := (*codes.shape[:-1], scales.shape[-1] * x.block[0]), x.bits, -1)
+        == codes.shape
+    }
+    return shapes.pop() if len(shapes) == 1 else None
+
+
+def _stored_shape(weights: Mapping[str, BaseFloatArray], stored: TensorNames) -> Shape:
     """Return the true shape of a weight that is packed into int32s, from its `weight_shape`."""
     shape, rank = weights.get(stored.shape or ""), weights[stored.codes].ndim
     if shape is None or shape.shape != (rank,) or shape.dtype.kind != "i" or rank < 2:
@@ -158,7 +228,7 @@ def _dequantize_block(
     name: str, dtype: DType, codes: NDArray, scales: NDArray, *zeros: NDArray
 ) -> NDArray:
     work_dtype = np.result_type(_widened(dtype), _widened(scales.dtype))
-    values = widen(codes).astype(work_dtype, copy=False)
+    values = widen(codes).astype(work_dtype, copy=codes.dtype == work_dtype)
     with np.errstate(all="ignore"):
         for zero in zeros:
             values -= widen(zero)

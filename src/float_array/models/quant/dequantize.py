@@ -1,6 +1,6 @@
 """`dequantize`, which replaces a model's quantized layers with ordinary floating-point weights.
 
-This module does what all schemes share. `schemes.py` has the decoder of each scheme.
+This module does what all schemes share. `schemes.py` has the table of the schemes.
 """
 
 import re
@@ -20,24 +20,30 @@ from float_array.weights.weight_map import WeightMap, as_weights
 _ACTIVATION_SUFFIXES = (
     *(".input_scale", ".input_scale_ub", ".input_zero_point", ".scale_input"),
     *(".output_scale", ".output_zero_point", ".activation_scale", "_activation_scale"),
-    *(".qscale_act", ".fake_quantizer.qscale_act"),
+    *(".qscale_act", ".fake_quantizer.qscale_act", ".input_global_scale", "_input_scale"),
+)
+# Tensors that change what a layer computes, so its decoder must either use them or be refused.
+_PARAMETER_SUFFIXES = (
+    *(".pre_quant_scale", ".svdquant_lora_a", ".weight_zero_point", ".weight_g_idx"),
+    *(".weight_global_scale", ".weight_scale_2"),
 )
 _COMFYUI_MARKER = re.compile(r"(^|\.)(scaled_fp8|comfy_quant)$")  # marks a model as quantized
 _KV_CACHE_SCALE = re.compile(
-    r"(attn|attention|_proj)\.(q|k|v|kv|prob)_(scale|zero_point)$|kv_fake_quantizer\.qscale_act$"
+    r"(attn|attention|_proj)\.(q|k|v|kv|prob)_(scale|zero_point)$"
+    r"|\b(q|k|v|kv)_fake_quantizer\.qscale_act$|\b(k_proj\.k|v_proj\.v)_bias$"
 )
 
 
 def dequantize(weights: Any, dtype: Any = "bfloat16", *, config: Any = None) -> WeightMap:
     """Return a lazy weight map in which each quantized layer is an ordinary weight of `dtype`.
 
-    The supported schemes are float8 with scales per tensor, channel or block, and the 4-bit and
-    8-bit integers of compressed-tensors. Scales and zero points are dropped from the result, and so
-    is the config's `quantization_config`. Other tensors are unchanged.
+    The supported schemes are FP8, MXFP8, MXFP4, NVFP4, the integers of compressed-tensors, GPTQ,
+    AWQ, bitsandbytes and MLX. A model may mix schemes. Scales and zero points are dropped from the
+    result, and so is the config's `quantization_config`. Other tensors are unchanged.
 
     The call takes a snapshot of any tensor that is not frozen, which copies that tensor. It blocks
-    only to read the small `weight_shape` tensors of packed layers. The weights are computed each
-    time they are read.
+    only to read the small tensors that hold a layer's shape or settings. The weights are computed
+    each time they are read.
 
     Args:
         weights: A weight map, or a nested tree of arrays.
@@ -76,6 +82,9 @@ def dequantize(weights: Any, dtype: Any = "bfloat16", *, config: Any = None) -> 
     for layer in layers.values():
         module = layer.name.removesuffix(".weight")
         dropped.update(layer.stored, (module + suffix for suffix in _ACTIVATION_SUFFIXES))
+        for name in (module + suffix for suffix in _PARAMETER_SUFFIXES):
+            if name in model and name not in layer.stored:
+                raise unsupported(layer.scheme, f"the layer also depends on {quoted(name)}")
     for name in code_names:
         # A model may have integer lookup tables, which are not codes.
         is_table = settings and model[name].dtype.itemsize > 1 and "weight" not in name

@@ -15,6 +15,9 @@ from float_array.kernels.native.bindings import Nibbles
 from float_array.kernels.nibbles import decode_nibbles
 from float_array.sources.base import ReadGenerator, Source, run_reader
 
+# The values of the 4-bit float format E2M1, which MXFP4 and NVFP4 use.
+E2M1 = tuple(sign * x for sign in (1.0, -1.0) for x in (0, 0.5, 1, 1.5, 2, 3, 4, 6))
+
 _SINGLE = np.dtype(np.float32)
 
 

@@ -3,7 +3,7 @@
 A scheme is a module with one function, a `LayerFinder`, and a row in the table in `schemes.py`.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple, TypeAlias
 
 from float_array._runtime.messages import quoted
@@ -39,7 +39,9 @@ def unsupported(scheme: object, reason: str) -> DTypeError:
     )
 
 
-def required(weights: WeightMap, name: str, codes: str, *shapes: Shape) -> BaseFloatArray:
+def required(
+    weights: Mapping[str, BaseFloatArray], name: str, codes: str, *shapes: Shape
+) -> BaseFloatArray:
     """Return the tensor `name`, which is needed to decode the tensor `codes`.
 
     Raises ShapeError if the tensor is missing, or if `shapes` are given and it has none of them.

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from float_array._runtime.messages import format_list
 from float_array.hf.quantization import quantization_of, settings_in
-from float_array.models.quant import fp8
+from float_array.models.quant import comfyui, compressed_tensors, deepseek, fp8, gpt_oss, modelopt
 from float_array.models.quant.layer import Layer, LayerFinder, unsupported
 from float_array.weights.weight_map import WeightMap
 
@@ -19,8 +19,13 @@ class Decoder(NamedTuple):
 
 # Every row that lists a model's `quant_method` is tried in this order, so a model may mix schemes.
 DECODERS = [
-    Decoder("fp8", (None, "fp8", "fbgemm_fp8"), fp8.fp8_layers),
-    Decoder("compressed-tensors", ("compressed-tensors",), fp8.compressed_tensors_layers),
+    # ComfyUI comes first, because it uses other schemes' names for different layouts.
+    Decoder("ComfyUI", (None, "fp8", "mxfp8", "modelopt"), comfyui.find),
+    Decoder("fp8", (None, "fp8", "fbgemm_fp8", "mxfp8"), fp8.find),
+    Decoder("DeepSeek", ("fp8",), deepseek.find),
+    Decoder("gpt-oss", (None, "mxfp4"), gpt_oss.find),
+    Decoder("compressed-tensors", ("compressed-tensors",), compressed_tensors.find),
+    Decoder("ModelOpt", (None, "modelopt"), modelopt.find),
 ]
 
 
