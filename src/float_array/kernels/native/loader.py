@@ -30,6 +30,8 @@ _SIGNATURES = {
     "transpose": (None, "npnpnnn"),
     "find_changes": (c_ssize_t, "nppnpp"),
     "apply_changes": (None, "npppn"),
+    "group_maxima": (None, "pnnnnp"),
+    "round_scaled": (None, "pnnnnpnnp"),
     "forget_buffers": (None, ""),
 }
 
