@@ -174,7 +174,8 @@ def test_the_config_is_corrected_in_the_map_and_in_any_folder_that_it_is_saved_w
 
 @pytest.mark.parametrize("layer", [LAYERS[2], *LAYERS[4:]], ids="+".join)
 def test_other_schemes_are_refused_by_their_names(layer):
-    with pytest.raises(fa.DTypeError, match=r'quantized \("\w.*"q\.'):
+    # bitsandbytes needs no config, so its decoder finds these made-up tensors malformed.
+    with pytest.raises(fa.FloatArrayError, match=r'quantized \("\w.*"q\.|"q\.(SCB|.*bitsandbytes)'):
         fa.dequantize({f"q.{name}": x for name, x in layer.items()})
 
 

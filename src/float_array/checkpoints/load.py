@@ -27,6 +27,7 @@ from float_array.checkpoints.shard_index import is_index, read_index
 from float_array.errors import FormatError
 from float_array.formats.registry import format_of, read_file
 from float_array.formats.safetensors import natural_order
+from float_array.hf.quantization_files import with_separate_settings
 from float_array.sources.base import Source
 from float_array.sources.file import FileTensor
 from float_array.storage.file import RandomAccessFile
@@ -124,7 +125,10 @@ def _load(requested: Location, mmap: bool | None, as_base: bool) -> WeightMap:
         label=printable(without_secrets(requested.path)),
         folder=entry.location.store.real(os.path.dirname(entry.location.path)),
     )
-    return with_description(weights, *_configs_of(entry))
+    config, adapter_config = _configs_of(entry)
+    beside = entry.location.sibling
+    config = with_separate_settings(config, weights, lambda name: _json_or_error(beside(name)))
+    return with_description(weights, config, adapter_config)
 
 
 def _read_current_version(

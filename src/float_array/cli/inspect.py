@@ -3,6 +3,7 @@
 import threading
 from argparse import Namespace
 from collections import Counter
+from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any
 
@@ -19,9 +20,10 @@ from float_array.checkpoints.progress import progress_bar
 from float_array.checkpoints.runs import Manifest, Run
 from float_array.cli import output
 from float_array.cli.output import format_names, print_json, summary
+from float_array.cli.stored_types import Quantization, Stored, describe_quantization
 from float_array.formats.packed import is_packed
 from float_array.kernels.stats import Summary, summarize
-from float_array.models.pipelines import join_parts, load_parts, with_part_prefix
+from float_array.models.pipelines import join_parts, load_parts, name_in_part, with_part_prefix
 from float_array.sources.base import BLOCK_SIZE
 from float_array.sources.scan import ScanItem, scan
 from float_array.storage.registry import locate
@@ -32,6 +34,7 @@ from float_array.weights.weight_map import WeightMap
 
 FIELDS = ("min", "max", "mean", "nan", "inf")
 Statistics = dict[str, dict[str, Any]]  # the FIELDS of each tensor, by name
+StoredTypes = dict[str, Stored]  # by name; empty for a model that is not quantized
 
 
 def run(options: Namespace) -> int:
@@ -42,18 +45,53 @@ def run(options: Namespace) -> int:
     parts = dict(zip(loaded, output.selected(prefixed, options.select), strict=True))
     weights = join_parts(parts)
     stats = _compute_statistics(weights, output.on_terminal()) if options.stats else {}
+    # The schemes are found before `--select`, which may separate codes from their scales.
+    schemes = {
+        k: x for k, part in loaded.items() if parts[k] and (x := describe_quantization(part))
+    }
+    stored = _stored_types(weights, schemes)
     parts = {subfolder or ".": part for subfolder, part in parts.items() if part and any(parts)}
     if options.json:
-        per_part = {subfolder: _totals(part) for subfolder, part in parts.items()}
-        print_json(_json_report(weights, stats) | ({"parts": per_part} if parts else {}))
+        report = _json_report(weights, stats, stored) | _json_scheme(schemes.values())
+        per_part = {
+            subfolder: _totals(part, stored) | _json_scheme([schemes.get(subfolder.rstrip("."))])
+            for subfolder, part in parts.items()
+        }
+        print_json(report | ({"parts": per_part} if parts else {}))
     else:
-        print(_text_report(weights, parts, stats, output.should_fold(options)))
+        print(_text_report(weights, parts, stats, schemes, stored, output.should_fold(options)))
     return 0
 
 
-def _totals(weights: WeightMap) -> dict[str, int]:
+def _stored_types(weights: WeightMap, schemes: dict[str, Quantization]) -> StoredTypes:
+    """Return how each tensor is stored in its file, or an empty dict if none is quantized.
+
+    `schemes` describes the quantized components of the model, by subfolder.
+    """
+    codes = {
+        name_in_part(k, n): x for k, found in schemes.items() for n, x in found.tensors.items()
+    }
+    items = weights.items() if schemes else ()
+    return {name: codes.get(name) or Stored(x.dtype.name, x.nbytes) for name, x in items}
+
+
+def _stored_bytes(weights: WeightMap, stored: StoredTypes) -> int:
+    return sum(stored[name].nbytes for name in weights) if stored else weights.nbytes
+
+
+def _totals(weights: WeightMap, stored: StoredTypes) -> dict[str, Any]:
     values = sum(array.size for array in weights.values())
-    return {"tensors": len(weights), "values": values, "bytes": weights.nbytes}
+    totals = {"tensors": len(weights), "values": values, "bytes": weights.nbytes}
+    return totals | ({"stored_bytes": _stored_bytes(weights, stored)} if stored else {})
+
+
+def _json_scheme(schemes: Iterable[Quantization | None]) -> dict[str, Any]:
+    """Return the report's entry for quantized components, or an empty dict if there are none."""
+    if not (found := [*filter(None, schemes)]):
+        return {}
+    problem = next((x.problem for x in found if x.problem), None)
+    name = ", ".join(dict.fromkeys(x.scheme for x in found))
+    return {"quantization": {"scheme": name, "supported": problem is None, "problem": problem}}
 
 
 def _load_headers(path: str) -> dict[str, WeightMap]:
@@ -67,12 +105,14 @@ def _load_headers(path: str) -> dict[str, WeightMap]:
     return load_parts(path)
 
 
-def _json_report(weights: WeightMap, stats: Statistics) -> dict[str, Any]:
+def _json_report(weights: WeightMap, stats: Statistics, stored: StoredTypes) -> dict[str, Any]:
     tensors = {
         name: {"shape": x.shape, "dtype": x.dtype.name, "bytes": x.nbytes, **stats.get(name, {})}
         for name, x in weights.items()
     }
-    totals = _totals(weights) | _nonfinite_totals(stats)
+    for name, (kind, nbytes) in stored.items():
+        tensors[name] |= {"stored_type": kind, "stored_bytes": nbytes}
+    totals = _totals(weights, stored) | _nonfinite_totals(stats)
     report = {"tensors": tensors, "totals": totals, "metadata": weights.metadata}
     if omitted := weights.description.skipped + weights.description.long_metadata:
         return report | {"skipped": [{"name": name, "kind": kind} for name, kind in omitted]}
@@ -86,16 +126,27 @@ def _nonfinite_totals(stats: Statistics) -> dict[str, int]:
 
 
 def _text_report(
-    weights: WeightMap, parts: dict[str, WeightMap], stats: Statistics, fold: bool
+    weights: WeightMap,
+    parts: dict[str, WeightMap],
+    stats: Statistics,
+    schemes: dict[str, Quantization],
+    stored: StoredTypes,
+    fold: bool,
 ) -> str:
-    lines = [_table(weights, stats, fold), ""] if weights else []
-    lines += [f"{printable(subfolder)}: {summary(part)}" for subfolder, part in parts.items()]
-    lines.append(summary(weights))
+    lines = [_table(weights, stats, stored, fold), ""] if weights else []
+    for subfolder, part in parts.items():
+        lines.append(f"{printable(subfolder)}: {summary(part, _stored_bytes(part, stored))}")
+    lines.append(summary(weights, _stored_bytes(weights, stored)))
     by_dtype: Counter[str] = Counter()
-    for array in weights.values():
-        by_dtype[array.dtype.name] += array.nbytes
+    for name, array in weights.items():
+        kind, nbytes = stored.get(name) or (array.dtype.name, array.nbytes)
+        by_dtype[kind] += nbytes
     if len(by_dtype) > 1:
         lines.append(", ".join(f"{format_size(n)} of {kind}" for kind, n in by_dtype.most_common()))
+    for subfolder, found in schemes.items():
+        label = f"quantization of {subfolder}" if subfolder else "quantization"
+        lines.append(printable(f"{label}: {found.scheme}"))
+        lines += [f"cannot be dequantized: {printable(found.problem)}"] if found.problem else []
     if nonfinite := _nonfinite_totals(stats):
         lines.append(f"{nonfinite['nan']:,} NaN, {nonfinite['inf']:,} infinite")
     for kind, word in ("nan", "NaN"), ("inf", "infinity"):
@@ -107,18 +158,22 @@ def _text_report(
     return "\n".join(lines)
 
 
-def _table(weights: WeightMap, stats: Statistics, fold: bool) -> str:
+def _table(weights: WeightMap, stats: Statistics, stored: StoredTypes, fold: bool) -> str:
     # A tensor that contains NaN or infinity is not grouped with finite tensors.
     nonfinite = {name for name, found in stats.items() if found["nan"] or found["inf"]}
-    kinds = {name: (x.shape, x.dtype.name, name in nonfinite) for name, x in weights.items()}
-    rows = [("name", "shape", "dtype", "size", *(FIELDS if stats else ()))]
+    kinds = {n: (x.shape, x.dtype.name, stored.get(n), n in nonfinite) for n, x in weights.items()}
+    texts = ("name", "shape", "dtype", *(["stored as"] if stored else []))
+    rows = [(*texts, "size", *(FIELDS if stats else ()))]
     for label, names in (group_layers(kinds) if fold else {name: [name] for name in kinds}).items():
         array = weights[names[0]]
-        size = (f"{len(names):,} x " if len(names) > 1 else "") + format_size(array.nbytes)
+        kind, nbytes = stored.get(names[0]) or ("", array.nbytes)
+        size = (f"{len(names):,} x " if len(names) > 1 else "") + format_size(nbytes)
         numbers = _combine_statistics([stats[name] for name in names], array.size) if stats else ()
         cells = map(_format_number, numbers)
-        rows.append((label, str(array.shape), array.dtype.name, size, *cells))
-    return format_table(rows, right=range(3, len(rows[0])))
+        rows.append(
+            (label, str(array.shape), array.dtype.name, *([kind] if stored else []), size, *cells)
+        )
+    return format_table(rows, right=range(len(texts), len(rows[0])))
 
 
 def _combine_statistics(stats: list[dict[str, Any]], size: int) -> list[Any]:

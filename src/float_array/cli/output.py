@@ -48,10 +48,14 @@ def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
-def summary(weights: WeightMap) -> str:
-    """Format the number of tensors, the number of values and the size of a weight map."""
+def summary(weights: WeightMap, nbytes: int | None = None) -> str:
+    """Format the number of tensors, the number of values and the size of a weight map.
+
+    `nbytes` is the size to show, if that is not the size of the arrays.
+    """
+    size = format_size(weights.nbytes if nbytes is None else nbytes)
     values = counted(sum(array.size for array in weights.values()), "value")
-    return f"{counted(len(weights), 'tensor')}, {values}, {format_size(weights.nbytes)}"
+    return f"{counted(len(weights), 'tensor')}, {values}, {size}"
 
 
 def print_json(report: dict[str, Any]) -> None:

@@ -240,6 +240,15 @@ def _tensor(
     return ChunkedFloatArray(_Dequantized(blocks, shape, kind, block))
 
 
+def quantized_storage(array: BaseFloatArray) -> tuple[str, int] | None:
+    """Return the type, such as "Q4_K", and the bytes in the file of a quantized GGUF tensor.
+
+    Returns None for any other array.
+    """
+    source = array._fa_source
+    return source.storage() if isinstance(source, _Dequantized) else None
+
+
 def _checked_slice(file: RandomAccessFile, name: str, offset: int, size: int) -> FileSlice:
     if size and offset + size > file.size:
         raise truncated(file, quoted(name), offset + size)
@@ -275,6 +284,9 @@ class _Dequantized(Source):
     def __init__(self, blocks: Source, shape: Shape, kind: int, block: tuple[int, int]) -> None:
         super().__init__(shape, as_dtype("float32"), [blocks], is_stored=True)
         self._blocks, self._kind, self._block = blocks, kind, block
+
+    def storage(self) -> tuple[str, int]:
+        return _package().GGMLQuantizationType(self._kind).name, self._blocks.nbytes
 
     def read(self, region: Region) -> ReadGenerator:
         (count, nbytes), (*rows, columns) = self._block, region

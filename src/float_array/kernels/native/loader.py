@@ -32,6 +32,8 @@ _SIGNATURES = {
     "apply_changes": (None, "npppn"),
     "group_maxima": (None, "pnnnnp"),
     "round_scaled": (None, "pnnnnpnnp"),
+    "decode_integers": (c_int, "pppp"),
+    "repack_awq": (None, "ppnn"),
     "forget_buffers": (None, ""),
 }
 

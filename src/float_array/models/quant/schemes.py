@@ -4,7 +4,18 @@ from typing import NamedTuple
 
 from float_array._runtime.messages import format_list
 from float_array.hf.quantization import quantization_of, settings_in
-from float_array.models.quant import comfyui, compressed_tensors, deepseek, fp8, gpt_oss, modelopt
+from float_array.models.quant import (
+    awq,
+    bitsandbytes,
+    comfyui,
+    compressed_tensors,
+    deepseek,
+    fp8,
+    gpt_oss,
+    gptq,
+    mlx,
+    modelopt,
+)
 from float_array.models.quant.layer import Layer, LayerFinder, unsupported
 from float_array.weights.weight_map import WeightMap
 
@@ -26,6 +37,10 @@ DECODERS = [
     Decoder("gpt-oss", (None, "mxfp4"), gpt_oss.find),
     Decoder("compressed-tensors", ("compressed-tensors",), compressed_tensors.find),
     Decoder("ModelOpt", (None, "modelopt"), modelopt.find),
+    Decoder("GPTQ", (None, "gptq"), gptq.find),
+    Decoder("AWQ", ("awq",), awq.find),
+    Decoder("bitsandbytes", (None, "bitsandbytes"), bitsandbytes.find),
+    Decoder("MLX", ("mlx",), mlx.find),
 ]
 
 
