@@ -46,7 +46,8 @@ def unpack(words: NDArray, bits: int) -> NDArray:
         fields = [packed >> shift & (1 << bits) - 1 for shift in range(0, 8, bits)]
     else:  # eight codes fill `bits` bytes, and a code may continue in the next byte
         parts = [packed[..., i::bits].astype(np.uint16) for i in range(bits)]
-        pairs = [x | y << 8 for x, y in zip(parts, [*parts[1:], 0], strict=True)]
+        # The last code ends with the last byte, so the bits that follow that byte do not matter.
+        pairs = [x | y << 8 for x, y in zip(parts, [*parts[1:], parts[0]], strict=True)]
         starts = (divmod(i * bits, 8) for i in range(8))
         fields = [(pairs[i] >> shift).astype(np.uint8) & (1 << bits) - 1 for i, shift in starts]
     return np.stack(fields, -1).reshape(*words.shape[:-1], -1)

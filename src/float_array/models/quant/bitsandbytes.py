@@ -73,6 +73,7 @@ def _four_bit_layer(weights: WeightMap, codes: str, state_name: str) -> Layer:
         stored.append(name := f"{codes}.{suffix}")
         return of_kind(required(weights, name, codes, (length,)), name, holds)
 
+    scales: BaseFloatArray
     if "nested_offset" in state:
         step = state["nested_blocksize"]
         arrays = part("absmax", count, "uint8"), part("nested_quant_map", 256)
@@ -94,7 +95,7 @@ def _read_state(array: BaseFloatArray, name: str, is_nested: bool) -> Config:
         with suppress(ValueError, RecursionError):
             state = json.loads(content)
     if isinstance(state, dict) and isinstance(shape := state.get("shape"), list) and shape:
-        sizes, offset = [*shape, state.get("blocksize")], 0.0
+        sizes, offset = [*shape, state.get("blocksize")], state.get("nested_offset", 0.0)
         if is_nested or "nested_offset" in state:
             sizes, offset = [*sizes, state.get("nested_blocksize")], state.get("nested_offset")
         are_sizes = all(type(n) is int and 0 < n < 1 << 48 for n in sizes) and len(shape) <= 8

@@ -16,9 +16,10 @@ from float_array.errors import DTypeError, ShapeError
 from float_array.hf.config import Config
 from float_array.hf.embeddings import TOKEN_EMBEDDING
 from float_array.kernels.integers import unpack
+from float_array.models.quant.float4 import transposed
 from float_array.models.quant.integers import IntegerLayer, UnpackedCodes, of_kind, word_count
 from float_array.models.quant.layer import Layer, configured_sizes, required, section, unsupported
-from float_array.models.quant.linear import in_model_layout, transposed
+from float_array.models.quant.linear import in_model_layout
 from float_array.weights.weight_map import WeightMap
 
 _BITS = (2, 3, 4, 8)
@@ -123,5 +124,6 @@ def _unpack_plus_one(words: NDArray, bits: int) -> NDArray:
     whole words undoes that. Only 3-bit zero points, which can cross words, wrap around one by one.
     """
     if bits == 3:
-        return unpack(words, bits) + 1 & 7
+        points: NDArray = unpack(words, bits) + 1 & 7
+        return points
     return unpack(words.view(np.uint32) + np.uint32(0xFFFFFFFF // ((1 << bits) - 1)), bits)

@@ -6,13 +6,9 @@ layer of shape (out, in). The unquantized model needs the weight transposed back
 
 from float_array.hf.config import model_setting
 from float_array.hf.conv1d import CONV1D_LAYERS, CONV1D_MODELS
+from float_array.models.quant.float4 import transposed
 from float_array.models.quant.layer import Layer
 from float_array.weights.weight_map import WeightMap
-
-
-def transposed(layer: Layer) -> Layer:
-    """Return a layer that decodes to the transpose of the weight of `layer`."""
-    return layer._replace(shape=layer.shape[::-1], decode=lambda dtype: layer.decode(dtype).T)
 
 
 def in_model_layout(weights: WeightMap, layer: Layer) -> Layer:
