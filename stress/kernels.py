@@ -26,6 +26,7 @@ from float_array.kernels.copy import in_c_order
 from float_array.kernels.memory import allocate
 from float_array.kernels.merges import add_deltas, nth_largest_delta
 from float_array.kernels.native import bindings, build, loader
+from float_array.kernels.nibbles import decode_nibbles
 from float_array.kernels.stats import compute_diff_stats, summarize
 from float_array.kernels.sums import weighted_sum, working_dtype
 from float_array.kernels.xor_delta import apply_changes, find_changes
@@ -111,6 +112,23 @@ def outcome(fn: Callable[[], Any]) -> Any:
     return (result.dtype, result.shape, result.tobytes()) if hasattr(result, "dtype") else result
 
 
+def random_nibbles(rng: np.random.Generator, columns: int, scale: float) -> bindings.Nibbles:
+    """Return a block of 4-bit codes with a random layout, in unaligned memory."""
+    rows, size = int(rng.integers(1, 4)), int(rng.choice([1, 5, 16, 32, 128, 700]))
+    skip = int(rng.choice([0, rng.integers(size)]))
+    grid = (rows, -(-(skip + columns) // size))
+
+    def floats(shape: Any, factor: float = 1.0) -> np.ndarray:
+        with np.errstate(over="ignore"):
+            values = (rng.standard_normal(shape) * factor).astype(np.float32)
+        return copy_at_offset(values, int(rng.integers(9)))
+
+    packed = copy_at_offset(rng.integers(256, size=(rows, -(-columns // 2)), dtype="u1"), 1)
+    zeros, biases = (floats(grid) if rng.random() < 0.5 else None for _ in range(2))
+    grids = floats(grid, scale), zeros, biases
+    return bindings.Nibbles(packed, columns, floats(16), size, *grids, rng.random() < 0.5, skip)
+
+
 def one_round(rng: np.random.Generator) -> None:
     """Compare every C loop with its fallback on one random case."""
     size = int(rng.choice([1, 40, 1100, 9000]) * rng.random()) + 1
@@ -149,6 +167,8 @@ def one_round(rng: np.random.Generator) -> None:
     }
     rank, work_dtype = int(rng.integers(size)) + 1, working_dtype([a.dtype, b.dtype])
 
+    nibbles = random_nibbles(rng, size, scale)
+
     def changed() -> list[bytes]:
         changes, values = find_changes(old, new), copy_at_offset(old, 5)
         apply_changes(values, changes)
@@ -164,6 +184,7 @@ def one_round(rng: np.random.Generator) -> None:
             lambda: in_c_order(matrix[::-1, 1:].T),
             lambda: add_deltas(models, b, name="w", **options),
             lambda: nth_largest_delta(lambda visit: visit(a, b), rank, work_dtype),
+            lambda: decode_nibbles(nibbles, dtype, "w"),
             changed,
         ]
         exact = [*map(outcome, calls), found[:3], summary._replace(mean=0)]

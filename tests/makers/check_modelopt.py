@@ -27,7 +27,7 @@ def export(folder, recipe, architecture="LlamaForCausalLM", **more):
     model = cls(cls.config_class(architectures=[architecture], **SIZES, **more))
     model.save_pretrained(folder / "plain")
     mtq.quantize(model, deepcopy(recipe), lambda x: x(torch.arange(40).reshape(2, 20)))
-    export_hf_checkpoint(model, export_dir=folder / "small")
+    export_hf_checkpoint(model, torch.float32, export_dir=folder / "small")
     return fa.load(folder / "plain")
 
 

@@ -99,7 +99,9 @@ def test_deepseek_v4_names_its_experts_dtype_beside_the_quantization_config(tmp_
     sample, dense = deepseek.experts(), float8_codes(6, 10)
     fa.save(sample.tensors | {"k.weight": dense, "k.scale": np.uint8([[128]])}, tmp_path)
     config = {"expert_dtype": sample.config.pop("expert_dtype"), "depth": 1}
-    (tmp_path / "config.json").write_text(json.dumps(config | {"quantization_config": sample.config}))
+    (tmp_path / "config.json").write_text(
+        json.dumps(config | {"quantization_config": sample.config})
+    )
     found = fa.dequantize(fa.load(tmp_path), "float32")
     same_weights(found, {"q.weight": sample.expected, "k.weight": 2 * dense.astype("f4")})
     assert found.description.config == {"depth": 1}

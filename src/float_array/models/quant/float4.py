@@ -5,20 +5,24 @@ as the scale of every 32 values. NVFP4 has a float8 scale for every 16 values, a
 for the whole tensor.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
+from typing import Any
 
 import numpy as np
 
 from float_array._runtime.messages import quoted
-from float_array.arrays.base import BaseFloatArray
+from float_array.arrays.base import BaseFloatArray, wrap
 from float_array.arrays.creation import blockwise
 from float_array.base.dtypes import DType, NDArray, Shape, is_floating
+from float_array.base.regions import Region, region_shape, relative_to, split_by_size
 from float_array.errors import ShapeError
 from float_array.kernels.casts import widen
+from float_array.kernels.copy import copy_into
 from float_array.models.quant.affine import powers_of_two
 from float_array.models.quant.four_bit import E2M1, decode_four_bit
 from float_array.models.quant.layer import Layer, required, unsupported
+from float_array.sources.base import BLOCK_SIZE, ReadGenerator, Source, run_reader
 
 MX_GROUP_SIZE, NV_GROUP_SIZE = 32, 16
 
@@ -75,12 +79,42 @@ def nvfp4_layer(
 
 def transposed(layer: Layer) -> Layer:
     """Return `layer` with the last two axes of its weight exchanged."""
-    shape = (*layer.shape[:-2], layer.shape[-1], layer.shape[-2])
-    return layer._replace(shape=shape, decode=lambda dtype: swap_last_axes(layer.decode(dtype)))
+
+    def decode(dtype: DType) -> BaseFloatArray:
+        return wrap(Transposed(layer.decode(dtype)._fa_source))
+
+    return layer._replace(shape=_swapped(layer.shape), decode=decode)
 
 
-def swap_last_axes(array: BaseFloatArray) -> BaseFloatArray:
-    return array.transpose(*range(array.ndim - 2), array.ndim - 1, array.ndim - 2)
+class Transposed(Source):
+    """A lazy source that exchanges the last two axes of a weight while the weight is decoded.
+
+    A transposed view would hold each large block twice. This source decodes a cache-sized block at
+    a time, and transposes it into the result.
+    """
+
+    def __init__(self, weight: Source) -> None:
+        # Each read goes through all the codes of an expert, so remote codes get larger reads.
+        size = (64 if weight.hints.is_remote else 16) * BLOCK_SIZE
+        super().__init__(_swapped(weight.shape), weight.dtype, [weight], preferred_size=size)
+        self._weight = weight
+
+    def dependencies(self, region: Region) -> Iterator[tuple[Source, Region]]:
+        return ((x, _swapped(region)) for x in self.hints.remote_inputs)
+
+    def read_into(self, region: Region, out: NDArray) -> None:
+        run_reader(self.read(region, out))
+
+    def read(self, region: Region, out: NDArray | None = None) -> ReadGenerator:
+        out = np.empty(region_shape(region), self.dtype) if out is None else out
+        for block in split_by_size(_swapped(region), BLOCK_SIZE):
+            values = yield self._weight, block
+            copy_into(out[relative_to(_swapped(block), region)], values.swapaxes(-1, -2))
+        return out
+
+
+def _swapped(axes: tuple[Any, ...]) -> tuple[Any, ...]:
+    return (*axes[:-2], axes[-1], axes[-2])
 
 
 def _true_scales(

@@ -12,7 +12,6 @@ from float_array.models.quant.float4 import (
     NV_GROUP_SIZE,
     mxfp4_layer,
     nvfp4_layer,
-    swap_last_axes,
     transposed,
 )
 from float_array.models.quant.layer import Layer, configured_sizes, required, section, unsupported
@@ -82,7 +81,7 @@ def _nvfp4_layer(weights: WeightMap, stored: list[str], sizes: set[int]) -> Laye
     packed, grid = tensors[codes].shape, tensors[scales].shape
     is_transposed = len(packed) == len(grid) == 3 and packed[2] == grid[2]
     if is_transposed:
-        tensors |= {name: swap_last_axes(tensors[name]) for name in (codes, scales)}
+        tensors |= {name: tensors[name].transpose(0, 2, 1) for name in (codes, scales)}
     width, groups = ((0, *tensors[name].shape)[-1] for name in (codes, scales))
     size = next((n for n in sizes if n * groups == 2 * width), min(sizes, default=NV_GROUP_SIZE))
     layer = nvfp4_layer(tensors, codes, stored, _MAKER, np.multiply, size)
