@@ -14,6 +14,7 @@ from float_array._runtime.cell import Cell
 from float_array._runtime.imports import stable_path
 from float_array._runtime.jobs import Job
 from float_array._runtime.messages import log
+from float_array.channel.backend import IsLate, Opener
 from float_array.channel.http.client import Client, Session, threads
 from float_array.channel.http.download import Downloader
 from float_array.channel.http.store import ServedStore, read_version_list
@@ -52,6 +53,7 @@ class _ListPoller:
     def __init__(self, client: Client) -> None:
         self._client = client
         self.current: VersionList | None = None
+        self.gone: set[int] = set()  # the versions in `current` that the server no longer has
         self._tag: str | None = None  # the hash of `current` as it was sent, or None after an error
         self._request: _Request | None = None
         self._is_awaited = False  # True if `wait` has just seen the request finish
@@ -94,6 +96,7 @@ class _ListPoller:
             self._note(None, request)
             raise self._error_for(outcome, request)
         self._failing_since, self._has_warned, self.current = None, False, outcome[0]
+        self.gone = set()
         self._note(xxhash.xxh3_64_hexdigest(outcome[1]), request)
         return self.current
 
@@ -207,12 +210,19 @@ class HttpBackend:
             raise unknown_pin_error(pin, sorted(found.pins.keys() - {pin}))
         return found.pins[pin]
 
-    def opener(self) -> Downloader:
-        return Downloader(self._client, self._known_ids)
+    def opener(self) -> Opener:
+        return partial(self._open, Downloader(self._client))
 
-    def _known_ids(self) -> dict[int, str]:
-        newest = self.newest()
-        return {newest.number: newest.token} if newest and isinstance(newest.token, str) else {}
+    def _open(
+        self, downloader: Downloader, number: int, pending: bool = False, is_late: IsLate = bool
+    ) -> WeightMap | None:
+        if number in self._poller.gone:
+            return None
+        found = self._list()
+        ids = {found.versions[-1]: found.newest_id} if found.versions and found.newest_id else {}
+        if (weights := downloader.read(number, ids, pending, is_late)) is None:
+            self._poller.gone.add(number)
+        return weights
 
     def watch(self) -> _ListPoller:
         return self._poller

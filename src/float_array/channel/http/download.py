@@ -6,7 +6,7 @@ of the weight map, while a few more threads fetch the byte ranges that it will n
 
 import time
 from collections import Counter, deque
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -51,25 +51,25 @@ _ByteRange = tuple[DownloadedFile, int, int]
 
 
 class Downloader:
-    """The `Opener` of a served channel. It caches the last version if the channel uses deltas.
+    """Downloads one version at a time, and caches the last one if the channel uses deltas."""
 
-    Args:
-        known_ids: Returns the IDs that the follower's version list gives, by version number.
-    """
-
-    def __init__(self, client: Client, known_ids: Callable[[], dict[int, str]]) -> None:
-        self._client, self._known_ids = client, known_ids
+    def __init__(self, client: Client) -> None:
+        self._client = client
         self._last: _Download | None = None
 
-    def __call__(
-        self, number: int, pending: bool = False, is_late: IsLate = bool
+    def read(
+        self, number: int, ids: dict[int, str], pending: bool, is_late: IsLate
     ) -> WeightMap | None:
+        """Return the weights of a version, or None if the server no longer has that version.
+
+        `ids` has the IDs that the follower's version list gives, by version number.
+        """
         last, cached = self._last, None
         if last is not None and last.process is process_hooks.process:
             last.wait(last.finished, is_late)  # its pending arrays may be the base of this version
         if last is not None and last.finished.done:
             cached = last.finished.value
-        download = _Download(Session(self._client), number, self._known_ids(), pending)
+        download = _Download(Session(self._client), number, ids, pending)
         try:
             self._last = download
             threads.post(partial(download.run, cached))
