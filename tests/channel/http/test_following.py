@@ -255,6 +255,19 @@ def test_our_server_lets_the_download_of_a_pruned_version_finish(in_folder, tmp_
         same_weights(weights, expected)
 
 
+def test_bytes_that_wait_in_a_socket_are_not_overwritten_by_later_versions():
+    channel, gate = fa.Channel(keep=1), Gate(10_000)
+    channel.publish(expected := large(0, count=1, size=100_000)).result()
+    with channel.serve() as server, Relay(server, gate) as relay, ThreadPoolExecutor(1) as thread:
+        waiting = thread.submit(fa.Channel(relay.url).get)
+        assert gate.reached.wait(PATIENCE)
+        for seed in range(1, 6):
+            channel.publish(large(seed, count=1, size=100_000)).result()
+            assert fa.Channel(server.url).versions() == [seed]
+        gate.opened.set()
+        same_weights(waiting.result().weights, expected)
+
+
 def test_a_version_that_a_static_server_loses_during_the_download_is_skipped(tmp_path):
     channel, armed = fa.Channel(tmp_path, keep=1), threading.Lock()
 

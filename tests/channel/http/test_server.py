@@ -202,6 +202,17 @@ def test_stalled_followers_hold_a_bounded_number_of_versions_and_never_get_mixed
         assert complete == 1 + app.MAX_PRUNED
 
 
+def test_the_newest_version_in_a_list_can_be_fetched_even_if_it_is_pruned_at_once(monkeypatch):
+    monkeypatch.setattr(app, "_PAUSE_SECONDS", PATIENCE)
+    with fa.Channel(keep=1) as channel, channel.serve() as server:
+        publish(channel, 0)
+        listed = json.loads(ask(server, "/.versions.json")[1])
+        eventually(lambda: all(x.opening.done() for x in list(server._app._open.values())))
+        publish(channel, 1, 2, 3)
+        assert ask(server, "/0/.channel.json")[0] == 404
+        assert ask(server, f"/0/.channel.json?id={listed['newest_id']}")[0] == 200
+
+
 def test_connections_that_are_silent_stalled_or_killed_are_closed(monkeypatch):
     for name in ("_LOGIN_SECONDS", "_STALL_SECONDS", "_PAUSE_SECONDS"):
         monkeypatch.setattr(app, name, 0.05)

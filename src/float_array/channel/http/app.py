@@ -70,7 +70,7 @@ class _OpenVersion:
 
     def __init__(self, opening: "asyncio.Future[Offer | None]") -> None:
         self.opening, self.is_pruned = opening, False
-        self.readers: set[web.RequestHandler] = set()  # the connections with a running request
+        self.readers: set[web.RequestHandler] = set()  # the connections that are reading it
         self.last_used = time.monotonic()  # when a request began, or a follower accepted bytes
         self.is_delivered = False  # whether the latest request was for the end of the weights
 
@@ -96,8 +96,11 @@ class App:
         self._sockets: dict[web.RequestHandler, socket.socket] = {}  # of all connections
         self._anonymous: dict[web.RequestHandler, float] = {}  # no token yet, with the start time
         self._writing: dict[web.RequestHandler, float] = {}  # with the time of the last progress
+        # Connections whose last reply may still be in a socket's queue, and refer to a segment.
+        self._unconfirmed: dict[web.RequestHandler, VersionId] = {}
         self._open: dict[VersionId, _OpenVersion] = {}  # in the order of opening
         self._list: bytes | str = b""  # the version list, or why it cannot be read
+        self._newest: VersionId | None = None  # in `_list`
         self._changed, self._refresh_lock, self._refreshes = asyncio.Event(), asyncio.Lock(), 0
         self._loop, self._committed = asyncio.get_running_loop(), asyncio.Event()
         self._last_activity = -math.inf  # of a download, or of a change that may start one
@@ -129,7 +132,7 @@ class App:
         """Tell the waiting followers of the last change, and wait for their downloads."""
         await self._refresh()
         while time.monotonic() - self._last_activity < _QUIET_SECONDS or any(
-            x.readers and x.is_downloading for x in self._open.values()
+            x.readers - self._unconfirmed.keys() and x.is_downloading for x in self._open.values()
         ):
             await asyncio.sleep(0.01)
 
@@ -225,7 +228,7 @@ class App:
             if self._refreshes > called_at:  # a read has started after this call, and has ended
                 return
             self._refreshes += 1
-            found, pruned = await _in_thread(self._read_list, list(self._open))
+            found, self._newest, pruned = await _in_thread(self._read_list, list(self._open))
             for version in pruned:
                 if version in self._open:
                     self._open[version].is_pruned = True
@@ -236,18 +239,27 @@ class App:
                 changed.set()
                 self._close_versions()
 
-    def _read_list(self, opened: list[VersionId]) -> tuple[bytes | str, list[VersionId]]:
-        """Return the version list or an error message, and the `opened` versions that are gone."""
+    def _read_list(
+        self, opened: list[VersionId]
+    ) -> tuple[bytes | str, VersionId | None, list[VersionId]]:
+        """Return the list or an error text, its newest version, and the `opened` now gone."""
         try:
-            content = self._catalog.version_list().encoded()
+            content = (found := self._catalog.version_list()).encoded()
+            newest = VersionId(found.versions[-1], found.newest_id) if found.newest_id else None
             if content == self._list:
-                return content, []
-            return content, [x for x in opened if self._catalog.backend.identify(x.number) != x]
+                return content, newest, []
+            return (
+                content,
+                newest,
+                [x for x in opened if self._catalog.backend.identify(x.number) != x],
+            )
         except Exception as error:
-            return str(error), []
+            return str(error), None, []
 
     def _close_versions(self) -> None:
         """Close the versions that are not worth holding, and end the requests that read them."""
+        for connection in [x for x in self._unconfirmed if x.transport is None]:
+            self._confirm(connection)
         now, items = time.monotonic(), self._open.items()
         # Among pruned versions the oldest come first, so that some download always finishes.
         pruned = [(key, x) for key, x in items if x.is_pruned and (x.readers or x.is_downloading)]
@@ -261,6 +273,11 @@ class App:
                 del self._open[key]
                 for connection in version.readers:
                     self._abort(connection)
+
+    def _confirm(self, connection: web.RequestHandler) -> None:
+        """Note that a peer has read its last reply, since it has closed or sent a new request."""
+        if (key := self._unconfirmed.pop(connection, None)) is not None and key in self._open:
+            self._open[key].readers.discard(connection)
 
     def _has_token(self, request: web.BaseRequest) -> bool:
         scheme, _, value = request.headers.get("Authorization", "").partition(" ")
@@ -278,6 +295,7 @@ class App:
             challenge = {"WWW-Authenticate": 'Basic realm="float-array", charset="UTF-8"'}
             return _text(401, "The token is missing or wrong.", **challenge)
         self._anonymous.pop(request.protocol, None)
+        self._confirm(request.protocol)
         if request.method not in ("GET", "HEAD"):
             return _text(405, "This server can only be read.", Allow="GET, HEAD")
         path = unquote(request.rel_url.raw_path, errors="surrogateescape")
@@ -309,11 +327,23 @@ class App:
                     await self._changed.wait()
         if isinstance(self._list, str):
             return _text(503, self._list)
+        # A fast publisher could prune each version before the follower's next request arrives.
+        if seen != self._tag() and self._newest is not None:
+            self._claim(self._newest)
         headers = {"ETag": f'"{self._tag()}"', "Cache-Control": "no-store"}
         return web.Response(body=self._list, content_type="application/json", headers=headers)
 
     def _tag(self) -> str | None:
         return xxhash.xxh3_64_hexdigest(self._list) if isinstance(self._list, bytes) else None
+
+    def _claim(self, key: VersionId) -> _OpenVersion:
+        """Start to open a version unless it is open, and note that a follower wants it."""
+        if (version := self._open.get(key)) is None:
+            opening = asyncio.wrap_future(submit_request(self._catalog.open, key))
+            opening.add_done_callback(lambda x: x.cancelled() or x.exception())  # marks it as read
+            version = self._open[key] = _OpenVersion(opening)
+        version.last_used, version.is_delivered = time.monotonic(), False
+        return version
 
     async def _send_from_version(
         self, request: web.BaseRequest, number: int, name: str
@@ -323,12 +353,8 @@ class App:
         wanted = request.query.get("id")
         if (key := VersionId(number, wanted) if wanted else await _in_thread(identify)) is None:
             return _not_found()
-        if (version := self._open.get(key)) is None:
-            opening = asyncio.wrap_future(submit_request(self._catalog.open, key))
-            opening.add_done_callback(lambda x: x.cancelled() or x.exception())  # marks it as read
-            version = self._open[key] = _OpenVersion(opening)
+        version = self._claim(key)
         version.readers.add(request.protocol)
-        version.last_used, version.is_delivered = time.monotonic(), False
         try:
             if (offer := await asyncio.shield(version.opening)) is None:
                 self._open.pop(key, None)
@@ -344,7 +370,8 @@ class App:
                 return _not_found()
             raise
         finally:
-            version.readers.discard(request.protocol)
+            if request.protocol not in self._unconfirmed:
+                version.readers.discard(request.protocol)
             self._last_activity = time.monotonic()
             if version.is_pruned and not version.readers:
                 self._close_versions()
@@ -364,6 +391,10 @@ class App:
         response, start, stop = planned
         version.is_delivered = is_entry and stop == file.size
         stop = start if request.method == "HEAD" else stop
+        # Bytes that are sent without a copy change if the publisher reuses their segment before
+        # the peer has read them. That can happen if this server has to close the version.
+        may_share = VERIFIES_HEADER in request.headers and not request.secure
+        shared, is_shared = None, False
         # An error in the first bytes can still be reported with a status.
         content = await _read(file, start, stop) if start < stop else memoryview(b"")
         try:
@@ -371,14 +402,18 @@ class App:
             while start < stop:
                 content = content or await _read(file, start, stop)
                 self._writing[request.protocol] = version.last_used = time.monotonic()
-                count = await _write(request, response, content, file.locate(start))
+                if shared := file.locate(start) if may_share else None:
+                    is_shared = True
+                count = await _write(request, response, content, shared)
                 start, content = start + count, content[count:]
             await response.write_eof()
+            if is_shared:
+                self._unconfirmed[request.protocol] = key
         except Exception:  # a follower asks again from where the reply ended, and gets the cause
             self._abort(request.protocol)
         finally:
             self._writing.pop(request.protocol, None)
-            del content, file, version
+            del content, file, version, shared
         return response
 
 
@@ -392,13 +427,12 @@ async def _write(
     content: memoryview,
     shared: tuple[Segment, int] | None,
 ) -> int:
-    """Send the first bytes of `content`, and return their count. `shared` is where it is stored.
+    """Send the first bytes of `content`, and return their count.
 
-    Bytes that are sent without a copy change if the publisher reuses their segment before the peer
-    has read them. So only a peer that verifies checksums gets its bytes in that way.
+    With `shared`, which is the content's segment and its offset there, the bytes are not copied.
     """
     transport, count = request.transport, min(len(content), _WRITE_BYTES)
-    if transport and shared and not request.secure and VERIFIES_HEADER in request.headers:
+    if transport and shared:
         if not (transport.get_write_buffer_size() or transport.is_closing()):
             target, (segment, offset) = transport.get_extra_info("socket"), shared
             if sent := send_from_file(target.fileno(), segment.fd, offset, len(content)):

@@ -45,6 +45,9 @@ from float_array.weights.weight_map import WeightMap
 
 _CONNECTIONS = min(4, max(2, CORES))
 _BATCH_BYTES = 16 << 20  # deltas are applied to this many bytes at a time, to use all cores
+# After a larger download the connections are closed, which tells our server that it may release the
+# version. It would otherwise wait for each connection's next request.
+_MIN_CLOSING_BYTES = 1 << 20
 _STALL_SECONDS = 1.0  # past its timeout, a follower abandons a download that stalls for this long
 
 _ByteRange = tuple[DownloadedFile, int, int]
@@ -194,6 +197,8 @@ class _Download:
         ready = {name: done[first_names[id(tensor)]] for name, tensor in tensors.items()}
         for name in self._cells.keys() - done.keys():  # tied in these files, but not in the delta
             self._resolve(name, ready[name])
+        if not manifest.deltas and manifest.nbytes > _MIN_CLOSING_BYTES:
+            self.session.client.close_idle()
         weights = _described(weights_of(ready, lazy.metadata), lazy)
         return weights, Cached(self._number, ready) if manifest.deltas else None
 
