@@ -3,13 +3,16 @@
 import asyncio
 import pickle
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import ml_dtypes
 import numpy as np
 import pytest
 
 import float_array as fa
+from float_array.channel import follower
 from tests.channel.samples import check, publish, weights_of
 from tests.storage.toys import LockingBucket, register
 from tests.support import PATIENCE, run_python, same_bits, same_weights, write_safetensors
@@ -90,6 +93,28 @@ def test_a_rollback_frees_the_newer_numbers_and_followers_go_back(options):
     assert channel.versions() == [0] and check(next(versions)) == 0
     assert publish(channel, 10, 20) == [1, 2]
     same_weights(next(versions).weights, weights_of(20))
+
+
+def test_after_a_rollback_a_follower_does_not_wait_for_a_fast_publisher_to_pause(
+    channel, monkeypatch
+):
+    channel.publish(weights_of(0), pin="start")
+    channel.publish(weights_of(9), version=9).result()
+    versions, steps = channel.follow(), iter(range(1, 9))
+    assert check(next(versions)) == 9
+    channel.rollback(0)
+    clock = SimpleNamespace(monotonic=time.monotonic, sleep=lambda _: publish(channel, next(steps)))
+    monkeypatch.setattr(follower, "time", clock)
+    assert check(next(versions)) == 1
+
+
+def test_a_task_group_waits_for_its_publishes(channel):
+    late, writer = fa.promise(fa.Spec((), "int64"))
+    writer.buffer[...] = 0
+    with fa.TaskGroup():
+        future = channel.publish({**weights_of(0), "number": late})
+        threading.Timer(0.01, writer.finish).start()
+    assert future.done()
 
 
 def test_keep_none_keeps_all(options):

@@ -19,6 +19,7 @@ from float_array._runtime.imports import import_lazily, stable_path
 from float_array._runtime.messages import call_with_tensor_note, log, quoted
 from float_array._runtime.process_hooks import after_fork
 from float_array._runtime.serial_queue import SerialQueue
+from float_array._runtime.task_group import add_save
 from float_array.arrays.base import BaseFloatArray, wrap
 from float_array.channel import follower
 from float_array.channel.backend import (
@@ -188,6 +189,7 @@ class Channel:
         enqueue = partial(self._stage_and_enqueue, weights, requested, pin, side_files, ranks)
         while (cell := run_shielded(enqueue)) is None:
             self._queue.wait_for_capacity(_MAX_IN_FLIGHT)
+        add_save(cell, None if ranks else join_pending(weights))
         return cell
 
     def _stage_and_enqueue(

@@ -212,8 +212,10 @@ class Following:
                 # A rollback or a deletion takes several steps, so let it finish.
                 time.sleep(_ROLLBACK_WAIT_SECONDS)
                 ended = self._has_ended()
-                if self._backend.newest() != newest:
-                    continue
+                if (now := self._backend.newest()) != newest:
+                    if now is None or now == self._last or now.number <= newest.number:
+                        continue
+                    newest = now  # the run is growing again, so the rollback has finished
             elif newest.number <= self._after:
                 self._last = newest
                 break
