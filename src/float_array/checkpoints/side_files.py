@@ -361,6 +361,8 @@ def _chosen_config(
     if isinstance(found, dict) and isinstance(loaded, dict):
         changed = with_changes(found, loaded, own)
         return own if _is_of_another_model(folder, weights, changed, own) else changed
+    if isinstance(found, dict) and [*own] == ["quantization_config"]:
+        return without_settings(found) | own  # the model had no config when it was quantized
     if isinstance(found, dict) or has_entries:  # the user has set the config, or asks for one
         return own
     if found is not None or not folder.is_model:
@@ -409,9 +411,10 @@ def _is_from_tensors_folder(folder: _PlannedFolder, weights: WeightMap) -> bool:
 
 
 def _correct_other_configs(folder: _PlannedFolder, weights: WeightMap, config: Config) -> None:
-    """Correct Mistral's params.json, and drop quantization files if the weights are unquantized.
+    """Correct Mistral's params.json, and drop quantization files that no longer fit the weights.
 
-    vLLM reads those quantization files when config.json has no quantization settings.
+    That is so if the weights are unquantized, or if `quantize` has given them a new scheme. vLLM
+    reads those quantization files when config.json has no quantization settings.
     """
     names = [name for name in folder.names() if QUANTIZATION_FILES.fullmatch(name)]
     names = [name for name in names if folder.is_planned(name) or folder.had_model]
@@ -420,6 +423,9 @@ def _correct_other_configs(folder: _PlannedFolder, weights: WeightMap, config: C
     if not (names or has_params):
         return
     drops_quantization = not settings_in(config) and is_unquantized({}, weights)
+    if (own := settings_in(weights.description.config)).get("quant_method") == "compressed-tensors":
+        loaded = settings_in(weights.description.loaded_config)
+        drops_quantization |= own.get("config_groups") != loaded.get("config_groups")
     for name in names if drops_quantization else ():
         # A recipe.yaml is removed only if llm-compressor wrote it. Other programs use that name.
         if name.endswith(".json") or b"Modifier" in (folder.read(name) or b""):

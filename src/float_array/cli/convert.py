@@ -21,6 +21,7 @@ from float_array.checkpoints.filenames import CONFIG, index_names
 from float_array.checkpoints.model_folder import keep_existing_docs
 from float_array.checkpoints.save_plan import SaveOptions, SavePlan
 from float_array.cli.output import on_terminal, refuse_to_overwrite, summary
+from float_array.cli.quantize import Quantizer
 from float_array.errors import DTypeError
 from float_array.hf.config import Config
 from float_array.hf.consistency import stacks_with_gaps
@@ -59,7 +60,13 @@ def run_convert(options: Namespace) -> int:
             )
         weights = maps[0]
         float32_names = output.kept_in_float32(weights)
-        if adapters and not subfolder:
+        quantizer = output.quantizer_for(subfolder, has_top)
+        if quantizer and quantizer.keeps_scheme(weights):
+            weights = quantizer.fold(weights, partial(_apply_adapters, adapters=adapters))
+            quantizer = None
+        elif adapters and not subfolder:
+            if quantizer and quantization_of(weights):
+                quantizer.check_update(weights, partial(_apply_adapters, adapters=adapters))
             weights = _apply_adapters(weights, adapters, output.dtype)
         elif output.dtype is not None:
             # A layer that cannot be dequantized is not an error if the selection drops it.
@@ -75,7 +82,8 @@ def run_convert(options: Namespace) -> int:
         for pattern, replacement in () if subfolder else options.rename:
             weights = _renamed(weights, pattern, replacement)
         is_model = output.is_model_folder and all(layer_of(x) or HEAD.search(x) for x in dropped)
-        return _without_gaps(weights) if dropped and is_model else weights
+        weights = _without_gaps(weights) if dropped and is_model else weights
+        return quantizer.apply(weights) if quantizer else weights
 
     output.write([options.source], convert_part, _parse_config_entries(options.set_config))
     return 0
@@ -95,6 +103,20 @@ def run_merge(options: Namespace) -> int:
     }
     # Check the options before anything is downloaded.
     merge_settings(options.method, count, has_base, method_options, options.seed)
+
+    has_top = False
+
+    def quantize_part(subfolder: str, maps: list[WeightMap]) -> WeightMap:
+        nonlocal has_top
+        has_top |= not subfolder
+        if (quantizer := output.quantizer_for(subfolder, has_top)) is None:
+            return merge_part(subfolder, maps)
+        if not quantizer.keeps_scheme(maps[0]):
+            return quantizer.apply(merge_part(subfolder, maps))
+        others = [dequantize_if_needed(weights, as_dtype("float32")) for weights in maps[1:]]
+        return quantizer.fold(
+            maps[0], lambda first: merge_part(subfolder, [first, *others]), "merge's change"
+        )
 
     def merge_part(subfolder: str, maps: list[WeightMap]) -> WeightMap:
         wide = None if output.dtype is None else working_dtype([output.dtype])
@@ -121,7 +143,7 @@ def run_merge(options: Namespace) -> int:
             warn(f"Names aligned{where}: {'; '.join(notes)}.")
         return with_first_integers(result, maps)
 
-    output.write(sources, merge_part)
+    output.write(sources, quantize_part)
     return 0
 
 
@@ -136,7 +158,7 @@ def _open_adapters(paths: list[str], scales: list[float]) -> list[tuple[Adapter,
 
 
 def _apply_adapters(
-    weights: WeightMap, adapters: list[tuple[Adapter, float]], dtype: DType | None
+    weights: WeightMap, adapters: list[tuple[Adapter, float]], dtype: DType | None = None
 ) -> WeightMap:
     if dtype is not None:  # widen first, so that the sum is rounded only once, to `dtype`
         wide = as_dtype("float64" if dtype.itemsize > 4 else "float32")
@@ -238,7 +260,20 @@ class _Output:
         self._shard_size = None if size is None else parse_size(size)
         self.dtype = None if options.dtype is None else floating_dtype(options.dtype, "--dtype")
         self.is_model_folder = self._destination.is_model_folder
+        self._quantizer = Quantizer.from_options(options, self.is_model_folder)
         self._refuse_overwrite([self._destination])
+
+    def quantizer_for(self, subfolder: str, has_top: bool) -> Quantizer | None:
+        """Return the quantizer for a part of a model. Only the top folder's part is quantized.
+
+        `has_top` says whether the top folder has weights, which a diffusers pipeline's does not.
+        """
+        if self._quantizer and not has_top:
+            raise ValueError(
+                "--quantize takes one part of a pipeline. Give the subfolder of a part that "
+                "transformers loads, such as a text encoder."
+            )
+        return None if subfolder else self._quantizer
 
     def kept_in_float32(self, source: WeightMap) -> list[str]:
         """Return the names of the tensors of a model that must stay in float32 despite `--dtype`.
@@ -288,6 +323,8 @@ class _Output:
         for subfolder, weights, *_ in parts:
             where = os.path.join(options.output, subfolder) if subfolder else options.output
             print(f"wrote {printable(where)}: {summary(weights)}")
+        if self._quantizer and self._quantizer.report:
+            print(self._quantizer.report)
 
     def _refuse_overwrite(self, destinations: list[Destination], *paths: str) -> None:
         """Raise if a destination or a path already exists, unless `--force` was given."""

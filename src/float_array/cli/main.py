@@ -15,9 +15,11 @@ from typing import Any, NoReturn
 
 from float_array._runtime.messages import log, printable
 from float_array.cli import convert, diff, inspect, network, verify
+from float_array.cli.quantize import SAME
 from float_array.formats.registry import written_suffixes
 from float_array.kernels.native import loader
 from float_array.models.merge.methods import METHODS
+from float_array.models.quant.quantize import DEFAULT_GROUP_SIZE, SCHEMES
 
 PROGRAM = "float-array"
 
@@ -339,6 +341,19 @@ def _add_output_options(add: _AddArgument) -> None:
         action="store_true",
         help="also cast tensors that --dtype would leave in float32",
     )
+    add(
+        "--quantize",
+        metavar="SCHEME",
+        choices=[*SCHEMES, SAME],
+        help=f"quantize the linear layers: {', '.join(SCHEMES)}, or {SAME} for the source's scheme",
+    )
+    add(
+        "--group-size",
+        metavar="N",
+        type=int,
+        help=f"the number of values that share a scale in int4 (default: {DEFAULT_GROUP_SIZE})",
+    )
+    _add_repeated(add, "--ignore", "GLOB", "with --quantize, leave the matching layers unquantized")
     add("--max-shard-size", metavar="SIZE", help="split into shards of this size, such as 5GB")
     add("--scheduler", metavar="ADDRESS", help="compute and write on this Dask cluster")
     add("--force", action="store_true", help="overwrite an existing model at the destination")

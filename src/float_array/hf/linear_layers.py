@@ -1,0 +1,127 @@
+"""Decides which tensors of a model are the matrices of linear layers that can be quantized.
+
+A checkpoint does not record the classes of its modules, so the rules use names. The same rules go
+into the "ignore" list of the quantization config as regular expressions. They must match there
+even though transformers and vLLM rename modules as they load them, and create modules that are not
+stored, such as a tied head.
+"""
+
+import re
+from collections.abc import Collection, Iterable
+
+from float_array.hf.config import Config, sections
+from float_array.hf.embeddings import HEAD, TOKEN_EMBEDDING
+from float_array.weights.ties import NamedArrays
+
+# Each rule matches from the start of a module's name, as in compressed-tensors.
+_TABLES_AND_HEADS = (
+    r"(.*\.)?(\w*(embed|embd|_emb\b|norm$|relative_attention_bias)\w*|wte|wpe|shared|emb"
+    r"|(\w+_)?head|classifier|score|pooler|eh_proj|lora_[AB])(\.|$)"
+)
+# The few outputs of these layers choose experts or tokens, or control a recurrent state.
+_ROUTERS = (
+    r"(.*\.)?(gate|(\w+_)?router|shared_expert_gate|ffn_gate_inp|indexer|in_proj_(a|b|ba)|dt_proj)"
+    r"(\.|$)"
+)
+# The encoders of images and sound are small and sensitive, and vLLM rarely supports quantized ones.
+_TOWERS = (
+    r"(.*\.)?(\w*(vision|visual|image|audio|speech|projector|connector|merger|perceiver|resampler"
+    r"|qformer|vqmodel)\w*|vit|vpm|mlp1|sam_model)\."
+)
+# Outside its numbered layers, a model has position tables, heads and small projections.
+_OUTSIDE_LAYERS = r"\w(?!.*\.\d+\.)"
+
+# transformers' Conv1D is a linear layer with a transposed matrix, which cannot be quantized.
+_CONV1D = re.compile(r"(.*\.)?(c_attn|q_attn|c_fc|c_proj)$")
+_CONV1D_TYPES = {"gpt2", "gpt-sw3", "openai-gpt", "imagegpt", "decision_transformer", "clvp"}
+
+# transformers 5.27 would load a quantized model of these types wrongly or not at all, mostly
+# because it splits or renames their layers as it loads them.
+UNLOADABLE_TYPES = frozenset(
+    [
+        "cosmos3_omni",
+        "ergo",
+        "hrm_text",
+        "inkling2_loop_text",
+        "inkling2_text",
+        "lara_mini",
+        "llama4_text",
+        "minimax_m3_vl",
+        "molmo2",
+        "molmo3",
+        "param2moe",
+        "sarvam_moe",
+    ]
+)
+
+EXPERT = r".*\.experts\.\d+\."  # matches a layer of an expert that is stored separately
+_FUSED_EXPERTS = re.compile(r".*\.(experts|(in|out)put_linear)\.(?!\d)")
+
+
+def model_types(config: Config) -> set[str]:
+    """Return the `model_type` of a model and of each of its parts, such as a vision encoder."""
+    return {str(part["model_type"]) for _, part in sections(config) if part.get("model_type")}
+
+
+def matrices_of(weights: NamedArrays) -> dict[str, str]:
+    """Return the module name of each tensor that may be a linear layer's matrix, by tensor name."""
+    names = (name for name, x in weights.items() if x.ndim == 2 and name.endswith(".weight"))
+    return {name: name.removesuffix(".weight") for name in names}
+
+
+def fused_experts(weights: NamedArrays) -> list[str]:
+    """Return the names of the tensors that stack the matrices of several experts."""
+    return [name for name, x in weights.items() if x.ndim == 3 and _FUSED_EXPERTS.match(name)]
+
+
+def default_rules(weights: NamedArrays, config: Config) -> list[str]:
+    """Return regular expressions for the modules of a model that stay unquantized by default."""
+    modules = matrices_of(weights).values()
+    rules = [_TABLES_AND_HEADS, _ROUTERS]
+    is_tower = [bool(re.match(_TOWERS, x)) for x in modules if not re.match(_OUTSIDE_LAYERS, x)]
+    if not all(is_tower):  # an encoder that is the whole model is quantized
+        rules.append(_TOWERS)
+    return [*rules, _OUTSIDE_LAYERS] if is_tower and config.get("model_type") else rules
+
+
+def linear_layers(weights: NamedArrays, config: Config, rules: Iterable[str]) -> list[str]:
+    """Return the names of the matrices of linear layers, except in modules that match `rules`."""
+    matrices, types = matrices_of(weights), model_types(config)
+    # Without a config, the shape shows a Conv1D: these layers have more outputs than inputs.
+    widening = (weights[x].shape for x in matrices if x.endswith(("c_attn.weight", "c_fc.weight")))
+    has_conv1d = bool(types & _CONV1D_TYPES) or any(rows < columns for rows, columns in widening)
+    is_skipped = re.compile("|".join(rules)).match
+    skipped = {
+        weights[name]._fa_source.identity()
+        for name, module in matrices.items()
+        if is_skipped(module)
+        or (has_conv1d and _CONV1D.match(module))
+        or (not types and (HEAD.search(name) or TOKEN_EMBEDDING.search(name)))
+    }
+    return [name for name in matrices if weights[name]._fa_source.identity() not in skipped]
+
+
+def ignore_list(
+    weights: NamedArrays, quantized: Collection[str], rules: Collection[str]
+) -> list[str]:
+    """Return the "ignore" entry of a compressed-tensors config, given the `quantized` tensors."""
+    is_covered, endings = re.compile("|".join(rules)).match, set[str]()
+    matrices = matrices_of(weights)
+    for name in quantized:
+        endings.update(_endings(matrices.pop(name)))
+    names, patterns = ["lm_head"], [*rules]
+    for module in matrices.values():
+        names.append(module)
+        if not is_covered(module):
+            # The shortest ending that no quantized layer has still matches if a prefix is renamed.
+            unique = [ending for ending in _endings(module) if ending not in endings]
+            patterns += [rf"(.*\.)?{re.escape(ending)}$" for ending in unique[:1]]
+    if fused_experts(weights) and not any(re.match(EXPERT, name) for name in quantized):
+        patterns.append(r".*\.experts(\.|$)")  # vLLM counts fused experts as linear layers
+    return [*dict.fromkeys([*names, *(f"re:{pattern}" for pattern in patterns)])]
+
+
+def _endings(module: str) -> list[str]:
+    """Return "c", "b.c" and "a.b.c" for the module "a.b.c"."""
+    parts = module.split(".")
+    return [".".join(parts[start:]) for start in reversed(range(len(parts)))]
