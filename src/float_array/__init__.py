@@ -63,6 +63,7 @@ _HOMES = {
     "BufferPool": "workers.buffer_pool",
     "get_include": "frameworks.native",
     "_c_api": "frameworks.native",  # compiled extension modules call this
+    "quantize": "models.quant.quantize",
     # Stored pickles name these, so they keep their names and arguments in every release.
     "Difference": "kernels.stats",
     "_restore_array": "arrays.base",
@@ -93,6 +94,7 @@ if TYPE_CHECKING:
     from float_array.models.merge.average import average
     from float_array.models.merge.methods import merge
     from float_array.models.quant.dequantize import dequantize
+    from float_array.models.quant.quantize import quantize
     from float_array.weights.weight_map import WeightMap
     from float_array.workers.arguments import per_worker
     from float_array.workers.buffer_pool import BufferPool
@@ -158,6 +160,7 @@ __all__ = [
     "per_worker",
     "prefetch",
     "promise",
+    "quantize",
     "save",
     "save_async",
     "stack",

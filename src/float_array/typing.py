@@ -8,6 +8,7 @@ from float_array.arrays.deferred import Writer
 from float_array.base.dtypes import DType, NDArray, Shape
 from float_array.base.regions import Region
 from float_array.channel.follower import Following
+from float_array.channel.http.server import Server
 from float_array.kernels.stats import Difference
 from float_array.sources.foreign.protocol import SupportsData
 from float_array.training.optimizers import Solver
@@ -26,6 +27,7 @@ __all__ = [
     "PerWorker",
     "Prefetched",
     "Region",
+    "Server",
     "Shape",
     "Shaped",
     "Solver",
