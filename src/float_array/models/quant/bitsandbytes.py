@@ -25,7 +25,7 @@ from float_array.models.quant.four_bit import decode_four_bit
 from float_array.models.quant.integers import of_kind
 from float_array.models.quant.layer import Layer, required, unsupported
 from float_array.models.quant.linear import in_model_layout
-from float_array.sources.base import ReadGenerator, Source
+from float_array.sources.base import BLOCK_SIZE, ReadGenerator, Source
 from float_array.sources.cached import cache_if_remote
 from float_array.weights.weight_map import WeightMap
 
@@ -138,7 +138,8 @@ class _NestedScales(Source):
         offset: float,
     ) -> None:
         inputs = codes._fa_source, cache_if_remote(table._fa_source), scales._fa_source
-        super().__init__(codes.shape, np.dtype(np.float32), inputs)
+        # The weight inherits this block size, which spreads the cost of three more small reads.
+        super().__init__(codes.shape, np.dtype(np.float32), inputs, preferred_size=8 * BLOCK_SIZE)
         self._codes, self._table, self._scales = inputs
         self._block_size, self._offset = block_size, offset
 
