@@ -157,3 +157,16 @@ def test_a_bad_bitsandbytes_state_is_an_error(state, error):
 def test_int8_in_a_tiled_layout_is_refused():
     with pytest.raises(fa.DTypeError, match="tiled layout"):
         opened(int8(), {"q.weight_format": np.uint8(2)})
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("make", [gptq, awq])
+def test_a_remote_transposed_layer_is_downloaded_once(make, server, bucket, tmp_path):
+    sample = make(rows=3072, columns=512)
+    fa.save(sample.tensors, f"{bucket}/m.safetensors")
+    server.requests()
+    weights = fa.dequantize(fa.load(f"{bucket}/m.safetensors"), "float32", config=sample.config)
+    fa.save(weights, tmp_path / "out")
+    same_bits(fa.load(tmp_path / "out")["q.weight"], sample.expected)
+    size = sum(x.nbytes for x in sample.tensors.values())
+    assert sum(x["bytes"] for x in server.requests()) < 1.2 * size

@@ -21,11 +21,13 @@ from float_array.kernels.casts import cast_block
 from float_array.kernels.copy import copy_into, in_c_order
 from float_array.kernels.integers import GroupScales, decode_integers
 from float_array.sources.base import BLOCK_SIZE, ReadGenerator, Source, run_reader
+from float_array.sources.cached import cache_if_remote
 
 # A file that stores a weight transposed is slow to read in a few rows of the weight at a time. So
 # many rows are read at once, and are decoded a few columns at a time to stay in the CPU's cache.
 _TRANSPOSED_BLOCK_SIZE = 6 << 20
 _TRANSPOSED_COLUMNS = 1024
+_REMOTE_COLUMNS = 256
 
 
 class IntegerLayer(NamedTuple):
@@ -100,17 +102,21 @@ class _Decoded(Source):
 
     def __init__(self, layer: IntegerLayer, dtype: DType) -> None:
         arrays = layer.words, layer.scales, layer.offsets, layer.groups
-        inputs = [x._fa_source for x in arrays if x is not None]
+        inputs, rows = [x._fa_source for x in arrays if x is not None], layer.transposed_rows
+        if rows:  # every block needs a part of each stored row of these
+            inputs[1:] = map(cache_if_remote, inputs[1:])
         super().__init__(layer.shape, dtype, inputs)
         self._name, self._bits, self._size = layer.name, layer.bits, layer.group_size
         self._words, self._scales, self._offsets, *groups = inputs
         self._groups, self._adds = next(iter(groups), None), layer.adds
-        rows = layer.transposed_rows
         self._step = _TRANSPOSED_COLUMNS if rows else 4 * BLOCK_SIZE
+        chunks = (rows, 4 * self._step) if rows else None
+        if rows and self._words.hints.is_remote:  # download whole stored rows, and each only once
+            rows, self._step = chunks = max(1, layer.shape[0]), _REMOTE_COLUMNS
         self._rows = rows or chunk_shape_of(layer.shape, self._step)[-2]
         self.hints = self.hints._replace(
             preferred_size=_TRANSPOSED_BLOCK_SIZE if rows else self._step,
-            preferred_chunks=(rows, 4 * self._step) if rows else None,
+            preferred_chunks=chunks,
         )
 
     def read_into(self, region: Region, out: NDArray) -> None:
