@@ -28,7 +28,6 @@ MODELS = {
     "t5": ("T5ForConditionalGeneration", SIZES | {"d_ff": 24, "d_kv": 8}),
     "vit": ("ViTForImageClassification", PICTURES),
     "resnet": ("ResNetForImageClassification", {"hidden_sizes": [8], "depths": [1]}),
-    "mixtral": ("MixtralForCausalLM", WIDER | {"num_key_value_heads": 2, "num_local_experts": 2}),
     "llava": (
         "LlavaForConditionalGeneration",
         {

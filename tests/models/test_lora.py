@@ -168,7 +168,6 @@ def test_the_attention_of_torch_itself_is_merged_as_peft_merges_it(tmp_path):
         ("llama", Q | {"init_lora_weights": "pissa"}, '"pissa".*rewritten'),
         ("llama", Q | {"init_lora_weights": "olora"}, '"olora".*rewritten'),
         ("llama", {"target_modules": ENDS[:1], "tokens": 44}, '44 tokens.*40.*"lm_head.weight"'),
-        ("mixtral", {"target_modules": "all-linear"}, "fused experts"),
         ("t5", {"target_modules": ["lm_head"]}, "cannot be saved with them untied"),
         ("bart", {"target_modules": ["embed_tokens"]}, "cannot be saved with them untied"),
     ],

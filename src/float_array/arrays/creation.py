@@ -1,12 +1,14 @@
 """The functions that create lazy, chunked arrays."""
 
+import operator
 from collections.abc import Callable, Iterable
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
-from float_array.arrays.base import asarray, mark_non_differentiable
+from float_array.arrays.base import BaseFloatArray, asarray, mark_non_differentiable
 from float_array.arrays.chunked import ChunkedFloatArray, check_max_chunk_size
 from float_array.base.dtypes import as_dtype
 from float_array.base.regions import DEFAULT_CHUNK_BYTES, Region, chunk_shape_of
@@ -178,6 +180,39 @@ def stack(arrays: Iterable[Any], axis: int = 0) -> ChunkedFloatArray:
             raise ShapeError(f"Array {i} has shape {part.shape}, but array 0 has {parts[0].shape}.")
     axis = _checked_axis(axis, parts[0].ndim + 1) if parts else 0
     return concatenate((part[(*[slice(None)] * axis, None)] for part in parts), axis)
+
+
+def split(array: Any, sections: int | Iterable[int], axis: int = 0) -> list[BaseFloatArray]:
+    """Split an array into views along an axis, as `np.split` does. Never blocks or copies.
+
+    Args:
+        array: The array to split. An ndarray or a tensor is borrowed zero-copy.
+        sections: The number of equal parts, or the indices at which each new part starts.
+        axis: The axis to split along.
+
+    Returns:
+        A list of slices of `array`. The slices of a lazy array are lazy.
+
+    Raises:
+        ShapeError: The axis cannot be divided into that many equal parts, `sections` is not made of
+            integers, or `axis` is out of range.
+    """
+    whole = asarray(array)
+    axis = _checked_axis(axis, whole.ndim)
+    size, given = whole.shape[axis], np.asarray(sections).tolist()
+    try:
+        if isinstance(sections, Iterable) and not isinstance(given, int):
+            bounds = [0, *map(operator.index, sections), size]
+        elif (count := operator.index(given)) > 0 and size % count == 0:
+            bounds = [size // count * i for i in range(count + 1)]
+        else:
+            raise ShapeError(
+                f"Axis {axis} has size {size}, which cannot be split into {count} equal parts. "
+                "Pass the indices at which to split instead."
+            )
+    except TypeError:
+        raise ShapeError(f"sections must be one or more integers, not {sections!r}.") from None
+    return [whole[(*[slice(None)] * axis, slice(*pair))] for pair in pairwise(bounds)]
 
 
 def _checked_axis(axis: int, rank: int) -> int:

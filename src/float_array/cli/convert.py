@@ -31,7 +31,7 @@ from float_array.hf.precision import kept_in_float32
 from float_array.hf.quantization import quantization_of, refuse_quantized
 from float_array.kernels.casts import floating_dtype
 from float_array.kernels.sums import working_dtype
-from float_array.models.align_names import align_names, drop_unused_head
+from float_array.models.align import align_names, drop_unused_head
 from float_array.models.cast import cast_except
 from float_array.models.convert import MakeWeights, plan_conversion
 from float_array.models.lora.apply import with_adapter

@@ -16,7 +16,7 @@ from float_array.hf.config import MODEL_DTYPES
 from float_array.hf.precision import values_by_dtype
 from float_array.hf.quantization import quantization_of
 from float_array.kernels.stats import Difference
-from float_array.models.align_names import align_names
+from float_array.models.align import align_names
 from float_array.models.compare import (
     Comparison,
     compare_with_progress,

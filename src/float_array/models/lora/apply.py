@@ -1,11 +1,12 @@
 """`apply_lora`, which merges a LoRA adapter into its base model.
 
 This module decides which tensors change, and how that affects ties, the vocabulary and the config.
-`peft.py` reads the adapter, and `math.py` computes each new weight.
+`peft.py` reads the adapter, `experts.py` finds the targets of its `target_parameters`, and
+`math.py` computes each new weight.
 """
 
 from collections import Counter
-from collections.abc import Hashable
+from collections.abc import Collection, Hashable
 from functools import partial
 from itertools import groupby
 from math import isfinite, prod
@@ -24,13 +25,15 @@ from float_array.hf import heads
 from float_array.hf.config import TIED, is_tied, model_setting, with_config, with_text_setting
 from float_array.hf.consistency import has_same_values
 from float_array.hf.embeddings import HEAD, find_vocabulary
+from float_array.hf.families import family_of
 from float_array.hf.heads import POOLER, PRETRAINING_HEAD, TASK_HEAD
 from float_array.hf.key_mapping import match_names
 from float_array.hf.precision import values_by_dtype
 from float_array.hf.tokenizer import TOKENIZER_CONFIG, special_tokens, with_special_tokens
 from float_array.kernels.casts import checked_cast, widen
 from float_array.models.cast import cast_except
-from float_array.models.lora.math import merged_weight
+from float_array.models.lora.experts import ExpertLayout, Parameter, find_parameters
+from float_array.models.lora.math import GroupCache, merged_experts, merged_weight
 from float_array.models.lora.peft import Adapter
 from float_array.models.quant.dequantize import dequantize_if_needed
 from float_array.weights.name_patterns import format_names
@@ -56,9 +59,10 @@ def apply_lora(base: Any, adapter: Any, *, scale: float = 1.0, config: Any = Non
     """Return a lazy weight map of `base` with a PEFT LoRA adapter merged into it.
 
     The tensors keep the names and dtypes of the base model, which is dequantized first if it is
-    quantized. If the adapter changes only one of two tied weights, they are untied. A classifier
-    head in the adapter replaces the base model's head. The tokenizer and generation config in the
-    adapter's folder are attached to the result, and `save` writes them.
+    quantized. Its experts stay separate or fused, as they are stored. If the adapter changes only
+    one of two tied weights, they are untied. A classifier head in the adapter replaces the base
+    model's head. The tokenizer and generation config in the adapter's folder are attached to the
+    result, and `save` writes them.
 
     The call takes a snapshot of any tensor that is not frozen, which copies that tensor. The merged
     weights are computed each time they are read. The call blocks to open an adapter's folder, and
@@ -91,15 +95,20 @@ def with_adapter(base: WeightMap, lora: Adapter, scale: float) -> WeightMap:
     """
     if not isfinite(scale := float(scale)):
         raise ValueError(f"The scale of an adapter must be finite, not {scale}.")
-    wanted = [*[f"{module}.weight" for module in (*lora.layers, *lora.tokens)], *lora.tensors]
+    layout = ExpertLayout(lora, dequantize_if_needed(base.snapshot()))
+    parameters = find_parameters(lora, layout.weights)
+    modules = [module for module in (*lora.layers, *lora.tokens) if module not in parameters]
+    wanted = [*[f"{module}.weight" for module in modules], *lora.tensors]
+    wanted += [parameter.name for parameter in parameters.values()]
     wanted += [f"{module}.bias" for module, parts in lora.layers.items() if "B.bias" in parts]
     wanted = [*dict.fromkeys(wanted)]
-    weights = _with_task_head(lora, dequantize_if_needed(base.snapshot()), wanted)
+    weights = _with_task_head(lora, layout.weights, wanted)
     model = _AdaptedModel(lora, weights, wanted)
     model.replace_tensors()
     new_size = model.resize_vocabulary()
     model.replace_token_rows()
-    model.add_updates(scale)
+    model.add_updates(scale, skip=parameters)
+    model.add_parameter_updates(scale, parameters)
     untied = model.is_untied()
     result = weights._derive(
         (n, x) for n, x in model.tensors.items() if untied or n in weights or n in model.separate
@@ -120,7 +129,7 @@ def with_adapter(base: WeightMap, lora: Adapter, scale: float) -> WeightMap:
     result.description = description._replace(
         config=config, adapted=description.adapted | model.separate, trained_files=files
     )
-    return result
+    return layout.restore(result)
 
 
 class _AdaptedModel:
@@ -138,7 +147,8 @@ class _AdaptedModel:
         class_hints = lora.config.get("task_type"), lora.config.get("auto_mapping")
         self.vocabulary = find_vocabulary(base, wanted, class_hints)
         self.original = {**base, **{n: base[tie] for n, tie in self.vocabulary.implied.items()}}
-        self.base_name = match_names(wanted, self.original)
+        family = family_of(base.description.read_config())
+        self.base_name = match_names(wanted, self.original, family).names
         if missing := [name for name in wanted if name not in self.base_name]:
             raise ShapeError(
                 f"{lora.label} changes {format_names(missing, 5)}, which the base does not have. "
@@ -238,10 +248,11 @@ class _AdaptedModel:
             self.tensors.update(dict.fromkeys(tied if is_shared else [name], new))
             self.separate.update(() if is_shared else [name])
 
-    def add_updates(self, scale: float) -> None:
-        """Add each layer's low-rank update to its weight, and any LoRA bias to its bias."""
+    def add_updates(self, scale: float, skip: Collection[str]) -> None:
+        """Update the weight of each layer that is not in `skip`, and its bias if LoRA has one."""
         lora, tensors, base_name = self.lora, self.tensors, self.base_name
-        layers = {m: _factors(lora, m, tensors[base_name[f"{m}.weight"]]) for m in lora.layers}
+        modules = [module for module in lora.layers if module not in skip]
+        layers = {m: _factors(lora, m, tensors[base_name[f"{m}.weight"]]) for m in modules}
         transposed = _find_transposed(lora, layers, model_setting(self.base, "model_type"))
         for module, (a, b, magnitude, _) in layers.items():
             name, scaling = base_name[f"{module}.weight"], scale * lora.scaling(module, a.shape[0])
@@ -254,6 +265,19 @@ class _AdaptedModel:
                 add = partial(_add_bias, name, scaling)
                 tensors[name] = blockwise(add, old, bias, dtype=old.dtype)
                 self.separate.add(name)
+
+    def add_parameter_updates(self, scale: float, parameters: dict[str, Parameter]) -> None:
+        """Add the updates of `target_parameters`, such as fused experts and their routers."""
+        lora, cache = self.lora, GroupCache()
+        for target, a, b, transposed in parameters.values():
+            weight = self.tensors[name := self.base_name[target]]
+            _check_floating(lora, target, weight, a, b)
+            scaling = scale * lora.scaling(target, a.shape[0] // prod(weight.shape[:-2]))
+            if weight.ndim == 2:
+                self.tensors[name] = merged_weight(name, weight, a, b, scaling, False, None)
+            else:
+                self.tensors[name] = merged_experts(name, weight, a, b, scaling, transposed, cache)
+            self.separate.add(name)
 
     def is_untied(self) -> bool:
         """Return whether the adapter has untied an embedding and a head that the config ties."""
@@ -391,7 +415,7 @@ def _with_task_head(lora: Adapter, base: WeightMap, wanted: list[str]) -> Weight
     poolers = {n: x for n, x in lora.tensors.items() if POOLER.match(n) and lora.trains_a_copy(n)}
     head |= {} if any(map(POOLER.match, base)) else poolers
     body = [name for name in wanted if name not in head]
-    found = match_names(body, base)
+    found = match_names(body, base, family_of(base.description.read_config())).names
     prefixes = Counter(name.removesuffix(x) for name, x in found.items() if name.endswith(x))
     prefix = prefixes.most_common(1)[0][0] if prefixes else ""
     drops_pooler = not heads.has_pooler(lora.config, head)

@@ -1,13 +1,14 @@
 """The arithmetic that merges one LoRA or DoRA layer into a weight, block by block."""
 
 from functools import partial
+from typing import Any
 
 import numpy as np
 
 from float_array._runtime.cancel_scope import check_cancelled
 from float_array.arrays.base import BaseFloatArray, wrap
 from float_array.arrays.creation import blockwise
-from float_array.base.dtypes import DType, NDArray
+from float_array.base.dtypes import DType, NDArray, Shape
 from float_array.base.regions import (
     Region,
     full_region,
@@ -19,14 +20,19 @@ from float_array.base.regions import (
 )
 from float_array.kernels.casts import cast_block, checked_cast, widen
 from float_array.models.merge.average import lazy_sum
-from float_array.sources.base import BLOCK_SIZE, ReadGenerator, Source
+from float_array.sources.base import BLOCK_SIZE, InMemory, ReadGenerator, Source
 from float_array.sources.cached import cache_if_remote
+from float_array.sources.view_ops import INDEX
+from float_array.sources.views import apply_view
 
 # Below this many multiplications BLAS uses one thread, so it does not compete with our threads.
 _SMALL_PRODUCT = 1 << 18
 _CELL_ROWS, _CELL_COLUMNS = 16, 256
 
 _STRIP = 4096  # the number of columns of the right matrix that are in memory at once
+
+_GROUP_BYTES = 3 << 20  # the size of the B matrices of the experts that are read together
+_CACHED_GROUPS = 6  # enough for two parameters whose experts are read in alphabetical order
 
 
 class LowRankUpdate(Source):
@@ -44,9 +50,7 @@ class LowRankUpdate(Source):
         self._a, self._b, self._scaling, self._transposed = a, b, scaling, transposed
         width = min(_CELL_COLUMNS, max(16, _SMALL_PRODUCT // (_CELL_ROWS * a.shape[0])), shape[1])
         self._cell = _CELL_ROWS, 1 << max(1, width).bit_length() - 1
-        band = max(1, _CELL_ROWS * shape[1])
-        size = min(band * max(2, BLOCK_SIZE // band), 4 * BLOCK_SIZE)
-        super().__init__(shape, dtype, [a, b], preferred_size=size)
+        super().__init__(shape, dtype, [a, b], preferred_size=_read_size(shape[1]))
 
     def read(self, region: Region) -> ReadGenerator:
         aligned = tuple(
@@ -81,6 +85,70 @@ class LowRankUpdate(Source):
             values = yield self._a, (slice(0, rank), inside)
         operand[:, : values.shape[1]] = cast_block(values, self.dtype)
         return operand if axis else operand.T
+
+
+class GroupCache(dict[tuple[Source, int], NDArray]):
+    """The most recently used groups of experts' B matrices, shared by all layers of an adapter."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return GroupCache, ()
+
+
+class ExpertUpdates(Source):
+    """A lazy source for the LoRA updates of fused experts, with one matrix for each expert.
+
+    PEFT stacks the experts along the rank. Expert `e` of `n` has the `e`th band of rows of A, but
+    every `n`th column of B. Reading one expert's columns costs as much as reading all of B, so the
+    columns of several experts are read together and cached.
+    """
+
+    def __init__(
+        self,
+        a: Source,
+        b: Source,
+        scaling: float,
+        transposed: bool,
+        shape: Shape,
+        dtype: DType,
+        cache: GroupCache,
+    ) -> None:
+        self._a, self._b, self._scaling, self._transposed = a, b, scaling, transposed
+        self._rank, self._cache = a.shape[0] // shape[0], cache
+        self._group_size = max(1, _GROUP_BYTES * shape[0] // max(1, b.nbytes))
+        super().__init__(shape, dtype, [a, b], preferred_size=_read_size(shape[2]))
+
+    def read(self, region: Region) -> ReadGenerator:
+        updates = []
+        for expert in range(region[0].start, region[0].stop):
+            group, index = divmod(expert, self._group_size)
+            a = apply_view(self._a, INDEX, slice(expert * self._rank, (expert + 1) * self._rank))
+            b = InMemory((yield from self._read_group(group))[index])
+            update = LowRankUpdate(a, b, self._scaling, self._transposed, self.dtype)
+            updates.append((yield update, region[1:]))
+        return updates[0][None] if len(updates) == 1 else np.stack(updates)
+
+    def _read_group(self, group: int) -> ReadGenerator:
+        """Read the B matrices of one group of experts, in the shape (experts, out, rank)."""
+        # No lock is needed: at worst, two threads read the same group.
+        cache, key, (rows, columns) = self._cache, (self._b, group), self._b.shape
+        if (values := cache.get(key)) is None:
+            count, first = self.shape[0], group * self._group_size
+            experts = slice(first, min(count, first + self._group_size))
+            values = np.empty((experts.stop - first, rows, self._rank), self._b.dtype)
+            for band, _ in split_by_size(full_region(self._b.shape), max(columns, BLOCK_SIZE)):
+                block = (yield self._b, (band, slice(0, columns))).reshape(-1, self._rank, count)
+                values[:, band] = block[..., experts].transpose(2, 0, 1)
+        cache.pop(key, None)
+        cache[key] = values
+        for old in list(cache)[:-_CACHED_GROUPS]:
+            cache.pop(old, None)
+        return values
+
+
+def _read_size(columns: int) -> int:
+    """Return how many values of an update to read at once, so that few cells are computed twice."""
+    band = max(1, _CELL_ROWS * columns)
+    return min(band * max(2, BLOCK_SIZE // band), 4 * BLOCK_SIZE)
 
 
 class Norms(Source):
@@ -124,7 +192,7 @@ def merged_weight(
     For DoRA, each output channel is then rescaled to the norm that `magnitude` gives. An output
     channel is a row of the weight, or a column if `transposed`. All inputs must be frozen.
     """
-    wide = np.dtype(np.float64 if weight.dtype.itemsize > 4 else np.float32)
+    wide = _wide_dtype(weight)
     source_a, source_b = (cache_if_remote(x.reshape(x.shape[0], -1)._fa_source) for x in (a, b))
     update = wrap(LowRankUpdate(source_a, source_b, scaling, transposed, wide))
     matrix = weight.reshape(update.shape)
@@ -135,6 +203,26 @@ def merged_weight(
     total = blockwise(_rescaled, total, magnitude.reshape(norms.shape), norms, dtype=wide)
     rounding = partial(checked_cast, dtype=weight.dtype, name=name)
     return blockwise(rounding, total, dtype=weight.dtype).reshape(weight.shape)
+
+
+def merged_experts(
+    name: str,
+    weight: BaseFloatArray,
+    a: BaseFloatArray,
+    b: BaseFloatArray,
+    scaling: float,
+    transposed: bool,
+    cache: GroupCache,
+) -> BaseFloatArray:
+    """Return the lazy sum of fused experts and their LoRA updates, rounded once to their dtype."""
+    source_a, source_b = (cache_if_remote(x._fa_source) for x in (a, b))
+    wide = _wide_dtype(weight)
+    updates = ExpertUpdates(source_a, source_b, scaling, transposed, weight.shape, wide, cache)
+    return lazy_sum(name, [weight, wrap(updates)], (1.0, 1.0), weight.dtype)
+
+
+def _wide_dtype(weight: BaseFloatArray) -> DType:
+    return np.dtype(np.float64 if weight.dtype.itemsize > 4 else np.float32)
 
 
 def _rescaled(values: NDArray, magnitude: NDArray, norms: NDArray) -> NDArray:

@@ -21,13 +21,13 @@ from float_array.weights.weight_map import WeightMap, as_weights
 _KNOWN_OPTIONS = re.compile(
     r"r|lora_(alpha|bias|dropout)|use_(rslora|dora)|(rank|alpha|layers)_pattern|fan_in_fan_out"
     r"|modules_to_save|ensure_weight_tying|init_lora_weights|bias|(target|exclude)_modules"
+    r"|target_parameters"
     r"|(target_)?modules_to_tie|layers_to_transform|peft_(type|version)|task_type|auto_mapping"
     r"|base_model_name_or_path|revision|inference_mode|merge_weights|megatron_core"
     r"|trainable_token_indices|qalora_group_size|(velora|runtime|loftq|eva|corda|astra|lora_ga)_config"
 )
 # Options with which an adapter cannot be merged, and the reason for each.
 _UNSUPPORTED_OPTIONS = {
-    "target_parameters": "its factors are for fused experts or other bare parameters",
     "alora_invocation_tokens": "it acts only after certain tokens, which no weights can express",
     "layer_replication": "it repeats layers of its base",
     "use_qalora": "it pools its inputs by the groups of a quantized base",
@@ -44,6 +44,8 @@ _LORA_TENSOR = re.compile(
     r"(.+)\.lora_(A\.weight|B\.weight|B\.bias|embedding_A|embedding_B|magnitude_vector)"
 )
 _WRAPPER = re.compile(r"^base_model\.model\.|(?<=\.)(base_layer|token_adapter)\.")
+_NESTED = re.compile(r"(\.base_layer)+(?=\.lora_[AB]\.weight$)")
+_VERSION = re.compile(r"(\d{1,9})\.(\d{1,9})\.(\d{1,9})(.*)")
 _TOKENS_SUFFIX = ".trainable_tokens_delta"
 _COPY = re.compile(r"\.(modules_to_save|original_module)\.")
 
@@ -57,7 +59,9 @@ class Adapter:
         label: How error messages refer to the adapter.
         folder: The adapter's folder, if it was opened from one.
         config: The content of adapter_config.json.
-        layers: The LoRA tensors of each module, by keys such as "A.weight".
+        layers: The LoRA tensors of each module, by keys such as "A.weight". PEFT wraps a module
+            once for each of its `target_parameters`, and the name of each inner wrapper has one
+            more ".base_layer" at its end.
         tensors: Whole tensors that replace those of the base model.
         tokens: For each embedding module, the trained rows that replace some of its rows.
     """
@@ -76,6 +80,7 @@ class Adapter:
             raise FormatError(f"{self.label} is incomplete: it lacks {format_skipped(skipped)}.")
         self._ranks, self._alphas = map(self._patterns, ("rank_pattern", "alpha_pattern"))
         self._copied = {*map(str, self.config.get("modules_to_save") or ())}
+        self._parameters = self._target_parameters()
         self.layers: dict[str, dict[str, BaseFloatArray]] = {}
         self.tensors: dict[str, BaseFloatArray] = {}
         self.tokens: dict[str, BaseFloatArray] = {}
@@ -84,7 +89,10 @@ class Adapter:
             if name.endswith(_TOKENS_SUFFIX):
                 self.tokens[name.removesuffix(_TOKENS_SUFFIX)] = array
             elif found := _LORA_TENSOR.fullmatch(name):
-                self.layers.setdefault(found[1], {})[found[2]] = array
+                nested = _NESTED.search(key) if self._parameters else None
+                self.layers.setdefault(found[1] + (nested[0] if nested else ""), {})[found[2]] = (
+                    array
+                )
             elif not (_COPY.search(key) and _COPY.sub(".", key) in weights):
                 self.tensors[name] = array
         if not self.layers:
@@ -105,6 +113,29 @@ class Adapter:
                 "saved with it."
             )
         return float(alpha / (sqrt(rank) if self.config.get("use_rslora") else rank))
+
+    def possible_parameters(self, layer: str) -> list[str]:
+        """Return the full names that `target_parameters` would match in the module of `layer`.
+
+        A target may be a bare name such as "down_proj", so the parameters need not exist.
+        """
+        module = layer.replace(".base_layer", "")
+        endings = ["", *(f"{module[start:]}." for start in _part_starts(module))]
+        found = (name for ending in endings for name in self._parameters.get(ending, ()))
+        return [f"{module}.{name}" for name in dict.fromkeys(found)]
+
+    def peft_version(self) -> tuple[int, ...] | None:
+        """Return the release of PEFT that made the adapter, or None if that is not certain.
+
+        Releases before 0.18 do not record their version. A development build from before 0.19.2
+        may or may not have the changes of the next release.
+        """
+        if (text := self.config.get("peft_version")) is None:
+            return 0, 17, 0
+        if not (found := _VERSION.fullmatch(str(text))):
+            return None
+        version = tuple(map(int, found.groups()[:3]))
+        return None if found[4] and (0, 18, 0) <= version <= (0, 19, 1) else version
 
     def trains_a_copy(self, name: str) -> bool:
         """Return whether a tensor is in `modules_to_save`, so that PEFT trained an untied copy."""
@@ -177,6 +208,17 @@ class Adapter:
         """Return the error for an adapter that PEFT can run but that cannot be merged."""
         return FormatError(f"{self.label} cannot be merged: {reason}. Load it with PEFT instead.")
 
+    def _target_parameters(self) -> dict[str, list[str]]:
+        """Return the parameter names in `target_parameters`, by the text that comes before them."""
+        targets = self.config.get("target_parameters") or ()
+        if not isinstance(targets, list | tuple | set):
+            raise FormatError(f"{self.label} has target_parameters that are not a list of names.")
+        by_module: dict[str, list[str]] = {}
+        for target in sorted(map(str, targets)):
+            module, dot, name = target.rpartition(".")
+            by_module.setdefault(module + dot, []).append(name)
+        return by_module
+
     def _patterns(self, key: str) -> "_ModulePatterns":
         try:
             return _ModulePatterns(dict(self.config.get(key) or {}))
@@ -210,13 +252,18 @@ class _ModulePatterns:
 
     def get(self, module: str, default: Any) -> Any:
         first = none = len(self._values)
-        for start in [0, *(dot.end() for dot in re.finditer(r"\.", module))]:
+        for start in _part_starts(module):
             for positions in self._wildcards.get(len(module) - start, ()):
                 name = "".join("*" if i in positions else c for i, c in enumerate(module[start:]))
                 first = min(first, *(self._names.get((x, name), none) for x in (False, not start)))
         matches = (order for order, x in self._expressions if order < first and x.fullmatch(module))
         first = next(matches, first)
         return default if first == none else self._values[first]
+
+
+def _part_starts(module: str) -> list[int]:
+    """Return the position at which each dot-separated part of a module's name starts."""
+    return [0, *(dot.end() for dot in re.finditer(r"\.", module))]
 
 
 def _load_adapter(path: str | os.PathLike[str], folder: ModelFolder | None) -> WeightMap:
