@@ -126,10 +126,14 @@ class _Alignment:
         # Separate experts are matched as one tensor, under the name that it has when it is fused.
         self._ours, self._theirs = find_separate(self._shapes, family), find_separate(like, family)
         ours, theirs = _collapsed(self._shapes, self._ours), _collapsed(like, self._theirs)
-        sizes = None if strict else (_count_weights(ours), _count_weights(theirs))
+        # `align` also takes a part of a model, so its prefix need only match most of `weights`.
+        size = _count_weights(ours)
+        sizes = size, (min(size, _count_weights(theirs)) if strict else _count_weights(theirs))
         self._matches = match_names(ours, theirs, family, sizes)
         pairs = self._matches.names.items()
-        self._is_transposed = any(self._differ_by_transpose(old, new) for old, new in pairs)
+        self._may_transpose = (family is not None and family.axes == "either") or any(
+            self._differ_by_transpose(old, new) for old, new in pairs
+        )
         self._codes: set[str] | None = None
         for old, new in pairs:
             try:
@@ -157,7 +161,7 @@ class _Alignment:
             transposed = self._is_input_first(old, self._shapes, theirs.fused_shape(self._like))
             self._converted |= theirs.unfuse(self._weights[old], transposed)
             self._replaced.add(old)
-        elif self._is_transposed and self._needs_transpose(old, new):
+        elif self._may_transpose and self._needs_transpose(old, new):
             self._refuse_codes([old])
             self._converted[new] = self._weights[old].swapaxes(1, 2)
             self._replaced.add(old)
@@ -190,7 +194,7 @@ class _Alignment:
         return is_free and is_swapped and bool(FUSED.fullmatch(old))
 
     def _needs_transpose(self, old: str, new: str) -> bool:
-        """Return whether to transpose a tensor, given that some fused experts are transposed."""
+        """Return whether to transpose a tensor, in a model whose experts may be transposed."""
         shape = self._shapes[old]
         if len(shape) != 3 or shape[1] != shape[2] or not FUSED.fullmatch(old):
             return self._differ_by_transpose(old, new)

@@ -118,7 +118,8 @@ def find_parameters(lora: Adapter, base: WeightMap) -> dict[str, Parameter]:
     taken: set[str] = set()
     for layer in lora.layers:
         targets = {x: shapes[stored[x]] for x in lora.possible_parameters(layer) if x in stored}
-        if targets or layer.endswith((".base_layer", "experts")):
+        is_lost = layer.endswith((".base_layer", "experts")) and f"{layer}.weight" not in stored
+        if targets or is_lost:
             fits[layer] = _fitting_parameter(lora, layer, targets, taken, family)
             taken.add(fits[layer][0])
     # PEFT treats all fused tensors of a module alike, and a module's tensors are stored alike, so
