@@ -4,6 +4,7 @@ import json
 import shutil
 import statistics
 from collections.abc import Iterable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,9 +12,11 @@ import numpy as np
 
 import float_array as fa
 from benchmarks.bench_streaming import WIDTH, noise
-from benchmarks.harness import Row, checkpoint, in_fresh_process
+from benchmarks.harness import Row, checkpoint, in_fresh_process, race
 
 RANK = 16
+EXPERTS, HIDDEN, EXPERT_WIDTH = 256, 1024, 320  # a layer has 0.5 GB in bfloat16
+MIXTURE = {"model_type": "qwen3_moe"}
 OURS = """
     import ml_dtypes, os, glob
     from float_array.cli.main import main
@@ -122,8 +125,68 @@ def int4(folder: Path, gigabytes: float) -> Iterator[tuple[str, list[Any]]]:
     yield "4 bits in groups to bfloat16", ["--dtype", "bfloat16"]
 
 
-def bounds(scratch: Path, makers: Iterable[Any] = (adapted, float8, int4)) -> Iterator[Row]:
-    """The sizes are of what is written."""
+def mixture(layers: int, hidden: int, width: int) -> tuple[fa.WeightMap, dict[str, Any], Any, Any]:
+    """Return fused experts, the shapes of the same experts apart, an adapter and its config."""
+    fused, separate, adapter = fa.WeightMap(), {}, {}
+    fused.config = MIXTURE
+    shapes = {
+        "gate_proj": (width, hidden),
+        "up_proj": (width, hidden),
+        "down_proj": (hidden, width),
+    }
+    for module in (f"model.layers.{i}.mlp.experts" for i in range(layers)):
+        for name, wrapper, outputs, inputs in [
+            ("gate_up_proj", ".base_layer", 2 * width, hidden),
+            ("down_proj", "", hidden, width),
+        ]:
+            values = noise(EXPERTS * outputs, 0, inputs).astype("bfloat16")
+            fused[f"{module}.{name}"] = values.reshape(EXPERTS, outputs, inputs)
+            key = f"base_model.model.{module}{wrapper}.lora_"
+            adapter[f"{key}A.weight"] = noise(EXPERTS * RANK, 1, inputs)
+            adapter[f"{key}B.weight"] = noise(outputs, 2, EXPERTS * RANK)
+        separate |= {
+            f"{module}.{i}.{n}.weight": x for i in range(EXPERTS) for n, x in shapes.items()
+        }
+    config = {"r": RANK, "lora_alpha": 32, "target_parameters": ["gate_up_proj", "down_proj"]}
+    return fused, separate, adapter, config
+
+
+def fused_experts(
+    folder: Path, gigabytes: float, apart: bool = False
+) -> Iterator[tuple[str, list[Any]]]:
+    fused, separate, adapter, config = mixture(round(2 * gigabytes), HIDDEN, EXPERT_WIDTH)
+    fa.save(fa.align(fused, separate) if apart else fused, folder / "base")
+    path = save_folder(folder / "lora", adapter, "adapter_config.json", config)
+    yield f"LoRA on {EXPERTS} {'separate' if apart else 'fused'} experts", ["--lora", path]
+
+
+def separate_experts(folder: Path, gigabytes: float) -> Iterator[tuple[str, list[Any]]]:
+    return fused_experts(folder, gigabytes, apart=True)
+
+
+def many_names() -> Iterator[Row]:
+    """Time the planning alone, since the results are lazy."""
+
+    def plan(base: fa.WeightMap, like: fa.WeightMap, adapter: Any, config: Any) -> None:
+        fa.align(fa.apply_lora(base, adapter, config=config), like)
+
+    runners, counts = [], []
+    for layers in 7, 70:
+        fused, separate, adapter, config = mixture(layers, 8, 2)
+        runners.append(partial(plan, fa.align(fused, separate), fused, adapter, config))
+        counts.append(len(separate))
+    small, large = race(*runners, rounds=1)
+    work = f"plan a fold into {counts[1]:,} separate expert matrices, and align the result"
+    yield Row(work, large, f"{counts[0]:,} matrices, scaled up", 10 * small, 2 / 3)
+
+
+def bounds(
+    scratch: Path,
+    makers: Iterable[Any] = (adapted, float8, int4),
+    limit: int = 150,
+    detail: str = ", 60% of it in one tensor",
+) -> Iterator[Row]:
+    """The sizes are of what is written, and `limit` is in MiB."""
     sizes = (0.5, 5)
     for make in makers:
         seconds: dict[str, list[float]] = {}
@@ -135,8 +198,8 @@ def bounds(scratch: Path, makers: Iterable[Any] = (adapted, float8, int4)) -> It
                 taken, peak = in_fresh_process(OURS + COLD, CONVERT, *paths, *options)
                 shutil.rmtree(folder / "out")
                 seconds.setdefault(name, []).append(taken)
-                work = f"{name}, {gigabytes} GB, 60% of it in one tensor"
-                yield Row(work, peak, "the bound", 150, 1, "MiB")
+                work = f"{name}, {gigabytes} GB{detail}"
+                yield Row(work, peak, "the bound", limit, 1, "MiB")
             shutil.rmtree(folder)
         for name, (small, large) in seconds.items():
             # Linear time gives a ratio of 1; the target leaves a third for a disk's moods.
@@ -147,3 +210,5 @@ def bounds(scratch: Path, makers: Iterable[Any] = (adapted, float8, int4)) -> It
 def rows(scratch: Path) -> Iterator[Row]:
     yield from gpt2(scratch)
     yield from bounds(scratch)
+    yield from bounds(scratch, (fused_experts, separate_experts), 100, "")
+    yield from many_names()
