@@ -23,6 +23,7 @@ import numpy as np
 
 from float_array.kernels.casts import cast_block, cast_block_numpy, checked_cast
 from float_array.kernels.copy import in_c_order
+from float_array.kernels.integers import GroupScales, decode_integers, repack_awq
 from float_array.kernels.memory import allocate
 from float_array.kernels.merges import add_deltas, nth_largest_delta
 from float_array.kernels.native import bindings, build, loader
@@ -30,6 +31,7 @@ from float_array.kernels.nibbles import decode_nibbles
 from float_array.kernels.stats import compute_diff_stats, summarize
 from float_array.kernels.sums import weighted_sum, working_dtype
 from float_array.kernels.xor_delta import apply_changes, find_changes
+from float_array.models.quant.integers import word_count
 
 RUN = 1 << 18  # the number of consecutive float32 bit patterns in one run
 FULL_COUNT = (1 << 32) // RUN
@@ -169,6 +171,19 @@ def one_round(rng: np.random.Generator) -> None:
 
     nibbles = random_nibbles(rng, size, scale)
 
+    bits, rows = int(rng.integers(2, 9)), len(nibbles.scales)
+    words = copy_at_offset(rng.integers(1 << 32, size=(8, word_count(size, bits)), dtype="u4"), 1)
+    order = rng.integers(nibbles.scales.shape[1], size=size) if rng.random() < 0.3 else None
+    offsets = nibbles.scales if nibbles.zeros is None else nibbles.zeros
+    grid = GroupScales(
+        nibbles.scales, offsets, size % 2 == 0, nibbles.group_size, nibbles.skip, order
+    )
+
+    def integers() -> np.ndarray:
+        result = copy_at_offset(np.zeros((rows, size), dtype), 1)
+        decode_integers(words[-rows:], bits, grid, result, "w")
+        return result
+
     def changed() -> list[bytes]:
         changes, values = find_changes(old, new), copy_at_offset(old, 5)
         apply_changes(values, changes)
@@ -185,6 +200,8 @@ def one_round(rng: np.random.Generator) -> None:
             lambda: add_deltas(models, b, name="w", **options),
             lambda: nth_largest_delta(lambda visit: visit(a, b), rank, work_dtype),
             lambda: decode_nibbles(nibbles, dtype, "w"),
+            lambda: repack_awq(words),
+            integers,
             changed,
         ]
         exact = [*map(outcome, calls), found[:3], summary._replace(mean=0)]
