@@ -64,6 +64,8 @@ _HOMES = {
     "get_include": "frameworks.native",
     "_c_api": "frameworks.native",  # compiled extension modules call this
     "quantize": "models.quant.quantize",
+    "align": "models.align",
+    "split": "arrays.creation",
     # Stored pickles name these, so they keep their names and arguments in every release.
     "Difference": "kernels.stats",
     "_restore_array": "arrays.base",
@@ -78,7 +80,14 @@ if TYPE_CHECKING:
     from float_array import training as training
     from float_array._runtime.task_group import TaskGroup
     from float_array._runtime.tracing import trace
-    from float_array.arrays.creation import blockwise, chunked, concatenate, from_chunks, stack
+    from float_array.arrays.creation import (
+        blockwise,
+        chunked,
+        concatenate,
+        from_chunks,
+        split,
+        stack,
+    )
     from float_array.arrays.deferred import promise
     from float_array.channel.api import Channel
     from float_array.channel.backend import Version
@@ -87,6 +96,7 @@ if TYPE_CHECKING:
     from float_array.frameworks.jax import to_jax
     from float_array.frameworks.native import get_include
     from float_array.frameworks.torch.api import to_torch
+    from float_array.models.align import align
     from float_array.models.cast import cast
     from float_array.models.compare import Comparison, compare
     from float_array.models.digest import digest
@@ -143,6 +153,7 @@ __all__ = [
     "TaskGroup",
     "Version",
     "WeightMap",
+    "align",
     "apply_lora",
     "asarray",
     "average",
@@ -163,6 +174,7 @@ __all__ = [
     "quantize",
     "save",
     "save_async",
+    "split",
     "stack",
     "submit",
     "to_dask",
