@@ -142,6 +142,10 @@ def test_models_that_their_library_could_not_load_are_refused():
     ]:
         with pytest.raises(fa.DTypeError, match=reason):
             quantize(weights, "fp8")
+    with pytest.raises(fa.DTypeError, match="packed into integers"):
+        quantize(model("h.0.fc", model_type="falcon"), "int8")
+    with pytest.raises(fa.DTypeError, match="would not recognize the ignored"):
+        quantize(model("h.0.fc", "h.1.fc", model_type="exaone"), "fp8", ignore="h.1")
     with pytest.raises(fa.DTypeError, match="cannot load such experts"):
         quantize(model("h.0.fc", "h.0.experts.0.w1"), "int4", ignore="*.experts")
 

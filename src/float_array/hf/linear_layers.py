@@ -53,6 +53,18 @@ UNLOADABLE_TYPES = frozenset(
         "sarvam_moe",
     ]
 )
+# It cannot load models of these types if their layers are packed into integers. Most of them read
+# each layer's `weight` as they are initialized, and a packed layer has none.
+UNPACKABLE_TYPES = frozenset(
+    "falcon falcon_mamba gpt_bigcode kimi_linear mamba modernbert-decoder nanochat "
+    "olmo_hybrid".split()
+)
+# It renames modules inside the layers of these types, so a config cannot ignore a single module by
+# the name that it is stored under.
+RENAMED_TYPES = frozenset(
+    "axk2 bailing_hybrid cosmos3_edge deepseek_v4 dory exaone glm5_next hy_v3 hy_v4 hy_v4_vl "
+    "inkling_mm_model kimi_linear laguna lfm3 minicpm5_moe mistral_large4 step3p7 vit".split()
+)
 
 EXPERT = r".*\.experts\.\d+\."  # matches a layer of an expert that is stored separately
 _FUSED_EXPERTS = re.compile(r".*\.(experts|(in|out)put_linear)\.(?!\d)")

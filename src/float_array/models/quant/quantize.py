@@ -87,9 +87,10 @@ def quantize(
     model, group_size = dequantize_if_needed(as_weights(weights).snapshot()), index(group_size)
     config = model.description.read_config()
     config = without_settings(config) if isinstance(config, dict) else {}
-    _check_loadable(config)
     rules = layers.default_rules(model, config)
-    names = _choose_layers(model, layers.linear_layers(model, config, rules), ignore)
+    linear = layers.linear_layers(model, config, rules)
+    names = _choose_layers(model, linear, ignore)
+    _check_loadable(config, SCHEMES[scheme], ignores_layers=len(names) < len(linear))
     schemes = _assign_schemes(model, names, SCHEMES[scheme], group_size)
 
     def encode_layer(name: str, weight: BaseFloatArray) -> dict[str, BaseFloatArray]:
@@ -116,17 +117,29 @@ def check_options(scheme: str, group_size: int) -> None:
         raise ValueError(f"The group size must be a positive integer, not {group_size!r}.")
 
 
-def _check_loadable(config: Config) -> None:
+def _check_loadable(config: Config, scheme: _Scheme, ignores_layers: bool) -> None:
+    """Raise DTypeError if the model's library would not load the quantized model correctly."""
     if "_diffusers_version" in config:
         raise DTypeError(
             "This is a diffusers model, and diffusers cannot load the compressed-tensors layout. "
             "Cast the model instead, or let diffusers quantize it as it loads."
         )
-    if types := sorted(layers.model_types(config) & layers.UNLOADABLE_TYPES):
+    own_types = layers.model_types(config)
+    if types := sorted(own_types & layers.UNLOADABLE_TYPES):
         raise DTypeError(
             f"transformers rearranges the layers of a {quoted(types[0])} model as it loads them, "
             "and would not load them correctly if they were quantized here. Quantize this model "
             "with llmcompressor, which loads it first."
+        )
+    if scheme.bits != FLOAT8 and (types := sorted(own_types & layers.UNPACKABLE_TYPES)):
+        raise DTypeError(
+            f"transformers cannot load a {quoted(types[0])} model whose layers are packed into "
+            'integers. Use "fp8" instead.'
+        )
+    if ignores_layers and (types := sorted(own_types & layers.RENAMED_TYPES)):
+        raise DTypeError(
+            f"transformers renames the layers of a {quoted(types[0])} model as it loads them, so "
+            "it would not recognize the ignored ones. Quantize this model without ignoring any."
         )
 
 
