@@ -7,7 +7,7 @@ import pytest
 
 import float_array as fa
 from float_array.hf.config import with_config
-from float_array.models.quant.quantize import SCHEMES, quantize
+from float_array.models.quant.quantize import SCHEMES
 from tests.support import same_bits
 
 FIRST, SECOND = "model.layers.0.fc.weight", "model.layers.1.fc.weight"
@@ -39,8 +39,8 @@ def save_adapter(size):
 def save_base(plain, scheme):
     """Save `plain` as "base", in one of our schemes or in a layout that other tools write."""
     if scheme in SCHEMES:
-        return fa.save(quantize(plain, scheme), "base")
-    base, settings = quantize(plain, "fp8-block"), {"quant_method": "fp8"}
+        return fa.save(fa.quantize(plain, scheme), "base")
+    base, settings = fa.quantize(plain, "fp8-block"), {"quant_method": "fp8"}
     for name in FIRST, SECOND:
         scales = base.pop(f"{name}_scale").data()
         if scheme == "fp8 by tensor":
@@ -62,7 +62,7 @@ LAYOUTS = [*SCHEMES, "fp8 by block", "fp8 by tensor", "fp8 ue8m0"]
 
 
 def test_convert_and_merge_write_what_quantize_returns(run, plain):
-    expected = quantize(plain, "int4", group_size=64, ignore="*.1.fc")
+    expected = fa.quantize(plain, "int4", group_size=64, ignore="*.1.fc")
     options = "--quantize int4 --group-size 64 --ignore *.1.fc"
     assert run(f"convert plain c {options}").status == 0
     assert run(f"merge plain plain -o m {options}").status == 0
@@ -150,7 +150,7 @@ def test_merge_keeps_the_scheme_of_its_first_source(run, plain):
 
 def test_same_refuses_what_it_cannot_write(run, plain):
     save_adapter(0.3)
-    base = quantize(plain, "int8")
+    base = fa.quantize(plain, "int8")
     fa.save(base | {f"{FIRST}_zero_point": np.zeros((ROWS, 1), np.int8)}, "base")
     assert run("convert base out --lora lora --quantize same").is_error("weight_zero_point")
     config = {"quantization_config": {"quant_method": "gptq"}}

@@ -7,7 +7,7 @@ import pytest
 
 import float_array as fa
 from float_array.hf.config import with_config
-from float_array.models.quant.quantize import SCHEMES, quantize
+from float_array.models.quant.quantize import SCHEMES
 from tests.support import run_python, same_bits
 
 UP = "model.layers.0.mlp.up_proj.weight"
@@ -33,7 +33,7 @@ def settings(weights):
 
 def assert_nearest(values, scheme, group_size=32):
     """Each value must be within half a step of its code, where the scales give the step."""
-    result = quantize({UP: values}, scheme, group_size=group_size)
+    result = fa.quantize({UP: values}, scheme, group_size=group_size)
     scales = result[f"{UP}_scale"].data().astype(np.float64)
     assert (scales > 0).all()
     rows, columns = values.shape
@@ -61,7 +61,7 @@ def test_zero_tiny_and_huge_rows_get_usable_scales(scheme, dtype):
     info, unit = ml_dtypes.finfo(dtype), np.linspace(-1, 1, 64)
     for size in 0, info.smallest_subnormal, 700 * info.smallest_subnormal, info.tiny, 6e4 / 2:
         assert_nearest((unit * float(size)).astype(dtype)[None], scheme)
-    result = quantize({UP: (unit * float(info.max)).astype(dtype)[None]}, scheme, group_size=32)
+    result = fa.quantize({UP: (unit * float(info.max)).astype(dtype)[None]}, scheme, group_size=32)
     assert np.isfinite(fa.dequantize(result, dtype)[UP].data().astype(np.float32)).all()
 
 
@@ -69,7 +69,9 @@ def test_zero_tiny_and_huge_rows_get_usable_scales(scheme, dtype):
 def test_any_region_of_a_large_layer_equals_that_region_of_the_whole(scheme):
     rng, values = np.random.default_rng(0), noise(700, 1600, dtype=ml_dtypes.bfloat16)
     assert_nearest(values, scheme)
-    for array in quantize({UP: values}, scheme, group_size=32).select("*[dt]", "*_scale").values():
+    for array in (
+        fa.quantize({UP: values}, scheme, group_size=32).select("*[dt]", "*_scale").values()
+    ):
         whole = pickle.loads(pickle.dumps(array)).data()
         for _ in range(6):
             key = tuple(slice(*sorted(rng.choice(n + 1, 2, replace=False))) for n in array.shape)
@@ -81,7 +83,7 @@ def test_any_region_of_a_large_layer_equals_that_region_of_the_whole(scheme):
 def test_a_value_that_is_not_finite_fails_the_save_and_names_its_layer(scheme, bad, tmp_path):
     values = noise(4, 128, dtype=np.float16)
     values[2, 77] = bad
-    lazy = quantize({UP: values}, scheme)
+    lazy = fa.quantize({UP: values}, scheme)
     with pytest.raises(OverflowError, match=r"up_proj.weight.* NaN or infinity"):
         fa.save(lazy, tmp_path / "out")
     assert not [*tmp_path.rglob("*.*")]
@@ -90,18 +92,18 @@ def test_a_value_that_is_not_finite_fails_the_save_and_names_its_layer(scheme, b
 def test_a_layer_that_does_not_fit_its_groups_is_named_with_a_size_that_fits_all():
     weights = {"a.weight": noise(4, 1536), UP: noise(4, 576)}
     with pytest.raises(fa.ShapeError, match=r"up_proj.weight.* 576 columns.*group size of 64"):
-        quantize(weights, "int4")
-    assert quantize(weights, "int4", group_size=64)[f"{UP}_scale"].shape == (4, 9)
+        fa.quantize(weights, "int4")
+    assert fa.quantize(weights, "int4", group_size=64)[f"{UP}_scale"].shape == (4, 9)
 
 
 def test_bad_arguments_are_refused():
     for scheme, size in ("fp4", 128), (None, 128), ("int4", 0), ("int4", 1.5), ("int4", True):
         with pytest.raises(ValueError, match=r"unknown|positive integer"):
-            quantize(model("a"), scheme, group_size=size)
+            fa.quantize(model("a"), scheme, group_size=size)
     with pytest.raises(ValueError, match=r"typo.* matches none"):
-        quantize(model("a"), "fp8", ignore=["typo*"])
+        fa.quantize(model("a"), "fp8", ignore=["typo*"])
     with pytest.raises(fa.DTypeError, match="already has"):
-        quantize(model("a") | {"a.weight_scale": noise(1)}, "fp8")
+        fa.quantize(model("a") | {"a.weight_scale": noise(1)}, "fp8")
 
 
 def test_only_the_linear_layers_of_the_language_model_are_quantized_by_default():
@@ -111,7 +113,7 @@ def test_only_the_linear_layers_of_the_language_model_are_quantized_by_default()
     others += ["model.embed_tokens", "lm_head", "model.positions", "visual.blocks.0.attn.qkv"]
     weights = model(*linear, *others, model_type="any")
     weights |= {"model.layers.0.norm.weight": noise(8), "model.layers.0.A_log": noise(4, 128)}
-    result = quantize(weights, "fp8")
+    result = fa.quantize(weights, "fp8")
     assert quantized_modules(result) == linear
     for name in [*weights][len(linear) :]:
         same_bits(result[name], weights[name])
@@ -119,14 +121,14 @@ def test_only_the_linear_layers_of_the_language_model_are_quantized_by_default()
 
 def test_ignore_adds_to_the_defaults_and_matches_tensors_modules_and_parents():
     weights = model(*[f"h.{i}.mlp.fc{k}" for i in range(3) for k in (1, 2)], "wte", model_type="x")
-    result = quantize(weights, "int8", ignore=["h.0", "*.1.mlp.fc2", "h.2.*1.weight", "lm_head"])
+    result = fa.quantize(weights, "int8", ignore=["h.0", "*.1.mlp.fc2", "h.2.*1.weight", "lm_head"])
     assert quantized_modules(result) == ["h.1.mlp.fc1", "h.2.mlp.fc2"]
-    assert quantized_modules(quantize(weights, "int8", ignore="h.{0..1}.*"))[0] == "h.2.mlp.fc1"
+    assert quantized_modules(fa.quantize(weights, "int8", ignore="h.{0..1}.*"))[0] == "h.2.mlp.fc1"
 
 
 def test_a_layer_that_is_tied_to_an_embedding_stays_and_tied_layers_stay_tied():
     weights = model("wte", "a")
-    result = quantize(
+    result = fa.quantize(
         weights | {"out.weight": weights["wte.weight"], UP: weights["a.weight"]}, "fp8"
     )
     assert "out.weight_scale" not in result and result[UP] is result["a.weight"]
@@ -141,34 +143,34 @@ def test_models_that_their_library_could_not_load_are_refused():
         (model("h.0.fc", _diffusers_version="1"), "diffusers"),
     ]:
         with pytest.raises(fa.DTypeError, match=reason):
-            quantize(weights, "fp8")
+            fa.quantize(weights, "fp8")
     with pytest.raises(fa.DTypeError, match="packed into integers"):
-        quantize(model("h.0.fc", model_type="falcon"), "int8")
+        fa.quantize(model("h.0.fc", model_type="falcon"), "int8")
     with pytest.raises(fa.DTypeError, match="would not recognize the ignored"):
-        quantize(model("h.0.fc", "h.1.fc", model_type="exaone"), "fp8", ignore="h.1")
+        fa.quantize(model("h.0.fc", "h.1.fc", model_type="exaone"), "fp8", ignore="h.1")
     with pytest.raises(fa.DTypeError, match="cannot load such experts"):
-        quantize(model("h.0.fc", "h.0.experts.0.w1"), "int4", ignore="*.experts")
+        fa.quantize(model("h.0.fc", "h.0.experts.0.w1"), "int4", ignore="*.experts")
 
 
 def test_warnings_name_fused_experts_and_layers_that_vllm_joins():
     with pytest.warns(UserWarning, match=r"fused experts.*gate_up_proj"):
-        quantize(model("h.0.fc") | {"h.0.experts.gate_up_proj": noise(2, 4, 8)}, "fp8")
+        fa.quantize(model("h.0.fc") | {"h.0.experts.gate_up_proj": noise(2, 4, 8)}, "fp8")
     with pytest.warns(UserWarning, match="vLLM will not load"):
-        quantize(model("h.0.q_proj", "h.0.k_proj"), "fp8", ignore="*.k_proj")
+        fa.quantize(model("h.0.q_proj", "h.0.k_proj"), "fp8", ignore="*.k_proj")
 
 
 def test_later_changes_to_a_borrowed_input_do_not_reach_the_result():
     values = noise(4, 128)
-    result, expected = quantize({UP: values}, "fp8"), quantize({UP: values.copy()}, "fp8")
+    result, expected = fa.quantize({UP: values}, "fp8"), fa.quantize({UP: values.copy()}, "fp8")
     values[:] = np.nan
     assert fa.digest(result) == fa.digest(expected)
 
 
 def test_a_new_scheme_replaces_the_old_one_and_its_side_files(tmp_path):
-    fa.save(quantize(model("h.0.fc", model_type="x"), "int4"), tmp_path / "a")
+    fa.save(fa.quantize(model("h.0.fc", model_type="x"), "int4"), tmp_path / "a")
     (tmp_path / "a" / "recipe.yaml").write_text("QuantizationModifier: W4A16")
     fa.save(
-        quantize(fa.load(tmp_path / "a"), "fp8"), tmp_path / "b", side_files_from=tmp_path / "a"
+        fa.quantize(fa.load(tmp_path / "a"), "fp8"), tmp_path / "b", side_files_from=tmp_path / "a"
     )
     result = fa.load(tmp_path / "b")
     assert {*result} == {"h.0.fc.weight", "h.0.fc.weight_scale"}
@@ -178,7 +180,7 @@ def test_a_new_scheme_replaces_the_old_one_and_its_side_files(tmp_path):
 
 def test_the_settings_of_a_model_without_a_config_join_the_copied_config(tmp_path):
     fa.save(model("h.0.fc", model_type="x"), tmp_path / "a")
-    fa.save(quantize(model("h.0.fc"), "int4"), tmp_path / "b", side_files_from=tmp_path / "a")
+    fa.save(fa.quantize(model("h.0.fc"), "int4"), tmp_path / "b", side_files_from=tmp_path / "a")
     config = json.loads((tmp_path / "b" / "config.json").read_text())
     assert config["model_type"] == "x" and config["quantization_config"]["config_groups"]
 
@@ -187,16 +189,17 @@ def test_a_model_in_a_bucket_is_quantized_to_the_same_bits(bucket, tmp_path):
     weights = {UP: noise(700, 1600)}
     fa.save(weights, bucket)
     for scheme in "fp8-block", "int8":
-        assert fa.digest(quantize(fa.load(bucket), scheme)) == fa.digest(quantize(weights, scheme))
+        assert fa.digest(fa.quantize(fa.load(bucket), scheme)) == fa.digest(
+            fa.quantize(weights, scheme)
+        )
 
 
 @pytest.mark.slow
 def test_a_large_layer_is_quantized_in_little_memory(tmp_path):
     code = """
         import sys, numpy as np, float_array as fa
-        from float_array.models.quant.quantize import quantize
         layer = fa.blockwise(np.add, np.ones((8192, 1), "f4"), np.ones(8192, "f4"))
-        fa.save(quantize({"fc.weight": layer}, "fp8-block"), sys.argv[1])
+        fa.save(fa.quantize({"fc.weight": layer}, "fp8-block"), sys.argv[1])
         assert peak_mib() < 100, peak_mib()
     """
     run_python(code, tmp_path / "out")
@@ -211,7 +214,7 @@ def test_scales_and_codes_are_those_of_compressed_tensors(scheme):
     from compressed_tensors.quantization.utils import calculate_qparams
 
     values = noise(256, 384)
-    result = quantize({"fc.weight": values}, scheme)
+    result = fa.quantize({"fc.weight": values}, scheme)
     config = QuantizationConfig.model_validate(settings(result))
     group, weight = config.config_groups["group_0"], torch.from_numpy(values)
     rows, columns = result["fc.weight_scale"].shape

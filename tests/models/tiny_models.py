@@ -6,7 +6,6 @@ import torch
 import transformers
 
 import float_array as fa
-from float_array.models.quant.quantize import quantize
 
 SIZES = {
     "hidden_size d_model n_embd embed_dim out_hidden_size": 128,
@@ -60,7 +59,7 @@ def load_decompressed(kind, folder):
 def check_loads(kind, folder, scheme, **options):
     """Quantize `folder`/plain. transformers must get the values that dequantizing it gives."""
     with warnings.catch_warnings(action="ignore"):
-        quantized = quantize(fa.load(folder / "plain"), scheme, group_size=32, **options)
+        quantized = fa.quantize(fa.load(folder / "plain"), scheme, group_size=32, **options)
     fa.save(quantized, folder / "quantized")
     fa.save(fa.dequantize(fa.load(folder / "quantized")), folder / "expected")
     actual = load_decompressed(kind, folder / "quantized").state_dict()
