@@ -21,7 +21,15 @@ from tests.models.families import (
 from tests.models.test_align import DOWN, GATE_UP, QWEN, QWEN_VL, experts, transposed
 
 BOTH = ["experts.gate_up_proj", "experts.down_proj"]
-EXPERTS_ARE_LINEAR = "mixtral qwen2_moe qwen3_moe qwen3_next deepseek_v3 glm4_moe olmoe".split()
+IN_ALL_LINEAR = {
+    "mixtral",
+    "qwen2_moe",
+    "qwen3_moe",
+    "qwen3_next",
+    "deepseek_v3",
+    "glm4_moe",
+    "olmoe",
+}
 WITHOUT_TORCH = """
 import sys
 from float_array.cli.main import main
@@ -45,7 +53,7 @@ def test_an_all_linear_adapter_of_each_family_is_merged_without_torch(tmp_path):
         before = logits(model)
         # PEFT's "all-linear" includes the experts of only some families.
         has_experts = any(name.endswith(BOTH[0]) for name in model.state_dict())
-        named = has_experts and kind not in EXPERTS_ARE_LINEAR
+        named = has_experts and kind not in IN_ALL_LINEAR
         options = {"target_modules": "all-linear", "target_parameters": BOTH if named else None}
         if kind in ("llama4_text", "phimoe"):  # PEFT cannot run their routers as linear layers
             options["target_modules"] = ["q_proj"]

@@ -24,6 +24,7 @@ from float_array.formats.packed import is_packed
 from float_array.hf import heads
 from float_array.hf.config import TIED, is_tied, model_setting, with_config, with_text_setting
 from float_array.hf.consistency import has_same_values
+from float_array.hf.conv1d import CONV1D_LAYERS, CONV1D_MODELS
 from float_array.hf.embeddings import HEAD, find_vocabulary
 from float_array.hf.families import family_of
 from float_array.hf.heads import POOLER, PRETRAINING_HEAD, TASK_HEAD
@@ -38,10 +39,6 @@ from float_array.models.lora.peft import Adapter
 from float_array.models.quant.dequantize import dequantize_if_needed
 from float_array.weights.name_patterns import format_names
 from float_array.weights.weight_map import WeightMap, as_weights
-
-# transformers' Conv1D is a linear layer whose weight is stored transposed.
-_CONV1D_LAYERS = ("c_attn", "c_fc", "c_proj", "q_attn")
-_CONV1D_MODELS = ("gpt2", "gpt-sw3", "openai-gpt", "imagegpt", "decision_transformer", "clvp")
 
 _LABEL_KEYS = ("id2label", "label2id", "num_labels", "_num_labels", "problem_type")
 
@@ -357,7 +354,7 @@ def _find_transposed(
     The shape decides this unless the weight is square. PEFT's `fan_in_fan_out` flag is only a hint,
     because it describes just the last layer that PEFT wrapped.
     """
-    is_conv1d = {module: module.rpartition(".")[2] in _CONV1D_LAYERS for module in layers}
+    is_conv1d = {module: module.rpartition(".")[2] in CONV1D_LAYERS for module in layers}
     linear = [m for m, x in layers.items() if x.a.ndim == 2 and "A.weight" in lora.layers[m]]
     layouts = [
         {layers[m].transposed for m in linear if is_conv1d[m] == kind} - {None} for kind in (0, 1)
@@ -366,7 +363,7 @@ def _find_transposed(
 
     def infer(module: str) -> bool:
         siblings = layouts[is_conv1d[module]]
-        if model_type in _CONV1D_MODELS:
+        if model_type in CONV1D_MODELS:
             return is_conv1d[module]
         if len(siblings) == 1:
             return True in siblings
