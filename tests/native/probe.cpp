@@ -6,11 +6,13 @@
 #include <nanobind/stl/vector.h>
 namespace py = nanobind;
 #define MODULE NB_MODULE
+#define REGISTER_ERRORS float_array::register_nanobind_errors
 #else
 #include <float_array/pybind11.hpp>
 #include <pybind11/stl.h>
 namespace py = pybind11;
 #define MODULE PYBIND11_MODULE
+#define REGISTER_ERRORS float_array::register_pybind11_errors
 #endif
 
 #include "../../examples/native/mlp.hpp"
@@ -41,6 +43,7 @@ struct Holder { fa::Array array; };
 } // namespace
 
 MODULE(probe, m) {
+    REGISTER_ERRORS();
     m.def("same", [](fa::Array x) { return x; });
     m.def("same_map", [](fa::WeightMap weights) { return weights; });
     m.def("same_list", [](std::vector<fa::Array> arrays) { return arrays; });
@@ -107,6 +110,7 @@ MODULE(probe, m) {
 
     py::class_<Holder>(m, "Holder")
         .def(py::init<fa::Array>())
+        .def("first", [](Holder &self) { return *self.array.data<float>(); })
         .def("get", [](Holder &self) { return self.array; })
         .def("release_on_thread", [](Holder &self) { on_thread([&] { self.array = {}; }); });
 

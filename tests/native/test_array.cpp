@@ -72,14 +72,31 @@ TEST(borrowed_memory_is_released_once_after_its_last_row) {
     CHECK(releases == 1);
 }
 
-TEST(strided_values_are_gathered_in_c_order) {
-    fa::Array original = six();
-    const int64_t shape[] = {3, 2}, strides[] = {-1, 3};
-    fa_table table = *original.tensor()->table;
+// Returns a ready tensor of floats with any strides. It counts no references.
+static fa_tensor strided(const float *values, const int64_t (&shape)[2], const int64_t (&strides)[2], uint64_t offset = 0) {
+    static fa_table table = *six().tensor()->table;
     table.retain = table.release = [](fa_tensor *) {};
     table.wait = [](fa_tensor *, double) -> int32_t { return FA_READY; };
-    fa_tensor tensor{&table, {original.bytes(), {FA_CPU, 0}, 2, {FA_FLOAT, 32, 1}, shape, strides, 8}};
+    return {&table, {values, {FA_CPU, 0}, 2, {FA_FLOAT, 32, 1}, shape, strides, offset}};
+}
+
+TEST(the_shape_of_a_temporary_array_outlives_it) {
+    static_assert(!std::is_reference_v<decltype(six()[0].shape())>);
+    for (int64_t size : six()[0].shape()) CHECK(size == 3);
+}
+
+TEST(a_view_always_has_strides_and_outlives_a_temporary_row) {
+    fa::Array x = six();
+    const fa::View &row = x[1].view();
+    CHECK(x.view().strides == fa::Shape{3, 1} && row.strides == fa::Shape{1} && row.data == x.data<float>() + 3);
+}
+
+TEST(strided_values_are_gathered_in_c_order) {
+    const float values[] = {0, 1, 2, 3, 4, 5};
+    const int64_t shape[] = {3, 2}, strides[] = {-1, 3};
+    fa_tensor tensor = strided(values, shape, strides, 8);
     fa::Array x(&tensor);
+    CHECK(x.view().data == values + 2 && x.view().strides == fa::Shape{-1, 3});
     const float *row = x[1].data<float>(), *all = x.data<float>();
     CHECK(Floats(all, all + 6) == Floats{2, 5, 1, 4, 0, 3});
     CHECK(row == all + 2 && *x[2][1].data<float>() == 3);
@@ -210,6 +227,23 @@ TEST(a_forked_child_does_not_wait_for_the_parents_producer) {
     int status = -1;
     CHECK(wait(&status) > 0 && status == 0 && !promise.array().ready());
 }
+
+#ifndef __SANITIZE_THREAD__ // that sanitizer replaces pthread_once with one that cannot survive a fork
+TEST(a_child_that_is_forked_during_a_copy_to_c_order_can_read_the_array) {
+    const float value = 7;
+    const int64_t shape[] = {2048, 2048}, strides[] = {0, 0};
+    fa_tensor tensor = strided(&value, shape, strides);
+    fa::Array x(&tensor);
+    std::promise<void> started;
+    std::thread reader([&] { started.set_value(), x.bytes(); });
+    started.get_future().wait();
+    std::this_thread::sleep_for(std::chrono::milliseconds(2)); // no event marks the start of the copy
+    if (fork() == 0) alarm(30), _exit(x.data<float>()[x.size() - 1] != 7);
+    int status = -1;
+    reader.join();
+    CHECK(wait(&status) > 0 && status == 0);
+}
+#endif
 #endif
 
 int main() {

@@ -7,6 +7,7 @@ import re
 import shutil
 import subprocess
 import threading
+import traceback
 import weakref
 from concurrent.futures import CancelledError, ProcessPoolExecutor, ThreadPoolExecutor
 from importlib.util import find_spec
@@ -261,6 +262,75 @@ def test_a_producer_in_either_language_learns_that_its_array_was_dropped(probe):
     assert not writer.cancelled
     del holder
     assert writer.cancelled
+
+
+def time_out_in_await(x):
+    with pytest.raises(TimeoutError):
+        asyncio.run(asyncio.wait_for(x, 0.001))
+
+
+def time_out_in_a_map(x):
+    with pytest.raises(TimeoutError):
+        fa.WeightMap({"x": x}).data(timeout=0.001)
+
+
+def cancel_a_group(x):
+    with fa.TaskGroup() as group:
+        x + 1
+        fa.submit(np.copy, x, returns=x)
+        group.cancel()
+
+
+@pytest.mark.parametrize("give_up", [time_out_in_await, time_out_in_a_map, cancel_a_group])
+def test_a_producer_learns_that_a_reader_gave_up_and_dropped_its_array(probe, give_up):
+    promise = probe.Promise([1])
+    give_up(promise.array())
+    eventually(lambda: (gc.collect(), promise.cancelled())[1])
+    promise.finish(1)
+    x, writer = fa.promise(VALUES)
+    give_up(probe.row(x, 0))
+    del x
+    eventually(lambda: (gc.collect(), writer.cancelled)[1])
+
+
+def test_a_callback_runs_although_its_array_was_dropped_and_another_reader_gave_up(probe):
+    promise, called = probe.Promise([1]), threading.Event()
+    x = promise.array()
+    time_out_in_a_map(x)
+    (x + 1).future.add_done_callback(lambda _: called.set())
+    time_out_in_a_map(x)
+    del x
+    gc.collect()
+    assert not promise.cancelled()
+    promise.finish(1)
+    assert called.wait(PATIENCE)
+
+
+def test_a_subscription_without_a_reference_is_called_when_the_tensor_is_freed():
+    (x, _), called = pending(), threading.Event()
+    assert native.bridge().bridge_subscribe(x.__float_array__(), called.set) == 0
+    assert called.wait(PATIENCE) and not x.done()
+
+
+def test_reading_a_failed_array_again_does_not_lengthen_its_traceback(probe):
+    x, writer = fa.promise(VALUES)
+    writer.fail(KeyError())
+    holder, lengths = probe.Holder(x), set()
+    for _ in range(3):
+        with pytest.raises(KeyError) as raised:
+            holder.first()
+        lengths.add(len(traceback.extract_tb(raised.value.__traceback__)))
+    assert len(lengths) == 1
+
+
+def test_an_error_has_its_class_before_any_array_has_crossed(probe):
+    code = """
+    try:
+        probe.wrap([4])
+    except fa.ShapeError:
+        print("ShapeError")
+    """
+    assert run_with_probe(probe, code).stdout == "ShapeError\n"
 
 
 def test_memory_is_released_once_after_its_last_user_on_either_side(probe):

@@ -72,10 +72,10 @@ typedef struct {
      * at the first call of `wait` or `subscribe`. */
     int32_t (*wait)(fa_tensor *self, double seconds);
 
-    /* Calls `callback(context)` once when the tensor is no longer pending, on any thread and with
-     * no lock held. The call may come before `subscribe` returns. The consumer must hold a
-     * reference until the call, and the callback may release that reference. Returns 0, or
-     * another number if resources ran out and the callback will never be called. */
+    /* Calls `callback(context)` once, when the tensor is no longer pending or is freed while pending.
+     * The call is on any thread, with no lock held, and may come before `subscribe` returns. A
+     * subscription is not a reference: a callback that uses the tensor needs one, and may release
+     * it. Returns 0, or another number if resources ran out and there will be no call. */
     int32_t (*subscribe)(fa_tensor *self, void (*callback)(void *context), void *context);
 
     /* Returns a UTF-8 message that lives as long as the tensor. Call it only after `wait` has

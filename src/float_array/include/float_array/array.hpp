@@ -62,6 +62,12 @@ template <class T> inline constexpr DType dtype_of = [] {
 template <> inline constexpr DType dtype_of<bool>{FA_BOOL, 8};
 template <class T> inline constexpr DType dtype_of<std::complex<T>>{FA_COMPLEX, 16 * sizeof(T)};
 
+// The address of an array's first element, and the step along each axis in elements.
+struct View {
+    const void *data;
+    std::vector<int64_t> strides; // possibly negative or zero
+};
+
 // The base class of this header's exceptions. Reading a failed array throws it.
 struct Error : std::runtime_error {
     using std::runtime_error::runtime_error;
@@ -114,6 +120,7 @@ inline const char *first_element(const fa_view &view) {
 // Copies strided values to `out` in C order, and returns the end of the output.
 inline char *gather(const fa_view &view, int axis, const char *in, char *out) {
     int64_t item = view.dtype.bits / 8, n = view.shape[axis], step = view.strides[axis] * item;
+    if (axis + 1 == view.ndim && step == item) item *= n, n = 1; // one copy for the whole run
     for (int64_t i = 0; i < n; ++i) {
         if (axis + 1 < view.ndim) out = gather(view, axis + 1, in + i * step, out);
         else std::memcpy(out, in + i * step, size_t(item)), out += item;
@@ -129,7 +136,7 @@ inline long process_id() {
 #endif
 }
 
-// The base class of this header's producers. It maps the C table to virtual functions.
+// A tensor whose C table calls virtual functions. It is ready from the start unless they are overridden.
 struct Producer : fa_tensor {
     Producer(Shape sizes, DType dtype) : fa_tensor{}, shape(std::move(sizes)) {
         static const fa_table functions = {
@@ -147,15 +154,15 @@ struct Producer : fa_tensor {
         view = {nullptr, {FA_CPU, 0}, int32_t(shape.size()), {dtype.code, dtype.bits, 1}, shape.data(), nullptr, 0};
     }
     virtual ~Producer() = default;
-    virtual int32_t wait(double seconds) = 0;
-    virtual int32_t subscribe(void (*callback)(void *), void *context) = 0;
-    virtual const char *error() = 0;
-    virtual void cancel() = 0;
+    virtual int32_t wait(double) { return FA_READY; }
+    virtual int32_t subscribe(void (*callback)(void *), void *context) { return callback(context), 0; }
+    virtual const char *error() { return ""; }
+    virtual void cancel() {}
 
     static Producer &of(fa_tensor *tensor) { return static_cast<Producer &>(*tensor); }
     const Shape shape;
     std::atomic<long> references{1};
-    std::mutex mutex;
+    std::shared_ptr<void> owner; // keeps the values alive
 };
 
 // Holds one reference to a tensor.
@@ -164,8 +171,8 @@ struct Release {
 };
 template <class T> std::unique_ptr<T, Release> own(T *tensor) { return std::unique_ptr<T, Release>(tensor); }
 
-// The caller throws. A [[noreturn]] function that moved the tensor into the error and threw it lost
-// a reference when GCC 12 optimized it.
+// Returns the error for the caller to throw. Do not move a by-value argument into it and throw here:
+// if a function always throws, GCC 12.2 (-fipa-modref, from -O1) may miss that move and release twice.
 inline Error error_of(const std::shared_ptr<fa_tensor> &tensor) {
     int32_t status = tensor->table->wait(tensor.get(), 0);
     const char *message = tensor->table->error(tensor.get());
@@ -221,7 +228,8 @@ public:
     static Array deferred(std::shared_future<Array> future, Shape shape, DType dtype = float32);
 
     // These never block.
-    const Shape &shape() const { return shared().shape; }
+    const Shape &shape() const & { return shared().shape; }
+    Shape shape() const && { return shared().shape; } // a copy, for `for (auto n : x[0].shape())`
     DType dtype() const { return {tensor()->view.dtype.code, tensor()->view.dtype.bits}; }
     int64_t size() const { return shared().size; }
     int64_t ndim() const { return int64_t(shape().size()); }
@@ -236,7 +244,6 @@ public:
 
     // Blocks while the array is pending, for at most `seconds`, and returns `ready()`.
     bool wait_for(double seconds) const {
-        if (ready()) return true;
         const auto start = std::chrono::steady_clock::now();
         while (!ready()) {
             double left = seconds - std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
@@ -251,26 +258,28 @@ public:
     }
 
     // Blocks, and returns the memory as the producer laid it out. Throws the producer's error.
-    const fa_view &view() const {
-        if (status() != FA_READY && (wait_for(1e300), status() != FA_READY))
-            throw detail::error_of(root());
-        return tensor()->view;
+    View view() const {
+        const fa_view &v = ready_view();
+        View result{detail::first_element(v), shape()};
+        for (int64_t axis = v.ndim, step = 1; axis--; step *= v.shape[axis])
+            result.strides[size_t(axis)] = v.strides ? v.strides[axis] : step;
+        return result;
     }
 
     // Blocks, and returns the values in C order. Strided values are copied once. The pointer is
     // valid while any copy of this array exists, or of the array that it is a row of.
     const void *bytes() const {
-        const fa_view &v = view();
+        const fa_view &v = ready_view();
         bool in_order = true;
         for (int64_t axis = v.ndim, step = 1; v.strides && size() && axis--; step *= v.shape[axis])
             in_order = in_order && (v.shape[axis] == 1 || v.strides[axis] == step);
         if (in_order) return detail::first_element(v);
         Shared &s = shared();
         if (s.parent) return static_cast<const char *>(Array(s.parent).bytes()) + size_t(s.row) * nbytes();
-        std::lock_guard<std::mutex> lock(s.mutex);
-        if (!s.copy) {
-            s.copy = detail::allocate(nbytes());
-            detail::gather(v, 0, detail::first_element(v), s.copy.get());
+        if (!s.has_copy) { // With glibc, call_once also works after a fork during the copy. A mutex would not.
+            auto copy = detail::allocate(nbytes());
+            auto fill = [&] { detail::gather(v, 0, detail::first_element(v), copy.get()), s.copy = copy; };
+            std::call_once(s.once, fill), s.has_copy = true;
         }
         return s.copy.get();
     }
@@ -302,12 +311,23 @@ private:
         const int64_t size;
         std::shared_ptr<Shared> parent; // the array that this one is row number `row` of
         int64_t row = 0;
-        std::mutex mutex;
         std::shared_ptr<char> copy; // strided values, gathered in C order
+        std::atomic<bool> has_copy{false};
+        std::once_flag once;
     };
 
     explicit Array(std::shared_ptr<Shared> shared) : shared_(std::move(shared)) {}
-    static Array from_memory(const void *values, Shape shape, DType dtype, std::shared_ptr<void> owner);
+    static Array from_memory(const void *values, Shape shape, DType dtype, std::shared_ptr<void> owner) {
+        auto ready = detail::own(new detail::Producer(std::move(shape), dtype));
+        ready->view.data = values, ready->owner = std::move(owner);
+        Array array(ready.get());
+        if (!values && array.size()) throw ShapeError("A null pointer cannot hold shape " + to_string(array.shape()) + ".");
+        return array;
+    }
+    const fa_view &ready_view() const {
+        if (status() != FA_READY && (wait_for(1e300), status() != FA_READY)) throw detail::error_of(root());
+        return tensor()->view;
+    }
     // Returns the tensor that this array is a row of, at any depth. Its error is the original one.
     std::shared_ptr<fa_tensor> root() const {
         const Shared *found = &shared();
@@ -387,8 +407,8 @@ struct Cell : Producer {
                              to_string(shape) + " was promised.");
         result.on_ready([self = share(), result] {
             try {
-                const fa_view &v = result.view();
-                self->resolve(first_element(v), v.strides, std::make_shared<Array>(result));
+                const void *first = result.view().data;
+                self->resolve(first, result.tensor()->view.strides, std::make_shared<Array>(result));
             } catch (...) { self->fail(std::current_exception()); }
         });
     }
@@ -396,20 +416,10 @@ struct Cell : Producer {
 
     std::atomic<int32_t> outcome{FA_PENDING};
     long process = process_id();
+    std::mutex mutex;
     std::condition_variable changed;
     std::vector<std::pair<void (*)(void *), void *>> callbacks;
     std::string message;
-    std::shared_ptr<void> owner;
-};
-
-// A producer of values that are in memory from the start.
-struct Ready : Producer {
-    using Producer::Producer;
-    int32_t wait(double) override { return FA_READY; }
-    int32_t subscribe(void (*callback)(void *), void *context) override { return callback(context), 0; }
-    const char *error() override { return ""; }
-    void cancel() override {}
-    std::shared_ptr<void> owner;
 };
 
 // A producer that takes its outcome from a std::shared_future.
@@ -452,15 +462,12 @@ struct Row : Producer {
 
     int32_t wait(double seconds) override {
         int32_t status = parent->table->wait(parent, seconds);
-        if (status != FA_READY || located) return status;
-        std::lock_guard<std::mutex> lock(mutex);
-        if (!located) {
+        if (status == FA_READY) std::call_once(located, [this] {
             const fa_view &whole = parent->view;
             int64_t step = whole.strides ? whole.strides[0] : array.size() / whole.shape[0];
             view.data = first_element(whole) + (array.size() ? index * step * (whole.dtype.bits / 8) : 0);
             view.strides = whole.strides ? whole.strides + 1 : nullptr;
-            located = true;
-        }
+        });
         return status;
     }
     int32_t subscribe(void (*callback)(void *), void *context) override {
@@ -472,18 +479,10 @@ struct Row : Producer {
     const Array array;
     fa_tensor *const parent = array.tensor();
     const int64_t index;
-    std::atomic<bool> located{false};
+    std::once_flag located;
 };
 
 } // namespace detail
-
-inline Array Array::from_memory(const void *values, Shape shape, DType dtype, std::shared_ptr<void> owner) {
-    auto ready = detail::own(new detail::Ready(std::move(shape), dtype));
-    ready->view.data = values, ready->owner = std::move(owner);
-    Array array(ready.get());
-    if (!values && array.size()) throw ShapeError("A null pointer cannot hold shape " + to_string(array.shape()) + ".");
-    return array;
-}
 
 inline Array Array::deferred(std::shared_future<Array> future, Shape shape, DType dtype) {
     if (!future.valid()) throw Error("The future has no shared state. Pass one from a promise or from std::async.");
@@ -504,40 +503,37 @@ inline Array Array::operator[](int64_t index) const {
 class Promise {
 public:
     explicit Promise(Shape shape, DType dtype = float32)
-        : cell_(detail::own(new detail::Cell(std::move(shape), dtype))), dtype_(dtype) {}
-    Promise(Promise &&other) noexcept : dtype_(other.dtype_) { swap(other); }
-    Promise &operator=(Promise &&other) noexcept { return Promise(std::move(other)).swap(*this), *this; }
-    ~Promise() {
-        if (cell_ && !ended_) cell_->fail(FA_DROPPED, "The promise was destroyed before finish() or fail() was called.");
-    }
+        : state_(new State{detail::own(new detail::Cell(std::move(shape), dtype)), dtype}) {}
 
     // Returns the array for the readers.
     Array array() const {
-        Array result(&cell());
-        shared_ = true;
+        Array result(state().cell.get());
+        state_->has_readers = true;
         return result;
     }
 
     // Returns the buffer to fill, which starts as zeros, in C order. Do not write after finish().
     void *bytes() {
-        check_open();
-        if (!buffer_) buffer_ = detail::allocate(size_t(detail::checked_size(cell_->shape)) * dtype_.itemsize());
-        return buffer_.get();
+        State &s = open_state();
+        if (!s.buffer) s.buffer = detail::allocate(size_t(detail::checked_size(s.cell->shape)) * s.dtype.itemsize());
+        return s.buffer.get();
     }
-    template <class T> T *data() { return detail::check_dtype(dtype_, dtype_of<T>), static_cast<T *>(bytes()); }
+    template <class T> T *data() { return detail::check_dtype(state().dtype, dtype_of<T>), static_cast<T *>(bytes()); }
 
     // Returns whether nobody wants the values: a reader cancelled, or all readers are gone.
     // Calling finish() or fail() is still allowed.
-    bool cancelled() const { return cell().outcome == FA_CANCELLED || (shared_ && cell_->references == 1); }
+    bool cancelled() const {
+        return state().cell->outcome == FA_CANCELLED || (state_->has_readers && state_->cell->references == 1);
+    }
 
     // Makes the array ready with the buffer's values, or with those of `result`. Neither is copied.
     void finish() {
         void *values = bytes();
-        end()->resolve(values, nullptr, buffer_);
+        end()->resolve(values, nullptr, state_->buffer);
     }
     void finish(const Array &result) {
         auto cell = end();
-        try { cell->follow(result); } catch (...) { ended_ = false; throw; }
+        try { cell->follow(result); } catch (...) { state_->ended = false; throw; }
     }
 
     // Makes every reader get an error with this message, or with the exception's message.
@@ -545,26 +541,25 @@ public:
     void fail(std::exception_ptr error) { end()->fail(error); }
 
 private:
-    detail::Cell &cell() const {
-        if (!cell_) throw Error("This Promise was moved from. Call array() before you move it.");
-        return *cell_;
+    struct State {
+        ~State() { if (!ended) cell->fail(FA_DROPPED, "The promise was destroyed before finish() or fail() was called."); }
+        const std::shared_ptr<detail::Cell> cell;
+        const DType dtype;
+        std::shared_ptr<char> buffer{};
+        bool ended = false;
+        std::atomic<bool> has_readers{false};
+    };
+    State &state() const {
+        if (!state_) throw Error("This Promise was moved from. Call array() before you move it.");
+        return *state_;
     }
-    void check_open() const {
-        if (cell(), ended_) throw Error("This promise has already ended. Call finish() or fail() once.");
+    State &open_state() const {
+        if (state().ended) throw Error("This promise has already ended. Call finish() or fail() once.");
+        return *state_;
     }
     // The result keeps the cell alive, because a reader that wakes up may destroy this promise.
-    std::shared_ptr<detail::Cell> end() { return check_open(), ended_ = true, cell_; }
-    void swap(Promise &other) noexcept {
-        cell_.swap(other.cell_), buffer_.swap(other.buffer_);
-        std::swap(dtype_, other.dtype_), std::swap(ended_, other.ended_);
-        shared_ = other.shared_.exchange(shared_);
-    }
-
-    std::shared_ptr<detail::Cell> cell_;
-    std::shared_ptr<char> buffer_;
-    DType dtype_;
-    bool ended_ = false;
-    mutable std::atomic<bool> shared_{false};
+    std::shared_ptr<detail::Cell> end() { return open_state().ended = true, state_->cell; }
+    std::unique_ptr<State> state_;
 };
 
 } // namespace v1

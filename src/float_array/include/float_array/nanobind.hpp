@@ -5,15 +5,19 @@
 
 #include "python.hpp"
 
-NAMESPACE_BEGIN(NB_NAMESPACE)
-NAMESPACE_BEGIN(detail)
+namespace float_array {
 
-inline void register_float_array_errors() {
+// Makes this library's C++ errors become its Python errors. Converting an array also calls this.
+inline void register_nanobind_errors() {
     static std::atomic<bool> registered{false};
     if (!registered && !registered.exchange(true))
-        ::nanobind::register_exception_translator(
-            [](const std::exception_ptr &thrown, void *) { float_array::python::translate(thrown); });
+        nanobind::register_exception_translator([](const std::exception_ptr &thrown, void *) { python::translate(thrown); });
 }
+
+} // namespace float_array
+
+NAMESPACE_BEGIN(NB_NAMESPACE)
+NAMESPACE_BEGIN(detail)
 
 template <class T> struct float_array_caster {
     using Value = T;
@@ -24,14 +28,14 @@ template <class T> struct float_array_caster {
     // This function may not throw, and returning false would lose the reason. So an error is
     // stored, and thrown when the argument is passed to the function.
     bool from_python(handle source, uint32_t, cleanup_list *) noexcept {
-        register_float_array_errors();
+        float_array::register_nanobind_errors();
         error = nullptr;
         if (float_array::python::load(source.ptr(), value)) return true;
         if (PyErr_Occurred()) error = std::make_exception_ptr(python_error());
         return bool(error);
     }
     static handle from_cpp(const T &source, rv_policy, cleanup_list *) noexcept {
-        register_float_array_errors();
+        float_array::register_nanobind_errors();
         return float_array::python::cast(source);
     }
     static handle from_cpp(const T *source, rv_policy policy, cleanup_list *list) noexcept {

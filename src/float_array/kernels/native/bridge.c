@@ -176,8 +176,29 @@ typedef struct {
 
 static void retain(fa_tensor *tensor) { atomic_fetch_add(&((Export *)tensor)->references, 1); }
 
+/* Takes the mutex. In a forked child, forgets the parent's readers and its request to start. */
+static void lock_export(Export *self) {
+    lock();
+    if (self->forks != forks) self->forks = forks, self->readers = NULL, self->is_started = false;
+}
+
+/* Releases the mutex, wakes the blocked threads, and runs the callbacks. */
+static void unlock_and_notify(Export *self) {
+    Reader *callbacks = NULL;
+    for (Reader *reader; (reader = self->readers);) {
+        self->readers = reader->next;
+        if (reader->condition) pthread_cond_signal(reader->condition);
+        else reader->next = callbacks, callbacks = reader;
+    }
+    unlock();
+    void *thread = callbacks ? drop_gil() : NULL; /* a callback may take a lock of its own */
+    for (Reader *reader; (reader = callbacks); free(reader)) callbacks = reader->next, reader->callback(reader->context);
+    retake_gil(thread);
+}
+
 static void destroy(void *tensor) {
     Export *self = tensor;
+    if (self->has_producer) lock_export(self), unlock_and_notify(self);
     Object array = self->array, source = self->source, owner = self->owner;
     if (!self->has_producer) free(self);
     WITHOUT_UNWINDING((py.decref(array), py.decref(source), py.decref(owner)));
@@ -191,12 +212,6 @@ static void release(fa_tensor *tensor) {
 
 static void run_start(void *self) { call_unraisable(((Export *)self)->owner, name_start), release(self); }
 static void run_cancel(void *self) { call_unraisable(((Export *)self)->owner, name_cancel), release(self); }
-
-/* Takes the mutex. In a forked child, forgets the parent's readers and its request to start. */
-static void lock_export(Export *self) {
-    lock();
-    if (self->forks != forks) self->forks = forks, self->readers = NULL, self->is_started = false;
-}
 
 /* Asks the producer for the values, the first time that a reader shows interest. */
 static void start(Export *self) {
@@ -322,21 +337,10 @@ Object bridge_export_pending(Object array, Object source, Object producer, Objec
  * alive. Returns 0 if the ndarray has to be copied first. */
 int bridge_set_outcome(Object handle, int status, Object values, const char *message) {
     Export *self = py.pointer(handle, NULL);
-    Reader *callbacks = NULL;
     lock_export(self);
     bool is_usable = self->status != FA_PENDING || status != FA_READY || set_values(self, values);
-    if (self->status == FA_PENDING && is_usable) {
-        self->message = message, self->status = status;
-        for (Reader *reader; (reader = self->readers);) {
-            self->readers = reader->next;
-            if (reader->condition) pthread_cond_signal(reader->condition);
-            else reader->next = callbacks, callbacks = reader;
-        }
-    }
-    unlock();
-    void *thread = callbacks ? drop_gil() : NULL; /* a callback may take a lock of its own */
-    for (Reader *reader; (reader = callbacks); free(reader)) callbacks = reader->next, reader->callback(reader->context);
-    retake_gil(thread);
+    if (self->status != FA_PENDING || !is_usable) unlock();
+    else self->message = message, self->status = status, unlock_and_notify(self);
     return is_usable;
 }
 
@@ -356,7 +360,6 @@ void bridge_cancel(Object capsule) { tensor_in(capsule)->table->cancel(tensor_in
 static void run_callback(void *callback) { call_unraisable(callback, NULL), py.decref(callback); }
 static void post_callback(void *callback) { post(run_callback, callback); }
 
-/* The callback must keep the capsule alive. */
 int bridge_subscribe(Object capsule, Object callback) {
     fa_tensor *tensor = tensor_in(capsule);
     py.incref(callback);

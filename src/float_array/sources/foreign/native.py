@@ -51,7 +51,7 @@ _NAMES = {
 _codes: dict[DType, int] = {}
 _dtypes: dict[int, DType] = {}
 
-_exports: "weakref.WeakSet[_Export]" = weakref.WeakSet()
+_exports: "weakref.WeakValueDictionary[int, _Export]" = weakref.WeakValueDictionary()
 _is_exiting = False
 
 
@@ -92,8 +92,9 @@ def _close() -> None:
     finally:
         _is_exiting = True
         bridge().bridge_close()
-        for producer in list(_exports):
-            producer.start()
+        for reference in _exports.valuerefs():  # an atomic copy, as other threads may add to it
+            if (producer := reference()) is not None:
+                producer.start()
     while bridge().bridge_close():
         time.sleep(0.001)
 
@@ -160,7 +161,7 @@ class _Export:
         capsule = bridge().bridge_export_pending(
             array, self._source, self, self._handle.append, len(shape), sizes, code
         )
-        _exports.add(self)
+        _exports[id(self)] = self
         self.advance()
         return capsule
 
@@ -215,7 +216,7 @@ class _Export:
             self._resolve(copy_of(values))
 
     def _fail(self, error: BaseException) -> None:
-        vars(self).setdefault("error", error)
+        vars(self).setdefault("error", (error, error.__traceback__))
         message = (str(error) or type(error).__name__).replace("\0", "\\0")
         self._outcomes.append(encoded := message.encode(errors="backslashreplace"))
         statuses = (x for x in (_CANCELLED, _DROPPED) if isinstance(error, _ERRORS[x]))
@@ -255,7 +256,8 @@ def _wait(tensor: Any, timeout: float | None) -> None:
 def _raise_error(tensor: Any) -> NoReturn:
     """Raise the error of a failed tensor, which is given as its producer or as a capsule."""
     if isinstance(tensor, _Export):
-        raise vars(tensor)["error"]
+        error, traceback = vars(tensor)["error"]
+        raise error.with_traceback(traceback)  # or each raise would make the traceback longer
     raise _error_of(tensor, bridge().bridge_wait(tensor, 0))
 
 
@@ -321,8 +323,9 @@ def import_capsule(capsule: Any) -> Source:
 class _Import(Cell[Source]):
     """A cell that takes its outcome from a tensor of the C protocol.
 
-    A reader that blocks waits in the tensor itself. The cell subscribes to the tensor only for a
-    callback, so dropping an array that nothing depends on releases the tensor at once.
+    A reader that blocks waits in the tensor itself. The tensor's subscription keeps the cell alive
+    only while the cell has callbacks. So dropping an array that nothing depends on releases the
+    tensor at once, and its producer can see that nobody wants it.
     """
 
     capsule: Any = None  # None once the cell is done
@@ -332,6 +335,7 @@ class _Import(Cell[Source]):
         super().__init__()
         self.shape, self.dtype = as_shape(tensor.shape[: tensor.ndim]), _dtype_of(tensor)
         self._bridge, self._tensor = bridge(), tensor
+        self._waiting: dict[Callback, _Import] = {}  # this cell, once for each of its callbacks
         self.capsule = capsule
 
     def poll(self) -> bool:
@@ -352,19 +356,26 @@ class _Import(Cell[Source]):
 
     def subscribe(self, callback: Callback, *, urgent: bool = False) -> None:
         super().subscribe(callback, urgent=urgent)
-        if self.poll() or self._is_subscribed or not (capsule := self.capsule):
-            return
-        # The callback keeps the tensor alive. If two threads both subscribe, that does no harm.
-        if self._bridge.bridge_subscribe(capsule, partial(self._on_done, capsule)):
-            self.fail(MemoryError("The tensor's producer could not register a callback."))
-        self._is_subscribed = True
+        self._waiting[callback] = self
+        if self.poll() or not (capsule := self.capsule):
+            self._waiting.clear()
+        elif not self._is_subscribed:  # if two threads both subscribe, that does no harm
+            if self._bridge.bridge_subscribe(capsule, partial(self._on_done, self._waiting)):
+                self.fail(MemoryError("The tensor's producer could not register a callback."))
+            self._is_subscribed = True
 
-    def _on_done(self, capsule: Any) -> None:
-        # The bridge has only one thread, so a callback that could block runs on the pool.
-        if all(self._callbacks.copy().values()):
-            self.poll()
-        else:
-            pool.post(self.poll)
+    def unsubscribe(self, callback: Callback) -> None:
+        self._waiting.pop(callback, None)
+        super().unsubscribe(callback)
+
+    @staticmethod
+    def _on_done(waiting: "dict[Callback, _Import]") -> None:
+        for cell in set(waiting.copy().values()):
+            # The bridge has only one thread, so a callback that could block runs on the pool.
+            if all(cell._callbacks.copy().values()):
+                cell.poll()
+            else:
+                pool.post(cell.poll)
 
     def _take_outcome(self) -> bool:
         """Resolve or fail this cell if the tensor is done, and return whether the cell is done."""
@@ -384,6 +395,7 @@ class _Import(Cell[Source]):
             source.readonly_view = values
             self.resolve(source if values.flags.aligned else owned(copy_of(values)))
         self.capsule = None
+        self._waiting.clear()
 
     def __del__(self, _exiting: Callable[[], bool] = sys.is_finalizing) -> None:
         # An error that nobody has read is logged, as for any other background work.
