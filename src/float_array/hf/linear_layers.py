@@ -13,6 +13,11 @@ from float_array.hf.config import Config, sections
 from float_array.hf.embeddings import HEAD, TOKEN_EMBEDDING
 from float_array.weights.ties import NamedArrays
 
+
+def _names(text: str) -> frozenset[str]:
+    return frozenset(text.split())
+
+
 # Each rule matches from the start of a module's name, as in compressed-tensors.
 _TABLES_AND_HEADS = (
     r"(.*\.)?(\w*(embed|embd|_emb\b|norm$|relative_attention_bias)\w*|wte|wpe|shared|emb"
@@ -37,7 +42,7 @@ _CONV1D_TYPES = {"gpt2", "gpt-sw3", "openai-gpt", "imagegpt", "decision_transfor
 
 # transformers 5.27 would load a quantized model of these types wrongly or not at all, mostly
 # because it splits or renames their layers as it loads them.
-UNLOADABLE_TYPES = frozenset(
+UNLOADABLE_TYPES = _names(
     [
         "cosmos3_omni",
         "ergo",
@@ -56,14 +61,15 @@ UNLOADABLE_TYPES = frozenset(
 # It cannot load models of these types if their layers are packed into integers. Most of them read
 # each layer's `weight` as they are initialized, and a packed layer has none.
 UNPACKABLE_TYPES = frozenset(
-    "falcon falcon_mamba gpt_bigcode kimi_linear mamba modernbert-decoder nanochat "
-    "olmo_hybrid".split()
+    "bailing_hybrid falcon falcon_mamba glm5_next gpt_bigcode kimi_linear longt5 mamba mamba2 "
+    "modernbert modernbert-decoder mt5 nanochat olmo_hybrid pi05 pix2struct recurrent_gemma rwkv "
+    "t5 udop umt5"
 )
 # It renames modules inside the layers of these types, so a config cannot ignore a single module by
 # the name that it is stored under.
-RENAMED_TYPES = frozenset(
+RENAMED_TYPES = _names(
     "axk2 bailing_hybrid cosmos3_edge deepseek_v4 dory exaone glm5_next hy_v3 hy_v4 hy_v4_vl "
-    "inkling_mm_model kimi_linear laguna lfm3 minicpm5_moe mistral_large4 step3p7 vit".split()
+    "inkling_mm_model kimi_linear laguna lfm3 minicpm5_moe mistral_large4 step3p7 vit"
 )
 
 EXPERT = r".*\.experts\.\d+\."  # matches a layer of an expert that is stored separately
