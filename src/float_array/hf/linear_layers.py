@@ -43,24 +43,12 @@ _CONV1D_TYPES = {"gpt2", "gpt-sw3", "openai-gpt", "imagegpt", "decision_transfor
 # transformers 5.27 would load a quantized model of these types wrongly or not at all, mostly
 # because it splits or renames their layers as it loads them.
 UNLOADABLE_TYPES = _names(
-    [
-        "cosmos3_omni",
-        "ergo",
-        "hrm_text",
-        "inkling2_loop_text",
-        "inkling2_text",
-        "lara_mini",
-        "llama4_text",
-        "minimax_m3_vl",
-        "molmo2",
-        "molmo3",
-        "param2moe",
-        "sarvam_moe",
-    ]
+    "cosmos3_omni ergo hrm_text inkling2_loop_text inkling2_text lara_mini llama4_text "
+    "minimax_m3_vl molmo2 molmo3 param2moe sarvam_moe"
 )
 # It cannot load models of these types if their layers are packed into integers. Most of them read
 # each layer's `weight` as they are initialized, and a packed layer has none.
-UNPACKABLE_TYPES = frozenset(
+UNPACKABLE_TYPES = _names(
     "bailing_hybrid falcon falcon_mamba glm5_next gpt_bigcode kimi_linear longt5 mamba mamba2 "
     "modernbert modernbert-decoder mt5 nanochat olmo_hybrid pi05 pix2struct recurrent_gemma rwkv "
     "t5 udop umt5"
