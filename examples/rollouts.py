@@ -18,6 +18,7 @@ import os
 import signal
 import sys
 import tempfile
+import time
 from pathlib import Path
 from urllib.parse import quote
 
@@ -79,6 +80,7 @@ def train(channel: fa.Channel, args: argparse.Namespace) -> None:
         say(f"trainer: going on from step {done}")
     publish(channel, model, done, args)
     for step in range(done + 1, args.steps + 1):
+        time.sleep(args.pause)
         batch = torch.tensor([text[step * 7 % 64 :][:64]])
         model(batch, labels=batch).loss.backward()
         optimizer.step()
@@ -121,6 +123,7 @@ def main() -> None:
     parser.add_argument("--every", type=int, default=4, help="steps between those")
     parser.add_argument("--steps", type=int, default=10)
     parser.add_argument("--rate", type=float, default=1e-6, help="as is usual in RL")
+    parser.add_argument("--pause", type=float, default=0, help="seconds to wait before each step")
     parser.add_argument("--serve", metavar="HOST:PORT", help="only train, and serve the channel")
     parser.add_argument("--follow", metavar="URL", help="only generate, with a served channel")
     parser.set_defaults(side_files=None)

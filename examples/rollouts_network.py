@@ -101,7 +101,7 @@ def main() -> None:
     args = parser.parse_args()
     rollouts = [EXAMPLES / "rollouts.py", "--model", local_folder(args.model), "--steps", 10**9]
     os.environ["FLOAT_ARRAY_TOKEN"] = secrets.token_urlsafe()
-    os.environ["no_proxy"] = TRAINER_ADDRESS
+    os.environ |= {"no_proxy": TRAINER_ADDRESS, "OMP_NUM_THREADS": "1"}
 
     with ExitStack() as stack:
         machines = Machines(stack)
@@ -112,7 +112,8 @@ def main() -> None:
         except (OSError, subprocess.CalledProcessError) as error:
             print(f"No network namespaces ({error}), so all processes use loopback.")
         trainer, follower, engine = prefixes
-        machines.python(trainer, *rollouts, "--place", "live", "--serve", f"{host}:0")
+        # The pause leaves the processor to the followers, since this is really one machine.
+        machines.python(trainer, *rollouts, "--place", "live", "--serve", f"{host}:0", "--pause", 1)
         machines.python(engine, EXAMPLES / "plain_engine.py", "model/latest")
         seen = Counter({"follower": 0, "engine": 0})
         while min(seen.values()) < args.versions:

@@ -9,6 +9,7 @@ SUITES = (
     "store_kills",
     "pauses",
     "channels",
+    "network",
     "interrupts",
     "graphs",
     "parsers",

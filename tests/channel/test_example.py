@@ -11,6 +11,8 @@ from tests.support import ROOT, eventually, model_folder
 
 pytestmark = pytest.mark.slow
 
+ENGINE = ROOT / "examples/plain_engine.py"
+
 
 @pytest.fixture(scope="module")
 def command(tmp_path_factory):
@@ -44,3 +46,15 @@ def test_a_run_with_deltas_that_is_killed_resumes_in_memory_from_its_checkpoint(
     output = subprocess.check_output([*command, "--steps", str(done + 2)], text=True)
     assert f"going on from step {done}" in output
     assert all(f"follower {i}: version 2, same digest" in output for i in "01")
+
+
+def test_a_follower_and_a_plain_engine_on_other_machines_get_the_trainers_weights(command):
+    imports = re.findall(r"^(?:from|import) (\w+)", ENGINE.read_text(), re.MULTILINE)
+    assert "transformers" in imports and "float_array" not in imports
+    command = [command[0], ROOT / "examples/rollouts_network.py", *command[2:]]
+    output = subprocess.check_output(command, text=True, timeout=300)
+    for name in ("follower", "engine"):
+        assert len({*re.findall(rf"^{name}: version (\d+), same digest", output, re.MULTILINE)}) > 2
+    probe = ["sh", "-c", "nsenter -V && unshare -rnm ip link add hub type bridge"]
+    has_namespaces = subprocess.run(probe, capture_output=True).returncode == 0
+    assert f"serving at http://{'10.0.0.1' if has_namespaces else '127.0.0.1'}:" in output

@@ -248,6 +248,22 @@ def test_a_mirror_that_is_slower_than_pruning_still_gets_the_newest_version(monk
     assert once() == 0 and value_in("copy/latest") > 1
 
 
+def test_a_mirror_that_cannot_switch_latest_fails_and_the_next_one_switches_it(capsys):
+    publish(fa.Channel("run", keep=1), 0)
+    with patch.object(os, "symlink", side_effect=PermissionError(1, "No symlinks here")):
+        assert once() == 2 and "No symlinks" in capsys.readouterr().err
+    assert once() == 0 and value_in("copy/latest") == 0
+
+
+def test_two_mirrors_may_write_to_one_folder():
+    channel = fa.Channel("run", deltas=True)
+    with following(), following():
+        for number in range(10):
+            publish(channel, number)
+            eventually(lambda n=number: fa.Channel("copy")._backend.linked() == n)
+    assert values()[9] == value_in("copy/latest") == 9
+
+
 class Killed(BaseException):
     pass
 

@@ -35,6 +35,12 @@ def started(*arguments):
             process.kill()
 
 
+def remaining_output(process):
+    """Return the rest of a process's output, except for a warning about unbuilt kernels."""
+    lines = "".join(process.communicate(timeout=PATIENCE)).splitlines()
+    return [line for line in lines if "kernels" not in line]
+
+
 @pytest.mark.slow
 def test_serve_prints_a_url_with_a_random_token_and_both_commands_stop_on_a_signal(run):
     publish(channel := fa.Channel("run", deltas=True), 0)
@@ -46,9 +52,9 @@ def test_serve_prints_a_url_with_a_random_token_and_both_commands_stop_on_a_sign
             publish(channel, 1, pin="best")
             assert mirror.stdout.readline() == 'version 1, pinned as "best"\n'
             mirror.send_signal(signal.SIGTERM)
-            assert mirror.communicate(timeout=PATIENCE) == ("", "float-array: terminated\n")
+            assert remaining_output(mirror) == ["float-array: terminated"]
         server.send_signal(signal.SIGINT)
-        assert server.communicate(timeout=PATIENCE) == ("", "float-array: interrupted\n")
+        assert remaining_output(server) == ["float-array: interrupted"]
     assert (server.returncode, mirror.returncode) == (130, 143)
     same_weights(fa.load("copy/latest"), weights_of(1))
 
@@ -69,7 +75,7 @@ def test_over_tls_a_token_in_the_environment_serves_both_sides_and_is_not_shown(
         refused = run(f"mirror {url} copy --ca-file cert.pem")
         assert refused.is_error("token") and "another" not in refused.err
         server.terminate()
-        assert server.communicate(timeout=PATIENCE) == ("", "float-array: terminated\n")
+        assert remaining_output(server) == ["float-array: terminated"]
 
 
 def test_a_mirror_of_a_channel_in_memory_has_its_pins_and_not_its_token_and_ends_with_it(run):

@@ -9,6 +9,7 @@ from contextlib import suppress
 import pytest
 
 import float_array as fa
+from float_array.channel.mirror import OnlyChannelFormats
 from float_array.checkpoints.runs import CheckedStore, Manifest, Run
 from float_array.formats.registry import FORMATS, format_of
 from float_array.storage.file import MemoryFile
@@ -40,6 +41,7 @@ READERS = {
     "CachedListing": lambda url, _: Location(locate(url).store.cached_listing(url), url),
     "DownloadCacheStore": lambda url, _: locate(url, download=True),
     "CheckedStore": lambda url, _: Location(CheckedStore(*locate(url), NO_CHECKSUMS), url),
+    "OnlyChannelFormats": lambda url, _: Location(OnlyChannelFormats(locate(url).store), url),
 }
 HUB_READERS = {"HubStore": None, "HubRangeStore": False}  # with the value of `download` for each
 SERVED = {"ServedStore", "DownloadStore"}  # they hold only runs: see tests/channel/http

@@ -12,7 +12,6 @@ import time
 from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
-from itertools import islice
 from types import EllipsisType
 
 from float_array._runtime.cancel_scope import check_cancelled, run_shielded
@@ -43,12 +42,12 @@ from float_array.weights.weight_map import WeightMap
 # A source that is being deleted looks like a rollback for a moment, so a mirror waits this long
 # before it removes anything.
 _ROLLBACK_WAIT_SECONDS = 1.0
-_MAX_RETRY_SECONDS = 2.0
+_MIN_RETRY_SECONDS, _MAX_RETRY_SECONDS = 0.01, 2.0
 _WAIT_SECONDS = 10.0
 _ATTEMPTS = 2  # for a version that seems corrupt, since the fault may be in the transfer
 
 
-class _OnlyChannelFormats(StoreWrapper):
+class OnlyChannelFormats(StoreWrapper):
     """Refuses weights in formats that no channel writes, so that no source's pickle is parsed."""
 
     def open(self, path: str, mmap: bool | None) -> RandomAccessFile:
@@ -116,21 +115,20 @@ class Mirror:
         `channel` is the source's backend, which says when there is a new version. A source or a
         target that cannot be reached is tried again without limit.
         """
-        done: VersionId | None = None  # what `channel` announced before the last complete update
+        done: VersionId | None = None  # the source's newest version at the last complete update
         pause, is_empty, watch = 0.0, False, channel.watch()
         while True:
             has_ended = False
             try:
-                has_ended, announced = channel.has_ended(), channel.newest()
-                if announced is None and not (is_empty or has_ended):
+                has_ended, newest = channel.has_ended(), channel.newest()
+                if newest is None and not (is_empty or has_ended):
                     log.warning("%s has no version. Waiting for one.", printable(self._name))
-                is_empty = announced is None
-                if announced not in (None, done):
-                    newest = self._source.newest()
-                    if newest is None:
-                        time.sleep(_MAX_RETRY_SECONDS / 20)
-                    elif run_shielded(self._update, newest, True):
-                        done = announced
+                is_empty = newest is None
+                if newest is not None and newest != done:
+                    if run_shielded(self._update, newest, True):
+                        done = newest
+                    else:
+                        time.sleep(_MIN_RETRY_SECONDS)
                     watch = channel.watch()  # a new watch polls quickly at first
                 elif has_ended:
                     return
@@ -143,7 +141,7 @@ class Mirror:
                     raise
                 if not pause:
                     log.warning("%s The mirror keeps trying.", error)
-                time.sleep(pause := min(2 * pause or 0.02, _MAX_RETRY_SECONDS))
+                time.sleep(pause := min(2 * pause or _MIN_RETRY_SECONDS, _MAX_RETRY_SECONDS))
 
     def _check_target(self) -> None:
         """Raise FileExistsError if the target holds anything that a mirror must not replace."""
@@ -178,9 +176,10 @@ class Mirror:
     def _update(self, newest: VersionId, is_live: bool) -> bool:
         """Make the target match the source, whose newest version is `newest`.
 
-        Return False if this must be repeated, because the source changed or a transfer failed.
+        Return False if this must be repeated, because the source changed or a transfer failed. Few
+        requests may precede the copy of `newest`, since a fast publisher soon prunes that version.
         """
-        manifest = self._source.read([newest.number]).get(newest.number)
+        manifest = self._read(newest.number)
         if manifest is None or getattr(manifest, "id", None) != newest.token:
             return False
         self._read_copies()
@@ -190,25 +189,30 @@ class Mirror:
             return False
         pins = getattr(manifest, "pins", None)
         pins = self._source.pins(skip_damaged=True) if pins is None else pins
-        exists = (n for n in reversed(numbers) if n in self._copies or self._source.identify(n))
-        recent = numbers if keep is None else [*islice(exists, keep)]
         urgent = {newest.number, *pins.values()}
-        wanted = sorted(urgent.union(recent) - self._copies.keys())
+        wanted = sorted(urgent.union(numbers[-(keep or 0) :]) - self._copies.keys())
         # A slow mirror that always started with the oldest version would lose each one to pruning.
-        is_hurried, self._is_behind = self._is_behind or (is_live and keep is not None), False
+        # Pinned versions normally come first, so that the newest version's pins can be loaded.
+        is_hurried = self._is_behind or (is_live and keep is not None)
         if is_hurried:
-            wanted.sort(key=lambda number: (0, number) if number in urgent else (1, -number))
-        is_done = True
+            first = urgent - {newest.number} if not self._is_behind else {newest.number}
+            wanted.sort(key=lambda number: (number not in first, number not in urgent, -number))
+        is_done, self._is_behind = True, False
         for number in wanted:
             check_cancelled()
             if is_hurried and is_live and number not in urgent and self._source.newest() != newest:
                 break
-            is_done &= self._copy(number, keep) or (number not in urgent and self._is_behind)
+            found = manifest if number == newest.number else self._read(number)
+            if found is not None and not self._copy(number, found, keep):
+                is_done &= number not in urgent and self._is_behind
         last = max(self._copies, default=None)
         if last is not None and self._copies[last].keep != keep:
             self._target.record_keep(keep)
             self._copies[last] = self._copies[last]._replace(keep=keep)
         return is_done
+
+    def _read(self, number: int) -> Manifest | Exception | None:
+        return self._source.read([number]).get(number)
 
     def _effective_keep(self, of_source: int | None) -> int | None:
         """Return how many of the newest versions the target keeps, or None if it keeps all."""
@@ -226,10 +230,9 @@ class Mirror:
         """
         first_dropped, is_related = newest.number + 1, False
         for number in sorted(self._copies.keys() & numbers, reverse=True):
-            found = self._source.identify(number)
-            if is_related := found == (number, self._copies[number].id):
-                break
-            if found is not None and found.token is not None:
+            if isinstance(found := self._read(number), Manifest):
+                if is_related := found.id == self._copies[number].id:
+                    break
                 first_dropped = number
         dropped = {n: x.id for n, x in self._copies.items() if n >= first_dropped}
         origin = self._copies[max(self._copies)].mirror_of if self._copies else self._name
@@ -241,16 +244,16 @@ class Mirror:
             check_cancelled()
             if not self._is_unchanged(newest):
                 return False
-        if dropped or not self._is_clean:
-            valuable = [] if is_related else self._valuable(sorted(dropped), keep, is_live)
-            self._copies = {n: x for n, x in self._copies.items() if n not in dropped}
-            is_current = newest.number in self._copies
-            if self._target.location.store.names(self._target.location.path):
-                self._target.discard(dropped, valuable, relink=is_current)
-            if is_current or (self._copies and not dropped):
-                self._target.tidy(keep)
-                self._read_copies()
-            self._is_clean = True
+        valuable = [] if is_related else self._valuable(sorted(dropped), keep, is_live)
+        is_current = newest.number in self._copies.keys() - dropped.keys()
+        store, path = self._target.location
+        if dropped or (not self._is_clean and store.names(path)):
+            self._target.discard(dropped, valuable, relink=is_current)
+        # A mirror may have failed or been killed between a commit and its pruning.
+        if is_current or (self._copies and not (dropped or self._is_clean)):
+            self._target.tidy(keep)
+        self._is_clean = True
+        self._read_copies()
         return True
 
     def _is_unchanged(self, newest: VersionId) -> bool:
@@ -276,11 +279,10 @@ class Mirror:
             )
         return valuable
 
-    def _copy(self, number: int, keep: int | None) -> bool:
-        """Copy one version if the source has it. Return False if that should be tried again."""
-        found = self._source.read([number]).get(number)
+    def _copy(self, number: int, found: Manifest | Exception, keep: int | None) -> bool:
+        """Copy one version, given its manifest. Return False if that should be tried again."""
         version = VersionId(number, getattr(found, "id", None))
-        if found is None or self._failures[version] >= _ATTEMPTS:
+        if self._failures[version] >= _ATTEMPTS:
             return True
         try:
             if isinstance(found, Exception):
@@ -289,12 +291,13 @@ class Mirror:
         except (FormatError, OSError) as error:
             if self._source.identify(number) != version:
                 self._is_behind = True
+                self._failures.pop(version, None)
             elif isinstance(error, FormatError):
                 self._failures[version] += 1
                 if self._failures[version] == _ATTEMPTS:
                     log.warning("Version %d is skipped: %s", number, error)
-            elif self._target.identify(number) != version:  # or else another mirror has copied it
-                raise
+            elif not (isinstance(error, FileExistsError) and self._target.identify(number)):
+                raise  # unless another mirror has just copied the version
             return False
         del self._failures[version]
         self._read_copies()
@@ -322,7 +325,7 @@ class Mirror:
         with suppress(FormatError, FileNotFoundError):
             if (weights := self._from_last_copy(folder, manifest)) is not None:
                 return commit(weights)
-        strict = Location(CheckedStore(_OnlyChannelFormats(store), path, manifest), path)
+        strict = Location(CheckedStore(OnlyChannelFormats(store), path, manifest), path)
         commit(load_from(strict.child(manifest.entry or manifest.delta or ""), mmap=False))
 
     def _from_last_copy(self, folder: Location, manifest: Manifest) -> WeightMap | None:

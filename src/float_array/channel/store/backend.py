@@ -197,7 +197,10 @@ class StoreBackend(Run):
         self._committer.commit(NewVersion(number, version_id, required_base, files, check))
         staged.on_commit(committed := VersionId(number, version_id))
         self._last = committed, keep
-        self.tidy(keep)
+        try:
+            self.tidy(keep)
+        except OSError as error:  # the version is committed, and the next publish retries this
+            log.warning("Old versions in %s could not be removed: %s", self, error)
         return number
 
     def commit_copy(self, number: int, weights: WeightMap, model: Model, fields: Manifest) -> None:
@@ -286,14 +289,8 @@ class StoreBackend(Run):
         return VersionFiles(checked, manifest, delegated, write_delegated, explain_errors)
 
     def tidy(self, keep: int | None) -> None:
-        """Update the symlink `latest` and the version list, and prune old versions.
-
-        A failure is only logged, because the versions are intact and the next publish tries again.
-        """
-        try:
-            self._exclusively(partial(self._tidy, keep), _TIDY_ATTEMPTS, is_rollback=False)
-        except OSError as error:
-            log.warning("Old versions in %s could not be removed: %s", self, error)
+        """Update the symlink `latest` and the version list, and prune old versions."""
+        self._exclusively(partial(self._tidy, keep), _TIDY_ATTEMPTS, is_rollback=False)
 
     def _exclusively(
         self, change: Callable[[Removal], None], attempts: int, is_rollback: bool
