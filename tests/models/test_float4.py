@@ -147,3 +147,12 @@ def test_extreme_scales_give_subnormals_nan_or_an_error_that_names_the_weight():
     assert (opened(0, "float32") == 2.0**-127).all() and np.isnan(opened(255, "float32")).all()
     with pytest.raises(OverflowError, match=r"q\.weight"):
         opened(150, "float16")
+
+
+def test_transposed_experts_that_span_many_blocks_are_saved_correctly(tmp_path):
+    codes, scales, expected = mxfp4(2, 700, 832)
+    fa.save({"up_blocks": codes.reshape(2, 700, -1, 16), "up_scales": scales}, tmp_path / "in")
+    found = fa.dequantize(fa.load(tmp_path / "in"), "float32")
+    fa.save(found, tmp_path / "out")
+    same_bits(fa.load(tmp_path / "out")["up"], expected.swapaxes(1, 2))
+    same_bits(found["up"][:, 33:801, 5:], expected.swapaxes(1, 2)[:, 33:801, 5:])
