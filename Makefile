@@ -7,6 +7,7 @@ PYTEST = $(BIN)/python -m pytest -q -n 2 --dist loadfile
 MERGEKIT := --no-deps mergekit==0.1.5 immutables
 KERNELS := src/float_array/kernels/native
 C_SOURCES := $(wildcard $(KERNELS)/*.[ch]) src/float_array/include/float_array/abi.h
+MAKERS := tests/makers
 OLDEST := numpy==2.1.3 ml-dtypes==0.5.0 tqdm==4.66.3 xxhash==3.5.0 backports.zstd==1.0.0
 OLDEST_TORCH := torch==2.6.0
 TORCH_TESTS := tests/checkpoints/distributed/test_collective.py tests/frameworks/test_torch.py
@@ -18,7 +19,7 @@ CORE_TESTS := tests/runtime tests/stress/test_graphs.py tests/workers/test_submi
 	$(patsubst %,tests/sources/test_%.py,array blockwise concat views) \
 	$(patsubst %,tests/ops/test_%.py,chunked dispatch donation)
 
-.PHONY: check lint test test-native test-oldest test-free-threaded demo bench stress kernels gpu
+.PHONY: check lint test test-makers test-native test-oldest test-free-threaded demo bench stress kernels gpu
 
 test: lint
 	$(PYTEST)
@@ -40,6 +41,23 @@ lint: $(VENV)/.dev
 # The C and C++ headers with both binders, under the sanitizers, and against a built wheel. Needs cmake.
 test-native: $(VENV)/.dev
 	$(BIN)/python -m pytest -q tests/native/test_python.py tests/native/full.py
+
+# Quantized weights against their makers' own libraries. llmcompressor has an environment of its own.
+# The other libraries are installed without their pins, into an environment that also sees $(VENV).
+# The variables stop bitsandbytes from looking for a kernel on the hub, and torch from compiling.
+test-makers: $(VENV)/.dev
+	$(PYTHON) -m venv .venv-llmcompressor
+	.venv-llmcompressor/bin/python -m pip install --quiet --editable . -r $(MAKERS)/requirements-llmcompressor.txt
+	.venv-llmcompressor/bin/python -m pytest -q $(MAKERS)/check_llmcompressor_floats.py
+	$(BIN)/python -m pytest -q $(MAKERS)/check_quantize.py $(MAKERS)/check_quantized_families.py
+	$(PYTHON) -m venv .venv-makers
+	$(BIN)/python -c 'import site; print(f"import site; site.addsitedir({site.getsitepackages()[0]!r})")' \
+		> "$$(.venv-makers/bin/python -c 'import site; print(site.getsitepackages()[0])')/dev.pth"
+	.venv-makers/bin/python -m pip install --quiet --upgrade datasets setuptools wheel
+	.venv-makers/bin/python -m pip install --quiet --no-deps --no-build-isolation \
+		-r $(MAKERS)/requirements-floats.txt -r $(MAKERS)/requirements-integers.txt
+	HF_HUB_OFFLINE=1 TORCHDYNAMO_DISABLE=1 .venv-makers/bin/python -m pytest -q \
+		$(patsubst %,$(MAKERS)/check_%.py,modelopt comfyui bitsandbytes gptq_awq mlx)
 
 # The same tests with the oldest versions of the dependencies that pyproject.toml allows.
 test-oldest: VENV = .venv-oldest
