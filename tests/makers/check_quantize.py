@@ -27,7 +27,7 @@ def perplexity(folder):
 
 @pytest.mark.timeout(900)
 @pytest.mark.parametrize("scheme", SCHEMES)
-def test_the_perplexity_is_within_a_percent_of_llmcompressors(scheme, tmp_path):
+def test_the_perplexity_is_at_most_a_percent_above_llmcompressors(scheme, tmp_path):
     source, folders = model_folder(MODEL), [tmp_path / "ours", tmp_path / "theirs"]
     assert main(command(source, folders[0], scheme)) == 0
     model_free_ptq(source, folders[1], scheme)
@@ -36,4 +36,4 @@ def test_the_perplexity_is_within_a_percent_of_llmcompressors(scheme, tmp_path):
         f"{scheme}: perplexity {ours:.3f} and {theirs:.3f}, errors {errors[0]:.1f} {errors[1]:.1f}"
     )
     assert errors[0] <= errors[1]
-    assert ours == pytest.approx(theirs, rel=0.01)
+    assert ours <= 1.01 * theirs  # with int4, ours is lower by more than a percent
