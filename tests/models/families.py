@@ -76,7 +76,7 @@ def shake(parameters):
         parameter.data += torch.randn_like(parameter) / 5
 
 
-def saved_model(folder, kind, width=OBLONG):
+def saved_model(folder, kind, width=OBLONG, **changes):
     """Save a model with random weights in `folder`, and return the model."""
     import torch
     import transformers
@@ -84,7 +84,7 @@ def saved_model(folder, kind, width=OBLONG):
     torch.manual_seed(0)
     name, config = settings(width)[kind]
     cls = getattr(transformers, name)
-    model = cls(cls.config_class(**deepcopy(config)))
+    model = cls(cls.config_class(**deepcopy(config) | changes))
     shake(model.parameters())
     model.save_pretrained(folder)
     return model.eval()

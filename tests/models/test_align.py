@@ -99,12 +99,27 @@ def test_experts_are_fused_separated_and_transposed_as_numpy_does_it(seed):
     count, hidden, width = np.random.default_rng(seed).choice([1, 2, 4, 12], 3)
     separate, fused = experts(count, hidden, width, seed)
     shuffled = {name: separate[name] for name in sorted(separate)}
-    layouts = [shuffled, fused, transposed(fused)]
+    layouts = [shuffled, fused, *[transposed(fused)] * int(hidden not in (width, 2 * width))]
     for source in layouts:
         for target in layouts:
             specs = {name: fa.Spec(x.shape) for name, x in target.items()}
             aligned = fa.align(source, specs, config=QWEN_VL)
             assert_same(pickle.loads(pickle.dumps(aligned)), target)
+
+
+@pytest.mark.parametrize("width", [2, 4])
+def test_a_square_tensor_that_releases_of_transformers_read_differently_is_refused(width):
+    separate, fused = experts(width=width)
+    old = transposed(fused)
+    assert_same(fa.align(old, old, config=QWEN_VL), old)
+    for pair in (old, fused), (fused, old), (old, separate), (separate, old):
+        with pytest.raises(fa.ShapeError, match=r"square.*swapaxes"):
+            fa.align(*pair, config=QWEN_VL)
+
+
+def test_the_config_of_another_family_is_named_as_a_cause():
+    with pytest.raises(fa.ShapeError, match=r"no place for.*model_type of this model"):
+        fa.align(*experts(), config=MIXTRAL)
 
 
 def test_aligning_neither_reads_nor_waits():
@@ -184,6 +199,16 @@ def test_a_head_is_filled_or_dropped_only_if_it_is_tied():
         fa.align(untied, stored)
 
 
+def test_a_config_that_names_only_the_family_does_not_tie_the_head():
+    stored = fa.WeightMap({"model.embed_tokens.weight": np.ones((5, 2))})
+    like = dict.fromkeys([*stored, "lm_head.weight"], (5, 2))
+    assert list(fa.align(stored, like, config=MIXTRAL)) == list(stored)
+    assert list(fa.align(stored, like, config={"tie_word_embeddings": True})) == list(like)
+    for saved, expected in ({"tie_word_embeddings": False}, stored), ({"model_type": "gpt2"}, like):
+        stored.config = saved
+        assert list(fa.align(stored, like, config=MIXTRAL)) == list(expected)
+
+
 def test_a_prefix_and_old_buffers_are_removed():
     like = {"model.language_model.norm.weight": np.ones(2), "lm_head.weight": np.ones((3, 2))}
     weights = {f"module._orig_mod.{name}": x for name, x in like.items()}
@@ -218,7 +243,45 @@ def test_diff_and_merge_match_separate_experts_with_fused_experts(tmp_path, monk
     assert fa.compare(fa.load("mean"), {name: 2 * x for name, x in separate.items()}, atol=1e-6)
 
 
-@pytest.mark.parametrize("sections", [1, 3, np.int64(2), [], [2], [1, 1, 9], [4, 2], [-2]])
+def test_merge_refuses_experts_that_it_cannot_convert_and_diff_reports_them(
+    tmp_path, monkeypatch, capsys
+):
+    monkeypatch.chdir(tmp_path)
+    fused = experts(width=4)[1]
+    fa.save(fused, "a")
+    fa.save(transposed(fused), "b")
+    assert main(["merge", "a", "b", "-o", "mean"]) == 2
+    assert re.search(r"b cannot be aligned with a.*down_proj.*square", capsys.readouterr().err)
+    assert not (tmp_path / "mean").exists()
+    assert main(["diff", "a", "b"]) == 1
+    assert "experts are not converted" in capsys.readouterr().out
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:Names aligned")
+def test_a_merge_of_both_layouts_loads_in_transformers_and_fills_a_live_model(tmp_path, capsys):
+    model = saved_model(tmp_path / "separate", "mixtral", SQUARE_DOWN, num_local_experts=12)
+    state = model.state_dict()
+    expected = {name: 2 * x for name, x in state.items()}
+    fa.save({n: 3 * x for n, x in state.items()}, tmp_path / "fused", config=model.config.to_dict())
+    folders = [str(tmp_path / name) for name in ("separate", "fused")]
+    assert main(["diff", *folders]) == 1
+    assert "block_sparse_moe.experts.down_proj" not in capsys.readouterr().out  # no such tensor
+    channel = fa.Channel(tmp_path / "channel")
+    for first, second in folders, folders[::-1]:
+        assert main(["merge", first, second, "-o", f"{first}-mean"]) == 0
+        loaded = type(model).from_pretrained(f"{first}-mean")
+        assert fa.compare(loaded.state_dict(), expected, atol=1e-6)
+        channel.publish(fa.load(first)).result()
+        live = loaded.state_dict()
+        fa.to_torch(fa.align(channel.get()[1], live, config=loaded.config.to_dict()), out=live)
+        factor = 1 if first == folders[0] else 3
+        assert fa.compare(loaded.state_dict(), {name: factor * x for name, x in state.items()})
+
+
+@pytest.mark.parametrize(
+    "sections", [1, 3, np.array(2), [], np.array([2]), [1, 1, 9], [4, 2], [-2]]
+)
 @pytest.mark.parametrize("axis", [0, -1])
 def test_split_gives_the_parts_that_numpy_gives(sections, axis):
     values = np.arange(72.0).reshape(6, 12)
@@ -228,7 +291,8 @@ def test_split_gives_the_parts_that_numpy_gives(sections, axis):
 
 
 @pytest.mark.parametrize(
-    ("sections", "axis"), [(4, 0), (0, 0), (-2, 0), (1.5, 0), ([0.5], 0), (2, 1)]
+    ("sections", "axis"),
+    [(4, 0), (0, 0), (-2, 0), (1.5, 0), ([[1], [1, 2]], 0), ([0.5], 0), (2, 1)],
 )
 def test_split_refuses_parts_that_do_not_fit(sections, axis):
     with pytest.raises(fa.ShapeError):

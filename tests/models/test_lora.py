@@ -3,6 +3,7 @@ import multiprocessing
 import pickle
 import re
 from concurrent.futures import ProcessPoolExecutor
+from copy import deepcopy
 
 import ml_dtypes
 import numpy as np
@@ -399,3 +400,22 @@ def test_a_head_that_is_a_copy_of_the_embedding_follows_it_and_another_does_not(
         base = fa.WeightMap(BASE | {"model.embed_tokens.weight": old, "lm_head.weight": head})
         base.config = {"vocab_size": 5, "tie_word_embeddings": tied}
         same_bits(fa.apply_lora(base, adapter, config=config)["lm_head.weight"], expected)
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:Adapter .* was saved with PEFT")
+@pytest.mark.parametrize("version", [None, "0.19.1.dev0", "0.21.2", "0.21.1.dev0@abc", "0.22.0"])
+def test_multihead_attention_is_merged_as_peft_loads_an_adapter_of_each_release(version, tmp_path):
+    import peft
+    import torch
+
+    torch.manual_seed(0)
+    base = torch.nn.ModuleDict({"attn": torch.nn.MultiheadAttention(8, 2)})
+    options = peft.LoraConfig(r=2, target_modules=["attn"], init_lora_weights=False)
+    peft.get_peft_model(deepcopy(base), options).save_pretrained(tmp_path)
+    config = json.loads((path := tmp_path / "adapter_config.json").read_text())
+    del config["peft_version"]
+    path.write_text(json.dumps(config | ({"peft_version": version} if version else {})))
+    trained, x = peft.PeftModel.from_pretrained(deepcopy(base), tmp_path), torch.randn(3, 8)
+    fa.to_torch(fa.apply_lora(base.state_dict(), tmp_path), out=base.state_dict())
+    torch.testing.assert_close(base.attn(x, x, x), trained.attn(x, x, x), atol=1e-5, rtol=1e-4)

@@ -102,7 +102,7 @@ def stacked_adapter(fused, version="0.22.0", transposes=False, rank=2):
         adapter |= {f"{key}A.weight": a.reshape(-1, columns), f"{key}B.weight": b.reshape(rows, -1)}
         merged[name] = weight + 2 * np.einsum(f"ore,eri->e{'io' if transposes else 'oi'}", b, a)
     config = {"r": rank, "lora_alpha": 2 * rank, "target_parameters": [*fused]}
-    return adapter, config | ({"peft_version": version} if version else {}), merged
+    return adapter, config | {"peft_type": "LORA", "peft_version": version}, merged
 
 
 def configured(arrays, config):
@@ -135,18 +135,35 @@ def test_the_version_of_peft_decides_for_square_experts_alone(model_type, versio
 def test_shapes_decide_the_orientation_whatever_the_version_and_the_layout(width, transposes):
     separate, fused = experts(width=width)
     adapter, config, expected = stacked_adapter(fused, "0.18.2.dev0", transposes)
-    bases = [configured(x, QWEN_VL) for x in (separate, fused, transposed(fused))]
+    layouts = [separate, fused, *[transposed(fused)] * (width == 3)]  # 2 and 4 give a square
+    bases = [configured(x, QWEN_VL) for x in layouts]
     for base in [*bases, fa.WeightMap(fused)]:
         merged = fa.apply_lora(base, adapter, config=config)
         assert list(merged) == list(base) and merged.description.adapted == {*base}
         assert_close(pickle.loads(pickle.dumps(merged)), expected)
 
 
-def test_square_experts_that_are_stored_transposed_get_a_transposed_update():
-    fused = experts(width=4)[1]
-    adapter, config, expected = stacked_adapter({DOWN: fused[DOWN]})
-    merged = fa.apply_lora(configured(transposed(fused), QWEN_VL), adapter, config=config)
-    assert_close(merged, fused | expected)
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("width", "targets"),
+    [(OBLONG, BOTH), (SQUARE_GATE_UP, BOTH), (SQUARE_DOWN, BOTH), (SQUARE_DOWN, BOTH[1:])],
+)
+def test_experts_that_are_stored_transposed_give_the_trained_logits(width, targets, tmp_path):
+    cls = type(saved_model(tmp_path / "saved", "qwen3_vl_moe", width))
+    base = fa.load(tmp_path / "saved")
+    base.update({name: x.swapaxes(1, 2) for name, x in base.select("*.experts.*").items()})
+    fa.save(base, tmp_path / "base")
+    model, options = cls.from_pretrained(tmp_path / "base"), {"target_parameters": targets}
+    expected = logits(saved_adapter(tmp_path / "adapter", model, target_modules=[], **options))
+    fa.save(fa.apply_lora(base, tmp_path / "adapter"), tmp_path / "out")
+    assert_same_logits(cls, tmp_path / "out", expected)
+
+
+def test_a_handwritten_config_with_no_version_is_not_taken_for_an_old_release():
+    down = {DOWN: experts(width=4)[1][DOWN]}
+    config = {"r": 2, "lora_alpha": 4, "target_parameters": [DOWN]}
+    with pytest.raises(fa.ShapeError, match=r"square.*peft_version"):
+        fa.apply_lora(configured(down, QWEN), stacked_adapter(down)[0], config=config)
 
 
 def test_experts_are_the_same_in_any_region_when_they_are_read_in_many_groups(monkeypatch):
@@ -160,7 +177,7 @@ def test_experts_are_the_same_in_any_region_when_they_are_read_in_many_groups(mo
 
 
 def test_an_adapter_for_separate_experts_is_merged_into_fused_experts():
-    separate, fused = experts(width=4)
+    separate, fused = experts()
     module = "mlp.experts.1.up_proj"
     adapter, config = by_hand({f"{module}.weight": separate[f"{module}.weight"]})
     expected = separate | {
@@ -215,7 +232,6 @@ def test_what_neither_shapes_nor_the_family_settle_is_refused():
     for base, trained, changes, cause in [
         (down, down, {}, "square.*model_type"),
         (configured(down, QWEN), down, {"peft_version": "0.19.1.dev0"}, "square.*peft_version"),
-        (configured(fused, QWEN_VL), down, {"peft_version": "0.18.0"}, "square.*transformers"),
         (separate, fused, {}, "factors of shapes.*model_type"),
         (twins, twins, {}, "fit each of"),
         (experts(width=5)[1], fused, {}, "factors of shapes"),

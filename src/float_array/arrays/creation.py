@@ -199,10 +199,11 @@ def split(array: Any, sections: int | Iterable[int], axis: int = 0) -> list[Base
     """
     whole = asarray(array)
     axis = _checked_axis(axis, whole.ndim)
-    size, given = whole.shape[axis], np.asarray(sections).tolist()
+    size = whole.shape[axis]
+    given: Any = sections
     try:
-        if isinstance(sections, Iterable) and not isinstance(given, int):
-            bounds = [0, *map(operator.index, sections), size]
+        if isinstance(given, Iterable) and getattr(given, "shape", None) != ():
+            bounds = [0, *map(operator.index, given), size]
         elif (count := operator.index(given)) > 0 and size % count == 0:
             bounds = [size // count * i for i in range(count + 1)]
         else:

@@ -77,7 +77,7 @@ def run(options: Namespace) -> int:
         where = f"in {quoted(subfolder)}, " if subfolder else ""
         findings.dequantized += [where + note for note in notes]
         if all(pair) and not options.exact_names:
-            pair, notes = align_names(pair, paths)
+            pair, notes = align_names(pair, paths, must_convert=False)
             findings.alignment += [where + note for note in notes]
         maps += [with_part_prefix(subfolder, weights) for weights in pair]
     maps = output.selected(maps, options.select)

@@ -16,7 +16,7 @@ from float_array.arrays.base import BaseFloatArray
 from float_array.base.dtypes import Shape
 from float_array.base.spec import as_shape
 from float_array.errors import DTypeError, ShapeError
-from float_array.hf.config import with_config
+from float_array.hf.config import ties_head, with_config
 from float_array.hf.embeddings import HEAD, find_vocabulary, with_explicit_heads
 from float_array.hf.families import Family, family_of
 from float_array.hf.heads import POOLER, PRETRAINING_HEAD
@@ -65,7 +65,8 @@ def align(weights: Any, like: Mapping[str, Any], *, config: Any = None) -> Weigh
         like: A mapping of names to shapes, or to objects with a shape, such as `Spec`s, meta
             tensors or the tensors of a live model. Its values are never read.
         config: The model's config.json as a dict, whose `model_type` says how experts are fused.
-            By default it is the config of `weights`, or else that of `like`.
+            By default it is the config of `weights`, or else that of `like`. It ties the output
+            head to the embedding only if it sets `tie_word_embeddings`.
 
     Returns:
         A new `WeightMap`, in the order of `like`. A name of `like` that `weights` has no tensor for
@@ -84,13 +85,17 @@ def align(weights: Any, like: Mapping[str, Any], *, config: Any = None) -> Weigh
         )
     model, shapes = as_weights(weights), _shapes_of(like)
     maps = [x for x in (model, like) if isinstance(x, WeightMap)]
-    configs = [x.description.read_config() for x in maps] if config is None else [dict(config)]
+    stored = [x.description.read_config() for x in maps]
+    configs = stored if config is None else [dict(config)]
     family = family_of(*configs)
     aligned = _Alignment(model, shapes, family, strict=True).result
     placed = {name: x for name, x in aligned.items() if name in shapes}
     if unplaced := [x for x in aligned if x not in placed and not _is_spare(aligned, x, placed)]:
         raise _no_place(aligned, unplaced, [x for x in shapes if x not in placed], family)
     if missing := [name for name in shapes if name not in placed]:
+        # A saved config with no flag means a tied head, but `config` may name only a model_type.
+        if config is not None and ties_head(dict(config)) is None:
+            configs = stored
         configured = with_config(aligned, next(filter(None, configs), None))
         ties = _find_ties(configured, like, missing)
         placed |= {name: aligned[tie] for name, tie in ties.items()}
@@ -113,13 +118,15 @@ class _Alignment:
 
     Attributes:
         result: The aligned weight map.
+        refusals: The errors for the experts that were left as they are.
     """
 
     def __init__(
         self, weights: WeightMap, like: Shapes, family: Family | None, strict: bool
     ) -> None:
         self._shapes, self._like, self._family = _shapes_of(weights), like, family
-        self._weights, self._refusals = weights, list[str]()
+        self._weights = weights
+        self.refusals: list[ShapeError | DTypeError] = []
         self._renamed: dict[str, str] = {}
         self._converted: dict[str, BaseFloatArray] = {}
         self._replaced: set[str] = set()
@@ -131,7 +138,8 @@ class _Alignment:
         sizes = size, (min(size, _count_weights(theirs)) if strict else _count_weights(theirs))
         self._matches = match_names(ours, theirs, family, sizes)
         pairs = self._matches.names.items()
-        self._may_transpose = (family is not None and family.axes == "either") or any(
+        self._family_has_both_layouts = family is not None and family.axes == "either"
+        self._may_transpose = self._family_has_both_layouts or any(
             self._differ_by_transpose(old, new) for old, new in pairs
         )
         self._codes: set[str] | None = None
@@ -141,7 +149,7 @@ class _Alignment:
             except (ShapeError, DTypeError) as error:
                 if strict:
                     raise
-                self._refusals.append(str(error).partition(". ")[0])
+                self.refusals.append(error)
         self.result = _without(weights, self._replaced).rename(self._renamed)
         self.result.update(self._converted)
 
@@ -184,12 +192,14 @@ class _Alignment:
             )
         if len(fits) > 1:
             raise _unknown_transpose(name, self._family)
+        if fits[0] and expected[1] == expected[2] and self._family_has_both_layouts:
+            raise _disputed_transpose(name)
         return fits[0]
 
     def _differ_by_transpose(self, old: str, new: str) -> bool:
         """Return whether the shapes show that two fused tensors are transposes of each other."""
         shape, wanted = self._shapes.get(old, ()), self._like.get(new)
-        is_free = self._family is None or self._family.axes == "either"
+        is_free = self._family is None or self._family_has_both_layouts
         is_swapped = len(shape) == 3 and shape != wanted == swapped(shape)
         return is_free and is_swapped and bool(FUSED.fullmatch(old))
 
@@ -202,7 +212,9 @@ class _Alignment:
         theirs = is_input_first(new, self._like, self._family)
         if ours is None or theirs is None:
             raise _unknown_transpose(old, self._family)
-        return ours != theirs
+        if ours != theirs:
+            raise _disputed_transpose(old)
+        return False
 
     def _refuse_codes(self, names: Collection[str]) -> None:
         if self._codes is None:
@@ -224,13 +236,16 @@ class _Alignment:
             if (is_legacy := bool(_LEGACY_NAME.search(old))) != bool(_LEGACY_NAME.search(new)):
                 which = label if is_legacy else like_label
                 notes.append(f'{which} uses "gamma" and "beta" for "weight" and "bias"')
+            elif old in self._ours or new in self._theirs:
+                continue  # no tensor has the name of a group of separate experts
             elif new not in (old, prefix + old, old.removeprefix(prefix)):
                 renamed.append(
                     f"{label} has other module names, as in {quoted(old)} for {quoted(new)}"
                 )
         if self._converted:
             notes.append(f"the experts of {label} are converted to the layout of {like_label}")
-        refused = [f"experts are not converted: {reason}" for reason in self._refusals[:1]]
+        causes = [str(error).partition(". ")[0] for error in self.refusals[:1]]
+        refused = [f"experts are not converted: {cause}" for cause in causes]
         return [*notes, *renamed[:1], *refused]
 
 
@@ -295,6 +310,8 @@ def _no_place(
             advice = "Quantized experts cannot change their layout, so use dequantize() first"
         elif family is None:
             advice = f"{UNKNOWN_FAMILY}, or pass config="
+        else:
+            advice = f"Check that the config has the model_type of this model. {advice}"
     unfilled = f" Nothing fills its {format_names(missing, 3)}." if missing else ""
     return ShapeError(f"`like` has no place for {format_names(unplaced, 5)}.{unfilled} {advice}.")
 
@@ -307,14 +324,25 @@ def _unknown_transpose(name: str, family: Family | None) -> ShapeError:
     )
 
 
+def _disputed_transpose(name: str) -> ShapeError:
+    return ShapeError(
+        f"The experts in {quoted(name)} are square, and only one side stores that layer's experts "
+        "transposed. transformers 4 reads such a tensor as (experts, in, out), but transformers 5 "
+        "as (experts, out, in). Convert the layer yourself, with swapaxes(1, 2)."
+    )
+
+
 def align_names(
-    maps: Sequence[WeightMap], labels: Sequence[str]
+    maps: Sequence[WeightMap], labels: Sequence[str], *, must_convert: bool = True
 ) -> tuple[list[WeightMap], list[str]]:
     """Give several models the tensor names and the layout of experts that the first model has.
 
     A tensor that has no match stays as it is. Old buffers are dropped unless all models have them.
     A tied weight's second name is added to the other models if the first model has it, and is
     dropped otherwise. This may block to read such weights, to check that they are tied.
+
+    Experts that cannot be converted are an error, because a square tensor would match by name and
+    shape in the wrong layout. If `must_convert` is False, they stay as they are and get a note.
 
     Returns:
         The aligned weight maps, and a note on each change. The notes call the models by `labels`.
@@ -325,6 +353,8 @@ def align_names(
     for other, label in zip(maps[1:], labels[1:], strict=True):
         family = family_of(other.description.config, maps[0].description.config)
         alignment = _Alignment(other, _shapes_of(maps[0]), family, strict=False)
+        if must_convert and (errors := alignment.refusals):
+            raise type(errors[0])(f"{label} cannot be aligned with {labels[0]}. {errors[0]}")
         result.append(alignment.result)
         notes += alignment.notes(label, labels[0])
     common = set(result[0]).intersection(*result[1:])

@@ -253,6 +253,10 @@ class _AdaptedModel:
         transposed = _find_transposed(lora, layers, model_setting(self.base, "model_type"))
         for module, (a, b, magnitude, _) in layers.items():
             name, scaling = base_name[f"{module}.weight"], scale * lora.scaling(module, a.shape[0])
+            parent, _, leaf = module.rpartition(".")
+            is_attention = base_name.get(f"{parent}.weight", "").endswith(".in_proj_weight")
+            if leaf == "out_proj" and is_attention and lora.doubles_attention_output():
+                scaling *= 2
             weight, is_transposed = tensors[name], transposed[module]
             tensors[name] = merged_weight(name, weight, a, b, scaling, is_transposed, magnitude)
             self.separate.add(name)

@@ -45,15 +45,10 @@ class ExpertLayout:
             found = match_names(wanted, {**shapes, **groups}, family).names
             self._fused = {name: groups[name] for name in found.values() if name in groups}
         for name, shape in shapes.items() if any(map(SEPARATE.fullmatch, wanted)) else ():
-            group, transposed = (
-                as_separate(name, shape, family),
-                is_input_first(name, shapes, family),
-            )
-            if (
-                group
-                and transposed is not None
-                and shape[1 + transposed] % len(group.projections) == 0
-            ):
+            group = as_separate(name, shape, family)
+            if group is None or (transposed := is_input_first(name, shapes, family)) is None:
+                continue
+            if shape[1 + transposed] % len(group.projections) == 0:
                 self._separated[name] = group, transposed
         if self._fused or self._separated:
             parts = {name for group in self._fused.values() for name in group.names.values()}
@@ -70,9 +65,8 @@ class ExpertLayout:
         arrays, adapted = dict(merged), set(merged.description.adapted)
         # A new task head puts the other tensors under a prefix.
         first = next(iter(self._fused or next(iter(self._separated.values()))[0].names.values()))
-        prefix = (
-            "" if first in merged else next(x for x in merged if x.endswith(first))[: -len(first)]
-        )
+        moved = first if first in merged else next(x for x in merged if x.endswith(first))
+        prefix = moved.removesuffix(first)
         for name, group in self._fused.items():
             parts = {prefix + n: x for n, x in group.unfuse(arrays.pop(prefix + name)).items()}
             arrays |= parts
@@ -123,17 +117,20 @@ def find_parameters(lora: Adapter, base: WeightMap) -> dict[str, Parameter]:
             fits[layer] = _fitting_parameter(lora, layer, targets, taken, family)
             taken.add(fits[layer][0])
     # PEFT treats all fused tensors of a module alike, and a module's tensors are stored alike, so
-    # a tensor that is not square decides for the others.
+    # a tensor that is not square decides for the others. That does not hold where transformers
+    # transposes the stored tensors as it loads them, because it skips the square ones.
+    has_both_layouts = family is not None and family.axes == "either"
     layouts: dict[str, set[bool]] = {}
     for name, options in fits.values():
-        if len(options) == 1 and len(shapes[stored[name]]) == 3:
+        is_converted = has_both_layouts and is_input_first(stored[name], shapes, family)
+        if len(options) == 1 and len(shapes[stored[name]]) == 3 and not is_converted:
             layouts.setdefault(name.rpartition(".")[0], set()).update(options)
     parameters = {}
     for layer, (name, options) in fits.items():
         if len(options) > 1:
             options = [*layouts.get(name.rpartition(".")[0], ())]
         if len(options) != 1:
-            options = [_transposed_by_version(lora, stored[name], shapes, family)]
+            options = [_transposed_by_version(lora, stored[name], family)]
         parts = lora.layers[layer]
         parameters[layer] = Parameter(name, parts["A.weight"], parts["B.weight"], options[0])
     return parameters
@@ -184,22 +181,18 @@ def _orientations(a: Shape, b: Shape, shape: Shape) -> Iterator[bool]:
             yield True
 
 
-def _transposed_by_version(lora: Adapter, name: str, shapes: Shapes, family: Family | None) -> bool:
+def _transposed_by_version(lora: Adapter, name: str, family: Family | None) -> bool:
     """Return whether the square experts `name` are the transposes of their factors' products.
 
     PEFT before 0.19 transposes the product for every module. 0.19.0 transposes it unless the module
     sets `is_transposed`, and later releases only if the module sets it.
     """
-    version, input_first = lora.peft_version(), is_input_first(name, shapes, family)
     if family is None:
         cause = UNKNOWN_FAMILY
-    elif version is None:
-        cause = "Set peft_version in its config to the release of PEFT that it behaves like"
-    elif input_first is None or (family.axes == "either" and version < (0, 19, 0)):
-        cause = "That depends on the version of transformers, so merge the adapter with PEFT"
+    elif (version := lora.peft_version()) is None:
+        cause = "Set peft_version in its config to the release of PEFT that trained it"
     else:
-        transposed = version < (0, 19, 0) or family.is_transposed == (version > (0, 19, 0))
-        return transposed != (input_first and family.axes == "either")
+        return version < (0, 19, 0) or family.is_transposed == (version > (0, 19, 0))
     raise ShapeError(
         f"The experts in {quoted(name)} are square, and nothing shows whether the adapter's update "
         f"is transposed. {cause}."

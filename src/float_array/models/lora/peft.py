@@ -90,9 +90,8 @@ class Adapter:
                 self.tokens[name.removesuffix(_TOKENS_SUFFIX)] = array
             elif found := _LORA_TENSOR.fullmatch(name):
                 nested = _NESTED.search(key) if self._parameters else None
-                self.layers.setdefault(found[1] + (nested[0] if nested else ""), {})[found[2]] = (
-                    array
-                )
+                layer = found[1] + (nested[0] if nested else "")
+                self.layers.setdefault(layer, {})[found[2]] = array
             elif not (_COPY.search(key) and _COPY.sub(".", key) in weights):
                 self.tensors[name] = array
         if not self.layers:
@@ -127,15 +126,26 @@ class Adapter:
     def peft_version(self) -> tuple[int, ...] | None:
         """Return the release of PEFT that made the adapter, or None if that is not certain.
 
-        Releases before 0.18 do not record their version. A development build from before 0.19.2
+        Releases before 0.18 do not record their version. Neither does a config that a user wrote,
+        which lacks the `peft_type` that PEFT always saves. A development build from before 0.19.2
         may or may not have the changes of the next release.
         """
         if (text := self.config.get("peft_version")) is None:
-            return 0, 17, 0
+            return (0, 17, 0) if "peft_type" in self.config else None
         if not (found := _VERSION.fullmatch(str(text))):
             return None
         version = tuple(map(int, found.groups()[:3]))
         return None if found[4] and (0, 18, 0) <= version <= (0, 19, 1) else version
+
+    def doubles_attention_output(self) -> bool:
+        """Return whether PEFT added the update of a `MultiheadAttention`'s `out_proj` twice.
+
+        Releases before 0.22 did. Development builds since 0.21.1 do not.
+        """
+        if not (found := _VERSION.fullmatch(str(self.config.get("peft_version")))):
+            return self.peft_version() is not None
+        fixed_in = (0, 21, 1) if "dev" in found[4] else (0, 22, 0)
+        return tuple(map(int, found.groups()[:3])) < fixed_in
 
     def trains_a_copy(self, name: str) -> bool:
         """Return whether a tensor is in `modules_to_save`, so that PEFT trained an untied copy."""
