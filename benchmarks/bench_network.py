@@ -3,8 +3,12 @@
 The weights are 64 tensors of 4 MiB. Each peer sends the same tensors to one process: gloo by
 broadcasts into tensors that the receiver has already allocated, and Arrow Flight as one stream of
 record batches. Only our follower verifies checksums, and only our publisher takes a snapshot.
+
+The bare loop shows the limit. It does only the steps that we cannot omit, with no protocol: it
+copies and hashes the tensors, sends them with `sendfile`, and receives and hashes them.
 """
 
+import mmap
 import multiprocessing
 import os
 import socket
@@ -13,12 +17,14 @@ import tempfile
 import threading
 import time
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 import ml_dtypes
 import numpy as np
+import xxhash
 
 import float_array as fa
 from benchmarks.harness import Row, race
@@ -93,6 +99,53 @@ def serve_flight(arrays: list[np.ndarray]) -> Any:
     return Weights("grpc://127.0.0.1:0")
 
 
+def receive_bare(line: Any, port: int) -> None:
+    halves = np.ones((2, TENSORS * 2, MIB), np.uint8)
+    sockets = [socket.create_connection(("127.0.0.1", port)) for _ in halves]
+
+    def receive(source: socket.socket, half: np.ndarray) -> list[int]:
+        return [
+            xxhash.xxh3_64_intdigest(block[: source.recv_into(block, 0, socket.MSG_WAITALL)])
+            for block in half
+        ]
+
+    with ThreadPoolExecutor(2) as pool:
+        while True:
+            line.send([*pool.map(receive, sockets, halves)])
+
+
+@contextmanager
+def bare_loop(arrays: list[np.ndarray]) -> Iterator[Callable[[], None]]:
+    """Yield a function that snapshots, hashes, sends and verifies `arrays`, on two threads."""
+    blocks = [block for x in arrays for block in x.view(np.uint8).reshape(-1, MIB)]
+    count = len(blocks) // 2
+    with ExitStack() as stack:
+        stack.callback(os.close, fd := os.memfd_create("snapshot"))
+        os.ftruncate(fd, len(blocks) * MIB)
+        copies = np.frombuffer(mmap.mmap(fd, 0), np.uint8).reshape(-1, MIB)
+        listener = stack.enter_context(socket.create_server(("127.0.0.1", 0)))
+        accepted = stack.enter_context(ExitStack())  # closed after the receiver has been killed
+        line = stack.enter_context(process(receive_bare, listener.getsockname()[1]))
+        sockets = [accepted.enter_context(listener.accept()[0]) for _ in range(2)]
+        pool = stack.enter_context(ThreadPoolExecutor(2))
+
+        def copy(index: int) -> int:
+            copies[index] = blocks[index]
+            return xxhash.xxh3_64_intdigest(copies[index])
+
+        def send(target: socket.socket, first: int) -> None:
+            at, end = first * MIB, (first + count) * MIB
+            while at < end:
+                at += os.sendfile(target.fileno(), fd, at, end - at)
+
+        def run() -> None:
+            hashes = [*pool.map(lambda x: [*map(copy, range(x, x + count))], (0, count))]
+            list(pool.map(send, sockets, (0, count)))
+            assert line.recv() == hashes
+
+        yield run
+
+
 def sample() -> dict[str, np.ndarray]:
     values = np.random.default_rng(0).random(VALUES, np.float32)
     return {f"layer.{i}": np.roll(values, i) for i in range(TENSORS)}
@@ -110,6 +163,7 @@ def against_peers() -> Iterator[Row]:
         flight_server = stack.enter_context(serve_flight(list(weights.values())))
         flight = stack.enter_context(process(receive_flight, flight_server.port))
         gloo = stack.enter_context(process(receive_gloo, path))
+        bare = stack.enter_context(bare_loop(list(weights.values())))
         stack.callback((dist := join_gloo(path, 0)).destroy_process_group)
 
         def publish() -> object:
@@ -121,11 +175,13 @@ def against_peers() -> Iterator[Row]:
             publish,
             lambda: (gloo.send(True), broadcast(dist, tensors), gloo.recv()),
             lambda: (flight.send(True), flight.recv()),
+            bare,
             rounds=11,
         )
     work = "publish 256 MiB in memory, until a follower has it over loopback, verified"
     yield Row(work, times[0], "gloo's broadcast", times[1], 1)
     yield Row(work, times[0], "Arrow Flight", times[2], 1)
+    yield Row(work, times[0], "a bare loop of the same copies and hashes", times[3])
 
 
 def first_tensor() -> Iterator[Row]:

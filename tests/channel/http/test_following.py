@@ -15,7 +15,7 @@ import numpy as np
 import pytest
 
 import float_array as fa
-from float_array.channel.http import download
+from float_array.channel.http import app, backend, client, download
 from float_array.checkpoints.load import load_from
 from tests.channel.http.servers import (
     MIB,
@@ -30,7 +30,7 @@ from tests.channel.http.servers import (
 )
 from tests.channel.samples import check, check_newest, publish, weights_of
 from tests.storage.toys import LockingBucket, register
-from tests.support import PATIENCE, run_python, same_bits, same_weights, write_safetensors
+from tests.support import PATIENCE, eventually, run_python, same_bits, same_weights, write_safetensors
 
 # The publisher's options, and the static server that replaces ours, if any.
 KINDS = {
@@ -327,6 +327,19 @@ def test_a_timeout_ends_the_wait_for_a_server_that_stalls(served, monkeypatch):
 
 
 @pytest.mark.slow
+def test_calls_that_time_out_leave_no_connection_waiting(served, monkeypatch):
+    monkeypatch.setattr(backend, "_LONG_POLL_SECONDS", 2 * PATIENCE)
+    monkeypatch.setattr(client, "_SILENCE_SECONDS", 2 * PATIENCE)
+    monkeypatch.setattr(app, "_MAX_WAIT_SECONDS", 2 * PATIENCE)
+    channel, server = served
+    publish(channel, 0)
+    remote = fa.Channel(server.url)
+    for _ in range(20):
+        with pytest.raises(TimeoutError):
+            remote.get(1, timeout=0.02)
+    eventually(lambda: len(server._app.descriptors()) <= 2)
+
+
 def test_a_timeout_does_not_interrupt_a_slow_download(served, monkeypatch):
     (channel, server), expected = served, large(0, count=1)
     monkeypatch.setattr(download, "_STALL_SECONDS", 0.6)

@@ -61,6 +61,11 @@ class _ListPoller:
         self._failing_since: float | None = None
         self._has_warned = False
 
+    def __del__(self) -> None:
+        # Otherwise each `get` that timed out would hold a thread and a socket until its poll ended.
+        if self._request is not None:
+            self._request.session.cancel()
+
     def _start(self, is_long_poll: bool) -> _Request:
         query: dict[str, object] = {}
         if is_long_poll and self._tag is not None:

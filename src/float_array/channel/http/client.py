@@ -7,6 +7,7 @@ Everything that a server sends is untrusted, and no error message contains the t
 import errno
 import ipaddress
 import math
+import os
 import re
 import socket
 import ssl
@@ -210,6 +211,8 @@ class Session:
         self.client, self._is_cancelled = client, False
         self._retry_seconds = min(client.retry_seconds, max_retry_seconds)
         self._sockets: set[socket.socket] = set()
+        self._pid = os.getpid()
+        self._read_bytes = _SLOW_READ_BYTES  # grows while the link proves to be fast
         self.note_progress()
 
     def note_progress(self) -> None:
@@ -219,6 +222,8 @@ class Session:
     def cancel(self) -> None:
         """Interrupt the running requests, and make all later requests raise CancelledError."""
         self._is_cancelled = True
+        if self._pid != os.getpid():  # in a forked child, the connections are the parent's
+            return
         for each in list(self._sockets):
             with suppress(OSError):  # SSLSocket.shutdown would free state that a reader is using
                 socket.socket.shutdown(each, socket.SHUT_RDWR)
@@ -346,7 +351,6 @@ class Reply:
     """One request's use of a connection, and the server's answer, whose body is read in order."""
 
     _response: HTTPResponse
-    _read_bytes = _SLOW_READ_BYTES
 
     def __init__(
         self, session: Session, origin: _Origin, connection: HTTPConnection, name: str
@@ -372,12 +376,12 @@ class Reply:
 
     def _receive(self, out: memoryview) -> int:
         try:
-            start = time.monotonic()
-            count = self._response.readinto(out[: self._read_bytes])
+            session, start = self._session, time.monotonic()
+            count = self._response.readinto(out[: session._read_bytes])
             if count >= _SLOW_READ_BYTES:
-                self._session.last_received = now = time.monotonic()
-                larger = min(4 * self._read_bytes, _READ_BYTES)
-                self._read_bytes = larger if now - start < 0.1 else _SLOW_READ_BYTES
+                session.last_received = now = time.monotonic()
+                larger = min(4 * session._read_bytes, _READ_BYTES)
+                session._read_bytes = larger if now - start < 0.1 else _SLOW_READ_BYTES
             return count
         except _NETWORK_ERRORS as error:
             failure = _translated(error, self.name)

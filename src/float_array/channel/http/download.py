@@ -102,12 +102,8 @@ class _Download:
         self.finished: Cell[Cached | None] = Cell()
         self._number, self._is_pending = number, pending
         self._store = DownloadStore(session, ids)
-        self._cells: dict[
-            str, tuple[Cell[Source], TensorInfo]
-        ] = {}  # of pending arrays, with their specs
-        self._is_busy = (
-            False  # True while the download computes, and needs no progress of the server
-        )
+        self._cells: dict[str, tuple[Cell[Source], TensorInfo]] = {}  # of the pending arrays
+        self._is_busy = False  # True while deltas are applied, which is not a stall of the server
 
     def wait(self, cell: Cell[Any], is_late: IsLate) -> None:
         """Block until `cell` is done. Raise Transient if the server stalls when time is up."""

@@ -32,13 +32,13 @@ def _range_bounds(checksums: Checksums, max_bytes: int) -> list[int]:
     """Group a file's blocks into byte ranges. Return each range's first block, and then the end.
 
     The first range is the header. The next ones start small, so that the first tensor is ready
-    early.
+    early, and then double in size, so that a large file takes few requests.
     """
     edges, bounds = checksums.edges, [0]
     size = checksums.size if checksums.size <= _SMALL_FILE_BYTES else 0
     while bounds[-1] < checksums.count:
         bounds.append(max(bounds[-1] + 1, bisect_right(edges, edges[bounds[-1]] + size) - 1))
-        size = min(max_bytes, BLOCK_BYTES * (len(bounds) // 2))
+        size = min(max_bytes, max(BLOCK_BYTES, edges[bounds[-1]] - edges[bounds[1]]))
     return bounds
 
 
@@ -179,7 +179,7 @@ class DownloadedFile(ServedFile):
     part gets a separate buffer, so a tensor needs no copy, and keeps no other tensor alive.
     """
 
-    _range_bytes = 8 << 20
+    _range_bytes = 32 << 20
 
     def __init__(self, session: Session, name: str, version_id: str, checksums: Checksums) -> None:
         super().__init__(session, name, version_id, checksums)
