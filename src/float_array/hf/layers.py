@@ -10,6 +10,7 @@ from float_array.weights.weight_map import WeightMap
 _LAYER = re.compile(
     r"((?:[^.\d][^.]*\.)*?(?:layers?|h|blocks?|resblocks|transformer_blocks))\.(0|[1-9]\d{0,8})\."
 )
+_PATTERN_START = re.compile(r"^re:(\(\.\*\\\.\)\?|\.\*(\\?\.)?)?")
 # A multi-token prediction (MTP) layer follows the last layer, and the config does not count it.
 _MTP_TENSOR = re.compile(r"\.(eh_proj|enorm|hnorm|shared_head)\.")
 _MTP_STACK = re.compile(r"(^|\.)mtp")
@@ -219,10 +220,12 @@ def _with_moved_modules(node: Any, stack: Stack, original: list[int]) -> Any:
         return node
     items = []
     for item in node:
-        layer = layer_of(f"{item}.") if isinstance(item, str) else None
+        # An item may be a regular expression, such as r"re:.*layers\.3\.mlp".
+        name = _PATTERN_START.sub("", item).replace(r"\.", ".") if isinstance(item, str) else ""
+        layer = layer_of(f"{name}.")
         if layer is None or not (stack.name.endswith(layer[0]) or layer[0].endswith(stack.name)):
             items.append(item)
             continue
-        rest = item[len(f"{layer[0]}.{layer[1]}") :]
-        items += [f"{layer[0]}.{i}{rest}" for i, old in enumerate(original) if old == layer[1]]
+        start, _, rest = item.partition(f".{layer[1]}")
+        items += [f"{start}.{i}{rest}" for i, old in enumerate(original) if old == layer[1]]
     return items
