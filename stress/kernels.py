@@ -114,10 +114,13 @@ def outcome(fn: Callable[[], Any]) -> Any:
     return (result.dtype, result.shape, result.tobytes()) if hasattr(result, "dtype") else result
 
 
-def random_nibbles(rng: np.random.Generator, columns: int, scale: float) -> bindings.Nibbles:
+def random_nibbles(rng: np.random.Generator, columns: int, scale: float, whole_groups: bool = False) -> bindings.Nibbles:
     """Return a block of 4-bit codes with a random layout, in unaligned memory."""
     rows, size = int(rng.integers(1, 4)), int(rng.choice([1, 5, 16, 32, 128, 700]))
     skip = int(rng.choice([0, rng.integers(size)]))
+    if whole_groups:  # the layout that has a loop of its own
+        size, skip = 32 * int(rng.integers(1, 5)), 0
+        columns = -(-columns // size) * size
     grid = (rows, -(-(skip + columns) // size))
 
     def floats(shape: Any, factor: float = 1.0) -> np.ndarray:
@@ -170,6 +173,7 @@ def one_round(rng: np.random.Generator) -> None:
     rank, work_dtype = int(rng.integers(size)) + 1, working_dtype([a.dtype, b.dtype])
 
     nibbles = random_nibbles(rng, size, scale)
+    whole_groups = random_nibbles(rng, size, scale, whole_groups=True)
 
     bits, rows = int(rng.integers(2, 9)), len(nibbles.scales)
     words = copy_at_offset(rng.integers(1 << 32, size=(8, word_count(size, bits)), dtype="u4"), 1)
@@ -200,6 +204,7 @@ def one_round(rng: np.random.Generator) -> None:
             lambda: add_deltas(models, b, name="w", **options),
             lambda: nth_largest_delta(lambda visit: visit(a, b), rank, work_dtype),
             lambda: decode_nibbles(nibbles, dtype, "w"),
+            lambda: decode_nibbles(whole_groups, NARROW[size % 2], "w"),
             lambda: repack_awq(words),
             integers,
             changed,

@@ -359,6 +359,52 @@ INLINE void look_up(const uint8_t *in, ptrdiff_t n, int shift, const f32 *table,
     }
 }
 
+#ifdef __AVX2__
+/* Writes the entry of a table of 16-bit values for each of `n` codes, a multiple of 32. A shuffle
+ * looks up bytes, so the low and the high bytes of the entries are looked up separately. */
+INLINE void look_up_halves(const uint8_t *in, ptrdiff_t n, int high_first, const u16 *table, char *out) {
+    __m256i by_half = _mm256_broadcastsi128_si256(_mm_setr_epi8(0, 2, 4, 6, 8, 10, 12, 14, 1, 3, 5, 7, 9, 11, 13, 15));
+    __m256i entries = _mm256_shuffle_epi8(_mm256_loadu_si256((const void *)table), by_half);
+    __m256i lows = _mm256_permute4x64_epi64(entries, 0x88), highs = _mm256_permute4x64_epi64(entries, 0xdd);
+    for (; n; n -= 32, in += 16, out += 64) {
+        __m256i bytes = _mm256_cvtepu8_epi16(_mm_loadu_si128((const void *)in));
+        __m256i codes = high_first ? _mm256_srli_epi16(bytes, 4) | _mm256_slli_epi16(bytes, 8)
+                                   : bytes | _mm256_slli_epi16(bytes, 4);
+        codes &= _mm256_set1_epi8(15);
+        __m256i low = _mm256_shuffle_epi8(lows, codes), high = _mm256_shuffle_epi8(highs, codes);
+        __m256i a = _mm256_unpacklo_epi8(low, high), b = _mm256_unpackhi_epi8(low, high);
+        _mm256_storeu_si256((void *)out, _mm256_permute2x128_si256(a, b, 0x20));
+        _mm256_storeu_si256((void *)(out + 32), _mm256_permute2x128_si256(a, b, 0x31));
+    }
+}
+
+/* Decodes `count` whole groups to a 16-bit format. A group has only 16 possible values, so those are
+ * computed and rounded, and each code is then just looked up. Returns 0 if one of those values is
+ * out of range, even if no code uses it. */
+static int decode_whole_groups(const uint8_t *in, ptrdiff_t count, ptrdiff_t size, int high_first,
+                               const f32 *table, const f32 *scales, const f32 *zeros,
+                               const f32 *biases, const Format *to, char *out) {
+    SCRATCH(float, values);
+    SCRATCH(u16, rounded);
+    STRIPS(at, n, 16 * count) {
+        EACH(i, n / 16) {
+            ptrdiff_t group = at / 16 + i;
+            float zero = zeros ? zeros[group] : 0, bias = biases ? biases[group] : -0.0f;
+            float scale = scales[group];
+#pragma omp simd
+            EACH(j, 16) values[16 * i + j] = (table[j] - zero) * scale + bias;
+        }
+        if (!write_float(to, values, n, rounded)) return 0;
+        EACH(i, n / 16) {
+            prefetch_ahead(in, size / 2), prefetch_ahead(out, 2 * size);
+            look_up_halves(in, size, high_first, rounded + 16 * i, out);
+            in += size / 2, out += 2 * size;
+        }
+    }
+    return 1;
+}
+#endif
+
 /* Decodes rows of 4-bit codes as (table[code] - zero) * scale + bias. Each row has `columns` codes
  * in whole bytes, and `groups` scales. A group has `group_size` codes, but the row begins `skip`
  * codes into its first group. `zeros` and `biases` are like `scales`, or NULL. */
@@ -366,6 +412,11 @@ int decode_nibbles(const uint8_t *in, ptrdiff_t rows, ptrdiff_t columns, ptrdiff
                    const f32 *table, const f32 *scales, const f32 *zeros, const f32 *biases,
                    ptrdiff_t groups, ptrdiff_t group_size, ptrdiff_t skip, const Format *to,
                    char *out) {
+#ifdef __AVX2__
+    if (to->size == 2 && group_size % 32 == 0 && !skip && columns == groups * group_size &&
+        decode_whole_groups(in, rows * groups, group_size, !!high_first, table, scales, zeros, biases, to, out))
+        return 1;
+#endif
     SCRATCH(float, values);
     EACH(row, rows) {
         ptrdiff_t group = row * groups, left = group_size - skip;
