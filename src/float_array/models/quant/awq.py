@@ -16,6 +16,7 @@ from float_array.base.regions import Region
 from float_array.errors import ShapeError
 from float_array.hf.config import Config
 from float_array.kernels.integers import repack_awq, unpack, unpack_awq
+from float_array.models.quant.downloaded import download_once
 from float_array.models.quant.integers import IntegerLayer, UnpackedCodes, of_kind
 from float_array.models.quant.layer import Layer, configured_sizes, required, unsupported
 from float_array.models.quant.linear import in_model_layout
@@ -71,7 +72,7 @@ def _layer(weights: WeightMap, codes: str, size: int | None, is_gemm: bool) -> L
     with_arrays = partial(IntegerLayer, name, (rows, columns), 4, size)
     if is_gemm:
         points = wrap(UnpackedCodes(zeros, 4, rows, unpack_awq))
-        repacked = wrap(_Repacked(words))
+        repacked = wrap(_Repacked(download_once(words)))
         layer = with_arrays(repacked.T, scales.T, points.T, transposed_rows=_ROWS_PER_READ)
     else:
         points = wrap(UnpackedCodes(zeros, 4, count, partial(unpack, bits=4)))

@@ -16,6 +16,7 @@ from float_array.errors import DTypeError, ShapeError
 from float_array.hf.config import Config
 from float_array.hf.embeddings import TOKEN_EMBEDDING
 from float_array.kernels.integers import unpack
+from float_array.models.quant.downloaded import download_once
 from float_array.models.quant.float4 import transposed
 from float_array.models.quant.integers import IntegerLayer, UnpackedCodes, of_kind, word_count
 from float_array.models.quant.layer import Layer, configured_sizes, required, section, unsupported
@@ -23,6 +24,7 @@ from float_array.models.quant.linear import in_model_layout
 from float_array.weights.weight_map import WeightMap
 
 _BITS = (2, 3, 4, 8)
+_UNQUANTIZED = (16, 32)  # AutoRound gives these bits to the modules that it skips
 _ROWS_PER_READ = 512
 
 
@@ -41,7 +43,7 @@ def find(weights: WeightMap, code_names: list[str], settings: Config) -> Iterato
     # Each entry of "dynamic" changes the settings of the modules that match its pattern. The shapes
     # of a layer show which settings it has, so the patterns are not needed.
     changes = [x for x in section(settings, "dynamic").values() if isinstance(x, dict)]
-    variants = [settings, *[settings | x for x in changes]]
+    variants = [settings, *[settings | x for x in changes if x.get("bits") not in _UNQUANTIZED]]
     if any(_checked_format(x) != version for x in variants):
         raise unsupported("gptq", "its layers have different checkpoint formats")
     options = {_bits_and_group_size(x) for x in variants}
@@ -110,7 +112,7 @@ def _layer(
     rows, decode_zeros = shapes[0][1], _unpack_plus_one if version == "gptq" else unpack
     points = wrap(UnpackedCodes(arrays[1], bits, rows, partial(decode_zeros, bits=bits)))
     layer = IntegerLayer(
-        *(name, (rows, columns), bits, size, arrays[0].T, arrays[2].T, points.T),
+        *(name, (rows, columns), bits, size, download_once(arrays[0]).T, arrays[2].T, points.T),
         groups=arrays[3] if has_groups else None,
         transposed_rows=_ROWS_PER_READ,
     )
