@@ -135,6 +135,16 @@ def test_an_mlx_layer_has_the_settings_of_its_own_entry(tmp_path):
     config = {"quantization": a.config | {"a": True, "b": b.config, "c": False}}
     found = fa.load(saved(tmp_path / "in", named("a", a) | named("b", b), config=config))
     same_weights(fa.dequantize(found, "float32"), {"a.weight": a.expected, "b.weight": b.expected})
+    swapped = found.rename(lambda name: {"a": "b", "b": "a"}[name[0]] + name[1:])
+    same_weights(
+        fa.dequantize(swapped, "float32"), {"b.weight": a.expected, "a.weight": b.expected}
+    )
+
+
+def test_gptq_may_skip_modules_by_giving_them_16_bits():
+    sample = gptq()
+    config = sample.config | {"dynamic": {"+:.*gate": {"bits": 16}}}
+    same_bits(opened(sample._replace(config=config)), sample.expected)
 
 
 @pytest.mark.parametrize(
@@ -168,5 +178,19 @@ def test_a_remote_transposed_layer_is_downloaded_once(make, server, bucket, tmp_
     weights = fa.dequantize(fa.load(f"{bucket}/m.safetensors"), "float32", config=sample.config)
     fa.save(weights, tmp_path / "out")
     same_bits(fa.load(tmp_path / "out")["q.weight"], sample.expected)
+    size = sum(x.nbytes for x in sample.tensors.values())
+    assert sum(x["bytes"] for x in server.requests()) < 1.2 * size
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("make", [gptq, awq])
+def test_reading_a_remote_layer_in_row_order_downloads_it_once(make, server, bucket, monkeypatch):
+    monkeypatch.setattr("float_array.models.quant.integers._TRANSPOSED_BLOCK_SIZE", 1 << 18)
+    sample = make(rows=3072, columns=512)
+    fa.save(sample.tensors, f"{bucket}/m.safetensors")
+    weights = fa.dequantize(fa.load(f"{bucket}/m.safetensors"), "float32", config=sample.config)
+    server.requests()
+    assert fa.digest(weights) == fa.digest({"q.weight": sample.expected})
+    same_bits(weights["q.weight"][5:99, 7:], sample.expected[5:99, 7:])
     size = sum(x.nbytes for x in sample.tensors.values())
     assert sum(x["bytes"] for x in server.requests()) < 1.2 * size

@@ -150,10 +150,10 @@ def with_one_entry_replaced(config, value):
 
 
 def test_a_config_entry_of_the_wrong_type_is_ignored_or_is_a_clear_error(sample):
-    for value in (None, "x", -3, 0.5, [[]], {"x": []}):
+    for value in (None, "x", -3, 1 << 70, 0.5, [[]], {"x": []}):
         for config in with_one_entry_replaced(sample.config or {}, value):
             try:
                 found = fa.dequantize(sample.tensors, "float32", config=config)
             except fa.FloatArrayError:
                 continue
-            assert found[sample.name].shape == sample.expected.shape, config
+            assert found[sample.name].data().shape == sample.expected.shape, config

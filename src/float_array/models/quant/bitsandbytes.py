@@ -23,7 +23,7 @@ from float_array.hf.config import Config
 from float_array.kernels.casts import checked_cast, widen
 from float_array.models.quant.four_bit import decode_four_bit
 from float_array.models.quant.integers import of_kind
-from float_array.models.quant.layer import Layer, required, unsupported
+from float_array.models.quant.layer import Layer, is_size, required, unsupported
 from float_array.models.quant.linear import in_model_layout
 from float_array.sources.base import BLOCK_SIZE, ReadGenerator, Source
 from float_array.sources.cached import cache_if_remote
@@ -98,7 +98,7 @@ def _read_state(array: BaseFloatArray, name: str, is_nested: bool) -> Config:
         sizes, offset = [*shape, state.get("blocksize")], state.get("nested_offset", 0.0)
         if is_nested or "nested_offset" in state:
             sizes, offset = [*sizes, state.get("nested_blocksize")], state.get("nested_offset")
-        are_sizes = all(type(n) is int and 0 < n < 1 << 48 for n in sizes) and len(shape) <= 8
+        are_sizes = all(map(is_size, sizes)) and len(shape) <= 8
         if are_sizes and type(offset) is float and isfinite(offset):
             return state
     raise FormatError(

@@ -13,7 +13,14 @@ from float_array.hf.config import Config
 from float_array.models.quant.affine import Scaling, TensorNames, affine_layer, is_float8
 from float_array.models.quant.float4 import mxfp4_layer, nvfp4_layer
 from float_array.models.quant.fp8 import scales_of
-from float_array.models.quant.layer import Layer, configured_sizes, required, section, unsupported
+from float_array.models.quant.layer import (
+    Layer,
+    configured_module,
+    configured_sizes,
+    required,
+    section,
+    unsupported,
+)
 from float_array.weights.weight_map import WeightMap
 
 _MAKER = "compressed-tensors"
@@ -49,7 +56,7 @@ def find(weights: WeightMap, code_names: list[str], settings: Config) -> Iterato
             if name != codes:
                 required(weights, shape, codes)
             stored = TensorNames(codes, found, zeros, None if name == codes else shape, groups)
-            scalings = scalings_of(name.removesuffix(".weight"))
+            scalings = scalings_of(configured_module(weights, codes))
             layer = affine_layer(weights, name, stored, scalings, _MAKER)
             if shape in weights and not stored.shape:
                 layer.stored.append(shape)

@@ -59,9 +59,20 @@ def required(
     return weights[name]
 
 
+def configured_module(weights: WeightMap, codes: str) -> str:
+    """Return the name that the config has for the module of `codes`, even after a `rename`."""
+    name = weights.description.former_names.get(codes, codes)
+    return name.removesuffix("_packed").removesuffix(".weight")
+
+
+def is_size(value: Any) -> bool:
+    """Return whether a value from a model's files is a size that the kernels can compute with."""
+    return type(value) is int and 0 < value < 1 << 48
+
+
 def configured_sizes(sizes: Any) -> Shape:
     """Return a list of sizes from a quantization config, or raise FormatError if it is not one."""
-    if not isinstance(sizes, list | tuple) or not all(type(n) is int and n > 0 for n in sizes):
+    if not isinstance(sizes, list | tuple) or not all(map(is_size, sizes)):
         raise FormatError(f"The quantization_config has {quoted(sizes)} where sizes belong.")
     return tuple(sizes)
 

@@ -20,7 +20,14 @@ from float_array.kernels.integers import unpack
 from float_array.models.quant.affine import Expanded
 from float_array.models.quant.four_bit import E2M1, decode_four_bit
 from float_array.models.quant.integers import IntegerLayer, UnpackedCodes, of_kind, word_count
-from float_array.models.quant.layer import Layer, configured_sizes, required, section, unsupported
+from float_array.models.quant.layer import (
+    Layer,
+    configured_module,
+    configured_sizes,
+    required,
+    section,
+    unsupported,
+)
 from float_array.weights.weight_map import WeightMap
 
 # The bits of a code and the size of a group in each mode. Only "affine" allows others.
@@ -35,7 +42,7 @@ def find(weights: WeightMap, code_names: list[str], settings: Config) -> Iterato
     for codes in code_names:
         if codes.rpartition(".")[2] == "weight" and weights[codes].dtype == np.uint32:
             # As in MLX, what a layer's own entry omits is not taken from the model's settings.
-            own = section(settings, codes.removesuffix(".weight")) or settings
+            own = section(settings, configured_module(weights, codes)) or settings
             yield _layer(weights, codes, *_checked_settings(own))
 
 
