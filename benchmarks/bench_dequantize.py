@@ -3,10 +3,14 @@
 A maker's row is skipped unless its library is installed. Needs 10 GB of free disk.
 """
 
+import json
 import shutil
 import sys
 from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+from importlib import import_module
 from importlib.util import find_spec
+from operator import call
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -26,7 +30,9 @@ class Scheme(NamedTuple):
     config: dict[str, Any]
     layer: Callable[[int], Tensors]  # returns the lazy tensors of a weight of shape (rows, WIDTH)
     library: str  # the maker's module
-    peer: Callable[[Tensors], Any]  # dequantizes torch tensors to bfloat16
+    peer: Callable[[Any], Any]  # dequantizes the result of `prepare`
+    dtype: str = "bfloat16"  # of the peer's result
+    prepare: Callable[[Tensors], Any] = dict  # is given the tensors in torch, and is not timed
 
 
 def codes(rows: int, width: int, dtype: str = "uint8") -> Any:
@@ -98,6 +104,77 @@ def compressed(name: str, form: str, layer: Callable[[int], Tensors], **how: Any
     return Scheme(f"{name} (compressed-tensors)", config, layer, "compressed_tensors", peer)
 
 
+def gptq(rows: int, shuffled: bool = False) -> Tensors:
+    groups = np.arange(WIDTH, dtype=np.int32) // 128
+    return {
+        "qweight": codes(WIDTH // 8, rows, "int32"),
+        "qzeros": codes(WIDTH // 128, rows // 8, "int32"),
+        "scales": scales(rows, 128, "float16").T,
+        "g_idx": np.random.default_rng(0).permutation(groups) if shuffled else groups,
+    }
+
+
+def gptqmodel_layer(x: Tensors) -> Any:
+    layer = import_module("gptqmodel.nn_modules.qlinear.torch").TorchLinear(
+        4, 128, sym=False, desc_act=True, in_features=WIDTH, out_features=ROWS
+    )
+    layer.load_state_dict(x)
+    layer.post_init()
+    return layer
+
+
+def gptq_scheme(name: str, shuffled: bool) -> Scheme:
+    config = {"quant_method": "gptq", "bits": 4, "group_size": 128, "format": "gptq_v2"}
+    layer = partial(gptq, shuffled=shuffled)
+    return Scheme(
+        name,
+        config,
+        layer,
+        "gptqmodel",
+        lambda x: x.dequantize_weight().T,
+        "float16",
+        gptqmodel_layer,
+    )
+
+
+def awq(rows: int) -> Tensors:
+    tensors = {name: x for name, x in gptq(rows).items() if name != "g_idx"}
+    return tensors | {"qweight": codes(WIDTH, rows // 8, "int32")}
+
+
+def by_autoawq(x: Tensors) -> Any:
+    return import_module("awq.utils.packing_utils").dequantize_gemm(**x, bits=4, group_size=128).T
+
+
+def nested_nf4(rows: int) -> Tensors:
+    state = {"quant_type": "nf4", "blocksize": 64, "dtype": "bfloat16", "shape": [rows, WIDTH]}
+    state |= {"nested_blocksize": 256, "nested_dtype": "float32", "nested_offset": 0.1}
+    return {
+        "weight": codes(rows, WIDTH // 2).reshape(-1, 1),
+        "weight.absmax": codes(rows, WIDTH // 64).reshape(-1),
+        "weight.quant_map": np.zeros(16, np.float32),  # neither side uses the stored copy
+        "weight.nested_absmax": scales(rows // 4, WIDTH, "float32").reshape(-1),
+        "weight.nested_quant_map": np.linspace(-1, 1, 256, dtype=np.float32),
+        "weight.quant_state.bitsandbytes__nf4": np.array([*json.dumps(state).encode()], np.uint8),
+    }
+
+
+def bitsandbytes_call(x: Tensors) -> Any:
+    functional, packed = import_module("bitsandbytes.functional"), x.pop("weight")
+    return partial(functional.dequantize_4bit, packed, functional.QuantState.from_dict(x, "cpu"))
+
+
+def mlx(rows: int) -> Tensors:
+    grids = {"scales": scales(rows, 64, "float16"), "biases": -scales(rows, 64, "float16", 8)}
+    return {"weight": codes(rows, WIDTH // 8, "uint32"), **grids}
+
+
+def mlx_call(x: Tensors) -> Any:
+    mx = import_module("mlx.core")
+    arrays = [mx.array(x[name].numpy()) for name in ("weight", "scales", "biases")]
+    return lambda: np.asarray(mx.dequantize(*arrays, group_size=64, bits=4))
+
+
 SCHEMES = [
     Scheme("MXFP4 (gpt-oss)", {"quant_method": "mxfp4"}, gpt_oss, "transformers", by_gpt_oss),
     Scheme(
@@ -139,22 +216,34 @@ SCHEMES = [
         "modelopt",
         by_modelopt,
     ),
+    gptq_scheme("GPTQ", shuffled=False),
+    gptq_scheme("GPTQ with act-order", shuffled=True),
+    Scheme("AWQ", {"quant_method": "awq"}, awq, "awq", by_autoawq, "float16"),
+    Scheme(
+        "nested NF4",
+        {"quant_method": "bitsandbytes"},
+        nested_nf4,
+        "bitsandbytes",
+        call,
+        prepare=bitsandbytes_call,
+    ),
+    Scheme("MLX", {"bits": 4, "group_size": 64}, mlx, "mlx", call, "float16", mlx_call),
 ]
 
 
 def speed(scheme: Scheme) -> Row:
     """Time one matrix in memory, after checking that both sides give the same weight."""
     stored = fa.WeightMap(scheme.layer(ROWS)).materialize()
-    tensors = fa.to_torch({name: x.data().copy() for name, x in stored.items()})
+    tensors = scheme.prepare(fa.to_torch({name: x.data().copy() for name, x in stored.items()}))
     layer = stored.rename(lambda name: f"q.{name}")
 
     def ours() -> Any:
-        return fa.dequantize(layer, config=scheme.config)["q.weight"].data()
+        return fa.dequantize(layer, scheme.dtype, config=scheme.config)["q.weight"].data()
 
     # Some makers round twice, so the last bit may differ.
     assert fa.compare({"w": ours()}, {"w": scheme.peer(tensors)}, rtol=2**-6, atol=1e-3).ok
-    seconds = race(ours, lambda: scheme.peer(tensors), rounds=3)
-    work = f"{scheme.name}, {ROWS} by {WIDTH} to bfloat16"
+    seconds = race(ours, lambda: scheme.peer(tensors), rounds=5)
+    work = f"{scheme.name}, {ROWS} by {WIDTH} to {scheme.dtype}"
     return Row(work, seconds[0], scheme.library, seconds[1], 3)
 
 
