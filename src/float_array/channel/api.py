@@ -352,8 +352,9 @@ class Channel:
                 "`float-array mirror`, and serve the copy."
             )
         module = import_lazily("float_array.channel.http.server")
+        is_idle = partial(self._queue.has_capacity, 1)
         server: Server = module.Server(
-            self._backend, self._on_commit, host, port, token, ssl_context
+            self._backend, self._on_commit, is_idle, host, port, token, ssl_context
         )
         return server
 

@@ -7,6 +7,9 @@ from typing import NamedTuple, Protocol, Self
 
 from float_array._runtime.imports import stable_path
 from float_array.checkpoints.runs import VersionId
+from float_array.errors import FormatError
+from float_array.formats.registry import format_of
+from float_array.storage.file import RandomAccessFile
 from float_array.weights.weight_map import WeightMap
 
 DEFAULT_KEEP = 2  # for a new run
@@ -109,6 +112,15 @@ class ChannelBackend(Protocol):
 def is_url(place: object) -> bool:
     """Return whether a channel's location is on a web server."""
     return isinstance(place, str) and re.match("https?://", place, re.IGNORECASE) is not None
+
+
+def require_channel_format(file: RandomAccessFile) -> None:
+    """Refuse weights in a format that no channel writes, so that no outside pickle is parsed."""
+    if (found := format_of(file)) is not None and found.name not in ("safetensors", "delta"):
+        raise FormatError(
+            f"{file.name} is in the {found.name} format, but a channel has only safetensors "
+            "files and deltas. Publish the weights again."
+        )
 
 
 def next_number(requested: int | None, newest: VersionId | None) -> int:

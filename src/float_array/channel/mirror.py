@@ -16,7 +16,7 @@ from types import EllipsisType
 
 from float_array._runtime.cancel_scope import check_cancelled, run_shielded
 from float_array._runtime.messages import format_list, log, printable
-from float_array.channel.backend import ChannelBackend
+from float_array.channel.backend import ChannelBackend, require_channel_format
 from float_array.channel.store.backend import Model, StoreBackend
 from float_array.checkpoints import filenames
 from float_array.checkpoints.distributed.rank_state import RANKS_KEY
@@ -33,7 +33,6 @@ from float_array.checkpoints.runs import (
 from float_array.checkpoints.side_files import weights_name
 from float_array.errors import FormatError
 from float_array.formats.delta import MAX_CHAIN, Delta, base_tensors_of, weights_of
-from float_array.formats.registry import format_of
 from float_array.storage.file import RandomAccessFile
 from float_array.storage.local_store import may_replace_latest
 from float_array.storage.store import LATEST, MANIFEST, Location, StoreWrapper
@@ -51,12 +50,7 @@ class OnlyChannelFormats(StoreWrapper):
     """Refuses weights in formats that no channel writes, so that no source's pickle is parsed."""
 
     def open(self, path: str, mmap: bool | None) -> RandomAccessFile:
-        found = format_of(file := self.inner.open(path, mmap))
-        if found is not None and found.name not in ("safetensors", "delta"):
-            raise FormatError(
-                f"{file.name} is in the {found.name} format, but a channel has only safetensors "
-                "files and deltas. Publish the weights again."
-            )
+        require_channel_format(file := self.inner.open(path, mmap))
         return file
 
 

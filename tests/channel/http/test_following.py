@@ -30,7 +30,14 @@ from tests.channel.http.servers import (
 )
 from tests.channel.samples import check, check_newest, publish, weights_of
 from tests.storage.toys import LockingBucket, register
-from tests.support import PATIENCE, eventually, run_python, same_bits, same_weights, write_safetensors
+from tests.support import (
+    PATIENCE,
+    eventually,
+    run_python,
+    same_bits,
+    same_weights,
+    write_safetensors,
+)
 
 # The publisher's options, and the static server that replaces ours, if any.
 KINDS = {
@@ -338,6 +345,38 @@ def test_calls_that_time_out_leave_no_connection_waiting(served, monkeypatch):
         with pytest.raises(TimeoutError):
             remote.get(1, timeout=0.02)
     eventually(lambda: len(server._app.descriptors()) <= 2)
+
+
+def test_cancelling_pending_weights_ends_a_stalled_download(served):
+    channel, server = served
+    channel.publish(large(0, count=1, size=8 * MIB)).result()
+    with Relay(server, gate := Gate(3 * MIB)) as relay:
+        versions = fa.Channel(relay.url).follow(pending=True, timeout=5)
+        weights = next(versions).weights
+        assert gate.reached.wait(PATIENCE)
+        weights.cancel()
+        relay.on_bytes = lambda count, data: data  # for new connections
+        publish(channel, 1)
+        assert check(next(versions)) == 1
+        gate.opened.set()
+
+
+@pytest.mark.slow
+def test_a_closing_server_first_waits_for_an_unfinished_publish(monkeypatch):
+    monkeypatch.setattr(app, "_QUIET_SECONDS", 0.5)
+    closing, drain = threading.Event(), app.App._drain
+    monkeypatch.setattr(app.App, "_drain", lambda self: closing.set() or drain(self))
+
+    def slow_values():
+        closing.wait(PATIENCE)
+        time.sleep(0.2)  # longer than a server with nothing to wait for takes to stop
+        return np.ones(3, np.float32)
+
+    with ThreadPoolExecutor() as pool, fa.Channel() as channel, channel.serve() as server:
+        last = pool.submit(fa.Channel(server.url, storage_options=retrying(1)).get)
+        eventually(server._app.descriptors)
+        channel.publish({"w": fa.submit(slow_values, returns=fa.Spec(3, "float32"))})
+    same_bits(last.result().weights["w"], np.ones(3, np.float32))
 
 
 def test_a_timeout_does_not_interrupt_a_slow_download(served, monkeypatch):

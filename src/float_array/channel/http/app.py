@@ -81,9 +81,13 @@ class _OpenVersion:
 
 
 class App:
-    """Answers the requests for one channel. Create it on the event loop that it runs on."""
+    """Answers the requests for one channel. Create it on the event loop that it runs on.
 
-    def __init__(self, catalog: Catalog, token: str) -> None:
+    `is_idle` returns whether all the publishes that this process has started are finished.
+    """
+
+    def __init__(self, catalog: Catalog, token: str, is_idle: Callable[[], bool]) -> None:
+        self._is_idle = is_idle
         self._catalog, self._token_hash = catalog, hashlib.sha256(token.encode()).digest()
         self._http = web.Server(
             self._handle,
@@ -129,7 +133,9 @@ class App:
             await asyncio.sleep(0)  # lets the transports close their sockets
 
     async def _drain(self) -> None:
-        """Tell the waiting followers of the last change, and wait for their downloads."""
+        """Wait for the last publish, tell the waiting followers, and wait for their downloads."""
+        while not self._is_idle():
+            await asyncio.sleep(0.01)
         await self._refresh()
         while time.monotonic() - self._last_activity < _QUIET_SECONDS or any(
             x.readers - self._unconfirmed.keys() and x.is_downloading for x in self._open.values()

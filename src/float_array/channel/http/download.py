@@ -69,6 +69,7 @@ class Downloader:
         """
         last, cached = self._last, None
         if last is not None and last.process is process_hooks.process:
+            last.stop_if_cancelled()
             last.wait(last.finished, is_late)  # its pending arrays may be the base of this version
         if last is not None and last.finished.done:
             cached = last.finished.value
@@ -114,6 +115,11 @@ class _Download:
             if is_stalled and not self._is_busy and not cell.done and is_late():
                 root = self.session.client.root
                 raise Transient(f"{root} stopped sending version {self._number}.")
+
+    def stop_if_cancelled(self) -> None:
+        """Interrupt the requests if the user has cancelled all the arrays that are not ready."""
+        if (cells := self._cells) and all(cell.done for cell, _ in reversed(cells.values())):
+            self.session.cancel()
 
     def run(self, cached: Cached | None) -> None:
         outcome: WeightMap | BaseException | None = None
@@ -174,12 +180,15 @@ class _Download:
         ranges = {name: _byte_ranges(tensor.source) for name, tensor in distinct.items()}
         if self._is_pending and not self.outcome.done:
             self.outcome.resolve([self._pending_map(lazy, tensors, distinct)])
-        self._fetch_ahead([each for some in ranges.values() for each in some])
-        done, uses = {}, Counter(each[:2] for some in ranges.values() for each in some)
-        for batch in _batches(distinct):
-            if self._cells and all(cell.done for cell, _ in reversed(self._cells.values())):
-                self.session.cancel()  # the user has cancelled the remaining arrays
+        everything = [each for some in ranges.values() for each in some]
+        done, uses = {}, Counter(each[:2] for each in everything)
+        for step, batch in enumerate(_batches(distinct)):
+            self.stop_if_cancelled()
             needed = [each for name in batch for each in ranges[name]]
+            if self._cells and step == 0:  # the first pending array gets all the bandwidth
+                self._fetch_ahead(needed)
+            elif step == (1 if self._cells else 0):
+                self._fetch_ahead(everything)
             for file, index in _indices(needed):
                 file.fetch(index)
             for name, source in self._in_memory(batch).items():
@@ -237,9 +246,9 @@ class _Download:
         self, lazy: WeightMap, tensors: BaseTensors, distinct: BaseTensors
     ) -> WeightMap:
         arrays: dict[int, BaseFloatArray] = {}
+        self._cells = {name: (Cell(), tensor.info) for name, tensor in distinct.items()}
         for name, tensor in distinct.items():
-            like, cell = lazy[name], Cell[Source]()
-            self._cells[name] = cell, tensor.info
+            like, (cell, _) = lazy[name], self._cells[name]
             if is_packed(like):
                 stored = wrap(Pending(cell, tensor.source.shape, tensor.source.dtype))
                 arrays[id(tensor)] = PackedArray(stored, like.shape, like.dtype, name)

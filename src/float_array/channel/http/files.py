@@ -38,7 +38,7 @@ def _range_bounds(checksums: Checksums, max_bytes: int) -> list[int]:
     size = checksums.size if checksums.size <= _SMALL_FILE_BYTES else 0
     while bounds[-1] < checksums.count:
         bounds.append(max(bounds[-1] + 1, bisect_right(edges, edges[bounds[-1]] + size) - 1))
-        size = min(max_bytes, max(BLOCK_BYTES, edges[bounds[-1]] - edges[bounds[1]]))
+        size = min(max_bytes, max(2 * BLOCK_BYTES, edges[bounds[-1]] - edges[bounds[1]]))
     return bounds
 
 

@@ -39,6 +39,7 @@ class Server:
         self,
         backend: ChannelBackend,
         on_commit: list[Callable[[], object]],
+        is_idle: Callable[[], bool],
         host: str,
         port: int,
         token: str | None,
@@ -66,7 +67,7 @@ class Server:
         self._stop, self._stopped, started = Future[float](), Cell[None](), Cell[None]()
 
         async def serve() -> None:
-            self._app = app = app_class(Catalog(backend), token)
+            self._app = app = app_class(Catalog(backend), token, is_idle)
             on_commit.append(app.on_commit)
             try:
                 started.resolve(None)
@@ -98,8 +99,8 @@ class Server:
     def close(self) -> None:
         """Stop the server, and block until its port is free. The channel stays open.
 
-        The downloads that are running get up to 5 seconds to finish. Followers then keep trying to
-        reconnect, so a new server on the same port and with the same token can take over.
+        Unfinished publishes and running downloads together get up to 5 seconds to finish. Followers
+        then keep trying to reconnect, so a new server with the same port and token can take over.
         """
         self._close(_DRAIN_SECONDS)
 

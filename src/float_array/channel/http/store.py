@@ -10,12 +10,12 @@ from functools import partial
 from typing import NamedTuple
 
 from float_array._runtime.messages import log, printable
+from float_array.channel.backend import require_channel_format
 from float_array.channel.http.client import Client, Session
 from float_array.channel.http.files import DownloadedFile, ServedFile
 from float_array.checkpoints.runs import Manifest, checksums_of, parse_manifest
 from float_array.checkpoints.version_list import MAX_LIST_BYTES, VERSION_LIST, VersionList
 from float_array.errors import FormatError
-from float_array.formats.registry import format_of
 from float_array.formats.validation import MAX_HEADER_BYTES, corrupt
 from float_array.storage.file import MemoryFile, RandomAccessFile
 from float_array.storage.remote.base import file_not_found
@@ -178,12 +178,7 @@ class DownloadStore(ServedStore):
     ) -> ServedFile:
         if (file := self._files.get((number, name))) is None:
             file = self._files[number, name] = super()._open_file(number, name, manifest, kind)
-        # No channel writes another format, and refusing them means that no pickle is parsed.
-        if (found := format_of(file)) is not None and found.name not in ("safetensors", "delta"):
-            raise FormatError(
-                f"{file.name} is in the {found.name} format, but a channel has only safetensors "
-                "files and deltas. Publish the weights again."
-            )
+        require_channel_format(file)
         return file
 
     def forget_files(self) -> None:
