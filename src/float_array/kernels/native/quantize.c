@@ -19,12 +19,18 @@ void group_maxima(const void *in, ptrdiff_t size, ptrdiff_t rows, ptrdiff_t colu
                   ptrdiff_t width, u32 *restrict out) {
     GROUPS(at, n, rows, columns, width) {
         if (size == 2) {
-            int16_t most = 0;
-            EACH(i, n) most = MAX(most, (int16_t)(((const u16 *)in)[at + i] & INT16_MAX));
+            uint16_t most = 0;
+            EACH(i, n) {
+                uint16_t magnitude = ((const u16 *)in)[at + i] & INT16_MAX;
+                most = MAX(most, magnitude);
+            }
             *out++ = (uint32_t)most << 16;
         } else {
-            int32_t most = 0;
-            EACH(i, n) most = MAX(most, (int32_t)(((const u32 *)in)[at + i] & INT32_MAX));
+            uint32_t most = 0;
+            EACH(i, n) {
+                uint32_t magnitude = ((const u32 *)in)[at + i] & INT32_MAX;
+                most = MAX(most, magnitude);
+            }
             *out++ = most;
         }
     }
