@@ -140,6 +140,32 @@ def test_an_update_that_rounding_would_erase_is_refused(run, plain, scheme, opti
     assert not Path("out").exists()
 
 
+def test_naming_the_scheme_of_the_base_does_not_round_its_other_layers_again(run, plain):
+    save_base(plain, "int4")
+    save_adapter(0.3)
+    for scheme in "same", "int4":
+        assert run(f"convert base {scheme} --lora lora --quantize {scheme}").status == 0
+    assert fa.digest(fa.load("int4")) == fa.digest(fa.load("same"))
+
+
+def test_a_layer_whose_change_is_erased_is_named_though_most_of_the_total_survives(run, plain):
+    save_base(plain, "int4")
+    tuned = {FIRST: values("base") + noise(ROWS, COLUMNS), SECOND: values("base", SECOND) + 0.001}
+    fa.save(plain | tuned, "tuned")
+    outcome = run("merge base tuned -o out --quantize same")
+    assert outcome.status == 0 and SECOND in outcome.err and FIRST not in outcome.err
+
+
+def test_an_ignored_layer_stays_ignored_when_earlier_layers_are_dropped(run):
+    weights = fa.WeightMap({f"model.layers.{i}.fc.weight": noise(4, 128) for i in range(3)})
+    weights = with_config(weights, {"model_type": "x", "num_hidden_layers": 3})
+    fa.save(fa.quantize(weights, "int4", ignore="model.layers.1"), "base")
+    assert run("convert base out --exclude model.layers.0.*").status == 0
+    ignore = fa.load("out").description.config["quantization_config"]["ignore"]
+    is_ignored = re.compile("|".join(x[3:] for x in ignore if x.startswith("re:"))).match
+    assert is_ignored("model.layers.0.fc") and not is_ignored("model.layers.1.fc")
+
+
 def test_merge_keeps_the_scheme_of_its_first_source(run, plain):
     save_base(plain, "int8")
     fa.save(fa.average([plain], [3]), "triple")

@@ -1,4 +1,4 @@
-"""Every language model of the installed transformers, quantized by us, loads rightly or is refused.
+"""Each language model and common encoder of transformers loads rightly if quantized, or is refused.
 
 Run this file after an upgrade of transformers, to update the tables in hf/linear_layers.py.
 """
@@ -9,9 +9,12 @@ from transformers.models.auto import modeling_auto
 import float_array as fa
 from tests.models.tiny_models import check_loads, tiny_model
 
+ENCODERS = "clip deberta-v2 dinov2 distilbert modernbert mpnet siglip siglip2 t5 vit wav2vec2"
 CLASSES = {
     **modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
     **modeling_auto.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
+    **{name: modeling_auto.MODEL_MAPPING_NAMES[name] for name in ENCODERS.split()},
+    "whisper": "WhisperForConditionalGeneration",
 }
 
 
@@ -24,10 +27,11 @@ def test_a_quantized_model_loads_with_the_right_values(model_type, tmp_path):
         assert not any(info.values())
     except Exception as error:
         pytest.skip(f"No tiny model of this type could be made: {error!r}")
+    refusals = []
     for scheme in "int4", "fp8":
         try:
             check_loads(type(plain), tmp_path, scheme)
-            return
         except (fa.DTypeError, fa.ShapeError) as error:
-            refusal = error
-    pytest.skip(f"Refused: {refusal}")
+            refusals.append(error)
+    if len(refusals) == 2:
+        pytest.skip(f"Refused: {refusals[1]}")

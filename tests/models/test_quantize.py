@@ -96,12 +96,19 @@ def test_a_layer_that_does_not_fit_its_groups_is_named_with_a_size_that_fits_all
     assert fa.quantize(weights, "int4", group_size=64)[f"{UP}_scale"].shape == (4, 9)
 
 
+def test_a_tiny_group_size_is_not_suggested():
+    with pytest.raises(fa.ShapeError, match=r'No size above 4 fits every layer. Use "int8"'):
+        fa.quantize({"a.weight": noise(4, 128), UP: noise(4, 100)}, "int4")
+
+
 def test_bad_arguments_are_refused():
     for scheme, size in ("fp4", 128), (None, 128), ("int4", 0), ("int4", 1.5), ("int4", True):
         with pytest.raises(ValueError, match=r"unknown|positive integer"):
             fa.quantize(model("a"), scheme, group_size=size)
     with pytest.raises(ValueError, match=r"typo.* matches none"):
         fa.quantize(model("a"), "fp8", ignore=["typo*"])
+    with pytest.raises(fa.DTypeError, match=r"a.weight.* is ignored"):
+        fa.quantize(model("a"), "fp8", ignore="*")
     with pytest.raises(fa.DTypeError, match="already has"):
         fa.quantize(model("a") | {"a.weight_scale": noise(1)}, "fp8")
 
@@ -153,10 +160,40 @@ def test_models_that_their_library_could_not_load_are_refused():
 
 
 def test_warnings_name_fused_experts_and_layers_that_vllm_joins():
-    with pytest.warns(UserWarning, match=r"fused experts.*gate_up_proj"):
+    with pytest.warns(UserWarning, match=r"fused experts.*gate_up_proj.* 11% of"):
         fa.quantize(model("h.0.fc") | {"h.0.experts.gate_up_proj": noise(2, 4, 8)}, "fp8")
     with pytest.warns(UserWarning, match="vLLM will not load"):
         fa.quantize(model("h.0.q_proj", "h.0.k_proj"), "fp8", ignore="*.k_proj")
+
+
+def test_quantized_fused_experts_are_not_dequantized_unless_they_are_ignored():
+    blocks, scales = np.zeros((2, 4, 1, 16), np.uint8), np.full((2, 4, 1), 127, np.uint8)
+    experts = {"h.0.experts.down_proj_blocks": blocks, "h.0.experts.down_proj_scales": scales}
+    weights = model("h.0.fc", quantization_config={"quant_method": "mxfp4"}) | experts
+    with pytest.raises(fa.DTypeError, match="would grow"):
+        fa.quantize(weights, "int4")
+    assert "h.0.experts.down_proj" in fa.quantize(weights, "int4", ignore="*.experts")
+
+
+def test_fused_experts_are_separated_if_their_family_can_load_them_so():
+    gate_up, down = noise(2, 8, 128), noise(2, 128, 4)
+    fused = {"h.0.experts.gate_up_proj": gate_up, "h.0.experts.down_proj": down}
+    separate = {}
+    for i in range(2):
+        parts = {"gate": gate_up[i, :4], "up": gate_up[i, 4:], "down": down[i]}
+        separate |= {f"h.0.experts.{i}.{key}_proj.weight": x for key, x in parts.items()}
+    dense = model("h.0.fc", model_type="qwen3_5_moe_text")
+    for ignore in None, "*.down_proj":
+        actual, expected = (fa.quantize(dense | x, "fp8", ignore=ignore) for x in (fused, separate))
+        assert fa.digest(actual) == fa.digest(expected)
+    assert {*fused} < {*fa.quantize(dense | fused, "int4", ignore="*.experts")}
+
+
+@pytest.mark.parametrize("scheme", SCHEMES)
+def test_a_model_that_already_has_the_scheme_is_not_rounded_again(scheme):
+    once = fa.quantize(model("h.0.fc"), scheme)
+    assert fa.digest(fa.quantize(once, scheme)) == fa.digest(once)
+    assert fa.quantize(once, "int4", group_size=32)["h.0.fc.weight_scale"].shape == (4, 4)
 
 
 def test_later_changes_to_a_borrowed_input_do_not_reach_the_result():
@@ -233,6 +270,7 @@ def test_scales_and_codes_are_those_of_compressed_tensors(scheme):
         ("mixtral", "MixtralForCausalLM", ["fp8-block", "int8"], None),
         ("qwen2_moe", "Qwen2MoeForCausalLM", ["int4"], None),
         ("deepseek_v3", "DeepseekV3ForCausalLM", ["fp8"], "*.2.mlp.experts"),
+        ("qwen3_5_moe_text", "Qwen3_5MoeForCausalLM", ["int4"], None),
         ("gpt_oss", "GptOssForCausalLM", ["int4"], None),
         ("gpt_neox", "GPTNeoXForCausalLM", ["int8"], None),
         ("llava", "LlavaForConditionalGeneration", ["int4"], "language_model.*.1.mlp"),
@@ -242,6 +280,7 @@ def test_transformers_loads_the_right_values(model_type, class_name, schemes, ig
     from tests.models.tiny_models import check_loads, tiny_model
 
     plain = tiny_model(model_type, class_name)
-    plain.save_pretrained(tmp_path / "plain")
+    # Qwen 3.5 is published with fused experts.
+    plain.save_pretrained(tmp_path / "plain", save_original_format="qwen3_5" not in model_type)
     for scheme in schemes:
         check_loads(type(plain), tmp_path, scheme, ignore=ignore)

@@ -4,10 +4,17 @@ import warnings
 from argparse import Namespace
 from collections.abc import Callable
 
+from float_array._runtime.messages import warn
 from float_array.errors import DTypeError
 from float_array.models.quant.dequantize import dequantize, dequantize_if_needed
-from float_array.models.quant.quantize import DEFAULT_GROUP_SIZE, check_options, quantize
+from float_array.models.quant.quantize import (
+    DEFAULT_GROUP_SIZE,
+    check_options,
+    has_scheme,
+    quantize,
+)
 from float_array.models.quant.requantize import check_can_requantize, measure_survival, requantize
+from float_array.weights.name_patterns import format_names
 from float_array.weights.weight_map import WeightMap
 
 SAME = "same"
@@ -24,9 +31,9 @@ class Quantizer:
         report: A line that says how much of a change survived rounding, if that was measured.
     """
 
-    def __init__(self, scheme: str, group_size: int, ignore: list[str]) -> None:
+    def __init__(self, scheme: str, group_size: int, ignore: list[str], casts: bool) -> None:
         self._scheme, self._group_size, self._ignore = scheme, group_size, ignore
-        self.report = ""
+        self._casts, self.report = casts, ""
 
     @classmethod
     def from_options(cls, options: Namespace, is_model_folder: bool) -> "Quantizer | None":
@@ -48,13 +55,18 @@ class Quantizer:
         size = DEFAULT_GROUP_SIZE if size is None else size
         if scheme != SAME:
             check_options(scheme, size)
-        return cls(scheme, size, options.ignore)
+        return cls(scheme, size, options.ignore, options.dtype is not None)
 
     def keeps_scheme(self, source: WeightMap) -> bool:
-        """Return whether the result gets the scheme of `source`. Raise if it should but cannot."""
+        """Return whether the result gets the scheme of `source`. Raise if it should but cannot.
+
+        Naming the scheme that `source` already has means `same`, which avoids rounding it again.
+        """
         if self._scheme == SAME:
             check_can_requantize(source)
-        return self._scheme == SAME
+            return True
+        is_plain = not (self._ignore or self._casts)
+        return is_plain and has_scheme(source, self._scheme, self._group_size)
 
     def apply(self, weights: WeightMap) -> WeightMap:
         """Return `weights` quantized with the named scheme."""
@@ -94,3 +106,5 @@ class Quantizer:
             f"{survival.fraction:.0%} of the {label} survives rounding; the rounding error is "
             f"{survival.error:.2f} times the size of the {label}"
         )
+        if erased := [name for name, x in survival.by_layer.items() if x < _MIN_SURVIVAL]:
+            warn(f"Rounding erases most of the {label} in {format_names(erased, 3)}.")

@@ -43,21 +43,22 @@ _CONV1D_TYPES = {"gpt2", "gpt-sw3", "openai-gpt", "imagegpt", "decision_transfor
 # transformers 5.27 would load a quantized model of these types wrongly or not at all, mostly
 # because it splits or renames their layers as it loads them.
 UNLOADABLE_TYPES = _names(
-    "cosmos3_omni ergo hrm_text inkling2_loop_text inkling2_text lara_mini llama4_text "
-    "minimax_m3_vl molmo2 molmo3 param2moe sarvam_moe"
+    "cosmos3_omni dinov2 dinov2_with_registers ergo gradium_phonon_tts gte hrm_text "
+    "inkling2_loop_text inkling2_text inkling_mm_model jina_embeddings_v3 lara_mini llama4_text "
+    "minimax_m3_vl molmo2 molmo3 nomic_bert param2moe sapiens2 sarvam_moe tipsv2_vision_model"
 )
 # It cannot load models of these types if their layers are packed into integers. Most of them read
 # each layer's `weight` as they are initialized, and a packed layer has none.
 UNPACKABLE_TYPES = _names(
     "bailing_hybrid falcon falcon_mamba glm5_next gpt_bigcode kimi_linear longt5 mamba mamba2 "
     "modernbert modernbert-decoder mt5 nanochat olmo_hybrid pi05 pix2struct recurrent_gemma rwkv "
-    "t5 udop umt5"
+    "siglip siglip2 t5 udop umt5"
 )
 # It renames modules inside the layers of these types, so a config cannot ignore a single module by
 # the name that it is stored under.
 RENAMED_TYPES = _names(
     "axk2 bailing_hybrid cosmos3_edge deepseek_v4 dory exaone glm5_next hy_v3 hy_v4 hy_v4_vl "
-    "inkling_mm_model kimi_linear laguna lfm3 minicpm5_moe mistral_large4 step3p7 vit"
+    "kimi_linear laguna lfm3 minicpm5_moe mistral_large4 step3p7 vit"
 )
 
 EXPERT = r".*\.experts\.\d+\."  # matches a layer of an expert that is stored separately
@@ -128,6 +129,10 @@ def ignore_list(
 
 
 def _endings(module: str) -> list[str]:
-    """Return "c", "b.c" and "a.b.c" for the module "a.b.c"."""
+    """Return "fc", "h.3.fc" and "gpt.h.3.fc" for the module "gpt.h.3.fc".
+
+    A layer's number keeps the word before it, so that it can be updated if layers are dropped.
+    """
     parts = module.split(".")
-    return [".".join(parts[start:]) for start in reversed(range(len(parts)))]
+    starts = [i for i, part in enumerate(parts) if i == 0 or not part.isdecimal()]
+    return [".".join(parts[start:]) for start in reversed(starts)]

@@ -132,7 +132,7 @@ class Scales(Source):
         if not np.isfinite(found).all():
             raise RangeError(
                 f"{quoted(self.name)} contains NaN or infinity, which cannot be quantized. Check "
-                "the source model, or ignore this layer."
+                "the source model and any adapter, or ignore this layer."
             )
         if self.old is not None and below != above:
             wide = widen(values)

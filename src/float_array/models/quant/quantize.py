@@ -14,8 +14,10 @@ from float_array.base.dtypes import as_dtype, is_floating
 from float_array.errors import DTypeError, ShapeError
 from float_array.hf import linear_layers as layers
 from float_array.hf.config import Config, with_config
-from float_array.hf.quantization import without_settings
+from float_array.hf.families import family_of
+from float_array.hf.quantization import settings_in, without_settings
 from float_array.kernels.quantize import FLOAT8
+from float_array.models.align_experts import as_separate
 from float_array.models.quant.dequantize import dequantize_if_needed
 from float_array.models.quant.encode import Encoding, encode
 from float_array.sources.base import owned
@@ -25,6 +27,7 @@ from float_array.weights.weight_map import WeightMap, as_weights
 
 DEFAULT_GROUP_SIZE = 128
 _BLOCK = 128
+_MIN_SUGGESTED_SIZE = 16  # smaller groups spend too many bits on their scales
 
 
 class _Scheme(NamedTuple):
@@ -61,7 +64,9 @@ def quantize(
 
     Each value is rounded to the nearest code, so no calibration data is needed. Embeddings, heads,
     norms, routers, image and audio encoders, and all tensors that are not the matrix of a linear
-    layer are unchanged. A model that is already quantized is dequantized first.
+    layer are unchanged. Fused experts are separated if transformers can load them that way. A model
+    that already has `scheme` is returned as it is, unless `ignore` is given. Any other quantized
+    model is dequantized first.
 
     The call takes a snapshot of any tensor that is not frozen, which copies that tensor. It blocks
     only as `dequantize` does, for a quantized model. Codes and scales are computed each time they
@@ -84,12 +89,18 @@ def quantize(
         DTypeError: The model has no layer to quantize, or its library could not load the result.
     """
     check_options(scheme, group_size)
-    model, group_size = dequantize_if_needed(as_weights(weights).snapshot()), index(group_size)
+    source, group_size = as_weights(weights).snapshot(), index(group_size)
+    globs = [ignore] if isinstance(ignore, str) else [*(ignore or ())]
+    if not globs and has_scheme(source, scheme, group_size):
+        return source  # new scales would round every value a second time
+    model = dequantize_if_needed(source)
     config = model.description.read_config()
     config = without_settings(config) if isinstance(config, dict) else {}
+    model, ignored = _separate_experts(model, config, _ignored(model, globs))
     rules = layers.default_rules(model, config)
     linear = layers.linear_layers(model, config, rules)
-    names = _choose_layers(model, linear, ignore)
+    names = _choose_layers(model, linear, ignored)
+    _check_fused_experts(source, model, ignored)
     _check_loadable(config, SCHEMES[scheme], ignores_layers=len(names) < len(linear))
     schemes = _assign_schemes(model, names, SCHEMES[scheme], group_size)
 
@@ -115,6 +126,60 @@ def check_options(scheme: str, group_size: int) -> None:
         raise ValueError(f"The scheme {quoted(scheme)} is unknown. Use {format_list(SCHEMES)}.")
     if isinstance(group_size, bool) or not hasattr(group_size, "__index__") or group_size < 1:
         raise ValueError(f"The group size must be a positive integer, not {group_size!r}.")
+
+
+def has_scheme(model: WeightMap, scheme: str, group_size: int) -> bool:
+    """Return whether a model's config says that all its quantized layers are stored in `scheme`."""
+    settings = settings_in(model.description.read_config())
+    wanted = _settings({"dense": SCHEMES[scheme]}, group_size, [])
+
+    def layouts(settings: Config) -> set[str]:
+        keys = "num_bits", "type", "symmetric", "strategy", "group_size", "block_structure"
+        groups = settings["config_groups"].values()
+        return {str([(group.get("weights") or {}).get(key) for key in keys]) for group in groups}
+
+    is_alike = all(settings.get(key) == wanted[key] for key in ("quant_method", "format"))
+    has_layers = settings.get("config_groups") and any(x.endswith("weight_scale") for x in model)
+    return bool(is_alike and has_layers and layouts(settings) == layouts(wanted))
+
+
+def _separate_experts(
+    model: WeightMap, config: Config, ignored: set[str]
+) -> tuple[WeightMap, set[str]]:
+    """Replace fused experts with one matrix for each expert and projection, if that can be loaded.
+
+    Returns the new model, and the names in it of the tensors that were in `ignored`.
+    """
+    family = family_of(config)
+    # A family with renames would also need its stored names back, for vLLM.
+    if family is None or family.axes != "out, in" or family.renames:
+        return model, ignored
+    if ignored.issuperset(layers.fused_experts(model)):
+        return model, ignored
+    tensors, new_ignored = dict[str, BaseFloatArray](), set[str]()
+    for name, array in model.items():
+        group = as_separate(name, array.shape, family)
+        parts = group.unfuse(array) if group else {name: array}
+        tensors |= parts
+        new_ignored.update(parts if name in ignored else ())
+    return model._derive(tensors.items()), new_ignored
+
+
+def _check_fused_experts(source: WeightMap, model: WeightMap, ignored: set[str]) -> None:
+    """Warn that fused experts stay unquantized, or raise if they are quantized in `source`."""
+    if not (fused := [name for name in layers.fused_experts(model) if name not in ignored]):
+        return
+    share = sum(model[name].size for name in fused) / sum(x.size for x in model.values())
+    problem = (
+        f"compressed-tensors has no layout for the fused experts {format_names(fused, 2)}, which "
+        f"are {share:.0%} of the model's values."
+    )
+    if any(name not in source or source[name].dtype != model[name].dtype for name in fused):
+        raise DTypeError(
+            f"{problem} They are quantized now and would not be afterwards, so the model would "
+            'grow. Keep the model as it is, or ignore "*.experts" to accept that.'
+        )
+    warn(f"{problem} They stay unquantized.")
 
 
 def _check_loadable(config: Config, scheme: _Scheme, ignores_layers: bool) -> None:
@@ -147,11 +212,8 @@ def _is_expert(name: str) -> bool:
     return bool(re.match(layers.EXPERT, name))
 
 
-def _choose_layers(
-    model: WeightMap, linear: list[str], ignore: str | Iterable[str] | None
-) -> list[str]:
-    """Return the tensors among `linear` that are to be quantized, given the globs in `ignore`."""
-    ignored = _ignored(model, [ignore] if isinstance(ignore, str) else [*(ignore or ())])
+def _choose_layers(model: WeightMap, linear: list[str], ignored: set[str]) -> list[str]:
+    """Return the tensors among `linear` that are to be quantized."""
     tied = {model[name]._fa_source.identity() for name in ignored}
     names = [
         name
@@ -159,6 +221,11 @@ def _choose_layers(
         if is_floating((x := model[name]).dtype) and x.dtype.itemsize > 1 and x.size
         if x._fa_source.identity() not in tied
     ]
+    if linear and not names:
+        raise DTypeError(
+            f"There is no layer to quantize, since each of {format_names(linear, 3)} is ignored, "
+            "empty, or not of a floating-point dtype with at least 16 bits."
+        )
     if not names:
         raise DTypeError(
             f"There is no layer to quantize among {format_names(model, 3)}. Only the matrices of "
@@ -175,11 +242,6 @@ def _choose_layers(
                     "quantized. For vLLM, ignore all of them or none."
                 )
                 break
-    if fused := [name for name in layers.fused_experts(model) if name not in ignored]:
-        warn(
-            f"Not quantized, since compressed-tensors has no layout for fused experts: "
-            f"{format_names(fused, 4)}. Experts that are stored one by one are quantized."
-        )
     return names
 
 
@@ -206,11 +268,14 @@ def _assign_schemes(
     if scheme.strategy == "group" and (unfit := [x for x in names if columns[x] % group_size]):
         common = gcd(*columns.values())
         size = min(common & -common, DEFAULT_GROUP_SIZE)
+        size = size if size >= _MIN_SUGGESTED_SIZE else common
+        advice = f"Use a group size of {size}, which fits every layer"
+        if size < _MIN_SUGGESTED_SIZE:
+            advice = f'No size above {size} fits every layer. Use "int8", which has no groups'
         others = f" Nor does it fit {format_names(unfit[1:], 4)}." if unfit[1:] else ""
         raise ShapeError(
             f"{quoted(unfit[0])} has {columns[unfit[0]]} columns, which is not a multiple of the "
-            f"group size, {group_size}.{others} Use a group size of "
-            f"{size if size >= 16 else common}, which fits every layer, or ignore those layers."
+            f"group size, {group_size}.{others} {advice}, or ignore those layers."
         )
     experts = [name for name in layers.matrices_of(model) if _is_expert(name)]
     if scheme.bits != FLOAT8 and (skipped := [name for name in experts if name not in columns]):

@@ -168,6 +168,7 @@ class Survival(NamedTuple):
 
     fraction: float  # the stored change, projected onto the update, relative to the update
     error: float  # the norm of the stored change minus the update, relative to the update
+    by_layer: dict[str, float]  # the `fraction` of each tensor that the update changes
 
 
 def measure_survival(
@@ -179,24 +180,25 @@ def measure_survival(
     dequantized again. Returns None if no quantized layer changes.
     """
     (before, after), former = exact, exact[1].description.former_names
-    items = []
+    items, sums = [], dict[str, list[list[float]]]()
     for name, array in after.items():
         old = name if name in before else former.get(name, name)
         if old not in before or before[old].shape != array.shape or _is_same(array, before[old]):
             continue
         if not _is_same(array, rounded[1][name]):
             arrays = before[old], array, rounded[0][old], rounded[1][name]
-            items.append(ScanItem(name, [x._fa_source for x in arrays]))
-    sums = []
+            items.append(ScanItem(name, [x._fa_source for x in arrays], sums.setdefault(name, [])))
 
-    def add(_: object, region: Region, *blocks: NDArray) -> None:
+    def add(results: list[list[float]], region: Region, *blocks: NDArray) -> None:
         before, after, rounded_before, rounded_after = (widen(x).reshape(-1) for x in blocks)
         update, stored = after - before, rounded_after - rounded_before
         error = stored - update
         pairs = (update, update), (update, stored), (error, error)
-        sums.append([np.einsum("i,i", x, y, dtype=np.float64) for x, y in pairs])
+        results.append([np.einsum("i,i", x, y, dtype=np.float64) for x, y in pairs])
 
     scan(items, add)
     # Sorted, so that the timing of the threads has no effect.
-    squares, products, errors = np.sort(np.reshape(sums, (-1, 3)), axis=0).sum(axis=0)
-    return Survival(products / squares, (errors / squares) ** 0.5) if squares else None
+    totals = {name: np.sort(np.reshape(x, (-1, 3)), axis=0).sum(axis=0) for name, x in sums.items()}
+    squares, products, errors = sum(totals.values(), np.zeros(3))
+    by_layer = {name: x[1] / x[0] for name, x in totals.items() if x[0]}
+    return Survival(products / squares, (errors / squares) ** 0.5, by_layer) if squares else None
