@@ -196,6 +196,13 @@ def test_a_model_that_already_has_the_scheme_is_not_rounded_again(scheme):
     assert fa.quantize(once, "int4", group_size=32)["h.0.fc.weight_scale"].shape == (4, 4)
 
 
+def test_a_model_that_quantizes_its_activations_differently_gets_the_named_scheme():
+    static = fa.quantize(model("h.0.fc"), "fp8")
+    settings(static)["config_groups"]["group_0"]["input_activations"]["strategy"] = "tensor"
+    [group] = settings(fa.quantize(static, "fp8"))["config_groups"].values()
+    assert group["input_activations"]["strategy"] == "token"
+
+
 def test_later_changes_to_a_borrowed_input_do_not_reach_the_result():
     values = noise(4, 128)
     result, expected = fa.quantize({UP: values}, "fp8"), fa.quantize({UP: values.copy()}, "fp8")

@@ -52,7 +52,7 @@ UNLOADABLE_TYPES = _names(
 UNPACKABLE_TYPES = _names(
     "bailing_hybrid falcon falcon_mamba glm5_next gpt_bigcode kimi_linear longt5 mamba mamba2 "
     "modernbert modernbert-decoder mt5 nanochat olmo_hybrid pi05 pix2struct recurrent_gemma rwkv "
-    "siglip siglip2 t5 udop umt5"
+    "siglip siglip2 t5 udop umt5 xlstm"
 )
 # It renames modules inside the layers of these types, so a config cannot ignore a single module by
 # the name that it is stored under.

@@ -27,6 +27,7 @@ from float_array.weights.weight_map import WeightMap, as_weights
 
 DEFAULT_GROUP_SIZE = 128
 _BLOCK = 128
+_QUANTIZED_PARTS = ("weights", "input_activations")  # of a group in the config
 _MIN_SUGGESTED_SIZE = 16  # smaller groups spend too many bits on their scales
 
 
@@ -129,18 +130,23 @@ def check_options(scheme: str, group_size: int) -> None:
 
 
 def has_scheme(model: WeightMap, scheme: str, group_size: int) -> bool:
-    """Return whether a model's config says that all its quantized layers are stored in `scheme`."""
+    """Return whether a model is quantized as `quantize` would do it with `scheme`."""
     settings = settings_in(model.description.read_config())
     wanted = _settings({"dense": SCHEMES[scheme]}, group_size, [])
 
     def layouts(settings: Config) -> set[str]:
         keys = "num_bits", "type", "symmetric", "strategy", "group_size", "block_structure"
-        groups = settings["config_groups"].values()
-        return {str([(group.get("weights") or {}).get(key) for key in keys]) for group in groups}
+        return {
+            str([(group.get(part) or {}).get(key) for part in _QUANTIZED_PARTS for key in keys])
+            for group in (settings.get("config_groups") or {}).values()
+        }
 
-    is_alike = all(settings.get(key) == wanted[key] for key in ("quant_method", "format"))
-    has_layers = settings.get("config_groups") and any(x.endswith("weight_scale") for x in model)
-    return bool(is_alike and has_layers and layouts(settings) == layouts(wanted))
+    parts = {name.rpartition(".")[2] for name in model}
+    return (
+        all(settings.get(key) == wanted[key] for key in ("quant_method", "format"))
+        and parts & {"weight_scale", "weight_g_idx"} == {"weight_scale"}
+        and layouts(settings) == layouts(wanted)
+    )
 
 
 def _separate_experts(
