@@ -114,7 +114,9 @@ def outcome(fn: Callable[[], Any]) -> Any:
     return (result.dtype, result.shape, result.tobytes()) if hasattr(result, "dtype") else result
 
 
-def random_nibbles(rng: np.random.Generator, columns: int, scale: float, whole_groups: bool = False) -> bindings.Nibbles:
+def random_nibbles(
+    rng: np.random.Generator, columns: int, scale: float, whole_groups: bool = False
+) -> bindings.Nibbles:
     """Return a block of 4-bit codes with a random layout, in unaligned memory."""
     rows, size = int(rng.integers(1, 4)), int(rng.choice([1, 5, 16, 32, 128, 700]))
     skip = int(rng.choice([0, rng.integers(size)]))

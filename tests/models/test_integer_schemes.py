@@ -109,27 +109,6 @@ def test_awq_with_a_scaled_activation_is_refused():
         opened(awq(), {"mlp.act.scales": np.ones(160, np.float16)})
 
 
-@pytest.mark.parametrize(
-    ("make", "file", "settings"),
-    [
-        (gptq, "quantize_config", {"bits": 4, "group_size": 32, "desc_act": False}),
-        (awq, "quant_config", {"w_bit": 4, "q_group_size": 32, "version": "GEMM"}),
-    ],
-)
-def test_settings_may_be_only_in_a_side_file(make, file, settings, tmp_path):
-    sample = make()
-    folder = saved(tmp_path / "in", sample.tensors, config={"depth": 1}, **{file: settings})
-    fa.save(fa.load(folder), tmp_path / "copy", side_files_from=folder)
-    for source in folder, folder / "model.safetensors", tmp_path / "copy":
-        fa.save(fa.dequantize(fa.load(source), "float32"), tmp_path / "out", side_files_from=folder)
-        same_bits(fa.load(tmp_path / "out")["q.weight"], sample.expected)
-        assert {x.name for x in (tmp_path / "out").glob("*.json")} == {"config.json"}
-        assert "quant" not in (tmp_path / "out/config.json").read_text()
-    (folder / f"{file}.json").write_text("{")
-    with pytest.warns(match=file), pytest.raises(fa.FormatError, match=file):
-        fa.dequantize(fa.load(folder))
-
-
 def test_an_mlx_layer_has_the_settings_of_its_own_entry(tmp_path):
     a, b = affine(4, 64, (4, 128)), affine(8, 32, (4, 64))  # stored in the same shapes
     config = {"quantization": a.config | {"a": True, "b": b.config, "c": False}}

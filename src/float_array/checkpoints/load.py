@@ -27,7 +27,8 @@ from float_array.checkpoints.shard_index import is_index, read_index
 from float_array.errors import FormatError
 from float_array.formats.registry import format_of, read_file
 from float_array.formats.safetensors import natural_order
-from float_array.hf.quantization_files import with_separate_settings
+from float_array.hf.quantization import settings_in
+from float_array.hf.quantization_files import find_quantization_file
 from float_array.sources.base import Source
 from float_array.sources.file import FileTensor
 from float_array.storage.file import RandomAccessFile
@@ -126,8 +127,10 @@ def _load(requested: Location, mmap: bool | None, as_base: bool) -> WeightMap:
         folder=entry.location.store.real(os.path.dirname(entry.location.path)),
     )
     config, adapter_config = _configs_of(entry)
-    beside = entry.location.sibling
-    config = with_separate_settings(config, weights, lambda name: _json_or_error(beside(name)))
+    if _has_side_files(entry) and not settings_in(config):
+        beside = entry.location.sibling
+        found = find_quantization_file(weights, lambda x: _warn_if_error(_json_or_error(beside(x))))
+        weights.description = weights.description._replace(quantization_file=found)
     return with_description(weights, config, adapter_config)
 
 
@@ -177,14 +180,21 @@ def _modules_with_weights(folder: Location) -> SkippedEntries:
     )
 
 
+def _has_side_files(entry: _Entry) -> bool:
+    """Return whether the configs beside a checkpoint are known to describe that checkpoint.
+
+    A file with a nonstandard name may have nothing to do with them, unless its folder was loaded.
+    """
+    return entry.folder is not None or bool(library_name(os.path.basename(entry.location.path)))
+
+
 def _configs_of(entry: _Entry) -> tuple[Any, Any]:
     """Return the contents of a checkpoint's config.json and adapter_config.json.
 
     Each result is None if there is no such config, or a FormatError if it cannot be read.
     """
     name, config, adapter_config = os.path.basename(entry.location.path), entry.config, None
-    # A file with a nonstandard name may have nothing to do with the config beside it.
-    if entry.folder is None and library_name(name):
+    if entry.folder is None and _has_side_files(entry):
         config = _json_or_error(entry.location.sibling(CONFIG))
     if library_name(name) == filenames.ADAPTER_FILE or name.endswith(".delta"):
         adapter_config = _json_or_error(entry.location.sibling(ADAPTER_CONFIG))

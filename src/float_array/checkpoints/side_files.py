@@ -345,7 +345,18 @@ def _write_config(
         if is_requested or found is None or "model_type" in config:
             config = corrected_config(config, weights, entries, can_read)
         folder.write(CONFIG, config := with_entries(config, entries))
+    if folder.is_model and not settings_in(config):
+        _write_quantization_file(folder, weights)
     _correct_other_configs(folder, weights, config or {})
+
+
+def _write_quantization_file(folder: _PlannedFolder, weights: WeightMap) -> None:
+    """Plan to write the side file that has a model's quantization settings, unless it is copied."""
+    name, content = weights.description.quantization_file or ("", None)
+    # An existing params.json also describes the architecture, so it is never replaced.
+    is_there = folder.has(name) if name == MISTRAL_CONFIG else folder.is_planned(name)
+    if isinstance(content, dict) and not is_there and not is_unquantized({}, weights):
+        folder.write(name, content)
 
 
 def _chosen_config(

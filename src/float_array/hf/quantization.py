@@ -10,7 +10,7 @@ from collections.abc import Collection
 from typing import Any, NamedTuple
 
 from float_array._runtime.messages import quoted, warn
-from float_array.errors import DTypeError
+from float_array.errors import DTypeError, FormatError
 from float_array.weights.scales import holds_codes, schemes_by_codes
 from float_array.weights.weight_map import WeightMap
 
@@ -43,26 +43,76 @@ def settings_in(config: Any) -> dict[str, Any]:
     for section in sections:
         for key in CONFIG_KEYS:
             if isinstance(section, dict) and (entry := section.get(key)):
-                settings = entry if isinstance(entry, dict) else {"quant_method": entry}
-                method = _method_of(settings) or key
-                if method == "mlx" and isinstance(section.get("quantization"), dict):
-                    settings = section["quantization"]  # only this copy has each layer's settings
+                # MLX reads only this entry. Another may be left from the model that it converted.
+                if (
+                    isinstance(own := section.get("quantization"), dict)
+                    and _method_of(own) == "mlx"
+                ):
+                    entry = own
+                settings = _normalized(
+                    entry if isinstance(entry, dict) else {"quant_method": entry}
+                )
                 if _EXPERT_DTYPE in section:
                     settings = {_EXPERT_DTYPE: section[_EXPERT_DTYPE]} | settings
-                return settings | {"quant_method": method}
+                return settings | {"quant_method": _method_of(settings) or key}
     return {}
+
+
+def settings_in_file(content: Any) -> dict[str, Any]:
+    """Return the quantization settings in the contents of a side file, or an empty dict.
+
+    The file either has the settings as an entry, as config.json does, or consists of them.
+    """
+    if not isinstance(content, dict):
+        return {}
+    method = _method_of(content)
+    if method == "mlx" or (method is None and "bits" in content):  # MLX has no such file
+        content, method = content | {"quant_method": "gptq"}, "gptq"
+    settings = settings_in({CONFIG_KEYS[0]: content} if method else content)
+    only_kv_cache = settings.get("quant_method") == "modelopt" and not settings.get("quant_algo")
+    return {} if only_kv_cache else settings
+
+
+def settings_of(weights: WeightMap) -> dict[str, Any]:
+    """Return a model's quantization settings, from its config or else from a side file.
+
+    Raises FormatError if the file that has the settings could not be read.
+    """
+    if settings := settings_in(weights.description.read_config()):
+        return settings
+    _, content = weights.description.quantization_file or ("", None)
+    if isinstance(content, FormatError):
+        raise FormatError(*content.args)
+    return settings_in_file(content)
+
+
+def _normalized(settings: dict[str, Any]) -> dict[str, Any]:
+    """Return a quantization config with the usual entries added for those that a maker renames."""
+    if isinstance(nested := settings.get("quantization"), dict) and "quant_algo" in nested:
+        return nested | settings  # ModelOpt's hf_quant_config.json, copied into config.json
+    if "block_size_out" in settings:  # Mistral
+        block = [settings["block_size_out"], settings.get("block_size_in")]
+        return {"weight_block_size": block} | settings if any(block) else settings
+    if "w_bit" in settings:  # early versions of AutoAWQ
+        return {
+            "bits": settings["w_bit"],
+            "group_size": settings.get("q_group_size", 128),
+        } | settings
+    return settings
 
 
 def _method_of(settings: dict[str, Any]) -> str | None:
     """Return the method that a quantization config names, or that its other entries imply."""
     if isinstance(method := settings.get("quant_method"), str):
-        return method.lower()
+        # Some releases name a backend of their server, such as "modelopt_fp4".
+        return "modelopt" if method.lower().startswith("modelopt_") else method.lower()
     if settings.get("load_in_8bit") or settings.get("load_in_4bit"):
         return "bitsandbytes"
-    if settings.get("qformat_weight") == "fp8_e4m3":  # in Mistral's params.json
-        return "fp8"
-    if "quant_algo" in settings:
-        return "modelopt"
+    if isinstance(kind := settings.get("qformat_weight"), str):  # in Mistral's params.json
+        return "fp8" if kind == "fp8_e4m3" else kind
+    implied = {"quant_algo": "modelopt", "w_bit": "awq", "zero_point": "awq", "desc_act": "gptq"}
+    if key := next(filter(settings.__contains__, implied), None):
+        return implied[key]
     return "mlx" if "bits" in settings and "group_size" in settings else None
 
 
@@ -78,7 +128,9 @@ def without_settings(config: dict[str, Any]) -> dict[str, Any]:
 
 
 def _configured_scheme(weights: WeightMap) -> str | None:
-    return settings_in(weights.description.read_config()).get("quant_method")
+    _, content = weights.description.quantization_file or ("", None)
+    settings = settings_in(weights.description.read_config()) or settings_in_file(content)
+    return settings.get("quant_method")
 
 
 def quantization_of(weights: WeightMap) -> Quantized | None:

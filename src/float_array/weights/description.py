@@ -35,6 +35,9 @@ class Description(NamedTuple):
             name.
         adapted: The names of the tensors that an adapter has changed.
         trained_files: Side files that came with an applied adapter, such as its tokenizer, by name.
+        quantization_file: The name and the contents of the side file that has the quantization
+            settings, if config.json has none. If that file could not be read, the contents are the
+            FormatError that says why.
     """
 
     config: Any = None
@@ -46,6 +49,7 @@ class Description(NamedTuple):
     former_names: Mapping[str, str] = MappingProxyType({})
     adapted: frozenset[str] = frozenset()
     trained_files: Mapping[str, bytes] = MappingProxyType({})
+    quantization_file: tuple[str, Any] | None = None
 
     def read_config(self) -> Any:
         """Return the config, or None if the model has none. Reads no file.
@@ -72,6 +76,7 @@ class Description(NamedTuple):
             former_names={**self.former_names, **other.former_names},
             adapted=self.adapted | other.adapted,
             trained_files=self.trained_files or other.trained_files,
+            quantization_file=self.quantization_file or other.quantization_file,
         )
 
     def to_state(self) -> dict[str, Any]:

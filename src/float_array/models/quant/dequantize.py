@@ -10,7 +10,13 @@ from float_array._runtime.messages import quoted
 from float_array.base.dtypes import DType
 from float_array.errors import DTypeError
 from float_array.hf.config import model_dtype, with_config
-from float_array.hf.quantization import METADATA_KEY, quantization_of, settings_in, without_settings
+from float_array.hf.quantization import (
+    METADATA_KEY,
+    quantization_of,
+    settings_in,
+    settings_of,
+    without_settings,
+)
 from float_array.kernels.casts import floating_dtype
 from float_array.models.quant.layer import unsupported
 from float_array.models.quant.schemes import find_layers
@@ -75,7 +81,8 @@ def dequantize(weights: Any, dtype: Any = "bfloat16", *, config: Any = None) -> 
         rest = without_settings(model_config) if isinstance(model_config, dict) else {}
         given = config if settings_in(config) else {"quantization_config": config}
         model = with_config(model, rest | given)
-    settings = settings_in(model.description.read_config())
+        model.description = model.description._replace(quantization_file=None)
+    settings = settings_of(model)
     scheme, code_names = quantization_of(model) or ("", [])
     layers = {layer.stored[0]: layer for layer in find_layers(model)}
     dropped = {name for name in model if layers and _COMFYUI_MARKER.search(name)}
@@ -101,6 +108,7 @@ def dequantize(weights: Any, dtype: Any = "bfloat16", *, config: Any = None) -> 
         elif name not in dropped and not ((settings or layers) and _KV_CACHE_SCALE.search(name)):
             items.append((name, array))
     result = model._derive(items)
+    result.description = result.description._replace(quantization_file=None)
     if layers:
         result.metadata.pop(METADATA_KEY, None)
     is_readable = isinstance(model_config, dict)

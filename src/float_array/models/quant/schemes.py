@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from float_array._runtime.messages import format_list
-from float_array.hf.quantization import quantization_of, settings_in
+from float_array.hf.quantization import quantization_of, settings_of
 from float_array.models.quant import (
     awq,
     bitsandbytes,
@@ -54,7 +54,7 @@ def find_layers(weights: WeightMap) -> list[Layer]:
         ShapeError: The tensors of a layer are incomplete, or their shapes do not fit together.
         FormatError: The config is malformed.
     """
-    settings = settings_in(weights.description.read_config())
+    settings = settings_of(weights)
     method = settings.get("quant_method")
     if not (decoders := [x for x in DECODERS if method in x.methods]):
         known = dict.fromkeys(name for x in DECODERS for name in x.methods if name)
