@@ -147,6 +147,7 @@ def test_models_that_their_library_could_not_load_are_refused():
         (gpt2, "Conv1D"),
         (model("h.0.attn.c_proj", model_type="gpt2"), "Conv1D"),
         (model("h.0.fc", text_config={"model_type": "llama4_text"}), "llama4_text"),
+        (model("h.0.fc", model_type="nomic_bert"), "nomic_bert"),
         (model("h.0.fc", _diffusers_version="1"), "diffusers"),
     ]:
         with pytest.raises(fa.DTypeError, match=reason):

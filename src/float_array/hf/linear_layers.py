@@ -45,14 +45,15 @@ _CONV1D_TYPES = {"gpt2", "gpt-sw3", "openai-gpt", "imagegpt", "decision_transfor
 UNLOADABLE_TYPES = _names(
     "cosmos3_omni dinov2 dinov2_with_registers ergo gradium_phonon_tts gte hrm_text "
     "inkling2_loop_text inkling2_text inkling_mm_model jina_embeddings_v3 lara_mini llama4_text "
-    "minimax_m3_vl molmo2 molmo3 nomic_bert param2moe sapiens2 sarvam_moe tipsv2_vision_model"
+    "minimax_m3_vl molmo2 molmo3 nomic_bert param2moe qianfan_ocr sapiens2 sarvam_moe "
+    "tipsv2_vision_model"
 )
 # It cannot load models of these types if their layers are packed into integers. Most of them read
 # each layer's `weight` as they are initialized, and a packed layer has none.
 UNPACKABLE_TYPES = _names(
-    "bailing_hybrid falcon falcon_mamba glm5_next gpt_bigcode kimi_linear longt5 mamba mamba2 "
-    "modernbert modernbert-decoder mt5 nanochat olmo_hybrid pi05 pix2struct recurrent_gemma rwkv "
-    "siglip siglip2 t5 udop umt5 xlstm"
+    "bailing_hybrid falcon falcon_mamba glm5_next gpt_bigcode kimi_linear kosmos-2 longt5 mamba "
+    "mamba2 modernbert modernbert-decoder mt5 nanochat olmo_hybrid ovis2_5 pi05 pix2struct "
+    "recurrent_gemma rwkv siglip siglip2 step3p7 t5 udop umt5 xlstm"
 )
 # It renames modules inside the layers of these types, so a config cannot ignore a single module by
 # the name that it is stored under.
