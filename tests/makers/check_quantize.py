@@ -1,39 +1,73 @@
-"""SmolLM2, quantized by us and by llmcompressor. `make test-makers` runs this file."""
+"""SmolLM2, quantized by us and by llmcompressor. `make test-makers` runs this file.
 
-import math
-from pathlib import Path
+Both choose the same scales. llmcompressor rounds each quotient of a value and its scale to bfloat16
+before it rounds it to a code, so some of its codes are not the nearest ones.
+"""
 
+from pydoc_data.topics import topics
+
+import ml_dtypes
+import numpy as np
 import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+import float_array as fa
 from float_array.cli.main import main
 from float_array.models.quant.quantize import SCHEMES
-from tests.makers.llmcompressor_peer import MODEL, command, model_free_ptq, squared_error
-from tests.support import model_folder
+from tests.makers import llmcompressor_peer as peer
+from tests.support import model_folder, same_bits
 
-TEXT = Path(__file__).parents[2] / "docs" / "architecture.md"
-WINDOWS, LENGTH = 4, 512
+pytestmark = pytest.mark.timeout(900)
+
+WINDOWS, LENGTH = 16, 128
 
 
-def perplexity(folder):
-    tokens = AutoTokenizer.from_pretrained(folder)(TEXT.read_text(), return_tensors="pt").input_ids
-    model, info = AutoModelForCausalLM.from_pretrained(folder, output_loading_info=True)
+@pytest.fixture(scope="module", params=SCHEMES)
+def quantized(request, tmp_path_factory):
+    """The scheme, and the folders of the source, of our result and of llmcompressor's."""
+    scheme, source = request.param, model_folder(peer.MODEL)
+    folder = tmp_path_factory.mktemp(scheme)
+    assert main(peer.command(source, folder / "ours", scheme)) == 0
+    peer.model_free_ptq(source, folder / "theirs", scheme)
+    return scheme, source, folder / "ours", folder / "theirs"
+
+
+def losses(folder):
+    """Return the mean loss on each of some passages of Python's language reference."""
+    tokenizer = AutoTokenizer.from_pretrained(folder)
+    tokens = tokenizer("\n".join(topics.values()), return_tensors="pt").input_ids[0]
+    windows = tokens.unfold(0, LENGTH, LENGTH)
+    windows = windows[:: len(windows) // WINDOWS][:WINDOWS]
+    model, info = AutoModelForCausalLM.from_pretrained(
+        folder, dtype=torch.float32, output_loading_info=True
+    )
     assert not any(info.values()), info
     with torch.no_grad():
-        windows = tokens[0, : WINDOWS * LENGTH].reshape(WINDOWS, 1, LENGTH)
-        return math.exp(sum(model(x, labels=x).loss.item() for x in windows) / WINDOWS)
+        pairs = zip(model(windows).logits, windows, strict=True)
+        return np.array([torch.nn.functional.cross_entropy(x[:-1], y[1:]).item() for x, y in pairs])
 
 
-@pytest.mark.timeout(900)
-@pytest.mark.parametrize("scheme", SCHEMES)
-def test_the_perplexity_is_at_most_a_percent_above_llmcompressors(scheme, tmp_path):
-    source, folders = model_folder(MODEL), [tmp_path / "ours", tmp_path / "theirs"]
-    assert main(command(source, folders[0], scheme)) == 0
-    model_free_ptq(source, folders[1], scheme)
-    errors, (ours, theirs) = [squared_error(source, x) for x in folders], map(perplexity, folders)
-    print(
-        f"{scheme}: perplexity {ours:.3f} and {theirs:.3f}, errors {errors[0]:.1f} {errors[1]:.1f}"
-    )
-    assert errors[0] <= errors[1]
-    assert ours <= 1.01 * theirs  # with int4, ours is lower by more than a percent
+def test_the_scales_are_llmcompressors_and_the_error_is_no_larger(quantized):
+    scheme, source, *folders = quantized
+    ours, theirs = map(fa.load, folders)
+    for name in ours.select("*_scale"):
+        same_bits(ours[name], theirs[name])
+    assert peer.squared_error(source, folders[0]) <= peer.squared_error(source, folders[1])
+    if scheme == "int4":
+        name = "model.layers.7.mlp.up_proj.weight"
+        scales = ours[f"{name}_scale"].data().astype(np.float32).repeat(peer.GROUP_SIZE, axis=1)
+        quotients = fa.load(source)[name].data().astype(np.float32) / scales
+        for weights, dtype in (ours, np.float32), (theirs, ml_dtypes.bfloat16):
+            codes = np.rint(quotients.astype(dtype).astype(np.float32)).clip(-8, 7)
+            assert (fa.dequantize(weights, "float32")[name].data() == codes * scales).all()
+
+
+def test_the_perplexity_is_within_a_percent_of_llmcompressors_or_within_its_noise(quantized):
+    scheme, _, *folders = quantized
+    ours, theirs = map(losses, folders)
+    gap, noise = (ours - theirs).mean(), (ours - theirs).std(ddof=1) / WINDOWS**0.5
+    print(f"{scheme}: {np.exp(ours.mean()):.3f}, {np.exp(theirs.mean()):.3f} +- {noise:.2%}")
+    # The codes that differ change a passage's perplexity in either direction, by about 9% for int4
+    # and 2.5% for fp8. This little text therefore cannot show a gap of a percent for those two.
+    assert abs(gap) <= max(np.log(1.01), 2 * noise)
