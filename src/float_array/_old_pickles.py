@@ -9,6 +9,7 @@ from functools import partial
 from types import ModuleType
 
 from float_array.arrays import base
+from float_array.sources.foreign import protocol
 
 _REMOVED_MODULES = """
     _runtime.turns
@@ -55,3 +56,4 @@ for _name in (f"float_array.{name}" for name in _REMOVED_MODULES.split()):
     sys.modules[_name] = ModuleType(_name)
     vars(sys.modules[_name])["__getattr__"] = partial(_find, _name)
 vars(base)["restore"] = base._restore_array
+vars(protocol)["FloatArray"] = protocol.SupportsData

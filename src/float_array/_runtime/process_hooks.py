@@ -69,6 +69,15 @@ def _before_fork() -> None:
         time.sleep(0.005)
 
 
+# One item for each fork. A fork overlaps with a period if the number of started forks at its end
+# exceeds the number of finished forks at its start.
+started_forks: list[None] = []
+finished_forks: list[None] = []
+on_fork(
+    before=lambda: started_forks.append(None),
+    after_in_parent=lambda: finished_forks.append(None),
+    after_in_child=lambda: finished_forks.extend(started_forks[len(finished_forks) :]),
+)
 on_fork(before=_before_fork, after_in_child=_reset)
 
 

@@ -21,25 +21,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from float_array._runtime.process_hooks import after_fork
+from float_array._runtime.process_hooks import after_fork, finished_forks, started_forks
 from float_array.base.dtypes import NDArray
-from float_array.kernels.memory import Memory, address_of
+from float_array.kernels.memory import Memory, address_of, memory_of
 from float_array.storage.mmap import Mapped, ProcFd, map_bytes
 from float_array.storage.shm.segment import Segment, SegmentRef, explain_out_of_memory
 from float_array.system.memory import has_private_pages, make_private, map_shared, unmap
-from float_array.system.process import descriptor_path, on_fork
+from float_array.system.process import descriptor_path
 
 _BYTE = np.dtype(np.uint8)
-
-# One item for each fork. A fork overlaps with a period if the number of started forks at its end
-# exceeds the number of finished forks at its start.
-_started_forks: list[None] = []
-_finished_forks: list[None] = []
-on_fork(
-    before=lambda: _started_forks.append(None),
-    after_in_parent=lambda: _finished_forks.append(None),
-    after_in_child=lambda: _finished_forks.extend(_started_forks[len(_finished_forks) :]),
-)
 
 
 def map_writable(segment: Segment, size: int) -> NDArray:
@@ -86,7 +76,7 @@ class RecycledSegment(SegmentRef):
         """Start a new use of a segment that is new or free."""
         lease = Lease(self)
         self._lease, self._forks_at_lock = weakref.ref(lease), None
-        self._forks_at_lease = len(_finished_forks)
+        self._forks_at_lease = len(finished_forks)
         self.uses, self.leased_at = self.uses + 1, time.monotonic()
         return lease
 
@@ -106,7 +96,7 @@ class RecycledSegment(SegmentRef):
         """
         if (locked := self._locked()) is None and (segment := super().descriptor()) is not None:
             if self._forks_at_lock is None:
-                self._forks_at_lock = len(_finished_forks)
+                self._forks_at_lock = len(finished_forks)
             try:
                 locked = Segment(os.open(descriptor_path(segment.fd), os.O_RDONLY))
             except OSError:  # there is no /proc, so the values will be copied
@@ -117,7 +107,7 @@ class RecycledSegment(SegmentRef):
 
     def has_readers(self) -> bool:
         """Return whether another process or mapping has locked the segment for its own use."""
-        if self._forks_at_lock is not None and len(_started_forks) > self._forks_at_lock:
+        if self._forks_at_lock is not None and len(started_forks) > self._forks_at_lock:
             return False  # a forked child may have inherited the lock without knowing of it
         # A lock is taken only during a lease, so an answer of False after the lease is final.
         use, is_over, segment = self.uses, self._lease() is None, self._segment()
@@ -133,7 +123,7 @@ class RecycledSegment(SegmentRef):
 
     def is_retired(self) -> bool:
         """Return whether the segment can never be refilled."""
-        return len(_started_forks) > self._forks_at_lease or self._segment() is None
+        return len(started_forks) > self._forks_at_lease or self._segment() is None
 
     def shared_mapping(self) -> NDArray:
         """Return the retained mapping through which this process fills and reads the segment."""
@@ -176,6 +166,11 @@ class Lease:
         memory = Mapped(address_of(mapping), (mapping, self, owner), frozen)
         memory.origin = self.segment if frozen else None
         return memory
+
+
+def is_leased(values: NDArray) -> bool:
+    """Return whether a frozen ndarray keeps a recycled segment from being refilled."""
+    return isinstance(getattr(memory_of(values), "origin", None), RecycledSegment)
 
 
 class Recycler:

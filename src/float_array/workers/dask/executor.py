@@ -18,10 +18,12 @@ from float_array._runtime.pool import pool, register_exit_wait, unfinished
 from float_array.base.dtypes import NDArray
 from float_array.base.spec import Spec
 from float_array.errors import DTypeError, PendingError
+from float_array.kernels.memory import copy_of
 from float_array.sources.base import BLOCK_SIZE, ReadHints, Source, WholeSource, owned
 from float_array.sources.materialize import values_of, values_of_all
 from float_array.sources.view_ops import ViewOp, shape_proxy
 from float_array.sources.views import apply_view
+from float_array.storage.shm.recycling import is_leased
 from float_array.storage.shm.segment import MIN_SHARED_BYTES
 from float_array.workers.arguments import Arguments, call_with, name_of
 from float_array.workers.containers import with_private_arrays
@@ -256,6 +258,8 @@ class DaskExecutor(Executor):
                 if location := array.location() if on_cluster else self._sent.get(key_of(array)):
                     future, steps = location
                     arrays[i] = Reference(inputs.setdefault(future, len(inputs)), steps)
+                else:
+                    arrays[i] = _without_lease(array)
         return arrays, list(inputs)
 
     def _is_on_cluster(self, array: Source) -> bool:
@@ -273,7 +277,7 @@ class DaskExecutor(Executor):
         remote = [x for x in sources if x.hints.is_remote]
         if sum(x.nbytes for x in sources) < MIN_SHARED_BYTES and not remote:
             return
-        local = Opaque([None if x.hints.is_remote else x for x in sources])
+        local = Opaque([None if x.hints.is_remote else _without_lease(x) for x in sources])
         # Unlike scattered data, the result of a task is restored if its worker is lost.
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Sending large graph")
@@ -281,6 +285,15 @@ class DaskExecutor(Executor):
             future = self._client.submit(_weights, local, by_reference, pure=False)
         for position, (key, _) in enumerate(new.values()):
             self._sent.set(key, (future, [(getitem, position)]))
+
+
+def _without_lease(source: Source) -> Source:
+    """Return `source`, or a copy of it if it occupies a reusable buffer, as a `BufferPool`'s do.
+
+    A Dask client keeps its recent messages in a log, so the buffer would not return to its pool.
+    """
+    values = source.cached
+    return owned(copy_of(values)) if values is not None and is_leased(values) else source
 
 
 def _weights(local: Opaque, remote: LazyPickle) -> Opaque:
