@@ -1,12 +1,16 @@
 import gc
 import itertools
 import os
+import signal
 
 import pytest
 
 from tests.storage.servers import Server
 
 _runs = itertools.count()
+
+# A shell makes its background jobs ignore Ctrl-C, and the tests' processes would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(scope="module", autouse=True)

@@ -20,7 +20,11 @@ def start(*options):
 
 
 def clean_output(process):
-    out, errors = process.communicate(timeout=3 * PATIENCE)
+    try:
+        out, errors = process.communicate(timeout=3 * PATIENCE)
+    except subprocess.TimeoutExpired:
+        os.killpg(process.pid, signal.SIGKILL)
+        raise
     assert (process.returncode, errors) == (0, "")
     with pytest.raises(ProcessLookupError):  # no worker is left
         os.killpg(process.pid, 0)

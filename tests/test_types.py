@@ -3,6 +3,7 @@
 import inspect
 import json
 import operator
+import ssl
 import subprocess
 import sys
 import typing
@@ -18,6 +19,8 @@ from tests.support import ROOT
 USAGE = "tests/typed_usage.py"
 MODULES = [fa, fa.ops, fa.training, float_array.typing]
 PUBLIC = [getattr(module, name) for module in MODULES for name in module.__all__]
+# Signatures name these in strings, because importing them is slow.
+IMPORTED_LATE = {"SSLContext": ssl.SSLContext, "Server": float_array.typing.Server}
 
 
 def classes_in(hint):
@@ -44,7 +47,7 @@ def test_every_class_in_a_public_signature_is_public():
         if str(getattr(fn, "__module__", "")).startswith("float_array")
         and hasattr(fn, "__annotations__")
         if not (id(thing) in made_by_us and fn is thing.__init__)
-        for hint in typing.get_type_hints(fn).values()
+        for hint in typing.get_type_hints(fn, localns=IMPORTED_LATE).values()
         for kind in classes_in(hint)
         if kind.__module__.startswith("float_array")
     }

@@ -476,6 +476,8 @@ def test_a_dask_cluster_gets_every_frame_and_returns_the_buffers():
             for number in range(6)
         ]
         assert [set(out.data().flat) for out in outs] == [{-number} for number in range(6)]
+        rows = [fa.submit(np.max, filled(pool, n)[:2], executor=executor) for n in range(6)]
+        assert [row.result() for row in rows] == list(range(6))
 
 
 def test_without_proc_the_frames_are_sent_by_value(monkeypatch, processes):
