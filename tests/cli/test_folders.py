@@ -116,8 +116,17 @@ def test_a_merge_names_what_it_takes_from_the_first_and_refuses_another_vocabula
         assert not os.path.exists(new)
 
 
+def test_int8_weights_of_bitsandbytes_are_dequantized_with_the_maximum_of_each_row(run):
+    fa.save({"q.weight": np.int8([[127, -1], [3, -127]]), "q.SCB": np.float32([254, 63.5])}, "q")
+    assert run("convert q out --dtype float32").status == 0
+    out = fa.load("out")
+    assert list(out) == ["q.weight"]
+    np.testing.assert_allclose(out["q.weight"].data(), [[254, -2], [1.5, -63.5]], rtol=1e-6)
+
+
 def test_weights_that_cannot_be_dequantized_are_only_copied(run):
-    fa.save({"q.weight": np.ones((2, 2), np.int8), "q.SCB": np.float32([2, 2])}, "q")
+    layer = {"q.weight": np.ones((2, 2), np.int8), "q.SCB": np.float32([2, 2])}
+    fa.save(layer | {"q.weight_format": np.array(2, np.uint8)}, "q")  # a GPU's tiled layout
     for line in ("convert q out --dtype float32", "convert q out --dtype half --select *t"):
         assert run(line).is_error("quantized", '"q.weight"')
     assert run("merge q q -o out").is_error("quantized")
