@@ -1,5 +1,6 @@
 import json
 import pickle
+from concurrent.futures import ThreadPoolExecutor
 
 import ml_dtypes
 import numpy as np
@@ -8,7 +9,7 @@ import pytest
 import float_array as fa
 from float_array.hf.config import with_config
 from float_array.models.quant.quantize import SCHEMES
-from tests.support import run_python, same_bits
+from tests.support import PATIENCE, run_python, same_bits, same_weights
 
 UP = "model.layers.0.mlp.up_proj.weight"
 DTYPES = [ml_dtypes.bfloat16, np.float16, np.float32, np.float64]
@@ -292,3 +293,27 @@ def test_transformers_loads_the_right_values(model_type, class_name, schemes, ig
     plain.save_pretrained(tmp_path / "plain", save_original_format="qwen3_5" not in model_type)
     for scheme in schemes:
         check_loads(type(plain), tmp_path, scheme, ignore=ignore)
+
+
+@pytest.mark.parametrize("scheme", SCHEMES)
+def test_pending_weights_are_quantized_and_dequantized_without_blocking(scheme):
+    ready = fa.WeightMap({UP: noise(130, 256), "model.norm.weight": noise(256)})
+    quantized = fa.quantize(ready, scheme)
+    for weights, call in [
+        (ready, lambda x: fa.quantize(x, scheme)),
+        (ready, lambda x: fa.dequantize(fa.quantize(x, scheme))),
+        (quantized, fa.dequantize),
+    ]:
+        # `dequantize` is documented to block for the tensor that holds a layer's shape.
+        promises = {k: fa.promise(x) for k, x in weights.items() if not k.endswith("_shape")}
+        pending = fa.WeightMap(dict(weights) | {k: x for k, (x, _) in promises.items()})
+        with ThreadPoolExecutor(1) as thread:
+            try:
+                given = with_config(pending, weights.description.config)
+                result = thread.submit(call, given).result(PATIENCE)
+                assert not result.done()
+            finally:
+                for name, (_, writer) in promises.items():
+                    writer.buffer[...] = weights[name].data()
+                    writer.finish()
+        same_weights(result, call(weights))
