@@ -3,7 +3,7 @@ from concurrent.futures import CancelledError
 
 import pytest
 
-from float_array._runtime.cell import Cell, join, joined, ready
+from float_array._runtime.cell import Cell, Failure, join, joined, ready
 from tests.support import PATIENCE
 
 
@@ -93,3 +93,8 @@ def test_a_reader_that_abandons_a_join_leaves_no_callback():
     with joined([cell]) as own:
         assert not own.done
     assert not cell._callbacks
+
+
+def test_a_failure_whose_construction_was_interrupted_is_dropped_silently(caplog):
+    Failure.__new__(Failure).report()
+    assert not caplog.records

@@ -17,7 +17,7 @@ def test_the_run_catches_a_save_that_stays_on_the_main_thread(tmp_path):
         from stress import interrupts
 
         save.run_shielded = lambda fn, *args: fn(*args)
-        interrupts._PATIENCE = 2
+        interrupts._TIMEOUT = 10
         interrupts.try_call("save", 5000, 1)
     """
     errors = run_python(code, ROOT, cwd=tmp_path, check=False).stderr

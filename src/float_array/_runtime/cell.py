@@ -54,7 +54,7 @@ class Failure:
         return self.error.with_traceback(self.traceback)
 
     def report(self) -> None:
-        if not self.seen:
+        if not getattr(self, "seen", True):  # Ctrl-C may have interrupted `__init__`
             log.error("Background work failed, and nobody read its result.", exc_info=self.read())
 
     __del__ = report
