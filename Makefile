@@ -47,7 +47,7 @@ test-native: $(VENV)/.dev
 # The variables stop bitsandbytes from looking for a kernel on the hub, and torch from compiling.
 test-makers: $(VENV)/.dev
 	$(PYTHON) -m venv .venv-llmcompressor
-	.venv-llmcompressor/bin/python -m pip install --quiet --editable . -r $(MAKERS)/requirements-llmcompressor.txt
+	.venv-llmcompressor/bin/python -m pip install --quiet --no-compile --editable . -r $(MAKERS)/requirements-llmcompressor.txt
 	.venv-llmcompressor/bin/python -m pytest -q $(MAKERS)/check_llmcompressor_floats.py
 	$(BIN)/python -m pytest -q $(MAKERS)/check_quantize.py $(MAKERS)/check_quantized_families.py
 	$(PYTHON) -m venv .venv-makers
