@@ -75,8 +75,7 @@ class TaskGroup:
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         try:
             if error is None:
-                for cell in self._unfinished():
-                    cell.block()
+                self._wait()
         except BaseException as interruption:
             error = interruption
             raise
@@ -84,8 +83,7 @@ class TaskGroup:
             try:
                 if error is not None:
                     self.cancel()
-                    for cell in self._unfinished():
-                        cell.block()
+                    self._wait()
             finally:
                 self._close(raise_unread=error is None)
 
@@ -106,6 +104,10 @@ class TaskGroup:
                     await await_shielded(self._wait_async)
             finally:
                 self._close(raise_unread=error is None)
+
+    def _wait(self) -> None:
+        for cell in self._unfinished():
+            cell.block()
 
     async def _wait_async(self) -> None:
         for cell in self._unfinished():
