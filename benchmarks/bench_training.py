@@ -12,7 +12,7 @@ from threadpoolctl import threadpool_info, threadpool_limits
 
 import float_array as fa
 from benchmarks.harness import Row, race
-from float_array.system.process import CORES
+from float_array.system import CORES
 from float_array.training import (
     SGD,
     Adam,

@@ -29,7 +29,7 @@ import numpy as np
 
 import float_array as fa
 from float_array._runtime.pool import Pool, wait_for_unfinished
-from float_array.system.process import CORES
+from float_array.system import CORES
 from float_array.training import SGD, Network, Schedule, Task, TaskKind, dense, squared_error
 
 FULL_COUNT = 10_000  # interrupted calls; a tenth as many forks are added

@@ -120,8 +120,8 @@ def platform_uses(tree):
 
 def test_only_the_system_package_makes_calls_that_differ_by_platform():
     found = {module: set(platform_uses(tree)) for module, tree in MODULES.items()}
-    assert {"fcntl", "os.pwrite", "os.O_DSYNC"} <= found["float_array.system.files"]
-    assert {"libc", "/proc/self/pagemap", "sys.platform"} <= found["float_array.system.memory"]
+    assert {"fcntl", "os.pwrite", "os.O_DSYNC"} <= found["float_array.system.posix"]
+    assert {"libc", "/proc/self/mountinfo"} <= found["float_array.system.linux"]
     outside = {name: uses for name, uses in found.items() if uses and ".system." not in name}
     assert not outside
 

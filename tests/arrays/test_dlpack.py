@@ -117,7 +117,7 @@ def test_torch_writing_through_an_alias_neither_crashes_nor_changes_a_file(tmp_p
     run_python(
         """
         import mmap, pyarrow, torch
-        from float_array.system import memory
+        from float_array.system.shm import linux as memory
 
         with open("x.npy") as file:
             mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)

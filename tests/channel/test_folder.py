@@ -11,7 +11,7 @@ import pytest
 
 import float_array as fa
 from float_array.cli.main import main
-from float_array.storage.local_store import RenameCommitter
+from float_array.storage.local_commit import RenameCommitter
 from tests.channel.samples import check, check_newest, publish, weights_of
 from tests.storage.toys import Bucket, register
 from tests.support import PATIENCE, same_weights

@@ -14,7 +14,7 @@ import torch
 import float_array as fa
 from float_array.frameworks.torch import cuda_upload
 from float_array.sources.foreign import cuda
-from float_array.system.process import CORES
+from float_array.system import CORES
 from tests.frameworks.gpus import ModelGpu, RealGpu
 from tests.frameworks.tensors import DTYPES, holds, random_bits, tensor_of
 from tests.support import PATIENCE, file_tensor, random_view, same_bits

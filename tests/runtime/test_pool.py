@@ -7,7 +7,7 @@ import pytest
 
 import float_array as fa
 from float_array._runtime.pool import SIZE
-from float_array.system.process import CORES
+from float_array.system import CORES
 from float_array.training import SGD, Network, dense, squared_error
 from tests.support import PATIENCE, run_python
 

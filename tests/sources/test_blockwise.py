@@ -9,7 +9,7 @@ import pytest
 
 import float_array as fa
 from float_array.sources.base import BLOCK_SIZE
-from float_array.system.process import CORES
+from float_array.system import CORES
 from tests.sources.recorded import counting, recorded
 from tests.support import PATIENCE, eventually, same_bits
 

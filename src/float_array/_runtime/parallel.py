@@ -7,7 +7,7 @@ from itertools import chain, islice
 from typing import Any, TypeVar
 
 from float_array._runtime.cancel_scope import CancelScope, check_cancelled
-from float_array.system.process import CORES
+from float_array.system import CORES
 
 T = TypeVar("T")
 _END: Any = object()

@@ -22,7 +22,7 @@ from queue import Empty, SimpleQueue
 from typing import Any
 
 from float_array._runtime.process_hooks import HAS_GIL, after_fork, at_exit
-from float_array.system.process import CORES
+from float_array.system import CORES
 
 # A few more threads than cores, since some work waits on a disk or a network.
 SIZE = CORES + 4

@@ -9,7 +9,7 @@ from traceback import walk_stack
 from types import FrameType
 from typing import TypeVar
 
-from float_array.system.process import on_fork
+from float_array.system import on_fork
 
 Hook = TypeVar("Hook", bound=Callable[[], object])
 

@@ -34,7 +34,8 @@ from float_array.checkpoints.side_files import weights_name
 from float_array.errors import FormatError
 from float_array.formats.delta import MAX_CHAIN, Delta, base_tensors_of, weights_of
 from float_array.storage.file import RandomAccessFile
-from float_array.storage.local_store import may_replace_latest
+from float_array.storage.local_commit import may_replace_latest
+from float_array.storage.local_store import LOCAL
 from float_array.storage.store import LATEST, MANIFEST, Location, StoreWrapper
 from float_array.weights.weight_map import WeightMap
 
@@ -142,7 +143,7 @@ class Mirror:
         store, path = self._target.location
         if checkpoints := [x for x in store.names(path) or () if x in filenames.USUAL_NAMES]:
             raise self._taken_error(f"holds the checkpoint {checkpoints[0]}")
-        if self._target.has_links and not may_replace_latest(path):
+        if self._target.has_links and not may_replace_latest(LOCAL, path):
             raise self._taken_error(f'has an entry "{LATEST}" that no mirror made')
         self._read_copies()
 

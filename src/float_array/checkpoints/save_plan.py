@@ -38,9 +38,9 @@ from float_array.formats.registry import FORMATS, writable_format_for
 from float_array.formats.safetensors import natural_order
 from float_array.formats.validation import MAX_HEADER_BYTES
 from float_array.storage.file import MemoryFile
+from float_array.storage.mounts import suggesting_url
 from float_array.storage.store import Location, Transaction, temp_name
 from float_array.storage.writable import CopyWriter, FileWriter, ProgressCallback
-from float_array.system.mounts import suggesting_url
 from float_array.weights.weight_map import WeightMap
 from float_array.workers.lazy_pickle import LazyPickle
 from float_array.workers.submit import submit

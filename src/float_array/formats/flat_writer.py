@@ -13,8 +13,7 @@ from float_array.base.dtypes import NDArray
 from float_array.sources.scan import ScanItem, scan_in_order
 from float_array.sources.write import Placement, contiguous_bytes, write_all
 from float_array.storage.writable import FileWriter, Parts, ProgressCallback, WriteCallback
-from float_array.system.files import start_writeback, write_at
-from float_array.system.mounts import is_bucket_mount
+from float_array.system import is_bucket_mount, start_writeback, write_at
 
 _WRITEBACK_BYTES = 8 << 20
 

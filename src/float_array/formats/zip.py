@@ -35,7 +35,7 @@ from float_array.kernels.memory import ALIGNMENT
 from float_array.storage.file import FileSlice, RandomAccessFile
 from float_array.storage.local_file import LocalFile
 from float_array.storage.remote.prefetch import Prefetcher, RangeRequest
-from float_array.system.files import write_at
+from float_array.system import write_at
 from float_array.weights.description import Damage
 
 # The header before each member: a signature, and the lengths of the name and of the extra field.

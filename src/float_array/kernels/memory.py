@@ -16,7 +16,7 @@ import numpy as np
 
 from float_array.base.dtypes import DType, NDArray, Shape
 from float_array.kernels.native.loader import compiled
-from float_array.system.process import on_fork
+from float_array.system import on_fork
 
 ALIGNMENT = 64  # a cache line, and the alignment that JAX needs for zero-copy sharing
 _MIN_CACHED_BYTES = 4 << 20  # malloc recycles smaller ones well enough

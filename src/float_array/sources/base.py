@@ -19,7 +19,7 @@ from float_array.kernels.copy import copy_into
 from float_array.kernels.memory import address_of, as_readonly, bytes_of, copy_of
 from float_array.sources.view_ops import RESHAPE, ViewOp
 from float_array.storage.file import RandomAccessFile
-from float_array.system.memory import keep_freed_blocks
+from float_array.system import keep_freed_blocks
 
 # The usual number of elements in a block. It is small enough to stay in the CPU's cache, and large
 # enough that threads spend most of their time outside the GIL.

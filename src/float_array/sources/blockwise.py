@@ -26,7 +26,7 @@ from float_array.sources.base import (
 from float_array.sources.cached import cache_if_remote
 from float_array.sources.materialize import persist_source
 from float_array.sources.pending import Pending, as_chunked
-from float_array.system.process import CORES
+from float_array.system import CORES
 
 # Python numbers are not wrapped, so they widen no dtype.
 Operand = Source | int | float | complex

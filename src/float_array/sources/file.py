@@ -23,7 +23,7 @@ from float_array.kernels.memory import address_of, bytes_of
 from float_array.sources.base import BLOCK_SIZE, ReadHints, Source, rows_around, slice_region
 from float_array.storage.file import RandomAccessFile
 from float_array.storage.local_file import LocalFile
-from float_array.system.memory import release_pages
+from float_array.system import release_pages
 
 # Reading past a gap of this many bytes costs about as much as one more system call.
 _SMALL_GAP = 8192

@@ -34,7 +34,7 @@ from float_array.sources.base import (
 )
 from float_array.storage.file import RandomAccessFile
 from float_array.storage.remote.prefetch import Prefetcher, RangeRequest, take_whole
-from float_array.system.process import CORES
+from float_array.system import CORES
 
 T = TypeVar("T")
 

@@ -22,7 +22,7 @@ from float_array.kernels.copy import copy_into
 from float_array.kernels.memory import bytes_of
 from float_array.sources.base import BLOCK_SIZE, Source
 from float_array.sources.scan import TRANSFER_BYTES, ScanItem, scan
-from float_array.system.files import write_at
+from float_array.system import write_at
 
 
 class Placement(NamedTuple):

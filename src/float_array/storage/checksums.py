@@ -20,7 +20,7 @@ from float_array.errors import FormatError
 from float_array.storage.file import RandomAccessFile
 from float_array.storage.remote.prefetch import Prefetcher, RangeRequest
 from float_array.storage.writable import FileWriter, Parts, ProgressCallback
-from float_array.system.files import read_at
+from float_array.system import read_at
 
 BLOCK_BYTES = 1 << 20  # fixed by the format of the manifest
 _DIGEST_BYTES = 8

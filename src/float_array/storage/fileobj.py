@@ -16,7 +16,7 @@ from float_array.storage.local_file import FileHandle, LocalFile
 from float_array.storage.mmap import Descriptor
 from float_array.storage.store import Store, Transaction
 from float_array.storage.writable import FileWriter, ProgressCallback
-from float_array.system.files import write_at
+from float_array.system import write_at
 
 _COPY_BYTES = 4 << 20
 

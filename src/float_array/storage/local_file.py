@@ -7,7 +7,7 @@ import weakref
 from collections import OrderedDict
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
-from functools import cache, partial
+from functools import partial
 from typing import Any
 
 from float_array._runtime.messages import printable, quoted
@@ -15,11 +15,16 @@ from float_array.base.dtypes import NDArray
 from float_array.errors import FormatError
 from float_array.storage.file import RandomAccessFile
 from float_array.storage.mmap import Descriptor, ProcFd, descriptor_budget, map_bytes
-from float_array.system.files import NONBLOCKING, read_into_at
-from float_array.system.mounts import is_network_disk
-from float_array.system.process import hostname
+from float_array.system import (
+    copy_permissions,
+    hostname,
+    is_network_disk,
+    open_file,
+    read_into_at,
+    sync_folder,
+)
 
-_is_network_disk = cache(is_network_disk)
+_network_disks: dict[int, bool] = {}  # by device
 
 # The handles that have a descriptor and a path, least recently used first.
 _recent: OrderedDict[int, weakref.ref["FileHandle"]] = OrderedDict()
@@ -76,7 +81,7 @@ class FileHandle:
                 _recent.move_to_end(id(self))
         elif (address := self.address()) is not None:
             with suppress(FileNotFoundError):
-                found = Descriptor(os.open(address.path, os.O_RDONLY | NONBLOCKING))
+                found = Descriptor(open_file(address.path, os.O_RDONLY))
                 descriptor = self._use(found) if address.is_current(found.fd) else None
         return descriptor
 
@@ -100,7 +105,9 @@ class FileHandle:
     def _close(self) -> None:
         descriptor, size = self._descriptor, self.status.st_size
         # On a network disk, reading the mapping of a deleted file is a bus error.
-        is_safe = not self._path or not _is_network_disk(self.status.st_dev)
+        if self._path and (device := self.status.st_dev) not in _network_disks:
+            _network_disks[device] = is_network_disk(device, self._path)
+        is_safe = not self._path or not _network_disks[self.status.st_dev]
         if descriptor and self.fallback_mapping is None and size and is_safe:
             with suppress(OSError):
                 self.fallback_mapping = map_bytes(descriptor.fd, size, None)
@@ -124,8 +131,7 @@ class LocalFile(RandomAccessFile):
 
     @classmethod
     def open(cls, path: str | os.PathLike[str], mmap: bool | None = True) -> "LocalFile":
-        # Without NONBLOCKING, opening a named pipe would wait for a writer.
-        descriptor, path = Descriptor(os.open(path, os.O_RDONLY | NONBLOCKING)), os.fspath(path)
+        descriptor, path = Descriptor(open_file(path, os.O_RDONLY)), os.fspath(path)
         if not stat.S_ISREG(descriptor.status.st_mode):
             raise FormatError(
                 f"{printable(path)} is not a regular file. Copy its content to a file first."
@@ -267,3 +273,20 @@ def _reopen(path: str, host: str, address: ProcFd, modified: int) -> LocalFile:
             "Load it again."
         )
     return file
+
+
+def make_folder(path: str) -> None:
+    """Create a folder and its parents, durably."""
+    if not os.path.isdir(path):
+        make_folder(os.path.dirname(path))
+        os.makedirs(path, exist_ok=True)
+        sync_folder(os.path.dirname(path))
+
+
+def create_file(path: str, like: os.stat_result | None) -> Descriptor:
+    """Create an empty file, with the owner and mode in `like` if that is given."""
+    flags = os.O_RDWR | os.O_CREAT | os.O_EXCL
+    file = Descriptor(open_file(path, flags, 0o666 if like is None else 0o600))
+    if like is not None:
+        copy_permissions(like, file.fd)
+    return file.close_in_children()

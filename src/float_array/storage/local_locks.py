@@ -20,8 +20,7 @@ from float_array._runtime.cancel_scope import check_cancelled
 from float_array._runtime.messages import printable
 from float_array._runtime.process_hooks import after_fork
 from float_array.storage.mmap import Descriptor
-from float_array.system.files import DIRECTORY, try_lock, unlock
-from float_array.system.process import hostname
+from float_array.system import hostname, open_folder, process_exists, try_lock, unlock
 
 _OWNED = re.compile(r"\.float-array-[0-9a-f]{8}(?:-([0-9a-f]{8})-([0-9]{1,9}))?\.(partial|lock)")
 _EXPIRY_SECONDS = {"partial": 3600, "lock": 30}
@@ -32,8 +31,8 @@ after_fork(_owned_names.clear)
 after_fork(_held.clear)
 
 
-def open_folder(path: str) -> Descriptor:
-    return Descriptor(os.open(path, os.O_RDONLY | DIRECTORY)).close_in_children()
+def _open(path: str) -> Descriptor:
+    return Descriptor(open_folder(path)).close_in_children()
 
 
 def _try_flock(descriptor: Descriptor) -> bool:
@@ -46,7 +45,7 @@ def _try_flock(descriptor: Descriptor) -> bool:
 @contextmanager
 def host_lock(folder: str) -> Iterator[None]:
     """Lock a folder against the other processes of this host."""
-    descriptor = open_folder(folder)
+    descriptor = _open(folder)
     try:
         while not _try_flock(descriptor):  # a blocking flock could not be cancelled
             check_cancelled()
@@ -117,7 +116,7 @@ def create_owned(path: str) -> Descriptor:
     except OSError as error:
         _owned_names.discard(os.path.basename(path))
         raise OSError(error.errno, error.strerror, os.path.dirname(path)) from None
-    _try_flock(descriptor := open_folder(path))
+    _try_flock(descriptor := _open(path))
     return descriptor
 
 
@@ -144,17 +143,9 @@ def _is_abandoned(path: str, name: re.Match[str]) -> bool:
         return False
     modified = os.stat(path).st_mtime
     with suppress(PermissionError):  # the folder belongs to another user
-        if not _try_flock(open_folder(path)):
+        if not _try_flock(_open(path)):
             return False
         modified = max([modified, *(entry.stat().st_mtime for entry in os.scandir(path))])
-    if name[1] == _host() and not _is_another_process(int(name[2])):
+    if name[1] == _host() and (int(name[2]) == os.getpid() or not process_exists(int(name[2]))):
         return True
     return time.time() - modified > _EXPIRY_SECONDS[name[3]]
-
-
-def _is_another_process(pid: int) -> bool:
-    try:
-        os.kill(pid, 0)
-    except OSError as error:
-        return not isinstance(error, ProcessLookupError)
-    return pid != os.getpid()

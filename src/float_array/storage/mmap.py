@@ -13,9 +13,8 @@ import numpy as np
 from float_array._runtime.process_hooks import after_fork
 from float_array.base.dtypes import NDArray
 from float_array.kernels.memory import Memory, address_of
-from float_array.system.files import max_open_files
-from float_array.system.memory import is_page_writable, map_copy_on_write, unmap
-from float_array.system.process import descriptor_path
+from float_array.system import max_open_files
+from float_array.system.shm import descriptor_path, is_page_writable, map_copy_on_write, unmap
 
 
 class Descriptor:

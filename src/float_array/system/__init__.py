@@ -1,6 +1,50 @@
-"""Every call that differs by operating system. Nothing else in the package makes one."""
+"""Every call that differs by operating system. Nothing else in the package makes one.
 
-import os
+`linux`, `macos` and `windows` each define the names below, with the same signatures. `posix` has
+what the first two share. The docstrings in `posix` and `linux` state each function's contract.
+Memory mappings and shared memory are in the subpackage `shm`.
+"""
 
-if os.name != "posix":
-    raise ImportError("float-array needs a POSIX system, such as Linux. On Windows, use WSL.")
+import sys
+
+if sys.platform == "linux":
+    from float_array.system.linux import *  # noqa: F403
+elif sys.platform == "win32":
+    from float_array.system.windows import *  # noqa: F403
+else:
+    from float_array.system.macos import *  # noqa: F403
+
+# ruff: noqa: F405
+__all__ = [
+    "CORES",
+    "copy_permissions",
+    "hostname",
+    "is_bucket_mount",
+    "is_network_disk",
+    "is_writable",
+    "keep_freed_blocks",
+    "lock_unused_byte",
+    "long_path",
+    "map_anonymous",
+    "max_open_files",
+    "on_fork",
+    "open_file",
+    "open_folder",
+    "open_for_synced_writes",
+    "process_exists",
+    "read_at",
+    "read_into_at",
+    "release_pages",
+    "remove_file",
+    "rename",
+    "replace_file",
+    "replaced_name",
+    "send_from_file",
+    "start_writeback",
+    "sync_file",
+    "sync_folder",
+    "trim_heap",
+    "try_lock",
+    "unlock",
+    "write_at",
+]

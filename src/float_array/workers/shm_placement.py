@@ -27,7 +27,7 @@ from float_array.storage.shm.segment import (
     SegmentRef,
     explain_out_of_memory,
 )
-from float_array.system.memory import reserve_addresses
+from float_array.system.shm import reserve_addresses
 
 _MAX_OPEN_FILES = 32  # the number of files that one call may hold open
 

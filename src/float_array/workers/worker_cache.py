@@ -15,7 +15,7 @@ from float_array._runtime.process_hooks import HAS_GIL, after_fork
 from float_array.base.dtypes import NDArray
 from float_array.storage.mmap import Descriptor, ProcFd
 from float_array.storage.shm.segment import Segment
-from float_array.system.files import read_at, write_at
+from float_array.system import read_at, write_at
 from float_array.workers.reaper import reaper
 
 

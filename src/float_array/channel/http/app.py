@@ -27,8 +27,7 @@ from float_array.checkpoints.version_list import VERSION_LIST
 from float_array.errors import DTypeError, FormatError
 from float_array.storage.remote.io_pool import submit_request
 from float_array.storage.shm.segment import Segment
-from float_array.system.files import max_open_files
-from float_array.system.sockets import send_from_file
+from float_array.system import max_open_files, send_from_file
 
 T = TypeVar("T")
 

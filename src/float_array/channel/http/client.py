@@ -30,7 +30,7 @@ from float_array._runtime.pool import Pool
 from float_array.errors import FormatError
 from float_array.storage.remote.errors import Refused, Transient, redact
 from float_array.storage.remote.obstore_client import retry_config
-from float_array.system.process import hostname
+from float_array.system import hostname
 
 T = TypeVar("T")
 

@@ -40,7 +40,7 @@ from float_array.sources.pending import Pending
 from float_array.sources.scan import scan_into
 from float_array.sources.views import unwrap_views
 from float_array.storage.remote.errors import Transient
-from float_array.system.process import CORES
+from float_array.system import CORES
 from float_array.weights.weight_map import WeightMap
 
 _CONNECTIONS = min(4, max(2, CORES))

@@ -19,7 +19,7 @@ from float_array.sources.scan import MAX_THREADS
 from float_array.storage.checksums import BLOCK_BYTES, Checksums, checksum_error
 from float_array.storage.file import RandomAccessFile
 from float_array.storage.remote.errors import Refused
-from float_array.system.process import CORES
+from float_array.system import CORES
 
 _SMALL_FILE_BYTES = 256 << 10  # a smaller file is fetched together with its header
 _MAX_MISMATCHES = 3  # how often a block is downloaded before it counts as corrupt

@@ -18,7 +18,7 @@ from float_array._runtime.messages import log, printable
 from float_array._runtime.pool import start_thread
 from float_array.channel.backend import ChannelBackend
 from float_array.channel.http.catalog import Catalog
-from float_array.system.process import hostname
+from float_array.system import hostname
 
 _DRAIN_SECONDS = 5.0  # how long `close` lets the running downloads continue
 _MAX_TOKEN_BYTES = 1024

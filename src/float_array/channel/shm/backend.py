@@ -13,9 +13,7 @@ from float_array.checkpoints.runs import VersionId, unknown_pin_error
 from float_array.errors import PendingError
 from float_array.storage.mmap import Descriptor
 from float_array.storage.shm.segment import RefilledSegments, Segment
-from float_array.system.files import NONBLOCKING
-from float_array.system.ipc import HAS_EPOLL
-from float_array.system.process import descriptor_path
+from float_array.system.shm import HAS_EPOLL, NONBLOCKING, descriptor_path
 from float_array.weights.weight_map import WeightMap
 
 

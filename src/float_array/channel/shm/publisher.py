@@ -22,8 +22,8 @@ from float_array.formats.packed import PackedArray, is_packed, stored_source
 from float_array.sources.write import Placement
 from float_array.storage.mmap import ProcFd
 from float_array.storage.shm.segment import Segment, explain_out_of_memory
-from float_array.system.files import copy_contents, write_at
-from float_array.system.memory import PAGE_BYTES
+from float_array.system import write_at
+from float_array.system.shm import PAGE_BYTES, copy_contents
 from float_array.weights.ties import map_distinct
 from float_array.weights.weight_map import WeightMap
 from float_array.workers.shm_placement import aligned_offsets, round_up, write_into

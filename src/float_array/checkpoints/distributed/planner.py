@@ -21,10 +21,17 @@ from float_array.sources.foreign.dtensors import Sharded
 from float_array.sources.scan import ScanItem, scan, scan_in_order
 from float_array.sources.write import contiguous_bytes, contiguous_parts
 from float_array.storage.mmap import Descriptor
+from float_array.storage.mounts import refresh_names
 from float_array.storage.writable import ProgressCallback
-from float_array.system.files import SYNCED_WRITES, lock_unused_byte, sync_file, write_at
-from float_array.system.mounts import is_network_disk, refresh_names
-from float_array.system.process import hostname
+from float_array.system import (
+    hostname,
+    is_network_disk,
+    lock_unused_byte,
+    open_file,
+    open_for_synced_writes,
+    sync_file,
+    write_at,
+)
 from float_array.weights.treedef import TREE_KEY
 from float_array.weights.weight_map import WeightMap
 
@@ -169,7 +176,7 @@ def open_shared(path: str, flags: int) -> Descriptor:
     """
     refresh_names(path)
     try:
-        return Descriptor(os.open(path, flags)).close_in_children()
+        return Descriptor(open_file(path, flags)).close_in_children()
     except FileNotFoundError as error:
         error.strerror = (
             f"A rank on {hostname()} does not see the first rank's files. Save to a file "
@@ -191,8 +198,8 @@ def write_local_shards(
         # byte-range lock or O_DSYNC.
         lock_unused_byte(file.fd)
     except OSError:
-        if is_network_disk(file.status.st_dev):
-            file = open_shared(path, os.O_WRONLY | SYNCED_WRITES)
+        if is_network_disk(file.status.st_dev, path):
+            file = Descriptor(open_for_synced_writes(path)).close_in_children()
     scope = CancelScope()
     writeback = Writeback(file.fd, scope)
 

@@ -32,10 +32,10 @@ from float_array.sources.foreign.dtensors import DTENSOR_MODULE, Sharded, is_dte
 from float_array.storage.checksums import Checksums, compute_blocks
 from float_array.storage.local_store import LOCAL
 from float_array.storage.mmap import Descriptor
+from float_array.storage.mounts import refresh_names
 from float_array.storage.store import Location
 from float_array.storage.writable import FileWriter, ProgressCallback
-from float_array.system.files import SYNCED_WRITES, sync_file, write_at
-from float_array.system.mounts import refresh_names
+from float_array.system import open_for_synced_writes, sync_file, write_at
 from float_array.weights.tree import Flattened, Keys, dotted, tree_map
 from float_array.weights.treedef import TREE_KEY, simplify_setting
 from float_array.weights.weight_map import WeightMap, as_weights
@@ -162,8 +162,8 @@ class Collective:
         advance(sum(written_by_others))
         for path, plan in plans.items():
             assert isinstance(plan, FlatWriter)
-            # Without O_DSYNC, NFS may widen this write to its page, over another host's bytes.
-            with closing(Descriptor(os.open(path, os.O_WRONLY | SYNCED_WRITES))) as file:
+            # Unless it is synced, NFS may widen this write to its page, over another host's bytes.
+            with closing(Descriptor(open_for_synced_writes(path))) as file:
                 write_at(file.fd, memoryview(plan.header), 0)
                 sync_file(file.fd)
 

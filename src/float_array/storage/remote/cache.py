@@ -12,8 +12,9 @@ from typing import Any, TypeVar
 from float_array._runtime.cancel_scope import run_shielded
 from float_array.storage.checksums import Checksummed, Checksums
 from float_array.storage.file import RandomAccessFile
+from float_array.storage.local_file import make_folder
 from float_array.storage.local_locks import host_lock
-from float_array.storage.local_store import LOCAL, make_folder
+from float_array.storage.local_store import LOCAL
 from float_array.storage.store import Store, StoreWrapper
 from float_array.storage.writable import CopyWriter
 

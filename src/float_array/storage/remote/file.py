@@ -20,7 +20,7 @@ from float_array.errors import FormatError
 from float_array.storage.file import RandomAccessFile
 from float_array.storage.remote.errors import Refused, Transient
 from float_array.storage.remote.io_pool import gather
-from float_array.system.memory import map_anonymous
+from float_array.system import map_anonymous
 
 if TYPE_CHECKING:
     from float_array.storage.remote.obstore_client import Client

@@ -16,7 +16,7 @@ from float_array.storage.remote.errors import NoCredentials, Refused, Transient
 from float_array.storage.remote.obstore_client import Client, Purpose
 from float_array.storage.store import conflict_message
 from float_array.storage.writable import FileWriter, ProgressCallback
-from float_array.system.process import hostname
+from float_array.system import hostname
 
 _PART_BYTES = 8 << 20
 _MAX_PARTS = 9000  # S3 allows 10,000, and a file may be a little larger than its estimated size

@@ -28,8 +28,7 @@ from float_array._runtime.imports import require_extra
 from float_array._runtime.messages import printable
 from float_array._runtime.process_hooks import after_fork
 from float_array.storage.remote.errors import NoCredentials, Transient, redact, translate_error
-from float_array.system.memory import create_memory_file
-from float_array.system.process import descriptor_path
+from float_array.system.shm import create_memory_file, descriptor_path
 
 Options = Mapping[str, Any]
 

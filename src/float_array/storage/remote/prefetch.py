@@ -29,7 +29,7 @@ from float_array.storage.remote.file import (
     split_range,
 )
 from float_array.storage.remote.io_pool import REQUESTS, gather, request_result, submit_request
-from float_array.system.memory import trim_heap
+from float_array.system import trim_heap
 
 _WINDOW_BYTES = 64 << 20  # the most that a prefetcher has requested and its reader has not read
 _WIDE_WINDOW_BYTES = REQUESTS * RANGE_BYTES

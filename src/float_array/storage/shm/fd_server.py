@@ -10,14 +10,14 @@ import socket
 import threading
 from collections.abc import Callable
 from contextlib import suppress
-from multiprocessing.reduction import DupFd
+from multiprocessing import reduction
 from typing import Any
 
 from float_array._runtime.cancel_scope import run_shielded
 from float_array._runtime.pool import start_thread
 from float_array._runtime.process_hooks import after_fork
 from float_array.storage.mmap import Descriptor
-from float_array.system import ipc
+from float_array.system import shm as ipc
 
 _SECRET_BYTES = 16
 _TIMEOUT_SECONDS = 60
@@ -59,7 +59,7 @@ class _FdServer:
     def offer(self, descriptor: Descriptor) -> Any:
         """Return a picklable token whose `detach()` returns a duplicate of the descriptor."""
         if not ipc.HAS_ABSTRACT_SOCKETS:
-            return DupFd(descriptor.fd)
+            return reduction.DupFd(descriptor.fd)
         listener = self._listener or run_shielded(self._listen)
         secret = os.urandom(_SECRET_BYTES)
         self._offered[secret] = descriptor

@@ -26,8 +26,13 @@ from float_array.base.dtypes import NDArray
 from float_array.kernels.memory import Memory, address_of, memory_of
 from float_array.storage.mmap import Mapped, ProcFd, map_bytes
 from float_array.storage.shm.segment import Segment, SegmentRef, explain_out_of_memory
-from float_array.system.memory import has_private_pages, make_private, map_shared, unmap
-from float_array.system.process import descriptor_path
+from float_array.system.shm import (
+    descriptor_path,
+    has_private_pages,
+    make_private,
+    map_shared,
+    unmap,
+)
 
 _BYTE = np.dtype(np.uint8)
 

@@ -27,14 +27,15 @@ from float_array.base.dtypes import NDArray
 from float_array.kernels.memory import address_of
 from float_array.storage.local_file import LocalFile
 from float_array.storage.mmap import Descriptor, Mapped, ProcFd, descriptor_budget, map_bytes
-from float_array.system.files import lock_shared, try_lock, unlock
-from float_array.system.memory import (
+from float_array.system import try_lock, unlock
+from float_array.system.shm import (
     create_memory_file,
+    descriptor_path,
     has_private_pages,
+    lock_shared,
     map_for_writing,
     page_fault_mark,
 )
-from float_array.system.process import descriptor_path
 
 # Below this many bytes, pickling the values through a pipe is as fast as sharing them.
 MIN_SHARED_BYTES = 256 << 10

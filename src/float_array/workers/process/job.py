@@ -31,7 +31,7 @@ from float_array.storage.local_file import checking_each_file_once
 from float_array.storage.mmap import Descriptor, ProcFd
 from float_array.storage.shm.fd_server import fd_server
 from float_array.storage.shm.recycling import RecycledFd
-from float_array.system.process import HAS_PROC
+from float_array.system.shm import HAS_PROC
 from float_array.workers.arguments import Arguments, PerWorkerRef, call_with, name_of
 from float_array.workers.containers import with_private_arrays
 from float_array.workers.process import reductions

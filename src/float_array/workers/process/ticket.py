@@ -4,7 +4,7 @@ import os
 from typing import Self
 
 from float_array.storage.mmap import Descriptor, ProcFd
-from float_array.system.files import NONBLOCKING
+from float_array.system.shm import NONBLOCKING
 
 
 class Ticket(Descriptor):

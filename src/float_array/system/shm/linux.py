@@ -1,16 +1,20 @@
-"""Memory mappings, shared memory, and advice to the allocator."""
+"""Memory mappings and shared memory on Linux."""
 
 import ctypes
 import mmap
 import os
-import resource
+import select
+import socket
 import sys
-from contextlib import suppress
 from functools import cache
 
 import numpy as np
 
 PAGE_BYTES = mmap.PAGESIZE
+HAS_ABSTRACT_SOCKETS = HAS_EPOLL = sys.platform == "linux"
+# Whether a process can open the file descriptors of another by path. See `descriptor_path`.
+HAS_PROC = os.path.isdir("/proc/self/fd")
+NONBLOCKING = getattr(os, "O_NONBLOCK", 0)
 
 # Without this flag, Linux refuses a private mapping that is larger than memory.
 _NO_RESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000 if sys.platform == "linux" else 0)
@@ -62,11 +66,6 @@ def unmap(address: int, size: int) -> None:
     _libc().munmap(address, size)
 
 
-def map_anonymous(size: int) -> mmap.mmap:
-    """Allocate private memory that returns to the system when it is dropped, unlike malloc's."""
-    return mmap.mmap(-1, size, mmap.MAP_PRIVATE)
-
-
 def reserve_addresses(size: int) -> mmap.mmap:
     """Reserve read-only address space, which takes no memory until it is read."""
     return mmap.mmap(-1, size, mmap.MAP_PRIVATE, mmap.PROT_READ)
@@ -75,12 +74,6 @@ def reserve_addresses(size: int) -> mmap.mmap:
 def map_for_writing(fd: int, size: int) -> mmap.mmap:
     """Map a file so that writes reach it, with all of its pages faulted in beforehand."""
     return mmap.mmap(fd, size, mmap.MAP_SHARED | mmap.MAP_POPULATE)
-
-
-def release_pages(mapping: mmap.mmap, start: int, count: int) -> None:
-    """Drop pages of a shared mapping from this process. They stay in the page cache."""
-    with suppress(OSError):  # locked pages cannot be dropped
-        mapping.madvise(mmap.MADV_DONTNEED, start, count)
 
 
 def is_page_writable(address: int) -> bool | None:
@@ -121,6 +114,8 @@ def page_fault_mark() -> tuple[int, int] | None:
     The first write to a page of a copy-on-write mapping is a fault. So `has_private_pages`, which
     is slow, cannot have a new answer while this value stays the same.
     """
+    import resource
+
     usage = resource.getrusage(resource.RUSAGE_SELF)
     faults = usage.ru_minflt + usage.ru_majflt  # a sandbox may report 0
     return (os.getpid(), faults) if faults and sys.platform == "linux" else None
@@ -137,18 +132,66 @@ def create_memory_file() -> int | None:
     return fd
 
 
-def trim_heap() -> None:
-    """Return freed heap memory to the system. glibc otherwise keeps some for every thread."""
-    if hasattr(_libc(), "malloc_trim"):
-        _libc().malloc_trim(0)
+def descriptor_path(fd: int, pid: int | str = "self") -> str:
+    """Return a path that opens the file behind a file descriptor of process `pid`."""
+    return f"/proc/{pid}/fd/{fd}"
 
 
-def keep_freed_blocks() -> None:
-    """Make glibc reuse freed allocations of up to 16 MiB, instead of unmapping each one.
+def lock_shared(fd: int) -> None:
+    """Take a shared `flock`, and block while another holder has an exclusive one."""
+    import fcntl
 
-    glibc raises its mmap threshold to the size of the largest mapped block that has been freed
-    (see mallopt(3)), so this allocates and frees one. It touches no page, and makes a fused
-    expression a third faster. Calling `mallopt` would switch that adjustment off for the whole
-    process, and would override the user's own setting.
-    """
-    np.empty(16 << 20, np.uint8)
+    fcntl.flock(fd, fcntl.LOCK_SH)
+
+
+def copy_contents(source: int, target: int, size: int) -> None:
+    """Append the first `size` bytes of one open file to another, inside the kernel."""
+    done = 0
+    while done < size:
+        done += os.sendfile(target, source, done, size - done)
+
+
+def local_socket() -> socket.socket:
+    """Create a socket for talking to processes on this machine."""
+    return socket.socket(socket.AF_UNIX)
+
+
+def listen_locally() -> socket.socket:
+    """Listen at a random abstract address, which leaves no file to clean up."""
+    listener = local_socket()
+    listener.bind(b"\0float-array-" + os.urandom(8).hex().encode())
+    listener.listen(socket.SOMAXCONN)
+    return listener
+
+
+def send_descriptor(connection: socket.socket, fd: int) -> None:
+    """Send a duplicate of a file descriptor over a local socket."""
+    socket.send_fds(connection, [b"."], [fd])
+
+
+def receive_descriptor(connection: socket.socket) -> int | None:
+    """Receive a file descriptor from a local socket. Return None if the peer sent none."""
+    _, fds, _, _ = socket.recv_fds(connection, 1, 1)
+    if not fds:
+        return None
+    os.set_inheritable(fds[0], False)
+    return fds[0]
+
+
+def nonblocking_pipe() -> tuple[int, int]:
+    """Create a pipe whose ends never block, and return the read end and the write end."""
+    return os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
+
+
+class EdgeWatcher:
+    """Lets a process wait for the next write to a pipe, without reading from the pipe."""
+
+    def __init__(self, fd: int) -> None:
+        self._epoll = select.epoll(1)
+        self._epoll.register(fd, select.EPOLLIN | select.EPOLLET)
+        # An event loop can wait until this descriptor is readable, and then call `wait(0)`.
+        self.fd = self._epoll.fileno()
+
+    def wait(self, seconds: float) -> None:
+        """Block until the pipe is written to or closed, for at most `seconds`."""
+        self._epoll.poll(seconds)

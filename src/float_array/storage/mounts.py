@@ -1,40 +1,12 @@
-"""Detects network disks and mounted buckets, and works around how they differ from local disks."""
+"""Works around how network disks and mounted buckets differ from local disks."""
 
 import errno
 import os
-import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from pathlib import Path
-
-_NETWORK_DISK = re.compile(r"nfs|cifs|smb|fuse|9p|virtiofs|ceph|lustre|gpfs|beegfs|weka|panfs|afs")
-_BUCKET_MOUNT = re.compile(r"fuse\b.*(gcsfuse|mountpoint-s3|s3fs|goofys|geesefs|blobfuse|rclone)")
 
 # The errors that a mounted bucket gives for a rename, or for a write that is out of order.
 _UNSUPPORTED = (errno.ENOSYS, errno.ENOTSUP, errno.EINVAL, errno.EPERM, errno.EXDEV, errno.ESPIPE)
-
-
-def _mount_of(device: int) -> str:
-    """Return the type and source of a device's mount in the Linux mount table, or "" if unknown."""
-    try:
-        table = os.fsdecode(Path("/proc/self/mountinfo").read_bytes())
-    except OSError:
-        return ""
-    row = rf"^\d+ \d+ {os.major(device)}:{os.minor(device)} .* - (\S+ \S*)"
-    return found[1] if (found := re.search(row, table, re.MULTILINE)) else ""
-
-
-def is_network_disk(device: int) -> bool:
-    """Return whether another machine could delete a file on this device while it is open here."""
-    return bool(_NETWORK_DISK.match(_mount_of(device)))
-
-
-def is_bucket_mount(device: int) -> bool:
-    """Return whether the device is a mounted bucket, where files must be written in order.
-
-    Such a mount also uploads a file again each time that it is synced.
-    """
-    return os.major(device) == 0 and bool(_BUCKET_MOUNT.match(_mount_of(device)))
 
 
 @contextmanager

@@ -1,0 +1,55 @@
+"""The system calls of macOS. `linux` states the contract of each function.
+
+This file uses only calls that POSIX or Apple document, so other POSIX systems use it too.
+"""
+
+import errno
+import fcntl
+import os
+
+from float_array.system.posix import *  # noqa: F403
+
+CORES = os.cpu_count() or 1
+
+# A read or write of more than INT_MAX bytes fails with EINVAL.
+_BYTES_PER_CALL = 1 << 30
+
+
+def read_into_at(fd: int, out: memoryview, offset: int) -> int:
+    return os.preadv(fd, (out[:_BYTES_PER_CALL],), offset)
+
+
+def start_writeback(fd: int, offset: int, count: int) -> None:
+    """Do nothing: macOS has no such call."""
+
+
+def sync_file(fd: int) -> None:
+    """Sync with F_FULLFSYNC, because `fsync` leaves the data in the drive's own cache."""
+    try:
+        if hasattr(fcntl, "F_FULLFSYNC"):
+            fcntl.fcntl(fd, fcntl.F_FULLFSYNC)
+            return
+    except OSError as error:
+        if error.errno not in (errno.ENOTSUP, errno.EINVAL, errno.ENOTTY):  # as on SMB
+            raise
+    os.fsync(fd)
+
+
+def send_from_file(socket_fd: int, file_fd: int, offset: int, count: int) -> int:
+    return 0
+
+
+def is_network_disk(device: int, path: str) -> bool:
+    return False
+
+
+def is_bucket_mount(device: int) -> bool:
+    return False
+
+
+def trim_heap() -> None:
+    """Do nothing: the allocator returns freed pages by itself."""
+
+
+def keep_freed_blocks() -> None:
+    """Do nothing: the allocator already caches large blocks."""
