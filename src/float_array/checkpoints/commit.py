@@ -14,7 +14,7 @@ from float_array._runtime.messages import log, printable
 from float_array.checkpoints.filenames import RANKS_PATTERN, SHARD_PATTERN, index_names
 from float_array.checkpoints.shard_index import index_bytes
 from float_array.storage.file import MemoryFile
-from float_array.storage.store import Location, Transaction
+from float_array.storage.store import Location, Transaction, join_path
 from float_array.storage.writable import CopyWriter, FileWriter
 
 TEMP_NAME_EXTRA_BYTES = len(".new-01234567")  # how much longer a shard's temporary name is
@@ -83,13 +83,21 @@ def _old_files(single: Location) -> tuple[dict[str, str], list[str]]:
     per-rank state files by file name, and a list of the paths of its shard indexes.
     """
     folder, name = os.path.split(single.path)
-    stem, suffix = map(re.escape, os.path.splitext(name))
-    pattern = re.compile(f"{stem}({SHARD_PATTERN}{suffix}|{RANKS_PATTERN})")
-    store = single.store.cached_listing(os.path.join(folder, ""))
-    names = store.names(folder) or ()
-    indexes = [x for x in index_names(name) if x in names or not store.can_list]
-    old = {x: os.path.join(folder, x) for x in names if pattern.fullmatch(x)}
-    return old, [os.path.join(folder, x) for x in indexes]
+    stem, suffix = os.path.splitext(name)
+    shard = f"(?P<shard>{SHARD_PATTERN})(?i:{re.escape(suffix)})"
+    pattern = f"(?i:{re.escape(stem)})(?:{shard}|(?P<ranks>{RANKS_PATTERN}))"
+    store = single.store.cached_listing(join_path(folder, ""))
+    names = {*(store.names(folder) or ())}
+    lowercase = {x.lower() for x in names}
+
+    def exists(x: str) -> bool:  # many file systems find a file whose name differs only in case
+        return x in names or (x.lower() in lowercase and Location(store, folder).child(x).exists())
+
+    matches = filter(None, map(re.compile(pattern).fullmatch, sorted(names)))
+    spelled = [stem + (x["ranks"] or x["shard"] + suffix) for x in matches]
+    indexes = [x for x in index_names(name) if exists(x) or not store.can_list]
+    old = {x: join_path(folder, x) for x in spelled if exists(x)}
+    return old, [join_path(folder, x) for x in indexes]
 
 
 @contextmanager

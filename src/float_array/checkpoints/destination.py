@@ -16,7 +16,7 @@ from float_array.storage.fileobj import StreamStore
 from float_array.storage.local_store import LOCAL
 from float_array.storage.registry import locate
 from float_array.storage.remote.obstore_client import Options
-from float_array.storage.store import Location, Store
+from float_array.storage.store import Location, Store, join_path
 
 # Suffixes of other file formats. A path that ends in one is never taken for a model folder.
 _OTHER_FORMAT = re.compile(
@@ -40,12 +40,12 @@ class Destination(NamedTuple):
 
     @property
     def path(self) -> str:
-        return os.path.join(self.folder, self.name)
+        return join_path(self.folder, self.name)
 
     @property
-    def real_path(self) -> str:
-        """The canonical form of `path`, which is equal for all paths to the same file."""
-        return self.store.real(self.path)
+    def queue_key(self) -> str:
+        """A string that is equal for all paths to the same file, even if the disk ignores case."""
+        return self.store.real(self.path).casefold()
 
     @property
     def location(self) -> Location:
@@ -106,7 +106,8 @@ def refuse_published(destination: Destination, side_files: Iterable[str] = ()) -
     folder = with_checksums(destination.folder_location.child(""))
     if not isinstance(folder.store, CheckedStore):
         return
-    names = {destination.name, *(os.path.relpath(x, destination.folder) for x in side_files)}
+    inside = join_path(destination.folder, "")
+    names = {destination.name, *(x.removeprefix(inside).replace(os.sep, "/") for x in side_files)}
     files = folder.store.manifest.files
     published = {*files, *map(unsharded_name, files)}
     if destination.is_model_folder or names & published:

@@ -15,7 +15,7 @@ from float_array.checkpoints.shard_index import INDEX_SUFFIX
 from float_array.errors import FormatError
 from float_array.formats.registry import suffixes
 from float_array.formats.validation import MAX_HEADER_BYTES, over_limit
-from float_array.storage.store import Location
+from float_array.storage.store import Location, is_relative, join_path
 
 MODEL_FILE = "model.safetensors"
 DIFFUSERS_FILE = "diffusion_pytorch_model.safetensors"
@@ -76,7 +76,7 @@ def index_names(path: str) -> list[str]:
     """
     folder, name = os.path.split(path)
     plain, variant = split_variant(name)
-    special = [os.path.join(folder, f"{plain}.index.{variant}.json")] if variant else []
+    special = [join_path(folder, f"{plain}.index.{variant}.json")] if variant else []
     return [*special, path + INDEX_SUFFIX]
 
 
@@ -140,9 +140,13 @@ def named_entry(config: Any) -> str | None:
     model folder is ignored.
     """
     name = config.get(WEIGHTS_KEY) if isinstance(config, dict) else None
-    if not isinstance(name, str) or not name.isprintable() or {"", ".."} & set(name.split("/")):
+    if not isinstance(name, str) or not name.isprintable() or not _is_inside(name):
         return None
     return unsharded_name(name)
+
+
+def _is_inside(name: str) -> bool:
+    return is_relative("/".join(part for part in name.split("/") if part != "."))
 
 
 def choose_entry(names: Collection[str], folder: str) -> str | None:

@@ -35,7 +35,7 @@ from float_array.storage.file import RandomAccessFile
 from float_array.storage.fileobj import open_file_object
 from float_array.storage.registry import locate
 from float_array.storage.remote.obstore_client import without_secrets
-from float_array.storage.store import Location, Store
+from float_array.storage.store import Location, Store, join_path
 from float_array.weights.description import Damage, SkippedEntries, format_skipped
 from float_array.weights.weight_map import WeightMap
 
@@ -309,7 +309,7 @@ def _find_outside_run(location: Location) -> _Entry:
     for usual in filter(None, [filenames.named_entry(config), filenames.MODEL_FILE]):
         if found := _single_or_index(location.child(usual)):
             return _Entry(found, location, config)
-    if guessed := store.guess(os.path.join(path, name) for name in filenames.USUAL_NAMES):
+    if guessed := store.guess(join_path(path, name) for name in filenames.USUAL_NAMES):
         return _Entry(Location(store, guessed), location, config)
     if (names := store.names(path)) is None:
         return _Entry(_single_or_index(location) or location)

@@ -6,6 +6,7 @@ subfolders that hold the components of a diffusers pipeline or a sentence-transf
 
 import errno
 import os
+import posixpath
 import re
 from collections.abc import Iterable
 from contextlib import suppress
@@ -20,7 +21,7 @@ from float_array.errors import FormatError
 from float_array.formats.registry import suffixes
 from float_array.storage.registry import locate
 from float_array.storage.remote.obstore_client import Options, without_secrets
-from float_array.storage.store import Location, Store
+from float_array.storage.store import Location, Store, join_path
 
 # What a save does with each side file, by absolute path: copy it from a location, write the given
 # bytes, or remove it (None).
@@ -138,7 +139,7 @@ class ModelFolder:
             return None  # decided without a network request
         names = (store := store.cached_listing(path)).names(path)
         if names is None and probe and not store.can_list and _may_be_folder(Location(store, path)):
-            paths = [os.path.join(path, name) for name in _USUAL_FILES]
+            paths = [join_path(path, name) for name in _USUAL_FILES]
             versions = store.map_concurrent(store.version, paths)
             names = [name for name, x in zip(_USUAL_FILES, versions, strict=True) if x] or None
         return None if names is None else cls(label or path, Location(store, path), names)
@@ -151,7 +152,7 @@ class ModelFolder:
         return location
 
     def paths(self, names: Iterable[str]) -> list[str]:
-        return [os.path.join(self.path, name) for name in names]
+        return [join_path(self.path, name) for name in names]
 
     def json(self, name: str) -> Any:
         return filenames.read_json(self.location.child(name)) if name in self.files else None
@@ -169,7 +170,7 @@ class ModelFolder:
 
     def child(self, name: str) -> "ModelFolder":
         """List the subfolder `name`."""
-        label, subdir = os.path.join(self.label, name), os.path.join(self.subdir, name)
+        label, subdir = join_path(self.label, name), posixpath.join(self.subdir, name)
         location = self.location.child(name)
         return ModelFolder(label, location, location.store.names(location.path) or [], subdir)
 
@@ -198,7 +199,7 @@ class ModelFolder:
         named = [*_typed_or_empty(self.json(filenames.PIPELINE), dict)]
         named += [str(_typed_or_empty(x, dict).get("path")) for x in _typed_or_empty(modules, list)]
         named += _typed_or_empty(_typed_or_empty(router, dict).get("types"), dict)
-        tops = {os.path.normpath(name).split("/")[0] for name in named}
+        tops = {posixpath.normpath(name).split("/")[0] for name in named}
         inner = [name for name in self.folders if self.subdir or name in tops]
         if self.subdir.count("/") >= _MAX_PART_DEPTH:
             inner = []
@@ -220,7 +221,7 @@ class ModelFolder:
         skipped = [name for name, key in keys.items() if name not in wanted and key != chosen]
         parts = {part.path for part in self.parts}
         for name in self.folders:
-            if os.path.join(self.path, name) in parts:
+            if join_path(self.path, name) in parts:
                 continue
             try:
                 child = self.child(name)
@@ -239,10 +240,10 @@ class ModelFolder:
         The plan maps each new path to the file to copy. It is empty if the two folders are the
         same.
         """
-        target = os.path.join(root, self.subdir, "")
-        if target == os.path.join(self.location.store.real(self.path), ""):
+        target = join_path(root, self.subdir, "")
+        if target == join_path(self.location.store.real(self.path), ""):
             return {}
-        return {os.path.join(target, name): self.get(name) for name in names}
+        return {join_path(target, name): self.get(name) for name in names}
 
 
 def _typed_or_empty(content: Any, kind: type) -> Any:

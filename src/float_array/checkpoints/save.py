@@ -93,14 +93,14 @@ def save(
             destination = Destination.of(path, storage_options)
             live = ranks.stage(weights, destination.location)
             run = partial(_save_on_ranks, ranks, live, destination, options)
-            return run_shielded(_saves.run_inline, run, None, destination.real_path)
+            return run_shielded(_saves.run_inline, run, None, destination.queue_key)
     destination, live = Destination.of(path, storage_options), as_weights(weights)
     if (inputs := join_pending(live)) is not None:
         with suppress(TimeoutError):
             inputs.block(0)  # raises if waiting would deadlock this thread's event loop
 
     def plan_and_run() -> None:
-        _saves.run_inline(SavePlan(live, destination, options).run, inputs, destination.real_path)
+        _saves.run_inline(SavePlan(live, destination, options).run, inputs, destination.queue_key)
 
     run_shielded(plan_and_run)
 
@@ -161,7 +161,7 @@ def save_async(
     with Collective(group) if is_collective(weights, group) else nullcontext() as ranks:
         destination = Destination.of(path, storage_options)
         live = ranks.stage(weights, destination.location) if ranks else as_weights(weights)
-        key, metadata = destination.real_path, dict(metadata or {})
+        key, metadata = destination.queue_key, dict(metadata or {})
         config = checked_config_entries(config)
         options = SaveOptions(metadata, max_shard_size, side_files_from, config, executor, progress)
         while True:

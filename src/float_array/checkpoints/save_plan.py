@@ -39,7 +39,7 @@ from float_array.formats.safetensors import natural_order
 from float_array.formats.validation import MAX_HEADER_BYTES
 from float_array.storage.file import MemoryFile
 from float_array.storage.mounts import suggesting_url
-from float_array.storage.store import Location, Transaction, temp_name
+from float_array.storage.store import Location, Transaction, join_path, temp_name
 from float_array.storage.writable import CopyWriter, FileWriter, ProgressCallback
 from float_array.weights.weight_map import WeightMap
 from float_array.workers.lazy_pickle import LazyPickle
@@ -201,7 +201,7 @@ class SavePlan:
     def _stage(self, stack: ExitStack, advance: ProgressCallback) -> Callable[[], None]:
         """Write the weights where no reader sees them, and return a function that commits them."""
         destination, store = self._destination, self._destination.store
-        index = os.path.join(destination.folder, self._index)
+        index = join_path(destination.folder, self._index)
         if self._is_sharded:
             old = [index, destination.path]
             transaction = stack.enter_context(store.transaction(destination.folder, old))

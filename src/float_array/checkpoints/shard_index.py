@@ -1,7 +1,7 @@
 """The index of a sharded checkpoint: JSON that says which file holds each tensor."""
 
 import json
-import os
+import posixpath
 import re
 from collections.abc import Mapping
 
@@ -11,6 +11,7 @@ from float_array.formats.registry import format_of
 from float_array.formats.safetensors import unique_keys
 from float_array.formats.validation import MAX_HEADER_BYTES
 from float_array.storage.file import RandomAccessFile
+from float_array.storage.store import is_relative
 
 INDEX_SUFFIX = ".index.json"
 
@@ -49,8 +50,8 @@ def read_index(file: RandomAccessFile) -> dict[str, str]:
             raise invalid(f"the shard of {quoted(name)} is not a file name")
         if shard not in checked:
             # Symlinks are not resolved, since those in a Hugging Face cache lead outside.
-            checked[shard] = path = os.path.normpath(shard)
-            if os.path.isabs(path) or path.split(os.sep)[0] == os.pardir:
+            checked[shard] = path = posixpath.normpath(shard)
+            if path != "." and not is_relative(path):
                 raise FormatError(
                     f"{file.name} puts {quoted(name)} in {quoted(shard)}, outside its own folder. "
                     "Move the shard beside the index, and name it there."

@@ -8,6 +8,7 @@
 import errno
 import json
 import os
+import posixpath
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack, suppress
 from typing import Any
@@ -43,6 +44,7 @@ from float_array.hf.quantization import (
 from float_array.hf.tokenizer import TOKENIZER_FILE
 from float_array.sources.file import FileTensor
 from float_array.storage.file import MemoryFile
+from float_array.storage.local_store import LOCAL
 from float_array.storage.remote.obstore_client import without_secrets
 from float_array.storage.store import Location, Store, Transaction
 from float_array.storage.writable import CopyWriter
@@ -95,7 +97,7 @@ def side_files_of(
         if part is not model and filenames.PIPELINE not in model.files:
             wanted, others = part.files, []  # a small module, such as a head, is copied whole
         files |= part.copies(wanted, destination.folder)
-        skipped += [os.path.join(part.subdir, name) for name in others]
+        skipped += [posixpath.join(part.subdir, name) for name in others]
     warn_not_copied(model, skipped)
     return files, weights_name(model)
 
@@ -239,7 +241,11 @@ class _PlannedFolder:
 
     def names(self) -> list[str]:
         start = self.path("")
-        new = [path.removeprefix(start) for path in self.files if path.startswith(start)]
+        new = [
+            path.removeprefix(start).replace(os.sep, "/")
+            for path in self.files
+            if path.startswith(start)
+        ]
         names = {*new, *self._existing}
         return sorted(name for name in names if self.files.get(self.path(name), b"") is not None)
 
@@ -417,7 +423,7 @@ def _is_from_tensors_folder(folder: _PlannedFolder, weights: WeightMap) -> bool:
     """
     sources = (array._fa_source for array in weights.values())
     paths = {source.file.path for source in sources if isinstance(source, FileTensor)}
-    folders = {os.path.realpath(os.path.dirname(path)) for path in paths}
+    folders = {LOCAL.real(os.path.dirname(path)) for path in paths}
     return folder.is_planned(CONFIG) and folder.source_of(CONFIG) in folders
 
 

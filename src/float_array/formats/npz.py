@@ -22,7 +22,7 @@ from float_array.formats import npy
 from float_array.formats.flat_writer import write_tensors
 from float_array.formats.safetensors import natural_order
 from float_array.formats.validation import MAX_HEADER_BYTES, MAX_TENSORS, finish_read
-from float_array.formats.zip import Archive, aligned_member, read_metadata
+from float_array.formats.zip import Archive, aligned_member, new_member, read_metadata
 from float_array.storage.writable import FileWriter, ProgressCallback
 from float_array.weights.description import Provenance
 from float_array.weights.weight_map import WeightMap
@@ -99,7 +99,7 @@ class NpzWriter(FileWriter):
         with zipfile.ZipFile(stream, "w") as archive:
             write_tensors(tensors, advance)
             if len(_METADATA_MARK + self._metadata) > _LONGEST_FIELD:
-                archive.writestr(zipfile.ZipInfo(_METADATA_MEMBER), self._metadata)
+                archive.writestr(new_member(_METADATA_MEMBER), self._metadata)
             elif self._metadata:
                 archive.comment = _METADATA_MARK + self._metadata
 

@@ -42,6 +42,7 @@ from float_array.weights.description import Damage
 LOCAL_HEADER = struct.Struct("<4s22xHH")
 
 _END, _END_BYTES = b"PK\x05\x06", 22  # the end-of-central-directory record
+_UNIX = 3  # in a member's "version made by" field
 _TAIL_BYTES = _END_BYTES + (1 << 16)  # zipfile searches this many final bytes for that record
 _LOCATOR, _ZIP64_END_BYTES = struct.Struct("<4s4xQ4x"), 56  # zip64 puts these two before the end
 # The CRC of a small member, or of any member of a small file, is cheap and is verified at once.
@@ -137,6 +138,8 @@ class Archive:
         self.trailing = trailing_data(file, end)
         self.members: dict[str, zipfile.ZipInfo] = {}
         for member in members:
+            if "\\" in member.orig_filename:  # on Windows, zipfile has turned these into slashes
+                member.filename = member.orig_filename.partition("\0")[0]
             if self.members.setdefault(member.filename, member) is not member:
                 raise corrupt(file, f"it has two members called {quoted(member.filename)}")
         for one, other in pairwise(sorted(members, key=lambda member: member.header_offset)):
@@ -217,13 +220,23 @@ def read_metadata(archive: Archive, member: str, otherwise: bytes = b"{}") -> di
     return checked_metadata(archive.file, metadata)
 
 
+def new_member(name: str) -> zipfile.ZipInfo:
+    """Return the ZipInfo for a new member, so that equal content gives equal files anywhere.
+
+    The date is ZipInfo's fixed default. On Windows, ZipInfo would record another system and turn
+    backslashes into slashes.
+    """
+    info = zipfile.ZipInfo(name)
+    info.filename, info.create_system = name, _UNIX
+    return info
+
+
 def aligned_member(name: str, position: int) -> zipfile.ZipInfo:
     """Return the ZipInfo for a new member at `position`, padded so that its data is aligned.
 
-    Aligned data can be memory-mapped. The date is ZipInfo's fixed default, so that equal content
-    gives equal files.
+    Aligned data can be memory-mapped.
     """
-    info = zipfile.ZipInfo(name)
+    info = new_member(name)
     start = position + LOCAL_HEADER.size + len(name.encode()) + _ZIP64_FIELD_BYTES + 6
     padding = -start % ALIGNMENT
     info.extra = struct.pack("<3H", _PADDING_FIELD, 2 + padding, ALIGNMENT) + bytes(padding)

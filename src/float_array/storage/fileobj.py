@@ -16,7 +16,7 @@ from float_array.storage.local_file import FileHandle, LocalFile
 from float_array.storage.mmap import Descriptor
 from float_array.storage.store import Store, Transaction
 from float_array.storage.writable import FileWriter, ProgressCallback
-from float_array.system import write_at
+from float_array.system import reopen_for_reading, write_at
 
 _COPY_BYTES = 4 << 20
 
@@ -65,7 +65,9 @@ def open_file_object(stream: Any) -> RandomAccessFile:
         stream.seek(start)
         return spool_to_file(iter(partial(stream.read, _COPY_BYTES), b""), name)
     elif type(getattr(stream, "raw", stream)) is io.FileIO:
-        result = LocalFile(FileHandle(Descriptor(os.dup(stream.fileno()))), name, mmap=False)
+        result = LocalFile(
+            FileHandle(Descriptor(reopen_for_reading(stream.fileno()))), name, mmap=False
+        )
     else:
         result = SeekableFile(stream, end)
     result.name = name

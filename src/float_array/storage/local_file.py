@@ -16,11 +16,14 @@ from float_array.errors import FormatError
 from float_array.storage.file import RandomAccessFile
 from float_array.storage.mmap import Descriptor, ProcFd, descriptor_budget, map_bytes
 from float_array.system import (
+    Permissions,
     copy_permissions,
     hostname,
     is_network_disk,
+    long_path,
     open_file,
     read_into_at,
+    real_path,
     sync_folder,
 )
 
@@ -66,7 +69,7 @@ class FileHandle:
 
         With None, the descriptor is never closed early. With "", it may be closed but not reopened.
         """
-        self.status, self._path = descriptor.status, path and os.path.abspath(path)
+        self.status, self._path = descriptor.status, path and long_path(os.path.abspath(path))
         self.fallback_mapping: NDArray | None = None
         self._use(descriptor)
 
@@ -182,7 +185,7 @@ class LocalFile(RandomAccessFile):
     def __reduce__(self) -> tuple[Any, ...]:
         """Pickle the file's location, not its bytes. Unpickling raises if the content is gone."""
         address = ProcFd.of(self.descriptor, self._handle.status)
-        arguments = os.path.realpath(self.path), hostname(), address
+        arguments = real_path(self.path), hostname(), address
         state = {"checksums": self.checksums, "mmap": self.mmap}
         return _reopen, (*arguments, self._handle.status.st_mtime_ns), state
 
@@ -277,16 +280,17 @@ def _reopen(path: str, host: str, address: ProcFd, modified: int) -> LocalFile:
 
 def make_folder(path: str) -> None:
     """Create a folder and its parents, durably."""
-    if not os.path.isdir(path):
-        make_folder(os.path.dirname(path))
-        os.makedirs(path, exist_ok=True)
-        sync_folder(os.path.dirname(path))
+    if not os.path.isdir(long_path(path)):
+        if (parent := os.path.dirname(path)) != path:  # a drive that does not exist has no parent
+            make_folder(parent)
+        os.makedirs(long_path(path), exist_ok=True)
+        sync_folder(parent)
 
 
-def create_file(path: str, like: os.stat_result | None) -> Descriptor:
-    """Create an empty file, with the owner and mode in `like` if that is given."""
+def create_file(path: str, like: Permissions | None) -> Descriptor:
+    """Create an empty file, with the permissions `like` if they are given."""
     flags = os.O_RDWR | os.O_CREAT | os.O_EXCL
     file = Descriptor(open_file(path, flags, 0o666 if like is None else 0o600))
     if like is not None:
-        copy_permissions(like, file.fd)
+        copy_permissions(like, file.fd, path)
     return file.close_in_children()

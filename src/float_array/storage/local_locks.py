@@ -20,7 +20,7 @@ from float_array._runtime.cancel_scope import check_cancelled
 from float_array._runtime.messages import printable
 from float_array._runtime.process_hooks import after_fork
 from float_array.storage.mmap import Descriptor
-from float_array.system import hostname, open_folder, process_exists, try_lock, unlock
+from float_array.system import hostname, long_path, open_folder, process_exists, try_lock, unlock
 
 _OWNED = re.compile(r"\.float-array-[0-9a-f]{8}(?:-([0-9a-f]{8})-([0-9]{1,9}))?\.(partial|lock)")
 _EXPIRY_SECONDS = {"partial": 3600, "lock": 30}
@@ -64,7 +64,7 @@ def locked(folder: str) -> Iterator[None]:
         yield
         return
     with host_lock(folder):
-        path = os.path.join(folder, owned_name(os.urandom(4).hex(), "lock"))
+        path = long_path(os.path.join(folder, owned_name(os.urandom(4).hex(), "lock")))
         try:
             # Each writer creates a lock folder and then lists all of them. If two writers do so at
             # once, at least one sees both folders and backs off.
@@ -128,8 +128,8 @@ def remove_owned(path: str) -> None:
 def remove_abandoned(folder: str) -> int:
     """Remove the lock and staging subfolders of dead writers, and return how many locks remain."""
     locks = 0
-    for match in filter(None, map(_OWNED.fullmatch, os.listdir(folder))):
-        path = os.path.join(folder, match[0])
+    for match in filter(None, map(_OWNED.fullmatch, os.listdir(long_path(folder)))):
+        path = long_path(os.path.join(folder, match[0]))
         with suppress(FileNotFoundError, NotADirectoryError):
             if _is_abandoned(path, match):
                 shutil.rmtree(path, ignore_errors=True)

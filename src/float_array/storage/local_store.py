@@ -10,7 +10,7 @@ from functools import partial
 from pathlib import Path
 from typing import Self
 
-from float_array._runtime.messages import printable
+from float_array._runtime.messages import printable, quoted
 from float_array.errors import FormatError
 from float_array.storage.file import RandomAccessFile
 from float_array.storage.local_commit import RenameCommitter
@@ -32,15 +32,25 @@ from float_array.storage.store import (
     RunReader,
     Store,
     Transaction,
+    join_path,
 )
 from float_array.storage.writable import FileWriter, ProgressCallback
 from float_array.system import (
+    Permissions,
     hostname,
+    is_plain_name,
     is_writable,
+    list_folder,
     long_path,
     open_file,
+    read_permissions,
+    real_path,
+    remove_file,
+    replace_file,
+    stat_file,
     sync_file,
     sync_folder,
+    tidy_folder,
 )
 
 # The errors which mean that a path does not exist, rather than that it cannot be read.
@@ -51,19 +61,23 @@ _HUB_CACHE = re.compile(
 )
 
 
-def check_replaceable(path: str) -> os.stat_result | None:
-    """Return the status of the file at `path`, if any. Raise if it could not be written to."""
+def _is_in_hub_cache(path: str) -> bool:
+    return bool(_HUB_CACHE.search(path.replace(os.sep, "/")))
+
+
+def check_replaceable(path: str) -> Permissions | None:
+    """Return the permissions of the file at `path`, if any. Raise if it could not be written to."""
     try:
-        status = os.stat(path)
+        status, permissions, may_write = stat_file(path), read_permissions(path), is_writable(path)
     except FileNotFoundError:
         return None
     if stat.S_ISDIR(status.st_mode):
         raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR), path)
     if not stat.S_ISREG(status.st_mode):
         raise OSError(errno.EINVAL, "Not a regular file, so it cannot be replaced", path)
-    if not is_writable(path):
+    if not may_write:
         raise PermissionError(errno.EACCES, os.strerror(errno.EACCES), path)
-    return status
+    return permissions
 
 
 class LocalStore(Store):
@@ -76,7 +90,7 @@ class LocalStore(Store):
 
     def version(self, path: str) -> Hashable:
         try:
-            return version_of(os.stat(path))
+            return version_of(stat_file(path))
         except (OSError, ValueError) as error:
             if isinstance(error, OSError) and error.errno not in _ABSENT:
                 raise
@@ -84,11 +98,7 @@ class LocalStore(Store):
 
     def names(self, folder: str) -> list[str] | None:
         try:
-            with os.scandir(folder) as entries:  # only a symlink costs a stat call
-                return [
-                    x.name + "/" * (os.path.isdir(x) if x.is_symlink() else x.is_dir())
-                    for x in entries
-                ]
+            return list_folder(folder)
         except (OSError, ValueError) as error:
             if isinstance(error, OSError) and error.errno not in _ABSENT:
                 raise
@@ -105,29 +115,29 @@ class LocalStore(Store):
         for path in paths:
             check_lock(os.path.dirname(path))
             with suppress(FileNotFoundError):
-                os.unlink(path)
+                remove_file(path)
                 sync_folder(os.path.dirname(path))
 
     def locked(self, folder: str) -> AbstractContextManager[object]:
         return locked(folder)
 
     def committer(self, root: str, run: RunReader) -> Committer:
-        if os.path.exists(root) and not os.path.isdir(root):
+        if os.path.exists(long_path(root)) and not self.seems_folder(root):
             raise NotADirectoryError(errno.ENOTDIR, "A channel needs a folder, not the file", root)
         return RenameCommitter(self, long_path(root), run)
 
     def seems_folder(self, path: str) -> bool:
-        return os.path.isdir(path)
+        return os.path.isdir(long_path(path))
 
     def absolute(self, path: str) -> str:
         return str(Path(path).absolute())
 
     def real(self, path: str) -> str:
-        return os.path.realpath(path)
+        return real_path(path)
 
     def link_target(self, path: str) -> str | None:
         with suppress(OSError):
-            return os.readlink(path)
+            return os.readlink(long_path(path))
         return None
 
     def target(self, path: str) -> str:
@@ -136,12 +146,18 @@ class LocalStore(Store):
         A link into the Hugging Face cache is not followed, and a path inside it raises FormatError.
         """
         folder, name = os.path.split(path)
-        if _HUB_CACHE.search(path := os.path.join(os.path.realpath(folder), name)):
+        if _is_in_hub_cache(path := os.path.join(real_path(folder), name)):
             raise FormatError(
                 f"{printable(path)} is in the Hugging Face cache, whose files other programs share "
                 "and trust. Save to a folder of your own."
             )
-        return path if _HUB_CACHE.search(real := os.path.realpath(path)) else real
+        for part in Path(real := real_path(path)).parts[1:]:
+            if not is_plain_name(part):
+                raise FormatError(
+                    f"{printable(path)} cannot be saved, because this system does not allow "
+                    f"{quoted(part)} as the name of a file or folder. Choose another name."
+                )
+        return path if _is_in_hub_cache(real) else real
 
 
 LOCAL = LocalStore()
@@ -156,13 +172,14 @@ class LocalTransaction(Transaction):
     def __init__(self, folder: str, like: Iterable[str]) -> None:
         super().__init__(LOCAL, folder)
         self._replaced = like
-        self.path = os.path.join(folder, owned_name(self.tag, "partial"))
+        self.path = long_path(os.path.join(folder, owned_name(self.tag, "partial")))
 
     def __enter__(self) -> Self:
         make_folder(self.folder)
         self._like = next(filter(None, [check_replaceable(path) for path in self._replaced]), None)
         with host_lock(self.folder):
             remove_abandoned(self.folder)
+            tidy_folder(self.folder)
             self._lock = create_owned(self.path)
         return self
 
@@ -172,10 +189,17 @@ class LocalTransaction(Transaction):
         self._lock.close()
 
     def staged(self, name: str) -> str:
-        return os.path.join(self.path, name)
+        return long_path(join_path(self.path, name))
 
     def _create_staged(self, name: str) -> Descriptor:
-        return create_file(self.staged(name), check_replaceable(self.final(name)) or self._like)
+        like = check_replaceable(self.final(name)) or self._like
+        try:
+            return create_file(self.staged(name), like)
+        except FileExistsError:
+            raise FormatError(
+                f"{printable(self.final(name))} differs only in case from another file of this "
+                "save, and this disk cannot hold both. Rename or remove one of them in the source."
+            ) from None
 
     def reserve(self, name: str) -> str:
         self._create_staged(name).close()
@@ -194,7 +218,7 @@ class LocalTransaction(Transaction):
     def publish(self, *names: str) -> None:
         for name in names:
             check_lock(self.folder)
-            os.replace(self.staged(name), self.final(name))
+            replace_file(self.staged(name), self.final(name))
         sync_folder(self.folder)
 
     def unused_name(self, name: str, delegated: bool = False) -> str:
@@ -206,10 +230,10 @@ class LocalTransaction(Transaction):
     def commit(
         self, shards: list[str], index: str, build_index: IndexBuilder, superseded: list[str]
     ) -> set[str]:
-        if any(os.path.lexists(self.final(shard)) for shard in shards):
+        if any(os.path.lexists(long_path(self.final(shard))) for shard in shards):
             # The old checkpoint needs these names, so first commit under temporary names.
             temporary = {shard: self.temp_name(shard) for shard in shards}
-            self._like = os.stat(self.staged(index))
+            self._like = read_permissions(self.staged(index))
             self.write("interim", build_index(temporary))
             linked = self._publish_as(temporary, index)
             self.store.remove(*superseded)
@@ -227,16 +251,16 @@ class LocalTransaction(Transaction):
         try:
             for shard, name in temporary.items():
                 try:
-                    os.link(self.staged(shard), self.final(name))
+                    os.link(self.staged(shard), long_path(self.final(name)))
                 except OSError:
                     linked = False
-                    os.replace(self.staged(shard), self.final(name))
+                    replace_file(self.staged(shard), self.final(name))
             sync_folder(self.folder)
-            os.replace(self.staged("interim"), self.final(index))
+            replace_file(self.staged("interim"), self.final(index))
         except OSError:
             for name in temporary.values():
                 with suppress(OSError):
-                    os.unlink(self.final(name))
+                    remove_file(self.final(name))
             raise
         sync_folder(self.folder)
         return linked

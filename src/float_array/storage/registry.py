@@ -3,7 +3,6 @@
 import os
 import re
 from collections.abc import Callable
-from urllib.parse import unquote
 
 from float_array.errors import FormatError
 from float_array.storage.local_store import LOCAL
@@ -16,7 +15,9 @@ from float_array.storage.store import Location
 
 def _locate_file_url(url: str) -> Location:
     if match := re.match(r"file://(localhost)?(?=/)", url):
-        return Location(LOCAL, unquote(url[match.end() :]))
+        from urllib.request import url2pathname  # slow to import
+
+        return Location(LOCAL, url2pathname(url[match.end() :]))
     raise _unknown_scheme_error("file")
 
 
@@ -39,8 +40,8 @@ def locate(
     Raise FormatError if no store handles the URL's scheme.
     """
     text = os.path.expanduser(path)
-    # Also match a single slash, because pathlib turns "s3://" into "s3:/".
-    match = re.match(r"([a-zA-Z][\w+.:-]+):/(/?)", text)
+    # Also match a single slash, because pathlib turns "s3://" into "s3:/". One letter is a drive.
+    match = re.match(rf"([a-zA-Z][\w+.:-]+):[/{re.escape(os.sep)}](/?)", text)
     if not match or (not match[2] and os.path.isdir(f"{match[1]}:")):
         return Location(LOCAL, text)
     if not match[2] or match[1] not in STORES:

@@ -2,11 +2,13 @@
 
 A `Store` opens, lists and removes files. A `Transaction` adds files to one folder. A `Committer`
 adds and removes the numbered version folders of a channel. A path is always complete, as the user
-wrote it: it includes any URL scheme, and its separator is "/".
+wrote it: it includes any URL scheme. A name inside a folder has "/" as its separator on every
+platform, and `join_path` appends it to a path.
 """
 
 import errno
 import os
+import posixpath
 from collections.abc import Callable, Collection, Hashable, Iterable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from copy import copy
@@ -17,6 +19,7 @@ from float_array._runtime.messages import printable
 from float_array.errors import FormatError
 from float_array.storage.file import RandomAccessFile
 from float_array.storage.writable import FileWriter, ProgressCallback
+from float_array.system import is_plain_name
 
 T = TypeVar("T")
 
@@ -25,6 +28,13 @@ LATEST = "latest"  # in a mirrored folder, the symlink to the newest complete mo
 
 # Builds a shard index, given the new name of each shard that is stored under another name.
 IndexBuilder = Callable[[Mapping[str, str]], FileWriter]
+
+
+def join_path(folder: str, *names: str) -> str:
+    """Append names to a URL with "/", or to a local path with the platform's separator."""
+    if "://" in folder:
+        return posixpath.join(folder, *names)
+    return os.path.join(folder, *[name.replace("/", os.sep) for name in names])
 
 
 class Store:
@@ -172,10 +182,10 @@ class Location(NamedTuple):
     path: str
 
     def child(self, name: str) -> "Location":
-        return Location(self.store, os.path.join(self.path, name))
+        return Location(self.store, join_path(self.path, name))
 
     def sibling(self, name: str) -> "Location":
-        return Location(self.store, os.path.join(os.path.dirname(self.path), name))
+        return Location(self.store, join_path(os.path.dirname(self.path), name))
 
     def exists(self) -> bool:
         return self.store.version(self.path) is not None
@@ -244,7 +254,7 @@ class Transaction:
 
     def final(self, name: str) -> str:
         """Return the path that the file `name` has once it is published."""
-        return os.path.join(self.folder, name)
+        return join_path(self.folder, name)
 
     def temp_name(self, name: str) -> str:
         return temp_name(name, self.tag)
@@ -369,7 +379,7 @@ class RunReader(Protocol):
 
 def is_relative(name: object) -> bool:
     """Return whether `name` is a relative path that stays inside its folder."""
-    return isinstance(name, str) and "\0" not in name and not {"", ".", ".."} & {*name.split("/")}
+    return isinstance(name, str) and all(map(is_plain_name, name.split("/")))
 
 
 def folder_taken_error(number: int, path: str) -> FileExistsError:

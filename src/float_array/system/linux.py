@@ -9,6 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
+from float_array.system import posix
 from float_array.system.posix import *  # noqa: F403
 
 CORES = len(os.sched_getaffinity(0))
@@ -31,6 +32,11 @@ def start_writeback(fd: int, offset: int, count: int) -> None:
 def sync_file(fd: int) -> None:
     """Block until the contents of a file would survive a power failure."""
     os.fsync(fd)
+
+
+def sync_folder(path: str) -> None:
+    """Block until the names in a folder would survive a power failure."""
+    posix.sync_folder_with(os.fsync, path)
 
 
 def send_from_file(socket_fd: int, file_fd: int, offset: int, count: int) -> int:

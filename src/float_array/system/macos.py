@@ -7,16 +7,16 @@ import errno
 import fcntl
 import os
 
+from float_array.system import posix
 from float_array.system.posix import *  # noqa: F403
 
 CORES = os.cpu_count() or 1
 
-# A read or write of more than INT_MAX bytes fails with EINVAL.
-_BYTES_PER_CALL = 1 << 30
+_network_disks: dict[int, bool] = {}  # by device
 
 
 def read_into_at(fd: int, out: memoryview, offset: int) -> int:
-    return os.preadv(fd, (out[:_BYTES_PER_CALL],), offset)
+    return os.preadv(fd, (out[: posix.BYTES_PER_CALL],), offset)
 
 
 def start_writeback(fd: int, offset: int, count: int) -> None:
@@ -35,12 +35,26 @@ def sync_file(fd: int) -> None:
     os.fsync(fd)
 
 
+def sync_folder(path: str) -> None:
+    posix.sync_folder_with(sync_file, path)
+
+
 def send_from_file(socket_fd: int, file_fd: int, offset: int, count: int) -> int:
     return 0
 
 
 def is_network_disk(device: int, path: str) -> bool:
-    return False
+    """Ask `df -l`, which prints a row only for a local file system. Python lacks `statfs`."""
+    import subprocess
+
+    if device not in _network_disks:
+        table = subprocess.run(
+            ["/bin/df", "-Pl", os.path.abspath(path)], capture_output=True
+        ).stdout
+        if not os.path.exists(path):
+            return True  # the safe answer
+        _network_disks[device] = len(table.splitlines()) < 2
+    return _network_disks[device]
 
 
 def is_bucket_mount(device: int) -> bool:

@@ -9,10 +9,38 @@ import stat
 from collections.abc import Callable
 from contextlib import suppress
 
+Permissions = os.stat_result
+
+# On macOS, a read or write of more than INT_MAX bytes fails with EINVAL.
+BYTES_PER_CALL = 1 << 30
+
 
 def long_path(path: str) -> str:
     """Return a form of `path` that system calls accept even if it, or a path inside it, is long."""
     return path
+
+
+def real_path(path: str) -> str:
+    """Return the absolute form of `path` with its symlinks resolved."""
+    return os.path.realpath(path)
+
+
+def is_plain_name(name: str) -> bool:
+    """Return whether `name`, which has no "/", names an ordinary file inside its own folder."""
+    return name not in ("", ".", "..") and "\0" not in name
+
+
+def stat_file(path: str) -> os.stat_result:
+    """Return the status of a file or folder, even while `replace_file` is replacing it."""
+    return os.stat(path)
+
+
+def list_folder(path: str) -> list[str]:
+    """List a folder, with "/" after each subfolder, and without the files that were removed."""
+    with os.scandir(path) as entries:  # only a symlink costs a stat call
+        return [
+            x.name + "/" * (os.path.isdir(x) if x.is_symlink() else x.is_dir()) for x in entries
+        ]
 
 
 def open_file(path: str | os.PathLike[str], flags: int, mode: int = 0o666) -> int:
@@ -21,6 +49,11 @@ def open_file(path: str | os.PathLike[str], flags: int, mode: int = 0o666) -> in
     Opening a named pipe for reading does not wait for a writer.
     """
     return os.open(path, flags | os.O_NONBLOCK if flags == os.O_RDONLY else flags, mode)
+
+
+def reopen_for_reading(fd: int) -> int:
+    """Return a new descriptor of an open file, which `read_at` can use without disturbing `fd`."""
+    return os.dup(fd)
 
 
 def open_for_synced_writes(path: str) -> int:
@@ -43,9 +76,8 @@ def replace_file(source: str, target: str) -> None:
     os.replace(source, target)
 
 
-def replaced_name(name: str) -> str | None:
-    """Return the name of the file that `replace_file` has moved aside under `name`, if it has."""
-    return None
+def tidy_folder(path: str) -> None:
+    """Finish or undo the `replace_file` and `remove_file` calls in a folder that were killed."""
 
 
 def remove_file(path: str | os.PathLike[str]) -> None:
@@ -59,22 +91,22 @@ def is_writable(path: str) -> bool:
 
 
 def read_at(fd: int, count: int, offset: int) -> bytes:
-    """Read up to `count` bytes at `offset`, without moving the file position."""
+    """Read up to `count` bytes at `offset`. Only Windows moves the file position."""
     return os.pread(fd, count, offset)
 
 
 def write_at(fd: int, content: bytes | memoryview, offset: int) -> None:
-    """Write all of `content` at `offset`, without moving the file position."""
+    """Write all of `content` at `offset`. Only Windows moves the file position."""
     while content:
-        count = os.pwrite(fd, content, offset)
+        count = os.pwrite(fd, content[:BYTES_PER_CALL], offset)
         content, offset = content[count:], offset + count
 
 
-def sync_folder(path: str) -> None:
-    """Block until the names in a folder would survive a power failure."""
-    fd = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
+def sync_folder_with(sync: Callable[[int], None], path: str) -> None:
+    """Call `sync` on a descriptor of a folder."""
+    fd = open_folder(path)
     try:
-        os.fsync(fd)
+        sync(fd)
     except OSError as error:
         if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # some file systems have no such call
             raise
@@ -82,8 +114,13 @@ def sync_folder(path: str) -> None:
         os.close(fd)
 
 
-def copy_permissions(status: os.stat_result, fd: int) -> None:
-    """Give an open file the owner, group and mode in `status`, as far as that is permitted."""
+def read_permissions(path: str) -> Permissions:
+    """Return who may use a file, in a form for `copy_permissions`."""
+    return os.stat(path)
+
+
+def copy_permissions(status: Permissions, fd: int, path: str) -> None:
+    """Give the new file `path`, which is open as `fd`, these permissions, as far as allowed."""
     for owner in (status.st_uid, -1):  # only root may change the owner, so then try the group alone
         with suppress(OSError):
             os.fchown(fd, owner, status.st_gid)
@@ -93,7 +130,7 @@ def copy_permissions(status: os.stat_result, fd: int) -> None:
 
 
 def try_lock(fd: int) -> bool:
-    """Take an exclusive `flock` without blocking. Return False if another holder has a lock."""
+    """Lock a folder until `fd` is closed, without blocking. Return False if it is locked."""
     try:
         fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except BlockingIOError:

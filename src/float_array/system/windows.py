@@ -1,14 +1,32 @@
-"""The system calls of Windows. `posix` and `linux` state the contract of each function."""
+r"""The system calls of Windows. `posix` and `linux` state the contract of each function.
+
+Windows does not replace a file that is open or mapped, but it does rename one that was opened with
+FILE_SHARE_DELETE, as `open_file` does. So `replace_file` then takes four steps:
+
+1. It moves the new file to `.NAME.float-array-new`.
+2. It moves the old file to `.NAME.float-array-old`.
+3. It moves the new file to `NAME`.
+4. It removes the old file.
+
+Between steps 2 and 3, and only then, both hidden names exist and `NAME` does not. `open_file`,
+`stat_file` and `list_folder` then find the old file, so readers always have a complete one, even
+after a crash. The next writer moves the old file back.
+"""
 
 import ctypes
+import errno
 import mmap
 import os
 import re
+import stat
 import sys
 import time
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from ctypes import wintypes
+from typing import TypeVar
+
+import numpy as np
 
 assert sys.platform == "win32"
 
@@ -22,7 +40,8 @@ _CREATE_NEW, _OPEN_EXISTING, _OPEN_ALWAYS = 1, 3, 4
 _WRITE_THROUGH, _ALLOW_FOLDER = 0x80000000, 0x02000000
 _FIRST_PIPE_INSTANCE, _PIPE_INBOUND, _REJECT_REMOTE_CLIENTS = 0x80000, 1, 8
 _SYNCHRONIZE, _WAIT_TIMEOUT, _DRIVE_REMOTE = 0x100000, 0x102, 4
-_ACCESS_DENIED, _SHARING_VIOLATION, _END_OF_FILE, _PIPE_BUSY = 5, 32, 38, 231
+_DELETE, _DELETE_ON_CLOSE, _ACCESS_CONTROL_LIST = 0x10000, 0x04000000, 4
+_ACCESS_DENIED, _END_OF_FILE, _INVALID_NAME, _PIPE_BUSY = 5, 38, 123, 231
 _INVALID_HANDLE = wintypes.HANDLE(-1).value
 
 # Network disks can fail larger reads and writes with ERROR_NO_SYSTEM_RESOURCES.
@@ -31,7 +50,16 @@ _BYTES_PER_CALL = 16 << 20
 _SHORT_PATH = 140
 # How long to retry a call that is denied while a virus scanner or an indexer has the file open.
 _RETRY_SECONDS = 2.0
-_MOVED_ASIDE = re.compile(r"\.(.+)\.float-array-old")
+_REPLACING = re.compile(r"\.(.+)\.float-array-(new|old)")
+_REMOVED = re.compile(r"\.float-array-[0-9a-f]{16}\.removed")
+# Characters that Windows forbids or gives a meaning, endings that it drops, and its devices.
+_SPECIAL_NAME = re.compile(
+    r'[\0-\x1f<>:"\\|?*]|[. ]$|^$|^(CON|PRN|AUX|NUL|CONIN\$|CONOUT\$|(COM|LPT)[1-9¹²³]) *(\.|$)',
+    re.IGNORECASE,
+)
+
+T = TypeVar("T")
+Permissions = bytes  # a security descriptor that has only an access control list
 
 
 class _Overlapped(ctypes.Structure):
@@ -44,6 +72,7 @@ class _Overlapped(ctypes.Structure):
 
 
 _kernel32 = ctypes.WinDLL("kernel32", use_last_error=True)
+_advapi32 = ctypes.WinDLL("advapi32", use_last_error=True)
 _POINTER, _DWORD = ctypes.c_void_p, wintypes.DWORD
 _kernel32.CreateFileW.argtypes = [
     wintypes.LPCWSTR,
@@ -58,9 +87,11 @@ _kernel32.CreateNamedPipeW.argtypes = [wintypes.LPCWSTR, *[_DWORD] * 6, _POINTER
 _kernel32.ReadFile.argtypes = [_POINTER, _POINTER, _DWORD, _POINTER, _POINTER]
 _kernel32.WriteFile.argtypes = _kernel32.ReadFile.argtypes
 _kernel32.WaitForSingleObject.argtypes = [_POINTER, _DWORD]
+_kernel32.ReOpenFile.argtypes = [_POINTER, _DWORD, _DWORD, _DWORD]
+_kernel32.VirtualUnlock.argtypes = [_POINTER, ctypes.c_size_t]
 _kernel32.CloseHandle.argtypes = [_POINTER]
-for _function in (_kernel32.CreateFileW, _kernel32.CreateNamedPipeW, _kernel32.OpenProcess):
-    _function.restype = wintypes.HANDLE
+for _name in ("CreateFileW", "CreateNamedPipeW", "OpenProcess", "ReOpenFile"):
+    getattr(_kernel32, _name).restype = wintypes.HANDLE
 
 
 def _last_error(path: str | None = None) -> OSError:
@@ -68,13 +99,61 @@ def _last_error(path: str | None = None) -> OSError:
     return OSError(0, ctypes.FormatError(code).strip(), path, code)
 
 
+def _without_prefix(path: str) -> str:
+    return re.sub(r"^\\\\\?\\(?:(?=\w:)|UNC(\\))", r"\1\1", path)
+
+
 def long_path(path: str) -> str:
-    absolute = os.path.abspath(path)
-    if len(absolute) <= _SHORT_PATH:
-        return path
+    absolute = os.path.abspath(plain := _without_prefix(path))
+    if len(absolute) <= _SHORT_PATH or not path:
+        return plain
     if absolute.startswith(("\\\\?\\", "\\\\.\\")):
         return absolute
     return "\\\\?\\UNC" + absolute[1:] if absolute.startswith("\\\\") else "\\\\?\\" + absolute
+
+
+def real_path(path: str) -> str:
+    return _without_prefix(os.path.realpath(long_path(path)))
+
+
+def is_plain_name(name: str) -> bool:
+    return not _SPECIAL_NAME.search(name)
+
+
+def _hidden_paths(path: str) -> tuple[str, str]:
+    """Return where `replace_file` keeps the new and the old file while it replaces `path`."""
+    folder, name = os.path.split(path)
+    start = os.path.join(folder, f".{name}.float-array-")
+    return long_path(start + "new"), long_path(start + "old")
+
+
+def _on_current_file(call: Callable[[str], T], path: str) -> T:
+    """Return `call(path)`, or the result for the old file if that has been moved aside."""
+    for _ in range(3):  # a replacement can finish, and the next begin, between any two lookups
+        try:
+            return call(long_path(path))
+        except OSError as error:
+            if error.errno != errno.ENOENT and error.winerror != _INVALID_NAME:
+                error.filename = path
+                raise
+        new, old = _hidden_paths(path)
+        if os.path.lexists(new):
+            with suppress(FileNotFoundError):
+                return call(old)
+    raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), path)
+
+
+def stat_file(path: str) -> os.stat_result:
+    return _on_current_file(os.stat, path)
+
+
+def list_folder(path: str) -> list[str]:
+    stat_file(path)  # a name that Windows forbids is reported as absent
+    with os.scandir(long_path(path)) as entries:
+        names = {x.name + "/" * x.is_dir() for x in entries if not _REMOVED.fullmatch(x.name)}
+    hidden = [*filter(None, map(_REPLACING.fullmatch, names))]
+    moved = {x[1] for x in hidden if x[2] == "old" and f".{x[1]}.float-array-new" in names}
+    return sorted(names - {x[0] for x in hidden} | moved)
 
 
 def _open(path: str, access: int, disposition: int, attributes: int) -> int:
@@ -104,7 +183,19 @@ def _open_with_flags(path: str, flags: int, attributes: int) -> int:
 
 
 def open_file(path: str | os.PathLike[str], flags: int, mode: int = 0o666) -> int:
-    return _open_with_flags(os.fspath(path), flags, _ALLOW_FOLDER if flags == os.O_RDONLY else 0)
+    if flags == os.O_RDONLY:
+        return _on_current_file(
+            lambda x: _open_with_flags(x, flags, _ALLOW_FOLDER), os.fspath(path)
+        )
+    return _open_with_flags(os.fspath(path), flags, 0)
+
+
+def reopen_for_reading(fd: int) -> int:
+    original = msvcrt.get_osfhandle(fd)
+    handle = _kernel32.ReOpenFile(original, _GENERIC_READ, _SHARE_READ_WRITE_DELETE, 0)
+    if handle == _INVALID_HANDLE:
+        raise _last_error()
+    return _descriptor_of(handle)
 
 
 def open_for_synced_writes(path: str) -> int:
@@ -115,43 +206,109 @@ def open_folder(path: str) -> int:
     return _open(path, _READ_ATTRIBUTES, _OPEN_EXISTING, _ALLOW_FOLDER)
 
 
-def _retry_while_denied(call: Callable[[], None]) -> None:
+def rename(source: str | os.PathLike[str], target: str | os.PathLike[str]) -> None:
+    paths = long_path(os.fspath(source)), long_path(os.fspath(target))
     deadline, pause = time.monotonic() + _RETRY_SECONDS, 0.001
     while True:
         try:
-            return call()
+            return os.replace(*paths)
         except PermissionError:
-            if time.monotonic() > deadline:
+            if time.monotonic() > deadline or os.path.isdir(paths[1]):
                 raise
         time.sleep(pause := min(2 * pause, 0.1))
 
 
-def rename(source: str | os.PathLike[str], target: str | os.PathLike[str]) -> None:
-    _retry_while_denied(
-        lambda: os.replace(long_path(os.fspath(source)), long_path(os.fspath(target)))
-    )
-
-
 def replace_file(source: str, target: str) -> None:
-    rename(source, target)
+    new, old = _hidden_paths(target)
+    with _replacement_lock(os.path.dirname(target)):
+        _undo_replacement(target)
+        try:
+            return os.replace(long_path(source), long_path(target))
+        except PermissionError:
+            if os.path.isdir(long_path(target)):
+                raise
+        try:
+            rename(source, new)
+            with suppress(FileNotFoundError), _explaining_denial(target):
+                rename(target, old)
+            rename(new, target)
+        finally:
+            _undo_replacement(target)  # after a success, this only removes the old file
 
 
-def replaced_name(name: str) -> str | None:
-    return found[1] if (found := _MOVED_ASIDE.fullmatch(name)) else None
+def _undo_replacement(path: str) -> None:
+    """Move the old file back if `replace_file` stopped halfway, and remove its hidden files."""
+    new, old = _hidden_paths(path)
+    if os.path.lexists(new):
+        if os.path.lexists(old) and not os.path.lexists(long_path(path)):
+            rename(old, path)
+        _remove(new)
+    if os.path.lexists(old):
+        _remove(old)
+
+
+@contextmanager
+def _replacement_lock(folder: str) -> Iterator[None]:
+    """Wait until no other thread or process of this machine is replacing a file in `folder`."""
+    status = os.stat(long_path(folder or "."))
+    while (pipe := _create_lock_pipe("replace", status)) is None:
+        time.sleep(0.002)
+    try:
+        yield
+    finally:
+        os.close(pipe)
+
+
+@contextmanager
+def _explaining_denial(path: str) -> Iterator[None]:
+    try:
+        yield
+    except PermissionError as error:
+        cause = "Another program has the file open, or it is protected. Close it there, and retry"
+        raise PermissionError(errno.EACCES, cause, path) from error
 
 
 def remove_file(path: str | os.PathLike[str]) -> None:
-    _retry_while_denied(lambda: os.unlink(long_path(os.fspath(path))))
+    with _replacement_lock(os.path.dirname(path := os.fspath(path))):
+        _undo_replacement(path)
+        if os.path.isdir(long_path(path)) and not os.path.islink(long_path(path)):
+            raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR), path)
+        _remove(path)
+
+
+def _remove(path: str) -> None:
+    """Rename a file and then delete it, because an open file can keep its name until it closes."""
+    removed = os.path.join(os.path.dirname(path), f".float-array-{os.urandom(8).hex()}.removed")
+    with _explaining_denial(path):
+        rename(path, removed)
+    _delete_when_possible(long_path(removed))
+
+
+def _delete_when_possible(path: str) -> None:
+    try:
+        os.unlink(path)
+    except OSError:  # it is mapped or read-only. `tidy_folder` tries again
+        with suppress(OSError):
+            if not os.path.islink(path):
+                os.chmod(path, stat.S_IWRITE | stat.S_IREAD)
+                os.close(_open(path, _DELETE, _OPEN_EXISTING, _DELETE_ON_CLOSE))
+
+
+def tidy_folder(path: str) -> None:
+    for name in os.listdir(long_path(path)):
+        if _REMOVED.fullmatch(name):
+            _delete_when_possible(long_path(os.path.join(path, name)))
+        elif found := _REPLACING.fullmatch(name):
+            with suppress(OSError), _replacement_lock(path):
+                _undo_replacement(os.path.join(path, found[1]))
 
 
 def is_writable(path: str) -> bool:
-    return os.access(long_path(path), os.W_OK)
+    return bool(stat_file(path).st_mode & stat.S_IWRITE)
 
 
 def _transfer(call: Callable[..., int], fd: int, content: bytes | memoryview, offset: int) -> int:
     """Call ReadFile or WriteFile at `offset`, and return the number of bytes that it moved."""
-    import numpy as np
-
     buffer, count = np.frombuffer(content, np.uint8), _DWORD()
     size, position = min(len(buffer), _BYTES_PER_CALL), _Overlapped(offset=offset)
     handle = msvcrt.get_osfhandle(fd)
@@ -188,6 +345,7 @@ def sync_file(fd: int) -> None:
 
 
 def sync_folder(path: str) -> None:
+    """Flush a folder where the file system allows it, as NTFS does."""
     with suppress(PermissionError):
         fd = _open(path, _GENERIC_WRITE, _OPEN_EXISTING, _ALLOW_FOLDER)
         with suppress(OSError):
@@ -195,27 +353,43 @@ def sync_folder(path: str) -> None:
         os.close(fd)
 
 
-def copy_permissions(status: os.stat_result, fd: int) -> None:
-    pass
+def read_permissions(path: str) -> Permissions:
+    def read(found: str) -> bytes:
+        # An access control list has at most 64 KiB. A file system such as exFAT has none.
+        buffer, size = ctypes.create_string_buffer(1 << 17), _DWORD()
+        os.stat(found)
+        arguments = _ACCESS_CONTROL_LIST, buffer, len(buffer), ctypes.byref(size)
+        return buffer.raw[: size.value] if _advapi32.GetFileSecurityW(found, *arguments) else b""
+
+    return _on_current_file(read, path)
+
+
+def copy_permissions(status: Permissions, fd: int, path: str) -> None:
+    if status:
+        _advapi32.SetFileSecurityW(long_path(path), _ACCESS_CONTROL_LIST, status)
+
+
+def _create_lock_pipe(purpose: str, folder: os.stat_result) -> int | None:
+    """Create the named pipe that stands for a lock on a folder, or return None if it exists.
+
+    Windows has no advisory locks on folders. A pipe's name is shared by all users of the machine,
+    leaves no file behind, and is released when its process dies.
+    """
+    name = rf"\\.\pipe\float-array-{purpose}-{folder.st_dev:x}-{folder.st_ino:x}"
+    mode = _PIPE_INBOUND | _FIRST_PIPE_INSTANCE
+    handle = _kernel32.CreateNamedPipeW(name, mode, _REJECT_REMOTE_CLIENTS, 1, 0, 0, 0, None)
+    if handle != _INVALID_HANDLE:
+        return _descriptor_of(handle)
+    if ctypes.get_last_error() in (_ACCESS_DENIED, _PIPE_BUSY):
+        return None
+    raise _last_error(name)
 
 
 def try_lock(fd: int) -> bool:
-    """Lock a folder by creating a named pipe for it, which ends with the process that holds it.
-
-    Windows has no advisory lock on folders. The pipe takes over the descriptor's number, so that
-    closing `fd` releases the lock.
-    """
-    status = os.fstat(fd)
-    name = rf"\\.\pipe\float-array-lock-{status.st_dev:x}-{status.st_ino:x}"
-    mode = _PIPE_INBOUND | _FIRST_PIPE_INSTANCE
-    handle = _kernel32.CreateNamedPipeW(name, mode, _REJECT_REMOTE_CLIENTS, 1, 0, 0, 0, None)
-    if handle == _INVALID_HANDLE:
-        if ctypes.get_last_error() in (_ACCESS_DENIED, _PIPE_BUSY):
-            return False
-        raise _last_error(name)
-    pipe = _descriptor_of(handle)
+    if (pipe := _create_lock_pipe("lock", os.fstat(fd))) is None:
+        return False
     try:
-        os.dup2(pipe, fd, inheritable=False)
+        os.dup2(pipe, fd, inheritable=False)  # so that closing `fd` releases the lock
     finally:
         os.close(pipe)
     return True
@@ -234,7 +408,7 @@ def max_open_files() -> int | None:
 
 
 def is_network_disk(device: int, path: str) -> bool:
-    drive = os.path.splitdrive(os.path.realpath(path))[0]
+    drive = os.path.splitdrive(real_path(path))[0]
     return bool(_kernel32.GetDriveTypeW(drive + "\\") == _DRIVE_REMOTE)
 
 
@@ -251,7 +425,9 @@ def map_anonymous(size: int) -> mmap.mmap:
 
 
 def release_pages(mapping: mmap.mmap, start: int, count: int) -> None:
-    pass
+    """Call VirtualUnlock, which takes pages that are not locked out of the working set."""
+    address = np.frombuffer(mapping, np.uint8).ctypes.data
+    _kernel32.VirtualUnlock(address + start, min(count, len(mapping) - start))
 
 
 def trim_heap() -> None:

@@ -35,7 +35,7 @@ from float_array.storage.mmap import Descriptor
 from float_array.storage.mounts import refresh_names
 from float_array.storage.store import Location
 from float_array.storage.writable import FileWriter, ProgressCallback
-from float_array.system import open_for_synced_writes, sync_file, write_at
+from float_array.system import open_file, open_for_synced_writes, sync_file, write_at
 from float_array.weights.tree import Flattened, Keys, dotted, tree_map
 from float_array.weights.treedef import TREE_KEY, simplify_setting
 from float_array.weights.weight_map import WeightMap, as_weights
@@ -152,7 +152,7 @@ class Collective:
         assignments: list[dict[str, list[tuple[str, int]]]] = [{} for _ in self._comm.numbers]
         for path, plan in plans.items():
             assert isinstance(plan, FlatWriter)
-            with closing(Descriptor(os.open(path, os.O_WRONLY))) as file:
+            with closing(Descriptor(open_file(path, os.O_WRONLY))) as file:
                 os.ftruncate(file.fd, plan.size)
             is_state = re.search(f"{RANKS_PATTERN}$", path)
             for name, _, offset in plan.tensors:

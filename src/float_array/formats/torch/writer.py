@@ -21,7 +21,7 @@ from float_array.formats.packed import is_packed, stored_source
 from float_array.formats.torch.reader import METADATA_MEMBER
 from float_array.formats.torch.tensors import PAIRS_OF_FLOAT4
 from float_array.formats.validation import MAX_HEADER_BYTES, MAX_PICKLE_STEPS
-from float_array.formats.zip import aligned_member
+from float_array.formats.zip import aligned_member, new_member
 from float_array.storage.writable import FileWriter, ProgressCallback
 from float_array.weights.ties import map_distinct
 from float_array.weights.tree import with_versions
@@ -82,7 +82,7 @@ class TorchWriter(FileWriter):
         tensors = [(x.name, x.array, partial(open_member, x.key)) for x in self._tensors]
         with zipfile.ZipFile(stream, "w") as archive:
             for name, content in self._members.items():
-                archive.writestr(zipfile.ZipInfo(f"{_FOLDER}/{name}"), content)
+                archive.writestr(new_member(f"{_FOLDER}/{name}"), content)
             write_tensors(tensors, advance)
 
 
