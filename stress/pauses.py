@@ -9,10 +9,11 @@ import random
 import tempfile
 import threading
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from itertools import count, product
+from multiprocessing import get_context
 from typing import Any
 from unittest.mock import patch
 
@@ -25,6 +26,7 @@ from float_array.checkpoints.save_plan import SaveOptions, SavePlan
 from float_array.checkpoints.version_list import VERSION_LIST, VersionList
 from float_array.storage.registry import locate
 from float_array.storage.remote import lock, obstore_client
+from float_array.system import CORES
 from tests.storage.servers import Server
 
 _TIMEOUT = 60
@@ -188,6 +190,7 @@ def scenarios(bucket: str, folder: str) -> list[Callable[[int], bool]]:
     options = [{}, {"max_shard_size": 4004}, {"deltas": True}]
     for root, *rest in product([bucket, folder], options, ["publish", "rollback"], seconds):
         found.append(partial(_with_request, channels, root, rest))
+    assert len(found) == FULL_COUNT
     return found
 
 
@@ -202,19 +205,35 @@ def _with_request(scenario: Callable[..., bool], root: str, arguments: Any, requ
 FULL_COUNT = 60  # all the scenarios
 
 
-def run(count: int, seed: int, step: int = 1) -> str:
+def _run_some(chosen: list[tuple[int, int]], step: int) -> int:
+    """Run scenarios, given the index and first request of each. Return the number of pauses."""
     others = {name: x for name, x in os.environ.items() if not name.startswith("AWS_")}
-    rng, pauses = random.Random(seed), 0
+    pauses = 0
     with (
-        Server() as server,
+        Server(quick_reads=True) as server,
         tempfile.TemporaryDirectory() as folder,
         patch.dict(os.environ, others | server.environment, clear=True),
         patch.object(lock, "SECONDS", 0.1),
         patch.object(log, "disabled", True),  # each overtaken writer warns that it did not clean up
     ):
         everything = scenarios("s3://bucket/pauses", folder)
-        for scenario in (chosen := rng.sample(everything, min(count, len(everything)))):
-            request = rng.randrange(step)
-            while scenario(request):
+        for index, request in chosen:
+            while everything[index](request):
                 request, pauses = request + step, pauses + 1
+                server.clear()
+                server.requests()
+    return pauses
+
+
+def run(count: int, seed: int, step: int = 1) -> str:
+    rng = random.Random(seed)
+    indices = rng.sample(range(FULL_COUNT), min(count, FULL_COUNT))
+    chosen = [(index, rng.randrange(step)) for index in indices]
+    if step > 1:
+        pauses = _run_some(chosen, step)
+    else:  # more processes than cores, because each also waits for locks to expire
+        workers = min(len(chosen), CORES + 1, 8)
+        with ProcessPoolExecutor(workers, get_context("spawn")) as pool:
+            shares = [sorted(chosen)[first::workers] for first in range(workers)]
+            pauses = sum(pool.map(partial(_run_some, step=step), shares))
     return f"{pauses:,} pauses in {len(chosen)} scenarios, with no fault"

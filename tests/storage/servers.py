@@ -1,6 +1,9 @@
 """An S3 server (moto) on loopback, behind a proxy that adds delay and faults and counts requests.
 
 Both run in a separate process, so that they add no memory or threads to the process under test.
+
+To test a Python that has no moto, as under Wine, run `python -P tests/storage/servers.py COMMAND`.
+That starts a server, and runs the command with the server's port in an environment variable.
 """
 
 import http.client
@@ -15,22 +18,31 @@ import sys
 import threading
 import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from urllib.parse import unquote
+from urllib.parse import parse_qsl, unquote
+from xml.sax.saxutils import escape
 
 KEY, SECRET = "made-up-key", "made-up-secret"
+_PORT_VARIABLE = "FLOAT_ARRAY_TESTS_S3_PORT"
 
 
 class Server:
-    """Starts and controls the server. `options` are the `storage_options` that connect to it."""
+    """Starts and controls the server. `options` are the `storage_options` that connect to it.
 
-    def __init__(self):
-        self._process = subprocess.Popen(
-            [sys.executable, "-P", __file__],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            env={k: v for k, v in os.environ.items() if not k.startswith("AWS_")},
-        )
-        self.port = int(self._process.stdout.readline())
+    With `quick_reads`, plain reads and listings are answered straight from moto's objects, because
+    moto's web layer takes milliseconds for each. Writes always go through it.
+    """
+
+    def __init__(self, quick_reads=False):
+        self._process = None
+        if not (port := os.environ.get(_PORT_VARIABLE)):
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", __file__],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                env={k: v for k, v in os.environ.items() if not k.startswith("AWS_")},
+            )
+            port = self._process.stdout.readline()
+        self.port = int(port)
         self.endpoint = f"http://127.0.0.1:{self.port}"
         self.options = {
             "endpoint": self.endpoint,
@@ -39,13 +51,17 @@ class Server:
             "region": "us-east-1",
         }
         self.environment = {f"AWS_{name.upper()}": value for name, value in self.options.items()}
+        self.set()
         self.ask("PUT", "/bucket")
+        self.ask("POST", "/_quick", json.dumps(quick_reads))
+        self.clear()
 
     def __enter__(self):
         return self
 
     def __exit__(self, *_):
-        self._process.communicate()
+        if self._process is not None:
+            self._process.communicate()
 
     def ask(self, method, path, body=None):
         """Send one HTTP request to the server, and return the body of the reply."""
@@ -74,6 +90,10 @@ class Server:
         """
         return self.set()
 
+    def clear(self):
+        """Delete all objects and uploads. A listing takes longer the more the bucket holds."""
+        self.ask("POST", "/_clear")
+
     def delete_under(self, url):
         """Delete the objects in a folder, to free their memory."""
         listing = self.ask("GET", f"/bucket?list-type=2&prefix={url.removeprefix('s3://bucket/')}/")
@@ -101,6 +121,12 @@ class _Proxy(BaseHTTPRequestHandler):
             log, _Proxy.log, _Proxy.depth = _Proxy.log, [], 0
             _Proxy.delay, _Proxy.faults = json.loads(body)
             return self.reply(200, {}, json.dumps(log).encode())
+        if self.path == "/_quick":
+            self.server.quick_reads = json.loads(body)
+            return self.reply(200, {}, b"")
+        if self.path == "/_clear":
+            self.server.clear()
+            return self.reply(200, {}, b"")
         line, fault = f"{self.command} {self.path} {self.headers.get('Range', '')}", None
         with self.lock:
             self.log.append(entry := {"line": line, "bytes": 0, "depth": self.depth + 1})
@@ -153,6 +179,7 @@ class _Proxy(BaseHTTPRequestHandler):
 
 class _ProxyServer(ThreadingHTTPServer):
     request_queue_size = 256
+    quick_reads = False
 
     def __init__(self):
         from moto.moto_server.werkzeug_app import create_backend_app
@@ -160,11 +187,17 @@ class _ProxyServer(ThreadingHTTPServer):
 
         super().__init__(("127.0.0.1", 0), _Proxy)
         self._moto, self._lock = create_backend_app("s3"), threading.Lock()
-        self._buckets = s3_backends["123456789012"]["aws"].buckets
+        self._backend = s3_backends["123456789012"]["aws"]
+        self._buckets = self._backend.buckets
 
     def handle_error(self, *arguments):
         if not isinstance(sys.exception(), ConnectionError):
             super().handle_error(*arguments)
+
+    def clear(self):
+        with self._lock:
+            self._buckets["bucket"].keys.clear()
+            self._buckets["bucket"].multiparts.clear()
 
     def forward(self, method, path, headers, body):
         """Pass a request to moto under a lock, because moto's writes are not atomic."""
@@ -172,16 +205,43 @@ class _ProxyServer(ThreadingHTTPServer):
         sent.setdefault("Authorization", "anyone")  # so that the bucket is a web site too
         wanted = method == "GET" and re.fullmatch(r"bytes=(\d+)-(\d+)", sent.get("Range", ""))
         with self._lock:
-            client = self._moto.test_client()
             if wanted and (answer := self._range(path, sent, *map(int, wanted.groups()))):
                 return answer
-            got = client.open(path, method=method, headers=sent, data=body)
+            if method == "GET" and self.quick_reads and (answer := self._quick_read(path, sent)):
+                return answer
+            got = self._moto.test_client().open(path, method=method, headers=sent, data=body)
             return got.status_code, {k.lower(): v for k, v in got.headers.items()}, got.data
+
+    def _quick_read(self, path, sent):
+        """Answer a listing of one page, or a request for a missing or a whole object."""
+        path, _, query = path.partition("?")
+        fields = dict(parse_qsl(query))
+        if fields.keys() == {"list-type", "prefix", "delimiter"}:
+            keys, folders, is_truncated, _ = self._backend.list_objects(
+                self._buckets["bucket"], fields["prefix"], fields["delimiter"], None, 1000
+            )
+            items = [
+                f"<Contents><Key>{escape(x.name)}</Key><ETag>{x.etag}</ETag><Size>{x.size}</Size>"
+                f"<LastModified>{x.last_modified.isoformat()}Z</LastModified></Contents>"
+                for x in keys
+            ] + [f"<CommonPrefixes><Prefix>{escape(x)}</Prefix></CommonPrefixes>" for x in folders]
+            text = f"<ListBucketResult>{''.join(items)}</ListBucketResult>"
+            return None if is_truncated else (200, {}, text.encode())
+        if query:
+            return None
+        if (key := self._key(path)) is None:
+            return 404, {}, b"<Error><Code>NoSuchKey</Code></Error>"
+        if sent.keys() & {"Range", "If-Match", "If-None-Match"}:
+            return None
+        return 200, {"etag": key.etag, "last-modified": key.last_modified_RFC1123}, key.value
+
+    def _key(self, path):
+        return self._buckets["bucket"].keys.get(unquote(path.removeprefix("/bucket/")))
 
     def _range(self, path, sent, first, last):
         """Answer a range request for a large object directly. moto would read the whole object."""
-        key = self._buckets["bucket"].keys.get(unquote(path.removeprefix("/bucket/")))
-        if key is None or key.size < 1 << 22 or first >= key.size:
+        key = self._key(path)
+        if key is None or first >= key.size or (key.size < 1 << 22 and not self.quick_reads):
             return None
         if sent.get("If-Match", key.etag) != key.etag:
             return None
@@ -196,5 +256,8 @@ if __name__ == "__main__":
     logging.disable(logging.WARNING)
     server = _ProxyServer()
     threading.Thread(target=server.serve_forever, daemon=True).start()
+    if command := sys.argv[1:]:
+        environment = os.environ | {_PORT_VARIABLE: str(server.server_port)}
+        sys.exit(subprocess.call(command, env=environment))
     print(server.server_port, flush=True)
     sys.stdin.read()  # until the test process closes the pipe
