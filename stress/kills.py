@@ -26,7 +26,9 @@ _SIZE = 2048
 _FILES = (1, 1, 2, 3, 3)  # the files per save. With a repeat, shards replace same-named shards
 _TIMEOUT = 60
 
-_fork = multiprocessing.get_context("fork")
+_CAN_FORK = "fork" in multiprocessing.get_all_start_methods()
+_context = multiprocessing.get_context("fork" if _CAN_FORK else "spawn")
+_KILL = getattr(signal, "SIGKILL", signal.SIGTERM)  # on Windows, SIGTERM is TerminateProcess
 
 
 def _weights(version: int) -> dict[str, np.ndarray]:
@@ -38,9 +40,8 @@ def _save(folder: str, version: int, files: int) -> None:
     fa.save(_weights(version), folder, metadata={"version": str(version)}, max_shard_size=limit)
 
 
-def _whole_version(folder: str, mmap: bool = True) -> int:
-    """Return the version in the folder, and raise if it is incomplete or mixed with another."""
-    weights = fa.load(folder, mmap=mmap)
+def _whole_version(weights: fa.WeightMap) -> int:
+    """Return the version of a checkpoint, and raise if it is incomplete or mixed with another."""
     version = int(weights.metadata["version"])
     expected = _weights(version)
     if list(weights) != _NAMES or not all(np.array_equal(weights[n], expected[n]) for n in _NAMES):
@@ -52,7 +53,7 @@ def _read_in_a_loop(folder: str, reads: Any, stop: Any) -> None:
     latest, parent = 0, os.getppid()
     while not stop.value and os.getppid() == parent:
         try:
-            version = _whole_version(folder, mmap=reads.value % 2 == 0)
+            version = _whole_version(fa.load(folder, mmap=reads.value % 2 == 0))
         except fa.FormatError as error:
             if "://" in folder and "replaced or removed after it was opened" in str(error):
                 continue  # a bucket keeps no old version for its readers
@@ -68,7 +69,7 @@ def _save_until(call: int, folder: str, version: int, files: int, calls: Any) ->
 
     def watch(frame: FrameType, event: str, function: Any) -> None:
         is_system_call = event == "c_call" and function is not os.fspath
-        is_system_call = is_system_call and function.__module__ in ("posix", "fcntl")
+        is_system_call = is_system_call and function.__module__ in ("posix", "fcntl", "nt")
         if (
             (event == "call" and frame.f_code is Client.run.__code__)
             if "://" in folder
@@ -76,8 +77,11 @@ def _save_until(call: int, folder: str, version: int, files: int, calls: Any) ->
         ):
             calls.value += 1
             if calls.value == call:
-                os.kill(os.getpid(), signal.SIGKILL)
+                os.kill(os.getpid(), _KILL)
 
+    if not _CAN_FORK:  # otherwise most kills would fall into the imports of the first save
+        with tempfile.TemporaryDirectory() as scratch:
+            _save(scratch, version, files)
     calls.value = 0
     with ThreadPoolExecutor(1, initializer=sys.setprofile, initargs=(watch,)) as thread:
         thread.submit(
@@ -88,7 +92,7 @@ def _save_until(call: int, folder: str, version: int, files: int, calls: Any) ->
 class _Savers:
     def __init__(self, folder: str, rng: random.Random) -> None:
         self._folder, self._rng = folder, rng
-        self._calls = _fork.RawValue("q")
+        self._calls = _context.RawValue("q")
         # The system calls and seconds that the latest complete save took, by its number of files.
         self._lengths: dict[int, tuple[int, float]] = {}
 
@@ -99,7 +103,7 @@ class _Savers:
         by_clock = calls and self._rng.random() < 0.25
         # The commit comes last, and is where a fault would be.
         call = 0 if by_clock else int(self._rng.random() ** 0.5 * 1.15 * calls)
-        saver = _fork.Process(
+        saver = _context.Process(
             target=_save_until, args=(call, self._folder, version, files, self._calls)
         )
         self._calls.value = 0
@@ -111,7 +115,7 @@ class _Savers:
         hung = saver.is_alive() and not by_clock
         saver.kill()
         saver.join()
-        if hung or saver.exitcode not in (0, -signal.SIGKILL):
+        if hung or saver.exitcode not in (0, _KILL, -_KILL):
             raise AssertionError(f"The save of version {version} failed or hung.")
         if saver.exitcode == 0:
             self._lengths[files] = (self._calls.value, time.monotonic() - start)
@@ -128,23 +132,36 @@ def _check_no_leftovers(folder: str, files: int) -> None:
         raise AssertionError(f"A whole save left {found}.")
 
 
+def _is_between_renames(folder: str) -> bool:
+    """Return whether a save on Windows was killed while an old file was moved aside."""
+    return not {*locate(folder).store.names(folder)} <= {
+        name + "/" * os.path.isdir(os.path.join(folder, name)) for name in os.listdir(folder)
+    }
+
+
 def run(count: int, seed: int, url: str | None = None) -> str:
     """Kill `count` saves, and return a summary. Raise AssertionError on a fault."""
     rng, seen = random.Random(seed), Counter[str]()
-    reads, stop = _fork.RawValue("q"), _fork.RawValue("b")
+    reads, stop = _context.RawValue("q"), _context.RawValue("b")
     with tempfile.TemporaryDirectory() as scratch:
         folder = url or scratch
         # What a reader would fall back on if it ever missed both the single file and the index.
         fa.save(_weights(-1), f"{folder}/older.npz", metadata={"version": "-1"})
         _save(folder, version := 0, current_files := 1)
-        reader = _fork.Process(target=_read_in_a_loop, args=(folder, reads, stop))
+        reader = _context.Process(target=_read_in_a_loop, args=(folder, reads, stop))
         reader.start()
         try:
             savers, current = _Savers(folder, rng), 0
             while seen["old"] + seen["new"] < count and reader.is_alive():
                 version, files = version + 1, rng.choice(_FILES)
+                held = None if url else fa.load(folder)  # Windows does not replace a mapped file
+                before = held and _whole_version(held)
                 killed = savers.killed(version, files)
-                found = _whole_version(folder)
+                if held and _whole_version(held) != before:
+                    raise AssertionError(f"Saving {version} changed a version that was open.")
+                del held
+                seen["aside"] += not url and _is_between_renames(folder)
+                found = _whole_version(fa.load(folder))
                 if found != version and not (killed and found == current):
                     raise AssertionError(f"Saving {version} over {current} left version {found}.")
                 if killed:
@@ -162,10 +179,14 @@ def run(count: int, seed: int, url: str | None = None) -> str:
             stop.value = True
             reader.join(_TIMEOUT)
             reader.kill()
+        if not url:  # on Windows, a removed file stays hidden in the folder while it is open
+            _save(folder, version + 2, 1)
+            if (left := sorted(os.listdir(folder))) != ["model.safetensors", "older.npz"]:
+                raise AssertionError(f"With no reader, a whole save left {left}.")
     if reader.exitcode != 0 or not reads.value:
         raise AssertionError("The reader failed, as it has printed, or never read.")
     return (
         f"{count:,} saves killed ({seen['switching']:,} going between one file and shards): "
         f"{seen['old']:,} left the old version and {seen['new']:,} the new; "
         f"{reads.value:,} reads saw whole versions; {seen['whole']:,} whole saves left no debris"
-    )
+    ) + (f"; {seen['aside']:,} kills fell between two renames" if seen["aside"] else "")

@@ -18,6 +18,9 @@ PATIENCE = 60
 
 PEAK_MEMORY = """
 def peak_mib():
+    if sys.platform == "win32":
+        import psutil
+        return psutil.Process().memory_info().peak_wset / 2**20
     with open("/proc/self/status") as status:
         return next(int(line.split()[1]) for line in status if line.startswith("VmHWM")) / 1024
 """

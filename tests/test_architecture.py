@@ -5,6 +5,7 @@ import re
 import pytest
 
 import float_array as fa
+from float_array import system
 from tests.support import ROOT, run_python
 
 LAYERS = [
@@ -94,12 +95,13 @@ def test_only_the_top_of_the_package_builds_the_name_of_a_module():
         assert not hidden or module.split(".")[1] in ("__init__", "_old_pickles"), (module, hidden)
 
 
-PLATFORM_MODULES = {"fcntl", "resource", "select", "termios", "pwd", "grp", "msvcrt", "winreg"}
+PLATFORM_MODULES = {"fcntl", "resource", "select", "termios", "pwd", "grp", "msvcrt", "winreg", "_winapi"}
 PLATFORM_CALLS = re.compile(
     r"os\.(p(read|write)v?|posix_\w+|sendfile|copy_file_range|memfd_create|pipe2|uname|sched_\w+"
-    r"|register_at_fork|fork|fch(own|mod)|fdatasync|major|minor|get[eu]+id|sysconf"
+    r"|open|kill|register_at_fork|fork|fch(own|mod)|fdatasync|major|minor|get[eu]+id|sysconf"
     r"|O_(?!RDONLY|WRONLY|RDWR|CREAT|EXCL|TRUNC|APPEND)\w+)$"
-    r"|sys\.platform$|mmap\.(MAP|PROT|MADV)_|socket\.(AF_UNIX|send_fds|recv_fds)|.*\.madvise$"
+    r"|sys\.platform$|os\.name$|platform\.system|.*\.winerror$|ctypes\.([Ww]in|oledll)"
+    r"|mmap\.(MAP|PROT|MADV)_|socket\.(AF_UNIX|send_fds|recv_fds)|.*\.madvise$"
 )
 
 
@@ -124,6 +126,20 @@ def test_only_the_system_package_makes_calls_that_differ_by_platform():
     assert {"libc", "/proc/self/mountinfo"} <= found["float_array.system.linux"]
     outside = {name: uses for name, uses in found.items() if uses and ".system." not in name}
     assert not outside
+
+
+def test_every_platform_defines_each_system_call_with_the_same_signature():
+    def signatures(*files):
+        nodes = (node for file in files for node in MODULES[f"float_array.system.{file}"].body)
+        return {
+            node.name: (ast.unparse(node.args), ast.unparse(node.returns))
+            for node in nodes
+            if isinstance(node, ast.FunctionDef) and node.name in system.__all__
+        }
+
+    linux = signatures("posix", "linux")
+    assert {*linux} == {name for name in system.__all__ if name.islower()}
+    assert signatures("posix", "macos") == linux == signatures("windows")
 
 
 def test_the_reference_lists_exactly_the_exported_names():

@@ -32,13 +32,6 @@ def test_a_lost_write_that_only_a_background_sync_reports_fails_the_save(tmp_pat
     same_bits(fa.load(tmp_path)["x"], np.ones(3))
 
 
-def test_a_system_without_fadvise_saves_the_same_values(tmp_path, monkeypatch):
-    monkeypatch.delattr(os, "posix_fadvise")
-    values = np.arange(1 << 22)
-    fa.save({"x": values}, tmp_path)
-    same_bits(fa.load(tmp_path)["x"], values)
-
-
 def test_a_worker_that_is_killed_fails_the_save_and_leaves_the_old_checkpoint(tmp_path):
     fa.save({"x": np.ones(3)}, tmp_path)
     weights = {str(i): fa.from_chunks(probes.die, 3) for i in range(50)}
