@@ -95,10 +95,21 @@ def test_only_the_top_of_the_package_builds_the_name_of_a_module():
         assert not hidden or module.split(".")[1] in ("__init__", "_old_pickles"), (module, hidden)
 
 
-PLATFORM_MODULES = {"fcntl", "resource", "select", "termios", "pwd", "grp", "msvcrt", "winreg", "_winapi"}
+PLATFORM_MODULES = {
+    "fcntl",
+    "resource",
+    "select",
+    "termios",
+    "pwd",
+    "grp",
+    "msvcrt",
+    "winreg",
+    "_winapi",
+}
 PLATFORM_CALLS = re.compile(
     r"os\.(p(read|write)v?|posix_\w+|sendfile|copy_file_range|memfd_create|pipe2|uname|sched_\w+"
-    r"|open|kill|register_at_fork|fork|fch(own|mod)|fdatasync|major|minor|get[eu]+id|sysconf"
+    r"|open|kill|register_at_fork|fork|fch(own|mod)"
+    r"|fdatasync|major|minor|get[eu]+id|sysconf"
     r"|O_(?!RDONLY|WRONLY|RDWR|CREAT|EXCL|TRUNC|APPEND)\w+)$"
     r"|sys\.platform$|os\.name$|platform\.system|.*\.winerror$|ctypes\.([Ww]in|oledll)"
     r"|mmap\.(MAP|PROT|MADV)_|socket\.(AF_UNIX|send_fds|recv_fds)|.*\.madvise$"

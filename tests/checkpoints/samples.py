@@ -1,12 +1,14 @@
 """Sample weights and assertions that the tests of several formats share."""
 
-import os
 import pickle
 
 import numpy as np
+import pytest
 
 import float_array as fa
+from float_array.system import remove_file
 from float_array.workers.lazy_pickle import LazyPickle
+from tests.platforms import WINDOWS
 from tests.support import random_view, run_python, same_bits, same_weights
 
 
@@ -24,6 +26,8 @@ def random_bits(dtype, shape, seed=0):
 
 def bytes_read():
     """Return the bytes that this process has read through system calls so far."""
+    if WINDOWS:
+        pytest.skip("Wine does not count the bytes that a process reads")
     with open("/proc/self/io") as counts:
         return int(counts.readline().split()[1])
 
@@ -46,7 +50,7 @@ def loads_as(path, expected):
 
 def survives_replacement(path, expected):
     weights = fa.load(path)
-    os.unlink(path)
+    remove_file(path)
     path.write_bytes(b"something else")
     assert weights.is_stale()
     same_weights(pickle.loads(pickle.dumps(LazyPickle(dict(weights)))).open(), expected)

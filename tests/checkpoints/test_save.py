@@ -13,6 +13,7 @@ import safetensors.numpy
 import float_array as fa
 from float_array.checkpoints.destination import parse_size
 from tests.checkpoints.samples import random_bits, version
+from tests.platforms import posix_only
 from tests.support import run_python, same_bits, same_weights
 
 INDEX = "model.safetensors.index.json"
@@ -125,7 +126,10 @@ def test_sizes_are_numbers_or_text():
 )
 def test_a_path_means_a_file_or_a_folder_and_loads_as_it_was_saved(path, limit, made, tmp_path):
     fa.save(version(1), f"{tmp_path}/{path}", max_shard_size=limit)
-    assert sorted(str(p.relative_to(tmp_path)) for p in tmp_path.rglob("*") if p.is_file()) == made
+    assert (
+        sorted(p.relative_to(tmp_path).as_posix() for p in tmp_path.rglob("*") if p.is_file())
+        == made
+    )
     same_weights(fa.load(f"{tmp_path}/{path}"), version(1))
 
 
@@ -186,7 +190,7 @@ def test_a_disk_that_fills_at_any_step_leaves_a_whole_version(before, after, tmp
         return call
 
     monkeypatch.setattr(os, "fsync", lambda _: None)
-    for name in ("mkdir", "pwrite", "fsync", "link", "replace"):
+    for name in {"mkdir", "pwrite", "fsync", "link", "replace"} & {*dir(os)}:
         monkeypatch.setattr(os, name, failing(getattr(os, name)))
     outcomes = []
     for steps in itertools.count():
@@ -207,6 +211,7 @@ def test_a_disk_that_fills_at_any_step_leaves_a_whole_version(before, after, tmp
 
 
 @pytest.mark.slow
+@posix_only("limits the file size")
 def test_a_write_that_the_system_cuts_off_is_an_error_that_names_the_file(tmp_path):
     code = """
         import os, pytest, resource
@@ -277,6 +282,7 @@ def test_savers_in_several_processes_commit_one_at_a_time(tmp_path):
 
 
 @pytest.mark.parametrize(("before", "after"), list(itertools.product(LIMITS, LIMITS)))
+@posix_only("sets file modes")
 def test_new_files_follow_the_umask_and_replaced_ones_keep_their_mode(before, after, tmp_path):
     usual = os.umask(0o027)
     try:
@@ -291,6 +297,7 @@ def test_new_files_follow_the_umask_and_replaced_ones_keep_their_mode(before, af
 
 
 @pytest.mark.slow
+@posix_only("sets file modes")
 def test_a_read_only_file_or_folder_is_refused_as_by_a_plain_write():
     code = """
         import os, pytest
@@ -313,6 +320,7 @@ def test_a_read_only_file_or_folder_is_refused_as_by_a_plain_write():
 
 
 @pytest.mark.parametrize("suffix", [".safetensors", ".npz"])
+@posix_only("creates symlinks")
 def test_a_save_goes_through_a_symlink_even_a_dangling_one(suffix, tmp_path):
     (tmp_path / "store").mkdir()
     (link := tmp_path / f"latest{suffix}").symlink_to("store/blob")
@@ -322,6 +330,7 @@ def test_a_save_goes_through_a_symlink_even_a_dangling_one(suffix, tmp_path):
         same_weights(fa.load(tmp_path / "store" / "blob"), version(number))
 
 
+@posix_only("creates symlinks")
 def test_shards_go_through_a_symlink_to_a_folder(tmp_path):
     (tmp_path / "store").mkdir()
     (link := tmp_path / "latest").symlink_to("store")
@@ -330,6 +339,7 @@ def test_shards_go_through_a_symlink_to_a_folder(tmp_path):
     same_weights(fa.load(tmp_path / "store"), version(1))
 
 
+@posix_only("creates a named pipe")
 def test_what_is_not_a_regular_file_is_never_replaced(tmp_path):
     os.mkfifo(pipe := tmp_path / "pipe")
     with pytest.raises(OSError, match="Not a regular file"):
@@ -337,6 +347,7 @@ def test_what_is_not_a_regular_file_is_never_replaced(tmp_path):
     assert pipe.is_fifo()
 
 
+@posix_only("creates symlinks")
 def test_side_files_come_along_but_weights_and_hidden_files_do_not(tmp_path):
     fa.save(version(1), source := tmp_path / "source", max_shard_size=128)
     wanted = {"config.json": b"{}", "merges.txt": b"a b", "spiece.model": b"\0"}

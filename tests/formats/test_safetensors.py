@@ -5,13 +5,14 @@ import numpy as np
 import pytest
 import safetensors
 import safetensors.numpy
-import safetensors.torch
-import torch
 
 import float_array as fa
 from float_array.formats import safetensors as ours
 from tests.checkpoints.samples import bytes_read, loads_as, random_bits, survives_replacement
+from tests.platforms import optional
 from tests.support import same_bits, same_weights, write_safetensors
+
+torch, safetensors_torch = optional("torch"), optional("safetensors.torch")
 
 DTYPES = """bool uint8 int8 uint16 int16 uint32 int32 uint64 int64 float16 bfloat16 float32 float64
 complex64 float8_e4m3fn float8_e4m3fnuz float8_e5m2 float8_e5m2fnuz float8_e8m0fnu"""
@@ -30,12 +31,12 @@ def test_every_dtype_goes_both_ways_with_the_safetensors_package(dtype, tmp_path
     weights = {"m": random_bits(dtype, (5, 7)), "0d": random_bits(dtype, ())}
     weights |= {"empty": random_bits(dtype, (0, 3)), "odd": random_bits("uint8", (3,))}
     fa.save(weights, tmp_path / "a.safetensors", metadata={"é": "ü"})
-    theirs = safetensors.torch.load_file(tmp_path / "a.safetensors")
+    theirs = safetensors_torch.load_file(tmp_path / "a.safetensors")
     for name, values in weights.items():
         assert theirs[name].dtype == getattr(torch, values.dtype.name)
         assert (theirs[name].shape, raw(theirs[name])) == (values.shape, values.tobytes())
     with safetensors.safe_open(tmp_path / "a.safetensors", "pt") as file:
-        safetensors.torch.save_file(theirs, tmp_path / "b.safetensors", file.metadata())
+        safetensors_torch.save_file(theirs, tmp_path / "b.safetensors", file.metadata())
     loads_as(tmp_path / "b.safetensors", weights)
     assert fa.load(tmp_path / "b.safetensors").metadata == {"é": "ü"}
 

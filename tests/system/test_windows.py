@@ -31,7 +31,7 @@ def mapped(path):
     return held
 
 
-@pytest.mark.parametrize(("before", "after"), itertools.product([None, 8000], repeat=2))
+@pytest.mark.parametrize(("before", "after"), [*itertools.product([None, 8000], repeat=2)])
 def test_a_save_replaces_its_own_mapped_source(tmp_path, before, after):
     fa.save(weights(0), tmp_path, max_shard_size=before)
     held = []
@@ -129,7 +129,19 @@ def path_limit(monkeypatch):
 
         return call
 
-    for name in "stat lstat mkdir rmdir unlink replace rename link listdir scandir utime".split():
+    for name in [
+        "stat",
+        "lstat",
+        "mkdir",
+        "rmdir",
+        "unlink",
+        "replace",
+        "rename",
+        "link",
+        "listdir",
+        "scandir",
+        "utime",
+    ]:
         monkeypatch.setattr(os, name, limited(getattr(os, name)))
     monkeypatch.setattr(os.path, "isdir", limited(os.path.isdir))
 
