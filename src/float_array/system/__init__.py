@@ -16,6 +16,7 @@ else:
 
 # ruff: noqa: F405
 __all__ = [
+    "CAN_SWITCH_SYMLINKS",
     "CORES",
     "Permissions",
     "copy_permissions",

@@ -11,6 +11,8 @@ from contextlib import suppress
 
 Permissions = os.stat_result
 
+# Whether any user can make a symlink to a folder, and replace it atomically.
+CAN_SWITCH_SYMLINKS = True
 # On macOS, a read or write of more than INT_MAX bytes fails with EINVAL.
 BYTES_PER_CALL = 1 << 30
 

@@ -33,6 +33,7 @@ assert sys.platform == "win32"
 import msvcrt  # noqa: E402
 
 CORES = os.cpu_count() or 1
+CAN_SWITCH_SYMLINKS = False  # a symlink needs a privilege, and no rename replaces a folder's link
 
 _GENERIC_READ, _GENERIC_WRITE, _READ_ATTRIBUTES = 0x80000000, 0x40000000, 0x80
 _SHARE_READ_WRITE_DELETE = 7
