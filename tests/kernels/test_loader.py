@@ -1,11 +1,14 @@
 import os
 import shutil
+import subprocess
+from pathlib import Path
 
 import pytest
 
 from float_array.cli.main import main
 from float_array.kernels.native import build, loader
 from stress.kernels import using
+from tests.platforms import posix_only
 from tests.support import run_python
 
 
@@ -36,7 +39,32 @@ def test_a_stale_library_is_not_used_and_gives_a_warning(built, tmp_path, monkey
     assert not any(map(os.path.exists, build.library_paths(str(copy)).values()))
 
 
-@pytest.mark.parametrize("compiler", ["false", "no-such-compiler"])
+def test_windows_line_endings_do_not_make_a_library_stale(tmp_path, monkeypatch):
+    copy, before = shutil.copytree(build.SOURCE_DIR, tmp_path / "kernels"), build.library_paths()
+    monkeypatch.setattr(build, "SOURCE_DIR", str(copy))
+    (copy / "floats.c").write_text((copy / "floats.c").read_text(), newline="\r\n")
+    assert build.library_paths() == before
+
+
+def test_a_build_removes_only_the_older_libraries_of_its_own_target(tmp_path, monkeypatch):
+    monkeypatch.setenv("CC", "cross-compiler")
+    monkeypatch.setattr(subprocess, "call", lambda command: Path(command[-1]).touch())
+    (tmp_path / "loops-00000000-avx2.win-amd64.dll").touch()
+    targets = ("linux-x86_64", "win-amd64", "linux-aarch64", "macosx-arm64")
+    built = [build.build(str(tmp_path), target=target) for target in targets]
+    assert list(map(len, built)) == [4, 4, 2, 2]
+    assert sorted(map(str, tmp_path.iterdir())) == sorted(path for paths in built for path in paths)
+
+
+def test_a_build_for_another_target_does_not_use_this_machines_compiler(tmp_path, monkeypatch):
+    monkeypatch.delenv("CC", raising=False)
+    with pytest.raises(OSError, match="needs a cross compiler"):
+        build.build(str(tmp_path), target="linux-s390x")
+
+
+@pytest.mark.parametrize(
+    "compiler", [pytest.param("false", marks=posix_only("runs `false`")), "no-such-compiler"]
+)
 def test_a_failed_build_leaves_nothing(tmp_path, monkeypatch, compiler):
     monkeypatch.setenv("CC", compiler)
     with pytest.raises(OSError, match=compiler):

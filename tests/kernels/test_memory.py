@@ -1,21 +1,23 @@
 """Allocation and addresses. Memory use is measured in fresh processes, whose cache is empty."""
 
 import re
-import sys
+import sysconfig
 from pathlib import Path
 
 import numpy as np
 import pytest
 
 import float_array as fa
-from float_array.kernels.memory import _SET_HANDLER_INDEX, address_of, allocate
+from float_array.kernels.memory import address_of, allocate
+from float_array.kernels.native.c_api import NUMPY_FUNCTIONS
 from stress.kernels import using
+from tests.platforms import linux_only
 from tests.support import run_python, same_bits
 
 F32 = np.dtype("f4")
 SIZE = 9 << 20  # too large for malloc to recycle by itself
 
-linux = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+linux = linux_only("reads /proc")
 
 PRELUDE = """
 import os
@@ -46,10 +48,10 @@ def test_address_of_reads_the_pointer_that_numpy_reports(tmp_path):
         assert address_of(array) == array.ctypes.data
 
 
-def test_the_index_of_set_handler_is_the_one_in_numpys_header():
+def test_the_indices_of_numpys_functions_match_its_header():
     header = Path(np.get_include(), "numpy/__multiarray_api.h").read_text()
-    index = re.search(r"#define PyDataMem_SetHandler\b[^#]*PyArray_API\[(\d+)\]", header)[1]
-    assert int(index) == _SET_HANDLER_INDEX
+    for name, index in NUMPY_FUNCTIONS.items():
+        assert int(re.search(rf"#define {name}\b[^#]*?PyArray_API\[(\d+)\]", header)[1]) == index
 
 
 def test_a_buffer_is_used_again_only_when_its_last_view_has_gone():
@@ -84,7 +86,9 @@ def test_the_padding_of_long_doubles_shows_nothing_either():
     assert b"\xef\xbe\xad\xde" not in values.data().tobytes()
 
 
-@pytest.mark.skipif("t" in sys.abiflags, reason="without the GIL, donation copies")
+@pytest.mark.skipif(
+    bool(sysconfig.get_config_var("Py_GIL_DISABLED")), reason="without the GIL, donation copies"
+)
 def test_a_recycled_buffer_can_be_donated():
     allocate((SIZE,), F32)
     x = fa.FloatBuffer(np.ones(SIZE, F32))

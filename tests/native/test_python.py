@@ -3,7 +3,6 @@
 import asyncio
 import ctypes
 import gc
-import re
 import shutil
 import subprocess
 import threading
@@ -20,7 +19,6 @@ import pytest
 import float_array as fa
 from examples.native import run as example
 from float_array.base.dtypes import DTYPES, as_dtype
-from float_array.kernels.native import bridge
 from float_array.sources.foreign import native
 from tests.native import compiler
 from tests.native.conftest import FLAGS
@@ -74,12 +72,6 @@ def test_the_view_has_the_layout_of_a_real_dlpack_header_and_does_not_clash_with
     lines += [f'_Static_assert({claim}, "");' for claim in same]
     (tmp_path / "both.c").write_text("\n".join(lines))
     compiler.run_compiler(tmp_path / "both.o", "-c", tmp_path / "both.c", language="c")
-
-
-def test_the_indices_of_numpys_functions_match_its_header():
-    header = Path(np.get_include(), "numpy/__multiarray_api.h").read_text()
-    for name, index in bridge.NUMPY_FUNCTIONS.items():
-        assert int(re.search(rf"#define {name} [^#]*?PyArray_API\[(\d+)\]", header)[1]) == index
 
 
 @pytest.mark.parametrize("name", [name for name, row in DTYPES.items() if row.bits >= 8])

@@ -6,22 +6,20 @@ read-only views is a `Memory`, which exposes no buffer, so NumPy refuses that.
 
 import ctypes
 from contextvars import Context
-from ctypes import PYFUNCTYPE, c_char_p, c_void_p, py_object
+from ctypes import PYFUNCTYPE, py_object
 from functools import cache
-from importlib import import_module
 from math import prod
 from typing import Any
 
 import numpy as np
 
 from float_array.base.dtypes import DType, NDArray, Shape
+from float_array.kernels.native.c_api import new_capsule, numpy_function
 from float_array.kernels.native.loader import compiled
 from float_array.system import on_fork
 
 ALIGNMENT = 64  # a cache line, and the alignment that JAX needs for zero-copy sharing
 _MIN_CACHED_BYTES = 4 << 20  # malloc recycles smaller ones well enough
-
-_SET_HANDLER_INDEX = 304  # the index of PyDataMem_SetHandler in NumPy's C API table
 
 
 class Memory:
@@ -111,20 +109,12 @@ def allocate(shape: Shape, dtype: DType) -> NDArray:
 def _allocator_context(library: ctypes.CDLL) -> Context:
     """Return a context in which NumPy uses our caching allocator. Other contexts are unaffected.
 
-    NumPy can set an allocator (NEP 49) only through its C API, and our C library does not link
-    against Python. So this calls `PyDataMem_SetHandler` by its index in the API table. NumPy's ABI
-    fixes that index, and a test compares it with NumPy's header. The alternative, a Python
-    finalizer that recycles buffers, could be interrupted by a signal.
+    NumPy can set an allocator (NEP 49) only through its C API. The alternative, a Python finalizer
+    that recycles buffers, could be interrupted by a signal.
     """
-    python = ctypes.pythonapi
-    wrap = PYFUNCTYPE(py_object, c_void_p, c_void_p, c_void_p)(("PyCapsule_New", python))
-    unwrap = PYFUNCTYPE(c_void_p, py_object, c_char_p)(("PyCapsule_GetPointer", python))
-    api = unwrap(import_module("numpy._core._multiarray_umath")._ARRAY_API, None)
-    set_handler = PYFUNCTYPE(py_object, py_object)(
-        ctypes.cast(api, ctypes.POINTER(c_void_p))[_SET_HANDLER_INDEX]
-    )
+    set_handler = PYFUNCTYPE(py_object, py_object)(numpy_function("PyDataMem_SetHandler"))
     context = Context()
-    context.run(set_handler, wrap(library.allocator, library.capsule_name, None))
+    context.run(set_handler, new_capsule(library.allocator, library.capsule_name, None))
     # Otherwise parent and child would share the cached pages, and copy each one on its next write.
     on_fork(before=library.forget_buffers)
     return context

@@ -9,27 +9,62 @@
 #define _DARWIN_C_SOURCE
 #include "loops.h"
 #include <stdatomic.h>
-#include <sys/mman.h>
 
 enum { SLOTS = 64, MAX_BYTES = 256 << 20 };
-enum { HUGE_PAGE = 2 << 20 }; /* each buffer is aligned to this, so it is mapped with padding */
+
+/* The operating system's part. Each buffer is aligned to ALIGNMENT, so it is mapped with padding.
+ * `mark_unused` returns whether a freed buffer may be cached. */
+#ifdef _WIN32
+#define WIN32_LEAN_AND_MEAN
+#include <windows.h>
+
+enum { ALIGNMENT = 4096 }; /* Windows has no transparent huge pages, and would commit the padding */
+
+static void *map_pages(size_t size) { return VirtualAlloc(NULL, size, MEM_RESERVE | MEM_COMMIT, PAGE_READWRITE); }
+static void unmap_pages(void *mapping, size_t size) { VirtualFree(mapping, 0, MEM_RELEASE); }
+static void prefer_huge_pages(void *start, size_t size) {}
+static int mark_unused(void *start, size_t size) { return 1; } /* MEM_RESET would leave it committed */
+#else
+#include <sys/mman.h>
+
+enum { ALIGNMENT = 2 << 20 }; /* a huge page */
+
+static void *map_pages(size_t size) {
+    void *mapping = mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANON, -1, 0);
+    return mapping == MAP_FAILED ? NULL : mapping;
+}
+
+static void unmap_pages(void *mapping, size_t size) { munmap(mapping, size); }
+
+static void prefer_huge_pages(void *start, size_t size) {
+#ifdef MADV_HUGEPAGE
+    madvise(start, size, MADV_HUGEPAGE); /* as NumPy's own allocator does */
+#endif
+}
+
+#if defined __linux__ && !defined MADV_FREE
+#define MADV_FREE 8 /* the wheels are compiled with the headers of a glibc that is too old for it */
+#endif
+
+/* After MADV_FREE, the kernel may reclaim a page if memory runs short before we write to it
+ * again. */
+static int mark_unused(void *start, size_t size) { return !madvise(start, size, MADV_FREE); }
+#endif
 
 /* Each buffer is a separate mapping, because aligned buffers would fragment malloc's heap. This
  * header is stored just before the start of the buffer. */
 typedef struct { void *mapping; size_t size; } Header;
 
 static Header *header(void *start) { return (Header *)start - 1; }
-static void unmap(void *start) { munmap(header(start)->mapping, header(start)->size + HUGE_PAGE); }
+static void unmap(void *start) { unmap_pages(header(start)->mapping, header(start)->size + ALIGNMENT); }
 
 static void *map(size_t size) {
     if (size > PTRDIFF_MAX) return NULL;
-    void *mapping = mmap(NULL, size + HUGE_PAGE, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANON, -1, 0);
-    if (mapping == MAP_FAILED) return NULL;
-    void *start = (void *)(((uintptr_t)mapping / HUGE_PAGE + 1) * HUGE_PAGE);
+    void *mapping = map_pages(size + ALIGNMENT);
+    if (!mapping) return NULL;
+    void *start = (void *)(((uintptr_t)mapping / ALIGNMENT + 1) * ALIGNMENT);
     *header(start) = (Header){mapping, size};
-#ifdef MADV_HUGEPAGE
-    madvise(start, size, MADV_HUGEPAGE); /* as NumPy's own allocator does */
-#endif
+    prefer_huge_pages(start, size);
     return start;
 }
 
@@ -63,19 +98,15 @@ static void *allocate(void *context, size_t size) {
     return start ? start : map(size);
 }
 
-/* After MADV_FREE, the kernel may reclaim a page if memory runs short before we write to it
- * again. */
 static void release(void *context, void *start, size_t guessed_size) {
     if (!start) return;
-#ifdef MADV_FREE
     if (!atomic_flag_test_and_set(&busy)) {
         size_t size = header(start)->size;
-        int keep = count < SLOTS && size <= MAX_BYTES - bytes && !madvise(start, size, MADV_FREE);
+        int keep = count < SLOTS && size <= MAX_BYTES - bytes && mark_unused(start, size);
         if (keep) cached[count++] = start, bytes += size;
         atomic_flag_clear(&busy);
         if (keep) return;
     }
-#endif
     unmap(start);
 }
 

@@ -11,14 +11,12 @@
 
 #define _DEFAULT_SOURCE
 #define _DARWIN_C_SOURCE
+#include "bridge_threads.h"
 #include <float_array/abi.h>
-#include <pthread.h>
 #include <stdatomic.h>
 #include <stdbool.h>
 #include <stddef.h>
 #include <stdlib.h>
-#include <sys/time.h>
-#include <unistd.h>
 
 typedef void *Object; /* PyObject * */
 
@@ -57,12 +55,6 @@ enum { MAX_RANK = 64 };
 
 /* ---- Calling Python ---- */
 
-/* At exit, Python before 3.14 ends a daemon thread that asks for the GIL with pthread_exit. That
- * would unwind our C++ caller, and abort the process. So such a thread sleeps instead. */
-static void sleep_forever(void *unused) { for (;;) pause(); }
-#define WITHOUT_UNWINDING(statement) \
-    do { pthread_cleanup_push(sleep_forever, NULL); statement; pthread_cleanup_pop(0); } while (0)
-
 static Object call(Object function, Object first, Object second) {
     Object volatile result;
     WITHOUT_UNWINDING(result = py.call(function, first, second, NULL));
@@ -93,23 +85,15 @@ static void call_unraisable(Object object, Object name) {
 
 typedef struct Task { struct Task *next; void (*run)(void *); void *argument; } Task;
 
-static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER; /* never held while taking the GIL */
+/* The mutex guards these variables. It is never held while taking the GIL. */
 static Task *queue, **queue_end = &queue;
 static bool is_draining, is_closed;
 static unsigned forks;
 
-static void lock(void) { pthread_mutex_lock(&mutex); }
-static void unlock(void) { pthread_mutex_unlock(&mutex); }
 static void after_fork(void) { is_draining = false, forks++, unlock(); }
-static void register_fork_hooks(void) { pthread_atfork(lock, unlock, after_fork); }
+void bridge_open(void) { watch_forks(); }
 
-/* Two threads may load the library at the same time. */
-void bridge_open(void) {
-    static pthread_once_t once = PTHREAD_ONCE_INIT;
-    pthread_once(&once, register_fork_hooks);
-}
-
-static void *drain(void *unused) {
+static void drain(void) {
     int state = py.ensure_gil();
     for (;;) {
         lock();
@@ -122,7 +106,6 @@ static void *drain(void *unused) {
         free(task);
     }
     py.release_gil(state);
-    return NULL;
 }
 
 /* Queues `run(argument)`. Once the interpreter exits, the work is dropped and its objects leak. */
@@ -130,15 +113,12 @@ static void post(void (*run)(void *), void *argument) {
     Task *task = malloc(sizeof *task);
     if (!task) abort(); /* no caller could report it, and a reader would wait forever */
     *task = (Task){NULL, run, argument};
-    pthread_t thread;
     lock();
     bool must_start = !is_closed && !is_draining;
     if (is_closed) free(task);
     else *queue_end = task, queue_end = &task->next, is_draining = true;
     unlock();
-    if (!must_start) return;
-    if (!pthread_create(&thread, NULL, drain, NULL)) pthread_detach(thread);
-    else lock(), is_draining = false, unlock(); /* the next task tries again */
+    if (must_start && !start_thread()) lock(), is_draining = false, unlock(); /* the next task tries again */
 }
 
 /* Refuses further work, and returns whether queued work is still running. */
@@ -157,7 +137,7 @@ typedef struct Reader {
     struct Reader *next;
     void (*callback)(void *);
     void *context;
-    pthread_cond_t *condition;
+    Condition *condition;
 } Reader;
 
 typedef struct {
@@ -187,7 +167,7 @@ static void unlock_and_notify(Export *self) {
     Reader *callbacks = NULL;
     for (Reader *reader; (reader = self->readers);) {
         self->readers = reader->next;
-        if (reader->condition) pthread_cond_signal(reader->condition);
+        if (reader->condition) wake(reader->condition);
         else reader->next = callbacks, callbacks = reader;
     }
     unlock();
@@ -227,22 +207,17 @@ static int32_t wait_for_export(fa_tensor *tensor, double seconds) {
     if (self->status != FA_PENDING) return self->status;
     start(self);
     if (seconds == 0) return self->status;
-    struct timeval now;
-    gettimeofday(&now, NULL); /* macOS has no monotonic clock for conditions */
-    bool has_limit = seconds > 0 && seconds < 1e8;
-    double end = now.tv_sec + now.tv_usec * 1e-6 + (has_limit ? seconds : 0);
-    struct timespec deadline = {(time_t)end, (long)((end - (time_t)end) * 1e9)};
-    pthread_cond_t condition = PTHREAD_COND_INITIALIZER;
+    double deadline = seconds > 0 && seconds < 1e8 ? now() + seconds : INFINITY;
+    Condition condition = NEW_CONDITION;
     void *thread = drop_gil();
     lock_export(self);
     Reader reader = {self->readers, NULL, NULL, &condition};
     self->readers = &reader;
-    while (self->status == FA_PENDING)
-        if (has_limit ? pthread_cond_timedwait(&condition, &mutex, &deadline) : pthread_cond_wait(&condition, &mutex)) break;
+    while (self->status == FA_PENDING && wait_until(&condition, deadline)) {}
     for (Reader **link = &self->readers; *link; link = &(*link)->next)
         if (*link == &reader) { *link = reader.next; break; }
     unlock();
-    pthread_cond_destroy(&condition);
+    destroy_condition(&condition);
     retake_gil(thread);
     return self->status;
 }

@@ -2,13 +2,13 @@
 
 import ctypes
 import os
-from ctypes import PYFUNCTYPE, c_char_p, c_double, c_int, c_long, c_void_p, py_object
-from importlib import import_module
+from ctypes import c_char_p, c_double, c_int, c_long, c_void_p, py_object
 from typing import Any
 
 import numpy as np
 
 from float_array.kernels.native.build import SOURCE_DIR, bridge_path
+from float_array.kernels.native.c_api import make_immortal, numpy_function, python_function
 
 # The entries of the `py` table in bridge.c, in its order. "a|b" means a, or b in an older Python.
 _FUNCTIONS = """
@@ -20,8 +20,7 @@ _FUNCTIONS = """
     PyEval_RestoreThread PyGILState_GetThisThreadState
     PyThreadState_GetUnchecked|_PyThreadState_UncheckedGet
 """
-# The last entries of that table, with their indices in NumPy's C API, which NumPy's ABI fixes.
-NUMPY_FUNCTIONS = {"PyArray_NewFromDescr": 94, "PyArray_SetBaseObject": 282}
+_NUMPY_FUNCTIONS = ("PyArray_NewFromDescr", "PyArray_SetBaseObject")  # the table's last entries
 
 _TYPES = {"o": py_object, "i": c_int, "l": c_long, "d": c_double, "s": c_char_p, "p": c_void_p}
 _SIGNATURES = {
@@ -37,11 +36,6 @@ _SIGNATURES = {
     "subscribe": (c_int, "oo"),
     "values": (py_object, "ooo"),
 }
-
-capsule_pointer = PYFUNCTYPE(c_void_p, py_object, c_char_p)(
-    ("PyCapsule_GetPointer", ctypes.pythonapi)
-)
-_make_immortal = PYFUNCTYPE(None, py_object)(("Py_IncRef", ctypes.pythonapi))
 
 
 def load_bridge() -> Any:
@@ -60,11 +54,7 @@ def load_bridge() -> Any:
     for name, (result, arguments) in _SIGNATURES.items():
         function = getattr(library, f"bridge_{name}")
         function.restype, function.argtypes = result, [_TYPES[letter] for letter in arguments]
-    numpy_api = capsule_pointer(import_module("numpy._core._multiarray_umath")._ARRAY_API, None)
-    addresses = [
-        *map(_python_function, _FUNCTIONS.split()),
-        *(ctypes.cast(numpy_api, ctypes.POINTER(c_void_p))[i] for i in NUMPY_FUNCTIONS.values()),
-    ]
+    addresses = [*map(python_function, _FUNCTIONS.split()), *map(numpy_function, _NUMPY_FUNCTIONS)]
     (c_void_p * len(addresses)).in_dll(library, "py")[:] = addresses
     ctypes.c_size_t.in_dll(library, "object_header_size").value = object.__basicsize__
     set_objects(library, **{"None": None, "True": True}, ndarray_type=np.ndarray)
@@ -72,13 +62,8 @@ def load_bridge() -> Any:
     return library
 
 
-def _python_function(names: str) -> int | None:
-    name = next(name for name in names.split("|") if hasattr(ctypes.pythonapi, name))
-    return ctypes.cast(getattr(ctypes.pythonapi, name), c_void_p).value
-
-
 def set_objects(library: Any, **objects: object) -> None:
     """Set global variables of bridge.c to Python objects, which are then never freed."""
     for name, value in objects.items():
-        _make_immortal(value)
+        make_immortal(value)
         c_void_p.in_dll(library, name).value = id(value)

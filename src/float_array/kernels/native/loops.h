@@ -17,12 +17,12 @@
 #define EACH(i, n) for (ptrdiff_t i = 0; i < (n); i++)
 
 /* A tensor in a memory-mapped file may start at any byte, so these types need no alignment. */
-#define UNALIGNED __attribute__((aligned(1), may_alias))
-typedef uint16_t u16 UNALIGNED;
-typedef uint32_t u32 UNALIGNED;
-typedef uint64_t u64 UNALIGNED;
-typedef float f32 UNALIGNED;
-typedef double f64 UNALIGNED;
+#define ANY_ADDRESS __attribute__((aligned(1), may_alias))
+typedef uint16_t u16 ANY_ADDRESS;
+typedef uint32_t u32 ANY_ADDRESS;
+typedef uint64_t u64 ANY_ADDRESS;
+typedef float f32 ANY_ADDRESS;
+typedef double f64 ANY_ADDRESS;
 
 /* Prefetch bytes that are needed soon, because the hardware prefetcher stops at each page
  * boundary. Prefetching past the end of a buffer is harmless. */

@@ -26,7 +26,8 @@ from float_array.base.dtypes import DTYPES, DType, NDArray, as_dtype
 from float_array.base.spec import MAX_RANK, as_shape
 from float_array.errors import DTypeError, PendingError, ShapeError
 from float_array.kernels.memory import Memory, copy_of
-from float_array.kernels.native.bridge import capsule_pointer, load_bridge, set_objects
+from float_array.kernels.native.bridge import load_bridge, set_objects
+from float_array.kernels.native.c_api import capsule_pointer
 from float_array.sources.base import Source, owned
 from float_array.sources.materialize import snapshot, values_of
 from float_array.sources.pending import Pending
