@@ -481,8 +481,8 @@ def test_a_dask_cluster_gets_every_frame_and_returns_the_buffers():
 
 
 def test_without_proc_the_frames_are_sent_by_value(monkeypatch, processes):
-    monkeypatch.setattr("float_array.workers.process.job.HAS_PROC", False)
-    monkeypatch.setattr("float_array.storage.shm.recycling.descriptor_path", lambda _: "/none/fd")
+    monkeypatch.setattr("float_array.workers.process.job.SHARES_DESCRIPTORS", False)
+    monkeypatch.setattr("float_array.storage.shm.recycling.reopen", lambda _: os.stat("none/fd"))
     pool = fa.BufferPool(SPEC, 1)
     call(processes, probes.keep, filled(pool, 1))
     assert processes.submit(np.max, filled(pool, 2)).result().item() == 2

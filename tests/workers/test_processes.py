@@ -7,14 +7,12 @@ import signal
 import subprocess
 import sys
 import traceback
-from types import SimpleNamespace
 
 import ml_dtypes
 import numpy as np
 import pytest
 
 import float_array as fa
-from float_array.system.shm import linux as memory
 from tests.support import PATIENCE, ROOT, eventually, file_tensor, run_python, same_bits
 from tests.workers import probes
 
@@ -188,11 +186,8 @@ def test_a_worker_that_may_not_open_our_descriptors_gets_values():
 
 
 def test_a_system_without_proc_or_memfd_gets_the_same_results(monkeypatch):
-    monkeypatch.setattr("float_array.workers.process.job.HAS_PROC", False)
-    monkeypatch.setattr("float_array.system.shm.HAS_ABSTRACT_SOCKETS", False)
-    libc = memory._libc()
-    without_memfd = SimpleNamespace(mmap=libc.mmap, munmap=libc.munmap, madvise=libc.madvise)
-    monkeypatch.setattr(memory, "_libc", lambda: without_memfd)
+    monkeypatch.setattr("float_array.workers.process.job.SHARES_DESCRIPTORS", False)
+    monkeypatch.setattr("float_array.storage.shm.segment.create_memory_file", lambda: None)
     with new_pool() as pool:
         assert call(pool, probes.backing, BIG)[0] != SHARED
         same_bits(fa.submit(np.negative, BIG, returns=BIG, executor=pool), -BIG)

@@ -13,7 +13,7 @@ from float_array.checkpoints.runs import VersionId, unknown_pin_error
 from float_array.errors import PendingError
 from float_array.storage.mmap import Descriptor
 from float_array.storage.shm.segment import RefilledSegments, Segment
-from float_array.system.shm import HAS_EPOLL, NONBLOCKING, descriptor_path
+from float_array.system.shm import HAS_MEMORY_CHANNELS, reopen
 from float_array.weights.weight_map import WeightMap
 
 
@@ -39,8 +39,11 @@ class ShmBackend:
     @classmethod
     def new(cls, keep: int | None) -> "ShmBackend":
         """Create an empty channel that this process publishes to."""
-        if not HAS_EPOLL:
-            raise OSError('A channel in memory needs Linux. Give it a folder: Channel("runs/a").')
+        if not HAS_MEMORY_CHANNELS:
+            raise OSError(
+                "A channel in memory needs Linux. Store the channel in a folder instead, as in "
+                'Channel("runs/a"). Other processes can follow that channel, and you can serve it.'
+            )
         publisher = Publisher(keep)
         return cls(publisher.endpoints, publisher)
 
@@ -52,11 +55,10 @@ class ShmBackend:
 
     def _connect(self) -> Connection:
         if self._connection is None:
-            flags = os.O_RDONLY | NONBLOCKING
             try:
-                manifest = Descriptor.open(self._endpoints.manifest, flags).close_in_children()
-                pipe = Descriptor.open(self._endpoints.pipe, flags).close_in_children()
-                final = Segment.open(self._endpoints.final_version, flags).close_in_children()
+                manifest = Descriptor.open(self._endpoints.manifest).close_in_children()
+                pipe = Descriptor.open(self._endpoints.pipe).close_in_children()
+                final = Segment.open(self._endpoints.final_version).close_in_children()
             except OSError as error:
                 if self._is_publisher_alive():  # a local problem, such as too many open files
                     raise
@@ -148,7 +150,7 @@ class ShmBackend:
         is_last = manifest.closed and number == manifest.versions[-1].number
         if not (is_last and final_version and final_version.size):
             raise self._unreachable_error() from None
-        return Segment(os.open(descriptor_path(final_version.fd), os.O_RDONLY))
+        return Segment(reopen(final_version.fd))
 
     def watch(self) -> NotifierWatch:
         return NotifierWatch(self._connect().pipe)

@@ -17,7 +17,7 @@ from float_array._runtime.event_loops import readable
 from float_array.errors import PendingError
 from float_array.storage.mmap import Descriptor, ProcFd
 from float_array.system import read_at, write_at
-from float_array.system.shm import EdgeWatcher, nonblocking_pipe
+from float_array.system.shm.channels import EdgeWatcher, nonblocking_pipe
 
 _HEADER = struct.Struct("<II")  # the length and the checksum of the manifest's JSON text
 

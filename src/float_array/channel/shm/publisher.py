@@ -4,6 +4,7 @@ A version's segment holds the length of an index, the pickled index, and then th
 version has been pruned and no follower uses it any more, its segment is refilled with a new one.
 """
 
+import mmap
 import os
 import pickle
 import threading
@@ -23,7 +24,7 @@ from float_array.sources.write import Placement
 from float_array.storage.mmap import ProcFd
 from float_array.storage.shm.segment import Segment, explain_out_of_memory
 from float_array.system import write_at
-from float_array.system.shm import PAGE_BYTES, copy_contents
+from float_array.system.shm.channels import copy_contents
 from float_array.weights.ties import map_distinct
 from float_array.weights.weight_map import WeightMap
 from float_array.workers.shm_placement import aligned_offsets, round_up, write_into
@@ -132,7 +133,7 @@ class Publisher:
             self._pruned = in_use[-_MAX_IN_USE:] + free[1 : 1 + _MAX_FREE]
             if not free:
                 new = Segment.create()
-                new.allocate(round_up(size + _SLACK_BYTES, PAGE_BYTES))
+                new.allocate(round_up(size + _SLACK_BYTES, mmap.PAGESIZE))
                 return new
             self._refilling.append(free[0].status.st_ino)
         free[0].prepare_refill()

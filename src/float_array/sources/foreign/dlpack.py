@@ -17,6 +17,7 @@ from float_array.sources.foreign.zero_copy import (
     remap_copy_on_write,
     view_as_dtype,
     why_unsafe_to_share,
+    without_write_protection,
 )
 
 CPU = (1, 0)
@@ -102,6 +103,10 @@ def export(
             raise BufferError(f"DLPack has no unpacked {numpy_dtype} type. Cast the array first.")
         numpy_dtype, code = np.dtype(f"u{numpy_dtype.itemsize}"), _CODES[numpy_dtype.name]
     versioned = max_version is not None and max_version[0] >= 1
+    may_write = copy is None and (consumer == "torch" or not (versioned or consumer == "jax"))
+    is_large, original = values.nbytes >= _MIN_MAPPED_BYTES, values
+    if copy is False or (copy is None and is_large):
+        values = without_write_protection(values)
     obstacle = why_unsafe_to_share(values) if values.size else None
     if obstacle and copy is False:
         raise BufferError(f"The array cannot be shared, since {obstacle}. Allow a copy.")
@@ -109,9 +114,8 @@ def export(
     strict = stream is not _NOT_GIVEN or not versioned
     has_gaps = copy is None and strict and not is_dense(values)
     copied = bool(copy or obstacle or has_gaps)
-    may_write = copy is None and (consumer == "torch" or not (versioned or consumer == "jax"))
-    may_map = may_write and not copied and values.nbytes >= _MIN_MAPPED_BYTES
-    if may_map and (mapped := remap_copy_on_write([values])):
+    may_map = may_write and not copied and is_large
+    if may_map and (mapped := remap_copy_on_write([values]) if values is original else {0: values}):
         values, copied = mapped[0], True
     elif (copied := copied or may_write) or not values.size:
         values = copy_of(values)

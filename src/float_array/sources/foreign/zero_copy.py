@@ -5,14 +5,15 @@ may write to what they are given.
 """
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from float_array.base.dtypes import DType, NDArray
 from float_array.kernels.memory import Memory, address_of, memory_of
-from float_array.storage.mmap import Backing, Mapped, is_write_protected, map_bytes
+from float_array.storage.mmap import Backing, Mapped, is_write_protected
+from float_array.system.shm import MAPS_READ_ONLY, MAX_MAPPED_GAP
 
 
 def _long_axes(shape: Sequence[int], strides: Sequence[int]) -> list[tuple[int, int]]:
@@ -46,6 +47,12 @@ def is_dense(values: NDArray) -> bool:
 
 def why_unsafe_to_share(values: NDArray) -> str | None:
     """Return why sharing a non-empty ndarray could crash another library, or None if it is safe."""
+    if (obstacle := _why_layout_is_unsafe(values)) is None and is_write_protected(values):
+        return "its memory is mapped read-only, and a write would crash the process"
+    return obstacle
+
+
+def _why_layout_is_unsafe(values: NDArray) -> str | None:
     axes = [] if values.flags.c_contiguous else _long_axes(values.shape, values.strides)
     strides = [stride for stride, _ in axes]
     if strides and strides[0] < 0:
@@ -53,8 +60,6 @@ def why_unsafe_to_share(values: NDArray) -> str | None:
     # NumPy aligns a complex number to half its size, but C++ libraries to its full size.
     if any(offset % values.itemsize for offset in (address_of(values), *strides)):
         return f"its values are not aligned to {values.itemsize} bytes"
-    if is_write_protected(values):
-        return "its memory is mapped read-only, and a write would crash the process"
     return None
 
 
@@ -99,7 +104,7 @@ def remap_copy_on_write(arrays: Sequence[NDArray | None]) -> dict[int, NDArray]:
         if values is None or not values.size:
             continue
         memory = memory_of(values)
-        if not isinstance(memory, Mapped) or memory.origin is None or why_unsafe_to_share(values):
+        if not isinstance(memory, Mapped) or memory.origin is None or _why_layout_is_unsafe(values):
             continue
         length = values.nbytes
         if not values.flags.c_contiguous:
@@ -117,10 +122,32 @@ def remap_copy_on_write(arrays: Sequence[NDArray | None]) -> dict[int, NDArray]:
         size = os.fstat(descriptor.fd).st_size
         # Skip ranges past the end of a truncated file. An ordinary read then reports the error.
         for group in _disjoint_groups([entry for entry in found if entry.stop <= size]):
-            mapped = map_bytes(descriptor.fd, group[-1].stop, None, writable=True)
-            for start, _, number, x in group:
-                copies[number] = np.ndarray(x.shape, x.dtype, mapped, start, x.strides)
+            for run in _runs(group):
+                first = run[0].start
+                mapped = descriptor.map_range(first, run[-1].stop)
+                for start, _, number, x in run:
+                    copies[number] = np.ndarray(x.shape, x.dtype, mapped, start - first, x.strides)
     return copies
+
+
+def without_write_protection(values: NDArray) -> NDArray:
+    """Return `values`, or a copy-on-write mapping of them if they are in a read-only file mapping.
+
+    Only Windows maps files read-only. Both arrays read the same pages, so nothing is copied.
+    """
+    if MAPS_READ_ONLY and values.size and is_write_protected(values):
+        return remap_copy_on_write([values]).get(0, values)
+    return values
+
+
+def _runs(group: list[_MappedRange]) -> Iterator[list[_MappedRange]]:
+    """Split sorted byte ranges at each gap that is too large to include in a mapping."""
+    first = 0
+    for at, entry in enumerate(group[1:], 1):
+        if entry.start - group[at - 1].stop > MAX_MAPPED_GAP:
+            yield group[first:at]
+            first = at
+    yield group[first:]
 
 
 def _disjoint_groups(ranges: list[_MappedRange]) -> list[list[_MappedRange]]:

@@ -1,8 +1,8 @@
-"""Passes a file descriptor over a Unix socket to the process that unpickles a token for it.
+"""Passes a file descriptor over a local socket to the process that unpickles a token for it.
 
 The server holds the descriptor open until the token is used, so the sender may drop an array as
-soon as it has put the array on a queue. The socket is in Linux's abstract namespace, which leaves
-no file behind. Any local process can connect to such a socket, so each token has a random secret.
+soon as it has put the array on a queue. Any local process may be able to connect to the socket, so
+each token has a random secret.
 """
 
 import os
@@ -10,8 +10,7 @@ import socket
 import threading
 from collections.abc import Callable
 from contextlib import suppress
-from multiprocessing import reduction
-from typing import Any
+from typing import Any, TypeVar
 
 from float_array._runtime.cancel_scope import run_shielded
 from float_array._runtime.pool import start_thread
@@ -22,23 +21,26 @@ from float_array.system import shm as ipc
 _SECRET_BYTES = 16
 _TIMEOUT_SECONDS = 60
 
+D = TypeVar("D", bound=Descriptor)
+
 
 class FdToken:
     """A picklable token that the receiving process can exchange for a file descriptor, once."""
 
-    def __init__(self, address: bytes, secret: bytes) -> None:
-        self._address, self._secret = address, secret
+    def __init__(self, address: object, secret: bytes, needs_lock: bool) -> None:
+        self._address, self._secret, self._needs_lock = address, secret, needs_lock
 
-    def detach(self) -> int:
+    def redeem(self, kind: type[D]) -> D:
         """Fetch the descriptor. Raise OSError if the sender has exited or the token was used."""
-        with ipc.local_socket() as connection:
-            connection.connect(self._address)
+        with ipc.connect_locally(self._address) as connection:
             connection.settimeout(_TIMEOUT_SECONDS)
             connection.sendall(self._secret)
-            fd = ipc.receive_descriptor(connection)
-        if fd is None:
-            raise OSError("the same message has already been unpickled once")
-        return fd
+            if (fd := ipc.receive_descriptor(connection)) is None:
+                raise OSError("the same message has already been unpickled once")
+            descriptor = kind(fd)
+            if self._needs_lock:  # the sender holds its own lock until the connection is closed
+                descriptor.lock = ipc.lock_shared(fd)
+        return descriptor
 
 
 class _FdServer:
@@ -56,15 +58,13 @@ class _FdServer:
         self._offered: dict[bytes, Descriptor] = {}  # by secret
         self._thread = threading.local()  # `secrets` is set while `record_offers` runs
 
-    def offer(self, descriptor: Descriptor) -> Any:
-        """Return a picklable token whose `detach()` returns a duplicate of the descriptor."""
-        if not ipc.HAS_ABSTRACT_SOCKETS:
-            return reduction.DupFd(descriptor.fd)
+    def offer(self, descriptor: Descriptor) -> FdToken:
+        """Return a picklable token that can be redeemed for a duplicate of the descriptor."""
         listener = self._listener or run_shielded(self._listen)
         secret = os.urandom(_SECRET_BYTES)
         self._offered[secret] = descriptor
         getattr(self._thread, "secrets", []).append(secret)
-        return FdToken(listener.getsockname(), secret)
+        return FdToken(listener.getsockname(), secret, descriptor.lock is not None)
 
     def record_offers(self, secrets: list[bytes], dump: Callable[[Any], None], value: Any) -> None:
         """Call `dump(value)`, and add the secrets of the tokens that it pickles to `secrets`."""

@@ -4,7 +4,7 @@ Filling and reading a new segment costs several times as much as an old one, who
 are mapped already. A segment is safe to refill when none of these can read it any more:
 
 - An ndarray in the process that owns the segment. Each one keeps the segment's `Lease` alive.
-- Another process, or a second mapping such as `to_torch` makes. Each one holds a shared `flock`,
+- Another process, or a second mapping such as `to_torch` makes. Each one holds a shared lock,
   which the system releases if the process dies.
 - A child that was forked while the segment was in use. The child may never drop the arrays that it
   inherited, as a pool's worker does not, so such a segment is replaced instead of refilled.
@@ -24,13 +24,13 @@ import numpy as np
 from float_array._runtime.process_hooks import after_fork, finished_forks, started_forks
 from float_array.base.dtypes import NDArray
 from float_array.kernels.memory import Memory, address_of, memory_of
-from float_array.storage.mmap import Mapped, ProcFd, map_bytes
+from float_array.storage.mmap import Mapped, ProcFd
 from float_array.storage.shm.segment import Segment, SegmentRef, explain_out_of_memory
 from float_array.system.shm import (
-    descriptor_path,
     has_private_pages,
     make_private,
     map_shared,
+    reopen,
     unmap,
 )
 
@@ -97,16 +97,16 @@ class RecycledSegment(SegmentRef):
     def descriptor(self) -> Segment | None:
         """Return a descriptor that keeps the segment from being refilled, or None if it cannot.
 
-        So does every duplicate of that descriptor and every mapping made from it, in any process.
+        So does every mapping that is made from that descriptor, in any process.
         """
         if (locked := self._locked()) is None and (segment := super().descriptor()) is not None:
             if self._forks_at_lock is None:
                 self._forks_at_lock = len(finished_forks)
             try:
-                locked = Segment(os.open(descriptor_path(segment.fd), os.O_RDONLY))
-            except OSError:  # there is no /proc, so the values will be copied
+                locked = Segment(reopen(segment.fd))
+                locked.lock_for_reading()
+            except OSError:  # as on Linux without /proc. The values will be copied.
                 return None
-            locked.lock_for_reading()
             self._locked = weakref.ref(locked)
         return locked
 
@@ -143,7 +143,7 @@ class RecycledSegment(SegmentRef):
         """
         if self._private is None or has_private_pages(address_of(self._private), self.size):
             with explain_out_of_memory(self.size):
-                self._private = map_bytes(segment.fd, self.size, None)
+                self._private = segment.map_range(0, self.size)
         return self._private
 
     def _open_segment(self) -> Segment:

@@ -4,10 +4,11 @@ A segment has no name, so there is nothing to clean up: the kernel frees it when
 that uses it has closed it or died. One process fills a segment and calls `export`. Other processes
 pass the result to `attach`, which maps the segment read-only.
 
-A channel's publisher refills a segment once no reader uses it, so readers hold a shared `flock`.
-That lock belongs to one `open` of the segment. Every duplicate of that descriptor and every mapping
-made from it holds the lock, which is released with the last of them. Readers never unlock
-explicitly, because that would release the lock of a forked child too.
+A segment is refilled once no reader uses it, so readers hold a shared lock. The lock is released
+with the last descriptor or mapping that holds it. On Linux it is a `flock`, which belongs to one
+`open` of the segment, and so to all duplicates and mappings of that descriptor. Elsewhere it is the
+object `Descriptor.lock`, which each mapping refers to. Readers never unlock explicitly, because
+that would release the lock of a forked child too.
 """
 
 import errno
@@ -27,15 +28,18 @@ from float_array.base.dtypes import NDArray
 from float_array.kernels.memory import address_of
 from float_array.storage.local_file import LocalFile
 from float_array.storage.mmap import Descriptor, Mapped, ProcFd, descriptor_budget, map_bytes
-from float_array.system import try_lock, unlock
+from float_array.storage.shm.fd_server import FdToken
 from float_array.system.shm import (
     create_memory_file,
-    descriptor_path,
     has_private_pages,
+    has_shared_locks,
     lock_shared,
-    map_for_writing,
+    may_be_segment,
     page_fault_mark,
+    reopen,
+    set_size,
 )
+from float_array.system.shm.channels import map_for_writing
 
 # Below this many bytes, pickling the values through a pipe is as fast as sharing them.
 MIN_SHARED_BYTES = 256 << 10
@@ -69,7 +73,7 @@ class Segment(Descriptor):
     def allocate(self, size: int) -> None:
         """Set the size of an empty segment. Shrinking one later would crash its readers."""
         with explain_out_of_memory(size):
-            os.ftruncate(self.fd, size)
+            set_size(self.fd, size)
 
     def prepare_refill(self) -> None:
         """Memory-map the segment for writing, which overwrites old data faster than `pwrite`."""
@@ -85,7 +89,7 @@ class Segment(Descriptor):
         # A forked child inherits the mapping, so closing its descriptor there would free nothing.
         self.close_in_children(False)
         with explain_out_of_memory(size := self.size):
-            return map_bytes(self.fd, size, SegmentRef(self))
+            return map_bytes(self.fd, size, SegmentRef(self), self.lock)
 
     def export(self) -> ProcFd:
         """Return a picklable reference with which another process can map this segment.
@@ -95,7 +99,7 @@ class Segment(Descriptor):
         return ProcFd.of(self, os.fstat(self.fd))
 
     @staticmethod
-    def attach(handle: Any) -> NDArray:
+    def attach(handle: ProcFd | FdToken) -> NDArray:
         """Memory-map another process's segment as a read-only byte array, or raise OSError.
 
         `handle` is a token from `fd_server.offer`, or a ProcFd that refers to a segment or an
@@ -103,22 +107,19 @@ class Segment(Descriptor):
         """
         if isinstance(handle, ProcFd):
             return _map_once(handle, lambda: _ExportedFile(handle).map())
-        segment = Segment(handle.detach())
+        segment = handle.redeem(Segment)
         return _map_once((segment.status.st_dev, segment.status.st_ino), segment.map)
 
     def lock_for_reading(self) -> None:
-        """Take a shared `flock`, so that a channel's publisher does not overwrite this segment.
+        """Take a shared lock, so that the segment's owner does not refill it.
 
-        The descriptor must be newly opened, and not a duplicate of the publisher's.
+        The descriptor must be from `open` or `reopen`, and not a duplicate of the owner's.
         """
-        lock_shared(self.fd)  # the owner holds its exclusive lock for only an instant
+        self.lock = lock_shared(self.fd)
 
     def has_readers(self) -> bool:
         """Return whether any process has locked the segment for reading. Only its creator asks."""
-        if not try_lock(self.fd):
-            return True
-        unlock(self.fd)
-        return False
+        return has_shared_locks(self.fd)
 
 
 def _map_once(key: Hashable, map_new: Callable[[], NDArray]) -> NDArray:
@@ -173,7 +174,7 @@ class _ExportedFile:
 
     def map(self) -> NDArray:
         descriptor = self._open()
-        return map_bytes(descriptor.fd, self._handle.size, self)
+        return map_bytes(descriptor.fd, self._handle.size, self, descriptor.lock)
 
     def descriptor(self) -> Descriptor | None:
         try:
@@ -185,7 +186,7 @@ class _ExportedFile:
         file = Segment.open(self._handle)
         if file.status.st_size < self._handle.size:
             raise OSError(f"{self._handle.path} has been truncated.")
-        if not file.status.st_nlink:  # a file with no name may be a segment that a channel refills
+        if may_be_segment(file.status):
             file.lock_for_reading()
         return file
 
@@ -211,7 +212,7 @@ class RefilledSegments:
         key = "unlocked", locked.status.st_dev, inode
 
         def map_unlocked() -> NDArray:
-            unlocked = Descriptor(os.open(descriptor_path(locked.fd), os.O_RDONLY))
+            unlocked = Descriptor(reopen(locked.fd))
             return map_bytes(unlocked.fd, size, None)
 
         # A page that was written to, despite the read-only flag, would never show a later version.
@@ -222,7 +223,9 @@ class RefilledSegments:
         mapping = self._retained[inode] = _map_once(key, map_unlocked)
         # Mapping one page holds the lock even after SegmentRef has closed the descriptor. That
         # doubles the cost of this call, so the first few descriptors are held open instead.
-        lock = locked if len(_open_segments) < _MAX_HELD_OPEN else map_bytes(locked.fd, 1, None)
+        lock = locked.lock or (
+            locked if len(_open_segments) < _MAX_HELD_OPEN else map_bytes(locked.fd, 1, None)
+        )
         memory = Mapped(address_of(mapping), (mapping, lock), frozen=True)
         memory.origin = SegmentRef(locked)
         return memory.array((size,), np.dtype(np.uint8))
@@ -248,6 +251,7 @@ def explain_out_of_memory(nbytes: int) -> Iterator[None]:
         if error.errno in _OUT_OF_MEMORY and "shared memory" not in str(error.strerror):
             error.strerror = (
                 f"{error.strerror}: {nbytes} bytes ({format_size(nbytes)}) of shared memory are "
-                "needed. Free some memory, or raise the limit of the process or its container"
+                "needed. Free some memory, or raise the limit of the process or its container. On "
+                "Windows and macOS, shared memory also needs space in the temporary folder"
             )
         raise

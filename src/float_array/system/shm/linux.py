@@ -1,79 +1,52 @@
 """Memory mappings and shared memory on Linux."""
 
 import ctypes
+import fcntl
 import mmap
 import os
-import select
+import resource
 import socket
-import sys
 from functools import cache
 
 import numpy as np
 
-PAGE_BYTES = mmap.PAGESIZE
-HAS_ABSTRACT_SOCKETS = HAS_EPOLL = sys.platform == "linux"
-# Whether a process can open the file descriptors of another by path. See `descriptor_path`.
-HAS_PROC = os.path.isdir("/proc/self/fd")
-NONBLOCKING = getattr(os, "O_NONBLOCK", 0)
+from float_array.system.posix import open_file, try_lock, unlock
+from float_array.system.shm.posix import *  # noqa: F403
+from float_array.system.shm.posix import FIXED_ADDRESS, libc, map_file
 
-# Without this flag, Linux refuses a private mapping that is larger than memory.
-_NO_RESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000 if sys.platform == "linux" else 0)
-# Linux's MADV_POPULATE_WRITE. It fails where a write would fault, and changes no value.
+HAS_MEMORY_CHANNELS = True
+# Whether a process can open the file descriptors of another. See `descriptor_path`.
+SHARES_DESCRIPTORS = os.path.isdir("/proc/self/fd")
+
+# Without MAP_NORESERVE, Linux refuses a private mapping that is larger than memory.
+_PRIVATE = mmap.MAP_PRIVATE | getattr(mmap, "MAP_NORESERVE", 0x4000)
+# MADV_POPULATE_WRITE. It fails where a write would fault, and changes no value.
 _POPULATE_WRITE = 23
-_FIXED_ADDRESS = 0x10  # MAP_FIXED, which the mmap module lacks
 _CLOSE_ON_EXEC = 1
 _PAGES_PER_READ = 1 << 16
 
 
-@cache
-def _libc() -> ctypes.CDLL:
-    libc = ctypes.CDLL(None, use_errno=True)
-    libc.mmap.restype = ctypes.c_void_p
-    libc.mmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t, *[ctypes.c_int] * 3, ctypes.c_long]
-    libc.munmap.argtypes = [ctypes.c_void_p, ctypes.c_size_t]
-    libc.madvise.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
-    return libc
+def map_for_reading(fd: int, size: int) -> int:
+    """Map the first `size` bytes of a file so that no write reaches it, and return the address."""
+    return map_file(None, fd, size, _PRIVATE)
 
 
-def map_copy_on_write(fd: int, size: int) -> int:
-    """Map the first `size` bytes of a file privately, and return the address.
+def map_copy_on_write(fd: int, size: int, offset: int) -> int:
+    """Map `size` bytes of a file so that writes stay in this process, and return the address.
 
-    This calls libc because Python's `mmap.mmap` keeps a file descriptor open for each mapping.
+    `offset` must be a multiple of `mmap.ALLOCATIONGRANULARITY`.
     """
-    return _map(None, fd, size, mmap.MAP_PRIVATE | _NO_RESERVE)
+    return map_file(None, fd, size, _PRIVATE, offset)
 
 
 def map_shared(fd: int, size: int) -> int:
-    """Map a file so that writes reach it, fault in all of its pages, and return the address."""
-    return _map(None, fd, size, mmap.MAP_SHARED | getattr(mmap, "MAP_POPULATE", 0))
+    """Map the first `size` bytes of a file so that writes reach it, and return the address."""
+    return map_file(None, fd, size, mmap.MAP_SHARED | mmap.MAP_POPULATE)
 
 
 def make_private(address: int, fd: int, size: int) -> None:
-    """Replace a mapping that `map_shared` made with a copy-on-write one at the same address."""
-    _map(address, fd, size, mmap.MAP_PRIVATE | _NO_RESERVE | _FIXED_ADDRESS)
-
-
-def _map(wanted: int | None, fd: int, size: int, flags: int) -> int:
-    address: int = _libc().mmap(wanted, size, mmap.PROT_READ | mmap.PROT_WRITE, flags, fd, 0)
-    if address == ctypes.c_void_p(-1).value:
-        code = ctypes.get_errno()
-        raise OSError(code, f"{os.strerror(code)} while mapping {size} bytes")
-    return address
-
-
-def unmap(address: int, size: int) -> None:
-    """Remove a mapping that `map_copy_on_write` or `map_shared` made."""
-    _libc().munmap(address, size)
-
-
-def reserve_addresses(size: int) -> mmap.mmap:
-    """Reserve read-only address space, which takes no memory until it is read."""
-    return mmap.mmap(-1, size, mmap.MAP_PRIVATE, mmap.PROT_READ)
-
-
-def map_for_writing(fd: int, size: int) -> mmap.mmap:
-    """Map a file so that writes reach it, with all of its pages faulted in beforehand."""
-    return mmap.mmap(fd, size, mmap.MAP_SHARED | mmap.MAP_POPULATE)
+    """In a forked child, replace a mapping from `map_shared` with a copy-on-write mapping."""
+    map_file(address, fd, size, _PRIVATE | FIXED_ADDRESS)
 
 
 def is_page_writable(address: int) -> bool | None:
@@ -82,18 +55,18 @@ def is_page_writable(address: int) -> bool | None:
 
 
 def _populate_for_write(address: int) -> bool:
-    return not _libc().madvise(address // PAGE_BYTES * PAGE_BYTES, 1, _POPULATE_WRITE)
+    return not libc().madvise(address // mmap.PAGESIZE * mmap.PAGESIZE, 1, _POPULATE_WRITE)
 
 
 @cache
 def _can_probe_pages() -> bool:
     probe = np.zeros(1)
-    return sys.platform == "linux" and _populate_for_write(probe.ctypes.data)
+    return _populate_for_write(probe.ctypes.data)
 
 
 def has_private_pages(address: int, size: int) -> bool:
-    """Return whether a copy-on-write mapping has been written to. Return True if it is unknown."""
-    first, count = address // PAGE_BYTES, -(-size // PAGE_BYTES)
+    """Return whether a mapping may differ from its file, as after a write to a private page."""
+    first, count = address // mmap.PAGESIZE, -(-size // mmap.PAGESIZE)
     try:
         with open("/proc/self/pagemap", "rb", buffering=0) as table:
             for page in range(first, first + count, _PAGES_PER_READ):
@@ -114,84 +87,79 @@ def page_fault_mark() -> tuple[int, int] | None:
     The first write to a page of a copy-on-write mapping is a fault. So `has_private_pages`, which
     is slow, cannot have a new answer while this value stays the same.
     """
-    import resource
-
     usage = resource.getrusage(resource.RUSAGE_SELF)
     faults = usage.ru_minflt + usage.ru_majflt  # a sandbox may report 0
-    return (os.getpid(), faults) if faults and sys.platform == "linux" else None
+    return (os.getpid(), faults) if faults else None
 
 
 def create_memory_file() -> int | None:
     """Create an empty, unnamed file in memory. Return None if the system has no such files."""
     # This calls libc because a Python that was built for an old glibc lacks os.memfd_create.
-    if not hasattr(_libc(), "memfd_create"):
+    if not hasattr(libc(), "memfd_create"):
         return None
-    fd: int = _libc().memfd_create(b"float-array", _CLOSE_ON_EXEC)
+    fd: int = libc().memfd_create(b"float-array", _CLOSE_ON_EXEC)
     if fd < 0:
         raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()), "shared memory")
     return fd
 
 
-def descriptor_path(fd: int, pid: int | str = "self") -> str:
-    """Return a path that opens the file behind a file descriptor of process `pid`."""
-    return f"/proc/{pid}/fd/{fd}"
+def descriptor_path(fd: int) -> str:
+    """Return a path with which any process of this user can open the file behind `fd`.
+
+    Only `open_path` and `identify_path` are certain to understand it.
+    """
+    return f"/proc/{os.getpid()}/fd/{fd}"
 
 
-def lock_shared(fd: int) -> None:
-    """Take a shared `flock`, and block while another holder has an exclusive one."""
-    import fcntl
+def open_path(path: str, flags: int) -> int:
+    """Open a result of `descriptor_path`, or an absolute path.
 
-    fcntl.flock(fd, fcntl.LOCK_SH)
-
-
-def copy_contents(source: int, target: int, size: int) -> None:
-    """Append the first `size` bytes of one open file to another, inside the kernel."""
-    done = 0
-    while done < size:
-        done += os.sendfile(target, source, done, size - done)
+    The new descriptor may share its file position with the original one.
+    """
+    return open_file(path, flags)
 
 
-def local_socket() -> socket.socket:
-    """Create a socket for talking to processes on this machine."""
-    return socket.socket(socket.AF_UNIX)
+def identify_path(path: str) -> tuple[int, int]:
+    """Return the device and inode of the file that `open_path` would open, or raise OSError."""
+    status = os.stat(path)
+    return status.st_dev, status.st_ino
+
+
+def reopen(fd: int) -> int:
+    """Return another descriptor for reading the same file, which shares no lock with `fd`."""
+    return os.open(f"/proc/self/fd/{fd}", os.O_RDONLY)
+
+
+def lock_shared(fd: int) -> object:
+    """Take a reader's lock on a file, which the system releases if this process dies.
+
+    The lock is held for as long as the returned object exists. If the result is None, it is instead
+    held by `fd`, by its duplicates in all processes, and by their mappings.
+    """
+    fcntl.flock(fd, fcntl.LOCK_SH)  # `has_shared_locks` holds its lock for only an instant
+    return None
+
+
+def has_shared_locks(fd: int) -> bool:
+    """Return whether any process holds a `lock_shared` on a file. `fd` must not hold one."""
+    if not try_lock(fd):
+        return True
+    unlock(fd)
+    return False
 
 
 def listen_locally() -> socket.socket:
-    """Listen at a random abstract address, which leaves no file to clean up."""
-    listener = local_socket()
-    listener.bind(b"\0float-array-" + os.urandom(8).hex().encode())
+    """Listen for connections from this machine, at a new address. Other users may connect too."""
+    listener = socket.socket(socket.AF_UNIX)
+    listener.bind(b"\0float-array-" + os.urandom(8).hex().encode())  # abstract, so it has no file
     listener.listen(socket.SOMAXCONN)
     return listener
 
 
 def send_descriptor(connection: socket.socket, fd: int) -> None:
-    """Send a duplicate of a file descriptor over a local socket."""
+    """Send a duplicate of a file descriptor over a local socket.
+
+    Where the duplicate holds no lock of `fd`, this blocks until the peer has closed the connection.
+    So the peer can take a lock of its own before the sender's lock is released.
+    """
     socket.send_fds(connection, [b"."], [fd])
-
-
-def receive_descriptor(connection: socket.socket) -> int | None:
-    """Receive a file descriptor from a local socket. Return None if the peer sent none."""
-    _, fds, _, _ = socket.recv_fds(connection, 1, 1)
-    if not fds:
-        return None
-    os.set_inheritable(fds[0], False)
-    return fds[0]
-
-
-def nonblocking_pipe() -> tuple[int, int]:
-    """Create a pipe whose ends never block, and return the read end and the write end."""
-    return os.pipe2(os.O_NONBLOCK | os.O_CLOEXEC)
-
-
-class EdgeWatcher:
-    """Lets a process wait for the next write to a pipe, without reading from the pipe."""
-
-    def __init__(self, fd: int) -> None:
-        self._epoll = select.epoll(1)
-        self._epoll.register(fd, select.EPOLLIN | select.EPOLLET)
-        # An event loop can wait until this descriptor is readable, and then call `wait(0)`.
-        self.fd = self._epoll.fileno()
-
-    def wait(self, seconds: float) -> None:
-        """Block until the pipe is written to or closed, for at most `seconds`."""
-        self._epoll.poll(seconds)

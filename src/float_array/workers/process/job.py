@@ -31,7 +31,7 @@ from float_array.storage.local_file import checking_each_file_once
 from float_array.storage.mmap import Descriptor, ProcFd
 from float_array.storage.shm.fd_server import fd_server
 from float_array.storage.shm.recycling import RecycledFd
-from float_array.system.shm import HAS_PROC
+from float_array.system.shm import SHARES_DESCRIPTORS
 from float_array.workers.arguments import Arguments, PerWorkerRef, call_with, name_of
 from float_array.workers.containers import with_private_arrays
 from float_array.workers.process import reductions
@@ -96,7 +96,7 @@ class ProcessJob(ExecutorJob[Any]):
 
         Return empty bytes if the call was cancelled, or if an argument holds a pending array.
         """
-        by_value = self.executor in _by_value_only or not HAS_PROC
+        by_value = self.executor in _by_value_only or not SHARES_DESCRIPTORS
         # Create the ticket before the claim, so that `stop` can always take one of the two.
         ticket = Ticket.create() if self._needs_ticket and self._call and not by_value else None
         self._ticket = ticket
@@ -291,7 +291,7 @@ def _run_packed(packed: bytes) -> Reply | None:
             return None
         try:
             mapped = [_attach(handle) for handle in handles]
-            if ticket is not None and not Ticket.of_parent(ticket).take():
+            if ticket is not None and not Ticket.open(ticket).take():
                 return None
         except OSError:
             return None

@@ -3,7 +3,6 @@
 Only `multiprocessing`'s pickler is changed. An ordinary pickle may be stored, so it holds values.
 """
 
-import os
 import pickle
 from contextlib import suppress
 from multiprocessing.reduction import ForkingPickler
@@ -22,7 +21,8 @@ from float_array.sources.base import Source, wait_resolved
 from float_array.sources.file import FileTensor
 from float_array.sources.views import unwrap_views
 from float_array.storage.local_file import LocalFile
-from float_array.storage.shm.fd_server import fd_server
+from float_array.storage.mmap import Descriptor
+from float_array.storage.shm.fd_server import FdToken, fd_server
 from float_array.storage.shm.segment import MIN_SHARED_BYTES, Segment
 from float_array.workers.lazy_pickle import LazyPickle
 from float_array.workers.shm_placement import find_segment
@@ -61,7 +61,9 @@ def _local_file_of(source: Source) -> LocalFile | None:
     return None
 
 
-def _receive_from_file(pickled: bytes, token: Any, shape: Shape, dtype: DType) -> BaseFloatArray:
+def _receive_from_file(
+    pickled: bytes, token: FdToken, shape: Shape, dtype: DType
+) -> BaseFloatArray:
     register()
     try:
         array: BaseFloatArray = pickle.loads(pickled).open()
@@ -69,11 +71,11 @@ def _receive_from_file(pickled: bytes, token: Any, shape: Shape, dtype: DType) -
         return _failed_array(error.with_traceback(None), shape, dtype)
     finally:
         with suppress(OSError):  # the sender has exited
-            os.close(token.detach())
+            token.redeem(Descriptor).close()
     return array
 
 
-def _receive_segment(token: Any) -> NDArray | OSError:
+def _receive_segment(token: FdToken) -> NDArray | OSError:
     register()
     try:
         return Segment.attach(token)

@@ -22,7 +22,7 @@ from float_array.kernels.memory import bytes_of
 from float_array.sources.base import InMemory, Source, wait_resolved
 from float_array.sources.scan import read_all
 from float_array.sources.write import Placement
-from float_array.storage.mmap import ProcFd, map_bytes
+from float_array.storage.mmap import ProcFd
 from float_array.storage.shm.segment import MIN_SHARED_BYTES, Segment
 from float_array.workers.process.recycled import ResultSlot, Spare, worker_mappings
 from float_array.workers.shm_placement import aligned_offsets, write_into, write_through
@@ -189,7 +189,7 @@ class _ReplyArrays:
 
 def _map_output(output: Segment | ResultSlot, frozen: bool) -> NDArray:
     if isinstance(output, Segment):
-        return output.map() if frozen else map_bytes(output.fd, output.size, None, writable=True)
+        return output.map() if frozen else output.map_range(0, output.size)
     recycled = output.lease.segment
     mapping = recycled.shared_mapping() if frozen else recycled.private_mapping(output.segment)
     memory = output.lease.memory(mapping, frozen=frozen)

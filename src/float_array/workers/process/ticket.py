@@ -3,12 +3,12 @@
 import os
 from typing import Self
 
-from float_array.storage.mmap import Descriptor, ProcFd
-from float_array.system.shm import NONBLOCKING
+from float_array.storage.mmap import Descriptor
+from float_array.system.shm import create_ticket
 
 
 class Ticket(Descriptor):
-    """A pipe that holds one byte, which stands for the right to run or to cancel one call.
+    """A pipe or file that holds one byte, which stands for the right to run or to cancel one call.
 
     The worker takes the byte before it runs the call, and the parent takes it to cancel the call.
     Only one of them can succeed, and neither waits for the other.
@@ -17,16 +17,7 @@ class Ticket(Descriptor):
     @classmethod
     def create(cls) -> Self:
         """Return a ticket that nobody has taken, and that a forked child cannot take."""
-        reading, writing = os.pipe()
-        ticket, other_end = cls(reading).close_in_children(), Descriptor(writing)
-        os.set_blocking(ticket.fd, False)
-        os.write(other_end.fd, b"\0")
-        return ticket
-
-    @classmethod
-    def of_parent(cls, handle: ProcFd) -> Self:
-        """Open the parent's ticket in a worker, or raise OSError."""
-        return cls.open(handle, os.O_RDONLY | NONBLOCKING)
+        return cls(create_ticket()).close_in_children()
 
     def take(self) -> bool:
         """Return True for the first caller in any process, and False for all others."""
