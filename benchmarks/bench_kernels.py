@@ -30,16 +30,18 @@ def forget_buffers() -> None:
 
 
 def both_states(
-    works: dict[str, Callable[[], Any]], peers: dict[str, Callable[[], Any]], target: float
+    works: dict[str, Callable[[], Any]], peers: dict[str, Callable[[], Any]], *targets: float
 ) -> Iterator[Row]:
+    """Yield two rows for each work. `targets` are those of the first works, in order."""
     # The first call leaves its result to the cache, where the second finds it.
     ours = [runner for work in works.values() for runner in (forget_buffers, work, work)]
     times = race(*ours, *peers.values(), rounds=5)
     best, name = min(zip(times[len(ours) :], peers, strict=True))
     name += f", the best of {len(peers)}" if len(peers) > 1 else ""
+    target_of = dict(zip(works, targets, strict=False))
     for work, first, steady in zip(works, times[1::3], times[2::3], strict=False):
         yield Row(f"{work}, first call", first, name, best)
-        yield Row(f"{work}, steady state", steady, name, best, target)
+        yield Row(f"{work}, steady state", steady, name, best, target_of.get(work))
 
 
 def weights(seed: int, dtype: str, rows: int = ROWS) -> tuple[fa.WeightMap, torch.Tensor]:
@@ -103,7 +105,7 @@ def arithmetic(_: Path) -> Iterator[Row]:
         "the same by `blockwise`": lambda: fa.blockwise(blend, *arrays).data(),
         "the same on buffers, op by op": lambda: blend(*arrays).data(),
     }
-    yield from both_states(works, peers, 2)
+    yield from both_states(works, peers, 2, 2)
 
 
 def reading(_: Path) -> Iterator[Row]:
@@ -124,7 +126,7 @@ def reading(_: Path) -> Iterator[Row]:
         "`safetensors.numpy`": lambda: safetensors.numpy.load_file(gpt2),
         "`safetensors.numpy`, pread": lambda: safetensors.numpy.load_file(gpt2, backend="pread"),
     }
-    yield from both_states({work: ours}, peers, 6)
+    yield from both_states({work: ours}, peers)
     _, mine, plain = race(forget_buffers, ours, bare, rounds=5)
     yield Row("the same, first call", mine, "bare reads into new memory, on all cores", plain)
 

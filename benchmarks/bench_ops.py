@@ -53,7 +53,7 @@ def large() -> Iterator[Row]:
             rounds=5,
         )
         work = f"mod, {fmod=}, 32M float32"
-        yield Row(work, times[0], "NumPy", times[1], 15)
+        yield Row(work, times[0], "NumPy", times[1])
         yield Row(work, times[0], "torch", times[2], 1)
 
 

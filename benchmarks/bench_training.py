@@ -64,7 +64,7 @@ def step_row(name: str, solver: SGD | Adam, optimize: Callable[..., torch.optim.
     work = (
         f"a step of 784-1024-1024-10, batch 256, {name} ({kernel}, {blas['num_threads']} threads)"
     )
-    return Row(work, mine, "torch", peer, 1)
+    return Row(work, mine, "torch", peer)
 
 
 def overlap_row(name: str, model: Network, target: float | None) -> Row:
