@@ -8,6 +8,7 @@ import pytest
 
 import float_array as fa
 from tests.checkpoints.samples import version
+from tests.platforms import posix_only
 from tests.support import same_weights
 
 UNET = "diffusion_pytorch_model.safetensors"
@@ -30,7 +31,7 @@ def fill(root, files):
 
 
 def files_in(root):
-    return {str(path.relative_to(root)) for path in Path(root).rglob("*") if path.is_file()}
+    return {path.relative_to(root).as_posix() for path in Path(root).rglob("*") if path.is_file()}
 
 
 @pytest.mark.parametrize("path", ["ftp://b/x", Path("sftp://b/x"), "zip::ftp://me:secret@b/x"])
@@ -56,6 +57,7 @@ def test_the_suffix_of_another_format_is_refused(name):
 
 
 @pytest.mark.parametrize("blob", ["models--us--m/blobs/1", f"blobs/ab/{'ab' * 32}"])
+@posix_only("creates symlinks")
 def test_the_hubs_cache_is_never_written_through(blob):
     fill(".", {blob: 1})
     for folder in (snapshot := "models--us--m/snapshots/c"), "mine":
@@ -140,6 +142,7 @@ def test_an_index_that_load_would_refuse_is_not_written(monkeypatch):
 
 
 @pytest.mark.parametrize("limit", [None, 128])
+@posix_only("replaces os.pwrite")
 def test_a_lack_of_space_states_the_bytes_needed(limit, monkeypatch):
     def full(*_):
         raise OSError(errno.ENOSPC, "No space left on device")

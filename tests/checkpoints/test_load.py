@@ -11,7 +11,9 @@ import safetensors.numpy
 
 import float_array as fa
 from float_array.storage.local_file import LocalFile
+from float_array.system import remove_file
 from tests.checkpoints.samples import version
+from tests.platforms import linux_only, posix_only
 from tests.support import PATIENCE, eventually, run_python, same_weights
 from tests.workers.probes import open_files
 
@@ -94,12 +96,14 @@ def test_an_index_that_is_not_json_says_where(text, cause, tmp_path):
         fa.load(tmp_path)
 
 
+@posix_only("creates a named pipe")
 def test_a_named_pipe_is_refused_with_no_wait(tmp_path):
     os.mkfifo(tmp_path / "pipe")
     with pytest.raises(fa.FormatError, match="not a regular file"):
         fa.load(tmp_path / "pipe")
 
 
+@posix_only("creates symlinks")
 def test_a_folder_of_symlinks_to_blobs_is_ordinary_input(tmp_path):
     (blobs := tmp_path / "blobs").mkdir()
     (snapshot := tmp_path / "snapshot").mkdir()
@@ -146,6 +150,7 @@ def test_a_folder_with_no_clear_checkpoint_is_not_guessed_at(names, cause, tmp_p
         fa.load(tmp_path)
 
 
+@posix_only("removes the working folder")
 def test_paths_may_start_at_home_or_be_relative_and_outlive_the_working_folder(
     tmp_path, monkeypatch
 ):
@@ -187,7 +192,7 @@ def test_an_unrelated_process_follows_what_another_publishes(tmp_path):
             old, stale = weights["h.3.w"], weights.is_stale()
             weights = fa.load(sys.argv[1]) if stale else weights
             values = weights["h.3.w"].data()
-            shared = sys.argv[1] in open("/proc/self/maps").read()
+            shared = sys.platform == "win32" or sys.argv[1] in open("/proc/self/maps").read()
             print(stale, int(old[0]), int(values[0]), shared, flush=True)
     """
     fa.save(version(0), tmp_path)
@@ -211,11 +216,12 @@ def test_a_map_is_stale_once_its_checkpoint_is_gone_and_so_are_its_selections(tm
     fa.save(version(0), tmp_path / "a.safetensors")
     part = fa.load(tmp_path / "a.safetensors").select("h.1.*")
     assert not part.is_stale()
-    (tmp_path / "a.safetensors").unlink()
+    remove_file(tmp_path / "a.safetensors")
     assert part.is_stale()
 
 
 @pytest.mark.slow
+@linux_only("reads /proc")
 def test_dropping_a_map_closes_its_files_at_once(tmp_path):
     fa.save(version(0), tmp_path / "shards", max_shard_size=64)
     np.savez_compressed(tmp_path / "a.npz", **version(0))
@@ -239,6 +245,7 @@ def test_safetensors_needs_none_of_the_other_readers(tmp_path):
     run_python(code, tmp_path)
 
 
+@linux_only("reads /proc")
 def test_a_materialized_map_holds_no_file_and_still_knows_when_it_is_stale(tmp_path):
     fa.save({"x": np.ones(3)}, tmp_path)
     weights = fa.load(tmp_path).materialize().wait()

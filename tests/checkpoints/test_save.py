@@ -203,7 +203,7 @@ def test_a_disk_that_fills_at_any_step_leaves_a_whole_version(before, after, tmp
             fa.save(version(2), tmp_path, max_shard_size=after)
             break
         except OSError as error:
-            assert error.errno == errno.ENOSPC and str(tmp_path) in str(error)
+            assert error.errno == errno.ENOSPC and tmp_path.name in str(error)
         outcomes.append(int(fa.load(tmp_path)["h.0.w"][0]) // 100)
         same_weights(fa.load(tmp_path), version(outcomes[-1]))
         assert not list(tmp_path.glob(".*"))
@@ -228,6 +228,7 @@ def test_a_write_that_the_system_cuts_off_is_an_error_that_names_the_file(tmp_pa
 
 
 @pytest.mark.parametrize(("name", "limit"), [("a", None), ("a", 128), ("a/a.npz", None)])
+@posix_only("expects one rename for each file")
 def test_each_file_is_on_the_disk_before_its_name_is_and_the_name_before_save_returns(
     name, limit, tmp_path, monkeypatch
 ):

@@ -8,6 +8,7 @@ import pytest
 import float_array as fa
 from float_array._runtime.cell import Cell
 from tests.checkpoints.samples import version
+from tests.platforms import posix_only
 from tests.support import PATIENCE, run_python, same_bits, same_weights
 
 
@@ -63,6 +64,7 @@ def test_it_can_be_awaited_or_waited_on_as_any_future(tmp_path):
     same_weights(fa.load(tmp_path / "a.npz"), fa.load(tmp_path / "b"))
 
 
+@posix_only("creates symlinks")
 def test_saves_to_one_path_commit_in_order_however_it_is_spelled(held, tmp_path):
     (tmp_path / "link").symlink_to("a")
     weights, release = held(1)
@@ -141,6 +143,7 @@ def test_saves_finish_at_exit_and_a_failure_that_nobody_reads_is_logged(tmp_path
 
 
 @pytest.mark.slow
+@posix_only("forks")
 def test_a_forked_child_does_not_wait_for_its_parents_saves(tmp_path):
     code = """
         import os, signal

@@ -17,6 +17,7 @@ from tests.checkpoints.samples import (
     survives_replacement,
     version,
 )
+from tests.platforms import posix_only
 from tests.support import run_python, same_bits, same_weights
 
 SAVERS = [np.savez, np.savez_compressed]
@@ -189,6 +190,7 @@ def test_a_huge_member_streams_in_and_out_in_bounded_memory(tmp_path):
 
 
 @pytest.mark.slow
+@posix_only("limits the file size")
 def test_decompressing_leaves_no_file_and_says_where_the_disk_filled(tmp_path):
     np.savez_compressed(tmp_path / "a.npz", x=np.ones(1 << 16))
     code = """

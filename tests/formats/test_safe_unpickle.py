@@ -68,9 +68,11 @@ BOMBS = {
 @pytest.mark.slow
 def test_no_pickle_can_blow_up_time_or_memory(tmp_path):
     code = """
-        import resource, warnings
+        import warnings
         warnings.simplefilter("ignore")
-        resource.setrlimit(resource.RLIMIT_CPU, (60, 60))
+        if sys.platform != "win32":
+            import resource
+            resource.setrlimit(resource.RLIMIT_CPU, (60, 60))
         before = peak_mib()
         for path in sys.argv[1:]:
             try:

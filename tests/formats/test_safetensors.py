@@ -9,7 +9,7 @@ import safetensors.numpy
 import float_array as fa
 from float_array.formats import safetensors as ours
 from tests.checkpoints.samples import bytes_read, loads_as, random_bits, survives_replacement
-from tests.platforms import optional
+from tests.platforms import optional, posix_only
 from tests.support import same_bits, same_weights, write_safetensors
 
 torch, safetensors_torch = optional("torch"), optional("safetensors.torch")
@@ -76,6 +76,7 @@ def test_load_reads_only_the_header_and_a_slice_only_its_rows(tmp_path):
     same_bits(rows, values[10:12])
 
 
+@posix_only("reads /proc")
 def test_aligned_tensors_are_mapped_and_misaligned_ones_read_once(tmp_path):
     values = random_bits("float32", (1 << 16,))
     header = {"x": entry(0, values.nbytes, shape=values.shape)}
@@ -175,6 +176,7 @@ def test_the_limits_hold_for_reading_and_for_writing(tmp_path, monkeypatch):
         fa.save({}, tmp_path / "two", metadata={"a": "b" * 100})
 
 
+@posix_only("puts a control character in a file name")
 def test_a_name_in_an_error_cannot_command_the_terminal(tmp_path):
     with pytest.raises(fa.FormatError) as caught:
         fa.load(write_safetensors(tmp_path / "a\x1b", {"\x1b[2J": entry(dtype="\x07")}))

@@ -18,6 +18,7 @@ from float_array.storage.checksums import Checksummed, Checksums
 from float_array.storage.file import FileSlice, MemoryFile
 from float_array.storage.fileobj import SeekableFile
 from float_array.storage.local_file import LocalFile
+from float_array.storage.local_store import LOCAL
 from float_array.storage.registry import locate
 from float_array.storage.writable import CopyWriter
 from tests.channel.http.servers import Ranged, static
@@ -83,7 +84,7 @@ def test_every_kind_of_file_has_a_fixture():
 
 
 def test_any_range_is_read_even_after_the_local_file_is_deleted(content, tmp_path):
-    (tmp_path / "a").unlink(missing_ok=True)
+    LOCAL.remove(str(tmp_path / "a"))
     assert content.size == SIZE and content.pickles_by_reference() == content.is_remote
     assert content.head(5) == CONTENT[:5] and content.head(10**9) == CONTENT
     for offset, count in (0, 0), (7, 1000), (SIZE - 1, 1), (SIZE, 0):

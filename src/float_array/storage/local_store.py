@@ -151,13 +151,13 @@ class LocalStore(Store):
                 f"{printable(path)} is in the Hugging Face cache, whose files other programs share "
                 "and trust. Save to a folder of your own."
             )
-        for part in Path(real := real_path(path)).parts[1:]:
-            if not is_plain_name(part):
+        for part in Path(path).parts[1:]:
+            if part != ".." and not is_plain_name(part):
                 raise FormatError(
                     f"{printable(path)} cannot be saved, because this system does not allow "
                     f"{quoted(part)} as the name of a file or folder. Choose another name."
                 )
-        return path if _is_in_hub_cache(real) else real
+        return path if _is_in_hub_cache(real := real_path(path)) else real
 
 
 LOCAL = LocalStore()

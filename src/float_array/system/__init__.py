@@ -18,6 +18,9 @@ else:
 __all__ = [
     "CAN_SWITCH_SYMLINKS",
     "CORES",
+    "CUDA_DRIVER",
+    "SIGNAL_POLL_SECONDS",
+    "TERMINATION_SIGNALS",
     "Permissions",
     "copy_permissions",
     "hostname",

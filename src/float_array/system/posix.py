@@ -5,6 +5,7 @@ import fcntl
 import mmap
 import os
 import resource
+import signal
 import stat
 from collections.abc import Callable
 from contextlib import suppress
@@ -13,6 +14,11 @@ Permissions = os.stat_result
 
 # Whether any user can make a symlink to a folder, and replace it atomically.
 CAN_SWITCH_SYMLINKS = True
+# How often the main thread must wake from a lock to run signal handlers. None if signals wake it.
+SIGNAL_POLL_SECONDS: float | None = None
+# The signals, other than Ctrl-C, with which another program asks this process to exit.
+TERMINATION_SIGNALS: tuple[int, ...] = (signal.SIGTERM,)
+CUDA_DRIVER = "libcuda.so.1"
 # On macOS, a read or write of more than INT_MAX bytes fails with EINVAL.
 BYTES_PER_CALL = 1 << 30
 

@@ -18,6 +18,7 @@ import errno
 import mmap
 import os
 import re
+import signal
 import stat
 import sys
 import time
@@ -34,6 +35,9 @@ import msvcrt  # noqa: E402
 
 CORES = os.cpu_count() or 1
 CAN_SWITCH_SYMLINKS = False  # a symlink needs a privilege, and no rename replaces a folder's link
+SIGNAL_POLL_SECONDS: float | None = 0.05  # no signal interrupts a wait for a lock
+TERMINATION_SIGNALS: tuple[int, ...] = (signal.SIGTERM, signal.SIGBREAK)
+CUDA_DRIVER = "nvcuda.dll"
 
 _GENERIC_READ, _GENERIC_WRITE, _READ_ATTRIBUTES = 0x80000000, 0x40000000, 0x80
 _SHARE_READ_WRITE_DELETE = 7
@@ -114,7 +118,11 @@ def long_path(path: str) -> str:
 
 
 def real_path(path: str) -> str:
-    return _without_prefix(os.path.realpath(long_path(path)))
+    try:
+        return _without_prefix(os.path.realpath(long_path(path)))
+    except OSError:  # some drivers cannot report a file's final path
+        folder, name = os.path.split(os.path.abspath(_without_prefix(path)))
+        return os.path.join(real_path(folder), name) if name else folder
 
 
 def is_plain_name(name: str) -> bool:
