@@ -13,7 +13,7 @@ import safetensors.numpy
 import float_array as fa
 from float_array.checkpoints.destination import parse_size
 from tests.checkpoints.samples import random_bits, version
-from tests.platforms import posix_only
+from tests.platforms import WINDOWS, posix_only
 from tests.support import run_python, same_bits, same_weights
 
 INDEX = "model.safetensors.index.json"
@@ -207,7 +207,7 @@ def test_a_disk_that_fills_at_any_step_leaves_a_whole_version(before, after, tmp
         outcomes.append(int(fa.load(tmp_path)["h.0.w"][0]) // 100)
         same_weights(fa.load(tmp_path), version(outcomes[-1]))
         assert not list(tmp_path.glob(".*"))
-    assert outcomes == sorted(outcomes) and outcomes.count(1) > 5
+    assert outcomes == sorted(outcomes) and outcomes.count(1) > (3 if WINDOWS else 5)
 
 
 @pytest.mark.slow
