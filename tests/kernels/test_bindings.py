@@ -145,6 +145,18 @@ def test_the_statistics_of_a_difference_are_those_of_float64(level, dtype, toler
     assert (bindings.diff_stats(a, b, 0, 0) is None) == (level == "numpy")
 
 
+def test_64_bit_integers_are_subtracted_exactly_on_every_platform():
+    rng = np.random.default_rng(0)
+    for _ in range(300):
+        x = int(rng.integers(-(2**62), 2**62)) >> int(rng.integers(20))
+        y = x + int(rng.integers(-3000, 3000))
+        pairs = [(np.int64([x]), np.int64([y])), (np.uint64([x + 2**63]), np.float64([y + 2**63]))]
+        for a, b in [*pairs, (np.float64([x]), np.int64([y]))]:
+            assert compute_diff_stats(a, b, 0, 0).absolute == abs(int(a[0]) - int(b[0]))
+    assert compute_diff_stats(np.int64([2**53 + 1, 0]), np.array([2**53, np.inf]), 0, 0)[0] == 2
+    assert compute_diff_stats(np.int64([-1]), np.float64([-1 - 2**-52]), 0, 0).absolute == 2**-52
+
+
 def test_a_new_maximum_that_float32_cannot_distinguish_is_not_missed(level):
     a, b = np.ones(3000, BF16), np.ones(3000, BF16)
     a[[5, 2000]], b[[5, 2000]] = 2.0**30, [2, 1.5]

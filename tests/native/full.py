@@ -19,7 +19,7 @@ pytestmark = pytest.mark.timeout(900)
 
 
 def run_python_tests(root, *options, **settings):
-    command = [sys.executable, "-m", "pytest", "-q", "-x", "-s", "tests/native/test_python.py"]
+    command = [sys.executable, "-m", "pytest", "-q", "-x", "-s", "tests/native"]
     succeed(*command, *options, cwd=ROOT, PYTHONPATH=str(root), **settings)
 
 

@@ -22,6 +22,7 @@ from float_array.base.dtypes import DTYPES, as_dtype
 from float_array.sources.foreign import native
 from tests.native import compiler
 from tests.native.conftest import FLAGS
+from tests.native.test_bridge import VALUES, Producer, pending
 from tests.support import (
     PATIENCE,
     eventually,
@@ -33,27 +34,10 @@ from tests.support import (
 
 pytestmark = pytest.mark.slow
 
-VALUES = np.arange(120, dtype=np.float32).reshape(4, 6, 5)
-
-
-def pending(values=VALUES):
-    """Return a pending array, and a function that resolves it."""
-    array, writer = fa.promise(values)
-    writer.buffer[...] = values
-    return array, writer.finish
-
 
 def run_with_probe(probe, code):
     imports = f"sys.path.append({str(Path(probe.__file__).parent)!r}); import probe, os, threading"
     return run_python(f"{imports}\nif True:\n{code}")
-
-
-class Producer:
-    def __init__(self, capsule):
-        self.capsule = capsule
-
-    def __float_array__(self):
-        return self.capsule
 
 
 def test_the_tests_of_the_cpp_header_pass(built):
@@ -298,12 +282,6 @@ def test_a_callback_runs_although_its_array_was_dropped_and_another_reader_gave_
     assert called.wait(PATIENCE)
 
 
-def test_a_subscription_without_a_reference_is_called_when_the_tensor_is_freed():
-    (x, _), called = pending(), threading.Event()
-    assert native.bridge().bridge_subscribe(x.__float_array__(), called.set) == 0
-    assert called.wait(PATIENCE) and not x.done()
-
-
 def test_reading_a_failed_array_again_does_not_lengthen_its_traceback(probe):
     x, writer = fa.promise(VALUES)
     writer.fail(KeyError())
@@ -376,15 +354,6 @@ def test_a_table_of_a_newer_version_is_refused_before_any_call(probe):
     for consume in (fa.asarray, probe.same):
         with pytest.raises(fa.DTypeError, match=r"version 2 .* Upgrade float-array"):
             consume(Producer(capsule))
-
-
-def test_our_own_arrays_follow_the_protocol(built):
-    x, finish = pending()
-    copy = fa.asarray(Producer(x.T.__float_array__()))
-    assert not copy.done()
-    finish()
-    same_bits(copy, VALUES.T)
-    assert np.shares_memory(copy.data(), x.data())
 
 
 def test_a_producer_in_plain_c_is_accepted_wherever_arrays_are(built, probe, tmp_path):

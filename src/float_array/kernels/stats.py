@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from float_array._runtime.imports import stable_path
-from float_array.base.dtypes import NDArray, is_floating
+from float_array.base.dtypes import DType, NDArray
 from float_array.kernels.casts import widen
 from float_array.kernels.native import bindings
 
@@ -138,17 +138,17 @@ def _diff_stats_numpy(a: NDArray, b: NDArray, rtol: float, atol: float) -> DiffS
             nonfinite = not np.isfinite(b := widen(b)).all()
             return DiffStats(norm=_norm(b), nonfinite_a=nonfinite, nonfinite_b=nonfinite)
         a, b = widen(a), widen(b)
-        dtype = np.result_type(_exact_dtype(a), _exact_dtype(b))
+        dtype = np.result_type(_working_dtype(a), _working_dtype(b))
         diff, size = a.astype(dtype), b.astype(dtype)
         diff -= size
+        if any(map(_is_wide_integer, (a, b))):
+            diff += _rounding_error(a, dtype) - _rounding_error(b, dtype)
         diff, size = _magnitude(diff), _magnitude(size)
-        if a.dtype.kind in "iu" and b.dtype.kind in "iu":
-            np.maximum(diff, a != b, out=diff)  # large integers can round to the same float
         nonfinite_a = nonfinite_b = False
         if not (largest := diff.max()) < inf:
             nonfinite_a, nonfinite_b = (not np.isfinite(values).all() for values in (a, b))
             diff[np.isnan(diff)] = inf
-            diff[(a == b) | (np.isnan(a) & np.isnan(b))] = 0
+            diff[((a == b) & np.isinf(a)) | (np.isnan(a) & np.isnan(b))] = 0
             size[~np.isfinite(size)] = 0
             largest = diff.max()
         outside = np.count_nonzero(diff > (size * rtol + atol if rtol else atol))
@@ -160,10 +160,25 @@ def _diff_stats_numpy(a: NDArray, b: NDArray, rtol: float, atol: float) -> DiffS
         )
 
 
-def _exact_dtype(values: NDArray) -> np.dtype[np.inexact]:
-    if values.dtype.kind == "c" or is_floating(values.dtype):
-        return np.promote_types(values.dtype, np.float64)
-    return np.dtype(np.longdouble if values.itemsize == 8 else np.float64)
+def _working_dtype(values: NDArray) -> np.dtype[np.inexact]:
+    return np.promote_types(values.dtype, np.float64)
+
+
+def _is_wide_integer(values: NDArray) -> bool:
+    return values.dtype.kind in "iu" and values.itemsize == 8
+
+
+def _rounding_error(values: NDArray, dtype: DType) -> NDArray | int:
+    """Return exactly what a cast of `values` to the floating-point `dtype` loses.
+
+    Only 64-bit integers lose anything. A long double would hold them on Linux, but it is no wider
+    than float64 on Windows and on Apple's processors.
+    """
+    if not _is_wide_integer(values):
+        return 0
+    high, low = (values >> 32 << 32).astype(dtype), (values & 0xFFFFFFFF).astype(dtype)
+    error: NDArray = high - values.astype(dtype) + low
+    return error
 
 
 def _magnitude(values: NDArray) -> NDArray:
@@ -174,7 +189,7 @@ def _magnitude(values: NDArray) -> NDArray:
 def _norm(values: NDArray) -> float:
     """Return the L2 norm of the finite elements of `values`."""
     if values.dtype.kind != "f":
-        values = np.abs(values.astype(_exact_dtype(values)))
+        values = np.abs(values.astype(_working_dtype(values)))
     flat = values.reshape(-1)
     # Not a dot product, because BLAS would start its own threads inside each of our threads.
     squares = float(np.einsum("i,i", flat, flat))

@@ -5,7 +5,7 @@
  * Python code runs that a signal could interrupt. No thread ever waits for the lock. A thread
  * that finds it taken, as a forked child might, bypasses the cache. */
 
-#define _DEFAULT_SOURCE
+#define _GNU_SOURCE
 #define _DARWIN_C_SOURCE
 #include "loops.h"
 #include <stdatomic.h>

@@ -9,7 +9,7 @@
  * The library does not link against Python. bridge.py fills in the `py` table, so one build serves
  * every version of Python. */
 
-#define _DEFAULT_SOURCE
+#define _GNU_SOURCE
 #define _DARWIN_C_SOURCE
 #include "bridge_threads.h"
 #include <float_array/abi.h>

@@ -55,7 +55,7 @@ def load_bridge() -> Any:
         function = getattr(library, f"bridge_{name}")
         function.restype, function.argtypes = result, [_TYPES[letter] for letter in arguments]
     addresses = [*map(python_function, _FUNCTIONS.split()), *map(numpy_function, _NUMPY_FUNCTIONS)]
-    (c_void_p * len(addresses)).in_dll(library, "py")[:] = addresses
+    (c_void_p * len(addresses)).in_dll(library, "py")[:] = [*addresses]
     ctypes.c_size_t.in_dll(library, "object_header_size").value = object.__basicsize__
     set_objects(library, **{"None": None, "True": True}, ndarray_type=np.ndarray)
     library.bridge_open()
