@@ -7,6 +7,8 @@ PYTEST = $(BIN)/python -m pytest -q -n 2 --dist loadfile
 MERGEKIT := --no-deps mergekit==0.1.5 immutables
 KERNELS := src/float_array/kernels/native
 C_SOURCES := $(wildcard $(KERNELS)/*.[ch]) src/float_array/include/float_array/abi.h
+# The build tools have a small environment of their own.
+TOOLS := .venv-tools
 MAKERS := tests/makers
 OLDEST := numpy==2.1.3 ml-dtypes==0.5.0 tqdm==4.66.3 xxhash==3.5.0 backports.zstd==1.0.0
 OLDEST_TORCH := torch==2.6.0
@@ -19,7 +21,8 @@ CORE_TESTS := tests/runtime tests/stress/test_graphs.py tests/workers/test_submi
 	$(patsubst %,tests/sources/test_%.py,array blockwise concat views) \
 	$(patsubst %,tests/ops/test_%.py,chunked dispatch donation)
 
-.PHONY: check lint test test-makers test-native test-oldest test-free-threaded demo bench stress kernels gpu
+.PHONY: check lint test test-makers test-native test-oldest test-free-threaded demo bench stress kernels gpu \
+	wheels test-arm test-windows test-macos
 
 test: lint
 	$(PYTEST)
@@ -40,7 +43,7 @@ lint: $(VENV)/.dev
 
 # The C and C++ headers with both binders, under the sanitizers, and against a built wheel. Needs cmake.
 test-native: $(VENV)/.dev
-	$(BIN)/python -m pytest -q tests/native/test_python.py tests/native/full.py
+	$(BIN)/python -m pytest -q tests/native/test_*.py tests/native/full.py
 
 # Quantized weights against their makers' own libraries. llmcompressor has an environment of its own.
 # The other libraries are installed without their pins, into an environment that also sees $(VENV).
@@ -82,6 +85,22 @@ test-free-threaded:
 	$(BIN)/python -m pip install --quiet --editable . pytest pytest-timeout
 	$(BIN)/python -m pytest -q $(CORE_TESTS)
 
+# The source distribution and the wheels, in dist/. Needs cross compilers and micromamba.
+wheels: $(TOOLS)/.done
+	$(TOOLS)/bin/python -m tools.wheels
+
+# The aarch64 wheel under qemu.
+test-arm: $(TOOLS)/.done $(VENV)/.dev
+	$(TOOLS)/bin/python -m tools.arm --python $(BIN)/python
+
+# The Windows wheel under Wine. ARGS selects steps, such as "kills" or the name of a list of tests.
+test-windows: $(TOOLS)/.done $(VENV)/.dev
+	$(TOOLS)/bin/python -m tools.windows --python $(BIN)/python $(ARGS)
+
+# The macOS code on Linux, with the Linux-only calls switched off. Child processes inherit the path.
+test-macos: $(VENV)/.dev
+	PYTHONPATH=$(CURDIR)/tests/macos:$(CURDIR)/src $(PYTEST) $$(sort -u tests/macos/*.txt)
+
 demo: $(VENV)/.demo
 	$(BIN)/python examples/embed.py $(ARGS)
 
@@ -103,6 +122,11 @@ kernels:
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
+
+$(TOOLS)/.done:
+	$(PYTHON) -m venv $(TOOLS)
+	$(TOOLS)/bin/python -m pip install --quiet "auditwheel>=6.4" build "hatchling>=1.25" patchelf
+	touch $@
 
 # One stamp for each extra that has been installed. Installing compiles the kernels.
 $(VENV)/.%: pyproject.toml $(KERNELS)/build.py $(C_SOURCES) | $(BIN)/python

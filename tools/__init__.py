@@ -1,0 +1,1 @@
+"""Scripts that build the wheels, and test them on platforms that this machine emulates."""
