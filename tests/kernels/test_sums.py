@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import float_array as fa
+from float_array.kernels import merges, sums
 from float_array.kernels.native import bindings
 from tests.support import same_bits
 
@@ -42,6 +43,29 @@ def test_sums_of_multiples_of_chunked_arrays_have_numpys_bits(level, dtype):
         found = fn(*map(fa.chunked, values)).data()
         same_bits(np.isnan(found), np.isnan(expected))  # NumPy does not define the sign of NaN
         same_bits(*[np.where(np.isnan(x), x.dtype.type(0), x) for x in (found, expected)])
+
+
+@pytest.fixture
+def no_long_double(monkeypatch):
+    """Behave as Windows and Apple's processors do, where no dtype is wider than float64."""
+    for module in (sums, merges):
+        monkeypatch.setattr(module, "wider_dtype", lambda dtype: dtype)
+
+
+def test_a_float64_mean_whose_sum_overflows_needs_no_long_double(no_long_double):
+    values = np.array([np.finfo("f8").min, -np.inf, 1e-310, 3])
+    options = {"dtype": values.dtype, "name": "w"}
+    same_bits(sums.weighted_sum(values, values, coefficients=None, **options), values)
+    with pytest.raises(OverflowError, match='"w" has a sum'):
+        sums.weighted_sum(values, values, coefficients=[1, 1], **options)
+
+
+@pytest.mark.parametrize("size", [1e-200, 1, 1e200])
+def test_the_cosine_of_tiny_or_huge_float64_values_needs_no_long_double(no_long_double, size):
+    a, b = np.random.default_rng(0).standard_normal((2, 4, 50)) * [[1], [0], [100], [1e-3]]
+    expected = (a * b).sum() / np.linalg.norm(a) / np.linalg.norm(b)
+    found = merges.cosine(lambda visit: list(map(visit, a * size, b / size)), a.dtype)
+    assert found == pytest.approx(expected, rel=1e-12)
 
 
 def test_a_blend_is_one_loop_and_can_be_pickled(compiled, monkeypatch):

@@ -41,20 +41,31 @@ def cosine(scan: Scan, dtype: DType) -> float:
     """Return the cosine of the angle between two tensors, or NaN if one is zero or not finite.
 
     `scan(visit)` must call `visit(a, b)` on each pair of matching blocks of the two tensors. The
-    sums are computed in a dtype that is wider than `dtype`.
+    sums are computed in a dtype that is wider than `dtype`, so that no square overflows. Where
+    there is no such dtype, each block is scaled by a power of two instead.
     """
-    wide = wider_dtype(dtype)  # no square overflows it
+    wide = wider_dtype(dtype)
     sums = []
 
+    def scaled(block: NDArray) -> tuple[NDArray, int]:
+        values = widen(block).astype(wide, order="C").reshape(-1)
+        values = values.view(values.real.dtype)
+        if wide.itemsize > dtype.itemsize:
+            return values, 0
+        exponent = int(np.frexp(np.abs(values).max(initial=np.finfo(wide).smallest_normal))[1])
+        return np.ldexp(values, -exponent), exponent
+
     def multiply(*blocks: NDArray) -> None:
-        a, b = (widen(block).astype(wide, order="C").reshape(-1) for block in blocks)
-        a, b = a.view(a.real.dtype), b.view(b.real.dtype)
         with np.errstate(all="ignore"):  # not a dot product, or BLAS would start its own threads
-            sums.append([np.einsum("i,i", x, y) for x, y in ((a, b), (a, a), (b, b))])
+            (a, i), (b, j) = map(scaled, blocks)
+            sums.append(([np.einsum("i,i", x, y) for x, y in ((a, b), (a, a), (b, b))], (i, j)))
 
     scan(multiply)
+    products, exponents = zip(*sums, strict=True)
+    i, j = (exponents - np.max(exponents, axis=0)).astype(np.int32).T
     with np.errstate(all="ignore"):
-        ab, aa, bb = np.sort(sums, axis=0).sum(axis=0)  # sorted, so thread timing has no effect
+        terms = np.ldexp(products, np.stack([i + j, 2 * i, 2 * j], axis=1))
+        ab, aa, bb = np.sort(terms, axis=0).sum(axis=0)  # sorted, so thread timing has no effect
         return float(ab / np.sqrt(aa) / np.sqrt(bb))
 
 

@@ -11,6 +11,8 @@ from float_array.kernels.casts import checked_cast, out_of_range, widen
 from float_array.kernels.copy import write_out
 from float_array.kernels.native import bindings
 
+_HEADROOM = 2.0**64  # a power of two, so that scaling by it is exact
+
 
 def working_dtype(dtypes: Iterable[DType]) -> DType:
     """Return the dtype in which to add values of the given dtypes. It is at least float32."""
@@ -18,7 +20,10 @@ def working_dtype(dtypes: Iterable[DType]) -> DType:
 
 
 def wider_dtype(dtype: DType) -> DType:
-    """Return float64 for float32, and long double for float64. A complex dtype widens likewise."""
+    """Return float64 for float32, and long double for float64. A complex dtype widens likewise.
+
+    On Windows and on Apple's processors, long double is no wider than float64.
+    """
     return np.promote_types(dtype, "f8" if dtype.char in "fF" else "g")
 
 
@@ -44,6 +49,13 @@ def weighted_sum(
     for work_dtype in (narrowest, wider_dtype(narrowest)):
         with suppress(FloatingPointError), np.errstate(all="ignore", over="raise"):
             return checked_cast(_sum(blocks, coefficients, work_dtype), dtype, name, out)
+    # Where float64 has no wider dtype, the sums that overflow are computed at a smaller scale.
+    with suppress(FloatingPointError), np.errstate(all="ignore", over="raise"):
+        small = [np.multiply(widen(block), 1 / _HEADROOM, dtype=narrowest) for block in blocks]
+        rescaled = _sum(small, coefficients, narrowest) * _HEADROOM
+        with np.errstate(over="ignore"):
+            total = _sum(blocks, coefficients, narrowest)
+        return checked_cast(np.where(np.isfinite(total), total, rescaled), dtype, name, out)
     raise out_of_range(name, "has a sum", dtype)
 
 
