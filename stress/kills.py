@@ -24,6 +24,7 @@ FULL_COUNT = 1000
 _NAMES = [f"layer.{i}.weight" for i in range(6)]
 _SIZE = 2048
 _FILES = (1, 1, 2, 3, 3)  # the files per save. With a repeat, shards replace same-named shards
+_CHANGES = ("mkdir", "rmdir", "fsync", "link", "replace", "unlink")
 _TIMEOUT = 60
 
 _CAN_FORK = "fork" in multiprocessing.get_all_start_methods()
@@ -49,9 +50,12 @@ def _whole_version(weights: fa.WeightMap) -> int:
     return version
 
 
-def _read_in_a_loop(folder: str, reads: Any, stop: Any) -> None:
+def _read_in_a_loop(folder: str, reads: Any, stop: Any, calls: Any) -> None:
     latest, parent = 0, os.getppid()
     while not stop.value and os.getppid() == parent:
+        if not (_CAN_FORK or calls.value):  # leave the processor to the saver that is starting
+            time.sleep(0.005)
+            continue
         try:
             version = _whole_version(fa.load(folder, mmap=reads.value % 2 == 0))
         except fa.FormatError as error:
@@ -69,7 +73,9 @@ def _save_until(call: int, folder: str, version: int, files: int, calls: Any) ->
 
     def watch(frame: FrameType, event: str, function: Any) -> None:
         is_system_call = event == "c_call" and function is not os.fspath
-        is_system_call = is_system_call and function.__module__ in ("posix", "fcntl", "nt")
+        is_system_call = is_system_call and function.__module__ in ("posix", "fcntl")
+        if event == "c_call" and function.__module__ == "nt":  # most calls there only parse paths
+            is_system_call = function.__name__ in _CHANGES
         if (
             (event == "call" and frame.f_code is Client.run.__code__)
             if "://" in folder
@@ -90,9 +96,8 @@ def _save_until(call: int, folder: str, version: int, files: int, calls: Any) ->
 
 
 class _Savers:
-    def __init__(self, folder: str, rng: random.Random) -> None:
-        self._folder, self._rng = folder, rng
-        self._calls = _context.RawValue("q")
+    def __init__(self, folder: str, rng: random.Random, calls: Any) -> None:
+        self._folder, self._rng, self._calls = folder, rng, calls
         # The system calls and seconds that the latest complete save took, by its number of files.
         self._lengths: dict[int, tuple[int, float]] = {}
 
@@ -109,7 +114,7 @@ class _Savers:
         self._calls.value = 0
         saver.start()
         while not self._calls.value and saver.is_alive():
-            time.sleep(0.0002)
+            time.sleep(0.0002 if _CAN_FORK else 0.005)
         start = time.monotonic()
         saver.join(self._rng.random() * seconds if by_clock else _TIMEOUT)
         hung = saver.is_alive() and not by_clock
@@ -142,16 +147,16 @@ def _is_between_renames(folder: str) -> bool:
 def run(count: int, seed: int, url: str | None = None) -> str:
     """Kill `count` saves, and return a summary. Raise AssertionError on a fault."""
     rng, seen = random.Random(seed), Counter[str]()
-    reads, stop = _context.RawValue("q"), _context.RawValue("b")
+    reads, calls, stop = _context.RawValue("q"), _context.RawValue("q"), _context.RawValue("b")
     with tempfile.TemporaryDirectory() as scratch:
         folder = url or scratch
         # What a reader would fall back on if it ever missed both the single file and the index.
         fa.save(_weights(-1), f"{folder}/older.npz", metadata={"version": "-1"})
         _save(folder, version := 0, current_files := 1)
-        reader = _context.Process(target=_read_in_a_loop, args=(folder, reads, stop))
+        reader = _context.Process(target=_read_in_a_loop, args=(folder, reads, stop, calls))
         reader.start()
         try:
-            savers, current = _Savers(folder, rng), 0
+            savers, current = _Savers(folder, rng, calls), 0
             while seen["old"] + seen["new"] < count and reader.is_alive():
                 version, files = version + 1, rng.choice(_FILES)
                 held = None if url else fa.load(folder)  # Windows does not replace a mapped file
