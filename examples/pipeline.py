@@ -7,8 +7,9 @@ when the stages fall behind. On a timeout or Ctrl-C, the task group cancels the 
 
 import argparse
 import asyncio
-import resource
+import ctypes
 import signal
+import sys
 from collections import deque
 from concurrent.futures import Executor, ProcessPoolExecutor
 from dataclasses import dataclass
@@ -25,6 +26,19 @@ IN_FLIGHT = 4
 @dataclass
 class Progress:
     frames: int = 0
+
+
+def peak_memory() -> int:
+    """Return the most memory that this process has used so far, in bytes."""
+    if sys.platform == "win32":
+        counters, this_process = (ctypes.c_size_t * 9)(), ctypes.c_void_p(-1)
+        get_counters = ctypes.windll.kernel32.K32GetProcessMemoryInfo
+        get_counters(this_process, counters, ctypes.sizeof(counters))
+        return counters[1]  # PeakWorkingSetSize
+    import resource
+
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+    return peak if sys.platform == "darwin" else peak * 1024
 
 
 def brightness_of(number: int) -> int:
@@ -62,8 +76,7 @@ async def run(spec: fa.Spec, count: int, processes: Executor, progress: Progress
             raise RuntimeError(f"Frame {progress.frames} was overwritten while it was in use.")
         progress.frames += 1
         if progress.frames % 1000 == 0:
-            peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-            print(f"{progress.frames} frames, peak memory {peak // 1024} MiB", flush=True)
+            print(f"{progress.frames} frames, peak memory {peak_memory() >> 20} MiB", flush=True)
 
     async with fa.TaskGroup():
         for number in range(count):

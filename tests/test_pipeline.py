@@ -5,10 +5,12 @@ import re
 import signal
 import subprocess
 import sys
+from contextlib import suppress
 
 import pytest
 
-from tests.support import PATIENCE, ROOT
+from tests.platforms import WINDOWS, posix_only
+from tests.support import PATIENCE, ROOT, eventually
 
 pytestmark = pytest.mark.slow
 
@@ -19,15 +21,22 @@ def start(*options):
     return subprocess.Popen(command, **pipes, text=True, start_new_session=True)
 
 
+def is_running(group):
+    with suppress(ProcessLookupError):
+        os.killpg(group, 0)
+        return True
+    return False
+
+
 def clean_output(process):
     try:
         out, errors = process.communicate(timeout=3 * PATIENCE)
     except subprocess.TimeoutExpired:
-        os.killpg(process.pid, signal.SIGKILL)
+        process.kill() if WINDOWS else os.killpg(process.pid, signal.SIGKILL)
         raise
     assert (process.returncode, errors) == (0, "")
-    with pytest.raises(ProcessLookupError):  # no worker is left
-        os.killpg(process.pid, 0)
+    if not WINDOWS:
+        eventually(lambda: not is_running(process.pid))  # no worker is left
     return out
 
 
@@ -42,6 +51,7 @@ def test_a_timeout_stops_the_pipeline_cleanly():
     assert "Timed out after" in clean_output(start("--frames", "100000000", "--timeout", "0.3"))
 
 
+@posix_only("signals a process group")
 def test_ctrl_c_stops_the_pipeline_cleanly():
     process = start("--frames", "100000000")
     assert process.stdout.readline().startswith("1000 frames")

@@ -15,6 +15,7 @@ import trio
 import float_array as fa
 from float_array.storage.shm.fd_server import fd_server
 from float_array.workers import buffer_pool
+from tests.platforms import LINUX, WINDOWS, optional, posix_only
 from tests.support import PATIENCE, ROOT, eventually, run_python, same_bits
 from tests.workers import probes
 
@@ -87,9 +88,9 @@ def test_bad_arguments_are_refused():
         np.from_dlpack,
         lambda x: fa.WeightMap({"x": x}).snapshot()["x"],
         fa.to_shared_memory,
-        pytest.param(lambda x: __import__("torch").from_dlpack(x), marks=pytest.mark.slow),
-        pytest.param(fa.to_torch, marks=pytest.mark.slow),
-        pytest.param(fa.to_jax, marks=pytest.mark.slow),
+        pytest.param(lambda x: optional("torch").from_dlpack(x), marks=pytest.mark.slow),
+        pytest.param(lambda x: optional("torch").Tensor and fa.to_torch(x), marks=pytest.mark.slow),
+        pytest.param(lambda x: optional("jax").Array and fa.to_jax(x), marks=pytest.mark.slow),
     ],
 )
 def test_a_buffer_is_reused_only_after_its_last_view_or_export_is_dropped(hold):
@@ -259,6 +260,7 @@ def test_threads_never_share_a_buffer_or_exceed_the_size():
 
 
 @pytest.mark.slow
+@posix_only("uses a timer signal")
 def test_interrupts_at_random_moments_lose_no_buffer():
     code = """
         import random, signal
@@ -310,16 +312,16 @@ def test_a_cancelled_task_group_ends_the_wait_of_a_producer_for_a_buffer():
 
 
 def test_a_worker_maps_each_buffer_once_and_unmaps_it_when_the_pool_is_dropped(processes):
-    pool, worker, seen = fa.BufferPool(SPEC, 1), call(processes, os.getpid), set()
+    pool, seen = fa.BufferPool(SPEC, 1), set()
     for number in range(5):
         array = filled(pool, number)
         found = call(processes, probes.inspect, {"x": array})["x"]
         assert found[1] == inode_of(array) and found[3] == number * array.size
-        seen.add(found[:3])
+        seen.add(found[:3] if LINUX or WINDOWS else found[:2])  # macOS maps it for each call
         del array
     assert len(seen) == 1
     del pool
-    eventually(lambda: found[1] not in probes.segments(worker) | probes.segments())
+    eventually(lambda: found[1] not in probes.segments_of(processes) | probes.segments())
 
 
 def test_a_worker_that_keeps_its_argument_holds_the_buffer_until_it_drops_it(processes):
@@ -339,6 +341,7 @@ def test_a_reference_cycle_in_an_idle_worker_does_not_hold_a_buffer(processes):
     assert filled(pool, 2)[0, 0].item() == 2
 
 
+@posix_only("Windows maps shared memory read-only")
 def test_a_page_that_a_worker_wrote_to_does_not_hide_a_later_frame(processes):
     pool = fa.BufferPool(SPEC, 1)
     for number in range(12):
@@ -363,8 +366,7 @@ def test_results_reuse_segments_but_never_one_that_is_still_read(processes, retu
         assert all((view == -n).all() for n, view in kept)
     assert len(set(inodes)) < 30
     del out, values, kept
-    worker = call(processes, os.getpid)
-    eventually(lambda: not {*inodes} & (probes.segments() | probes.segments(worker)))
+    eventually(lambda: not {*inodes} & (probes.segments() | probes.segments_of(processes)))
 
 
 def test_a_result_that_a_worker_keeps_is_not_overwritten(processes):
@@ -383,7 +385,7 @@ def test_a_result_that_a_worker_keeps_is_not_overwritten(processes):
 @pytest.mark.slow
 def test_a_killed_worker_costs_the_pool_no_buffer():
     pool = fa.BufferPool(SPEC, 2)
-    with new_processes("fork") as executor:
+    with new_processes(probes.QUICKEST_START) as executor:
         call(executor, probes.keep, filled(pool, 1))
         with pytest.raises(cf.BrokenExecutor):
             call(executor, probes.die, filled(pool, 2))
@@ -391,6 +393,7 @@ def test_a_killed_worker_costs_the_pool_no_buffer():
 
 
 @pytest.mark.slow
+@posix_only("stops a process with a signal")
 def test_a_call_that_a_killed_worker_never_received_costs_the_pool_no_buffer():
     pool = fa.BufferPool(SPEC, 1)
     with new_processes("fork") as executor:
@@ -414,6 +417,7 @@ def test_useless_garbage_collections_become_rare():
     assert held.done() and 0 < collections.count(2) < 200  # two entries for each collection
 
 
+@posix_only("forks")
 def test_a_worker_that_was_forked_while_a_buffer_was_in_use_does_not_hold_it():
     pool = fa.BufferPool(SPEC, 1)
     with new_processes("fork") as executor:
@@ -421,6 +425,7 @@ def test_a_worker_that_was_forked_while_a_buffer_was_in_use_does_not_hold_it():
             assert call(executor, np.max, filled(pool, number)) == number
 
 
+@posix_only("forks")
 def test_a_forked_child_and_its_parent_do_not_change_each_others_arrays():
     pool, context = fa.BufferPool(SPEC, 2), multiprocessing.get_context("fork")
     held, (unfinished, writer) = [filled(pool, 1)], pool.promise()
@@ -444,7 +449,7 @@ def test_a_forked_child_and_its_parent_do_not_change_each_others_arrays():
 
 @pytest.mark.parametrize("ending", ["drop", "kill"])
 def test_an_array_on_a_queue_holds_its_buffer_until_the_receiver_lets_go(ending):
-    pool, context = fa.BufferPool(SPEC, 1), multiprocessing.get_context("fork")
+    pool, context = fa.BufferPool(SPEC, 1), multiprocessing.get_context(probes.QUICKEST_START)
     inbox, outbox = context.SimpleQueue(), context.SimpleQueue()
     process = context.Process(target=probes.hold, args=(inbox, outbox), daemon=True)
     process.start()
@@ -458,7 +463,7 @@ def test_an_array_on_a_queue_holds_its_buffer_until_the_receiver_lets_go(ending)
     if ending == "drop":
         inbox.put(False)
     else:
-        os.kill(process.pid, signal.SIGKILL)
+        probes.kill(process.pid)
     assert inode_of(filled(pool, 2)) == inode
     inbox.put(None)
     process.join()
@@ -466,6 +471,7 @@ def test_an_array_on_a_queue_holds_its_buffer_until_the_receiver_lets_go(ending)
 
 @pytest.mark.slow
 def test_a_dask_cluster_gets_every_frame_and_returns_the_buffers():
+    pytest.importorskip("distributed")
     from tests.workers.cluster import local_cluster
 
     pool = fa.BufferPool(SPEC, 2)
@@ -491,6 +497,7 @@ def test_without_proc_the_frames_are_sent_by_value(monkeypatch, processes):
 
 
 @pytest.mark.slow
+@posix_only("Windows has a fixed limit of 8192")
 def test_a_pool_may_have_more_buffers_than_the_process_has_descriptors():
     code = """
         import concurrent.futures as cf, resource

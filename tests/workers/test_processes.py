@@ -13,12 +13,13 @@ import numpy as np
 import pytest
 
 import float_array as fa
+from tests.platforms import LINUX, WINDOWS, linux_only, posix_only
 from tests.support import PATIENCE, ROOT, eventually, file_tensor, run_python, same_bits
 from tests.workers import probes
 
 pytestmark = pytest.mark.slow
 
-SHARED = "/memfd:float-array (deleted)"
+SHARED = probes.SHARED
 BIG = np.arange(1 << 18, dtype=np.float32).reshape(512, 512)
 
 
@@ -26,7 +27,7 @@ def new_pool(method="spawn", **options):
     return cf.ProcessPoolExecutor(1, multiprocessing.get_context(method), **options)
 
 
-@pytest.fixture(scope="module", params=["fork", "spawn", "forkserver"])
+@pytest.fixture(scope="module", params=multiprocessing.get_all_start_methods())
 def pool(request):
     with new_pool(request.param) as pool:
         pool.submit(int).result()
@@ -107,25 +108,25 @@ def test_a_borrowed_array_is_snapshotted_at_each_call(pool):
 
 
 def test_a_worker_unmaps_a_segment_soon_after_the_parent_drops_it(pool):
-    worker = call(pool, os.getpid)
     for make in (fa.FloatBuffer, fa.to_shared_memory):
         weights = fa.WeightMap({"w": make(BIG)})
         inode = call(pool, probes.inspect, weights)["w"][1]
-        assert inode in probes.segments(worker)
+        assert inode in probes.segments_of(pool)
         del weights
-        eventually(lambda: inode not in probes.segments(worker) | probes.segments())  # noqa: B023
+        eventually(lambda: inode not in probes.segments_of(pool) | probes.segments())  # noqa: B023
 
 
 def test_an_array_that_a_worker_keeps_stays_valid(pool):
-    worker, x = call(pool, os.getpid), fa.FloatBuffer(BIG)
+    x = fa.FloatBuffer(BIG)
     inode = call(pool, probes.backing, x)[1]
     call(pool, probes.keep, x)
     del x
     eventually(lambda: inode not in probes.segments())
     assert call(pool, probes.kept_total) == BIG.sum()
-    eventually(lambda: inode not in probes.segments(worker))
+    eventually(lambda: inode not in probes.segments_of(pool))
 
 
+@posix_only("forks")
 def test_a_forked_worker_does_not_pin_copies_that_were_made_for_others(pool):
     x = fa.FloatBuffer(BIG)
     inode = call(pool, probes.backing, x)[1]
@@ -133,6 +134,7 @@ def test_a_forked_worker_does_not_pin_copies_that_were_made_for_others(pool):
         assert inode not in call(later, probes.segments)
 
 
+@posix_only("Windows maps shared memory read-only")
 def test_a_write_through_the_read_only_flag_stays_in_the_worker(pool):
     x = fa.to_shared_memory(BIG)
     assert call(pool, probes.scribble, x) == 1
@@ -153,12 +155,12 @@ def test_an_error_keeps_its_type_and_no_bad_call_breaks_the_pool(pool):
 
 
 def test_a_cancelled_call_does_not_run(pool, tmp_path):
-    os.mkfifo(gate := tmp_path / "gate")
-    busy = [fa.submit(gate.read_bytes, executor=pool)]
+    gate = probes.Gate()
+    busy = [fa.submit(probes.pass_gate, gate.address, executor=pool)]
     busy += [fa.submit(int, executor=pool) for _ in range(4)]
     cancelled = fa.submit((tmp_path / "ran").touch, executor=pool)
-    assert cancelled.cancel()
-    gate.write_bytes(b"")
+    with gate:
+        assert cancelled.cancel()
     assert call(pool, int) == 0 and not (tmp_path / "ran").exists()
 
 
@@ -178,13 +180,14 @@ def test_a_killed_worker_fails_everything_downstream():
                 x.data(timeout=PATIENCE)
 
 
-@pytest.mark.skipif(os.geteuid() != 0, reason="only root can start a worker as another user")
+@pytest.mark.skipif(WINDOWS or os.geteuid() != 0, reason="only root can start a worker as another user")
 def test_a_worker_that_may_not_open_our_descriptors_gets_values():
     with new_pool("fork", initializer=os.setuid, initargs=(65534,)) as pool:
         for _ in range(2):
             same_bits(fa.submit(np.negative, BIG, returns=BIG, executor=pool), -BIG)
 
 
+@linux_only("a variant of Linux")
 def test_a_system_without_proc_or_memfd_gets_the_same_results(monkeypatch):
     monkeypatch.setattr("float_array.workers.process.job.SHARES_DESCRIPTORS", False)
     monkeypatch.setattr("float_array.storage.shm.segment.create_memory_file", lambda: None)
@@ -192,12 +195,12 @@ def test_a_system_without_proc_or_memfd_gets_the_same_results(monkeypatch):
         assert call(pool, probes.backing, BIG)[0] != SHARED
         same_bits(fa.submit(np.negative, BIG, returns=BIG, executor=pool), -BIG)
         shared = fa.to_shared_memory({"w": BIG})
-        assert "memfd" not in probes.backing(shared["w"].data())[0]
+        assert probes.backing(shared["w"].data())[0] != SHARED
         seen = pool.submit(probes.inspect_float_arrays, shared).result()["w"]
         assert seen[1] == probes.backing(shared["w"].data())[1] != 0 and seen[3] == BIG.sum()
 
 
-@pytest.mark.parametrize("method", ["fork", "spawn"])
+@pytest.mark.parametrize("method", sorted({probes.QUICKEST_START, "spawn"}))
 def test_shared_arrays_cross_a_queue_by_reference_though_the_sender_drops_them(method):
     context = multiprocessing.get_context(method)
     inbox, outbox = context.SimpleQueue(), context.Queue()
@@ -240,26 +243,35 @@ def test_an_array_whose_sender_has_exited_raises_when_it_is_read():
 def test_nothing_is_left_after_a_kill(tmp_path):
     code = """if True:
         import concurrent.futures as cf, multiprocessing, os, sys, numpy as np, float_array as fa
-        pool = cf.ProcessPoolExecutor(1, multiprocessing.get_context("fork"))
+        from tests.workers import probes
+        pool = cf.ProcessPoolExecutor(1, multiprocessing.get_context(probes.QUICKEST_START))
         x = fa.FloatBuffer(np.ones(1 << 20))
         out = fa.submit(np.negative, x, returns=x, executor=pool).wait()
         pool.submit(len, fa.to_shared_memory(x)).result()
         print(fa.submit(lambda: 0).result(), pool.submit(os.getpid).result(), flush=True)
         sys.stdin.read()
     """
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    options = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "cwd": ROOT}
     environment = {**os.environ, "TMPDIR": str(tmp_path)}
-    with subprocess.Popen([sys.executable, "-c", code], env=environment, **pipes) as parent:
+
+    def segments():
+        if WINDOWS:  # a segment has a name for as long as any process holds it
+            return os.listdir(tmp_path)
+        held = [*probes.mappings(worker), *probes.open_files(worker)]
+        return [x for x, *_ in held if (x == SHARED if LINUX else x.startswith(str(tmp_path)))]
+
+    with subprocess.Popen([sys.executable, "-c", code], env=environment, **options) as parent:
         worker = int(parent.stdout.readline().split()[1])
         try:
-            assert probes.segments(worker)
+            assert segments()
             parent.kill()
-            eventually(lambda: not probes.segments(worker))  # although the worker is still alive
+            eventually(lambda: not segments())  # although the worker is still alive
         finally:
-            os.kill(worker, signal.SIGKILL)
+            probes.kill(worker)
     assert not os.listdir(tmp_path)
 
 
+@posix_only("Windows has a fixed limit of 8192")
 def test_5000_arrays_and_5000_kept_results_fit_256_descriptors():
     code = """
         import concurrent.futures as cf, resource
@@ -276,7 +288,7 @@ def test_5000_arrays_and_5000_kept_results_fit_256_descriptors():
                 for i in range(5000)
             ]
             assert [x[-1].item() for x in kept] == [i % 256 for i in range(5000)]
-            assert "memfd" in probes.backing(kept[0].data())[0]
+            assert probes.backing(kept[0].data())[0] == probes.SHARED
             again = fa.submit(probes.total, {str(i): kept[i] for i in range(256)}, executor=pool)
             assert again.result() == MIN_SHARED_BYTES * sum(range(256))
     """

@@ -16,14 +16,15 @@ import anyio
 import cffi
 import h5py
 import numpy as np
-import pandas as pd
 import pytest
-import torch
-import xarray as xr
 
 import float_array as fa
 from float_array.sources.foreign.reachability import COUNTS_ARE_EXACT
+from tests.platforms import optional, posix_only
 from tests.support import PATIENCE, run_python
+from tests.workers import probes
+
+pd, torch, xr = map(optional, ["pandas", "torch", "xarray"])
 
 
 def seen_after(argument, read, change):
@@ -92,7 +93,7 @@ def test_parameters_bring_their_gradients_and_stay_with_a_module_that_is_returne
     module(torch.ones(2)).sum().backward()
     norm = fa.submit(torch.nn.utils.clip_grad_norm_, parameters, 1e9).result()
     assert norm.item() == pytest.approx(6**0.5)
-    with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:
+    with ProcessPoolExecutor(1, multiprocessing.get_context(probes.QUICKEST_START)) as pool:
         assert fa.submit(len, module.weight, executor=pool).result() == 2
 
 
@@ -106,7 +107,7 @@ def test_a_fresh_memmap_still_writes_to_its_file_and_a_reused_one_is_copied(tmp_
     assert [(type(x), x[0]) for x in copies] == [(np.ndarray, 1)] * 2
 
 
-@pytest.mark.parametrize("wrap", [xr.DataArray, lambda x: pd.DataFrame(x, copy=False)])
+@pytest.mark.parametrize("wrap", [lambda x: xr.DataArray(x), lambda x: pd.DataFrame(x, copy=False)])
 def test_a_new_wrapper_of_a_reused_buffer_is_copied(wrap):
     def infer(number, out=np.zeros((1, 1))):  # noqa: B008
         out[:] = number
@@ -170,6 +171,7 @@ def test_an_array_sent_by_reference_outlives_the_file_that_was_replaced(tmp_path
 
 
 @pytest.mark.slow
+@posix_only("forks")
 def test_a_forked_process_waits_for_its_saves_arrays(tmp_path):
     code = """
         import multiprocessing, threading

@@ -27,6 +27,7 @@ def executor(request):
     """An executor with one worker, which a waiting call would use up, or the default pool."""
     with ExitStack() as stack:
         if request.param == "dask":
+            pytest.importorskip("distributed")
             from tests.workers.cluster import local_cluster
 
             yield fa.DaskExecutor(stack.enter_context(local_cluster(workers=1)))

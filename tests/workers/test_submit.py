@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 
 import float_array as fa
+from tests.platforms import posix_only
 from tests.support import PATIENCE, eventually, run_python, same_bits
 
 SCALAR = fa.Spec(())
@@ -259,6 +260,7 @@ def test_a_kept_failure_keeps_its_traceback_but_not_its_inputs(standard):
 
 
 @pytest.mark.slow
+@posix_only("forks")
 def test_it_works_after_a_fork_and_what_stayed_in_the_parent_is_an_error():
     run_python("""
         import os, threading

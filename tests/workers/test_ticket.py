@@ -33,10 +33,10 @@ def is_sent(call):
 
 
 def test_a_group_cancels_the_calls_behind_a_running_one_without_waiting_for_it(processes, tmp_path):
-    os.mkfifo(gate := tmp_path / "gate")
+    gate = probes.Gate()
     pool = fa.BufferPool(SPEC, 1)
-    running = fa.submit(gate.read_text, executor=processes)
-    with gate.open("w"):  # returns once the worker has opened the other end
+    running = fa.submit(probes.pass_gate, gate.address, executor=processes)
+    with gate:
         with fa.TaskGroup() as group:
             frame, writer = pool.promise()
             writer.finish()
@@ -47,22 +47,21 @@ def test_a_group_cancels_the_calls_behind_a_running_one_without_waiting_for_it(p
             assert all(call.cancelled() for call in calls)
         del frame
         pool.promise(PATIENCE)[1].finish()
-    assert running.result(PATIENCE) == ""
+    assert running.result(PATIENCE) == "finished"
     with pytest.raises(IndexError):
         fa.submit(probes.kept_total, executor=processes).result(PATIENCE)
-    assert os.listdir(tmp_path) == ["gate"]
+    assert not os.listdir(tmp_path)
     shared = fa.to_shared_memory(np.zeros(4))
-    assert "memfd" in fa.submit(probes.backing, shared, executor=processes).result(PATIENCE)[0]
+    assert probes.SHARED in fa.submit(probes.backing, shared, executor=processes).result(PATIENCE)
 
 
-def test_a_group_waits_for_a_call_that_a_worker_has_started(processes, tmp_path):
-    os.mkfifo(gate := tmp_path / "gate")
+def test_a_group_waits_for_a_call_that_a_worker_has_started(processes):
+    gate = probes.Gate()
     with fa.TaskGroup() as group:
-        running = fa.submit(gate.read_text, executor=processes)
-        with gate.open("w") as file:
+        running = fa.submit(probes.pass_gate, gate.address, executor=processes)
+        with gate:
             group.cancel()
             assert not running.done()
-            file.write("finished")
     assert running.result(0) == "finished"
 
 

@@ -283,7 +283,7 @@ def _run_in_worker(packed: bytes) -> Reply | None:
 
 
 def _run_packed(packed: bytes) -> Reply | None:
-    start, name = time.monotonic_ns(), "fn"
+    start, name = time.perf_counter_ns(), "fn"
     try:
         call, cached_keys, files, arrays, ticket = pickle.loads(packed)
         handles, output, spare = _loads_cached(files)
