@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import float_array as fa
+from tests.platforms import linux_only
 
 
 @pytest.mark.parametrize("backend", ["asyncio", "trio"])
@@ -62,7 +63,7 @@ def test_a_call_sees_its_callers_context_variables_as_they_were():
 
 
 @pytest.mark.parametrize("backend", ["asyncio", "trio"])
-@pytest.mark.parametrize("in_folder", [False, True])
+@pytest.mark.parametrize("in_folder", [pytest.param(False, marks=linux_only("a channel in memory")), True])
 def test_a_follower_waits_in_any_loop(backend, in_folder, tmp_path):
     async def main():
         with fa.Channel(tmp_path if in_folder else None) as channel:
