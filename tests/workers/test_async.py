@@ -8,10 +8,12 @@ import numpy as np
 import pytest
 
 import float_array as fa
-from tests.platforms import linux_only
+from tests.platforms import linux_only, posix_only
 
 
-@pytest.mark.parametrize("backend", ["asyncio", "trio"])
+@pytest.mark.parametrize(
+    "backend", ["asyncio", pytest.param("trio", marks=posix_only("trio does not start under Wine"))]
+)
 def test_await_works_and_a_timeout_affects_nobody_else(backend):
     async def main():
         x, writer = fa.promise(fa.Spec(2))
@@ -62,8 +64,12 @@ def test_a_call_sees_its_callers_context_variables_as_they_were():
     assert (call.result(), request.get()) == ("first", "second")
 
 
-@pytest.mark.parametrize("backend", ["asyncio", "trio"])
-@pytest.mark.parametrize("in_folder", [pytest.param(False, marks=linux_only("a channel in memory")), True])
+@pytest.mark.parametrize(
+    "backend", ["asyncio", pytest.param("trio", marks=posix_only("trio does not start under Wine"))]
+)
+@pytest.mark.parametrize(
+    "in_folder", [pytest.param(False, marks=linux_only("a channel in memory")), True]
+)
 def test_a_follower_waits_in_any_loop(backend, in_folder, tmp_path):
     async def main():
         with fa.Channel(tmp_path if in_folder else None) as channel:

@@ -219,6 +219,7 @@ def test_an_asyncio_task_that_is_cancelled_after_it_was_served_loses_no_buffer()
     asyncio.run(main())
 
 
+@posix_only("trio does not start under Wine")
 def test_trio_tasks_share_a_pool_and_can_be_cancelled():
     pool, seen = fa.BufferPool(SPEC, 2), []
 

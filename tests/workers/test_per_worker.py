@@ -45,7 +45,9 @@ def executor(request):
         if request.param == "dask":
             distributed = pytest.importorskip("distributed")
             options = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0"}
-            client = stack.enter_context(distributed.Client(n_workers=1, threads_per_worker=2, **options))
+            client = stack.enter_context(
+                distributed.Client(n_workers=1, threads_per_worker=2, **options)
+            )
             yield fa.DaskExecutor(client)
         elif request.param == "default":
             yield None
@@ -105,7 +107,7 @@ def test_workers_map_the_one_copy_of_the_weights():
     pytest.importorskip("torch")
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
         tensors = fa.per_worker(fa.to_torch, WEIGHTS)
-        assert probes.SHARED == fa.submit(backing_of, tensors, executor=pool).result(PATIENCE)[0]
+        assert fa.submit(backing_of, tensors, executor=pool).result(PATIENCE)[0] == probes.SHARED
 
 
 def backing_of(tensors):
@@ -150,4 +152,4 @@ def test_the_build_arguments_are_sent_again_to_a_worker_that_lost_the_object(tmp
                 marks.append(mark)
             pool.submit(forget_all).result()
         assert len(set(marks)) == 2
-        assert probes.SHARED == fa.submit(probes.backing, WEIGHTS["w"], executor=pool).result()[0]
+        assert fa.submit(probes.backing, WEIGHTS["w"], executor=pool).result()[0] == probes.SHARED

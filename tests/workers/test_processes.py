@@ -3,7 +3,6 @@ import gc
 import multiprocessing
 import os
 import pickle
-import signal
 import subprocess
 import sys
 import traceback
@@ -180,7 +179,9 @@ def test_a_killed_worker_fails_everything_downstream():
                 x.data(timeout=PATIENCE)
 
 
-@pytest.mark.skipif(WINDOWS or os.geteuid() != 0, reason="only root can start a worker as another user")
+@pytest.mark.skipif(
+    WINDOWS or os.geteuid() != 0, reason="only root can start a worker as another user"
+)
 def test_a_worker_that_may_not_open_our_descriptors_gets_values():
     with new_pool("fork", initializer=os.setuid, initargs=(65534,)) as pool:
         for _ in range(2):

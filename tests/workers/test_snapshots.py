@@ -142,7 +142,9 @@ def test_a_pools_thread_may_resolve_futures_with_one_buffer():
     assert [x.item() for x in arrays] == [0, 1, 2]
 
 
-@pytest.mark.parametrize("backend", ["asyncio", "trio"])
+@pytest.mark.parametrize(
+    "backend", ["asyncio", pytest.param("trio", marks=posix_only("trio does not start under Wine"))]
+)
 def test_a_generator_can_be_closed_once_its_prefetcher_is(backend):
     async def frames():
         try:

@@ -21,6 +21,7 @@ __all__ = [
     "SHARES_DESCRIPTORS",
     "connect_locally",
     "create_memory_file",
+    "create_memory_path",
     "create_ticket",
     "descriptor_path",
     "has_private_pages",

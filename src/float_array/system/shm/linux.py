@@ -103,6 +103,12 @@ def create_memory_file() -> int | None:
     return fd
 
 
+def create_memory_path() -> str | None:
+    """Create a memory file that stays open, and return its path in this process, or else None."""
+    fd = create_memory_file()
+    return None if fd is None else f"/proc/self/fd/{fd}"
+
+
 def descriptor_path(fd: int) -> str:
     """Return a path with which any process of this user can open the file behind `fd`.
 

@@ -72,6 +72,10 @@ def create_memory_file() -> int | None:
     return None
 
 
+def create_memory_path() -> str | None:
+    return None
+
+
 def reopen(fd: int) -> int:
     return os.dup(fd)
 
@@ -162,7 +166,7 @@ class _Exports:
                 if (identity := _identity(fd)) != self._identities.get(fd):
                     continue  # the number now belongs to a file that was never exported
                 if is_wanted:
-                    send_descriptor(connection, fd)
+                    socket.send_fds(connection, [b"."], [fd])
                 else:
                     connection.sendall(_IDENTITY.pack(identity[0] % (1 << 64), identity[1]))
 

@@ -170,6 +170,10 @@ def create_memory_file() -> int | None:
     return None
 
 
+def create_memory_path() -> str | None:
+    return None
+
+
 def set_size(fd: int, size: int) -> None:
     # `os.ftruncate` would write the zeros.
     end = ctypes.c_int64(size)
@@ -241,7 +245,7 @@ class _Lock:
 
 def _lock_name(fd: int) -> str:
     status = os.fstat(fd)
-    return f"float-array-readers-{status.st_dev:x}-{status.st_ino:x}"
+    return rf"Global\float-array-readers-{status.st_dev:x}-{status.st_ino:x}"  # for all sessions
 
 
 def lock_shared(fd: int) -> object:
