@@ -16,7 +16,7 @@ import sys
 import weakref
 from collections.abc import Callable
 from ctypes import wintypes
-from typing import Any
+from typing import Any, cast
 
 assert sys.platform == "win32"
 
@@ -72,9 +72,9 @@ def _checked(result: int | None, *_: object) -> int:
 
 def _declare(name: str, result: Any, *arguments: Any) -> Callable[..., int]:
     """Return a function of kernel32 that raises OSError instead of returning zero."""
-    function = _kernel32[name]
+    function: Any = _kernel32[name]
     function.restype, function.argtypes, function.errcheck = result, arguments, _checked
-    return function
+    return cast(Callable[..., int], function)
 
 
 _close_handle = _declare("CloseHandle", _BOOL, _POINTER)
