@@ -9,13 +9,12 @@ The trainer keeps float32 weights and publishes them as bfloat16. Through a fold
 the bits that changed. With --resume, a second channel stores the trainer's checkpoints, so you can
 kill the program and restart it from the last one. With --serve and --follow, set the same
 FLOAT_ARRAY_TOKEN on all machines. rollouts_network.py simulates such machines. This example needs
-transformers.
+transformers. On Windows and macOS it also needs --place, because a channel in memory needs Linux.
 """
 
 import argparse
 import multiprocessing
 import os
-import signal
 import sys
 import tempfile
 import time
@@ -107,7 +106,8 @@ def train_and_serve(args: argparse.Namespace) -> None:
         say(f"trainer: serving at http://{server.url.rpartition('@')[2]}")
         train(channel, args)
         say("trainer: done. Stop the server with Ctrl-C.")
-        signal.pause()
+        while True:
+            time.sleep(3600)
 
 
 def follow(args: argparse.Namespace) -> None:
@@ -133,10 +133,11 @@ def main() -> None:
             parser.error("set FLOAT_ARRAY_TOKEN to the same secret on all machines")
         return train_and_serve(args) if args.serve else follow(args)
 
-    fork = multiprocessing.get_context("fork")  # any method works, but fork starts fastest
+    # Any start method works. Fork is the fastest, but only Linux has a safe one.
+    context = multiprocessing.get_context("fork") if sys.platform == "linux" else multiprocessing
     with fa.Channel(args.place, deltas=args.place is not None) as channel:
         followers = [
-            fork.Process(target=generate, args=(f"follower {i}", channel, args), daemon=True)
+            context.Process(target=generate, args=(f"follower {i}", channel, args), daemon=True)
             for i in range(2)
         ]
         for follower in followers:

@@ -1,6 +1,7 @@
 """An async server that batches requests, and swaps its weights from a channel under load.
 
-The program also simulates the trainer and the clients, and checks every answer.
+The program also simulates the trainer and the clients, and checks every answer. It needs Linux, for
+its channel in memory.
 
     python examples/serve.py --requests 10000 --swaps 100
 """

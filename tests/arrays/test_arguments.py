@@ -5,13 +5,15 @@ import operator
 import ml_dtypes
 import numpy as np
 import pytest
-import torch
 
 import float_array as fa
 from float_array import ops
 from tests.arrays.test_conformance import Subclass
 from tests.ops.feeding import pending
+from tests.platforms import optional
 from tests.support import same_bits
+
+torch = optional("torch")
 
 VALUES = np.arange(24, dtype=np.float32).reshape(2, 3, 4)
 VIEWS = [
@@ -74,10 +76,10 @@ def test_only_one_integer_is_an_index():
 @pytest.mark.parametrize(
     ("name", "spellings"),
     [
-        ("bfloat16", ["bf16", "BF16", "torch.bfloat16", torch.bfloat16]),
-        ("float16", ["fp16", "F16", "half", torch.half]),
-        ("float32", ["fp32", "f32", "f4", "torch.float", torch.float]),
-        ("float8_e4m3fn", ["fp8_e4m3", "F8_E4M3", torch.float8_e4m3fn]),
+        ("bfloat16", ["bf16", "BF16", "torch.bfloat16"]),
+        ("float16", ["fp16", "F16", "half"]),
+        ("float32", ["fp32", "f32", "f4", "torch.float"]),
+        ("float8_e4m3fn", ["fp8_e4m3", "F8_E4M3"]),
     ],
 )
 def test_a_dtype_has_its_usual_spellings_everywhere(name, spellings):
@@ -109,3 +111,8 @@ def test_numpy_accumulates_bfloat16_in_float32_and_rounds_once(reduce):
     expected = reduce(values.astype(np.float32)).astype(values.dtype)
     same_bits(reduce(fa.asarray(values)), expected)
     assert np.sum(fa.asarray(values), dtype=np.float32).dtype == np.float32
+
+
+@pytest.mark.parametrize("name", ["bfloat16", "float16", "float32", "float8_e4m3fn"])
+def test_a_torch_dtype_means_the_dtype_of_the_same_name(name):
+    assert fa.FloatBuffer([1], dtype=getattr(torch, name)).dtype.name == name

@@ -7,11 +7,13 @@ import weakref
 import cffi
 import ml_dtypes
 import numpy as np
-import pyarrow as pa
 import pytest
 
 import float_array as fa
+from tests.platforms import optional
 from tests.support import same_bits
+
+pa = optional("pyarrow")
 
 ffi = cffi.FFI()
 VALUES = np.arange(4, dtype=np.float32)

@@ -1,11 +1,10 @@
-import fcntl
 import os
-import pty
+import shutil
 import signal
 import struct
 import subprocess
 import sys
-import termios
+import sysconfig
 import warnings
 from contextlib import suppress
 from pathlib import Path
@@ -15,6 +14,8 @@ import pytest
 
 import float_array as fa
 from float_array.cli import inspect
+from tests.platforms import WINDOWS, linux_only, posix_only
+from tests.signals import COMMAND, TERMINATE, signal_command
 from tests.support import PATIENCE, eventually, write_safetensors
 
 MODULE = [sys.executable, "-m", "float_array"]
@@ -24,7 +25,8 @@ MODULE = [sys.executable, "-m", "float_array"]
 def test_it_runs_as_a_script_and_as_a_module_in_any_locale(run):
     fa.save({"é": np.ones(1)}, "c")
     ascii_only = os.environ | {"PYTHONIOENCODING": "ascii"}
-    for program in (MODULE, [Path(sys.executable).with_name("float-array")]):
+    script = shutil.which("float-array", path=sysconfig.get_path("scripts"))
+    for program in [MODULE] if WINDOWS and not script else [MODULE, [script]]:
         done = subprocess.run([*program, "diff", "a", "c"], capture_output=True, env=ascii_only)
         assert (done.returncode, done.stderr) == (1, b"") and rb"\xe9" in done.stdout
 
@@ -61,7 +63,7 @@ def test_an_error_about_a_folder_is_a_whole_sentence_before_its_path(run):
     assert run("inspect empty").is_error("other checkpoint in this folder: empty")
     with fa.Channel("run") as channel:
         channel.publish({"w": np.ones(1)}, version=3)
-    assert run("inspect run@7").is_error("The newest versions are [3] in this run: /")
+    assert run("inspect run@7").is_error("The newest versions are [3] in this run: " + os.getcwd())
 
 
 @pytest.mark.slow
@@ -74,6 +76,7 @@ def test_a_closed_pipe_prints_no_error(run):
 
 
 @pytest.mark.slow
+@linux_only("/dev/full")
 def test_a_full_disk_for_the_report_is_an_error(run):
     with open("/dev/full", "w") as full:
         done = subprocess.run([*MODULE, "diff", "a", "a"], stdout=full, stderr=subprocess.PIPE)
@@ -82,7 +85,12 @@ def test_a_full_disk_for_the_report_is_an_error(run):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("line", ["convert a out", "diff a a", "inspect a --stats"])
+@posix_only("a pseudo-terminal")
 def test_a_terminal_gets_a_progress_bar(run, line):
+    import fcntl
+    import pty
+    import termios
+
     ours, theirs = pty.openpty()
     fcntl.ioctl(theirs, termios.TIOCSWINSZ, struct.pack("4H", 24, 80, 0, 0))
     subprocess.run([*MODULE, *line.split()], stderr=theirs, stdout=subprocess.DEVNULL, check=True)
@@ -97,23 +105,24 @@ def test_a_terminal_gets_a_progress_bar(run, line):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("number", "word"), [(signal.SIGINT, "interrupted"), (signal.SIGTERM, "terminated")]
+    ("number", "word", "status"),
+    [(signal.SIGINT, "interrupted", 130), (TERMINATE, "terminated", 143)],
 )
-def test_a_signal_ends_a_conversion_cleanly(run, number, word):
-    size = 1 << 36  # a sparse file, far larger than what gets written
+def test_a_signal_ends_a_conversion_cleanly(run, number, word, status):
+    # Far more than what gets written. The file is sparse, except on Windows.
+    size = 1 << (30 if WINDOWS else 36)
     header = {"x": {"dtype": "F32", "shape": [size // 4], "data_offsets": [0, size]}}
     path = write_safetensors(Path("vast.safetensors"), header)
     os.truncate(path, path.stat().st_size + size)
     with subprocess.Popen(
-        [*MODULE, "convert", path, "out", "--dtype", "float16"],
+        [*COMMAND, "convert", path, "out", "--dtype", "float16"],
         stderr=subprocess.PIPE,
         text=True,
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # a shell may ignore it
     ) as process:
         try:
             eventually(lambda: any(p.stat().st_size > 999 for p in Path("out").glob(".*/*")))
-            process.send_signal(number)
+            signal_command(process, number)
             assert process.communicate(timeout=PATIENCE)[1] == f"float-array: {word}\n"
         finally:
             process.kill()
-    assert process.returncode == 128 + number and not Path("out").exists()
+    assert process.returncode == status and not Path("out").exists()

@@ -3,7 +3,6 @@
 import os
 import signal
 import subprocess
-import sys
 import threading
 from contextlib import contextmanager
 from functools import partial
@@ -14,6 +13,7 @@ import pytest
 
 import float_array as fa
 from tests.channel.samples import check, publish, weights_of
+from tests.signals import COMMAND, TERMINATE, signal_command
 from tests.support import PATIENCE, same_weights
 
 TOKEN = "made/up@token"
@@ -27,7 +27,7 @@ def _no_token(monkeypatch):
 
 @contextmanager
 def started(*arguments):
-    command, pipe = [sys.executable, "-m", "float_array", *arguments], subprocess.PIPE
+    command, pipe = [*COMMAND, *arguments], subprocess.PIPE
     with subprocess.Popen(command, stdout=pipe, stderr=pipe, text=True) as process:
         try:
             yield process
@@ -51,9 +51,9 @@ def test_serve_prints_a_url_with_a_random_token_and_both_commands_stop_on_a_sign
             assert mirror.stdout.readline() == "version 0\n"
             publish(channel, 1, pin="best")
             assert mirror.stdout.readline() == 'version 1, pinned as "best"\n'
-            mirror.send_signal(signal.SIGTERM)
+            signal_command(mirror, TERMINATE)
             assert remaining_output(mirror) == ["float-array: terminated"]
-        server.send_signal(signal.SIGINT)
+        signal_command(server, signal.SIGINT)
         assert remaining_output(server) == ["float-array: interrupted"]
     assert (server.returncode, mirror.returncode) == (130, 143)
     same_weights(fa.load("copy/latest"), weights_of(1))
@@ -74,7 +74,7 @@ def test_over_tls_a_token_in_the_environment_serves_both_sides_and_is_not_shown(
         monkeypatch.setenv("FLOAT_ARRAY_TOKEN", "another-token")
         refused = run(f"mirror {url} copy --ca-file cert.pem")
         assert refused.is_error("token") and "another" not in refused.err
-        server.terminate()
+        signal_command(server, TERMINATE)
         assert remaining_output(server) == ["float-array: terminated"]
 
 

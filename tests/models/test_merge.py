@@ -11,6 +11,7 @@ import pytest
 
 import float_array as fa
 from float_array.workers.lazy_pickle import LazyPickle
+from tests.platforms import posix_only
 from tests.sources.recorded import recorded
 from tests.support import PATIENCE, file_tensor, run_python, same_bits, same_weights
 
@@ -260,6 +261,7 @@ def test_a_statistic_that_failed_is_computed_again():
     same_bits(result, merged("ties", a, b, base))
 
 
+@posix_only("fork")
 def test_neither_a_fork_nor_a_signal_handler_is_stuck_behind_a_pass():
     a, b, base = family((9,))
     expected, parent = merged("slerp", a, b, base).data(), os.getpid()

@@ -5,13 +5,15 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
-import torch
 
 import float_array as fa
 from float_array import ops
 from float_array.ops.vjp_rules import RULES
 from tests.ops.feeding import address, pending
+from tests.platforms import optional
 from tests.support import random_view, same_bits
+
+torch = optional("torch")
 
 TORCH_NAMES = {"power": "pow", "mod": "remainder", "fabs": "abs", "rint": "round"}
 TORCH_NAMES |= {"radians": "deg2rad", "degrees": "rad2deg", "conjugate": "conj"}

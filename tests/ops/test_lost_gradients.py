@@ -5,10 +5,12 @@ import weakref
 
 import numpy as np
 import pytest
-import torch
 
 import float_array as fa
 from float_array import ops
+from tests.platforms import optional
+
+torch = optional("torch")
 
 NON_DIFFERENTIABLE = {
     "blockwise": lambda v: fa.blockwise(np.negative, v),

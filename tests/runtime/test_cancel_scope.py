@@ -8,6 +8,7 @@ from float_array._runtime import cancel_scope as scopes
 from float_array._runtime.cancel_scope import run_shielded
 from float_array._runtime.cell import Cell
 from float_array._runtime.parallel import parallel_for
+from tests.signals import signal_main_thread
 from tests.support import PATIENCE
 
 MAIN = threading.main_thread()
@@ -23,7 +24,7 @@ def ctrl_c():
         raise KeyboardInterrupt
 
     def press():
-        signal.pthread_kill(MAIN.ident, signal.SIGINT)
+        signal_main_thread()
         assert raised.acquire(timeout=PATIENCE)
 
     before = signal.signal(signal.SIGINT, handler)

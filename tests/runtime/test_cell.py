@@ -1,10 +1,13 @@
+import sys
 import threading
+import time
 from concurrent.futures import CancelledError
 
 import pytest
 
 from float_array._runtime.cell import Cell, Failure, join, joined, ready
-from tests.support import PATIENCE
+from tests.signals import signal_main_thread
+from tests.support import PATIENCE, eventually
 
 
 def test_only_the_first_outcome_counts():
@@ -98,3 +101,19 @@ def test_a_reader_that_abandons_a_join_leaves_no_callback():
 def test_a_failure_whose_construction_was_interrupted_is_dropped_silently(caplog):
     Failure.__new__(Failure).report()
     assert not caplog.records
+
+
+@pytest.mark.parametrize("timeout", [None, 1e9])
+def test_ctrl_c_interrupts_a_wait_however_long_its_timeout(timeout):
+    cell, main = Cell(), threading.get_ident()
+
+    def press():
+        eventually(lambda: cell._callbacks)
+        while sys._current_frames()[main].f_code.co_name not in ("block", "_wait_polling"):
+            time.sleep(0.001)
+        signal_main_thread()
+
+    threading.Thread(target=press).start()
+    with pytest.raises(KeyboardInterrupt):
+        cell.block(timeout)
+    assert not cell.done and not cell._callbacks

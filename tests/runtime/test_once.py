@@ -5,7 +5,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from float_array._runtime.once import Once
-from tests.support import PATIENCE, run_python
+from tests.platforms import posix_only
+from tests.support import PATIENCE, ROOT, run_python
 
 each_mode = pytest.mark.parametrize("in_background", [False, True])
 
@@ -40,6 +41,7 @@ def test_threads_share_one_computation_and_retry_one_that_failed(in_background):
 
 
 @each_mode
+@posix_only("fork")
 def test_a_forked_child_does_not_wait_for_its_parents_computation(in_background):
     code = """
         finish = threading.Event()
@@ -57,23 +59,25 @@ def test_a_forked_child_does_not_wait_for_its_parents_computation(in_background)
 @each_mode
 def test_a_signal_handler_gets_the_value_that_the_interrupted_call_computes(in_background):
     code = """
-        signal.signal(signal.SIGUSR1, lambda *_: (started.set(), print(get(lambda: 2))))
+        from tests.signals import signal_main_thread
+        signal.signal(signal.SIGTERM, lambda *_: (started.set(), print(get(lambda: 2))))
         def compute():
-            signal.pthread_kill(threading.main_thread().ident, signal.SIGUSR1)
+            signal_main_thread(signal.SIGTERM)
             return started.wait() and 1
         print(get(compute))
     """
-    assert run_python(CACHE + code, in_background).stdout == "1\n1\n"
+    assert run_python(CACHE + code, in_background, cwd=ROOT).stdout == "1\n1\n"
 
 
 @pytest.mark.slow
 @each_mode
 def test_ctrl_c_cancels_the_computation_unless_it_is_in_the_background(in_background):
     code = """
+        from tests.signals import signal_main_thread
         signal.signal(signal.SIGINT, signal.default_int_handler)
         def compute():
             time.sleep(0.1)
-            signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+            signal_main_thread()
             while not started.wait(0.01):
                 check_cancelled()
             return "first"
@@ -83,5 +87,5 @@ def test_ctrl_c_cancels_the_computation_unless_it_is_in_the_background(in_backgr
             started.set()
         print(get(lambda: "second"))
     """
-    printed = run_python(CACHE + code, in_background).stdout
+    printed = run_python(CACHE + code, in_background, cwd=ROOT).stdout
     assert printed == ("first\n" if in_background else "second\n")

@@ -4,6 +4,7 @@ import sys
 import pytest
 
 import float_array as fa
+from tests.platforms import posix_only
 from tests.support import ROOT, run_python
 
 
@@ -18,16 +19,17 @@ def test_ctrl_c_ends_the_wait_at_exit():
     code = """
         import signal, threading
         from float_array._runtime.pool import wait_for_unfinished
+        from tests.signals import signal_main_thread
         signal.signal(signal.SIGINT, signal.default_int_handler)
         def endless(code=wait_for_unfinished.__code__):
             while not any(f.f_code is code for f in sys._current_frames().values()):
                 threading.Event().wait(0.05)
-            signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+            signal_main_thread()
             threading.Event().wait(60)
             print("still here")
         fa.submit(endless)
     """
-    done = run_python(code, check=False)
+    done = run_python(code, check=False, cwd=ROOT)
     assert "KeyboardInterrupt" in done.stderr and not done.stdout
 
 
@@ -61,6 +63,7 @@ def test_all_works_on_a_python_that_starts_no_more_threads(tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("module", ["float_array.checkpoints.save_plan", "tqdm.std"])
+@posix_only("fork")
 def test_a_fork_waits_for_an_import_that_the_child_would_need(module, tmp_path):
     code = """
         import os, signal, threading, time

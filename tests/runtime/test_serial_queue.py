@@ -4,6 +4,7 @@ import pytest
 
 from float_array._runtime.cell import Cell
 from float_array._runtime.serial_queue import SerialQueue
+from tests.platforms import posix_only
 from tests.support import PATIENCE, run_python
 
 
@@ -61,6 +62,7 @@ def test_calls_from_many_threads_never_overlap():
         assert not thread.is_alive()
 
 
+@posix_only("fork")
 def test_a_forked_child_runs_none_of_its_parents_calls():
     code = """
         import os

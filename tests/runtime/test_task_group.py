@@ -13,7 +13,8 @@ import pytest
 import trio
 
 import float_array as fa
-from tests.support import PATIENCE, eventually, run_python
+from tests.platforms import posix_only
+from tests.support import PATIENCE, ROOT, eventually, run_python
 
 SPEC = fa.Spec((4,))
 
@@ -353,6 +354,7 @@ def test_concurrent_tasks_have_separate_groups():
     asyncio.run(main())
 
 
+@posix_only("fork")
 def test_a_forked_child_neither_waits_for_nor_cancels_the_work_of_its_parent():
     gate = Gate()
     with fa.TaskGroup():
@@ -371,14 +373,16 @@ def test_a_forked_child_neither_waits_for_nor_cancels_the_work_of_its_parent():
 
 @pytest.mark.slow
 def test_ctrl_c_during_the_wait_cancels_the_queue():
-    run_python("""
-        import os, signal, threading
+    run_python(
+        """
+        import threading
         from concurrent.futures import ThreadPoolExecutor
+        from tests.signals import signal_main_thread
 
         def interrupt():
-            while sys._current_frames()[main].f_code.co_name != "block":
+            while sys._current_frames()[main].f_code.co_name not in ("block", "_wait_polling"):
                 pass
-            os.kill(os.getpid(), signal.SIGINT)
+            signal_main_thread()
             queued[-1]._cell.block()
             ran.append("running")
 
@@ -391,7 +395,9 @@ def test_ctrl_c_during_the_wait_cancels_the_queue():
             assert ran == ["running"], ran
         else:
             sys.exit("not interrupted")
-    """)
+    """,
+        cwd=ROOT,
+    )
 
 
 @pytest.mark.parametrize("seed", range(5))

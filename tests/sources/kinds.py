@@ -11,13 +11,15 @@ from importlib import import_module
 import gguf
 import ml_dtypes
 import numpy as np
-import torch
 
 import float_array as fa
 from float_array.models.lora.math import GroupCache, merged_experts
 from float_array.models.quant.bitsandbytes import TABLES
 from float_array.sources.base import Source
+from tests.platforms import optional
 from tests.support import ROOT, file_tensor
+
+torch = optional("torch")
 
 LORA_CONFIG = {"r": 2, "lora_alpha": 2}
 
@@ -48,7 +50,7 @@ def from_npz(values, folder):
 
 
 def distributed_checkpoint(values, folder):
-    dcp = import_module("torch.distributed.checkpoint")
+    dcp = optional("torch.distributed.checkpoint")
     dcp.save({"x": torch.from_numpy(values)}, checkpoint_id=folder, no_dist=True)
     return fa.load(folder)["x"], values
 

@@ -1,11 +1,11 @@
 import os
-import signal
 
 import numpy as np
 import pytest
 
 import float_array as fa
 from float_array.sources.base import BLOCK_SIZE
+from tests.platforms import linux_only
 from tests.sources.recorded import counting, recorded
 from tests.support import eventually, file_tensor, run_python, same_bits
 
@@ -78,6 +78,7 @@ def open_files(folder):
     return [link for link in links if link.startswith(str(folder))]
 
 
+@linux_only("/proc")
 def test_data_on_disk_has_no_name_and_is_deleted_with_its_last_reader(tmp_path):
     x = fa.chunked(counting(1000)).persist(directory=tmp_path)
     assert x.storage_level is DISK
@@ -98,10 +99,11 @@ def test_a_kill_while_persisting_leaves_no_file(tmp_path):
             return np.ones(10, "f4")
         fa.from_chunks(produce, 100, max_chunk_size=10).persist(directory=sys.argv[1])
     """
-    assert run_python(code, tmp_path, check=False).returncode == -signal.SIGKILL
+    assert run_python(code, tmp_path, check=False).returncode in (9, -9)
     assert not os.listdir(tmp_path)
 
 
+@linux_only("/proc and RLIMIT_FSIZE")
 def test_running_out_of_disk_space_is_an_exception_that_names_the_folder(tmp_path):
     code = """
         import os, resource

@@ -4,23 +4,23 @@ import pickle
 
 import numpy as np
 import pytest
-import torch
 
 import float_array as fa
 from float_array.arrays.base import state_of, wrap
 from float_array.base.regions import full_region, region_shape
 from float_array.sources.base import Source, read_region, wait_resolved
 from float_array.sources.donation import Donated
-from float_array.sources.foreign import cuda
 from float_array.sources.foreign.dtensors import Sharded
 from float_array.sources.materialize import snapshot, values_of
 from float_array.sources.scan import ScanItem, read_all, scan
 from float_array.workers.lazy_pickle import LazyPickle
 from tests.arrays.test_conformance import KINDS as ARRAYS
-from tests.frameworks.gpus import ModelGpu
+from tests.platforms import optional
 from tests.sources.kinds import BUILDERS, REMOTE_BUILDERS, kinds_missing_from, sources_in
 from tests.support import file_tensor, same_bits, write_safetensors
-from tests.workers.cluster import local_cluster
+
+torch = optional("torch")
+cuda = optional("float_array.sources.foreign.cuda")
 
 VALUES = np.arange(1, 121, dtype=np.float32).reshape(4, 6, 5)
 MATRIX = np.random.default_rng(0).integers(-8, 8, (64, 256)).astype(np.float32)
@@ -100,7 +100,7 @@ def load_remote(_server):
 
 @pytest.fixture(scope="module")
 def dask():
-    with local_cluster(1) as client:
+    with optional("tests.workers.cluster").local_cluster(1) as client:
         yield fa.DaskExecutor(client)
 
 
@@ -112,7 +112,8 @@ def build(request, tmp_path_factory, monkeypatch):
         if name in KINDS:
             return KINDS[name](VALUES.copy(), tmp_path_factory.mktemp("kind") / "file"), VALUES
         if name in ON_GPU:
-            return ON_GPU[name](ModelGpu(monkeypatch).put(torch.from_numpy(VALUES))), VALUES
+            gpu = optional("tests.frameworks.gpus").ModelGpu(monkeypatch)
+            return ON_GPU[name](gpu.put(torch.from_numpy(VALUES))), VALUES
         if name in BUILDERS:
             return BUILDERS[name](MATRIX.copy(), tmp_path_factory.mktemp("kind"))
         if name in REMOTE_BUILDERS:

@@ -1,16 +1,18 @@
 import pickle
 
-import h5py
 import ml_dtypes
 import numpy as np
 import pytest
-import zarr
 
 import float_array as fa
 from float_array.arrays.base import source_of
 from float_array.sources.scan import read_all
+from tests.platforms import optional
 from tests.sources.recorded import counting
 from tests.support import same_bits
+
+h5py = optional("h5py")
+zarr = optional("zarr")
 
 
 def in_zarr(values, path):

@@ -8,7 +8,6 @@ from concurrent.futures import CancelledError, ThreadPoolExecutor
 
 import numpy as np
 import pytest
-import torch
 
 import float_array as fa
 from float_array.training import (
@@ -21,8 +20,11 @@ from float_array.training import (
     dense,
 )
 from float_array.training.backend import MAX_PENDING_CALLS
+from tests.platforms import optional
 from tests.support import PATIENCE, ROOT, eventually, run_python, same_bits, same_weights
 from tests.training.torch_reference import per_example, torch_equivalent
+
+torch = optional("torch")
 
 LAYERS = [dense("a", 5, 8, rng=0), activation("tanh"), dense("b", 8, 3, rng=1)]
 

@@ -1,10 +1,12 @@
 import numpy as np
 import pytest
-import torch
 
 import float_array as fa
 from float_array import ops
 from float_array.training import activation, cross_entropy, squared_error
+from tests.platforms import optional
+
+torch = optional("torch")
 
 rng = np.random.default_rng(0)
 

@@ -3,7 +3,6 @@ import threading
 
 import numpy as np
 import pytest
-import torch
 
 import float_array as fa
 from float_array import ops
@@ -18,9 +17,12 @@ from float_array.training import (
     layer_norm,
     squared_error,
 )
+from tests.platforms import optional, posix_only
 from tests.support import PATIENCE, ROOT, run_python, same_bits, same_weights
 from tests.training.test_backends import batch
 from tests.training.torch_reference import per_example, torch_equivalent
+
+torch = optional("torch")
 
 pytestmark = pytest.mark.slow
 
@@ -300,6 +302,7 @@ def test_memory_stays_bounded_when_the_caller_is_far_faster_than_the_steps():
     assert float(done.stdout) < 100  # the batches come to 320 MiB
 
 
+@posix_only("fork")
 def test_a_model_goes_on_training_in_a_forked_child():
     run_python("""
         import os

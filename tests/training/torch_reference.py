@@ -2,21 +2,18 @@
 
 from collections import OrderedDict
 
-import torch
-from torch import nn
-
 from float_array.training import cross_entropy, squared_error
+from tests.platforms import optional
+
+torch = optional("torch")
+nn = optional("torch.nn")
 
 per_example = {
-    cross_entropy: nn.CrossEntropyLoss(reduction="none"),
+    cross_entropy: lambda output, labels: nn.CrossEntropyLoss(reduction="none")(output, labels),
     squared_error: lambda output, labels: ((output - labels) ** 2).reshape(len(output), -1).mean(1),
 }
 
-ACTIVATIONS = {
-    "relu": nn.ReLU(),
-    "tanh": nn.Tanh(),
-    "sigmoid": nn.Sigmoid(),
-}
+ACTIVATIONS = {"relu": "ReLU", "tanh": "Tanh", "sigmoid": "Sigmoid"}
 
 
 def torch_equivalent(layers):
@@ -25,7 +22,7 @@ def torch_equivalent(layers):
     for layer in layers:
         weights = {name: torch.tensor(values) for name, values in layer.weights.data().items()}
         if not weights:
-            parts[layer.name] = ACTIVATIONS[layer.name]
+            parts[layer.name] = getattr(nn, ACTIVATIONS[layer.name])()
             continue
         shape = weights["weight"].shape
         parts[layer.name] = nn.Linear(*shape[::-1]) if len(shape) == 2 else nn.LayerNorm(shape)

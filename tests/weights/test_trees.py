@@ -7,9 +7,11 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-import torch
 
 import float_array as fa
+from tests.platforms import optional
+
+torch = optional("torch")
 
 ONE = np.ones(1)
 
@@ -40,17 +42,6 @@ class Mode(enum.Enum):
 class Run:
     mode: Mode
     mean: object
-
-
-class Doubling(torch.nn.Linear):
-    """A layer whose checkpoints held half of its weight before module version 3."""
-
-    _version = 3
-
-    def _load_from_state_dict(self, state, prefix, notes, *rest):
-        if notes.get("version") != 3:
-            state[prefix + "weight"] = state[prefix + "weight"] * 2
-        super()._load_from_state_dict(state, prefix, notes, *rest)
 
 
 def test_bytes_and_keys_of_any_plain_kind_come_back(stored):
@@ -85,6 +76,16 @@ def test_a_map_inside_a_tree_brings_its_plain_values(stored):
 @pytest.mark.slow
 @pytest.mark.parametrize("writer", ["ours", "torch"])
 def test_the_versions_of_modules_survive_a_file_and_a_rename(writer, stored, tmp_path):
+    class Doubling(torch.nn.Linear):
+        """A layer whose checkpoints held half of its weight before module version 3."""
+
+        _version = 3
+
+        def _load_from_state_dict(self, state, prefix, notes, *rest):
+            if notes.get("version") != 3:
+                state[prefix + "weight"] = state[prefix + "weight"] * 2
+            super()._load_from_state_dict(state, prefix, notes, *rest)
+
     def loaded(tree):
         torch.save(tree, tmp_path / "a.pt")
         return stored(tree if writer == "ours" else fa.load(tmp_path / "a.pt"))

@@ -5,6 +5,7 @@ dict, which is atomic with or without the GIL. So a finalizer can safely resolve
 a forked child never inherits a locked one.
 """
 
+import math
 import sys
 import threading
 import time
@@ -24,10 +25,14 @@ from float_array._runtime.messages import log
 from float_array._runtime.pool import pool, thread_state, wait_for_unfinished
 from float_array._runtime.process_hooks import after_fork, at_exit
 from float_array.errors import PendingError
+from float_array.system import SIGNAL_POLL_SECONDS
 
 T = TypeVar("T")
 U = TypeVar("U")
 Callback = Callable[["Cell[Any]"], object]
+
+# Whether a thread can block for good, without waking to free objects or to run signal handlers.
+_MAY_BLOCK_UNTIMED = process_hooks.HAS_GIL and SIGNAL_POLL_SECONDS is None
 
 
 class Failure:
@@ -304,12 +309,7 @@ class Cell(Generic[T]):
         self.subscribe(wake, urgent=True)
         released = thread_state.has_slot and pool.release_slot()
         try:
-            if (
-                timeout is None
-                and not polled
-                and thread_state.check is None
-                and process_hooks.HAS_GIL
-            ):
+            if timeout is None and not polled and thread_state.check is None and _MAY_BLOCK_UNTIMED:
                 wakeups.get()
             else:
                 _wait_polling(wakeups, timeout)
@@ -387,18 +387,28 @@ def _poll_loops() -> None:
             cell.poll()
 
 
+def get_interruptibly(queue: SimpleQueue[T]) -> T:
+    """Return `queue.get()`, in a wait that Ctrl-C interrupts on Windows too."""
+    while True:
+        with suppress(Empty):
+            return queue.get(timeout=SIGNAL_POLL_SECONDS)
+
+
 def _wait_polling(wakeups: SimpleQueue[object], timeout: float | None) -> None:
     """Block until `wakeups` has an item or the timeout expires, waking up at intervals.
 
     Each time, it checks for cancellation and polls the cells that depend on event loops. On
     free-threaded Python, it wakes every 2 ms. There, an object that this thread created and another
     thread dropped is freed only when this thread runs. That object may be the `Writer` of a
-    `promise`, whose finalizer fails the cell that this thread waits for.
+    `promise`, whose finalizer fails the cell that this thread waits for. On Windows, the main
+    thread also wakes to run signal handlers, because Ctrl-C does not interrupt a wait for a lock.
     """
-    deadline = time.monotonic() + (threading.TIMEOUT_MAX if timeout is None else timeout)
+    deadline = time.monotonic() + (math.inf if timeout is None else timeout)
     check = thread_state.check
+    is_main = threading.get_ident() == threading.main_thread().ident
+    longest = SIGNAL_POLL_SECONDS if SIGNAL_POLL_SECONDS and is_main else 3600
     while True:
-        pause = 0.002 if not process_hooks.HAS_GIL else 0.05 if check or on_loops else 3600
+        pause = 0.002 if not process_hooks.HAS_GIL else 0.05 if check or on_loops else longest
         seconds = min(max(deadline - time.monotonic(), 0), pause)
         with suppress(Empty):
             wakeups.get(timeout=seconds)

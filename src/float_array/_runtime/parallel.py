@@ -24,11 +24,11 @@ _nesting = _Nesting()
 
 
 def loop_start_time() -> int:
-    """Return the `monotonic_ns` time at which this thread's innermost `parallel_for` started.
+    """Return the `perf_counter_ns` time at which this thread's innermost `parallel_for` started.
 
     Outside any such loop, return the current time.
     """
-    return _nesting.start_time or time.monotonic_ns()
+    return _nesting.start_time or time.perf_counter_ns()
 
 
 def parallel_for(fn: Callable[[T], object], items: Iterable[T], threads: int = CORES) -> None:
@@ -46,7 +46,7 @@ def parallel_for(fn: Callable[[T], object], items: Iterable[T], threads: int = C
         return
     outer = _nesting.start_time
     try:
-        _nesting.start_time = time.monotonic_ns()
+        _nesting.start_time = time.perf_counter_ns()
         for item in chain(first, items):
             check_cancelled()
             fn(item)
@@ -55,7 +55,7 @@ def parallel_for(fn: Callable[[T], object], items: Iterable[T], threads: int = C
 
 
 def _run_on_threads(fn: Callable[[T], object], items: Iterator[T], helpers: int) -> None:
-    scope, items_lock, start_time = CancelScope(), threading.Lock(), time.monotonic_ns()
+    scope, items_lock, start_time = CancelScope(), threading.Lock(), time.perf_counter_ns()
 
     def work() -> None:
         outer = _nesting.start_time

@@ -9,6 +9,7 @@ from contextlib import contextmanager
 from typing import Any, NamedTuple, TypeVar
 
 from float_array._runtime.process_hooks import after_fork
+from float_array.system import long_path
 
 T = TypeVar("T")
 
@@ -18,14 +19,15 @@ class Timing(NamedTuple):
 
     name: str
     kind: str
-    start: int  # nanoseconds on the monotonic clock, which one machine's processes share
+    start: int  # from `perf_counter_ns`, which all processes share and is precise on Windows too
     end: int
     process: int
     thread: int
 
     @classmethod
     def since(cls, start: int, name: str, kind: str) -> "Timing":
-        return cls(name, kind, start, time.monotonic_ns(), os.getpid(), threading.get_native_id())
+        end = time.perf_counter_ns()
+        return cls(name, kind, start, end, os.getpid(), threading.get_native_id())
 
 
 # One list for each open trace. Hot paths check that there is one before they build a name.
@@ -41,7 +43,7 @@ def record(timing: Timing) -> None:
 
 def timed(name: str, kind: str, fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
     """Return `fn(*args, **kwargs)`, and record its timing in every open trace."""
-    start = time.monotonic_ns()
+    start = time.perf_counter_ns()
     try:
         return fn(*args, **kwargs)
     finally:
@@ -66,7 +68,8 @@ def trace(path: str | os.PathLike[str]) -> Iterator[None]:
         OSError: If the file cannot be created. This is raised on entering the block.
     """
     timings: list[Timing] = []
-    with open(path, "w") as file:  # open it first, so that a bad path fails before the work
+    # Open the file first, so that a bad path fails before the work.
+    with open(long_path(os.fspath(path)), "w", encoding="utf-8") as file:
         recordings.append(timings)
         try:
             yield

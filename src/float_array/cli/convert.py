@@ -40,6 +40,8 @@ from float_array.models.merge.common import with_first_integers
 from float_array.models.merge.methods import merge, merge_settings
 from float_array.models.quant.dequantize import dequantize_if_needed
 from float_array.storage.remote.obstore_client import without_secrets
+from float_array.storage.store import join_path
+from float_array.system import long_path
 from float_array.weights.name_patterns import compile_globs, format_names
 from float_array.weights.weight_map import WeightMap, plain_values
 
@@ -228,7 +230,8 @@ def _parse_config_entries(settings: list[str]) -> dict[str, Any]:
         except (ValueError, RecursionError):
             raise ValueError(
                 f"--set-config takes KEY=JSON, not {quoted(setting)}. Text needs double quotes, "
-                """as in 'hidden_act="gelu"', and null removes an entry."""
+                """as in 'hidden_act="gelu"' (in cmd.exe, hidden_act=\\"gelu\\"), """
+                "and null removes an entry."
             ) from None
     return entries
 
@@ -316,12 +319,13 @@ class _Output:
             self._refuse_overwrite([], *[x for x in side_files if os.path.basename(x) != exempt])
             run_shielded(first.run, *others)
         folder, label = self._destination.folder, printable(options.output)
-        if removed := [os.path.relpath(x, folder) for x, new in side_files.items() if new is None]:
+        inside = join_path(folder, "")
+        if removed := [x.removeprefix(inside) for x, new in side_files.items() if new is None]:
             warn(f"Removed with the model that was in {label}: {format_list(removed)}.")
-        if unrelated := [x for x in unrelated if os.path.join(folder, x) not in side_files]:
+        if unrelated := [x for x in unrelated if join_path(folder, x) not in side_files]:
             warn(f"Still in {label}, but not part of this model: {format_list(unrelated)}.")
         for subfolder, weights, *_ in parts:
-            where = os.path.join(options.output, subfolder) if subfolder else options.output
+            where = join_path(options.output, subfolder) if subfolder else options.output
             print(f"wrote {printable(where)}: {summary(weights)}")
         if self._quantizer and self._quantizer.report:
             print(self._quantizer.report)
@@ -338,13 +342,14 @@ class _Output:
 @contextmanager
 def _remove_folders_on_error(paths: Iterable[str]) -> Iterator[None]:
     """If the `with` body raises, remove the empty parent folders of `paths` that it created."""
-    absent = {folder for path in paths for folder in Path(path).parents if not folder.exists()}
+    folders = {folder for path in paths for folder in Path(path).parents}
+    absent = [folder for folder in folders if not os.path.exists(long_path(str(folder)))]
     try:
         yield
     except BaseException:
         for folder in sorted(absent, reverse=True):
             with suppress(OSError):
-                folder.rmdir()
+                os.rmdir(long_path(str(folder)))
         raise
 
 

@@ -1,9 +1,7 @@
 """The entry point of the `float-array` command: its arguments, error reports and exit statuses."""
 
 import argparse
-import io
 import logging
-import os
 import re
 import signal
 import sys
@@ -16,10 +14,12 @@ from typing import Any, NoReturn
 from float_array._runtime.messages import log, printable
 from float_array.cli import convert, diff, inspect, network, verify
 from float_array.cli.quantize import SAME
+from float_array.cli.shell import discard_output, expand_wildcards, portable_output
 from float_array.formats.registry import written_suffixes
 from float_array.kernels.native import loader
 from float_array.models.merge.methods import METHODS
 from float_array.models.quant.quantize import DEFAULT_GROUP_SIZE, SCHEMES
+from float_array.system import TERMINATION_SIGNALS
 
 PROGRAM = "float-array"
 
@@ -28,7 +28,11 @@ _TARGET = f"a model folder, or a file that ends in {written_suffixes()}"
 
 _ERROR = 2  # 1 means that checkpoints differ, or are corrupt
 _SIGNALLED = 128  # plus the signal's number, as shells report it
+_SIGPIPE = 13  # Windows has no such signal, but the exit status is the same there
 _MAX_LINE_LENGTH = 1000
+
+# The options that are paths to read, in which wildcards are expanded if the shell does not do so.
+_INPUTS = ("path", "a", "b", "source", "sources", "base", "side_files_from")
 
 # In arguments that are joined by null characters: the login of a URL (whose scheme may be missing),
 # the query string of a URL, and the value of an option such as --token, which does not exist.
@@ -40,17 +44,21 @@ _AddArgument = Callable[..., object]  # a parser's `add_argument` method
 
 
 class _Terminated(BaseException):
-    """Raised in the main thread on SIGTERM, as KeyboardInterrupt is on SIGINT."""
+    """Raised in the main thread on SIGTERM or Ctrl-Break, as KeyboardInterrupt is on SIGINT."""
 
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a command, by default that of `sys.argv`, and return its exit status."""
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")  # a tensor's name may be any Unicode
+    with portable_output():
+        return _run(sys.argv[1:] if argv is None else argv)
+
+
+def _run(arguments: Sequence[str]) -> int:
     try:
         with _unwinding_on_sigterm(), _printing_log(), warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: _print_message(f"warning: {message}")
-            options = _parse_arguments(sys.argv[1:] if argv is None else argv)
+            options = _parse_arguments(arguments)
+            expand_wildcards(options, _INPUTS)
             status: int = options.run(options)
             sys.stdout.flush()
             return status
@@ -61,14 +69,14 @@ def main(argv: Sequence[str] | None = None) -> int:
         _print_message("terminated")
         return _SIGNALLED + signal.SIGTERM
     except BrokenPipeError:  # as from `| head`
-        _discard_output()
-        return _SIGNALLED + signal.SIGPIPE
+        discard_output()
+        return _SIGNALLED + _SIGPIPE
     except Exception as error:
         _print_message(f"error: {_error_text(error)}")
         try:
             sys.stdout.flush()
         except OSError:
-            _discard_output()
+            discard_output()
         return _ERROR
 
 
@@ -102,7 +110,7 @@ def _printing_log() -> Iterator[None]:
 
 @contextmanager
 def _unwinding_on_sigterm() -> Iterator[None]:
-    """Turn SIGTERM into an exception, so that a killed job removes its partial files."""
+    """Turn SIGTERM and Ctrl-Break into an exception, so that the job removes its partial files."""
 
     def unwind(*_: object) -> NoReturn:
         raise _Terminated
@@ -110,16 +118,12 @@ def _unwinding_on_sigterm() -> Iterator[None]:
     if threading.current_thread() is not threading.main_thread():
         yield
         return
-    before = signal.signal(signal.SIGTERM, unwind)
+    before = {number: signal.signal(number, unwind) for number in TERMINATION_SIGNALS}
     try:
         yield
     finally:
-        signal.signal(signal.SIGTERM, before)
-
-
-def _discard_output() -> None:
-    """Redirect stdout to the null device, so that Python's flush at exit cannot fail again."""
-    os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        for number, handler in before.items():
+            signal.signal(number, handler)
 
 
 def _error_text(error: Exception) -> str:

@@ -3,11 +3,11 @@
 import errno
 import os
 import re
-import time
 from argparse import Namespace
 from typing import Any, NoReturn
 from urllib.parse import quote
 
+from float_array._runtime.cell import Cell
 from float_array._runtime.messages import printable, quoted, warn
 from float_array.channel.api import Channel
 from float_array.channel.backend import ChannelBackend, is_url
@@ -16,6 +16,7 @@ from float_array.channel.store.backend import StoreBackend
 from float_array.checkpoints.model_folder import ModelFolder
 from float_array.checkpoints.runs import Run
 from float_array.storage.remote.obstore_client import without_secrets
+from float_array.system import long_path
 
 TOKEN_VARIABLE = "FLOAT_ARRAY_TOKEN"
 
@@ -28,7 +29,7 @@ def run_serve(options: Namespace) -> NoReturn:
     with channel.serve(options.host, options.port, token=token, ssl_context=tls) as server:
         print(without_secrets(server.url) if token else server.url, flush=True)
         while True:
-            time.sleep(3600)
+            Cell[None]().block()  # on Windows, Ctrl-Break does not interrupt `time.sleep`
 
 
 def _tls_context(certificate: str | None, key: str | None) -> Any:
@@ -40,7 +41,7 @@ def _tls_context(certificate: str | None, key: str | None) -> Any:
 
     context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
     try:
-        context.load_cert_chain(certificate, key)
+        context.load_cert_chain(long_path(certificate), key and long_path(key))
     except OSError as error:
         files = " and ".join(filter(None, [certificate, key]))
         raise ValueError(

@@ -10,7 +10,8 @@ from typing import Any
 
 from float_array._runtime.messages import format_list, format_size, quoted
 from float_array.storage.local_store import LOCAL
-from float_array.storage.store import Store
+from float_array.storage.store import Store, join_path
+from float_array.system import long_path
 from float_array.weights.name_patterns import group_layers
 from float_array.weights.weight_map import WeightMap, plain_values
 
@@ -71,7 +72,8 @@ def _finite(node: Any) -> Any:
 
 def refuse_to_overwrite(*paths: str, store: Store = LOCAL) -> None:
     """Raise FileExistsError if any of `paths` exists."""
-    folders = {x: store.cached_listing(os.path.join(x, "")) for x in {*map(os.path.dirname, paths)}}
+    folders = {x: store.cached_listing(join_path(x, "")) for x in {*map(os.path.dirname, paths)}}
     for path in paths:
-        if os.path.lexists(path) or folders[os.path.dirname(path)].version(path) is not None:
+        listing = folders[os.path.dirname(path)]
+        if os.path.lexists(long_path(path)) or listing.version(path) is not None:
             raise FileExistsError(f"{path} exists. Pass --force to overwrite it.")

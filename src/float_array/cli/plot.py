@@ -18,6 +18,7 @@ from float_array._runtime.imports import require_extra
 from float_array._runtime.messages import printable
 from float_array.kernels.stats import Difference
 from float_array.models.compare import Comparison
+from float_array.system import long_path
 from float_array.weights.name_patterns import split_at_numbers
 
 _FORMATS = ("png", "svg", "pdf")
@@ -45,7 +46,7 @@ class Plot:
         self._format = os.path.splitext(path)[1][1:].lower()
         if self._format not in _FORMATS:
             raise ValueError(f"{path} has no known image extension. Use .png, .svg or .pdf.")
-        if not os.path.isdir(folder := os.path.dirname(self.path) or "."):
+        if not os.path.isdir(long_path(folder := os.path.dirname(self.path) or ".")):
             raise FileNotFoundError(errno.ENOENT, "No such folder for the plot", folder)
         self._figures = require_extra("matplotlib.figure", "plot", "--plot")
 
@@ -65,7 +66,7 @@ class Plot:
         figure.suptitle(title, fontsize=9, parse_math=False)
         image = io.BytesIO()  # so that a failure leaves no partial file
         figure.savefig(image, format=self._format, dpi=110, bbox_inches="tight")
-        Path(self.path).write_bytes(image.getvalue())
+        Path(long_path(self.path)).write_bytes(image.getvalue())
 
 
 def _draw_rows(figure: Any, result: Comparison) -> list[str]:

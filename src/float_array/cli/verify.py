@@ -4,7 +4,6 @@ Each `_check_*` function yields one line for each problem that it finds. It appe
 anything else that the user should know, such as what could not be checked.
 """
 
-import os
 from argparse import Namespace
 from collections.abc import Iterator
 from contextlib import suppress
@@ -28,6 +27,7 @@ from float_array.storage.registry import locate
 from float_array.storage.remote.huggingface import is_corrupt_in_hub_cache
 from float_array.storage.remote.obstore_client import without_secrets
 from float_array.storage.store import LATEST, Location, StoreWrapper
+from float_array.system import real_path
 from float_array.weights.weight_map import WeightMap
 
 
@@ -132,7 +132,7 @@ def _check_checkpoint(path: str, remarks: list[str]) -> Iterator[str]:
                 yield f"{state.path} is missing. It has the values that differ by rank."
         sources = [x for x in map(stored_source, weights.values()) if isinstance(x, FileTensor)]
         for cached in filter(is_corrupt_in_hub_cache, dict.fromkeys(x.file.path for x in sources)):
-            target = os.path.realpath(cached)
+            target = real_path(cached)
             yield f"{cached} differs from the file on the hub. Delete {target}, and load it again."
         if not (manifest or weights._provenance.unverified):
             remarks.append(

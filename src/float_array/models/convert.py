@@ -5,6 +5,7 @@ result. Nothing is written here.
 """
 
 import os
+import posixpath
 import re
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -28,6 +29,7 @@ from float_array.errors import FormatError, ShapeError
 from float_array.hf.config import differing_keys
 from float_array.hf.tokenizer import TOKENIZER_FILE, token_ids
 from float_array.storage.remote.obstore_client import without_secrets
+from float_array.storage.store import join_path
 from float_array.weights.description import format_skipped
 from float_array.weights.weight_map import WeightMap
 
@@ -102,7 +104,7 @@ def plan_conversion(
         counterparts = [x and {p.subdir: p for p in x.parts}.get(part.subdir) for x in models]
         target = destination
         if part.subdir:
-            target = target._replace(folder=os.path.join(destination.folder, part.subdir))
+            target = target._replace(folder=join_path(destination.folder, part.subdir))
         wanted = part.classify_files(part.entry)[0]
         files = part.copies(wanted, destination.folder)
         existing = ModelFolder.from_location(target.folder_location)
@@ -120,17 +122,17 @@ def plan_conversion(
             if state in part.files and len(maps) == 1 and not dtype and [*weights] == [*maps[0]]:
                 weights.metadata[RANKS_KEY] = state
                 files |= part.copies([state], destination.folder)
-                copied.add(os.path.join(part.subdir, state))
+                copied.add(posixpath.join(part.subdir, state))
         for other in filter(None, counterparts[1:]):
             _check_side_files(part, other)
         if existing is not None:
             stale, unrelated = _classify_old_files(existing, part, target.name, wanted)
             files |= dict.fromkeys(existing.paths(stale))
-            result.unrelated.extend(os.path.join(part.subdir, name) for name in unrelated)
+            result.unrelated.extend(posixpath.join(part.subdir, name) for name in unrelated)
         result.side_files.update(files)
     for model in filter(None, models):
         removed = {path for path, content in result.side_files.items() if content is None}
-        names = [x for x in _uncopied_files(model) if os.path.join(model.path, x) not in removed]
+        names = [x for x in _uncopied_files(model) if join_path(model.path, x) not in removed]
         warn_not_copied(model, [name for name in names if name not in copied])
     return result
 
@@ -160,7 +162,9 @@ def _load_source(source: ModelFolder | str) -> WeightMap:
         weights = load_from(source.location.child(source.entry or ""), mmap=False)
         config = source.json(filenames.CONFIG)
         with_description(weights, config, weights.description.adapter_config)
-        weights._provenance = weights._provenance._replace(label=printable(label.rstrip("/")))
+        weights._provenance = weights._provenance._replace(
+            label=printable(label.rstrip("/" + os.sep))
+        )
     if long := format_skipped(weights.description.long_metadata):
         warn(f"{printable(label)} has metadata that is too long to be copied: {long}.")
     return verified(weights)
@@ -179,7 +183,7 @@ def _check_complete(weights: WeightMap) -> WeightMap:
 
 def _uncopied_files(model: ModelFolder) -> list[str]:
     """Return the files of a model folder that a conversion does not copy."""
-    return [os.path.join(p.subdir, x) for p in model.parts for x in p.classify_files(p.entry)[1]]
+    return [posixpath.join(p.subdir, x) for p in model.parts for x in p.classify_files(p.entry)[1]]
 
 
 def _weights_name(part: ModelFolder, in_place: bool, dtype: DType | None) -> str:
@@ -207,12 +211,16 @@ def _classify_old_files(
     that will be copied. Returns the files that must be deleted because a library would still load
     them, and the files that remain although they do not belong to the new model.
     """
-    others = [f for f in existing.files if not part.entry or filenames.checkpoint_of(f) != name]
+    key = str.casefold if _ignores_case(existing) else str
+    written = {*map(key, wanted)}
+    others = [
+        f for f in existing.files if not part.entry or key(filenames.checkpoint_of(f)) != key(name)
+    ]
     if existing.is_same(part):
         old = part.entry and library_name(part.entry, variant=True)
         return [file for file in others if old and library_name(file, variant=True) == old], []
     stale = [file for file in others if library_name(file)]
-    extra = [file for file in existing.classify_files(None)[0] if file not in wanted]
+    extra = [file for file in existing.classify_files(None)[0] if key(file) not in written]
     has_tokenizer = any(map(TOKENIZER_FILE.fullmatch, wanted))
     for file in extra:
         if _CONFIGS.fullmatch(file) or (has_tokenizer and TOKENIZER_FILE.fullmatch(file)):
@@ -221,6 +229,12 @@ def _classify_old_files(
     subdirs = [x.subdir for x in existing.parts[1:]]
     extra += [f"{subdir}/" for subdir in subdirs if subdir.split("/")[0] not in part.folders]
     return stale, [file for file in extra if file not in stale]
+
+
+def _ignores_case(folder: ModelFolder) -> bool:
+    """Return whether names that differ only in case are the same file in `folder`."""
+    unlisted = {name.swapcase() for name in folder.files}.difference(folder.files)
+    return bool(unlisted) and folder.location.child(min(unlisted)).exists()
 
 
 def _check_side_files(first: ModelFolder, other: ModelFolder) -> None:

@@ -11,6 +11,7 @@ from queue import SimpleQueue
 from typing import Any, NamedTuple, TypeVar
 
 from float_array._runtime.cancel_scope import check_cancelled
+from float_array._runtime.cell import get_interruptibly
 from float_array._runtime.messages import call_with_tensor_note
 from float_array._runtime.parallel import parallel_for
 from float_array.base.dtypes import NDArray, Shape
@@ -289,7 +290,7 @@ def _for_each_block(
     def run(block: tuple[ScanItem, Region, bool]) -> None:
         item, region, is_large = block
         if is_large:
-            permits.get()
+            get_interruptibly(permits)
         try:
             visit(item, region)
         finally:

@@ -30,6 +30,7 @@ from float_array.sources.foreign.zero_copy import (
     remap_copy_on_write,
     view_as_dtype,
     why_unsafe_to_share,
+    without_write_protection,
 )
 from float_array.sources.materialize import values_of
 from float_array.sources.scan import scan_into
@@ -108,6 +109,7 @@ def _alias(source: Source, dtype: Any) -> Any:
         values = values_of(source)
         if address_of(values) != address_of(values_of(source)):
             raise _needs_copy("its values are copied for each read")
+    values = without_write_protection(values)
     if obstacle := why_unsafe_to_share(values):
         raise _needs_copy(obstacle)
     return _tensor_on(values, dtype)
@@ -137,7 +139,7 @@ def fill(pairs: Iterable[tuple[Leaf, Any]]) -> None:
 
 def _copy_gpu_to_gpu(pairs: list[tuple[GpuTensor, Any]]) -> None:
     """Copy CUDA tensors into others on the caller's current streams, and wait for the copies."""
-    start_time, devices = time.monotonic_ns(), {tensor.device for _, tensor in pairs}
+    start_time, devices = time.perf_counter_ns(), {tensor.device for _, tensor in pairs}
     for device in devices:
         check_not_capturing(device)
     for source, tensor in pairs:

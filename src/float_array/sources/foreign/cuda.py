@@ -33,6 +33,7 @@ from float_array.sources.foreign.torch_tensors import (
 from float_array.sources.foreign.zero_copy import memory_extent
 from float_array.sources.pending import run_device_wait
 from float_array.sources.scan import MAX_THREADS, read_all
+from float_array.system import CUDA_DRIVER
 
 _NON_BLOCKING = 1  # CU_STREAM_NON_BLOCKING: the stream does not wait for the default one
 _THREAD_LOCAL = 1  # CU_STREAM_CAPTURE_MODE_THREAD_LOCAL
@@ -40,7 +41,7 @@ _THREAD_LOCAL = 1  # CU_STREAM_CAPTURE_MODE_THREAD_LOCAL
 
 @cache
 def _library() -> Any:
-    return ctypes.CDLL("libcuda.so.1")
+    return ctypes.CDLL(CUDA_DRIVER)
 
 
 def _call(name: str, *arguments: Any) -> None:
@@ -147,12 +148,12 @@ def wait_for_event(event: Any, device: Any, *in_use: Any) -> None:
 
 
 def wait_for_device(device: Any, since: int) -> None:
-    """Block until all the work queued on `device` before the `monotonic_ns` time `since` is done.
+    """Block until the work queued on `device` before the `perf_counter_ns` time `since` is done.
 
     Returns at once if an earlier call has already waited for that work.
     """
     if _synchronized_at.get(device, 0) <= since:
-        now = time.monotonic_ns()
+        now = time.perf_counter_ns()
         torch.cuda.synchronize(device)
         _synchronized_at[device] = now
 
@@ -209,7 +210,7 @@ class GpuTensor(TensorSource):
         super().__init__(tensor)
         self.pending, self.frozen = copied, copied is not None
         self.hints = ReadHints(PINNED_BYTES // self.dtype.itemsize, device=str(tensor.device))
-        self._borrowed_at = time.monotonic_ns()
+        self._borrowed_at = time.perf_counter_ns()
 
     def with_tensor(self, tensor: Any) -> Source:
         view = GpuTensor(tensor, self.pending)
@@ -225,7 +226,7 @@ class GpuTensor(TensorSource):
     def wait_for_writers(self, since: int) -> None:
         """Block until the GPU has finished the queued work that may write to this tensor.
 
-        That is all work on the device from before the `monotonic_ns` time `since`, or from before
+        That is all work on the device from before the `perf_counter_ns` time `since`, or before
         the tensor was borrowed, because any stream may write to the tensor. A frozen tensor needs
         no wait.
         """
