@@ -1,10 +1,25 @@
 """Sample weights whose values identify their version."""
 
 import numpy as np
+import pytest
 
+import float_array as fa
+from tests.platforms import LINUX, linux_only
 from tests.support import PATIENCE, same_weights
 
 SIZE = 20_000
+
+in_memory = linux_only("a channel in memory")
+
+
+def marked(kinds):
+    """Return the kinds of channel as test parameters, of which "memory" runs only on Linux."""
+    return [pytest.param(x, marks=in_memory) if x == "memory" else x for x in kinds]
+
+
+def any_channel(folder):
+    """Return a channel in memory if the system has those, and otherwise one in `folder`."""
+    return fa.Channel(None if LINUX else folder)
 
 
 def weights_of(number):

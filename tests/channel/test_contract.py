@@ -13,7 +13,8 @@ import pytest
 
 import float_array as fa
 from float_array.channel import follower
-from tests.channel.samples import check, publish, weights_of
+from tests.channel.samples import check, marked, publish, weights_of
+from tests.platforms import posix_only
 from tests.storage.toys import LockingBucket, register
 from tests.support import PATIENCE, run_python, same_bits, same_weights, write_safetensors
 
@@ -27,7 +28,7 @@ KINDS = {
 }
 
 
-@pytest.fixture(params=KINDS)
+@pytest.fixture(params=marked(KINDS))
 def options(request, tmp_path, monkeypatch):
     register(LockingBucket(), monkeypatch)
     return KINDS[request.param](str(tmp_path / "run"))
@@ -268,7 +269,8 @@ def test_bad_arguments_are_refused_at_the_call(channel, options):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kind", ["memory", "deltas"])
+@pytest.mark.parametrize("kind", marked(["memory", "deltas"]))
+@posix_only("SIGALRM")
 def test_ctrl_c_a_signal_handler_and_the_exit_leave_whole_versions(kind, tmp_path):
     code = """
         import os, random, signal

@@ -13,6 +13,7 @@ import float_array as fa
 from float_array.cli.main import main
 from float_array.storage.local_commit import RenameCommitter
 from tests.channel.samples import check, check_newest, publish, weights_of
+from tests.platforms import WINDOWS, optional, posix_only
 from tests.storage.toys import Bucket, register
 from tests.support import PATIENCE, same_weights
 
@@ -28,7 +29,9 @@ def test_a_version_is_a_model_folder_and_a_new_publisher_continues_from_the_newe
 @pytest.mark.slow
 def test_transformers_opens_a_full_version_and_fails_on_a_delta(tmp_path):
     from safetensors import SafetensorError, safe_open
-    from transformers import GPT2Config, GPT2LMHeadModel
+
+    GPT2Config = optional("transformers").GPT2Config
+    GPT2LMHeadModel = optional("transformers").GPT2LMHeadModel
 
     config = GPT2Config(n_embd=16, n_layer=1, n_head=2, vocab_size=1000)
     model, channel = GPT2LMHeadModel(config), fa.Channel(tmp_path, deltas=True)
@@ -48,7 +51,9 @@ def test_a_follower_makes_no_folder_and_may_come_first(tmp_path, monkeypatch):
     follower = fa.Channel("run")
     assert follower.versions() == [] and not os.listdir()
     monkeypatch.chdir("/")
-    with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:
+    with ProcessPoolExecutor(
+        1, multiprocessing.get_context("spawn" if WINDOWS else "fork")
+    ) as pool:
         newest = pool.submit(check_newest, follower)
         publish(fa.Channel(tmp_path / "run"), 0)
         assert newest.result() == 0
@@ -74,7 +79,7 @@ def test_a_manifest_cannot_make_pruning_reach_outside_its_folder(tmp_path):
     (tmp_path / "mine").touch()
     path = tmp_path / "run/0/.channel.json"
     path.write_text(json.dumps(json.loads(path.read_text()) | {"files": {"../../mine": 0}}))
-    with pytest.raises(fa.FormatError, match=r"0/\.channel\.json is damaged"):
+    with pytest.raises(fa.FormatError, match=r"0.\.channel\.json is damaged"):
         channel.get()
     assert publish(fa.Channel(tmp_path / "run", keep=1), 1) == [1]
     assert (tmp_path / "mine").exists() and check(channel.get()) == 1
@@ -119,7 +124,7 @@ def test_a_channel_needs_no_locks_and_reads_eagerly_on_a_network_disk(tmp_path, 
     def refuse(*_):
         raise OSError(errno.ENOLCK, "No locks available")
 
-    monkeypatch.setattr("fcntl.flock", refuse)
+    monkeypatch.setattr("float_array.storage.local_locks.try_lock", refuse)
     monkeypatch.setattr(RenameCommitter, "loses_open_files", lambda _: True)
     channel = fa.Channel(tmp_path)
     publish(channel, 0, 1, 2)
@@ -164,6 +169,7 @@ def test_inspect_lists_the_versions_with_their_sizes_and_pins(tmp_path, capsys):
     assert (last["number"], last["base"], last["stored_bytes"], last["pin"]) == (2, 1, size, None)
 
 
+@posix_only("symlinks")
 def test_a_delta_version_converts_to_an_ordinary_model_folder(tmp_path):
     publish(fa.Channel(tmp_path / "run", deltas=True), 0, 1)
     (tmp_path / "run/1/config.json").write_text("{}")

@@ -6,13 +6,15 @@ import re
 import shutil
 import threading
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 import pytest
 
 import float_array as fa
 from float_array.cli.main import main
-from tests.channel.samples import check, publish, weights_of
+from tests.channel.samples import check, marked, publish, weights_of
+from tests.platforms import posix_only
 from tests.storage.toys import LockingBucket, register
 from tests.support import PATIENCE, same_weights
 
@@ -57,6 +59,7 @@ def test_a_run_that_records_no_keep_loses_nothing_until_it_is_given_one(tmp_path
     assert sorted(os.listdir(tmp_path)) == [".versions.json", "5"]
 
 
+@posix_only("symlinks")
 def test_pruning_removes_a_link_and_not_the_run_behind_it(tmp_path):
     publish(fa.Channel(tmp_path / "old"), 0)
     (tmp_path / "new").mkdir()
@@ -76,14 +79,14 @@ def test_pruning_reads_the_pins_of_a_run_that_was_started_again(tmp_path):
 
 @pytest.mark.parametrize("call", ["rename", "unlink"])
 def test_one_version_that_cannot_be_removed_does_not_stop_pruning(tmp_path, monkeypatch, call):
-    real = getattr(os, call)
-
-    def guarded(path, *more, **options):
-        if "/0/" in f"{path}/":
+    def guarded(real, path, *more, **options):
+        if "0" in Path(path).parts[: None if call == "rename" else -1]:
             raise PermissionError(13, "Permission denied", path)
         return real(path, *more, **options)
 
-    monkeypatch.setattr(os, call, guarded)
+    monkeypatch.setattr(os, "unlink", partial(guarded, os.unlink))
+    monkeypatch.setattr(os, "rename", partial(guarded, os.rename))
+    monkeypatch.setattr("float_array.storage.local_commit.rename", os.rename)
     publish(fa.Channel(tmp_path, keep=1), *range(5))
     assert sorted(path.parent.name for path in tmp_path.rglob("model.safetensors")) == ["0", "4"]
 
@@ -102,6 +105,7 @@ def test_a_damaged_manifest_keeps_its_base_and_hides_no_newer_pin(tmp_path):
     assert channel.get("best").number == 2
 
 
+@posix_only("symlinks")
 def test_a_version_behind_a_link_is_verified_and_a_broken_link_is_not_absent(tmp_path):
     publish(fa.Channel(run := tmp_path / "run"), 0, 1)
     (run / "1").rename(tmp_path / "archive")
@@ -292,14 +296,14 @@ def test_a_follower_continues_with_a_run_that_was_started_again(tmp_path):
     assert check(next(follower)) == 0
 
 
-@pytest.mark.parametrize("in_memory", [False, True])
-def test_close_raises_the_first_unread_failure_and_ends_followers(tmp_path, in_memory):
+@pytest.mark.parametrize("kind", marked(["folder", "memory"]))
+def test_close_raises_the_first_unread_failure_and_ends_followers(tmp_path, kind):
     def failing(error):
         array, writer = fa.promise(fa.Spec(2))
         writer.fail(error)
         return {"w": array}
 
-    channel = fa.Channel(None if in_memory else tmp_path)
+    channel = fa.Channel(None if kind == "memory" else tmp_path)
     thread = threading.Thread(target=list, args=[channel.follow()], daemon=True)
     thread.start()
     with pytest.raises(ZeroDivisionError), channel:

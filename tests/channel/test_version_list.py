@@ -55,11 +55,11 @@ def test_the_next_publish_repairs_the_list(tmp_path, fault):
 
 
 def test_a_list_that_cannot_be_written_stops_neither_a_publish_nor_pruning(tmp_path, caplog):
-    def rename(source, target, real=os.rename):
+    def rename(source, target, real=os.replace):
         if str(target).endswith(VERSION_LIST):
             raise OSError(errno.EACCES, "Permission denied")
         real(source, target)
 
-    with patch.object(os, "rename", rename):
+    with patch.multiple("float_array.storage.local_commit", rename=rename, replace_file=rename):
         assert publish(fa.Channel(tmp_path, keep=1), 0, 1) == [0, 1]
     assert os.listdir(tmp_path) == ["1"] and VERSION_LIST in caplog.text

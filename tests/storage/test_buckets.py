@@ -12,7 +12,6 @@ from itertools import combinations
 import numpy as np
 import pytest
 import safetensors.numpy
-import torch
 
 import float_array as fa
 from float_array.arrays.base import wrap
@@ -26,10 +25,12 @@ from float_array.storage.remote.errors import translate_error
 from float_array.storage.remote.file import Range, RemoteFile, coalesce
 from float_array.workers.lazy_pickle import LazyPickle
 from tests.checkpoints.samples import version
+from tests.platforms import optional
 from tests.storage.servers import KEY, SECRET
 from tests.support import PATIENCE, ROOT, run_python, same_weights
 
 pytestmark = pytest.mark.slow
+torch = optional("torch")
 
 TABLE = np.arange(12 << 18, dtype=np.float32).reshape(-1, 1024)  # 12 MiB: two ranges, two parts
 _PAUSE = timedelta(milliseconds=1)
@@ -561,7 +562,7 @@ def test_a_worker_that_outlives_a_failed_save_stops_and_leaves_nothing(
 
 
 def test_a_distributed_checkpoint_is_read_from_a_bucket(server, bucket, tmp_path):
-    import torch.distributed.checkpoint as dcp
+    dcp = optional("torch.distributed.checkpoint")
 
     weights = {f"w{i}": TABLE[64 * i : 64 * (i + 1)] for i in range(24)} | {"t": TABLE[:1500]}
     with pytest.warns(UserWarning, match="single process"):

@@ -8,8 +8,6 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 import safetensors.numpy
-import torch
-import torch.distributed.checkpoint
 
 import float_array as fa
 from float_array.cli.main import main
@@ -17,11 +15,14 @@ from float_array.formats import flat_writer
 from float_array.storage import local_locks
 from float_array.storage.remote import obstore_client as settings
 from tests.checkpoints.samples import version
+from tests.platforms import optional
 from tests.storage.servers import SECRET
 from tests.storage.test_buckets import FAST_RETRIES, TABLE, names, sent
 from tests.support import model_folder, run_python, same_weights
 
 pytestmark = pytest.mark.slow
+torch = optional("torch")
+dcp = optional("torch.distributed.checkpoint")
 
 QUICK = {"retry_config": {"backoff": FAST_RETRIES["retry_config"]["backoff"]}}
 
@@ -191,7 +192,7 @@ def test_a_command_that_reads_a_file_verifies_its_checksums(tmp_path, kind, caps
     tensors = {name: torch.ones(300_000) for name in "ab"}
     if kind == "dcp":
         with pytest.warns(UserWarning, match="single process"):
-            torch.distributed.checkpoint.save(tensors, checkpoint_id=tmp_path / kind)
+            dcp.save(tensors, checkpoint_id=tmp_path / kind)
     elif kind == "shards":
         fa.save(tensors, tmp_path / "shards/part.bin")
         index = '{"weight_map": {"a": "part.bin", "b": "part.bin"}}'

@@ -11,15 +11,16 @@ from urllib.parse import unquote, urlsplit
 import numpy as np
 import pytest
 import safetensors.numpy
-import torch
 
 import float_array as fa
 from tests.checkpoints.samples import version
 from tests.checkpoints.test_folders import UNET, files_in, fill
 from tests.models.adapters import by_hand, update
+from tests.platforms import optional
 from tests.support import model_folder, run_python, same_weights
 
 pytestmark = pytest.mark.slow
+torch = optional("torch")
 
 COMMITS = {"main": "a" * 40, "v1": "b" * 40}
 

@@ -4,6 +4,7 @@ Where the versions are stored is up to a `ChannelBackend`.
 """
 
 import os
+import re
 import threading
 import weakref
 from collections.abc import Callable, Mapping
@@ -48,6 +49,12 @@ if TYPE_CHECKING:
 
 _MAX_IN_FLIGHT = 2
 _MAX_FAILURES = 100  # how many unread failures are remembered for `close` to raise
+# A server's URL without its scheme: ":TOKEN@host", "user:TOKEN@host:port" or "10.0.0.1:7000".
+# Other text such as "run:2" may be meant as a folder, and one letter before a colon is a drive.
+_ADDRESS = re.compile(
+    r":[^/\\]+@[^/\\@]+(/.*)?"
+    r"|(\w{2,}:[^/\\]+@[^/\\@]+|localhost|[0-9]+(\.[0-9]+){3}|\[[0-9a-f:]+\]):[0-9]{1,5}(/.*)?"
+)
 
 
 class Channel:
@@ -72,7 +79,8 @@ class Channel:
 
     Raises:
         ValueError: `keep` is less than 1, or `deltas`, `max_shard_size` or `storage_options` is
-            given without a `place`, or a publisher's setting is given with an `http(s)://` URL.
+            given without a `place`, or a publisher's setting is given with an `http(s)://` URL,
+            or `place` is a server's address without its scheme.
         FormatError: The store of `place` cannot hold a channel, as the Hugging Face Hub cannot.
         NotADirectoryError: `place` is a file.
     """
@@ -96,6 +104,11 @@ class Channel:
                 )
             module = import_lazily("float_array.channel.http.backend")
             self._open(module.HttpBackend(place, storage_options or {}))
+        elif isinstance(place, str) and _ADDRESS.fullmatch(place) and not os.path.isdir(place):
+            raise ValueError(  # without the text, which may contain a token
+                "The channel's location looks like the address of a server. Put http:// or "
+                'https:// before it. For a folder of that name, start the path with "./".'
+            )
         elif place is not None:
             self._open(StoreBackend(place, keep, deltas, max_shard_size, storage_options))
         elif deltas or max_shard_size is not None or storage_options is not None:

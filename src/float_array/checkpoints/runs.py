@@ -9,6 +9,7 @@ import os
 import re
 from collections.abc import Hashable, Iterator
 from contextlib import suppress
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import xxhash
@@ -22,8 +23,19 @@ from float_array.formats.delta import DELTA, missing_file_error
 from float_array.formats.validation import MAX_HEADER_BYTES, corrupt, is_count, truncated
 from float_array.storage.checksums import Checksums
 from float_array.storage.file import RandomAccessFile
+from float_array.storage.local_commit import latest_target
+from float_array.storage.local_store import LocalStore
 from float_array.storage.manifest_commit import PLACEHOLDER
-from float_array.storage.store import LATEST, MANIFEST, Location, Store, StoreWrapper, is_relative
+from float_array.storage.store import (
+    LATEST,
+    MANIFEST,
+    Location,
+    Store,
+    StoreWrapper,
+    is_relative,
+    join_path,
+)
+from float_array.system import long_path
 
 _LEGACY_FIELDS = 5  # a manifest from float-array 0.2.0 has only this many fields
 _NUMBER = re.compile(r"0|[1-9][0-9]{0,18}")
@@ -109,7 +121,9 @@ def read_manifest(folder: Location) -> Manifest | None:
 
 
 def _is_broken_link(path: str) -> bool:
-    return os.path.islink(path) and not os.path.exists(path)
+    if "://" in path:
+        return False
+    return os.path.islink(path := long_path(path)) and not os.path.exists(path)
 
 
 def checksums_of(folder: Location, manifest: Manifest, name: str) -> Checksums | None:
@@ -145,10 +159,10 @@ class CheckedStore(StoreWrapper):
 
     def __init__(self, store: Store, folder: str, manifest: Manifest) -> None:
         super().__init__(store)
-        self.folder, self.manifest = os.path.join(folder, ""), manifest
+        self.folder, self.manifest = join_path(folder, ""), manifest
 
     def open(self, path: str, mmap: bool | None) -> RandomAccessFile:
-        name = path.removeprefix(self.folder)
+        name = _with_slashes(path).removeprefix(_with_slashes(self.folder))
         if name not in self.manifest.checksums:
             return self.inner.open(path, mmap)
         try:
@@ -159,6 +173,11 @@ class CheckedStore(StoreWrapper):
         folder = Location(self.inner, self.folder)
         file.unwrap(0)[0].use_checksums(checksums_of(folder, self.manifest, name))
         return file
+
+
+def _with_slashes(path: str) -> str:
+    """Return a path with the separator of a manifest's names. Windows accepts either separator."""
+    return path.replace(os.sep, "/")
 
 
 def with_checksums(location: Location) -> Location:
@@ -172,11 +191,11 @@ def with_checksums(location: Location) -> Location:
     if isinstance(store, CheckedStore):
         return location
     if store.seems_folder(path) or (os.path.basename(path).isdigit() and _is_broken_link(path)):
-        path = folder = path.rstrip("/")
+        path = folder = path.rstrip("/" + os.sep)
         names = [folder, store.real(folder)]
     else:
         names = [folder := os.path.dirname(path), real := os.path.dirname(store.real(path))]
-        if _NUMBER.fullmatch(os.path.basename(real)) and os.path.islink(path):
+        if _NUMBER.fullmatch(os.path.basename(real)) and store.link_target(path):
             folder, path = real, store.real(path)
     if not any(_NUMBER.fullmatch(os.path.basename(name)) for name in names):
         return location
@@ -186,7 +205,7 @@ def with_checksums(location: Location) -> Location:
     try:
         manifest = read_manifest(Location(store, folder))
     except PermissionError:  # S3 also says this of a missing key, if listing is not allowed
-        if store.cached_listing(folder).version(os.path.join(folder, MANIFEST)) is not None:
+        if store.cached_listing(folder).version(join_path(folder, MANIFEST)) is not None:
             raise
         return location
     if manifest is None or not manifest.checksums:
@@ -200,7 +219,7 @@ def entry_of(location: Location) -> str | None:
     `location` must come from `with_checksums`. Returns None if it is not such a folder.
     """
     store, path = location
-    if isinstance(store, CheckedStore) and os.path.join(path, "") == store.folder:
+    if isinstance(store, CheckedStore) and join_path(path, "") == store.folder:
         return store.manifest.entry or store.manifest.delta
     return None
 
@@ -325,8 +344,9 @@ class Run:
                 raise unknown_pin_error(pin, sorted(pins.keys() - {pin}))
 
     def linked(self) -> int | None:
-        """Return the number that the run's symlink `latest` points to, or None if it has none."""
-        target = self.location.store.link_target(self.location.child(LATEST).path) or ""
+        """Return the number that the run's `latest` points to, or None if it has none."""
+        store, path = self.location
+        target = (isinstance(store, LocalStore) and latest_target(store, path)) or ""
         return int(target) if _NUMBER.fullmatch(target) else None
 
     def published_files(self, folder: Location) -> list[str]:
@@ -354,20 +374,35 @@ def version_in_run(location: Location) -> Location | None:
 
     Return None if the path names no run. Call this only for a path that is not itself a checkpoint.
     """
-    store, path = location.store, location.path.rstrip("/")
+    store, path = location.store, location.path.rstrip("/" + os.sep)
     if not store.holds_runs:
         return None if store.can_list else listed_version(location)
     with suppress(PermissionError):
         if newest := Run(location).newest():
             return location.child(str(newest.number))
+    if (latest := _behind_latest(location)) is not None:
+        return latest
     folder, name = os.path.split(path)
     if "@" not in name[1:] or location.exists() or store.names(path) is not None:
         return None
     for at in re.finditer("(?<=.)@", name):  # a run's name and a pin may both contain "@"
-        run = Run(Location(store, os.path.join(folder, name[: at.start()])))
+        run = Run(Location(store, join_path(folder, name[: at.start()])))
         if run.newest() is not None:
             return run.folder(_number_for(run, name[at.end() :]))
     return None
+
+
+def _behind_latest(location: Location) -> Location | None:
+    """Resolve `run/latest`, or a file in it, in a run that has no symlink of that name."""
+    store, parts = location.store, Path(location.path).parts
+    if not isinstance(store, LocalStore) or LATEST not in parts:
+        return None
+    at = len(parts) - 1 - parts[::-1].index(LATEST)
+    run = str(Path(*parts[:at]))
+    if os.path.lexists(long_path(os.path.join(run, LATEST))):
+        return None
+    target = latest_target(store, run)
+    return None if target is None else Location(store, os.path.join(run, target, *parts[at + 1 :]))
 
 
 def _number_for(run: Run, wanted: str) -> int:

@@ -1,5 +1,10 @@
-"""Commits and removes the versions of a channel in a local folder, by renaming."""
+"""Commits and removes the versions of a channel in a local folder, by renaming.
 
+Windows and SMB shares deny the rename of a folder while a file in it is open, but they allow the
+rename of that file. Where a folder's rename is denied, its files are therefore moved one by one.
+"""
+
+import errno
 import os
 import re
 import shutil
@@ -21,16 +26,32 @@ from float_array.storage.store import (
     Store,
     conflict_message,
     folder_taken_error,
+    join_path,
 )
 from float_array.storage.writable import CopyWriter, FileWriter
-from float_array.system import is_network_disk, sync_file, sync_folder
+from float_array.system import (
+    CAN_SWITCH_SYMLINKS,
+    is_network_disk,
+    rename,
+    replace_file,
+    sync_file,
+    sync_folder,
+    tidy_folder,
+)
 
 # The hidden folders of a channel. "coming" is a version that is being written, and its number is
 # the lowest whose commit makes it obsolete. "trash" holds the versions that one writer is removing.
-# "going" is a single version that is being deleted, as float-array 0.2.0 names it.
-_HIDDEN = re.compile(r"\.float-array-([0-9]+)-[0-9a-f]{8}\.(coming|going|trash)")
+# "going" is a single version that is being deleted, as float-array 0.2.0 names it. "gone" is not a
+# folder, but a file of a removed version that could not be deleted while it was in use.
+_HIDDEN = re.compile(r"\.float-array-([0-9]+)-[0-9a-f]{8}\.(coming|going|trash|gone)")
 # A copy of a removed version, which the symlink `latest` points to until there is a new version.
 _DETACHED = re.compile(r"\.float-array-[0-9]+-[0-9a-f]{8}\.detached")
+# The text file that holds the target of `latest`, on a system that cannot switch a symlink.
+_LATEST_FILE = ".latest"
+
+# In a trash folder, "12.split" holds the manifest of a version whose other files are still in "12".
+_SPLIT = ".split"
+_STOPPED = "stopped"  # in a trash folder that could not be renamed, this tells its writer to stop
 
 
 class RenameCommitter:
@@ -66,14 +87,14 @@ class RenameCommitter:
                 os.mkdir(staging)
                 for name, content in files.contents.items():
                     _write_new(staging, name, b"" if name in files.delegated else content)
-                files.write_delegated({x: os.path.join(staging, x) for x in files.delegated})
+                files.write_delegated({x: join_path(staging, x) for x in files.delegated})
                 _write_new(staging, MANIFEST, files.manifest())
                 for folder, _, _ in os.walk(staging):
                     sync_folder(folder)
                 self._revoke(-1)
                 version.check()  # the rename alone would also accept a number that was pruned
                 check_cancelled()
-                os.rename(staging, final)
+                _rename_to_free_name(staging, final)
         except OSError as error:
             was_revoked = isinstance(error, FileNotFoundError) and not os.path.lexists(staging)
             shutil.rmtree(staging, ignore_errors=True)
@@ -95,8 +116,9 @@ class RenameCommitter:
         os.mkdir(trash := self._hidden(0, "trash"))
 
         def remove(number: int) -> None:
+            _check_not_stopped(trash)
             try:
-                os.rename(os.path.join(self._root, str(number)), os.path.join(trash, str(number)))
+                self._move_to_trash(number, trash)
             except FileNotFoundError:
                 if not os.path.isdir(trash):
                     raise TimeoutError(conflict_message(self._root)) from None
@@ -105,20 +127,37 @@ class RenameCommitter:
         def replace_manifest(number: int, content: bytes) -> None:
             folder = os.path.join(self._root, str(number))
             try:
-                if not os.path.islink(folder):
-                    written = _write_new(trash, MANIFEST, content)
-                    os.rename(written, os.path.join(folder, MANIFEST))
+                if self._store.link_target(folder) is None:
+                    _replace(trash, os.path.join(folder, MANIFEST), content)
                     sync_folder(folder)
             except FileNotFoundError:
                 raise TimeoutError(conflict_message(self._root)) from None
 
         try:
+            tidy_folder(self._root)
             newest = self._run.newest_number()
             self._revoke(1 << 64 if is_rollback else newest, trash)
             files = _RunFiles(self._store, self._root, trash, self._run)
             yield Removal(remove, replace_manifest, files.update, files)
         finally:
             self._empty_trash(trash)
+
+    def _move_to_trash(self, number: int, trash: str) -> None:
+        """Hide a version from readers with one rename, of its folder or else of its manifest."""
+        folder, target = os.path.join(self._root, str(number)), os.path.join(trash, str(number))
+        try:
+            os.rename(folder, target)
+        except PermissionError as error:
+            if not _may_be_in_use(error) or self._store.link_target(folder) is not None:
+                raise
+            if not self._run.published_files(Location(self._store, folder)):
+                raise
+            tidy_folder(folder)
+            Path(split := target + _SPLIT).mkdir(exist_ok=True)
+            _check_not_stopped(trash)
+            rename(os.path.join(folder, MANIFEST), os.path.join(split, MANIFEST))
+            sync_folder(split)
+            sync_folder(folder)
 
     def _revoke(self, newest: int, own_trash: str = "") -> None:
         """Make other writers of this channel fail, by renaming and deleting their hidden folders.
@@ -131,7 +170,12 @@ class RenameCommitter:
             if path == own_trash or (kind == "coming" and number > newest):
                 continue
             try:
-                os.rename(path, path := self._hidden(number, kind))
+                if kind == "gone":
+                    os.unlink(path)
+                    continue
+                # A publish that is denied this has a file open, so its own check is still to come.
+                take = self._take_trash if kind == "trash" else os.rename
+                take(path, path := self._hidden(number, kind))
             except (FileNotFoundError, PermissionError):
                 continue
             if kind == "coming":
@@ -141,16 +185,100 @@ class RenameCommitter:
             else:
                 self._empty_trash(path)
 
+    def _take_trash(self, trash: str, target: str) -> None:
+        """Rename another writer's trash folder. If a file in it is open, tell the writer to stop.
+
+        A writer looks for that request after it has closed its files, and before each change.
+        """
+        try:
+            os.rename(trash, target)
+        except PermissionError as error:
+            if not _may_be_in_use(error):
+                raise
+            Path(trash, _STOPPED).mkdir(exist_ok=True)
+            for entry in [*os.scandir(trash)]:
+                if entry.is_file(follow_symlinks=False):
+                    with suppress(FileNotFoundError):
+                        self._discard(entry.path)
+            os.rename(trash, target)
+
+    def _discard(self, path: str) -> None:
+        """Move a file that may be in use out of its folder, and delete it now or later."""
+        os.rename(path, gone := self._hidden(0, "gone"))
+        with suppress(OSError):
+            os.unlink(gone)
+
+    def _unlink(self, path: str) -> None:
+        """Delete a file, and free its name at once even if the file is in use."""
+        try:
+            os.unlink(path)
+        except PermissionError as error:
+            if not _may_be_in_use(error):
+                raise
+        if os.path.lexists(path):
+            self._discard(path)
+
     def _empty_trash(self, trash: str) -> None:
         with suppress(OSError):
             for entry in [*os.scandir(trash)]:
                 if entry.name.isdecimal():
                     self._delete(entry.path, int(entry.name))
+                elif entry.name.endswith(_SPLIT):
+                    self._delete_split(entry.path, int(entry.name.removesuffix(_SPLIT)))
                 elif entry.is_dir(follow_symlinks=False):  # a copy that `_RunFiles` made
                     shutil.rmtree(entry.path, ignore_errors=True)
                 else:
-                    os.unlink(entry.path)
+                    self._unlink(entry.path)
             os.rmdir(trash)
+
+    def _delete_split(self, split: str, number: int) -> None:
+        """Delete the files of a version whose manifest alone was moved, to the folder `split`.
+
+        If another program prevents that, the manifest remains, and the next writer tries again.
+        """
+        folder, trash = os.path.join(self._root, str(number)), os.path.dirname(split)
+        is_reused = number > self._run.newest_number()
+        move = rename if is_reused else os.rename  # only a rollback needs the name at once
+
+        def discard(path: str) -> None:  # through `trash`, so that another writer can stop this
+            move(path, moved := os.path.join(trash, os.urandom(8).hex()))
+            self._discard(moved)
+
+        try:
+            # No new version can take the folder's name until the last of these files is gone.
+            names = self._run.published_files(Location(self._store, split))
+            names = [x for x in names[:-1] if os.path.lexists(join_path(folder, x))]
+            if os.path.lexists(os.path.join(split, MANIFEST)) and self._is_unpublished(folder):
+                # Shards go before their index and config, so that no reader takes a part for all.
+                names.sort(key=lambda x: not self._run.is_unique_name(x))
+                for name in names:
+                    self._remove_inside(folder, name, discard)
+                with suppress(OSError):
+                    os.rmdir(folder)
+                if is_reused and self._is_unpublished(folder) and os.listdir(folder):
+                    move(folder, others := split.removesuffix(_SPLIT))
+                    self._delete(others, number)
+            with suppress(FileNotFoundError):
+                self._unlink(os.path.join(split, MANIFEST))
+            os.rmdir(split)
+        except PermissionError as error:
+            if is_reused:
+                text = "Version %d of %s is in use, so its number is not free yet: %s"
+                log.warning(text, number, printable(self._root), error)
+
+    def _is_unpublished(self, folder: str) -> bool:
+        names = self._store.names(folder)
+        return names is not None and MANIFEST not in names
+
+    def _remove_inside(self, folder: str, name: str, remove: Callable[[str], None]) -> None:
+        """Remove a file and the subfolders that this empties, but never through a link."""
+        parents = [Path(folder, parent) for parent in Path(name).parents[:-1]]
+        if all(self._store.link_target(str(parent)) is None for parent in parents):
+            with suppress(FileNotFoundError):
+                remove(join_path(folder, name))
+            with suppress(OSError):
+                for parent in parents:
+                    parent.rmdir()
 
     def _delete(self, path: str, number: int) -> None:
         """Delete the files that a channel wrote in the folder of a pruned or rolled-back version.
@@ -158,11 +286,12 @@ class RenameCommitter:
         The folder has been moved to the hidden `path`. If a user's files remain, it is moved back.
         """
         try:
-            if os.path.islink(path):  # the target of the link belongs to another run
+            if self._store.link_target(path) is not None:  # its target belongs to another run
                 os.unlink(path)
                 return
+            tidy_folder(path)
             for name in self._run.published_files(Location(self._store, path)):
-                _unlink_inside(path, name)
+                self._remove_inside(path, name, self._unlink)
             if not (others := os.listdir(path)):
                 os.rmdir(path)
             elif not all(x.startswith(".nfs") for x in others):  # NFS deletes these by itself
@@ -170,7 +299,7 @@ class RenameCommitter:
                 if number > self._run.newest_number():  # the number will be used again
                     name += f".rolled-back-{os.urandom(4).hex()}"
                     log.warning("Other files of version %d are now in %s.", number, name)
-                os.rename(path, os.path.join(self._root, name))
+                rename(path, os.path.join(self._root, name))
         except FileNotFoundError:  # another writer is deleting it
             pass
         except OSError as error:
@@ -178,11 +307,55 @@ class RenameCommitter:
             log.warning("Version %d of %s was not deleted: %s", number, root, error)
 
 
+def _may_be_in_use(error: PermissionError) -> bool:
+    """Return whether an open file can be the cause. A sticky or immutable folder gives EPERM."""
+    return error.errno == errno.EACCES
+
+
+def _check_not_stopped(trash: str) -> None:
+    if os.path.lexists(os.path.join(trash, _STOPPED)):
+        raise TimeoutError(conflict_message(os.path.dirname(trash)))
+
+
+def _rename_to_free_name(folder: str, target: str) -> None:
+    """Rename a folder. Of all that may be at `target`, replace only an empty folder."""
+    with suppress(FileNotFoundError):  # Windows would replace a file, but not an empty folder
+        if os.path.islink(target) or os.listdir(target):
+            raise FileExistsError(errno.EEXIST, os.strerror(errno.EEXIST), target)
+        os.rmdir(target)
+    rename(folder, target)
+
+
+def _replace(trash: str, path: str, content: bytes) -> None:
+    """Atomically replace a small file, unless another writer has stopped the owner of `trash`."""
+    written = _write_new(trash, os.path.basename(path), content)
+    _check_not_stopped(trash)
+    try:
+        rename(written, path)  # unlike `replace_file`, this is one step for other programs too
+    except PermissionError:
+        replace_file(written, path)
+
+
+def latest_target(store: Store, root: str) -> str | None:
+    """Return the name of the folder that `latest` means in a channel's local folder, if any."""
+    if (target := store.link_target(os.path.join(root, LATEST))) is not None:
+        return target
+    try:
+        target = store.open(os.path.join(root, _LATEST_FILE), False).head(100).decode()
+    except (OSError, ValueError):
+        return None
+    return target if _is_own_target(target) else None
+
+
+def _is_own_target(target: str) -> bool:
+    return target.isdecimal() or bool(_DETACHED.fullmatch(target))
+
+
 def may_replace_latest(store: Store, root: str) -> bool:
     """Return whether the name `latest` in a channel's folder is unused, or links to a version."""
     if (target := store.link_target(path := os.path.join(root, LATEST))) is None:
         return not os.path.lexists(path)
-    return target.isdecimal() or bool(_DETACHED.fullmatch(target))
+    return _is_own_target(target)
 
 
 class _RunFiles:
@@ -200,17 +373,18 @@ class _RunFiles:
         try:
             yield
         except FileNotFoundError:
+            _check_not_stopped(self._trash)
             if os.path.isdir(self._trash):
                 raise
             raise TimeoutError(conflict_message(self._root)) from None
 
     def update(self, name: str, update: Callable[[bytes | None], bytes]) -> None:
-        final, old = Path(self._root, name), None
+        final, old = Location(self._store, self._root).child(name), None
         with suppress(FileNotFoundError):
-            old = final.read_bytes()
+            old = final.read()
         if (content := update(old)) != old:
             with self._detecting_conflicts():
-                os.rename(_write_new(self._trash, name, content), final)
+                _replace(self._trash, final.path, content)
 
     def point_latest_to(self, number: int) -> None:
         self._point_latest_to(str(number))
@@ -223,34 +397,52 @@ class _RunFiles:
         return self._copy(number, f"{number}.replaced-{os.urandom(4).hex()}")
 
     def _point_latest_to(self, target: str) -> None:
-        final, staged = os.path.join(self._root, LATEST), os.path.join(self._trash, LATEST)
+        store, root = self._store, self._root
         with self._detecting_conflicts():
-            if self._store.link_target(final) != target and may_replace_latest(
-                self._store, self._root
-            ):
-                os.symlink(target, staged)
-                os.rename(staged, final)
-                sync_folder(self._root)  # before the link's old target is removed
-            for name in filter(_DETACHED.fullmatch, os.listdir(self._root)):
+            if latest_target(store, root) != target and may_replace_latest(store, root):
+                self._switch_latest(target)
+                sync_folder(root)  # before the link's old target is removed
+            for name in filter(_DETACHED.fullmatch, os.listdir(root)):
                 if name != target:
-                    os.rename(os.path.join(self._root, name), os.path.join(self._trash, name))
+                    _check_not_stopped(self._trash)
+                    with suppress(PermissionError):  # it is in use, and the next call tries again
+                        os.rename(os.path.join(root, name), os.path.join(self._trash, name))
 
-    def _copy(self, number: int, name: str) -> str:
+    def _switch_latest(self, target: str) -> None:
+        """Write the symlink or the file for `latest`, and remove one that another system wrote."""
+        link, file = os.path.join(self._root, LATEST), os.path.join(self._root, _LATEST_FILE)
+        staged = os.path.join(self._trash, LATEST)
+        if CAN_SWITCH_SYMLINKS:
+            os.symlink(target, staged)
+            _check_not_stopped(self._trash)
+            os.rename(staged, link)
+        else:
+            _replace(self._trash, file, target.encode())
+        if os.path.lexists(other := file if CAN_SWITCH_SYMLINKS else link):
+            rename(other, staged)
+
+    def _copy(self, number: int, name: str, may_link: bool = True) -> str:
         """Copy a version to the new folder `name`, with hard links if the file system has them."""
-        source, staging = (
-            Location(self._store, self._root).child(str(number)),
-            Path(self._trash, name),
-        )
+        source = Location(self._store, self._root).child(str(number))
+        staging = Path(self._trash, f"{os.urandom(4).hex()}.copy")
         with self._detecting_conflicts():
             staging.mkdir()
             for file in self._run.published_files(source):
-                try:
-                    os.link(source.child(file).path, _make_parents(str(staging), file))
-                except OSError:
+                path = _make_parents(str(staging), file)
+                if may_link:
+                    with suppress(OSError):
+                        os.link(source.child(file).path, path)
+                if not os.path.lexists(path):
                     _write_new(str(staging), file, CopyWriter(source.child(file).open()))
             for folder, _, _ in os.walk(staging):
                 sync_folder(folder)
-            os.rename(staging, os.path.join(self._root, name))
+            _check_not_stopped(self._trash)
+            try:
+                rename(staging, os.path.join(self._root, name))
+            except PermissionError as error:
+                if not (may_link and _may_be_in_use(error)):
+                    raise
+                return self._copy(number, name, may_link=False)  # a linked file is open elsewhere
         sync_folder(self._root)
         return name
 
@@ -259,7 +451,7 @@ def _make_parents(staging: str, name: str) -> str:
     """Create the subfolders of `staging` that the file `name` needs, and return the file's path."""
     for folder in reversed(Path(name).parents[:-1]):
         Path(staging, folder).mkdir(exist_ok=True)
-    return os.path.join(staging, name)
+    return join_path(staging, name)
 
 
 def _write_new(staging: str, name: str, content: bytes | FileWriter) -> str:
@@ -273,14 +465,3 @@ def _write_new(staging: str, name: str, content: bytes | FileWriter) -> str:
         writer.fill(file.fd, lambda _: check_cancelled())
         sync_file(file.fd)
     return path
-
-
-def _unlink_inside(folder: str, name: str) -> None:
-    """Delete a file and the subfolders that this empties, but never through a symlink."""
-    parents = [Path(folder, parent) for parent in Path(name).parents[:-1]]
-    if not any(parent.is_symlink() for parent in parents):
-        with suppress(FileNotFoundError):
-            os.unlink(os.path.join(folder, name))
-        with suppress(OSError):
-            for parent in parents:
-                parent.rmdir()

@@ -28,7 +28,15 @@ from tests.channel.http.servers import (
     retrying,
     static,
 )
-from tests.channel.samples import check, check_newest, publish, weights_of
+from tests.channel.samples import (
+    any_channel,
+    check,
+    check_newest,
+    in_memory,
+    marked,
+    publish,
+    weights_of,
+)
 from tests.storage.toys import LockingBucket, register
 from tests.support import (
     PATIENCE,
@@ -51,7 +59,7 @@ KINDS = {
 IN_FOLDERS = ["shards", "deltas", "no ranges"]
 
 
-@pytest.fixture(params=KINDS)
+@pytest.fixture(params=marked(KINDS))
 def pair(request, tmp_path, monkeypatch):
     """A publisher's channel that keeps three versions, and a channel that follows it by its URL."""
     register(LockingBucket(), monkeypatch)
@@ -64,8 +72,8 @@ def pair(request, tmp_path, monkeypatch):
 
 
 @pytest.fixture
-def served():
-    with fa.Channel() as channel, channel.serve() as server:
+def served(tmp_path):
+    with any_channel(tmp_path / "run") as channel, channel.serve() as server:
         yield channel, server
 
 
@@ -99,7 +107,7 @@ def test_follow_skips_to_the_newest_version_and_notices_a_rollback(pair):
     same_weights(weights, weights_of(30))
 
 
-@pytest.mark.parametrize("pair", ["memory", "deltas", "no ranges"], indirect=True)
+@pytest.mark.parametrize("pair", marked(["memory", "deltas", "no ranges"]), indirect=True)
 def test_a_waiting_follower_gets_each_version_without_blocking_its_event_loop(pair):
     channel, remote = pair
 
@@ -292,8 +300,12 @@ def test_a_version_that_a_static_server_loses_during_the_download_is_skipped(tmp
             fa.Channel(server.url).get(pending=True).weights.wait()
 
 
-def test_a_follower_waits_for_a_server_and_notices_that_the_run_started_again():
-    with fa.Channel() as first, first.serve() as server, ThreadPoolExecutor(1) as thread:
+def test_a_follower_waits_for_a_server_and_notices_that_the_run_started_again(tmp_path):
+    with (
+        any_channel(tmp_path / "run") as first,
+        first.serve() as server,
+        ThreadPoolExecutor(1) as thread,
+    ):
         publish(first, 0, 1)
         versions = fa.Channel(server.url).follow(timeout=PATIENCE)
         assert check(next(versions)) == 1
@@ -303,7 +315,10 @@ def test_a_follower_waits_for_a_server_and_notices_that_the_run_started_again():
         with pytest.raises(TimeoutError, match=r"was received within .* refused") as raised:
             fa.Channel(server.url).get(timeout=0.02)
         assert token not in str(raised.value)
-        with fa.Channel() as second, second.serve(port=server.port, token=token):
+        with (
+            any_channel(tmp_path / "second") as second,
+            second.serve(port=server.port, token=token),
+        ):
             publish(second, 0)
             assert check(waiting.result()) == 0
 
@@ -362,7 +377,7 @@ def test_cancelling_pending_weights_ends_a_stalled_download(served):
 
 
 @pytest.mark.slow
-def test_a_closing_server_first_waits_for_an_unfinished_publish(monkeypatch):
+def test_a_closing_server_first_waits_for_an_unfinished_publish(monkeypatch, tmp_path):
     monkeypatch.setattr(app, "_QUIET_SECONDS", 0.5)
     closing, drain = threading.Event(), app.App._drain
     monkeypatch.setattr(app.App, "_drain", lambda self: closing.set() or drain(self))
@@ -372,7 +387,11 @@ def test_a_closing_server_first_waits_for_an_unfinished_publish(monkeypatch):
         time.sleep(0.2)  # longer than a server with nothing to wait for takes to stop
         return np.ones(3, np.float32)
 
-    with ThreadPoolExecutor() as pool, fa.Channel() as channel, channel.serve() as server:
+    with (
+        ThreadPoolExecutor() as pool,
+        any_channel(tmp_path / "run") as channel,
+        channel.serve() as server,
+    ):
         last = pool.submit(fa.Channel(server.url, storage_options=retrying(1)).get)
         eventually(server._app.descriptors)
         channel.publish({"w": fa.submit(slow_values, returns=fa.Spec(3, "float32"))})
@@ -403,6 +422,7 @@ def test_cancelled_steps_do_not_start_the_download_again(served):
         assert relay.count < 6.5 * MIB
 
 
+@in_memory
 def test_follow_ends_after_the_last_version_when_a_channel_in_memory_is_closed(served):
     channel, server = served
     versions = fa.Channel(server.url).follow(timeout=PATIENCE)

@@ -19,11 +19,11 @@ import safetensors.numpy
 import float_array as fa
 from float_array.channel.http import app
 from tests.channel.http.servers import MIB, ask, large, requesting, retrying
-from tests.channel.samples import check, publish, weights_of
+from tests.channel.samples import any_channel, check, marked, publish, weights_of
 from tests.support import PATIENCE, eventually, run_python, same_weights
 
 
-@pytest.fixture(params=["memory", "folder"])
+@pytest.fixture(params=marked(["memory", "folder"]))
 def served(request, tmp_path):
     channel = fa.Channel(tmp_path / "run" if request.param == "folder" else None)
     publish(channel, 0, pin="best")
@@ -123,8 +123,8 @@ def test_only_the_published_bytes_of_a_run_are_served(tmp_path):
         assert fa.Channel(server.url).versions() == [0, 1]
 
 
-def test_a_dtype_that_safetensors_lacks_is_an_error_for_the_follower_alone():
-    with fa.Channel() as channel, channel.serve() as server:
+def test_a_dtype_that_safetensors_lacks_is_an_error_for_the_follower_alone(tmp_path):
+    with any_channel(tmp_path / "run") as channel, channel.serve() as server:
         versions = fa.Channel(server.url).follow(timeout=PATIENCE)
         channel.publish({"z": np.ones(2, np.complex128)}).result()
         with pytest.raises(fa.FormatError, match='"z" has dtype complex128'):
@@ -134,9 +134,9 @@ def test_a_dtype_that_safetensors_lacks_is_an_error_for_the_follower_alone():
 
 
 @pytest.mark.parametrize("token", ["p@ss:w/o?r#d %41+\\ 秘密\n", "x" * 1024], ids=["odd", "long"])
-def test_any_token_works_and_shows_in_no_repr_error_or_log(token, caplog):
+def test_any_token_works_and_shows_in_no_repr_error_or_log(token, caplog, tmp_path):
     caplog.set_level(logging.DEBUG)
-    with fa.Channel() as channel, channel.serve(token=token) as server:
+    with any_channel(tmp_path / "run") as channel, channel.serve(token=token) as server:
         publish(channel, 0)
         remote, encoded = fa.Channel(server.url), server.url.split(":")[2].split("@")[0]
         check(version := remote.get())
@@ -164,12 +164,12 @@ def test_bad_arguments_are_refused_and_leave_no_server(served):
         pickle.dumps(server)
 
 
-def test_a_server_listens_on_ipv6():
+def test_a_server_listens_on_ipv6(tmp_path):
     try:
         socket.create_server(("::1", 0), family=socket.AF_INET6).close()
     except OSError:
         pytest.skip("needs IPv6")
-    with fa.Channel() as channel, channel.serve("::1") as server:
+    with any_channel(tmp_path / "run") as channel, channel.serve("::1") as server:
         publish(channel, 0)
         assert "@[::1]:" in server.url and check(fa.Channel(server.url).get()) == 0
 
@@ -213,10 +213,10 @@ def test_the_newest_version_in_a_list_can_be_fetched_even_if_it_is_pruned_at_onc
         assert ask(server, f"/0/.channel.json?id={listed['newest_id']}")[0] == 200
 
 
-def test_connections_that_are_silent_stalled_or_killed_are_closed(monkeypatch):
+def test_connections_that_are_silent_stalled_or_killed_are_closed(monkeypatch, tmp_path):
     for name in ("_LOGIN_SECONDS", "_STALL_SECONDS", "_PAUSE_SECONDS"):
         monkeypatch.setattr(app, name, 0.05)
-    with fa.Channel() as channel, channel.serve() as server:
+    with any_channel(tmp_path / "run") as channel, channel.serve() as server:
         channel.publish(large(0, count=24)).result()
         with requesting(server, "/0/model.safetensors"):
             pass
@@ -226,9 +226,11 @@ def test_connections_that_are_silent_stalled_or_killed_are_closed(monkeypatch):
             eventually(lambda: not server._app.descriptors())
 
 
-def test_connections_without_the_token_cannot_use_up_the_publishers_descriptors(monkeypatch):
+def test_connections_without_the_token_cannot_use_up_the_publishers_descriptors(
+    monkeypatch, tmp_path
+):
     monkeypatch.setattr(app, "max_open_files", lambda: 8)
-    with fa.Channel() as channel, channel.serve() as server, ExitStack() as stack:
+    with any_channel(tmp_path / "run") as channel, channel.serve() as server, ExitStack() as stack:
         publish(channel, 0)
         connect = lambda: socket.create_connection(("127.0.0.1", server.port), PATIENCE)  # noqa: E731
         silent = [stack.enter_context(connect()) for _ in range(20)]

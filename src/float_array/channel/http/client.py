@@ -5,6 +5,7 @@ Everything that a server sends is untrusted, and no error message contains the t
 """
 
 import errno
+import io
 import ipaddress
 import math
 import os
@@ -17,6 +18,7 @@ from base64 import b64encode
 from collections.abc import Callable, Mapping
 from concurrent.futures import CancelledError
 from contextlib import closing, suppress
+from functools import partial
 from http.client import HTTPConnection, HTTPException, HTTPResponse, HTTPSConnection
 from types import SimpleNamespace
 from typing import Any, NamedTuple, TypeVar
@@ -39,6 +41,7 @@ VERIFIES_HEADER = "Float-Array-Verifies"
 
 _CONNECT_SECONDS = 10
 _SILENCE_SECONDS = 30  # a request fails if the server sends nothing for this long
+_CANCEL_SECONDS = 0.5  # how often a blocked read checks whether it was cancelled
 _MAX_REDIRECTS = 5
 _MAX_IDLE_CONNECTIONS = 6
 _MAX_MESSAGE_BYTES = 1000
@@ -327,8 +330,44 @@ def _translated(error: Exception, name: str, through_proxy: bool = False) -> OSE
     return Transient(f"A request for {name}{route} failed: {cause}.")
 
 
+class _Receiver(io.RawIOBase):
+    """Reads from a socket until its session is cancelled, or the server is silent for too long.
+
+    On Windows, `shutdown` does not wake a thread that is blocked in a read, so each wait is short.
+    """
+
+    def __init__(self, sock: socket.socket, session: Session) -> None:
+        self._socket, self._session = sock, session
+        self._file = sock.makefile("rb", 0)  # keeps the socket open after its connection is closed
+        sock.settimeout(min(_CANCEL_SECONDS, _SILENCE_SECONDS))
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, out: Any) -> int:
+        deadline = time.monotonic() + _SILENCE_SECONDS
+        while True:
+            try:
+                return self._socket.recv_into(out)
+            except TimeoutError:
+                if self._session._is_cancelled:
+                    return 0
+                if time.monotonic() >= deadline:
+                    raise
+
+    def close(self) -> None:
+        self._file.close()
+        super().close()
+
+
 class _Response(HTTPResponse):
     """A response that raises if the connection ends inside its headers, unlike the base class."""
+
+    def __init__(self, session: Session, sock: socket.socket, *args: Any, **keywords: Any) -> None:
+        source: Any = SimpleNamespace(
+            makefile=lambda _: io.BufferedReader(_Receiver(sock, session))
+        )
+        super().__init__(source, *args, **keywords)
 
     def begin(self) -> None:
         file = self.fp
@@ -366,7 +405,8 @@ class Reply:
         self._socket.settimeout(_SILENCE_SECONDS)
         self._session._sockets.add(self._socket)
         self._session.check()
-        self._connection.response_class = _Response
+        respond: Any = partial(_Response, self._session)
+        self._connection.response_class = respond
         self._connection.request("GET", target, headers=headers)
         self._response = self._connection.getresponse()
         self.status = self._response.status
@@ -434,6 +474,7 @@ class Reply:
     def close(self) -> None:
         """Keep the connection for another request if the body was read to its end."""
         self._session._sockets.discard(self._socket)
+        self._connection.response_class = HTTPResponse  # an idle connection must hold no session
         if self.status:
             is_complete = self._response.isclosed() and not self._response.length
             self._response.close()

@@ -148,7 +148,7 @@ def _listen(host: str, port: int) -> socket.socket:
         both = address[0] == "::" and socket.has_dualstack_ipv6()
         return socket.create_server(address, family=family, backlog=1024, dualstack_ipv6=both)
     except OSError as error:
-        cause = os.strerror(error.errno) if error.errno and error.errno > 0 else error.strerror
+        cause = str(error.strerror).partition(" (while attempting")[0]
         text = f"The server cannot listen on {printable(host)}, port {port}: {cause}."
         raise OSError(error.errno, f"{text} Choose another host or port.") from None
 

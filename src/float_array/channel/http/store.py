@@ -4,6 +4,7 @@ The version list gives the numbered folders, and a version's manifest gives the 
 """
 
 import os
+import posixpath
 import re
 from collections.abc import Hashable
 from functools import partial
@@ -134,7 +135,7 @@ class ServedStore(Store):
         if folder.rstrip("/") == self._client.root:
             return [f"{number}/" for number in self.version_list().versions] or None
         _, name, found = self._find(folder)
-        start, names = os.path.join(name, ""), [*found.manifest.files, MANIFEST] if found else []
+        start, names = posixpath.join(name, ""), [*found.manifest.files, MANIFEST] if found else []
         below = [x.removeprefix(start) for x in names if x.startswith(start)]
         return sorted({"".join(x.partition("/")[:2]) for x in below}) or None
 

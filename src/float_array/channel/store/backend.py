@@ -163,7 +163,8 @@ class StoreBackend(Run):
         files, name = side_files_of(source, target)
         target = target._replace(name=name or MODEL_FILE)
         files = correct_side_files(weights, target, files, {}, can_read)
-        return {x.removeprefix(f"{root.path}/"): files[x] for x in files}, target.name
+        start = len(root.child("").path)
+        return {x[start:].replace(os.sep, "/"): files[x] for x in files}, target.name
 
     def _commit(
         self, prepare: _Prepare, model: Model, requested: int | None, pin: str | None

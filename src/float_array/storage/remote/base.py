@@ -2,7 +2,7 @@
 
 import errno
 import hashlib
-import os
+import posixpath
 import re
 import time
 from collections.abc import Callable, Hashable, Iterable
@@ -192,7 +192,7 @@ class CachedListing(Store):
             del self._opened[path]  # some tools mark a folder with an empty object of its name
             self._versions[path] = None
         wanted = [name for name in names if soon and re.fullmatch(soon, name)]
-        gather(self._try_open, [os.path.join(self._folder, name) for name in wanted])
+        gather(self._try_open, [posixpath.join(self._folder, name) for name in wanted])
 
     def _list(self) -> None:
         try:
@@ -223,7 +223,7 @@ class CachedListing(Store):
         return gather(self._open_listed, [path])[0]
 
     def _open_listed(self, path: str) -> RandomAccessFile:
-        folder, name = os.path.split(path)
+        folder, name = posixpath.split(path)
         known: Any = (self._listed or {}).get(name) if folder == self._folder else None
         file = self._store.open_directly(path, known and known[1])
         if known and not file.is_remote:
@@ -231,7 +231,7 @@ class CachedListing(Store):
         return file
 
     def version(self, path: str) -> Hashable:
-        folder, name = os.path.split(path)
+        folder, name = posixpath.split(path)
         unlisted = isinstance(self._listed, PartialListing) and name < "0"
         if self._listed is not None and folder == self._folder and not unlisted:
             return self._listed.get(name)

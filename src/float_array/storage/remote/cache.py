@@ -3,6 +3,8 @@
 import hashlib
 import json
 import os
+import posixpath
+import re
 import shutil
 from collections.abc import Callable, Iterable
 from contextlib import suppress
@@ -17,6 +19,7 @@ from float_array.storage.local_locks import host_lock
 from float_array.storage.local_store import LOCAL
 from float_array.storage.store import Store, StoreWrapper
 from float_array.storage.writable import CopyWriter
+from float_array.system import is_plain_name, long_path
 
 T = TypeVar("T")
 
@@ -48,8 +51,10 @@ class DownloadCacheStore(StoreWrapper):
     def _open(self, path: str, mmap: bool | None) -> RandomAccessFile:
         remote = self.inner.open(path, False)
         root = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-        cache, (folder, name) = Path(root, "float-array").absolute(), os.path.split(path)
-        make_folder(entry := str(cache / _digest(folder) / _digest(name)))
+        cache, (folder, name) = Path(root, "float-array").absolute(), posixpath.split(path)
+        make_folder(entry := long_path(str(cache / _digest(folder) / _digest(name))))
+        if not is_plain_name(name):  # such as "NUL" or "C:a" on Windows
+            name = "_" + re.sub(r"[^\w.]|\.$", "_", name)
         # Without an ETag or a date, a change cannot be detected, so download the file every time.
         version = _digest(remote.version if isinstance(remote.version, tuple) else os.urandom(8))
         local, note = os.path.join(entry, version, name), Path(entry, _NOTE)
@@ -60,7 +65,8 @@ class DownloadCacheStore(StoreWrapper):
                     shutil.rmtree(os.path.join(entry, old), ignore_errors=True)
                 with LOCAL.transaction(os.path.dirname(local)) as transaction:
                     transaction.write(name, content := Checksummed(CopyWriter(remote)))
-                    note.write_text(json.dumps({"url": path, **content.checksums.to_json()}))
+                    fields = {"url": path, **content.checksums.to_json()}
+                    note.write_bytes(json.dumps(fields).encode())
                     transaction.publish(name)
             file = LOCAL.open(local, mmap)
         file.name, file.version = remote.name, remote.version
@@ -75,11 +81,11 @@ class DownloadCacheStore(StoreWrapper):
             self._prune_token.pop()
         except IndexError:
             return
-        parent, notes = os.path.dirname(os.path.dirname(path)), {}
+        parent, notes = posixpath.dirname(posixpath.dirname(path)), {}
         for note in cache.glob(f"*/*/{_NOTE}"):
             with suppress(OSError, ValueError, KeyError):
                 url = json.loads(note.read_bytes())["url"]
-                if url != path and os.path.dirname(os.path.dirname(url)) == parent:
+                if url != path and posixpath.dirname(posixpath.dirname(url)) == parent:
                     notes[url] = note
         with suppress(OSError):
             versions = self.inner.map_concurrent(self.version, notes)

@@ -3,10 +3,12 @@
 import errno
 import hashlib
 import os
+import posixpath
 import re
 from collections.abc import Hashable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
 
@@ -17,7 +19,7 @@ from float_array.storage.file import RandomAccessFile
 from float_array.storage.local_store import LOCAL
 from float_array.storage.remote.base import RemoteStore, file_not_found
 from float_array.storage.remote.obstore_client import Client, Options, client_for, with_headers
-from float_array.storage.store import Location, Store, Transaction
+from float_array.storage.store import Location, Store, Transaction, is_relative
 
 _TYPES = "model|dataset|space|kernel"
 _URL = re.compile(
@@ -61,7 +63,7 @@ class HubStore(Store):
         return None if (cached := self._local_path(path)) is None else LOCAL.version(cached)
 
     def names(self, folder: str) -> list[str] | None:
-        start = os.path.join(self.relative(folder), "")
+        start = posixpath.join(self.relative(folder), "")
         below = [name[len(start) :] for name in self._files if name.startswith(start)]
         return sorted({"".join(name.partition("/")[:2]) for name in below}) or None
 
@@ -124,6 +126,8 @@ class HubStore(Store):
 
         Return None if the file does not exist, or if it is not cached and offline mode is on.
         """
+        if not is_relative(name):  # the cache could not hold it, or would write it elsewhere
+            return None
         hub = _hub()
         try:
             with self._translate_not_found():
@@ -143,7 +147,7 @@ class HubStore(Store):
             ) from error
         except hub.errors.EntryNotFoundError:
             return None
-        self._target["revision"] = os.path.basename(path.removesuffix(name).rstrip(os.sep))
+        self._target["revision"] = Path(path).parents[name.count("/")].name
         return path
 
     @cached_property

@@ -7,6 +7,7 @@ the condition that nothing has changed, or under a name that no other writer use
 """
 
 import os
+import posixpath
 import threading
 import time
 from collections.abc import Iterator
@@ -19,6 +20,7 @@ from float_array._runtime.pool import start_thread
 from float_array._runtime.process_hooks import after_fork
 from float_array.storage.remote.errors import NoCredentials, Refused
 from float_array.storage.remote.object_writes import Conflict, RemoteObject
+from float_array.storage.store import join_path
 
 LOCK_FILE = ".float-array.lock"
 SECONDS = 30.0  # a lock expires this long after its last renewal
@@ -117,7 +119,7 @@ class Lease:
                 if not self._put(self._own_version) or (
                     self._age() > SECONDS and not self._put(self._own_version)
                 ):
-                    raise LockLost(os.path.dirname(self._object.path))
+                    raise LockLost(posixpath.dirname(self._object.path))
 
     def check(self) -> None:
         """Renew the lock unless it was just renewed. Raise LockLost if another writer took it."""
@@ -147,7 +149,7 @@ class Lease:
 
 def held_lease(folder: str) -> Lease | None:
     """Return the lease that this thread holds on a folder, if it holds one."""
-    return _held.get((threading.get_ident(), os.path.join(folder, LOCK_FILE)))
+    return _held.get((threading.get_ident(), join_path(folder, LOCK_FILE)))
 
 
 @contextmanager

@@ -1,6 +1,6 @@
 """The store for buckets, which have URLs that start with `s3://`, `gs://` or `az://`."""
 
-import os
+import posixpath
 import re
 from collections.abc import Callable, Hashable, Iterable
 from contextlib import AbstractContextManager, ExitStack, suppress
@@ -61,16 +61,16 @@ class BucketStore(RemoteStore):
         except InvalidKey:
             return self._listing_without_dots(client, folder, key)
         # Some tools mark a folder with an empty object of its own name.
-        files = {os.path.basename(x["path"]): x for x in found["objects"] if x["path"] != key}
+        files = {posixpath.basename(x["path"]): x for x in found["objects"] if x["path"] != key}
         listed = {name: version_from_metadata(x) for name, x in files.items() if name != LOCK_FILE}
-        return {**listed, **{f"{os.path.basename(x)}/": None for x in found["common_prefixes"]}}
+        return {**listed, **{f"{posixpath.basename(x)}/": None for x in found["common_prefixes"]}}
 
     def _listing_without_dots(self, client: Client, folder: str, key: str) -> dict[str, Hashable]:
         """List a folder that has a key such as "model//log", on which obstore fails.
 
         The listing starts after all such keys, so it also omits the names that start with a dot.
         """
-        start = os.path.join(key, "")
+        start = posixpath.join(key, "")
 
         def attempt() -> Any:
             stream = client.call_once(folder, "list", key or None, offset=f"{start}0")
@@ -93,7 +93,7 @@ class BucketStore(RemoteStore):
 
     def remove(self, *paths: str) -> None:
         for path in paths:
-            lease, target = held_lease(os.path.dirname(path)), self.object(path)
+            lease, target = held_lease(posixpath.dirname(path)), self.object(path)
             if (old := self.object(path, "read").meta_or_unknown()) is not None:
                 if lease is not None:
                     lease.renew()
@@ -104,7 +104,7 @@ class BucketStore(RemoteStore):
                         raise
 
     def locked(self, folder: str) -> AbstractContextManager[Lease]:
-        return leased(self.object(os.path.join(folder, LOCK_FILE), "lock"))
+        return leased(self.object(posixpath.join(folder, LOCK_FILE), "lock"))
 
     def committer(self, root: str, run: RunReader) -> Committer:
         return BucketCommitter(Location(self, root), run)

@@ -1,0 +1,205 @@
+"""Channels in a folder under Windows' rules for files in use, which are stricter than Wine's."""
+
+import errno
+import itertools
+import os
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+
+import pytest
+
+import float_array as fa
+from float_array.checkpoints.runs import Run
+from float_array.cli.main import main
+from float_array.storage import local_commit
+from float_array.storage.registry import locate
+from stress import pauses
+from tests.channel.samples import check, publish, weights_of
+from tests.support import same_weights
+
+SHARDS = {"max_shard_size": 1000}
+
+
+class Disk:
+    """Denies the deletion of a held file, and the rename of any folder that contains one."""
+
+    def __init__(self):
+        self.held, self.unmovable = set(), set()  # inodes
+        self.holds_everything = False
+        self.calls_left = -1  # at 0, the process is dead
+
+    def hold(self, folder, movable=True):
+        inodes = {x.stat().st_ino for x in Path(folder).rglob("*") if x.name != ".channel.json"}
+        self.held |= inodes
+        self.unmovable |= set() if movable else inodes
+
+    def release(self):
+        self.held, self.unmovable = set(), set()
+
+    def call(self, name, real, path, *more, **options):
+        if not self.calls_left:
+            raise InterruptedError("The writer is dead.")
+        self.calls_left -= 1
+        if not options and os.path.exists(path) and self._denies(name, Path(path)):
+            raise PermissionError(errno.EACCES, "Access is denied", path)
+        return real(path, *more, **options)
+
+    def _denies(self, name, path):
+        if path.is_file():
+            return path.stat().st_ino in (self.held if name == "unlink" else self.unmovable)
+        if self.holds_everything and path.name.isdecimal() and (path / ".channel.json").exists():
+            return True
+        files = (Path(folder, x) for folder, _, names in os.walk(path) for x in names)
+        return bool(self.held) and any(x.stat().st_ino in self.held for x in files)
+
+
+@pytest.fixture
+def disk(monkeypatch):
+    disk = Disk()
+    for name in ("rename", "replace", "unlink"):
+        monkeypatch.setattr(os, name, partial(disk.call, name, getattr(os, name)))
+    monkeypatch.setattr(local_commit, "rename", lambda *paths: os.replace(*paths))  # no retries
+    return disk
+
+
+def visible(run):
+    return sorted(x for x in os.listdir(run) if not x.startswith("."))
+
+
+def assert_no_leftovers(run):
+    assert [x for x in os.listdir(run) if x.startswith(".")] == [".versions.json"]
+
+
+@pytest.mark.parametrize("options", [{}, SHARDS], ids=str)
+def test_a_held_version_outlives_pruning_which_frees_its_name(tmp_path, disk, caplog, options):
+    publish(channel := fa.Channel(tmp_path, keep=1, **options), 0)
+    held = channel.get()
+    disk.hold(tmp_path / "0")
+    publish(channel, 1, 2)
+    assert visible(tmp_path) == ["2"] and check(held) == 0
+    del held
+    disk.release()
+    publish(channel, 3)
+    assert_no_leftovers(tmp_path)
+    assert not caplog.records
+
+
+def test_a_held_version_outlives_a_rollback_and_its_number_is_used_again(tmp_path, disk):
+    publish(channel := fa.Channel(tmp_path, keep=None), 0, 1, 2)
+    held = channel.get(1), channel.get(2)
+    disk.hold(tmp_path / "1")
+    disk.hold(tmp_path / "2")
+    (tmp_path / "2/eval.json").write_text("{}")
+    channel.rollback(0)
+    assert publish(channel, 11, 12) == [1, 2] and [*map(check, held)] == [1, 2]
+    same_weights(fa.load(tmp_path / "2"), weights_of(12))
+    assert [x.name for x in tmp_path.glob("2.rolled-back-*/*")] == ["eval.json"]
+
+
+def test_pruning_leaves_a_file_that_the_user_has_open_in_its_folder(tmp_path, disk):
+    publish(channel := fa.Channel(tmp_path, keep=1), 0)
+    (tmp_path / "0/logs").mkdir()
+    (tmp_path / "0/logs/eval.txt").touch()
+    disk.hold(tmp_path / "0/logs", movable=False)
+    publish(channel, 1)
+    assert channel.versions() == [1] and os.listdir(tmp_path / "0") == ["logs"]
+    assert_no_leftovers(tmp_path)
+
+
+def test_weights_that_another_program_locks_are_deleted_by_a_later_publish(tmp_path, disk, caplog):
+    publish(channel := fa.Channel(tmp_path, keep=1), 0)
+    disk.hold(tmp_path / "0", movable=False)
+    publish(channel, 1, 2)
+    assert channel.versions() == [2] and visible(tmp_path) == ["0", "2"] and not caplog.records
+    disk.release()
+    publish(channel, 3)
+    assert visible(tmp_path) == ["3"]
+    assert_no_leftovers(tmp_path)
+
+
+def test_a_rollback_warns_if_another_program_keeps_a_number_taken(tmp_path, disk, caplog):
+    publish(channel := fa.Channel(tmp_path), 0, 1)
+    disk.hold(tmp_path / "1", movable=False)
+    channel.rollback(0)
+    assert channel.versions() == [0] and "not free yet" in caplog.text
+    disk.release()
+    assert publish(channel, 1, version=1) == [1] and check(channel.get()) == 1
+
+
+@pytest.mark.parametrize("action", ["prune", "rollback"])
+def test_a_writer_that_dies_while_it_removes_a_held_version_leaves_no_part_of_one(
+    tmp_path, disk, action
+):
+    removed, remaining = (0, 1) if action == "prune" else (1, 0)
+    for steps in itertools.count():
+        publish(channel := fa.Channel(run := tmp_path / str(steps), **SHARDS), 0, 1)
+        disk.hold(run / str(removed))
+        disk.calls_left = steps
+        with suppress(OSError):
+            channel._backend.tidy(1) if action == "prune" else channel.rollback(0)
+        survived, disk.calls_left = disk.calls_left > 0, -1
+        assert channel.versions() in ([0, 1], [remaining])
+        with suppress(FileNotFoundError, fa.FormatError):
+            same_weights(fa.load(run / str(removed)), weights_of(removed))
+        channel.rollback(remaining)
+        publish(channel := fa.Channel(run, keep=1), remaining + 1, version=remaining + 1)
+        assert visible(run) == [str(check(channel.get()))]
+        disk.release()
+        channel._backend.tidy(1)
+        assert_no_leftovers(run)
+        if survived:
+            break
+    assert steps > 8
+
+
+def test_a_paused_writer_is_stopped_although_its_folder_cannot_be_renamed(tmp_path, disk):
+    publish(channel := fa.Channel(tmp_path), 0)
+    root = locate(tmp_path)
+    with root.store.committer(root.path, Run(root)).removing(is_rollback=False) as removal:
+        (trash,) = tmp_path.glob(".*.trash")
+        (trash / "open").touch()
+        disk.hold(trash, movable=False)
+        publish(channel, 1)
+        disk.release()
+        with pytest.raises(TimeoutError, match="Another writer"):
+            removal.remove(0)
+        with pytest.raises(TimeoutError, match="Another writer"):
+            removal.update_file(".versions.json", lambda _: b"")
+    assert channel.versions() == [0, 1]
+    assert_no_leftovers(tmp_path)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("first", ["publish", "rollback"])
+def test_a_writer_that_is_overtaken_while_it_moves_files_harms_nothing(tmp_path, disk, first):
+    disk.holds_everything = True
+    for request in itertools.count(1, 5):
+        if not pauses.channels(str(tmp_path), request, {}, first, "rollback, publish, publish"):
+            break
+    assert request > 10
+
+
+def test_latest_works_where_no_symlink_can_be_switched(tmp_path, disk, monkeypatch):
+    def mirror():
+        assert main(["mirror", "run", "copy", "--once", "--keep", "1"]) == 0
+
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("float_array.channel.mirror._ROLLBACK_WAIT_SECONDS", 0)
+    publish(channel := fa.Channel("run", keep=None), 0)
+    mirror()  # with a symlink, if this system has them
+    monkeypatch.setattr(local_commit, "CAN_SWITCH_SYMLINKS", False)
+    publish(channel, 1)
+    mirror()
+    assert visible("copy") == ["1"] and Path("copy/.latest").read_text() == "1"
+    held = fa.load("copy/latest")
+    same_weights(fa.load("copy/latest/model.safetensors"), weights_of(1))
+    assert not held.is_stale() and main(["verify", "copy/latest"]) == 0
+    disk.hold("copy/1")
+    channel.rollback(0)
+    mirror()
+    same_weights(fa.load(Path("copy", "latest")), weights_of(0))
+    same_weights(held, weights_of(1))
+    assert held.is_stale() and visible("copy") == ["0"]
+    with pytest.raises(FileNotFoundError):
+        fa.load("run/latest")
