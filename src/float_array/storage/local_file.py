@@ -20,6 +20,7 @@ from float_array.system import (
     copy_permissions,
     hostname,
     is_network_disk,
+    large_temp_folder,
     long_path,
     open_file,
     read_into_at,
@@ -146,10 +147,9 @@ class LocalFile(RandomAccessFile):
         """Create an empty file with no name, which the system deletes when it is last closed."""
         import tempfile  # slow to import
 
-        if folder is None:  # prefer /var/tmp, because /tmp is often in RAM
-            on_disk = "TMPDIR" not in os.environ and os.access("/var/tmp", os.W_OK)
-            folder = "/var/tmp" if on_disk else tempfile.gettempdir()
-        with tempfile.TemporaryFile(dir=folder) as file:
+        if folder is None:
+            folder = ("TMPDIR" not in os.environ and large_temp_folder()) or tempfile.gettempdir()
+        with tempfile.TemporaryFile(dir=long_path(os.fspath(folder))) as file:
             handle = FileHandle(Descriptor(os.dup(file.fileno())))
         temporary = cls(handle, f"a temporary file in {folder} (set TMPDIR to move it)", False)
         temporary._is_temporary = True

@@ -29,6 +29,7 @@ __all__ = [
     "is_plain_name",
     "is_writable",
     "keep_freed_blocks",
+    "large_temp_folder",
     "list_folder",
     "lock_unused_byte",
     "long_path",

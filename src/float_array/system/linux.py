@@ -39,6 +39,11 @@ def sync_folder(path: str) -> None:
     posix.sync_folder_with(os.fsync, path)
 
 
+def large_temp_folder() -> str | None:
+    """Return a folder on a disk for temporary files, if the usual one may be in memory."""
+    return "/var/tmp" if os.access("/var/tmp", os.W_OK) else None
+
+
 def send_from_file(socket_fd: int, file_fd: int, offset: int, count: int) -> int:
     """Send up to `count` bytes of a file to a non-blocking socket, and return how many were sent.
 

@@ -39,6 +39,10 @@ def sync_folder(path: str) -> None:
     posix.sync_folder_with(sync_file, path)
 
 
+def large_temp_folder() -> str | None:
+    return None
+
+
 def send_from_file(socket_fd: int, file_fd: int, offset: int, count: int) -> int:
     return 0
 

@@ -425,6 +425,10 @@ def is_bucket_mount(device: int) -> bool:
     return False
 
 
+def large_temp_folder() -> str | None:
+    return None
+
+
 def send_from_file(socket_fd: int, file_fd: int, offset: int, count: int) -> int:
     return 0
 
