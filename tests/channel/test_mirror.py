@@ -21,11 +21,16 @@ from float_array.checkpoints.runs import Run
 from float_array.checkpoints.save_plan import SavePlan
 from float_array.cli.main import main
 from float_array.storage.file import MemoryFile
+from float_array.storage.local_commit import latest_target
+from float_array.storage.local_store import LOCAL
 from float_array.storage.writable import CopyWriter
 from tests.channel.samples import check, publish, weights_of
 from tests.channel.test_runs import as_legacy_format, flip
+from tests.platforms import WINDOWS, posix_only
 from tests.storage.toys import LockingBucket, register
 from tests.support import PATIENCE, eventually, same_weights
+
+needs_links = posix_only("there, `latest` is a symlink")
 
 
 @pytest.fixture(autouse=True)
@@ -46,6 +51,10 @@ def value_in(path):
 
 def values(path="copy"):
     return {number: value_in(f"{path}/{number}") for number in fa.Channel(path).versions()}
+
+
+def latest():
+    return latest_target(LOCAL, "copy")
 
 
 def files_in(path):
@@ -217,7 +226,7 @@ def test_a_source_that_is_being_deleted_is_not_taken_for_a_rollback(monkeypatch)
 
 def test_a_running_mirror_follows_publishes_outages_rollbacks_and_restarts(caplog):
     def shows(value):
-        eventually(lambda: os.path.exists("copy/latest") and value_in("copy/latest") == value)
+        eventually(lambda: latest() and value_in("copy/latest") == value)
 
     def unreachable(*_):
         del source.newest
@@ -248,6 +257,7 @@ def test_a_mirror_that_is_slower_than_pruning_still_gets_the_newest_version(monk
     assert once() == 0 and value_in("copy/latest") > 1
 
 
+@needs_links
 def test_a_mirror_that_cannot_switch_latest_fails_and_the_next_one_switches_it(capsys):
     publish(fa.Channel("run", keep=1), 0)
     with patch.object(os, "symlink", side_effect=PermissionError(1, "No symlinks here")):
@@ -287,12 +297,16 @@ def test_latest_is_complete_wherever_a_mirror_is_killed_and_the_next_one_cleans_
         shutil.copytree("before", "copy", symlinks=True)
         calls, status = count(), None
         with pytest.MonkeyPatch.context() as patch, suppress(Killed):
-            for name in ("rename", "mkdir", "unlink", "rmdir", "symlink", "link"):
+            for name in ("rename", "replace", "mkdir", "unlink", "rmdir", "symlink", "link"):
                 patch.setattr(os, name, partial(call, getattr(os, name)))
             status = once("--keep", "1")
         assert value_in("copy/latest") in (1, value), limit
         assert once("--keep", "1") == 0 and value_in("copy/latest") == value
-        assert {*os.listdir("copy")} == {".versions.json", str(newest), "latest"}, limit
+        assert {*os.listdir("copy")} == {
+            ".versions.json",
+            str(newest),
+            ".latest" if WINDOWS else "latest",
+        }, limit
         if status == 0:
             break
     assert limit > 10
@@ -303,9 +317,9 @@ def test_later_publishes_and_rollbacks_keep_latest_on_a_complete_folder(capsys):
     assert once() == 0
     loaded, channel = fa.load("copy/latest"), fa.Channel("copy", keep=3)
     publish(channel, 1, 2, 3)
-    assert os.readlink("copy/latest") == "3" and loaded.is_stale()
+    assert latest() == "3" and loaded.is_stale()
     channel.rollback(2)
-    assert os.readlink("copy/latest") == "2"
+    assert latest() == "2"
     publish(fa.Channel("copy", keep=1, deltas=True), 3, 4)
     assert value_in("copy/latest") == 3 and value_in("copy") == 4
     for command in ("verify", "inspect", "digest"):
@@ -314,6 +328,7 @@ def test_later_publishes_and_rollbacks_keep_latest_on_a_complete_folder(capsys):
     assert main(["verify", "copy"]) == 1 and '"latest" points to' in capsys.readouterr().out
 
 
+@needs_links
 def test_a_link_that_the_user_made_is_not_moved_and_its_version_is_not_pruned():
     publish(channel := fa.Channel("run", keep=1), 0)
     os.symlink("0", "run/latest")
@@ -321,6 +336,7 @@ def test_a_link_that_the_user_made_is_not_moved_and_its_version_is_not_pruned():
     assert channel.versions() == [0, 2] and value_in("run/latest") == 0
 
 
+@needs_links
 @pytest.mark.parametrize("path", ["copy/latest", "copy/latest/model.safetensors"])
 def test_load_is_not_confused_by_a_switch_of_latest(path, monkeypatch):
     def switch(folder, read=fa.checkpoints.runs.read_manifest):
