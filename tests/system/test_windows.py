@@ -236,6 +236,13 @@ def test_a_folder_lock_excludes_others_until_it_is_closed(tmp_path):
     os.close(second)
 
 
+def test_a_writer_that_stopped_during_a_replacement_is_named(tmp_path, monkeypatch):
+    monkeypatch.setattr(windows, "_LOCK_SECONDS", 0.05)
+    with windows._replacement_lock(str(tmp_path)), pytest.raises(TimeoutError, match="stopped"):
+        fa.save(weights(0), tmp_path)
+    assert not os.listdir(tmp_path)
+
+
 def test_long_network_paths_get_their_own_prefix():
     plain = r"\\server\share" + "\\folder" * 40
     assert system.long_path(plain) == "\\\\?\\UNC" + plain[1:]

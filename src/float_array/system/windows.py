@@ -55,6 +55,7 @@ _BYTES_PER_CALL = 16 << 20
 _SHORT_PATH = 140
 # How long to retry a call that is denied while a virus scanner or an indexer has the file open.
 _RETRY_SECONDS = 2.0
+_LOCK_SECONDS = 30.0  # how long to wait for another writer to replace one file
 _REPLACING = re.compile(r"\.(.+)\.float-array-(new|old)")
 _REMOVED = re.compile(r"\.float-array-[0-9a-f]{16}\.removed")
 # Characters that Windows forbids or gives a meaning, endings that it drops, and its devices.
@@ -157,7 +158,8 @@ def stat_file(path: str) -> os.stat_result:
 
 
 def list_folder(path: str) -> list[str]:
-    stat_file(path)  # a name that Windows forbids is reported as absent
+    if not stat.S_ISDIR(stat_file(path).st_mode):
+        raise NotADirectoryError(errno.ENOTDIR, os.strerror(errno.ENOTDIR), path)
     with os.scandir(long_path(path)) as entries:
         names = {x.name + "/" * x.is_dir() for x in entries if not _REMOVED.fullmatch(x.name)}
     hidden = [*filter(None, map(_REPLACING.fullmatch, names))]
@@ -259,8 +261,11 @@ def _undo_replacement(path: str) -> None:
 @contextmanager
 def _replacement_lock(folder: str) -> Iterator[None]:
     """Wait until no other thread or process of this machine is replacing a file in `folder`."""
-    status = os.stat(long_path(folder or "."))
+    status, deadline = os.stat(long_path(folder or ".")), time.monotonic() + _LOCK_SECONDS
     while (pipe := _create_lock_pipe("replace", status)) is None:
+        if time.monotonic() > deadline:
+            cause = "Another process stopped while it replaced a file here. End it, and retry"
+            raise TimeoutError(errno.ETIMEDOUT, cause, folder)
         time.sleep(0.002)
     try:
         yield
