@@ -9,6 +9,9 @@ KERNELS := src/float_array/kernels/native
 C_SOURCES := $(wildcard $(KERNELS)/*.[ch]) src/float_array/include/float_array/abi.h
 # The build tools have a small environment of their own.
 TOOLS := .venv-tools
+SYSTEM := src/float_array/system
+# Checks only the files that it is given, and leaves the cache of the main run alone.
+MYPY_SYSTEM = $(BIN)/mypy --follow-imports=skip --cache-dir=/dev/null
 MAKERS := tests/makers
 OLDEST := numpy==2.1.3 ml-dtypes==0.5.0 tqdm==4.66.3 xxhash==3.5.0 backports.zstd==1.0.0
 OLDEST_TORCH := torch==2.6.0
@@ -36,6 +39,8 @@ lint: $(VENV)/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(MYPY_SYSTEM) --platform win32 $(SYSTEM)/windows.py $(SYSTEM)/shm/windows.py
+	$(MYPY_SYSTEM) --platform darwin $(foreach x,posix macos,$(SYSTEM)/$x.py $(SYSTEM)/shm/$x.py)
 	@# The variable stops pyright's launcher from asking the network for a newer version.
 	PYRIGHT_PYTHON_IGNORE_WARNINGS=1 $(BIN)/pyright --pythonpath $(BIN)/python
 	@# Tests start hundreds of processes, which may be forbidden to write bytecode.

@@ -473,7 +473,7 @@ def test_a_forked_child_fails_what_was_pending_and_can_use_the_rest(probe):
 
 
 def test_without_the_compiled_bridge_only_this_feature_fails_and_says_why(probe, tmp_path):
-    ignore = shutil.ignore_patterns("*.so")
+    ignore = shutil.ignore_patterns("*.so", "*.dll")
     shutil.copytree(Path(fa.__file__).parent, tmp_path / "float_array", ignore=ignore)
     code = f"""
     sys.path.append({str(Path(probe.__file__).parent)!r})
