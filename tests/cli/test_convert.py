@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import float_array as fa
+from tests.models.libraries import skip_without_torch
 from tests.models.test_cast import packed_file
 from tests.support import model_folder, run_python, same_bits, same_weights
 
@@ -141,6 +142,7 @@ def test_one_huge_tensor_is_converted_merged_and_compared_in_little_memory(tmp_p
 
 @pytest.mark.slow
 def test_transformers_loads_a_converted_model_in_the_new_dtype_with_torchs_own_bits(run):
+    skip_without_torch()
     import torch
     from transformers import AutoModel, AutoTokenizer
 

@@ -10,6 +10,8 @@ import pytest
 import float_array as fa
 from tests.checkpoints.samples import version
 from tests.checkpoints.test_folders import UNET, files_in, fill
+from tests.models.libraries import skip_without_torch
+from tests.platforms import optional
 from tests.support import same_weights
 
 PIPELINE = {
@@ -135,8 +137,7 @@ def test_weights_that_cannot_be_dequantized_are_only_copied(run):
 
 
 def test_a_file_is_not_converted_without_its_model_but_is_without_a_setting(run):
-    import torch
-
+    torch = optional("torch")
     rest = {"w": torch.ones(2), "loss": torch.nn.MSELoss()}
     for content in {"it": torch.nn.PReLU()}, rest | {"it": torch.nn.Linear(2, 2)}:
         torch.save(content, "m.pt")
@@ -161,17 +162,15 @@ def test_a_corrupt_npz_file_is_not_converted(run):
 
 
 def gpt2():
-    import torch
-    import transformers
-
+    torch = optional("torch")
+    transformers = optional("transformers")
     torch.manual_seed(0)
     config = transformers.GPT2Config(n_layer=1, n_head=2, n_embd=8, n_positions=8, vocab_size=32)
     return transformers.GPT2LMHeadModel(config).eval()
 
 
 def same_outputs(ours, theirs):
-    import torch
-
+    torch = optional("torch")
     tokens = torch.arange(8)[None]
     assert torch.equal(ours(tokens).logits, theirs(tokens).logits)
 
@@ -191,8 +190,7 @@ def test_transformers_loads_a_sharded_variant_and_a_checkpoint_that_the_config_n
 
 @pytest.mark.slow
 def test_peft_loads_a_converted_and_a_merged_adapter(run):
-    import peft
-
+    peft = optional("peft")
     options = {"target_modules": ["c_attn"], "init_lora_weights": False, "fan_in_fan_out": True}
     model = peft.get_peft_model(gpt2(), peft.LoraConfig(r=2, **options)).eval()
     model.save_pretrained("m", safe_serialization=False)
@@ -204,9 +202,8 @@ def test_peft_loads_a_converted_and_a_merged_adapter(run):
 
 @pytest.mark.slow
 def test_diffusers_loads_a_converted_pipeline(run):
-    import diffusers
-    import torch
-
+    diffusers = optional("diffusers")
+    torch = optional("torch")
     blocks = {"down_block_types": ["DownBlock2D"], "up_block_types": ["UpBlock2D"]}
     unet = diffusers.UNet2DModel(8, block_out_channels=[8], norm_num_groups=2, **blocks)
     pipeline = diffusers.DDPMPipeline(unet, diffusers.DDPMScheduler())
@@ -221,6 +218,7 @@ def test_diffusers_loads_a_converted_pipeline(run):
 
 @pytest.mark.slow
 def test_sentence_transformers_loads_a_converted_and_a_merged_model_with_its_head(run):
+    skip_without_torch()
     import transformers
     from sentence_transformers import SentenceTransformer
     from sentence_transformers.sentence_transformer.modules import Dense, Pooling, Transformer

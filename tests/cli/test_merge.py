@@ -7,6 +7,7 @@ import pytest
 
 import float_array as fa
 from tests.cli.test_adapters import VALUES, config, quantized_folder
+from tests.models.libraries import skip_without_torch
 from tests.models.test_merge import family
 from tests.support import model_folder, same_weights
 
@@ -136,6 +137,7 @@ def test_quantized_sources_are_dequantized_and_the_config_is_corrected(run):
 
 @pytest.mark.slow
 def test_a_published_base_and_its_fine_tune_merge_to_a_model_that_transformers_loads(run):
+    skip_without_torch()
     import torch
     from transformers import AutoModelForMaskedLM
 

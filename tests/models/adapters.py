@@ -7,6 +7,7 @@ from copy import deepcopy
 import numpy as np
 
 import float_array as fa
+from tests.platforms import optional
 
 SIZES = {"vocab_size": 40, "hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
 WIDER = SIZES | {"intermediate_size": 24}
@@ -40,8 +41,7 @@ MODELS = {
 
 
 def logits(model):
-    import torch
-
+    torch = optional("torch")
     inputs = {"input_ids": torch.arange(3, 15).reshape(2, 6)}
     if model.main_input_name == "pixel_values":
         inputs = {"pixel_values": torch.arange(384.0).reshape(2, 3, 8, 8).sin()}
@@ -53,8 +53,7 @@ def logits(model):
 
 def reloaded(kind, folder):
     """The model in a folder, which must have just the tensors that its class does."""
-    import transformers
-
+    transformers = optional("transformers")
     cls = getattr(transformers, MODELS[kind][0])
     model, report = cls.from_pretrained(folder, output_loading_info=True)
     assert not any(report.values()), report
@@ -63,9 +62,9 @@ def reloaded(kind, folder):
 
 def train(folder, kind, tokens=None, **options):
     """Saves `folder/base` and `folder/adapter`, and gives the PEFT model, unmerged."""
-    import peft
-    import torch
-    import transformers
+    peft = optional("peft")
+    torch = optional("torch")
+    transformers = optional("transformers")
 
     def shake(parameters):
         for parameter in parameters:

@@ -3,6 +3,8 @@
 import warnings
 from copy import deepcopy
 
+from tests.platforms import optional
+
 TEXT = {"vocab_size": 40, "hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
 TEXT |= {"num_key_value_heads": 2, "intermediate_size": 24, "pad_token_id": 0}
 TEXT |= {"bos_token_id": 1, "eos_token_id": 2}
@@ -70,17 +72,15 @@ SQUARE_DOWN, SQUARE_GATE_UP, OBLONG = 16, 8, 12
 
 
 def shake(parameters):
-    import torch
-
+    torch = optional("torch")
     for parameter in parameters:
         parameter.data += torch.randn_like(parameter) / 5
 
 
 def saved_model(folder, kind, width=OBLONG, **changes):
     """Save a model with random weights in `folder`, and return the model."""
-    import torch
-    import transformers
-
+    torch = optional("torch")
+    transformers = optional("transformers")
     torch.manual_seed(0)
     name, config = settings(width)[kind]
     cls = getattr(transformers, name)
@@ -92,8 +92,7 @@ def saved_model(folder, kind, width=OBLONG, **changes):
 
 def saved_adapter(folder, model, **options):
     """Save an adapter with random factors in `folder`, and return the unmerged PEFT model."""
-    import peft
-
+    peft = optional("peft")
     with warnings.catch_warnings(action="ignore"):
         model = peft.get_peft_model(model, peft.LoraConfig(r=2, lora_alpha=3, **deepcopy(options)))
         shake(parameter for parameter in model.parameters() if parameter.requires_grad)

@@ -10,6 +10,8 @@ import float_array as fa
 from float_array.cli.main import main
 from float_array.hf.families import FAMILIES
 from tests.models.families import KINDS, OBLONG, SQUARE_DOWN, SQUARE_GATE_UP, saved_model
+from tests.models.libraries import skip_without_torch
+from tests.platforms import optional
 
 MIXTRAL, QWEN, QWEN_VL = ({"model_type": x} for x in ("mixtral", "qwen3_moe", "qwen3_vl_moe"))
 GATE_UP, DOWN = "mlp.experts.gate_up_proj", "mlp.experts.down_proj"
@@ -40,8 +42,7 @@ def transposed(fused):
     [(kind, SQUARE_DOWN) for kind in KINDS] + [("mixtral", SQUARE_GATE_UP), ("olmoe", OBLONG)],
 )
 def test_a_folder_and_its_state_dict_align_in_both_directions(kind, width, tmp_path):
-    import torch
-
+    torch = optional("torch")
     model = saved_model(tmp_path, kind, width)
     stored, state = fa.load(tmp_path), model.state_dict()
     assert_same(fa.align(state, stored), stored)
@@ -56,6 +57,7 @@ def test_a_folder_and_its_state_dict_align_in_both_directions(kind, width, tmp_p
 @pytest.mark.slow
 @pytest.mark.parametrize("family", FAMILIES, ids=lambda family: family.model_types.split()[0])
 def test_the_table_of_families_has_the_conversion_rules_of_transformers(family):
+    skip_without_torch()
     from transformers.conversion_mapping import get_checkpoint_conversion_mapping
 
     from float_array.hf.key_mapping import match_names
@@ -186,8 +188,7 @@ def test_quantized_experts_are_renamed_with_their_scales_but_never_fused():
 
 
 def test_a_head_is_filled_or_dropped_only_if_it_is_tied():
-    import torch
-
+    torch = optional("torch")
     embedding = torch.ones(5, 2)
     stored = {"model.embed_tokens.weight": embedding}
     tied, untied = (stored | {"lm_head.weight": x} for x in (embedding.detach(), 2 * embedding))

@@ -10,6 +10,7 @@ from float_array.models.quant import schemes
 from float_array.models.quant.layer import Layer
 from float_array.workers.lazy_pickle import LazyPickle
 from tests.models.adapters import logits, reloaded, train
+from tests.models.libraries import skip_without_torch
 from tests.models.test_quantization import LAYERS
 from tests.support import random_view, same_bits, same_weights
 
@@ -26,6 +27,7 @@ def compressed(form, **layer):
 
 def by_compressed_tensors(form, shape, grid, layer):
     """A layer's tensors as that library stores them, and the weight that it gets back."""
+    skip_without_torch()
     import torch
     from compressed_tensors.compressors import BaseCompressor
     from compressed_tensors.quantization import QuantizationScheme
@@ -81,6 +83,7 @@ def test_the_values_are_those_of_compressed_tensors(form, shape, grid, layer, tm
 
 @pytest.mark.slow
 def test_a_model_of_several_schemes_becomes_a_plain_folder_with_the_same_logits(tmp_path):
+    skip_without_torch()
     from compressed_tensors import ModelCompressor
     from compressed_tensors.quantization import QuantizationConfig, apply_quantization_config
 

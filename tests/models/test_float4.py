@@ -8,7 +8,9 @@ import pytest
 import float_array as fa
 from float_array.models.quant.schemes import find_layers
 from tests.models.adapters import logits
+from tests.models.libraries import skip_without_torch
 from tests.models.schemes import comfyui, deepseek, float8_codes, modelopt, mxfp4, mxfp8
+from tests.platforms import optional
 from tests.support import same_bits, same_weights
 
 SIZES = {"vocab_size": 40, "hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 1}
@@ -17,8 +19,7 @@ SIZES |= {"num_attention_heads": 2, "num_key_value_heads": 2}
 
 @pytest.mark.slow
 def test_gpt_oss_has_the_tensors_that_transformers_dequantizes(tmp_path):
-    import transformers
-
+    transformers = optional("transformers")
     cls = transformers.GptOssForCausalLM
     cls(cls.config_class(num_local_experts=4, **SIZES)).bfloat16().save_pretrained(tmp_path / "a")
     tensors = dict(plain := fa.load(tmp_path / "a"))
@@ -39,6 +40,7 @@ def test_gpt_oss_has_the_tensors_that_transformers_dequantizes(tmp_path):
 
 @pytest.mark.slow
 def test_deepseek_and_mxfp8_have_the_values_of_transformers(tmp_path):
+    skip_without_torch()
     import torch
     from transformers.integrations.finegrained_fp8 import Fp8Dequantize
 
@@ -54,6 +56,7 @@ def test_deepseek_and_mxfp8_have_the_values_of_transformers(tmp_path):
     same_bits(found["weight"], theirs(codes, scales))
 
     # DeepSeek's conversion script stores the same bytes with torch's float4 dtype.
+    skip_without_torch()
     from safetensors.torch import save_file
 
     codes, scales = (torch.from_numpy(x.view(np.uint8)) for x in sample.tensors.values())
@@ -65,6 +68,7 @@ def test_deepseek_and_mxfp8_have_the_values_of_transformers(tmp_path):
 
 @pytest.mark.slow
 def test_a_model_that_mixes_formats_has_the_values_of_compressed_tensors(tmp_path):
+    skip_without_torch()
     import torch
     import transformers
     from compressed_tensors import ModelCompressor

@@ -14,6 +14,7 @@ from float_array.cli.main import main
 from float_array.models.lora.peft import _KNOWN_OPTIONS, _UNSUPPORTED_OPTIONS, _ModulePatterns
 from float_array.workers.lazy_pickle import LazyPickle
 from tests.models.adapters import by_hand, logits, reloaded, train, update
+from tests.platforms import optional
 from tests.support import ROOT, model_folder, random_view, run_python, same_bits, same_weights
 
 pytestmark = pytest.mark.filterwarnings("ignore:The adapter has resized")
@@ -124,9 +125,8 @@ def test_a_tie_that_has_both_its_names_is_resized_and_untied(as_file, tmp_path):
 
 @pytest.mark.slow
 def test_the_example_merges_into_the_published_gpt2_with_no_torch_in_little_memory(tmp_path):
-    import peft
-    import torch
-
+    peft = optional("peft")
+    torch = optional("torch")
     base = model_folder(
         "openai-community/gpt2"
     )  # it has no prefix, no head, and no tie in its config
@@ -149,9 +149,8 @@ def test_the_example_merges_into_the_published_gpt2_with_no_torch_in_little_memo
 
 @pytest.mark.slow
 def test_the_attention_of_torch_itself_is_merged_as_peft_merges_it(tmp_path):
-    import peft
-    import torch
-
+    peft = optional("peft")
+    torch = optional("torch")
     model = torch.nn.TransformerEncoderLayer(8, 2, 12)
     base = fa.WeightMap(model.state_dict()).snapshot()
     options = peft.LoraConfig(target_modules=["self_attn"], init_lora_weights=False)
@@ -381,8 +380,7 @@ def test_an_unknown_option_is_ignored_with_a_warning():
 
 @pytest.mark.slow
 def test_no_option_that_peft_knows_is_reported_as_unknown():
-    import peft
-
+    peft = optional("peft")
     options = peft.LoraConfig().to_dict()
     assert [
         key
@@ -406,9 +404,8 @@ def test_a_head_that_is_a_copy_of_the_embedding_follows_it_and_another_does_not(
 @pytest.mark.filterwarnings("ignore:Adapter .* was saved with PEFT")
 @pytest.mark.parametrize("version", [None, "0.19.1.dev0", "0.21.2", "0.21.1.dev0@abc", "0.22.0"])
 def test_multihead_attention_is_merged_as_peft_loads_an_adapter_of_each_release(version, tmp_path):
-    import peft
-    import torch
-
+    peft = optional("peft")
+    torch = optional("torch")
     torch.manual_seed(0)
     base = torch.nn.ModuleDict({"attn": torch.nn.MultiheadAttention(8, 2)})
     options = peft.LoraConfig(r=2, target_modules=["attn"], init_lora_weights=False)

@@ -11,6 +11,7 @@ import pytest
 
 import float_array as fa
 from float_array.workers.lazy_pickle import LazyPickle
+from tests.models.libraries import skip_without_torch
 from tests.platforms import posix_only
 from tests.sources.recorded import recorded
 from tests.support import PATIENCE, file_tensor, run_python, same_bits, same_weights
@@ -84,6 +85,7 @@ def test_each_method_matches_a_simple_reference_implementation(method, dtype):
 @pytest.mark.parametrize("method", ["linear", "slerp", "task_arithmetic", "ties"])
 def test_in_float32_it_is_what_mergekit_writes(method, tmp_path):
     pytest.importorskip("mergekit")
+    skip_without_torch()
     import torch
     from transformers import GPT2Config, GPT2LMHeadModel
 

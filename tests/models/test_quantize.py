@@ -9,6 +9,7 @@ import pytest
 import float_array as fa
 from float_array.hf.config import with_config
 from float_array.models.quant.quantize import SCHEMES
+from tests.models.libraries import skip_without_torch
 from tests.support import PATIENCE, run_python, same_bits, same_weights
 
 UP = "model.layers.0.mlp.up_proj.weight"
@@ -254,6 +255,7 @@ def test_a_large_layer_is_quantized_in_little_memory(tmp_path):
 @pytest.mark.slow
 @pytest.mark.parametrize("scheme", SCHEMES)
 def test_scales_and_codes_are_those_of_compressed_tensors(scheme):
+    skip_without_torch()
     import torch
     from compressed_tensors.compressors import BaseCompressor
     from compressed_tensors.quantization import QuantizationConfig
@@ -286,6 +288,7 @@ def test_scales_and_codes_are_those_of_compressed_tensors(scheme):
     ],
 )
 def test_transformers_loads_the_right_values(model_type, class_name, schemes, ignore, tmp_path):
+    skip_without_torch()
     from tests.models.tiny_models import check_loads, tiny_model
 
     plain = tiny_model(model_type, class_name)

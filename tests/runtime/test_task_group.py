@@ -279,9 +279,10 @@ LOOPS = {
     "anyio": lambda body: asyncio.run(time_out_anyio(body)),
     "trio": lambda body: trio.run(time_out_anyio, body),
 }
+LOOP_NAMES = ["asyncio", "anyio", pytest.param("trio", marks=posix_only("trio fails under Wine"))]
 
 
-@pytest.mark.parametrize("loop", LOOPS)
+@pytest.mark.parametrize("loop", LOOP_NAMES)
 @pytest.mark.parametrize("where", ["body", "exit"])
 def test_an_async_timeout_cancels_the_queue_and_waits_without_blocking_the_loop(
     loop, where, one_thread

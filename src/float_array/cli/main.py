@@ -309,8 +309,8 @@ def build_parser() -> argparse.ArgumentParser:
         "mirror",
         network.run_mirror,
         "Follow a channel, and copy each version in full to another",
-        "In a folder, the link DEST/latest always points to a complete model folder. For a URL "
-        f"without a token, the token is {network.TOKEN_VARIABLE}.",
+        "In a folder, DEST/latest always names a complete model folder (on Windows, only for "
+        f"float-array). For a URL without a token, the token is {network.TOKEN_VARIABLE}.",
     )
     add("source", metavar="SOURCE", help="a channel's folder, bucket folder or http(s):// URL")
     add("output", metavar="DEST", help="a new folder or bucket folder, or an earlier mirror")
