@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 
 import float_array as fa
-from tests.platforms import optional
 from tests.support import same_bits
 
 pytestmark = pytest.mark.slow
@@ -52,7 +51,8 @@ def test_scipy(as_array):
 
 
 def test_pandas(as_array):
-    pd = optional("pandas")
+    import pandas as pd
+
     pd.testing.assert_frame_equal(pd.DataFrame(as_array(VALUES)), pd.DataFrame(VALUES))
     frame = pd.DataFrame({"a": as_array(VALUES[:, 0])})
     frame["b"], frame["c"] = as_array(VALUES[:, 1]), pd.Series(as_array(VALUES[:, 2]))
@@ -95,14 +95,16 @@ def test_pillow(as_array):
 
 
 def test_arrow(as_array):
-    pa = optional("pyarrow")
+    import pyarrow as pa
+
     assert pa.array(as_array(VALUES)[:, 1]) == pa.array(VALUES[:, 1])
     assert pa.table({"x": as_array(VALUES)[0]})["x"].to_pylist() == VALUES[0].tolist()
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_torch(as_array, dtype):
-    torch = optional("torch")
+    import torch
+
     x, expected = as_array(VALUES).astype(dtype), torch.from_numpy(VALUES).to(getattr(torch, dtype))
     assert torch.equal(torch.as_tensor(x), expected)
     assert torch.equal(torch.cat(list(torch.utils.data.DataLoader(x, batch_size=5))), expected)

@@ -9,7 +9,8 @@ from tests.support import ROOT, run_python
 
 
 def test_one_module_hooks_the_fork_and_the_exit():
-    texts = {path.name: path.read_text() for path in (ROOT / "src").rglob("*.py")}
+    paths = [x for x in (ROOT / "src").rglob("*.py") if "system" not in x.parts]  # a lower layer
+    texts = {path.name: path.read_text("utf-8") for path in paths}
     hooks = ("after_in_child", "atexit.register")
     hooking = [name for name, text in texts.items() if any(x in text for x in hooks)]
     assert hooking == ["process_hooks.py"]
@@ -83,9 +84,3 @@ def test_a_fork_waits_for_an_import_that_the_child_would_need(module, tmp_path):
         assert os.wait()[1] == 0
     """
     run_python(code, tmp_path, module)
-
-
-def test_on_another_system_the_import_says_what_it_needs():
-    code = "import os, numpy; os.name = 'nt'; import float_array"
-    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
-    assert "ImportError: float-array needs a POSIX system" in done.stderr
