@@ -1,6 +1,7 @@
 """`float-array serve`, and `float-array mirror` with a server as its source."""
 
 import os
+import shutil
 import signal
 import subprocess
 import threading
@@ -13,6 +14,7 @@ import pytest
 
 import float_array as fa
 from tests.channel.samples import check, publish, weights_of
+from tests.platforms import WINDOWS, linux_only
 from tests.signals import COMMAND, TERMINATE, signal_command
 from tests.support import PATIENCE, same_weights
 
@@ -60,6 +62,7 @@ def test_serve_prints_a_url_with_a_random_token_and_both_commands_stop_on_a_sign
 
 
 @pytest.mark.slow
+@pytest.mark.skipif(not shutil.which("openssl"), reason="needs openssl")
 def test_over_tls_a_token_in_the_environment_serves_both_sides_and_is_not_shown(run, monkeypatch):
     request = "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=test"
     request += " -addext subjectAltName=IP:127.0.0.1 -keyout key.pem -out cert.pem"
@@ -78,6 +81,7 @@ def test_over_tls_a_token_in_the_environment_serves_both_sides_and_is_not_shown(
         assert remaining_output(server) == ["float-array: terminated"]
 
 
+@linux_only("a channel in memory")
 def test_a_mirror_of_a_channel_in_memory_has_its_pins_and_not_its_token_and_ends_with_it(run):
     channel = fa.Channel(keep=1)
     with channel.serve(token=TOKEN) as server:
@@ -114,7 +118,8 @@ def test_through_a_stock_static_server_a_mirror_that_keeps_up_fetches_only_delta
         channel.rollback(3)
         assert run(f"mirror {url}/run copy --once").status == 0
         assert "no version to mirror" in run(f"mirror {url}/absent other --once").err
-    assert os.readlink("copy/latest") == "3" and Path("copy/latest/vocab.txt").exists()
+    latest = Path("copy/.latest").read_text().strip() if WINDOWS else os.readlink("copy/latest")
+    assert latest == "3" and Path("copy/3/vocab.txt").exists()
 
 
 @pytest.mark.parametrize(
