@@ -1,7 +1,6 @@
 """Random expressions of views, joins and arithmetic, against NumPy."""
 
 import io
-import os
 from contextlib import nullcontext
 
 import numpy as np
@@ -10,7 +9,9 @@ import pytest
 import float_array as fa
 from float_array.arrays.base import source_of
 from float_array.formats.flat_writer import write_tensors
+from float_array.sources import write
 from float_array.sources.write import Placement, write_all
+from float_array.system import write_at
 from tests.sources.recorded import counting, recorded
 from tests.support import file_tensor, random_view, same_bits
 
@@ -113,10 +114,10 @@ def test_a_transpose_larger_than_a_block_is_saved_and_read_right(shape, tmp_path
     ],
 )
 def test_blocks_are_not_written_a_few_bytes_at_a_time(build, tmp_path, monkeypatch):
-    x, writes, pwrite = build(recorded(counting(64, 1 << 16))[0]), [], os.pwrite
-    monkeypatch.setattr(os, "pwrite", lambda *call: writes.append(1) or pwrite(*call))
+    x, writes = build(recorded(counting(64, 1 << 16))[0]), []
+    monkeypatch.setattr(write, "write_at", lambda *call: writes.append(1) or write_at(*call))
     persisted = x.persist(directory=tmp_path)
-    assert len(writes) <= x.nbytes // (16 << 10)
+    assert 0 < len(writes) <= x.nbytes // (16 << 10)
     same_bits(persisted, x)
 
 

@@ -49,8 +49,7 @@ def portable_output() -> Iterator[None]:
     """Make stdout accept any text, end lines with "\\n", and report a closed pipe as such."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         # A tensor's name may be any Unicode, which the encoding of a pipe may lack.
-        newline = None if sys.stdout.isatty() else "\n"
-        sys.stdout.reconfigure(errors="backslashreplace", newline=newline)
+        sys.stdout.reconfigure(errors="backslashreplace", newline="\n")
     with redirect_stdout(_Output(sys.stdout)):
         yield
 
