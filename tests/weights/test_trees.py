@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 import float_array as fa
+from tests.models.libraries import skip_without_torch
 from tests.platforms import optional
 
 torch = optional("torch")
@@ -47,6 +48,7 @@ class Run:
 def test_bytes_and_keys_of_any_plain_kind_come_back(stored):
     tree = {"id": b"\0\xff" * 4, np.int64(3): ONE, (0, ("a",)): [b"", ONE], b"k": None}
     assert outline(stored(tree).to_nested()) == outline(tree)
+    skip_without_torch()
     assert fa.to_torch(tree)["id"] == tree["id"]
     with pytest.raises(fa.ShapeError, match="Two keys"):
         stored({Path("a"): 1, "a": 2})
