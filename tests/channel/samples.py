@@ -17,9 +17,9 @@ def marked(kinds):
     return [pytest.param(x, marks=in_memory) if x == "memory" else x for x in kinds]
 
 
-def any_channel(folder):
+def any_channel(folder, **options):
     """Return a channel in memory if the system has those, and otherwise one in `folder`."""
-    return fa.Channel(None if LINUX else folder)
+    return fa.Channel(None if LINUX else folder, **options)
 
 
 def weights_of(number):

@@ -32,7 +32,9 @@ def opened(monkeypatch, tmp_path):
 
     def spy(store, path, mmap):
         file = real(store, path, mmap)
-        paths.extend([os.path.relpath(path, tmp_path)] * ("/model." in path))
+        paths.extend(
+            [os.path.relpath(path, tmp_path).replace(os.sep, "/")] * (f"{os.sep}model." in path)
+        )
         return file
 
     monkeypatch.setattr(LocalStore, "open", spy)
@@ -152,7 +154,7 @@ def test_a_bad_delta_is_named_and_a_follower_goes_on_at_the_next_version(
     DAMAGE[damage](tmp_path / "1/model.delta")
     reads = [lambda: channel.get(1), lambda: fa.load(tmp_path / "2").data(), lambda: next(versions)]
     for read in reads:
-        with pytest.raises(fa.FormatError, match=r"1/model\.delta"):
+        with pytest.raises(fa.FormatError, match=r"1.model\.delta"):
             read()
     with monkeypatch.context() as patch:  # as if the damage had changed no size and no date
         patch.setattr(DeltaPolicy, "_is_intact", lambda *_: True)
@@ -168,7 +170,7 @@ def test_a_publisher_whose_base_was_deleted_or_is_not_the_newest_writes_a_full_v
 ):
     publish(channel, 0, 1)
     shutil.rmtree(tmp_path / "0")
-    with pytest.raises(fa.FormatError, match="/0 is missing"):
+    with pytest.raises(fa.FormatError, match=r"[/\\]0 is missing"):
         channel.get()
     publish(channel, 2)
     assert check(channel.get()) == 2
@@ -183,7 +185,7 @@ def test_a_base_of_another_run_is_refused(tmp_path, replaced):
     publish(fa.Channel(tmp_path / "b", deltas=True), *((0, 9) if replaced == "1" else (8, 9)))
     shutil.copytree(tmp_path / "b" / replaced, tmp_path / "a" / replaced, dirs_exist_ok=True)
     with pytest.raises(
-        fa.FormatError, match=rf"{int(replaced) + 1}/model.delta was made from other"
+        fa.FormatError, match=rf"{int(replaced) + 1}.model.delta was made from other"
     ):
         fa.load(tmp_path / "a/2").data()
 

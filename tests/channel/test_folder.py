@@ -12,8 +12,9 @@ import pytest
 import float_array as fa
 from float_array.cli.main import main
 from float_array.storage.local_commit import RenameCommitter
+from float_array.system import list_folder
 from tests.channel.samples import check, check_newest, publish, weights_of
-from tests.platforms import WINDOWS, optional, posix_only
+from tests.platforms import WINDOWS, optional, posix_only, windows_only
 from tests.storage.toys import Bucket, register
 from tests.support import PATIENCE, same_weights
 
@@ -153,6 +154,43 @@ def test_a_location_that_cannot_hold_a_channel_is_refused(tmp_path, monkeypatch)
         fa.Channel("hf://owner/name")
     with pytest.raises(fa.FormatError, match="cannot hold a channel"):
         fa.Channel(register(Bucket(), monkeypatch))  # it can be saved to, but has no lock
+
+
+@pytest.mark.parametrize(
+    "address", [":SECRET@host:7000", ":SECRET@host", "me:SECRET@[::1]:80/run", "127.0.0.1:7000"]
+)
+def test_the_address_of_a_server_is_not_taken_for_a_folder(address):
+    with pytest.raises(ValueError, match="Put http://") as caught:
+        fa.Channel(address)
+    assert "SECRET" not in str(caught.value)
+    for folder in ("run:2", "C:7000", r"C:\me@work\run", "a@b", f"./{address}"):
+        assert "Channel in" in repr(fa.Channel(folder))
+
+
+def test_a_channel_works_at_a_long_path_with_nested_side_files_and_pins_in_two_cases(tmp_path):
+    fa.save(weights_of(0), model := tmp_path / "model")
+    (model / "additional_chat_templates").mkdir()
+    (model / "additional_chat_templates/a.jinja").write_text("a")
+    channel = fa.Channel(run := tmp_path.joinpath(*["long" * 20] * 4), keep=1)
+    for number, pin in enumerate(["best", "BEST", None, None]):
+        publish(channel, number, pin=pin, side_files_from=model)
+    assert channel.versions() == [0, 1, 3] and check(channel.get("BEST")) == 1
+    assert "additional_chat_templates/a.jinja" in channel._backend.read([3])[3].files
+    same_weights(fa.load(f"{run}@best"), weights_of(0))
+    channel.rollback(0)
+    assert sorted(list_folder(str(run))) == [".versions.json", "0/"]
+    assert main(["verify", str(run)]) == 0
+
+
+@pytest.mark.parametrize("name", [r"..\mine", "C:mine", "a:stream", "NUL", "a/con.txt", "a."])
+@windows_only("other systems allow these names")
+def test_a_manifest_with_a_name_that_is_special_on_windows_is_refused(tmp_path, name):
+    publish(channel := fa.Channel(tmp_path), 0)
+    manifest = channel._backend.read([0])[0]
+    changed = manifest._replace(files=manifest.files | {name: 0}, checksums={})
+    (tmp_path / "0/.channel.json").write_bytes(changed.encoded())
+    with pytest.raises(fa.FormatError, match="not the manifest"):
+        channel.get()
 
 
 def test_inspect_lists_the_versions_with_their_sizes_and_pins(tmp_path, capsys):

@@ -3,6 +3,10 @@
 import errno
 import itertools
 import os
+import random
+import subprocess
+import sys
+import time
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -16,7 +20,8 @@ from float_array.storage import local_commit
 from float_array.storage.registry import locate
 from stress import pauses
 from tests.channel.samples import check, publish, weights_of
-from tests.support import same_weights
+from tests.platforms import windows_only
+from tests.support import ROOT, same_weights
 
 SHARDS = {"max_shard_size": 1000}
 
@@ -178,6 +183,34 @@ def test_a_writer_that_is_overtaken_while_it_moves_files_harms_nothing(tmp_path,
         if not pauses.channels(str(tmp_path), request, {}, first, "rollback, publish, publish"):
             break
     assert request > 10
+
+
+@windows_only("stress/channels.py kills publishers on Linux")
+def test_a_killed_publisher_leaves_whole_versions_while_another_process_maps_them(tmp_path):
+    code = """if True:
+        import itertools, sys
+        import float_array as fa
+        from tests.channel.samples import publish
+        channel = fa.Channel(sys.argv[1], keep=1, max_shard_size=1000)
+        for number in itertools.count(channel.versions()[-1] + 1):
+            print(*publish(channel, number), flush=True)
+    """
+    publish(channel := fa.Channel(tmp_path, keep=1), 0)
+    rng, held = random.Random(0), []
+    for _ in range(5):
+        held.append(channel.get())
+        command = [sys.executable, "-c", code, tmp_path]
+        with subprocess.Popen(command, cwd=ROOT, stdout=subprocess.PIPE) as publisher:
+            published = int(publisher.stdout.readline())
+            held.append(channel.get())
+            time.sleep(rng.random() / 5)
+            publisher.kill()
+        assert max(check(channel.get(n)) for n in channel.versions()) >= published
+    assert [*map(check, held)] == sorted(x.number for x in held)
+    held.clear()
+    number = channel.versions()[-1]
+    assert publish(channel, number + 1) == [number + 1] and visible(tmp_path) == [str(number + 1)]
+    assert_no_leftovers(tmp_path)
 
 
 def test_latest_works_where_no_symlink_can_be_switched(tmp_path, disk, monkeypatch):

@@ -13,7 +13,8 @@ import pytest
 
 import float_array as fa
 from float_array.cli.main import main
-from tests.channel.samples import check, marked, publish, weights_of
+from float_array.storage import local_file
+from tests.channel.samples import check, in_memory, marked, publish, weights_of
 from tests.platforms import posix_only
 from tests.storage.toys import LockingBucket, register
 from tests.support import PATIENCE, same_weights
@@ -153,12 +154,12 @@ def test_a_version_without_permission_is_not_taken_as_absent(tmp_path, monkeypat
     publish(channel := fa.Channel(tmp_path, keep=None), 0, 1)
 
     def guarded(real, path, *more, **options):
-        if f"{tmp_path}/1/" in str(path):
+        if os.path.join(tmp_path, "1", "") in str(path):
             raise PermissionError(13, "Permission denied", path)
         return real(path, *more, **options)
 
-    for name in ("stat", "open"):
-        monkeypatch.setattr(os, name, partial(guarded, getattr(os, name)))
+    for owner, name in (os, "stat"), (local_file, "open_file"):
+        monkeypatch.setattr(owner, name, partial(guarded, getattr(owner, name)))
     for read in (channel.get, lambda: fa.load(tmp_path), lambda: next(channel.follow())):
         with pytest.raises(PermissionError):
             read()
@@ -257,7 +258,7 @@ def test_side_files_are_part_of_a_version(location, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("deltas", [False, True, None])
+@pytest.mark.parametrize("deltas", [False, True, pytest.param(None, marks=in_memory)])
 def test_after_a_rollback_steps_are_repeated_and_followers_go_back(location, deltas):
     with (
         fa.Channel(keep=9)

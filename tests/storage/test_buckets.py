@@ -25,12 +25,12 @@ from float_array.storage.remote.errors import translate_error
 from float_array.storage.remote.file import Range, RemoteFile, coalesce
 from float_array.workers.lazy_pickle import LazyPickle
 from tests.checkpoints.samples import version
-from tests.platforms import optional
+from tests.platforms import optional, posix_only
 from tests.storage.servers import KEY, SECRET
 from tests.support import PATIENCE, ROOT, run_python, same_weights
 
 pytestmark = pytest.mark.slow
-torch = optional("torch")
+torch, jax = optional("torch"), optional("jax")
 
 TABLE = np.arange(12 << 18, dtype=np.float32).reshape(-1, 1024)  # 12 MiB: two ranges, two parts
 _PAUSE = timedelta(milliseconds=1)
@@ -181,6 +181,7 @@ def test_hinted_ranges_that_overlap_at_the_limit_are_fetched_once(server, table,
     assert [request["bytes"] for request in server.requests()] == [1000]
 
 
+@posix_only("fork")
 def test_a_forked_child_does_not_wait_for_the_prefetching_of_its_parent(server, table):
     code = """
         import os, signal
@@ -204,16 +205,14 @@ def published(weights, folder):
 
 
 def one_device():
-    import jax
-
     return jax.sharding.SingleDeviceSharding(jax.devices()[0])
 
 
 READERS = {
     "data": lambda weights, _: weights.data(),
     "materialize": lambda weights, _: weights.materialize().wait(),
-    "to_torch": lambda weights, _: fa.to_torch(weights),
-    "to_jax": lambda weights, _: fa.to_jax(weights),
+    "to_torch": lambda weights, _: torch.Tensor and fa.to_torch(weights),
+    "to_jax": lambda weights, _: jax.Array and fa.to_jax(weights),
     "sharded": lambda weights, _: fa.to_jax(weights, sharding=one_device()),
     "digest": lambda weights, _: fa.digest(weights),
     "compare": lambda weights, _: fa.compare(weights, weights.map(lambda _, x: np.ones(x.shape))),
@@ -434,6 +433,7 @@ def test_a_pickle_has_the_given_options_and_none_from_the_environment(server, ta
     assert SECRET not in repr(given) and SECRET.encode() not in pickle.dumps(given)
 
 
+@posix_only("fork")
 def test_forked_workers_read_by_reference_after_their_parent_has_used_the_store(table):
     done = run_python(f"""
         import multiprocessing, os, signal
@@ -499,6 +499,7 @@ def test_the_manuals_example_runs(server):
 def test_workers_of_a_pool_and_of_dask_fetch_and_upload_for_themselves(
     table, server, bucket, tmp_path
 ):
+    assert optional("distributed").Client
     code = f"""
         import multiprocessing, os
         from concurrent.futures import ProcessPoolExecutor

@@ -1,6 +1,7 @@
 """Saves and loads with buckets, web servers and network disks that fail or misbehave."""
 
 import errno
+import gc
 import os
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -15,7 +16,7 @@ from float_array.formats import flat_writer
 from float_array.storage import local_locks
 from float_array.storage.remote import obstore_client as settings
 from tests.checkpoints.samples import version
-from tests.platforms import optional
+from tests.platforms import WINDOWS, linux_only, optional, posix_only
 from tests.storage.servers import SECRET
 from tests.storage.test_buckets import FAST_RETRIES, TABLE, names, sent
 from tests.support import model_folder, run_python, same_weights
@@ -142,11 +143,13 @@ def test_the_download_cache_repairs_itself_and_drops_pruned_versions(bucket, tmp
     channel = fa.Channel(bucket, keep=1)
     for number in range(3):
         channel.publish(version(number)).result()
-        same_weights(fa.load(bucket, download=True), version(number))
+        gc.collect()  # Windows keeps a file that is still open
+        same_weights(fa.load(bucket, download=True, mmap=not WINDOWS), version(number))
     (cached,) = tmp_path.rglob("*.safetensors")
+    # Windows would deny these writes if the file were still mapped.
     for damaged in (cached.read_bytes()[:-1] + b"\1", b""):
         cached.write_bytes(damaged)
-        same_weights(fa.load(bucket, download=True), version(2))
+        same_weights(fa.load(bucket, download=True, mmap=not WINDOWS), version(2))
 
 
 def test_a_remote_adapter_is_fetched_once(server, bucket):
@@ -162,6 +165,7 @@ def test_a_remote_adapter_is_fetched_once(server, bucket):
     assert folded == fa.digest(fa.apply_lora(base, factors, config={"r": 16}))
 
 
+@linux_only("/proc")
 def test_reading_from_a_bucket_leaves_little_resident(server, bucket):
     fa.save({f"w{i}": TABLE[:1024] for i in range(32)}, bucket, max_shard_size="16MiB")
     code = """
@@ -174,6 +178,7 @@ def test_reading_from_a_bucket_leaves_little_resident(server, bucket):
     assert float(run_python(code, bucket).stdout) < 48
 
 
+@posix_only("the models in the cache of the Hub")
 def test_gpt2_with_every_matrix_transposed_reaches_a_bucket_intact(server, bucket):
     folder = model_folder("openai-community/gpt2")
     fa.save(fa.load(folder).map(lambda _, x: x.T), bucket, max_shard_size="200MB")
@@ -228,6 +233,7 @@ def test_a_file_that_is_rewritten_in_place_is_not_read_as_a_mixture(tmp_path):
         weights.data()
 
 
+@posix_only("resource limits")
 def test_1100_shards_and_handles_need_fewer_than_256_descriptors(tmp_path):
     code = """
         import resource
@@ -248,9 +254,8 @@ def test_1100_shards_and_handles_need_fewer_than_256_descriptors(tmp_path):
 
 def test_hosts_that_share_no_flock_neither_remove_nor_mix_each_others_saves(tmp_path, monkeypatch):
     code = """
-        import fcntl, os
         from float_array.storage import local_locks
-        fcntl.flock, local_locks._host = lambda *_: None, lambda: sys.argv[2] * 8
+        local_locks.try_lock, local_locks._host = lambda _: True, lambda: sys.argv[2] * 8
         for _ in range(25):
             weights = {name: np.full(4, int(sys.argv[2])) for name in "abcd"}
             fa.save(weights, sys.argv[1], max_shard_size=32)
@@ -283,7 +288,7 @@ def test_a_mount_that_cannot_rename_gets_the_url_to_use(tmp_path, monkeypatch, w
 def test_a_bucket_mount_is_written_in_order_and_synced_once(tmp_path, monkeypatch):
     synced, fsync = [], os.fsync
     monkeypatch.setattr(flat_writer, "is_bucket_mount", lambda _: True)
-    monkeypatch.setattr(os, "pwrite", None)
+    monkeypatch.setattr(os, "pwrite", None, raising=False)
     monkeypatch.setattr(os, "fsync", lambda fd: synced.append(os.fstat(fd).st_size) or fsync(fd))
     fa.save(weights := dict.fromkeys("abc", TABLE.T), tmp_path)
     same_weights(fa.load(tmp_path), weights)

@@ -16,7 +16,7 @@ import float_array as fa
 from tests.checkpoints.samples import version
 from tests.checkpoints.test_folders import UNET, files_in, fill
 from tests.models.adapters import by_hand, update
-from tests.platforms import optional
+from tests.platforms import WINDOWS, optional, posix_only
 from tests.support import model_folder, run_python, same_weights
 
 pytestmark = pytest.mark.slow
@@ -42,7 +42,7 @@ class Hub(BaseHTTPRequestHandler):
         if not folder.is_dir():
             code = "RevisionNotFound" if folder.parent.is_dir() else "RepoNotFound"
             return self.reply(404, b"", {"X-Error-Code": code})
-        names = [str(p.relative_to(folder)) for p in folder.rglob("*") if p.is_file()]
+        names = [p.relative_to(folder).as_posix() for p in folder.rglob("*") if p.is_file()]
         if verb == "revision":
             info = {
                 "id": f"us/{repo}",
@@ -96,6 +96,8 @@ def environment(hub):
     env |= {
         "HF_ENDPOINT": f"http://127.0.0.1:{hub.server_port}",
         "HF_HOME": str(hub.root.parent / "cache"),
+        # Most users of Windows may make no symlinks, and Wine only pretends to make them.
+        "HF_HUB_DISABLE_SYMLINKS": str(WINDOWS),
     }
     return env
 
@@ -115,7 +117,8 @@ def test_inspect_and_a_load_by_ranges_download_nothing(hub):
     assert not hub.sent
 
 
-def test_a_damaged_file_in_the_cache_is_downloaded_again(hub):
+@pytest.mark.parametrize("no_links", sorted({WINDOWS, True}))
+def test_a_damaged_file_in_the_cache_is_downloaded_again(hub, no_links):
     fa.save({"w": np.arange(9.0)}, hub.root / "one" / COMMITS["main"])
     code = """
         import os, pathlib
@@ -124,7 +127,7 @@ def test_a_damaged_file_in_the_cache_is_downloaded_again(hub):
         os.truncate(cached, 100)
         assert fa.load("hf://us/one")["w"][-1].item() == 8
     """
-    done = run_python(code, env=environment(hub))
+    done = run_python(code, env=environment(hub) | {"HF_HUB_DISABLE_SYMLINKS": str(no_links)})
     assert done.returncode == 0, done.stderr
     assert hub.sent.count("one/model.safetensors") == 2
 
@@ -234,6 +237,7 @@ def test_the_hub_cannot_be_saved_to():
         fa.save({"a": np.ones(1)}, "hf://us/model")
 
 
+@posix_only("the models in the cache of the Hub")
 def test_a_real_model_loads_as_the_safetensors_package_loads_it():
     repo = "sentence-transformers/all-MiniLM-L6-v2"
     expected = safetensors.numpy.load_file(model_folder(repo) / "model.safetensors")

@@ -37,6 +37,7 @@ from tests.channel.samples import (
     publish,
     weights_of,
 )
+from tests.platforms import WINDOWS, posix_only
 from tests.storage.toys import LockingBucket, register
 from tests.support import (
     PATIENCE,
@@ -152,12 +153,13 @@ def test_a_version_has_its_config_and_its_side_files_can_be_read(pair, tmp_path)
     channel, remote = pair
     fa.save(weights_of(0), tmp_path / "model")
     (tmp_path / "model/config.json").write_text('{"model_type": "toy"}')
-    (tmp_path / "model/my ä#?%41.txt").write_text("hello")
+    name = "my ä#%41.txt" if WINDOWS else "my ä#?%41.txt"
+    (tmp_path / "model" / name).write_text("hello")
     versions = remote.follow(timeout=PATIENCE)
     for number in range(2):
         publish(channel, number, side_files_from=tmp_path / "model")
         assert next(versions).weights.config["model_type"] == "toy"
-    assert remote._backend.run.folder(1).child("my ä#?%41.txt").read() == b"hello"
+    assert remote._backend.run.folder(1).child(name).read() == b"hello"
 
 
 def test_a_follower_that_keeps_up_receives_only_the_deltas(tmp_path):
@@ -209,7 +211,9 @@ def test_pending_arrays_resolve_in_order_as_their_bytes_arrive(served):
     assert order[:11] == list(expected)[:11]
 
 
-@pytest.mark.parametrize("options", [{}, {"place": "run", "deltas": True}])
+@pytest.mark.parametrize(
+    "options", [pytest.param({}, marks=in_memory), {"place": "run", "deltas": True}]
+)
 def test_a_local_channel_accepts_pending_and_returns_ready_arrays(options, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     publish(channel := fa.Channel(**options), 0, 1)
@@ -257,8 +261,9 @@ def test_a_server_that_ignores_ranges_is_asked_for_each_file_once(tmp_path):
         same_weights(streamed, expected)
 
 
-@pytest.mark.parametrize("in_folder", [False, True])
-def test_our_server_lets_the_download_of_a_pruned_version_finish(in_folder, tmp_path):
+@pytest.mark.parametrize("in_folder", [pytest.param(False, marks=in_memory), True])
+def test_our_server_lets_the_download_of_a_pruned_version_finish(in_folder, tmp_path, monkeypatch):
+    monkeypatch.setattr(app, "_PAUSE_SECONDS", 3.0)  # longer than two publishes to a slow disk
     channel, gate = fa.Channel(tmp_path if in_folder else None, keep=1), Gate(MIB)
     channel.publish(expected := large(0, count=24)).result()
     with channel.serve() as server, Relay(server, gate) as relay:
@@ -270,6 +275,7 @@ def test_our_server_lets_the_download_of_a_pruned_version_finish(in_folder, tmp_
         same_weights(weights, expected)
 
 
+@in_memory
 def test_bytes_that_wait_in_a_socket_are_not_overwritten_by_later_versions():
     channel, gate = fa.Channel(keep=1), Gate(10_000)
     channel.publish(expected := large(0, count=1, size=100_000)).result()
@@ -445,6 +451,7 @@ def test_a_url_can_only_be_followed(served):
             fa.Channel(url, **options)
 
 
+@posix_only("fork")
 def test_a_pickled_channel_and_a_forked_one_follow_in_a_worker(served):
     channel, server = served
     publish(channel, 0)
@@ -480,7 +487,7 @@ def test_a_run_that_is_deleted_and_started_again_is_followed(tmp_path):
     with fa.Channel(run).serve() as server:
         versions = fa.Channel(server.url).follow(timeout=PATIENCE)
         assert check(next(versions)) == 1
-        shutil.rmtree(run)
+        shutil.rmtree(run, ignore_errors=WINDOWS)  # there, an open file may keep its folder
         publish(fa.Channel(run), 0)
         assert check(next(versions)) == 0
 
@@ -490,17 +497,20 @@ def test_a_follower_needs_no_extra_holds_one_copy_and_survives_ctrl_c(served):
     channel, server = served
     channel.publish({f"w.{i}": np.full(8 * MIB, i, np.uint8) for i in range(8)}).result()
     code = """
-        import signal
+        import signal, threading
         sys.modules["aiohttp"] = sys.modules["obstore"] = None
         remote = fa.Channel(sys.argv[1])
         before = peak_mib()
         assert remote.get().weights["w.7"][-1].item() == 7
         assert peak_mib() - before < 64 + 16, peak_mib() - before
 
-        signal.signal(signal.SIGALRM, signal.default_int_handler)
         for delay in (0.001, 0.005, 0.02):
             try:
-                signal.setitimer(signal.ITIMER_REAL, delay)
+                if sys.platform == "win32":
+                    threading.Timer(delay, signal.raise_signal, [signal.SIGINT]).start()
+                else:
+                    signal.signal(signal.SIGALRM, signal.default_int_handler)
+                    signal.setitimer(signal.ITIMER_REAL, delay)
                 remote.get(), remote.get(1)
             except KeyboardInterrupt:
                 pass

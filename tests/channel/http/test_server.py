@@ -19,7 +19,8 @@ import safetensors.numpy
 import float_array as fa
 from float_array.channel.http import app
 from tests.channel.http.servers import MIB, ask, large, requesting, retrying
-from tests.channel.samples import any_channel, check, marked, publish, weights_of
+from tests.channel.samples import any_channel, check, in_memory, marked, publish, weights_of
+from tests.platforms import WINDOWS
 from tests.support import PATIENCE, eventually, run_python, same_weights
 
 
@@ -113,9 +114,11 @@ def test_only_the_published_bytes_of_a_run_are_served(tmp_path):
     for path in ("private", "run/private", "run/0/private", "run/7/private"):
         (tmp_path / path).write_bytes(b"private".ljust(size))
     (tmp_path / "run/1/model.safetensors").unlink()
-    (tmp_path / "run/1/model.safetensors").symlink_to(tmp_path / "private")
+    (os.link if WINDOWS else os.symlink)(tmp_path / "private", tmp_path / "run/1/model.safetensors")
     paths = ["/", "/0/", "/private", "/0/private", "/7/private", "/../private", "/0/../private"]
     paths += ["/0/%2e%2e/%2e%2e/private", f"/0/{tmp_path}/private", "/0/%00", "/0/%ff", "/00/x"]
+    paths += ["/0/..%5Cprivate", "/0/C:private", "/0/NUL", "/0/model.safetensors::$DATA"]
+    paths += ["/0/MODEL.SAFETENSORS", "/0/model.safetensors."]
     with channel.serve() as server:
         assert {ask(server, path)[0] for path in paths} == {404}
         status, body = ask(server, "/1/model.safetensors")
@@ -123,6 +126,7 @@ def test_only_the_published_bytes_of_a_run_are_served(tmp_path):
         assert fa.Channel(server.url).versions() == [0, 1]
 
 
+@in_memory
 def test_a_dtype_that_safetensors_lacks_is_an_error_for_the_follower_alone(tmp_path):
     with any_channel(tmp_path / "run") as channel, channel.serve() as server:
         versions = fa.Channel(server.url).follow(timeout=PATIENCE)
@@ -180,6 +184,7 @@ def segment_count():
     return len({x.st_ino for x in map(os.stat, found) if x.st_size > 15 * MIB})
 
 
+@in_memory
 def test_stalled_followers_hold_a_bounded_number_of_versions_and_never_get_mixed_bytes():
     values, before = np.zeros(16 * MIB, np.uint8), segment_count()
     with fa.Channel(keep=1) as channel, channel.serve() as server, ExitStack() as stack:
@@ -202,9 +207,11 @@ def test_stalled_followers_hold_a_bounded_number_of_versions_and_never_get_mixed
         assert complete == 1 + app.MAX_PRUNED
 
 
-def test_the_newest_version_in_a_list_can_be_fetched_even_if_it_is_pruned_at_once(monkeypatch):
+def test_the_newest_version_in_a_list_can_be_fetched_even_if_it_is_pruned_at_once(
+    monkeypatch, tmp_path
+):
     monkeypatch.setattr(app, "_PAUSE_SECONDS", PATIENCE)
-    with fa.Channel(keep=1) as channel, channel.serve() as server:
+    with any_channel(tmp_path, keep=1) as channel, channel.serve() as server:
         publish(channel, 0)
         listed = json.loads(ask(server, "/.versions.json")[1])
         eventually(lambda: all(x.opening.done() for x in list(server._app._open.values())))
@@ -215,7 +222,7 @@ def test_the_newest_version_in_a_list_can_be_fetched_even_if_it_is_pruned_at_onc
 
 def test_connections_that_are_silent_stalled_or_killed_are_closed(monkeypatch, tmp_path):
     for name in ("_LOGIN_SECONDS", "_STALL_SECONDS", "_PAUSE_SECONDS"):
-        monkeypatch.setattr(app, name, 0.05)
+        monkeypatch.setattr(app, name, 1.0 if WINDOWS else 0.05)
     with any_channel(tmp_path / "run") as channel, channel.serve() as server:
         channel.publish(large(0, count=24)).result()
         with requesting(server, "/0/model.safetensors"):
@@ -239,6 +246,7 @@ def test_connections_without_the_token_cannot_use_up_the_publishers_descriptors(
 
 
 @pytest.mark.slow
+@in_memory
 def test_a_forked_child_does_not_keep_the_port_and_the_exit_does_not_hang():
     code = """
         import os

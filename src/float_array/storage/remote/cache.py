@@ -91,9 +91,16 @@ class DownloadCacheStore(StoreWrapper):
             versions = self.inner.map_concurrent(self.version, notes)
             for note, version in zip(notes.values(), versions, strict=True):
                 if version is None:
-                    shutil.rmtree(note.parent, ignore_errors=True)
                     with suppress(OSError):
-                        note.parent.parent.rmdir()
+                        _remove_entry(Path(long_path(str(note.parent))))
+
+
+def _remove_entry(entry: Path) -> None:
+    """Delete a cached file. If it is in use on Windows, its note stays, for the next attempt."""
+    for copy in filter(Path.is_dir, [*entry.iterdir()]):
+        shutil.rmtree(copy)
+    shutil.rmtree(entry)
+    entry.parent.rmdir()
 
 
 def _is_intact(path: str, note: Path) -> bool:

@@ -106,10 +106,23 @@ class HubStore(Store):
         return str(_hub().hf_hub_url(self._repo, "_", **self._target)).removesuffix("/_")
 
     def discard_damaged(self) -> bool:
-        damaged = [p for p, x in self._local_paths.items() if x and is_corrupt_in_hub_cache(x)]
+        damaged = [p for p, x in self._local_paths.items() if x and self._is_corrupt(p, x)]
         for path in damaged:
+            if not os.path.islink(cached := self._local_paths[path] or ""):
+                LOCAL.remove(cached)  # on Windows, huggingface_hub cannot replace an open file
             self._local_paths[path] = self._download(self.relative(path), force_download=True)
         return bool(damaged)
+
+    def _is_corrupt(self, path: str, cached: str) -> bool:
+        """Compare a cached file with its hash. Ask the Hub for it if the cache has no symlinks."""
+        if os.path.islink(cached):
+            return is_corrupt_in_hub_cache(cached)
+        try:
+            url = _hub().hf_hub_url(self._repo, self.relative(path), **self._target)
+            expected = _hub().get_hf_file_metadata(url).etag or ""
+        except Exception:  # its class depends on the HTTP library of huggingface_hub
+            return False
+        return _fails_sha256(cached, expected)
 
     def relative(self, path: str) -> str:
         """Return `path` relative to the root of the repository."""
@@ -219,11 +232,14 @@ def is_corrupt_in_hub_cache(path: str) -> bool:
     The cache stores a large file under its SHA-256, and `path` is a symbolic link to that file.
     For any other file, there is no hash to compare with, and the result is False.
     """
-    name = os.path.basename(os.readlink(path)) if os.path.islink(path) else ""
-    if not re.fullmatch("[0-9a-f]{64}", name):
+    return os.path.islink(path) and _fails_sha256(path, os.path.basename(os.readlink(path)))
+
+
+def _fails_sha256(path: str, expected: str) -> bool:
+    if not re.fullmatch("[0-9a-f]{64}", expected):
         return False
     with open(path, "rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest() != name
+        return hashlib.file_digest(file, "sha256").hexdigest() != expected
 
 
 def _status_of(error: BaseException) -> int | None:

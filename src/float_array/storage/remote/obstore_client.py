@@ -28,7 +28,7 @@ from float_array._runtime.imports import require_extra
 from float_array._runtime.messages import printable
 from float_array._runtime.process_hooks import after_fork
 from float_array.storage.remote.errors import NoCredentials, Transient, redact, translate_error
-from float_array.system.shm import create_memory_file, descriptor_path
+from float_array.system.shm import create_memory_path
 
 Options = Mapping[str, Any]
 
@@ -347,9 +347,7 @@ def _extension() -> Any:
     originals = {name: x for name, x in sys.modules.copy().items() if name.startswith("obstore")}
     # Prefer a file in memory, because /tmp may be mounted noexec. Its descriptor stays open: if a
     # later copy had the same path, the dynamic loader would return this copy instead.
-    if (fd := create_memory_file()) is not None:
-        path = descriptor_path(fd)
-    else:
+    if (path := create_memory_path()) is None:
         descriptor, path = tempfile.mkstemp()
         os.close(descriptor)
     try:
