@@ -24,7 +24,8 @@ def in_subprocess(*arguments, encoding="cp1252"):
     done = subprocess.run(
         [sys.executable, *flags, *arguments], capture_output=True, env=environment, timeout=PATIENCE
     )
-    assert b"encoding" not in done.stderr and b"\r" not in done.stdout
+    assert b"encoding" not in done.stderr or "--plot" in arguments  # which imports other libraries
+    assert b"\r" not in done.stdout
     return done.returncode, done.stdout.decode(encoding), done.stderr.decode(encoding)
 
 

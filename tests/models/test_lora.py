@@ -14,6 +14,7 @@ from float_array.cli.main import main
 from float_array.models.lora.peft import _KNOWN_OPTIONS, _UNSUPPORTED_OPTIONS, _ModulePatterns
 from float_array.workers.lazy_pickle import LazyPickle
 from tests.models.adapters import by_hand, logits, reloaded, train, update
+from tests.models.libraries import skip_without_torch
 from tests.platforms import optional
 from tests.support import ROOT, model_folder, random_view, run_python, same_bits, same_weights
 
@@ -125,6 +126,7 @@ def test_a_tie_that_has_both_its_names_is_resized_and_untied(as_file, tmp_path):
 
 @pytest.mark.slow
 def test_the_example_merges_into_the_published_gpt2_with_no_torch_in_little_memory(tmp_path):
+    skip_without_torch()
     peft = optional("peft")
     torch = optional("torch")
     base = model_folder(

@@ -130,6 +130,8 @@ def test_peak_memory_depends_on_the_chunk_and_not_the_array(tmp_path):
         with open("zeros", "wb") as file:
             file.truncate(ones.nbytes)
         zeros = fa.chunked(np.memmap("zeros", "f4", "r", shape=shape))
+        if sys.platform == "win32":  # Wine's VirtualUnlock leaves the pages of a map in memory
+            zeros = fa.blockwise(np.zeros_like, ones)
         total = fa.blockwise(np.add, persisted, zeros)
         assert sum(float(values.sum()) for _, values in total.chunks()) == ones.size
         print(peak_mib())

@@ -20,6 +20,7 @@ from float_array.training import (
     dense,
 )
 from float_array.training.backend import MAX_PENDING_CALLS
+from tests.models.libraries import skip_without_torch
 from tests.platforms import optional
 from tests.support import PATIENCE, ROOT, eventually, run_python, same_bits, same_weights
 from tests.training.torch_reference import per_example, torch_equivalent
@@ -334,6 +335,7 @@ def test_results_can_be_awaited_and_backpressure_never_deadlocks_the_event_loop(
 
 @pytest.mark.slow
 def test_steps_in_flight_at_exit_all_run_and_the_process_ends(tmp_path):
+    skip_without_torch()
     run_python(
         """
         from tests.training.test_backends import batch, network, torch_backend

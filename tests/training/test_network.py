@@ -319,6 +319,7 @@ def test_a_model_goes_on_training_in_a_forked_child():
 
 
 def test_the_federated_example_passes_95_percent_and_leaves_its_last_round(tmp_path):
+    assert optional("sklearn.datasets").load_digits  # the example's data
     path = tmp_path / "digits.safetensors"
     done = run_python(
         "import subprocess; sys.exit(subprocess.call([sys.executable, *sys.argv[1:]]))",
