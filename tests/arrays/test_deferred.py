@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 
 import float_array as fa
+from tests.platforms import WINDOWS
 from tests.support import PATIENCE, random_view, same_bits
 
 VALUES = np.arange(6, dtype=np.float32).reshape(2, 3)
@@ -188,10 +189,16 @@ def test_a_c_callback_fills_a_promise():
         ctypes.memmove(target, VALUES.ctypes.data, VALUES.nbytes)
         writer.finish()
 
-    libc, thread = ctypes.CDLL(None), ctypes.c_void_p()
-    assert libc.pthread_create(ctypes.byref(thread), None, fill, ctypes.c_void_p(address)) == 0
-    same_bits(x, VALUES)
-    libc.pthread_join(thread, None)
+    if WINDOWS:
+        kernel = ctypes.WinDLL("kernel32")
+        thread = kernel.CreateThread(None, None, fill, ctypes.c_void_p(address), 0, None)
+        same_bits(x, VALUES)
+        assert kernel.WaitForSingleObject(thread, PATIENCE * 1000) == 0
+    else:
+        libc, thread = ctypes.CDLL(None), ctypes.c_void_p()
+        assert libc.pthread_create(ctypes.byref(thread), None, fill, ctypes.c_void_p(address)) == 0
+        same_bits(x, VALUES)
+        libc.pthread_join(thread, None)
     assert x.data().ctypes.data == address and not writer.buffer.flags.writeable
     with pytest.raises(RuntimeError, match="already ended"):
         writer.finish()

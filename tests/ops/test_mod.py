@@ -7,6 +7,7 @@ import pytest
 
 import float_array as fa
 from float_array import ops
+from tests.platforms import optional
 from tests.support import same_bits
 
 FLOATS = [np.dtype(t) for t in (np.float16, ml_dtypes.bfloat16, np.float32, np.float64)]
@@ -22,7 +23,7 @@ def check(x, y):
 
 def test_the_cases_of_the_onnx_operator_pass(monkeypatch):
     with warnings.catch_warnings(action="ignore"):
-        from onnx.backend.test.case.node import mod as cases
+        cases = optional("onnx.backend.test.case.node.mod")
     seen = []
 
     def expect(node, inputs, outputs, name, **_):
