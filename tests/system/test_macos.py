@@ -42,8 +42,9 @@ def test_files_and_folders_are_flushed_from_the_drives_cache(macos, syncs, tmp_p
     assert syncs == ["full", "full"]
 
 
-def test_a_disk_without_full_sync_gets_a_plain_one_but_a_lost_write_is_an_error(macos, syncs):
-    syncs.append(errno.ENOTSUP)
+@pytest.mark.parametrize("code", [errno.ENOTSUP, errno.ENOSYS, errno.ENODEV])
+def test_a_disk_without_full_sync_gets_a_plain_one_but_a_lost_write_is_an_error(macos, syncs, code):
+    syncs.append(code)
     macos.sync_file(0)
     assert syncs == ["plain"]
     syncs[:] = [errno.EIO]

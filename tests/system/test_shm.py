@@ -6,12 +6,14 @@ import os
 import pickle
 import threading
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 import float_array as fa
 from float_array.sources.foreign import zero_copy
+from float_array.storage.local_file import LocalFile
 from float_array.storage.mmap import Descriptor, ProcFd, is_write_protected
 from float_array.storage.shm.segment import Segment
 from float_array.system import open_file, shm
@@ -202,3 +204,30 @@ def test_without_a_socket_workers_get_the_values():
                 del x
     """
     run_python(code)
+
+
+@macos_only
+def test_sockets_are_in_the_users_own_temporary_folder_and_private(tmp_path, monkeypatch):
+    from float_array.system.shm import macos
+
+    monkeypatch.setattr(os, "confstr", {65537: f"{tmp_path}/"}.get)
+    monkeypatch.setattr(macos, "_TEMP_FOLDER", macos._user_temp_folder())
+    folder = Path(macos._private_folder())
+    assert folder.parent == tmp_path
+    folder.chmod(0o755)
+    with pytest.raises(PermissionError, match="only you can access"):
+        macos.listen_locally()
+
+
+@macos_only
+def test_a_file_on_a_device_with_a_negative_number_is_identified(monkeypatch):
+    monkeypatch.setattr("float_array.system.shm.macos._identity", lambda _: (-5, 1 << 63))
+    assert shm.identify_path(shm.descriptor_path(0)) == (-5, 1 << 63)
+
+
+def test_a_late_change_of_a_temporary_files_time_is_not_taken_for_a_rewrite(monkeypatch):
+    temporary = LocalFile.temporary(None)
+    fa.system.write_at(temporary.descriptor.fd, b"abc", 0)
+    file = temporary.completed(False)
+    monkeypatch.setattr(os, "fstat", lambda _: SimpleNamespace(st_mtime_ns=1, st_size=3))
+    assert file.read(0, 3) == b"abc"

@@ -1,17 +1,22 @@
 """What saving and loading have to do differently on Windows."""
 
+import contextlib
 import itertools
 import json
 import os
 import re
 import shutil
+import stat
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 
 import float_array as fa
 from float_array import system
+from float_array.storage.mmap import Descriptor, ProcFd
+from float_array.storage.shm.segment import Segment
 from tests.platforms import WINDOWS, windows_only
 from tests.support import same_weights
 
@@ -247,3 +252,84 @@ def test_long_network_paths_get_their_own_prefix():
     plain = r"\\server\share" + "\\folder" * 40
     assert system.long_path(plain) == "\\\\?\\UNC" + plain[1:]
     assert system.long_path(system.long_path(plain) + "/x") == "\\\\?\\UNC" + plain[1:] + "\\x"
+
+
+def test_a_scanner_that_holds_the_old_index_does_not_destroy_the_checkpoint(tmp_path, monkeypatch):
+    def replace(source, target):
+        is_held = source.endswith(".json.float-array-old")
+        if is_held or (target.endswith(".index.json") and os.path.exists(target)):
+            raise PermissionError(13, "in use")
+        real(source, target)
+
+    fa.save(weights(0), tmp_path, max_shard_size=8000)
+    real = os.replace
+    monkeypatch.setattr(windows, "_RETRY_SECONDS", 0.01)
+    with monkeypatch.context() as patch, pytest.raises(PermissionError, match="Another program"):
+        patch.setattr(os, "replace", replace)
+        fa.save(weights(1), tmp_path, max_shard_size=8000)
+    same_weights(fa.load(tmp_path), weights(1))
+    fa.save(weights(2), tmp_path, max_shard_size=8000)
+    assert len(os.listdir(tmp_path)) == 4
+
+
+@pytest.mark.parametrize("seen", ["old", "new"])
+def test_a_listing_that_overlaps_a_replacement_has_the_file(tmp_path, monkeypatch, seen):
+    for name in ("x", hidden := f".x.float-array-{seen}"):
+        (tmp_path / name).touch()
+    entries = [x for x in os.scandir(tmp_path) if x.name == hidden]
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "scandir", lambda _: contextlib.nullcontext(entries))
+        assert system.list_folder(str(tmp_path)) == ["x"]
+
+
+def with_fields(function, **changed):
+    """Return a version of `os.fstat` whose results have other values in some fields."""
+
+    def call(*args, **keywords):
+        status = function(*args, **keywords)
+        fields = {x: getattr(status, x) for x in dir(status) if x.startswith("st_")}
+        return SimpleNamespace(**fields | {x: change(fields[x]) for x, change in changed.items()})
+
+    return call
+
+
+def test_files_and_locks_are_identified_when_python_reports_wider_devices(tmp_path, monkeypatch):
+    fa.save(weights(0), tmp_path)
+    first, second = (Descriptor(system.open_folder(str(tmp_path))) for _ in range(2))
+    assert system.try_lock(first.fd)
+    monkeypatch.setattr(os, "fstat", with_fields(os.fstat, st_dev=lambda x: x + (7 << 32)))
+    assert not system.try_lock(second.fd)
+    assert not fa.load(tmp_path).is_stale()
+
+
+def test_a_dead_writers_lock_is_removed_on_a_disk_without_inodes(tmp_path, monkeypatch):
+    (lock := tmp_path / ".float-array-01234567.lock").mkdir()
+    os.utime(lock, (1e9, 1e9))
+    monkeypatch.setattr(os, "fstat", with_fields(os.fstat, st_ino=lambda _: 0))
+    fa.save(weights(0), tmp_path)
+    assert os.listdir(tmp_path) == ["model.safetensors"]
+
+
+def test_workers_can_tell_apart_two_files_with_the_same_handle_inode_and_size(tmp_path):
+    (path := tmp_path / "x").write_bytes(b"abc")
+    before = ProcFd.of(file := Descriptor(system.open_file(path, os.O_RDONLY)))
+    os.utime(path, (1e9, 1e9))
+    assert ProcFd.of(file) != before
+
+
+def test_shared_memory_is_not_written_to_disk_while_there_is_room(monkeypatch):
+    calls, create = [], windows._create_file
+    monkeypatch.setattr(windows, "_create_file", lambda *x: calls.append(x) or create(*x))
+    Segment.create().close()
+    ((path, *_, attributes, _),) = calls
+    assert attributes & stat.FILE_ATTRIBUTE_TEMPORARY and not os.path.exists(path)
+
+
+def test_two_users_can_send_the_same_file_to_their_workers(tmp_path, monkeypatch):
+    def deny(*_):
+        raise PermissionError(13, "another user has created the event")
+
+    (path := tmp_path / "x").write_bytes(b"abc")
+    file = Descriptor(system.open_file(path, os.O_RDONLY))
+    monkeypatch.setattr("float_array.system.shm.windows._create_event", deny)
+    assert Segment.attach(ProcFd.of(file)).tobytes() == b"abc"

@@ -27,7 +27,7 @@ def _label(name):
         return SHARED if "memfd:float-array" in name else name
     folder, base = os.path.split(name)
     folders = map(os.path.realpath, (tempfile.gettempdir(), "/var/tmp"))
-    is_temporary = folder in folders and (base.startswith("tmp") or "(deleted)" in base)
+    is_temporary = folder in folders and (base.endswith(".tmp") or "(deleted)" in base)
     return SHARED if is_temporary else name
 
 

@@ -157,7 +157,9 @@ class LocalFile(RandomAccessFile):
 
     def completed(self, mmap: bool) -> "LocalFile":
         """Return a file for reading this temporary file, once it has been completely written."""
-        return LocalFile(FileHandle(Descriptor(os.dup(self.descriptor.fd)), ""), self.path, mmap)
+        file = LocalFile(FileHandle(Descriptor(os.dup(self.descriptor.fd)), ""), self.path, mmap)
+        file._is_temporary = True  # Windows may still update the mtime, since the file stays open
+        return file
 
     @property
     def descriptor(self) -> Descriptor:

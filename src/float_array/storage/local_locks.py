@@ -70,6 +70,7 @@ def locked(folder: str) -> Iterator[None]:
             # once, at least one sees both folders and backs off.
             while (lock := create_owned(path)) and remove_abandoned(folder) > 1:
                 remove_owned(path)
+                lock.close()  # on Windows, a removed folder can keep its name while it is open
                 check_cancelled()
                 time.sleep(random.Random().uniform(0.01, 0.1))
             _held[key] = path
@@ -145,7 +146,8 @@ def _is_abandoned(path: str, name: re.Match[str]) -> bool:
     with suppress(PermissionError):  # the folder belongs to another user
         if not _try_flock(_open(path)):
             return False
-        modified = max([modified, *(entry.stat().st_mtime for entry in os.scandir(path))])
+        # On Windows, `entry.stat()` has an old time for a file that is still being written.
+        modified = max([modified, *(os.stat(entry).st_mtime for entry in os.scandir(path))])
     if name[1] == _host() and (int(name[2]) == os.getpid() or not process_exists(int(name[2]))):
         return True
     return time.time() - modified > _EXPIRY_SECONDS[name[3]]

@@ -30,7 +30,8 @@ def sync_file(fd: int) -> None:
             fcntl.fcntl(fd, fcntl.F_FULLFSYNC)
             return
     except OSError as error:
-        if error.errno not in (errno.ENOTSUP, errno.EINVAL, errno.ENOTTY):  # as on SMB
+        # File systems without the call, such as SMB and FUSE ones, refuse it with various errors.
+        if error.errno in (errno.EIO, errno.ENOSPC, errno.EDQUOT):
             raise
     os.fsync(fd)
 

@@ -25,7 +25,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from ctypes import wintypes
-from typing import TypeVar
+from typing import Any, TypeVar, cast
 
 import numpy as np
 
@@ -44,9 +44,11 @@ _SHARE_READ_WRITE_DELETE = 7
 _CREATE_NEW, _OPEN_EXISTING, _OPEN_ALWAYS = 1, 3, 4
 _WRITE_THROUGH, _ALLOW_FOLDER = 0x80000000, 0x02000000
 _FIRST_PIPE_INSTANCE, _PIPE_INBOUND, _REJECT_REMOTE_CLIENTS = 0x80000, 1, 8
-_SYNCHRONIZE, _WAIT_TIMEOUT, _DRIVE_REMOTE = 0x100000, 0x102, 4
+SYNCHRONIZE, _WAIT_TIMEOUT, _DRIVE_REMOTE = 0x100000, 0x102, 4
 _DELETE, _DELETE_ON_CLOSE, _ACCESS_CONTROL_LIST = 0x10000, 0x04000000, 4
+_PREFER_MEMORY = 0x100  # FILE_ATTRIBUTE_TEMPORARY
 _ACCESS_DENIED, _END_OF_FILE, _INVALID_NAME, _PIPE_BUSY = 5, 38, 123, 231
+_COMMITMENT_LIMIT = 1455
 _INVALID_HANDLE = wintypes.HANDLE(-1).value
 
 # Network disks can fail larger reads and writes with ERROR_NO_SYSTEM_RESOURCES.
@@ -79,30 +81,38 @@ class _Overlapped(ctypes.Structure):
 
 _kernel32 = ctypes.WinDLL("kernel32", use_last_error=True)
 _advapi32 = ctypes.WinDLL("advapi32", use_last_error=True)
-_POINTER, _DWORD = ctypes.c_void_p, wintypes.DWORD
-_kernel32.CreateFileW.argtypes = [
-    wintypes.LPCWSTR,
-    _DWORD,
-    _DWORD,
-    _POINTER,
-    _DWORD,
-    _DWORD,
-    _POINTER,
-]
-_kernel32.CreateNamedPipeW.argtypes = [wintypes.LPCWSTR, *[_DWORD] * 6, _POINTER]
-_kernel32.ReadFile.argtypes = [_POINTER, _POINTER, _DWORD, _POINTER, _POINTER]
-_kernel32.WriteFile.argtypes = _kernel32.ReadFile.argtypes
+_POINTER, _DWORD, _TEXT = ctypes.c_void_p, wintypes.DWORD, wintypes.LPCWSTR
+
+
+def _checked(result: int | None, *_: object) -> int:
+    if result and result != _INVALID_HANDLE:
+        return result
+    if (code := ctypes.get_last_error()) == _COMMITMENT_LIMIT:  # Python would report EINVAL
+        raise OSError(errno.ENOMEM, "The page file is too small (Windows error 1455)")
+    raise ctypes.WinError(code)
+
+
+def declare(name: str, result: Any, *arguments: Any) -> Callable[..., int]:
+    """Return a function of kernel32 that raises OSError instead of returning zero or no handle."""
+    function: Any = _kernel32[name]
+    function.restype, function.argtypes, function.errcheck = result, arguments, _checked
+    return cast(Callable[..., int], function)
+
+
+close_handle = declare("CloseHandle", wintypes.BOOL, _POINTER)
+open_process = declare("OpenProcess", _POINTER, _DWORD, wintypes.BOOL, _DWORD)
+_create_file = declare(
+    "CreateFileW", _POINTER, _TEXT, _DWORD, _DWORD, _POINTER, _DWORD, _DWORD, _POINTER
+)
+_create_pipe = declare("CreateNamedPipeW", _POINTER, _TEXT, *[_DWORD] * 6, _POINTER)
+_reopen_file = declare("ReOpenFile", _POINTER, _POINTER, *[_DWORD] * 3)
+_read_file, _write_file = (
+    declare(name, wintypes.BOOL, _POINTER, _POINTER, _DWORD, _POINTER, _POINTER)
+    for name in ("ReadFile", "WriteFile")
+)
+# For these two, zero is a normal result.
 _kernel32.WaitForSingleObject.argtypes = [_POINTER, _DWORD]
-_kernel32.ReOpenFile.argtypes = [_POINTER, _DWORD, _DWORD, _DWORD]
 _kernel32.VirtualUnlock.argtypes = [_POINTER, ctypes.c_size_t]
-_kernel32.CloseHandle.argtypes = [_POINTER]
-for _name in ("CreateFileW", "CreateNamedPipeW", "OpenProcess", "ReOpenFile"):
-    getattr(_kernel32, _name).restype = wintypes.HANDLE
-
-
-def _last_error(path: str | None = None) -> OSError:
-    code = ctypes.get_last_error()
-    return OSError(0, ctypes.FormatError(code).strip(), path, code)
 
 
 def _without_prefix(path: str) -> str:
@@ -154,7 +164,32 @@ def _on_current_file(call: Callable[[str], T], path: str) -> T:
 
 
 def stat_file(path: str) -> os.stat_result:
-    return _on_current_file(os.stat, path)
+    return _on_current_file(_stat, path)
+
+
+def _stat(path: str) -> os.stat_result:
+    """Return the status that `os.fstat` gives for a path, so that the two can be compared.
+
+    Since Python 3.12, `os.stat` uses another system call, whose device and inode can differ.
+    """
+    try:
+        fd = _open(path, _READ_ATTRIBUTES, _OPEN_EXISTING, _ALLOW_FOLDER)
+    except FileNotFoundError:
+        raise
+    except OSError:  # `os.stat` also handles some files that cannot be opened
+        return os.stat(path)
+    try:
+        return os.fstat(fd)
+    finally:
+        os.close(fd)
+
+
+def object_name(purpose: str, status: os.stat_result) -> str:
+    """Return a name for a lock on a file or folder, on which all versions of Python agree.
+
+    Python 3.11 reports only the low 32 bits of the device, and the low 64 bits of the inode.
+    """
+    return f"float-array-{purpose}-{status.st_dev % (1 << 32):x}-{status.st_ino % (1 << 64):x}"
 
 
 def list_folder(path: str) -> list[str]:
@@ -163,28 +198,46 @@ def list_folder(path: str) -> list[str]:
     with os.scandir(long_path(path)) as entries:
         names = {x.name + "/" * x.is_dir() for x in entries if not _REMOVED.fullmatch(x.name)}
     hidden = [*filter(None, map(_REPLACING.fullmatch, names))]
-    moved = {x[1] for x in hidden if x[2] == "old" and f".{x[1]}.float-array-new" in names}
-    return sorted(names - {x[0] for x in hidden} | moved)
+    # A listing is not atomic, so it can miss a file that is being replaced. Look that file up.
+    listed = {name.lower() for name in names}
+    for name in {x[1] for x in hidden if x[1].lower() not in listed}:
+        with suppress(FileNotFoundError):
+            stat_file(os.path.join(path, name))
+            names.add(name)
+    return sorted(names - {x[0] for x in hidden})
 
 
 def _open(path: str, access: int, disposition: int, attributes: int) -> int:
     """Open a file so that others can still rename and delete it, which `os.open` forbids."""
     if "\0" in path:
         raise ValueError("embedded null character")
-    handle = _kernel32.CreateFileW(
-        long_path(path), access, _SHARE_READ_WRITE_DELETE, None, disposition, attributes, None
-    )
-    if handle == _INVALID_HANDLE:
-        raise _last_error(path)
-    return _descriptor_of(handle)
+    try:
+        handle = _create_file(
+            long_path(path), access, _SHARE_READ_WRITE_DELETE, None, disposition, attributes, None
+        )
+    except OSError as error:
+        error.filename = path
+        raise
+    return descriptor_of(handle)
 
 
-def _descriptor_of(handle: int) -> int:
+def descriptor_of(handle: int) -> int:
+    """Return a file descriptor that owns a handle. If that fails, close the handle."""
     try:
         return msvcrt.open_osfhandle(handle, os.O_NOINHERIT)
     except OSError:
-        _kernel32.CloseHandle(handle)
+        close_handle(handle)
         raise
+
+
+def create_cached_file(folder: str) -> int:
+    """Create a file that is deleted on closing, and is written to disk only if memory is short.
+
+    `tempfile` does not ask for the latter, so Windows would write its files out within seconds.
+    """
+    path = os.path.join(folder, f"float-array-{os.urandom(8).hex()}.tmp")
+    access = _GENERIC_READ | _GENERIC_WRITE | _DELETE
+    return _open(path, access, _CREATE_NEW, _DELETE_ON_CLOSE | _PREFER_MEMORY)
 
 
 def _open_with_flags(path: str, flags: int, attributes: int) -> int:
@@ -203,10 +256,7 @@ def open_file(path: str | os.PathLike[str], flags: int, mode: int = 0o666) -> in
 
 def reopen_for_reading(fd: int) -> int:
     original = msvcrt.get_osfhandle(fd)
-    handle = _kernel32.ReOpenFile(original, _GENERIC_READ, _SHARE_READ_WRITE_DELETE, 0)
-    if handle == _INVALID_HANDLE:
-        raise _last_error()
-    return _descriptor_of(handle)
+    return descriptor_of(_reopen_file(original, _GENERIC_READ, _SHARE_READ_WRITE_DELETE, 0))
 
 
 def open_for_synced_writes(path: str) -> int:
@@ -244,7 +294,10 @@ def replace_file(source: str, target: str) -> None:
                 rename(target, old)
             rename(new, target)
         finally:
-            _undo_replacement(target)  # after a success, this only removes the old file
+            # After a success, this only removes the old file. Raising then would make the caller
+            # delete files that the new one refers to. The next writer tries again.
+            with suppress(OSError):
+                _undo_replacement(target)
 
 
 def _undo_replacement(path: str) -> None:
@@ -261,7 +314,7 @@ def _undo_replacement(path: str) -> None:
 @contextmanager
 def _replacement_lock(folder: str) -> Iterator[None]:
     """Wait until no other thread or process of this machine is replacing a file in `folder`."""
-    status, deadline = os.stat(long_path(folder or ".")), time.monotonic() + _LOCK_SECONDS
+    status, deadline = _stat(long_path(folder or ".")), time.monotonic() + _LOCK_SECONDS
     while (pipe := _create_lock_pipe("replace", status)) is None:
         if time.monotonic() > deadline:
             cause = "Another process stopped while it replaced a file here. End it, and retry"
@@ -326,14 +379,16 @@ def _transfer(call: Callable[..., int], fd: int, content: bytes | memoryview, of
     buffer, count = np.frombuffer(content, np.uint8), _DWORD()
     size, position = min(len(buffer), _BYTES_PER_CALL), _Overlapped(offset=offset)
     handle = msvcrt.get_osfhandle(fd)
-    done = call(handle, buffer.ctypes.data, size, ctypes.byref(count), ctypes.byref(position))
-    if not done and ctypes.get_last_error() != _END_OF_FILE:
-        raise _last_error()
+    try:
+        call(handle, buffer.ctypes.data, size, ctypes.byref(count), ctypes.byref(position))
+    except OSError as error:
+        if error.winerror != _END_OF_FILE:
+            raise
     return count.value
 
 
 def read_into_at(fd: int, out: memoryview, offset: int) -> int:
-    return _transfer(_kernel32.ReadFile, fd, out, offset)
+    return _transfer(_read_file, fd, out, offset)
 
 
 def read_at(fd: int, count: int, offset: int) -> bytes:
@@ -346,7 +401,7 @@ def read_at(fd: int, count: int, offset: int) -> bytes:
 def write_at(fd: int, content: bytes | memoryview, offset: int) -> None:
     rest = memoryview(content)
     while rest:
-        count = _transfer(_kernel32.WriteFile, fd, rest, offset)
+        count = _transfer(_write_file, fd, rest, offset)
         rest, offset = rest[count:], offset + count
 
 
@@ -360,11 +415,12 @@ def sync_file(fd: int) -> None:
 
 def sync_folder(path: str) -> None:
     """Flush a folder where the file system allows it, as NTFS does."""
-    with suppress(PermissionError):
+    with suppress(OSError):  # other file systems refuse either call, with various errors
         fd = _open(path, _GENERIC_WRITE, _OPEN_EXISTING, _ALLOW_FOLDER)
-        with suppress(OSError):
+        try:
             os.fsync(fd)
-        os.close(fd)
+        finally:
+            os.close(fd)
 
 
 def read_permissions(path: str) -> Permissions:
@@ -389,18 +445,20 @@ def _create_lock_pipe(purpose: str, folder: os.stat_result) -> int | None:
     Windows has no advisory locks on folders. A pipe's name is shared by all users of the machine,
     leaves no file behind, and is released when its process dies.
     """
-    name = rf"\\.\pipe\float-array-{purpose}-{folder.st_dev:x}-{folder.st_ino:x}"
+    name = rf"\\.\pipe\{object_name(purpose, folder)}"
     mode = _PIPE_INBOUND | _FIRST_PIPE_INSTANCE
-    handle = _kernel32.CreateNamedPipeW(name, mode, _REJECT_REMOTE_CLIENTS, 1, 0, 0, 0, None)
-    if handle != _INVALID_HANDLE:
-        return _descriptor_of(handle)
-    if ctypes.get_last_error() in (_ACCESS_DENIED, _PIPE_BUSY):
-        return None
-    raise _last_error(name)
+    try:
+        return descriptor_of(_create_pipe(name, mode, _REJECT_REMOTE_CLIENTS, 1, 0, 0, 0, None))
+    except OSError as error:
+        if error.winerror not in (_ACCESS_DENIED, _PIPE_BUSY):
+            raise
+    return None
 
 
 def try_lock(fd: int) -> bool:
-    if (pipe := _create_lock_pipe("lock", os.fstat(fd))) is None:
+    if not (status := os.fstat(fd)).st_ino:  # as on WebDAV. All folders would share one lock.
+        raise OSError(errno.ENOLCK, "This file system does not identify its folders")
+    if (pipe := _create_lock_pipe("lock", status)) is None:
         return False
     try:
         os.dup2(pipe, fd, inheritable=False)  # so that closing `fd` releases the lock
@@ -467,9 +525,11 @@ def on_fork(**hooks: Callable[[], object]) -> None:
 
 
 def process_exists(pid: int) -> bool:
-    if not (handle := _kernel32.OpenProcess(_SYNCHRONIZE, False, pid)):
-        return ctypes.get_last_error() == _ACCESS_DENIED
+    try:
+        handle = open_process(SYNCHRONIZE, False, pid)
+    except OSError as error:
+        return error.winerror == _ACCESS_DENIED
     try:
         return bool(_kernel32.WaitForSingleObject(handle, 0) == _WAIT_TIMEOUT)
     finally:
-        _kernel32.CloseHandle(handle)
+        close_handle(handle)

@@ -93,7 +93,7 @@ def page_fault_mark() -> tuple[int, int] | None:
 
 
 def create_memory_file() -> int | None:
-    """Create an empty, unnamed file in memory. Return None if the system has no such files."""
+    """Create an empty file in memory that is deleted on closing, or return None if impossible."""
     # This calls libc because a Python that was built for an old glibc lacks os.memfd_create.
     if not hasattr(libc(), "memfd_create"):
         return None

@@ -34,9 +34,10 @@ SHARES_DESCRIPTORS = True
 _DESCRIPTOR_PATH = re.compile(r"descriptor (\d+) at (.*)")
 _SOCKET_NAME = re.compile(r"(\d+)-[0-9a-f]+\.socket")
 _REQUEST = struct.Struct("<i?")  # a descriptor's number, and whether to send the descriptor itself
-_IDENTITY = struct.Struct("<QQ")
+_IDENTITY_BYTES = 64  # enough for a device and an inode as text. A device can be negative.
 _CLIENT_SECONDS, _SERVER_SECONDS = 60, 5
 _LOCKS_PER_FILE = 1 << 20
+_CS_DARWIN_USER_TEMP_DIR = 65537  # see confstr(3)
 
 
 def map_for_reading(fd: int, size: int) -> int:
@@ -85,13 +86,24 @@ def _identity(file: int | str) -> tuple[int, int]:
     return status.st_dev, status.st_ino
 
 
-def _private_folder() -> str:
-    """Return the folder of this user's sockets and lock file, and create it if needed.
+def _user_temp_folder() -> str:
+    """Return the temporary folder that macOS gives each user, or /tmp on other systems.
 
-    It is not in TMPDIR, because all processes must agree on it, and a socket's path is limited to
-    104 bytes.
+    In /tmp, another user could take our folder's name first. TMPDIR would not do, because all
+    processes must agree on the folder, and a socket's path is limited to 104 bytes.
     """
-    folder = f"/tmp/float-array-{os.geteuid()}"
+    try:
+        return os.confstr(_CS_DARWIN_USER_TEMP_DIR) or "/tmp"
+    except OSError:
+        return "/tmp"
+
+
+_TEMP_FOLDER = _user_temp_folder()
+
+
+def _private_folder() -> str:
+    """Return the folder of this user's sockets and lock file, and create it if needed."""
+    folder = os.path.join(_TEMP_FOLDER, f"float-array-{os.geteuid()}")
     with suppress(FileExistsError):
         os.mkdir(folder, 0o700)
     status = os.lstat(folder)
@@ -168,7 +180,7 @@ class _Exports:
                 if is_wanted:
                     socket.send_fds(connection, [b"."], [fd])
                 else:
-                    connection.sendall(_IDENTITY.pack(identity[0] % (1 << 64), identity[1]))
+                    connection.sendall(b"%d %d" % identity)
 
 
 def descriptor_path(fd: int) -> str:
@@ -196,9 +208,10 @@ def identify_path(path: str) -> tuple[int, int]:
     with connect_locally(found[2]) as connection:
         connection.settimeout(_CLIENT_SECONDS)
         connection.sendall(_REQUEST.pack(int(found[1]), False))
-        if len(reply := connection.recv(_IDENTITY.size)) < _IDENTITY.size:
+        if not (reply := connection.recv(_IDENTITY_BYTES)):
             raise _closed_error(path)
-    return _IDENTITY.unpack(reply)
+    device, inode = map(int, reply.split())
+    return device, inode
 
 
 class _Lock:
@@ -215,7 +228,7 @@ class _ReaderLocks:
 
     def __init__(self) -> None:
         self._mutex = threading.RLock()
-        # The system deletes old files in /tmp, so there may have been several. None is ever closed.
+        # The system deletes old temporary files, so there may be several. None is ever closed.
         self._files: dict[tuple[int, int], int] = {}
         self._held: dict[int, int] = {}  # for each locked byte, the lock file's descriptor
         self._pipe: tuple[int, ...] = ()  # during a fork

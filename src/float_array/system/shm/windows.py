@@ -6,23 +6,32 @@ is not charged against the page file. A process opens another's file by duplicat
 """
 
 import ctypes
-import errno
 import mmap
 import os
 import re
 import socket
+import stat
 import struct
 import sys
 import weakref
-from collections.abc import Callable
 from ctypes import wintypes
-from typing import Any, cast
+from typing import Any
 
 assert sys.platform == "win32"
 
 import msvcrt  # noqa: E402
 
-from float_array.system.windows import long_path, open_file  # noqa: E402
+from float_array.system.windows import (  # noqa: E402
+    SYNCHRONIZE,
+    close_handle,
+    create_cached_file,
+    declare,
+    descriptor_of,
+    object_name,
+    open_file,
+    open_process,
+    stat_file,
+)
 
 HAS_MEMORY_CHANNELS = False
 SHARES_DESCRIPTORS = True
@@ -35,12 +44,12 @@ _PAGE_NO_ACCESS, _PAGE_READ_ONLY, _PAGE_READ_WRITE, _PAGE_WRITE_COPY = 1, 2, 4, 
 _WRITABLE_PAGES = 0xCC  # the last two, and their executable forms
 _MAP_COPY, _MAP_WRITE, _MAP_READ = 1, 2, 4
 _MEM_RESERVE, _MEM_RELEASE = 0x2000, 0x8000
-_DUPLICATE_HANDLES, _SAME_ACCESS, _SYNCHRONIZE = 0x40, 2, 0x100000
+_DUPLICATE_HANDLES, _SAME_ACCESS = 0x40, 2
 _END_OF_FILE_INFO = 6
-_NOT_FOUND, _COMMITMENT_LIMIT = 2, 1455
+_NOT_FOUND = 2
 _THIS_PROCESS = wintypes.HANDLE(-1)
 
-_DESCRIPTOR_PATH = re.compile(r"handle (\d+) of process (\d+)")
+_DESCRIPTOR_PATH = re.compile(r"handle (\d+) of process (\d+), modified at -?\d+")
 _REFERENCE = struct.Struct("<QI")  # a handle, and the ID of its process
 
 
@@ -58,39 +67,19 @@ class _Region(ctypes.Structure):
     )
 
 
-_kernel32 = ctypes.WinDLL("kernel32", use_last_error=True)
 _POINTER, _SIZE, _DWORD, _BOOL = ctypes.c_void_p, ctypes.c_size_t, wintypes.DWORD, wintypes.BOOL
-
-
-def _checked(result: int | None, *_: object) -> int:
-    if result:
-        return result
-    if (code := ctypes.get_last_error()) == _COMMITMENT_LIMIT:  # Python would report EINVAL
-        raise OSError(errno.ENOMEM, "The page file is too small (Windows error 1455)")
-    raise ctypes.WinError(code)
-
-
-def _declare(name: str, result: Any, *arguments: Any) -> Callable[..., int]:
-    """Return a function of kernel32 that raises OSError instead of returning zero."""
-    function: Any = _kernel32[name]
-    function.restype, function.argtypes, function.errcheck = result, arguments, _checked
-    return cast(Callable[..., int], function)
-
-
-_close_handle = _declare("CloseHandle", _BOOL, _POINTER)
-_open_process = _declare("OpenProcess", _POINTER, _DWORD, _BOOL, _DWORD)
-_duplicate_handle = _declare("DuplicateHandle", _BOOL, *[_POINTER] * 4, _DWORD, _BOOL, _DWORD)
-_create_section = _declare(
+_duplicate_handle = declare("DuplicateHandle", _BOOL, *[_POINTER] * 4, _DWORD, _BOOL, _DWORD)
+_create_section = declare(
     "CreateFileMappingW", _POINTER, _POINTER, _POINTER, *[_DWORD] * 3, _POINTER
 )
-_map_view = _declare("MapViewOfFile", _POINTER, _POINTER, *[_DWORD] * 3, _SIZE)
-_unmap_view = _declare("UnmapViewOfFile", _BOOL, _POINTER)
-_query_memory = _declare("VirtualQuery", _SIZE, _POINTER, _POINTER, _SIZE)
-_allocate = _declare("VirtualAlloc", _POINTER, _POINTER, _SIZE, _DWORD, _DWORD)
-_free = _declare("VirtualFree", _BOOL, _POINTER, _SIZE, _DWORD)
-_set_information = _declare("SetFileInformationByHandle", _BOOL, _POINTER, _DWORD, _POINTER, _DWORD)
-_create_event = _declare("CreateEventW", _POINTER, _POINTER, _BOOL, _BOOL, wintypes.LPCWSTR)
-_open_event = _declare("OpenEventW", _POINTER, _DWORD, _BOOL, wintypes.LPCWSTR)
+_map_view = declare("MapViewOfFile", _POINTER, _POINTER, *[_DWORD] * 3, _SIZE)
+_unmap_view = declare("UnmapViewOfFile", _BOOL, _POINTER)
+_query_memory = declare("VirtualQuery", _SIZE, _POINTER, _POINTER, _SIZE)
+_allocate = declare("VirtualAlloc", _POINTER, _POINTER, _SIZE, _DWORD, _DWORD)
+_free = declare("VirtualFree", _BOOL, _POINTER, _SIZE, _DWORD)
+_set_information = declare("SetFileInformationByHandle", _BOOL, _POINTER, _DWORD, _POINTER, _DWORD)
+_create_event = declare("CreateEventW", _POINTER, _POINTER, _BOOL, _BOOL, wintypes.LPCWSTR)
+_open_event = declare("OpenEventW", _POINTER, _DWORD, _BOOL, wintypes.LPCWSTR)
 
 # A handle of the file for each view, by address. Without one, closing the last descriptor would ask
 # Windows to delete a temporary file that is still mapped. Handles have no practical limit.
@@ -110,9 +99,9 @@ def _map(fd: int, size: int, offset: int, protection: int, access: int) -> int:
         try:
             address = _map_view(section, access, *divmod(offset, 1 << 32), size)
         finally:
-            _close_handle(section)
+            close_handle(section)
     except BaseException as error:
-        _close_handle(file)
+        close_handle(file)
         if isinstance(error, OSError):
             error.strerror = f"{str(error.strerror).rstrip('.')} while mapping {size} bytes"
         raise
@@ -139,7 +128,7 @@ def make_private(address: int, fd: int, size: int) -> None:
 def unmap(address: int, size: int) -> None:
     file = _mapped_files.pop(address)  # first, since another thread may get the same address next
     _unmap_view(address)
-    _close_handle(file)
+    close_handle(file)
 
 
 def reserve_addresses(size: int) -> Any:
@@ -166,8 +155,10 @@ def page_fault_mark() -> tuple[int, int] | None:
     return None
 
 
-def create_memory_file() -> int | None:
-    return None
+def create_memory_file() -> int:
+    import tempfile  # slow to import
+
+    return create_cached_file(tempfile.gettempdir())
 
 
 def create_memory_path() -> str | None:
@@ -189,30 +180,26 @@ def create_ticket() -> int:
 
     A pipe would not do, because it has no inode by which a worker could verify it.
     """
-    import tempfile  # slow to import
-
-    with tempfile.TemporaryFile(buffering=0) as file:
+    with open(create_memory_file(), "wb", buffering=0) as file:
         file.write(b"\0")
         file.seek(0)
         return os.dup(file.fileno())
 
 
 def descriptor_path(fd: int) -> str:
-    return f"handle {msvcrt.get_osfhandle(fd)} of process {os.getpid()}"
+    # Workers cache mappings by this path and the inode. FAT and exFAT reuse the inode of a file
+    # that was replaced but is still mapped, so the time is needed to tell the two files apart.
+    modified = os.fstat(fd).st_mtime_ns
+    return f"handle {msvcrt.get_osfhandle(fd)} of process {os.getpid()}, modified at {modified}"
 
 
 def _open_handle(handle: int, pid: int) -> int:
     """Return a file descriptor for a duplicate of a handle of process `pid`."""
-    process = _open_process(_DUPLICATE_HANDLES, False, pid)
+    process = open_process(_DUPLICATE_HANDLES, False, pid)
     try:
-        copy = _duplicate(handle, process)
+        return descriptor_of(_duplicate(handle, process))
     finally:
-        _close_handle(process)
-    try:
-        return msvcrt.open_osfhandle(copy, os.O_NOINHERIT)
-    except OSError:
-        _close_handle(copy)
-        raise
+        close_handle(process)
 
 
 def open_path(path: str, flags: int) -> int:
@@ -228,7 +215,7 @@ def identify_path(path: str) -> tuple[int, int]:
         finally:
             os.close(fd)
     else:
-        status = os.stat(path and long_path(path))
+        status = stat_file(path)
     return status.st_dev, status.st_ino
 
 
@@ -240,21 +227,25 @@ class _Lock:
     """A reader's lock: a handle of a named event, which exists while any process has a handle."""
 
     def __init__(self, name: str) -> None:
-        weakref.finalize(self, _close_handle, _create_event(None, True, False, name)).atexit = False
+        weakref.finalize(self, close_handle, _create_event(None, True, False, name)).atexit = False
 
 
 def _lock_name(fd: int) -> str:
-    status = os.fstat(fd)
-    return rf"Global\float-array-readers-{status.st_dev:x}-{status.st_ino:x}"  # for all sessions
+    return rf"Global\{object_name('readers', os.fstat(fd))}"  # for all login sessions
 
 
 def lock_shared(fd: int) -> object:
-    return _Lock(_lock_name(fd))
+    try:
+        return _Lock(_lock_name(fd))
+    except PermissionError:  # another user, or an administrator, reads the same file
+        if os.fstat(fd).st_file_attributes & stat.FILE_ATTRIBUTE_TEMPORARY:
+            raise
+        return object()  # only a segment is ever refilled, so other files need no lock
 
 
 def has_shared_locks(fd: int) -> bool:
     try:
-        _close_handle(_open_event(_SYNCHRONIZE, False, _lock_name(fd)))
+        close_handle(_open_event(SYNCHRONIZE, False, _lock_name(fd)))
     except OSError as error:
         return error.winerror != _NOT_FOUND
     return True
