@@ -333,3 +333,17 @@ def test_two_users_can_send_the_same_file_to_their_workers(tmp_path, monkeypatch
     file = Descriptor(system.open_file(path, os.O_RDONLY))
     monkeypatch.setattr("float_array.system.shm.windows._create_event", deny)
     assert Segment.attach(ProcFd.of(file)).tobytes() == b"abc"
+
+
+def test_a_save_ignores_a_hidden_folder_that_vanishes_while_it_is_listed(tmp_path, monkeypatch):
+    def scandir(path):
+        if path != str(hidden):
+            return real(path)
+        hidden.rmdir()
+        raise OSError(0, "Invalid name", path, 123)
+
+    (hidden := tmp_path / ".float-array-01234567.partial").mkdir()
+    real = os.scandir
+    monkeypatch.setattr(os, "scandir", scandir)
+    fa.save(weights(0), tmp_path)
+    assert os.listdir(tmp_path) == ["model.safetensors"]

@@ -131,11 +131,14 @@ def remove_abandoned(folder: str) -> int:
     locks = 0
     for match in filter(None, map(_OWNED.fullmatch, os.listdir(long_path(folder)))):
         path = long_path(os.path.join(folder, match[0]))
-        with suppress(FileNotFoundError, NotADirectoryError):
+        try:
             if _is_abandoned(path, match):
                 shutil.rmtree(path, ignore_errors=True)
             else:
                 locks += match[3] == "lock"
+        except OSError as error:  # a folder that its owner removes just now gives various errors
+            if not isinstance(error, FileNotFoundError) and os.path.isdir(path):
+                raise
     return locks
 
 
