@@ -37,7 +37,7 @@ _LISTS = ROOT / "tests/windows"
 _EXTRAS = "[hub,gguf,plot,serve]"
 # pip on Linux does not see that pytest and tqdm need colorama on Windows, or that trio needs cffi.
 _PACKAGES = (
-    "anyio cffi colorama loky pip psutil pytest pytest-timeout safetensors threadpoolctl trio"
+    "anyio cffi colorama h5py loky pip psutil pytest pytest-timeout safetensors threadpoolctl trio"
 )
 _WINE = {
     "WINEPREFIX": str(_PREFIX),

@@ -7,6 +7,9 @@ import os
 import re
 import shutil
 import stat
+import subprocess
+import sys
+import time
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -15,6 +18,7 @@ import pytest
 
 import float_array as fa
 from float_array import system
+from float_array.storage.local_locks import owned_name
 from float_array.storage.mmap import Descriptor, ProcFd
 from float_array.storage.shm.segment import Segment
 from tests.platforms import WINDOWS, windows_only
@@ -246,6 +250,18 @@ def test_a_writer_that_stopped_during_a_replacement_is_named(tmp_path, monkeypat
     with windows._replacement_lock(str(tmp_path)), pytest.raises(TimeoutError, match="stopped"):
         fa.save(weights(0), tmp_path)
     assert not os.listdir(tmp_path)
+
+
+def test_a_dead_writers_files_are_removed_although_its_process_id_was_reused(tmp_path):
+    with subprocess.Popen([sys.executable, "-c", "input()"], stdin=subprocess.PIPE) as other:
+        name = owned_name("0" * 8, "partial").replace(f"-{os.getpid()}.", f"-{other.pid}.")
+        (folder := tmp_path / name).mkdir()
+        fa.save(weights(0), tmp_path)
+        assert folder.exists()
+        os.utime(folder, (time.time() - 600,) * 2)  # before the other process started
+        fa.save(weights(0), tmp_path)
+        assert not folder.exists()
+        other.communicate(b"\n")
 
 
 def test_long_network_paths_get_their_own_prefix():

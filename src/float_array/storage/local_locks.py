@@ -151,6 +151,8 @@ def _is_abandoned(path: str, name: re.Match[str]) -> bool:
             return False
         # On Windows, `entry.stat()` has an old time for a file that is still being written.
         modified = max([modified, *(os.stat(entry).st_mtime for entry in os.scandir(path))])
-    if name[1] == _host() and (int(name[2]) == os.getpid() or not process_exists(int(name[2]))):
-        return True
+    if name[1] == _host():
+        pid = int(name[2])
+        if pid == os.getpid() or not process_exists(pid, modified):
+            return True
     return time.time() - modified > _EXPIRY_SECONDS[name[3]]

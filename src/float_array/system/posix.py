@@ -187,8 +187,11 @@ def on_fork(**hooks: Callable[[], object]) -> None:
     os.register_at_fork(**hooks)
 
 
-def process_exists(pid: int) -> bool:
-    """Return whether a process with this ID is running on this machine."""
+def process_exists(pid: int, since: float) -> bool:
+    """Return whether the process that had this ID at the time `since` may still be running.
+
+    Only Windows, which reuses an ID within seconds, looks at the time.
+    """
     try:
         os.kill(pid, 0)
     except OSError as error:

@@ -49,6 +49,7 @@ _DELETE, _DELETE_ON_CLOSE, _ACCESS_CONTROL_LIST = 0x10000, 0x04000000, 4
 _PREFER_MEMORY = 0x100  # FILE_ATTRIBUTE_TEMPORARY
 _ACCESS_DENIED, _END_OF_FILE, _INVALID_NAME, _PIPE_BUSY = 5, 38, 123, 231
 _COMMITMENT_LIMIT = 1455
+_QUERY_PROCESS, _SECONDS_BEFORE_1970 = 0x1000, 11_644_473_600
 _INVALID_HANDLE = wintypes.HANDLE(-1).value
 
 # Network disks can fail larger reads and writes with ERROR_NO_SYSTEM_RESOURCES.
@@ -105,6 +106,7 @@ _create_file = declare(
     "CreateFileW", _POINTER, _TEXT, _DWORD, _DWORD, _POINTER, _DWORD, _DWORD, _POINTER
 )
 _create_pipe = declare("CreateNamedPipeW", _POINTER, _TEXT, *[_DWORD] * 6, _POINTER)
+_process_times = declare("GetProcessTimes", wintypes.BOOL, *[_POINTER] * 5)
 _reopen_file = declare("ReOpenFile", _POINTER, _POINTER, *[_DWORD] * 3)
 _read_file, _write_file = (
     declare(name, wintypes.BOOL, _POINTER, _POINTER, _DWORD, _POINTER, _POINTER)
@@ -524,12 +526,15 @@ def on_fork(**hooks: Callable[[], object]) -> None:
     """Do nothing: Windows cannot fork."""
 
 
-def process_exists(pid: int) -> bool:
+def process_exists(pid: int, since: float) -> bool:
     try:
-        handle = open_process(SYNCHRONIZE, False, pid)
+        handle = open_process(SYNCHRONIZE | _QUERY_PROCESS, False, pid)
     except OSError as error:
         return error.winerror == _ACCESS_DENIED
     try:
-        return bool(_kernel32.WaitForSingleObject(handle, 0) == _WAIT_TIMEOUT)
+        times = [ctypes.c_uint64() for _ in range(4)]  # in units of 100 ns since 1601
+        _process_times(handle, *map(ctypes.byref, times))
+        started = times[0].value / 1e7 - _SECONDS_BEFORE_1970
+        return started <= since and _kernel32.WaitForSingleObject(handle, 0) == _WAIT_TIMEOUT
     finally:
         close_handle(handle)

@@ -18,6 +18,7 @@ import threading
 import time
 import weakref
 from contextlib import suppress
+from math import inf
 
 from float_array.system.posix import on_fork, open_file, process_exists
 from float_array.system.shm.posix import *  # noqa: F403
@@ -116,7 +117,7 @@ def _private_folder() -> str:
 def listen_locally() -> socket.socket:
     folder = _private_folder()
     for name in os.listdir(folder):  # remove the sockets of killed processes
-        if (found := _SOCKET_NAME.fullmatch(name)) and not process_exists(int(found[1])):
+        if (found := _SOCKET_NAME.fullmatch(name)) and not process_exists(int(found[1]), inf):
             with suppress(OSError):
                 os.unlink(f"{folder}/{name}")
     path = f"{folder}/{os.getpid()}-{os.urandom(8).hex()}.socket"
