@@ -4,12 +4,13 @@ import json
 import logging
 import os
 import pickle
+import selectors
 import shutil
 import socket
 import ssl
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from http.client import IncompleteRead
 
 import numpy as np
@@ -20,7 +21,7 @@ import float_array as fa
 from float_array.channel.http import app
 from tests.channel.http.servers import MIB, ask, large, requesting, retrying
 from tests.channel.samples import any_channel, check, in_memory, marked, publish, weights_of
-from tests.platforms import WINDOWS
+from tests.platforms import WINDOWS, windows_only
 from tests.support import PATIENCE, eventually, run_python, same_weights
 
 
@@ -271,3 +272,29 @@ def test_a_forked_child_does_not_keep_the_port_and_the_exit_does_not_hang():
     """
     environment = os.environ | {"PYTHONWARNINGS": "ignore::DeprecationWarning"}
     assert run_python(code, env=environment).stderr == ""
+
+
+@windows_only("other systems have no limit on the sockets that an event loop watches")
+@pytest.mark.slow
+@pytest.mark.parametrize("tls", [False, True])
+def test_more_connections_than_select_accepts_do_not_stop_the_server(
+    tmp_path, monkeypatch, caplog, tls
+):
+    def limited(self, readers, writers, *more):  # conda's Python has a higher limit than others
+        if max(len(readers), len(writers)) > 512:
+            raise ValueError("too many file descriptors in select()")
+        return select(self, readers, writers, *more)
+
+    select = selectors.SelectSelector._select
+    monkeypatch.setattr(selectors.SelectSelector, "_select", limited)
+    context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH) if tls else None
+    with fa.Channel(tmp_path).serve(ssl_context=context) as server, ExitStack() as stack:
+        for _ in range(600):
+            last = stack.enter_context(
+                socket.create_connection(("127.0.0.1", server.port), PATIENCE)
+            )
+        last.sendall(b"GET / HTTP/1.1\r\nHost: a\r\n\r\n")
+        with suppress(ConnectionError):  # a TLS server closes the connection
+            last.recv(1)
+        socket.create_connection(("127.0.0.1", server.port), PATIENCE).close()
+        assert "closed" not in repr(server) and not caplog.records

@@ -13,6 +13,7 @@ from base64 import b64decode
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
+from selectors import DefaultSelector, SelectSelector
 from typing import Any, TypeVar
 from urllib.parse import unquote
 
@@ -38,6 +39,8 @@ _IDLE_SECONDS = 30.0  # how long such a version stays open
 _PAUSE_SECONDS = 1.0  # a download may pause this long before it loses its claim to a pruned version
 _STALL_SECONDS = 60.0  # a connection that accepts no bytes for this long is closed
 _LOGIN_SECONDS = 10.0  # a connection that has not sent the token by then is closed
+# Where the event loop uses `select`, as on Windows, it fails if it watches more than 512 sockets.
+_MAX_CONNECTIONS = 480 if issubclass(DefaultSelector, SelectSelector) else math.inf
 
 _MAX_WAIT_SECONDS = 60.0  # of a long poll
 _WRITE_BYTES = 1 << 20
@@ -98,6 +101,7 @@ class App:
         )
         self._sockets: dict[web.RequestHandler, socket.socket] = {}  # of all connections
         self._anonymous: dict[web.RequestHandler, float] = {}  # no token yet, with the start time
+        self._handshakes: dict[web.RequestHandler, asyncio.Task[None]] = {}  # unfinished ones
         self._writing: dict[web.RequestHandler, float] = {}  # with the time of the last progress
         # Connections whose last reply may still be in a socket's queue, and refer to a segment.
         self._unconfirmed: dict[web.RequestHandler, VersionId] = {}
@@ -161,7 +165,8 @@ class App:
 
     async def _accept_all(self, listener: socket.socket, tls: ssl.SSLContext | None) -> None:
         """Accept connections, but leave half of the process's descriptors to the publisher."""
-        loop, limit = asyncio.get_running_loop(), (max_open_files() or 1 << 16) // 2
+        loop = asyncio.get_running_loop()
+        limit = min((max_open_files() or 1 << 16) // 2, _MAX_CONNECTIONS)
         listener.setblocking(False)
         async with asyncio.TaskGroup() as handshakes:
             while True:
@@ -180,7 +185,9 @@ class App:
                     self._abort(next(iter(self._anonymous)))
                 connection = self._http()
                 self._sockets[connection], self._anonymous[connection] = accepted, time.monotonic()
-                handshakes.create_task(_connect(connection, accepted, tls))
+                task = handshakes.create_task(_connect(connection, accepted, tls))
+                self._handshakes[connection] = task
+                task.add_done_callback(partial(self._handshakes.pop, connection))
                 await asyncio.sleep(0)
 
     def _forget_closed(self) -> None:
@@ -196,6 +203,8 @@ class App:
         elif accepted is not None:  # it is still in its handshake
             with suppress(OSError):
                 accepted.shutdown(socket.SHUT_RDWR)
+            if connection in self._handshakes:  # on Windows, `shutdown` does not wake the loop
+                self._handshakes[connection].cancel()
 
     async def _watch(self) -> None:
         while True:
