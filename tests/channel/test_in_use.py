@@ -236,3 +236,34 @@ def test_latest_works_where_no_symlink_can_be_switched(tmp_path, disk, monkeypat
     assert held.is_stale() and visible("copy") == ["0"]
     with pytest.raises(FileNotFoundError):
         fa.load("run/latest")
+
+
+@pytest.mark.parametrize("has_symlinks", sorted({False, local_commit.CAN_SWITCH_SYMLINKS}))
+def test_a_mirror_never_replaces_or_deletes_a_users_hidden_file_called_latest(
+    tmp_path, monkeypatch, capsys, has_symlinks
+):
+    monkeypatch.setattr(local_commit, "CAN_SWITCH_SYMLINKS", has_symlinks)
+    publish(fa.Channel(run := tmp_path / "run"), 0)
+    (copy := tmp_path / "copy").mkdir()
+    (copy / ".latest").write_text("global_step5")
+    status = main(["mirror", str(run), str(copy), "--once"])
+    assert (copy / ".latest").read_text() == "global_step5"
+    assert status == 0 if has_symlinks else "no mirror made" in capsys.readouterr().err
+
+
+def test_a_rollback_stops_a_publish_whose_last_rename_a_scanner_delays(tmp_path, disk, monkeypatch):
+    def outlasting_the_scanner(*paths):
+        disk.release()
+        os.replace(*paths)
+
+    def delayed_rename(staging, final):
+        disk.hold(staging)
+        monkeypatch.setattr(local_commit, "rename", outlasting_the_scanner)
+        fa.Channel(tmp_path).rollback(0)
+        outlasting_the_scanner(staging, final)
+
+    publish(channel := fa.Channel(tmp_path), 0, 1)
+    monkeypatch.setattr(local_commit, "_rename_to_free_name", delayed_rename)
+    with pytest.raises(TimeoutError, match="Another writer"):
+        publish(channel, 2)
+    assert channel.versions() == [0]

@@ -37,6 +37,7 @@ from float_array.storage.file import RandomAccessFile
 from float_array.storage.local_commit import may_replace_latest
 from float_array.storage.local_store import LOCAL
 from float_array.storage.store import LATEST, MANIFEST, Location, StoreWrapper
+from float_array.system import long_path
 from float_array.weights.weight_map import WeightMap
 
 # A source that is being deleted looks like a rollback for a moment, so a mirror waits this long
@@ -143,8 +144,8 @@ class Mirror:
         store, path = self._target.location
         if checkpoints := [x for x in store.names(path) or () if x in filenames.USUAL_NAMES]:
             raise self._taken_error(f"holds the checkpoint {checkpoints[0]}")
-        if self._target.has_links and not may_replace_latest(LOCAL, path):
-            raise self._taken_error(f'has an entry "{LATEST}" that no mirror made')
+        if self._target.has_links and not may_replace_latest(LOCAL, long_path(path)):
+            raise self._taken_error(f'has an entry "{LATEST}" or ".{LATEST}" that no mirror made')
         self._read_copies()
 
     def _taken_error(self, cause: str) -> FileExistsError:

@@ -173,8 +173,7 @@ class RenameCommitter:
                 if kind == "gone":
                     os.unlink(path)
                     continue
-                # A publish that is denied this has a file open, so its own check is still to come.
-                take = self._take_trash if kind == "trash" else os.rename
+                take = self._take_trash if kind == "trash" else _take_folder
                 take(path, path := self._hidden(number, kind))
             except (FileNotFoundError, PermissionError):
                 continue
@@ -312,6 +311,18 @@ def _may_be_in_use(error: PermissionError) -> bool:
     return error.errno == errno.EACCES
 
 
+def _take_folder(folder: str, target: str) -> None:
+    """Rename the hidden folder of a version that another writer is writing or deleting."""
+    try:
+        os.rename(folder, target)
+    except PermissionError:
+        # A publish checks for conflicts after it has written the manifest. From then on it may be
+        # retrying its own rename because of a virus scanner, so retry for just as long.
+        if not os.path.lexists(os.path.join(folder, MANIFEST)):
+            raise
+        rename(folder, target)
+
+
 def _check_not_stopped(trash: str) -> None:
     if os.path.lexists(os.path.join(trash, _STOPPED)):
         raise TimeoutError(conflict_message(os.path.dirname(trash)))
@@ -340,6 +351,11 @@ def latest_target(store: Store, root: str) -> str | None:
     """Return the name of the folder that `latest` means in a channel's local folder, if any."""
     if (target := store.link_target(os.path.join(root, LATEST))) is not None:
         return target
+    return _target_in_file(store, root)
+
+
+def _target_in_file(store: Store, root: str) -> str | None:
+    """Return the text of the file `.latest`, or None if a mirror did not write such a file."""
     try:
         target = store.open(os.path.join(root, _LATEST_FILE), False).head(100).decode()
     except (OSError, ValueError):
@@ -353,6 +369,9 @@ def _is_own_target(target: str) -> bool:
 
 def may_replace_latest(store: Store, root: str) -> bool:
     """Return whether the name `latest` in a channel's folder is unused, or links to a version."""
+    needs_file = not CAN_SWITCH_SYMLINKS and os.path.lexists(os.path.join(root, _LATEST_FILE))
+    if needs_file and _target_in_file(store, root) is None:
+        return False
     if (target := store.link_target(path := os.path.join(root, LATEST))) is None:
         return not os.path.lexists(path)
     return _is_own_target(target)
@@ -416,10 +435,12 @@ class _RunFiles:
             os.symlink(target, staged)
             _check_not_stopped(self._trash)
             os.rename(staged, link)
+            if _target_in_file(self._store, self._root) is not None:
+                rename(file, staged)
         else:
             _replace(self._trash, file, target.encode())
-        if os.path.lexists(other := file if CAN_SWITCH_SYMLINKS else link):
-            rename(other, staged)
+            if os.path.lexists(link):
+                rename(link, staged)
 
     def _copy(self, number: int, name: str, may_link: bool = True) -> str:
         """Copy a version to the new folder `name`, with hard links if the file system has them."""
