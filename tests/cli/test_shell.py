@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 import float_array as fa
+from float_array.cli.main import main
 from float_array.system import long_path
 from tests.platforms import posix_only, windows_only
 from tests.support import PATIENCE, same_weights
@@ -45,6 +46,14 @@ def test_wildcards_in_sources_are_expanded_in_order_and_brackets_are_not_wildcar
     assert run("digest", "runs [a]/*").is_error("step-1", "step-3", "only one")
     assert run("digest absent-*").is_error("absent-*")
     assert "h.0.w" in run("inspect a --select *").out
+
+
+def test_a_command_works_without_standard_streams_as_under_pythonw(run, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(sys, "stdout", None)
+        patch.setattr(sys, "stderr", None)
+        assert main(["convert", "a", "out"]) == 0 and main(["digest", "absent"]) == 2
+    same_weights(fa.load("out"), fa.load("a"))
 
 
 @posix_only("a name may contain a star")

@@ -9,7 +9,7 @@ import stat
 import sys
 from argparse import Namespace
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, redirect_stdout
+from contextlib import contextmanager, redirect_stderr, redirect_stdout
 from typing import Any, TextIO
 
 from float_array._runtime.messages import format_list, quoted
@@ -46,11 +46,18 @@ def _matches(pattern: str) -> list[str]:
 
 @contextmanager
 def portable_output() -> Iterator[None]:
-    """Make stdout accept any text, end lines with "\\n", and report a closed pipe as such."""
+    """Make stdout accept any text, end lines with "\\n", and report a closed pipe as such.
+
+    If the process has no stdout or stderr, as under pythonw.exe, that stream's text is discarded.
+    """
     if isinstance(sys.stdout, io.TextIOWrapper):
         # A tensor's name may be any Unicode, which the encoding of a pipe may lack.
         sys.stdout.reconfigure(errors="backslashreplace", newline="\n")
-    with redirect_stdout(_Output(sys.stdout)):
+    with (
+        open(os.devnull, "w", encoding="utf-8", errors="replace") as null,
+        redirect_stdout(_Output(sys.stdout or null)),
+        redirect_stderr(sys.stderr or null),
+    ):
         yield
 
 
