@@ -172,6 +172,17 @@ def test_paths_longer_than_260_characters_work(tmp_path, prefix):
     shutil.rmtree("\\\\?\\" + str(tmp_path), ignore_errors=True)
 
 
+@pytest.mark.usefixtures("path_limit")
+def test_a_channel_in_a_short_folder_prunes_a_file_with_a_long_name(tmp_path):
+    (source := tmp_path / "source").mkdir()
+    os.close(system.open_file(source / ("n" * 200 + ".txt"), os.O_WRONLY | os.O_CREAT))
+    channel = fa.Channel(tmp_path / "run", keep=1)
+    for value in (0, 1):
+        channel.publish(weights(value), side_files_from=source).result()
+    assert [x for x in os.listdir(tmp_path / "run") if x != ".versions.json"] == ["1"]
+    shutil.rmtree("\\\\?\\" + str(tmp_path), ignore_errors=True)
+
+
 def test_every_spelling_of_a_path_is_the_same_file(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     path = tmp_path / "Models" / "A b.safetensors"
@@ -256,12 +267,23 @@ def test_a_dead_writers_files_are_removed_although_its_process_id_was_reused(tmp
     with subprocess.Popen([sys.executable, "-c", "input()"], stdin=subprocess.PIPE) as other:
         name = owned_name("0" * 8, "partial").replace(f"-{os.getpid()}.", f"-{other.pid}.")
         (folder := tmp_path / name).mkdir()
+        os.utime(folder, (time.time() + 1,) * 2)
         fa.save(weights(0), tmp_path)
         assert folder.exists()
         os.utime(folder, (time.time() - 600,) * 2)  # before the other process started
         fa.save(weights(0), tmp_path)
         assert not folder.exists()
         other.communicate(b"\n")
+
+
+def test_a_dead_writers_folder_is_removed_while_a_reader_maps_a_link_to_its_file(tmp_path):
+    fa.save(weights(0), tmp_path)
+    (folder := tmp_path / owned_name("0" * 8, "partial")).mkdir()
+    os.link(tmp_path / "model.safetensors", folder / "staged")
+    held = mapped(tmp_path)
+    fa.save(weights(1), tmp_path)
+    assert not folder.exists()
+    same_weights(held, weights(0))
 
 
 def test_long_network_paths_get_their_own_prefix():

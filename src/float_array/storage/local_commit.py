@@ -32,6 +32,7 @@ from float_array.storage.writable import CopyWriter, FileWriter
 from float_array.system import (
     CAN_SWITCH_SYMLINKS,
     is_network_disk,
+    long_path,
     rename,
     replace_file,
     sync_file,
@@ -246,7 +247,7 @@ class RenameCommitter:
         try:
             # No new version can take the folder's name until the last of these files is gone.
             names = self._run.published_files(Location(self._store, split))
-            names = [x for x in names[:-1] if os.path.lexists(join_path(folder, x))]
+            names = [x for x in names[:-1] if os.path.lexists(long_path(join_path(folder, x)))]
             if os.path.lexists(os.path.join(split, MANIFEST)) and self._is_unpublished(folder):
                 # Shards go before their index and config, so that no reader takes a part for all.
                 names.sort(key=lambda x: not self._run.is_unique_name(x))
@@ -274,10 +275,10 @@ class RenameCommitter:
         parents = [Path(folder, parent) for parent in Path(name).parents[:-1]]
         if all(self._store.link_target(str(parent)) is None for parent in parents):
             with suppress(FileNotFoundError):
-                remove(join_path(folder, name))
+                remove(long_path(join_path(folder, name)))
             with suppress(OSError):
                 for parent in parents:
-                    parent.rmdir()
+                    os.rmdir(long_path(str(parent)))
 
     def _delete(self, path: str, number: int) -> None:
         """Delete the files that a channel wrote in the folder of a pruned or rolled-back version.
@@ -452,7 +453,7 @@ class _RunFiles:
                 path = _make_parents(str(staging), file)
                 if may_link:
                     with suppress(OSError):
-                        os.link(source.child(file).path, path)
+                        os.link(long_path(source.child(file).path), path)
                 if not os.path.lexists(path):
                     _write_new(str(staging), file, CopyWriter(source.child(file).open()))
             for folder, _, _ in os.walk(staging):
@@ -471,8 +472,8 @@ class _RunFiles:
 def _make_parents(staging: str, name: str) -> str:
     """Create the subfolders of `staging` that the file `name` needs, and return the file's path."""
     for folder in reversed(Path(name).parents[:-1]):
-        Path(staging, folder).mkdir(exist_ok=True)
-    return join_path(staging, name)
+        Path(long_path(os.path.join(staging, folder))).mkdir(exist_ok=True)
+    return long_path(join_path(staging, name))
 
 
 def _write_new(staging: str, name: str, content: bytes | FileWriter) -> str:

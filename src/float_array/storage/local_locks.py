@@ -9,7 +9,6 @@ unmodified for long enough.
 import os
 import random
 import re
-import shutil
 import threading
 import time
 import zlib
@@ -20,7 +19,15 @@ from float_array._runtime.cancel_scope import check_cancelled
 from float_array._runtime.messages import printable
 from float_array._runtime.process_hooks import after_fork
 from float_array.storage.mmap import Descriptor
-from float_array.system import hostname, long_path, open_folder, process_exists, try_lock, unlock
+from float_array.system import (
+    hostname,
+    long_path,
+    open_folder,
+    process_exists,
+    remove_folder,
+    try_lock,
+    unlock,
+)
 
 _OWNED = re.compile(r"\.float-array-[0-9a-f]{8}(?:-([0-9a-f]{8})-([0-9]{1,9}))?\.(partial|lock)")
 _EXPIRY_SECONDS = {"partial": 3600, "lock": 30}
@@ -122,7 +129,7 @@ def create_owned(path: str) -> Descriptor:
 
 
 def remove_owned(path: str) -> None:
-    shutil.rmtree(path, ignore_errors=True)
+    remove_folder(path)
     _owned_names.discard(os.path.basename(path))
 
 
@@ -133,7 +140,7 @@ def remove_abandoned(folder: str) -> int:
         path = long_path(os.path.join(folder, match[0]))
         try:
             if _is_abandoned(path, match):
-                shutil.rmtree(path, ignore_errors=True)
+                remove_folder(path)
             else:
                 locks += match[3] == "lock"
         except OSError as error:  # a folder that its owner removes just now gives various errors

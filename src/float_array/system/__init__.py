@@ -46,6 +46,7 @@ __all__ = [
     "real_path",
     "release_pages",
     "remove_file",
+    "remove_folder",
     "rename",
     "reopen_for_reading",
     "replace_file",

@@ -5,6 +5,7 @@ import fcntl
 import mmap
 import os
 import resource
+import shutil
 import signal
 import stat
 from collections.abc import Callable
@@ -91,6 +92,11 @@ def tidy_folder(path: str) -> None:
 def remove_file(path: str | os.PathLike[str]) -> None:
     """Remove a file, even if it is open or mapped."""
     os.unlink(path)
+
+
+def remove_folder(path: str) -> None:
+    """Remove a folder of files as far as that is allowed, even if some are open or mapped."""
+    shutil.rmtree(path, ignore_errors=True)
 
 
 def is_writable(path: str) -> bool:

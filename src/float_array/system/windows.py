@@ -18,6 +18,7 @@ import errno
 import mmap
 import os
 import re
+import shutil
 import signal
 import stat
 import sys
@@ -345,12 +346,26 @@ def remove_file(path: str | os.PathLike[str]) -> None:
         _remove(path)
 
 
+def remove_folder(path: str) -> None:
+    """Move the files out first, because a file that is in use would keep the folder."""
+    with suppress(OSError):
+        for entry in [*os.scandir(path)]:
+            if entry.is_file(follow_symlinks=False):
+                os.rename(entry.path, removed := _removed_path(os.path.dirname(path)))
+                _delete_when_possible(removed)
+    shutil.rmtree(path, ignore_errors=True)
+
+
+def _removed_path(folder: str) -> str:
+    return long_path(os.path.join(folder, f".float-array-{os.urandom(8).hex()}.removed"))
+
+
 def _remove(path: str) -> None:
     """Rename a file and then delete it, because an open file can keep its name until it closes."""
-    removed = os.path.join(os.path.dirname(path), f".float-array-{os.urandom(8).hex()}.removed")
+    removed = _removed_path(os.path.dirname(path))
     with _explaining_denial(path):
         rename(path, removed)
-    _delete_when_possible(long_path(removed))
+    _delete_when_possible(removed)
 
 
 def _delete_when_possible(path: str) -> None:
