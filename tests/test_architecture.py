@@ -167,4 +167,5 @@ def test_the_reference_lists_exactly_the_exported_names():
 def test_importing_it_imports_nothing_slow():
     loaded = set(run_python("from float_array import *; print(*sys.modules)").stdout.split())
     slow = {"ml_dtypes", "asyncio", "tqdm", "multiprocessing", "torch", "jax", "dask", "gguf"}
+    slow |= {"socket", "shutil", "signal", "sysconfig", "subprocess"}
     assert not loaded & {*slow, "huggingface_hub", "distributed", "matplotlib", "zipfile"}

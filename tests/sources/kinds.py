@@ -224,7 +224,8 @@ def sources_in(*roots):
 def kinds_missing_from(sources):
     """Return the library's subclasses of `Source` that none of `sources` is an instance of."""
     for path in (ROOT / "src").rglob("[a-z]*.py"):
-        if re.search(r"^class .*\)", path.read_text(), re.MULTILINE):
+        is_portable = "system" not in path.relative_to(ROOT).parts
+        if is_portable and re.search(r"^class .*\)", path.read_text("utf-8"), re.MULTILINE):
             import_module(".".join(path.relative_to(ROOT / "src").with_suffix("").parts))
     kinds, todo = set(), [Source]
     while todo:

@@ -118,7 +118,8 @@ def _unwinding_on_sigterm() -> Iterator[None]:
     if threading.current_thread() is not threading.main_thread():
         yield
         return
-    before = {number: signal.signal(number, unwind) for number in TERMINATION_SIGNALS}
+    numbers = [signal.Signals[name] for name in TERMINATION_SIGNALS]
+    before = {number: signal.signal(number, unwind) for number in numbers}
     try:
         yield
     finally:

@@ -5,8 +5,6 @@ import fcntl
 import mmap
 import os
 import resource
-import shutil
-import signal
 import stat
 from collections.abc import Callable
 from contextlib import suppress
@@ -18,7 +16,7 @@ CAN_SWITCH_SYMLINKS = True
 # How often the main thread must wake from a lock to run signal handlers. None if signals wake it.
 SIGNAL_POLL_SECONDS: float | None = None
 # The signals, other than Ctrl-C, with which another program asks this process to exit.
-TERMINATION_SIGNALS: tuple[int, ...] = (signal.SIGTERM,)
+TERMINATION_SIGNALS: tuple[str, ...] = ("SIGTERM",)
 CUDA_DRIVER = "libcuda.so.1"
 # On macOS, a read or write of more than INT_MAX bytes fails with EINVAL.
 BYTES_PER_CALL = 1 << 30
@@ -96,6 +94,8 @@ def remove_file(path: str | os.PathLike[str]) -> None:
 
 def remove_folder(path: str) -> None:
     """Remove a folder of files as far as that is allowed, even if some are open or mapped."""
+    import shutil  # slow to import
+
     shutil.rmtree(path, ignore_errors=True)
 
 

@@ -19,7 +19,6 @@ import mmap
 import os
 import re
 import shutil
-import signal
 import stat
 import sys
 import time
@@ -37,7 +36,7 @@ import msvcrt  # noqa: E402
 CORES = os.cpu_count() or 1
 CAN_SWITCH_SYMLINKS = False  # a symlink needs a privilege, and no rename replaces a folder's link
 SIGNAL_POLL_SECONDS: float | None = 0.05  # no signal interrupts a wait for a lock
-TERMINATION_SIGNALS: tuple[int, ...] = (signal.SIGTERM, signal.SIGBREAK)
+TERMINATION_SIGNALS: tuple[str, ...] = ("SIGTERM", "SIGBREAK")
 CUDA_DRIVER = "nvcuda.dll"
 
 _GENERIC_READ, _GENERIC_WRITE, _READ_ATTRIBUTES = 0x80000000, 0x40000000, 0x80

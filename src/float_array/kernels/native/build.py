@@ -11,7 +11,6 @@ imports only the standard library.
 import os
 import platform
 import sys
-import sysconfig
 from contextlib import suppress
 
 SOURCE_DIR = os.path.dirname(os.path.abspath(__file__))
@@ -40,6 +39,10 @@ _BRIDGE_FLAGS = "-std=c11 -O2 -shared"
 
 def _this_target() -> str:
     """Return the target that this Python can load, which under emulation is not the hardware's."""
+    if sys.platform == "linux":  # the same answer, without the time that importing sysconfig takes
+        return f"linux-{platform.machine()}"
+    import sysconfig
+
     parts = sysconfig.get_platform().split("-")
     # A universal Python on macOS is built for several processors, and runs as one of them.
     return f"{parts[0]}-{platform.machine() if parts[0] == 'macosx' else parts[-1]}"

@@ -1,18 +1,23 @@
 """Memory mappings and shared memory on Linux."""
 
+from __future__ import annotations
+
 import ctypes
 import fcntl
 import mmap
 import os
 import resource
-import socket
 from functools import cache
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from float_array.system.posix import open_file, try_lock, unlock
 from float_array.system.shm.posix import *  # noqa: F403
 from float_array.system.shm.posix import FIXED_ADDRESS, libc, map_file
+
+if TYPE_CHECKING:  # `import float_array` does not import socket, which is slow
+    import socket
 
 HAS_MEMORY_CHANNELS = True
 # Whether a process can open the file descriptors of another. See `descriptor_path`.
@@ -156,6 +161,8 @@ def has_shared_locks(fd: int) -> bool:
 
 def listen_locally() -> socket.socket:
     """Listen for connections from this machine, at a new address. Other users may connect too."""
+    import socket
+
     listener = socket.socket(socket.AF_UNIX)
     listener.bind(b"\0float-array-" + os.urandom(8).hex().encode())  # abstract, so it has no file
     listener.listen(socket.SOMAXCONN)
@@ -168,4 +175,6 @@ def send_descriptor(connection: socket.socket, fd: int) -> None:
     Where the duplicate holds no lock of `fd`, this blocks until the peer has closed the connection.
     So the peer can take a lock of its own before the sender's lock is released.
     """
+    import socket
+
     socket.send_fds(connection, [b"."], [fd])

@@ -1,12 +1,16 @@
 """The mappings and shared memory that Linux and macOS have in common."""
 
+from __future__ import annotations
+
 import ctypes
 import math
 import mmap
 import os
-import socket
 from functools import cache
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:  # `import float_array` does not import socket, which is slow
+    import socket
 
 MAPS_READ_ONLY = False  # whether a write to a mapping from `map_for_reading` is a crash
 # Two byte ranges share one copy-on-write mapping if at most this many bytes are between them.
@@ -73,6 +77,8 @@ def create_ticket() -> int:
 
 def connect_locally(address: Any) -> socket.socket:
     """Connect to the address of a socket that `listen_locally` returned in any process."""
+    import socket
+
     connection = socket.socket(socket.AF_UNIX)
     try:
         connection.connect(address)
@@ -84,6 +90,8 @@ def connect_locally(address: Any) -> socket.socket:
 
 def receive_descriptor(connection: socket.socket) -> int | None:
     """Receive a file descriptor from a local socket. Return None if the peer sent none."""
+    import socket
+
     _, fds, _, _ = socket.recv_fds(connection, 1, 1)
     if not fds:
         return None
