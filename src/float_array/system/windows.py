@@ -29,7 +29,9 @@ from typing import Any, TypeVar, cast
 
 import numpy as np
 
-assert sys.platform == "win32"
+if not hasattr(ctypes, "WinDLL"):  # tools that import every module skip an ImportError
+    raise ImportError("This module needs a Python that was built for Windows.")
+assert sys.platform == "win32"  # for mypy
 
 import msvcrt  # noqa: E402
 
