@@ -62,8 +62,8 @@ def _as_rank(rank: int, scratch: Path) -> None:
                 os.fsync(file.fileno())
 
     def measured(save: Callable[[], None]) -> tuple[float, float]:
+        dist.barrier()  # first, because it can free a tensor that the previous gather left
         Path("/proc/self/clear_refs").write_text("5")  # forgets the peak so far
-        dist.barrier()
         before, start = _mib("VmRSS"), time.perf_counter()
         save()
         dist.barrier()
