@@ -39,7 +39,8 @@ _SIZE = 1 << 14
 _TOKEN = "made-up-token"
 _TIMEOUT_SECONDS = 60
 _KEEP = 2
-_MAX_DESCRIPTORS, _MAX_THREADS, _MAX_GROWTH_MIB = 64, 64, 32
+# A server whose caches are full has about 65 descriptors.
+_MAX_DESCRIPTORS, _MAX_THREADS, _MAX_GROWTH_MIB = 80, 64, 32
 _READERS = ("follower", "pending follower", "engine")
 _CUTS = ("cut now", "cut in a reply")
 # A process can show a leak only if it lives long, so two phases each spare some processes.
@@ -74,6 +75,10 @@ def _checked_stamp(arrays: dict[str, np.ndarray]) -> int:
     if arrays.keys() != expected.keys() or any((arrays[n] != expected[n]).any() for n in expected):
         raise AssertionError(f"The version with the stamp {stamp} is torn.")
     return stamp
+
+
+def _open_files(pid: int) -> list[str]:
+    return sorted(os.path.realpath(link) for link in Path(f"/proc/{pid}/fd").iterdir())
 
 
 class _Trial:
@@ -269,7 +274,7 @@ class _Trial:
             if descriptors > _MAX_DESCRIPTORS or threads > _MAX_THREADS or growth > _MAX_GROWTH_MIB:
                 raise AssertionError(
                     f"The {role} leaks: it has {descriptors} descriptors and {threads} threads, "
-                    f"and has grown by {growth:.0f} MiB."
+                    f"and has grown by {growth:.0f} MiB. Its files: {_open_files(process.pid)}"
                 )
         # The kept versions, the pinned one, one more, the list, the link, and two hidden folders.
         if len(names := os.listdir(self._copy)) > _KEEP + 6:
