@@ -16,7 +16,7 @@ from float_array.storage.fileobj import StreamStore
 from float_array.storage.local_store import LOCAL
 from float_array.storage.registry import locate
 from float_array.storage.remote.obstore_client import Options
-from float_array.storage.store import Location, Store, join_path
+from float_array.storage.store import Location, Store, join_path, name_inside
 
 # Suffixes of other file formats. A path that ends in one is never taken for a model folder.
 _OTHER_FORMAT = re.compile(
@@ -106,8 +106,7 @@ def refuse_published(destination: Destination, side_files: Iterable[str] = ()) -
     folder = with_checksums(destination.folder_location.child(""))
     if not isinstance(folder.store, CheckedStore):
         return
-    inside = join_path(destination.folder, "")
-    names = {destination.name, *(x.removeprefix(inside).replace(os.sep, "/") for x in side_files)}
+    names = {destination.name, *(name_inside(destination.folder, x) for x in side_files)}
     files = folder.store.manifest.files
     published = {*files, *map(unsharded_name, files)}
     if destination.is_model_folder or names & published:

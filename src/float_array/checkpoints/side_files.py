@@ -46,7 +46,7 @@ from float_array.sources.file import FileTensor
 from float_array.storage.file import MemoryFile
 from float_array.storage.local_store import LOCAL
 from float_array.storage.remote.obstore_client import without_secrets
-from float_array.storage.store import Location, Store, Transaction
+from float_array.storage.store import Location, Store, Transaction, name_inside
 from float_array.storage.writable import CopyWriter
 from float_array.weights.weight_map import WeightMap
 
@@ -241,11 +241,7 @@ class _PlannedFolder:
 
     def names(self) -> list[str]:
         start = self.path("")
-        new = [
-            path.removeprefix(start).replace(os.sep, "/")
-            for path in self.files
-            if path.startswith(start)
-        ]
+        new = [name_inside(start, path) for path in self.files if path.startswith(start)]
         names = {*new, *self._existing}
         return sorted(name for name in names if self.files.get(self.path(name), b"") is not None)
 

@@ -37,6 +37,11 @@ def join_path(folder: str, *names: str) -> str:
     return os.path.join(folder, *[name.replace("/", os.sep) for name in names])
 
 
+def name_inside(folder: str, path: str) -> str:
+    """Undo `join_path`: return the part of `path` after `folder`, with "/" as its separator."""
+    return path.removeprefix(join_path(folder, "")).replace(os.sep, "/")
+
+
 class Store:
     """The base class of everything that holds files by name, such as a disk or a bucket.
 

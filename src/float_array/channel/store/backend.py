@@ -49,6 +49,7 @@ from float_array.storage.store import (
     NewVersion,
     Removal,
     VersionFiles,
+    name_inside,
     temp_name,
 )
 from float_array.storage.writable import CopyWriter, FileWriter
@@ -163,8 +164,7 @@ class StoreBackend(Run):
         files, name = side_files_of(source, target)
         target = target._replace(name=name or MODEL_FILE)
         files = correct_side_files(weights, target, files, {}, can_read)
-        start = len(root.child("").path)
-        return {x[start:].replace(os.sep, "/"): files[x] for x in files}, target.name
+        return {name_inside(root.path, x): files[x] for x in files}, target.name
 
     def _commit(
         self, prepare: _Prepare, model: Model, requested: int | None, pin: str | None
